@@ -1,0 +1,29 @@
+"""What the compiler needs to know of the CPU."""
+
+from dataclasses import dataclass
+
+from legato.backends.cpu.codegen import CKernel, generate
+from legato.compiler.backend import Costs, Library, Routine
+from legato.compiler.tasks import Job, LibraryProduct, ProductCall
+from legato.ir import dtypes
+from legato.ir.graph import Node
+from legato.loops.nest import Nest
+from legato.ops.linalg import matmul_p
+
+_BLAS_DTYPES = (dtypes.float32, dtypes.float64, dtypes.complex64, dtypes.complex128)
+
+
+@dataclass(frozen=True)
+class CpuBackend:
+    name: str = "cpu"
+    costs: Costs = Costs(launch=5e4, byte=2)  # noqa: RUF009
+
+    def select(self, node: Node) -> Routine | None:
+        blas = node.op is matmul_p and node.inputs[0].type.dtype in _BLAS_DTYPES
+        return Library() if blas else None
+
+    def lower(self, job: Job) -> CKernel | LibraryProduct:
+        if isinstance(job.work, ProductCall):
+            return LibraryProduct("blas", job.work, job.inputs[0].dtype, job.outputs[0].dtype)
+        assert isinstance(job.work, Nest)
+        return generate(job, job.work)

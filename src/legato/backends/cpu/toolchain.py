@@ -1,0 +1,79 @@
+"""Finding and running the system's C compiler."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+
+from legato.compiler.cache import compile_all
+from legato.ir.errors import CompileError
+from legato.loops.printer import with_scalar_header
+
+_PRELUDE = with_scalar_header(resources.files(__package__).joinpath("prelude.h").read_text())
+# Contraction is off so that fusing two ops never changes a bit of their result.
+_OPTIONS = (
+    *("-O3", "-std=gnu11", "-shared", "-fPIC", "-pipe", "-march=native"),
+    *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"),
+    *(["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []),
+)
+_SIGNATURE = ctypes.CFUNCTYPE(
+    None, *[ctypes.c_void_p] * 3, ctypes.c_int32, ctypes.c_int64, ctypes.c_int64
+)
+_loaded: dict[str, Callable[..., None]] = {}
+
+
+@dataclass(frozen=True)
+class CCompiler:
+    command: tuple[str, ...]
+    version: str
+    #: The macros that it defines under our options, which name the processor's features.
+    macros: str
+
+    @property
+    def identity(self) -> str:
+        return "\0".join([self.macros, *_OPTIONS, _PRELUDE])
+
+    def compile(self, source: str) -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            output = Path(folder, "kernel.so")
+            command = [*self.command, *_OPTIONS, "-x", "c", "-", "-o", str(output), "-lm"]
+            done = subprocess.run(command, input=_PRELUDE + source, text=True, capture_output=True)
+            if done.returncode:
+                raise CompileError(f"{self.version} could not compile a kernel", detail=done.stderr)
+            return output.read_bytes()
+
+    def load(self, sources: Iterable[str]) -> dict[str, Callable[..., None]]:
+        """The function `kernel` of each source."""
+        wanted = set(sources)
+        for source, binary in compile_all(self, wanted - _loaded.keys()).items():
+            # A private copy, since changing a mapped file under a process can crash it. The loader
+            # knows libraries by path, so the name says which one it is.
+            with tempfile.NamedTemporaryFile(suffix=hashlib.sha256(binary).hexdigest()) as file:
+                file.write(binary)
+                file.flush()
+                _loaded[source] = _SIGNATURE(("kernel", ctypes.CDLL(file.name)))
+        return {source: _loaded[source] for source in wanted}
+
+
+@functools.cache
+def find_compiler() -> CCompiler | None:
+    """The compiler that `CC` names, or else the first of cc, gcc and clang that works."""
+    named = shlex.split(os.environ.get("CC", ""))
+    for command in [named] if named else [["cc"], ["gcc"], ["clang"]]:
+        if shutil.which(command[0]):
+            probe = [*command, *_OPTIONS, "-x", "c", "-", "-E", "-dM"]
+            done = subprocess.run(probe, input="#include <math.h>\n", text=True, capture_output=True)
+            if done.returncode == 0:
+                macros = sorted(done.stdout.splitlines())
+                version = next((m.split('"')[1] for m in macros if " __VERSION__ " in m), "")
+                return CCompiler(tuple(command), f"{command[0]} {version}", "\n".join(macros))
+    return None

@@ -1,0 +1,97 @@
+"""The load and store functors through which a template reaches what is fused into it.
+
+They are the methods of a struct `Io`. A template sees each operand in a shape of its choosing:
+
+    void NAME(idx a0, ..., T (&out)[W]) const;   // the W elements from position W * (last index)
+    void store(idx a0, ..., T value) const;
+"""
+
+from collections.abc import Callable, Iterable
+from importlib import resources
+
+from legato.backends.cuda.codegen.kernel import Draft, parameters
+from legato.backends.cuda.codegen.lanes import Lanes
+from legato.compiler.tasks import RESULT, Job, TemplateCall
+from legato.ir import dim, dtypes
+from legato.ir.dim import Shape, Size
+from legato.loops import expr as ex
+from legato.loops.expr import Substitution
+from legato.loops.index import Index, Variable, iterate, reshape_index
+from legato.loops.nest import Nest
+from legato.loops.printer import Writer, c_type
+
+
+class Io:
+    def __init__(self, job: Job) -> None:
+        assert isinstance(job.work, TemplateCall)
+        self.job = job
+        self.call = job.work
+        self._methods = Writer()
+
+    def constants(self, **values: int) -> None:
+        for name, value in values.items():
+            self._methods.line(f"static constexpr int {name} = {int(value)};")
+
+    def size(self, name: str, value: Size) -> None:
+        self._methods.line(f"LG_FN idx {name}() const {{ return {self._methods.index(value)}; }}")
+
+    def scalar(self, name: str, value: float) -> None:
+        text = self._methods.value(ex.literal(value, dtypes.float32))
+        self._methods.line(f"LG_FN f32 {name}() const {{ return {text}; }}")
+
+    def line(self, text: str) -> None:
+        self._methods.line(text)
+
+    def is_stable(self, operand: int) -> bool:
+        """Whether the operand may be loaded before `lg_wait`."""
+        needs = ex.walk([self.call.loads[operand]])
+        return all(x.op != "check" and (x.op != "load" or x.detail in self.job.stable) for x in needs)
+
+    def load(self, name: str, operand: int, shape: Shape, width: int = 1, view: Callable[[Index, Shape], Index] | None = None) -> None:
+        """A functor over `shape`. `view` maps its index into the operand's shape; the default reshapes."""
+        writer, own = self._methods, self.call.operands[operand].shape
+        axes = _axes(shape)
+        lanes = Lanes(axes[-1], width, conditional=False)
+        index = (*map(_position, axes[:-1]), lanes.position)
+        index = view(index, own) if view else reshape_index(index, shape, own)
+        value = Substitution(_assign(own, index)).expr(self.call.loads[operand])
+        arguments = _arguments(axes, f"{c_type(value.dtype)} (&out)[{width}]")
+        with writer.block(f"LG_FN void {name}({arguments}) const"), lanes.each(writer, [value]):
+            writer.line(f"out[lane] = {writer.value(value)};")
+
+    def store(self, shape: Shape) -> None:
+        """The functor for the result reshaped to `shape`."""
+        writer, result, axes = self._methods, self.call.result, _axes(shape)
+        values = _assign(result.shape, reshape_index(tuple(map(_position, axes)), shape, result.shape))
+        stores = Nest((), (), self.call.stores).substitute(values, (), ()).stores
+        with writer.block(f"LG_FN void store({_arguments(axes, f'{c_type(result.dtype)} {RESULT}')}) const"):
+            writer.store_all(stores)
+
+    def draft(self, name: str, blocks: Size, threads: int, *, attributes: str = "", tables: str = "") -> Draft:
+        """The kernel that runs the function `name` of `name`.cuh on this `Io`."""
+        members = parameters(self.job, self._methods)
+        template = resources.files("legato.backends.cuda.kernels").joinpath(f"{name}.cuh").read_text()
+        fields = "".join(f"  {type} {member};\n" for type, member in members)
+        preamble = f"{template}\n{tables}struct Io {{\n{fields}{self._methods.text()}\n}};\n"
+        body = Writer()
+        body.sizes = self._methods.sizes
+        body.line(f"lg_{name}(Io{{{', '.join(member for _, member in members)}}});")
+        return Draft(name, body, blocks, threads, preamble=preamble, attributes=attributes)
+
+
+def _axes(shape: Shape) -> list[Variable]:
+    return [Variable(f"a{axis}", size) for axis, size in enumerate(shape)]
+
+
+def _position(variable: Variable) -> Size:
+    return 0 if dim.same(variable.extent, 1) else variable.value
+
+
+def _assign(shape: Shape, index: Index) -> dict[Variable, Size]:
+    """The values that put the variables of `iterate(shape, "i")` at `index`."""
+    used = (i for i, size in zip(index, shape, strict=True) if not dim.same(size, 1))
+    return dict(zip(iterate(shape, "i")[0], used, strict=True))
+
+
+def _arguments(axes: Iterable[Variable], last: str) -> str:
+    return ", ".join([*(f"idx {axis.name}" for axis in axes), last])

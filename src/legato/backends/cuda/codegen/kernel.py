@@ -1,0 +1,121 @@
+"""A kernel as a plan holds it, and the text around a schedule's statements."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from legato.compiler.tasks import Job
+from legato.ir import dim
+from legato.ir.dim import Size
+from legato.loops.printer import Writer, memory_type
+
+# With every array below this many elements, sums of a few offsets still fit in 32 bits.
+_NARROW_INDEX_LIMIT = 2**30
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One compiled form of a kernel.
+
+    Its arguments are the job's buffers, then `sizes`, then the fault word and site if it checks.
+    """
+
+    name: str
+    source: str
+    sizes: tuple[Size, ...]
+    blocks: Size
+    threads: int
+    #: It applies where none of these is negative.
+    conditions: tuple[Size, ...] = ()
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Variants in order of preference. The last accepts every size."""
+
+    variants: tuple[Variant, ...]
+
+    def name_at(self, sizes: Mapping[str, int]) -> str:
+        return self.choose(sizes).name
+
+    def choose(self, sizes: Mapping[str, int]) -> Variant:
+        return next(
+            variant
+            for variant in self.variants
+            if all(dim.evaluate(condition, sizes) >= 0 for condition in variant.conditions)
+        )
+
+
+@dataclass
+class Draft:
+    """What a schedule or a template produces."""
+
+    name: str
+    writer: Writer
+    blocks: Size
+    threads: int
+    conditions: list[Size] = field(default_factory=list)
+    #: Text that comes before the kernel, and attributes of its declaration.
+    preamble: str = ""
+    attributes: str = ""
+
+
+def multiple_of(size: Size, factor: int) -> Size:
+    """The condition that `factor` divides `size`."""
+    return dim.floordiv(size, factor) * factor - size
+
+
+def parameters(job: Job, writer: Writer) -> list[tuple[str, str]]:
+    """The C type and name of each argument."""
+    return [
+        *((f"const {memory_type(slot.dtype)}*", slot.name) for slot in job.input_slots),
+        *((f"{memory_type(slot.dtype)}*", slot.name) for slot in job.output_slots),
+        *(("idx", name) for name in writer.sizes.values()),
+        *([("i32*", "fault"), ("i32", "site")] if job.checks else []),
+    ]
+
+
+def finish(job: Job, drafts: Iterable[Draft]) -> Kernel:
+    """The kernel of the drafts that can apply, up to the first that always does."""
+    narrow = [_NARROW_INDEX_LIMIT - span for span in job.spans]
+    variants = []
+    for draft in drafts:
+        if _refuted(draft.conditions):
+            continue
+        always = not _open(draft.conditions)
+        if not _refuted(narrow):
+            variants.append(_variant(job, draft, 32, _open(draft.conditions + narrow)))
+        if _refuted(narrow) or (always and _open(narrow)):
+            variants.append(_variant(job, draft, 64, _open(draft.conditions)))
+        if always:
+            return Kernel(tuple(variants))
+    raise AssertionError("the last draft of a kernel must accept every size")
+
+
+def _refuted(conditions: Sequence[Size]) -> bool:
+    return any(dim.at_least(-1, condition) for condition in conditions)
+
+
+def _open(conditions: Sequence[Size]) -> tuple[Size, ...]:
+    return tuple(dict.fromkeys(c for c in conditions if not dim.at_least(c, 0)))
+
+
+def _variant(job: Job, draft: Draft, bits: int, conditions: tuple[Size, ...]) -> Variant:
+    def lines() -> Iterator[str]:
+        index = "int" if bits == 32 else "long long"
+        yield f"typedef {index} idx;\ntypedef unsigned {index} uidx;"
+        yield '#include "prelude.cuh"'
+        yield draft.preamble
+        yield f'extern "C" __global__ void __launch_bounds__({draft.threads}) {draft.attributes}'
+        yield f"{draft.name}({', '.join(map(' '.join, parameters(job, draft.writer)))}) {{"
+        yield "  lg_let_next_start();"
+        yield draft.writer.text()
+        yield "}\n"
+
+    sizes = tuple(map(dim.from_atom, draft.writer.sizes))
+    return Variant(draft.name, "\n".join(lines()), sizes, draft.blocks, draft.threads, conditions)
+
+
+def next_power_of_two(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()

@@ -1,0 +1,142 @@
+"""Giving each thread several neighbouring elements, so that it moves them with one instruction."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from legato.backends.cuda.codegen.kernel import multiple_of
+from legato.ir import dim
+from legato.ir.dim import Size
+from legato.loops import expr as ex
+from legato.loops.expr import TRUE, Expr, Slot
+from legato.loops.index import Variable, stride
+from legato.loops.nest import Nest, Store, is_dense_along
+from legato.loops.printer import Writer, from_memory, memory_type
+
+_WIDEST_ACCESS = 16
+# Of any one buffer, a thread takes at most this many bytes at a time.
+_MOST_BYTES = 32
+
+
+def preferred_width(nest: Nest, variable: Variable) -> int:
+    """How many consecutive values of `variable` a thread should take."""
+    accesses = [(x.detail, x.position) for x in nest.loads()] + [(s.slot, s.offset) for s in nest.stores]
+    sizes = [slot.dtype.itemsize for slot, offset in accesses if is_dense_along(offset, variable)]
+    width = min(_WIDEST_ACCESS // min(sizes), _MOST_BYTES // max(sizes)) if sizes else 1
+    while isinstance(variable.extent, int) and variable.extent % width:
+        width //= 2
+    return width
+
+
+@dataclass
+class Lanes:
+    """A loop variable split as `outer * width + lane`."""
+
+    original: Variable
+    width: int
+    #: Whether to use wide accesses that are aligned only for some sizes.
+    conditional: bool = True
+    #: What the code written so far requires of the sizes.
+    conditions: list[Size] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        extent = self.original.extent
+        self.outer = Variable(self.original.name, dim.floordiv(extent, self.width))
+        self.lane = Variable("lane", self.width)
+        self.conditions.append(multiple_of(extent, self.width))
+
+    @property
+    def position(self) -> Size:
+        return self.outer.value * self.width + (self.lane.value if self.width > 1 else 0)
+
+    def split(self, nest: Nest) -> Nest:
+        """`nest` with `outer` in the place of the original variable, and `lane` left to the writer."""
+        rows, columns = (
+            tuple(self.outer if v == self.original else v for v in group)
+            for group in (nest.rows, nest.columns)
+        )
+        return nest.substitute({self.original: self.position}, rows, columns)
+
+    def packed(self, offset: Size, mask: Expr) -> tuple[Size, Expr] | None:
+        """The first lane's offset and a mask for all, if the lanes are one aligned access."""
+        step = stride(offset, self.lane)
+        uniform = self._uniform(mask)
+        if step is None or not dim.same(step, 1) or uniform is None:
+            return None
+        base = offset - self.lane.value
+        # Aligned everywhere if whatever multiplies each varying part is a multiple of the width.
+        factors: dict[tuple[dim.Atom, ...], Size] = {}
+        for term, factor in dim.terms(base).items():
+            varying = tuple(atom for atom in term if not ex.is_size(atom))
+            fixed = dim.product(dim.from_atom(atom) for atom in term if ex.is_size(atom))
+            factors[varying] = factors.get(varying, 0) + fixed * factor
+        conditions = [multiple_of(factor, self.width) for factor in factors.values()]
+        unproven = [c for c in conditions if not dim.at_least(c, 0)]
+        if unproven and (not self.conditional or any(dim.at_least(-1, c) for c in unproven)):
+            return None
+        self.conditions += unproven
+        return base, uniform
+
+    def _uniform(self, mask: Expr) -> Expr | None:
+        """`mask` without the lane, if it is the same for all lanes."""
+        if self.lane not in mask.variables:
+            return mask
+        if mask.op == "not_negative":
+            coarse = dim.floordiv(mask.position, self.width)
+            return None if self.lane in dim.variables(coarse) else ex.not_negative(coarse)
+        if mask.op == "infix" and mask.detail == "&":
+            a, b = map(self._uniform, mask.args)
+            return None if a is None or b is None else a & b
+        return None
+
+    def pack_type(self, slot: Slot) -> str:
+        return f"Pack<{memory_type(slot.dtype)}, {self.width}>"
+
+    def load_pack(self, writer: Writer, load: Expr) -> str | None:
+        """An expression for all the lanes of `load`, if one access gets them."""
+        packed = self.packed(load.position, load.args[0])
+        if packed is None:
+            return None
+        base, mask = packed
+        live = "" if mask is TRUE else f", {writer.value(mask)}"
+        address = writer.element(load.detail, base)
+        return f"lg_load<{memory_type(load.detail.dtype)}, {self.width}>(&{address}{live})"
+
+    @contextmanager
+    def each(self, writer: Writer, roots: Iterable[Expr]) -> Iterator[None]:
+        """A loop over the lanes, in which the wide loads that `roots` need are at hand."""
+        roots = list(roots)
+        writer.hoist(roots, [self.lane])
+        packs = {}
+        for x in ex.walk(roots, writer.known):
+            if x.op == "load" and (pack := self.load_pack(writer, x)):
+                packs[x] = writer.fresh("pack")
+                writer.line(f"const auto {packs[x]} = {pack};")
+        writer.line("#pragma unroll")
+        with writer.block(f"for (int lane = 0; lane < {self.width}; ++lane)"):
+            for x, name in packs.items():
+                writer.known[x] = from_memory(f"{name}.at[lane]", x.detail.dtype)
+            yield
+
+    def store_all(self, writer: Writer, stores: Sequence[Store]) -> None:
+        """Make `stores` for every lane, after everything that any of them reads."""
+        if self.width == 1:
+            writer.store_all(stores)
+            return
+        names = [writer.fresh("result") for _ in stores]
+        for store, name in zip(stores, names, strict=True):
+            writer.line(f"{self.pack_type(store.slot)} {name};")
+        wide = [self.packed(store.offset, store.mask) for store in stores]
+        with self.each(writer, (root for store in stores for root in store.roots)):
+            for store, name in zip(stores, names, strict=True):
+                writer.line(f"{name}.at[lane] = {writer.stored_value(store)};")
+            for store, name, packed in zip(stores, names, wide, strict=True):
+                if packed is None:
+                    target = writer.element(store.slot, store.offset)
+                    writer.line(writer.guarded(store.mask, f"{target} = {name}.at[lane];"))
+        for store, name, packed in zip(stores, names, wide, strict=True):
+            if packed is not None:
+                target = writer.element(store.slot, packed[0])
+                writer.line(writer.guarded(packed[1], f"lg_store(&{target}, {name});"))

@@ -1,0 +1,124 @@
+"""The two schedules for a nest without reductions: the plain map, and the tiled transpose."""
+
+from collections.abc import Iterator
+
+from legato.backends.cuda.codegen.kernel import Draft
+from legato.backends.cuda.codegen.lanes import Lanes, preferred_width
+from legato.ir import dim
+from legato.loops.expr import Expr
+from legato.loops.index import Variable, points
+from legato.loops.nest import Nest, is_dense_along
+from legato.loops.printer import Writer, c_type, memory_type
+
+_THREADS = 256
+# Elements for each thread where it cannot use wide accesses, to keep enough loads in flight.
+_SCALAR_ITEMS = 4
+# Below this many elements a kernel is bound by latency, and more threads beat busier ones.
+_SMALL = 65536
+
+_TILE = 64
+# An axis shorter than this wastes most of a tile, and is served well enough by the cache.
+_LEAST_TILED = 16
+_SHARED_BYTES = 48 * 1024
+
+
+def map_drafts(nest: Nest) -> Iterator[Draft]:
+    if nest.rows:
+        yield from _tiled(nest)
+        width = preferred_width(nest, nest.rows[-1])
+        if width > 1:
+            yield _wide(nest, Lanes(nest.rows[-1], width))
+    yield _scalar(nest)
+
+
+def _wide(nest: Nest, lanes: Lanes) -> Draft:
+    nest = lanes.split(nest)
+    writer = Writer()
+    total = points(nest.rows)
+    writer.line(f"const idx item = (idx)blockIdx.x * {_THREADS} + threadIdx.x;")
+    writer.line("lg_wait();")
+    writer.line(f"if (item >= {writer.index(total)}) return;")
+    writer.locate("item", nest.rows)
+    lanes.store_all(writer, nest.stores)
+    return Draft("map", writer, dim.ceildiv(total, _THREADS), _THREADS, lanes.conditions)
+
+
+def _scalar(nest: Nest) -> Draft:
+    writer = Writer()
+    total = points(nest.rows)
+    items = 1 if dim.at_least(_SMALL, total) else _SCALAR_ITEMS
+    end = writer.index(total)
+    each = f"for (int k = 0; k < {items}; ++k)"
+    writer.line(f"const idx first = (idx)blockIdx.x * {_THREADS * items} + threadIdx.x;")
+    writer.line("lg_wait();")
+    writer.line(f"if (first >= {end}) return;")
+    for store in nest.stores:
+        writer.line(f"{memory_type(store.slot.dtype)} {store.slot.name}_value[{items}];")
+        writer.line(f"idx {store.slot.name}_at[{items}];")
+        writer.line(f"bool {store.slot.name}_live[{items}];")
+    writer.line("#pragma unroll")
+    with writer.block(each):
+        # Past the end a thread repeats its first item, so that no branch separates the loads.
+        writer.line(f"const idx item = first + k * {_THREADS} < {end} ? first + k * {_THREADS} : first;")
+        writer.locate("item", nest.rows)
+        for store in nest.stores:
+            writer.line(f"{store.slot.name}_value[k] = {writer.stored_value(store)};")
+            writer.line(f"{store.slot.name}_at[k] = {writer.index(store.offset)};")
+            writer.line(f"{store.slot.name}_live[k] = {writer.value(store.mask)};")
+    writer.line("#pragma unroll")
+    with writer.block(f"{each} if (first + k * {_THREADS} < {end})"):
+        for name in (store.slot.name for store in nest.stores):
+            writer.line(f"if ({name}_live[k]) {name}[{name}_at[k]] = {name}_value[k];")
+    return Draft("map", writer, dim.ceildiv(total, _THREADS * items), _THREADS)
+
+
+def _tiled(nest: Nest) -> Iterator[Draft]:
+    """If some loads run along another axis than the stores do, a draft that turns them on the chip."""
+    *others, across = nest.rows
+    crossed = [
+        x for x in nest.loads() if across in x.variables and not is_dense_along(x.position, across)
+    ]
+    for down in reversed(others):
+        staged = [x for x in crossed if is_dense_along(x.position, down)]
+        nbytes = sum(max(x.dtype.itemsize, 4) for x in staged)
+        tile = _TILE if nbytes * _TILE * (_TILE + 1) <= _SHARED_BYTES else _TILE // 2
+        if staged and nbytes * tile * (tile + 1) <= _SHARED_BYTES:
+            yield _transpose(nest, down, across, staged, tile)
+            return
+
+
+def _transpose(nest: Nest, down: Variable, across: Variable, staged: list[Expr], tile: int) -> Draft:
+    writer = Writer()
+    tiles = [Variable(f"{v.name}_tile", dim.ceildiv(v.extent, tile)) for v in (down, across)]
+    grid = [*(v for v in nest.rows if v not in (down, across)), *tiles]
+    names = {x: writer.fresh("tile") for x in staged}
+    for x, name in names.items():
+        # The extra column spreads a column of the tile over the banks.
+        writer.line(f"__shared__ {c_type(x.dtype)} {name}[{tile}][{tile + 1}];")
+    writer.locate("(idx)blockIdx.x", grid)
+    writer.line(f"const int near = threadIdx.x % {tile};")
+    writer.line("lg_wait();")
+    each = f"for (int k = 0; k < {tile * tile // _THREADS}; ++k)"
+    far = f"const int far = k * {_THREADS // tile} + threadIdx.x / {tile};"
+
+    writer.line("#pragma unroll")
+    with writer.block(each):
+        writer.line(far)
+        # Beyond an edge a thread repeats the last element, so that no branch separates the loads.
+        for v, local in ((down, "near"), (across, "far")):
+            last = writer.index(v.extent - 1)
+            writer.line(f"const idx {v.name} = lg_min({v.name}_tile * {tile} + {local}, {last});")
+        for x, name in names.items():
+            writer.line(f"{name}[far][near] = {writer.value(x)};")
+    writer.line("__syncthreads();")
+    writer.line("#pragma unroll")
+    with writer.block(each):
+        writer.line(far)
+        for v, local in ((down, "far"), (across, "near")):
+            writer.line(f"const idx {v.name} = {v.name}_tile * {tile} + {local};")
+        inside = " && ".join(f"{v.name} < {writer.index(v.extent)}" for v in (down, across))
+        with writer.block(f"if ({inside})"):
+            writer.known.update({x: f"{name}[near][far]" for x, name in names.items()})
+            writer.store_all(nest.stores)
+    conditions = [v.extent - _LEAST_TILED for v in (down, across)]
+    return Draft("transpose", writer, points(grid), _THREADS, conditions)

@@ -1,0 +1,116 @@
+// What every kernel needs around scalar.h, whose text replaces the line that includes it. The
+// kernel's own source defines idx and uidx first.
+#define LG_FN __device__ __forceinline__
+#define LG_NAN __int_as_float(0x7fffffff)
+#define LG_INFINITY __int_as_float(0x7f800000)
+
+#include "scalar.h"
+
+LG_FN f32 lg_from_f16(f16 x) { f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
+LG_FN f16 lg_to_f16(f32 x) { f16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
+LG_FN f32 lg_from_bf16(bf16 x) { return __uint_as_float((u32)x << 16); }
+LG_FN bf16 lg_to_bf16(f32 x) {
+#if __CUDA_ARCH__ >= 800
+  bf16 y;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x));
+  return y;
+#else
+  const u32 bits = __float_as_uint(x);
+  return (bf16)(x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+#endif
+}
+
+// Programmatic dependent launch. A kernel may start while the one before it still runs, so until
+// lg_wait returns it may read only what no nearby kernel writes, and may write nothing.
+LG_FN void lg_let_next_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+LG_FN void lg_wait() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// N neighbouring elements, moved by the widest instructions. Their offset is a multiple of N.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+  T at[N];
+};
+
+template <int BYTES> struct Word { typedef uint4 type; };
+template <> struct Word<8> { typedef uint2 type; };
+template <> struct Word<4> { typedef u32 type; };
+template <> struct Word<2> { typedef u16 type; };
+template <> struct Word<1> { typedef u8 type; };
+
+// Copies through whole words, since the compiler may split a copy of a struct into its members.
+template <class T, int N>
+LG_FN Pack<T, N> lg_load(const T* from, bool live = true) {
+  typedef typename Word<sizeof(Pack<T, N>)>::type W;
+  constexpr int WORDS = sizeof(Pack<T, N>) / sizeof(W);
+  W words[WORDS] = {};
+#pragma unroll
+  for (int w = 0; w < WORDS; ++w)
+    if (live) words[w] = reinterpret_cast<const W*>(from)[w];
+  Pack<T, N> pack;
+  memcpy(&pack, words, sizeof pack);
+  return pack;
+}
+
+template <class T, int N>
+LG_FN void lg_store(T* to, const Pack<T, N>& pack) {
+  typedef typename Word<sizeof(Pack<T, N>)>::type W;
+  constexpr int WORDS = sizeof(Pack<T, N>) / sizeof(W);
+  W words[WORDS];
+  memcpy(words, &pack, sizeof pack);
+#pragma unroll
+  for (int w = 0; w < WORDS; ++w) reinterpret_cast<W*>(to)[w] = words[w];
+}
+
+template <class T>
+LG_FN T lg_shuffle(T value, int distance) {
+  u32 words[(sizeof(T) + 3) / 4] = {};
+  memcpy(words, &value, sizeof value);
+#pragma unroll
+  for (u32& word : words) word = __shfl_xor_sync(0xffffffff, word, distance);
+  memcpy(&value, words, sizeof value);
+  return value;
+}
+
+// Combines `value` over each aligned group of GROUP threads, a power of two, in a fixed order. Every
+// thread of a block of BLOCK must call it, and each gets its group's result.
+template <int GROUP, int BLOCK, class T, class Combine>
+LG_FN T lg_reduce_group(T value, Combine combine) {
+#pragma unroll
+  for (int distance = (GROUP < 32 ? GROUP : 32) / 2; distance; distance /= 2)
+    value = combine(value, lg_shuffle(value, distance));
+  if constexpr (GROUP > 32) {
+    // Each call has a `Combine` type of its own, and so an array of its own.
+    __shared__ T partial[BLOCK / 32];
+    constexpr int WARPS = GROUP / 32;
+    if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = value;
+    __syncthreads();
+    value = partial[threadIdx.x / GROUP * WARPS + threadIdx.x % WARPS];
+#pragma unroll
+    for (int distance = WARPS / 2; distance; distance /= 2)
+      value = combine(value, lg_shuffle(value, distance));
+  }
+  return value;
+}
+
+// The same over the threads of a block that are a multiple of ROWS apart.
+template <int ROWS, int BLOCK, class T, class Combine>
+LG_FN T lg_reduce_strided(T value, Combine combine) {
+  if constexpr (BLOCK > ROWS) {
+    __shared__ T partial[BLOCK];
+    partial[threadIdx.x] = value;
+    __syncthreads();
+    value = partial[threadIdx.x % ROWS];
+#pragma unroll
+    for (int next = ROWS; next < BLOCK; next += ROWS)
+      value = combine(value, partial[threadIdx.x % ROWS + next]);
+  }
+  return value;
+}

@@ -1,0 +1,206 @@
+"""The row and column schedules for a nest with reductions.
+
+Both give each row to a group of threads, which makes one pass over it for each level of reductions
+and one for the stores. In the row schedule the group is neighbouring threads, and in the column
+schedule neighbouring threads have neighbouring rows. Either way, they read neighbouring memory.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from legato.backends.cuda.codegen.kernel import Draft, next_power_of_two
+from legato.backends.cuda.codegen.lanes import Lanes, preferred_width
+from legato.compiler.costs import estimate
+from legato.ir import dim
+from legato.loops import expr as ex
+from legato.loops.expr import Expr
+from legato.loops.index import points
+from legato.loops.nest import Nest, is_dense_along
+from legato.loops.printer import Writer, c_type, from_memory, to_memory
+
+_BLOCK = 256
+_LARGEST_BLOCK = 1024
+# Accesses for each thread in a pass. More keep more loads in flight; fewer spread a row wider.
+_ACCESSES = 4
+# With fewer threads than this the device is not full, so a row is spread as wide as it can be.
+_ENOUGH_THREADS = 65536
+# A row is kept in registers between passes if that takes no more bytes than this for each thread.
+_REGISTER_BYTES = 192
+# For a dynamic length: the longest row for each size of group. Longer ones get the largest block.
+_DYNAMIC_GROUPS = ((64, 4), (1024, 32), (16384, 256))
+
+
+@dataclass(frozen=True)
+class Team:
+    """How a block's threads are laid over rows."""
+
+    group: int
+    threads: int
+    strided: bool = False
+
+    @property
+    def rows(self) -> int:
+        return self.threads // self.group
+
+    @property
+    def row(self) -> str:
+        return f"threadIdx.x % {self.rows}" if self.strided else f"threadIdx.x / {self.group}"
+
+    @property
+    def member(self) -> str:
+        return f"threadIdx.x / {self.rows}" if self.strided else f"threadIdx.x % {self.group}"
+
+    @property
+    def reducer(self) -> str:
+        if self.strided:
+            return f"lg_reduce_strided<{self.rows}, {self.threads}>"
+        return f"lg_reduce_group<{self.group}, {self.threads}>"
+
+
+def reduction_drafts(nest: Nest) -> Iterator[Draft]:
+    (column,) = nest.columns
+    length, rows = column.extent, estimate(points(nest.rows))
+    if _prefers_columns(nest):
+        group = 32 if rows * 8 < _ENOUGH_THREADS else 8
+        if isinstance(length, int):
+            group = min(group, next_power_of_two(-(-length // 16)))
+        yield _draft(nest, Team(group, max(32 * group, _BLOCK), strided=True), Lanes(column, 1))
+        return
+
+    for width in dict.fromkeys([preferred_width(nest, column), 1]):
+        if isinstance(length, int):
+            accesses = _ACCESSES if rows * length >= _ENOUGH_THREADS * width else 1
+            group = min(next_power_of_two(-(-length // (width * accesses))), _LARGEST_BLOCK)
+            threads = max(group, 32, min(_BLOCK, next_power_of_two(rows * group)))
+            yield _draft(nest, Team(group, threads), Lanes(column, width))
+            continue
+        for longest, group in _DYNAMIC_GROUPS:
+            draft = _draft(nest, Team(group, _BLOCK), Lanes(column, width))
+            draft.conditions.append(longest - length)
+            yield draft
+        yield _draft(nest, Team(_LARGEST_BLOCK, _LARGEST_BLOCK), Lanes(column, width))
+
+
+def _prefers_columns(nest: Nest) -> bool:
+    if not nest.rows or dim.at_least(7, nest.rows[-1].extent):
+        return False
+    (column,), row = nest.columns, nest.rows[-1]
+    loads = [x for x in nest.loads() if {column, row} <= x.variables]
+    return sum(is_dense_along(x.position, row) - is_dense_along(x.position, column) for x in loads) > 0
+
+
+def _draft(nest: Nest, team: Team, lanes: Lanes) -> Draft:
+    nest = lanes.split(nest)
+    writer = Writer()
+    total = points(nest.rows)
+    writer.line(f"const idx row = (idx)blockIdx.x * {team.rows} + {team.row};")
+    writer.line(f"const idx member = {team.member};")
+    # Threads past the last row repeat it, since their neighbours need them to reduce.
+    writer.line(f"const idx source_row = lg_min(row, {writer.index(total - 1)});")
+    writer.locate("source_row", nest.rows)
+    writer.line("lg_wait();")
+
+    row = RowWriter(writer, nest, team, lanes)
+    row.reduce()
+    with writer.block(f"if (row < {writer.index(total)})"):
+        per_row = [store for store in nest.stores if nest.is_per_row(store)]
+        if per_row:
+            with writer.block("if (member == 0)"):
+                writer.store_all(per_row)
+        if row.element_stores:
+            with row.sweep(root for store in row.element_stores for root in store.roots):
+                lanes.store_all(writer, row.element_stores)
+    name = "column_reduce" if team.strided else "row_reduce"
+    return Draft(name, writer, dim.ceildiv(total, team.rows), team.threads, lanes.conditions)
+
+
+class RowWriter:
+    """Writes the passes over one row, for a thread that is number `member` in its group."""
+
+    def __init__(self, writer: Writer, nest: Nest, team: Team, lanes: Lanes) -> None:
+        self.writer, self.nest, self.team, self.lanes = writer, nest, team, lanes
+        self.element_stores = [store for store in nest.stores if not nest.is_per_row(store)]
+        #: For loads that are kept in registers, the text for the current step and lane.
+        self.kept: dict[Expr, str] = {}
+
+    @contextmanager
+    def sweep(self, roots: Iterable[Expr]) -> Iterator[None]:
+        """A loop over this thread's share of the row, after what `roots` need of the row alone."""
+        writer, column, group = self.writer, self.lanes.outer, self.team.group
+        writer.hoist(roots, [column, self.lanes.lane])
+        name, end = column.name, writer.index(column.extent)
+        steps = dim.ceildiv(column.extent, group)
+        if self.kept or dim.at_least(_ACCESSES, steps):
+            writer.line("#pragma unroll")
+            with writer.block(f"for (int step = 0; step < {writer.index(steps)}; ++step)"):
+                writer.line(f"const idx {name} = step * {group} + member;")
+                with writer.block(f"if ({name} < {end})"):
+                    writer.known.update(self.kept)
+                    yield
+        else:
+            writer.line(f"#pragma unroll {2 * _ACCESSES if self.lanes.width == 1 else _ACCESSES}")
+            with writer.block(f"for (idx {name} = member; {name} < {end}; {name} += {group})"):
+                yield
+
+    def reduce(self) -> None:
+        """Compute every reduction, leaving the results known to all threads of the group."""
+        writer = self.writer
+        self._keep_reused_loads()
+        for reductions in self.nest.passes():
+            names = {x: writer.fresh("acc") for x in reductions}
+            for x, name in names.items():
+                start = writer.value(ex.literal(ex.identity(x.detail.kind, x.dtype), x.dtype))
+                writer.line(f"{c_type(x.dtype)} {name} = {start};")
+            bodies = [x.args[0] for x in reductions]
+            with self.sweep(bodies), self.lanes.each(writer, bodies):
+                for x, name in names.items():
+                    writer.combine(x.detail.kind, name, x.args[0])
+            for x, name in names.items():
+                type, combine = c_type(x.dtype), writer.fresh("combine")
+                with writer.block(f"const auto {combine} = []({type} a, {type} b)", ";"):
+                    writer.combine(x.detail.kind, "a", ex.named("b", x.dtype))
+                    writer.line("return a;")
+                writer.line(f"{name} = {self.team.reducer}({name}, {combine});")
+                writer.known[x] = name
+
+    def _keep_reused_loads(self) -> None:
+        """Read into registers, all at once, the parts of the row that any pass needs."""
+        writer, lanes = self.writer, self.lanes
+        steps = dim.ceildiv(lanes.outer.extent, self.team.group)
+        reductions = {x for group in self.nest.passes() for x in group}
+        passes = [[x.args[0] for x in group] for group in self.nest.passes()]
+        passes.append([root for store in self.element_stores for root in store.roots])
+        counts = Counter(x for roots in passes for x in ex.walk(roots, reductions) if x.op == "load")
+        loads = [
+            x
+            for x, count in counts.items()
+            if count > 1 and lanes.outer in x.variables and reductions.isdisjoint(ex.walk([x]))
+        ]
+        nbytes = steps * lanes.width * sum(x.detail.dtype.itemsize for x in loads)
+        budget = _REGISTER_BYTES * (1 if self.team.threads < _LARGEST_BLOCK else 2 / 3)
+        if not loads or not isinstance(nbytes, int) or nbytes > budget:
+            return
+
+        names = {x: writer.fresh("kept") for x in loads}
+        for x, name in names.items():
+            writer.line(f"{lanes.pack_type(x.detail)} {name}[{steps}];")
+        writer.hoist(loads, [lanes.outer, lanes.lane])
+        writer.line("#pragma unroll")
+        with writer.block(f"for (int step = 0; step < {steps}; ++step)"):
+            # Past the end a thread repeats the last access, so that no branch separates the loads.
+            last = writer.index(lanes.outer.extent - 1)
+            position = f"lg_min(step * {self.team.group} + member, {last})"
+            writer.line(f"const idx {lanes.outer.name} = {position};")
+            for x, name in names.items():
+                if pack := lanes.load_pack(writer, x):
+                    writer.line(f"{name}[step] = {pack};")
+                    continue
+                with lanes.each(writer, [x]):
+                    writer.line(f"{name}[step].at[lane] = {to_memory(writer.value(x), x.detail.dtype)};")
+        for x, name in names.items():
+            lane = "lane" if lanes.lane in x.variables else "0"
+            self.kept[x] = from_memory(f"{name}[step].at[{lane}]", x.detail.dtype)

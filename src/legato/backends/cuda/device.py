@@ -1,0 +1,174 @@
+"""Running plans on a GPU. A call returns as soon as it is queued."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from legato.backends.cuda.backend import CudaBackend
+from legato.backends.cuda.codegen.kernel import Kernel
+from legato.backends.cuda.driver.api import cu, ok
+from legato.backends.cuda.driver.context import Context
+from legato.backends.cuda.driver.launches import (
+    Argument,
+    Conditional,
+    KernelLaunch,
+    Launch,
+    LibraryLaunch,
+    Moving,
+)
+from legato.backends.cuda.driver.memory import block_size
+from legato.backends.cuda.driver.replay import Operand, replayer
+from legato.backends.cuda.driver.storage import CudaStorage
+from legato.backends.cuda.nvrtc import SET_CONDITION, all_sources
+from legato.backends.cuda.probe import Gpu
+from legato.compiler.arena import lay_out
+from legato.compiler.device import Device, Executable, Launcher
+from legato.compiler.pipeline import build_plan
+from legato.compiler.plan import Buffer, Loop, Plan, Run, Step, runs
+from legato.compiler.tasks import LibraryProduct
+from legato.ir import dim
+from legato.ir.dtypes import HostArray
+from legato.ir.graph import Graph, TensorType
+from legato.ops.storage import Storage
+
+
+class CudaDevice(Device):
+    def __init__(self, gpu: Gpu) -> None:
+        self.context = Context(gpu)
+        self.name = self.context.name
+
+    def _allocate(self, nbytes: int) -> CudaStorage:
+        self.context.enter()
+        with self.context.lock:
+            self.context.timeline.mark()
+            return CudaStorage(self.context, block_size(nbytes))
+
+    def _written(self, storage: CudaStorage) -> CudaStorage:
+        with self.context.lock:
+            storage.ticket = self.context.timeline.advance()
+        return storage
+
+    def upload(self, host: HostArray) -> CudaStorage:
+        storage = self._allocate(host.nbytes)
+        self.context.staging.upload(host, storage.address)
+        return self._written(storage)
+
+    def copy(self, storage: Storage, type: TensorType) -> Storage:
+        if not (isinstance(storage, CudaStorage) and storage.context is self.context):
+            return super().copy(storage, type)
+        nbytes = int(type.nbytes)
+        copy = self._allocate(nbytes)
+        ok(cu.cuMemcpyDtoDAsync(copy.address, storage.address, nbytes, self.context.stream))
+        copy.faults = storage.faults
+        return self._written(copy)
+
+    def load(self, graph: Graph, donated: frozenset[int]) -> Executable:
+        return _CudaExecutable(self, build_plan(graph, CudaBackend(self.context.gpu.arch), donated))
+
+    def synchronize(self) -> None:
+        self.context.enter()
+        self.context.timeline.drain()
+
+    def memory_stats(self) -> dict[str, int]:
+        pool = self.context.pool
+        return {
+            "array_bytes": pool.reserved - pool.cached,
+            "cached_bytes": pool.cached,
+            "arena_bytes": self.context.arena.mapped,
+            **self.context.staging.stats(),
+        }
+
+
+class _CudaExecutable(Executable):
+    plan: Plan
+
+    def __init__(self, device: CudaDevice, plan: Plan) -> None:
+        self.context = device.context
+        self.plan = plan
+        self.constants = {buffer: device.resident(data) for buffer, data in plan.constants.items()}
+        for storage in self.constants.values():
+            storage.check_faults()
+
+    def warmup(self) -> None:
+        self.context.load(all_sources(self.plan))
+
+    def bind(self, sizes: Mapping[str, int]) -> Launcher:
+        return _Binding(self, sizes).call
+
+
+class _Binding:
+    """A plan with its sizes resolved. A call's addresses are its inputs', new outputs' and fault word's."""
+
+    def __init__(self, executable: _CudaExecutable, sizes: Mapping[str, int]) -> None:
+        plan, context = executable.plan, executable.context
+        self._context, self._sizes, self._sites = context, sizes, plan.sites
+        self._constants = executable.constants
+        fresh = [buffer for buffer in plan.outputs if buffer.home == "output"]
+        numbers = {buffer: n for n, buffer in enumerate([*plan.inputs, *fresh])}
+        self._fresh_blocks = [block_size(self._evaluate(buffer.nbytes)) for buffer in fresh]
+        self._results = [numbers[buffer] for buffer in plan.outputs]
+        self._fault = Moving(len(numbers))
+
+        layout = lay_out(plan, sizes)
+        self._addresses: dict[Buffer, Argument] = {
+            **{buffer: Moving(number) for buffer, number in numbers.items()},
+            **{buffer: storage.address for buffer, storage in self._constants.items()},
+            **{buffer: context.arena.address + span.start for buffer, span in layout.ranges.items()},
+        }
+        kernels = (run.call for run in runs(plan.steps) if isinstance(run.call, Kernel))
+        control = [SET_CONDITION for step in plan.steps if not isinstance(step, Run)]
+        context.load([*(kernel.choose(sizes).source for kernel in kernels), *control])
+        outputs = set(plan.outputs)
+        operands = [Operand(self._evaluate(b.nbytes), b.home == "input", b in outputs) for b in numbers]
+        with context.lock:
+            context.arena.reserve(layout.nbytes)
+            self._replayer = replayer(context, tuple(self._launches(plan.steps)), operands)
+
+    def _evaluate(self, size: dim.Size) -> int:
+        return dim.evaluate(size, self._sizes)
+
+    def _launches(self, steps: Sequence[Step]) -> Iterator[Launch]:
+        for step in steps:
+            if isinstance(step, Run):
+                yield from self._launch(step)
+            else:
+                blocks = (step.body,) if isinstance(step, Loop) else (step.then, step.otherwise)
+                bodies = tuple(tuple(self._launches(block)) for block in blocks)
+                yield Conditional(self._addresses[step.predicate], bodies)
+
+    def _launch(self, run: Run) -> Iterator[Launch]:
+        """The launch for `run`, unless it has nothing to write."""
+        arguments = [self._addresses[buffer] for buffer in run.buffers]
+        if isinstance(run.call, LibraryProduct):
+            call = run.call.call.bound(self._sizes)
+            if call.batch * call.m * call.n:
+                product = self._context.cublas.product(call, run.call.operand_dtype, run.call.result_dtype)
+                yield LibraryLaunch(product, tuple(arguments))
+            return
+        assert isinstance(run.call, Kernel)
+        variant = run.call.choose(self._sizes)
+        if blocks := self._evaluate(variant.blocks):
+            arguments += map(self._evaluate, variant.sizes)
+            arguments += [self._fault, run.site] if run.site else []
+            function = self._context.function(variant.source, variant.name)
+            yield KernelLaunch(function, blocks, variant.threads, arguments)
+
+    def call(self, inputs: Sequence[CudaStorage]) -> list[CudaStorage]:
+        context = self._context
+        timeline = context.timeline
+        context.enter()
+        with context.lock:
+            storages = [*inputs, *[CudaStorage(context, size) for size in self._fresh_blocks]]
+            addresses = [storage.address for storage in storages]
+            inherited = [word for storage in inputs for word in storage.faults]
+            faults = context.fault_words.unresolved(inherited) if inherited else ()
+            if self._sites:
+                word = context.fault_words.take(self._sites)
+                word.ticket = timeline.queued + 1
+                addresses.append(word.address)
+                faults += (word,)
+            timeline.mark()
+            self._replayer.queue(addresses)
+            ticket = timeline.advance()
+        results = [storages[number] for number in self._results]
+        for storage in results:
+            storage.ticket, storage.faults = ticket, faults
+        return results

@@ -1,0 +1,1 @@
+"""Everything that talks to the driver: memory, staging, modules, launches and graphs."""

@@ -1,0 +1,19 @@
+"""The driver's bindings, and its status codes as errors."""
+
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from legato.ir.errors import DeviceError, OutOfMemoryError
+
+__all__ = ["cu", "ok"]
+
+
+def ok(result: tuple[Any, ...]) -> Any:
+    """What a driver call returned after its status, which must be success."""
+    status = result[0]
+    if status:
+        if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise OutOfMemoryError("the GPU is out of memory")
+        raise DeviceError(f"the CUDA driver reported {status.name}")
+    return result[1] if len(result) == 2 else result[1:]

@@ -1,0 +1,93 @@
+"""Launches with every size resolved. Only the addresses of a call's own arrays are left open."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from legato.backends.cuda.driver.api import cu, ok
+
+
+@dataclass(frozen=True)
+class Moving:
+    """An address that each call supplies: entry `number` of its list."""
+
+    number: int
+
+
+Argument: TypeAlias = int | Moving
+
+
+def resolve(argument: Argument, addresses: Sequence[int]) -> int:
+    return addresses[argument.number] if isinstance(argument, Moving) else argument
+
+
+class KernelLaunch:
+    def __init__(self, function: Any, blocks: int, threads: int, arguments: Sequence[Argument]) -> None:
+        self._function, self._blocks, self._threads = function, blocks, threads
+        #: (argument position, address number)
+        self.moving = [(n, x.number) for n, x in enumerate(arguments) if isinstance(x, Moving)]
+        # Each argument has 8 bytes. A narrower one is the low end of them.
+        fixed = [0 if isinstance(x, Moving) else x for x in arguments]
+        self._values = (ctypes.c_int64 * len(fixed))(*fixed)
+        first = ctypes.addressof(self._values)
+        self._pointers = (ctypes.c_void_p * len(fixed))(*range(first, first + 8 * len(fixed), 8))
+        self._table = ctypes.addressof(self._pointers)
+        self._node_params: Any = None
+
+    def _fill(self, addresses: Sequence[int]) -> None:
+        for position, number in self.moving:
+            self._values[position] = addresses[number]
+
+    def issue(self, stream: Any, addresses: Sequence[int]) -> None:
+        self._fill(addresses)
+        blocks, threads = self._blocks, self._threads
+        ok(cu.cuLaunchKernel(self._function, blocks, 1, 1, threads, 1, 1, 0, stream, self._table, 0))
+
+    def issue_early(self, stream: Any, addresses: Sequence[int]) -> None:
+        """Launch so that the kernel may start before the one before it has finished."""
+        self._fill(addresses)
+        overlap = cu.CUlaunchAttribute()
+        overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        config = self._with_dimensions(cu.CUlaunchConfig())
+        config.hStream, config.attrs, config.numAttrs = stream, [overlap], 1
+        ok(cu.cuLaunchKernelEx(config, self._function, self._table, 0))
+
+    def patch(self, graph: Any, node: Any, addresses: Sequence[int]) -> None:
+        """Give the node that this launch became in an instantiated graph new addresses."""
+        self._fill(addresses)
+        if self._node_params is None:
+            self._node_params = self._with_dimensions(cu.CUDA_KERNEL_NODE_PARAMS())
+            self._node_params.func, self._node_params.kernelParams = self._function, self._table
+        ok(cu.cuGraphExecKernelNodeSetParams(graph, node, self._node_params))
+
+    def _with_dimensions(self, struct: Any) -> Any:
+        struct.gridDimX, struct.gridDimY, struct.gridDimZ = self._blocks, 1, 1
+        struct.blockDimX, struct.blockDimY, struct.blockDimZ = self._threads, 1, 1
+        return struct
+
+
+@dataclass(frozen=True)
+class LibraryLaunch:
+    """A call whose graph nodes are not ours, and so cannot be given new addresses."""
+
+    #: Takes the stream, then the address of each of `arguments`.
+    function: Callable[..., None]
+    arguments: tuple[Argument, ...]
+
+    def issue(self, stream: Any, addresses: Sequence[int]) -> None:
+        self.function(stream, *(resolve(argument, addresses) for argument in self.arguments))
+
+
+@dataclass(frozen=True)
+class Conditional:
+    """A loop, which has one body, or a branch, which has two."""
+
+    predicate: Argument
+    bodies: tuple[tuple[Launch, ...], ...]
+
+
+Launch: TypeAlias = KernelLaunch | LibraryLaunch | Conditional

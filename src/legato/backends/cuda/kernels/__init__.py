@@ -1,0 +1,1 @@
+"""Kernel templates: each `.cuh` beside the module that says what it accepts."""

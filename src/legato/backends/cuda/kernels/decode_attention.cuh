@@ -1,0 +1,143 @@
+// Attention for a few queries over many keys, which never stores the scores.
+//
+// SPLITS blocks take one query of one head. LANES neighbouring threads take one key, WIDTH of its
+// channels each, and such a group keeps a running softmax over its share of the keys, AHEAD of them
+// at a time. The groups' results are merged in shared memory and, if SPLITS > 1, the blocks' results
+// through the shared memory of their cluster. Only live keys are used, and sums are in float32.
+//
+// Requires: keys and values have LANES * WIDTH channels, LANES is a power of two up to 32, and
+// SPLITS > 1 only from sm_90, in clusters of that size.
+
+template <class Io>
+struct Partial {
+  f32 peak, total, out[Io::LANES * Io::WIDTH];
+};
+
+// exp(score - peak), and 0 for a key that is not seen, even if none has been.
+LG_FN f32 lg_weight(f32 score, f32 peak) { return score == -LG_INFINITY ? 0 : expf(score - peak); }
+LG_FN f32 lg_peak(f32 a, f32 b) { return a > b || a != a ? a : b; }
+
+// One channel of the softmax over all keys, from those over COUNT parts of them.
+template <int COUNT, class Get>
+LG_FN void lg_merge(Get part, int channel, f32& peak, f32& total, f32& out) {
+  peak = -LG_INFINITY, total = 0, out = 0;
+#pragma unroll
+  for (int p = 0; p < COUNT; ++p) peak = lg_peak(peak, part(p)->peak);
+#pragma unroll
+  for (int p = 0; p < COUNT; ++p) {
+    const f32 weight = lg_weight(part(p)->peak, peak);
+    total = fmaf(weight, part(p)->total, total);
+    out = fmaf(weight, part(p)->out[channel], out);
+  }
+}
+
+template <class Io>
+LG_FN void lg_decode_attention(const Io io) {
+  constexpr int LANES = Io::LANES, WIDTH = Io::WIDTH, AHEAD = Io::AHEAD, SPLITS = Io::SPLITS;
+  constexpr int CHANNELS = LANES * WIDTH, WARPS = Io::THREADS / 32, GROUPS = Io::THREADS / LANES;
+  const idx item = blockIdx.x / SPLITS;
+  const idx query = item % io.queries(), head = item / io.queries() % io.heads();
+  const idx batch = item / io.queries() / io.heads(), key_head = head / (io.heads() / io.key_heads());
+  const int lane = threadIdx.x % LANES, group = threadIdx.x / LANES, split = blockIdx.x % SPLITS;
+
+  f32 q[WIDTH], k[AHEAD][WIDTH], v[AHEAD][WIDTH];
+  const auto key_at = [&](idx start, int a) { return start + (a * SPLITS + split) * GROUPS + group; };
+  const auto fetch = [&](idx start, idx end) {
+#pragma unroll
+    for (int a = 0; a < AHEAD; ++a) {
+      io.load_k(batch, key_head, lg_min(key_at(start, a), end - 1), lane, k[a]);
+      io.load_v(batch, key_head, lg_min(key_at(start, a), end - 1), lane, v[a]);
+    }
+  };
+  if (Io::PREFETCH && io.keys() > 0) fetch(0, io.keys());
+  lg_wait();
+  io.load_q(batch, head, query, lane, q);
+
+  // The keys from `first` up to `end` are seen, unless the mask hides them.
+  i64 live = io.keys();
+  if constexpr (Io::HAS_LENGTH) {
+    typename Io::Length length[1];
+    io.load_length(batch, length);
+    live = (i64)length[0] < 0 ? 0 : (i64)length[0] < live ? (i64)length[0] : live;
+  }
+  const idx position = (idx)live - io.queries() + query;
+  const idx first = Io::WINDOW ? lg_max(position - Io::WINDOW + 1, 0) : 0;
+  const idx end = lg_min(live, Io::CAUSAL ? position + 1 : Io::WINDOW ? position + Io::WINDOW : live);
+
+  f32 peak = -LG_INFINITY, total = 0, out[WIDTH] = {};
+  for (idx start = first; start < end; start += AHEAD * SPLITS * GROUPS) {
+    if (!Io::PREFETCH || start > 0) fetch(start, end);
+    f32 scores[AHEAD], next_peak = peak;
+#pragma unroll
+    for (int a = 0; a < AHEAD; ++a) {
+      f32 score = 0;
+#pragma unroll
+      for (int i = 0; i < WIDTH; ++i) score = fmaf(q[i], k[a][i], score);
+      score = lg_reduce_group<LANES, Io::THREADS>(score, [](f32 x, f32 y) { return x + y; }) * io.scale();
+      if constexpr (Io::HAS_MASK) {
+        typename Io::Mask mask[1];
+        io.load_mask(batch, head, query, lg_min(key_at(start, a), end - 1), mask);
+        if constexpr (sizeof(mask[0]) == sizeof(bool)) score = mask[0] ? score : -LG_INFINITY;
+        else score += (f32)mask[0];
+      }
+      scores[a] = key_at(start, a) < end ? score : -LG_INFINITY;
+      next_peak = lg_peak(next_peak, scores[a]);
+    }
+    const f32 decay = lg_weight(peak, next_peak);
+    peak = next_peak;
+    total *= decay;
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) out[i] *= decay;
+#pragma unroll
+    for (int a = 0; a < AHEAD; ++a) {
+      const f32 weight = lg_weight(scores[a], peak);
+      total += weight;
+#pragma unroll
+      for (int i = 0; i < WIDTH; ++i) out[i] = fmaf(weight, v[a][i], out[i]);
+    }
+  }
+
+  // Merge the groups of a warp, then the warps.
+  f32 warp_peak = peak;
+#pragma unroll
+  for (int distance = LANES; distance < 32; distance *= 2)
+    warp_peak = lg_peak(warp_peak, lg_shuffle(warp_peak, distance));
+  const auto across_warp = [weight = lg_weight(peak, warp_peak)](f32 x) {
+    x *= weight;
+#pragma unroll
+    for (int distance = LANES; distance < 32; distance *= 2) x += lg_shuffle(x, distance);
+    return x;
+  };
+  __shared__ Partial<Io> warps[WARPS];
+  Partial<Io>& mine = warps[threadIdx.x / 32];
+  total = across_warp(total);
+  if (threadIdx.x % 32 == 0) mine.peak = warp_peak, mine.total = total;
+#pragma unroll
+  for (int i = 0; i < WIDTH; ++i) {
+    const f32 sum = across_warp(out[i]);
+    if (threadIdx.x % 32 < LANES) mine.out[lane * WIDTH + i] = sum;
+  }
+  __syncthreads();
+  const int channel = threadIdx.x;
+  f32 result;
+  if (channel < CHANNELS) lg_merge<WARPS>([&](int w) { return &warps[w]; }, channel, peak, total, result);
+
+#if __CUDA_ARCH__ >= 900
+  if constexpr (SPLITS > 1) {
+    // Every block writes its part to the first. All of them have started, by the first barrier.
+    __shared__ Partial<Io> blocks[SPLITS];
+    const auto barrier = [] { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); };
+    barrier();
+    if (channel < CHANNELS) {
+      Partial<Io>* part;
+      asm("mapa.u64 %0, %1, 0;" : "=l"(part) : "l"(&blocks[split]));
+      if (channel == 0) part->peak = peak, part->total = total;
+      part->out[channel] = result;
+    }
+    barrier();
+    if (split > 0) return;
+    if (channel < CHANNELS) lg_merge<SPLITS>([&](int b) { return &blocks[b]; }, channel, peak, total, result);
+  }
+#endif
+  if (channel < CHANNELS) io.store(batch, head, query, channel, total == 0 ? 0 : result / total);
+}

@@ -1,0 +1,86 @@
+"""Compiling kernels to cubins with NVRTC, which needs no GPU."""
+
+import functools
+import re
+from dataclasses import dataclass
+from importlib import resources
+from types import ModuleType
+from typing import Any
+
+from legato.backends.cuda.backend import OLDEST_ARCH
+from legato.backends.cuda.codegen.kernel import Kernel
+from legato.compiler.plan import Plan, Run, runs
+from legato.ir.errors import ArgumentError, CompileError, DependencyError
+from legato.loops.printer import with_scalar_header
+
+INSTALL_HINT = 'install legato with its extra "cuda"'
+_PRELUDE = with_scalar_header(
+    resources.files("legato.backends.cuda.codegen").joinpath("prelude.cuh").read_text()
+)
+SET_CONDITION = resources.files("legato.backends.cuda.kernels").joinpath("set_condition.cuh").read_text()
+# Contraction is off so that fusing two ops never changes a bit of their result. Templates call fma.
+_OPTIONS = ("--std=c++17", "--fmad=false")
+
+
+@functools.cache
+def _library() -> ModuleType:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError, OSError) as error:
+        raise DependencyError(f"NVRTC is not installed; {INSTALL_HINT}") from error
+    return nvrtc  # type: ignore[no-any-return]
+
+
+def _ok(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise CompileError(f"NVRTC failed with {result[0].name}")
+    return result[1] if len(result) == 2 else result[1:]
+
+
+def version() -> str:
+    return ".".join(map(str, _ok(_library().nvrtcVersion())))
+
+
+def parse_target(target: str) -> int:
+    """The compute capability that a name such as "sm_90" stands for."""
+    known = [arch for arch in _ok(_library().nvrtcGetSupportedArchs()) if arch >= OLDEST_ARCH]
+    match = re.fullmatch(r"sm_(\d+)", str(target))
+    if not match or int(match[1]) not in known:
+        names = ", ".join(f"sm_{arch}" for arch in known)
+        raise ArgumentError(f"unknown target {target!r}; NVRTC {version()} compiles for {names}")
+    return int(match[1])
+
+
+def all_sources(plan: Plan) -> list[str]:
+    """The source of every variant of every kernel."""
+    kernels = (run.call for run in runs(plan.steps) if isinstance(run.call, Kernel))
+    sources = list(dict.fromkeys(variant.source for kernel in kernels for variant in kernel.variants))
+    return sources if all(isinstance(step, Run) for step in plan.steps) else [*sources, SET_CONDITION]
+
+
+@dataclass(frozen=True)
+class Nvrtc:
+    arch: int
+
+    @property
+    def identity(self) -> str:
+        return "\0".join([version(), str(self.arch), *_OPTIONS, _PRELUDE])
+
+    def compile(self, source: str) -> bytes:
+        nvrtc = _library()
+        headers, names = [_PRELUDE.encode()], [b"prelude.cuh"]
+        program = _ok(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 1, headers, names))
+        try:
+            options = [option.encode() for option in (f"-arch=sm_{self.arch}", *_OPTIONS)]
+            if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
+                log = bytearray(_ok(nvrtc.nvrtcGetProgramLogSize(program)))
+                nvrtc.nvrtcGetProgramLog(program, log)
+                detail = log.decode(errors="replace").rstrip("\0")
+                raise CompileError(f"NVRTC could not compile a kernel for sm_{self.arch}", detail=detail)
+            cubin = bytearray(_ok(nvrtc.nvrtcGetCUBINSize(program)))
+            _ok(nvrtc.nvrtcGetCUBIN(program, cubin))
+            return bytes(cubin)
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)

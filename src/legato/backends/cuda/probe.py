@@ -1,0 +1,80 @@
+"""Finding the NVIDIA GPUs of this machine, with no package installed but legato."""
+
+import ctypes
+import functools
+import importlib.util
+from dataclasses import dataclass
+
+from legato.backends.cuda.backend import OLDEST_ARCH
+from legato.backends.cuda.nvrtc import INSTALL_HINT, version
+from legato.ir.errors import DependencyError
+
+_OLDEST_DRIVER = 13000
+_NO_DEVICE = (100, 34)  # CUDA_ERROR_NO_DEVICE, and the toolkit's stub in place of a driver
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+
+
+@dataclass(frozen=True)
+class Gpu:
+    ordinal: int
+    name: str
+    arch: int
+
+
+@dataclass(frozen=True)
+class Survey:
+    gpus: tuple[Gpu, ...] = ()
+    #: The newest CUDA that the driver supports, as 13000 for 13.0.
+    driver: int = 0
+    #: If there is NVIDIA hardware that cannot be used: why, with the cure.
+    problem: str = ""
+
+    def objection(self, ordinal: int) -> str:
+        """Why the GPU numbered `ordinal` cannot be used, or ""."""
+        if self.problem:
+            return self.problem
+        if not self.gpus:
+            return 'no NVIDIA GPU was found; use the device "cpu"'
+        if ordinal >= len(self.gpus):
+            return f"the GPUs here are numbered 0 to {len(self.gpus) - 1}"
+        gpu = self.gpus[ordinal]
+        if gpu.arch < OLDEST_ARCH:
+            return f'{gpu.name} is sm_{gpu.arch}, and sm_{OLDEST_ARCH} is the least; use the device "cpu"'
+        return ""
+
+
+@functools.cache
+def survey() -> Survey:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return Survey()
+    status = driver.cuInit(0)
+    if status in _NO_DEVICE:
+        return Survey()
+    if status:
+        return Survey(problem=f"the NVIDIA driver did not start (error {status}); check nvidia-smi")
+
+    def ask(function: str, *arguments: int) -> int:
+        answer = ctypes.c_int()
+        getattr(driver, function)(ctypes.byref(answer), *arguments)
+        return answer.value
+
+    gpus = []
+    for ordinal in range(ask("cuDeviceGetCount")):
+        handle, name = ask("cuDeviceGet", ordinal), ctypes.create_string_buffer(256)
+        driver.cuDeviceGetName(name, len(name), handle)
+        major, minor = (ask("cuDeviceGetAttribute", a, handle) for a in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR))
+        gpus.append(Gpu(ordinal, name.value.decode(), major * 10 + minor))
+    supported = ask("cuDriverGetVersion")
+    return Survey(tuple(gpus), supported, _software_problem(supported) if gpus else "")
+
+
+def _software_problem(driver: int) -> str:
+    if driver < _OLDEST_DRIVER:
+        return f"the NVIDIA driver supports CUDA {driver // 1000}, not 13; install driver 580 or later"
+    try:
+        version()
+    except DependencyError as error:
+        return error.message
+    return "" if importlib.util.find_spec("nvmath") else f"nvmath-python is missing; {INSTALL_HINT}"

@@ -1,0 +1,63 @@
+"""Runs each primitive's NumPy meaning, and each composite's definition."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+from legato.compiler.device import Executable, Launcher
+from legato.compiler.host import HostDevice, HostStorage
+from legato.ir import dim
+from legato.ir.dtypes import HostArray
+from legato.ir.errors import Error
+from legato.ir.graph import Graph, Node
+from legato.ops.core import expansion_graph
+from legato.ops.definition import Definition, Primitive
+
+
+def interpret(graph: Graph, sizes: Mapping[str, int], *inputs: HostArray) -> list[HostArray]:
+    values = dict(zip(graph.inputs, inputs, strict=True))
+    uses = graph.use_counts()
+    for node in graph.nodes:
+        try:
+            results = _run(node, sizes, [values[value] for value in node.inputs])
+        except Error as error:
+            error.source = error.source if node.subgraphs else node.source
+            raise
+        values.update(zip(node.outputs, results, strict=True))
+        for value in node.inputs:
+            uses[value] -= 1
+            if not uses[value]:
+                del values[value]
+    return [values[value] for value in graph.outputs]
+
+
+def _run(node: Node, sizes: Mapping[str, int], operands: Sequence[HostArray]) -> list[HostArray]:
+    op = node.op
+    assert isinstance(op, Definition)
+    if not isinstance(op, Primitive):
+        body = expansion_graph(op, [value.type for value in node.inputs], node.params)
+        return interpret(body, sizes, *operands)
+    params = {
+        **op.map_sizes(node.params, lambda size: dim.evaluate(size, sizes)),
+        **{name: functools.partial(interpret, sub, sizes) for name, sub in node.subgraphs.items()},
+    }
+    return op.on_host(operands, params, [value.type for value in node.outputs])
+
+
+class ReferenceDevice(HostDevice):
+    def load(self, graph: Graph, donated: frozenset[int]) -> Executable:
+        return _Interpreted(self, graph)
+
+
+class _Interpreted(Executable):
+    def __init__(self, device: ReferenceDevice, graph: Graph) -> None:
+        self._device = device
+        self._graph = graph
+
+    def bind(self, sizes: Mapping[str, int]) -> Launcher:
+        types = [value.type.bound(sizes) for value in self._graph.inputs]
+
+        def launch(inputs: Sequence[HostStorage]) -> list[HostStorage]:
+            hosts = (x.view(t.static_shape, t.dtype) for x, t in zip(inputs, types, strict=True))
+            return [self._device.upload(x) for x in interpret(self._graph, sizes, *hosts)]
+
+        return launch

@@ -1,0 +1,167 @@
+"""Turning fusion's regions into tasks, by substituting producers into their consumers."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from legato.compiler.backend import Backend, Library, Template
+from legato.compiler.elements import element, is_literal, role
+from legato.compiler.fuse import fuse
+from legato.compiler.regions import Region, Routed
+from legato.compiler.strided import as_matrix
+from legato.compiler.tasks import (
+    RESULT,
+    Block,
+    Choose,
+    Job,
+    Origin,
+    ProductCall,
+    Repeat,
+    Task,
+    TemplateCall,
+    input_slot,
+    output_slot,
+)
+from legato.ir import dim, dtypes
+from legato.ir.graph import Graph, Node, Value
+from legato.loops import expr as ex
+from legato.loops.expr import TRUE, Expr
+from legato.loops.index import Index, flatten, iterate, reshape_index
+from legato.loops.nest import Nest, Store
+from legato.ops.control import while_p
+from legato.ops.core import constant_p
+
+
+def fuse_into_tasks(graph: Graph, backend: Backend) -> Block:
+    fusion = fuse(graph, backend)
+    owners: dict[Value, Value] = {}
+    for node in graph.nodes:
+        for value in node.outputs:
+            if value in fusion.aliases:
+                owners[value] = owners.get(fusion.aliases[value], fusion.aliases[value])
+
+    tasks = [_TaskWriter(owners, backend).write(unit) for unit in fusion.units]
+    buffered = (n for n in graph.nodes if n.op is constant_p and not is_literal(n))
+    constants = {node.output: node.params["data"] for node in buffered}
+    return Block(graph.inputs, constants, tuple(tasks), tuple(owners.get(v, v) for v in graph.outputs))
+
+
+class _TaskWriter:
+    """Builds one task, numbering the buffers as it meets them."""
+
+    def __init__(self, owners: dict[Value, Value], backend: Backend) -> None:
+        self.owners = owners
+        self.backend = backend
+        self.reads: dict[Value, int] = {}
+        self.writes: list[Value] = []
+        self.starts_as: dict[Value, Value] = {}
+        self.nodes: dict[Node, None] = {}
+        self.checking: dict[Node, None] = {}
+        self.known: dict[Hashable, Expr] = {}
+
+    def buffers(self, values: Iterable[Value]) -> tuple[Value, ...]:
+        return tuple(self.owners.get(value, value) for value in values)
+
+    def write(self, unit: Region | Routed) -> Task:
+        if isinstance(unit, Region):
+            return self.finish(Nest(unit.rows, unit.columns, self.stores(unit)), unit.unfused)
+        if isinstance(unit.routine, Template):
+            return self.template(unit, unit.routine)
+        if isinstance(unit.routine, Library):
+            return self.product(unit.node)
+        return self.control(unit.node)
+
+    def read(self, region: Region, value: Value, index: Index, mask: Expr) -> Expr:
+        key = (region, value, index, mask)
+        if key not in self.known:
+            if value.node and value in region.computed and role(value.node) != "update":
+                self.known[key] = self.compute(region, value.node, index, mask)
+            else:
+                (owner,) = self.buffers([value])
+                slot = input_slot(self.reads.setdefault(owner, len(self.reads)), owner.type)
+                self.known[key] = ex.load(slot, flatten(index, value.type.shape), mask)
+        return self.known[key]
+
+    def compute(self, region: Region, node: Node, index: Index, mask: Expr) -> Any:
+        result = element(
+            node,
+            index,
+            mask,
+            region.columns,
+            lambda *place: self.read(region, *place),
+            lambda: self.checking.setdefault(node),
+        )
+        self.nodes.setdefault(node)
+        return result
+
+    def stores(self, region: Region) -> tuple[Store, ...]:
+        stores = []
+        for value, index in [*reversed(region.also_stores), (region.root, region.index)]:
+            slot, mask = output_slot(len(self.writes), value.type), TRUE
+            self.writes.append(value)
+            if value.node and role(value.node) == "update":
+                index, mask, content = self.compute(region, value.node, index, TRUE)
+                (self.starts_as[value],) = self.buffers(value.node.inputs[:1])
+            else:
+                content = self.read(region, value, index, TRUE)
+            stores.append(Store(slot, flatten(index, value.type.shape), content, mask))
+        return tuple(stores)
+
+    def template(self, unit: Routed, template: Template) -> Task:
+        node, region, access = unit.node, unit.store, unit.result_access
+        assert region is not None and access is not None
+        loads = tuple(self.read(load, load.root, load.index, TRUE) for load in unit.loads)
+        self.nodes.setdefault(node)
+
+        type = node.output.type
+        result = ex.narrow(ex.named(RESULT, dtypes.widened(type.dtype)), type.dtype)
+        self.known[region, node.output, access.index, TRUE] = result
+        # The stores are over the consumer's variables. Express those in the template's.
+        order = access.covers(node.output, region.rows) or ()
+        rows, index = iterate(type.shape, "i")
+        parts = reshape_index(index, type.shape, tuple(v.extent for v in order))
+        nest = Nest(region.rows, (), self.stores(region))
+        stores = nest.substitute(dict(zip(order, parts, strict=True)), rows, ()).stores
+
+        operands = tuple(value.type for value in node.inputs)
+        call = TemplateCall(template, tuple(node.params.items()), operands, type, loads, stores)
+        return self.finish(call, region.unfused, node)
+
+    def finish(self, work: Nest | TemplateCall, unfused: str, main: Node | None = None) -> Task:
+        nodes = list(self.nodes)
+        values = [*self.reads, *(value for node in nodes for value in (*node.inputs, *node.outputs))]
+        job = Job(
+            work,
+            tuple(value.type for value in self.reads),
+            tuple(value.type for value in self.writes),
+            tuple(dict.fromkeys(value.type.size for value in values)),
+            bool(self.checking),
+        )
+        working = [node for node in nodes if role(node) != "view"] or nodes
+        origin = Origin(
+            tuple(dict.fromkeys(node.params.get("kind", node.op.name) for node in working)),
+            (main or working[-1]).source,
+            tuple(dict.fromkeys((node.op.name, node.source) for node in self.checking)),
+            unfused,
+        )
+        return Task(job, tuple(self.reads), tuple(self.writes), origin, self.starts_as)
+
+    def product(self, node: Node) -> Task:
+        (left, a), (right, b) = map(as_matrix, node.inputs[:2])
+        absent = node.params.get("absent", () if "relu" in node.params else (2, 3))
+        extras = {"bias": 2 not in absent, "residual": 3 not in absent}
+        extras["relu"] = node.params.get("relu", False)
+        *batch, m, n = node.output.type.shape
+        call = ProductCall(dim.product(batch), m, n, node.inputs[0].type.shape[-1], a, b, **extras)
+        reads = self.buffers([left, right, *node.inputs[2:]])
+        job = Job(call, tuple(value.type for value in reads), (node.output.type,))
+        ops = ("matmul", *(name for name, present in extras.items() if present))
+        return Task(job, reads, node.outputs, Origin(ops, node.source))
+
+    def control(self, node: Node) -> Task:
+        blocks = {name: fuse_into_tasks(sub, self.backend) for name, sub in node.subgraphs.items()}
+        operands = self.buffers(node.inputs)
+        origin = Origin((node.op.name,), node.source)
+        if node.op is not while_p:
+            return Task(Choose(**blocks), operands, node.outputs, origin)
+        carries = dict(zip(node.outputs, operands, strict=False))
+        return Task(Repeat(**blocks), operands[len(carries) :], node.outputs, origin, carries)

@@ -1,0 +1,63 @@
+"""What the compiler asks of a backend."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol, TypeAlias
+
+from legato.ir.graph import Node
+
+if TYPE_CHECKING:
+    from legato.compiler.tasks import Job
+
+
+@dataclass(frozen=True)
+class Costs:
+    """What fusion weighs recomputation against, in arithmetic instructions."""
+
+    launch: float
+    byte: float
+
+
+@dataclass(frozen=True)
+class Template:
+    """A hand-written kernel that reads and writes through generated functors.
+
+    It must call the store functor exactly once for each element of its result.
+    """
+
+    name: str
+    #: For each operand, how many times the kernel loads each element.
+    reuse: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Library:
+    """A matrix product by the backend's BLAS, which takes strided matrices in memory."""
+
+
+Routine: TypeAlias = Template | Library
+
+
+class Call(Protocol):
+    """A backend's plain-data description of one launch."""
+
+    def name_at(self, sizes: Mapping[str, int]) -> str:
+        """The schedule, template or library that runs it for these sizes."""
+
+
+class Backend(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def costs(self) -> Costs: ...
+
+    def select(self, node: Node) -> Routine | None:
+        """The routine for a composite or an opaque primitive, or None to have it expanded.
+
+        Whether there is one may depend only on the node's types and parameters.
+        """
+
+    def lower(self, job: Job) -> Call: ...

@@ -1,0 +1,161 @@
+"""Giving each value a buffer: updates in place, loop carries, donation, and the copies left over."""
+
+import functools
+import itertools
+import math
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import replace
+
+from legato.compiler.backend import Backend
+from legato.compiler.plan import Branch, Buffer, Loop, Run, Step
+from legato.compiler.tasks import Block, Job, Origin, Repeat, Task, input_slot, output_slot
+from legato.ir import dim
+from legato.ir.graph import TensorType, Value
+from legato.loops import expr as ex
+from legato.loops.index import flatten, iterate
+from legato.loops.nest import Nest, Store
+from legato.ops.storage import Data
+
+
+class Assigner:
+    """Turns a program's blocks into steps."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.lower = functools.cache(backend.lower)
+        self.constants: dict[Data, Buffer] = {}
+        self.sites = itertools.count(1)
+
+    def program(
+        self, block: Block, donated: Container[int]
+    ) -> tuple[list[Buffer], list[Step], list[Buffer]]:
+        """The inputs, steps and outputs of the outermost block."""
+        inputs = [Buffer("input", value.type.nbytes) for value in block.inputs]
+        owned = [buffer for n, buffer in enumerate(inputs) if n in donated]
+        scope = _Scope(self, block, inputs, owned)
+        outputs: list[Buffer] = []
+        for value in block.outputs:
+            spare = (b for b in owned if b not in outputs and dim.same(b.nbytes, value.type.nbytes))
+            output = next((b for b in spare if scope.settle(value, b)), None)
+            outputs.append(output or Buffer("output", value.type.nbytes))
+        return inputs, list(scope.steps(outputs)), outputs
+
+    def copy(self, type: TensorType, source: Buffer, target: Buffer, origin: Origin) -> Run:
+        flat = TensorType((type.size,), type.dtype)
+        rows, index = iterate(flat.shape, "i")
+        offset = flatten(index, flat.shape)
+        store = Store(output_slot(0, flat), offset, ex.load(input_slot(0, flat), offset))
+        job = Job(Nest(rows, (), (store,)), (flat,), (flat,), (flat.size,))
+        return Run(self.lower(job), (source,), (target,), origin)
+
+
+class _Scope:
+    """One block. Values that follow each other in place form a chain, named by its first."""
+
+    def __init__(
+        self, assigner: Assigner, block: Block, inputs: Sequence[Buffer], owned: Container[Buffer]
+    ) -> None:
+        self.assigner = assigner
+        self.block = block
+        self.buffers = dict(zip(block.inputs, inputs, strict=True))
+        for value, data in block.constants.items():
+            self.buffers[value] = assigner.constants.setdefault(data, Buffer("constant", data.type.nbytes))
+        self.read_only = {value for value, buffer in self.buffers.items() if buffer not in owned}
+        self.heads: dict[Value, Value] = {}
+        self.born: dict[Value, int] = {}
+        self.dies: dict[Value, float] = {}
+        self._form_chains()
+
+    def _form_chains(self) -> None:
+        last_use: dict[Value, float] = {}
+        for time, task in enumerate(self.block.tasks):
+            last_use.update(dict.fromkeys((*task.reads, *task.starts_as.values()), time))
+        last_use.update(dict.fromkeys(self.block.outputs, math.inf))
+        self.dies = dict(last_use)
+        for time, task in enumerate(self.block.tasks):
+            taken = set(task.reads)
+            for value in task.writes:
+                source = task.starts_as.get(value)
+                if source and source not in taken | self.read_only and last_use[source] == time:
+                    taken.add(source)
+                    self.heads[value] = self.head(source)
+                else:
+                    self.born[value] = time
+                self.dies[self.head(value)] = last_use.get(value, time)
+
+    def head(self, value: Value) -> Value:
+        return self.heads.get(value, value)
+
+    def buffer(self, value: Value) -> Buffer:
+        head = self.head(value)
+        return self.buffers.setdefault(head, Buffer("arena", head.type.nbytes))
+
+    def settle(self, value: Value, target: Buffer) -> bool:
+        """Have `value` computed straight into `target`, if that is safe. Whether it will be there."""
+        head = self.head(value)
+        if head not in self.buffers:
+            occupants = (v for v, buffer in self.buffers.items() if buffer is target)
+            if all(self._gives_way(occupant, head) for occupant in occupants):
+                self.buffers[head] = target
+        return self.buffers.get(head) is target
+
+    def _gives_way(self, occupant: Value, newcomer: Value) -> bool:
+        """Whether the chain of `occupant` is read for the last time before `newcomer` replaces it."""
+        dies, time = self.dies.get(occupant, -1), self.born[newcomer]
+        if dies != time:
+            return dies < time
+        task = self.block.tasks[time]
+        job = task.work
+        if not isinstance(job, Job) or not isinstance(job.work, Nest) or task.starts_as:
+            return False
+        # A map may overwrite its input if each thread reads only the element that it writes.
+        nest = job.work
+        store = nest.stores[task.writes.index(newcomer)]
+        slots = [s for s, v in zip(job.input_slots, task.reads, strict=True) if self.head(v) is occupant]
+        return not nest.columns and all(
+            dim.same(x.position, store.offset) and x.detail.dtype == store.slot.dtype
+            for x in nest.loads()
+            if x.detail in slots
+        )
+
+    def steps(self, targets: Sequence[Buffer]) -> Iterator[Step]:
+        """The block's steps, which leave its outputs in `targets`."""
+        pairs = zip(self.block.outputs, targets, strict=True)
+        moves = [(value, target) for value, target in pairs if not self.settle(value, target)]
+        for task in self.block.tasks:
+            yield from self._task_steps(task)
+
+        origin = Origin(("copy",), None, unfused="a result needs a buffer of its own")
+        overwritten = {target for _, target in moves}
+        sources = [self.buffer(value) for value, _ in moves]
+        for n, (value, _) in enumerate(moves):
+            if sources[n] in overwritten:
+                spare = Buffer("arena", value.type.nbytes)
+                yield self.assigner.copy(value.type, sources[n], spare, origin)
+                sources[n] = spare
+        for (value, target), source in zip(moves, sources, strict=True):
+            yield self.assigner.copy(value.type, source, target, origin)
+
+    def _task_steps(self, task: Task) -> Iterator[Step]:
+        assigner, work = self.assigner, task.work
+        reads, writes = (tuple(map(self.buffer, values)) for values in (task.reads, task.writes))
+        for value, source in task.starts_as.items():
+            if value not in self.heads:
+                origin = Origin(("copy",), task.origin.source, unfused="its operand is still needed")
+                yield assigner.copy(value.type, self.buffer(source), self.buffer(value), origin)
+
+        if isinstance(work, Job):
+            if not isinstance(work.work, Nest):
+                slots = zip(work.input_slots, task.reads, strict=True)
+                work = replace(work, stable=frozenset(s for s, v in slots if v in self.read_only))
+            updates = tuple(map(self.buffer, task.starts_as))
+            site = next(assigner.sites) if work.checks else 0
+            yield Run(assigner.lower(work), reads, writes, task.origin, updates, site)
+        elif isinstance(work, Repeat):
+            body = _Scope(assigner, work.body, writes + reads, writes).steps(writes)
+            yield Loop(writes[0], tuple(body), task.origin)
+        else:
+            then, otherwise = (
+                tuple(_Scope(assigner, block, reads[1:], ()).steps(writes))
+                for block in (work.then, work.otherwise)
+            )
+            yield Branch(reads[0], then, otherwise, task.origin)

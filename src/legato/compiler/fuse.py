@@ -1,0 +1,195 @@
+"""Deciding which ops share a kernel.
+
+The graph is walked from its outputs. By the time a node is reached, every place where its result is
+needed is known, as an index in some region. The node is then computed in those places, or computed
+and stored by the first of them, or given a region of its own.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from legato.compiler.backend import Backend, Library, Template
+from legato.compiler.costs import reason_to_store, summarize
+from legato.compiler.elements import operand_reads, role
+from legato.compiler.regions import Access, Region, Routed, reduced_shape
+from legato.compiler.strided import as_matrix
+from legato.ir import dim
+from legato.ir.errors import CompileError
+from legato.ir.graph import Graph, Node, Value
+from legato.loops.expr import TRUE
+from legato.loops.index import iterate
+from legato.ops.core import constant_p
+from legato.ops.views import reshape_p
+
+# These bound one kernel's code, compile time and argument count, and our own recursion.
+_MAX_DEPTH = 64
+_MAX_READS = 300
+_MAX_PLACES = 16
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """The regions and routed nodes of a graph, in running order."""
+
+    units: list[Region | Routed]
+    #: Reshapes that are only another name for their operand's buffer.
+    aliases: dict[Value, Value]
+
+
+def fuse(graph: Graph, backend: Backend) -> Fusion:
+    return _Fuser(graph, backend).run()
+
+
+class _Fuser:
+    def __init__(self, graph: Graph, backend: Backend) -> None:
+        self.graph = graph
+        self.costs = backend.costs
+        opaque = (n for n in graph.nodes if role(n) == "opaque" and n.op is not constant_p)
+        self.routines = {n: None if n.subgraphs else backend.select(n) for n in opaque}
+        templates = {node for node, routine in self.routines.items() if isinstance(routine, Template)}
+        self.chains = summarize(graph, templates)
+        # For each value: where it is read, each with its depth below the region's root.
+        self.accesses: defaultdict[Value, dict[Access, int]] = defaultdict(dict)
+        # For each value that must be in memory: the first position that needs it there.
+        self.pinned = dict.fromkeys(graph.outputs, len(graph.nodes))
+        self.units: dict[int, Region | Routed] = {}
+        self.aliases: dict[Value, Value] = {}
+
+    def run(self) -> Fusion:
+        for position, node in reversed(list(enumerate(self.graph.nodes))):
+            if node in self.routines:
+                self.route(node, position)
+            elif role(node) != "opaque":
+                self.place(node, position)
+        return Fusion([self.units[position] for position in sorted(self.units)], self.aliases)
+
+    def pin(self, value: Value, position: int) -> None:
+        self.pinned[value] = min(position, self.pinned.get(value, position))
+
+    def place(self, node: Node, position: int) -> None:
+        value = node.output
+        accesses = self.accesses.pop(value, {})
+        if node.op is reshape_p and value in self.pinned:
+            self.aliases[value] = node.inputs[0]
+            self.pin(node.inputs[0], self.pinned[value])
+        elif reason := self.obstacle(node, accesses):
+            host = self.storing_access(node, accesses)
+            if host is None:
+                self.open_region(node, position, reason)
+                return
+            host.region.also_stores.append((value, host.index))
+            accesses = {a: depth for a, depth in accesses.items() if a.region is host.region}
+        for access, depth in accesses.items():
+            self.compute(node, access, depth)
+
+    def obstacle(self, node: Node, accesses: dict[Access, int]) -> str:
+        """Why `node` cannot simply be computed wherever it is read, or ""."""
+        value = node.output
+        if value in self.pinned:
+            result = self.pinned[value] == len(self.graph.nodes)
+            return "it is a result" if result else "a library call, update or loop needs it in memory"
+        if not accesses:
+            return ""
+        if not _fits(node, accesses):
+            return "the kernel that reads it is full"
+        if role(node) == "update":
+            return "it is written in place"
+        if role(node) == "reduce":
+            return "" if _can_reduce(node, accesses) else "what reads it runs over other rows"
+        if role(node) == "map":
+            return reason_to_store(value, self.chains[value], accesses, self.costs)
+        return ""
+
+    def storing_access(self, node: Node, accesses: dict[Access, int]) -> Access | None:
+        """An access at which the first kernel to read `node` could store it for the others."""
+        value = node.output
+        if not accesses or role(node) == "update" or self.chains[value].after_template:
+            return None
+        first = min(accesses, key=lambda access: access.region.position)
+        own = {a: depth for a, depth in accesses.items() if a.region is first.region}
+        later = [a.region.position for a in accesses if a not in own]
+        if min([*later, self.pinned.get(value, len(self.graph.nodes))]) <= first.region.position:
+            return None
+        if not _fits(node, own) or (role(node) == "reduce" and not _can_reduce(node, own)):
+            return None
+        return first if all(access.can_store(value) for access in own) else None
+
+    def open_region(self, node: Node, position: int, reason: str) -> None:
+        updating = role(node) == "update"
+        if updating:
+            self.pin(node.inputs[0], position)
+        shape = (node.inputs[1] if updating else node.output).type.shape
+        region = self.units[position] = Region.over("loops", position, node.output, shape)
+        region.unfused = reason
+        self.compute(node, Access(region, region.index, TRUE), 0)
+
+    def compute(self, node: Node, access: Access, depth: int) -> None:
+        """Make `node` part of the access's region, and note where that reads its operands."""
+        region = access.region
+        if role(node) == "reduce" and not region.columns:
+            extents = reduced_shape(node)
+            split = access.row_split(node.output, dim.product(extents))
+            region.rows, columns = split or (region.rows, ())
+            region.columns = columns or iterate(extents, "j")[0]
+        region.computed.add(node.output)
+        for value, index, mask in operand_reads(node, access.index, access.mask, region.columns):
+            region.reads += 1
+            places, place = self.accesses[value], Access(region, index, mask)
+            places[place] = max(depth + 1, places.get(place, 0))
+
+    def route(self, node: Node, position: int) -> None:
+        routine = self.routines[node]
+        if isinstance(routine, Template):
+            self.route_template(node, position, routine)
+            return
+        operands = list(node.inputs)
+        if isinstance(routine, Library):
+            operands[:2] = (as_matrix(value)[0] for value in operands[:2])
+        elif not node.subgraphs:
+            raise CompileError(f"this device has no kernel for {node.op.name}", source=node.source)
+        for value in operands:
+            self.pin(value, position)
+        self.units[position] = Routed(node, position, routine)
+
+    def route_template(self, node: Node, position: int, template: Template) -> None:
+        value = node.output
+        access = self.sole_reader(value)
+        if access is None:
+            store = Region.over("store", position, value, value.type.shape)
+            access = Access(store, store.index, TRUE)
+        store = access.region
+        store.kind = "store"
+        loads = []
+        for operand, reuse in zip(node.inputs, template.reuse, strict=True):
+            load = Region.over("load", store.position, operand, operand.type.shape)
+            load.reuse = reuse
+            self.accesses[operand][Access(load, load.index, TRUE)] = 0
+            loads.append(load)
+        self.units[store.position] = Routed(node, store.position, template, tuple(loads), store, access)
+
+    def sole_reader(self, value: Value) -> Access | None:
+        """The only use of `value`, if that is a map which reads each element once."""
+        accesses = self.accesses.pop(value, {})
+        if value in self.pinned or len(accesses) != 1:
+            return None
+        (access,) = accesses
+        region = access.region
+        plain = region.kind == "loops" and not region.columns
+        return access if plain and access.covers(value, region.rows) is not None else None
+
+
+def _fits(node: Node, accesses: dict[Access, int]) -> bool:
+    places = Counter(access.region for access in accesses)
+    return not node.inputs or (
+        max(accesses.values()) < _MAX_DEPTH
+        and all(
+            count <= _MAX_PLACES and region.reads + count * len(node.inputs) <= _MAX_READS
+            for region, count in places.items()
+        )
+    )
+
+
+def _can_reduce(node: Node, accesses: Collection[Access]) -> bool:
+    length = dim.product(reduced_shape(node))
+    return len(accesses) == 1 and all(a.row_split(node.output, length) for a in accesses)

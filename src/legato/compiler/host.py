@@ -1,0 +1,49 @@
+"""Storage in host memory, for the backends that run on the CPU."""
+
+from typing import Any
+
+import numpy as np
+
+from legato.compiler.device import Device
+from legato.ir.dtypes import HostArray
+from legato.ir.errors import OutOfMemoryError
+from legato.ir.graph import TensorType
+from legato.ops.storage import Storage
+
+_CACHE_LINE = 64
+
+
+class HostStorage(Storage):
+    __slots__ = ("_device_name", "address", "memory")
+
+    def __init__(self, device_name: str, nbytes: int) -> None:
+        try:
+            block = np.empty(nbytes + _CACHE_LINE, np.uint8)
+        except (MemoryError, ValueError):
+            raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes on {device_name}") from None
+        address = block.ctypes.data
+        skip = -address % _CACHE_LINE
+        self.memory = block[skip : skip + nbytes]
+        self.address = address + skip
+        self.shared = False
+        self._device_name = device_name
+
+    @property
+    def device_name(self) -> str:
+        return self._device_name
+
+    def view(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
+        return np.ndarray(shape, dtype, self.memory)
+
+    def read(self, type: TensorType) -> HostArray:
+        return self.view(type.static_shape, type.dtype).copy()
+
+
+class HostDevice(Device):
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def upload(self, host: HostArray) -> HostStorage:
+        storage = HostStorage(self.name, host.nbytes)
+        storage.view(host.shape, host.dtype)[...] = host
+        return storage

@@ -1,0 +1,33 @@
+"""The compiler, from end to end."""
+
+from collections.abc import Container
+
+from legato.compiler.arena import plan_stacking
+from legato.compiler.assemble import fuse_into_tasks
+from legato.compiler.backend import Backend
+from legato.compiler.buffers import Assigner
+from legato.compiler.epilogues import absorb_epilogues
+from legato.compiler.plan import Plan
+from legato.compiler.select import select_kernels
+from legato.compiler.simplify import simplify
+from legato.compiler.splitting import split_long_reductions
+from legato.ir.graph import Graph
+from legato.ir.verifier import verify
+
+
+def optimize(graph: Graph, backend: Backend) -> Graph:
+    """The graph that fusion sees: only ops that fuse, or that `backend` has a routine for."""
+    graph = simplify(select_kernels(graph, backend))
+    graph = absorb_epilogues(graph, backend)
+    graph = simplify(split_long_reductions(graph))
+    verify(graph)
+    return graph
+
+
+def build_plan(graph: Graph, backend: Backend, donated: Container[int] = ()) -> Plan:
+    """The plan for `graph`, which may overwrite the inputs numbered in `donated`."""
+    block = fuse_into_tasks(optimize(graph, backend), backend)
+    assigner = Assigner(backend)
+    inputs, steps, outputs = assigner.program(block, donated)
+    constants = {buffer: data for data, buffer in assigner.constants.items()}
+    return Plan(tuple(inputs), tuple(outputs), constants, tuple(steps), plan_stacking(steps))

@@ -1,0 +1,88 @@
+"""The plan: plain data that says what to launch, in what order, on which buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from legato.compiler.backend import Call
+from legato.compiler.tasks import Origin
+from legato.ir.dim import Size
+from legato.ir.errors import OutOfRangeError
+from legato.ops.storage import Data
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    home: Literal["input", "output", "constant", "arena"]
+    nbytes: Size
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """One launch. Its buffer arguments are `reads`, then `writes`."""
+
+    call: Call
+    reads: tuple[Buffer, ...]
+    writes: tuple[Buffer, ...]
+    origin: Origin
+    #: Those of `writes` that it changes only in part.
+    updates: tuple[Buffer, ...] = ()
+    #: What it sets the fault word to at a bad index, or 0 if it checks none.
+    site: int = 0
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return self.reads + self.writes
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Repeats `body` for as long as the boolean in `predicate` is true."""
+
+    predicate: Buffer
+    body: tuple[Step, ...]
+    origin: Origin
+
+
+@dataclass(frozen=True, eq=False)
+class Branch:
+    predicate: Buffer
+    then: tuple[Step, ...]
+    otherwise: tuple[Step, ...]
+    origin: Origin
+
+
+Step: TypeAlias = Run | Loop | Branch
+
+
+def runs(steps: Iterable[Step]) -> Iterator[Run]:
+    """Every launch, those inside loops and branches too."""
+    for step in steps:
+        if isinstance(step, Run):
+            yield step
+        else:
+            yield from runs(step.body if isinstance(step, Loop) else step.then + step.otherwise)
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    inputs: tuple[Buffer, ...]
+    #: Each is a new allocation or a donated input, and no two are the same.
+    outputs: tuple[Buffer, ...]
+    constants: Mapping[Buffer, Data]
+    steps: tuple[Step, ...]
+    #: The arena's buffers from the bottom up, each with those that it must lie above.
+    stacking: Mapping[Buffer, tuple[Buffer, ...]]
+
+    @property
+    def sites(self) -> dict[int, Origin]:
+        return {run.site: run.origin for run in runs(self.steps) if run.site}
+
+
+def fault_error(origin: Origin) -> OutOfRangeError:
+    """The error for a fault word that the launch from `origin` has set."""
+    (name, source), *others = origin.checks
+    detail = "\n  ".join(f"or in {other} at {line}" for other, line in others)
+    return OutOfRangeError(f"{name}: an index is out of range", detail=detail, source=source)

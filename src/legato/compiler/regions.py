@@ -1,0 +1,97 @@
+"""Regions: the iteration spaces that fusion fills with ops."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from legato.compiler.backend import Routine
+from legato.ir import dim
+from legato.ir.dim import Shape, Size
+from legato.ir.graph import Node, Value
+from legato.loops.expr import TRUE, Expr
+from legato.loops.index import Index, Variable, covering_order, flatten, iterate, points
+
+
+@dataclass(eq=False)
+class Region:
+    """A kernel of loops, or one of a template's functors."""
+
+    kind: Literal["loops", "load", "store"]
+    #: Where it runs among the graph's nodes.
+    position: int
+    #: The value that it was opened for, and the index at which it computes that value.
+    root: Value
+    index: Index
+    rows: tuple[Variable, ...]
+    columns: tuple[Variable, ...] = ()
+    #: How many times each point is evaluated.
+    reuse: float = 1
+    #: The values computed here. It loads any other that it needs.
+    computed: set[Value] = field(default_factory=set)
+    #: Values that it stores besides the root.
+    also_stores: list[tuple[Value, Index]] = field(default_factory=list)
+    #: How many operand reads have been traced, which bounds its code and its arguments.
+    reads: int = 0
+    unfused: str = ""
+
+    @classmethod
+    def over(
+        cls, kind: Literal["loops", "load", "store"], position: int, root: Value, shape: Shape
+    ) -> Region:
+        rows, index = iterate(shape, "i")
+        return cls(kind, position, root, index, rows)
+
+
+@dataclass(frozen=True)
+class Access:
+    """One place at which a region needs a value."""
+
+    region: Region
+    index: Index
+    mask: Expr
+
+    def covers(self, value: Value, variables: tuple[Variable, ...]) -> tuple[Variable, ...] | None:
+        """The variables in row-major order, if over them it meets each element exactly once."""
+        if self.mask is not TRUE:
+            return None
+        return covering_order(flatten(self.index, value.type.shape), variables, value.type.size)
+
+    def can_store(self, value: Value) -> bool:
+        region = self.region
+        spaces = (region.rows, region.rows + region.columns)
+        return region.kind != "load" and any(self.covers(value, v) is not None for v in spaces)
+
+    def row_split(
+        self, value: Value, length: Size
+    ) -> tuple[tuple[Variable, ...], tuple[Variable, ...]] | None:
+        """The region's rows and columns if it were to compute `value` by reducing `length` elements.
+
+        It can if each element of `value` is needed by one row, and the region has no columns or
+        exactly `length` of them.
+        """
+        region = self.region
+        used = dim.variables(flatten(self.index, value.type.shape))
+        rows = tuple(v for v in region.rows if v in used)
+        rest = tuple(v for v in region.rows if v not in used)
+        if region.kind != "loops" or self.covers(value, rows) is None or (rest and region.columns):
+            return None
+        columns = region.columns or rest
+        return (rows, columns) if not columns or dim.same(points(columns), length) else None
+
+
+@dataclass(frozen=True, eq=False)
+class Routed:
+    """A node that runs as a backend's routine or as control flow, and the functors of a template."""
+
+    node: Node
+    position: int
+    routine: Routine | None = None
+    loads: tuple[Region, ...] = ()
+    store: Region | None = None
+    #: Where the store functor reads the template's result.
+    result_access: Access | None = None
+
+
+def reduced_shape(node: Node) -> Shape:
+    return tuple(node.inputs[0].type.shape[axis] for axis in node.params["axes"])

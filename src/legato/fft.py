@@ -1,0 +1,5 @@
+"""Discrete Fourier transforms, with the meanings of `numpy.fft`."""
+
+from legato.ops.fourier import fft, ifft, irfft, rfft
+
+__all__ = ['fft', 'ifft', 'irfft', 'rfft']

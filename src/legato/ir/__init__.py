@@ -1,0 +1,1 @@
+"""The typed graph that every stage reads and writes. Imports nothing else of legato."""

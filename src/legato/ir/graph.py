@@ -1,0 +1,142 @@
+"""The graph: typed SSA, immutable and free of side effects."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias
+
+from legato.ir import dim, dtypes
+from legato.ir.dim import Dim, Shape, Size
+from legato.ir.dtypes import DType
+from legato.ir.errors import Error
+from legato.ir.interning import InternTable
+from legato.ir.source import Source
+
+Params: TypeAlias = Mapping[str, Any]
+
+
+class TensorType:
+    """A shape and a dtype. Equal types are the same object."""
+
+    __slots__ = ("__weakref__", "dtype", "shape", "size")
+    shape: Shape
+    dtype: DType
+    size: Size
+
+    def __new__(cls, shape: Iterable[Size], dtype: DType) -> TensorType:
+        sizes = tuple(shape)
+
+        def make() -> TensorType:
+            self = object.__new__(cls)
+            self.shape, self.dtype, self.size = sizes, dtypes.as_dtype(dtype), dim.product(sizes)
+            return self
+
+        return _TYPES.get((sizes, dtype), make)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> Size:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def static_shape(self) -> tuple[int, ...]:
+        return tuple(int(size) for size in self.shape)
+
+    def bound(self, sizes: Mapping[str, int]) -> TensorType:
+        """The type that this one has when the named sizes have these values."""
+        return TensorType((dim.evaluate(size, sizes) for size in self.shape), self.dtype)
+
+    def __repr__(self) -> str:
+        return f"{dtypes.short_name(self.dtype)}[{', '.join(map(str, self.shape))}]"
+
+
+_TYPES: InternTable[TensorType] = InternTable()
+
+
+class Op(Protocol):
+    """What the graph needs of an op. `ops.core` adds meanings and transformation rules."""
+
+    @property
+    def name(self) -> str: ...
+
+    def result_types(self, operands: Sequence[TensorType], params: Params) -> Sequence[TensorType]:
+        """Check the operands, adding guards to the current builder, and give the results' types."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Value:
+    """A graph's input (no node), or one result of a node."""
+
+    type: TensorType
+    node: Node | None = field(default=None, repr=False)
+
+
+class Node:
+    """One use of an op. Parameters are hashable, and may be subgraphs."""
+
+    __slots__ = ("inputs", "op", "outputs", "params", "source")
+
+    def __init__(
+        self,
+        op: Op,
+        inputs: Iterable[Value],
+        params: Params,
+        types: Iterable[TensorType],
+        source: Source | None,
+    ) -> None:
+        self.op = op
+        self.inputs = tuple(inputs)
+        self.params = params
+        self.outputs = tuple(Value(type, self) for type in types)
+        self.source = source
+
+    @property
+    def output(self) -> Value:
+        (only,) = self.outputs
+        return only
+
+    @property
+    def subgraphs(self) -> dict[str, Graph]:
+        return {name: value for name, value in self.params.items() if isinstance(value, Graph)}
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A requirement on dynamic sizes: `slack` is zero if `exact`, and else not negative."""
+
+    slack: Dim
+    exact: bool
+    error: type[Error] = field(compare=False)
+    message: str = field(compare=False)
+    source: Source | None = field(compare=False)
+
+    def check(self, sizes: Mapping[str, int]) -> None:
+        slack = dim.evaluate(self.slack, sizes)
+        if slack < 0 or (self.exact and slack):
+            names = {x.name for x in dim.atoms(self.slack) if isinstance(x, dim.Symbol)}
+            given = ", ".join(f"{name} = {sizes[name]}" for name in sorted(names))
+            raise self.error(f"{self.message} (here {given})", source=self.source)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes in an order that respects their inputs. A subgraph uses no value of its parent."""
+
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+    guards: tuple[Guard, ...] = ()
+
+    def use_counts(self) -> Counter[Value]:
+        return Counter([*self.outputs, *(value for node in self.nodes for value in node.inputs)])
+
+    def all_nodes(self) -> Iterator[Node]:
+        for node in self.nodes:
+            yield node
+            for subgraph in node.subgraphs.values():
+                yield from subgraph.all_nodes()

@@ -1,0 +1,32 @@
+"""Finding the line of user code that an op or an error belongs to."""
+
+import os
+import sys
+from dataclasses import dataclass
+from types import FrameType
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# Models are written in the public API, so their lines are as useful as a user's.
+_MODELS = _PACKAGE + "models" + os.sep
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}, in {self.function}"
+
+
+def user_source() -> Source | None:
+    """The innermost frame on the stack that is not legato's own."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        file = frame.f_code.co_filename
+        ours = file.startswith(_PACKAGE) and not file.startswith(_MODELS)
+        if not ours and frame.f_globals.get("__name__") not in ("contextlib", "dataclasses"):
+            return Source(file, frame.f_lineno, frame.f_code.co_name)
+        frame = frame.f_back
+    return None

@@ -1,0 +1,1 @@
+"""Scalar expressions, index algebra and loop nests, and their printing as C."""

@@ -1,0 +1,121 @@
+"""Loop nests: the form that fusion gives to a kernel, and that each backend schedules."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from legato.ir import dim
+from legato.ir.dim import Size
+from legato.loops import expr as ex
+from legato.loops.expr import TRUE, Expr, Slot, Substitution
+from legato.loops.index import Variable, points, stride, unflatten
+
+
+@dataclass(frozen=True)
+class Store:
+    slot: Slot
+    offset: Size
+    value: Expr
+    mask: Expr = TRUE
+
+    @property
+    def roots(self) -> tuple[Expr, ...]:
+        return (self.value, self.mask, *ex.computed_in(self.offset))
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Stores to make at every point of `rows` and `columns`.
+
+    Every reduction inside runs over `columns` and is a function of `rows` alone. A store whose
+    offset has no column variable is made once for each row. A plain map has no columns.
+    """
+
+    rows: tuple[Variable, ...]
+    columns: tuple[Variable, ...]
+    stores: tuple[Store, ...]
+
+    def expressions(self) -> list[Expr]:
+        return ex.walk(root for store in self.stores for root in store.roots)
+
+    def loads(self) -> list[Expr]:
+        return [x for x in self.expressions() if x.op == "load"]
+
+    def positions(self) -> list[Size]:
+        return [store.offset for store in self.stores] + [x.position for x in self.expressions()]
+
+    def is_per_row(self, store: Store) -> bool:
+        return dim.variables(store.offset).isdisjoint(self.columns)
+
+    def passes(self) -> list[list[Expr]]:
+        """The reductions, in groups that need only the results of earlier groups."""
+        depth: dict[Expr, int] = {}
+        groups: dict[int, list[Expr]] = {}
+        for x in self.expressions():
+            depth[x] = max((depth[child] for child in x.children), default=0) + (x.op == "reduce")
+            if x.op == "reduce":
+                groups.setdefault(depth[x], []).append(x)
+        return [groups[level] for level in sorted(groups)]
+
+    def substitute(
+        self,
+        values: Mapping[Variable, Size],
+        rows: tuple[Variable, ...],
+        columns: tuple[Variable, ...],
+    ) -> Nest:
+        """The same stores over new variables, which `values` expresses the old ones in."""
+        change = Substitution(values)
+        stores = (
+            Store(s.slot, change.index(s.offset), change.expr(s.value), change.expr(s.mask))
+            for s in self.stores
+        )
+        return Nest(rows, columns, tuple(stores))
+
+
+def normalize(nest: Nest) -> Nest:
+    """The nest with as few row variables as its accesses allow, and at most one column variable."""
+    positions = nest.positions()
+    values: dict[Variable, Size] = {}
+
+    def merge(variables: tuple[Variable, ...], prefix: str) -> tuple[Variable, ...]:
+        runs: list[list[Variable]] = []
+        for variable in variables:
+            if runs and all(_adjacent(p, runs[-1][-1], variable) for p in positions):
+                runs[-1].append(variable)
+            else:
+                runs.append([variable])
+        merged = tuple(Variable(f"{prefix}{n}", points(run)) for n, run in enumerate(runs))
+        for run, variable in zip(runs, merged, strict=True):
+            values.update(dict.fromkeys(run, 0) | {run[-1]: variable.value})
+        return merged
+
+    rows, columns = merge(nest.rows, "i"), merge(nest.columns, "j")
+    nest = nest.substitute(values, rows, columns)
+    if len(columns) <= 1:
+        return nest
+    column = Variable("j", points(columns))
+    parts = unflatten(column.value, tuple(v.extent for v in columns))
+    return nest.substitute(dict(zip(columns, parts, strict=True)), rows, (column,))
+
+
+def _adjacent(position: Size, outer: Variable, inner: Variable) -> bool:
+    """Whether `position` depends on the two variables only through their row-major offset."""
+    linear = {}
+    for term, factor in dim.terms(position).items():
+        if not all(_adjacent(x, outer, inner) for atom in term for x in atom.operands):
+            return False
+        if outer in term or inner in term:
+            linear[term] = factor
+    a, b = (stride(dim.from_terms(linear), variable) for variable in (outer, inner))
+    return a is not None and b is not None and dim.same(a, b * inner.extent)
+
+
+def is_dense_along(offset: Size, variable: Variable) -> bool:
+    """Whether a step in `variable` tends to reach the next element. For choosing a schedule."""
+    step = stride(offset, variable)
+    if step is None:
+        origin = {v: 0 for v in dim.variables(offset) if isinstance(v, Variable)}
+        first, second = (Substitution(origin | {variable: n}).index(offset) for n in (0, 1))
+        step = second - first
+    return dim.same(step, 1) or dim.same(step, -1)

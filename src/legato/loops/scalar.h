@@ -1,0 +1,63 @@
+// Types and scalar functions that generated code uses, in the common ground of C and CUDA C++.
+// A backend's prelude defines LG_FN, LG_NAN, LG_INFINITY, idx and uidx before this text, and
+// after it the half conversions (lg_from_f16, lg_to_f16, lg_from_bf16, lg_to_bf16).
+
+typedef signed char i8;
+typedef short i16;
+typedef int i32;
+typedef long long i64;
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef float f32;
+typedef double f64;
+typedef u16 f16;   // the bits
+typedef u16 bf16;  // the bits
+typedef struct __attribute__((aligned(8))) { f32 re, im; } c64;
+typedef struct __attribute__((aligned(16))) { f64 re, im; } c128;
+
+LG_FN c64 lg_c64(f32 re, f32 im) { c64 z = {re, im}; return z; }
+LG_FN c128 lg_c128(f64 re, f64 im) { c128 z = {re, im}; return z; }
+
+LG_FN idx lg_min(idx a, idx b) { return a < b ? a : b; }
+LG_FN idx lg_max(idx a, idx b) { return a > b ? a : b; }
+LG_FN idx lg_floordiv(idx a, idx b) { return a < 0 ? ~(idx)((uidx)~a / (uidx)b) : (idx)((uidx)a / (uidx)b); }
+
+// Every thread that finds a bad index writes the same word, so no atomic is needed.
+LG_FN bool lg_check(bool valid, bool live, i32* fault, i32 site) {
+  if (live && !valid) *fault = site;
+  return valid;
+}
+
+// Integer division as NumPy has it: towards minus infinity, and 0 for a divisor of 0.
+LG_FN i64 lg_floor_divide_i64(i64 a, i64 b) {
+  if (b == 0) return 0;
+  if (b == -1) return (i64)(0 - (u64)a);
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+LG_FN i64 lg_remainder_i64(i64 a, i64 b) {
+  if (b == 0 || b == -1) return 0;
+  const i64 r = a % b;
+  return r != 0 && (r < 0) != (b < 0) ? r + b : r;
+}
+LG_FN u64 lg_floor_divide_u64(u64 a, u64 b) { return b ? a / b : 0; }
+LG_FN u64 lg_remainder_u64(u64 a, u64 b) { return b ? a % b : 0; }
+
+LG_FN u64 lg_pow_u64(u64 base, u64 exponent) {
+  u64 result = 1;
+  for (; exponent; exponent >>= 1, base *= base)
+    if (exponent & 1) result *= base;
+  return result;
+}
+// A negative exponent gives the true value rounded towards zero.
+LG_FN i64 lg_pow_i64(i64 base, i64 exponent) {
+  if (exponent < 0 && base != 1 && base != -1) return 0;
+  return (i64)lg_pow_u64((u64)base, (u64)exponent);
+}
+
+// A count outside the width shifts every bit out.
+LG_FN u64 lg_shift_left_u64(u64 a, u64 count) { return count < 64 ? a << count : 0; }
+LG_FN i64 lg_shift_left_i64(i64 a, i64 count) { return (i64)lg_shift_left_u64((u64)a, (u64)count); }
+LG_FN u64 lg_shift_right_u64(u64 a, u64 count) { return count < 64 ? a >> count : 0; }
+LG_FN i64 lg_shift_right_i64(i64 a, i64 count) { return a >> ((u64)count < 64 ? count : 63); }

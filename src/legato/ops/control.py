@@ -1,0 +1,176 @@
+"""Loops and branches that run on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from legato.ir import dtypes
+from legato.ir.builder import Builder, current_builder
+from legato.ir.dtypes import HostArray
+from legato.ir.errors import DTypeError
+from legato.ir.graph import Graph, TensorType, Value
+from legato.ops import conversion, trees
+from legato.ops.arguments import require_rank, require_shape
+from legato.ops.array import Array, ArrayLike
+from legato.ops.core import apply_many, to_value, trace, traced
+from legato.ops.definition import FREE, Given, Primitive, Sample
+from legato.ops.indexing import dynamic_update_slice
+
+T = TypeVar("T")
+HostFunction = Callable[..., list[HostArray]]
+
+
+def _predicate(name: str, value: Any) -> Array:
+    array = conversion.asarray(value)
+    require_rank(name, "the condition", array.shape, 0)
+    return conversion.astype(array, bool)
+
+
+def _match(name: str, what: str, leaves: Sequence[Any], types: Sequence[TensorType]) -> list[Array]:
+    """`leaves` as arrays of exactly `types`. A Python number takes the dtype that is wanted."""
+    arrays = []
+    for leaf, type in zip(leaves, types, strict=True):
+        fits = conversion.number_kind(leaf) and conversion.result_type(type.dtype, leaf) == type.dtype
+        array = conversion.asarray(leaf, type.dtype if fits else None)
+        if array.dtype != type.dtype:
+            raise DTypeError(f"{name}: {what} must have dtype {type.dtype}, but has {array.dtype}")
+        require_shape(name, what, array.shape, type.shape)
+        arrays.append(array)
+    return arrays
+
+
+def _captured(builder: Builder, values: Sequence[Value]) -> list[Array]:
+    """The operands that give a subgraph the values that it took from around it."""
+    return [traced(value, builder.parent) for value in values if builder.parent]
+
+
+def _host_while(*operands: HostArray, body: HostFunction, carried: int) -> list[HostArray]:
+    carry = list(operands[:carried])
+    while carry[0]:
+        carry = body(*carry, *operands[carried:])
+    return carry
+
+
+def while_loop(cond_fun: Callable[[T], ArrayLike], body_fun: Callable[[T], T], init_val: T) -> T:
+    """Replace `init_val` by `body_fun` of it for as long as `cond_fun` of it is true.
+
+    The value is any nest of arrays, and keeps its structure, shapes and dtypes.
+    """
+    leaves, structure = trees.flatten(init_val)
+    start = conversion.together(*leaves)
+    types = [x._type for x in start]
+
+    def test(carry: Sequence[Array]) -> Array:
+        return _predicate("while_loop", cond_fun(structure.unflatten(carry)))
+
+    def step(running: Array, *carry: Array) -> list[Array]:
+        result = trees.flatten_as("while_loop", body_fun(structure.unflatten(carry)), structure)
+        following = _match("while_loop", "each value that the body returns", result, types)
+        return [test(following), *following]
+
+    builder = Builder(current_builder.get())
+    body = trace(step, [TensorType((), dtypes.bool_), *types], builder)
+    operands = [test(start), *start, *_captured(builder, list(builder.captures))]
+    results = apply_many(while_p, operands, {"body": body, "carried": len(body.outputs)})
+    return structure.unflatten(results[1:])  # type: ignore[return-value]
+
+
+def fori_loop(lower: ArrayLike, upper: ArrayLike, body_fun: Callable[[Array, T], T], init_val: T) -> T:
+    """Replace `init_val` by `body_fun(i, value)` for each i from `lower` up to `upper`."""
+    device = conversion.device_of(trees.flatten(init_val)[0])
+    first, end = conversion.promote(lower, upper, device=device)
+    if dtypes.kind(first.dtype) != "int":
+        raise DTypeError(f"fori_loop: the bounds must be integers, not {first.dtype}")
+
+    def step(carry: tuple[Array, T]) -> tuple[Array, T]:
+        value = body_fun(*carry)
+        return carry[0] + 1, value
+
+    return while_loop(lambda carry: carry[0] < end, step, (first, init_val))[1]
+
+
+#: The first `carried` operands are the carry, and the first of those says whether to go on. `body`
+#: maps all the operands to the next carry.
+while_p = Primitive(
+    name="while",
+    infer=lambda *operands, body, carried: operands[:carried],
+    reference=_host_while,
+    samples=[
+        Sample(
+            lambda x, y: while_loop(lambda c: c[0].sum() < 90, lambda c: (c[1] + y, c[0]), (x, x * 2)),
+            Given((FREE, 3), low=0.5),
+            Given((3,), low=0.5),
+        ),
+        Sample(
+            lambda x, w: fori_loop(
+                1, x.shape[0], lambda i, h: dynamic_update_slice(h, h[i - 1][None] @ w, (i, 0)), x
+            ),
+            Given((FREE, 4)),
+            Given((4, 4), low=-0.5, high=0.5),
+        ),
+    ],
+)
+
+
+def cond(
+    pred: ArrayLike, true_fun: Callable[..., T], false_fun: Callable[..., T], *operands: Any
+) -> T:
+    """`true_fun(*operands)` if `pred`, and else `false_fun(*operands)`. Only one of them runs.
+
+    Both are traced, and must return the same structure, shapes and dtypes.
+    """
+    leaves, structure = trees.flatten(operands)
+    condition, *arguments = conversion.together(pred, *leaves)
+    parent = current_builder.get()
+    first, second = Builder(parent), Builder(parent)
+    types = [x._type for x in arguments]
+
+    with first.active():
+        inputs = [traced(first.add_input(type), first) for type in types]
+        results, returned = trees.flatten(true_fun(*structure.unflatten(inputs)))
+        outputs = [to_value(conversion.asarray(x), first) for x in results]
+
+    def otherwise(*inputs: Array) -> list[Array]:
+        found = trees.flatten_as("cond", false_fun(*structure.unflatten(inputs)), returned)
+        return _match("cond", "each result of the false branch", found, [v.type for v in outputs])
+
+    other = trace(otherwise, types, second)
+    captures = list(first.captures | second.captures)
+
+    def with_all_captures(graph: Graph, builder: Builder) -> Graph:
+        extra = (builder.captures.get(value) or Value(value.type) for value in captures)
+        return Graph((*builder.inputs, *extra), graph.nodes, graph.outputs)
+
+    params = {
+        "then": with_all_captures(first.finish(outputs), first),
+        "otherwise": with_all_captures(other, second),
+    }
+    everything = [_predicate("cond", condition), *arguments, *_captured(first, captures)]
+    return returned.unflatten(apply_many(cond_p, everything, params))  # type: ignore[return-value]
+
+
+def _nested_sample(x: Array, y: Array) -> Any:
+    def step(i: Array, h: Array) -> Array:
+        return cond(i % 2 == 0, lambda: fori_loop(0, i, lambda j, g: g + y, h), lambda: h * 0.5)
+
+    return fori_loop(0, 5, step, x)
+
+
+#: Both branches take every operand after the first.
+cond_p = Primitive(
+    name="cond",
+    infer=lambda *operands, then, otherwise: [value.type for value in then.outputs],
+    reference=lambda pred, *operands, then, otherwise: (then if pred else otherwise)(*operands),
+    samples=[
+        Sample(
+            lambda x, y: [
+                cond(test, lambda a: (a + y, a), lambda a: (x * y, -a), x * 2)
+                for test in (x.sum() > 0, x.sum() <= 0)
+            ],
+            Given((FREE, 3)),
+            Given((3,)),
+        ),
+        Sample(_nested_sample, Given((FREE, 3)), Given((3,))),
+    ],
+)

@@ -1,0 +1,156 @@
+"""`apply`, through which every op goes, and tracing."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from legato.ir.builder import Builder, current_builder, escaped
+from legato.ir.dtypes import HostArray
+from legato.ir.errors import Error
+from legato.ir.graph import Graph, Params, TensorType, Value
+from legato.loops.expr import literal
+from legato.ops.array import Array
+from legato.ops.definition import Definition, Given, Primitive, Sample
+from legato.ops.storage import Data
+
+
+class Evaluator(Protocol):
+    """Runs ops at once, outside any trace. The runtime installs one."""
+
+    def evaluate(
+        self, op: Definition, operands: Sequence[Array], params: Params, device: str | None
+    ) -> Sequence[Array]: ...
+
+    def place(self, host: HostArray, device: str | None) -> Array:
+        """A copy of `host` on `device`, or on the default device."""
+
+    def move(self, array: Array, device: str) -> Array:
+        """`array` itself if it is on `device`, and else a copy there."""
+
+
+_installed: list[Evaluator] = []
+
+
+def install(evaluator: Evaluator) -> None:
+    _installed[:] = [evaluator]
+
+
+def evaluator() -> Evaluator:
+    return _installed[0]
+
+
+constant_p = Primitive(
+    name="constant",
+    infer=lambda *, data: data.type,
+    reference=lambda *, data: data.to_host(),
+    # Only a scalar on the host has a loop form; any other constant is a buffer.
+    loop=lambda at, *, data: literal(data.content.item(), data.type.dtype),
+    samples=[Sample(lambda x: x * 2.5 + [1.0, 2.0, 3.0], Given((3,)))],
+)
+
+
+def traced(value: Value, builder: Builder) -> Array:
+    return Array(value.type, None, value, builder)
+
+
+def to_value(array: Array, builder: Builder) -> Value:
+    """`array` as a value of the graph being built. One that holds storage becomes a constant."""
+    if array._value is not None and array._builder is not None:
+        return builder.adopt(array._value, array._builder)
+    storage = array._held()
+    storage.shared = True
+    return builder.emit(constant_p, (), {"data": Data(array._type, storage)})[0]
+
+
+def apply_many(
+    op: Definition, operands: Sequence[Array], params: Params, device: str | None = None
+) -> Sequence[Array]:
+    """Add `op` to the graph being traced or, if there is none, run it."""
+    builder = current_builder.get()
+    try:
+        if builder is None:
+            if any(x._value is not None for x in operands):
+                raise escaped()
+            return evaluator().evaluate(op, operands, params, device)
+        values = builder.emit(op, [to_value(x, builder) for x in operands], params)
+        return [traced(value, builder) for value in values]
+    except Error as error:
+        if operands and not error.detail:
+            error.detail = "operands " + ", ".join(str(x._type) for x in operands)
+        raise
+
+
+def apply(op: Definition, /, *operands: Array, **params: Any) -> Array:
+    return apply_many(op, operands, params)[0]
+
+
+def trace(
+    function: Callable[..., Sequence[Array]], types: Sequence[TensorType], builder: Builder
+) -> Graph:
+    """The graph of `function` on inputs of `types`."""
+    with builder.active():
+        results = function(*(traced(builder.add_input(type), builder) for type in types))
+        return builder.finish([to_value(result, builder) for result in results])
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Composite(Definition):
+    """An op given as a function of other ops. It stays one node until a backend has seen it."""
+
+    def result_types(self, operands: Sequence[TensorType], params: Params) -> Sequence[TensorType]:
+        body = expansion_graph(self, operands, params)
+        builder = current_builder.get()
+        if builder is not None:
+            builder.inherit(body.guards)
+        return [value.type for value in body.outputs]
+
+    def __call__(self, *operands: Array | None, **params: Any) -> Array:
+        """Operands that are None are left out of the node, and `absent` records which."""
+        absent = tuple(i for i, x in enumerate(operands) if x is None)
+        if absent:
+            params["absent"] = absent
+        return apply(self, *(x for x in operands if x is not None), **params)
+
+
+def with_absent(operands: Sequence[Any], absent: Sequence[int]) -> list[Any]:
+    """One item for each operand of a composite's function, with None for those left out."""
+    filled = list(operands)
+    for position in absent:
+        filled.insert(position, None)
+    return filled
+
+
+def composite(
+    *, samples: Sequence[Sample], fixed_sizes: Callable[..., Any] | None = None
+) -> Callable[[Callable[..., Array]], Composite]:
+    """Make an op of a function with arrays (or None) by position, and parameters by name."""
+
+    def define(function: Callable[..., Array]) -> Composite:
+        def expansion(*operands: Array, absent: tuple[int, ...] = (), **params: Any) -> Array:
+            return function(*with_absent(operands, absent), **params)
+
+        return Composite(
+            name=function.__name__.removesuffix("_p"),
+            expansion=expansion,
+            samples=samples,
+            fixed_sizes=fixed_sizes,
+        )
+
+    return define
+
+
+def expansion_graph(op: Definition, types: Sequence[TensorType], params: Params) -> Graph:
+    """The graph of the op's expansion. Identical layers trace it once."""
+    return _trace_expansion(op, tuple(types), tuple(params.items()))
+
+
+@functools.lru_cache(maxsize=1024)
+def _trace_expansion(
+    op: Definition, types: tuple[TensorType, ...], params: tuple[tuple[str, Any], ...]
+) -> Graph:
+    expansion = op.expansion
+    assert expansion is not None
+    return trace(lambda *operands: [expansion(*operands, **dict(params))], types, Builder())

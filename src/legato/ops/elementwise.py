@@ -1,0 +1,95 @@
+"""Declaring an elementwise op: one call gives the primitive, its samples and its function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from legato.ir import dtypes
+from legato.ir.dtypes import DType, HostArray, Kind
+from legato.ir.errors import DTypeError
+from legato.ir.graph import TensorType
+from legato.loops import expr as ex
+from legato.loops.expr import Expr
+from legato.loops.index import broadcast_index
+from legato.ops import conversion
+from legato.ops.arguments import broadcast_shapes
+from legato.ops.array import Array, ArrayLike
+from legato.ops.core import apply
+from legato.ops.definition import FREE, Given, Operand, Primitive, Sample, Site
+
+FLOAT: tuple[Kind, ...] = ("float",)
+INEXACT: tuple[Kind, ...] = ("float", "complex")
+REAL: tuple[Kind, ...] = ("int", "float")
+NUMERIC: tuple[Kind, ...] = ("int", "float", "complex")
+ORDERED: tuple[Kind, ...] = ("bool", "int", "float")
+BITS: tuple[Kind, ...] = ("bool", "int")
+
+#: The cost of a function of the math library, in instructions.
+TRANSCENDENTAL = 20
+
+
+class Elementwise(Protocol):
+    def __call__(self, *operands: ArrayLike) -> Array: ...
+
+
+def elementwise(
+    name: str,
+    doc: str,
+    *,
+    reference: Callable[..., Any],
+    scalar: Callable[..., Expr],
+    kinds: tuple[Kind, ...] = dtypes.KINDS,
+    result: Callable[[DType], DType] = lambda dtype: dtype,
+    domain: tuple[float, float] = (-5.0, 5.0),
+    cost: int = 1,
+) -> Elementwise:
+    """Define an op whose operands broadcast, and are promoted to one dtype of `kinds`.
+
+    It has as many operands as `scalar` has. If `kinds` leaves out the integers, they become float32.
+    Half types reach `reference` and `scalar` as float32, and the result is rounded.
+    """
+    arity = scalar.__code__.co_argcount
+
+    def infer(*operands: TensorType) -> TensorType:
+        dtype = operands[0].dtype
+        if dtypes.kind(dtype) not in kinds or any(x.dtype != dtype for x in operands):
+            raise DTypeError(f"{name} takes {' or '.join(kinds)} arrays, not {dtype}")
+        return TensorType(broadcast_shapes(name, *(x.shape for x in operands)), result(dtype))
+
+    def on_host(*operands: HostArray) -> Any:
+        return reference(*(x.astype(dtypes.widened(x.dtype), copy=False) for x in operands))
+
+    def loop(at: Site, *operands: Operand) -> Expr:
+        value = scalar(*(x(broadcast_index(at.index, x.shape)) for x in operands))
+        return ex.narrow(value, at.type.dtype)
+
+    def function(*operands: ArrayLike) -> Array:
+        if len(operands) != arity:
+            raise DTypeError(f"{name} takes {arity} operands, not {len(operands)}")
+        inexact = "int" not in kinds and "float" in kinds
+        numbers = [conversion.number_kind(x) for x in operands]
+        if all(numbers) and any(isinstance(x, Array) for x in operands):
+            # Arithmetic on traced Python numbers gives another, as it would in Python.
+            dtype = conversion.result_type(*operands, 0.0 if inexact else False)
+            exact = dtypes.EXACT[dtypes.kind(dtype)]
+            return conversion.as_number(apply(op, *(conversion.asarray(x, exact) for x in operands)))
+        return apply(op, *conversion.promote(*operands, inexact=inexact))
+
+    shapes = [(FREE, 4), (4,)][:arity]
+    samples = [
+        Sample(function, *(Given(shape, dtype, *domain) for shape in shapes))
+        for dtype in dtypes.ALL
+        if dtypes.kind(dtype) in kinds
+    ]
+    op = Primitive(
+        name=name, infer=infer, reference=on_host, role="map", loop=loop, cost=cost, samples=samples
+    )
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    function.__module__ = "legato"
+    return function
+
+
+def to_bool(dtype: DType) -> DType:
+    return dtypes.bool_

@@ -1,0 +1,184 @@
+"""Short-time spectra and log-mel features. Time is the last axis, and any others are a batch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from legato.ir import dtypes
+from legato.ir.builder import require_at_least
+from legato.ir.errors import ArgumentError, DTypeError, ShapeError
+from legato.ops import arithmetic, filterbanks, fourier, logic, reductions, transcendental, views
+from legato.ops.arguments import as_choice, as_int, require_rank, require_shape
+from legato.ops.array import Array, ArrayLike
+from legato.ops.conversion import as_inexact, asarray, together, widen
+from legato.ops.core import composite
+from legato.ops.definition import FREE, Given, Sample
+from legato.ops.padding import MODES, pad_axis
+
+# PyTorch's names for two of the modes.
+_MODE_ALIASES = {"replicate": "edge", "circular": "wrap"}
+
+_WHISPER_RATE = 16000
+_WHISPER_N_FFT = 400
+_WHISPER_HOP = 160
+# Whisper keeps this many decades of power below a clip's peak.
+_WHISPER_RANGE = 8
+
+
+def _waveform(name: str, x: ArrayLike) -> Array:
+    array = as_inexact(x)
+    if dtypes.kind(array.dtype) != "float":
+        raise DTypeError(f"{name} takes a real waveform, not {array.dtype}")
+    if not array.ndim:
+        raise ShapeError(f"{name}: the waveform needs a time axis")
+    return array
+
+
+def _framing(
+    name: str,
+    x: Array,
+    n_fft: int,
+    hop_length: int | None,
+    win_length: int | None,
+    window: ArrayLike | str,
+    center: bool,
+    pad_mode: str,
+) -> tuple[Array, dict[str, Any]]:
+    """Check the arguments. Gives the window, as long as a frame, and the other parameters."""
+    n_fft = as_int(name, "n_fft", n_fft, 1)
+    hop = as_int(name, "hop_length", n_fft // 4 if hop_length is None else hop_length, 1)
+    mode = as_choice(name, "pad_mode", pad_mode, (*MODES, *_MODE_ALIASES))
+    length = n_fft if win_length is None else as_int(name, "win_length", win_length, 1)
+    if length > n_fft:
+        raise ArgumentError(f"{name}: win_length {length} is more than n_fft {n_fft}")
+    if isinstance(window, str):
+        as_choice(name, "window", window, filterbanks.WINDOWS)
+        window = filterbanks.periodic_window(window, length)
+    taper = asarray(window, dtypes.widened(x.dtype), None if isinstance(window, Array) else x.device)
+    require_shape(name, "the window", taper.shape, (length,))
+    before = (n_fft - length) // 2
+    taper = pad_axis(taper, 0, before, n_fft - length - before)
+    return taper, {"n_fft": n_fft, "hop": hop, "pad": _MODE_ALIASES.get(mode, mode) if center else None}
+
+
+def _frame_spectra(name: str, x: Array, window: Array, n_fft: int, hop: int, pad: str | None) -> Array:
+    """[..., frames, bins]"""
+    half = n_fft // 2 if pad else 0
+    least = max(n_fft - 2 * half, {"reflect": half + 1, "edge": 1, "wrap": 1}.get(pad or "", 0))
+    require_at_least(x.shape[-1], least, f"{name} needs at least {least} samples, not {x.shape[-1]}")
+    padded = pad_axis(widen(x), -1, half, half, pad or "constant")
+    return fourier.rfft(views.windows(padded, -1, n_fft, hop) * window, n_fft)
+
+
+def stft(
+    x: ArrayLike,
+    n_fft: int,
+    hop_length: int | None = None,
+    *,
+    win_length: int | None = None,
+    window: ArrayLike | str = "hann",
+    center: bool = True,
+    pad_mode: str = "reflect",
+) -> Array:
+    """The short-time Fourier transform, [..., bins, frames], as `torch.stft` gives it.
+
+    `window` is "hann", "hamming", "blackman" or "boxcar" (all periodic), or an array of
+    `win_length` values. `hop_length` defaults to `n_fft // 4`.
+    """
+    wave = _waveform("stft", x)
+    taper, framing = _framing("stft", wave, n_fft, hop_length, win_length, window, center, pad_mode)
+    return stft_p(wave, taper, **framing)
+
+
+@composite(
+    samples=[
+        Sample(lambda x: stft(x, 400, 160), Given((FREE, 900))),
+        Sample(lambda x: stft(x, 6, 1, win_length=3, center=False), Given((FREE,), dtypes.float64)),
+    ],
+    fixed_sizes=lambda x, window, **params: window.shape,
+)
+def stft_p(x: Array, window: Array, *, n_fft: int, hop: int, pad: str | None) -> Array:
+    return _frame_spectra("stft", x, window, n_fft, hop, pad).mT
+
+
+def log_mel(
+    x: ArrayLike,
+    filters: ArrayLike,
+    n_fft: int,
+    hop_length: int,
+    *,
+    win_length: int | None = None,
+    window: ArrayLike | str = "hann",
+    center: bool = True,
+    pad_mode: str = "reflect",
+    power: float = 2.0,
+    floor: float = 1e-10,
+    log: str | None = "log10",
+) -> Array:
+    """`log(max(filters @ |stft(x)| ** power, floor))`, [..., mels, frames].
+
+    `filters` is [mels, n_fft // 2 + 1], and `log` is "log10", "ln" or None.
+    """
+    wave, bank = together(x, filters)
+    wave = _waveform("log_mel", wave)
+    taper, framing = _framing("log_mel", wave, n_fft, hop_length, win_length, window, center, pad_mode)
+    require_rank("log_mel", "the filters", bank.shape, 2)
+    require_shape("log_mel", "the filters", bank.shape, (bank.shape[0], n_fft // 2 + 1))
+    as_choice("log_mel", "log", log, ("log10", "ln", None))
+    if not power > 0:
+        raise ArgumentError(f"log_mel: power must be positive, not {power}")
+    return log_mel_p(wave, taper, bank, **framing, power=float(power), floor=float(floor), log=log)
+
+
+def _at_least(x: Array, floor: ArrayLike) -> Array:
+    # With `where`, a clamped entry has no gradient, and NaN passes through.
+    return logic.where(x < floor, floor, x)
+
+
+@composite(
+    samples=[
+        Sample(lambda x, f: log_mel(x, f, 30, 8), Given((FREE, 100)), Given((5, 16), low=0.0)),
+        Sample(
+            lambda x, f: log_mel(x, f, 4, 2, power=1.0, log="ln", pad_mode="constant"),
+            Given((FREE,), dtypes.float16),
+            Given((2, 3), low=0.0),
+        ),
+    ],
+    fixed_sizes=lambda x, window, filters, **params: (*window.shape, *filters.shape),
+)
+def log_mel_p(
+    x: Array,
+    window: Array,
+    filters: Array,
+    *,
+    n_fft: int,
+    hop: int,
+    pad: str | None,
+    power: float,
+    floor: float,
+    log: str | None,
+) -> Array:
+    spectra = _frame_spectra("log_mel", x, window, n_fft, hop, pad)
+    energy = arithmetic.real(spectra) ** 2 + arithmetic.imag(spectra) ** 2
+    if power != 2:
+        energy = transcendental.sqrt(energy) if power == 1 else energy ** (power / 2)
+    mel = _at_least(filters.astype(energy.dtype) @ energy.mT, floor)
+    if log is None:
+        return mel
+    return transcendental.log10(mel) if log == "log10" else transcendental.log(mel)
+
+
+def whisper_log_mel(x: ArrayLike, n_mels: int = 80) -> Array:
+    """Whisper's features of 16 kHz audio, [..., n_mels, samples // 160]. It does not pad to 30 s."""
+    n_mels = as_int("whisper_log_mel", "n_mels", n_mels, 1)
+    return whisper_log_mel_p(_waveform("whisper_log_mel", x), n_mels=n_mels)
+
+
+@composite(samples=[Sample(whisper_log_mel, Given((FREE, 1000)))])
+def whisper_log_mel_p(x: Array, *, n_mels: int) -> Array:
+    least, samples = _WHISPER_N_FFT // 2 + 1, x.shape[-1]
+    require_at_least(samples, least, f"whisper_log_mel needs at least {least} samples, not {samples}")
+    filters = filterbanks.mel_filters(_WHISPER_RATE, _WHISPER_N_FFT, n_mels)
+    levels = log_mel(x, filters, _WHISPER_N_FFT, _WHISPER_HOP)[..., : samples // _WHISPER_HOP]
+    peak = reductions.max(levels, (-2, -1), keepdims=True)
+    return (_at_least(levels, peak - _WHISPER_RANGE) + 4) / 4

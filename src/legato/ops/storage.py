@@ -1,0 +1,60 @@
+"""What an array or a constant holds, as far as ops need to know."""
+
+from __future__ import annotations
+
+import hashlib
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from legato.ir.dtypes import HostArray
+from legato.ir.graph import TensorType
+
+
+class Storage(ABC):
+    """Dense, row-major elements on one device."""
+
+    __slots__ = ("shared",)
+    #: Whether more than one array or program refers to it. Donating it then donates a copy.
+    shared: bool
+
+    @property
+    @abstractmethod
+    def device_name(self) -> str: ...
+
+    @abstractmethod
+    def read(self, type: TensorType) -> HostArray:
+        """Wait for the elements, and copy them to a new host array."""
+
+    def is_ready(self) -> bool:
+        return True
+
+
+class Data:
+    """The content of a constant: a host array, compared by value, or storage on some device."""
+
+    def __init__(self, type: TensorType, content: HostArray | Storage) -> None:
+        self.type = type
+        self.content = content
+        self._identity: object = content
+        if isinstance(content, np.ndarray):
+            self._identity = hashlib.sha256(content.reshape(-1).view(np.uint8).data).digest()
+
+    @property
+    def on_host(self) -> bool:
+        return isinstance(self.content, np.ndarray)
+
+    def to_host(self) -> HostArray:
+        content = self.content
+        return content if isinstance(content, np.ndarray) else content.read(self.type)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Data) and self.type is other.type and self._identity == other._identity
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.type, self._identity))
+
+    def __repr__(self) -> str:
+        return str(self.content) if self.on_host and not self.type.shape else f"<{self.type}>"

@@ -1,0 +1,1 @@
+"""Programs, `jit`, eager evaluation and devices."""

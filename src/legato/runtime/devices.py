@@ -1,0 +1,94 @@
+"""Naming, opening and choosing devices."""
+
+import functools
+import os
+import re
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from legato.backends.cpu.device import CpuDevice
+from legato.backends.cpu.toolchain import find_compiler
+from legato.backends.cuda.probe import survey
+from legato.backends.reference.interpreter import ReferenceDevice
+from legato.compiler.device import Device
+from legato.ir.errors import ArgumentError, DeviceError
+
+NO_COMPILER = "no C compiler was found, so the CPU runs NumPy code, which is slower; install gcc or clang"
+
+_chosen: ContextVar[Device | None] = ContextVar("legato_device", default=None)
+_opened: dict[str, Device] = {}
+_opening = threading.Lock()
+
+
+def get_device(name: str | None) -> Device:
+    """The device with this name, or the default one."""
+    if name is None:
+        return _chosen.get() or get_device(os.environ.get("LEGATO_DEVICE") or _best_device())
+    if name == "cuda":
+        name = "cuda:0"
+    if not isinstance(name, str) or name not in _opened:
+        with _opening:
+            if not isinstance(name, str) or name not in _opened:
+                _opened[name] = _open(name)
+    return _opened[name]
+
+
+def _open(name: str) -> Device:
+    if name == "reference":
+        return ReferenceDevice(name)
+    if name == "cpu":
+        compiler = find_compiler()
+        if compiler is None:
+            warnings.warn(NO_COMPILER, RuntimeWarning, stacklevel=2)
+        return CpuDevice(compiler) if compiler else ReferenceDevice(name)
+    match = re.fullmatch(r"cuda:(0|[1-9][0-9]*)", name) if isinstance(name, str) else None
+    if not match:
+        raise ArgumentError(f'unknown device {name!r}; use "cuda", "cuda:N", "cpu" or "reference"')
+    if objection := survey().objection(int(match[1])):
+        raise DeviceError(f"cannot use {name}: {objection}")
+    from legato.backends.cuda.device import CudaDevice
+
+    return CudaDevice(survey().gpus[int(match[1])])
+
+
+@functools.cache
+def _best_device() -> str:
+    best, found = devices()[0], survey()
+    if best == "cpu" and (found.gpus or found.problem):
+        warnings.warn(f"running on the CPU: {found.objection(0)}", RuntimeWarning, stacklevel=2)
+    return best
+
+
+def devices() -> list[str]:
+    """The names of the devices that can be used, the fastest first."""
+    found = survey()
+    usable = (gpu.ordinal for gpu in found.gpus if not found.objection(gpu.ordinal))
+    return [*(f"cuda:{ordinal}" for ordinal in usable), "cpu", "reference"]
+
+
+@contextmanager
+def default_device(device: str | None) -> Iterator[str]:
+    """Make `device` the place of new arrays in this thread. None keeps the default.
+
+    The `with` statement's value is the device's full name.
+    """
+    chosen = get_device(device)
+    token = _chosen.set(chosen)
+    try:
+        yield chosen.name
+    finally:
+        _chosen.reset(token)
+
+
+def synchronize(device: str | None = None) -> None:
+    """Wait for all queued work on `device`, or on every device in use."""
+    for opened in list(_opened.values()) if device is None else [get_device(device)]:
+        opened.synchronize()
+
+
+def memory_stats(device: str | None = None) -> dict[str, int]:
+    """The bytes that legato holds on `device`, or on the default one, by purpose."""
+    return get_device(device).memory_stats()

@@ -1,0 +1,78 @@
+"""Running ops at once. Sizes are kernel arguments, so a new shape does not compile again."""
+
+from collections.abc import Hashable, Sequence
+
+from legato.compiler.device import Device
+from legato.ir.builder import Builder
+from legato.ir.dim import Dim, Size
+from legato.ir.dtypes import HostArray
+from legato.ir.errors import TraceError
+from legato.ir.graph import Graph, Params, TensorType
+from legato.ops.array import Array
+from legato.ops.core import apply_many, trace
+from legato.ops.definition import Definition
+from legato.ops.views import reshape_p
+from legato.runtime.devices import get_device
+from legato.runtime.lru import Lru
+from legato.runtime.runner import Binding, Runner, common_device
+
+_ENTRIES_KEPT = 1024
+
+
+class EagerEvaluator:
+    def __init__(self) -> None:
+        self._bindings: Lru[Binding] = Lru(_ENTRIES_KEPT)
+        self._runners: Lru[Runner] = Lru(_ENTRIES_KEPT)
+
+    def place(self, host: HostArray, device: str | None) -> Array:
+        return Array(TensorType(host.shape, host.dtype), get_device(device).upload(host))
+
+    def move(self, array: Array, device: str) -> Array:
+        target, storage = get_device(device), array._held()
+        if storage.device_name == target.name:
+            return array
+        return Array(array._type, target.copy(storage, array._type))
+
+    def evaluate(
+        self, op: Definition, operands: Sequence[Array], params: Params, device: str | None
+    ) -> Sequence[Array]:
+        types = tuple(x._type for x in operands)
+        if op is reshape_p:
+            storage = operands[0]._held()
+            storage.shared = True
+            return [Array(type, storage) for type in op.result_types(types, params)]
+        target = get_device(common_device(operands) or device)
+        if any(isinstance(value, Graph) for value in params.values()):
+            # Its subgraphs were traced for this call alone, so there is nothing to keep.
+            return _load(op, types, params, target).bind({}).run(operands)
+        key = _key(op, types, params, target)
+        return self._bindings.get(key, lambda: self._bind(op, types, params, target)).run(operands)
+
+    def _bind(self, op: Definition, types: Sequence[TensorType], params: Params, device: Device) -> Binding:
+        op.result_types(types, params)  # So that an error shows the real sizes.
+        fixed = {0, 1, *(op.fixed_sizes(*types, **params) if op.fixed_sizes else ())}
+        symbols: dict[Size, Dim] = {}
+
+        def generalize(size: Size) -> Size:
+            if size in fixed or size < 0:
+                return size
+            return symbols.setdefault(size, Dim(f"n{len(symbols)}", min=2))
+
+        def runner(types: Sequence[TensorType], params: Params) -> Runner:
+            return self._runners.get(_key(op, types, params, device), lambda: _load(op, types, params, device))
+
+        general = [TensorType(map(generalize, type.shape), type.dtype) for type in types]
+        try:
+            general_runner = runner(general, op.map_sizes(params, generalize))
+        except TraceError:
+            # The op's definition branches on a size, so it is compiled for each.
+            return runner(types, params).bind({})
+        return general_runner.bind({str(symbol): int(size) for size, symbol in symbols.items()})
+
+
+def _key(op: Definition, types: Sequence[TensorType], params: Params, device: Device) -> Hashable:
+    return op, tuple(types), tuple(params.items()), device
+
+
+def _load(op: Definition, types: Sequence[TensorType], params: Params, device: Device) -> Runner:
+    return Runner(trace(lambda *inputs: apply_many(op, inputs, params), types, Builder()), device)

@@ -1,0 +1,164 @@
+"""`jit`: tracing a function once for each kind of argument, and running the result."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, overload
+
+from legato.backends.cuda.nvrtc import parse_target
+from legato.ir.builder import Builder, current_builder
+from legato.ir.dim import Dim
+from legato.ir.errors import ArgumentError, DTypeError
+from legato.ir.graph import TensorType
+from legato.ops import conversion, trees
+from legato.ops.array import Array
+from legato.ops.core import trace
+from legato.runtime.devices import get_device
+from legato.runtime.lru import Lru
+from legato.runtime.program import Program, Shortcuts, Traced
+from legato.runtime.runner import common_device
+from legato.runtime.signature import Arguments, DynamicAxes, Signature, traced_types
+
+_PROGRAMS_KEPT = 256
+
+
+class Jitted:
+    """What `jit` returns. Call it as the function, or `compile` it ahead of time."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        static_argnames: Collection[str],
+        donate_argnames: Collection[str],
+        dynamic: DynamicAxes,
+        device: str | None,
+    ) -> None:
+        if not callable(function):
+            raise DTypeError(f"jit takes a function, not {type(function).__name__}")
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._signature = Signature(function, static_argnames)
+        self._donated = self._signature.names("donate_argnames", donate_argnames)
+        self._dynamic = _checked_axes(dynamic)
+        for name in self._signature.static & (self._donated | self._signature.names("dynamic", dynamic)):
+            raise ArgumentError(f"the static argument {name} cannot be dynamic or donated")
+        self._device = device
+        self._programs: Lru[Program] = Lru(_PROGRAMS_KEPT)
+        self._shortcuts = Shortcuts()
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        key = None if kwargs else Shortcuts.key(args)
+        call = self._shortcuts.find(key)
+        if call:
+            return call.run(args)
+        arguments = self._signature.flatten(args, kwargs)
+        if current_builder.get() is not None:
+            return self._inline(arguments)
+        call, arrays = self._program(arguments, None)._prepare(arguments)
+        if key is not None:
+            self._shortcuts.get(key, lambda: call)
+        return call.run(arrays)
+
+    def _inline(self, arguments: Arguments) -> Any:
+        """Inside another trace, the function is simply part of it."""
+        pairs = zip(arguments.leaves, arguments.numbers, strict=True)
+        arrays = (x if isinstance(x, Array) else _as_input(conversion.asarray(x), n) for x, n in pairs)
+        return self._signature.call(self._function, arguments.rebuild(arrays))
+
+    def compile(self, *args: Any, target: str | None = None, **kwargs: Any) -> Program:
+        """The program for arguments like these, for which `lg.Spec`s or arrays may stand.
+
+        With a `target` such as "sm_90", its kernels are compiled for that GPU, which need not be here.
+        """
+        program = self._program(self._signature.flatten(args, kwargs), target)
+        if not any(isinstance(size, Dim) for x in program._traced.graph.inputs for size in x.type.shape):
+            program.warmup()
+        return program
+
+    def _program(self, arguments: Arguments, target: str | None) -> Program:
+        if target is None:
+            required = self._device and get_device(self._device).name
+            arrays = [leaf for leaf in arguments.leaves if isinstance(leaf, Array)]
+            device, arch = get_device(common_device(arrays, required)).name, None
+        else:
+            device, arch = self._device or "cuda", parse_target(target)
+        input_types = traced_types(arguments, self._dynamic)
+        return self._programs.get(
+            (arguments.key(), input_types, device, arch),
+            lambda: Program(self._trace(arguments, input_types), device, arch),
+        )
+
+    def _trace(self, arguments: Arguments, input_types: tuple[TensorType, ...]) -> Traced:
+        structures = []
+
+        def flat(*inputs: Array) -> list[Array]:
+            values = arguments.rebuild(map(_as_input, inputs, arguments.numbers))
+            results, structure = trees.flatten(self._signature.call(self._function, values))
+            structures.append(structure)
+            return [conversion.asarray(result) for result in results]
+
+        graph, owners = trace(flat, input_types, Builder()), arguments.owners
+        donated = frozenset(n for n, owner in enumerate(owners) if owner in self._donated)
+        signature = self._signature.without_static()
+        return Traced(graph, signature, arguments.structures, owners, donated, structures[0])
+
+
+def _as_input(array: Array, number: bool) -> Array:
+    return conversion.as_number(array) if number else array
+
+
+def _checked_axes(dynamic: DynamicAxes) -> DynamicAxes:
+    valid = isinstance(dynamic, Mapping) and all(
+        isinstance(axes, Mapping) and all(isinstance(size, str | Dim) for size in axes.values())
+        for axes in dynamic.values()
+    )
+    if not valid:
+        raise DTypeError(f'dynamic must look like {{"x": {{0: "batch"}}}}, not {dynamic!r}')
+    return {name: dict(axes) for name, axes in dynamic.items()}
+
+
+@overload
+def jit(
+    fn: Callable[..., Any],
+    static_argnames: Collection[str] = (),
+    donate_argnames: Collection[str] = (),
+    dynamic: DynamicAxes | None = None,
+    device: str | None = None,
+) -> Jitted: ...
+
+
+@overload
+def jit(
+    *,
+    static_argnames: Collection[str] = (),
+    donate_argnames: Collection[str] = (),
+    dynamic: DynamicAxes | None = None,
+    device: str | None = None,
+) -> Callable[[Callable[..., Any]], Jitted]: ...
+
+
+def jit(
+    fn: Callable[..., Any] | None = None,
+    static_argnames: Collection[str] = (),
+    donate_argnames: Collection[str] = (),
+    dynamic: DynamicAxes | None = None,
+    device: str | None = None,
+) -> Jitted | Callable[[Callable[..., Any]], Jitted]:
+    """Compile `fn` as one program. Also a decorator, with or without arguments.
+
+    Arguments and results are arrays or Python numbers, in any nest of tuples, lists and dicts.
+    `static_argnames` are Python values that the program is specialised on. The arrays in
+    `donate_argnames` may be overwritten by results, and cannot be used again. `dynamic` maps an
+    argument to its axes that may change without a new trace, as `{"audio": {0: "samples"}}`. The
+    program runs on `device`, or else where its arguments are, or else on the default device.
+    """
+
+    def wrap(function: Callable[..., Any]) -> Jitted:
+        return Jitted(function, static_argnames, donate_argnames, dynamic or {}, device)
+
+    return wrap if fn is None else wrap(fn)

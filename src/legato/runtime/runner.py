@@ -1,0 +1,112 @@
+"""Calling a graph on a device: solving for its sizes, binding, and donation."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from legato.compiler.device import Device, Launcher
+from legato.ir import dim
+from legato.ir.errors import ArgumentError, DTypeError, ShapeError
+from legato.ir.graph import Graph, TensorType
+from legato.ops.array import Array
+from legato.runtime.lru import Lru
+
+# Sets of sizes for which a program keeps its launch lists and graphs.
+_BINDINGS_KEPT = 256
+
+
+@dataclass(frozen=True)
+class Binding:
+    """A graph made ready for particular sizes."""
+
+    device: Device
+    launch: Launcher
+    output_types: tuple[TensorType, ...]
+
+    def run(self, arrays: Sequence[Array], donated: frozenset[int] = frozenset()) -> list[Array]:
+        storages = [array._held() for array in arrays]
+        if not donated:
+            return list(map(Array, self.output_types, self.launch(storages)))
+        uses = Counter(storages)
+        for n in donated:
+            if storages[n].shared or uses[storages[n]] > 1:
+                storages[n] = self.device.copy(storages[n], arrays[n]._type)
+        started = True
+        try:
+            return list(map(Array, self.output_types, self.launch(storages)))
+        except MemoryError:
+            started = False
+            raise
+        finally:
+            for n in donated if started else ():
+                arrays[n]._storage = None
+
+
+class Runner:
+    """A graph loaded on a device, with its bindings."""
+
+    def __init__(self, graph: Graph, device: Device, donated: frozenset[int] = frozenset()) -> None:
+        self.graph = graph
+        self.device = device
+        self.executable = device.load(graph, donated)
+        self._bindings: Lru[Binding] = Lru(_BINDINGS_KEPT)
+
+    def bind(self, sizes: Mapping[str, int]) -> Binding:
+        def make() -> Binding:
+            for guard in self.graph.guards:
+                guard.check(sizes)
+            types = tuple(value.type.bound(sizes) for value in self.graph.outputs)
+            return Binding(self.device, self.executable.bind(sizes), types)
+
+        return self._bindings.get(tuple(sizes.items()), make)
+
+
+def solve_sizes(
+    names: Sequence[str], wanted: Sequence[TensorType], given: Sequence[TensorType]
+) -> dict[str, int]:
+    """The values of the named sizes that make inputs of the `wanted` types be of those `given`."""
+    sizes: dict[str, int] = {}
+    for name, type, actual in zip(names, wanted, given, strict=True):
+        mismatch = f"{name} is {actual}, but the program takes {type}"
+        if actual.dtype != type.dtype:
+            raise DTypeError(mismatch)
+        if actual.ndim != type.ndim:
+            raise ShapeError(mismatch)
+        for size, length in zip(type.shape, actual.static_shape, strict=True):
+            if isinstance(size, dim.Dim):
+                symbol = symbol_of(size)
+                most = length if symbol.most is None else symbol.most
+                if not symbol.least <= length <= most or length % symbol.multiple_of:
+                    raise ShapeError(f"{mismatch}, where {_describe(symbol)}")
+                if sizes.setdefault(symbol.name, length) != length:
+                    raise ShapeError(f"{mismatch}, and {symbol.name} is already {sizes[symbol.name]}")
+            elif size != length:
+                raise ShapeError(mismatch)
+    return sizes
+
+
+def symbol_of(size: dim.Dim) -> dim.Symbol:
+    match list(size.terms.items()):
+        case [((dim.Symbol() as symbol,), factor)] if factor == symbol.multiple_of:
+            return symbol
+    raise ArgumentError(f"an input's size must be a name or an lg.Dim, not the expression {size}")
+
+
+def _describe(symbol: dim.Symbol) -> str:
+    limits = [f"at least {symbol.least}"] * bool(symbol.least)
+    limits += [f"at most {symbol.most}"] * (symbol.most is not None)
+    limits += [f"a multiple of {symbol.multiple_of}"] * (symbol.multiple_of > 1)
+    return f"{symbol.name} is {' and '.join(limits)}"
+
+
+def common_device(arrays: Sequence[Array], required: str | None = None) -> str | None:
+    """The one device that `arrays` are on, which must be `required` if that is given."""
+    for array in arrays:
+        name = array._held().device_name
+        if required is None:
+            required = name
+        elif name != required:
+            raise ArgumentError(
+                f"an array on {name} was used with {required}; move it with .to_device({required!r})"
+            )
+    return required

@@ -1,0 +1,159 @@
+"""The arguments of a compiled function: specs, numbers, and which are static, dynamic or donated."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+
+from legato.ir import dtypes
+from legato.ir.dim import Dim
+from legato.ir.dtypes import DType
+from legato.ir.errors import ArgumentError, DTypeError, Error
+from legato.ir.graph import TensorType
+from legato.ops import conversion, trees
+from legato.ops.arguments import as_axis, as_int
+from legato.ops.array import Array
+from legato.runtime.runner import symbol_of
+
+DynamicAxes: TypeAlias = Mapping[str, Mapping[int, str | Dim]]
+
+
+@dataclass(frozen=True, init=False)
+class Spec:
+    """The shape and dtype of an argument. A size is an int, or a name or `Dim` if it is dynamic."""
+
+    shape: tuple[int | str | Dim, ...]
+    dtype: DType
+
+    def __init__(self, shape: Sequence[int | str | Dim], dtype: Any = dtypes.float32) -> None:
+        if isinstance(shape, str) or not isinstance(shape, Sequence):
+            raise DTypeError(f"Spec: the shape must be a sequence of sizes, not {shape!r}")
+        sizes = (x if isinstance(x, str | Dim) else as_int("Spec", "a size", x, 0) for x in shape)
+        object.__setattr__(self, "shape", tuple(sizes))
+        object.__setattr__(self, "dtype", dtypes.as_dtype(dtype))
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """One call's arguments, flattened."""
+
+    #: For each traced parameter, the nest that it holds.
+    structures: tuple[tuple[str, trees.Structure], ...]
+    #: Arrays, NumPy arrays and specs. A Python number is a 64-bit NumPy scalar.
+    leaves: Sequence[Any]
+    #: Which leaves were Python numbers.
+    numbers: tuple[bool, ...]
+    static: Mapping[str, Any]
+
+    @property
+    def owners(self) -> list[str]:
+        """The parameter that each leaf belongs to."""
+        return [name for name, structure in self.structures for _ in range(structure.num_leaves)]
+
+    def key(self) -> Hashable:
+        """Everything that tracing depends on, but the types of the leaves."""
+        return self.structures, self.numbers, tuple((k, _static_key(k, v)) for k, v in self.static.items())
+
+    def rebuild(self, leaves: Iterable[Any]) -> dict[str, Any]:
+        """The value of each parameter, with other leaves."""
+        rest = iter(leaves)
+        nests = {name: s.unflatten([next(rest) for _ in range(s.num_leaves)]) for name, s in self.structures}
+        return {**nests, **self.static}
+
+
+def _static_key(name: str, value: Any) -> Hashable:
+    # With the type, since 1, 1.0 and True are equal but trace differently, as do 0.0 and -0.0.
+    if isinstance(value, tuple):
+        return type(value), tuple(_static_key(name, item) for item in value)
+    try:
+        hash(value)
+    except TypeError:
+        raise DTypeError(f"the static argument {name} must be hashable, not {type(value).__name__}") from None
+    return type(value), repr(value) if isinstance(value, float | complex) else value
+
+
+class Signature:
+    def __init__(self, function: Callable[..., Any], static: Collection[str] = ()) -> None:
+        self.name = getattr(function, "__name__", type(function).__name__)
+        self.parameters = inspect.signature(function)
+        self.static = self.names("static_argnames", static)
+
+    def names(self, option: str, names: Collection[str]) -> frozenset[str]:
+        """`names`, which must be parameters."""
+        listed = frozenset([names] if isinstance(names, str) else names)
+        for name in listed - self.parameters.parameters.keys():
+            raise ArgumentError(f"{option} names {name!r}, which is not a parameter of {self.name}")
+        return listed
+
+    def without_static(self) -> Signature:
+        reduced = copy.copy(self)
+        kept = [p for name, p in self.parameters.parameters.items() if name not in self.static]
+        reduced.parameters, reduced.static = self.parameters.replace(parameters=kept), frozenset()
+        return reduced
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+        """A parameter that is left out keeps its default, untraced."""
+        try:
+            given = self.parameters.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise DTypeError(f"{self.name}: {error}") from None
+        structures, leaves, numbers = [], [], []
+        for name, value in given.items():
+            if name not in self.static:
+                found, structure = trees.flatten(value)
+                structures.append((name, structure))
+                leaves += [self._leaf(name, leaf) for leaf in found]
+                numbers += [conversion.number_kind(leaf) is not None for leaf in found]
+        static = {name: value for name, value in given.items() if name in self.static}
+        return Arguments(tuple(structures), leaves, tuple(numbers), static)
+
+    def _leaf(self, name: str, leaf: Any) -> Any:
+        if isinstance(leaf, Array | Spec):
+            return leaf
+        if isinstance(leaf, Dim):
+            return conversion.as_number(conversion.asarray(leaf))
+        kind = conversion.number_kind(leaf)
+        try:
+            return conversion.to_host(leaf, dtypes.EXACT[kind] if kind else None)
+        except Error as error:
+            raise type(error)(
+                f"{self.name}: argument {name}: {error.message}; or name it in static_argnames"
+            ) from None
+
+    def call(self, function: Callable[..., Any], values: Mapping[str, Any]) -> Any:
+        bound = self.parameters.bind_partial()
+        bound.arguments.update(values)
+        bound.apply_defaults()
+        return function(*bound.args, **bound.kwargs)
+
+
+def concrete_type(leaf: Any) -> TensorType:
+    if isinstance(leaf, Spec):
+        raise DTypeError("a Spec has no values to run on; pass it to .compile()")
+    return leaf._type if isinstance(leaf, Array) else TensorType(leaf.shape, leaf.dtype)
+
+
+def traced_types(arguments: Arguments, dynamic: DynamicAxes) -> tuple[TensorType, ...]:
+    """The type of each leaf, with a `Dim` for each dynamic axis."""
+    shapes = []
+    for leaf, owner, number in zip(arguments.leaves, arguments.owners, arguments.numbers, strict=True):
+        shape = list(leaf.shape)
+        for axis, size in dynamic.get(owner, {}).items() if not number else ():
+            place = as_axis(f"dynamic axes of {owner}", axis, len(shape))
+            shape[place] = shape[place] if isinstance(shape[place], Dim) else size
+        shapes.append(shape)
+
+    # A bare name stands for the Dim of that name, if there is one.
+    declared: dict[str, Dim] = {}
+    for size in (size for shape in shapes for size in shape if isinstance(size, Dim)):
+        name = symbol_of(size).name
+        if declared.setdefault(name, size).key != size.key:
+            raise ArgumentError(f"the size {name} is declared twice, with different bounds")
+    return tuple(
+        TensorType((declared.setdefault(x, Dim(x)) if isinstance(x, str) else x for x in shape), leaf.dtype)
+        for shape, leaf in zip(shapes, arguments.leaves, strict=True)
+    )

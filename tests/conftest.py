@@ -1,0 +1,51 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import legato as lg
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+HAS_GPU = lg.devices()[0].startswith("cuda")
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def pytest_configure(config):
+    if os.environ.get("LEGATO_REQUIRE_GPU") and not HAS_GPU:
+        raise pytest.UsageError("this run needs a GPU, and none is usable; see `legato doctor`")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs an NVIDIA GPU")
+
+
+def on_device(name):
+    with lg.default_device(name) as full_name:
+        yield full_name
+
+
+@pytest.fixture(params=["reference", "cpu", CUDA])
+def device(request):
+    """Runs the test once with each device as the default."""
+    yield from on_device(request.param)
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def compiled_device(request):
+    """The same for the devices that compile."""
+    yield from on_device(request.param)
+
+
+@pytest.fixture(params=[CUDA])
+def gpu(request):
+    yield from on_device(request.param)
+
+
+@pytest.fixture
+def cpu():
+    yield from on_device("cpu")
