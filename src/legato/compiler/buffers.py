@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from legato.compiler.backend import Backend
 from legato.compiler.plan import Branch, Buffer, Loop, Run, Step
@@ -12,9 +13,20 @@ from legato.compiler.tasks import Block, Job, Origin, Repeat, Task, input_slot, 
 from legato.ir import dim
 from legato.ir.graph import TensorType, Value
 from legato.loops import expr as ex
-from legato.loops.index import flatten, iterate
+from legato.loops.index import iterate
 from legato.loops.nest import Nest, Store
 from legato.ops.storage import Data
+
+
+# Copies of up to this many elements cost only their launch, so this many of them share one.
+_SMALL_COPY = 4096
+_COPIES_AT_ONCE = 16
+
+
+class _Move(NamedTuple):
+    type: TensorType
+    source: Buffer
+    target: Buffer
 
 
 class Assigner:
@@ -39,13 +51,21 @@ class Assigner:
             outputs.append(output or Buffer("output", value.type.nbytes))
         return inputs, list(scope.steps(outputs)), outputs
 
-    def copy(self, type: TensorType, source: Buffer, target: Buffer, origin: Origin) -> Run:
-        flat = TensorType((type.size,), type.dtype)
-        rows, index = iterate(flat.shape, "i")
-        offset = flatten(index, flat.shape)
-        store = Store(output_slot(0, flat), offset, ex.load(input_slot(0, flat), offset))
-        job = Job(Nest(rows, (), (store,)), (flat,), (flat,), (flat.size,))
-        return Run(self.lower(job), (source,), (target,), origin)
+    def copies(self, moves: Sequence[_Move], origin: Origin) -> Iterator[Run]:
+        """Make `moves`, none of which writes what another reads. Small ones share a launch."""
+        small = [move for move in moves if dim.at_least(_SMALL_COPY, move.type.size)]
+        groups = [small[n : n + _COPIES_AT_ONCE] for n in range(0, len(small), _COPIES_AT_ONCE)]
+        for group in groups + [[move] for move in moves if move not in small]:
+            types = tuple(TensorType((move.type.size,), move.type.dtype) for move in group)
+            longest = functools.reduce(dim.maximum, (type.size for type in types))
+            rows, (at,) = iterate((longest,), "i")
+            stores = []
+            for n, type in enumerate(types):
+                live = ex.within(at, type.size)
+                stores.append(Store(output_slot(n, type), at, ex.load(input_slot(n, type), at, live), live))
+            job = Job(Nest(rows, (), tuple(stores)), types, types, (longest,))
+            sources, targets = tuple(m.source for m in group), tuple(m.target for m in group)
+            yield Run(self.lower(job), sources, targets, origin)
 
 
 class _Scope:
@@ -120,28 +140,33 @@ class _Scope:
     def steps(self, targets: Sequence[Buffer]) -> Iterator[Step]:
         """The block's steps, which leave its outputs in `targets`."""
         pairs = zip(self.block.outputs, targets, strict=True)
-        moves = [(value, target) for value, target in pairs if not self.settle(value, target)]
+        unsettled = [(value, target) for value, target in pairs if not self.settle(value, target)]
         for task in self.block.tasks:
             yield from self._task_steps(task)
 
+        # A source that is also a target, as in a swap, is set aside first.
+        overwritten = {target for _, target in unsettled}
+        first, last = [], []
+        for value, target in unsettled:
+            source = self.buffer(value)
+            if source in overwritten:
+                first.append(_Move(value.type, source, Buffer("arena", value.type.nbytes)))
+                source = first[-1].target
+            last.append(_Move(value.type, source, target))
         origin = Origin(("copy",), None, unfused="a result needs a buffer of its own")
-        overwritten = {target for _, target in moves}
-        sources = [self.buffer(value) for value, _ in moves]
-        for n, (value, _) in enumerate(moves):
-            if sources[n] in overwritten:
-                spare = Buffer("arena", value.type.nbytes)
-                yield self.assigner.copy(value.type, sources[n], spare, origin)
-                sources[n] = spare
-        for (value, target), source in zip(moves, sources, strict=True):
-            yield self.assigner.copy(value.type, source, target, origin)
+        yield from self.assigner.copies(first, origin)
+        yield from self.assigner.copies(last, origin)
 
     def _task_steps(self, task: Task) -> Iterator[Step]:
         assigner, work = self.assigner, task.work
         reads, writes = (tuple(map(self.buffer, values)) for values in (task.reads, task.writes))
-        for value, source in task.starts_as.items():
-            if value not in self.heads:
-                origin = Origin(("copy",), task.origin.source, unfused="its operand is still needed")
-                yield assigner.copy(value.type, self.buffer(source), self.buffer(value), origin)
+        moves = [
+            _Move(value.type, self.buffer(source), self.buffer(value))
+            for value, source in task.starts_as.items()
+            if value not in self.heads
+        ]
+        reason = "what it changes is still needed, or was not donated"
+        yield from assigner.copies(moves, Origin(("copy",), task.origin.source, unfused=reason))
 
         if isinstance(work, Job):
             if not isinstance(work.work, Nest):

@@ -5,12 +5,13 @@ needed is known, as an index in some region. The node is then computed in those 
 and stored by the first of them, or given a region of its own.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from legato.compiler.backend import Backend, Library, Template
-from legato.compiler.costs import reason_to_store, summarize
+from legato.compiler.costs import estimate, reason_to_store, summarize
 from legato.compiler.elements import operand_reads, role
 from legato.compiler.regions import Access, Region, Routed, reduced_shape
 from legato.compiler.strided import as_matrix
@@ -53,6 +54,8 @@ class _Fuser:
         self.accesses: defaultdict[Value, dict[Access, int]] = defaultdict(dict)
         # For each value that must be in memory: the first position that needs it there.
         self.pinned = dict.fromkeys(graph.outputs, len(graph.nodes))
+        # For each value that an update or a loop would like to overwrite: the position of that.
+        self.overwritten = {v: n for n, node in enumerate(graph.nodes) for v in _overwrites(node)}
         self.units: dict[int, Region | Routed] = {}
         self.aliases: dict[Value, Value] = {}
 
@@ -95,11 +98,20 @@ class _Fuser:
             return "the kernel that reads it is full"
         if role(node) == "update":
             return "it is written in place"
+        if any(access.region.position >= self.deadline(node) for access in accesses):
+            return "its operand is overwritten before it is used"
         if role(node) == "reduce":
             return "" if _can_reduce(node, accesses) else "what reads it runs over other rows"
         if role(node) == "map":
             return reason_to_store(value, self.chains[value], accesses, self.costs)
         return ""
+
+    def deadline(self, node: Node) -> int:
+        """The position by which computing `node` saves copying a larger operand."""
+        size = estimate(node.output.type.size)
+        larger = (value for value in node.inputs if estimate(value.type.size) > size)
+        never = len(self.graph.nodes)
+        return min((self.overwritten.get(value, never) for value in larger), default=never)
 
     def storing_access(self, node: Node, accesses: dict[Access, int]) -> Access | None:
         """An access at which the first kernel to read `node` could store it for the others."""
@@ -109,7 +121,7 @@ class _Fuser:
         first = min(accesses, key=lambda access: access.region.position)
         own = {a: depth for a, depth in accesses.items() if a.region is first.region}
         later = [a.region.position for a in accesses if a not in own]
-        if min([*later, self.pinned.get(value, len(self.graph.nodes))]) <= first.region.position:
+        if min(self.deadline(node), self.pinned.get(value, math.inf), *later) <= first.region.position:
             return None
         if not _fits(node, own) or (role(node) == "reduce" and not _can_reduce(node, own)):
             return None
@@ -177,6 +189,10 @@ class _Fuser:
         region = access.region
         plain = region.kind == "loops" and not region.columns
         return access if plain and access.covers(value, region.rows) is not None else None
+
+
+def _overwrites(node: Node) -> tuple[Value, ...]:
+    return node.inputs[: 1 if role(node) == "update" else node.params.get("carried", 0)]
 
 
 def _fits(node: Node, accesses: dict[Access, int]) -> bool:

@@ -1,0 +1,32 @@
+"""The entry point of the `legato` command."""
+
+import os
+import sys
+import warnings
+
+import typer
+
+import legato as lg
+from legato.cli.doctor import doctor
+from legato.cli.options import report
+from legato.cli.transcribe import transcribe
+
+app = typer.Typer(
+    help="Speech, audio and recurrent models as one CUDA graph.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (transcribe, doctor):
+    app.command()(command)
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"legato: warning: {message}\n"
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    try:
+        app(prog_name="legato")
+    except lg.Error as error:
+        report(error)
+        sys.exit(1)

@@ -1,0 +1,98 @@
+"""What works on this machine, and the cure for what does not: `legato doctor` as a function."""
+
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import numpy as np
+
+from legato.backends.cpu.toolchain import find_compiler
+from legato.backends.cuda import nvrtc
+from legato.backends.cuda.probe import survey
+from legato.compiler.cache import cache_folder
+from legato.ir.errors import DependencyError, DeviceError, Error, FileError
+from legato.runtime.devices import NO_COMPILER, get_device
+from legato.runtime.jit import jit
+
+__all__ = ["Finding", "check"]
+
+_MODEL_PACKAGES = ("huggingface_hub", "safetensors", "soundfile", "soxr", "tokenizers")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    subject: str
+    ok: bool
+    #: What was found or, if it is not ok, what is wrong and its cure.
+    detail: str
+
+
+def check(device: str | None = None) -> Iterator[Finding]:
+    """Look at the driver, libraries, compiler and cache, and last run a program on `device`."""
+    checks: dict[str, Callable[[], str]] = {
+        "GPU": _gpu,
+        "NVRTC": nvrtc.version,
+        "cuBLASLt": _cublas,
+        "C compiler": _compiler,
+        "models": _models,
+        "cache": _cache,
+        "device": lambda: _trial(device),
+    }
+    for subject, look in checks.items():
+        try:
+            yield Finding(subject=subject, ok=True, detail=look())
+        except Error as error:
+            yield Finding(subject=subject, ok=False, detail=error.message)
+
+
+def _gpu() -> str:
+    found = survey()
+    if objection := found.objection(0):
+        raise DeviceError(objection)
+    gpus = ", ".join(f"{gpu.name} (sm_{gpu.arch})" for gpu in found.gpus)
+    return f"{gpus}; the driver supports CUDA {found.driver // 1000}.{found.driver % 1000 // 10}"
+
+
+def _cublas() -> str:
+    nvrtc.version()  # The bindings that the import below needs.
+    from legato.backends.cuda.driver.cublas import library
+
+    version = library().get_version()
+    return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
+
+
+def _compiler() -> str:
+    compiler = find_compiler()
+    if compiler is None:
+        raise DependencyError(NO_COMPILER)
+    return compiler.version
+
+
+def _models() -> str:
+    missing = [name for name in _MODEL_PACKAGES if find_spec(name) is None]
+    if missing:
+        raise DependencyError(f'{", ".join(missing)} missing; install legato with its extra "models"')
+    return "the packages for audio files and pretrained models are installed"
+
+
+def _cache() -> str:
+    folder = cache_folder()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        problem = f"{folder}: {error.strerror}, so every start compiles again; set LEGATO_CACHE_DIR"
+        raise FileError(problem) from None
+    return str(folder)
+
+
+def _trial(device: str | None) -> str:
+    with warnings.catch_warnings(action="ignore"):  # The other findings say the same.
+        name = get_device(device).name
+    x = np.arange(256, dtype=np.float32).reshape(16, 16)
+    result = jit(lambda a: (a @ a).max(0) + 1, device=name)(x)
+    if not np.array_equal(result, (x @ x).max(0) + 1):
+        raise DeviceError(f"{name} gave a wrong result for a test program; please report this")
+    return f"{name} compiled and ran a test program"

@@ -1,0 +1,6 @@
+"""Pretrained models, written in legato's public API. They need the extra "models"."""
+
+from legato.models.whisper.model import Whisper
+from legato.models.whisper.transcript import Segment, Transcript
+
+__all__ = ["Segment", "Transcript", "Whisper"]

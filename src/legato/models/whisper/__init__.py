@@ -1,0 +1,1 @@
+"""OpenAI's Whisper: speech to text."""

@@ -1,0 +1,96 @@
+"""Whisper's encoder and decoder. Weights have the names that transformers gives them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import legato as lg
+from legato import Array, nn
+
+#: For each decoder layer, keys and values as [batch, time, width].
+KeysValues: TypeAlias = list[tuple[Array, Array]]
+
+
+@dataclass(frozen=True)
+class Network:
+    weights: Mapping[str, Array]
+    encoder_layers: int
+    encoder_heads: int
+    decoder_layers: int
+    decoder_heads: int
+
+    @property
+    def embedding(self) -> Array:
+        """[vocabulary, width]"""
+        return self.weights["decoder.embed_tokens.weight"]
+
+    @property
+    def positions(self) -> Array:
+        """[the most tokens in a window, width]"""
+        return self.weights["decoder.embed_positions.weight"]
+
+    def encode(self, audio: Array) -> KeysValues:
+        """What each decoder layer attends to, for 30 s of audio as [batch, samples]."""
+        mels = self.weights["encoder.conv1.weight"].shape[1]
+        x = lg.signal.whisper_log_mel(audio, mels).astype(self.embedding.dtype)
+        x = nn.gelu(nn.conv1d(x, *self._affine("encoder.conv1"), padding=1))
+        x = nn.gelu(nn.conv1d(x, *self._affine("encoder.conv2"), stride=2, padding=1))
+        x = x.mT + self.weights["encoder.embed_positions.weight"]
+        for layer in (f"encoder.layers.{n}" for n in range(self.encoder_layers)):
+            name = f"{layer}.self_attn"
+            h = self._norm(f"{name}_layer_norm", x)
+            x = x + self._attend(name, self.encoder_heads, h, *self._keys_values(name, h))
+            x = x + self._feed_forward(layer, x)
+        x = self._norm("encoder.layer_norm", x)
+        return [self._keys_values(f"decoder.layers.{n}.encoder_attn", x) for n in range(self.decoder_layers)]
+
+    def empty_cache(self, batch: int) -> KeysValues:
+        empty = lg.zeros((batch, *self.positions.shape), self.positions.dtype)
+        return [(empty, empty)] * self.decoder_layers
+
+    def decode(
+        self, token: Array, position: Array, cache: KeysValues, audio: KeysValues
+    ) -> tuple[Array, KeysValues]:
+        """The last hidden state for `token` [batch, 1], and the cache with it at `position`."""
+        x = self.embedding[token] + self.positions[position]
+        updated = []
+        for n, (past, heard) in enumerate(zip(cache, audio, strict=True)):
+            layer = f"decoder.layers.{n}"
+            name = f"{layer}.self_attn"
+            h = self._norm(f"{name}_layer_norm", x)
+            keys, values = (
+                lg.dynamic_update_slice(old, new, (0, position, 0))
+                for old, new in zip(past, self._keys_values(name, h), strict=True)
+            )
+            updated.append((keys, values))
+            x = x + self._attend(name, self.decoder_heads, h, keys, values, position + 1)
+            h = self._norm(f"{layer}.encoder_attn_layer_norm", x)
+            x = x + self._attend(f"{layer}.encoder_attn", self.decoder_heads, h, *heard)
+            x = x + self._feed_forward(layer, x)
+        return self._norm("decoder.layer_norm", x), updated
+
+    def logits(self, hidden: Array) -> Array:
+        output = self.weights.get("proj_out.weight", self.embedding)
+        return nn.linear(hidden, output).astype(lg.float32)
+
+    def _affine(self, name: str) -> tuple[Array, Array]:
+        return self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
+
+    def _norm(self, name: str, x: Array) -> Array:
+        return nn.layer_norm(x, x.shape[-1], *self._affine(name))
+
+    def _keys_values(self, name: str, x: Array) -> tuple[Array, Array]:
+        keys = nn.linear(x, self.weights[f"{name}.k_proj.weight"])
+        return keys, nn.linear(x, *self._affine(f"{name}.v_proj"))
+
+    def _attend(
+        self, name: str, heads: int, x: Array, keys: Array, values: Array, live: Array | None = None
+    ) -> Array:
+        queries = nn.linear(x, *self._affine(f"{name}.q_proj"))
+        q, k, v = (t.reshape(*t.shape[:2], heads, -1).transpose(0, 2, 1, 3) for t in (queries, keys, values))
+        mixed = nn.attention(q, k, v, kv_length=live).transpose(0, 2, 1, 3).reshape(x.shape)
+        return nn.linear(mixed, *self._affine(f"{name}.out_proj"))
+
+    def _feed_forward(self, layer: str, x: Array) -> Array:
+        h = nn.linear(self._norm(f"{layer}.final_layer_norm", x), *self._affine(f"{layer}.fc1"))
+        return nn.linear(nn.gelu(h), *self._affine(f"{layer}.fc2"))
