@@ -1,9 +1,20 @@
-"""Comparing results, and making inputs."""
+"""What many tests share: inputs, comparisons, and running code in a new process."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import optree
 
 import legato as lg
+
+ROOT = Path(__file__).parents[1]
+SAMPLE = ROOT / "examples" / "sample.flac"
+SAMPLE_TEXT = "Today is a good day to make some music with my friends."
+#: Set LEGATO_TEST_WHISPER to a folder on a machine with no network.
+WHISPER = os.environ.get("LEGATO_TEST_WHISPER", "openai/whisper-tiny")
 
 TOLERANCES = {
     lg.float16: 4e-3,
@@ -47,3 +58,11 @@ def at_once_and_jitted(function, *args):
 def kernel_names(function, *args, target="sm_90", **options):
     report = lg.jit(function, **options).compile(*args, target=target).explain()
     return [kernel.name for kernel in report.kernels]
+
+
+def run_python(*arguments, timeout=300, **environment):
+    """A finished Python process that sees this checkout's legato."""
+    path = os.pathsep.join([str(ROOT / "src"), os.environ.get("PYTHONPATH", "")])
+    env = os.environ | {"PYTHONPATH": path} | {k: str(v) for k, v in environment.items()}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, env=env, text=True, capture_output=True, timeout=timeout)

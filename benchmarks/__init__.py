@@ -1,0 +1,1 @@
+"""legato and its peers side by side. Run `python -m benchmarks` in the repository's root."""

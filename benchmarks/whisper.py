@@ -1,0 +1,135 @@
+"""Whisper from waveform to a fixed number of tokens, with real shapes and random weights."""
+
+import copy
+import tempfile
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+
+import legato as lg
+from benchmarks.timing import Row, graphed, wall
+from benchmarks.whisper_peer import Decoder, log_mel_function
+from legato.models import Whisper
+
+#: Width, heads and layers.
+SIZES = {"tiny": (384, 6, 4), "small": (768, 12, 12)}
+VOCABULARY = 51865
+END, START, ENGLISH, TRANSCRIBE, NO_TIMESTAMPS = 50257, 50258, 50259, 50359, 50363
+PROMPT = [START, ENGLISH, TRANSCRIBE, NO_TIMESTAMPS]
+AUDIO = np.random.default_rng(0).uniform(-0.5, 0.5, 480000).astype(np.float32)
+
+
+def models(size, dtype, device):
+    """The same random weights in transformers and in legato."""
+    width, heads, layers = SIZES[size]
+    sizes = {"layers": layers, "attention_heads": heads, "ffn_dim": 4 * width}
+    halves = {f"{half}_{name}": value for half in ("encoder", "decoder") for name, value in sizes.items()}
+    torch.manual_seed(0)
+    with torch.device(device):
+        config = transformers.WhisperConfig(vocab_size=VOCABULARY, d_model=width, **halves)
+        peer = transformers.WhisperForConditionalGeneration(config).eval().to(getattr(torch, dtype))
+    peer.generation_config = transformers.GenerationConfig(
+        decoder_start_token_id=START,
+        eos_token_id=END,
+        pad_token_id=END,
+        no_timestamps_token_id=NO_TIMESTAMPS,
+        lang_to_id={"<|en|>": ENGLISH},
+        task_to_id={"transcribe": TRANSCRIBE},
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        peer.save_pretrained(folder)
+        words = tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, "0")
+        tokenizers.Tokenizer(words).save(f"{folder}/tokenizer.json")
+        return peer, Whisper.load(folder, getattr(lg, dtype), device)
+
+
+def require_greedy(who, peer, features, tokens, count):
+    """Stop unless each token is the likeliest by transformers in float32, to within rounding.
+
+    Random weights give near ties, so comparing the token lists themselves would prove less.
+    """
+    inputs = torch.tensor([PROMPT + tokens[:-1]], device=peer.device)
+    logits = copy.deepcopy(peer).float()(features.float(), decoder_input_ids=inputs).logits
+    logits = logits[0, len(PROMPT) - 1 :]
+    logits[:, END] = -torch.inf
+    shortfall = logits.amax(-1) - logits[range(len(tokens)), tokens]
+    if len(tokens) != count or not shortfall.max() <= 0.01:
+        raise SystemExit(f"{who} gave {len(tokens)} tokens, up to {shortfall.max():.3g} from the best")
+
+
+def time_legato(model, peer, features, count, repeats):
+    def run():
+        return model.transcribe(AUDIO, "en", timestamps=False, min_tokens=count, max_tokens=count)
+
+    require_greedy("legato", peer, features, run().segments[0].tokens, count)
+    return wall(run, repeats=repeats, warmups=1)
+
+
+def time_generate(peer, features, count, repeats):
+    prompt = torch.tensor([PROMPT], device=peer.device)
+    options = {"decoder_input_ids": prompt, "min_new_tokens": count, "max_new_tokens": count}
+
+    def run():
+        return transformers.GenerationMixin.generate(peer, features, **options)[0].tolist()
+
+    require_greedy("generate", peer, features, run()[len(PROMPT) :], count)
+    return wall(run, repeats=repeats, warmups=1)
+
+
+def time_tuned(peer, count):
+    """Log-mel, the encoder and `count` steps, each through torch.compile and replayed from a graph.
+
+    The upload, the prompt and the projection of the encoder's output are left out of its time.
+    """
+    torch.compiler.reset()
+    audio, decoder = torch.from_numpy(AUDIO).cuda()[None], Decoder(peer)
+    log_mel, encoder, step = (
+        torch.compile(function, dynamic=False)
+        for function in (log_mel_function("cuda"), peer.model.encoder, decoder.step)
+    )
+    front, encoded = graphed(lambda: encoder(log_mel(audio).half())[0])
+    steps, _ = graphed(step)
+    front.replay()
+    decoder.listen(encoded)
+    tokens = decoder.generate(steps.replay, PROMPT, count)
+    require_greedy("tuned PyTorch", peer, log_mel(audio), tokens, count)
+
+    def run():
+        decoder.position.zero_()
+        front.replay()
+        for _ in range(count):
+            steps.replay()
+
+    return wall(run, torch.cuda.synchronize)
+
+
+def time_eager(peer, count):
+    """The tuned model without torch.compile or graphs, from the waveform."""
+    audio, decoder, log_mel = torch.from_numpy(AUDIO)[None], Decoder(peer), log_mel_function("cpu")
+
+    def run():
+        decoder.listen(peer.model.encoder(log_mel(audio))[0])
+        return decoder.generate(decoder.step, PROMPT, count)
+
+    require_greedy("tuned PyTorch", peer, log_mel(audio), run(), count)
+    return wall(run, repeats=5, warmups=1)
+
+
+def gpu_rows():
+    features = log_mel_function("cuda")(torch.from_numpy(AUDIO).cuda()[None]).half()
+    for size in SIZES:
+        peer, model = models(size, "float16", "cuda")
+        work, ours = f"Whisper {size}, 100 tokens, float16", time_legato(model, peer, features, 100, 15)
+        yield Row(work, "transformers' generate", ours, time_generate(peer, features, 100, 3), 8)
+        yield Row(work, "tuned PyTorch", ours, time_tuned(peer, 100), 1)
+
+
+def cpu_rows():
+    features = log_mel_function("cpu")(torch.from_numpy(AUDIO)[None])
+    peer, model = models("tiny", "float32", "cpu")
+    for count in (25, 100):
+        work, ours = f"Whisper tiny, {count} tokens, CPU", time_legato(model, peer, features, count, 5)
+        yield Row(work, "transformers' generate", ours, time_generate(peer, features, count, 5), 1 / 1.5)
+        yield Row(work, "tuned PyTorch, eager", ours, time_eager(peer, count), 1 / 1.5)
