@@ -42,7 +42,14 @@ def main():
         ratio = row.theirs / row.ours
         missed += ratio < row.target
         verdict = f"{row.target:.2g}" + " MISSED" * (ratio < row.target)
-        cells = (row.work, row.peer, duration(row.ours), duration(row.theirs), f"{ratio:.2f}", verdict)
+        cells = (
+            row.work,
+            row.peer,
+            duration(row.ours),
+            duration(row.theirs),
+            f"{ratio:.2f}",
+            verdict,
+        )
         print(f"| {' | '.join(cells)} |", flush=True)
     return int(missed > 0)
 

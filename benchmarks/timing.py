@@ -54,6 +54,8 @@ def graphed(function):
 def require_agreement(work, ours, theirs, tolerance):
     """Stop unless the relative L2 error between the two results is within `tolerance`."""
     theirs = theirs.float().cpu().numpy()
-    error = np.linalg.norm(np.asarray(lg.astype(ours, lg.float32)) - theirs) / np.linalg.norm(theirs)
+    error = np.linalg.norm(np.asarray(lg.astype(ours, lg.float32)) - theirs) / np.linalg.norm(
+        theirs
+    )
     if not error <= tolerance:
         raise SystemExit(f"{work}: legato and the peer differ by {error:.2g}")

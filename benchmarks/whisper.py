@@ -25,7 +25,9 @@ def models(size, dtype, device):
     """The same random weights in transformers and in legato."""
     width, heads, layers = SIZES[size]
     sizes = {"layers": layers, "attention_heads": heads, "ffn_dim": 4 * width}
-    halves = {f"{half}_{name}": value for half in ("encoder", "decoder") for name, value in sizes.items()}
+    halves = {
+        f"{half}_{name}": value for half in ("encoder", "decoder") for name, value in sizes.items()
+    }
     torch.manual_seed(0)
     with torch.device(device):
         config = transformers.WhisperConfig(vocab_size=VOCABULARY, d_model=width, **halves)
@@ -56,7 +58,9 @@ def require_greedy(who, peer, features, tokens, count):
     logits[:, END] = -torch.inf
     shortfall = logits.amax(-1) - logits[range(len(tokens)), tokens]
     if len(tokens) != count or not shortfall.max() <= 0.01:
-        raise SystemExit(f"{who} gave {len(tokens)} tokens, up to {shortfall.max():.3g} from the best")
+        raise SystemExit(
+            f"{who} gave {len(tokens)} tokens, up to {shortfall.max():.3g} from the best"
+        )
 
 
 def time_legato(model, peer, features, count, repeats):
@@ -121,7 +125,10 @@ def gpu_rows():
     features = log_mel_function("cuda")(torch.from_numpy(AUDIO).cuda()[None]).half()
     for size in SIZES:
         peer, model = models(size, "float16", "cuda")
-        work, ours = f"Whisper {size}, 100 tokens, float16", time_legato(model, peer, features, 100, 15)
+        work, ours = (
+            f"Whisper {size}, 100 tokens, float16",
+            time_legato(model, peer, features, 100, 15),
+        )
         yield Row(work, "transformers' generate", ours, time_generate(peer, features, 100, 3), 8)
         yield Row(work, "tuned PyTorch", ours, time_tuned(peer, 100), 1)
 
@@ -130,6 +137,11 @@ def cpu_rows():
     features = log_mel_function("cpu")(torch.from_numpy(AUDIO)[None])
     peer, model = models("tiny", "float32", "cpu")
     for count in (25, 100):
-        work, ours = f"Whisper tiny, {count} tokens, CPU", time_legato(model, peer, features, count, 5)
-        yield Row(work, "transformers' generate", ours, time_generate(peer, features, count, 5), 1 / 1.5)
+        work, ours = (
+            f"Whisper tiny, {count} tokens, CPU",
+            time_legato(model, peer, features, count, 5),
+        )
+        yield Row(
+            work, "transformers' generate", ours, time_generate(peer, features, count, 5), 1 / 1.5
+        )
         yield Row(work, "tuned PyTorch, eager", ours, time_eager(peer, count), 1 / 1.5)

@@ -13,7 +13,9 @@ def log_mel_function(device):
     filters = torch.from_numpy(lg.signal.mel_filters(16000, 400, 80)).to(device)
 
     def log_mel(audio):
-        spectra = torch.view_as_real(torch.stft(audio, 400, 160, window=window, return_complex=True))
+        spectra = torch.view_as_real(
+            torch.stft(audio, 400, 160, window=window, return_complex=True)
+        )
         levels = (filters @ spectra[..., :-1, :].square().sum(-1)).clamp(min=1e-10).log10()
         return (torch.maximum(levels, levels.amax() - 8) + 4) / 4
 
@@ -33,9 +35,13 @@ class Decoder:
             q, k, v = layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj
             weight = torch.cat([q.weight, k.weight, v.weight])
             self.merged.append((weight, torch.cat([q.bias, torch.zeros_like(q.bias), v.bias])))
-            self.caches.append([torch.zeros(1, self.heads, CACHE_LENGTH, depth, **like) for _ in "kv"])
+            self.caches.append(
+                [torch.zeros(1, self.heads, CACHE_LENGTH, depth, **like) for _ in "kv"]
+            )
             self.heard.append([torch.zeros(1, self.heads, 1500, depth, **like) for _ in "kv"])
-        self.token, self.position = (torch.zeros(1, dtype=torch.long, device=model.device) for _ in "tp")
+        self.token, self.position = (
+            torch.zeros(1, dtype=torch.long, device=model.device) for _ in "tp"
+        )
 
     def split(self, x):
         return x.view(1, -1, self.heads, x.shape[-1] // self.heads).transpose(1, 2)
@@ -57,7 +63,9 @@ class Decoder:
             mixed = F.scaled_dot_product_attention(q, keys, values, seen)
             x = x + layer.self_attn.out_proj(mixed.reshape(1, -1))
             q = self.split(layer.encoder_attn.q_proj(layer.encoder_attn_layer_norm(x)))
-            x = x + layer.encoder_attn.out_proj(F.scaled_dot_product_attention(q, *heard).reshape(1, -1))
+            x = x + layer.encoder_attn.out_proj(
+                F.scaled_dot_product_attention(q, *heard).reshape(1, -1)
+            )
             x = x + layer.fc2(F.gelu(layer.fc1(layer.final_layer_norm(x))))
         self.token.copy_(F.linear(decoder.layer_norm(x), decoder.embed_tokens.weight).argmax(-1))
         self.position.add_(1)

@@ -73,7 +73,9 @@ def _compiler() -> str:
 def _models() -> str:
     missing = [name for name in _MODEL_PACKAGES if find_spec(name) is None]
     if missing:
-        raise DependencyError(f'{", ".join(missing)} missing; install legato with its extra "models"')
+        raise DependencyError(
+            f'{", ".join(missing)} missing; install legato with its extra "models"'
+        )
     return "the packages for audio files and pretrained models are installed"
 
 

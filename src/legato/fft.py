@@ -2,4 +2,4 @@
 
 from legato.ops.fourier import fft, ifft, irfft, rfft
 
-__all__ = ['fft', 'ifft', 'irfft', 'rfft']
+__all__ = ["fft", "ifft", "irfft", "rfft"]

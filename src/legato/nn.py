@@ -5,4 +5,15 @@ from legato.ops.attention import attention
 from legato.ops.convolution import conv1d, im2col
 from legato.ops.linalg import linear
 
-__all__ = ['attention', 'conv1d', 'embedding', 'gelu', 'im2col', 'layer_norm', 'linear', 'log_softmax', 'relu', 'softmax']
+__all__ = [
+    "attention",
+    "conv1d",
+    "embedding",
+    "gelu",
+    "im2col",
+    "layer_norm",
+    "linear",
+    "log_softmax",
+    "relu",
+    "softmax",
+]

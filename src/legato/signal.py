@@ -3,4 +3,4 @@
 from legato.ops.filterbanks import mel_filters
 from legato.ops.spectral import log_mel, stft, whisper_log_mel
 
-__all__ = ['log_mel', 'mel_filters', 'stft', 'whisper_log_mel']
+__all__ = ["log_mel", "mel_filters", "stft", "whisper_log_mel"]

@@ -52,7 +52,7 @@ class RandomProgram:
         for _ in range(count):
             recent = values[-1] if self.rng.random() < 0.7 else self.rng.choice(values)
             result = self.rng.choice(steps)(self, recent, values)
-            if result is not None and dim.evaluate(result.size, {"n": 40, "m": 40}) <= LARGEST:
+            if result is not None and fits(result.size):
                 values.append(lg.astype(result, self.dtype))
         return values
 
@@ -61,13 +61,20 @@ class RandomProgram:
 
     def partner(self, x, values):
         """Something that broadcasts to `x`."""
-        fits = [
+        partners = [
             y
             for y in values
             if y.ndim <= x.ndim
-            and all(dim.same(b, 1) or dim.same(a, b) for a, b in zip(x.shape[::-1], y.shape[::-1], strict=False))
+            and all(
+                dim.same(b, 1) or dim.same(a, b)
+                for a, b in zip(x.shape[::-1], y.shape[::-1], strict=False)
+            )
         ]
-        return self.rng.choice(fits)
+        return self.rng.choice(partners)
+
+
+def fits(size):
+    return dim.evaluate(size, {"n": 40, "m": 40}) <= LARGEST
 
 
 def small(x):
@@ -93,7 +100,11 @@ def arithmetic(p, x, values):
 
 def outer(p, x, values):
     y = p.rng.choice(values)
-    return small(x.reshape(*x.shape, *[1] * y.ndim) - y) if x.ndim + y.ndim <= 4 else None
+    return (
+        small(x.reshape(*x.shape, *[1] * y.ndim) - y)
+        if x.ndim + y.ndim <= 4 and fits(x.size * y.size)
+        else None
+    )
 
 
 def permute(p, x, values):
@@ -107,7 +118,9 @@ def reshape(p, x, values):
         factors += [factor, size // factor] if p.rng.random() < 0.5 else [size]
     p.rng.shuffle(factors)
     cuts = sorted(p.rng.choices(range(len(factors) + 1), k=p.rng.randint(0, 2)))
-    return x.reshape([dim.product(factors[a:b]) for a, b in zip([0, *cuts], [*cuts, None], strict=True)])
+    return x.reshape(
+        [dim.product(factors[a:b]) for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
+    )
 
 
 def crop(p, x, values):
@@ -124,7 +137,11 @@ def pad(p, x, values):
 
 
 def join(p, x, values):
-    return lg.concat([x, lg.broadcast_to(p.partner(x, values), x.shape)], axis=p.axis(x)) if x.ndim else None
+    return (
+        lg.concat([x, lg.broadcast_to(p.partner(x, values), x.shape)], axis=p.axis(x))
+        if x.ndim
+        else None
+    )
 
 
 def reduce(p, x, values):
@@ -149,7 +166,9 @@ def position(p, x, values):
 
 def gather(p, x, values):
     axis, indices = p.axis(x) if x.ndim else 0, p.rng.choice(values)
-    if not 0 < x.ndim <= 5 - indices.ndim or not dim.at_least(x.shape[axis], 1):
+    if not (0 < x.ndim <= 5 - indices.ndim and dim.at_least(x.shape[axis], 1)):
+        return None
+    if not fits(x.size // x.shape[axis] * indices.size):
         return None
     return lg.take(x, indices.astype(lg.int32) % x.shape[axis] - 1, axis=axis)
 
@@ -159,10 +178,14 @@ def update(p, x, values):
     if not axes:
         return None
     axis = p.rng.choice(axes)
-    starts = [p.rng.choice(values).astype(lg.int32).sum() % 2 if a == axis else 0 for a in range(x.ndim)]
+    starts = [
+        p.rng.choice(values).astype(lg.int32).sum() % 2 if a == axis else 0 for a in range(x.ndim)
+    ]
     source = lg.broadcast_to(p.partner(x, values), x.shape)
     block = lg.dynamic_slice(source, starts, source[along(axis, slice(1, None))].shape)
-    return lg.dynamic_update_slice(x, -block, [1 - s if a == axis else 0 for a, s in enumerate(starts)])
+    return lg.dynamic_update_slice(
+        x, -block, [1 - s if a == axis else 0 for a, s in enumerate(starts)]
+    )
 
 
 def product(p, x, values):
@@ -183,7 +206,9 @@ def loop(p, x, values):
 
     def body(i, carry):
         a, b = carry
-        return p.rng.choice([lambda: (b, a), lambda: (b, _like(p, a, values)), lambda: (_like(p, a, [b]), a)])()
+        return p.rng.choice(
+            [lambda: (b, a), lambda: (b, _like(p, a, values)), lambda: (_like(p, a, [b]), a)]
+        )()
 
     return small(lg.subtract(*lg.fori_loop(0, p.rng.choice([0, 1, 3]), body, (x, other))))
 

@@ -30,7 +30,10 @@ def inputs_of(op, free=FREE):
 
 def dynamic_specs(op):
     return [
-        [lg.Spec(["n" if size == FREE else size for size in x.shape], x.dtype) for x in sample.inputs]
+        [
+            lg.Spec(["n" if size == FREE else size for size in x.shape], x.dtype)
+            for x in sample.inputs
+        ]
         for sample in op.samples
     ]
 
@@ -77,5 +80,7 @@ def test_eager_evaluation_agrees_with_the_reference(op, device):
     inputs = inputs_of(op)
     # Each eager op compiles on its own, so of many samples only every third runs.
     step = 3 if len(op.samples) > 8 else 1
-    for sample, arrays, wanted in list(zip(op.samples, inputs, expected(op, inputs), strict=True))[::step]:
+    for sample, arrays, wanted in list(zip(op.samples, inputs, expected(op, inputs), strict=True))[
+        ::step
+    ]:
         assert_close(sample.function(*map(lg.asarray, arrays)), wanted)

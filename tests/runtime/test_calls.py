@@ -94,7 +94,9 @@ def test_the_caller_may_refill_an_input_as_soon_as_the_call_returns(compiled_dev
     for i in range(30):
         host[:] = i
         results.append(f(host))
-    assert [(low.item(), high.item()) for low, high in results] == [(i + 1, i + 1) for i in range(30)]
+    assert [(low.item(), high.item()) for low, high in results] == [
+        (i + 1, i + 1) for i in range(30)
+    ]
     assert busy.item() == 20_000
 
 
@@ -129,7 +131,9 @@ def test_a_bad_index_fails_its_result_and_later_ones_but_no_other(device):
 
 
 def test_a_bad_index_inside_a_loop_is_reported(device):
-    fill = lg.jit(lambda x, n: lg.fori_loop(0, n, lambda i, y: lg.dynamic_update_slice(y, i[None], [i]), x))
+    fill = lg.jit(
+        lambda x, n: lg.fori_loop(0, n, lambda i, y: lg.dynamic_update_slice(y, i[None], [i]), x)
+    )
     with pytest.raises(IndexError, match="dynamic_update_slice"):
         fill(np.zeros(3, np.int64), 4).tolist()
     assert fill(np.zeros(3, np.int64), 3).tolist() == [0, 1, 2]
@@ -148,7 +152,9 @@ def test_freed_arrays_are_reused(gpu):
     for _ in range(100):
         x = f(x)
     after = lg.memory_stats()
-    assert after["array_bytes"] + after["cached_bytes"] == stats["array_bytes"] + stats["cached_bytes"]
+    assert (
+        after["array_bytes"] + after["cached_bytes"] == stats["array_bytes"] + stats["cached_bytes"]
+    )
 
 
 def test_two_runs_give_the_same_bits(compiled_device):

@@ -56,7 +56,9 @@ def test_a_new_length_neither_traces_nor_compiles_after_warmup(compiled_device):
     for shape in [(0, 3), (3, 0), (1, 1), (5, 8), (64, 128), (1025, 17), (20000, 2)]:
         x = normal(*shape)
         weights = np.exp(x * 1.25)
-        assert_close(f(x), (weights / weights.sum(0))[::2] + x.sum(dtype=float).astype(x.dtype), 1e-4)
+        assert_close(
+            f(x), (weights / weights.sum(0))[::2] + x.sum(dtype=float).astype(x.dtype), 1e-4
+        )
     assert (len(traces), lg.compile_count()) == (1, compiled)
 
 
@@ -160,7 +162,9 @@ def test_a_donated_array_is_gone_but_its_aliases_and_numpy_arrays_are_not(device
 
 
 def test_donated_state_is_updated_where_it_lies(compiled_device):
-    f = lg.jit(lambda state, i: lg.dynamic_update_slice(state, i[None], [i]), donate_argnames="state")
+    f = lg.jit(
+        lambda state, i: lg.dynamic_update_slice(state, i[None], [i]), donate_argnames="state"
+    )
     state = lg.zeros(1000, lg.int64)
     address = state._storage.address
     for i in range(4):

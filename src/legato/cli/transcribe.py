@@ -16,7 +16,9 @@ _SAMPLE_RATE = 16000
 def transcribe(
     audio: Annotated[list[Path], typer.Argument(help="Audio files.", readable=False)],
     model: Annotated[str, typer.Option(help="A hub name or a folder.")] = "openai/whisper-tiny",
-    language: Annotated[str | None, typer.Option(help="A code such as en.", show_default="detected")] = None,
+    language: Annotated[
+        str | None, typer.Option(help="A code such as en.", show_default="detected")
+    ] = None,
     device: Device = None,
 ) -> None:
     """Print the speech in audio files, a line for each. With several, a line starts with its file."""

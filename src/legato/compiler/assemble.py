@@ -42,7 +42,9 @@ def fuse_into_tasks(graph: Graph, backend: Backend) -> Block:
     tasks = [_TaskWriter(owners, backend).write(unit) for unit in fusion.units]
     buffered = (n for n in graph.nodes if n.op is constant_p and not is_literal(n))
     constants = {node.output: node.params["data"] for node in buffered}
-    return Block(graph.inputs, constants, tuple(tasks), tuple(owners.get(v, v) for v in graph.outputs))
+    return Block(
+        graph.inputs, constants, tuple(tasks), tuple(owners.get(v, v) for v in graph.outputs)
+    )
 
 
 class _TaskWriter:
@@ -113,7 +115,7 @@ class _TaskWriter:
         self.nodes.setdefault(node)
 
         type = node.output.type
-        result = ex.narrow(ex.named(RESULT, dtypes.widened(type.dtype)), type.dtype)
+        result = ex.cast(ex.named(RESULT, dtypes.widened(type.dtype)), type.dtype)
         self.known[region, node.output, access.index, TRUE] = result
         # The stores are over the consumer's variables. Express those in the template's.
         order = access.covers(node.output, region.rows) or ()
@@ -128,7 +130,10 @@ class _TaskWriter:
 
     def finish(self, work: Nest | TemplateCall, unfused: str, main: Node | None = None) -> Task:
         nodes = list(self.nodes)
-        values = [*self.reads, *(value for node in nodes for value in (*node.inputs, *node.outputs))]
+        values = [
+            *self.reads,
+            *(value for node in nodes for value in (*node.inputs, *node.outputs)),
+        ]
         job = Job(
             work,
             tuple(value.type for value in self.reads),

@@ -17,7 +17,6 @@ from legato.loops.index import iterate
 from legato.loops.nest import Nest, Store
 from legato.ops.storage import Data
 
-
 # Copies of up to this many elements cost only their launch, so this many of them share one.
 _SMALL_COPY = 4096
 _COPIES_AT_ONCE = 16
@@ -62,7 +61,9 @@ class Assigner:
             stores = []
             for n, type in enumerate(types):
                 live = ex.within(at, type.size)
-                stores.append(Store(output_slot(n, type), at, ex.load(input_slot(n, type), at, live), live))
+                stores.append(
+                    Store(output_slot(n, type), at, ex.load(input_slot(n, type), at, live), live)
+                )
             job = Job(Nest(rows, (), tuple(stores)), types, types, (longest,))
             sources, targets = tuple(m.source for m in group), tuple(m.target for m in group)
             yield Run(self.lower(job), sources, targets, origin)
@@ -78,7 +79,9 @@ class _Scope:
         self.block = block
         self.buffers = dict(zip(block.inputs, inputs, strict=True))
         for value, data in block.constants.items():
-            self.buffers[value] = assigner.constants.setdefault(data, Buffer("constant", data.type.nbytes))
+            self.buffers[value] = assigner.constants.setdefault(
+                data, Buffer("constant", data.type.nbytes)
+            )
         self.read_only = {value for value, buffer in self.buffers.items() if buffer not in owned}
         self.heads: dict[Value, Value] = {}
         self.born: dict[Value, int] = {}
@@ -130,7 +133,9 @@ class _Scope:
         # A map may overwrite its input if each thread reads only the element that it writes.
         nest = job.work
         store = nest.stores[task.writes.index(newcomer)]
-        slots = [s for s, v in zip(job.input_slots, task.reads, strict=True) if self.head(v) is occupant]
+        slots = [
+            s for s, v in zip(job.input_slots, task.reads, strict=True) if self.head(v) is occupant
+        ]
         return not nest.columns and all(
             dim.same(x.position, store.offset) and x.detail.dtype == store.slot.dtype
             for x in nest.loads()

@@ -14,6 +14,8 @@ from legato.ops.definition import Primitive
 
 # What a dynamic size is taken to be, within its bounds, where only rough sizes matter.
 _TYPICAL_SIZE = 1024
+# A kernel that waits for memory has time for this many more instructions at each point.
+_FREE_INSTRUCTIONS = 6
 
 
 def typical_sizes(sizes: Iterable[Size]) -> dict[str, int]:
@@ -64,7 +66,9 @@ def _leaf(
     after_template: bool = False,
     row_length: Size | None = None,
 ) -> Chain:
-    return Chain(1, int(not dim.same(value.type.size, 1)), after_reduction, after_template, row_length)
+    return Chain(
+        1, int(not dim.same(value.type.size, 1)), after_reduction, after_template, row_length
+    )
 
 
 def _extend(node: Node, chains: Mapping[Value, Chain], uses: Mapping[Value, int]) -> Chain:
@@ -91,9 +95,11 @@ def reason_to_store(value: Value, chain: Chain, accesses: Collection[Access], co
             return ""
     size = estimate(value.type.size)
     evaluations = sum(_evaluations(value, access) for access in accesses)
-    launch = 0 if chain.after_reduction or chain.after_template else costs.launch
-    storing = launch + 2 * size * value.type.dtype.itemsize * costs.byte
-    if (evaluations - size) * chain.instructions <= storing:
+    instructions, storing = chain.instructions, 2 * size * value.type.dtype.itemsize * costs.byte
+    if not (chain.after_reduction or chain.after_template):
+        instructions -= _FREE_INSTRUCTIONS
+        storing += costs.launch
+    if max(evaluations - size, 0) * instructions <= storing:
         return ""
     return f"each element would be computed {evaluations / max(size, 1):.3g} times"
 

@@ -73,7 +73,9 @@ def element(
     """What the loop form of `node` gives at `index`. A reduction runs over `columns`."""
     assert isinstance(node.op, Primitive) and node.op.loop is not None
     site = _Site(index, node.output.type, mask, columns, on_check)
-    return node.op.loop(site, *(_Operand(value, mask, read) for value in node.inputs), **node.params)
+    return node.op.loop(
+        site, *(_Operand(value, mask, read) for value in node.inputs), **node.params
+    )
 
 
 def operand_reads(
@@ -84,7 +86,9 @@ def operand_reads(
 
     def record(value: Value, at: Index, live: Expr) -> Expr:
         reads.append((value, at, live))
-        return ex.load(Slot(f"value{id(value)}", value.type.dtype), flatten(at, value.type.shape), live)
+        return ex.load(
+            Slot(f"value{id(value)}", value.type.dtype), flatten(at, value.type.shape), live
+        )
 
     element(node, index, mask, columns, record)
     return reads

@@ -33,7 +33,9 @@ def absorb_epilogues(graph: Graph, backend: Backend) -> Graph:
         original = next(originals)
         product, results = None, None
         if node.op is matmul_p and isinstance(backend.select(node), Library):
-            product = _Product(node) if node.output.type.dtype == node.inputs[0].type.dtype else None
+            product = (
+                _Product(node) if node.output.type.dtype == node.inputs[0].type.dtype else None
+            )
         elif node.op is reshape_p:
             product = open_products.get(node.inputs[0])
         elif node.op.name in ("add", "maximum"):
@@ -69,7 +71,9 @@ def _is_zero(value: Value) -> bool:
     return data is not None and data.on_host and not data.type.shape and bool(data.content == 0)
 
 
-def _emit(product: _Product, node: Node, builder: Builder, backend: Backend) -> Sequence[Value] | None:
+def _emit(
+    product: _Product, node: Node, builder: Builder, backend: Backend
+) -> Sequence[Value] | None:
     type = product.node.output.type
     residual = product.residual
     if residual is not None:
@@ -80,4 +84,6 @@ def _emit(product: _Product, node: Node, builder: Builder, backend: Backend) -> 
     if not isinstance(backend.select(gemm), Library):
         return None
     builder.nodes.append(gemm)
-    return builder.emit(reshape_p, gemm.outputs, {"shape": node.output.type.shape}, [node.output.type])
+    return builder.emit(
+        reshape_p, gemm.outputs, {"shape": node.output.type.shape}, [node.output.type]
+    )

@@ -27,6 +27,8 @@ from legato.ops.views import reshape_p
 _MAX_DEPTH = 64
 _MAX_READS = 300
 _MAX_PLACES = 16
+# Each reshape of a transpose can double an index expression. This is in characters.
+_MAX_INDEX = 2000
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,9 @@ class _Fuser:
         self.costs = backend.costs
         opaque = (n for n in graph.nodes if role(n) == "opaque" and n.op is not constant_p)
         self.routines = {n: None if n.subgraphs else backend.select(n) for n in opaque}
-        templates = {node for node, routine in self.routines.items() if isinstance(routine, Template)}
+        templates = {
+            node for node, routine in self.routines.items() if isinstance(routine, Template)
+        }
         self.chains = summarize(graph, templates)
         # For each value: where it is read, each with its depth below the region's root.
         self.accesses: defaultdict[Value, dict[Access, int]] = defaultdict(dict)
@@ -91,7 +95,9 @@ class _Fuser:
         value = node.output
         if value in self.pinned:
             result = self.pinned[value] == len(self.graph.nodes)
-            return "it is a result" if result else "a library call, update or loop needs it in memory"
+            return (
+                "it is a result" if result else "a library call, update or loop needs it in memory"
+            )
         if not accesses:
             return ""
         if not _fits(node, accesses):
@@ -121,7 +127,10 @@ class _Fuser:
         first = min(accesses, key=lambda access: access.region.position)
         own = {a: depth for a, depth in accesses.items() if a.region is first.region}
         later = [a.region.position for a in accesses if a not in own]
-        if min(self.deadline(node), self.pinned.get(value, math.inf), *later) <= first.region.position:
+        if (
+            min(self.deadline(node), self.pinned.get(value, math.inf), *later)
+            <= first.region.position
+        ):
             return None
         if not _fits(node, own) or (role(node) == "reduce" and not _can_reduce(node, own)):
             return None
@@ -178,7 +187,9 @@ class _Fuser:
             load.reuse = reuse
             self.accesses[operand][Access(load, load.index, TRUE)] = 0
             loads.append(load)
-        self.units[store.position] = Routed(node, store.position, template, tuple(loads), store, access)
+        self.units[store.position] = Routed(
+            node, store.position, template, tuple(loads), store, access
+        )
 
     def sole_reader(self, value: Value) -> Access | None:
         """The only use of `value`, if that is a map which reads each element once."""
@@ -199,6 +210,7 @@ def _fits(node: Node, accesses: dict[Access, int]) -> bool:
     places = Counter(access.region for access in accesses)
     return not node.inputs or (
         max(accesses.values()) < _MAX_DEPTH
+        and all(sum(len(dim.key(i)) for i in access.index) <= _MAX_INDEX for access in accesses)
         and all(
             count <= _MAX_PLACES and region.reads + count * len(node.inputs) <= _MAX_READS
             for region, count in places.items()

@@ -50,9 +50,13 @@ def _two_stages(x: Array, node: Node, length: Size, pieces: Size) -> Array:
     kind, axes, type = node.params["kind"], node.params["axes"], node.output.type
     before = [axis for axis in range(axes[-1]) if axis not in axes]
     x = permute_dims(widen(x), (*before, *axes, *range(axes[-1] + 1, x.ndim)))
-    x = x.reshape(dim.product(type.shape[: len(before)]), length, dim.product(type.shape[len(before) :]))
+    x = x.reshape(
+        dim.product(type.shape[: len(before)]), length, dim.product(type.shape[len(before) :])
+    )
     size = dim.ceildiv(length, pieces * _GRAIN) * _GRAIN
-    x = pad(x, ((0, 0), (0, pieces * size - length), (0, 0)), constant_values=identity(kind, x.dtype))
+    x = pad(
+        x, ((0, 0), (0, pieces * size - length), (0, 0)), constant_values=identity(kind, x.dtype)
+    )
     x = x.reshape(x.shape[0], pieces, size, x.shape[2])
     partial = apply(reduce_p, x, kind=kind, axes=(2,))
     return apply(reduce_p, partial, kind=kind, axes=(1,)).reshape(type.shape).astype(type.dtype)

@@ -77,7 +77,7 @@ class Quotient(Atom):
         (low, high), (least, most) = bounds(top), bounds(bottom)
         least = max(least, 1)
         super().__init__(
-            f"({_key(top)})//({_key(bottom)})",
+            f"({key(top)})//({key(bottom)})",
             _bound_quotient(low, least if low < 0 else max(most, 1)),
             _bound_quotient(high, least) if high >= 0 else -1,
             variables(top) | variables(bottom),
@@ -96,10 +96,10 @@ class Extremum(Atom):
     """The minimum or maximum of two values."""
 
     def __init__(self, name: str, a: Size, b: Size) -> None:
-        a, b = sorted((a, b), key=_key)
+        a, b = sorted((a, b), key=key)
         pick = min if name == "min" else max
         low, high = (pick(pair) for pair in zip(bounds(a), bounds(b), strict=True))
-        super().__init__(f"{name}({_key(a)},{_key(b)})", low, high, variables(a) | variables(b))
+        super().__init__(f"{name}({key(a)},{key(b)})", low, high, variables(a) | variables(b))
         self.name = name
         self.operands = (a, b)
 
@@ -306,7 +306,7 @@ def replace(size: Size, lookup: Callable[[Atom], Size | None]) -> Size:
 
 def same(a: Size, b: Size) -> bool:
     """Whether two sizes are provably equal. Unlike `==`, never raises."""
-    return _key(a) == _key(b)
+    return key(a) == key(b)
 
 
 def same_shape(a: Shape, b: Shape) -> bool:
@@ -432,7 +432,8 @@ def _bound_quotient(top: float, bottom: float) -> float:
     return top if math.isinf(top) else 0 if math.isinf(bottom) else top // bottom
 
 
-def _key(size: Size) -> str:
+def key(size: Size) -> str:
+    """A spelling that two sizes share exactly when they are the same polynomial."""
     return size.key if isinstance(size, Dim) else str(size)
 
 

@@ -1,8 +1,8 @@
 """Scalar expressions: what a kernel computes at one point of its loops.
 
-Expressions are interned, so equal ones are one object and common subexpressions are shared. Half
-types exist only in memory: they are computed in float32, and `narrow` rounds a result as storing it
-would. Nothing is evaluated conditionally; a load that must not happen carries a mask.
+Expressions are interned, so equal ones are one object and common subexpressions are shared. A value
+of a half type can be loaded, stored, selected and cast; arithmetic is on its cast to float32. Nothing
+is evaluated conditionally, so a load that must not happen carries a mask.
 """
 
 from __future__ import annotations
@@ -136,7 +136,7 @@ class Computed(Atom):
 
     def __init__(self, expr: Expr, extent: Size) -> None:
         high = max(dim.bounds(extent)[1] - 1, 0)
-        super().__init__(f"~{expr.serial:012}<{extent}>", 0, high, expr.variables)
+        super().__init__(f"~{expr.serial:012}<{dim.key(extent)}>", 0, high, expr.variables)
         self.expr = expr
         self.extent = extent
 
@@ -162,8 +162,7 @@ def literal(value: Number, dtype: DType) -> Expr:
         part = dtypes.real_of(dtype)
         return make_complex(literal(value.real, part), literal(value.imag, part))
     # Held as bytes, so that NaN equals itself and -0.0 differs from 0.0.
-    wide = dtypes.widened(dtype)
-    return Expr("literal", wide, detail=np.array(value, dtype).astype(wide).tobytes())
+    return Expr("literal", dtype, detail=np.array(value, dtype).tobytes())
 
 
 def literal_value(x: Expr) -> Any:
@@ -182,7 +181,9 @@ def as_index(x: Expr, extent: Size) -> Size:
 
 
 def not_negative(position: Size) -> Expr:
-    return TRUE if dim.at_least(position, 0) else Expr("not_negative", dtypes.bool_, position=position)
+    return (
+        TRUE if dim.at_least(position, 0) else Expr("not_negative", dtypes.bool_, position=position)
+    )
 
 
 def within(position: Size, extent: Size) -> Expr:
@@ -191,7 +192,7 @@ def within(position: Size, extent: Size) -> Expr:
 
 def load(slot: Slot, offset: Size, mask: Expr = TRUE) -> Expr:
     """The element at `offset`, or zero where `mask` is false."""
-    return Expr("load", dtypes.widened(slot.dtype), mask, position=offset, detail=slot)
+    return Expr("load", slot.dtype, mask, position=offset, detail=slot)
 
 
 def checked(valid: Expr, mask: Expr) -> Expr:
@@ -255,19 +256,50 @@ def _part(x: Expr, which: int) -> Expr:
     return Expr("part", dtypes.real_of(x.dtype), x, detail=("re", "im")[which])
 
 
-def narrow(x: Expr, dtype: DType) -> Expr:
-    """`x` rounded to `dtype`, if that is a half type."""
-    return Expr("narrow", x.dtype, x, detail=dtype) if dtypes.is_half(dtype) else x
+def widen(x: Expr) -> Expr:
+    """`x` in float32 if it is of a half type."""
+    if not dtypes.is_half(x.dtype):
+        return x
+    if x.op == "literal":
+        return literal(float(literal_value(x)), dtypes.float32)
+    return Expr("cast", dtypes.float32, x)
 
 
 def cast(x: Expr, dtype: DType) -> Expr:
+    if x.dtype == dtype:
+        return x
+    x = widen(x)
     if dtype == dtypes.bool_:
-        return x if x.dtype == dtype else ~x.equals(0)
+        return ~x.equals(0)
     if dtypes.kind(dtype) == "complex":
         part = dtypes.real_of(dtype)
         return make_complex(cast(real(x), part), cast(imag(x), part))
-    wide = dtypes.widened(dtype)
-    return narrow(x if x.dtype == wide else Expr("cast", wide, x), dtype)
+    if dtypes.is_half(dtype):
+        return _narrow(cast(x, dtypes.float32), dtype)
+    return x if x.dtype == dtype else Expr("cast", dtype, x)
+
+
+# float32 has over twice the bits of a half type, so rounding these gives the half type's own result.
+_HALF_ARITHMETIC = {"+": "lg_add", "-": "lg_subtract", "*": "lg_multiply"}
+
+
+def _narrow(x: Expr, dtype: DType) -> Expr:
+    """`x` rounded to a half type, without going through float32 where that gives the same bits."""
+
+    def exact(y: Expr) -> Expr | None:
+        if y.op == "literal" and widen(short := literal(literal_value(y), dtype)) is y:
+            return short
+        return y.args[0] if y.op == "cast" and y.args[0].dtype == dtype else None
+
+    with np.errstate(over="ignore"):
+        whole, parts = exact(x), [part for part in map(exact, x.args[-2:]) if part is not None]
+    if whole is not None:
+        return whole
+    if len(parts) == 2 and x.op == "select":
+        return select(x.args[0], *parts)
+    if len(parts) == 2 and x.op == "infix" and x.detail in _HALF_ARITHMETIC:
+        return call(_HALF_ARITHMETIC[x.detail], *parts)
+    return Expr("cast", dtype, x)
 
 
 def maximum(a: Expr, b: Expr) -> Expr:
@@ -336,5 +368,7 @@ class Substitution:
             if isinstance(detail, Reduction):
                 over = (dim.variables(self.index(dim.from_atom(v))) for v in detail.over)
                 detail = Reduction(detail.kind, frozenset().union(*over))
-            self._done[x] = Expr(x.op, x.dtype, *args, position=self.index(x.position), detail=detail)
+            self._done[x] = Expr(
+                x.op, x.dtype, *args, position=self.index(x.position), detail=detail
+            )
         return self._done[root]

@@ -13,8 +13,7 @@ class Variable(Atom):
     """A loop variable, which runs from 0 to `extent - 1`."""
 
     def __init__(self, name: str, extent: Size) -> None:
-        key = f"${name}<{extent.key if isinstance(extent, dim.Dim) else extent}>"
-        super().__init__(key, 0, max(dim.bounds(extent)[1] - 1, 0))
+        super().__init__(f"${name}<{dim.key(extent)}>", 0, max(dim.bounds(extent)[1] - 1, 0))
         self.name = name
         self.extent = extent
         self.variables = frozenset([self])

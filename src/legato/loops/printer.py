@@ -27,7 +27,7 @@ def with_scalar_header(prelude: str) -> str:
 
 def c_type(dtype: DType) -> str:
     """The type of a value in a register."""
-    return dtypes.short_name(dtypes.widened(dtype))
+    return dtypes.short_name(dtype)
 
 
 def memory_type(dtype: DType) -> str:
@@ -35,13 +35,7 @@ def memory_type(dtype: DType) -> str:
 
 
 def from_memory(text: str, dtype: DType) -> str:
-    if dtype == dtypes.bool_:
-        return f"({text} != 0)"
-    return f"lg_from_{memory_type(dtype)}({text})" if dtypes.is_half(dtype) else text
-
-
-def to_memory(text: str, dtype: DType) -> str:
-    return f"lg_to_{memory_type(dtype)}({text})" if dtypes.is_half(dtype) else text
+    return f"({text} != 0)" if dtype == dtypes.bool_ else text
 
 
 class Writer:
@@ -104,17 +98,10 @@ class Writer:
             self.known[x] = text
         return self.known[root]
 
-    def stored_value(self, store: Store) -> str:
-        """What `store` writes, in its memory type."""
-        value = store.value
-        if value.op == "narrow" and value.detail == store.slot.dtype:
-            value = value.args[0]
-        return to_memory(self.value(value), store.slot.dtype)
-
     def store_all(self, stores: Sequence[Store]) -> None:
         """Make `stores`, after everything that any of them reads: one may overwrite an input."""
         assignments = [
-            self.guarded(s.mask, f"{self.element(s.slot, s.offset)} = {self.stored_value(s)};")
+            self.guarded(s.mask, f"{self.element(s.slot, s.offset)} = {self.value(s.value)};")
             for s in stores
         ]
         for assignment in assignments:
@@ -195,10 +182,12 @@ class Writer:
                 return f"{_function(x.detail, x.dtype)}({', '.join(args)})"
             case "select":
                 return f"{args[0]} ? {args[1]} : {args[2]}"
+            case "cast" if dtypes.is_half(x.dtype):
+                return f"lg_to_{type}({args[0]})"
+            case "cast" if dtypes.is_half(x.args[0].dtype):
+                return f"lg_from_{c_type(x.args[0].dtype)}({args[0]})"
             case "cast":
                 return f"({type}){args[0]}"
-            case "narrow":
-                return from_memory(to_memory(args[0], x.detail), x.detail)
             case "complex":
                 return f"lg_{type}({args[0]}, {args[1]})"
             case "part":
@@ -217,6 +206,8 @@ def _function(name: str, dtype: DType) -> str:
 def _literal(x: Expr) -> str:
     value = ex.literal_value(x)
     type = c_type(x.dtype)
+    if dtypes.is_half(x.dtype):
+        return f"({type}){int.from_bytes(x.detail, 'little'):#06x} /* {value} */"
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, int):

@@ -1,6 +1,6 @@
 // Types and scalar functions that generated code uses, in the common ground of C and CUDA C++.
 // A backend's prelude defines LG_FN, LG_NAN, LG_INFINITY, idx and uidx before this text, and
-// after it the half conversions (lg_from_f16, lg_to_f16, lg_from_bf16, lg_to_bf16).
+// after it, for f16 and bf16, lg_from_*, lg_to_*, lg_add_*, lg_subtract_* and lg_multiply_*.
 
 typedef signed char i8;
 typedef short i16;
@@ -19,6 +19,10 @@ typedef struct __attribute__((aligned(16))) { f64 re, im; } c128;
 
 LG_FN c64 lg_c64(f32 re, f32 im) { c64 z = {re, im}; return z; }
 LG_FN c128 lg_c128(f64 re, f64 im) { c128 z = {re, im}; return z; }
+
+// Defines a half operation by way of f32, where the hardware has none of its own.
+#define LG_HALF_BY_F32(type, name, op) \
+  LG_FN type lg_##name##_##type(type a, type b) { return lg_to_##type(lg_from_##type(a) op lg_from_##type(b)); }
 
 LG_FN idx lg_min(idx a, idx b) { return a < b ? a : b; }
 LG_FN idx lg_max(idx a, idx b) { return a > b ? a : b; }

@@ -18,7 +18,9 @@ def optional(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise lg.DependencyError(f'{name} is missing; install legato with its extra "models"') from error
+        raise lg.DependencyError(
+            f'{name} is missing; install legato with its extra "models"'
+        ) from error
 
 
 class Checkpoint:
@@ -81,7 +83,9 @@ class Checkpoint:
         safetensors = optional("safetensors")
         files, index = ["model.safetensors"], "model.safetensors.index.json"
         if not self.find(files[0]) and self.find(index):
-            files = sorted({Path(x).name for x in self.settings(index).get("weight_map", {}).values()})
+            files = sorted(
+                {Path(x).name for x in self.settings(index).get("weight_map", {}).values()}
+            )
         for path in map(self.path, files):
             try:
                 with safetensors.safe_open(path, "numpy") as stored:

@@ -113,7 +113,9 @@ def layer_norm(
         Sample(lambda x: layer_norm(x, x.shape[1:]), Given((2, FREE, 5), low=100, high=110)),
     ]
 )
-def layer_norm_p(x: Array, weight: Array | None, bias: Array | None, *, rank: int, eps: float) -> Array:
+def layer_norm_p(
+    x: Array, weight: Array | None, bias: Array | None, *, rank: int, eps: float
+) -> Array:
     axes = range(-rank, 0)
     centred = widen(x) - reductions.mean(widen(x), axes, keepdims=True)
     result = centred * rsqrt(reductions.mean(centred * centred, axes, keepdims=True) + eps)

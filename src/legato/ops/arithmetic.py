@@ -9,7 +9,15 @@ from legato.loops import expr as ex
 from legato.loops.expr import Expr, call
 from legato.ops import conversion
 from legato.ops.array import Array, ArrayLike
-from legato.ops.elementwise import INEXACT, NUMERIC, ORDERED, REAL, TRANSCENDENTAL, Elementwise, elementwise
+from legato.ops.elementwise import (
+    INEXACT,
+    NUMERIC,
+    ORDERED,
+    REAL,
+    TRANSCENDENTAL,
+    Elementwise,
+    elementwise,
+)
 
 
 def _is_float(x: Expr) -> bool:
@@ -94,7 +102,9 @@ _power = elementwise(
     domain=(0.5, 4.0),
     cost=3 * TRANSCENDENTAL,
 )
-negative = elementwise("negative", "`-x`.", reference=np.negative, scalar=lambda x: -x, kinds=NUMERIC)
+negative = elementwise(
+    "negative", "`-x`.", reference=np.negative, scalar=lambda x: -x, kinds=NUMERIC
+)
 abs = elementwise(
     "abs", "The magnitude.", reference=np.abs, scalar=_abs, kinds=NUMERIC, result=dtypes.real_of
 )
@@ -107,7 +117,9 @@ sign = elementwise(
     ),
     kinds=REAL,
 )
-square = elementwise("square", "`x * x`.", reference=np.square, scalar=lambda x: x * x, kinds=NUMERIC)
+square = elementwise(
+    "square", "`x * x`.", reference=np.square, scalar=lambda x: x * x, kinds=NUMERIC
+)
 maximum = elementwise(
     "maximum", "The larger, or NaN.", reference=np.maximum, scalar=ex.maximum, kinds=ORDERED
 )
@@ -119,7 +131,12 @@ ceil = _rounding("ceil", "Rounds up.", "ceil")
 trunc = _rounding("trunc", "Rounds towards zero.", "trunc")
 round = _rounding("round", "Rounds to the nearest integer, and a tie to the even one.", "rint")
 real = elementwise(
-    "real", "The real part.", reference=np.real, scalar=ex.real, kinds=NUMERIC, result=dtypes.real_of
+    "real",
+    "The real part.",
+    reference=np.real,
+    scalar=ex.real,
+    kinds=NUMERIC,
+    result=dtypes.real_of,
 )
 imag = elementwise(
     "imag",

@@ -88,7 +88,9 @@ def _samples(queries: int, keys: int, depth: int, dtype: dtypes.DType) -> list[S
     ]
 
 
-def _fixed_sizes(q: TensorType, k: TensorType, v: TensorType, *rest: object, **params: object) -> dim.Shape:
+def _fixed_sizes(
+    q: TensorType, k: TensorType, v: TensorType, *rest: object, **params: object
+) -> dim.Shape:
     return (*q.shape[1::2], *k.shape[1::2], *v.shape[3:])
 
 

@@ -31,7 +31,9 @@ def _match(name: str, what: str, leaves: Sequence[Any], types: Sequence[TensorTy
     """`leaves` as arrays of exactly `types`. A Python number takes the dtype that is wanted."""
     arrays = []
     for leaf, type in zip(leaves, types, strict=True):
-        fits = conversion.number_kind(leaf) and conversion.result_type(type.dtype, leaf) == type.dtype
+        fits = (
+            conversion.number_kind(leaf) and conversion.result_type(type.dtype, leaf) == type.dtype
+        )
         array = conversion.asarray(leaf, type.dtype if fits else None)
         if array.dtype != type.dtype:
             raise DTypeError(f"{name}: {what} must have dtype {type.dtype}, but has {array.dtype}")
@@ -76,7 +78,9 @@ def while_loop(cond_fun: Callable[[T], ArrayLike], body_fun: Callable[[T], T], i
     return structure.unflatten(results[1:])  # type: ignore[return-value]
 
 
-def fori_loop(lower: ArrayLike, upper: ArrayLike, body_fun: Callable[[Array, T], T], init_val: T) -> T:
+def fori_loop(
+    lower: ArrayLike, upper: ArrayLike, body_fun: Callable[[Array, T], T], init_val: T
+) -> T:
     """Replace `init_val` by `body_fun(i, value)` for each i from `lower` up to `upper`."""
     device = conversion.device_of(trees.flatten(init_val)[0])
     first, end = conversion.promote(lower, upper, device=device)
@@ -98,7 +102,9 @@ while_p = Primitive(
     reference=_host_while,
     samples=[
         Sample(
-            lambda x, y: while_loop(lambda c: c[0].sum() < 90, lambda c: (c[1] + y, c[0]), (x, x * 2)),
+            lambda x, y: while_loop(
+                lambda c: c[0].sum() < 90, lambda c: (c[1] + y, c[0]), (x, x * 2)
+            ),
             Given((FREE, 3), low=0.5),
             Given((3,), low=0.5),
         ),

@@ -22,7 +22,9 @@ Ints: TypeAlias = tuple[int, ...]
 Padding: TypeAlias = tuple[tuple[int, int], ...]
 
 
-def _patches(name: str, x: Array, kernel: Shape, stride: Ints, padding: Padding, dilation: Ints) -> Array:
+def _patches(
+    name: str, x: Array, kernel: Shape, stride: Ints, padding: Padding, dilation: Ints
+) -> Array:
     """[N, C, *space] as [N, C, *kernel, *positions]."""
     x = pad(x, ((0, 0), (0, 0), *padding))
     for axis in reversed(range(len(kernel))):
@@ -34,7 +36,11 @@ def _patches(name: str, x: Array, kernel: Shape, stride: Ints, padding: Padding,
 
 
 def im2col(
-    x: ArrayLike, kernel_size: PerAxis, stride: PerAxis = 1, padding: PerAxis = 0, dilation: PerAxis = 1
+    x: ArrayLike,
+    kernel_size: PerAxis,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
 ) -> Array:
     """The patches of [N, C, H, W] as rows: [N * Ho * Wo, C * kh * kw], with zeros outside the image."""
     image = asarray(x)
@@ -51,7 +57,9 @@ def im2col(
 @composite(
     samples=[
         Sample(lambda x: im2col(x, 3, padding=1), Given((FREE, 2, 5, 6))),
-        Sample(lambda x: im2col(x, (2, 3), (2, 1), (0, 2), (1, 2)), Given((2, 3, FREE, 6), dtypes.int8)),
+        Sample(
+            lambda x: im2col(x, (2, 3), (2, 1), (0, 2), (1, 2)), Given((2, 3, FREE, 6), dtypes.int8)
+        ),
     ]
 )
 def im2col_p(x: Array, *, kernel: Ints, stride: Ints, padding: Padding, dilation: Ints) -> Array:
@@ -77,7 +85,10 @@ def conv1d(
     x, taps, *shift = promote(input, weight) if bias is None else promote(input, weight, bias)
     require_rank("conv1d", "the input", x.shape, 2, 3)
     require_rank("conv1d", "the weight", taps.shape, 3)
-    steps, gaps = as_ints("conv1d", "stride", stride, 1, 1), as_ints("conv1d", "dilation", dilation, 1, 1)
+    steps, gaps = (
+        as_ints("conv1d", "stride", stride, 1, 1),
+        as_ints("conv1d", "dilation", dilation, 1, 1),
+    )
     if isinstance(padding, str):
         same = as_choice("conv1d", "padding", padding, ("valid", "same")) == "same"
         if same and steps != (1,):
@@ -104,8 +115,12 @@ def conv1d(
             lambda x, w, b: conv1d(x, w, b, stride=2, padding=1),
             *(Given(shape, dtypes.float16) for shape in ((2, 8, FREE), (16, 8, 3), (16,))),
         ),
-        Sample(lambda x, w: conv1d(x, w, dilation=2, groups=2), Given((FREE, 4, 12)), Given((6, 2, 3))),
-        Sample(lambda x, w: conv1d(x, w, padding="same", groups=5), Given((5, FREE)), Given((5, 1, 4))),
+        Sample(
+            lambda x, w: conv1d(x, w, dilation=2, groups=2), Given((FREE, 4, 12)), Given((6, 2, 3))
+        ),
+        Sample(
+            lambda x, w: conv1d(x, w, padding="same", groups=5), Given((5, FREE)), Given((5, 1, 4))
+        ),
     ],
     fixed_sizes=lambda x, weight, *bias, **params: (x.shape[1], *weight.shape),
 )
@@ -124,7 +139,9 @@ def conv_p(
     outputs, inputs, *kernel = weight.shape
     message = f"{name}: the input has {channels} channels but the weight expects {inputs * groups}"
     require_equal(channels, inputs * groups, message)
-    require_equal(outputs % groups, 0, f"{name}: {outputs} filters do not split into {groups} groups")
+    require_equal(
+        outputs % groups, 0, f"{name}: {outputs} filters do not split into {groups} groups"
+    )
     require_at_least(dim.product(kernel), 1, f"{name}: the kernel is empty")
 
     patches = _patches(name, x, tuple(kernel), stride, padding, dilation)

@@ -97,7 +97,10 @@ class Definition:
 
     def map_sizes(self, params: Params, change: Callable[[Size], Size]) -> Params:
         """`params` with `change` applied to each size in them."""
-        return {**params, **{name: optree.tree_map(change, params[name]) for name in self.size_params}}
+        return {
+            **params,
+            **{name: optree.tree_map(change, params[name]) for name in self.size_params},
+        }
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -130,4 +133,7 @@ class Primitive(Definition):
         with np.errstate(all="ignore"):
             results = self.reference(*operands, **params)
             listed = results if isinstance(results, list) else [results]
-            return [np.asarray(x).astype(t.dtype, copy=False) for x, t in zip(listed, types, strict=True)]
+            return [
+                np.asarray(x).astype(t.dtype, copy=False)
+                for x, t in zip(listed, types, strict=True)
+            ]

@@ -61,8 +61,8 @@ def elementwise(
         return reference(*(x.astype(dtypes.widened(x.dtype), copy=False) for x in operands))
 
     def loop(at: Site, *operands: Operand) -> Expr:
-        value = scalar(*(x(broadcast_index(at.index, x.shape)) for x in operands))
-        return ex.narrow(value, at.type.dtype)
+        value = scalar(*(ex.widen(x(broadcast_index(at.index, x.shape))) for x in operands))
+        return ex.cast(value, at.type.dtype)
 
     def function(*operands: ArrayLike) -> Array:
         if len(operands) != arity:
@@ -73,7 +73,9 @@ def elementwise(
             # Arithmetic on traced Python numbers gives another, as it would in Python.
             dtype = conversion.result_type(*operands, 0.0 if inexact else False)
             exact = dtypes.EXACT[dtypes.kind(dtype)]
-            return conversion.as_number(apply(op, *(conversion.asarray(x, exact) for x in operands)))
+            return conversion.as_number(
+                apply(op, *(conversion.asarray(x, exact) for x in operands))
+            )
         return apply(op, *conversion.promote(*operands, inexact=inexact))
 
     shapes = [(FREE, 4), (4,)][:arity]

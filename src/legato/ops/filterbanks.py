@@ -57,7 +57,10 @@ def mel_filters(
 
     `scale` is "slaney" or "htk". With `norm="slaney"` each has unit area, and with None unit height.
     """
-    n_fft, n_mels = as_int("mel_filters", "n_fft", n_fft, 1), as_int("mel_filters", "n_mels", n_mels, 1)
+    n_fft, n_mels = (
+        as_int("mel_filters", "n_fft", n_fft, 1),
+        as_int("mel_filters", "n_mels", n_mels, 1),
+    )
     as_choice("mel_filters", "scale", scale, ("slaney", "htk"))
     as_choice("mel_filters", "norm", norm, ("slaney", None))
     top = sample_rate / 2 if f_max is None else f_max

@@ -59,7 +59,9 @@ def _bluestein(x: Array, dtype: dtypes.DType) -> Array:
     kernel = np.zeros(length, np.complex128)
     kernel[:n], kernel[-1:-n:-1] = chirp.conj(), chirp[1:].conj()
     spectrum = _transform(pad_axis(x * asarray(chirp, dtype), -1, 0, length - n))
-    return _inverse(spectrum * asarray(np.fft.fft(kernel) / length, dtype))[..., :n] * asarray(chirp, dtype)
+    return _inverse(spectrum * asarray(np.fft.fft(kernel) / length, dtype))[..., :n] * asarray(
+        chirp, dtype
+    )
 
 
 def _inverse(x: Array) -> Array:
@@ -83,22 +85,30 @@ def _call(kind: str, x: ArrayLike, n: int | None, axis: int, norm: str | None) -
     return fft_p(array, kind=kind, n=n, axis=axis, scale=scale)
 
 
-def fft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: str | None = "backward") -> Array:
+def fft(
+    x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: str | None = "backward"
+) -> Array:
     """The discrete Fourier transform along `axis`, as `numpy.fft.fft`."""
     return _call("fft", x, n, axis, norm)
 
 
-def ifft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: str | None = "backward") -> Array:
+def ifft(
+    x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: str | None = "backward"
+) -> Array:
     """The inverse of `fft`."""
     return _call("ifft", x, n, axis, norm)
 
 
-def rfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: str | None = "backward") -> Array:
+def rfft(
+    x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: str | None = "backward"
+) -> Array:
     """The first `n // 2 + 1` bins of the transform of a real array."""
     return _call("rfft", x, n, axis, norm)
 
 
-def irfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: str | None = "backward") -> Array:
+def irfft(
+    x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: str | None = "backward"
+) -> Array:
     """The inverse of `rfft`. The imaginary parts of bin 0, and of bin `n / 2`, are ignored."""
     return _call("irfft", x, n, axis, norm)
 

@@ -76,7 +76,9 @@ take_p = Primitive(
     role="view",
     loop=_take_loop,
     samples=[
-        Sample(lambda x, i: take(x, i, axis=0), Given((5, 8)), Given((FREE, 2), dtypes.int64, -5, 4)),
+        Sample(
+            lambda x, i: take(x, i, axis=0), Given((5, 8)), Given((FREE, 2), dtypes.int64, -5, 4)
+        ),
         Sample(lambda x, i: x[:, i], Given((3, FREE)), Given((4,), dtypes.uint8, 0, 6)),
     ],
 )
@@ -106,7 +108,9 @@ def _host_window(
     return tuple(window)
 
 
-def _window_index(at: Site, x: Operand, starts: Sequence[Operand], shape: Shape) -> tuple[Index, Expr]:
+def _window_index(
+    at: Site, x: Operand, starts: Sequence[Operand], shape: Shape
+) -> tuple[Index, Expr]:
     index = []
     inside = ex.TRUE
     for i, start, size, length in zip(at.index, starts, shape, x.shape, strict=True):

@@ -23,7 +23,9 @@ def _infer(a: TensorType, b: TensorType, *, dtype: DType) -> TensorType:
     if dtypes.kind(a.dtype) == "bool":
         raise DTypeError("matmul takes numbers, not booleans")
     require_shape("matmul", "the batch", b.shape[:-2], a.shape[:-2])
-    message = f"matmul: {a.shape[-1]} columns on the left do not match {b.shape[-2]} rows on the right"
+    message = (
+        f"matmul: {a.shape[-1]} columns on the left do not match {b.shape[-2]} rows on the right"
+    )
     require_equal(a.shape[-1], b.shape[-2], message)
     return TensorType((*a.shape[:-1], b.shape[-1]), dtype)
 
@@ -84,9 +86,15 @@ matmul_p = Primitive(
         Sample(lambda a, b: a[1:, 1:6] @ b[::2], Given((14, 9), dtypes.float16), Given((10, 3))),
         Sample(matmul, Given((FREE,)), Given((FREE,))),
         Sample(matmul, Given((FREE, 1, 40), dtypes.float16), Given((FREE, 40, 8), dtypes.float16)),
-        Sample(lambda x, w: x @ w.T, Given((1, 384), dtypes.float16), Given((FREE, 384), dtypes.float16)),
+        Sample(
+            lambda x, w: x @ w.T,
+            Given((1, 384), dtypes.float16),
+            Given((FREE, 384), dtypes.float16),
+        ),
         Sample(lambda x, w: x @ w.T, Given((3, 3076)), Given((50, 3076))),
-        Sample(lambda x, w: x @ w.T, Given((8, 33), dtypes.bfloat16), Given((9, 33), dtypes.bfloat16)),
+        Sample(
+            lambda x, w: x @ w.T, Given((8, 33), dtypes.bfloat16), Given((9, 33), dtypes.bfloat16)
+        ),
     ],
 )
 

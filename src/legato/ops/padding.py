@@ -29,7 +29,9 @@ def _infer(x: TensorType, *fill: TensorType, widths: Widths, mode: str) -> Tenso
         width = dim.maximum(*pair)
         if mode != "constant" and not dim.same(width, 0):
             least = width + 1 if mode == "reflect" else 1
-            message = f"pad: mode {mode!r} by {width} needs a length of at least {least}, not {size}"
+            message = (
+                f"pad: mode {mode!r} by {width} needs a length of at least {least}, not {size}"
+            )
             require_at_least(size, least, message)
     return TensorType((a + n + b for n, (a, b) in zip(x.shape, widths, strict=True)), x.dtype)
 
@@ -76,7 +78,9 @@ def pad(
     try:
         pairs = np.broadcast_to(np.array(pad_width, dtype=object), (array.ndim, 2)).tolist()
     except ValueError:
-        raise ArgumentError(f"pad: {pad_width!r} does not give widths for {array.ndim} axes") from None
+        raise ArgumentError(
+            f"pad: {pad_width!r} does not give widths for {array.ndim} axes"
+        ) from None
     widths = tuple(as_shape("pad", pair) for pair in pairs)
     if all(dim.same(before + after, 0) for before, after in widths):
         return array
@@ -99,7 +103,9 @@ pad_p = Primitive(
     loop=_loop,
     size_params=("widths",),
     samples=[
-        Sample(lambda x: pad(x, ((1, 0), (4, 8)), constant_values=3), Given((FREE, 4), dtypes.float16)),
+        Sample(
+            lambda x: pad(x, ((1, 0), (4, 8)), constant_values=3), Given((FREE, 4), dtypes.float16)
+        ),
         Sample(lambda x: [pad(x, ((2, 3), (0, 2)), mode) for mode in MODES], Given((FREE, 3))),
     ],
 )

@@ -47,10 +47,11 @@ def _reference(x: HostArray, *, kind: str, axes: tuple[int, ...]) -> Any:
 def _loop(at: Site, x: Operand, *, kind: str, axes: tuple[int, ...]) -> Expr:
     def element(reduced: Index) -> Expr:
         kept, inner = iter(at.index), iter(reduced)
-        return x(tuple(next(inner if axis in axes else kept) for axis in range(len(x.shape))))
+        index = tuple(next(inner if axis in axes else kept) for axis in range(len(x.shape)))
+        return ex.widen(x(index))
 
     total = at.reduce(kind, tuple(x.shape[axis] for axis in axes), element)
-    return ex.narrow(total, at.type.dtype)
+    return ex.cast(total, at.type.dtype)
 
 
 def _reduce(kind: str, x: Array, axis: Axes, keepdims: bool, name: str | None = None) -> Array:
@@ -138,7 +139,9 @@ reduce_p = Primitive(
             Given((2100, 36)),
         ),
         *_along_each_axis(prod, Given((FREE, 3)), Given((3, 3), dtypes.complex128)),
-        *_along_each_axis(max, Given((FREE, 1500), dtypes.bfloat16), Given((FREE, 9), dtypes.uint16)),
+        *_along_each_axis(
+            max, Given((FREE, 1500), dtypes.bfloat16), Given((FREE, 9), dtypes.uint16)
+        ),
         *_along_each_axis(min, Given((FREE, 33)), Given((FREE, 9), dtypes.int64, -99, 99)),
         *_along_each_axis(any, Given((FREE, 2), dtypes.bool_)),
         Sample(lambda x: sum(x, (0, 2), keepdims=True), Given((FREE, 5, 6))),

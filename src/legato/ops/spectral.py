@@ -54,18 +54,28 @@ def _framing(
     if isinstance(window, str):
         as_choice(name, "window", window, filterbanks.WINDOWS)
         window = filterbanks.periodic_window(window, length)
-    taper = asarray(window, dtypes.widened(x.dtype), None if isinstance(window, Array) else x.device)
+    taper = asarray(
+        window, dtypes.widened(x.dtype), None if isinstance(window, Array) else x.device
+    )
     require_shape(name, "the window", taper.shape, (length,))
     before = (n_fft - length) // 2
     taper = pad_axis(taper, 0, before, n_fft - length - before)
-    return taper, {"n_fft": n_fft, "hop": hop, "pad": _MODE_ALIASES.get(mode, mode) if center else None}
+    return taper, {
+        "n_fft": n_fft,
+        "hop": hop,
+        "pad": _MODE_ALIASES.get(mode, mode) if center else None,
+    }
 
 
-def _frame_spectra(name: str, x: Array, window: Array, n_fft: int, hop: int, pad: str | None) -> Array:
+def _frame_spectra(
+    name: str, x: Array, window: Array, n_fft: int, hop: int, pad: str | None
+) -> Array:
     """[..., frames, bins]"""
     half = n_fft // 2 if pad else 0
     least = max(n_fft - 2 * half, {"reflect": half + 1, "edge": 1, "wrap": 1}.get(pad or "", 0))
-    require_at_least(x.shape[-1], least, f"{name} needs at least {least} samples, not {x.shape[-1]}")
+    require_at_least(
+        x.shape[-1], least, f"{name} needs at least {least} samples, not {x.shape[-1]}"
+    )
     padded = pad_axis(widen(x), -1, half, half, pad or "constant")
     return fourier.rfft(views.windows(padded, -1, n_fft, hop) * window, n_fft)
 
@@ -121,7 +131,9 @@ def log_mel(
     """
     wave, bank = together(x, filters)
     wave = _waveform("log_mel", wave)
-    taper, framing = _framing("log_mel", wave, n_fft, hop_length, win_length, window, center, pad_mode)
+    taper, framing = _framing(
+        "log_mel", wave, n_fft, hop_length, win_length, window, center, pad_mode
+    )
     require_rank("log_mel", "the filters", bank.shape, 2)
     require_shape("log_mel", "the filters", bank.shape, (bank.shape[0], n_fft // 2 + 1))
     as_choice("log_mel", "log", log, ("log10", "ln", None))
@@ -177,7 +189,9 @@ def whisper_log_mel(x: ArrayLike, n_mels: int = 80) -> Array:
 @composite(samples=[Sample(whisper_log_mel, Given((FREE, 1000)))])
 def whisper_log_mel_p(x: Array, *, n_mels: int) -> Array:
     least, samples = _WHISPER_N_FFT // 2 + 1, x.shape[-1]
-    require_at_least(samples, least, f"whisper_log_mel needs at least {least} samples, not {samples}")
+    require_at_least(
+        samples, least, f"whisper_log_mel needs at least {least} samples, not {samples}"
+    )
     filters = filterbanks.mel_filters(_WHISPER_RATE, _WHISPER_N_FFT, n_mels)
     levels = log_mel(x, filters, _WHISPER_N_FFT, _WHISPER_HOP)[..., : samples // _WHISPER_HOP]
     peak = reductions.max(levels, (-2, -1), keepdims=True)

@@ -50,7 +50,9 @@ class Data:
 
     def __eq__(self, other: object) -> bool:
         return (
-            isinstance(other, Data) and self.type is other.type and self._identity == other._identity
+            isinstance(other, Data)
+            and self.type is other.type
+            and self._identity == other._identity
         )
 
     def __hash__(self) -> int:

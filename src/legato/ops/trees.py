@@ -17,7 +17,9 @@ def flatten_as(name: str, nest: Any, wanted: Structure) -> list[Any]:
     """The leaves of `nest`, which must have the structure `wanted`."""
     leaves, found = flatten(nest)
     if found != wanted:
-        raise DTypeError(f"{name}: expected the structure {describe(wanted)}, not {describe(found)}")
+        raise DTypeError(
+            f"{name}: expected the structure {describe(wanted)}, not {describe(found)}"
+        )
     return leaves
 
 

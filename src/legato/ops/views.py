@@ -183,7 +183,9 @@ concat_p = Primitive(
 )
 
 
-def _host_windows(x: HostArray, *, axis: int, count: int, size: int, step: int, gap: int) -> HostArray:
+def _host_windows(
+    x: HostArray, *, axis: int, count: int, size: int, step: int, gap: int
+) -> HostArray:
     return np.take(x, step * np.arange(count)[:, None] + gap * np.arange(size), axis)
 
 
@@ -219,7 +221,9 @@ def matrix_transpose(x: ArrayLike, /) -> Array:
     return moveaxis(array, -1, -2)
 
 
-def moveaxis(x: ArrayLike, source: int | Sequence[int], destination: int | Sequence[int], /) -> Array:
+def moveaxis(
+    x: ArrayLike, source: int | Sequence[int], destination: int | Sequence[int], /
+) -> Array:
     """`x` with the axes `source` at `destination`, and the others in their old order."""
     array = asarray(x)
     sources, targets = (as_axes("moveaxis", axes, array.ndim) for axes in (source, destination))

@@ -16,7 +16,9 @@ from legato.backends.reference.interpreter import ReferenceDevice
 from legato.compiler.device import Device
 from legato.ir.errors import ArgumentError, DeviceError
 
-NO_COMPILER = "no C compiler was found, so the CPU runs NumPy code, which is slower; install gcc or clang"
+NO_COMPILER = (
+    "no C compiler was found, so the CPU runs NumPy code, which is slower; install gcc or clang"
+)
 
 _chosen: ContextVar[Device | None] = ContextVar("legato_device", default=None)
 _opened: dict[str, Device] = {}

@@ -48,7 +48,9 @@ class EagerEvaluator:
         key = _key(op, types, params, target)
         return self._bindings.get(key, lambda: self._bind(op, types, params, target)).run(operands)
 
-    def _bind(self, op: Definition, types: Sequence[TensorType], params: Params, device: Device) -> Binding:
+    def _bind(
+        self, op: Definition, types: Sequence[TensorType], params: Params, device: Device
+    ) -> Binding:
         op.result_types(types, params)  # So that an error shows the real sizes.
         fixed = {0, 1, *(op.fixed_sizes(*types, **params) if op.fixed_sizes else ())}
         symbols: dict[Size, Dim] = {}
@@ -59,7 +61,9 @@ class EagerEvaluator:
             return symbols.setdefault(size, Dim(f"n{len(symbols)}", min=2))
 
         def runner(types: Sequence[TensorType], params: Params) -> Runner:
-            return self._runners.get(_key(op, types, params, device), lambda: _load(op, types, params, device))
+            return self._runners.get(
+                _key(op, types, params, device), lambda: _load(op, types, params, device)
+            )
 
         general = [TensorType(map(generalize, type.shape), type.dtype) for type in types]
         try:

@@ -42,7 +42,9 @@ class Jitted:
         self._signature = Signature(function, static_argnames)
         self._donated = self._signature.names("donate_argnames", donate_argnames)
         self._dynamic = _checked_axes(dynamic)
-        for name in self._signature.static & (self._donated | self._signature.names("dynamic", dynamic)):
+        for name in self._signature.static & (
+            self._donated | self._signature.names("dynamic", dynamic)
+        ):
             raise ArgumentError(f"the static argument {name} cannot be dynamic or donated")
         self._device = device
         self._programs: Lru[Program] = Lru(_PROGRAMS_KEPT)
@@ -67,7 +69,9 @@ class Jitted:
     def _inline(self, arguments: Arguments) -> Any:
         """Inside another trace, the function is simply part of it."""
         pairs = zip(arguments.leaves, arguments.numbers, strict=True)
-        arrays = (x if isinstance(x, Array) else _as_input(conversion.asarray(x), n) for x, n in pairs)
+        arrays = (
+            x if isinstance(x, Array) else _as_input(conversion.asarray(x), n) for x, n in pairs
+        )
         return self._signature.call(self._function, arguments.rebuild(arrays))
 
     def compile(self, *args: Any, target: str | None = None, **kwargs: Any) -> Program:
@@ -76,7 +80,9 @@ class Jitted:
         With a `target` such as "sm_90", its kernels are compiled for that GPU, which need not be here.
         """
         program = self._program(self._signature.flatten(args, kwargs), target)
-        if not any(isinstance(size, Dim) for x in program._traced.graph.inputs for size in x.type.shape):
+        if not any(
+            isinstance(size, Dim) for x in program._traced.graph.inputs for size in x.type.shape
+        ):
             program.warmup()
         return program
 

@@ -60,14 +60,28 @@ def explain(plan: Plan | None, target: str, sizes: Mapping[str, int]) -> Report:
     # Every size in a plan follows from the input shapes and its control flow stays on the device,
     # so it has no kind of step that makes the host wait.
     kernels = tuple(_kernels(plan.steps, sizes, ()))
-    return Report(target, kernels, host_syncs=0, arena_bytes=lay_out(plan, sizes).nbytes, sizes=sizes)
+    return Report(
+        target, kernels, host_syncs=0, arena_bytes=lay_out(plan, sizes).nbytes, sizes=sizes
+    )
 
 
-def _kernels(steps: Sequence[Step], sizes: Mapping[str, int], within: tuple[str, ...]) -> Iterator[KernelReport]:
+def _kernels(
+    steps: Sequence[Step], sizes: Mapping[str, int], within: tuple[str, ...]
+) -> Iterator[KernelReport]:
     for step in steps:
         if isinstance(step, Run):
-            origin, nbytes = step.origin, sum(dim.evaluate(buffer.nbytes, sizes) for buffer in step.buffers)
-            yield KernelReport(step.call.name_at(sizes), origin.ops, nbytes, str(origin.source or ""), within, origin.unfused)
+            origin, nbytes = (
+                step.origin,
+                sum(dim.evaluate(buffer.nbytes, sizes) for buffer in step.buffers),
+            )
+            yield KernelReport(
+                step.call.name_at(sizes),
+                origin.ops,
+                nbytes,
+                str(origin.source or ""),
+                within,
+                origin.unfused,
+            )
         elif isinstance(step, Loop):
             yield from _kernels(step.body, sizes, (*within, "while"))
         else:

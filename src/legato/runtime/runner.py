@@ -79,7 +79,9 @@ def solve_sizes(
                 if not symbol.least <= length <= most or length % symbol.multiple_of:
                     raise ShapeError(f"{mismatch}, where {_describe(symbol)}")
                 if sizes.setdefault(symbol.name, length) != length:
-                    raise ShapeError(f"{mismatch}, and {symbol.name} is already {sizes[symbol.name]}")
+                    raise ShapeError(
+                        f"{mismatch}, and {symbol.name} is already {sizes[symbol.name]}"
+                    )
             elif size != length:
                 raise ShapeError(mismatch)
     return sizes

@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-
 from legato.ir import dtypes
 from legato.ir.dim import Dim
 from legato.ir.dtypes import DType
@@ -56,12 +55,19 @@ class Arguments:
 
     def key(self) -> Hashable:
         """Everything that tracing depends on, but the types of the leaves."""
-        return self.structures, self.numbers, tuple((k, _static_key(k, v)) for k, v in self.static.items())
+        return (
+            self.structures,
+            self.numbers,
+            tuple((k, _static_key(k, v)) for k, v in self.static.items()),
+        )
 
     def rebuild(self, leaves: Iterable[Any]) -> dict[str, Any]:
         """The value of each parameter, with other leaves."""
         rest = iter(leaves)
-        nests = {name: s.unflatten([next(rest) for _ in range(s.num_leaves)]) for name, s in self.structures}
+        nests = {
+            name: s.unflatten([next(rest) for _ in range(s.num_leaves)])
+            for name, s in self.structures
+        }
         return {**nests, **self.static}
 
 
@@ -72,7 +78,9 @@ def _static_key(name: str, value: Any) -> Hashable:
     try:
         hash(value)
     except TypeError:
-        raise DTypeError(f"the static argument {name} must be hashable, not {type(value).__name__}") from None
+        raise DTypeError(
+            f"the static argument {name} must be hashable, not {type(value).__name__}"
+        ) from None
     return type(value), repr(value) if isinstance(value, float | complex) else value
 
 
@@ -140,7 +148,9 @@ def concrete_type(leaf: Any) -> TensorType:
 def traced_types(arguments: Arguments, dynamic: DynamicAxes) -> tuple[TensorType, ...]:
     """The type of each leaf, with a `Dim` for each dynamic axis."""
     shapes = []
-    for leaf, owner, number in zip(arguments.leaves, arguments.owners, arguments.numbers, strict=True):
+    for leaf, owner, number in zip(
+        arguments.leaves, arguments.owners, arguments.numbers, strict=True
+    ):
         shape = list(leaf.shape)
         for axis, size in dynamic.get(owner, {}).items() if not number else ():
             place = as_axis(f"dynamic axes of {owner}", axis, len(shape))
@@ -154,6 +164,8 @@ def traced_types(arguments: Arguments, dynamic: DynamicAxes) -> tuple[TensorType
         if declared.setdefault(name, size).key != size.key:
             raise ArgumentError(f"the size {name} is declared twice, with different bounds")
     return tuple(
-        TensorType((declared.setdefault(x, Dim(x)) if isinstance(x, str) else x for x in shape), leaf.dtype)
+        TensorType(
+            (declared.setdefault(x, Dim(x)) if isinstance(x, str) else x for x in shape), leaf.dtype
+        )
         for shape, leaf in zip(shapes, arguments.leaves, strict=True)
     )

@@ -39,7 +39,9 @@ def generate(job: Job, nest: Nest) -> CKernel:
     with writer.block("for (idx unit = begin; unit < end; ++unit)"):
         units = _reduction(writer, nest) if nest.columns else _map(writer, nest)
 
-    head = ["void kernel(void** buffers, const idx* sizes, i32* fault, i32 site, idx begin, idx end) {"]
+    head = [
+        "void kernel(void** buffers, const idx* sizes, i32* fault, i32 site, idx begin, idx end) {"
+    ]
     for n, slot in enumerate(job.input_slots + job.output_slots):
         const = "const " * (n < len(job.inputs))
         head.append(f"  {const}{memory_type(slot.dtype)}* const {slot.name} = buffers[{n}];")

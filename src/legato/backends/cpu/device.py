@@ -86,7 +86,9 @@ class _Binding:
         storages = dict(zip(plan.inputs, inputs, strict=True)) | self._executable.constants
         for buffer in plan.outputs:
             if buffer.home == "output":
-                storages[buffer] = HostStorage(device.name, dim.evaluate(buffer.nbytes, self._sizes))
+                storages[buffer] = HostStorage(
+                    device.name, dim.evaluate(buffer.nbytes, self._sizes)
+                )
         memory = {buffer: (x.memory, x.address) for buffer, x in storages.items()}
         with device.lock, np.errstate(all="ignore"):
             arena = device.arena(self._arena_bytes)
@@ -149,7 +151,9 @@ class _Binding:
         return share_out
 
 
-def _product(product: LibraryProduct, sizes: Mapping[str, int], buffers: list[HostArray]) -> _Action:
+def _product(
+    product: LibraryProduct, sizes: Mapping[str, int], buffers: list[HostArray]
+) -> _Action:
     call, dtype = product.call.bound(sizes), product.operand_dtype
     a = _strided(buffers[0], dtype, call.a, (call.batch, call.m, call.k))
     b = _strided(buffers[1], dtype, call.b, (call.batch, call.k, call.n))

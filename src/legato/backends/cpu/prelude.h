@@ -37,6 +37,13 @@ LG_FN f16 lg_to_f16(f32 x) {
   return (f16)((rest >= 0x47800000 ? huge : finite) | (lg_bits(x) >> 16 & 0x8000));
 }
 
+LG_HALF_BY_F32(f16, add, +)
+LG_HALF_BY_F32(f16, subtract, -)
+LG_HALF_BY_F32(f16, multiply, *)
+LG_HALF_BY_F32(bf16, add, +)
+LG_HALF_BY_F32(bf16, subtract, -)
+LG_HALF_BY_F32(bf16, multiply, *)
+
 #ifdef FP_FAST_FMAF
 #define lg_fma fmaf
 #else

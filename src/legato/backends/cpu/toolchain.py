@@ -71,7 +71,9 @@ def find_compiler() -> CCompiler | None:
     for command in [named] if named else [["cc"], ["gcc"], ["clang"]]:
         if shutil.which(command[0]):
             probe = [*command, *_OPTIONS, "-x", "c", "-", "-E", "-dM"]
-            done = subprocess.run(probe, input="#include <math.h>\n", text=True, capture_output=True)
+            done = subprocess.run(
+                probe, input="#include <math.h>\n", text=True, capture_output=True
+            )
             if done.returncode == 0:
                 macros = sorted(done.stdout.splitlines())
                 version = next((m.split('"')[1] for m in macros if " __VERSION__ " in m), "")

@@ -111,13 +111,17 @@ class _Binding:
         self._addresses: dict[Buffer, Argument] = {
             **{buffer: Moving(number) for buffer, number in numbers.items()},
             **{buffer: storage.address for buffer, storage in self._constants.items()},
-            **{buffer: context.arena.address + span.start for buffer, span in layout.ranges.items()},
+            **{
+                buffer: context.arena.address + span.start for buffer, span in layout.ranges.items()
+            },
         }
         kernels = (run.call for run in runs(plan.steps) if isinstance(run.call, Kernel))
         control = [SET_CONDITION for step in plan.steps if not isinstance(step, Run)]
         context.load([*(kernel.choose(sizes).source for kernel in kernels), *control])
         outputs = set(plan.outputs)
-        operands = [Operand(self._evaluate(b.nbytes), b.home == "input", b in outputs) for b in numbers]
+        operands = [
+            Operand(self._evaluate(b.nbytes), b.home == "input", b in outputs) for b in numbers
+        ]
         with context.lock:
             context.arena.reserve(layout.nbytes)
             self._replayer = replayer(context, tuple(self._launches(plan.steps)), operands)
@@ -140,7 +144,9 @@ class _Binding:
         if isinstance(run.call, LibraryProduct):
             call = run.call.call.bound(self._sizes)
             if call.batch * call.m * call.n:
-                product = self._context.cublas.product(call, run.call.operand_dtype, run.call.result_dtype)
+                product = self._context.cublas.product(
+                    call, run.call.operand_dtype, run.call.result_dtype
+                )
                 yield LibraryLaunch(product, tuple(arguments))
             return
         assert isinstance(run.call, Kernel)

@@ -17,7 +17,9 @@ INSTALL_HINT = 'install legato with its extra "cuda"'
 _PRELUDE = with_scalar_header(
     resources.files("legato.backends.cuda.codegen").joinpath("prelude.cuh").read_text()
 )
-SET_CONDITION = resources.files("legato.backends.cuda.kernels").joinpath("set_condition.cuh").read_text()
+SET_CONDITION = (
+    resources.files("legato.backends.cuda.kernels").joinpath("set_condition.cuh").read_text()
+)
 # Contraction is off so that fusing two ops never changes a bit of their result. Templates call fma.
 _OPTIONS = ("--std=c++17", "--fmad=false")
 
@@ -56,8 +58,12 @@ def parse_target(target: str) -> int:
 def all_sources(plan: Plan) -> list[str]:
     """The source of every variant of every kernel."""
     kernels = (run.call for run in runs(plan.steps) if isinstance(run.call, Kernel))
-    sources = list(dict.fromkeys(variant.source for kernel in kernels for variant in kernel.variants))
-    return sources if all(isinstance(step, Run) for step in plan.steps) else [*sources, SET_CONDITION]
+    sources = list(
+        dict.fromkeys(variant.source for kernel in kernels for variant in kernel.variants)
+    )
+    return (
+        sources if all(isinstance(step, Run) for step in plan.steps) else [*sources, SET_CONDITION]
+    )
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,9 @@ class Nvrtc:
                 log = bytearray(_ok(nvrtc.nvrtcGetProgramLogSize(program)))
                 nvrtc.nvrtcGetProgramLog(program, log)
                 detail = log.decode(errors="replace").rstrip("\0")
-                raise CompileError(f"NVRTC could not compile a kernel for sm_{self.arch}", detail=detail)
+                raise CompileError(
+                    f"NVRTC could not compile a kernel for sm_{self.arch}", detail=detail
+                )
             cubin = bytearray(_ok(nvrtc.nvrtcGetCUBINSize(program)))
             _ok(nvrtc.nvrtcGetCUBIN(program, cubin))
             return bytes(cubin)

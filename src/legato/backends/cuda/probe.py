@@ -64,7 +64,9 @@ def survey() -> Survey:
     for ordinal in range(ask("cuDeviceGetCount")):
         handle, name = ask("cuDeviceGet", ordinal), ctypes.create_string_buffer(256)
         driver.cuDeviceGetName(name, len(name), handle)
-        major, minor = (ask("cuDeviceGetAttribute", a, handle) for a in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR))
+        major, minor = (
+            ask("cuDeviceGetAttribute", a, handle) for a in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR)
+        )
         gpus.append(Gpu(ordinal, name.value.decode(), major * 10 + minor))
     supported = ask("cuDriverGetVersion")
     return Survey(tuple(gpus), supported, _software_problem(supported) if gpus else "")
@@ -72,7 +74,9 @@ def survey() -> Survey:
 
 def _software_problem(driver: int) -> str:
     if driver < _OLDEST_DRIVER:
-        return f"the NVIDIA driver supports CUDA {driver // 1000}, not 13; install driver 580 or later"
+        return (
+            f"the NVIDIA driver supports CUDA {driver // 1000}, not 13; install driver 580 or later"
+        )
     try:
         version()
     except DependencyError as error:

@@ -27,7 +27,12 @@ class _State(NamedTuple):
 
 
 def decode_window(
-    network: Network, vocabulary: Vocabulary, audio: Array, tokens: Array, marks: Array, timestamps: bool
+    network: Network,
+    vocabulary: Vocabulary,
+    audio: Array,
+    tokens: Array,
+    marks: Array,
+    timestamps: bool,
 ) -> Decoded:
     """Greedy decoding.
 
@@ -67,13 +72,17 @@ def decode_window(
 
     zero = lg.zeros((), tokens.dtype)
     opening = lg.zeros(width, network.embedding.dtype)
-    state = _State(lg.asarray(True), zero, tokens, network.empty_cache(1), lg.zeros(()), opening, zero)
+    state = _State(
+        lg.asarray(True), zero, tokens, network.empty_cache(1), lg.zeros(()), opening, zero
+    )
     state = lg.while_loop(lambda state: state.running, step, state)
     no_speech = lg.nn.softmax(network.logits(state.opening))[vocabulary.no_speech]
     return Decoded(state.tokens, lg.stack([state.log_probability, no_speech]))
 
 
-def _apply_timestamp_rules(vocabulary: Vocabulary, logits: Array, state: _State, count: Array) -> Array:
+def _apply_timestamp_rules(
+    vocabulary: Vocabulary, logits: Array, state: _State, count: Array
+) -> Array:
     """Timestamps come in pairs and never go back. `count` tokens have been generated so far."""
     ids = lg.arange(logits.shape[0], dtype=state.tokens.dtype)
     is_stamp = ids >= vocabulary.first_timestamp
@@ -84,7 +93,9 @@ def _apply_timestamp_rules(vocabulary: Vocabulary, logits: Array, state: _State,
     # A segment that has just closed is followed by the next one's start, which may be the same time,
     # or by the end. One that has just opened is followed by text.
     earliest = state.last_timestamp + lg.where(closed, 0, 1)
-    excluded = lg.where(is_stamp, (ids < earliest) | (after_stamp & ~closed), closed & (ids < vocabulary.end))
+    excluded = lg.where(
+        is_stamp, (ids < earliest) | (after_stamp & ~closed), closed & (ids < vocabulary.end)
+    )
     logits = lg.where(excluded, -lg.inf, logits)
 
     # A timestamp comes next if all of them together are likelier than any one other token.

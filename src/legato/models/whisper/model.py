@@ -14,7 +14,13 @@ import legato as lg
 from legato.models.checkpoint import Checkpoint, optional
 from legato.models.whisper.decoding import decode_window
 from legato.models.whisper.network import Network
-from legato.models.whisper.transcript import SAMPLE_RATE, WINDOW_SAMPLES, Segment, Transcript, cut_window
+from legato.models.whisper.transcript import (
+    SAMPLE_RATE,
+    WINDOW_SAMPLES,
+    Segment,
+    Transcript,
+    cut_window,
+)
 from legato.models.whisper.vocabulary import Vocabulary
 
 _DTYPES = {str(dtype): dtype for dtype in (lg.float32, lg.float16, lg.bfloat16)}
@@ -28,7 +34,9 @@ Samples = np.ndarray[Any, np.dtype[np.float32]]
 class Whisper:
     """A Whisper model on one device. Get one from `Whisper.load`."""
 
-    def __init__(self, network: Network, vocabulary: Vocabulary, tokenizer: Any, device: str) -> None:
+    def __init__(
+        self, network: Network, vocabulary: Vocabulary, tokenizer: Any, device: str
+    ) -> None:
         self._vocabulary = vocabulary
         self._tokenizer = tokenizer
         self._capacity: int = network.positions.shape[0]
@@ -55,14 +63,24 @@ class Whisper:
             checkpoint = Checkpoint(name_or_folder)
             config = checkpoint.settings("config.json")
             if config.get("model_type") != "whisper":
-                raise checkpoint.invalid("config.json", f"it is a {config.get('model_type')}, not a Whisper")
-            settings, tokenizer = checkpoint.settings("generation_config.json"), checkpoint.tokenizer()
+                raise checkpoint.invalid(
+                    "config.json", f"it is a {config.get('model_type')}, not a Whisper"
+                )
+            settings, tokenizer = (
+                checkpoint.settings("generation_config.json"),
+                checkpoint.tokenizer(),
+            )
             weights = {
                 name.removeprefix("model."): lg.asarray(tensor, precision)
                 for name, tensor in checkpoint.tensors()
             }
         try:
-            sizes = ("encoder_layers", "encoder_attention_heads", "decoder_layers", "decoder_attention_heads")
+            sizes = (
+                "encoder_layers",
+                "encoder_attention_heads",
+                "decoder_layers",
+                "decoder_attention_heads",
+            )
             network = Network(_Weights(checkpoint, weights), *(config[name] for name in sizes))
             return cls(network, Vocabulary.from_settings(settings), tokenizer, place)
         except KeyError as error:
@@ -99,7 +117,9 @@ class Whisper:
             used = window.size
             if window.any():
                 prompt = [*context, *self._vocabulary.prompt(language, task, timestamps)]
-                found, used, language = self._decode(window, offset, prompt, timestamps, min_tokens, most)
+                found, used, language = self._decode(
+                    window, offset, prompt, timestamps, min_tokens, most
+                )
                 segments += found
                 context = []
             offset += used
@@ -108,18 +128,30 @@ class Whisper:
 
     def explain(self, *, timestamps: bool = True, target: str | None = None) -> Any:
         """`Program.explain` of the program for one window, on this device or for the GPU `target`."""
-        specs = (lg.Spec([WINDOW_SAMPLES]), lg.Spec([self._capacity], lg.int32), lg.Spec([4], lg.int32))
+        specs = (
+            lg.Spec([WINDOW_SAMPLES]),
+            lg.Spec([self._capacity], lg.int32),
+            lg.Spec([4], lg.int32),
+        )
         return self._window.compile(*specs, timestamps=timestamps, target=target).explain()
 
     def _context(self, text: str | None) -> list[int]:
         if not text:
             return []
         ids = self._tokenizer.encode(" " + text.strip(), add_special_tokens=False).ids
-        kept = [token for token in ids if token < self._vocabulary.end][-(self._capacity // 2 - 1) :]
+        kept = [token for token in ids if token < self._vocabulary.end][
+            -(self._capacity // 2 - 1) :
+        ]
         return [self._vocabulary.previous_text, *kept]
 
     def _decode(
-        self, window: Samples, offset: int, prompt: Sequence[int], timestamps: bool, least: int, most: int
+        self,
+        window: Samples,
+        offset: int,
+        prompt: Sequence[int],
+        timestamps: bool,
+        least: int,
+        most: int,
     ) -> tuple[list[Segment], int, str]:
         """A window's segments, the samples that they account for, and its language."""
         vocabulary, first = self._vocabulary, len(prompt)
@@ -127,7 +159,11 @@ class Whisper:
         given = np.full(self._capacity, vocabulary.end, np.int32)
         given[:first] = prompt
         marks = np.array([start, first, min(first + least, limit), limit], np.int32)
-        audio = np.pad(window, (0, WINDOW_SAMPLES - window.size)) if window.size < WINDOW_SAMPLES else window
+        audio = (
+            np.pad(window, (0, WINDOW_SAMPLES - window.size))
+            if window.size < WINDOW_SAMPLES
+            else window
+        )
         decoded = self._window(audio, given, marks, timestamps=bool(timestamps))
 
         tokens, (total, no_speech) = decoded.tokens.tolist(), decoded.scores.tolist()
@@ -144,7 +180,9 @@ class Whisper:
             Segment(
                 start=(offset + piece.start) / SAMPLE_RATE,
                 end=(offset + piece.end) / SAMPLE_RATE,
-                text=self._tokenizer.decode([token for token in piece.tokens if token < vocabulary.end]),
+                text=self._tokenizer.decode(
+                    [token for token in piece.tokens if token < vocabulary.end]
+                ),
                 tokens=piece.tokens,
                 avg_logprob=average,
                 no_speech_prob=no_speech,
@@ -177,12 +215,16 @@ def _read(audio: Any, sample_rate: int) -> Samples:
     samples = np.asarray(audio)
     if samples.dtype.kind not in "fV":
         raise lg.DTypeError(f"audio must be a path, or floats from -1 to 1, not {samples.dtype}")
-    if samples.ndim not in (1, 2) or (samples.ndim == 2 and samples.shape[0] > samples.shape[1] > 0):
+    if samples.ndim not in (1, 2) or (
+        samples.ndim == 2 and samples.shape[0] > samples.shape[1] > 0
+    ):
         raise lg.ShapeError(f"audio must be [time] or [channels, time], not {list(samples.shape)}")
     samples = samples.astype(np.float32, copy=False)
     if not np.isfinite(samples).all():
         raise lg.ArgumentError(f"{name} has samples that are NaN or infinite")
     samples = samples.mean(axis=0) if samples.ndim == 2 else samples
     if sample_rate != SAMPLE_RATE:
-        samples = optional("soxr").resample(samples, _require_count("sample_rate", sample_rate, 1), SAMPLE_RATE)
+        samples = optional("soxr").resample(
+            samples, _require_count("sample_rate", sample_rate, 1), SAMPLE_RATE
+        )
     return samples

@@ -42,7 +42,10 @@ class Network:
             x = x + self._attend(name, self.encoder_heads, h, *self._keys_values(name, h))
             x = x + self._feed_forward(layer, x)
         x = self._norm("encoder.layer_norm", x)
-        return [self._keys_values(f"decoder.layers.{n}.encoder_attn", x) for n in range(self.decoder_layers)]
+        return [
+            self._keys_values(f"decoder.layers.{n}.encoder_attn", x)
+            for n in range(self.decoder_layers)
+        ]
 
     def empty_cache(self, batch: int) -> KeysValues:
         empty = lg.zeros((batch, *self.positions.shape), self.positions.dtype)
@@ -87,7 +90,10 @@ class Network:
         self, name: str, heads: int, x: Array, keys: Array, values: Array, live: Array | None = None
     ) -> Array:
         queries = nn.linear(x, *self._affine(f"{name}.q_proj"))
-        q, k, v = (t.reshape(*t.shape[:2], heads, -1).transpose(0, 2, 1, 3) for t in (queries, keys, values))
+        q, k, v = (
+            t.reshape(*t.shape[:2], heads, -1).transpose(0, 2, 1, 3)
+            for t in (queries, keys, values)
+        )
         mixed = nn.attention(q, k, v, kv_length=live).transpose(0, 2, 1, 3).reshape(x.shape)
         return nn.linear(mixed, *self._affine(f"{name}.out_proj"))
 

@@ -38,7 +38,9 @@ class Piece:
     end: int
 
 
-def cut_window(tokens: Sequence[int], first_timestamp: int, samples: int) -> tuple[list[Piece], int]:
+def cut_window(
+    tokens: Sequence[int], first_timestamp: int, samples: int
+) -> tuple[list[Piece], int]:
     """The finished segments in a window of `samples`, and how many samples they account for.
 
     Two timestamps in a row close one segment and open the next. If the last was left open, the
@@ -51,7 +53,9 @@ def cut_window(tokens: Sequence[int], first_timestamp: int, samples: int) -> tup
 
     stamps = [token >= first_timestamp for token in tokens]
     cuts = [n for n in range(1, len(tokens)) if stamps[n - 1] and stamps[n]]
-    groups = [list(tokens[a:b]) for a, b in zip([0, *cuts], [*cuts, len(tokens)], strict=True) if b > a]
+    groups = [
+        list(tokens[a:b]) for a, b in zip([0, *cuts], [*cuts, len(tokens)], strict=True) if b > a
+    ]
     pieces = [Piece(group, time(group[0], 0), time(group[-1], samples)) for group in groups]
     unfinished = cuts and stamps[-2:] != [False, True]
     if unfinished and pieces[-2].end > 0:

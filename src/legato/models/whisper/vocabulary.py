@@ -59,7 +59,9 @@ class Vocabulary:
         """The tokens that open a window."""
         known = list(self.languages) or ["en"]
         if language is not None and language not in known:
-            raise lg.ArgumentError(f"unknown language {language!r}; this model has {' '.join(sorted(known))}")
+            raise lg.ArgumentError(
+                f"unknown language {language!r}; this model has {' '.join(sorted(known))}"
+            )
         tasks = list(self.tasks) or ["transcribe"]
         if task not in tasks:
             raise lg.ArgumentError(f"unknown task {task!r}; this model has {' and '.join(tasks)}")

@@ -4,6 +4,8 @@ They are the methods of a struct `Io`. A template sees each operand in a shape o
 
     void NAME(idx a0, ..., T (&out)[W]) const;   // the W elements from position W * (last index)
     void store(idx a0, ..., T value) const;
+
+where T is float32 for a half type.
 """
 
 from collections.abc import Callable, Iterable
@@ -45,16 +47,25 @@ class Io:
     def is_stable(self, operand: int) -> bool:
         """Whether the operand may be loaded before `lg_wait`."""
         needs = ex.walk([self.call.loads[operand]])
-        return all(x.op != "check" and (x.op != "load" or x.detail in self.job.stable) for x in needs)
+        return all(
+            x.op != "check" and (x.op != "load" or x.detail in self.job.stable) for x in needs
+        )
 
-    def load(self, name: str, operand: int, shape: Shape, width: int = 1, view: Callable[[Index, Shape], Index] | None = None) -> None:
+    def load(
+        self,
+        name: str,
+        operand: int,
+        shape: Shape,
+        width: int = 1,
+        view: Callable[[Index, Shape], Index] | None = None,
+    ) -> None:
         """A functor over `shape`. `view` maps its index into the operand's shape; the default reshapes."""
         writer, own = self._methods, self.call.operands[operand].shape
         axes = _axes(shape)
         lanes = Lanes(axes[-1], width, conditional=False)
         index = (*map(_position, axes[:-1]), lanes.position)
         index = view(index, own) if view else reshape_index(index, shape, own)
-        value = Substitution(_assign(own, index)).expr(self.call.loads[operand])
+        value = ex.widen(Substitution(_assign(own, index)).expr(self.call.loads[operand]))
         arguments = _arguments(axes, f"{c_type(value.dtype)} (&out)[{width}]")
         with writer.block(f"LG_FN void {name}({arguments}) const"), lanes.each(writer, [value]):
             writer.line(f"out[lane] = {writer.value(value)};")
@@ -62,15 +73,23 @@ class Io:
     def store(self, shape: Shape) -> None:
         """The functor for the result reshaped to `shape`."""
         writer, result, axes = self._methods, self.call.result, _axes(shape)
-        values = _assign(result.shape, reshape_index(tuple(map(_position, axes)), shape, result.shape))
+        values = _assign(
+            result.shape, reshape_index(tuple(map(_position, axes)), shape, result.shape)
+        )
         stores = Nest((), (), self.call.stores).substitute(values, (), ()).stores
-        with writer.block(f"LG_FN void store({_arguments(axes, f'{c_type(result.dtype)} {RESULT}')}) const"):
+        with writer.block(
+            f"LG_FN void store({_arguments(axes, f'{c_type(dtypes.widened(result.dtype))} {RESULT}')}) const"
+        ):
             writer.store_all(stores)
 
-    def draft(self, name: str, blocks: Size, threads: int, *, attributes: str = "", tables: str = "") -> Draft:
+    def draft(
+        self, name: str, blocks: Size, threads: int, *, attributes: str = "", tables: str = ""
+    ) -> Draft:
         """The kernel that runs the function `name` of `name`.cuh on this `Io`."""
         members = parameters(self.job, self._methods)
-        template = resources.files("legato.backends.cuda.kernels").joinpath(f"{name}.cuh").read_text()
+        template = (
+            resources.files("legato.backends.cuda.kernels").joinpath(f"{name}.cuh").read_text()
+        )
         fields = "".join(f"  {type} {member};\n" for type, member in members)
         preamble = f"{template}\n{tables}struct Io {{\n{fields}{self._methods.text()}\n}};\n"
         body = Writer()

@@ -22,10 +22,15 @@ _MOST_BYTES = 32
 
 def preferred_width(nest: Nest, variable: Variable) -> int:
     """How many consecutive values of `variable` a thread should take."""
-    accesses = [(x.detail, x.position) for x in nest.loads()] + [(s.slot, s.offset) for s in nest.stores]
+    accesses = [(x.detail, x.position) for x in nest.loads()] + [
+        (s.slot, s.offset) for s in nest.stores
+    ]
     sizes = [slot.dtype.itemsize for slot, offset in accesses if is_dense_along(offset, variable)]
     width = min(_WIDEST_ACCESS // min(sizes), _MOST_BYTES // max(sizes)) if sizes else 1
-    while isinstance(variable.extent, int) and variable.extent % width:
+    longest = dim.bounds(variable.extent)[1]
+    while width > 1 and (
+        width > longest or (isinstance(variable.extent, int) and variable.extent % width)
+    ):
         width //= 2
     return width
 
@@ -131,7 +136,7 @@ class Lanes:
         wide = [self.packed(store.offset, store.mask) for store in stores]
         with self.each(writer, (root for store in stores for root in store.roots)):
             for store, name in zip(stores, names, strict=True):
-                writer.line(f"{name}.at[lane] = {writer.stored_value(store)};")
+                writer.line(f"{name}.at[lane] = {writer.value(store.value)};")
             for store, name, packed in zip(stores, names, wide, strict=True):
                 if packed is None:
                     target = writer.element(store.slot, store.offset)

@@ -59,10 +59,12 @@ def _scalar(nest: Nest) -> Draft:
     writer.line("#pragma unroll")
     with writer.block(each):
         # Past the end a thread repeats its first item, so that no branch separates the loads.
-        writer.line(f"const idx item = first + k * {_THREADS} < {end} ? first + k * {_THREADS} : first;")
+        writer.line(
+            f"const idx item = first + k * {_THREADS} < {end} ? first + k * {_THREADS} : first;"
+        )
         writer.locate("item", nest.rows)
         for store in nest.stores:
-            writer.line(f"{store.slot.name}_value[k] = {writer.stored_value(store)};")
+            writer.line(f"{store.slot.name}_value[k] = {writer.value(store.value)};")
             writer.line(f"{store.slot.name}_at[k] = {writer.index(store.offset)};")
             writer.line(f"{store.slot.name}_live[k] = {writer.value(store.mask)};")
     writer.line("#pragma unroll")
@@ -80,21 +82,24 @@ def _tiled(nest: Nest) -> Iterator[Draft]:
     ]
     for down in reversed(others):
         staged = [x for x in crossed if is_dense_along(x.position, down)]
-        nbytes = sum(max(x.dtype.itemsize, 4) for x in staged)
-        tile = _TILE if nbytes * _TILE * (_TILE + 1) <= _SHARED_BYTES else _TILE // 2
-        if staged and nbytes * tile * (tile + 1) <= _SHARED_BYTES:
+        nbytes = sum(x.dtype.itemsize for x in staged)
+        tile = _TILE if nbytes * _TILE * (_TILE + 4) <= _SHARED_BYTES else _TILE // 2
+        if staged and nbytes * tile * (tile + 4) <= _SHARED_BYTES:
             yield _transpose(nest, down, across, staged, tile)
             return
 
 
-def _transpose(nest: Nest, down: Variable, across: Variable, staged: list[Expr], tile: int) -> Draft:
+def _transpose(
+    nest: Nest, down: Variable, across: Variable, staged: list[Expr], tile: int
+) -> Draft:
     writer = Writer()
     tiles = [Variable(f"{v.name}_tile", dim.ceildiv(v.extent, tile)) for v in (down, across)]
     grid = [*(v for v in nest.rows if v not in (down, across)), *tiles]
     names = {x: writer.fresh("tile") for x in staged}
     for x, name in names.items():
-        # The extra column spreads a column of the tile over the banks.
-        writer.line(f"__shared__ {c_type(x.dtype)} {name}[{tile}][{tile + 1}];")
+        # An extra word in each row spreads a column of the tile over the banks.
+        pitch = tile + max(4 // x.dtype.itemsize, 1)
+        writer.line(f"__shared__ {c_type(x.dtype)} {name}[{tile}][{pitch}];")
     writer.locate("(idx)blockIdx.x", grid)
     writer.line(f"const int near = threadIdx.x % {tile};")
     writer.line("lg_wait();")

@@ -20,6 +20,26 @@ LG_FN bf16 lg_to_bf16(f32 x) {
 #endif
 }
 
+// The explicit rounding mode keeps the assembler from contracting two of these into one.
+#define LG_HALF_NATIVE(type, name, op)                                     \
+  LG_FN type lg_##name##_##type(type a, type b) {                          \
+    type y;                                                                \
+    asm(#op ".rn." #type " %0, %1, %2;" : "=h"(y) : "h"(a), "h"(b));       \
+    return y;                                                              \
+  }
+LG_HALF_NATIVE(f16, add, add)
+LG_HALF_NATIVE(f16, subtract, sub)
+LG_HALF_NATIVE(f16, multiply, mul)
+#if __CUDA_ARCH__ >= 900
+LG_HALF_NATIVE(bf16, add, add)
+LG_HALF_NATIVE(bf16, subtract, sub)
+LG_HALF_NATIVE(bf16, multiply, mul)
+#else
+LG_HALF_BY_F32(bf16, add, +)
+LG_HALF_BY_F32(bf16, subtract, -)
+LG_HALF_BY_F32(bf16, multiply, *)
+#endif
+
 // Programmatic dependent launch. A kernel may start while the one before it still runs, so until
 // lg_wait returns it may read only what no nearby kernel writes, and may write nothing.
 LG_FN void lg_let_next_start() {

@@ -20,7 +20,7 @@ from legato.loops import expr as ex
 from legato.loops.expr import Expr
 from legato.loops.index import points
 from legato.loops.nest import Nest, is_dense_along
-from legato.loops.printer import Writer, c_type, from_memory, to_memory
+from legato.loops.printer import Writer, c_type, from_memory
 
 _BLOCK = 256
 _LARGEST_BLOCK = 1024
@@ -90,7 +90,9 @@ def _prefers_columns(nest: Nest) -> bool:
         return False
     (column,), row = nest.columns, nest.rows[-1]
     loads = [x for x in nest.loads() if {column, row} <= x.variables]
-    return sum(is_dense_along(x.position, row) - is_dense_along(x.position, column) for x in loads) > 0
+    return (
+        sum(is_dense_along(x.position, row) - is_dense_along(x.position, column) for x in loads) > 0
+    )
 
 
 def _draft(nest: Nest, team: Team, lanes: Lanes) -> Draft:
@@ -174,7 +176,9 @@ class RowWriter:
         reductions = {x for group in self.nest.passes() for x in group}
         passes = [[x.args[0] for x in group] for group in self.nest.passes()]
         passes.append([root for store in self.element_stores for root in store.roots])
-        counts = Counter(x for roots in passes for x in ex.walk(roots, reductions) if x.op == "load")
+        counts = Counter(
+            x for roots in passes for x in ex.walk(roots, reductions) if x.op == "load"
+        )
         loads = [
             x
             for x, count in counts.items()
@@ -182,7 +186,7 @@ class RowWriter:
         ]
         nbytes = steps * lanes.width * sum(x.detail.dtype.itemsize for x in loads)
         budget = _REGISTER_BYTES * (1 if self.team.threads < _LARGEST_BLOCK else 2 / 3)
-        if not loads or not isinstance(nbytes, int) or nbytes > budget:
+        if not loads or not isinstance(nbytes, int) or not 0 < nbytes <= budget:
             return
 
         names = {x: writer.fresh("kept") for x in loads}
@@ -200,7 +204,7 @@ class RowWriter:
                     writer.line(f"{name}[step] = {pack};")
                     continue
                 with lanes.each(writer, [x]):
-                    writer.line(f"{name}[step].at[lane] = {to_memory(writer.value(x), x.detail.dtype)};")
+                    writer.line(f"{name}[step].at[lane] = {writer.value(x)};")
         for x, name in names.items():
             lane = "lane" if lanes.lane in x.variables else "0"
             self.kept[x] = from_memory(f"{name}[step].at[{lane}]", x.detail.dtype)

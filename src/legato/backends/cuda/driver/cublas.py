@@ -127,12 +127,26 @@ class Product:
         try:
             _set(setter, preference, names.MAX_WORKSPACE_BYTES, WORKSPACE_BYTES, np.uint64)
             # Any other way to add the parts of a split sum narrows them, or uses atomics.
-            _set(setter, preference, names.REDUCTION_SCHEME_MASK, lt.ReductionScheme.COMPUTE_TYPE, np.uint32)
+            _set(
+                setter,
+                preference,
+                names.REDUCTION_SCHEME_MASK,
+                lt.ReductionScheme.COMPUTE_TYPE,
+                np.uint32,
+            )
             for operand, alignment in zip("ABCD", alignments, strict=True):
-                _set(setter, preference, names[f"MIN_ALIGNMENT_{operand}_BYTES"], alignment, np.uint32)
+                _set(
+                    setter,
+                    preference,
+                    names[f"MIN_ALIGNMENT_{operand}_BYTES"],
+                    alignment,
+                    np.uint32,
+                )
             answers = (self._choice.ctypes.data, found.ctypes.data)
             with contextlib.suppress(lt.cuBLASLtError):
-                lt.matmul_algo_get_heuristic(self._cublas.handle, self._desc, *self._layouts, preference, 1, *answers)
+                lt.matmul_algo_get_heuristic(
+                    self._cublas.handle, self._desc, *self._layouts, preference, 1, *answers
+                )
         finally:
             lt.matmul_preference_destroy(preference)
         if not found[0]:
@@ -141,7 +155,11 @@ class Product:
     def __call__(self, stream: Any, a: int, b: int, *rest: int) -> None:
         call, out = self._call, rest[-1]
         if call.k == 0:
-            ok(cu.cuMemsetD8Async(out, 0, call.batch * call.m * call.n * self._result.itemsize, stream))
+            ok(
+                cu.cuMemsetD8Async(
+                    out, 0, call.batch * call.m * call.n * self._result.itemsize, stream
+                )
+            )
             return
         if call.bias:
             self._set_bias(rest[0])
@@ -150,7 +168,13 @@ class Product:
         library().matmul(
             *(self._cublas.handle, self._desc),
             *(alpha, b + self._offsets[1], first, a + self._offsets[0], second),
-            *(alpha + self._scales.itemsize, rest[-2] if call.residual else out, added, out, result),
+            *(
+                alpha + self._scales.itemsize,
+                rest[-2] if call.residual else out,
+                added,
+                out,
+                result,
+            ),
             self._choice.ctypes.data,  # The algorithm is the first member.
             *(self._cublas.workspace, WORKSPACE_BYTES, int(stream)),
         )

@@ -18,7 +18,9 @@ _THREAD_LOCAL = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
 class CapturedGraph:
     """Make and launch it under the device's lock."""
 
-    def __init__(self, context: Context, launches: Sequence[Launch], addresses: Sequence[int]) -> None:
+    def __init__(
+        self, context: Context, launches: Sequence[Launch], addresses: Sequence[int]
+    ) -> None:
         self._context = context
         self._addresses = list(addresses)
         # Our kernels that use a moving address, each with its node.
@@ -70,7 +72,9 @@ class CapturedGraph:
         if launch.moving:
             self._patchable.append((launch, _last_node(stream)))
 
-    def _conditional(self, launch: Conditional, graph: Any, stream: Any, after_ours: bool, depth: int) -> None:
+    def _conditional(
+        self, launch: Conditional, graph: Any, stream: Any, after_ours: bool, depth: int
+    ) -> None:
         context, looping = self._context, len(launch.bodies) == 1
         handle = ok(cu.cuGraphConditionalHandleCreate(graph, context.handle, 0, 0))
         function = context.function(SET_CONDITION, "set_condition")
@@ -81,13 +85,17 @@ class CapturedGraph:
         params = cu.CUgraphNodeParams()
         params.type = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
         params.conditional.handle, params.conditional.ctx = handle, context.handle
-        params.conditional.type = kinds.CU_GRAPH_COND_TYPE_WHILE if looping else kinds.CU_GRAPH_COND_TYPE_IF
+        params.conditional.type = (
+            kinds.CU_GRAPH_COND_TYPE_WHILE if looping else kinds.CU_GRAPH_COND_TYPE_IF
+        )
         params.conditional.size = len(launch.bodies)
         node = ok(cu.cuGraphAddNode(graph, [_last_node(stream)], None, 1, params))
         replace = cu.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
         ok(cu.cuStreamUpdateCaptureDependencies(stream, [node], None, 1, replace))
         for number, body in enumerate(launch.bodies):
-            self._record(params.conditional.phGraph_out[number], body + (decide,) * looping, depth + 1)
+            self._record(
+                params.conditional.phGraph_out[number], body + (decide,) * looping, depth + 1
+            )
 
 
 def _last_node(stream: Any) -> Any:

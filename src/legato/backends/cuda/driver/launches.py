@@ -25,7 +25,9 @@ def resolve(argument: Argument, addresses: Sequence[int]) -> int:
 
 
 class KernelLaunch:
-    def __init__(self, function: Any, blocks: int, threads: int, arguments: Sequence[Argument]) -> None:
+    def __init__(
+        self, function: Any, blocks: int, threads: int, arguments: Sequence[Argument]
+    ) -> None:
         self._function, self._blocks, self._threads = function, blocks, threads
         #: (argument position, address number)
         self.moving = [(n, x.number) for n, x in enumerate(arguments) if isinstance(x, Moving)]
@@ -44,7 +46,11 @@ class KernelLaunch:
     def issue(self, stream: Any, addresses: Sequence[int]) -> None:
         self._fill(addresses)
         blocks, threads = self._blocks, self._threads
-        ok(cu.cuLaunchKernel(self._function, blocks, 1, 1, threads, 1, 1, 0, stream, self._table, 0))
+        ok(
+            cu.cuLaunchKernel(
+                self._function, blocks, 1, 1, threads, 1, 1, 0, stream, self._table, 0
+            )
+        )
 
     def issue_early(self, stream: Any, addresses: Sequence[int]) -> None:
         """Launch so that the kernel may start before the one before it has finished."""

@@ -7,7 +7,13 @@ from dataclasses import dataclass
 from legato.backends.cuda.driver.api import cu, ok
 from legato.backends.cuda.driver.context import Context
 from legato.backends.cuda.driver.graphs import CapturedGraph
-from legato.backends.cuda.driver.launches import Conditional, KernelLaunch, Launch, LibraryLaunch, Moving
+from legato.backends.cuda.driver.launches import (
+    Conditional,
+    KernelLaunch,
+    Launch,
+    LibraryLaunch,
+    Moving,
+)
 from legato.backends.cuda.driver.memory import block_size
 from legato.backends.cuda.driver.storage import CudaStorage
 
@@ -40,7 +46,9 @@ class Direct:
 class Graphs:
     """Keeps a graph for each set of addresses that library calls see, and patches all the others."""
 
-    def __init__(self, context: Context, launches: Sequence[Launch], operands: Sequence[Operand]) -> None:
+    def __init__(
+        self, context: Context, launches: Sequence[Launch], operands: Sequence[Operand]
+    ) -> None:
         self._context, self._launches, self._operands = context, launches, operands
         self._keyed = sorted(set(_library_operands(launches)))
         #: Small operands that were seen to move, each with the fixed block that stands in for it.
@@ -83,7 +91,11 @@ class Graphs:
                 self._graphs.clear()
 
     def _copy(self, number: int, source: int, target: int) -> None:
-        ok(cu.cuMemcpyDtoDAsync(target, source, self._operands[number].nbytes, self._context.stream))
+        ok(
+            cu.cuMemcpyDtoDAsync(
+                target, source, self._operands[number].nbytes, self._context.stream
+            )
+        )
 
 
 def _library_operands(launches: Sequence[Launch]) -> Iterator[int]:
@@ -95,7 +107,9 @@ def _library_operands(launches: Sequence[Launch]) -> Iterator[int]:
                 yield from _library_operands(body)
 
 
-def replayer(context: Context, launches: Sequence[Launch], operands: Sequence[Operand]) -> Direct | Graphs:
+def replayer(
+    context: Context, launches: Sequence[Launch], operands: Sequence[Operand]
+) -> Direct | Graphs:
     plain = [launch for launch in launches if not isinstance(launch, Conditional)]
     if len(plain) == len(launches) <= _MOST_DIRECT:
         return Direct(context, plain)

@@ -80,7 +80,9 @@ class FaultWord:
 
     __slots__ = ("_retired", "address", "sites", "ticket")
 
-    def __init__(self, address: int, sites: Mapping[int, Origin], retired: deque[tuple[int, int]]) -> None:
+    def __init__(
+        self, address: int, sites: Mapping[int, Origin], retired: deque[tuple[int, int]]
+    ) -> None:
         self.address, self.sites, self._retired = address, sites, retired
         self.ticket = 0
         ctypes.c_int32.from_address(address).value = 0

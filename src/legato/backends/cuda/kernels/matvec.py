@@ -48,6 +48,12 @@ def draft(io: Io, arch: int) -> Draft:
     io.constants(THREADS=_THREADS, STABLE=io.is_stable(1))
     io.size("outputs", outputs)
     io.load("load_x", 0, (rows, depth), width)
-    io.load("load_w", 1, (outputs, depth), width, lambda index, shape: (*[0] * (len(shape) - 2), *index[::-1]))
+    io.load(
+        "load_w",
+        1,
+        (outputs, depth),
+        width,
+        lambda index, shape: (*[0] * (len(shape) - 2), *index[::-1]),
+    )
     io.store((rows, outputs))
     return io.draft("matvec", dim.ceildiv(outputs, _THREADS // group), _THREADS)

@@ -1,0 +1,42 @@
+VENV := .venv
+# The extra "cuda" is installed where there is an NVIDIA driver.
+CUDA := $(shell python3 -c "import ctypes; ctypes.CDLL('libcuda.so.1'); print(',cuda')" 2>/dev/null)
+# For the targets that install nothing: the virtual environment if there is one.
+PYTHON ?= $(firstword $(wildcard $(VENV)/bin/python) python3)
+
+.PHONY: demo test lint test-gpu test-slow test-sanitizer bench
+
+demo: $(VENV)/.models
+	$(VENV)/bin/legato transcribe examples/sample.flac
+
+test: $(VENV)/.dev
+	$(VENV)/bin/pytest -q -n auto
+
+lint: $(VENV)/.dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+test-gpu:
+	LEGATO_REQUIRE_GPU=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 12
+
+test-slow:
+	$(PYTHON) -m pytest -q -m slow
+
+test-sanitizer:
+	for tool in memcheck racecheck; do \
+	  LEGATO_REQUIRE_GPU=1 compute-sanitizer --tool $$tool --error-exitcode 1 --target-processes all \
+	    $(PYTHON) -m pytest -q -n auto --maxprocesses 12 -m gpu \
+	    tests/compiler/test_random_programs.py tests/ops/test_samples.py || exit; \
+	done
+
+bench:
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks
+
+$(VENV)/bin/pip:
+	python3 -m venv $(VENV)
+
+$(VENV)/.models $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --quiet --editable ".[$*$(CUDA)]"
+	touch $@

@@ -1,0 +1,127 @@
+"""What shares a kernel, and that sharing one changes no result."""
+
+import numpy as np
+import pytest
+
+import legato as lg
+from tests.support import assert_close, kernel_names, normal
+
+MATRIX, VECTOR = lg.Spec((16384, 4096), lg.float16), lg.Spec((4096,), lg.float16)
+
+
+@pytest.mark.parametrize("shape", [MATRIX.shape, ("rows", "columns")], ids=["static", "dynamic"])
+@pytest.mark.parametrize(
+    ("function", "schedule"),
+    [
+        (lambda x, w: lg.tanh(x * w + 1)[::-1] * x, "map"),
+        (lambda x, w: lg.nn.softmax(x * 2), "row_reduce"),
+        (lambda x, w: lg.nn.layer_norm(x, x.shape[1], w, w), "row_reduce"),
+        (lambda x, w: (x + w, lg.nn.layer_norm(x + w, x.shape[1])), "row_reduce"),
+        (lambda x, w: x.argmax(1), "row_reduce"),
+        (lambda x, w: x[:100] - x[:100].mean(0), "column_reduce"),
+        (lambda x, w: lg.exp(x.T), "transpose"),
+    ],
+)
+def test_one_kernel_of_the_right_schedule(function, schedule, shape):
+    specs = lg.Spec(shape, lg.float16), lg.Spec(shape[1:], lg.float16)
+    assert kernel_names(function, *specs) == [schedule]
+
+
+def test_a_long_reduction_has_two_stages():
+    assert kernel_names(lambda x: (x * x).sum(), MATRIX) == ["row_reduce"] * 2
+    assert kernel_names(lambda x: x.sum(0), MATRIX) == ["column_reduce"] * 2
+
+
+def test_framing_window_and_power_fuse_into_the_fft():
+    def power(x, window):
+        return abs(lg.fft.rfft(x.reshape(-1, 400) * window)) ** 2
+
+    assert kernel_names(power, lg.Spec([4000]), lg.Spec([400])) == ["fft"]
+    assert kernel_names(lambda x: lg.signal.stft(x, 400, 160), lg.Spec(["batch", "samples"])) == [
+        "fft"
+    ]
+
+
+def test_what_follows_a_small_product_fuses_into_it():
+    def layer(x, w, cache, i):
+        return lg.dynamic_update_slice(cache, (x + lg.nn.gelu(lg.nn.linear(x, w, x)))[None], (i, 0))
+
+    square = lg.Spec((4096, 4096), lg.float16)
+    names = kernel_names(layer, VECTOR, square, MATRIX, 3, donate_argnames="cache")
+    assert names == ["matvec"]
+
+
+def test_a_library_product_takes_views_bias_residual_and_relu(compiled_device):
+    def layer(x, w, b):
+        return lg.maximum(x[:, :, 8:] @ w.T + b + x[:, :, :24], 0)
+
+    def plain(x, w, b):
+        return lg.nn.relu(x + lg.nn.linear(x, w, b))
+
+    x, w, b = normal(3, 20, 32), normal(24, 24), normal(24)
+    assert_close(lg.jit(layer)(x, w, b), np.maximum(x[:, :, 8:] @ w.T + b + x[:, :, :24], 0))
+    (kernel,) = lg.jit(plain).compile(x[..., 8:], w, b, target="sm_90").explain().kernels
+    assert (kernel.name, kernel.ops) == ("cublaslt", ("matmul", "bias", "residual", "relu"))
+
+
+def test_nan_passes_through_a_relu_after_a_product(compiled_device):
+    x, w = normal(64, 32), normal(32, 48)
+    x[3, 5] = np.nan
+    assert_close(lg.jit(lambda x, w: lg.nn.relu(x @ w + w[0]))(x, w), np.maximum(x @ w + w[0], 0))
+
+
+def test_costly_work_is_stored_rather_than_repeated_and_the_report_says_why():
+    function = lg.jit(lambda x, w: x * lg.exp(lg.sin(w)))
+    first, _ = function.compile(MATRIX, VECTOR, target="sm_90").explain().kernels
+    assert first.ops == ("sin", "exp")
+    assert "would be computed" in first.unfused
+
+
+def test_repeated_dead_and_constant_work_is_removed():
+    def function(x):
+        lg.exp(x @ x)
+        return x @ x + x @ x * lg.sum(lg.asarray([1.0, 2.0]))
+
+    assert kernel_names(function, lg.Spec((64, 64))) == ["cublaslt", "map"]
+
+
+def test_identical_layers_share_their_kernels(tmp_path, monkeypatch):
+    def network(x, weights):
+        for w in weights:
+            x = lg.nn.softmax(x @ w)
+        return x
+
+    monkeypatch.setenv("LEGATO_CACHE_DIR", str(tmp_path))
+    before = lg.compile_count()
+    assert len(kernel_names(network, lg.Spec((64, 64)), [lg.Spec((64, 64))] * 20)) == 40
+    assert lg.compile_count() == before + 1
+
+
+@pytest.mark.parametrize("dtype", [lg.float16, lg.bfloat16, lg.float32], ids=str)
+def test_fusing_changes_no_bit(compiled_device, dtype):
+    def chain(x, y):
+        return lg.maximum(lg.exp(x * y + 0.1) - y, x) / 3 * x - lg.erf(y)
+
+    x, y = normal(1003, dtype=dtype), normal(1003, dtype=dtype, seed=1)
+    assert_close(lg.jit(chain)(x, y), chain(lg.asarray(x), lg.asarray(y)), tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("step", "count"),
+    [
+        (lambda xp, x: x * 3 + 1, 1500),
+        (lambda xp, x: xp.concat([x[1:] + x[:-1], x[:1]]), 40),
+        (lambda xp, x: x.reshape(6, 35).T.reshape(10, 21).T.reshape(-1), 40),
+        (lambda xp, x: xp.stack([x[n] for n in range(210)][::-1]), 3),
+    ],
+    ids=["deep", "branching", "shuffled", "wide"],
+)
+def test_programs_too_large_for_one_kernel_are_split(compiled_device, step, count):
+    def repeat(xp, x):
+        for _ in range(count):
+            x = step(xp, x)
+        return x
+
+    x = np.arange(210)
+    with np.errstate(over="ignore"):
+        assert_close(lg.jit(lambda x: repeat(lg, x))(x), repeat(np, x))
