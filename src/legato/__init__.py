@@ -1,4 +1,4 @@
-"""legato compiles a whole numerical program into one CUDA graph, or into C where there is no GPU."""
+"""legato compiles a whole numerical program into one CUDA graph, or into C for the CPU."""
 
 from math import e, inf, nan, pi
 

@@ -20,8 +20,8 @@ def load(
 ) -> tuple[np.ndarray[Any, np.dtype[np.float32]], int]:
     """The samples of a WAV, FLAC, MP3, Ogg or Opus file, and their rate.
 
-    They are float32, [time] or [channels, time], and are resampled if `sample_rate` is given. `mono`
-    gives the mean of the channels.
+    They are float32, [time] or [channels, time], and are resampled if `sample_rate` is given.
+    `mono` gives the mean of the channels.
     """
     try:
         import soundfile

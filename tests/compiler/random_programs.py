@@ -45,7 +45,7 @@ class RandomProgram:
 
     def __call__(self, inputs):
         self.rng = random.Random(self.seed)
-        values = self.grow(list(inputs), self.rng.randint(4, 18), STEPS + [loop, branch])
+        values = self.grow(list(inputs), self.rng.randint(4, 18), [*STEPS, loop, branch])
         return [values[-1], *self.rng.choices(values, k=self.rng.randint(0, 3))]
 
     def grow(self, values, count, steps):
@@ -198,7 +198,7 @@ def product(p, x, values):
 def _like(p, x, values):
     """A random function of `x` with the shape of `x`."""
     grown = p.grow([*values, x], p.rng.randint(1, 4), STEPS)
-    return small(x + p.partner(x, grown[-3:] + [x]))
+    return small(x + p.partner(x, [*grown[-3:], x]))
 
 
 def loop(p, x, values):

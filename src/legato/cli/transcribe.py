@@ -21,7 +21,7 @@ def transcribe(
     ] = None,
     device: Device = None,
 ) -> None:
-    """Print the speech in audio files, a line for each. With several, a line starts with its file."""
+    """Print the speech in audio files, a line for each. Several get their names in front."""
     # Loaded after the first file is read, so that a mistyped name does not wait for a download.
     whisper = functools.cache(lambda: Whisper.load(model, device=device))
     failed = False

@@ -1,4 +1,4 @@
-"""Giving each value a buffer: updates in place, loop carries, donation, and the copies left over."""
+"""Giving each value a buffer: updates in place, loop carries, donation, and copies."""
 
 import functools
 import itertools
@@ -113,7 +113,7 @@ class _Scope:
         return self.buffers.setdefault(head, Buffer("arena", head.type.nbytes))
 
     def settle(self, value: Value, target: Buffer) -> bool:
-        """Have `value` computed straight into `target`, if that is safe. Whether it will be there."""
+        """Have `value` computed straight into `target` if that is safe, and say if it will be."""
         head = self.head(value)
         if head not in self.buffers:
             occupants = (v for v, buffer in self.buffers.items() if buffer is target)
@@ -122,7 +122,7 @@ class _Scope:
         return self.buffers.get(head) is target
 
     def _gives_way(self, occupant: Value, newcomer: Value) -> bool:
-        """Whether the chain of `occupant` is read for the last time before `newcomer` replaces it."""
+        """Whether the chain of `occupant` is last read before `newcomer` replaces it."""
         dies, time = self.dies.get(occupant, -1), self.born[newcomer]
         if dies != time:
             return dies < time

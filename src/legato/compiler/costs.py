@@ -90,9 +90,9 @@ def reason_to_store(value: Value, chain: Chain, accesses: Collection[Access], co
     regions = {access.region for access in accesses}
     if len(regions) > 1 and chain.arrays > 1:
         return f"{len(regions)} kernels would each read its {chain.arrays} operands"
-    if len(regions) == 1 and chain.row_length is not None:
-        if all(access.row_split(value, chain.row_length) for access in accesses):
-            return ""
+    length = chain.row_length if len(regions) == 1 else None
+    if length is not None and all(access.row_split(value, length) for access in accesses):
+        return ""
     size = estimate(value.type.size)
     evaluations = sum(_evaluations(value, access) for access in accesses)
     instructions, storing = chain.instructions, 2 * size * value.type.dtype.itemsize * costs.byte

@@ -33,15 +33,13 @@ def absorb_epilogues(graph: Graph, backend: Backend) -> Graph:
         original = next(originals)
         product, results = None, None
         if node.op is matmul_p and isinstance(backend.select(node), Library):
-            product = (
-                _Product(node) if node.output.type.dtype == node.inputs[0].type.dtype else None
-            )
+            if node.output.type.dtype == node.inputs[0].type.dtype:
+                product = _Product(node)
         elif node.op is reshape_p:
             product = open_products.get(node.inputs[0])
-        elif node.op.name in ("add", "maximum"):
-            product = _extend(node, open_products)
-            results = product and _emit(product, node, builder, backend)
-            product = product if results else None
+        elif node.op.name in ("add", "maximum") and (extended := _extend(node, open_products)):
+            results = _emit(extended, node, builder, backend)
+            product = extended if results else None
         if product and uses[original.output] == 1:
             open_products[(results or node.outputs)[0]] = product
         return results

@@ -65,7 +65,7 @@ class Access:
     def row_split(
         self, value: Value, length: Size
     ) -> tuple[tuple[Variable, ...], tuple[Variable, ...]] | None:
-        """The region's rows and columns if it were to compute `value` by reducing `length` elements.
+        """The region's rows and columns if it reduced `length` elements to get `value`.
 
         It can if each element of `value` is needed by one row, and the region has no columns or
         exactly `length` of them.
@@ -82,7 +82,7 @@ class Access:
 
 @dataclass(frozen=True, eq=False)
 class Routed:
-    """A node that runs as a backend's routine or as control flow, and the functors of a template."""
+    """A node that runs as a backend's routine or as control flow, with a template's functors."""
 
     node: Node
     position: int

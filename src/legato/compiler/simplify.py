@@ -3,7 +3,7 @@
 No rule here changes a bit of any result.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 from legato.compiler.rewrite import build, rewrite
 from legato.ir import dim
@@ -23,7 +23,7 @@ _FOLD_LIMIT = 4096
 
 
 def simplify(graph: Graph) -> Graph:
-    seen: dict[Hashable, Sequence[Value]] = {}
+    seen: dict[object, Sequence[Value]] = {}
 
     def rule(node: Node, builder: Builder) -> Sequence[Value] | None:
         key = (node.op, node.inputs, tuple(node.params.items()))

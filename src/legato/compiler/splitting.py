@@ -1,7 +1,9 @@
 """Splitting a long reduction with few results into two stages, so that it fills the device."""
 
+from collections import Counter
 from collections.abc import Sequence
 
+from legato.compiler.elements import role
 from legato.compiler.rewrite import build, rewrite
 from legato.ir import dim
 from legato.ir.builder import Builder
@@ -15,8 +17,8 @@ from legato.ops.padding import pad
 from legato.ops.reductions import reduce_p
 from legato.ops.views import permute_dims
 
-# (length above which to split, elements in a piece at least, partial results to aim for). A block of
-# threads shares a contiguous row, but only a few threads share a strided column.
+# (length above which to split, elements in a piece at least, partial results to aim for). A block
+# of threads shares a contiguous row, but only a few threads share a strided column.
 _ROW = (65536, 8192, 1024)
 _COLUMN = (2048, 128, 32768)
 # A piece is a multiple of this, which keeps its loads wide and aligned.
@@ -24,7 +26,7 @@ _GRAIN = 16
 
 
 def split_long_reductions(graph: Graph) -> Graph:
-    consumed = {value for node in graph.nodes for value in node.inputs}
+    rowwise = _rowwise_reductions(graph)
     originals = iter(graph.nodes)
 
     def rule(node: Node, builder: Builder) -> Sequence[Value] | None:
@@ -37,13 +39,27 @@ def split_long_reductions(graph: Graph) -> Graph:
         threshold, least, wanted = _ROW if contiguous else _COLUMN
         if dim.at_least(threshold, length) or dim.at_least(4 * results, wanted):
             return None
-        # With a dynamic number of rows, staying fused with what uses the result is worth more.
-        if isinstance(results, dim.Dim) and original.output in consumed:
+        # With a dynamic number of rows, staying fused with the rest of the row's work is better.
+        if isinstance(results, dim.Dim) and original in rowwise:
             return None
         pieces = dim.maximum(dim.minimum(length // least, dim.floordiv(wanted, results)), 1)
         return build(builder, lambda x: _two_stages(x, node, length, pieces), node.inputs[0])
 
     return rewrite(graph, rule, split_long_reductions)
+
+
+def _rowwise_reductions(graph: Graph) -> set[Node]:
+    """The reductions that are spread back over their rows, or that share them with another."""
+    spread: set[Value] = set()
+    for node in reversed(graph.nodes):
+        if role(node) in ("view", "map"):
+            size = node.output.type.size
+            spread.update(
+                v for v in node.inputs if node.output in spread or not dim.same(v.type.size, size)
+            )
+    rows = {n: (n.inputs[0].type.shape, n.params["axes"]) for n in graph.nodes if n.op is reduce_p}
+    sharers = Counter(rows.values())
+    return {node for node, key in rows.items() if node.output in spread or sharers[key] > 1}
 
 
 def _two_stages(x: Array, node: Node, length: Size, pieces: Size) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, is_dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeAlias
 
 from legato.compiler.backend import Template
@@ -65,7 +65,7 @@ class ProductCall:
         """The same call with an int for each size."""
 
         def evaluated(item: Any) -> Any:
-            if not is_dataclass(item) or isinstance(item, type):
+            if not isinstance(item, ProductCall | Matrix):
                 return dim.evaluate(item, sizes)
             return replace(item, **{f.name: evaluated(getattr(item, f.name)) for f in fields(item)})
 
@@ -130,7 +130,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Repeat:
-    """Runs `body` while the first carry is true. Its inputs are the task's writes, then its reads."""
+    """Runs `body` while the first carry is true. It takes the task's writes, then its reads."""
 
     body: Block
 

@@ -1,8 +1,8 @@
 """Scalar expressions: what a kernel computes at one point of its loops.
 
 Expressions are interned, so equal ones are one object and common subexpressions are shared. A value
-of a half type can be loaded, stored, selected and cast; arithmetic is on its cast to float32. Nothing
-is evaluated conditionally, so a load that must not happen carries a mask.
+of a half type can be loaded, stored, selected and cast; arithmetic is on its cast to float32.
+Nothing is evaluated conditionally, so a load that must not happen carries a mask.
 """
 
 from __future__ import annotations
@@ -32,10 +32,11 @@ class Slot:
 
 
 class Expr:
-    """`op` applied to `args`. Loads and indices also have a `position`; `detail` is the op's own."""
+    """`op` applied to `args`. Loads and indices have a `position`; `detail` is the op's own."""
 
     __slots__ = (
-        "__weakref__", "args", "children", "detail", "dtype", "op", "position", "serial", "variables"
+        "__weakref__", "args", "children", "detail", "dtype", "op", "position", "serial",
+        "variables",
     )  # fmt: skip
     op: str
     dtype: DType
@@ -279,7 +280,7 @@ def cast(x: Expr, dtype: DType) -> Expr:
     return x if x.dtype == dtype else Expr("cast", dtype, x)
 
 
-# float32 has over twice the bits of a half type, so rounding these gives the half type's own result.
+# float32 has over twice the bits of a half type, so rounding these twice does no harm.
 _HALF_ARITHMETIC = {"+": "lg_add", "-": "lg_subtract", "*": "lg_multiply"}
 
 
@@ -350,7 +351,7 @@ class Substitution:
     """Replaces loop variables in expressions and indices, and simplifies again."""
 
     def __init__(self, values: Mapping[Variable, Size]) -> None:
-        self._values: dict[Atom, Size] = {variable: value for variable, value in values.items()}
+        self._values: dict[Atom, Size] = dict(values.items())
         self._done: dict[Expr, Expr] = {}
 
     def index(self, position: Size) -> Size:

@@ -35,7 +35,7 @@ def as_size(name: str, what: str, value: Any) -> Size:
 
 
 def as_sizes(name: str, value: Any) -> Shape:
-    items = value if isinstance(value, Sequence) or getattr(value, "ndim", 0) else [value]
+    items = value if isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0 else [value]
     return tuple(as_size(name, "a size", item) for item in items)
 
 

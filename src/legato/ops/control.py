@@ -60,14 +60,15 @@ def while_loop(cond_fun: Callable[[T], ArrayLike], body_fun: Callable[[T], T], i
     The value is any nest of arrays, and keeps its structure, shapes and dtypes.
     """
     leaves, structure = trees.flatten(init_val)
+    rebuild: Callable[[Sequence[Array]], Any] = structure.unflatten
     start = conversion.together(*leaves)
     types = [x._type for x in start]
 
     def test(carry: Sequence[Array]) -> Array:
-        return _predicate("while_loop", cond_fun(structure.unflatten(carry)))
+        return _predicate("while_loop", cond_fun(rebuild(carry)))
 
     def step(running: Array, *carry: Array) -> list[Array]:
-        result = trees.flatten_as("while_loop", body_fun(structure.unflatten(carry)), structure)
+        result = trees.flatten_as("while_loop", body_fun(rebuild(carry)), structure)
         following = _match("while_loop", "each value that the body returns", result, types)
         return [test(following), *following]
 

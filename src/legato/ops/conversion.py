@@ -106,8 +106,8 @@ def asarray(
 ) -> Array:
     """An array with the values of `obj`. Foreign memory is always copied.
 
-    Python floats give float32 and ints int64; anything with a dtype keeps it. Inside `jit`, `device`
-    is ignored: the program has one device.
+    Python floats give float32 and ints int64; anything with a dtype keeps it. Inside `jit`,
+    `device` is ignored: the program has one device.
     """
     wanted = None if dtype is None else dtypes.as_dtype(dtype)
     builder = current_builder.get()

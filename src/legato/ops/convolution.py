@@ -42,7 +42,7 @@ def im2col(
     padding: PerAxis = 0,
     dilation: PerAxis = 1,
 ) -> Array:
-    """The patches of [N, C, H, W] as rows: [N * Ho * Wo, C * kh * kw], with zeros outside the image."""
+    """The patches of [N, C, H, W] as rows: [N * Ho * Wo, C * kh * kw]. Padding is zeros."""
     image = asarray(x)
     require_rank("im2col", "the input", image.shape, 4)
     return im2col_p(

@@ -15,6 +15,7 @@ from legato.ir.dtypes import DType, HostArray
 from legato.ir.graph import Params, TensorType
 from legato.loops.expr import TRUE, Expr
 from legato.loops.index import Index
+from legato.ops import trees
 
 #: Every op, by name.
 REGISTRY: dict[str, Definition] = {}
@@ -93,7 +94,7 @@ class Definition:
         raise NotImplementedError
 
     def sizes_in(self, params: Params) -> list[Size]:
-        return optree.tree_leaves([params[name] for name in self.size_params])
+        return trees.flatten([params[name] for name in self.size_params])[0]
 
     def map_sizes(self, params: Params, change: Callable[[Size], Size]) -> Params:
         """`params` with `change` applied to each size in them."""

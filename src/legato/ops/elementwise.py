@@ -46,7 +46,7 @@ def elementwise(
 ) -> Elementwise:
     """Define an op whose operands broadcast, and are promoted to one dtype of `kinds`.
 
-    It has as many operands as `scalar` has. If `kinds` leaves out the integers, they become float32.
+    It has as many operands as `scalar` has. Integers become float32 if `kinds` lacks them.
     Half types reach `reference` and `scalar` as float32, and the result is rounded.
     """
     arity = scalar.__code__.co_argcount

@@ -70,8 +70,8 @@ def pad(
 ) -> Array:
     """`x` extended as by `numpy.pad`, with mode "constant", "reflect", "edge" or "wrap".
 
-    `pad_width` is one width, one (before, after) pair, or a pair for each axis. A reflection must be
-    shorter than its axis.
+    `pad_width` is one width, one (before, after) pair, or a pair for each axis. A reflection must
+    be shorter than its axis.
     """
     array = asarray(x)
     as_choice("pad", "mode", mode, MODES)

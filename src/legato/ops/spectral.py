@@ -181,7 +181,7 @@ def log_mel_p(
 
 
 def whisper_log_mel(x: ArrayLike, n_mels: int = 80) -> Array:
-    """Whisper's features of 16 kHz audio, [..., n_mels, samples // 160]. It does not pad to 30 s."""
+    """Whisper's features of 16 kHz audio, [..., n_mels, samples // 160]. No padding to 30 s."""
     n_mels = as_int("whisper_log_mel", "n_mels", n_mels, 1)
     return whisper_log_mel_p(_waveform("whisper_log_mel", x), n_mels=n_mels)
 

@@ -77,7 +77,7 @@ class Jitted:
     def compile(self, *args: Any, target: str | None = None, **kwargs: Any) -> Program:
         """The program for arguments like these, for which `lg.Spec`s or arrays may stand.
 
-        With a `target` such as "sm_90", its kernels are compiled for that GPU, which need not be here.
+        With a `target` such as "sm_90", it is compiled for that GPU, which need not be here.
         """
         program = self._program(self._signature.flatten(args, kwargs), target)
         if not any(

@@ -109,6 +109,6 @@ def common_device(arrays: Sequence[Array], required: str | None = None) -> str |
             required = name
         elif name != required:
             raise ArgumentError(
-                f"an array on {name} was used with {required}; move it with .to_device({required!r})"
+                f"an array on {name} was used with {required}; use .to_device({required!r})"
             )
     return required

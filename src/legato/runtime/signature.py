@@ -1,4 +1,4 @@
-"""The arguments of a compiled function: specs, numbers, and which are static, dynamic or donated."""
+"""A compiled function's arguments: specs, numbers, and which are static or dynamic."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class Arguments:
         return {**nests, **self.static}
 
 
-def _static_key(name: str, value: Any) -> Hashable:
+def _static_key(name: str, value: Any) -> object:
     # With the type, since 1, 1.0 and True are equal but trace differently, as do 0.0 and -0.0.
     if isinstance(value, tuple):
         return type(value), tuple(_static_key(name, item) for item in value)

@@ -95,7 +95,7 @@ class _CudaExecutable(Executable):
 
 
 class _Binding:
-    """A plan with its sizes resolved. A call's addresses are its inputs', new outputs' and fault word's."""
+    """A plan with its sizes resolved. Inputs, new outputs and the fault word move between calls."""
 
     def __init__(self, executable: _CudaExecutable, sizes: Mapping[str, int]) -> None:
         plan, context = executable.plan, executable.context

@@ -10,6 +10,7 @@ from legato.backends.cuda.nvrtc import INSTALL_HINT, version
 from legato.ir.errors import DependencyError
 
 _OLDEST_DRIVER = 13000
+_USE_CPU = 'use the device "cpu"'
 _NO_DEVICE = (100, 34)  # CUDA_ERROR_NO_DEVICE, and the toolkit's stub in place of a driver
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
@@ -34,12 +35,12 @@ class Survey:
         if self.problem:
             return self.problem
         if not self.gpus:
-            return 'no NVIDIA GPU was found; use the device "cpu"'
+            return f"no NVIDIA GPU was found; {_USE_CPU}"
         if ordinal >= len(self.gpus):
             return f"the GPUs here are numbered 0 to {len(self.gpus) - 1}"
         gpu = self.gpus[ordinal]
         if gpu.arch < OLDEST_ARCH:
-            return f'{gpu.name} is sm_{gpu.arch}, and sm_{OLDEST_ARCH} is the least; use the device "cpu"'
+            return f"{gpu.name} is sm_{gpu.arch}, and sm_{OLDEST_ARCH} is the least; {_USE_CPU}"
         return ""
 
 

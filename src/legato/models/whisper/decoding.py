@@ -36,8 +36,8 @@ def decode_window(
 ) -> Decoded:
     """Greedy decoding.
 
-    `tokens` is the prompt, padded with end tokens. `marks` holds four places in it: the start token,
-    the first token to generate, the first at which the text may end, and the one to stop before.
+    `tokens` is the prompt, padded with end tokens. `marks` holds four places in it: the start
+    token, the first to generate, the first at which the text may end, and the one to stop before.
     """
     start, first, earliest_end, limit = marks
     heard = network.encode(audio[None])
@@ -90,8 +90,8 @@ def _apply_timestamp_rules(
     after_stamp = (count >= 1) & (last >= vocabulary.first_timestamp)
     closed = after_stamp & (count >= 2) & (before < vocabulary.first_timestamp)
 
-    # A segment that has just closed is followed by the next one's start, which may be the same time,
-    # or by the end. One that has just opened is followed by text.
+    # A segment that has just closed is followed by the next one's start, which may be the same
+    # time, or by the end. One that has just opened is followed by text.
     earliest = state.last_timestamp + lg.where(closed, 0, 1)
     excluded = lg.where(
         is_stamp, (ids < earliest) | (after_stamp & ~closed), closed & (ids < vocabulary.end)

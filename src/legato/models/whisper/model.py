@@ -98,7 +98,7 @@ class Whisper:
         min_tokens: int = 0,
         max_tokens: int | None = None,
     ) -> Transcript:
-        """The text of `audio`: a path, or float samples at `sample_rate` as [time] or [channels, time].
+        """The text of `audio`: a path, or floats at `sample_rate` as [time] or [channels, time].
 
         `language` is a code such as "en", and is detected if None. `task` may be "translate", into
         English. `initial_prompt` is text that the first window continues from. With `timestamps`, a
@@ -127,7 +127,7 @@ class Whisper:
         return Transcript(text=text, language=language, segments=segments)
 
     def explain(self, *, timestamps: bool = True, target: str | None = None) -> Any:
-        """`Program.explain` of the program for one window, on this device or for the GPU `target`."""
+        """`Program.explain` for one window, on this device or for the GPU `target`."""
         specs = (
             lg.Spec([WINDOW_SAMPLES]),
             lg.Spec([self._capacity], lg.int32),

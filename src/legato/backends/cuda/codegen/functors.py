@@ -59,7 +59,7 @@ class Io:
         width: int = 1,
         view: Callable[[Index, Shape], Index] | None = None,
     ) -> None:
-        """A functor over `shape`. `view` maps its index into the operand's shape; the default reshapes."""
+        """A functor over `shape`. `view` maps its index to the operand's; None reshapes."""
         writer, own = self._methods, self.call.operands[operand].shape
         axes = _axes(shape)
         lanes = Lanes(axes[-1], width, conditional=False)
@@ -77,9 +77,8 @@ class Io:
             result.shape, reshape_index(tuple(map(_position, axes)), shape, result.shape)
         )
         stores = Nest((), (), self.call.stores).substitute(values, (), ()).stores
-        with writer.block(
-            f"LG_FN void store({_arguments(axes, f'{c_type(dtypes.widened(result.dtype))} {RESULT}')}) const"
-        ):
+        arguments = _arguments(axes, f"{c_type(dtypes.widened(result.dtype))} {RESULT}")
+        with writer.block(f"LG_FN void store({arguments}) const"):
             writer.store_all(stores)
 
     def draft(

@@ -57,7 +57,7 @@ class Lanes:
         return self.outer.value * self.width + (self.lane.value if self.width > 1 else 0)
 
     def split(self, nest: Nest) -> Nest:
-        """`nest` with `outer` in the place of the original variable, and `lane` left to the writer."""
+        """`nest` with `outer` in place of the original variable. `each` defines `lane`."""
         rows, columns = (
             tuple(self.outer if v == self.original else v for v in group)
             for group in (nest.rows, nest.columns)

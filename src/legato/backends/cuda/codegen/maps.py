@@ -75,7 +75,7 @@ def _scalar(nest: Nest) -> Draft:
 
 
 def _tiled(nest: Nest) -> Iterator[Draft]:
-    """If some loads run along another axis than the stores do, a draft that turns them on the chip."""
+    """If some loads run across the stores, a draft that turns them on the chip."""
     *others, across = nest.rows
     crossed = [
         x for x in nest.loads() if across in x.variables and not is_dense_along(x.position, across)

@@ -61,7 +61,7 @@ class Cublas:
 class Product:
     """A product of fixed sizes, with its algorithm chosen. Call it with a stream and addresses.
 
-    cuBLASLt is column-major, so it is asked for the transposed result: b transposed by a transposed.
+    cuBLASLt is column-major, so it is asked for the result's transpose, `b.T @ a.T`.
     """
 
     def __init__(self, cublas: Cublas, call: Any, operands: DType, result: DType) -> None:

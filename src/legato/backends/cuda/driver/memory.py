@@ -66,7 +66,7 @@ class Pool:
 
 
 class Arena:
-    """An address range that never moves and gains pages as needed, so captured graphs stay valid."""
+    """An address range that gains pages but never moves, so captured graphs stay valid."""
 
     def __init__(self, ordinal: int, pool: Pool) -> None:
         self._pool = pool

@@ -44,7 +44,7 @@ class Direct:
 
 
 class Graphs:
-    """Keeps a graph for each set of addresses that library calls see, and patches all the others."""
+    """Keeps a graph for each set of addresses that library calls see, and patches the others."""
 
     def __init__(
         self, context: Context, launches: Sequence[Launch], operands: Sequence[Operand]

@@ -24,7 +24,7 @@ class _Slot:
         status, address = cu.cuMemHostAlloc(_SLOT_BYTES, 0)
         self.pinned = not status
         self.memory: HostArray = (
-            np.frombuffer((ctypes.c_uint8 * _SLOT_BYTES).from_address(int(address)), np.uint8)
+            np.ctypeslib.as_array((ctypes.c_uint8 * _SLOT_BYTES).from_address(int(address)))
             if self.pinned
             else np.empty(_SLOT_BYTES, np.uint8)
         )

@@ -21,7 +21,7 @@ def new_event() -> Any:
 
 
 class Timeline:
-    """Numbers the work queued on a stream. Use it under the device's lock, but for the last two methods.
+    """Numbers the work queued on a stream. All but `drain` and `passed` need the device's lock.
 
     The event after a call is recorded only when the next is queued or someone asks, so a caller
     that waits for each result pays for none.

@@ -13,7 +13,7 @@ from legato.ops.fourier import roots_of_unity
 # Odd radices go first: their first pass writes with a stride that spreads over the banks.
 _RADICES = (13, 11, 7, 5, 3, 4, 2)
 _THREADS = 256
-# Bytes of rows for each block: the most that fits twice in shared memory, and what short rows aim for.
+# Bytes of rows for each block: the most that fits twice in shared memory, and the aim.
 _LONGEST_ROW_BYTES = 24 * 1024
 _BLOCK_BYTES = 16 * 1024
 
