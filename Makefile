@@ -24,10 +24,11 @@ test-gpu:
 test-slow:
 	$(PYTHON) -m pytest -q -m slow
 
+# cuda-bindings asks the driver for functions that it may lack, which is no fault of a kernel.
 test-sanitizer:
 	for tool in memcheck racecheck; do \
-	  LEGATO_REQUIRE_GPU=1 compute-sanitizer --tool $$tool --error-exitcode 1 --target-processes all \
-	    $(PYTHON) -m pytest -q -n auto --maxprocesses 12 -m gpu \
+	  LEGATO_REQUIRE_GPU=1 compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no \
+	    $(PYTHON) -m pytest -q -m gpu \
 	    tests/compiler/test_random_programs.py tests/ops/test_samples.py || exit; \
 	done
 

@@ -36,6 +36,7 @@ def models(size, dtype, device):
         decoder_start_token_id=START,
         eos_token_id=END,
         pad_token_id=END,
+        use_cache=True,
         no_timestamps_token_id=NO_TIMESTAMPS,
         lang_to_id={"<|en|>": ENGLISH},
         task_to_id={"transcribe": TRANSCRIBE},

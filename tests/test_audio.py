@@ -1,3 +1,6 @@
+import io
+import os
+
 import numpy as np
 import pytest
 import soundfile
@@ -32,9 +35,21 @@ def test_a_file_with_no_samples_is_empty(tmp_path):
     assert lg.audio.load(tmp_path / "a.wav", 16000)[0].shape == (0,)
 
 
+def test_a_pipe_loads():
+    read, write = os.pipe()
+    content = io.BytesIO()
+    soundfile.write(content, np.full(100, 0.5), 8000, format="WAV")
+    with open(read, "rb"):
+        with open(write, "wb") as pipe:
+            pipe.write(content.getvalue())
+        assert lg.audio.load(f"/dev/fd/{read}")[0].tolist() == [0.5] * 100
+
+
 def test_what_cannot_be_read_is_named(tmp_path):
     (tmp_path / "text.wav").write_text("not audio")
+    soundfile.write(tmp_path / "nan.wav", [np.nan], 16000, "FLOAT")
     for name, message in [
+        ("nan.wav", "NaN"),
         ("gone.wav", "no such file"),
         ("text.wav", "as audio"),
         ("", "is a directory"),

@@ -1,8 +1,9 @@
 """Reading audio files."""
 
+import io
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -13,6 +14,10 @@ __all__ = ["load"]
 
 # Frames read at a time. A header may claim any length, so nothing is allocated on its word.
 _BLOCK_FRAMES = 1 << 18
+
+
+def _seekable(file: BinaryIO) -> BinaryIO:
+    return file if file.seekable() else io.BytesIO(file.read())
 
 
 def load(
@@ -31,7 +36,7 @@ def load(
 
     wanted = None if sample_rate is None else as_int("audio.load", "sample_rate", sample_rate, 1)
     try:
-        with Path(path).open("rb") as file, soundfile.SoundFile(file) as sound:
+        with Path(path).open("rb") as file, soundfile.SoundFile(_seekable(file)) as sound:
             rate = sound.samplerate
             blocks = [np.empty((0, 1 if mono else sound.channels), np.float32)]
             while len(block := sound.read(_BLOCK_FRAMES, "float32", always_2d=True)):
@@ -45,6 +50,8 @@ def load(
         raise FileError(f"{path}: cannot be read as audio ({reason})") from None
 
     samples = np.concatenate(blocks)
+    if not np.isfinite(samples).all():
+        raise FileError(f"{path}: has samples that are NaN or infinite")
     if wanted not in (None, rate):
         samples = soxr.resample(samples, rate, wanted)
     return np.ascontiguousarray(samples[:, 0] if mono else samples.T), wanted or rate

@@ -64,10 +64,31 @@ def test_a_library_product_takes_views_bias_residual_and_relu(compiled_device):
     assert (kernel.name, kernel.ops) == ("cublaslt", ("matmul", "bias", "residual", "relu"))
 
 
-def test_nan_passes_through_a_relu_after_a_product(compiled_device):
-    x, w = normal(64, 32), normal(32, 48)
+@pytest.mark.parametrize("dtype", [lg.float32, lg.float16, lg.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(64, 32, 48), (1000, 512, 1024), (33, 35, 37), (16, 4096, 16)])
+def test_nan_passes_through_a_relu_after_a_product(compiled_device, dtype, shape):
+    x, w = normal(*shape[:2], dtype=dtype), normal(*shape[1:], dtype=dtype)
     x[3, 5] = np.nan
-    assert_close(lg.jit(lambda x, w: lg.nn.relu(x @ w + w[0]))(x, w), np.maximum(x @ w + w[0], 0))
+    result = lg.jit(lambda x, w: lg.isnan(lg.nn.relu(x @ w + w[0])).sum(1))(x, w)
+    assert result.tolist() == [shape[2] * (row == 3) for row in range(shape[0])]
+
+
+def test_many_reductions_share_a_kernel(compiled_device):
+    def moments(x):
+        return sum((x + k).sum(0) for k in range(12))
+
+    x = normal(1000, 64, dtype=np.float64)
+    assert_close(lg.jit(moments)(x), moments(x))
+    assert kernel_names(moments, x) == ["column_reduce"]
+
+
+def test_a_transpose_whose_elements_are_then_repeated(compiled_device):
+    def upsample(x):
+        return lg.broadcast_to(x.T[:, :, None], (64, 32, 8)).reshape(64, 256) * 2
+
+    x = normal(32, 64, dtype=np.float16)
+    assert_close(lg.jit(upsample)(x), x.T.repeat(8, 1) * 2)
+    assert kernel_names(upsample, x) == ["transpose"]
 
 
 def test_costly_work_is_stored_rather_than_repeated_and_the_report_says_why():

@@ -113,6 +113,12 @@ def test_audio_longer_than_a_window_is_not_cut_off(compiled_device, timestamps):
     assert result.segments[-1].end > 65
 
 
+def test_a_sentence_across_the_thirtieth_second_comes_once(cpu):
+    result = load(cpu).transcribe(np.pad(SENTENCE, (16000 * 29, 0)), "en")
+    assert words(result.text) == words(SAMPLE_TEXT)
+    assert 28 < result.segments[0].start < 30
+
+
 def test_token_limits_are_exact(compiled_device):
     for count in (1, 40):
         limits = {"min_tokens": count, "max_tokens": count}
@@ -125,9 +131,11 @@ def test_stereo_at_another_rate_gives_the_same_words(cpu):
     assert words(load(cpu).transcribe(stereo, sample_rate=48000).text) == words(SAMPLE_TEXT)
 
 
-@pytest.mark.parametrize("samples", [0, 1, 199, 480000])
-def test_silence_gives_no_text(cpu, samples):
-    result = load(cpu).transcribe(np.zeros(samples, np.float32))
+@pytest.mark.parametrize(
+    "audio", [SENTENCE[:0], SENTENCE[8000:8001], SENTENCE[8000:8199], np.zeros(480000)], ids=len
+)
+def test_silence_and_scraps_give_no_text(cpu, audio):
+    result = load(cpu).transcribe(audio)
     assert (result.text, result.segments) == ("", [])
 
 
@@ -167,6 +175,8 @@ def test_a_window_is_one_launch_with_no_transfer_inside(gpu):
         ({"audio": np.zeros(100, np.int16)}, TypeError, "floats from -1 to 1"),
         ({"audio": np.zeros((100, 2))}, ValueError, r"\[channels, time\]"),
         ({"audio": np.full(100, np.nan)}, ValueError, "NaN"),
+        ({"audio": SENTENCE * 1e25}, ValueError, "overflowed"),
+        ({"initial_prompt": [1]}, TypeError, "must be text"),
         ({"audio": "no-such.wav"}, FileNotFoundError, "no-such.wav: no such file"),
     ],
 )

@@ -66,7 +66,11 @@ def test_promotion(a, b, result):
         (lambda: lg.pad(lg.ones(2), 2, "reflect"), ValueError, "at least 3"),
         (lambda: lg.dynamic_slice(lg.ones(3), [2], [2]).tolist(), IndexError, "out of range"),
         (lambda: lg.dynamic_update_slice(lg.arange(3), lg.ones(1), [0]), TypeError, "narrow"),
-        (lambda: lg.while_loop(lambda x: x < 3, lambda x: x + 0.5, 0), TypeError, "dtype int64"),
+        (
+            lambda: lg.while_loop(lambda x: x < 3, lambda x: x + 0.5, lg.asarray(0)),
+            TypeError,
+            "dtype int64",
+        ),
         (lambda: lg.while_loop(lambda x: True, lambda x: [x], 0), TypeError, "structure"),
         (lambda: lg.cond(True, lambda: lg.ones(2), lambda: lg.ones(3)), ValueError, r"shape \[2\]"),
     ],
@@ -110,6 +114,18 @@ def test_indexing_with_one_integer_array_is_numpys(device, key):
         lambda xp, x: [x[0, 0] @ x[1].T, x @ x[0, 0], x[:, None] @ xp.matrix_transpose(x)],
         lambda xp, x: [xp.arange(10, 1, -4), xp.arange(0, 1, 0.3, dtype=xp.float64), xp.arange(0)],
         lambda xp, x: xp.clip(x, 5, 40),
+        lambda xp, x: [
+            x[x[0, 0, 1], :, x[0, 0, 2]],
+            x[x[0, 0, 1], :, x[0, 0, :2]],
+            x[:, x[0, 0, 1], [0]],
+        ],
+        lambda xp, x: [
+            xp.ones((2, 4), xp.float64) @ x.astype(xp.float64),
+            x[0] @ xp.zeros(5, xp.int64),
+        ],
+        lambda xp, x: [x[0, :, :0].astype(xp.float32) @ x[0, :0].astype(xp.float32)],
+        lambda xp, x: x[0, 0, :2].astype(xp.float64) + [0.1, 0.2],  # noqa: RUF005
+        lambda xp, x: xp.asarray([[x[0, 0, 1], 0.1], [0.1, 300]], xp.float64),
     ],
 )
 def test_array_functions_are_numpys(device, function):
@@ -132,6 +148,11 @@ def test_an_array_shares_no_memory_with_numpy(device):
 def test_numpy_operators_defer_to_arrays(cpu):
     x = lg.ones(2)
     assert all(isinstance(y, lg.Array) for y in (np.ones(2) + x, np.float32(2) * x, np.ones(2) @ x))
+
+
+def test_numpy_functions_and_formats_read_an_array(cpu):
+    x = lg.arange(np.array(1), lg.asarray(4))
+    assert (x.dtype, np.sum(x), np.mean(x), f"{x[0]:.2f}") == (lg.int64, 6, 2, "1.00")
 
 
 def test_an_empty_product_is_zero_at_any_dynamic_size(device):

@@ -75,6 +75,11 @@ def test_attention_is_pytorchs_with_the_mask_spelled_out(device, queries, keys, 
     assert_close(f(q, k, v, bias, lengths), wanted)
 
 
+def test_attention_over_no_keys_gives_zeros(device):
+    q, none = normal(1, 2, 9, 4), normal(1, 2, 0, 4)
+    assert_close(lg.jit(lg.nn.attention)(q, none, none), q * 0)
+
+
 @pytest.mark.parametrize(("depth", "dtype"), [(1, np.float32), (64, np.float16)])
 def test_a_query_that_sees_no_key_gives_zeros(device, depth, dtype):
     zeros = np.zeros((1, 1, 2, depth), dtype)

@@ -139,6 +139,20 @@ def test_a_bad_index_inside_a_loop_is_reported(device):
     assert fill(np.zeros(3, np.int64), 3).tolist() == [0, 1, 2]
 
 
+def test_a_bad_index_ends_a_loop_that_would_never_end(device):
+    find = lg.jit(lambda x: lg.while_loop(lambda i: x[i] != 7, lambda i: i + 1, 0))
+    with pytest.raises(IndexError):
+        find(np.arange(5)).item()
+    assert find(np.arange(9)).item() == 7
+
+
+@pytest.mark.parametrize("table", [lambda: lg.arange(5) * 2, lambda: lg.ones(5)])
+def test_an_index_into_an_array_that_is_never_stored_is_checked(device, table):
+    for pick in (lambda i: table()[i], lambda i: lg.dynamic_slice(table(), [i], [1])):
+        with pytest.raises(IndexError):
+            lg.jit(pick)(7).tolist()
+
+
 def test_running_out_of_memory_names_the_size_and_leaves_the_device_usable(compiled_device):
     with pytest.raises(MemoryError, match="1,125,899,906,842,624 bytes"):
         lg.ones((2**24, 2**24))
@@ -189,3 +203,12 @@ def test_more_than_two_billion_elements(compiled_device):
     host[-1] = 5
     y = lg.jit(lambda x: x + 1)(host)
     assert (y[-1].item(), y.argmax().item(), y.sum().item()) == (6, 2147483655, 2147483661)
+
+
+@pytest.mark.slow
+def test_a_wide_stride_does_not_overflow(compiled_device):
+    def corner(x):
+        return lg.cond(x[0, 0] > 0, lambda: x.T, lambda: -x.T)[-1]
+
+    x = lg.jit(lambda c: lg.broadcast_to(c, (4, 800_000_000)))(np.int8([[1], [2], [3], [4]]))
+    assert lg.jit(corner)(x).tolist() == [1, 2, 3, 4]

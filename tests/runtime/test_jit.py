@@ -1,8 +1,10 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
 import legato as lg
-from tests.support import assert_close, normal
+from tests.support import assert_close, at_once_and_jitted, normal
 
 
 def counting(function):
@@ -40,12 +42,97 @@ def test_python_numbers_are_traced_and_never_widen_or_narrow_an_array(device):
     assert lg.jit(lambda a: a * 2)(0.5).dtype == lg.float32
 
 
+@pytest.mark.parametrize(
+    ("function", "good", "bad"),
+    [
+        (lambda x, n: x < n, 200, 300),
+        (lambda x, n: x + n * 2, 5, -1),
+        (lambda x, n: lg.fori_loop(x, n, lambda i, c: c + 1, 0), 255, 256),
+        (lambda x, n: x * 2**n, 1, -1),
+    ],
+)
+def test_a_traced_integer_that_python_would_treat_otherwise_is_an_error(
+    device, function, good, bad
+):
+    f, x = lg.jit(function), lg.asarray(100, lg.uint8)
+    assert_close(f(x, good), function(x, good))
+    with pytest.raises(lg.Error, match=r"does not fit in uint8|negative power"):
+        f(x, bad).item()
+
+
+def test_a_dynamic_size_must_fit_the_dtype_that_it_meets(device):
+    f = lg.jit(lambda x: (x < x.shape[0]).sum(), dynamic={"x": {0: "n"}})
+    assert f(np.full(200, 100, np.uint8)).item() == 200
+    with pytest.raises(lg.Error, match="does not fit in uint8"):
+        f(np.full(300, 100, np.uint8)).item()
+
+
+def test_python_numbers_stay_numbers_in_loops_and_branches(device):
+    def function(x):
+        return [
+            lg.cond(x[0] > 0, lambda a: x[0] * a, lambda a: x[1], 0.1),
+            lg.cond(x[0] < 0, lambda: 0.1, lambda: x[1]),
+            lg.fori_loop(0, 2, lambda i, total: total + x[i], 0.5),
+        ]
+
+    for x in (np.ones(2), np.ones(2, np.float16)):
+        for result in at_once_and_jitted(function, x):
+            assert_close(result, [x[0] * 0.1, x[1], x.sum() + 0.5], tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x * x.shape[0] ** -0.5, r"lg\.asarray\(size\)"),
+        (lambda x: x * (1 / x.shape[0]), r"lg\.asarray\(size\)"),
+        (lambda x: lg.zeros(lg.Dim("m")), "m is not an axis of any argument"),
+    ],
+)
+def test_misusing_a_dynamic_size_gives_the_cure(cpu, function, message):
+    with pytest.raises(lg.Error, match=message):
+        lg.jit(function, dynamic={"x": {0: "n"}})(np.ones(3))
+
+
 def test_a_static_argument_traces_again_for_each_value_and_type(cpu):
     f = lg.jit(lambda x, n: x * n, static_argnames=["n"])
     results = [f(np.int32(3), n) for n in (1, 1.0, 2)]
     assert_close(results, [np.int32(3), np.float32(3), np.int32(6)])
     with pytest.raises(TypeError, match="n must be hashable"):
         f(np.int32(3), [1])
+
+
+def test_equal_static_objects_with_fields_of_other_types_trace_again(cpu):
+    settings = dataclasses.make_dataclass("Settings", ["scale"], frozen=True)
+    f = lg.jit(lambda x, s: x * s.scale, static_argnames="s")
+    assert_close([f(np.int8(100), settings(n)) for n in (1, 1.0)], [np.int8(100), np.float32(100)])
+
+
+def test_the_function_sees_each_dict_in_the_order_it_was_given(cpu):
+    f = lg.jit(lambda nest, **named: lg.stack([*nest[0].values(), *named.values()]))
+    assert f([{"a": 0, "b": 1}], c=2, d=3).tolist() == [0, 1, 2, 3]
+    assert f([{"b": 1, "a": 0}], c=2, d=3).tolist() == [1, 0, 2, 3]
+    assert f([{"b": 1, "a": 0}], d=3, c=2).tolist() == [1, 0, 3, 2]
+
+
+def test_arithmetic_on_a_dynamic_size_has_64_bits(device):
+    f = lg.jit(lambda x: lg.asarray(x.shape[0] * x.shape[0] * 1000 // 7), dynamic={"x": {0: "n"}})
+    assert f(np.zeros(100_000, np.int8)).item() == 10**13 // 7
+
+
+def test_the_result_of_an_op_that_does_nothing_survives_donation(cpu):
+    for same in (
+        lambda x: x.astype(x.dtype),
+        lambda x: lg.concat([x]),
+        lambda x: lg.pad(x, 0),
+        lambda x: lg.broadcast_to(x, 2),
+        lambda x: lg.moveaxis(x, 0, 0),
+        lambda x: +x,
+        lg.clip,
+    ):
+        x = lg.ones(2)
+        y = same(x)
+        lg.jit(lambda x: x + 1, donate_argnames="x")(x)
+        assert y.tolist() == [1, 1]
 
 
 def test_a_new_length_neither_traces_nor_compiles_after_warmup(compiled_device):
@@ -84,7 +171,9 @@ def test_declared_bounds_decide_branches_and_are_checked(cpu):
 def test_a_dynamic_axis_never_broadcasts(cpu):
     f = lg.jit(lambda x, y: x + y, dynamic={"x": {0: "n"}, "y": {0: "m"}})
     assert f(np.ones(3), np.ones(3)).tolist() == [2, 2, 2]
-    with pytest.raises(ValueError, match=r"do not broadcast \(here m = 1, n = 3\)\n.*test_jit.py"):
+    with pytest.raises(
+        ValueError, match=r"do not broadcast; .*\(here m = 1, n = 3\)\n.*test_jit.py"
+    ):
         f(np.ones(3), np.ones(1))
 
 

@@ -23,6 +23,7 @@ from legato.compiler.tasks import (
 )
 from legato.ir import dim, dtypes
 from legato.ir.graph import Graph, Node, Value
+from legato.ir.source import Source
 from legato.loops import expr as ex
 from legato.loops.expr import TRUE, Expr
 from legato.loops.index import Index, flatten, iterate, reshape_index
@@ -57,7 +58,7 @@ class _TaskWriter:
         self.writes: list[Value] = []
         self.starts_as: dict[Value, Value] = {}
         self.nodes: dict[Node, None] = {}
-        self.checking: dict[Node, None] = {}
+        self.checks: dict[tuple[str, Source | None], None] = {}
         self.known: dict[Hashable, Expr] = {}
 
     def buffers(self, values: Iterable[Value]) -> tuple[Value, ...]:
@@ -90,7 +91,7 @@ class _TaskWriter:
             mask,
             region.columns,
             lambda *place: self.read(region, *place),
-            lambda: self.checking.setdefault(node),
+            lambda message: self.checks.setdefault((message, node.source)),
         )
         self.nodes.setdefault(node)
         return result
@@ -139,13 +140,13 @@ class _TaskWriter:
             tuple(value.type for value in self.reads),
             tuple(value.type for value in self.writes),
             tuple(dict.fromkeys(value.type.size for value in values)),
-            bool(self.checking),
+            bool(self.checks),
         )
         working = [node for node in nodes if role(node) != "view"] or nodes
         origin = Origin(
             tuple(dict.fromkeys(node.params.get("kind", node.op.name) for node in working)),
             (main or working[-1]).source,
-            tuple(dict.fromkeys((node.op.name, node.source) for node in self.checking)),
+            tuple(self.checks),
             unfused,
         )
         return Task(job, tuple(self.reads), tuple(self.writes), origin, self.starts_as)

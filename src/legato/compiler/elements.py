@@ -35,10 +35,10 @@ class _Site:
     type: TensorType
     mask: Expr
     columns: tuple[Variable, ...]
-    on_check: Callable[[], None]
+    on_check: Callable[[str], None]
 
-    def check(self, valid: Expr) -> Expr:
-        self.on_check()
+    def check(self, valid: Expr, message: str) -> Expr:
+        self.on_check(message)
         return ex.checked(valid, self.mask)
 
     def reduce(self, kind: str, extents: Shape, body: Callable[[Index], Expr]) -> Expr:
@@ -68,7 +68,7 @@ def element(
     mask: Expr,
     columns: tuple[Variable, ...],
     read: Reader,
-    on_check: Callable[[], None] = lambda: None,
+    on_check: Callable[[str], None] = lambda message: None,
 ) -> Any:
     """What the loop form of `node` gives at `index`. A reduction runs over `columns`."""
     assert isinstance(node.op, Primitive) and node.op.loop is not None

@@ -83,6 +83,6 @@ class Plan:
 
 def fault_error(origin: Origin) -> OutOfRangeError:
     """The error for a fault word that the launch from `origin` has set."""
-    (name, source), *others = origin.checks
-    detail = "\n  ".join(f"or in {other} at {line}" for other, line in others)
-    return OutOfRangeError(f"{name}: an index is out of range", detail=detail, source=source)
+    (message, source), *others = origin.checks
+    detail = "\n  ".join(f"or at {line}: {other}" for other, line in others)
+    return OutOfRangeError(message, detail=detail, source=source)

@@ -2,7 +2,7 @@
 
 import itertools
 
-from legato.compiler.elements import operand_reads
+from legato.compiler.elements import is_literal, operand_reads
 from legato.compiler.tasks import Matrix
 from legato.ir import dim
 from legato.ir.dim import Size
@@ -18,6 +18,8 @@ def as_matrix(value: Value) -> tuple[Value, Matrix]:
     *_, rows, columns = value.type.shape
     best = value, Matrix(0, rows * columns, columns, transposed=False)
     while (node := value.node) and node.op in (reshape_p, transpose_p, slice_p, broadcast_p):
+        if is_literal(node.inputs[0].node):
+            break
         ((value, index, _),) = operand_reads(node, index)
         layout = _layout(flatten(index, value.type.shape), variables)
         if layout is not None:

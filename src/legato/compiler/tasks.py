@@ -122,7 +122,7 @@ class Origin:
 
     ops: tuple[str, ...]
     source: Source | None
-    #: The ops in it that check indices, each with its line.
+    #: The message and line of each check that it makes.
     checks: tuple[tuple[str, Source | None], ...] = ()
     #: Why its result was not fused into what uses it.
     unfused: str = ""

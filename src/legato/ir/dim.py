@@ -146,7 +146,7 @@ class Dim:
 
     def __add__(self, other: Size) -> Size:
         if not is_size(other):
-            return NotImplemented
+            return _not_a_size(self, other)
         total = dict(self.terms)
         for term, factor in terms(other).items():
             total[term] = total.get(term, 0) + factor
@@ -154,7 +154,7 @@ class Dim:
 
     def __mul__(self, other: Size) -> Size:
         if not is_size(other):
-            return NotImplemented
+            return _not_a_size(self, other)
         total: dict[Monomial, int] = {}
         for left, a in self.terms.items():
             for right, b in terms(other).items():
@@ -169,22 +169,31 @@ class Dim:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return self + -other if is_size(other) else NotImplemented
+        return self + -other if is_size(other) else _not_a_size(self, other)
 
     def __rsub__(self, other: Size) -> Size:
-        return -self + other if is_size(other) else NotImplemented
+        return -self + other if is_size(other) else _not_a_size(self, other)
 
     def __floordiv__(self, other: Size) -> Size:
-        return _python_floordiv(self, other) if is_size(other) else NotImplemented
+        return _python_floordiv(self, other) if is_size(other) else _not_a_size(self, other)
 
     def __rfloordiv__(self, other: Size) -> Size:
-        return _python_floordiv(other, self) if is_size(other) else NotImplemented
+        return _python_floordiv(other, self) if is_size(other) else _not_a_size(self, other)
 
     def __mod__(self, other: Size) -> Size:
-        return self - self // other * other if is_size(other) else NotImplemented
+        return self - self // other * other if is_size(other) else _not_a_size(self, other)
 
     def __rmod__(self, other: Size) -> Size:
-        return other - other // self * self if is_size(other) else NotImplemented
+        return other - other // self * self if is_size(other) else _not_a_size(self, other)
+
+    def __pow__(self, other: int) -> Size:
+        whole = isinstance(other, int) and other >= 0
+        return product([self] * other) if whole else self.__truediv__(other)
+
+    def __truediv__(self, other: object) -> Size:
+        return _not_a_size(self, 0.0 if is_size(other) else other)
+
+    __rtruediv__ = __truediv__
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Dim | Integral):
@@ -415,6 +424,17 @@ def _common_factors(top: Size, bottom: Size) -> list[Size]:
     numbers = {math.gcd(factor, scale) for term, factor in terms(top).items() if term} - {1}
     factors = [*sorted(numbers, reverse=True), *map(from_atom, lead)]
     return [factor for factor in factors if not same(factor, bottom)]
+
+
+def _not_a_size(size: Dim, other: object) -> Size:
+    """Leave an operation to the other operand, which may be an array. A float cannot do it."""
+    if isinstance(other, float):
+        size.__index__()
+    return NotImplemented  # type: ignore[no-any-return]
+
+
+def names_in(sizes: Iterable[Size]) -> set[str]:
+    return {atom.name for size in sizes for atom in atoms(size) if isinstance(atom, Symbol)}
 
 
 def _python_floordiv(top: Size, bottom: Size) -> Size:

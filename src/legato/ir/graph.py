@@ -118,8 +118,7 @@ class Guard:
     def check(self, sizes: Mapping[str, int]) -> None:
         slack = dim.evaluate(self.slack, sizes)
         if slack < 0 or (self.exact and slack):
-            names = {x.name for x in dim.atoms(self.slack) if isinstance(x, dim.Symbol)}
-            given = ", ".join(f"{name} = {sizes[name]}" for name in sorted(names))
+            given = ", ".join(f"{n} = {sizes[n]}" for n in sorted(dim.names_in([self.slack])))
             raise self.error(f"{self.message} (here {given})", source=self.source)
 
 

@@ -43,8 +43,8 @@ class Writer:
 
     def __init__(self, depth: int = 1) -> None:
         self.lines: list[str] = []
-        #: The sizes that the code refers to, which become its arguments, with their names.
-        self.sizes: dict[Atom, str] = {}
+        #: The sizes that the code refers to, which become its 64-bit arguments, with their names.
+        self.sizes: dict[Size, str] = {}
         self.known: ChainMap[Expr, str] = ChainMap()
         self._depth = depth
         self._count = 0
@@ -134,13 +134,16 @@ class Writer:
             parts.append(("- " if factor < 0 else "+ ") + " * ".join(names))
         return " ".join(parts).removeprefix("+ ") or "0"
 
+    def _argument(self, size: Size) -> str:
+        return self.sizes.setdefault(size, f"n{len(self.sizes)}")
+
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Variable):
             return atom.name
         if isinstance(atom, Computed):
             return f"(idx){self.value(atom.expr)}"
         if ex.is_size(atom):
-            return self.sizes.setdefault(atom, f"n{len(self.sizes)}")
+            return f"(idx){self._argument(dim.from_atom(atom))}"
         a, b = (self.index(operand) for operand in atom.operands)
         if isinstance(atom, dim.Extremum):
             return f"lg_{atom.name}({a}, {b})"
@@ -160,6 +163,9 @@ class Writer:
                 return _literal(x)
             case "named":
                 return str(x.detail)
+            case "index" if isinstance(x.position, dim.Dim) and not (x.variables or x.children):
+                # A size used as a value may be far beyond any index, so the host computes it.
+                return self._argument(x.position)
             case "index":
                 return self._sum(x.position)
             case "not_negative":

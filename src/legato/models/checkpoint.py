@@ -27,6 +27,8 @@ class Checkpoint:
     """A model's files. Those of a hub model are downloaded when first needed, and then kept."""
 
     def __init__(self, name_or_folder: str | os.PathLike[str]) -> None:
+        if not isinstance(name_or_folder, str | os.PathLike):
+            raise lg.DTypeError(f"a model is a hub name or a folder, not {name_or_folder!r}")
         self.name = os.fspath(name_or_folder)
         folder = Path(self.name).expanduser()
         self._folder = folder if folder.is_dir() else None

@@ -94,6 +94,8 @@ def broadcast_shapes(name: str, *shapes: Shape) -> Shape:
             elif not (dim.same(size, 1) or dim.same(size, result[axis])):
                 listed = " and ".join(str(list(s)) for s in shapes)
                 message = f"{name}: shapes {listed} do not broadcast"
+                if isinstance(size - result[axis], Dim):
+                    message += "; a dynamic size stretches only if lg.Dim's bounds show it to be 1"
                 result[axis] = require_equal(result[axis], size, message)
     return tuple(result)
 

@@ -9,6 +9,7 @@ from legato.loops import expr as ex
 from legato.loops.expr import Expr, call
 from legato.ops import conversion
 from legato.ops.array import Array, ArrayLike
+from legato.ops.core import unchanged
 from legato.ops.elementwise import (
     INEXACT,
     NUMERIC,
@@ -160,12 +161,20 @@ def pow(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     if isinstance(x1, Array) and isinstance(x2, int | float) and x2 == 2:
         dtype = conversion.result_type(x1, x2)
         return square(x1 if x1.dtype == dtype else x1.astype(dtype))
+    if isinstance(x2, Array) and conversion.number_kind(x1) == conversion.number_kind(x2) == "int":
+        # In Python the result would be a float, and a program's dtypes cannot depend on a value.
+        message = "a traced integer to a negative power; make the base a float"
+        x2 = conversion.as_number(
+            conversion.require_within(conversion.asarray(x2), 0, 2**63, message)
+        )
     return _power(x1, x2)
 
 
 def clip(x: ArrayLike, /, min: ArrayLike | None = None, max: ArrayLike | None = None) -> Array:
     """`x` limited to the range from `min` to `max`."""
     result = conversion.asarray(x)
+    if min is None and max is None:
+        return unchanged(result)
     if min is not None:
         result = maximum(result, min)
     return result if max is None else minimum(result, max)

@@ -12,6 +12,7 @@ from legato.ir.dim import Dim, Size
 from legato.ir.dtypes import DType, HostArray
 from legato.ir.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from legato.ir.graph import TensorType, Value
+from legato.ops import trees
 from legato.ops.storage import Storage
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -104,6 +105,15 @@ class Array:
         if copy is False:
             raise ArgumentError("reading an array into NumPy always copies it")
         return np.asarray(self._held().read(self._type), dtype)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """A NumPy function reads its arrays to the host."""
+        leaves, nest = trees.flatten((args, kwargs))
+        args, kwargs = nest.unflatten(np.asarray(x) if isinstance(x, Array) else x for x in leaves)
+        return function(*args, **kwargs)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
 
     def __bool__(self) -> bool:
         return bool(self.item())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from legato.ir import dtypes
@@ -27,14 +27,34 @@ def _predicate(name: str, value: Any) -> Array:
     return conversion.astype(array, bool)
 
 
+def _as_operand(leaf: Any, device: str | None) -> Array:
+    """`leaf` as an array. A Python number keeps all its bits, for `_as_argument`."""
+    kind = conversion.number_kind(leaf)
+    place = None if isinstance(leaf, Array) else device
+    return conversion.asarray(leaf, dtypes.EXACT[kind] if kind else None, place)
+
+
+def _as_argument(leaf: Any, input: Array) -> Array:
+    return conversion.as_number(input) if conversion.number_kind(leaf) else input
+
+
+def _shared_dtype(leaf: Any, other: Any) -> dtypes.DType:
+    """The dtype that `leaf` has or, if it is a Python number, takes beside `other`."""
+    if not conversion.number_kind(leaf):
+        return conversion.asarray(leaf).dtype
+    return conversion.result_type(
+        leaf, other if conversion.number_kind(other) else conversion.asarray(other)
+    )
+
+
 def _match(name: str, what: str, leaves: Sequence[Any], types: Sequence[TensorType]) -> list[Array]:
     """`leaves` as arrays of exactly `types`. A Python number takes the dtype that is wanted."""
     arrays = []
     for leaf, type in zip(leaves, types, strict=True):
-        fits = (
-            conversion.number_kind(leaf) and conversion.result_type(type.dtype, leaf) == type.dtype
+        number = conversion.number_kind(leaf)
+        array = conversion.asarray(
+            leaf, conversion.result_type(type.dtype, leaf) if number else None
         )
-        array = conversion.asarray(leaf, type.dtype if fits else None)
         if array.dtype != type.dtype:
             raise DTypeError(f"{name}: {what} must have dtype {type.dtype}, but has {array.dtype}")
         require_shape(name, what, array.shape, type.shape)
@@ -57,26 +77,45 @@ def _host_while(*operands: HostArray, body: HostFunction, carried: int) -> list[
 def while_loop(cond_fun: Callable[[T], ArrayLike], body_fun: Callable[[T], T], init_val: T) -> T:
     """Replace `init_val` by `body_fun` of it for as long as `cond_fun` of it is true.
 
-    The value is any nest of arrays, and keeps its structure, shapes and dtypes.
+    The value is any nest of arrays, and keeps its structure, shapes and dtypes. A Python number in
+    it takes the dtype that the body gives it.
     """
-    leaves, structure = trees.flatten(init_val)
-    rebuild: Callable[[Sequence[Array]], Any] = structure.unflatten
-    start = conversion.together(*leaves)
+    return _loop("while_loop", cond_fun, body_fun, init_val)  # type: ignore[no-any-return]
+
+
+def _loop(
+    name: str, cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init: Any
+) -> Any:
+    leaves, structure = trees.flatten(init)
+    device = conversion.device_of(leaves)
+    start = [_as_operand(leaf, device) for leaf in leaves]
+
+    def body(carry: Iterable[Array]) -> list[Any]:
+        return trees.flatten_as(name, body_fun(structure.unflatten(carry)), structure)
+
+    if any(map(conversion.number_kind, leaves)):
+        # A first trace, only to learn what the numbers become.
+        with Builder(current_builder.get()).active() as trial:
+            inputs = [traced(trial.add_input(x._type), trial) for x in start]
+            settled = list(map(_shared_dtype, leaves, body(map(_as_argument, leaves, inputs))))
+        start = [
+            conversion.asarray(leaf, dtype, x.device) if conversion.number_kind(leaf) else x
+            for leaf, x, dtype in zip(leaves, start, settled, strict=True)
+        ]
     types = [x._type for x in start]
 
     def test(carry: Sequence[Array]) -> Array:
-        return _predicate("while_loop", cond_fun(rebuild(carry)))
+        return _predicate(name, cond_fun(structure.unflatten(carry)))
 
     def step(running: Array, *carry: Array) -> list[Array]:
-        result = trees.flatten_as("while_loop", body_fun(rebuild(carry)), structure)
-        following = _match("while_loop", "each value that the body returns", result, types)
+        following = _match(name, "each value that the body returns", body(carry), types)
         return [test(following), *following]
 
     builder = Builder(current_builder.get())
-    body = trace(step, [TensorType((), dtypes.bool_), *types], builder)
+    graph = trace(step, [TensorType((), dtypes.bool_), *types], builder)
     operands = [test(start), *start, *_captured(builder, list(builder.captures))]
-    results = apply_many(while_p, operands, {"body": body, "carried": len(body.outputs)})
-    return structure.unflatten(results[1:])  # type: ignore[return-value]
+    results = apply_many(while_p, operands, {"body": graph, "carried": len(graph.outputs)})
+    return structure.unflatten(results[1:])
 
 
 def fori_loop(
@@ -92,7 +131,7 @@ def fori_loop(
         value = body_fun(*carry)
         return carry[0] + 1, value
 
-    return while_loop(lambda carry: carry[0] < end, step, (first, init_val))[1]
+    return _loop("fori_loop", lambda c: c[0] < end, step, (first, init_val))[1]  # type: ignore[no-any-return]
 
 
 #: The first `carried` operands are the carry, and the first of those says whether to go on. `body`
@@ -128,31 +167,40 @@ def cond(
     Both are traced, and must return the same structure, shapes and dtypes.
     """
     leaves, structure = trees.flatten(operands)
-    condition, *arguments = conversion.together(pred, *leaves)
-    parent = current_builder.get()
-    first, second = Builder(parent), Builder(parent)
-    types = [x._type for x in arguments]
+    device = conversion.device_of([pred, *leaves])
+    condition, *arguments = (_as_operand(leaf, device) for leaf in (pred, *leaves))
+    first, second = (Builder(current_builder.get()) for _ in range(2))
 
+    def run(function: Callable[..., T], builder: Builder) -> T:
+        with builder.active():
+            inputs = [traced(builder.add_input(x._type), builder) for x in arguments]
+            return function(*structure.unflatten(map(_as_argument, leaves, inputs)))
+
+    results, returned = trees.flatten(run(true_fun, first))
+    others = trees.flatten_as("cond", run(false_fun, second), returned)
+    with second.active():
+        others = [x if conversion.number_kind(x) else conversion.asarray(x) for x in others]
     with first.active():
-        inputs = [traced(first.add_input(type), first) for type in types]
-        results, returned = trees.flatten(true_fun(*structure.unflatten(inputs)))
-        outputs = [to_value(conversion.asarray(x), first) for x in results]
-
-    def otherwise(*inputs: Array) -> list[Array]:
-        found = trees.flatten_as("cond", false_fun(*structure.unflatten(inputs)), returned)
-        return _match("cond", "each result of the false branch", found, [v.type for v in outputs])
-
-    other = trace(otherwise, types, second)
+        pairs = zip(results, others, strict=True)
+        results = [
+            conversion.asarray(
+                x, conversion.result_type(x, y) if conversion.number_kind(x) else None
+            )
+            for x, y in pairs
+        ]
+        outputs = [to_value(x, first) for x in results]
+    with second.active():
+        others = _match(
+            "cond", "each result of the false branch", others, [v.type for v in outputs]
+        )
+        other_outputs = [to_value(x, second) for x in others]
     captures = list(first.captures | second.captures)
 
-    def with_all_captures(graph: Graph, builder: Builder) -> Graph:
+    def finish(builder: Builder, outputs: Sequence[Value]) -> Graph:
         extra = (builder.captures.get(value) or Value(value.type) for value in captures)
-        return Graph((*builder.inputs, *extra), graph.nodes, graph.outputs)
+        return Graph((*builder.inputs, *extra), tuple(builder.nodes), tuple(outputs))
 
-    params = {
-        "then": with_all_captures(first.finish(outputs), first),
-        "otherwise": with_all_captures(other, second),
-    }
+    params = {"then": finish(first, outputs), "otherwise": finish(second, other_outputs)}
     everything = [_predicate("cond", condition), *arguments, *_captured(first, captures)]
     return returned.unflatten(apply_many(cond_p, everything, params))  # type: ignore[return-value]
 

@@ -12,12 +12,13 @@ from legato.ir import dtypes
 from legato.ir.builder import current_builder
 from legato.ir.dim import Dim
 from legato.ir.dtypes import DType, HostArray, Kind
-from legato.ir.errors import ArgumentError, DTypeError, Error, ShapeError
+from legato.ir.errors import ArgumentError, DTypeError, Error, OutOfRangeError, ShapeError
 from legato.ir.graph import TensorType
 from legato.loops import expr as ex
+from legato.ops import trees
 from legato.ops.array import Array, ArrayLike
-from legato.ops.core import apply, constant_p, evaluator, to_value, traced
-from legato.ops.definition import FREE, Given, Primitive, Sample
+from legato.ops.core import apply, constant_p, evaluator, to_value, traced, unchanged
+from legato.ops.definition import FREE, Given, Operand, Primitive, Sample, Site
 from legato.ops.storage import Data
 
 _NUMBER_KINDS: dict[type, Kind] = {
@@ -67,6 +68,36 @@ size_p = Primitive(
 )
 
 
+def _host_within(x: HostArray, *, low: int, high: int, message: str) -> HostArray:
+    if not low <= x <= high:
+        raise OutOfRangeError(message)
+    return x
+
+
+def _within_loop(at: Site, x: Operand, *, low: int, high: int, message: str) -> ex.Expr:
+    value = x(())
+    return ex.select(
+        at.check((value >= low) & (value <= high), message), value, ex.literal(0, value.dtype)
+    )
+
+
+#: The value of a traced Python integer, which must be from `low` to `high`.
+within_p = Primitive(
+    name="within",
+    infer=lambda x, **params: x,
+    reference=_host_within,
+    role="map",
+    loop=_within_loop,
+    samples=[
+        Sample(lambda n: require_within(n, 0, 9, "not a digit"), Given((), dtypes.int64, 0, 9))
+    ],
+)
+
+
+def require_within(exact: Array, low: int, high: int, message: str) -> Array:
+    return apply(within_p, exact, low=low, high=min(high, 2**63 - 1), message=message)
+
+
 def to_host(data: Any, dtype: DType | None = None) -> HostArray:
     """`data` as a NumPy array of a supported dtype, which may share its memory."""
     try:
@@ -114,16 +145,18 @@ def asarray(
     if isinstance(obj, Dim):
         if builder is None:
             raise ArgumentError(f"the size {obj} has a value only inside jit")
-        obj = apply(size_p, value=obj)
+        obj = as_number(apply(size_p, value=obj))
     elif isinstance(obj, list | tuple) and _holds_arrays(obj):
         from legato.ops.views import stack
 
-        obj = stack(promote(*obj))
+        wanted = wanted or result_type(*trees.flatten(obj)[0])
+        device = device or device_of(trees.flatten(obj)[0])
+        obj = stack([asarray(item, wanted, device) for item in obj])
     if isinstance(obj, Array):
-        array = astype(obj, wanted or obj.dtype)
+        array = _convert(obj, wanted or obj.dtype)
         if device is not None and builder is None:
             array = evaluator().move(array, device)
-        return array.__copy__() if copy else array
+        return unchanged(array) if copy and array is obj else array
     if copy is False:
         raise ArgumentError("asarray: foreign memory is always copied, so copy cannot be False")
     host = to_host(obj, wanted)
@@ -133,17 +166,23 @@ def asarray(
 
 
 def astype(x: ArrayLike, dtype: Any, /, *, copy: bool = True, device: str | None = None) -> Array:
-    """`x` converted to `dtype`. Arrays never change, so `copy` makes no difference."""
-    if device is not None or not isinstance(x, Array):
-        return asarray(x, dtype, device)
-    wanted = dtypes.as_dtype(dtype)
+    """`x` converted to `dtype`. Without `copy`, that may be `x` itself."""
+    return asarray(x, dtypes.as_dtype(dtype), device, copy=copy or None)
+
+
+def _convert(x: Array, dtype: DType) -> Array:
     source = x if x._exact is None else x._exact
-    return source if source.dtype == wanted else apply(cast_p, source, dtype=wanted)
+    if number_kind(x) == "int" and dtypes.kind(dtype) == "int" and dtype != source.dtype:
+        limits = np.iinfo(dtype)
+        source = require_within(
+            source, limits.min, limits.max, f"an integer does not fit in {dtype}"
+        )
+    return source if source.dtype == dtype else apply(cast_p, source, dtype=dtype)
 
 
 def widen(x: Array) -> Array:
     """`x` in float32 if it is of a half type."""
-    return astype(x, dtypes.widened(x.dtype))
+    return _convert(x, dtypes.widened(x.dtype))
 
 
 def as_inexact(x: ArrayLike) -> Array:
@@ -187,7 +226,11 @@ def promote(*values: Any, inexact: bool = False, device: str | None = None) -> l
     dtype = result_type(*items)
     if inexact:
         dtype = dtypes.promote_scalar(dtype, "float")
-    return [asarray(x, dtype, _unless_array(x, device)) for x in items]
+    # A list is converted afresh, so that its floats do not pass through float32.
+    sources = (
+        x if isinstance(x, list | tuple) else item for x, item in zip(values, items, strict=True)
+    )
+    return [asarray(x, dtype, _unless_array(x, device)) for x in sources]
 
 
 def _unless_array(x: Any, device: str | None) -> str | None:

@@ -87,6 +87,14 @@ def apply(op: Definition, /, *operands: Array, **params: Any) -> Array:
     return apply_many(op, operands, params)[0]
 
 
+def unchanged(x: Array) -> Array:
+    """The result of an op that has nothing to do. It outlives `x` being donated."""
+    if x._storage is None or current_builder.get() is not None:
+        return x
+    x._storage.shared = True
+    return Array(x._type, x._storage)
+
+
 def trace(
     function: Callable[..., Sequence[Array]], types: Sequence[TensorType], builder: Builder
 ) -> Graph:

@@ -25,6 +25,9 @@ def arange(
     """Values from `start` up to but not including `stop`. The ends may be dynamic sizes."""
     if stop is None:
         start, stop = 0, start
+    start, stop, step = (
+        x.item() if isinstance(x, Array | np.ndarray) else x for x in (start, stop, step)
+    )
     if step == 0:
         raise ArgumentError("arange: step must not be 0")
     whole = all(map(dim.is_size, (start, stop, step)))

@@ -61,8 +61,8 @@ class Site(Protocol):
     @property
     def type(self) -> TensorType: ...
 
-    def check(self, valid: Expr) -> Expr:
-        """`valid`, and an index fault where it is false."""
+    def check(self, valid: Expr, message: str) -> Expr:
+        """`valid`. Where it is false, the call fails with an `OutOfRangeError` of `message`."""
 
     def reduce(self, kind: str, extents: Shape, body: Callable[[Index], Expr]) -> Expr:
         """The reduction of `body` over every index of `extents`."""

@@ -71,7 +71,9 @@ def elementwise(
         numbers = [conversion.number_kind(x) for x in operands]
         if all(numbers) and any(isinstance(x, Array) for x in operands):
             # Arithmetic on traced Python numbers gives another, as it would in Python.
-            dtype = conversion.result_type(*operands, 0.0 if inexact else False)
+            dtype = conversion.result_type(
+                *operands, 0.0 if inexact else False if kinds == BITS else 0
+            )
             exact = dtypes.EXACT[dtypes.kind(dtype)]
             return conversion.as_number(
                 apply(op, *(conversion.asarray(x, exact) for x in operands))

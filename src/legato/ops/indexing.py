@@ -30,13 +30,22 @@ def _require_integers(name: str, *indices: TensorType) -> None:
             raise DTypeError(f"{name}: indices must be integers, not {index.dtype}")
 
 
-def _position(at: Site, index: Expr, length: Size, extent: Size) -> tuple[Size, Expr]:
+def _position(at: Site, name: str, index: Expr, length: Size, extent: Size) -> tuple[Size, Expr]:
     """`index`, counted from `length` if negative, and whether it is then below `extent`."""
     position = ex.cast(index, dtypes.int64)
     if index.dtype.kind == "i":
         position = ex.select(position < 0, position + ex.index_value(length), position)
-    valid = at.check((position >= 0) & (position < ex.index_value(extent)))
+    inside = (position >= 0) & (position < ex.index_value(extent))
+    valid = at.check(inside, f"{name}: an index is out of range")
     return ex.as_index(position, extent), valid
+
+
+def _read(x: Operand, index: Index, valid: Expr) -> Expr:
+    """The element, in a form that needs `valid` even if `x` is computed and has no load to mask."""
+    element = x(index, valid)
+    return (
+        element if element.op == "load" else ex.select(valid, element, ex.literal(0, element.dtype))
+    )
 
 
 def _infer_take(x: TensorType, indices: TensorType, *, axis: int) -> TensorType:
@@ -54,8 +63,10 @@ def _host_take(x: HostArray, indices: HostArray, *, axis: int) -> HostArray:
 
 def _take_loop(at: Site, x: Operand, indices: Operand, *, axis: int) -> Expr:
     end = axis + len(indices.shape)
-    position, valid = _position(at, indices(at.index[axis:end]), x.shape[axis], x.shape[axis])
-    return x((*at.index[:axis], position, *at.index[end:]), valid)
+    position, valid = _position(
+        at, "take", indices(at.index[axis:end]), x.shape[axis], x.shape[axis]
+    )
+    return _read(x, (*at.index[:axis], position, *at.index[end:]), valid)
 
 
 def take(x: ArrayLike, indices: ArrayLike, /, *, axis: int | None = None) -> Array:
@@ -109,7 +120,7 @@ def _host_window(
 
 
 def _window_index(
-    at: Site, x: Operand, starts: Sequence[Operand], shape: Shape
+    at: Site, name: str, x: Operand, starts: Sequence[Operand], shape: Shape
 ) -> tuple[Index, Expr]:
     index = []
     inside = ex.TRUE
@@ -118,10 +129,16 @@ def _window_index(
         if first.op == "literal" and ex.literal_value(first) == 0:
             index.append(i)
         else:
-            position, valid = _position(at, first, length, length - size + 1)
+            position, valid = _position(at, name, first, length, length - size + 1)
             index.append(position + i)
             inside = inside & valid
     return tuple(index), inside
+
+
+def _starts(name: str, starts: Any) -> list[Any]:
+    if not (isinstance(starts, Sequence) or getattr(starts, "ndim", 0) > 0):
+        raise DTypeError(f"{name}: start_indices is a sequence, with a start for each axis")
+    return list(starts)
 
 
 def _infer_dynamic_slice(x: TensorType, *starts: TensorType, shape: Shape) -> TensorType:
@@ -136,7 +153,7 @@ def dynamic_slice(
 
     A negative start counts from the end. A block that does not fit is an `IndexError`.
     """
-    operands = together(operand, *start_indices)
+    operands = together(operand, *_starts("dynamic_slice", start_indices))
     return apply(dynamic_slice_p, *operands, shape=as_shape("dynamic_slice", slice_sizes))
 
 
@@ -145,7 +162,9 @@ dynamic_slice_p = Primitive(
     infer=_infer_dynamic_slice,
     reference=lambda x, *starts, shape: x[_host_window("dynamic_slice", x, starts, shape)],
     role="view",
-    loop=lambda at, x, *starts, shape: x(*_window_index(at, x, starts, shape)),
+    loop=lambda at, x, *starts, shape: _read(
+        x, *_window_index(at, "dynamic_slice", x, starts, shape)
+    ),
     size_params=("shape",),
     samples=[
         Sample(
@@ -180,7 +199,9 @@ def dynamic_update_slice(
 
     A negative start counts from the end. A block that does not fit is an `IndexError`.
     """
-    array, block, *starts = together(operand, update, *start_indices)
+    array, block, *starts = together(
+        operand, update, *_starts("dynamic_update_slice", start_indices)
+    )
     if result_type(array, update if number_kind(update) else block) != array.dtype:
         raise DTypeError(
             f"dynamic_update_slice: writing {block.dtype} into {array.dtype} would narrow it; "
@@ -195,7 +216,7 @@ dynamic_update_slice_p = Primitive(
     reference=_host_update,
     role="update",
     loop=lambda at, x, update, *starts: (
-        *_window_index(at, x, starts, update.shape),
+        *_window_index(at, "dynamic_update_slice", x, starts, update.shape),
         update(at.index),
     ),
     samples=[
@@ -244,12 +265,13 @@ def _resolve_integer(key: Any, length: Size) -> Size:
 def getitem(x: Array, key: Any) -> Array:
     """NumPy's indexing with integers, slices, None, an ellipsis, and at most one integer array."""
     items = list(key) if isinstance(key, tuple) else [key]
-    gathers = [isinstance(item, Array | np.ndarray | list) for item in items]
-    if sum(gathers) > 1 or any(isinstance(item, bool | np.bool_) for item in items):
-        raise OutOfRangeError("indexing takes at most one integer array, and no booleans")
+    items = [_as_index(item, x) for item in items]
+    arrays = [item for item in items if isinstance(item, Array) and item.ndim]
+    if len(arrays) > 1 or any(isinstance(item, bool | np.bool_) for item in items):
+        raise OutOfRangeError("indexing takes at most one array that is not a scalar, and no mask")
     # Beside an array, integers count as arrays too, and NumPy puts the new axes first if they part.
-    picked = [n for n, item in enumerate(items) if gathers[n] or dim.is_size(item)]
-    apart = any(gathers) and picked[-1] - picked[0] >= len(picked)
+    picked = [n for n, item in enumerate(items) if isinstance(item, Array) or dim.is_size(item)]
+    apart = arrays and picked[-1] - picked[0] >= len(picked)
 
     ellipses = [n for n, item in enumerate(items) if item is Ellipsis] or [len(items)]
     spare = x.ndim - sum(item is not None and item is not Ellipsis for item in items)
@@ -259,14 +281,15 @@ def getitem(x: Array, key: Any) -> Array:
 
     ranges: list[tuple[Size, int, Size]] = []
     shape: list[Size] = []
-    gather = None
+    gathers: list[tuple[Array, int]] = []
     for item in items:
         if item is None:
             shape.append(1)
             continue
         length = x.shape[len(ranges)]
-        if isinstance(item, Array | np.ndarray | list):
-            gather, item = (item, len(shape)), slice(None)
+        if isinstance(item, Array):
+            gathers.append((item, len(shape)))
+            item = slice(None)
         if isinstance(item, slice):
             ranges.append(_resolve_slice(item, length))
             shape.append(ranges[-1][2])
@@ -277,10 +300,16 @@ def getitem(x: Array, key: Any) -> Array:
     if not dim.same_shape(counts, x.shape) or any(step < 0 for step in steps):
         x = apply(views.slice_p, x, starts=starts, steps=steps, shape=counts)
     x = views.reshape(x, shape)
-    if gather is None:
+    for indices, axis in reversed(gathers):
+        x = take(x, indices, axis=axis)
+    if not apart:
         return x
-    indices, axis = gather
-    if not isinstance(indices, Array):
-        indices = asarray(indices, None if np.size(indices) else dtypes.int64, x.device)
-    x = take(x, indices, axis=axis)
-    return views.moveaxis(x, range(axis, axis + indices.ndim), range(indices.ndim)) if apart else x
+    # Each scalar before the array has taken an axis away.
+    first = next(axis - n for n, (indices, axis) in enumerate(gathers) if indices.ndim)
+    return views.moveaxis(x, range(first, first + arrays[0].ndim), range(arrays[0].ndim))
+
+
+def _as_index(item: Any, x: Array) -> Any:
+    if not isinstance(item, np.ndarray | list):
+        return item
+    return asarray(item, dtypes.int64 if isinstance(item, list) and not item else None, x.device)

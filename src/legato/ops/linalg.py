@@ -85,6 +85,8 @@ matmul_p = Primitive(
         Sample(lambda a, b: a.mT @ b.mT, Given((2, FREE, 13)), Given((2, 10, FREE))),
         Sample(lambda a, b: a[1:, 1:6] @ b[::2], Given((14, 9), dtypes.float16), Given((10, 3))),
         Sample(matmul, Given((FREE,)), Given((FREE,))),
+        Sample(lambda a, b: a.mT @ b, Given((3, 100, 130)), Given((3, 100, 150))),
+        Sample(lambda a, b: [a[:, 1] @ b, b.T @ a[:, :1]], Given((300, 2)), Given((300, 333))),
         Sample(matmul, Given((FREE, 1, 40), dtypes.float16), Given((FREE, 40, 8), dtypes.float16)),
         Sample(
             lambda x, w: x @ w.T,

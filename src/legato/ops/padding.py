@@ -17,7 +17,7 @@ from legato.loops.expr import Expr
 from legato.ops.arguments import as_choice, as_shape, require_rank
 from legato.ops.array import Array, ArrayLike
 from legato.ops.conversion import asarray
-from legato.ops.core import apply
+from legato.ops.core import apply, unchanged
 from legato.ops.definition import FREE, Given, Operand, Primitive, Sample, Site
 
 Widths: TypeAlias = tuple[tuple[Size, Size], ...]
@@ -83,7 +83,7 @@ def pad(
         ) from None
     widths = tuple(as_shape("pad", pair) for pair in pairs)
     if all(dim.same(before + after, 0) for before, after in widths):
-        return array
+        return unchanged(array)
     if mode != "constant":
         return apply(pad_p, array, widths=widths, mode=mode)
     fill = asarray(constant_values, array.dtype, array.device)

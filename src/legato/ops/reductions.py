@@ -220,4 +220,7 @@ def arg_extreme_p(x: Array, *, kind: str, axis: int) -> Array:
     length = x.shape[axis]
     narrow = dtypes.int32 if dim.at_least(2**31 - 1, length) else dtypes.int64
     positions = views.reshape(arange(length, dtype=narrow), (length, *[1] * (x.ndim - 1 - axis)))
-    return astype(_reduce("min", logic.where(chosen, positions, length), axis, False), dtypes.int64)
+    return astype(
+        _reduce("min", logic.where(chosen, positions, np.iinfo(narrow).max), axis, False),
+        dtypes.int64,
+    )

@@ -18,7 +18,7 @@ from legato.loops.index import broadcast_index, reshape_index
 from legato.ops.arguments import as_axes, as_axis, as_shape, as_sizes, replaced, require_shape
 from legato.ops.array import Array, ArrayLike, Axes, ShapeLike
 from legato.ops.conversion import asarray, promote
-from legato.ops.core import apply
+from legato.ops.core import apply, unchanged
 from legato.ops.definition import FREE, Given, Operand, Primitive, Sample, Site
 
 # Each operand of a concatenation is a branch at every element, so long lists are joined in stages.
@@ -79,6 +79,8 @@ transpose_p = Primitive(
     samples=[
         Sample(lambda x: permute_dims(x, (2, 0, 1)), Given((FREE, 3, 5))),
         Sample(lambda x: x.mT, Given((FREE, 70, 130), dtypes.float16)),
+        Sample(lambda x: x.mT + 1, Given((72, 136), dtypes.bfloat16)),
+        Sample(lambda x: x.mT, Given((FREE, 80, 48), dtypes.uint8, 0, 200)),
         Sample(lambda x: x.mT, Given((65, 33), dtypes.complex128)),
     ],
 )
@@ -97,7 +99,9 @@ def _infer_broadcast(x: TensorType, *, shape: Shape) -> TensorType:
 def broadcast_to(x: ArrayLike, /, shape: ShapeLike) -> Array:
     """`x` repeated along new leading axes and its axes of size 1."""
     array, sizes = asarray(x), as_shape("broadcast_to", shape)
-    return array if dim.same_shape(array.shape, sizes) else apply(broadcast_p, array, shape=sizes)
+    if dim.same_shape(array.shape, sizes):
+        return unchanged(array)
+    return apply(broadcast_p, array, shape=sizes)
 
 
 broadcast_p = Primitive(
@@ -167,7 +171,7 @@ def concat(arrays: Sequence[ArrayLike], /, *, axis: int | None = 0) -> Array:
     while len(parts) > 1:
         starts = range(0, len(parts), _CONCAT_FAN_IN)
         parts = [apply(concat_p, *parts[i : i + _CONCAT_FAN_IN], axis=axis) for i in starts]
-    return parts[0]
+    return parts[0] if len(arrays) > 1 else unchanged(parts[0])
 
 
 concat_p = Primitive(
@@ -232,7 +236,7 @@ def moveaxis(
     order = [axis for axis in range(array.ndim) if axis not in sources]
     for target, axis in sorted(zip(targets, sources, strict=True)):
         order.insert(target, axis)
-    return array if order == sorted(order) else permute_dims(array, order)
+    return unchanged(array) if order == sorted(order) else permute_dims(array, order)
 
 
 def expand_dims(x: ArrayLike, /, axis: int = 0) -> Array:

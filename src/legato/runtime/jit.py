@@ -9,12 +9,13 @@ from typing import Any, overload
 
 from legato.backends.cuda.nvrtc import parse_target
 from legato.ir.builder import Builder, current_builder
-from legato.ir.dim import Dim
+from legato.ir.dim import Dim, names_in
 from legato.ir.errors import ArgumentError, DTypeError
-from legato.ir.graph import TensorType
+from legato.ir.graph import Graph, TensorType
 from legato.ops import conversion, trees
 from legato.ops.array import Array
 from legato.ops.core import trace
+from legato.ops.definition import Definition
 from legato.runtime.devices import get_device
 from legato.runtime.lru import Lru
 from legato.runtime.program import Program, Shortcuts, Traced
@@ -109,9 +110,20 @@ class Jitted:
             return [conversion.asarray(result) for result in results]
 
         graph, owners = trace(flat, input_types, Builder()), arguments.owners
+        _require_known_sizes(graph)
         donated = frozenset(n for n, owner in enumerate(owners) if owner in self._donated)
         signature = self._signature.without_static()
         return Traced(graph, signature, arguments.structures, owners, donated, structures[0])
+
+
+def _require_known_sizes(graph: Graph) -> None:
+    known = names_in(size for value in graph.inputs for size in value.type.shape)
+    for node in graph.all_nodes():
+        assert isinstance(node.op, Definition)
+        for name in names_in(node.op.sizes_in(node.params)) - known:
+            raise ArgumentError(
+                f"the size {name} is not an axis of any argument", source=node.source
+            )
 
 
 def _as_input(array: Array, number: bool) -> Array:

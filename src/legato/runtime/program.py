@@ -20,6 +20,7 @@ from legato.ir.errors import ArgumentError, DTypeError, TraceError
 from legato.ir.graph import Graph, TensorType
 from legato.ir.printer import format_graph
 from legato.ops import trees
+from legato.ops.arguments import as_int
 from legato.ops.array import Array
 from legato.ops.conversion import to_host
 from legato.runtime.devices import get_device
@@ -142,9 +143,10 @@ class Program:
         typical = typical_sizes(size for x in self._traced.graph.inputs for size in x.type.shape)
         for name in sizes.keys() - typical.keys():
             raise ArgumentError(f"explain: the program has no dynamic size {name!r}")
+        sizes = typical | {name: as_int("explain", name, size, 0) for name, size in sizes.items()}
         if self._target:
-            return explain(self._target_plan, self._target.name, typical | sizes)
-        return explain(self._runner.executable.plan, self._runner.device.name, typical | sizes)
+            return explain(self._target_plan, self._target.name, sizes)
+        return explain(self._runner.executable.plan, self._runner.device.name, sizes)
 
     def __str__(self) -> str:
         return format_graph(self._traced.graph)

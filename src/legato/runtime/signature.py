@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from legato.ir import dtypes
 from legato.ir.dim import Dim
@@ -47,6 +49,8 @@ class Arguments:
     #: Which leaves were Python numbers.
     numbers: tuple[bool, ...]
     static: Mapping[str, Any]
+    #: The keys of each dict in order. Structures leave that out, but a function can see it.
+    orders: tuple[tuple[Any, ...], ...]
 
     @property
     def owners(self) -> list[str]:
@@ -55,11 +59,8 @@ class Arguments:
 
     def key(self) -> Hashable:
         """Everything that tracing depends on, but the types of the leaves."""
-        return (
-            self.structures,
-            self.numbers,
-            tuple((k, _static_key(k, v)) for k, v in self.static.items()),
-        )
+        static = tuple((name, _static_key(name, value)) for name, value in self.static.items())
+        return self.structures, self.orders, self.numbers, static
 
     def rebuild(self, leaves: Iterable[Any]) -> dict[str, Any]:
         """The value of each parameter, with other leaves."""
@@ -72,16 +73,38 @@ class Arguments:
 
 
 def _static_key(name: str, value: Any) -> object:
-    # With the type, since 1, 1.0 and True are equal but trace differently, as do 0.0 and -0.0.
-    if isinstance(value, tuple):
-        return type(value), tuple(_static_key(name, item) for item in value)
+    if not _is_hashable(value):
+        raise DTypeError(f"the static argument {name} must be hashable, not {type(value).__name__}")
+    return _exactly(value)
+
+
+def _is_hashable(value: Any) -> bool:
     try:
         hash(value)
     except TypeError:
-        raise DTypeError(
-            f"the static argument {name} must be hashable, not {type(value).__name__}"
-        ) from None
-    return type(value), repr(value) if isinstance(value, float | complex) else value
+        return False
+    return True
+
+
+def _exactly(value: Any) -> object:
+    """A key that tells apart values which are equal but trace differently, as 1 and 1.0 do."""
+    if isinstance(value, tuple | frozenset):
+        return type(value), (tuple if isinstance(value, tuple) else frozenset)(map(_exactly, value))
+    if is_dataclass(value) and not isinstance(value, type):
+        # A dataclass that is compared by identity may have fields that cannot be hashed.
+        parts = (getattr(value, field.name) for field in fields(value))
+        return value, tuple(_exactly(part) for part in parts if _is_hashable(part))
+    return type(value), repr(value) if isinstance(value, float | complex | np.inexact) else value
+
+
+def _orders(nest: Any) -> Iterator[tuple[Any, ...]]:
+    if isinstance(nest, dict):
+        yield tuple(nest)
+        nest = nest.values()
+    elif not isinstance(nest, tuple | list):
+        return
+    for item in nest:
+        yield from _orders(item)
 
 
 class Signature:
@@ -117,7 +140,8 @@ class Signature:
                 leaves += [self._leaf(name, leaf) for leaf in found]
                 numbers += [conversion.number_kind(leaf) is not None for leaf in found]
         static = {name: value for name, value in given.items() if name in self.static}
-        return Arguments(tuple(structures), leaves, tuple(numbers), static)
+        orders = tuple(_orders([given[name] for name, _ in structures]))
+        return Arguments(tuple(structures), leaves, tuple(numbers), static, orders)
 
     def _leaf(self, name: str, leaf: Any) -> Any:
         if isinstance(leaf, Array | Spec):

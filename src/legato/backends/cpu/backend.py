@@ -2,15 +2,13 @@
 
 from dataclasses import dataclass
 
+from legato.backends.cpu.blas import PREFIXES
 from legato.backends.cpu.codegen import CKernel, generate
 from legato.compiler.backend import Costs, Library, Routine
 from legato.compiler.tasks import Job, LibraryProduct, ProductCall
-from legato.ir import dtypes
 from legato.ir.graph import Node
 from legato.loops.nest import Nest
 from legato.ops.linalg import matmul_p
-
-_BLAS_DTYPES = (dtypes.float32, dtypes.float64, dtypes.complex64, dtypes.complex128)
 
 
 @dataclass(frozen=True)
@@ -19,7 +17,7 @@ class CpuBackend:
     costs: Costs = Costs(launch=5e4, byte=2)  # noqa: RUF009
 
     def select(self, node: Node) -> Routine | None:
-        blas = node.op is matmul_p and node.inputs[0].type.dtype in _BLAS_DTYPES
+        blas = node.op is matmul_p and node.inputs[0].type.dtype in PREFIXES
         return Library() if blas else None
 
     def lower(self, job: Job) -> CKernel | LibraryProduct:

@@ -49,7 +49,7 @@ def generate(job: Job, nest: Nest) -> CKernel:
     return CKernel(
         "reduce" if nest.columns else "map",
         "\n".join([*head, writer.text(), "}\n"]),
-        tuple(map(dim.from_atom, writer.sizes)),
+        tuple(writer.sizes),
         units,
         points(nest.rows + nest.columns) * len(nest.expressions()),
     )

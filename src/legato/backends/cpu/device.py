@@ -1,17 +1,13 @@
 """Running plans on the CPU. A call returns when its results are complete."""
 
 import ctypes
-import functools
-import itertools
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, TypeAlias
-
-import numpy as np
+from collections.abc import Mapping, Sequence
+from importlib import resources
 
 from legato.backends.cpu.backend import CpuBackend
+from legato.backends.cpu.blas import product_arguments, product_source
 from legato.backends.cpu.codegen import CKernel
 from legato.backends.cpu.toolchain import CCompiler
 from legato.compiler.arena import lay_out
@@ -21,30 +17,32 @@ from legato.compiler.pipeline import build_plan
 from legato.compiler.plan import Branch, Buffer, Plan, Run, Step, fault_error, runs
 from legato.compiler.tasks import LibraryProduct
 from legato.ir import dim
-from legato.ir.dtypes import DType, HostArray
 from legato.ir.graph import Graph
 
-# Instructions that make it worth waking another thread.
-_WORK_PER_THREAD = 4_000_000
+_POOL = resources.files(__package__).joinpath("pool.h").read_text()
+# Instructions that make a chunk worth handing to another thread, and the chunks for each thread,
+# of which more even out the load.
+_WORK_PER_CHUNK = 200_000
+_CHUNKS_PER_THREAD = 4
 
-#: For one call: the bytes of each buffer, and their address.
-_Memory: TypeAlias = Mapping[Buffer, tuple[HostArray, int]]
-_Action: TypeAlias = Callable[[], object]
+
+def _thread_count() -> int:
+    cores, asked = len(os.sched_getaffinity(0)), os.environ.get("OMP_NUM_THREADS", "")
+    return min(cores, max(int(asked), 1)) if asked.isdecimal() else cores
 
 
 class CpuDevice(HostDevice):
     def __init__(self, compiler: CCompiler) -> None:
         super().__init__("cpu")
         self.compiler = compiler
-        self.threads = len(os.sched_getaffinity(0))
+        self.threads = _thread_count()
         self._arena = HostStorage(self.name, 0)
-        self._start()
-        os.register_at_fork(after_in_child=self._start)
+        self._new_lock()
+        os.register_at_fork(after_in_child=self._new_lock)
 
-    def _start(self) -> None:
-        #: Held for the length of a call, since all programs share the arena.
+    def _new_lock(self) -> None:
+        #: Held for the length of a call, since all programs share the arena and the threads.
         self.lock = threading.Lock()
-        self.pool = ThreadPoolExecutor(self.threads, "legato-cpu")
 
     def arena(self, nbytes: int) -> HostStorage:
         if nbytes > self._arena.memory.size:
@@ -58,6 +56,13 @@ class CpuDevice(HostDevice):
         return {"arena_bytes": self._arena.memory.size}
 
 
+def _source(run: Run) -> str:
+    if isinstance(run.call, LibraryProduct):
+        return product_source(run.call.operand_dtype)
+    assert isinstance(run.call, CKernel)
+    return run.call.source
+
+
 class _CpuExecutable(Executable):
     plan: Plan
 
@@ -65,105 +70,78 @@ class _CpuExecutable(Executable):
         self.device = device
         self.plan = plan
         self.constants = {buffer: device.resident(data) for buffer, data in plan.constants.items()}
-        calls = (run.call for run in runs(plan.steps))
-        self.functions = device.compiler.load(c.source for c in calls if isinstance(c, CKernel))
+        self.libraries = device.compiler.load([_POOL, *map(_source, runs(plan.steps))])
 
     def bind(self, sizes: Mapping[str, int]) -> Launcher:
         return _Binding(self, sizes)
 
 
+class _Launch:
+    """A `Job` of `pool.h`, complete but for the addresses of its buffers."""
+
+    def __init__(
+        self, run: Run, library: ctypes.CDLL, sizes: Mapping[str, int], fault: int, threads: int
+    ) -> None:
+        call = run.call
+        if isinstance(call, LibraryProduct):
+            arguments, units = product_arguments(
+                call.call.bound(sizes), call.operand_dtype, threads
+            )
+            chunks = min(units, _CHUNKS_PER_THREAD * threads)
+        else:
+            assert isinstance(call, CKernel)
+            units, work, *arguments = (
+                dim.evaluate(x, sizes) for x in (call.units, call.work, *call.sizes)
+            )
+            chunks = min(units, work // _WORK_PER_CHUNK, _CHUNKS_PER_THREAD * threads)
+        self.buffers = (ctypes.c_void_p * len(run.buffers))()
+        self._sizes = (ctypes.c_int64 * len(arguments))(*arguments)
+        kernel = ctypes.cast(library.kernel, ctypes.c_void_p).value or 0
+        pointers = (kernel, ctypes.addressof(self.buffers), ctypes.addressof(self._sizes), fault)
+        self.job = (ctypes.c_int64 * 8)(*pointers, run.site, units, chunks, threads)
+
+
 class _Binding:
     def __init__(self, executable: _CpuExecutable, sizes: Mapping[str, int]) -> None:
-        self._executable = executable
-        self._device = executable.device
-        self._sizes = sizes
-        self._layout = lay_out(executable.plan, sizes)
+        plan, device = executable.plan, executable.device
+        self._plan, self._device, self._constants = plan, device, executable.constants
+        self._layout = lay_out(plan, sizes)
         self._arena_bytes = self._layout.nbytes
+        self._fresh = {b: dim.evaluate(b.nbytes, sizes) for b in plan.outputs if b.home == "output"}
         self._fault = ctypes.c_int32(0)
+        self._share_out = executable.libraries[_POOL].run
+        fault = ctypes.addressof(self._fault)
+        self._launches = {
+            run: _Launch(run, executable.libraries[_source(run)], sizes, fault, device.threads)
+            for run in runs(plan.steps)
+        }
 
     def __call__(self, inputs: Sequence[HostStorage]) -> list[HostStorage]:
-        plan, device = self._executable.plan, self._device
-        storages = dict(zip(plan.inputs, inputs, strict=True)) | self._executable.constants
-        for buffer in plan.outputs:
-            if buffer.home == "output":
-                storages[buffer] = HostStorage(
-                    device.name, dim.evaluate(buffer.nbytes, self._sizes)
-                )
-        memory = {buffer: (x.memory, x.address) for buffer, x in storages.items()}
-        with device.lock, np.errstate(all="ignore"):
-            arena = device.arena(self._arena_bytes)
-            for buffer, span in self._layout.ranges.items():
-                memory[buffer] = arena.memory[span.start : span.stop], arena.address + span.start
+        plan, device = self._plan, self._device
+        storages = dict(zip(plan.inputs, inputs, strict=True)) | self._constants
+        storages |= {buffer: HostStorage(device.name, size) for buffer, size in self._fresh.items()}
+        addresses = {buffer: storage.address for buffer, storage in storages.items()}
+        with device.lock:
+            arena = device.arena(self._arena_bytes).address
+            addresses |= {
+                buffer: arena + span.start for buffer, span in self._layout.ranges.items()
+            }
+            for run, launch in self._launches.items():
+                launch.buffers[:] = [addresses[buffer] for buffer in run.buffers]
             self._fault.value = 0
-            self._block(plan.steps, memory)()
+            self._play(plan.steps, addresses)
         return [storages[buffer] for buffer in plan.outputs]
 
-    def _block(self, steps: Sequence[Step], memory: _Memory) -> _Action:
-        actions = [self._step(step, memory) for step in steps]
-
-        def run() -> None:
-            for action in actions:
-                action()
+    def _play(self, steps: Sequence[Step], addresses: Mapping[Buffer, int]) -> None:
+        for step in steps:
+            if isinstance(step, Run):
+                self._share_out(self._launches[step].job)
                 if self._fault.value:
-                    raise fault_error(self._executable.plan.sites[self._fault.value])
-
-        return run
-
-    def _step(self, step: Step, memory: _Memory) -> _Action:
-        if isinstance(step, Run):
-            if isinstance(step.call, CKernel):
-                return self._kernel(step, step.call, memory)
-            assert isinstance(step.call, LibraryProduct)
-            return _product(step.call, self._sizes, [memory[buffer][0] for buffer in step.buffers])
-        predicate = memory[step.predicate][0]
-        if isinstance(step, Branch):
-            return lambda: self._block(step.then if predicate[0] else step.otherwise, memory)()
-        body = self._block(step.body, memory)
-
-        def loop() -> None:
-            while predicate[0]:
-                body()
-
-        return loop
-
-    def _kernel(self, run: Run, kernel: CKernel, memory: _Memory) -> _Action:
-        sizes = [dim.evaluate(size, self._sizes) for size in kernel.sizes]
-        function = functools.partial(
-            self._executable.functions[kernel.source],
-            (ctypes.c_void_p * len(run.buffers))(*(memory[buffer][1] for buffer in run.buffers)),
-            (ctypes.c_int64 * len(sizes))(*sizes),
-            ctypes.addressof(self._fault),
-            run.site,
-        )
-        units, work = (dim.evaluate(size, self._sizes) for size in (kernel.units, kernel.work))
-        threads = min(self._device.threads, units, work // _WORK_PER_THREAD)
-        if threads <= 1:
-            return functools.partial(function, 0, units)
-        first, *others = itertools.pairwise(units * n // threads for n in range(threads + 1))
-
-        def share_out() -> None:
-            futures = [self._device.pool.submit(function, *span) for span in others]
-            try:
-                function(*first)
-            finally:
-                wait(futures)
-
-        return share_out
-
-
-def _product(
-    product: LibraryProduct, sizes: Mapping[str, int], buffers: list[HostArray]
-) -> _Action:
-    call, dtype = product.call.bound(sizes), product.operand_dtype
-    a = _strided(buffers[0], dtype, call.a, (call.batch, call.m, call.k))
-    b = _strided(buffers[1], dtype, call.b, (call.batch, call.k, call.n))
-    result = np.ndarray((call.batch, call.m, call.n), dtype, buffers[2])
-    return functools.partial(np.matmul, a, b, out=result)
-
-
-def _strided(buffer: HostArray, dtype: DType, matrix: Any, shape: tuple[int, ...]) -> HostArray:
-    if 0 in shape:
-        return np.empty(shape, dtype)
-    steps = (1, matrix.leading) if matrix.transposed else (matrix.leading, 1)
-    strides = [step * dtype.itemsize for step in (matrix.batch_stride, *steps)]
-    return np.ndarray(shape, dtype, buffer, matrix.offset * dtype.itemsize, strides)
+                    raise fault_error(step.origin)
+                continue
+            predicate = ctypes.c_uint8.from_address(addresses[step.predicate])
+            if isinstance(step, Branch):
+                self._play(step.then if predicate.value else step.otherwise, addresses)
+            else:
+                while predicate.value:
+                    self._play(step.body, addresses)

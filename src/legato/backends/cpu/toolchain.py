@@ -9,7 +9,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -21,14 +21,11 @@ from legato.loops.printer import with_scalar_header
 _PRELUDE = with_scalar_header(resources.files(__package__).joinpath("prelude.h").read_text())
 # Contraction is off so that fusing two ops never changes a bit of their result.
 _OPTIONS = (
-    *("-O3", "-std=gnu11", "-shared", "-fPIC", "-pipe", "-march=native"),
+    *("-O3", "-std=gnu11", "-shared", "-fPIC", "-pipe", "-pthread", "-march=native"),
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"),
     *(["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []),
 )
-_SIGNATURE = ctypes.CFUNCTYPE(
-    None, *[ctypes.c_void_p] * 3, ctypes.c_int32, ctypes.c_int64, ctypes.c_int64
-)
-_loaded: dict[str, Callable[..., None]] = {}
+_loaded: dict[str, ctypes.CDLL] = {}
 
 
 @dataclass(frozen=True)
@@ -51,16 +48,17 @@ class CCompiler:
                 raise CompileError(f"{self.version} could not compile a kernel", detail=done.stderr)
             return output.read_bytes()
 
-    def load(self, sources: Iterable[str]) -> dict[str, Callable[..., None]]:
-        """The function `kernel` of each source."""
+    def load(self, sources: Iterable[str]) -> dict[str, ctypes.CDLL]:
+        """The library of each source."""
         wanted = set(sources)
-        for source, binary in compile_all(self, wanted - _loaded.keys()).items():
+        missing = {source for source in wanted if source not in _loaded}
+        for source, binary in compile_all(self, missing).items() if missing else ():
             # A private copy, since changing a mapped file under a process can crash it. The loader
             # knows libraries by path, so the name says which one it is.
             with tempfile.NamedTemporaryFile(suffix=hashlib.sha256(binary).hexdigest()) as file:
                 file.write(binary)
                 file.flush()
-                _loaded[source] = _SIGNATURE(("kernel", ctypes.CDLL(file.name)))
+                _loaded[source] = ctypes.CDLL(file.name)
         return {source: _loaded[source] for source in wanted}
 
 

@@ -136,7 +136,8 @@ class _Binding:
             else:
                 blocks = (step.body,) if isinstance(step, Loop) else (step.then, step.otherwise)
                 bodies = tuple(tuple(self._launches(block)) for block in blocks)
-                yield Conditional(self._addresses[step.predicate], bodies)
+                fault = self._fault if self._sites and isinstance(step, Loop) else 0
+                yield Conditional(self._addresses[step.predicate], bodies, fault)
 
     def _launch(self, run: Run) -> Iterator[Launch]:
         """The launch for `run`, unless it has nothing to write."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import numbers
 import os
 from collections.abc import Sequence
@@ -27,6 +28,9 @@ _DTYPES = {str(dtype): dtype for dtype in (lg.float32, lg.float16, lg.bfloat16)}
 # Whisper's own test for a window without speech: it says so, and is unsure of its text.
 _NO_SPEECH_PROBABILITY = 0.6
 _UNSURE_LOG_PROBABILITY = -1.0
+# The model makes words up for a scrap too short to hold one, and for a long run of zeros.
+_SHORTEST_WINDOW = SAMPLE_RATE // 10
+_LONG_SILENCE = 2 * SAMPLE_RATE
 
 Samples = np.ndarray[Any, np.dtype[np.float32]]
 
@@ -115,7 +119,10 @@ class Whisper:
         while offset < samples.size:
             window = samples[offset : offset + WINDOW_SAMPLES]
             used = window.size
-            if window.any():
+            silent = int(np.argmax(window != 0))
+            if timestamps and silent > _LONG_SILENCE:
+                used = silent - _SHORTEST_WINDOW
+            elif window.size >= _SHORTEST_WINDOW and window.any():
                 prompt = [*context, *self._vocabulary.prompt(language, task, timestamps)]
                 found, used, language = self._decode(
                     window, offset, prompt, timestamps, min_tokens, most
@@ -136,6 +143,8 @@ class Whisper:
         return self._window.compile(*specs, timestamps=timestamps, target=target).explain()
 
     def _context(self, text: str | None) -> list[int]:
+        if not isinstance(text, str | None):
+            raise lg.DTypeError(f"initial_prompt must be text, not {type(text).__name__}")
         if not text:
             return []
         ids = self._tokenizer.encode(" " + text.strip(), add_special_tokens=False).ids
@@ -167,6 +176,8 @@ class Whisper:
         decoded = self._window(audio, given, marks, timestamps=bool(timestamps))
 
         tokens, (total, no_speech) = decoded.tokens.tolist(), decoded.scores.tolist()
+        if not math.isfinite(total):
+            raise lg.ArgumentError("the model overflowed; audio samples should be from -1 to 1")
         language = vocabulary.language_of(tokens[start + 1])
         generated = tokens[first : [*tokens, vocabulary.end].index(vocabulary.end, first)]
         average = total / min(len(generated) + 1, limit - first)
@@ -209,9 +220,8 @@ def _require_count(name: str, value: Any, least: int) -> int:
 
 def _read(audio: Any, sample_rate: int) -> Samples:
     """Mono float32 samples at Whisper's rate."""
-    name = "the audio"
     if isinstance(audio, str | os.PathLike):
-        name, (audio, sample_rate) = os.fspath(audio), lg.audio.load(audio, SAMPLE_RATE)
+        return lg.audio.load(audio, SAMPLE_RATE)[0]
     samples = np.asarray(audio)
     if samples.dtype.kind not in "fV":
         raise lg.DTypeError(f"audio must be a path, or floats from -1 to 1, not {samples.dtype}")
@@ -219,9 +229,9 @@ def _read(audio: Any, sample_rate: int) -> Samples:
         samples.ndim == 2 and samples.shape[0] > samples.shape[1] > 0
     ):
         raise lg.ShapeError(f"audio must be [time] or [channels, time], not {list(samples.shape)}")
-    samples = samples.astype(np.float32, copy=False)
+    samples = samples.astype(np.float32, copy=False) if samples.size else np.zeros(0, np.float32)
     if not np.isfinite(samples).all():
-        raise lg.ArgumentError(f"{name} has samples that are NaN or infinite")
+        raise lg.ArgumentError("the audio has samples that are NaN or infinite")
     samples = samples.mean(axis=0) if samples.ndim == 2 else samples
     if sample_rate != SAMPLE_RATE:
         samples = optional("soxr").resample(

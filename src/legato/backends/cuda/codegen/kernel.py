@@ -71,7 +71,7 @@ def parameters(job: Job, writer: Writer) -> list[tuple[str, str]]:
     return [
         *((f"const {memory_type(slot.dtype)}*", slot.name) for slot in job.input_slots),
         *((f"{memory_type(slot.dtype)}*", slot.name) for slot in job.output_slots),
-        *(("idx", name) for name in writer.sizes.values()),
+        *(("i64", name) for name in writer.sizes.values()),
         *([("i32*", "fault"), ("i32", "site")] if job.checks else []),
     ]
 
@@ -113,7 +113,7 @@ def _variant(job: Job, draft: Draft, bits: int, conditions: tuple[Size, ...]) ->
         yield draft.writer.text()
         yield "}\n"
 
-    sizes = tuple(map(dim.from_atom, draft.writer.sizes))
+    sizes = tuple(draft.writer.sizes)
     return Variant(draft.name, "\n".join(lines()), sizes, draft.blocks, draft.threads, conditions)
 
 

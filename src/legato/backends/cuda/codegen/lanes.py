@@ -64,6 +64,9 @@ class Lanes:
         )
         return nest.substitute({self.original: self.position}, rows, columns)
 
+    def apply(self, x: Expr) -> Expr:
+        return ex.Substitution({self.original: self.position}).expr(x)
+
     def packed(self, offset: Size, mask: Expr) -> tuple[Size, Expr] | None:
         """The first lane's offset and a mask for all, if the lanes are one aligned access."""
         step = stride(offset, self.lane)
@@ -120,7 +123,7 @@ class Lanes:
                 packs[x] = writer.fresh("pack")
                 writer.line(f"const auto {packs[x]} = {pack};")
         writer.line("#pragma unroll")
-        with writer.block(f"for (int lane = 0; lane < {self.width}; ++lane)"):
+        with writer.block(f"for (idx lane = 0; lane < {self.width}; ++lane)"):
             for x, name in packs.items():
                 writer.known[x] = from_memory(f"{name}.at[lane]", x.detail.dtype)
             yield

@@ -1,6 +1,7 @@
 """The two schedules for a nest without reductions: the plain map, and the tiled transpose."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 from legato.backends.cuda.codegen.kernel import Draft
 from legato.backends.cuda.codegen.lanes import Lanes, preferred_width
@@ -85,14 +86,18 @@ def _tiled(nest: Nest) -> Iterator[Draft]:
         nbytes = sum(x.dtype.itemsize for x in staged)
         tile = _TILE if nbytes * _TILE * (_TILE + 4) <= _SHARED_BYTES else _TILE // 2
         if staged and nbytes * tile * (tile + 4) <= _SHARED_BYTES:
-            yield _transpose(nest, down, across, staged, tile)
+            # Single elements of under four bytes make too narrow an access to fill the bus.
+            narrow = max(x.dtype.itemsize for x in staged) < 4
+            width = min(preferred_width(nest, v) for v in (down, across)) if narrow else 1
+            for each in dict.fromkeys([min(width, tile * tile // _THREADS), 1]):
+                yield _transpose(nest, Lanes(down, each), Lanes(across, each), staged, tile)
             return
 
 
-def _transpose(
-    nest: Nest, down: Variable, across: Variable, staged: list[Expr], tile: int
-) -> Draft:
+def _transpose(nest: Nest, reading: Lanes, writing: Lanes, staged: list[Expr], tile: int) -> Draft:
+    """A block reads a tile along one axis, and after a barrier writes it along the other."""
     writer = Writer()
+    down, across, width = reading.original, writing.original, reading.width
     tiles = [Variable(f"{v.name}_tile", dim.ceildiv(v.extent, tile)) for v in (down, across)]
     grid = [*(v for v in nest.rows if v not in (down, across)), *tiles]
     names = {x: writer.fresh("tile") for x in staged}
@@ -101,29 +106,39 @@ def _transpose(
         pitch = tile + max(4 // x.dtype.itemsize, 1)
         writer.line(f"__shared__ {c_type(x.dtype)} {name}[{tile}][{pitch}];")
     writer.locate("(idx)blockIdx.x", grid)
-    writer.line(f"const int near = threadIdx.x % {tile};")
+    abreast = tile // width
+    writer.line(f"const int near = threadIdx.x % {abreast};")
     writer.line("lg_wait();")
-    each = f"for (int k = 0; k < {tile * tile // _THREADS}; ++k)"
-    far = f"const int far = k * {_THREADS // tile} + threadIdx.x / {tile};"
 
-    writer.line("#pragma unroll")
-    with writer.block(each):
-        writer.line(far)
-        # Beyond an edge a thread repeats the last element, so that no branch separates the loads.
-        for v, local in ((down, "near"), (across, "far")):
-            last = writer.index(v.extent - 1)
-            writer.line(f"const idx {v.name} = lg_min({v.name}_tile * {tile} + {local}, {last});")
-        for x, name in names.items():
-            writer.line(f"{name}[far][near] = {writer.value(x)};")
+    @contextmanager
+    def each_access(lanes: Lanes, other: Variable) -> Iterator[dict[Variable, str]]:
+        """A loop over a thread's share of the tile. Gives where the two variables are."""
+        writer.line("#pragma unroll")
+        with writer.block(f"for (int k = 0; k < {tile * abreast // _THREADS}; ++k)"):
+            writer.line(f"const int far = k * {_THREADS // abreast} + threadIdx.x / {abreast};")
+            yield {
+                lanes.outer: f"{lanes.outer.name}_tile * {abreast} + near",
+                other: f"{other.name}_tile * {tile} + far",
+            }
+
+    with each_access(reading, across) as positions:
+        # Beyond an edge a thread repeats the last access, so that no branch separates the loads.
+        for v, position in positions.items():
+            writer.line(f"const idx {v.name} = lg_min({position}, {writer.index(v.extent - 1)});")
+        loads = {reading.apply(x): name for x, name in names.items()}
+        with reading.each(writer, loads):
+            for x, name in loads.items():
+                writer.line(f"{name}[far][near * {width} + lane] = {writer.value(x)};")
     writer.line("__syncthreads();")
-    writer.line("#pragma unroll")
-    with writer.block(each):
-        writer.line(far)
-        for v, local in ((down, "far"), (across, "near")):
-            writer.line(f"const idx {v.name} = {v.name}_tile * {tile} + {local};")
-        inside = " && ".join(f"{v.name} < {writer.index(v.extent)}" for v in (down, across))
+    with each_access(writing, down) as positions:
+        for v, position in positions.items():
+            writer.line(f"const idx {v.name} = {position};")
+        inside = " && ".join(f"{v.name} < {writer.index(v.extent)}" for v in positions)
         with writer.block(f"if ({inside})"):
-            writer.known.update({x: f"{name}[near][far]" for x, name in names.items()})
-            writer.store_all(nest.stores)
-    conditions = [v.extent - _LEAST_TILED for v in (down, across)]
+            for x, name in ((writing.apply(x), name) for x, name in names.items()):
+                lane = " + lane" * (writing.lane in x.variables)
+                writer.known[x] = f"{name}[near * {width}{lane}][far]"
+            writing.store_all(writer, writing.split(nest).stores)
+    large = [v.extent - _LEAST_TILED for v in (down, across)]
+    conditions = large + reading.conditions + writing.conditions
     return Draft("transpose", writer, points(grid), _THREADS, conditions)

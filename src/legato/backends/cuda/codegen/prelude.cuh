@@ -99,6 +99,19 @@ LG_FN T lg_shuffle(T value, int distance) {
   return value;
 }
 
+// Shared memory for COUNT values. All reductions of one size use the same, so a kernel may have any
+// number of them, and each waits for the readers of the one before.
+template <int BYTES>
+LG_FN void* lg_scratch_bytes() {
+  alignas(16) __shared__ u8 bytes[BYTES];
+  return bytes;
+}
+template <class T, int COUNT>
+LG_FN T* lg_scratch() {
+  __syncthreads();
+  return static_cast<T*>(lg_scratch_bytes<sizeof(T) * COUNT>());
+}
+
 // Combines `value` over each aligned group of GROUP threads, a power of two, in a fixed order. Every
 // thread of a block of BLOCK must call it, and each gets its group's result.
 template <int GROUP, int BLOCK, class T, class Combine>
@@ -107,8 +120,7 @@ LG_FN T lg_reduce_group(T value, Combine combine) {
   for (int distance = (GROUP < 32 ? GROUP : 32) / 2; distance; distance /= 2)
     value = combine(value, lg_shuffle(value, distance));
   if constexpr (GROUP > 32) {
-    // Each call has a `Combine` type of its own, and so an array of its own.
-    __shared__ T partial[BLOCK / 32];
+    T* const partial = lg_scratch<T, BLOCK / 32>();
     constexpr int WARPS = GROUP / 32;
     if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = value;
     __syncthreads();
@@ -124,7 +136,7 @@ LG_FN T lg_reduce_group(T value, Combine combine) {
 template <int ROWS, int BLOCK, class T, class Combine>
 LG_FN T lg_reduce_strided(T value, Combine combine) {
   if constexpr (BLOCK > ROWS) {
-    __shared__ T partial[BLOCK];
+    T* const partial = lg_scratch<T, BLOCK>();
     partial[threadIdx.x] = value;
     __syncthreads();
     value = partial[threadIdx.x % ROWS];

@@ -78,7 +78,7 @@ class CapturedGraph:
         context, looping = self._context, len(launch.bodies) == 1
         handle = ok(cu.cuGraphConditionalHandleCreate(graph, context.handle, 0, 0))
         function = context.function(SET_CONDITION, "set_condition")
-        decide = KernelLaunch(function, 1, 1, [launch.predicate, int(handle)])
+        decide = KernelLaunch(function, 1, 1, [launch.predicate, int(handle), launch.fault])
         self._kernel(decide, stream, after_ours)
 
         kinds = cu.CUgraphConditionalNodeType

@@ -94,6 +94,8 @@ class Conditional:
 
     predicate: Argument
     bodies: tuple[tuple[Launch, ...], ...]
+    #: A fault word that ends the loop, or 0.
+    fault: Argument
 
 
 Launch: TypeAlias = KernelLaunch | LibraryLaunch | Conditional
