@@ -24,13 +24,13 @@ test-gpu:
 test-slow:
 	$(PYTHON) -m pytest -q -m slow
 
-# cuda-bindings asks the driver for functions that it may lack, which is no fault of a kernel.
+# API errors are left out because cuda-bindings asks the driver for functions that it may lack.
+SANITIZE := LEGATO_REQUIRE_GPU=1 compute-sanitizer --error-exitcode 1 --report-api-errors no
+SANITIZED := -m pytest -q -m gpu tests/compiler/test_random_programs.py tests/ops/test_samples.py
+
 test-sanitizer:
-	for tool in memcheck racecheck; do \
-	  LEGATO_REQUIRE_GPU=1 compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no \
-	    $(PYTHON) -m pytest -q -m gpu \
-	    tests/compiler/test_random_programs.py tests/ops/test_samples.py || exit; \
-	done
+	$(SANITIZE) --tool memcheck $(PYTHON) $(SANITIZED)
+	$(SANITIZE) --tool racecheck $(PYTHON) $(SANITIZED) --host-control
 
 bench:
 	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks

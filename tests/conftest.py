@@ -18,7 +18,15 @@ HAS_GPU = lg.devices()[0].startswith("cuda")
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--host-control", action="store_true", help="see tests/host_control.py")
+
+
 def pytest_configure(config):
+    if config.getoption("--host-control"):
+        from tests import host_control
+
+        host_control.install()
     if os.environ.get("LEGATO_REQUIRE_GPU") and not HAS_GPU:
         raise pytest.UsageError("this run needs a GPU, and none is usable; see `legato doctor`")
 

@@ -51,17 +51,17 @@ def test_what_follows_a_small_product_fuses_into_it():
     assert names == ["matvec"]
 
 
-def test_a_library_product_takes_views_bias_residual_and_relu(compiled_device):
+def test_a_library_product_takes_views_bias_and_residual(compiled_device):
     def layer(x, w, b):
         return lg.maximum(x[:, :, 8:] @ w.T + b + x[:, :, :24], 0)
 
     def plain(x, w, b):
-        return lg.nn.relu(x + lg.nn.linear(x, w, b))
+        return x + lg.nn.linear(x, w, b)
 
     x, w, b = normal(3, 20, 32), normal(24, 24), normal(24)
     assert_close(lg.jit(layer)(x, w, b), np.maximum(x[:, :, 8:] @ w.T + b + x[:, :, :24], 0))
     (kernel,) = lg.jit(plain).compile(x[..., 8:], w, b, target="sm_90").explain().kernels
-    assert (kernel.name, kernel.ops) == ("cublaslt", ("matmul", "bias", "residual", "relu"))
+    assert (kernel.name, kernel.ops) == ("cublaslt", ("matmul", "bias", "residual"))
 
 
 @pytest.mark.parametrize("dtype", [lg.float32, lg.float16, lg.bfloat16], ids=str)

@@ -30,6 +30,7 @@ from legato.loops.index import Index, flatten, iterate, reshape_index
 from legato.loops.nest import Nest, Store
 from legato.ops.control import while_p
 from legato.ops.core import constant_p
+from legato.ops.linalg import gemm_p
 
 
 def fuse_into_tasks(graph: Graph, backend: Backend) -> Block:
@@ -153,9 +154,8 @@ class _TaskWriter:
 
     def product(self, node: Node) -> Task:
         (left, a), (right, b) = map(as_matrix, node.inputs[:2])
-        absent = node.params.get("absent", () if "relu" in node.params else (2, 3))
+        absent = node.params.get("absent", ()) if node.op is gemm_p else (2, 3)
         extras = {"bias": 2 not in absent, "residual": 3 not in absent}
-        extras["relu"] = node.params.get("relu", False)
         *batch, m, n = node.output.type.shape
         call = ProductCall(dim.product(batch), m, n, node.inputs[0].type.shape[-1], a, b, **extras)
         reads = self.buffers([left, right, *node.inputs[2:]])

@@ -1,26 +1,28 @@
-"""Finding the bias, residual and ReLU that a library product can apply to its own result."""
+"""Finding the bias and residual that a library product can add to its own result.
+
+Activations are left to our kernels: some of cuBLASLt's ReLUs turn NaN into 0, and its GELU is the
+tanh form.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from legato.compiler.backend import Backend, Library
 from legato.compiler.rewrite import rewrite
-from legato.ir import dim, dtypes
+from legato.ir import dim
 from legato.ir.builder import Builder
 from legato.ir.graph import Graph, Node, Value
-from legato.ops.core import constant_p
 from legato.ops.linalg import gemm_p, matmul_p
 from legato.ops.views import reshape_p
 
 
 @dataclass(frozen=True)
 class _Product:
-    """A product and what has been applied to it so far, in the order that libraries apply them."""
+    """A product and what has been added to it so far."""
 
     node: Node
     bias: Value | None = None
     residual: Value | None = None
-    relu: bool = False
 
 
 def absorb_epilogues(graph: Graph, backend: Backend) -> Graph:
@@ -37,7 +39,7 @@ def absorb_epilogues(graph: Graph, backend: Backend) -> Graph:
                 product = _Product(node)
         elif node.op is reshape_p:
             product = open_products.get(node.inputs[0])
-        elif node.op.name in ("add", "maximum") and (extended := _extend(node, open_products)):
+        elif node.op.name == "add" and (extended := _extend(node, open_products)):
             results = _emit(extended, node, builder, backend)
             product = extended if results else None
         if product and uses[original.output] == 1:
@@ -50,23 +52,15 @@ def absorb_epilogues(graph: Graph, backend: Backend) -> Graph:
 def _extend(node: Node, open_products: dict[Value, _Product]) -> _Product | None:
     for value, other in (node.inputs, node.inputs[::-1]):
         product = open_products.get(value)
-        if product is None or product.relu or value.type is not node.output.type:
+        if product is None or value.type is not node.output.type:
             continue
         columns = product.node.output.type.shape[-1:]
-        if node.op.name == "maximum":
-            if _is_zero(other) and dtypes.kind(other.type.dtype) == "float":
-                return replace(product, relu=True)
-        elif dim.same_shape(other.type.shape, columns) and product.bias is None:
+        if dim.same_shape(other.type.shape, columns) and product.bias is None:
             if dim.same_shape(value.type.shape[-1:], columns):
                 return replace(product, bias=other)
         elif other.type is value.type and product.residual is None:
             return replace(product, residual=other)
     return None
-
-
-def _is_zero(value: Value) -> bool:
-    data = value.node.params["data"] if value.node and value.node.op is constant_p else None
-    return data is not None and data.on_host and not data.type.shape and bool(data.content == 0)
 
 
 def _emit(
@@ -77,7 +71,7 @@ def _emit(
     if residual is not None:
         (residual,) = builder.emit(reshape_p, [residual], {"shape": type.shape}, [type])
     operands = [*product.node.inputs, product.bias, residual]
-    params = {"relu": product.relu, "absent": tuple(i for i, x in enumerate(operands) if x is None)}
+    params = {"absent": tuple(i for i, x in enumerate(operands) if x is None)}
     gemm = Node(gemm_p, filter(None, operands), params, [type], product.node.source)
     if not isinstance(backend.select(gemm), Library):
         return None

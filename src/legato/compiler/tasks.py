@@ -49,7 +49,7 @@ class Matrix:
 
 @dataclass(frozen=True)
 class ProductCall:
-    """`relu(a @ b + bias + residual)`, [batch, m, k] by [batch, k, n]. Inputs are in that order."""
+    """`a @ b + bias + residual`, [batch, m, k] by [batch, k, n]. Inputs are in that order."""
 
     batch: Size
     m: Size
@@ -59,7 +59,6 @@ class ProductCall:
     b: Matrix
     bias: bool
     residual: bool
-    relu: bool
 
     def bound(self, sizes: Mapping[str, int]) -> Any:
         """The same call with an int for each size."""

@@ -11,7 +11,7 @@ from legato.ir.builder import require_equal
 from legato.ir.dtypes import DType, HostArray
 from legato.ir.errors import DTypeError, ShapeError
 from legato.ir.graph import TensorType
-from legato.ops import arithmetic, reductions, views
+from legato.ops import reductions, views
 from legato.ops.arguments import broadcast_shapes, require_rank, require_shape
 from legato.ops.array import Array, ArrayLike
 from legato.ops.conversion import astype, promote, widen
@@ -103,9 +103,9 @@ matmul_p = Primitive(
 
 def _gemm_sample(a: Array, b: Array, bias: Array, residual: Array) -> list[Array]:
     return [
-        gemm_p(a, b, bias, None, relu=True),
-        gemm_p(a, b, bias, residual, relu=False),
-        gemm_p(a, b, None, residual, relu=False),
+        gemm_p(a, b, bias, None),
+        gemm_p(a, b, bias, residual),
+        gemm_p(a, b, None, residual),
     ]
 
 
@@ -115,12 +115,12 @@ def _gemm_sample(a: Array, b: Array, bias: Array, residual: Array) -> list[Array
         for dtype in (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
     ]
 )
-def gemm_p(a: Array, b: Array, bias: Array | None, residual: Array | None, *, relu: bool) -> Array:
-    """A product with what libraries can do to its result. The compiler finds these."""
+def gemm_p(a: Array, b: Array, bias: Array | None, residual: Array | None) -> Array:
+    """A product with what libraries can add to its result. The compiler finds these."""
     result = product(a, b, dtypes.widened(a.dtype))
     for term in (bias, residual):
         result = result if term is None else result + term
-    return astype(arithmetic.maximum(result, 0) if relu else result, a.dtype)
+    return astype(result, a.dtype)
 
 
 def linear(input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Array:

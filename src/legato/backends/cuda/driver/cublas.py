@@ -74,12 +74,7 @@ class Product:
         self._scales = np.array([1, call.residual], wide)
         self._desc = lt.matmul_desc_create(_COMPUTE_TYPES[dtypes.real_of(wide)], _DATA_TYPES[wide])
         weakref.finalize(self, lt.matmul_desc_destroy, self._desc)
-        epilogue = {
-            (False, False): lt.Epilogue.DEFAULT,
-            (False, True): lt.Epilogue.RELU,
-            (True, False): lt.Epilogue.BIAS,
-            (True, True): lt.Epilogue.RELU_BIAS,
-        }[call.bias, call.relu]
+        epilogue = lt.Epilogue.BIAS if call.bias else lt.Epilogue.DEFAULT
         for attribute, value in (
             (lt.MatmulDescAttribute.TRANSA, call.b.transposed),
             (lt.MatmulDescAttribute.TRANSB, call.a.transposed),
