@@ -76,7 +76,9 @@ class Checkpoint:
     def tokenizer(self) -> Any:
         tokenizers, path = optional("tokenizers"), self.path("tokenizer.json")
         try:
-            return tokenizers.Tokenizer.from_file(str(path))
+            tokenizer = tokenizers.Tokenizer.from_file(str(path))
+            # From 1.0, only a compiled one encodes and decodes. transformers still needs 0.x.
+            return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         except Exception as error:  # It raises nothing more specific.
             raise self.invalid(path.name, error) from None
 
