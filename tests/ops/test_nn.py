@@ -45,6 +45,15 @@ def test_float32_products_never_use_tf32(device):
     assert np.all(np.asarray(lg.nn.conv1d(a, ones[..., None])) == 256.0625)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("shapes", [[(70_000, 3, 4), (70_000, 4, 2)], [(9_000_000, 2), (2, 3)]])
+def test_a_product_with_more_matrices_or_rows_than_a_grid_axis_allows(
+    compiled_device, shapes, dtype
+):
+    a, b = (normal(*shape, dtype=dtype) for shape in shapes)
+    assert_close(lg.matmul(a, b), (a.astype("f4") @ b.astype("f4")).astype(dtype))
+
+
 def test_a_convolution_with_more_groups_than_a_grid_axis_allows(device):
     taps = np.repeat(np.arange(65537, dtype=np.float32), 3).reshape(-1, 1, 3)
     result = lg.nn.conv1d(np.ones((1, 65537, 4), np.float32), taps, groups=65537)

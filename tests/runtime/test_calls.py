@@ -35,6 +35,28 @@ def test_a_replayed_graph_follows_arrays_that_move(compiled_device, rows):
     assert_close(results, [host_several_launches(*pair) for pair in hosts + hosts[::-1]], 1e-4)
 
 
+def test_donated_state_that_a_library_call_uses_may_move(compiled_device):
+    f = lg.jit(lambda h, w: lg.tanh(lg.tanh(h @ w) @ w) @ w, donate_argnames="h")
+    hosts, w = [normal(16, 64, seed=i) for i in range(5)], normal(64, 64) / 8
+    results = [f(f(state, w), w) for state in list(map(lg.asarray, hosts))]
+    for _ in range(2):
+        hosts = [np.tanh(np.tanh(h @ w) @ w) @ w for h in hosts]
+    assert_close(results, hosts, 1e-4)
+
+
+def test_pageable_memory_serves_when_pinning_fails(gpu, monkeypatch):
+    from legato.backends.cuda.driver import staging
+    from legato.runtime.devices import get_device
+
+    context, refusal = get_device(gpu).context, staging.cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+    monkeypatch.setattr(staging.cu, "cuMemHostAlloc", lambda *arguments: (refusal, None))
+    monkeypatch.setattr(context, "staging", staging.Staging(context.stream))
+    host = normal(7_000_000)
+    np.testing.assert_array_equal(lg.asarray(host), host)
+    stats = lg.memory_stats()
+    assert stats["pinned_staging_bytes"] == 0 < stats["pageable_staging_bytes"]
+
+
 def test_a_loop_follows_arrays_that_move(compiled_device):
     f = lg.jit(lambda x, step, n: lg.fori_loop(0, n, lambda i, total: total + step, x))
     arrays = [(lg.full(5, float(i)), lg.full(5, 10.0 * i), i) for i in range(6)]

@@ -201,9 +201,9 @@ def checked(valid: Expr, mask: Expr) -> Expr:
     return Expr("check", dtypes.bool_, valid, mask)
 
 
-def named(name: str, dtype: DType, variables: Iterable[Variable] = ()) -> Expr:
-    """A value that the surrounding code defines, anew for each value of `variables`."""
-    return Expr("named", dtype, position=sum((v.value for v in variables), 0), detail=name)
+def named(name: str, dtype: DType) -> Expr:
+    """A value that the surrounding code defines."""
+    return Expr("named", dtype, detail=name)
 
 
 def reduce(kind: str, body: Expr, over: Iterable[Variable]) -> Expr:

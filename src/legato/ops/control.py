@@ -40,11 +40,8 @@ def _as_argument(leaf: Any, input: Array) -> Array:
 
 def _shared_dtype(leaf: Any, other: Any) -> dtypes.DType:
     """The dtype that `leaf` has or, if it is a Python number, takes beside `other`."""
-    if not conversion.number_kind(leaf):
-        return conversion.asarray(leaf).dtype
-    return conversion.result_type(
-        leaf, other if conversion.number_kind(other) else conversion.asarray(other)
-    )
+    values = (leaf, other) if conversion.number_kind(leaf) else (leaf,)
+    return conversion.result_type(*values)
 
 
 def _match(name: str, what: str, leaves: Sequence[Any], types: Sequence[TensorType]) -> list[Array]:
@@ -178,16 +175,8 @@ def cond(
 
     results, returned = trees.flatten(run(true_fun, first))
     others = trees.flatten_as("cond", run(false_fun, second), returned)
-    with second.active():
-        others = [x if conversion.number_kind(x) else conversion.asarray(x) for x in others]
     with first.active():
-        pairs = zip(results, others, strict=True)
-        results = [
-            conversion.asarray(
-                x, conversion.result_type(x, y) if conversion.number_kind(x) else None
-            )
-            for x, y in pairs
-        ]
+        results = list(map(conversion.asarray, results, map(_shared_dtype, results, others)))
         outputs = [to_value(x, first) for x in results]
     with second.active():
         others = _match(
