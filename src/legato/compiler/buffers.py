@@ -52,9 +52,12 @@ class Assigner:
 
     def copies(self, moves: Sequence[_Move], origin: Origin) -> Iterator[Run]:
         """Make `moves`, none of which writes what another reads. Small ones share a launch."""
-        small = [move for move in moves if dim.at_least(_SMALL_COPY, move.type.size)]
+        small: list[_Move] = []
+        large: list[_Move] = []
+        for move in moves:
+            (small if dim.at_least(_SMALL_COPY, move.type.size) else large).append(move)
         groups = [small[n : n + _COPIES_AT_ONCE] for n in range(0, len(small), _COPIES_AT_ONCE)]
-        for group in groups + [[move] for move in moves if move not in small]:
+        for group in groups + [[move] for move in large]:
             types = tuple(TensorType((move.type.size,), move.type.dtype) for move in group)
             longest = functools.reduce(dim.maximum, (type.size for type in types))
             rows, (at,) = iterate((longest,), "i")

@@ -104,7 +104,7 @@ class _Fuser:
             return "the kernel that reads it is full"
         if role(node) == "update":
             return "it is written in place"
-        if any(access.region.position >= self.deadline(node) for access in accesses):
+        if max(access.region.position for access in accesses) >= self.deadline(node):
             return "its operand is overwritten before it is used"
         if role(node) == "reduce":
             return "" if _can_reduce(node, accesses) else "what reads it runs over other rows"

@@ -149,8 +149,8 @@ def asarray(
     elif isinstance(obj, list | tuple) and _holds_arrays(obj):
         from legato.ops.views import stack
 
-        wanted = wanted or result_type(*trees.flatten(obj)[0])
-        device = device or device_of(trees.flatten(obj)[0])
+        leaves, _ = trees.flatten(obj)
+        wanted, device = wanted or result_type(*leaves), device or device_of(leaves)
         obj = stack([asarray(item, wanted, device) for item in obj])
     if isinstance(obj, Array):
         array = _convert(obj, wanted or obj.dtype)

@@ -24,7 +24,7 @@ from legato.models.whisper.transcript import (
 )
 from legato.models.whisper.vocabulary import Vocabulary
 
-_DTYPES = {str(dtype): dtype for dtype in (lg.float32, lg.float16, lg.bfloat16)}
+_DTYPES = ("float32", "float16", "bfloat16")
 # Whisper's own test for a window without speech: it says so, and is unsure of its text.
 _NO_SPEECH_PROBABILITY = 0.6
 _UNSURE_LOG_PROBABILITY = -1.0
@@ -119,10 +119,10 @@ class Whisper:
         while offset < samples.size:
             window = samples[offset : offset + WINDOW_SAMPLES]
             used = window.size
-            silent = int(np.argmax(window != 0))
-            if timestamps and silent > _LONG_SILENCE:
-                used = silent - _SHORTEST_WINDOW
-            elif window.size >= _SHORTEST_WINDOW and window.any():
+            onset = int(np.argmax(window != 0))  # 0 if the window is all zeros.
+            if timestamps and onset > _LONG_SILENCE:
+                used = onset - _SHORTEST_WINDOW
+            elif window.size >= _SHORTEST_WINDOW and window[onset]:
                 prompt = [*context, *self._vocabulary.prompt(language, task, timestamps)]
                 found, used, language = self._decode(
                     window, offset, prompt, timestamps, min_tokens, most
