@@ -11,14 +11,14 @@ from legato.ir.builder import require_at_least, require_equal
 from legato.ir.errors import DTypeError
 from legato.ir.graph import TensorType
 from legato.ops import arithmetic, linalg, reductions, views
-from legato.ops.activations import as_real, row_peak
 from legato.ops.arguments import as_int, require_rank, require_shape
 from legato.ops.array import Array, ArrayLike
-from legato.ops.conversion import asarray, astype, promote, together
+from legato.ops.conversion import as_real, asarray, astype, promote, together
 from legato.ops.core import composite
 from legato.ops.creation import arange
 from legato.ops.definition import FREE, Given, Sample
 from legato.ops.logic import where
+from legato.ops.softmax import row_peak
 from legato.ops.transcendental import exp, rsqrt
 
 

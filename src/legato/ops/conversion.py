@@ -191,6 +191,13 @@ def as_inexact(x: ArrayLike) -> Array:
     return array if dtypes.is_inexact(array.dtype) else astype(array, dtypes.float32)
 
 
+def as_real(name: str, x: ArrayLike) -> Array:
+    array = as_inexact(x)
+    if dtypes.kind(array.dtype) != "float":
+        raise DTypeError(f"{name} takes real numbers, not {array.dtype}")
+    return array
+
+
 def as_number(exact: Array) -> Array:
     """The traced Python number whose value is the 64-bit scalar `exact`."""
     builder = current_builder.get()

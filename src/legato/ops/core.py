@@ -108,6 +108,12 @@ def trace(
 class Composite(Definition):
     """An op given as a function of other ops. It stays one node until a backend has seen it."""
 
+    #: With the result's cotangent, the residuals, and this op's operands and parameters, it gives
+    #: the cotangent of each operand that is present.
+    backward: Composite | None = None
+    #: This op with the residuals as further results, if `backward` takes any.
+    forward: Composite | None = None
+
     def result_types(self, operands: Sequence[TensorType], params: Params) -> Sequence[TensorType]:
         body = expansion_graph(self, operands, params)
         builder = current_builder.get()
@@ -116,11 +122,14 @@ class Composite(Definition):
         return [value.type for value in body.outputs]
 
     def __call__(self, *operands: Array | None, **params: Any) -> Array:
+        return self.many(*operands, **params)[0]
+
+    def many(self, *operands: Array | None, **params: Any) -> Sequence[Array]:
         """Operands that are None are left out of the node, and `absent` records which."""
         absent = tuple(i for i, x in enumerate(operands) if x is None)
         if absent:
             params["absent"] = absent
-        return apply(self, *(x for x in operands if x is not None), **params)
+        return apply_many(self, [x for x in operands if x is not None], params)
 
 
 def with_absent(operands: Sequence[Any], absent: Sequence[int]) -> list[Any]:
@@ -132,19 +141,22 @@ def with_absent(operands: Sequence[Any], absent: Sequence[int]) -> list[Any]:
 
 
 def composite(
-    *, samples: Sequence[Sample], fixed_sizes: Callable[..., Any] | None = None
-) -> Callable[[Callable[..., Array]], Composite]:
-    """Make an op of a function with arrays (or None) by position, and parameters by name."""
+    *, samples: Sequence[Sample], **fields: Any
+) -> Callable[[Callable[..., Any]], Composite]:
+    """Make an op of a function with arrays (or None) by position, and parameters by name.
 
-    def define(function: Callable[..., Array]) -> Composite:
-        def expansion(*operands: Array, absent: tuple[int, ...] = (), **params: Any) -> Array:
+    It returns an array or a list of them. `fields` are those of `Composite`.
+    """
+
+    def define(function: Callable[..., Any]) -> Composite:
+        def expansion(*operands: Array, absent: tuple[int, ...] = (), **params: Any) -> Any:
             return function(*with_absent(operands, absent), **params)
 
         return Composite(
             name=function.__name__.removesuffix("_p"),
             expansion=expansion,
             samples=samples,
-            fixed_sizes=fixed_sizes,
+            **fields,
         )
 
     return define
@@ -161,4 +173,9 @@ def _trace_expansion(
 ) -> Graph:
     expansion = op.expansion
     assert expansion is not None
-    return trace(lambda *operands: [expansion(*operands, **dict(params))], types, Builder())
+    return trace(lambda *operands: listed(expansion(*operands, **dict(params))), types, Builder())
+
+
+def listed(results: Any) -> list[Any]:
+    """The results of a function that gives one, or a sequence of them."""
+    return list(results) if isinstance(results, Sequence) else [results]

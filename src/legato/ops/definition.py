@@ -85,6 +85,10 @@ class Definition:
     fixed_sizes: Callable[..., Iterable[Size]] | None = None
     #: The op in terms of other ops, on `Array`s, for a backend that has no kernel for it.
     expansion: Callable[..., Any] | None = None
+    # The rules that `ops.rules` describes. Those of an op with subgraphs are in `transforms`.
+    jvp: Callable[..., Any] | None = None
+    transpose: Callable[..., Any] | None = None
+    batch: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         assert self.name not in REGISTRY, f"{self.name} is defined twice"
@@ -118,10 +122,6 @@ class Primitive(Definition):
     loop: Callable[..., Any] | None = None
     #: Roughly the instructions that one element takes.
     cost: int = 1
-    # The rules that graph-to-graph transformations look up.
-    jvp: Callable[..., Any] | None = None
-    transpose: Callable[..., Any] | None = None
-    batch: Callable[..., Any] | None = None
 
     def result_types(self, operands: Sequence[TensorType], params: Params) -> Sequence[TensorType]:
         types = self.infer(*operands, **params)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from legato.ir import dtypes
@@ -12,7 +14,7 @@ from legato.ir.graph import TensorType
 from legato.loops import expr as ex
 from legato.loops.expr import Expr
 from legato.loops.index import broadcast_index
-from legato.ops import conversion
+from legato.ops import conversion, rules
 from legato.ops.arguments import broadcast_shapes
 from legato.ops.array import Array, ArrayLike
 from legato.ops.core import apply
@@ -39,6 +41,9 @@ def elementwise(
     *,
     reference: Callable[..., Any],
     scalar: Callable[..., Expr],
+    derivative: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
+    jvp: Callable[..., Any] | None = None,
+    transpose: Callable[..., Any] | None = None,
     kinds: tuple[Kind, ...] = dtypes.KINDS,
     result: Callable[[DType], DType] = lambda dtype: dtype,
     domain: tuple[float, float] = (-5.0, 5.0),
@@ -48,6 +53,9 @@ def elementwise(
 
     It has as many operands as `scalar` has. Integers become float32 if `kinds` lacks them.
     Half types reach `reference` and `scalar` as float32, and the result is rounded.
+
+    `derivative` takes the operands and then the result, as arrays, and there is one for each
+    operand. An op that it does not suit, such as a linear one, gives `jvp` instead.
     """
     arity = scalar.__code__.co_argcount
 
@@ -86,13 +94,39 @@ def elementwise(
         for dtype in dtypes.ALL
         if dtypes.kind(dtype) in kinds
     ]
+    if derivative is not None:
+        jvp = _chain_rule(derivative if isinstance(derivative, Sequence) else [derivative])
     op = Primitive(
-        name=name, infer=infer, reference=on_host, role="map", loop=loop, cost=cost, samples=samples
+        name=name,
+        infer=infer,
+        reference=on_host,
+        role="map",
+        loop=loop,
+        cost=cost,
+        jvp=jvp,
+        transpose=transpose,
+        batch=rules.pointwise,
+        samples=samples,
     )
     function.__name__ = function.__qualname__ = name
     function.__doc__ = doc
     function.__module__ = "legato"
     return function
+
+
+def _chain_rule(derivatives: Sequence[Callable[..., Any]]) -> Callable[..., Array]:
+    def jvp(at: rules.Tangents, *operands: Array) -> Array:
+        wide = [conversion.widen(x) for x in operands]
+        # A half result has lost too much for a form such as `1 - y * y`.
+        result = at.again(*wide) if dtypes.is_half(operands[0].dtype) else at.result
+        terms = (
+            conversion.widen(tangent) * derivative(*wide, result)
+            for tangent, derivative in zip(at.of, derivatives, strict=True)
+            if tangent is not None
+        )
+        return functools.reduce(operator.add, terms)  # type: ignore[no-any-return]
+
+    return jvp
 
 
 def to_bool(dtype: DType) -> DType:

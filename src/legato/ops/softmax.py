@@ -1,0 +1,49 @@
+"""Softmax and its logarithm. Half types are computed in float32 and rounded once."""
+
+from __future__ import annotations
+
+from legato.ir import dtypes
+from legato.ops import reductions
+from legato.ops.arguments import as_axis
+from legato.ops.array import Array, ArrayLike
+from legato.ops.conversion import as_real, astype, widen
+from legato.ops.core import apply, composite
+from legato.ops.definition import FREE, Given, Sample
+from legato.ops.transcendental import exp, log
+
+
+def row_peak(x: Array, axis: int) -> Array:
+    """The maximum along `axis`, kept as an axis of 1, and minus infinity if the axis is empty."""
+    peak = apply(reductions.reduce_p, x, kind="max", axes=(axis % x.ndim,))
+    return peak.reshape([1 if a == axis % x.ndim else size for a, size in enumerate(x.shape)])
+
+
+def softmax(input: ArrayLike, dim: int = -1) -> Array:
+    """`exp(input)`, scaled to sum to 1 along the axis `dim`."""
+    x = as_real("softmax", input)
+    return softmax_p(x, axis=as_axis("softmax", dim, x.ndim))
+
+
+@composite(
+    samples=[
+        Sample(softmax, Given((FREE, 1500), dtypes.float16)),
+        Sample(softmax, Given((3, FREE), low=-90, high=90)),
+        Sample(lambda x: softmax(x, 0), Given((FREE, 40))),
+    ]
+)
+def softmax_p(x: Array, *, axis: int) -> Array:
+    wide = widen(x)
+    weights = exp(wide - row_peak(wide, axis))
+    return astype(weights * (1 / reductions.sum(weights, axis, keepdims=True)), x.dtype)
+
+
+def log_softmax(input: ArrayLike, dim: int = -1) -> Array:
+    """The logarithm of `softmax`, computed without underflow."""
+    x = as_real("log_softmax", input)
+    return log_softmax_p(x, axis=as_axis("log_softmax", dim, x.ndim))
+
+
+@composite(samples=[Sample(log_softmax, Given((FREE, 33), low=-90, high=90))])
+def log_softmax_p(x: Array, *, axis: int) -> Array:
+    shifted = widen(x) - row_peak(widen(x), axis)
+    return astype(shifted - log(reductions.sum(exp(shifted), axis, keepdims=True)), x.dtype)
