@@ -9,14 +9,18 @@ import numpy as np
 
 from legato.ir import dim, dtypes
 from legato.ir.builder import current_builder
-from legato.ir.errors import ArgumentError
+from legato.ir.dim import Size
+from legato.ir.errors import ArgumentError, ShapeError
 from legato.ir.graph import TensorType
 from legato.loops import expr as ex
+from legato.ops import arithmetic, logic
+from legato.ops.arguments import as_choice, as_shape, as_size, require_rank
 from legato.ops.array import Array, ArrayLike, ShapeLike
-from legato.ops.conversion import asarray
+from legato.ops.conversion import asarray, device_of, result_type, together
 from legato.ops.core import apply_many
 from legato.ops.definition import FREE, Given, Primitive, Sample
-from legato.ops.views import broadcast_to
+from legato.ops.elementwise import Elementwise
+from legato.ops.views import broadcast_to, reshape
 
 
 def arange(
@@ -92,3 +96,101 @@ def zeros_like(x: ArrayLike, /, *, dtype: Any = None, device: str | None = None)
 def ones_like(x: ArrayLike, /, *, dtype: Any = None, device: str | None = None) -> Array:
     """Ones with the shape of `x` and, by default, its dtype and device."""
     return full_like(x, 1, dtype=dtype, device=device)
+
+
+def empty(shape: ShapeLike, dtype: Any = None, *, device: str | None = None) -> Array:
+    """The same as `zeros`, since an array cannot be filled in later."""
+    return zeros(shape, dtype, device=device)
+
+
+def empty_like(x: ArrayLike, /, *, dtype: Any = None, device: str | None = None) -> Array:
+    """The same as `zeros_like`, since an array cannot be filled in later."""
+    return zeros_like(x, dtype=dtype, device=device)
+
+
+def linspace(
+    start: ArrayLike,
+    stop: ArrayLike,
+    /,
+    num: Size,
+    *,
+    dtype: Any = None,
+    device: str | None = None,
+    endpoint: bool = True,
+) -> Array:
+    """`num` evenly spaced values from `start` to `stop`, which is the last if `endpoint`.
+
+    They are computed in double precision, and rounded down for an integer `dtype`.
+    """
+    (count,) = as_shape("linspace", [num])
+    device = device or device_of([start, stop])
+    for end in (start, stop):
+        require_rank("linspace", "each end", asarray(end, None, device).shape, 0)
+    natural = result_type(start, stop, 0.0)
+    first, last = (
+        asarray(end, dtypes.EXACT[dtypes.kind(natural)], device) for end in (start, stop)
+    )
+    steps = dim.maximum(count - 1 if endpoint else count, 1)
+    index = arange(count, device=device)
+    values = logic.where(index == steps, last, index * ((last - first) / steps) + first)
+    wanted = natural if dtype is None else dtypes.as_dtype(dtype)
+    if dtypes.kind(wanted) == "int" and dtypes.kind(natural) == "float":
+        values = arithmetic.floor(values)
+    return values.astype(wanted)
+
+
+def meshgrid(*arrays: ArrayLike, indexing: str = "xy") -> list[Array]:
+    """For each vector, its coordinate at every point of their grid.
+
+    The grid's axes are in the order of the vectors for "ij". "xy" swaps the first two.
+    """
+    as_choice("meshgrid", "indexing", indexing, ("xy", "ij"))
+    vectors = together(*arrays)
+    for vector in vectors:
+        require_rank("meshgrid", "each array", vector.shape, 1)
+    axes = list(range(len(vectors)))
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    shape = [vectors[axis].shape[0] for axis in axes]
+    return [
+        broadcast_to(reshape(vector, [vector.size, *[1] * (len(axes) - 1 - axis)]), shape)
+        for vector, axis in zip(vectors, axes, strict=True)
+    ]
+
+
+def _diagonals(rows: Size, columns: Size, device: str | None) -> Array:
+    """The number of the diagonal that each element of a matrix is on."""
+    return arange(columns, device=device) - arange(rows, device=device)[:, None]
+
+
+def eye(
+    n_rows: Size,
+    n_cols: Size | None = None,
+    /,
+    *,
+    k: Size = 0,
+    dtype: Any = None,
+    device: str | None = None,
+) -> Array:
+    """A matrix of zeros with ones on the diagonal that is `k` above the main one."""
+    rows, columns = as_shape("eye", (n_rows, n_rows if n_cols is None else n_cols))
+    chosen = _diagonals(rows, columns, device) == as_size("eye", "k", k)
+    return chosen.astype(float if dtype is None else dtype)
+
+
+def _triangle(name: str, x: ArrayLike, k: Size, keeps: Elementwise) -> Array:
+    array = asarray(x)
+    if array.ndim < 2:
+        raise ShapeError(f"{name} needs two axes or more, not shape {list(array.shape)}")
+    diagonals = _diagonals(array.shape[-2], array.shape[-1], array.device)
+    return logic.where(keeps(diagonals, as_size(name, "k", k)), array, False)
+
+
+def tril(x: ArrayLike, /, *, k: Size = 0) -> Array:
+    """Each matrix of `x` with zeros above the diagonal that is `k` above the main one."""
+    return _triangle("tril", x, k, logic.less_equal)
+
+
+def triu(x: ArrayLike, /, *, k: Size = 0) -> Array:
+    """Each matrix of `x` with zeros below the diagonal that is `k` above the main one."""
+    return _triangle("triu", x, k, logic.greater_equal)
