@@ -2,7 +2,7 @@
 
 from math import e, inf, nan, pi
 
-from legato import audio, fft, nn, signal
+from legato import audio, extend, fft, linalg, nn, optim, random, signal, tree
 from legato.compiler.cache import compile_count
 from legato.ir.dim import Dim
 from legato.ir.dtypes import (
@@ -35,6 +35,7 @@ from legato.ir.errors import (
     OutOfMemoryError,
     OutOfRangeError,
     ShapeError,
+    SharingError,
     TraceError,
 )
 from legato.ops.arithmetic import (
@@ -60,12 +61,33 @@ from legato.ops.arithmetic import (
     subtract,
     trunc,
 )
+from legato.ops.array import API_VERSIONS as _API_VERSIONS
 from legato.ops.array import Array
-from legato.ops.control import cond, fori_loop, while_loop
+from legato.ops.blocks import dynamic_slice, dynamic_update_slice
+from legato.ops.contractions import einsum, tensordot, vecdot
+from legato.ops.control import cond, while_loop
 from legato.ops.conversion import asarray, astype, result_type
 from legato.ops.core import install as _install
-from legato.ops.creation import arange, full, full_like, ones, ones_like, zeros, zeros_like
-from legato.ops.indexing import dynamic_slice, dynamic_update_slice, take
+from legato.ops.creation import (
+    arange,
+    empty,
+    empty_like,
+    eye,
+    full,
+    full_like,
+    linspace,
+    meshgrid,
+    ones,
+    ones_like,
+    tril,
+    triu,
+    zeros,
+    zeros_like,
+)
+from legato.ops.cumulative import cumulative_prod, cumulative_sum
+from legato.ops.dtype_info import can_cast, finfo, iinfo, isdtype
+from legato.ops.floats import copysign, nextafter, positive, reciprocal, signbit
+from legato.ops.indexing import take, take_along_axis
 from legato.ops.linalg import matmul
 from legato.ops.logic import (
     bitwise_and,
@@ -85,24 +107,62 @@ from legato.ops.logic import (
     logical_and,
     logical_not,
     logical_or,
+    logical_xor,
     not_equal,
     where,
 )
+from legato.ops.manipulation import broadcast_arrays, diff, roll, tile, unstack
+from legato.ops.markers import checkpoint, stop_gradient
 from legato.ops.padding import pad
-from legato.ops.reductions import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
+from legato.ops.precision import autocast, matmul_precision
+from legato.ops.reductions import (
+    all,
+    any,
+    argmax,
+    argmin,
+    count_nonzero,
+    max,
+    mean,
+    min,
+    prod,
+    std,
+    sum,
+    var,
+)
+from legato.ops.scanning import fori_loop, scan
+from legato.ops.searching import (
+    nonzero,
+    repeat,
+    unique_all,
+    unique_counts,
+    unique_inverse,
+    unique_values,
+)
+from legato.ops.sorting import argsort, searchsorted, sort, top_k
 from legato.ops.transcendental import (
+    acos,
+    acosh,
+    asin,
+    asinh,
+    atan,
     atan2,
+    atanh,
     cos,
+    cosh,
     erf,
     exp,
     expm1,
+    hypot,
     log,
     log1p,
     log2,
     log10,
+    logaddexp,
     rsqrt,
     sin,
+    sinh,
     sqrt,
+    tan,
     tanh,
 )
 from legato.ops.views import (
@@ -117,14 +177,22 @@ from legato.ops.views import (
     squeeze,
     stack,
 )
+from legato.runtime.array_files import load_arrays, save_arrays
 from legato.runtime.devices import default_device, devices, memory_stats, synchronize
 from legato.runtime.eager import EagerEvaluator as _EagerEvaluator
+from legato.runtime.foreign import from_dlpack
+from legato.runtime.inspection import __array_namespace_info__
 from legato.runtime.jit import jit
 from legato.runtime.program import Program
 from legato.runtime.signature import Spec
+from legato.transforms.custom import custom_vjp
+from legato.transforms.derivatives import grad, hvp, jvp, value_and_grad, vjp
+from legato.transforms.jacobians import hessian, jacfwd, jacrev
+from legato.transforms.mapping import vmap
 
 __version__ = "0.1.0"
 
+__array_api_version__ = _API_VERSIONS[-1]
 newaxis = None
 
 __all__ = [
@@ -143,19 +211,30 @@ __all__ = [
     "OutOfRangeError",
     "Program",
     "ShapeError",
+    "SharingError",
     "Spec",
     "TraceError",
+    "__array_api_version__",
+    "__array_namespace_info__",
     "abs",
+    "acos",
+    "acosh",
     "add",
     "all",
     "any",
     "arange",
     "argmax",
     "argmin",
+    "argsort",
     "asarray",
+    "asin",
+    "asinh",
     "astype",
+    "atan",
     "atan2",
+    "atanh",
     "audio",
+    "autocast",
     "bfloat16",
     "bitwise_and",
     "bitwise_invert",
@@ -164,8 +243,11 @@ __all__ = [
     "bitwise_right_shift",
     "bitwise_xor",
     "bool",
+    "broadcast_arrays",
     "broadcast_to",
+    "can_cast",
     "ceil",
+    "checkpoint",
     "clip",
     "compile_count",
     "complex64",
@@ -173,19 +255,32 @@ __all__ = [
     "concat",
     "cond",
     "conj",
+    "copysign",
     "cos",
+    "cosh",
+    "count_nonzero",
+    "cumulative_prod",
+    "cumulative_sum",
+    "custom_vjp",
     "default_device",
     "devices",
+    "diff",
     "divide",
     "dynamic_slice",
     "dynamic_update_slice",
     "e",
+    "einsum",
+    "empty",
+    "empty_like",
     "equal",
     "erf",
     "exp",
     "expand_dims",
     "expm1",
+    "extend",
+    "eye",
     "fft",
+    "finfo",
     "flip",
     "float16",
     "float32",
@@ -193,35 +288,52 @@ __all__ = [
     "floor",
     "floor_divide",
     "fori_loop",
+    "from_dlpack",
     "full",
     "full_like",
+    "grad",
     "greater",
     "greater_equal",
+    "hessian",
+    "hvp",
+    "hypot",
+    "iinfo",
     "imag",
     "inf",
     "int8",
     "int16",
     "int32",
     "int64",
+    "isdtype",
     "isfinite",
     "isinf",
     "isnan",
+    "jacfwd",
+    "jacrev",
     "jit",
+    "jvp",
     "less",
     "less_equal",
+    "linalg",
+    "linspace",
+    "load_arrays",
     "log",
     "log1p",
     "log2",
     "log10",
+    "logaddexp",
     "logical_and",
     "logical_not",
     "logical_or",
+    "logical_xor",
     "matmul",
+    "matmul_precision",
     "matrix_transpose",
     "max",
     "maximum",
     "mean",
     "memory_stats",
+    "meshgrid",
     "min",
     "minimum",
     "moveaxis",
@@ -229,40 +341,72 @@ __all__ = [
     "nan",
     "negative",
     "newaxis",
+    "nextafter",
     "nn",
+    "nonzero",
     "not_equal",
     "ones",
     "ones_like",
+    "optim",
     "pad",
     "permute_dims",
     "pi",
+    "positive",
     "pow",
     "prod",
+    "random",
     "real",
+    "reciprocal",
     "remainder",
+    "repeat",
     "reshape",
     "result_type",
+    "roll",
     "round",
     "rsqrt",
+    "save_arrays",
+    "scan",
+    "searchsorted",
     "sign",
     "signal",
+    "signbit",
     "sin",
+    "sinh",
+    "sort",
     "sqrt",
     "square",
     "squeeze",
     "stack",
     "std",
+    "stop_gradient",
     "subtract",
     "sum",
     "synchronize",
     "take",
+    "take_along_axis",
+    "tan",
     "tanh",
+    "tensordot",
+    "tile",
+    "top_k",
+    "tree",
+    "tril",
+    "triu",
     "trunc",
     "uint8",
     "uint16",
     "uint32",
     "uint64",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
+    "unstack",
+    "value_and_grad",
     "var",
+    "vecdot",
+    "vjp",
+    "vmap",
     "where",
     "while_loop",
     "zeros",

@@ -36,21 +36,25 @@ from legato.ops.losses import (
     one_hot,
     smooth_l1_loss,
 )
-from legato.ops.norms import layer_norm
+from legato.ops.norms import batch_norm, group_norm, layer_norm, rms_norm
+from legato.ops.random import dropout
 from legato.ops.softmax import log_softmax, softmax
 from legato.ops.transcendental import tanh
 
 __all__ = [
     "attention",
+    "batch_norm",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "celu",
     "conv1d",
     "cross_entropy",
+    "dropout",
     "elu",
     "embedding",
     "gelu",
     "glu",
+    "group_norm",
     "hardsigmoid",
     "hardswish",
     "hardtanh",
@@ -70,6 +74,7 @@ __all__ = [
     "prelu",
     "relu",
     "relu6",
+    "rms_norm",
     "selu",
     "sigmoid",
     "silu",

@@ -146,7 +146,7 @@ def test_a_bad_index_fails_its_result_and_later_ones_but_no_other(device):
     pick, table = lg.jit(lambda x, i: x[i] * 2), lg.arange(5.0)
     before = pick(table, np.array([1, -1]))
     for bad in (5, -6, 2**40):
-        with pytest.raises(IndexError, match=r"take: .*out of range\b.*\n(.*\n)?.*test_calls.py"):
+        with pytest.raises(IndexError, match=r"out of range\b.*\n(.*\n)?.*test_calls.py"):
             (pick(table, np.array([0, bad])) + 1).sum().item()
     assert before.tolist() == [2, 8]
     assert pick(table, np.array([2, 3])).tolist() == [4, 6]

@@ -12,6 +12,7 @@ from legato.compiler.tasks import (
     RESULT,
     Block,
     Choose,
+    DenseCall,
     Job,
     Origin,
     ProductCall,
@@ -30,6 +31,7 @@ from legato.loops.index import Index, flatten, iterate, reshape_index
 from legato.loops.nest import Nest, Store
 from legato.ops.control import while_p
 from legato.ops.core import constant_p
+from legato.ops.graphs import types_of
 from legato.ops.linalg import gemm_p
 
 
@@ -72,7 +74,7 @@ class _TaskWriter:
             return self.template(unit, unit.routine)
         if isinstance(unit.routine, Library):
             return self.product(unit.node)
-        return self.control(unit.node)
+        return self.dense(unit.node) if unit.routine else self.control(unit.node)
 
     def read(self, region: Region, value: Value, index: Index, mask: Expr) -> Expr:
         key = (region, value, index, mask)
@@ -157,11 +159,28 @@ class _TaskWriter:
         absent = node.params.get("absent", ()) if node.op is gemm_p else (2, 3)
         extras = {"bias": 2 not in absent, "residual": 3 not in absent}
         *batch, m, n = node.output.type.shape
-        call = ProductCall(dim.product(batch), m, n, node.inputs[0].type.shape[-1], a, b, **extras)
+        call = ProductCall(
+            dim.product(batch),
+            m,
+            n,
+            node.inputs[0].type.shape[-1],
+            a,
+            b,
+            tf32=node.params["tf32"],
+            **extras,
+        )
         reads = self.buffers([left, right, *node.inputs[2:]])
         job = Job(call, tuple(value.type for value in reads), (node.output.type,))
         ops = ("matmul", *(name for name, present in extras.items() if present))
         return Task(job, reads, node.outputs, Origin(ops, node.source))
+
+    def dense(self, node: Node) -> Task:
+        inputs, outputs = tuple(types_of(node.inputs)), tuple(types_of(node.outputs))
+        call = DenseCall(node.op, tuple(node.params.items()))
+        job = Job(call, inputs, outputs, tuple(type.size for type in inputs + outputs))
+        return Task(
+            job, self.buffers(node.inputs), node.outputs, Origin((node.op.name,), node.source)
+        )
 
     def control(self, node: Node) -> Task:
         blocks = {name: fuse_into_tasks(sub, self.backend) for name, sub in node.subgraphs.items()}

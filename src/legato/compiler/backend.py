@@ -37,7 +37,12 @@ class Library:
     """A matrix product by the backend's BLAS, which takes strided matrices in memory."""
 
 
-Routine: TypeAlias = Template | Library
+@dataclass(frozen=True)
+class Dense:
+    """A hand-written kernel into which nothing fuses. It takes whole arrays in memory."""
+
+
+Routine: TypeAlias = Template | Library | Dense
 
 
 class Call(Protocol):

@@ -42,12 +42,17 @@ class Assigner:
         """The inputs, steps and outputs of the outermost block."""
         inputs = [Buffer("input", value.type.nbytes) for value in block.inputs]
         owned = [buffer for n, buffer in enumerate(inputs) if n in donated]
-        scope = _Scope(self, block, inputs, owned)
+        scope = _Scope(self, block, inputs, set(owned))
         outputs: list[Buffer] = []
+        taken: set[Buffer] = set()
         for value in block.outputs:
-            spare = (b for b in owned if b not in outputs and dim.same(b.nbytes, value.type.nbytes))
+            # A state that keeps its own buffer keeps its address, so graphs need no patching.
+            near = scope.read_by_maker(value)
+            spare = [b for b in owned if b not in taken and dim.same(b.nbytes, value.type.nbytes)]
+            spare.sort(key=lambda buffer: buffer not in near)
             output = next((b for b in spare if scope.settle(value, b)), None)
             outputs.append(output or Buffer("output", value.type.nbytes))
+            taken.add(outputs[-1])
         return inputs, list(scope.steps(outputs)), outputs
 
     def copies(self, moves: Sequence[_Move], origin: Origin) -> Iterator[Run]:
@@ -70,6 +75,24 @@ class Assigner:
             job = Job(Nest(rows, (), tuple(stores)), types, types, (longest,))
             sources, targets = tuple(m.source for m in group), tuple(m.target for m in group)
             yield Run(self.lower(job), sources, targets, origin)
+
+
+def _reads_only_what_it_writes(task: Task, operands: Container[Value], result: Value) -> bool:
+    """Whether each element of `operands` is read only by the thread that stores it of `result`."""
+    job = task.work
+    if not isinstance(job, Job) or not isinstance(job.work, Nest):
+        return False
+    nest = job.work
+    store = nest.stores[task.writes.index(result)]
+    # One thread stores a row's value while the others may still need it for their elements.
+    if nest.columns and nest.is_per_row(store) and not all(map(nest.is_per_row, nest.stores)):
+        return False
+    slots = [s for s, v in zip(job.input_slots, task.reads, strict=True) if v in operands]
+    return all(
+        dim.same(x.position, store.offset) and x.detail.dtype == store.slot.dtype
+        for x in nest.loads()
+        if x.detail in slots
+    )
 
 
 class _Scope:
@@ -98,10 +121,19 @@ class _Scope:
         last_use.update(dict.fromkeys(self.block.outputs, math.inf))
         self.dies = dict(last_use)
         for time, task in enumerate(self.block.tasks):
-            taken = set(task.reads)
+            taken = set()
             for value in task.writes:
                 source = task.starts_as.get(value)
-                if source and source not in taken | self.read_only and last_use[source] == time:
+                free = source and source not in taken and source not in self.read_only
+                if (
+                    source
+                    and free
+                    and last_use[source] == time
+                    and (
+                        source not in task.reads
+                        or _reads_only_what_it_writes(task, [source], value)
+                    )
+                ):
                     taken.add(source)
                     self.heads[value] = self.head(source)
                 else:
@@ -130,20 +162,14 @@ class _Scope:
         if dies != time:
             return dies < time
         task = self.block.tasks[time]
-        job = task.work
-        if not isinstance(job, Job) or not isinstance(job.work, Nest) or task.starts_as:
-            return False
-        # A map may overwrite its input if each thread reads only the element that it writes.
-        nest = job.work
-        store = nest.stores[task.writes.index(newcomer)]
-        slots = [
-            s for s, v in zip(job.input_slots, task.reads, strict=True) if self.head(v) is occupant
-        ]
-        return not nest.columns and all(
-            dim.same(x.position, store.offset) and x.detail.dtype == store.slot.dtype
-            for x in nest.loads()
-            if x.detail in slots
-        )
+        readers = [value for value in task.reads if self.head(value) is occupant]
+        return not task.starts_as and _reads_only_what_it_writes(task, readers, newcomer)
+
+    def read_by_maker(self, value: Value) -> set[Buffer]:
+        """The buffers, of those settled so far, that the task which starts `value` reads."""
+        time = self.born.get(self.head(value))
+        reads = () if time is None else map(self.head, self.block.tasks[time].reads)
+        return {self.buffers[head] for head in reads if head in self.buffers}
 
     def steps(self, targets: Sequence[Buffer]) -> Iterator[Step]:
         """The block's steps, which leave its outputs in `targets`."""

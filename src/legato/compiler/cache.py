@@ -16,6 +16,8 @@ from typing import Protocol
 
 import platformdirs
 
+from legato.ir.source import attributed_to, user_source
+
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _compiled = 0
 _count_lock = threading.Lock()
@@ -47,12 +49,14 @@ def compile_all(toolchain: Toolchain, sources: Iterable[str]) -> dict[str, bytes
 
     def build(source: str) -> None:
         global _compiled
-        binaries[source] = toolchain.compile(source)
+        with attributed_to(caller):
+            binaries[source] = toolchain.compile(source)
         with _count_lock:
             _compiled += 1
         _write(paths[source], binaries[source])
 
     missing = [source for source in paths if source not in binaries]
+    caller = user_source()
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         list(pool.map(build, missing) if len(missing) > 1 else map(build, missing))
     return binaries

@@ -1,7 +1,7 @@
 """The cost model of fusion: when computing a value again beats storing it."""
 
 from collections.abc import Collection, Container, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from legato.compiler.backend import Costs
 from legato.compiler.elements import is_literal, role
@@ -16,6 +16,10 @@ from legato.ops.definition import Primitive
 _TYPICAL_SIZE = 1024
 # A kernel that waits for memory has time for this many more instructions at each point.
 _FREE_INSTRUCTIONS = 6
+# A value with several uses is expected to be computed at each if it takes no more than this.
+_CHEAP_INSTRUCTIONS = 48
+# An operand this many times smaller than the result costs nothing to read again.
+_SMALL = 16
 
 
 def typical_sizes(sizes: Iterable[Size]) -> dict[str, int]:
@@ -28,21 +32,31 @@ def typical_sizes(sizes: Iterable[Size]) -> dict[str, int]:
 
 
 def estimate(size: Size) -> int:
+    if isinstance(size, int):
+        return max(size, 0)
     return max(dim.evaluate(size, typical_sizes([size])), 0)
 
 
 @dataclass(frozen=True)
 class Chain:
-    """What computing one element of a value takes, back to the values that have other uses."""
+    """What computing one element of a value takes, back to the values that are likely in memory."""
 
     instructions: int = 0
-    #: How many arrays it reads, scalars aside.
-    arrays: int = 0
+    #: Those values, scalars aside.
+    sources: frozenset[Value] = frozenset()
     #: Whether it follows a reduction or a template, whose kernel could store it at no extra launch.
     after_reduction: bool = False
     after_template: bool = False
     #: If it is a function of one reduction's result alone, that reduction's length.
     row_length: Size | None = None
+    #: If it spreads a reduction's result back over the rows that were reduced, their length.
+    spread_length: Size | None = None
+
+    def reads_more_than(self, value: Value) -> bool:
+        """Whether it reads several arrays, and clearly more bytes than `value` has."""
+        own = estimate(value.type.nbytes)
+        large = [n for n in (estimate(v.type.nbytes) for v in self.sources) if n * _SMALL > own]
+        return len(large) > 1 and sum(large) > own
 
 
 def summarize(graph: Graph, templates: Container[Node]) -> dict[Value, Chain]:
@@ -53,43 +67,55 @@ def summarize(graph: Graph, templates: Container[Node]) -> dict[Value, Chain]:
             chains[node.output] = _extend(node, chains, uses)
         elif role(node) == "reduce":
             length = dim.product(reduced_shape(node))
-            chains[node.output] = _leaf(node.output, after_reduction=True, row_length=length)
+            chains[node.output] = replace(
+                _leaf(node.output), after_reduction=True, row_length=length
+            )
         else:
-            chains.update({v: _leaf(v, after_template=node in templates) for v in node.outputs})
+            chains.update(
+                {v: replace(_leaf(v), after_template=node in templates) for v in node.outputs}
+            )
     return chains
 
 
-def _leaf(
-    value: Value,
-    *,
-    after_reduction: bool = False,
-    after_template: bool = False,
-    row_length: Size | None = None,
-) -> Chain:
-    return Chain(
-        1, int(not dim.same(value.type.size, 1)), after_reduction, after_template, row_length
-    )
+def _leaf(value: Value) -> Chain:
+    return Chain(1, frozenset(() if dim.same(value.type.size, 1) else [value]))
 
 
 def _extend(node: Node, chains: Mapping[Value, Chain], uses: Mapping[Value, int]) -> Chain:
     assert isinstance(node.op, Primitive)
+    size = node.output.type.size
     operands = [value for value in dict.fromkeys(node.inputs) if not is_literal(value.node)]
-    own = [chains[value] if uses[value] == 1 else _leaf(value) for value in operands]
-    alike = [chains[v] for v in operands if dim.same(v.type.size, node.output.type.size)]
+
+    def as_operand(value: Value) -> Chain:
+        chain = chains[value]
+        if uses[value] == 1:
+            return chain
+        cheap = chain.instructions <= _CHEAP_INSTRUCTIONS and not chain.reads_more_than(value)
+        return replace(chain, instructions=1) if cheap else _leaf(value)
+
+    own = [as_operand(value) for value in operands]
+    alike = [chains[v] for v in operands if dim.same(v.type.size, size)]
+    spread = [chain.spread_length for chain in alike]
+    for value in operands:
+        length = chains[value].row_length
+        spread.append(
+            length if length is not None and dim.same(length * value.type.size, size) else None
+        )
     return Chain(
         node.op.cost + sum(chain.instructions for chain in own),
-        sum(chain.arrays for chain in own),
+        frozenset().union(*(chain.sources for chain in own)),
         any(chains[value].after_reduction for value in operands),
         any(chain.after_template for chain in alike),
         next((chain.row_length for chain in alike if chain.row_length is not None), None),
+        next((length for length in spread if length is not None), None),
     )
 
 
 def reason_to_store(value: Value, chain: Chain, accesses: Collection[Access], costs: Costs) -> str:
     """Why an elementwise value should be stored rather than computed where it is used, or ""."""
     regions = {access.region for access in accesses}
-    if len(regions) > 1 and chain.arrays > 1:
-        return f"{len(regions)} kernels would each read its {chain.arrays} operands"
+    if len(regions) > 1 and chain.reads_more_than(value):
+        return f"{len(regions)} kernels would each read its {len(chain.sources)} operands"
     length = chain.row_length if len(regions) == 1 else None
     if length is not None and all(access.row_split(value, length) for access in accesses):
         return ""

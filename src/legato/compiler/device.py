@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from legato.compiler.plan import Plan
-from legato.ir.dtypes import HostArray
+from legato.ir.dtypes import DType, HostArray
 from legato.ir.graph import Graph, TensorType
 from legato.ops.storage import Data, Storage
 
@@ -47,6 +47,19 @@ class Device(ABC):
         if not isinstance(content, Storage):
             return self.upload(content)
         return content if content.device_name == self.name else self.copy(content, data.type)
+
+    @property
+    def stream(self) -> int | None:
+        """The stream that another library must order its work before, to lend us an array."""
+        return None
+
+    @abstractmethod
+    def adopt(self, address: int, nbytes: int, owner: object) -> Storage:
+        """Storage over foreign memory, which stays valid while `owner` lives."""
+
+    def can_compute_at(self, address: int, dtype: DType) -> bool:
+        """Whether an array at `address` is aligned as kernels require."""
+        return address % dtype.itemsize == 0
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for everything queued."""

@@ -71,7 +71,8 @@ def _emit(
     if residual is not None:
         (residual,) = builder.emit(reshape_p, [residual], {"shape": type.shape}, [type])
     operands = [*product.node.inputs, product.bias, residual]
-    params = {"absent": tuple(i for i, x in enumerate(operands) if x is None)}
+    absent = tuple(i for i, x in enumerate(operands) if x is None)
+    params = {"absent": absent, "tf32": product.node.params["tf32"]}
     gemm = Node(gemm_p, filter(None, operands), params, [type], product.node.source)
     if not isinstance(backend.select(gemm), Library):
         return None

@@ -7,7 +7,7 @@ and stored by the first of them, or given a region of its own.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 
 from legato.compiler.backend import Backend, Library, Template
@@ -62,6 +62,8 @@ class _Fuser:
         self.overwritten = {v: n for n, node in enumerate(graph.nodes) for v in _overwrites(node)}
         self.units: dict[int, Region | Routed] = {}
         self.aliases: dict[Value, Value] = {}
+        # The regions that were opened for a reduction, by its shape and axes.
+        self.reductions: defaultdict[Hashable, list[tuple[Node, Region]]] = defaultdict(list)
 
     def run(self) -> Fusion:
         for position, node in reversed(list(enumerate(self.graph.nodes))):
@@ -81,12 +83,12 @@ class _Fuser:
             self.aliases[value] = node.inputs[0]
             self.pin(node.inputs[0], self.pinned[value])
         elif reason := self.obstacle(node, accesses):
-            host = self.storing_access(node, accesses)
+            host = self.storing_access(node, accesses) or self.sibling_access(node, accesses)
             if host is None:
                 self.open_region(node, position, reason)
                 return
             host.region.also_stores.append((value, host.index))
-            accesses = {a: depth for a, depth in accesses.items() if a.region is host.region}
+            accesses = {host: 0} | {a: n for a, n in accesses.items() if a.region is host.region}
         for access, depth in accesses.items():
             self.compute(node, access, depth)
 
@@ -134,7 +136,38 @@ class _Fuser:
             return None
         if not _fits(node, own) or (role(node) == "reduce" and not _can_reduce(node, own)):
             return None
-        return first if all(access.can_store(value) for access in own) else None
+        chain = self.chains[value]
+        if chain.spread_length is not None and not first.runs_along(value, chain.spread_length):
+            return None
+        if all(access.can_store(value) for access in own):
+            return first
+        # A value of each row can be stored once the region is cut into those rows.
+        split = (
+            len(own) == 1
+            and chain.row_length is not None
+            and first.row_split(value, chain.row_length)
+        )
+        if not split:
+            return None
+        first.region.rows, first.region.columns = split
+        return first
+
+    def sibling_access(self, node: Node, accesses: dict[Access, int]) -> Access | None:
+        """A place in a later kernel that reduces alike an array that this one reads."""
+        if role(node) != "reduce":
+            return None
+        value, sources = node.output, self.chains[node.inputs[0]].sources
+        needed = min(
+            self.pinned.get(value, math.inf),
+            self.deadline(node),
+            *(a.region.position for a in accesses),
+        )
+        for other, region in reversed(self.reductions[_reduction_kind(node)]):
+            access = Access(region, region.index, TRUE)
+            shares = not sources.isdisjoint(self.chains[other.inputs[0]].sources)
+            if region.position < needed and shares and _fits(node, {access: 0}):
+                return access
+        return None
 
     def open_region(self, node: Node, position: int, reason: str) -> None:
         updating = role(node) == "update"
@@ -143,6 +176,8 @@ class _Fuser:
         shape = (node.inputs[1] if updating else node.output).type.shape
         region = self.units[position] = Region.over("loops", position, node.output, shape)
         region.unfused = reason
+        if role(node) == "reduce":
+            self.reductions[_reduction_kind(node)].append((node, region))
         self.compute(node, Access(region, region.index, TRUE), 0)
 
     def compute(self, node: Node, access: Access, depth: int) -> None:
@@ -167,7 +202,7 @@ class _Fuser:
         operands = list(node.inputs)
         if isinstance(routine, Library):
             operands[:2] = (as_matrix(value)[0] for value in operands[:2])
-        elif not node.subgraphs:
+        elif routine is None and not node.subgraphs:
             raise CompileError(f"this device has no kernel for {node.op.name}", source=node.source)
         for value in operands:
             self.pin(value, position)
@@ -200,6 +235,10 @@ class _Fuser:
         region = access.region
         plain = region.kind == "loops" and not region.columns
         return access if plain and access.covers(value, region.rows) is not None else None
+
+
+def _reduction_kind(node: Node) -> Hashable:
+    return tuple(map(dim.key, node.inputs[0].type.shape)), node.params["axes"]
 
 
 def _overwrites(node: Node) -> tuple[Value, ...]:

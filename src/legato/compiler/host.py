@@ -8,24 +8,28 @@ from legato.compiler.device import Device
 from legato.ir.dtypes import HostArray
 from legato.ir.errors import OutOfMemoryError
 from legato.ir.graph import TensorType
+from legato.ops.dlpack import view_at
 from legato.ops.storage import Storage
 
 _CACHE_LINE = 64
 
 
+def _allocate(device_name: str, nbytes: int) -> HostArray:
+    try:
+        block = np.empty(nbytes + _CACHE_LINE, np.uint8)
+    except (MemoryError, ValueError):
+        raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes on {device_name}") from None
+    skip = -block.ctypes.data % _CACHE_LINE
+    return block[skip : skip + nbytes]
+
+
 class HostStorage(Storage):
     __slots__ = ("_device_name", "address", "memory")
 
-    def __init__(self, device_name: str, nbytes: int) -> None:
-        try:
-            block = np.empty(nbytes + _CACHE_LINE, np.uint8)
-        except (MemoryError, ValueError):
-            raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes on {device_name}") from None
-        address = block.ctypes.data
-        skip = -address % _CACHE_LINE
-        self.memory = block[skip : skip + nbytes]
-        self.address = address + skip
-        self.shared = False
+    def __init__(self, device_name: str, nbytes: int, foreign: HostArray | None = None) -> None:
+        self.memory = _allocate(device_name, nbytes) if foreign is None else foreign
+        self.address: int = self.memory.ctypes.data
+        self.shared = foreign is not None
         self._device_name = device_name
 
     @property
@@ -38,6 +42,10 @@ class HostStorage(Storage):
     def read(self, type: TensorType) -> HostArray:
         return self.view(type.static_shape, type.dtype).copy()
 
+    def lend(self, stream: int | None) -> int:
+        self.shared = True
+        return self.address
+
 
 class HostDevice(Device):
     def __init__(self, name: str) -> None:
@@ -47,3 +55,6 @@ class HostDevice(Device):
         storage = HostStorage(self.name, host.nbytes)
         storage.view(host.shape, host.dtype)[...] = host
         return storage
+
+    def adopt(self, address: int, nbytes: int, owner: object) -> HostStorage:
+        return HostStorage(self.name, nbytes, view_at(address, (nbytes,), "u1", owner))

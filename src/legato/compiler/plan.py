@@ -84,5 +84,7 @@ class Plan:
 def fault_error(origin: Origin) -> OutOfRangeError:
     """The error for a fault word that the launch from `origin` has set."""
     (message, source), *others = origin.checks
-    detail = "\n  ".join(f"or at {line}: {other}" for other, line in others)
+    detail = "\n  ".join(
+        f"or at {line}: {other}" if line else f"or {other}" for other, line in others
+    )
     return OutOfRangeError(message, detail=detail, source=source)

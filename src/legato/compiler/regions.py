@@ -10,7 +10,7 @@ from legato.ir import dim
 from legato.ir.dim import Shape, Size
 from legato.ir.graph import Node, Value
 from legato.loops.expr import TRUE, Expr
-from legato.loops.index import Index, Variable, covering_order, flatten, iterate, points
+from legato.loops.index import Index, Variable, covering_order, flatten, iterate, points, stride
 
 
 @dataclass(eq=False)
@@ -61,6 +61,14 @@ class Access:
         region = self.region
         spaces = (region.rows, region.rows + region.columns)
         return region.kind != "load" and any(self.covers(value, v) is not None for v in spaces)
+
+    def runs_along(self, value: Value, length: Size) -> bool:
+        """Whether the region can be one whose rows are runs of `length` elements of `value`."""
+        columns = self.region.columns
+        if not columns:
+            return True
+        step = stride(flatten(self.index, value.type.shape), columns[-1])
+        return step is not None and dim.same(step, 1) and dim.same(points(columns), length)
 
     def row_split(
         self, value: Value, length: Size

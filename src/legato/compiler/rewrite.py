@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from legato.ir.builder import Builder
 from legato.ir.graph import Graph, Node, Value
+from legato.ir.source import attributed_to, replayed_source
 from legato.ops.array import Array
 from legato.ops.core import to_value, traced
 
@@ -18,7 +19,7 @@ def rewrite(graph: Graph, rule: Rule, recurse: Callable[[Graph], Graph]) -> Grap
     with builder.active():
         inputs = [builder.add_input(value.type) for value in graph.inputs]
         outputs = replay(graph, inputs, builder, rule, recurse)
-    return prune(Graph(tuple(inputs), tuple(builder.nodes), tuple(outputs), graph.guards))
+    return Graph(tuple(inputs), tuple(builder.nodes), tuple(outputs), graph.guards).pruned()
 
 
 def replay(
@@ -28,34 +29,21 @@ def replay(
     rule: Rule,
     recurse: Callable[[Graph], Graph],
 ) -> list[Value]:
-    """Add the nodes of `graph` to `builder`. If that has a source line set, they all take it."""
-    outer = builder.source
+    """Add the nodes of `graph` to `builder`."""
     values = dict(zip(graph.inputs, inputs, strict=True))
     for old in graph.nodes:
-        builder.source = outer or old.source
-        params = {**old.params, **{name: recurse(sub) for name, sub in old.subgraphs.items()}}
-        types = [value.type for value in old.outputs]
-        node = Node(old.op, (values[v] for v in old.inputs), params, types, builder.source)
-        results = rule(node, builder)
+        with attributed_to(old.source):
+            params = {**old.params, **{name: recurse(sub) for name, sub in old.subgraphs.items()}}
+            types = [value.type for value in old.outputs]
+            node = Node(old.op, (values[v] for v in old.inputs), params, types, replayed_source())
+            results = rule(node, builder)
         if results is None:
             builder.nodes.append(node)
             results = node.outputs
         values.update(zip(old.outputs, results, strict=True))
-    builder.source = outer
     return [values[value] for value in graph.outputs]
 
 
 def build(builder: Builder, function: Callable[..., Array], *inputs: Value) -> list[Value]:
     """A replacement for a node, written with arrays."""
     return [to_value(function(*(traced(value, builder) for value in inputs)), builder)]
-
-
-def prune(graph: Graph) -> Graph:
-    """`graph` without the nodes that no output needs."""
-    live = set(graph.outputs)
-    kept = []
-    for node in reversed(graph.nodes):
-        if not live.isdisjoint(node.outputs):
-            kept.append(node)
-            live.update(node.inputs)
-    return Graph(graph.inputs, tuple(reversed(kept)), graph.outputs, graph.guards)

@@ -3,23 +3,27 @@
 No rule here changes a bit of any result.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from legato.compiler.rewrite import build, rewrite
-from legato.ir import dim
+from legato.ir import dim, dtypes
 from legato.ir.builder import Builder
 from legato.ir.errors import OutOfRangeError
 from legato.ir.graph import Graph, Node, TensorType, Value
 from legato.loops.expr import identity
+from legato.ops.conversion import cast_p
 from legato.ops.core import constant_p
 from legato.ops.creation import full
 from legato.ops.definition import Primitive
+from legato.ops.markers import fence_p
 from legato.ops.reductions import reduce_p
 from legato.ops.storage import Data
-from legato.ops.views import broadcast_p, concat_p, reshape_p, transpose_p
+from legato.ops.views import broadcast_p, concat_p, reshape_p, slice_p, transpose_p
 
 # Folding more elements than this makes a program larger without making it much faster.
 _FOLD_LIMIT = 4096
+# The views that use every element of their operand.
+_WHOLE_VIEWS = (reshape_p, transpose_p, broadcast_p)
 
 
 def simplify(graph: Graph) -> Graph:
@@ -30,12 +34,25 @@ def simplify(graph: Graph) -> Graph:
         if key in seen:
             return seen[key]
         simpler = _drop_empty(node, builder) or _fold(node) or _merge_views(node)
+        simpler = simpler or _move_cast(node, lambda first: add(first, builder))
         if isinstance(simpler, Node):
-            simpler = rule(simpler, builder) or _keep(simpler, builder)
+            simpler = add(simpler, builder)
         seen[key] = simpler or node.outputs
         return simpler
 
+    def add(node: Node, builder: Builder) -> Sequence[Value]:
+        return rule(node, builder) or _keep(node, builder)
+
     return rewrite(graph, rule, simplify)
+
+
+def remove_fences(graph: Graph) -> Graph:
+    """Once no more work will be merged, fences have nothing left to keep apart."""
+    if not any(node.op is fence_p for node in graph.all_nodes()):
+        return graph
+    return rewrite(
+        graph, lambda node, _: node.inputs if node.op is fence_p else None, remove_fences
+    )
 
 
 def _keep(node: Node, builder: Builder) -> Sequence[Value]:
@@ -78,6 +95,31 @@ def _fold(node: Node) -> Node | None:
     except OutOfRangeError:
         return None  # The node may be in a branch that never runs.
     return Node(constant_p, (), {"data": Data(type, result.copy())}, [type], node.source)
+
+
+def _is_widening(node: Node | None) -> bool:
+    if node is None or node.op is not cast_p:
+        return False
+    return dtypes.is_half(node.inputs[0].type.dtype) and node.output.type.dtype == dtypes.float32
+
+
+def _move_cast(node: Node, add: Callable[[Node], Sequence[Value]]) -> Node | Sequence[Value] | None:
+    """Have views act on half values, not their float32, so that products can read them there."""
+    inner = node.inputs[0].node if len(node.inputs) == 1 else None
+    if inner is None:
+        return None
+    source = inner.inputs
+    narrowing = node.op is cast_p and dtypes.is_half(node.output.type.dtype)
+    if narrowing and _is_widening(inner) and source[0].type is node.output.type:
+        return source
+    if narrowing and inner.op in _WHOLE_VIEWS:
+        between = TensorType(source[0].type.shape, node.output.type.dtype)
+    elif _is_widening(inner) and node.op in (*_WHOLE_VIEWS, slice_p):
+        between = TensorType(node.output.type.shape, source[0].type.dtype)
+    else:
+        return None
+    first = add(Node(node.op, source, node.params, [between], node.source))
+    return Node(inner.op, first, inner.params, [node.output.type], inner.source)
 
 
 def _merge_views(node: Node) -> Node | Sequence[Value] | None:

@@ -10,7 +10,7 @@ from legato.compiler.backend import Template
 from legato.ir import dim
 from legato.ir.dim import Size
 from legato.ir.dtypes import DType
-from legato.ir.graph import TensorType, Value
+from legato.ir.graph import Op, TensorType, Value
 from legato.ir.source import Source
 from legato.loops.expr import Expr, Slot
 from legato.loops.nest import Nest, Store
@@ -37,6 +37,14 @@ class TemplateCall:
 
 
 @dataclass(frozen=True)
+class DenseCall:
+    """An op for a `Dense` routine. The job has a buffer for each operand and each result."""
+
+    op: Op
+    params: tuple[tuple[str, Any], ...]
+
+
+@dataclass(frozen=True)
 class Matrix:
     """A batch of matrices inside a buffer. Distances are in elements."""
 
@@ -59,6 +67,7 @@ class ProductCall:
     b: Matrix
     bias: bool
     residual: bool
+    tf32: bool
 
     def bound(self, sizes: Mapping[str, int]) -> Any:
         """The same call with an int for each size."""
@@ -88,7 +97,7 @@ class LibraryProduct:
 class Job:
     """One launch, with no tie to particular values: identical layers give equal jobs."""
 
-    work: Nest | TemplateCall | ProductCall
+    work: Nest | TemplateCall | ProductCall | DenseCall
     inputs: tuple[TensorType, ...]
     outputs: tuple[TensorType, ...]
     #: The sizes of everything fused in. Index arithmetic stays within a small multiple of them.

@@ -11,7 +11,7 @@ from legato.ir import dim
 from legato.ir.dim import Dim, Size
 from legato.ir.errors import Error, ShapeError, TraceError
 from legato.ir.graph import Graph, Guard, Node, Op, Params, TensorType, Value
-from legato.ir.source import Source, user_source
+from legato.ir.source import user_source
 
 current_builder: ContextVar[Builder | None] = ContextVar("legato_builder", default=None)
 
@@ -26,8 +26,6 @@ class Builder:
         self.guards: dict[Guard, None] = parent.guards if parent else {}
         #: Values of the parent that this subgraph uses, each with the input that stands for it.
         self.captures: dict[Value, Value] = {}
-        #: When set, the line given to new nodes in place of the caller's.
-        self.source: Source | None = parent.source if parent else None
 
     @contextmanager
     def active(self) -> Iterator[Builder]:
@@ -50,13 +48,13 @@ class Builder:
     ) -> tuple[Value, ...]:
         if types is None:
             types = op.result_types([value.type for value in inputs], params)
-        self.nodes.append(Node(op, inputs, params, types, self.source or user_source()))
+        self.nodes.append(Node(op, inputs, params, types, user_source()))
         return self.nodes[-1].outputs
 
     def inherit(self, guards: Iterable[Guard]) -> None:
         """Take on the guards of a graph that is being used here."""
         for guard in guards:
-            self.guards.setdefault(replace(guard, source=self.source or user_source()))
+            self.guards.setdefault(replace(guard, source=user_source()))
 
     def adopt(self, value: Value, owner: Builder) -> Value:
         """`value` as this graph sees it: itself, or an input if an enclosing graph made it."""
@@ -100,4 +98,4 @@ def _guard(slack: Size, exact: bool, refuted: bool, message: str, error: type[Er
     if refuted or builder is None:
         raise error(message)
     assert isinstance(slack, Dim)
-    builder.guards.setdefault(Guard(slack, exact, error, message, builder.source or user_source()))
+    builder.guards.setdefault(Guard(slack, exact, error, message, user_source()))

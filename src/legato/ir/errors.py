@@ -53,6 +53,10 @@ class CompileError(Error, RuntimeError):
     """A program could not be compiled for its device."""
 
 
+class SharingError(Error, BufferError):
+    """Memory cannot be shared with another library in the way that was asked."""
+
+
 class DependencyError(Error, ImportError):
     """An optional package is needed and is not installed."""
 

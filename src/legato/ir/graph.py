@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
@@ -101,6 +101,11 @@ class Node:
         return only
 
     @property
+    def defines(self) -> Dim | None:
+        """The size that takes its value from this node's operand. Later nodes may use the name."""
+        return self.params.get("defines")
+
+    @property
     def subgraphs(self) -> dict[str, Graph]:
         return {name: value for name, value in self.params.items() if isinstance(value, Graph)}
 
@@ -133,6 +138,27 @@ class Graph:
 
     def use_counts(self) -> Counter[Value]:
         return Counter([*self.outputs, *(value for node in self.nodes for value in node.inputs)])
+
+    def nodes_for(self, outputs: Iterable[Value], given: Container[Value] = ()) -> list[Node]:
+        """The nodes that compute `outputs` from the inputs and `given`, or that define a size."""
+        live = {value for value in outputs if value not in given}
+        kept = []
+        for node in reversed(self.nodes):
+            if not live.isdisjoint(node.outputs) or node.defines is not None:
+                kept.append(node)
+                live.update(value for value in node.inputs if value not in given)
+        return kept[::-1]
+
+    def pruned(self) -> Graph:
+        return Graph(self.inputs, tuple(self.nodes_for(self.outputs)), self.outputs, self.guards)
+
+    def downstream(self, values: Iterable[Value]) -> set[Value]:
+        """`values`, and all that is computed from them."""
+        reached = set(values)
+        for node in self.nodes:
+            if not reached.isdisjoint(node.inputs):
+                reached.update(node.outputs)
+        return reached
 
     def all_nodes(self) -> Iterator[Node]:
         for node in self.nodes:

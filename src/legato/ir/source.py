@@ -2,6 +2,9 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
 
@@ -20,8 +23,27 @@ class Source:
         return f"{os.path.basename(self.file)}:{self.line}, in {self.function}"
 
 
+_replayed: ContextVar[Source | None] = ContextVar("legato_source", default=None)
+
+
+@contextmanager
+def attributed_to(source: Source | None) -> Iterator[None]:
+    """Count what happens here as done by `source`, the line of a node that is being replayed."""
+    token = _replayed.set(source or _replayed.get())
+    try:
+        yield
+    finally:
+        _replayed.reset(token)
+
+
+def replayed_source() -> Source | None:
+    return _replayed.get()
+
+
 def user_source() -> Source | None:
     """The innermost frame on the stack that is not legato's own."""
+    if replayed := _replayed.get():
+        return replayed
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         file = frame.f_code.co_filename

@@ -4,9 +4,10 @@ The code relies on `scalar.h`, and on `idx` and `uidx` naming the signed and uns
 No text that a user chose reaches it: buffers, sizes and temporaries are numbered.
 """
 
+import functools
 import math
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import resources
 
@@ -201,10 +202,28 @@ class Writer:
         raise AssertionError(f"a {x.op} expression must be scheduled before it is printed")
 
 
+def binary_function(name: str, dtype: DType, meaning: Callable[[Expr, Expr], Expr]) -> str:
+    """The definition of a function of two values, for a hand-written kernel of any dtype."""
+    writer, type = Writer(depth=0), c_type(dtype)
+    with writer.block(f"LG_FN {type} {name}({type} a, {type} b)"):
+        writer.line(f"return {writer.value(meaning(ex.named('a', dtype), ex.named('b', dtype)))};")
+    return writer.text() + "\n"
+
+
+def arithmetic_functions(dtype: DType) -> str:
+    """`T`, and `plus`, `minus`, `times` and `over` for it."""
+    operators = {"plus": "+", "minus": "-", "times": "*", "over": "/"}
+    functions = (
+        binary_function(name, dtype, functools.partial(ex.infix, sign))
+        for name, sign in operators.items()
+    )
+    return f"typedef {c_type(dtype)} T;\n" + "".join(functions)
+
+
 def _function(name: str, dtype: DType) -> str:
     if not name.startswith("lg_"):
         return name + "f" * (dtype == dtypes.float32)
-    if dtypes.kind(dtype) == "int":
+    if dtypes.kind(dtype) == "int" and name != "lg_bits_of":
         return f"{name}_{dtype.kind}64"
     return f"{name}_{c_type(dtype)}"
 

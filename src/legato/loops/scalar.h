@@ -1,5 +1,5 @@
 // Types and scalar functions that generated code uses, in the common ground of C and CUDA C++.
-// A backend's prelude defines LG_FN, LG_NAN, LG_INFINITY, idx and uidx before this text, and
+// A backend's prelude defines LG_FN, LG_UNROLL, LG_NAN, LG_INFINITY, idx and uidx before this text, and
 // after it, for f16 and bf16, lg_from_*, lg_to_*, lg_add_*, lg_subtract_* and lg_multiply_*.
 
 typedef signed char i8;
@@ -23,6 +23,25 @@ LG_FN c128 lg_c128(f64 re, f64 im) { c128 z = {re, im}; return z; }
 // Defines a half operation by way of f32, where the hardware has none of its own.
 #define LG_HALF_BY_F32(type, name, op) \
   LG_FN type lg_##name##_##type(type a, type b) { return lg_to_##type(lg_from_##type(a) op lg_from_##type(b)); }
+
+LG_FN u32 lg_bits_of_u32(f32 x) { union { f32 f; u32 u; } v; v.f = x; return v.u; }
+LG_FN u64 lg_bits_of_u64(f64 x) { union { f64 f; u64 u; } v; v.f = x; return v.u; }
+
+// Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011). The counter is `block` and `choice / 4`, and
+// the result is word `choice % 4` of the four.
+LG_FN u64 lg_philox_u64(u64 key, u64 block, u64 choice) {
+  u32 k0 = (u32)key, k1 = (u32)(key >> 32);
+  u32 a = (u32)block, b = (u32)(block >> 32), c = (u32)(choice >> 2), d = 0;
+  LG_UNROLL
+  for (int round = 0; round < 10; ++round, k0 += 0x9E3779B9u, k1 += 0xBB67AE85u) {
+    const u64 first = (u64)a * 0xD2511F53u, second = (u64)c * 0xCD9E8D57u;
+    a = (u32)(second >> 32) ^ b ^ k0;
+    c = (u32)(first >> 32) ^ d ^ k1;
+    b = (u32)second;
+    d = (u32)first;
+  }
+  return choice & 2 ? (choice & 1 ? d : c) : (choice & 1 ? b : a);
+}
 
 LG_FN idx lg_min(idx a, idx b) { return a < b ? a : b; }
 LG_FN idx lg_max(idx a, idx b) { return a > b ? a : b; }

@@ -70,6 +70,19 @@ def as_choice(name: str, what: str, value: Any, choices: Sequence[Any]) -> Any:
     return value
 
 
+def is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+def require_function(name: str, value: Any) -> None:
+    if not callable(value):
+        raise DTypeError(f"{name} takes a function, not {type(value).__name__}")
+
+
 def require_rank(name: str, what: str, shape: Shape, *ranks: int) -> None:
     if len(shape) not in ranks:
         wanted = " or ".join(map(str, ranks))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Sequence
+from types import ModuleType
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -15,6 +17,7 @@ from legato.ir.graph import TensorType, Value
 from legato.ops import trees
 from legato.ops.storage import Storage
 
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 Axes: TypeAlias = int | Sequence[int] | None
 
 
@@ -72,11 +75,26 @@ class Array:
     def mT(self) -> Array:
         return views.matrix_transpose(self)
 
+    @property
+    def real(self) -> Array:
+        return arithmetic.real(self)
+
+    @property
+    def imag(self) -> Array:
+        return arithmetic.imag(self)
+
+    @property
+    def at(self) -> subscripts.At:
+        """`x.at[key].set(values)`, `.add`, `.min` and `.max` give `x` with `x[key]` updated."""
+        return subscripts.At(self)
+
     def is_ready(self) -> bool:
         """Whether the array can be read without waiting for the device."""
         return self._held().is_ready()
 
-    def to_device(self, device: str, /) -> Array:
+    def to_device(self, device: str, /, *, stream: None = None) -> Array:
+        if stream is not None:
+            raise ArgumentError("to_device takes no stream: each device has one of its own")
         return conversion.asarray(self, device=device)
 
     def item(self) -> Any:
@@ -105,6 +123,27 @@ class Array:
         if copy is False:
             raise ArgumentError("reading an array into NumPy always copies it")
         return np.asarray(self._held().read(self._type), dtype)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version not in (None, *API_VERSIONS):
+            raise ArgumentError(
+                f"legato follows the array API {API_VERSIONS[-1]}, not {api_version}"
+            )
+        return sys.modules[__name__.partition(".")[0]]
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return dlpack.export(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.device_code(self._held().device_name)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """A NumPy function reads its arrays to the host."""
@@ -156,10 +195,10 @@ class Array:
         return self.__copy__()
 
     def __getitem__(self, key: Any) -> Array:
-        return indexing.getitem(self, key)
+        return subscripts.getitem(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        raise DTypeError("arrays never change; lg.dynamic_update_slice gives an updated one")
+        raise DTypeError("arrays never change; x.at[key].set(value) gives an updated one")
 
     def astype(self, dtype: Any, /) -> Array:
         return conversion.astype(self, dtype)
@@ -170,6 +209,9 @@ class Array:
     def transpose(self, *axes: Any) -> Array:
         order = axes[0] if len(axes) == 1 and isinstance(axes[0], Sequence) else axes
         return views.permute_dims(self, order or range(self.ndim - 1, -1, -1))
+
+    def conj(self) -> Array:
+        return arithmetic.conj(self)
 
     def sum(self, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
         return reductions.sum(self, axis=axis, dtype=dtype, keepdims=keepdims)
@@ -182,6 +224,21 @@ class Array:
 
     def min(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
         return reductions.min(self, axis=axis, keepdims=keepdims)
+
+    def prod(self, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
+        return reductions.prod(self, axis=axis, dtype=dtype, keepdims=keepdims)
+
+    def var(self, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False) -> Array:
+        return reductions.var(self, axis=axis, correction=correction, keepdims=keepdims)
+
+    def std(self, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False) -> Array:
+        return reductions.std(self, axis=axis, correction=correction, keepdims=keepdims)
+
+    def any(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
+        return reductions.any(self, axis=axis, keepdims=keepdims)
+
+    def all(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
+        return reductions.all(self, axis=axis, keepdims=keepdims)
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Array:
         return reductions.argmax(self, axis=axis, keepdims=keepdims)
@@ -305,9 +362,10 @@ ShapeLike: TypeAlias = Size | Sequence[Size]
 from legato.ops import (  # noqa: E402
     arithmetic,
     conversion,
-    indexing,
+    dlpack,
     linalg,
     logic,
     reductions,
+    subscripts,
     views,
 )

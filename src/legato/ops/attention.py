@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from typing import Any
 
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_at_least, require_equal
 from legato.ir.errors import DTypeError
 from legato.ir.graph import TensorType
-from legato.ops import arithmetic, linalg, reductions, views
+from legato.ops import arithmetic, linalg, precision, reductions, rules, views
 from legato.ops.arguments import as_int, require_rank, require_shape
 from legato.ops.array import Array, ArrayLike
 from legato.ops.conversion import as_real, asarray, astype, promote, together
-from legato.ops.core import composite
+from legato.ops.core import composite, with_absent
 from legato.ops.creation import arange
 from legato.ops.definition import FREE, Given, Sample
 from legato.ops.logic import where
@@ -41,10 +42,12 @@ def attention(
     `window`, a query sees only keys fewer than that many positions from its own. A query that sees
     no key gives zeros. `scale` defaults to `D ** -0.5`.
     """
-    operands = together(*promote(q, k, v, inexact=True), mask, kv_length)
-    return attention_p(
-        as_real("attention", operands[0]),
-        *operands[1:],
+    query, key, value, *rest = together(*promote(q, k, v, inexact=True), mask, kv_length)
+    return precision.multiply(
+        lambda *qkv, **params: attention_p(*qkv, *rest, **params),
+        as_real("attention", query),
+        key,
+        value,
         causal=bool(causal),
         scale=None if scale is None else float(scale),
         window=None if window is None else as_int("attention", "window", window, 1),
@@ -88,6 +91,22 @@ def _samples(queries: int, keys: int, depth: int, dtype: dtypes.DType) -> list[S
     ]
 
 
+def _batch(at: rules.Batch, *operands: Array, absent: tuple[int, ...] = (), **params: Any) -> Any:
+    size, batch = at.spread[0].shape[:2]
+    q, k, v, mask, length = with_absent(at.spread, absent)
+    if mask is not None:
+        mask = mask.reshape(size, *[1] * (5 - mask.ndim), *mask.shape[1:])
+    if length is not None and length.ndim == 1:
+        length = length[:, None]
+    rows = (
+        views.broadcast_to(x, (size, batch, *x.shape[2:]))
+        for x in (q, k, v, mask, length)
+        if x is not None
+    )
+    result = at.again(*(x.reshape(size * batch, *x.shape[2:]) for x in rows))
+    return result.reshape(size, batch, *result.shape[1:])
+
+
 def _fixed_sizes(
     q: TensorType, k: TensorType, v: TensorType, *rest: object, **params: object
 ) -> dim.Shape:
@@ -101,6 +120,7 @@ def _fixed_sizes(
         *_samples(FREE, 12, 6, dtypes.bfloat16),
     ],
     fixed_sizes=_fixed_sizes,
+    batch=_batch,
 )
 def attention_p(
     q: Array,
@@ -112,6 +132,7 @@ def attention_p(
     causal: bool,
     scale: float | None,
     window: int | None,
+    tf32: bool,
 ) -> Array:
     _check(q, k, v, mask, kv_length)
     batch, heads, queries, depth = q.shape
@@ -120,7 +141,7 @@ def attention_p(
     shape = (batch, heads, queries, keys)
     # The heads that share a key head are more rows of one product.
     stacked = (batch, groups, heads // groups * queries)
-    scores = linalg.product(q.reshape(*stacked, depth), k.mT, wide).reshape(shape)
+    scores = linalg.product(q.reshape(*stacked, depth), k.mT, wide, tf32=tf32).reshape(shape)
     scores = scores * (rsqrt(asarray(depth, wide)) if scale is None else scale)
 
     seen = []
@@ -146,4 +167,5 @@ def attention_p(
     weights = exp(scores - where(peak == -math.inf, 0, peak))
     total = reductions.sum(weights, -1, keepdims=True)
     weights = astype(weights * (1 / where(total == 0, 1, total)), q.dtype)
-    return linalg.product(weights.reshape(*stacked, keys), v).reshape(*shape[:3], v.shape[3])
+    result = linalg.product(weights.reshape(*stacked, keys), v, tf32=tf32)
+    return result.reshape(*shape[:3], v.shape[3])

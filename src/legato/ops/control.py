@@ -9,13 +9,14 @@ from legato.ir import dtypes
 from legato.ir.builder import Builder, current_builder
 from legato.ir.dtypes import HostArray
 from legato.ir.errors import DTypeError
-from legato.ir.graph import Graph, TensorType, Value
+from legato.ir.graph import TensorType
 from legato.ops import conversion, trees
 from legato.ops.arguments import require_rank, require_shape
 from legato.ops.array import Array, ArrayLike
-from legato.ops.core import apply_many, to_value, trace, traced
+from legato.ops.blocks import dynamic_update_slice
+from legato.ops.core import apply_many, to_value, traced
 from legato.ops.definition import FREE, Given, Primitive, Sample
-from legato.ops.indexing import dynamic_update_slice
+from legato.ops.graphs import share_captures, stage
 
 T = TypeVar("T")
 HostFunction = Callable[..., list[HostArray]]
@@ -30,8 +31,7 @@ def _predicate(name: str, value: Any) -> Array:
 def _as_operand(leaf: Any, device: str | None) -> Array:
     """`leaf` as an array. A Python number keeps all its bits, for `_as_argument`."""
     kind = conversion.number_kind(leaf)
-    place = None if isinstance(leaf, Array) else device
-    return conversion.asarray(leaf, dtypes.EXACT[kind] if kind else None, place)
+    return conversion.beside(leaf, device, dtypes.EXACT[kind] if kind else None)
 
 
 def _as_argument(leaf: Any, input: Array) -> Array:
@@ -44,24 +44,24 @@ def _shared_dtype(leaf: Any, other: Any) -> dtypes.DType:
     return conversion.result_type(*values)
 
 
-def _match(name: str, what: str, leaves: Sequence[Any], types: Sequence[TensorType]) -> list[Array]:
+def match_types(
+    name: str,
+    what: str,
+    leaves: Sequence[Any],
+    types: Sequence[TensorType],
+    device: str | None = None,
+) -> list[Array]:
     """`leaves` as arrays of exactly `types`. A Python number takes the dtype that is wanted."""
     arrays = []
     for leaf, type in zip(leaves, types, strict=True):
         number = conversion.number_kind(leaf)
-        array = conversion.asarray(
-            leaf, conversion.result_type(type.dtype, leaf) if number else None
-        )
+        dtype = conversion.result_type(type.dtype, leaf) if number else None
+        array = conversion.beside(leaf, device, dtype)
         if array.dtype != type.dtype:
             raise DTypeError(f"{name}: {what} must have dtype {type.dtype}, but has {array.dtype}")
         require_shape(name, what, array.shape, type.shape)
         arrays.append(array)
     return arrays
-
-
-def _captured(builder: Builder, values: Sequence[Value]) -> list[Array]:
-    """The operands that give a subgraph the values that it took from around it."""
-    return [traced(value, builder.parent) for value in values if builder.parent]
 
 
 def _host_while(*operands: HostArray, body: HostFunction, carried: int) -> list[HostArray]:
@@ -80,45 +80,50 @@ def while_loop(cond_fun: Callable[[T], ArrayLike], body_fun: Callable[[T], T], i
     return _loop("while_loop", cond_fun, body_fun, init_val)  # type: ignore[no-any-return]
 
 
+def first_carry(
+    leaves: Sequence[Any], device: str | None, body: Callable[..., list[Any]]
+) -> list[Array]:
+    """A loop's first carry. A Python number takes the dtype that `body` gives it."""
+    start = [_as_operand(leaf, device) for leaf in leaves]
+    if not any(map(conversion.number_kind, leaves)):
+        return start
+    with Builder(current_builder.get()).active() as trial:
+        inputs = [traced(trial.add_input(x._type), trial) for x in start]
+        settled = list(map(_shared_dtype, leaves, body(map(_as_argument, leaves, inputs))))
+    return [
+        conversion.asarray(leaf, dtype, x.device) if conversion.number_kind(leaf) else x
+        for leaf, x, dtype in zip(leaves, start, settled, strict=True)
+    ]
+
+
 def _loop(
     name: str, cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init: Any
 ) -> Any:
     leaves, structure = trees.flatten(init)
-    device = conversion.device_of(leaves)
-    start = [_as_operand(leaf, device) for leaf in leaves]
 
     def body(carry: Iterable[Array]) -> list[Any]:
         return trees.flatten_as(name, body_fun(structure.unflatten(carry)), structure)
 
-    if any(map(conversion.number_kind, leaves)):
-        # A first trace, only to learn what the numbers become.
-        with Builder(current_builder.get()).active() as trial:
-            inputs = [traced(trial.add_input(x._type), trial) for x in start]
-            settled = list(map(_shared_dtype, leaves, body(map(_as_argument, leaves, inputs))))
-        start = [
-            conversion.asarray(leaf, dtype, x.device) if conversion.number_kind(leaf) else x
-            for leaf, x, dtype in zip(leaves, start, settled, strict=True)
-        ]
+    start = first_carry(leaves, conversion.device_of(leaves), body)
     types = [x._type for x in start]
 
     def test(carry: Sequence[Array]) -> Array:
         return _predicate(name, cond_fun(structure.unflatten(carry)))
 
     def step(running: Array, *carry: Array) -> list[Array]:
-        following = _match(name, "each value that the body returns", body(carry), types)
+        following = match_types(name, "each value that the body returns", body(carry), types)
         return [test(following), *following]
 
-    builder = Builder(current_builder.get())
-    graph = trace(step, [TensorType((), dtypes.bool_), *types], builder)
-    operands = [test(start), *start, *_captured(builder, list(builder.captures))]
+    graph, closure = stage(step, [TensorType((), dtypes.bool_), *types])
+    operands = [test(start), *start, *closure]
     results = apply_many(while_p, operands, {"body": graph, "carried": len(graph.outputs)})
     return structure.unflatten(results[1:])
 
 
-def fori_loop(
+def counted_loop(
     lower: ArrayLike, upper: ArrayLike, body_fun: Callable[[Array, T], T], init_val: T
 ) -> T:
-    """Replace `init_val` by `body_fun(i, value)` for each i from `lower` up to `upper`."""
+    """`fori_loop` as a `while`, whatever its bounds."""
     device = conversion.device_of(trees.flatten(init_val)[0])
     first, end = conversion.promote(lower, upper, device=device)
     if dtypes.kind(first.dtype) != "int":
@@ -129,6 +134,13 @@ def fori_loop(
         return carry[0] + 1, value
 
     return _loop("fori_loop", lambda c: c[0] < end, step, (first, init_val))[1]  # type: ignore[no-any-return]
+
+
+def _nested_sample(x: Array, y: Array) -> Any:
+    def step(i: Array, h: Array) -> Array:
+        return cond(i % 2 == 0, lambda: counted_loop(0, i, lambda j, g: g + y, h), lambda: h * 0.5)
+
+    return counted_loop(0, 5, step, x)
 
 
 #: The first `carried` operands are the carry, and the first of those says whether to go on. `body`
@@ -146,12 +158,13 @@ while_p = Primitive(
             Given((3,), low=0.5),
         ),
         Sample(
-            lambda x, w: fori_loop(
+            lambda x, w: counted_loop(
                 1, x.shape[0], lambda i, h: dynamic_update_slice(h, h[i - 1][None] @ w, (i, 0)), x
             ),
             Given((FREE, 4)),
             Given((4, 4), low=-0.5, high=0.5),
         ),
+        Sample(_nested_sample, Given((FREE, 3)), Given((3,))),
     ],
 )
 
@@ -179,26 +192,14 @@ def cond(
         results = list(map(conversion.asarray, results, map(_shared_dtype, results, others)))
         outputs = [to_value(x, first) for x in results]
     with second.active():
-        others = _match(
+        others = match_types(
             "cond", "each result of the false branch", others, [v.type for v in outputs]
         )
         other_outputs = [to_value(x, second) for x in others]
-    captures = list(first.captures | second.captures)
-
-    def finish(builder: Builder, outputs: Sequence[Value]) -> Graph:
-        extra = (builder.captures.get(value) or Value(value.type) for value in captures)
-        return Graph((*builder.inputs, *extra), tuple(builder.nodes), tuple(outputs))
-
-    params = {"then": finish(first, outputs), "otherwise": finish(second, other_outputs)}
-    everything = [_predicate("cond", condition), *arguments, *_captured(first, captures)]
+    (then, otherwise), closure = share_captures([first, second], [outputs, other_outputs])
+    params = {"then": then, "otherwise": otherwise}
+    everything = [_predicate("cond", condition), *arguments, *closure]
     return returned.unflatten(apply_many(cond_p, everything, params))  # type: ignore[return-value]
-
-
-def _nested_sample(x: Array, y: Array) -> Any:
-    def step(i: Array, h: Array) -> Array:
-        return cond(i % 2 == 0, lambda: fori_loop(0, i, lambda j, g: g + y, h), lambda: h * 0.5)
-
-    return fori_loop(0, 5, step, x)
 
 
 #: Both branches take every operand after the first.
@@ -215,6 +216,10 @@ cond_p = Primitive(
             Given((FREE, 3)),
             Given((3,)),
         ),
-        Sample(_nested_sample, Given((FREE, 3)), Given((3,))),
+        Sample(
+            lambda x, i: cond(i < x.shape[0], lambda: x[i] * x[0], lambda: x[1] / x[2]),
+            Given((FREE, 3), low=0.5),
+            Given((), dtypes.int64, 0, 14),
+        ),
     ],
 )

@@ -15,7 +15,7 @@ from legato.ir.dtypes import DType, HostArray, Kind
 from legato.ir.errors import ArgumentError, DTypeError, Error, OutOfRangeError, ShapeError
 from legato.ir.graph import TensorType
 from legato.loops import expr as ex
-from legato.ops import trees
+from legato.ops import rules, trees
 from legato.ops.array import Array, ArrayLike
 from legato.ops.core import apply, constant_p, evaluator, to_value, traced, unchanged
 from legato.ops.definition import FREE, Given, Operand, Primitive, Sample, Site
@@ -50,6 +50,9 @@ cast_p = Primitive(
     reference=_host_cast,
     role="map",
     loop=lambda at, x, *, dtype: ex.cast(x(at.index), dtype),
+    jvp=rules.linear,
+    transpose=rules.identical,
+    batch=rules.pointwise,
     samples=[
         Sample(lambda x: [x.astype(to) for to in dtypes.ALL], Given((FREE, 4), source, 0, 100))
         for source in dtypes.ALL
@@ -69,13 +72,13 @@ size_p = Primitive(
 
 
 def _host_within(x: HostArray, *, low: int, high: int, message: str) -> HostArray:
-    if not low <= x <= high:
+    if ((x < low) | (x > high)).any():
         raise OutOfRangeError(message)
     return x
 
 
 def _within_loop(at: Site, x: Operand, *, low: int, high: int, message: str) -> ex.Expr:
-    value = x(())
+    value = x(at.index)
     return ex.select(
         at.check((value >= low) & (value <= high), message), value, ex.literal(0, value.dtype)
     )
@@ -88,6 +91,7 @@ within_p = Primitive(
     reference=_host_within,
     role="map",
     loop=_within_loop,
+    batch=rules.pointwise,
     samples=[
         Sample(lambda n: require_within(n, 0, 9, "not a digit"), Given((), dtypes.int64, 0, 9))
     ],
@@ -126,9 +130,9 @@ def _carries_dtype(data: Any) -> bool:
     return type(data) not in _NUMBER_KINDS
 
 
-def _holds_arrays(data: Any) -> bool:
+def holds_arrays(data: Any) -> bool:
     if isinstance(data, list | tuple):
-        return any(map(_holds_arrays, data))
+        return any(map(holds_arrays, data))
     return isinstance(data, Array | Dim)
 
 
@@ -146,12 +150,16 @@ def asarray(
         if builder is None:
             raise ArgumentError(f"the size {obj} has a value only inside jit")
         obj = as_number(apply(size_p, value=obj))
-    elif isinstance(obj, list | tuple) and _holds_arrays(obj):
+    elif isinstance(obj, list | tuple) and holds_arrays(obj):
         from legato.ops.views import stack
 
         leaves, _ = trees.flatten(obj)
         wanted, device = wanted or result_type(*leaves), device or device_of(leaves)
         obj = stack([asarray(item, wanted, device) for item in obj])
+    elif (
+        hasattr(obj, "__dlpack__") and not isinstance(obj, Array | np.ndarray) and copy is not False
+    ):
+        obj = evaluator().fetch(obj, device if builder is None else None)
     if isinstance(obj, Array):
         array = _convert(obj, wanted or obj.dtype)
         if device is not None and builder is None:
@@ -220,24 +228,46 @@ def device_of(values: Sequence[Any]) -> str | None:
     return next((x.device for x in values if isinstance(x, Array)), None)
 
 
+def beside(x: Any, device: str | None, dtype: DType | None = None) -> Array:
+    """`x` as an array, which is placed on `device` if it comes from the host."""
+    return asarray(x, dtype, _unless_array(x, device))
+
+
 def together(*values: Any) -> list[Any]:
     """`values` as arrays, with those from the host placed beside the others. None stays None."""
     device = device_of(values)
-    return [x if x is None else asarray(x, None, _unless_array(x, device)) for x in values]
+    return [x if x is None else beside(x, device) for x in values]
 
 
 def promote(*values: Any, inexact: bool = False, device: str | None = None) -> list[Array]:
     """`values` as arrays of one dtype, which is a floating one if `inexact`."""
     device = device_of(values) or device
-    items = [x if number_kind(x) else asarray(x, None, _unless_array(x, device)) for x in values]
-    dtype = result_type(*items)
+    dtype = result_type(*map(_typed, values))
     if inexact:
         dtype = dtypes.promote_scalar(dtype, "float")
-    # A list is converted afresh, so that its floats do not pass through float32.
-    sources = (
-        x if isinstance(x, list | tuple) else item for x, item in zip(values, items, strict=True)
+    # A list is converted straight to that dtype, so that its floats do not pass through float32.
+    items = (
+        x if number_kind(x) or isinstance(x, list | tuple) else beside(x, device) for x in values
     )
-    return [asarray(x, dtype, _unless_array(x, device)) for x in sources]
+    return [beside(x, device, dtype) for x in items]
+
+
+def _typed(x: Any) -> Any:
+    """What stands for `x` in `result_type`, without placing it on a device."""
+    if number_kind(x) or isinstance(x, Array):
+        return x
+    return result_type(*trees.flatten(x)[0]) if holds_arrays(x) else to_host(x)
+
+
+def as_update(name: str, update: Any, target: Array) -> Array:
+    """`update` in the dtype of the array that it is written into, which must hold it."""
+    leaves = trees.flatten(update)[0] if isinstance(update, list | tuple) else [update]
+    dtype = result_type(target, *leaves)
+    if dtype != target.dtype:
+        raise DTypeError(
+            f"{name}: writing {dtype} into {target.dtype} would narrow it; convert it with astype"
+        )
+    return beside(update, target.device, dtype)
 
 
 def _unless_array(x: Any, device: str | None) -> str | None:

@@ -9,7 +9,7 @@ from legato.ir import dim, dtypes
 from legato.ir.builder import require_at_least, require_equal
 from legato.ir.dim import Shape
 from legato.ir.errors import ArgumentError
-from legato.ops import linalg, views
+from legato.ops import linalg, precision, rules, views
 from legato.ops.arguments import as_choice, as_int, as_ints, require_rank, require_shape
 from legato.ops.array import Array, ArrayLike
 from legato.ops.conversion import asarray, astype, promote
@@ -97,7 +97,8 @@ def conv1d(
         widths: Padding = ((total // 2, total - total // 2),)
     else:
         widths = tuple((p, p) for p in as_ints("conv1d", "padding", padding, 1, 0))
-    result = conv_p(
+    result = precision.multiply(
+        conv_p,
         x if x.ndim == 3 else x[None],
         taps,
         shift[0] if shift else None,
@@ -123,6 +124,7 @@ def conv1d(
         ),
     ],
     fixed_sizes=lambda x, weight, *bias, **params: (x.shape[1], *weight.shape),
+    batch=rules.folded(shared=1),
 )
 def conv_p(
     x: Array,
@@ -133,6 +135,7 @@ def conv_p(
     padding: Padding,
     dilation: Ints,
     groups: int,
+    tf32: bool,
 ) -> Array:
     name = f"conv{len(stride)}d"
     batch, channels = x.shape[:2]
@@ -149,7 +152,7 @@ def conv_p(
     depth = inputs * dim.product(kernel)
     columns = patches.reshape(batch, groups, depth, dim.product(positions))
     filters = weight.reshape(groups, outputs // groups, depth)
-    result = linalg.product(filters, columns, dtypes.widened(x.dtype))
+    result = linalg.product(filters, columns, dtypes.widened(x.dtype), tf32=tf32)
     result = result.reshape(batch, outputs, *positions)
     if bias is not None:
         require_shape(name, "the bias", bias.shape, (outputs,))

@@ -12,8 +12,9 @@ from legato.ir.dtypes import HostArray
 from legato.ir.errors import Error
 from legato.ir.graph import Graph, Params, TensorType, Value
 from legato.loops.expr import literal
+from legato.ops import precision
 from legato.ops.array import Array
-from legato.ops.definition import Definition, Given, Primitive, Sample
+from legato.ops.definition import Definition, Given, Primitive, Sample, refuse_measured_sizes
 from legato.ops.storage import Data
 
 
@@ -24,8 +25,16 @@ class Evaluator(Protocol):
         self, op: Definition, operands: Sequence[Array], params: Params, device: str | None
     ) -> Sequence[Array]: ...
 
+    def run(self, graph: Graph, operands: Sequence[Array]) -> Sequence[Array]:
+        """Compile and run a graph that will not be seen again."""
+
     def place(self, host: HostArray, device: str | None) -> Array:
         """A copy of `host` on `device`, or on the default device."""
+
+    def copy(self, array: Array, device: str) -> Array: ...
+
+    def fetch(self, foreign: Any, device: str | None) -> Array:
+        """A copy of another library's array on `device`, or on the default device."""
 
     def move(self, array: Array, device: str) -> Array:
         """`array` itself if it is on `device`, and else a copy there."""
@@ -113,6 +122,8 @@ class Composite(Definition):
     backward: Composite | None = None
     #: This op with the residuals as further results, if `backward` takes any.
     forward: Composite | None = None
+    #: Whether, with no backward, it stays whole when differentiated, for the sake of its kernel.
+    keeps_kernel: bool = False
 
     def result_types(self, operands: Sequence[TensorType], params: Params) -> Sequence[TensorType]:
         body = expansion_graph(self, operands, params)
@@ -164,16 +175,34 @@ def composite(
 
 def expansion_graph(op: Definition, types: Sequence[TensorType], params: Params) -> Graph:
     """The graph of the op's expansion. Identical layers trace it once."""
-    return _trace_expansion(op, tuple(types), tuple(params.items()))
+    # A graph among the parameters has lines of its own, and may hold weights.
+    own = op.transparent or any(isinstance(value, Graph) for value in params.values())
+    return (_trace_expansion if own else _shared_expansion)(op, tuple(types), tuple(params.items()))
 
 
 @functools.lru_cache(maxsize=1024)
+def _shared_expansion(
+    op: Definition, types: tuple[TensorType, ...], params: tuple[tuple[str, Any], ...]
+) -> Graph:
+    graph = _trace_expansion(op, types, params)
+    refuse_measured_sizes(graph, op.name)
+    return without_lines(graph)
+
+
+def without_lines(graph: Graph) -> Graph:
+    """Make a new graph fit to serve many callers. Its nodes then count as each caller's line."""
+    for node in graph.all_nodes():
+        node.source = None
+    return graph
+
+
 def _trace_expansion(
     op: Definition, types: tuple[TensorType, ...], params: tuple[tuple[str, Any], ...]
 ) -> Graph:
     expansion = op.expansion
     assert expansion is not None
-    return trace(lambda *operands: listed(expansion(*operands, **dict(params))), types, Builder())
+    with precision.using(precision.FULL):
+        return trace(lambda *xs: listed(expansion(*xs, **dict(params))), types, Builder())
 
 
 def listed(results: Any) -> list[Any]:

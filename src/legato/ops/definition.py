@@ -12,7 +12,9 @@ import optree
 from legato.ir import dtypes
 from legato.ir.dim import Shape, Size
 from legato.ir.dtypes import DType, HostArray
-from legato.ir.graph import Params, TensorType
+from legato.ir.errors import CompileError
+from legato.ir.graph import Graph, Params, TensorType
+from legato.ir.source import Source
 from legato.loops.expr import TRUE, Expr
 from legato.loops.index import Index
 from legato.ops import trees
@@ -73,6 +75,20 @@ class Site(Protocol):
 Role: TypeAlias = Literal["view", "map", "reduce", "update", "opaque"]
 
 
+def unknown_size(place: str, source: Source | None) -> CompileError:
+    return CompileError(
+        f"a size that depends on data cannot be read inside {place}; give nonzero, unique_* or "
+        "repeat a fixed size=, or use lg.where in place of a mask",
+        source=source,
+    )
+
+
+def refuse_measured_sizes(graph: Graph, place: str) -> None:
+    for node in graph.nodes:
+        if node.defines is not None:
+            raise unknown_size(place, node.source)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Definition:
     """What primitives and composites share. Rules take operands by position, parameters by name."""
@@ -85,6 +101,8 @@ class Definition:
     fixed_sizes: Callable[..., Iterable[Size]] | None = None
     #: The op in terms of other ops, on `Array`s, for a backend that has no kernel for it.
     expansion: Callable[..., Any] | None = None
+    #: Whether it only marks its expansion for the transformations, and never has a kernel.
+    transparent: bool = False
     # The rules that `ops.rules` describes. Those of an op with subgraphs are in `transforms`.
     jvp: Callable[..., Any] | None = None
     transpose: Callable[..., Any] | None = None
@@ -124,6 +142,9 @@ class Primitive(Definition):
     cost: int = 1
 
     def result_types(self, operands: Sequence[TensorType], params: Params) -> Sequence[TensorType]:
+        for value in params.values():
+            if isinstance(value, Graph):
+                refuse_measured_sizes(value, self.name)
         types = self.infer(*operands, **params)
         return (types,) if isinstance(types, TensorType) else types
 

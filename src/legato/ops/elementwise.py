@@ -45,13 +45,15 @@ def elementwise(
     jvp: Callable[..., Any] | None = None,
     transpose: Callable[..., Any] | None = None,
     kinds: tuple[Kind, ...] = dtypes.KINDS,
+    only: DType | None = None,
     result: Callable[[DType], DType] = lambda dtype: dtype,
     domain: tuple[float, float] = (-5.0, 5.0),
     cost: int = 1,
 ) -> Elementwise:
     """Define an op whose operands broadcast, and are promoted to one dtype of `kinds`.
 
-    It has as many operands as `scalar` has. Integers become float32 if `kinds` lacks them.
+    It has as many operands as `scalar` has. Integers become float32 if `kinds` lacks them. An
+    internal op that is for `only` one dtype is sampled in that alone.
     Half types reach `reference` and `scalar` as float32, and the result is rounded.
 
     `derivative` takes the operands and then the result, as arrays, and there is one for each
@@ -88,10 +90,10 @@ def elementwise(
             )
         return apply(op, *conversion.promote(*operands, inexact=inexact))
 
-    shapes = [(FREE, 4), (4,)][:arity]
+    shapes = [(FREE, 4), (4,), (FREE, 1)][:arity]
     samples = [
         Sample(function, *(Given(shape, dtype, *domain) for shape in shapes))
-        for dtype in dtypes.ALL
+        for dtype in (dtypes.ALL if only is None else [only])
         if dtypes.kind(dtype) in kinds
     ]
     if derivative is not None:

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
-from legato.ops import indexing
-from legato.ops.arguments import require_rank
+from legato.ir.builder import require_at_least
+from legato.ir.errors import OutOfRangeError
+from legato.ops import indexing, logic
+from legato.ops.arguments import as_int, require_rank
 from legato.ops.array import Array, ArrayLike
 from legato.ops.conversion import together
+from legato.ops.markers import stop_gradient
 
 
-def embedding(input: ArrayLike, weight: ArrayLike) -> Array:
-    """The rows of `weight` that the integers `input` name."""
+def embedding(input: ArrayLike, weight: ArrayLike, padding_idx: int | None = None) -> Array:
+    """The rows of `weight` that the integers `input` name. Row `padding_idx` gets no gradient."""
     indices, table = together(input, weight)
     require_rank("embedding", "the weight", table.shape, 2)
-    return indexing.take(table, indices, axis=0)
+    rows = indexing.take(table, indices, axis=0)
+    if padding_idx is None:
+        return rows
+    count, padding = table.shape[0], as_int("embedding", "padding_idx", padding_idx)
+    message = f"embedding: padding_idx {padding} is out of range for {count} rows"
+    require_at_least(count, max(padding + 1, -padding), message, OutOfRangeError)
+    is_padding = indexing.positions(indices, count) == (padding + count if padding < 0 else padding)
+    return logic.where(is_padding[..., None], stop_gradient(rows), rows)

@@ -11,7 +11,7 @@ from legato.ir import dim, dtypes
 from legato.ir.dtypes import HostArray
 from legato.ir.errors import DTypeError, ShapeError
 from legato.ir.graph import TensorType
-from legato.ops import arithmetic, views
+from legato.ops import arithmetic, rules, views
 from legato.ops.arguments import as_axis, as_choice, as_int
 from legato.ops.array import Array, ArrayLike
 from legato.ops.conversion import as_inexact, asarray, widen
@@ -123,6 +123,11 @@ dft_p = Primitive(
     infer=lambda x, *, bins: TensorType((*x.shape[:-1], bins), dtypes.complex_of(x.dtype)),
     reference=_reference,
     expansion=_expand,
+    jvp=rules.linear,
+    transpose=lambda cotangent, x, *, bins: [
+        _inverse(pad_axis(cotangent, -1, 0, x.shape[-1] - bins))
+    ],
+    batch=rules.leading(),
     samples=[
         Sample(rfft, Given((FREE, 400))),
         Sample(fft, Given((FREE, 1), dtypes.complex64)),
@@ -138,7 +143,8 @@ dft_p = Primitive(
         Sample(lambda x: rfft(x, 12, 0, "ortho"), Given((FREE, 3), dtypes.float16)),
         Sample(lambda x: ifft(x, 6), Given((3, FREE), dtypes.complex64)),
         Sample(lambda x: [irfft(x), irfft(x, 9)], Given((FREE, 5), dtypes.complex128)),
-    ]
+    ],
+    batch=rules.leading("axis"),
 )
 def fft_p(x: Array, *, kind: str, n: int, axis: int, scale: float) -> Array:
     used = n // 2 + 1 if kind == "irfft" else n

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from legato.ir.builder import require_equal
 from legato.ir.dtypes import DType, HostArray
 from legato.ir.errors import DTypeError, ShapeError
 from legato.ir.graph import TensorType
-from legato.ops import reductions, views
+from legato.ops import arithmetic, precision, reductions, rules, views
 from legato.ops.arguments import broadcast_shapes, require_rank, require_shape
 from legato.ops.array import Array, ArrayLike
 from legato.ops.conversion import astype, promote, widen
@@ -19,7 +20,7 @@ from legato.ops.core import apply, composite
 from legato.ops.definition import FREE, Given, Primitive, Sample
 
 
-def _infer(a: TensorType, b: TensorType, *, dtype: DType) -> TensorType:
+def _infer(a: TensorType, b: TensorType, *, dtype: DType, tf32: bool) -> TensorType:
     if dtypes.kind(a.dtype) == "bool":
         raise DTypeError("matmul takes numbers, not booleans")
     require_shape("matmul", "the batch", b.shape[:-2], a.shape[:-2])
@@ -30,7 +31,7 @@ def _infer(a: TensorType, b: TensorType, *, dtype: DType) -> TensorType:
     return TensorType((*a.shape[:-1], b.shape[-1]), dtype)
 
 
-def _reference(a: HostArray, b: HostArray, *, dtype: DType) -> Any:
+def _reference(a: HostArray, b: HostArray, *, dtype: DType, tf32: bool) -> Any:
     wide = dtypes.widened(a.dtype)
     return np.matmul(a.astype(wide, copy=False), b.astype(wide, copy=False))
 
@@ -40,33 +41,58 @@ def is_thin(a: TensorType, b: TensorType) -> bool:
     return dim.same(a.shape[-2], 1) or dim.same(b.shape[-1], 1)
 
 
-def _expand(a: Array, b: Array, *, dtype: DType) -> Array:
+def _expand(a: Array, b: Array, *, dtype: DType, tf32: bool) -> Array:
     if dtypes.is_half(a.dtype) and not is_thin(a._type, b._type):
         return astype(product(widen(a), widen(b)), dtype)
     terms = widen(a)[..., :, None, :] * widen(b).mT[..., None, :, :]
     return astype(reductions.sum(terms, -1, dtype=terms.dtype), dtype)
 
 
-def product(a: Array, b: Array, dtype: DType | None = None) -> Array:
+def product(a: Array, b: Array, dtype: DType | None = None, *, tf32: bool = False) -> Array:
     """`a @ b` for arrays of one dtype and two axes or more. Half types may give float32."""
     dtype = dtype or a.dtype
     if a.ndim > 2 and b.ndim == 2:
         # One tall product reads `b` once, where a batch of them would read it for each.
         tall = views.reshape(a, (dim.product(a.shape[:-1]), a.shape[-1]))
-        return views.reshape(product(tall, b, dtype), (*a.shape[:-1], b.shape[-1]))
+        return views.reshape(product(tall, b, dtype, tf32=tf32), (*a.shape[:-1], b.shape[-1]))
     batch = broadcast_shapes("matmul", a.shape[:-2], b.shape[:-2])
     a, b = (views.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
-    return apply(matmul_p, a, b, dtype=dtype)
+    return apply(matmul_p, a, b, dtype=dtype, tf32=tf32)
 
 
 def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Array:
-    """The matrix product, with NumPy's rules for vectors and batches. float32 never uses TF32."""
-    a, b = promote(x1, x2)
+    """The matrix product, with NumPy's rules for vectors and batches."""
+    return precision.multiply(_matmul, *promote(x1, x2))
+
+
+def _matmul(a: Array, b: Array, *, tf32: bool) -> Array:
     if not (a.ndim and b.ndim):
         raise ShapeError("matmul takes vectors and matrices, not scalars; use *")
-    result = product(a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b)
+    result = product(a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b, tf32=tf32)
     vectors = [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1]
     return views.squeeze(result, vectors) if vectors else result
+
+
+def _jvp(at: rules.Tangents, a: Array, b: Array, **params: Any) -> Array:
+    left, right = at.of
+    terms = [
+        at.again(*pair) for pair in ((left, b), (a, right)) if not any(x is None for x in pair)
+    ]
+    return functools.reduce(arithmetic.add, terms)
+
+
+def _transpose(cotangent: Array, a: Any, b: Any, *, dtype: DType, tf32: bool) -> list[Array | None]:
+    narrow = astype(cotangent, a.dtype)
+    if isinstance(a, TensorType):
+        return [product(narrow, arithmetic.conjugate(b).mT, tf32=tf32), None]
+    return [None, product(arithmetic.conjugate(a).mT, narrow, tf32=tf32)]
+
+
+def _batch(at: rules.Batch, a: Array, b: Array, *, dtype: DType, tf32: bool) -> Array:
+    if a.ndim == 2 and dim.same(b.shape[-1], 1):
+        # One matrix times a batch of vectors is one product.
+        return product(b.mT, a.mT, dtype, tf32=tf32).mT
+    return product(a, b, dtype, tf32=tf32)
 
 
 #: [..., M, K] times [..., K, N], with equal batches, summed in float32 or wider.
@@ -75,6 +101,9 @@ matmul_p = Primitive(
     infer=_infer,
     reference=_reference,
     expansion=_expand,
+    jvp=_jvp,
+    transpose=_transpose,
+    batch=_batch,
     samples=[
         *(
             Sample(matmul, Given((FREE, 24), dtype), Given((24, 16), dtype))
@@ -102,11 +131,8 @@ matmul_p = Primitive(
 
 
 def _gemm_sample(a: Array, b: Array, bias: Array, residual: Array) -> list[Array]:
-    return [
-        gemm_p(a, b, bias, None),
-        gemm_p(a, b, bias, residual),
-        gemm_p(a, b, None, residual),
-    ]
+    additions = ((bias, None), (bias, residual), (None, residual))
+    return [gemm_p(a, b, *terms, tf32=False) for terms in additions]
 
 
 @composite(
@@ -115,9 +141,9 @@ def _gemm_sample(a: Array, b: Array, bias: Array, residual: Array) -> list[Array
         for dtype in (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
     ]
 )
-def gemm_p(a: Array, b: Array, bias: Array | None, residual: Array | None) -> Array:
+def gemm_p(a: Array, b: Array, bias: Array | None, residual: Array | None, *, tf32: bool) -> Array:
     """A product with what libraries can add to its result. The compiler finds these."""
-    result = product(a, b, dtypes.widened(a.dtype))
+    result = product(a, b, dtypes.widened(a.dtype), tf32=tf32)
     for term in (bias, residual):
         result = result if term is None else result + term
     return astype(result, a.dtype)
@@ -126,7 +152,7 @@ def gemm_p(a: Array, b: Array, bias: Array | None, residual: Array | None) -> Ar
 def linear(input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Array:
     """`input @ weight.T + bias`, for `input` [..., in] and `weight` [out, in]."""
     operands = promote(input, weight) if bias is None else promote(input, weight, bias)
-    return linear_p(*operands, *[None] * (bias is None))
+    return precision.multiply(linear_p, *operands, *[None] * (bias is None))
 
 
 @composite(
@@ -135,14 +161,15 @@ def linear(input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -
         Sample(linear, Given((64,), dtypes.float16), Given((FREE, 64), dtypes.float16)),
     ],
     fixed_sizes=lambda x, weight, *bias, **params: weight.shape,
+    batch=rules.leading(shared=1),
 )
-def linear_p(x: Array, weight: Array, bias: Array | None) -> Array:
+def linear_p(x: Array, weight: Array, bias: Array | None, *, tf32: bool) -> Array:
     require_rank("linear", "the weight", weight.shape, 2)
     outputs, inputs = weight.shape
     features = x.shape[-1] if x.ndim else 0
     message = f"linear: the input has {features} features but the weight expects {inputs}"
     require_equal(features, inputs, message)
-    result = matmul(x, weight.T)
+    result = _matmul(x, weight.T, tf32=tf32)
     if bias is None:
         return result
     require_shape("linear", "the bias", bias.shape, (outputs,))

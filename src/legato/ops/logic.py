@@ -12,7 +12,7 @@ from legato.ir.graph import TensorType
 from legato.loops import expr as ex
 from legato.loops.expr import Expr, call
 from legato.loops.index import broadcast_index
-from legato.ops import conversion
+from legato.ops import conversion, rules
 from legato.ops.arguments import broadcast_shapes
 from legato.ops.array import Array, ArrayLike
 from legato.ops.core import apply
@@ -103,6 +103,13 @@ logical_or = elementwise(
     scalar=lambda a, b: _truth(a) | _truth(b),
     result=to_bool,
 )
+logical_xor = elementwise(
+    "logical_xor",
+    "Whether exactly one is non-zero.",
+    reference=np.logical_xor,
+    scalar=lambda a, b: ~_truth(a).equals(_truth(b)),
+    result=to_bool,
+)
 logical_not = elementwise(
     "logical_not",
     "Whether `x` is zero.",
@@ -164,6 +171,13 @@ where_p = Primitive(
     loop=lambda at, *operands: ex.select(
         *(x(broadcast_index(at.index, x.shape)) for x in operands)
     ),
+    jvp=rules.linear,
+    transpose=lambda cotangent, condition, a, b: (
+        None,
+        where(condition, cotangent, 0),
+        where(condition, 0, cotangent),
+    ),
+    batch=rules.pointwise,
     samples=[
         Sample(where, Given((FREE, 1), dtypes.bool_), Given((FREE, 4), dtype), Given((4,), dtype))
         for dtype in (dtypes.float32, dtypes.bfloat16, dtypes.int8, dtypes.complex64)

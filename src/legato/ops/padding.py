@@ -8,13 +8,14 @@ import numpy as np
 
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_at_least
-from legato.ir.dim import Size
+from legato.ir.dim import Shape, Size
 from legato.ir.dtypes import HostArray
 from legato.ir.errors import ArgumentError
 from legato.ir.graph import TensorType
 from legato.loops import expr as ex
 from legato.loops.expr import Expr
-from legato.ops.arguments import as_choice, as_shape, require_rank
+from legato.ops import logic, rules, views
+from legato.ops.arguments import as_choice, as_shape, replaced, require_rank
 from legato.ops.array import Array, ArrayLike
 from legato.ops.conversion import asarray
 from legato.ops.core import apply, unchanged
@@ -95,6 +96,54 @@ def pad_axis(x: Array, axis: int, before: Size, after: Size, mode: str = "consta
     return pad(x, [(before, after) if a == axis % x.ndim else (0, 0) for a in range(x.ndim)], mode)
 
 
+def _fold(cotangent: Array, axis: int, size: Size, before: Size, after: Size, mode: str) -> Array:
+    """Add what lies in the padding of one axis to the elements that it was copied from."""
+    if mode == "wrap":
+        lead = dim.ceildiv(before, size) * size - before
+        laps = dim.ceildiv(lead + cotangent.shape[axis], size)
+        whole = views.spread(cotangent, axis, lead, 1, laps * size)
+        return whole.reshape(replaced(whole.shape, axis, laps, size)).sum(axis)
+    total = views.narrow(cotangent, axis, before, size)
+    for start, width, end, mirror in (
+        (0, before, 0, before),
+        (before + size, after, size - 1, size - 2),
+    ):
+        if mode == "constant" or dim.same(width, 0):
+            continue
+        margin = views.narrow(cotangent, axis, start, width)
+        if mode == "edge":
+            total = total + views.spread(margin.sum(axis, keepdims=True), axis, end, 1, size)
+        else:
+            total = total + views.spread(margin, axis, mirror, -1, size)
+    return total
+
+
+def _transpose(
+    cotangent: Array, x: Any, *fill: Any, widths: Widths, mode: str
+) -> list[Array | None]:
+    inner = cotangent
+    for axis, (before, after) in enumerate(widths):
+        if not dim.same(before + after, 0):
+            inner = _fold(inner, axis, x.shape[axis], before, after, mode)
+    if not (fill and isinstance(fill[0], TensorType)):
+        return [inner, *[None] * len(fill)]
+    return [inner, logic.where(_inside(x.shape, widths), 0, cotangent)]
+
+
+def _inside(shape: Shape, widths: Widths) -> Array:
+    return pad(views.broadcast_to(True, shape), widths)
+
+
+def _batch(at: rules.Batch, x: Array, *fill: Array, widths: Widths, mode: str) -> Any:
+    if not any(at.mapped[1:]):
+        return at.again(x, *fill, widths=((0, 0), *widths))
+    x = at.spread[0]
+    inside = _inside(x.shape[1:], widths)
+    return logic.where(
+        inside, pad(x, ((0, 0), *widths)), fill[0].reshape(at.size, *[1] * inside.ndim)
+    )
+
+
 pad_p = Primitive(
     name="pad",
     infer=_infer,
@@ -102,10 +151,15 @@ pad_p = Primitive(
     role="view",
     loop=_loop,
     size_params=("widths",),
+    jvp=rules.linear,
+    transpose=_transpose,
+    batch=_batch,
     samples=[
         Sample(
             lambda x: pad(x, ((1, 0), (4, 8)), constant_values=3), Given((FREE, 4), dtypes.float16)
         ),
+        Sample(lambda x, v: pad(x, (1, 2), constant_values=v), Given((FREE, 2)), Given(())),
+        Sample(lambda x: pad(x, (5, 4), "wrap"), Given((2,))),
         Sample(lambda x: [pad(x, ((2, 3), (0, 2)), mode) for mode in MODES], Given((FREE, 3))),
     ],
 )

@@ -16,7 +16,7 @@ from legato.ir.graph import TensorType
 from legato.loops import expr as ex
 from legato.loops.expr import Expr
 from legato.loops.index import Index
-from legato.ops import arithmetic, logic, transcendental, views
+from legato.ops import arithmetic, cumulative, logic, rules, transcendental, views
 from legato.ops.arguments import as_axes, as_axis
 from legato.ops.array import Array, ArrayLike, Axes
 from legato.ops.conversion import as_inexact, asarray, astype, widen
@@ -24,7 +24,7 @@ from legato.ops.core import apply, composite
 from legato.ops.creation import arange
 from legato.ops.definition import FREE, Given, Operand, Primitive, Sample, Site
 
-_UFUNCS: dict[str, np.ufunc] = {
+UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,
     "prod": np.multiply,
     "max": np.maximum,
@@ -41,7 +41,7 @@ def _infer(x: TensorType, *, kind: str, axes: tuple[int, ...]) -> TensorType:
 def _reference(x: HostArray, *, kind: str, axes: tuple[int, ...]) -> Any:
     # The oracle adds in double precision, so that its own rounding stays out of comparisons.
     wide = x.astype(dtypes.EXACT[dtypes.kind(x.dtype)]) if dtypes.is_inexact(x.dtype) else x
-    return _UFUNCS[kind].reduce(wide, axes, wide.dtype, initial=ex.identity(kind, x.dtype))
+    return UFUNCS[kind].reduce(wide, axes, wide.dtype, initial=ex.identity(kind, x.dtype))
 
 
 def _loop(at: Site, x: Operand, *, kind: str, axes: tuple[int, ...]) -> Expr:
@@ -54,7 +54,10 @@ def _loop(at: Site, x: Operand, *, kind: str, axes: tuple[int, ...]) -> Expr:
     return ex.cast(total, at.type.dtype)
 
 
-def _reduce(kind: str, x: Array, axis: Axes, keepdims: bool, name: str | None = None) -> Array:
+def reduce(
+    kind: str, x: Array, axis: Axes, keepdims: bool = False, name: str | None = None
+) -> Array:
+    """The reduction in the dtype of `x`, which is the identity of `kind` for no elements."""
     axes = tuple(sorted(as_axes(name or kind, axis, x.ndim)))
     return _keep(apply(reduce_p, x, kind=kind, axes=axes), x, axes, keepdims)
 
@@ -74,13 +77,19 @@ def _require_elements(name: str, x: Array, axis: Axes) -> None:
         require_at_least(x.shape[a], 1, f"{name}: axis {a} is empty")
 
 
-def _accumulate(kind: str, x: ArrayLike, axis: Axes, dtype: Any, keepdims: bool) -> Array:
+def as_summands(x: ArrayLike, dtype: Any) -> Array:
+    """`x` in `dtype` or, without one, in the dtype of its sum."""
     array = asarray(x, dtype)
     if dtype is None and not dtypes.is_inexact(array.dtype):
-        array = astype(array, dtypes.uint64 if array.dtype.kind == "u" else dtypes.int64)
+        return astype(array, dtypes.uint64 if array.dtype.kind == "u" else dtypes.int64)
+    return array
+
+
+def _accumulate(kind: str, x: ArrayLike, axis: Axes, dtype: Any, keepdims: bool) -> Array:
+    array = as_summands(x, dtype)
     if array.dtype == dtypes.bool_:
-        return _reduce("max" if kind == "sum" else "min", array, axis, keepdims, kind)
-    return _reduce(kind, array, axis, keepdims)
+        return reduce("max" if kind == "sum" else "min", array, axis, keepdims, kind)
+    return reduce(kind, array, axis, keepdims)
 
 
 def sum(x: ArrayLike, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
@@ -97,24 +106,66 @@ def max(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """The largest element, or NaN if there is one."""
     array = asarray(x)
     _require_elements("max", array, axis)
-    return _reduce("max", array, axis, keepdims)
+    return reduce("max", array, axis, keepdims)
 
 
 def min(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """The smallest element, or NaN if there is one."""
     array = asarray(x)
     _require_elements("min", array, axis)
-    return _reduce("min", array, axis, keepdims)
+    return reduce("min", array, axis, keepdims)
 
 
 def any(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """Whether any element is non-zero."""
-    return _reduce("max", astype(x, bool), axis, keepdims, "any")
+    return reduce("max", astype(x, bool), axis, keepdims, "any")
 
 
 def all(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """Whether every element is non-zero."""
-    return _reduce("min", astype(x, bool), axis, keepdims, "all")
+    return reduce("min", astype(x, bool), axis, keepdims, "all")
+
+
+def count_nonzero(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """How many elements are not zero."""
+    return sum(astype(x, bool), axis, keepdims=keepdims)
+
+
+def is_extreme(x: Array, extreme: Array) -> Array:
+    """Where `x` has the value of its maximum or minimum, which is NaN if any element is."""
+    # Fusion never changes the bits of an elementwise result, so this equality is safe.
+    return (x == extreme) | logic.isnan(x)
+
+
+def _products_of_others(x: Array, axes: tuple[int, ...]) -> Array:
+    """For each element, the product of the rest along `axes`. No division, so zeros do no harm."""
+    last = range(-len(axes), 0)
+    moved = views.moveaxis(x, axes, last)
+    rows = moved.reshape(*moved.shape[: x.ndim - len(axes)], _count(x, axes))
+
+    def before(rows: Array) -> Array:
+        running = cumulative.cumulative_prod(rows, axis=-1, include_initial=True)
+        return views.narrow(running, rows.ndim - 1, 0, rows.shape[-1])
+
+    others = before(rows) * before(rows[..., ::-1])[..., ::-1]
+    return views.moveaxis(others.reshape(moved.shape), last, axes)
+
+
+def _jvp(at: rules.Tangents, x: Array, *, kind: str, axes: tuple[int, ...]) -> Array:
+    (tangent,) = at.filled
+    if kind == "sum":
+        return at.again(tangent)
+    if kind == "prod":
+        return sum(widen(tangent) * _products_of_others(widen(x), axes), axes)
+    chosen = is_extreme(x, _keep(at.result, x, axes, True))
+    ties = sum(chosen, axes, dtype=dtypes.widened(x.dtype))
+    return sum(logic.where(chosen, widen(tangent), 0), axes) / ties
+
+
+def _transpose(cotangent: Array, x: Any, *, kind: str, axes: tuple[int, ...]) -> list[Array]:
+    if kind != "sum":
+        raise rules.not_linear()
+    return [views.broadcast_to(_keep(cotangent, x, axes, True), x.shape)]
 
 
 def _along_each_axis(function: Callable[..., Array], *given: Given) -> list[Sample]:
@@ -128,6 +179,9 @@ reduce_p = Primitive(
     reference=_reference,
     role="reduce",
     loop=_loop,
+    jvp=_jvp,
+    transpose=_transpose,
+    batch=rules.leading("axes"),
     samples=[
         *_along_each_axis(
             sum,
@@ -173,7 +227,7 @@ def var(
 @composite(samples=_along_each_axis(var, Given((FREE, 6)), Given((FREE, 6), dtypes.complex64)))
 def var_p(x: Array, *, axes: tuple[int, ...], correction: float) -> Array:
     deviation = widen(x) - mean(widen(x), axes, keepdims=True)
-    total = sum(arithmetic.square(abs(deviation)), axes)
+    total = sum(arithmetic.real(deviation * arithmetic.conjugate(deviation)), axes)
     freedom = arithmetic.maximum(asarray(_count(x, axes), total.dtype) - correction, 0)
     return astype(total / freedom, dtypes.real_of(x.dtype))
 
@@ -184,7 +238,13 @@ def std(
     """The square root of `var`."""
     array = as_inexact(x)
     variance = var(widen(array), axis, correction=correction, keepdims=keepdims)
-    return astype(transcendental.sqrt(variance), dtypes.real_of(array.dtype))
+    return astype(root(variance), dtypes.real_of(array.dtype))
+
+
+def root(x: Array, power: float = 0.5) -> Array:
+    """`x ** power` for a sum of squares, with a derivative of 0 at 0 in place of NaN."""
+    safe = logic.where(x == 0, 1, x)
+    return logic.where(x == 0, 0, transcendental.sqrt(safe) if power == 0.5 else safe**power)
 
 
 def _arg_extreme(kind: str, x: ArrayLike, axis: int | None, keepdims: bool) -> Array:
@@ -215,12 +275,11 @@ def argmin(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) 
     ]
 )
 def arg_extreme_p(x: Array, *, kind: str, axis: int) -> Array:
-    # Fusion never changes the bits of an elementwise result, so this equality is safe.
-    chosen = (x == _reduce(kind, x, axis, keepdims=True)) | logic.isnan(x)
+    chosen = is_extreme(x, reduce(kind, x, axis, keepdims=True))
     length = x.shape[axis]
     narrow = dtypes.int32 if dim.at_least(2**31 - 1, length) else dtypes.int64
     positions = views.reshape(arange(length, dtype=narrow), (length, *[1] * (x.ndim - 1 - axis)))
     return astype(
-        _reduce("min", logic.where(chosen, positions, np.iinfo(narrow).max), axis, False),
+        reduce("min", logic.where(chosen, positions, np.iinfo(narrow).max), axis, False),
         dtypes.int64,
     )

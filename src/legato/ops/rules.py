@@ -18,6 +18,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from legato.ir.dim import Size
+from legato.ir.errors import TraceError
+from legato.ir.graph import TensorType
 
 if TYPE_CHECKING:
     from legato.ops.array import Array
@@ -60,6 +62,21 @@ class Batch(Protocol):
 
     def again(self, *operands: Array, **changes: Any) -> Any:
         """The same op on other operands, with some parameters changed."""
+
+
+def not_linear() -> TraceError:
+    # The rules of ops are linear by construction, so only a user's can be at fault.
+    return TraceError(
+        "forward mode through a custom_vjp needs its backward function to be linear in the "
+        "cotangent; use reverse mode"
+    )
+
+
+def known(operand: Array | TensorType) -> Array:
+    """For a transpose: an operand that the op cannot also be linear in."""
+    if isinstance(operand, TensorType):
+        raise not_linear()
+    return operand
 
 
 def linear(at: Tangents, *operands: Array, **params: Any) -> Array:

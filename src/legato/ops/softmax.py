@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from legato.ir import dtypes
-from legato.ops import reductions
+from legato.ops import reductions, rules
 from legato.ops.arguments import as_axis
 from legato.ops.array import Array, ArrayLike
 from legato.ops.conversion import as_real, astype, widen
-from legato.ops.core import apply, composite
+from legato.ops.core import composite
 from legato.ops.definition import FREE, Given, Sample
+from legato.ops.markers import stop_gradient
 from legato.ops.transcendental import exp, log
 
 
 def row_peak(x: Array, axis: int) -> Array:
-    """The maximum along `axis`, kept as an axis of 1, and minus infinity if the axis is empty."""
-    peak = apply(reductions.reduce_p, x, kind="max", axes=(axis % x.ndim,))
-    return peak.reshape([1 if a == axis % x.ndim else size for a, size in enumerate(x.shape)])
+    """The maximum along `axis`, kept as an axis of 1, and minus infinity if the axis is empty.
+
+    It has no derivative, since softmax does not depend on what is subtracted.
+    """
+    return reductions.reduce("max", stop_gradient(x), axis, keepdims=True)
 
 
 def softmax(input: ArrayLike, dim: int = -1) -> Array:
@@ -24,12 +27,20 @@ def softmax(input: ArrayLike, dim: int = -1) -> Array:
     return softmax_p(x, axis=as_axis("softmax", dim, x.ndim))
 
 
+def _softmax_jvp(at: rules.Tangents, x: Array, *, axis: int) -> Array:
+    weights, tangent = widen(at.result), widen(at.filled[0])
+    weighted = weights * tangent
+    return weighted - weights * reductions.sum(weighted, axis, keepdims=True)
+
+
 @composite(
+    jvp=_softmax_jvp,
+    batch=rules.leading("axis"),
     samples=[
         Sample(softmax, Given((FREE, 1500), dtypes.float16)),
         Sample(softmax, Given((3, FREE), low=-90, high=90)),
         Sample(lambda x: softmax(x, 0), Given((FREE, 40))),
-    ]
+    ],
 )
 def softmax_p(x: Array, *, axis: int) -> Array:
     wide = widen(x)
@@ -43,7 +54,16 @@ def log_softmax(input: ArrayLike, dim: int = -1) -> Array:
     return log_softmax_p(x, axis=as_axis("log_softmax", dim, x.ndim))
 
 
-@composite(samples=[Sample(log_softmax, Given((FREE, 33), low=-90, high=90))])
+def _log_softmax_jvp(at: rules.Tangents, x: Array, *, axis: int) -> Array:
+    tangent = widen(at.filled[0])
+    return tangent - reductions.sum(exp(at.again(widen(x))) * tangent, axis, keepdims=True)
+
+
+@composite(
+    jvp=_log_softmax_jvp,
+    batch=rules.leading("axis"),
+    samples=[Sample(log_softmax, Given((FREE, 33), low=-90, high=90))],
+)
 def log_softmax_p(x: Array, *, axis: int) -> Array:
     shifted = widen(x) - row_peak(widen(x), axis)
     return astype(shifted - log(reductions.sum(exp(shifted), axis, keepdims=True)), x.dtype)

@@ -7,7 +7,16 @@ from typing import Any
 from legato.ir import dtypes
 from legato.ir.builder import require_at_least
 from legato.ir.errors import ArgumentError, DTypeError, ShapeError
-from legato.ops import arithmetic, filterbanks, fourier, logic, reductions, transcendental, views
+from legato.ops import (
+    arithmetic,
+    filterbanks,
+    fourier,
+    logic,
+    reductions,
+    rules,
+    transcendental,
+    views,
+)
 from legato.ops.arguments import as_choice, as_int, require_rank, require_shape
 from legato.ops.array import Array, ArrayLike
 from legato.ops.conversion import as_inexact, asarray, together, widen
@@ -106,6 +115,7 @@ def stft(
         Sample(lambda x: stft(x, 6, 1, win_length=3, center=False), Given((FREE,), dtypes.float64)),
     ],
     fixed_sizes=lambda x, window, **params: window.shape,
+    batch=rules.leading(shared=1),
 )
 def stft_p(x: Array, window: Array, *, n_fft: int, hop: int, pad: str | None) -> Array:
     return _frame_spectra("stft", x, window, n_fft, hop, pad).mT
@@ -157,6 +167,7 @@ def _at_least(x: Array, floor: ArrayLike) -> Array:
         ),
     ],
     fixed_sizes=lambda x, window, filters, **params: (*window.shape, *filters.shape),
+    batch=rules.leading(shared=1),
 )
 def log_mel_p(
     x: Array,
@@ -173,7 +184,7 @@ def log_mel_p(
     spectra = _frame_spectra("log_mel", x, window, n_fft, hop, pad)
     energy = arithmetic.real(spectra) ** 2 + arithmetic.imag(spectra) ** 2
     if power != 2:
-        energy = transcendental.sqrt(energy) if power == 1 else energy ** (power / 2)
+        energy = reductions.root(energy, power / 2)
     mel = _at_least(filters.astype(energy.dtype) @ energy.mT, floor)
     if log is None:
         return mel
@@ -186,7 +197,7 @@ def whisper_log_mel(x: ArrayLike, n_mels: int = 80) -> Array:
     return whisper_log_mel_p(_waveform("whisper_log_mel", x), n_mels=n_mels)
 
 
-@composite(samples=[Sample(whisper_log_mel, Given((FREE, 1000)))])
+@composite(samples=[Sample(whisper_log_mel, Given((FREE, 1000)))], batch=rules.leading())
 def whisper_log_mel_p(x: Array, *, n_mels: int) -> Array:
     least, samples = _WHISPER_N_FFT // 2 + 1, x.shape[-1]
     require_at_least(

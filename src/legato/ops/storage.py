@@ -26,6 +26,10 @@ class Storage(ABC):
     def read(self, type: TensorType) -> HostArray:
         """Wait for the elements, and copy them to a new host array."""
 
+    @abstractmethod
+    def lend(self, stream: int | None) -> int:
+        """The address, for another library that will use it on `stream`, as DLPack numbers them."""
+
     def is_ready(self) -> bool:
         return True
 

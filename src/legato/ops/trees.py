@@ -1,10 +1,17 @@
 """Nests of tuples, lists and dicts, whose leaves are arrays. None is an empty nest."""
 
-from typing import Any, TypeAlias
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import optree
 
-from legato.ir.errors import DTypeError
+from legato.ir.errors import ArgumentError, DTypeError
+from legato.ops import array
+
+if TYPE_CHECKING:
+    from legato.ops.array import Array
 
 Structure: TypeAlias = optree.PyTreeSpec
 
@@ -21,6 +28,33 @@ def flatten_as(name: str, nest: Any, wanted: Structure) -> list[Any]:
             f"{name}: expected the structure {describe(wanted)}, not {describe(found)}"
         )
     return leaves
+
+
+def spread_prefix(name: str, prefix: Any, structure: Structure) -> list[Any]:
+    """For each leaf of `structure`, the leaf of `prefix` at or above it. None counts as a leaf."""
+    full = structure.unflatten(range(structure.num_leaves))
+    try:
+        return optree.broadcast_prefix(prefix, full, is_leaf=lambda x: x is None)
+    except ValueError:
+        given, wanted = describe(flatten(prefix)[1]), describe(structure)
+        raise ArgumentError(f"{name}: the structure {given} does not fit {wanted}") from None
+
+
+class Holes:
+    """A nest whose arrays pass through a graph. Its other leaves stay as they are."""
+
+    def take(self, nest: Any) -> list[Array]:
+        """Remember `nest`, and give its arrays."""
+        leaves, self._structure = flatten(nest)
+        self._others = {n: x for n, x in enumerate(leaves) if not isinstance(x, array.Array)}
+        return [x for n, x in enumerate(leaves) if n not in self._others]
+
+    def fill(self, arrays: Iterable[Array]) -> Any:
+        rest, others = iter(arrays), self._others
+        count = self._structure.num_leaves
+        return self._structure.unflatten(
+            [others[n] if n in others else next(rest) for n in range(count)]
+        )
 
 
 def describe(structure: Structure) -> str:

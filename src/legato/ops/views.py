@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from legato.ir.graph import TensorType
 from legato.loops import expr as ex
 from legato.loops.expr import Expr
 from legato.loops.index import broadcast_index, reshape_index
+from legato.ops import rules
 from legato.ops.arguments import as_axes, as_axis, as_shape, as_sizes, replaced, require_shape
 from legato.ops.array import Array, ArrayLike, Axes, ShapeLike
 from legato.ops.conversion import asarray, promote
@@ -47,13 +50,16 @@ def reshape(x: ArrayLike, /, shape: ShapeLike, *, copy: bool | None = None) -> A
     return apply(reshape_p, array, shape=as_shape("reshape", sizes))
 
 
-reshape_p = Primitive(
+reshape_p: Primitive = Primitive(
     name="reshape",
     infer=_infer_reshape,
     reference=lambda x, *, shape: x.reshape(shape),
     role="view",
     loop=lambda at, x, *, shape: x(reshape_index(at.index, shape, x.shape)),
     size_params=("shape",),
+    jvp=rules.linear,
+    transpose=lambda cotangent, x, *, shape: [apply(reshape_p, cotangent, shape=x.shape)],
+    batch=lambda at, x, *, shape: at.again(x, shape=(at.size, *shape)),
     samples=[
         Sample(lambda x: -reshape(x, (3, -1)), Given((FREE, 6))),
         Sample(lambda x: -reshape(x.mT, (2, -1, 2)), Given((4, FREE, 3), dtypes.int16)),
@@ -76,6 +82,11 @@ transpose_p = Primitive(
     reference=lambda x, *, axes: x.transpose(axes),
     role="view",
     loop=lambda at, x, *, axes: x(tuple(at.index[axes.index(a)] for a in range(len(axes)))),
+    jvp=rules.linear,
+    transpose=lambda cotangent, x, *, axes: [
+        permute_dims(cotangent, [axes.index(a) for a in range(x.ndim)])
+    ],
+    batch=lambda at, x, *, axes: at.again(x, axes=(0, *(axis + 1 for axis in axes))),
     samples=[
         Sample(lambda x: permute_dims(x, (2, 0, 1)), Given((FREE, 3, 5))),
         Sample(lambda x: x.mT, Given((FREE, 70, 130), dtypes.float16)),
@@ -111,29 +122,96 @@ broadcast_p = Primitive(
     role="view",
     loop=lambda at, x, *, shape: x(broadcast_index(at.index, x.shape)),
     size_params=("shape",),
+    jvp=rules.linear,
+    transpose=rules.identical,
+    batch=lambda at, x, *, shape: at.again(
+        x.reshape(at.size, *[1] * (len(shape) + 1 - x.ndim), *x.shape[1:]), shape=(at.size, *shape)
+    ),
     samples=[Sample(lambda x: broadcast_to(x, (2, x.shape[0], 4)), Given((FREE, 1)))],
 )
 
 
-def _host_slice(x: HostArray, *, starts: Shape, steps: tuple[int, ...], shape: Shape) -> HostArray:
+def _host_ranges(starts: Shape, steps: tuple[int, ...], shape: Shape) -> tuple[HostArray, ...]:
     ranges = zip(starts, steps, shape, strict=True)
-    picks = (int(start) + step * np.arange(int(size)) for start, step, size in ranges)
-    return np.asarray(x[np.ix_(*picks)])
+    return np.ix_(*(int(start) + step * np.arange(int(size)) for start, step, size in ranges))
+
+
+def _batch_ranges(at: rules.Batch, x: Array, *, starts: Shape, steps: Shape, shape: Shape) -> Any:
+    return at.again(x, starts=(0, *starts), steps=(1, *steps), shape=(at.size, *shape))
 
 
 #: Along each axis, `shape` elements from `starts` by `steps`. Callers keep them in range.
-slice_p = Primitive(
+slice_p: Primitive = Primitive(
     name="slice",
     infer=lambda x, *, starts, steps, shape: TensorType(shape, x.dtype),
-    reference=_host_slice,
+    reference=lambda x, **params: x[_host_ranges(**params)],
     role="view",
     loop=lambda at, x, *, starts, steps, shape: x(
         tuple(start + i * step for start, step, i in zip(starts, steps, at.index, strict=True))
     ),
     size_params=("starts", "shape"),
+    jvp=rules.linear,
+    transpose=lambda cotangent, x, **params: [
+        apply(spread_p, cotangent, **params | {"shape": x.shape})
+    ],
+    batch=_batch_ranges,
     samples=[
         Sample(lambda x: x[1:, ::2], Given((FREE, 5))),
         Sample(lambda x: x[::-2, -3:-1], Given((FREE, 8), dtypes.uint8, 0, 200)),
+    ],
+)
+
+
+def _host_spread(x: HostArray, *, starts: Shape, steps: tuple[int, ...], shape: Any) -> HostArray:
+    result = np.zeros(shape, x.dtype)
+    result[_host_ranges(starts, steps, x.shape)] = x
+    return result
+
+
+def _spread_loop(
+    at: Site, x: Operand, *, starts: Shape, steps: tuple[int, ...], shape: Shape
+) -> Expr:
+    index, inside = [], ex.TRUE
+    for position, start, step, count in zip(at.index, starts, steps, x.shape, strict=True):
+        distance = position - start if step > 0 else start - position
+        index.append(dim.floordiv(distance, abs(step)))
+        inside = (
+            inside & ex.within(index[-1], count) & ex.not_negative(index[-1] * abs(step) - distance)
+        )
+    return ex.select(inside, x(tuple(index), inside), ex.literal(0, at.type.dtype))
+
+
+def spread(x: Array, axis: int, start: Size, step: int, length: Size) -> Array:
+    """Zeros with `length` along `axis`, but for `x` from `start` by `step`, which must fit."""
+    starts, steps = replaced((0,) * x.ndim, axis, start), replaced((1,) * x.ndim, axis, step)
+    return apply(spread_p, x, starts=starts, steps=steps, shape=replaced(x.shape, axis, length))
+
+
+def narrow(x: Array, axis: int, start: Size, count: Size, step: int = 1) -> Array:
+    """`count` elements along `axis` from `start` by `step`, which must be there."""
+    starts, steps = replaced((0,) * x.ndim, axis, start), replaced((1,) * x.ndim, axis, step)
+    return apply(slice_p, x, starts=starts, steps=steps, shape=replaced(x.shape, axis, count))
+
+
+#: Zeros of `shape`, with the operand where the slice from `starts` by `steps` lies.
+spread_p: Primitive = Primitive(
+    name="spread",
+    infer=lambda x, *, starts, steps, shape: TensorType(shape, x.dtype),
+    reference=_host_spread,
+    role="view",
+    loop=_spread_loop,
+    size_params=("starts", "shape"),
+    jvp=rules.linear,
+    transpose=lambda cotangent, x, **params: [
+        apply(slice_p, cotangent, **params | {"shape": x.shape})
+    ],
+    batch=_batch_ranges,
+    samples=[
+        Sample(lambda x: spread(x, 0, 2, 3, 3 * x.shape[0] + 4), Given((FREE, 4))),
+        Sample(
+            lambda x: [spread(x, 1, 8, -2, 10), spread(x, 1, 4, 1, 8)],
+            Given((FREE, 4), dtypes.float16),
+        ),
     ],
 )
 
@@ -174,12 +252,21 @@ def concat(arrays: Sequence[ArrayLike], /, *, axis: int | None = 0) -> Array:
     return parts[0] if len(arrays) > 1 else unchanged(parts[0])
 
 
+def _concat_transpose(cotangent: Array, *parts: Any, axis: int) -> list[Array]:
+    lengths = [part.shape[axis] for part in parts]
+    starts = itertools.accumulate(lengths, initial=0)
+    return [narrow(cotangent, axis, start, n) for start, n in zip(starts, lengths, strict=False)]
+
+
 concat_p = Primitive(
     name="concat",
     infer=_infer_concat,
     reference=lambda *parts, axis: np.concatenate(parts, axis),
     role="view",
     loop=_concat_loop,
+    jvp=rules.linear,
+    transpose=_concat_transpose,
+    batch=rules.leading("axis"),
     samples=[
         Sample(lambda a, b: concat([a, b, a]), Given((FREE, 4)), Given((2, 4))),
         Sample(lambda a, b: concat([a, b], axis=-1), Given((FREE, 8)), Given((FREE, 4))),
@@ -202,6 +289,25 @@ def windows(x: Array, axis: int, size: Size, step: int, gap: int = 1) -> Array:
     return apply(windows_p, x, axis=axis % x.ndim, count=count, size=size, step=step, gap=gap)
 
 
+def _overlap_add(
+    cotangent: Array, x: TensorType, *, axis: int, count: Size, size: Size, step: int, gap: int
+) -> list[Array]:
+    """Each element gathers its share from the windows that hold it."""
+    frames = moveaxis(cotangent, (axis, axis + 1), (-2, -1))
+    *batch, _, _ = frames.shape
+    last = len(batch)
+    depth = dim.ceildiv(gap * (size - 1) + 1, step)
+    # Cut each window into `depth` pieces of one step. Piece r of window f belongs at step f + r.
+    pieces = spread(frames, last + 1, 0, gap, depth * step).reshape(*batch, count, depth, step)
+    pieces = spread(moveaxis(pieces, -2, -3), last + 1, 0, 1, count + depth + 1)
+    # Read with rows one shorter than they were written, row r moves r places along.
+    pieces = pieces.reshape(*batch, depth * (count + depth + 1), step)
+    skewed = narrow(pieces, last, 0, depth * (count + depth)).reshape(
+        *batch, depth, (count + depth) * step
+    )
+    return [moveaxis(narrow(skewed, last + 1, 0, x.shape[axis]).sum(-2), -1, axis)]
+
+
 windows_p = Primitive(
     name="windows",
     infer=lambda x, *, axis, count, size, step, gap: TensorType(
@@ -213,7 +319,16 @@ windows_p = Primitive(
         (*at.index[:axis], at.index[axis] * step + at.index[axis + 1] * gap, *at.index[axis + 2 :])
     ),
     size_params=("count", "size"),
-    samples=[Sample(lambda x: windows(x, 1, 2, 2, 3), Given((3, FREE, 2)))],
+    jvp=rules.linear,
+    transpose=_overlap_add,
+    batch=rules.leading("axis"),
+    samples=[
+        Sample(lambda x: windows(x, 1, 2, 2, 3), Given((3, FREE, 2))),
+        Sample(
+            lambda x: [windows(x, 0, size, step) for size in (1, 5) for step in (1, 4)],
+            Given((FREE,)),
+        ),
+    ],
 )
 
 

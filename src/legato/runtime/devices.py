@@ -38,6 +38,11 @@ def get_device(name: str | None) -> Device:
     return _opened[name]
 
 
+def default_device_key() -> object:
+    """What decides the default device, without opening it."""
+    return _chosen.get() or os.environ.get("LEGATO_DEVICE")
+
+
 def _open(name: str) -> Device:
     if name == "reference":
         return ReferenceDevice(name)

@@ -1,20 +1,24 @@
 """Running ops at once. Sizes are kernel arguments, so a new shape does not compile again."""
 
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 from legato.compiler.device import Device
+from legato.compiler.segments import split_into_segments
 from legato.ir.builder import Builder
 from legato.ir.dim import Dim, Size
 from legato.ir.dtypes import HostArray
 from legato.ir.errors import TraceError
 from legato.ir.graph import Graph, Params, TensorType
 from legato.ops.array import Array
-from legato.ops.core import apply_many, trace
+from legato.ops.core import apply_many, trace, without_lines
 from legato.ops.definition import Definition
 from legato.ops.views import reshape_p
 from legato.runtime.devices import get_device
+from legato.runtime.foreign import from_dlpack
 from legato.runtime.lru import Lru
 from legato.runtime.runner import Binding, Runner, common_device
+from legato.runtime.segments import Segments
 
 _ENTRIES_KEPT = 1024
 
@@ -28,10 +32,17 @@ class EagerEvaluator:
         return Array(TensorType(host.shape, host.dtype), get_device(device).upload(host))
 
     def move(self, array: Array, device: str) -> Array:
-        target, storage = get_device(device), array._held()
-        if storage.device_name == target.name:
-            return array
-        return Array(array._type, target.copy(storage, array._type))
+        return array if array.device == get_device(device).name else self.copy(array, device)
+
+    def copy(self, array: Array, device: str) -> Array:
+        return Array(array._type, get_device(device).copy(array._held(), array._type))
+
+    def fetch(self, foreign: Any, device: str | None) -> Array:
+        return from_dlpack(foreign, device=get_device(device).name, copy=True)
+
+    def run(self, graph: Graph, operands: Sequence[Array]) -> Sequence[Array]:
+        device = get_device(common_device(operands))
+        return Segments(split_into_segments(graph), device).bind({}).run(operands)
 
     def evaluate(
         self, op: Definition, operands: Sequence[Array], params: Params, device: str | None
@@ -44,7 +55,7 @@ class EagerEvaluator:
         target = get_device(common_device(operands) or device)
         if any(isinstance(value, Graph) for value in params.values()):
             # Its subgraphs were traced for this call alone, so there is nothing to keep.
-            return _load(op, types, params, target).bind({}).run(operands)
+            return Runner(_graph(op, types, params), target).bind({}).run(operands)
         key = _key(op, types, params, target)
         return self._bindings.get(key, lambda: self._bind(op, types, params, target)).run(operands)
 
@@ -62,7 +73,8 @@ class EagerEvaluator:
 
         def runner(types: Sequence[TensorType], params: Params) -> Runner:
             return self._runners.get(
-                _key(op, types, params, device), lambda: _load(op, types, params, device)
+                _key(op, types, params, device),
+                lambda: Runner(without_lines(_graph(op, types, params)), device),
             )
 
         general = [TensorType(map(generalize, type.shape), type.dtype) for type in types]
@@ -78,5 +90,5 @@ def _key(op: Definition, types: Sequence[TensorType], params: Params, device: De
     return op, tuple(types), tuple(params.items()), device
 
 
-def _load(op: Definition, types: Sequence[TensorType], params: Params, device: Device) -> Runner:
-    return Runner(trace(lambda *inputs: apply_many(op, inputs, params), types, Builder()), device)
+def _graph(op: Definition, types: Sequence[TensorType], params: Params) -> Graph:
+    return trace(lambda *inputs: apply_many(op, inputs, params), types, Builder())

@@ -12,7 +12,7 @@ from legato.ir.builder import Builder, current_builder
 from legato.ir.dim import Dim, names_in
 from legato.ir.errors import ArgumentError, DTypeError
 from legato.ir.graph import Graph, TensorType
-from legato.ops import conversion, trees
+from legato.ops import conversion, precision, trees
 from legato.ops.array import Array
 from legato.ops.core import trace
 from legato.ops.definition import Definition
@@ -62,10 +62,9 @@ class Jitted:
         arguments = self._signature.flatten(args, kwargs)
         if current_builder.get() is not None:
             return self._inline(arguments)
-        call, arrays = self._program(arguments, None)._prepare(arguments)
-        if key is not None:
-            self._shortcuts.get(key, lambda: call)
-        return call.run(arrays)
+        return self._shortcuts.run(
+            key, arguments, lambda: self._program(arguments, None)._prepare(arguments)
+        )
 
     def _inline(self, arguments: Arguments) -> Any:
         """Inside another trace, the function is simply part of it."""
@@ -81,9 +80,9 @@ class Jitted:
         With a `target` such as "sm_90", it is compiled for that GPU, which need not be here.
         """
         program = self._program(self._signature.flatten(args, kwargs), target)
-        if not any(
-            isinstance(size, Dim) for x in program._traced.graph.inputs for size in x.type.shape
-        ):
+        inputs = program._traced.graph.inputs
+        static = not any(isinstance(size, Dim) for x in inputs for size in x.type.shape)
+        if static and len(program._segments) == 1:
             program.warmup()
         return program
 
@@ -96,7 +95,7 @@ class Jitted:
             device, arch = self._device or "cuda", parse_target(target)
         input_types = traced_types(arguments, self._dynamic)
         return self._programs.get(
-            (arguments.key(), input_types, device, arch),
+            (arguments.key(), input_types, device, arch, precision.current.get()),
             lambda: Program(self._trace(arguments, input_types), device, arch),
         )
 
@@ -120,6 +119,7 @@ def _require_known_sizes(graph: Graph) -> None:
     known = names_in(size for value in graph.inputs for size in value.type.shape)
     for node in graph.all_nodes():
         assert isinstance(node.op, Definition)
+        known |= names_in([] if node.defines is None else [node.defines])
         for name in names_in(node.op.sizes_in(node.params)) - known:
             raise ArgumentError(
                 f"the size {name} is not an axis of any argument", source=node.source

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,22 +11,25 @@ from legato.backends.cuda.backend import CudaBackend
 from legato.backends.cuda.nvrtc import Nvrtc, all_sources
 from legato.compiler.cache import compile_all
 from legato.compiler.costs import typical_sizes
+from legato.compiler.device import Device
 from legato.compiler.pipeline import build_plan
 from legato.compiler.plan import Plan
+from legato.compiler.segments import split_into_segments
 from legato.ir import dtypes
 from legato.ir.builder import current_builder
 from legato.ir.dtypes import HostArray
 from legato.ir.errors import ArgumentError, DTypeError, TraceError
 from legato.ir.graph import Graph, TensorType
 from legato.ir.printer import format_graph
-from legato.ops import trees
+from legato.ops import precision, trees
 from legato.ops.arguments import as_int
 from legato.ops.array import Array
 from legato.ops.conversion import to_host
-from legato.runtime.devices import get_device
+from legato.runtime.devices import default_device_key, get_device
 from legato.runtime.lru import Lru
 from legato.runtime.report import Report, explain
-from legato.runtime.runner import Binding, Runner, common_device, solve_sizes
+from legato.runtime.runner import Binding, common_device, solve_sizes
+from legato.runtime.segments import Relay, Segments
 from legato.runtime.signature import Arguments, Signature, concrete_type
 
 _SHORTCUTS_KEPT = 256
@@ -49,28 +52,55 @@ class Traced:
 class Call:
     """All that is left to do once the types of the arguments are known."""
 
-    binding: Binding
+    binding: Binding | Relay
     donated: frozenset[int]
     results: trees.Structure
+    device: Device
+    #: The type of each input.
+    types: Sequence[TensorType]
 
     def run(self, arrays: Sequence[Array]) -> Any:
         return self.results.unflatten(self.binding.run(arrays, self.donated))
 
+    def upload(self, arguments: Arguments) -> list[Array]:
+        """The arguments as arrays. A Python number takes the dtype of its input."""
+        return [
+            x
+            if isinstance(x, Array)
+            else Array(wanted, self.device.upload(_as_wanted(x, wanted) if number else x))
+            for x, wanted, number in zip(
+                arguments.leaves, self.types, arguments.numbers, strict=True
+            )
+        ]
+
 
 class Shortcuts(Lru[Call]):
-    """Calls whose arguments were all arrays, by position: they need no binding of names."""
+    """The calls made lately, by what their arguments were like, so that they are checked once."""
 
     def __init__(self) -> None:
         super().__init__(_SHORTCUTS_KEPT)
 
     @staticmethod
     def key(args: Sequence[Any]) -> Hashable:
-        """None unless `args` are arrays that hold storage, and nothing is being traced."""
+        """A key that needs no binding of names, if all `args` are arrays and nothing is traced."""
         try:
             key = tuple([(x._type, x._storage.device_name) for x in args])
         except AttributeError:
             return None
-        return key if key and current_builder.get() is None else None
+        return (key, precision.current.get()) if key and current_builder.get() is None else None
+
+    def run(self, quick: Hashable, arguments: Arguments, prepare: Callable[[], Call]) -> Any:
+        key = quick or (
+            arguments.key(),
+            arguments.kinds(),
+            precision.current.get(),
+            default_device_key(),
+        )
+        call = self.find(key)
+        if call is None:
+            prepared = prepare()
+            call = self.get(key, lambda: prepared)
+        return call.run(call.upload(arguments))
 
 
 class Program:
@@ -84,15 +114,18 @@ class Program:
         self._device = device
         self._shortcuts = Shortcuts()
         self._target: CudaBackend | None = None
-        self._target_plan: Plan | None = None
+        self._segments = split_into_segments(traced.graph, traced.donated)
+        self._target_plans: list[Plan] = []
         if arch is not None:
             self._target = CudaBackend(arch)
-            self._target_plan = build_plan(traced.graph, self._target, traced.donated)
-            compile_all(Nvrtc(arch), all_sources(self._target_plan))
+            self._target_plans = [
+                build_plan(s.graph, self._target, s.donated) for s in self._segments
+            ]
+            compile_all(Nvrtc(arch), (s for plan in self._target_plans for s in all_sources(plan)))
 
     @functools.cached_property
-    def _runner(self) -> Runner:
-        return Runner(self._traced.graph, get_device(self._device), self._traced.donated)
+    def _loaded(self) -> Segments:
+        return Segments(self._segments, get_device(self._device))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         key = None if kwargs else Shortcuts.key(args)
@@ -108,45 +141,41 @@ class Program:
                 for structures in (self._traced.structures, arguments.structures)
             )
             raise DTypeError(f"the program takes the arguments ({wanted}), not ({given})")
-        call, arrays = self._prepare(arguments)
-        if key is not None:
-            self._shortcuts.get(key, lambda: call)
-        return call.run(arrays)
+        return self._shortcuts.run(key, arguments, lambda: self._prepare(arguments))
 
-    def _prepare(self, arguments: Arguments) -> tuple[Call, list[Array]]:
-        """Check the arguments, bind their sizes, and upload those that are on the host."""
-        traced, runner = self._traced, self._runner
+    def _prepare(self, arguments: Arguments) -> Call:
+        """Check the arguments, and bind their sizes."""
+        traced, loaded = self._traced, self._loaded
         wanted = [value.type for value in traced.graph.inputs]
         leaves = [
             _as_wanted(leaf, type) if number else leaf
             for leaf, type, number in zip(arguments.leaves, wanted, arguments.numbers, strict=True)
         ]
         types = [concrete_type(leaf) for leaf in leaves]
-        common_device([leaf for leaf in leaves if isinstance(leaf, Array)], runner.device.name)
-        binding = runner.bind(solve_sizes(traced.owners, wanted, types))
-        arrays = [
-            leaf if isinstance(leaf, Array) else Array(type, runner.device.upload(leaf))
-            for leaf, type in zip(leaves, types, strict=True)
-        ]
-        return Call(binding, traced.donated, traced.results), arrays
+        common_device([leaf for leaf in leaves if isinstance(leaf, Array)], loaded.device.name)
+        binding = loaded.bind(solve_sizes(traced.owners, wanted, types))
+        return Call(binding, traced.donated, traced.results, loaded.device, types)
 
     def warmup(self) -> None:
         """Compile every variant of every kernel now, so that no later call compiles anything."""
-        if self._target is None:
-            self._runner.executable.warmup()
+        for runner in () if self._target else self._loaded.runners:
+            runner.executable.warmup()
 
     def explain(self, **sizes: int) -> Report:
         """The program's launches and memory. It prints as a table.
 
         A dynamic size that is not given, as in `explain(batch=8)`, is 1024 or its nearest bound.
         """
-        typical = typical_sizes(size for x in self._traced.graph.inputs for size in x.type.shape)
+        given = (size for x in self._traced.graph.inputs for size in x.type.shape)
+        measured = (s.measures for s in self._segments if s.measures is not None)
+        typical = typical_sizes([*given, *measured])
         for name in sizes.keys() - typical.keys():
             raise ArgumentError(f"explain: the program has no dynamic size {name!r}")
         sizes = typical | {name: as_int("explain", name, size, 0) for name, size in sizes.items()}
         if self._target:
-            return explain(self._target_plan, self._target.name, sizes)
-        return explain(self._runner.executable.plan, self._runner.device.name, sizes)
+            return explain(self._target_plans, self._target.name, sizes)
+        plans = [runner.executable.plan for runner in self._loaded.runners]
+        return explain(plans, self._loaded.device.name, sizes)
 
     def __str__(self) -> str:
         return format_graph(self._traced.graph)

@@ -54,15 +54,14 @@ class Report:
         return "\n".join([*table, summary])
 
 
-def explain(plan: Plan | None, target: str, sizes: Mapping[str, int]) -> Report:
-    if plan is None:
+def explain(segments: Sequence[Plan | None], target: str, sizes: Mapping[str, int]) -> Report:
+    """The host waits only between segments: no step of a plan makes it."""
+    plans = [plan for plan in segments if plan]
+    if not plans:
         raise ArgumentError(f"{target} interprets programs, so there are no kernels to explain")
-    # Every size in a plan follows from the input shapes and its control flow stays on the device,
-    # so it has no kind of step that makes the host wait.
-    kernels = tuple(_kernels(plan.steps, sizes, ()))
-    return Report(
-        target, kernels, host_syncs=0, arena_bytes=lay_out(plan, sizes).nbytes, sizes=sizes
-    )
+    kernels = tuple(kernel for plan in plans for kernel in _kernels(plan.steps, sizes, ()))
+    arena_bytes = max(lay_out(plan, sizes).nbytes for plan in plans)
+    return Report(target, kernels, len(plans) - 1, arena_bytes, sizes)
 
 
 def _kernels(

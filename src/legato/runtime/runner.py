@@ -27,9 +27,13 @@ class Binding:
         storages = [array._held() for array in arrays]
         if not donated:
             return list(map(Array, self.output_types, self.launch(storages)))
-        uses = Counter(storages)
+        repeated = (
+            ()
+            if len(set(storages)) == len(storages)
+            else Counter(storages) - Counter(set(storages))
+        )
         for n in donated:
-            if storages[n].shared or uses[storages[n]] > 1:
+            if storages[n].shared or storages[n] in repeated:
                 storages[n] = self.device.copy(storages[n], arrays[n]._type)
         started = True
         try:

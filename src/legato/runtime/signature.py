@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, TypeAlias
 
@@ -16,7 +16,7 @@ from legato.ir.dtypes import DType
 from legato.ir.errors import ArgumentError, DTypeError, Error
 from legato.ir.graph import TensorType
 from legato.ops import conversion, trees
-from legato.ops.arguments import as_axis, as_int
+from legato.ops.arguments import as_axis, as_int, is_hashable
 from legato.ops.array import Array
 from legato.runtime.runner import symbol_of
 
@@ -62,6 +62,15 @@ class Arguments:
         static = tuple((name, _static_key(name, value)) for name, value in self.static.items())
         return self.structures, self.orders, self.numbers, static
 
+    def kinds(self) -> Hashable:
+        """The type and place of each leaf."""
+        return tuple(
+            [
+                (x._type, x._held().device_name) if isinstance(x, Array) else concrete_type(x)
+                for x in self.leaves
+            ]
+        )
+
     def rebuild(self, leaves: Iterable[Any]) -> dict[str, Any]:
         """The value of each parameter, with other leaves."""
         rest = iter(leaves)
@@ -73,17 +82,9 @@ class Arguments:
 
 
 def _static_key(name: str, value: Any) -> object:
-    if not _is_hashable(value):
+    if not is_hashable(value):
         raise DTypeError(f"the static argument {name} must be hashable, not {type(value).__name__}")
     return _exactly(value)
-
-
-def _is_hashable(value: Any) -> bool:
-    try:
-        hash(value)
-    except TypeError:
-        return False
-    return True
 
 
 def _exactly(value: Any) -> object:
@@ -93,18 +94,22 @@ def _exactly(value: Any) -> object:
     if is_dataclass(value) and not isinstance(value, type):
         # A dataclass that is compared by identity may have fields that cannot be hashed.
         parts = (getattr(value, field.name) for field in fields(value))
-        return value, tuple(_exactly(part) for part in parts if _is_hashable(part))
+        return value, tuple(_exactly(part) for part in parts if is_hashable(part))
     return type(value), repr(value) if isinstance(value, float | complex | np.inexact) else value
 
 
-def _orders(nest: Any) -> Iterator[tuple[Any, ...]]:
-    if isinstance(nest, dict):
-        yield tuple(nest)
-        nest = nest.values()
-    elif not isinstance(nest, tuple | list):
-        return
-    for item in nest:
-        yield from _orders(item)
+def _orders(nests: list[Any]) -> tuple[tuple[Any, ...], ...]:
+    """The keys of every dict in `nests`. The list is used up."""
+    found = []
+    for nest in nests:
+        if isinstance(nest, Array):
+            continue
+        if isinstance(nest, dict):
+            found.append(tuple(nest))
+            nests.extend(nest.values())
+        elif isinstance(nest, tuple | list):
+            nests.extend(nest)
+    return tuple(found)
 
 
 class Signature:
@@ -137,10 +142,13 @@ class Signature:
             if name not in self.static:
                 found, structure = trees.flatten(value)
                 structures.append((name, structure))
-                leaves += [self._leaf(name, leaf) for leaf in found]
-                numbers += [conversion.number_kind(leaf) is not None for leaf in found]
+                leaves += [x if isinstance(x, Array) else self._leaf(name, x) for x in found]
+                numbers += [
+                    (x._exact if isinstance(x, Array) else conversion.number_kind(x)) is not None
+                    for x in found
+                ]
         static = {name: value for name, value in given.items() if name in self.static}
-        orders = tuple(_orders([given[name] for name, _ in structures]))
+        orders = _orders([given[name] for name, _ in structures])
         return Arguments(tuple(structures), leaves, tuple(numbers), static, orders)
 
     def _leaf(self, name: str, leaf: Any) -> Any:
@@ -159,7 +167,6 @@ class Signature:
     def call(self, function: Callable[..., Any], values: Mapping[str, Any]) -> Any:
         bound = self.parameters.bind_partial()
         bound.arguments.update(values)
-        bound.apply_defaults()
         return function(*bound.args, **bound.kwargs)
 
 

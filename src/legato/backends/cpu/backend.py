@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from legato.backends.cpu.blas import PREFIXES
 from legato.backends.cpu.codegen import CKernel, generate
-from legato.compiler.backend import Costs, Library, Routine
-from legato.compiler.tasks import Job, LibraryProduct, ProductCall
+from legato.backends.cpu.routines import ROUTINES
+from legato.compiler.backend import Costs, Dense, Library, Routine
+from legato.compiler.tasks import DenseCall, Job, LibraryProduct, ProductCall
 from legato.ir.graph import Node
 from legato.loops.nest import Nest
 from legato.ops.linalg import matmul_p
@@ -17,11 +18,15 @@ class CpuBackend:
     costs: Costs = Costs(launch=5e4, byte=2)  # noqa: RUF009
 
     def select(self, node: Node) -> Routine | None:
+        if node.op in ROUTINES:
+            return Dense()
         blas = node.op is matmul_p and node.inputs[0].type.dtype in PREFIXES
         return Library() if blas else None
 
     def lower(self, job: Job) -> CKernel | LibraryProduct:
         if isinstance(job.work, ProductCall):
             return LibraryProduct("blas", job.work, job.inputs[0].dtype, job.outputs[0].dtype)
+        if isinstance(job.work, DenseCall):
+            return ROUTINES[job.work.op](*job.inputs, **dict(job.work.params))
         assert isinstance(job.work, Nest)
         return generate(job, job.work)

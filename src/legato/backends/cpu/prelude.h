@@ -3,6 +3,7 @@
 #include <stdbool.h>
 
 #define LG_FN static inline __attribute__((always_inline))
+#define LG_UNROLL _Pragma("GCC unroll 16")
 #define LG_NAN NAN
 #define LG_INFINITY INFINITY
 typedef long long idx;
@@ -10,7 +11,7 @@ typedef unsigned long long uidx;
 
 #include "scalar.h"
 
-LG_FN u32 lg_bits(f32 x) { union { f32 f; u32 u; } v = {.f = x}; return v.u; }
+#define lg_bits lg_bits_of_u32
 LG_FN f32 lg_float(u32 x) { union { u32 u; f32 f; } v = {.u = x}; return v.f; }
 
 // Everything below is free of branches and library calls, so that loops over it are vectorised,

@@ -1,23 +1,43 @@
 """What the compiler needs to know of a GPU model. Nothing here needs a GPU."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from legato.backends.cuda.codegen.functors import Io
-from legato.backends.cuda.codegen.kernel import Kernel, finish
+from legato.backends.cuda.codegen.kernel import Kernel, Variant, finish
 from legato.backends.cuda.codegen.maps import map_drafts
 from legato.backends.cuda.codegen.reductions import reduction_drafts
-from legato.backends.cuda.kernels import decode_attention, fft, matvec
-from legato.compiler.backend import Costs, Library, Routine
-from legato.compiler.tasks import Job, LibraryProduct, ProductCall, TemplateCall
+from legato.backends.cuda.kernels import decode_attention, fft, matvec, prefix, solve, sort
+from legato.compiler.backend import Costs, Dense, Library, Routine, Template
+from legato.compiler.tasks import DenseCall, Job, LibraryProduct, ProductCall, TemplateCall
 from legato.ir import dim, dtypes
-from legato.ir.graph import Node
+from legato.ir.graph import Node, Op, Params
 from legato.loops.nest import normalize
 from legato.ops.attention import attention_p
+from legato.ops.cumulative import prefix_p
+from legato.ops.custom import CustomOp
 from legato.ops.fourier import dft_p
+from legato.ops.graphs import types_of
 from legato.ops.linalg import gemm_p, is_thin, matmul_p
+from legato.ops.triangular import solve_lower_p
+from legato.ops.words import merge_runs_p, sort_tiles_p
 
 OLDEST_ARCH = 75
-_TEMPLATES = {"matvec": matvec.draft, "fft": fft.draft, "decode_attention": decode_attention.draft}
+_ACCEPTORS: dict[Op, Callable[[Node], Template | None]] = {
+    dft_p: fft.accept,
+    attention_p: decode_attention.accept,
+    prefix_p: prefix.accept,
+    sort_tiles_p: sort.accept,
+    merge_runs_p: sort.accept,
+}
+_TEMPLATES = {
+    "matvec": matvec.draft,
+    "fft": fft.draft,
+    "decode_attention": decode_attention.draft,
+    "prefix": prefix.draft,
+    "sort_tiles": sort.draft_tiles,
+    "merge_runs": sort.draft_merge,
+}
 
 
 @dataclass(frozen=True)
@@ -39,9 +59,11 @@ class CudaBackend:
             unbatched = dim.same(dim.product(node.output.type.shape[:-2]), 1)
             summed = dim.at_least(node.inputs[0].type.shape[-1], 1)
             return Library() if real and unbatched and summed and self._has_product(node) else None
-        if node.op is dft_p:
-            return fft.accept(node)
-        return decode_attention.accept(node) if node.op is attention_p else None
+        if isinstance(node.op, CustomOp):
+            return Dense() if node.op.kernel_for(types_of(node.inputs), node.params) else None
+        if node.op is solve_lower_p:
+            return Dense()
+        return _ACCEPTORS[node.op](node) if node.op in _ACCEPTORS else None
 
     def _has_product(self, node: Node) -> bool:
         a, b = (value.type for value in node.inputs[:2])
@@ -56,5 +78,18 @@ class CudaBackend:
             return LibraryProduct("cublaslt", work, job.inputs[0].dtype, job.outputs[0].dtype)
         if isinstance(work, TemplateCall):
             return finish(job, [_TEMPLATES[work.template.name](Io(job), self.arch)])
+        if isinstance(work, DenseCall):
+            return _dense(job, work.op, dict(work.params))
         nest = normalize(work)
         return finish(job, reduction_drafts(nest) if nest.columns else map_drafts(nest))
+
+
+def _dense(job: Job, op: Op, params: Params) -> Kernel:
+    if not isinstance(op, CustomOp):
+        return finish(job, solve.drafts(job, **params))
+    kernel = op.kernel_for(job.inputs, params)
+    assert kernel is not None
+    sizes = tuple(kernel.sizes)
+    return Kernel(
+        (Variant(kernel.name, kernel.source, sizes, kernel.blocks, kernel.threads, ours=False),)
+    )

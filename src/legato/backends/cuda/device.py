@@ -13,20 +13,23 @@ from legato.backends.cuda.driver.launches import (
     Launch,
     LibraryLaunch,
     Moving,
+    check_parameters,
 )
 from legato.backends.cuda.driver.memory import block_size
 from legato.backends.cuda.driver.replay import Operand, replayer
-from legato.backends.cuda.driver.storage import CudaStorage
+from legato.backends.cuda.driver.storage import CudaStorage, ForeignStorage
 from legato.backends.cuda.nvrtc import SET_CONDITION, all_sources
 from legato.backends.cuda.probe import Gpu
-from legato.compiler.arena import lay_out
+from legato.compiler.arena import ALIGNMENT, lay_out
 from legato.compiler.device import Device, Executable, Launcher
+from legato.compiler.hazards import Footprint
 from legato.compiler.pipeline import build_plan
 from legato.compiler.plan import Buffer, Loop, Plan, Run, Step, runs
 from legato.compiler.tasks import LibraryProduct
 from legato.ir import dim
-from legato.ir.dtypes import HostArray
+from legato.ir.dtypes import DType, HostArray
 from legato.ir.graph import Graph, TensorType
+from legato.ir.source import user_source
 from legato.ops.storage import Storage
 
 
@@ -66,6 +69,22 @@ class CudaDevice(Device):
     def synchronize(self) -> None:
         self.context.enter()
         self.context.timeline.drain()
+        with self.context.lock:
+            self.context.loans.settle()
+
+    @property
+    def stream(self) -> int:
+        return int(self.context.stream)
+
+    def adopt(self, address: int, nbytes: int, owner: object) -> Storage:
+        self.context.enter()
+        with self.context.lock:
+            self.context.loans.settle()
+            self.context.timeline.mark()
+        return self._written(ForeignStorage(self.context, address, owner))
+
+    def can_compute_at(self, address: int, dtype: DType) -> bool:
+        return address % ALIGNMENT == 0
 
     def memory_stats(self) -> dict[str, int]:
         pool = self.context.pool
@@ -100,6 +119,8 @@ class _Binding:
     def __init__(self, executable: _CudaExecutable, sizes: Mapping[str, int]) -> None:
         plan, context = executable.plan, executable.context
         self._context, self._sizes, self._sites = context, sizes, plan.sites
+        # An eager op is shared by all the lines that use it.
+        self._lineless = any(origin.source is None for origin in self._sites.values())
         self._constants = executable.constants
         fresh = [buffer for buffer in plan.outputs if buffer.home == "output"]
         numbers = {buffer: n for n, buffer in enumerate([*plan.inputs, *fresh])}
@@ -126,6 +147,15 @@ class _Binding:
             context.arena.reserve(layout.nbytes)
             self._replayer = replayer(context, tuple(self._launches(plan.steps)), operands)
 
+    def _footprint(self, run: Run, *scratch: range) -> Footprint:
+        def span(buffer: Buffer) -> range:
+            address = self._addresses[buffer]
+            # A call's own arrays, which never overlap one that is written, count as far below 0.
+            start = -(address.number + 1) << 48 if isinstance(address, Moving) else address
+            return range(start, start + self._evaluate(buffer.nbytes))
+
+        return Footprint(list(map(span, run.reads)), [*map(span, run.writes), *scratch])
+
     def _evaluate(self, size: dim.Size) -> int:
         return dim.evaluate(size, self._sizes)
 
@@ -148,7 +178,10 @@ class _Binding:
                 product = self._context.cublas.product(
                     call, run.call.operand_dtype, run.call.result_dtype
                 )
-                yield LibraryLaunch(product, tuple(arguments))
+                scratch = self._context.cublas.scratch(product.workspace_bytes)
+                yield LibraryLaunch(
+                    product, (scratch.start, *arguments), self._footprint(run, scratch)
+                )
             return
         assert isinstance(run.call, Kernel)
         variant = run.call.choose(self._sizes)
@@ -156,7 +189,11 @@ class _Binding:
             arguments += map(self._evaluate, variant.sizes)
             arguments += [self._fault, run.site] if run.site else []
             function = self._context.function(variant.source, variant.name)
-            yield KernelLaunch(function, blocks, variant.threads, arguments)
+            if not variant.ours:
+                check_parameters(function, variant.name, len(arguments))
+            yield KernelLaunch(
+                function, blocks, variant.threads, arguments, self._footprint(run), variant.ours
+            )
 
     def call(self, inputs: Sequence[CudaStorage]) -> list[CudaStorage]:
         context = self._context
@@ -165,11 +202,12 @@ class _Binding:
         with context.lock:
             storages = [*inputs, *[CudaStorage(context, size) for size in self._fresh_blocks]]
             addresses = [storage.address for storage in storages]
-            inherited = [word for storage in inputs for word in storage.faults]
+            inherited = [word for words in {x.faults: None for x in inputs} for word in words]
             faults = context.fault_words.unresolved(inherited) if inherited else ()
             if self._sites:
                 word = context.fault_words.take(self._sites)
                 word.ticket = timeline.queued + 1
+                word.caller = user_source() if self._lineless else None
                 addresses.append(word.address)
                 faults += (word,)
             timeline.mark()

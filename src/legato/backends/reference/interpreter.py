@@ -1,14 +1,14 @@
 """Runs each primitive's NumPy meaning, and each composite's definition."""
 
-import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from legato.compiler.device import Executable, Launcher
 from legato.compiler.host import HostDevice, HostStorage
 from legato.ir import dim
 from legato.ir.dtypes import HostArray
-from legato.ir.errors import Error
-from legato.ir.graph import Graph, Node
+from legato.ir.graph import Graph, Node, TensorType
+from legato.ir.source import attributed_to
 from legato.ops.core import expansion_graph
 from legato.ops.definition import Definition, Primitive
 
@@ -17,17 +17,29 @@ def interpret(graph: Graph, sizes: Mapping[str, int], *inputs: HostArray) -> lis
     values = dict(zip(graph.inputs, inputs, strict=True))
     uses = graph.use_counts()
     for node in graph.nodes:
-        try:
+        with attributed_to(node.source):
             results = _run(node, sizes, [values[value] for value in node.inputs])
-        except Error as error:
-            error.source = error.source if node.subgraphs else node.source
-            raise
         values.update(zip(node.outputs, results, strict=True))
         for value in node.inputs:
             uses[value] -= 1
             if not uses[value]:
                 del values[value]
     return [values[value] for value in graph.outputs]
+
+
+@dataclass(frozen=True)
+class _Function:
+    """A subgraph as an op's NumPy meaning gets it."""
+
+    graph: Graph
+    sizes: Mapping[str, int]
+
+    def __call__(self, *inputs: HostArray) -> list[HostArray]:
+        return interpret(self.graph, self.sizes, *inputs)
+
+    @property
+    def result_types(self) -> list[TensorType]:
+        return [value.type.bound(self.sizes) for value in self.graph.outputs]
 
 
 def _run(node: Node, sizes: Mapping[str, int], operands: Sequence[HostArray]) -> list[HostArray]:
@@ -38,7 +50,7 @@ def _run(node: Node, sizes: Mapping[str, int], operands: Sequence[HostArray]) ->
         return interpret(body, sizes, *operands)
     params = {
         **op.map_sizes(node.params, lambda size: dim.evaluate(size, sizes)),
-        **{name: functools.partial(interpret, sub, sizes) for name, sub in node.subgraphs.items()},
+        **{name: _Function(sub, sizes) for name, sub in node.subgraphs.items()},
     }
     return op.on_host(operands, params, [value.type for value in node.outputs])
 

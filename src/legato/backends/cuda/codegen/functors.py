@@ -86,15 +86,18 @@ class Io:
     ) -> Draft:
         """The kernel that runs the function `name` of `name`.cuh on this `Io`."""
         members = parameters(self.job, self._methods)
-        template = (
-            resources.files("legato.backends.cuda.kernels").joinpath(f"{name}.cuh").read_text()
-        )
         fields = "".join(f"  {type} {member};\n" for type, member in members)
-        preamble = f"{template}\n{tables}struct Io {{\n{fields}{self._methods.text()}\n}};\n"
+        preamble = (
+            f"{template_text(name)}\n{tables}struct Io {{\n{fields}{self._methods.text()}\n}};\n"
+        )
         body = Writer()
         body.sizes = self._methods.sizes
         body.line(f"lg_{name}(Io{{{', '.join(member for _, member in members)}}});")
         return Draft(name, body, blocks, threads, preamble=preamble, attributes=attributes)
+
+
+def template_text(name: str) -> str:
+    return resources.files("legato.backends.cuda.kernels").joinpath(f"{name}.cuh").read_text()
 
 
 def _axes(shape: Shape) -> list[Variable]:

@@ -28,6 +28,8 @@ class Variant:
     threads: int
     #: It applies where none of these is negative.
     conditions: tuple[Size, ...] = ()
+    #: False for a user's kernel, which does not call `lg_wait` and so must not start early.
+    ours: bool = True
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 // What every kernel needs around scalar.h, whose text replaces the line that includes it. The
 // kernel's own source defines idx and uidx first.
 #define LG_FN __device__ __forceinline__
+#define LG_UNROLL _Pragma("unroll")
 #define LG_NAN __int_as_float(0x7fffffff)
 #define LG_INFINITY __int_as_float(0x7f800000)
 

@@ -9,13 +9,14 @@ from typing import Any
 
 from legato.backends.cuda.driver.api import cu, ok
 from legato.backends.cuda.driver.cublas import WORKSPACE_BYTES, Cublas
+from legato.backends.cuda.driver.loans import Loans
 from legato.backends.cuda.driver.memory import Arena, Pool, block_size
 from legato.backends.cuda.driver.staging import Staging
 from legato.backends.cuda.driver.timeline import FaultWords, Timeline
 from legato.backends.cuda.nvrtc import Nvrtc
 from legato.backends.cuda.probe import Gpu
 from legato.compiler.cache import compile_all
-from legato.ir.errors import DeviceError
+from legato.ir.errors import CompileError, DeviceError
 
 FORKED = (
     "a forked process cannot use the GPU once its parent has; "
@@ -44,6 +45,7 @@ class Context:
         self.fault_words = FaultWords(self.timeline)
         self.pool = Pool()
         self.arena = Arena(gpu.ordinal, self.pool)
+        self.loans = Loans(self.handle, self.stream, self.timeline, self.pool)
         self.staging = Staging(self.stream)
         #: Driver calls that finalizers have put off, since one may run in the middle of a capture.
         self.garbage: deque[tuple[Callable[[Any], Any], Any]] = deque()
@@ -84,4 +86,7 @@ class Context:
             self._modules[source] = ok(cu.cuModuleLoadData(cubin))
 
     def function(self, source: str, name: str) -> Any:
-        return ok(cu.cuModuleGetFunction(self._modules[source], name.encode()))
+        found = cu.cuModuleGetFunction(self._modules[source], name.encode())
+        if found[0] == cu.CUresult.CUDA_ERROR_NOT_FOUND:
+            raise CompileError(f'the source has no kernel {name}; declare it extern "C" __global__')
+        return ok(found)

@@ -12,7 +12,7 @@ import numpy as np
 
 from legato.backends.cuda.driver.api import cu, ok
 from legato.backends.cuda.nvrtc import INSTALL_HINT
-from legato.compiler.arena import ALIGNMENT
+from legato.compiler.arena import ALIGNMENT, aligned
 from legato.compiler.tasks import Matrix
 from legato.ir import dtypes
 from legato.ir.dtypes import DType
@@ -31,6 +31,10 @@ _DATA_TYPES = {
     dtypes.bfloat16: 14,
 }
 _COMPUTE_TYPES = {dtypes.float32: 68, dtypes.float64: 70}
+_COMPUTE_TF32 = 77
+# A batch this large fills the device without splitting its sums. Given a workspace all the same,
+# cuBLASLt clears it first, which costs a launch.
+_LARGE_BATCH = 64
 
 
 @functools.cache
@@ -56,10 +60,18 @@ class Cublas:
         self.handle = library().create()
         self.workspace = workspace
         self.product = functools.lru_cache(maxsize=1024)(functools.partial(Product, self))
+        self._used = 0
+
+    def scratch(self, nbytes: int) -> range:
+        """The next part of the workspace, which is dealt round so that products can overlap."""
+        start = self._used if self._used + nbytes <= WORKSPACE_BYTES else 0
+        self._used = start + aligned(nbytes)
+        return range(self.workspace + start, self.workspace + start + nbytes)
 
 
 class Product:
-    """A product of fixed sizes, with its algorithm chosen. Call it with a stream and addresses.
+    """A product of fixed sizes, with its algorithm chosen. Call it with a stream, and the
+    addresses of its workspace, operands and result.
 
     cuBLASLt is column-major, so it is asked for the result's transpose, `b.T @ a.T`.
     """
@@ -67,12 +79,14 @@ class Product:
     def __init__(self, cublas: Cublas, call: Any, operands: DType, result: DType) -> None:
         self._cublas, self._call, self._result = cublas, call, result
         self._offsets = [matrix.offset * operands.itemsize for matrix in (call.a, call.b)]
+        self.workspace_bytes = 0
         if call.k == 0:
             return
         lt = library()
         wide = dtypes.widened(operands)
         self._scales = np.array([1, call.residual], wide)
-        self._desc = lt.matmul_desc_create(_COMPUTE_TYPES[dtypes.real_of(wide)], _DATA_TYPES[wide])
+        compute = _COMPUTE_TF32 if call.tf32 else _COMPUTE_TYPES[dtypes.real_of(wide)]
+        self._desc = lt.matmul_desc_create(compute, _DATA_TYPES[wide])
         weakref.finalize(self, lt.matmul_desc_destroy, self._desc)
         epilogue = lt.Epilogue.BIAS if call.bias else lt.Epilogue.DEFAULT
         for attribute, value in (
@@ -118,9 +132,16 @@ class Product:
         names, setter = lt.MatmulPreferenceAttribute, lt.matmul_preference_set_attribute
         self._choice = np.zeros(1, lt.matmul_heuristic_result_dtype)
         found = np.zeros(1, np.int32)
+        workspace = WORKSPACE_BYTES if self._call.batch < _LARGE_BATCH else 0
         preference = lt.matmul_preference_create()
         try:
-            _set(setter, preference, names.MAX_WORKSPACE_BYTES, WORKSPACE_BYTES, np.uint64)
+            _set(
+                setter,
+                preference,
+                names.MAX_WORKSPACE_BYTES,
+                workspace,
+                np.uint64,
+            )
             # Any other way to add the parts of a split sum narrows them, or uses atomics.
             _set(
                 setter,
@@ -146,8 +167,9 @@ class Product:
             lt.matmul_preference_destroy(preference)
         if not found[0]:
             raise DeviceError(f"cuBLASLt has no algorithm for {self._result} {self._call}")
+        self.workspace_bytes = int(self._choice["workspace_size"][0])
 
-    def __call__(self, stream: Any, a: int, b: int, *rest: int) -> None:
+    def __call__(self, stream: Any, workspace: int, a: int, b: int, *rest: int) -> None:
         call, out = self._call, rest[-1]
         if call.k == 0:
             ok(
@@ -171,5 +193,5 @@ class Product:
                 result,
             ),
             self._choice.ctypes.data,  # The algorithm is the first member.
-            *(self._cublas.workspace, WORKSPACE_BYTES, int(stream)),
+            *(workspace, self.workspace_bytes, int(stream)),
         )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +13,9 @@ from legato.backends.cuda.driver.api import cu, ok
 from legato.backends.cuda.driver.context import Context
 from legato.backends.cuda.driver.launches import Conditional, KernelLaunch, Launch
 from legato.backends.cuda.nvrtc import SET_CONDITION
+from legato.compiler.hazards import Footprint, Order, in_line
 
+_KERNEL = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL
 _THREAD_LOCAL = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
 
 
@@ -19,29 +23,30 @@ class CapturedGraph:
     """Make and launch it under the device's lock."""
 
     def __init__(
-        self, context: Context, launches: Sequence[Launch], addresses: Sequence[int]
+        self, context: Context, launches: Sequence[Launch], addresses: Sequence[int], order: Order
     ) -> None:
         self._context = context
         self._addresses = list(addresses)
-        # Our kernels that use a moving address, each with its node.
-        self._patchable: list[tuple[KernelLaunch, Any]] = []
+        # For each moving address, the nodes of our kernels that use it.
+        self._users: list[list[tuple[KernelLaunch, Any]]] = [[] for _ in addresses]
         graph = ok(cu.cuGraphCreate(0))
         weakref.finalize(self, context.garbage.append, (cu.cuGraphDestroy, graph))
-        self._record(graph, launches, depth=0)
+        self._record(graph, launches, order, depth=0)
         self._executable = ok(cu.cuGraphInstantiate(graph, 0))
         weakref.finalize(self, context.garbage.append, (cu.cuGraphExecDestroy, self._executable))
 
     def launch(self, addresses: list[int]) -> None:
         """Only addresses that no library call uses may differ from those it was captured with."""
         if addresses != self._addresses:
-            pairs = zip(addresses, self._addresses, strict=True)
-            moved = {number for number, (new, old) in enumerate(pairs) if new != old}
+            moved = list(
+                itertools.compress(itertools.count(), map(operator.ne, addresses, self._addresses))
+            )
             # If this is interrupted, the next launch must patch these again, whatever it is given.
-            self._addresses = [0 if n in moved else x for n, x in enumerate(addresses)]
-            for launch, node in self._patchable:
-                if any(number in moved for _, number in launch.moving):
-                    launch.patch(self._executable, node, addresses)
-            self._addresses = addresses
+            for number in moved:
+                self._addresses[number] = 0
+            for launch, node in {id(user): user for n in moved for user in self._users[n]}.values():
+                launch.patch(self._executable, node, addresses)
+            self._addresses = addresses.copy()
         ok(cu.cuGraphLaunch(self._executable, self._context.stream))
 
     @contextmanager
@@ -54,32 +59,39 @@ class CapturedGraph:
             ended = cu.cuStreamEndCapture(stream)
         ok(ended)
 
-    def _record(self, graph: Any, launches: Sequence[Launch], depth: int) -> None:
+    def _record(self, graph: Any, launches: Sequence[Launch], order: Order, depth: int) -> None:
         with self._capturing(graph, depth) as stream:
-            after_ours = False
-            for launch in launches:
+            ends: list[Any] = []
+            for launch, earlier in zip(launches, order, strict=True):
+                nodes = [ends[n] for n in earlier]
+                _follow(stream, nodes)
+                after_kernel = len(nodes) == 1 and ok(cu.cuGraphNodeGetType(nodes[0])) == _KERNEL
                 if isinstance(launch, KernelLaunch):
-                    self._kernel(launch, stream, after_ours)
+                    self._kernel(launch, stream, after_kernel)
                 elif isinstance(launch, Conditional):
-                    self._conditional(launch, graph, stream, after_ours, depth)
+                    self._conditional(launch, graph, stream, after_kernel, depth)
                 else:
                     launch.issue(stream, self._addresses)
-                after_ours = isinstance(launch, KernelLaunch)
+                ends.append(_last_node(stream))
 
-    def _kernel(self, launch: KernelLaunch, stream: Any, after_ours: bool) -> None:
-        early = after_ours and self._context.gpu.arch >= 90
+    def _kernel(self, launch: KernelLaunch, stream: Any, after_kernel: bool) -> None:
+        early = after_kernel and launch.waits and self._context.gpu.arch >= 90
         (launch.issue_early if early else launch.issue)(stream, self._addresses)
         if launch.moving:
-            self._patchable.append((launch, _last_node(stream)))
+            user = launch, _last_node(stream)
+            for _, number in launch.moving:
+                self._users[number].append(user)
 
     def _conditional(
-        self, launch: Conditional, graph: Any, stream: Any, after_ours: bool, depth: int
+        self, launch: Conditional, graph: Any, stream: Any, after_kernel: bool, depth: int
     ) -> None:
         context, looping = self._context, len(launch.bodies) == 1
         handle = ok(cu.cuGraphConditionalHandleCreate(graph, context.handle, 0, 0))
         function = context.function(SET_CONDITION, "set_condition")
-        decide = KernelLaunch(function, 1, 1, [launch.predicate, int(handle), launch.fault])
-        self._kernel(decide, stream, after_ours)
+        decide = KernelLaunch(
+            function, 1, 1, [launch.predicate, int(handle), launch.fault], Footprint((), ())
+        )
+        self._kernel(decide, stream, after_kernel)
 
         kinds = cu.CUgraphConditionalNodeType
         params = cu.CUgraphNodeParams()
@@ -90,12 +102,18 @@ class CapturedGraph:
         )
         params.conditional.size = len(launch.bodies)
         node = ok(cu.cuGraphAddNode(graph, [_last_node(stream)], None, 1, params))
-        replace = cu.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
-        ok(cu.cuStreamUpdateCaptureDependencies(stream, [node], None, 1, replace))
+        _follow(stream, [node])
         for number, body in enumerate(launch.bodies):
+            steps = body + (decide,) * looping
             self._record(
-                params.conditional.phGraph_out[number], body + (decide,) * looping, depth + 1
+                params.conditional.phGraph_out[number], steps, in_line(len(steps)), depth + 1
             )
+
+
+def _follow(stream: Any, nodes: Sequence[Any]) -> None:
+    """Make what is captured next depend on `nodes` alone."""
+    replace = cu.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
+    ok(cu.cuStreamUpdateCaptureDependencies(stream, list(nodes), None, len(nodes), replace))
 
 
 def _last_node(stream: Any) -> Any:

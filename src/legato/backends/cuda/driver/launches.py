@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from legato.backends.cuda.driver.api import cu, ok
+from legato.compiler.hazards import Footprint
+from legato.ir.errors import CompileError
 
 
 @dataclass(frozen=True)
@@ -26,8 +29,17 @@ def resolve(argument: Argument, addresses: Sequence[int]) -> int:
 
 class KernelLaunch:
     def __init__(
-        self, function: Any, blocks: int, threads: int, arguments: Sequence[Argument]
+        self,
+        function: Any,
+        blocks: int,
+        threads: int,
+        arguments: Sequence[Argument],
+        footprint: Footprint,
+        waits: bool = True,
     ) -> None:
+        self.footprint = footprint
+        #: Whether it waits for the kernel before it, and so may be started early.
+        self.waits = waits
         self._function, self._blocks, self._threads = function, blocks, threads
         #: (argument position, address number)
         self.moving = [(n, x.number) for n, x in enumerate(arguments) if isinstance(x, Moving)]
@@ -76,6 +88,16 @@ class KernelLaunch:
         return struct
 
 
+def check_parameters(function: Any, name: str, wanted: int) -> None:
+    """Refuse a user's kernel that would read other arguments than it is given."""
+    count = next(n for n in itertools.count() if cu.cuFuncGetParamInfo(function, n)[0])
+    if count != wanted:
+        raise CompileError(
+            f"the kernel {name} has {count} parameters, but is given {wanted}: "
+            "a pointer for each operand and each result, and then its sizes"
+        )
+
+
 @dataclass(frozen=True)
 class LibraryLaunch:
     """A call whose graph nodes are not ours, and so cannot be given new addresses."""
@@ -83,6 +105,7 @@ class LibraryLaunch:
     #: Takes the stream, then the address of each of `arguments`.
     function: Callable[..., None]
     arguments: tuple[Argument, ...]
+    footprint: Footprint
 
     def issue(self, stream: Any, addresses: Sequence[int]) -> None:
         self.function(stream, *(resolve(argument, addresses) for argument in self.arguments))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from legato.backends.cuda.driver.api import cu, ok
+from legato.backends.cuda.driver.branches import choose_order
 from legato.backends.cuda.driver.context import Context
 from legato.backends.cuda.driver.graphs import CapturedGraph
 from legato.backends.cuda.driver.launches import (
@@ -49,6 +50,7 @@ class Graphs:
     def __init__(
         self, context: Context, launches: Sequence[Launch], operands: Sequence[Operand]
     ) -> None:
+        self._order = choose_order(launches)
         self._context, self._launches, self._operands = context, launches, operands
         self._keyed = sorted(set(_library_operands(launches)))
         #: Small operands that were seen to move, each with the fixed block that stands in for it.
@@ -62,7 +64,7 @@ class Graphs:
             seen, key = self._view(addresses)
         if key not in self._graphs:
             self._context.collect()
-            self._graphs[key] = CapturedGraph(self._context, self._launches, seen)
+            self._graphs[key] = CapturedGraph(self._context, self._launches, seen, self._order)
             if len(self._graphs) > _GRAPHS_KEPT:
                 self._graphs.popitem(last=False)
         self._graphs.move_to_end(key)

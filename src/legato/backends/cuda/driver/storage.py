@@ -12,10 +12,13 @@ from legato.ops.storage import Storage
 class CudaStorage(Storage):
     """A block of the pool. Make one under the device's lock."""
 
-    __slots__ = ("_size", "address", "context", "faults", "ticket")
+    __slots__ = ("_lent", "_size", "address", "context", "faults", "ticket")
 
     def __init__(self, context: Context, size: int) -> None:
         self._size = 0
+        self._lent = False
+        if context.loans.returned or context.loans.finished:
+            context.loans.settle()
         self.address = context.pool.take(size)
         self._size = size
         self.context = context
@@ -26,7 +29,9 @@ class CudaStorage(Storage):
         self.faults: tuple[FaultWord, ...] = ()
 
     def __del__(self) -> None:
-        if self._size:
+        if self._size and self._lent:
+            self.context.loans.returned.append((self._size, self.address))
+        elif self._size:
             self.context.pool.free[self._size].append(self.address)
 
     @property
@@ -47,6 +52,14 @@ class CudaStorage(Storage):
         self.check_faults()
         return host
 
+    def lend(self, stream: int | None) -> int:
+        self.check_faults()
+        self.shared = self._lent = True
+        self.context.enter()
+        with self.context.lock:
+            self.context.loans.hand_to(stream)
+        return self.address
+
     def check_faults(self) -> None:
         """Raise if a call that it came through met a bad index. Waits for those calls."""
         if any(word.ticket > self.context.timeline.completed for word in self.faults):
@@ -54,3 +67,16 @@ class CudaStorage(Storage):
             self.context.timeline.drain()
         for word in self.faults:
             word.check()
+
+
+class ForeignStorage(CudaStorage):
+    """Another library's memory, which lives as long as `owner`."""
+
+    __slots__ = ("_owner",)
+
+    def __init__(self, context: Context, address: int, owner: object) -> None:
+        self.context, self.address, self._owner = context, address, owner
+        self.shared, self.ticket, self.faults = True, 0, ()
+
+    def __del__(self) -> None:
+        self.context.loans.finished.append((self.context.timeline.queued, self._owner))

@@ -10,6 +10,7 @@ from typing import Any
 from legato.backends.cuda.driver.api import cu, ok
 from legato.compiler.plan import fault_error
 from legato.compiler.tasks import Origin
+from legato.ir.source import Source, attributed_to
 
 # With this many events outstanding, the finished ones are collected.
 _POLL_AFTER = 32
@@ -78,13 +79,14 @@ class Timeline:
 class FaultWord:
     """Pinned host memory in which one call's kernels note a bad index."""
 
-    __slots__ = ("_retired", "address", "sites", "ticket")
+    __slots__ = ("_retired", "address", "caller", "sites", "ticket")
 
     def __init__(
         self, address: int, sites: Mapping[int, Origin], retired: deque[tuple[int, int]]
     ) -> None:
         self.address, self.sites, self._retired = address, sites, retired
         self.ticket = 0
+        self.caller: Source | None = None
         ctypes.c_int32.from_address(address).value = 0
 
     @property
@@ -94,7 +96,8 @@ class FaultWord:
     def check(self) -> None:
         """Raise if the call, which must have finished, met a bad index."""
         if self.site:
-            raise fault_error(self.sites[self.site])
+            with attributed_to(self.caller):
+                raise fault_error(self.sites[self.site])
 
     def __del__(self) -> None:
         self._retired.append((self.ticket, self.address))

@@ -1,0 +1,59 @@
+"""The CPU's hand-written kernels. Each is a `.h` file beside this one."""
+
+from collections.abc import Callable
+from importlib import resources
+
+from legato.backends.cpu.codegen import CKernel
+from legato.ir import dim
+from legato.ir.dim import Size
+from legato.ir.graph import Op, TensorType
+from legato.loops.expr import COMBINE
+from legato.loops.printer import arithmetic_functions, binary_function, c_type
+from legato.ops.cumulative import prefix_p
+from legato.ops.triangular import solve_lower_p
+from legato.ops.words import TILE, merge_runs_p, sort_tiles_p
+
+# Neighbouring lines that one unit advances together, so that it reads whole cache lines.
+_ABREAST = 64
+# Roughly the instructions for each word in a sort of a tile, and in a merge.
+_SORT_WORK = 100
+_MERGE_WORK = 10
+
+
+def _kernel(name: str, head: str, sizes: tuple[Size, ...], units: Size, work: Size) -> CKernel:
+    text = resources.files(__package__).joinpath(f"{name}.h").read_text()
+    return CKernel(name, head + text, sizes, units, work)
+
+
+def _prefix(x: TensorType, *keys: TensorType, kind: str) -> CKernel:
+    outer, length, inner = x.shape
+    head = f"enum {{ KEYED = {len(keys)}, ABREAST = {_ABREAST} }};\ntypedef {c_type(x.dtype)} T;\n"
+    head += binary_function("combine", x.dtype, COMBINE[kind])
+    return _kernel(
+        "prefix", head, (length, inner), outer * dim.ceildiv(inner, _ABREAST), 4 * x.size
+    )
+
+
+def _words(merging: bool) -> Callable[..., CKernel]:
+    def kernel(words: TensorType, *run: TensorType) -> CKernel:
+        rows, length = words.shape
+        head = f"enum {{ TILE = {TILE}, MERGING = {int(merging)} }};\n"
+        work = words.size * (_MERGE_WORK if merging else _SORT_WORK)
+        return _kernel("sort", head, (length,), rows * dim.ceildiv(length, TILE), work)
+
+    return kernel
+
+
+def _solve(a: TensorType, b: TensorType, *, unit: bool) -> CKernel:
+    batch, n, columns = b.shape
+    head = f"enum {{ UNIT = {int(unit)}, ABREAST = {_ABREAST} }};\n{arithmetic_functions(b.dtype)}"
+    return _kernel("solve", head, (n, columns), batch * dim.ceildiv(columns, _ABREAST), b.size * n)
+
+
+#: From operand types and parameters to the kernel.
+ROUTINES: dict[Op, Callable[..., CKernel]] = {
+    prefix_p: _prefix,
+    sort_tiles_p: _words(merging=False),
+    merge_runs_p: _words(merging=True),
+    solve_lower_p: _solve,
+}

@@ -1,0 +1,41 @@
+"""Memory shared with other libraries, which is given up only after both sides' queued work."""
+
+from collections import deque
+from typing import Any
+
+from legato.backends.cuda.driver.api import cu, ok
+from legato.backends.cuda.driver.memory import Pool
+from legato.backends.cuda.driver.timeline import Timeline, new_event
+
+# DLPack's numbers for no ordering at all, and for the stream that None stands for.
+_NO_STREAM = -1
+_LEGACY_STREAM = 1
+
+
+class Loans:
+    """Finalizers append to the two queues. Call the methods under the device's lock."""
+
+    def __init__(self, context: Any, stream: Any, timeline: Timeline, pool: Pool) -> None:
+        self._context, self._stream, self._timeline, self._pool = context, stream, timeline, pool
+        self._event = new_event()
+        #: (size, address) of each block that was lent, and that neither side refers to any more.
+        self.returned: deque[tuple[int, int]] = deque()
+        #: (last ticket that may use it, owner) for borrowed memory that we no longer refer to.
+        self.finished: deque[tuple[int, object]] = deque()
+
+    def hand_to(self, stream: int | None) -> None:
+        """Make a borrower's stream wait for all that we have queued."""
+        if stream != _NO_STREAM:
+            ok(cu.cuEventRecord(self._event, self._stream))
+            ok(cu.cuStreamWaitEvent(_LEGACY_STREAM if stream is None else stream, self._event, 0))
+
+    def settle(self) -> None:
+        while self.finished and self._timeline.reached(self.finished[0][0]):
+            self.finished.popleft()
+        if count := len(self.returned):
+            # The borrower may have work queued on any of its streams, so ours waits for them all.
+            ok(cu.cuCtxRecordEvent(self._context, self._event))
+            ok(cu.cuStreamWaitEvent(self._stream, self._event, 0))
+            for _ in range(count):
+                size, address = self.returned.popleft()
+                self._pool.free[size].append(address)

@@ -1,0 +1,55 @@
+// Sorts each tile of each row of 64-bit words, by a bitonic network in shared memory.
+//
+// A tile is padded to a power of two with the greatest word. A block holds SLOTS words: one tile, or
+// io.share() short rows. Each thread compares SLOTS / 2 / THREADS pairs in a stage.
+//
+// Requires: io.share() padded tiles fit in SLOTS, and THREADS divides SLOTS / 2.
+
+template <class Io>
+LG_FN void lg_sort_tiles(const Io io) {
+  constexpr int SLOTS = Io::SLOTS, THREADS = Io::THREADS, TILE = Io::TILE;
+  __shared__ u64 words[SLOTS];
+  const idx length = io.length(), across = (length + TILE - 1) / TILE, tiles = io.rows() * across;
+  const int levels = 32 - __clz((int)lg_min(length, TILE) - 1), width = 1 << levels;
+  const int used = io.share() << levels;
+
+  // Where the word in a slot lies, and whether there is one.
+  const auto find = [&](int slot, idx& row, idx& at) {
+    const idx tile = (idx)blockIdx.x * io.share() + (slot >> levels);
+    row = tile / across;
+    at = tile % across * TILE + (slot & (width - 1));
+    return slot < used && tile < tiles && at < length;
+  };
+  idx row, at;
+
+  lg_wait();
+#pragma unroll
+  for (int k = 0; k < SLOTS / THREADS; ++k) {
+    u64 word[1] = {~0ull};
+    if (find(k * THREADS + threadIdx.x, row, at)) io.load(row, at, word);
+    words[k * THREADS + threadIdx.x] = word[0];
+  }
+  __syncthreads();
+
+  for (int run = 2; run <= width; run *= 2) {
+    for (int distance = run / 2; distance; distance /= 2) {
+#pragma unroll
+      for (int k = 0; k < SLOTS / 2 / THREADS; ++k) {
+        const int pair = k * THREADS + threadIdx.x, low = 2 * pair - (pair & (distance - 1));
+        // The first stage of a run compares mirror images, so every run can ascend.
+        const int high = distance == run / 2 ? low ^ (run - 1) : low + distance;
+        const u64 a = words[low], b = words[high];
+        if (a > b) words[low] = b, words[high] = a;
+      }
+      // Up to a distance of 32, the pairs of a warp lie in 64 words that no other warp touches.
+      const int next = distance > 1 ? distance / 2 : run;
+      if (distance > 32 || next > 32) __syncthreads();
+      else __syncwarp();
+    }
+  }
+  __syncthreads();
+
+#pragma unroll
+  for (int k = 0; k < SLOTS / THREADS; ++k)
+    if (find(k * THREADS + threadIdx.x, row, at)) io.store(row, at, words[k * THREADS + threadIdx.x]);
+}

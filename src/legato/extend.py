@@ -1,0 +1,5 @@
+"""Adding ops to legato."""
+
+from legato.ops.custom import Kernel, custom_op
+
+__all__ = ["Kernel", "custom_op"]

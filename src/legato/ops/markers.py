@@ -1,0 +1,96 @@
+"""Ops that compute nothing of their own, and only tell the transformations something."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any, ParamSpec, TypeVar
+
+from legato.ops import rules, trees
+from legato.ops.arguments import require_function
+from legato.ops.array import Array
+from legato.ops.conversion import asarray, number_kind
+from legato.ops.core import apply, apply_many, composite, unchanged
+from legato.ops.definition import FREE, Given, Primitive, Sample
+from legato.ops.graphs import inline, stage, tracing, types_of
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def stop_gradient(x: T) -> T:
+    """The nest `x`, with a derivative of zero."""
+    leaves, structure = trees.flatten(x)
+    stop = stop_gradient_p if tracing() else unchanged
+    return structure.unflatten(x if number_kind(x) else stop(asarray(x)) for x in leaves)  # type: ignore[return-value]
+
+
+@composite(
+    samples=[Sample(lambda x: x * (stop_gradient(x > 0) + stop_gradient(x * 0)), Given((FREE,)))],
+    transparent=True,
+    jvp=rules.flat,
+    batch=rules.pointwise,
+)
+def stop_gradient_p(x: Array) -> Array:
+    return x
+
+
+def checkpoint(
+    fun: Callable[P, T], *, static_argnums: int | Collection[int] = ()
+) -> Callable[P, T]:
+    """`fun`, of which reverse mode keeps only the arguments, and computes the rest again.
+
+    Python values reach `fun` as they are, whether or not `static_argnums` names them.
+    """
+    require_function("checkpoint", fun)
+
+    @functools.wraps(fun, updated=())
+    def checkpointed(*args: P.args, **kwargs: P.kwargs) -> T:
+        if not tracing():
+            return fun(*args, **kwargs)
+        result = trees.Holes()
+        body, closure = stage(lambda: result.take(fun(*args, **kwargs)), [])
+        return result.fill(apply_many(checkpoint_p, closure, {"body": body}))  # type: ignore[no-any-return]
+
+    return checkpointed
+
+
+def call_rules() -> dict[str, Any]:
+    """The definition of an op that is its subgraph `body`."""
+    return {
+        "infer": lambda *operands, body, **params: types_of(body.outputs),
+        "reference": lambda *operands, body, **params: body(*operands),
+        "expansion": lambda *operands, body, **params: inline(body, operands),
+        "transparent": True,
+    }
+
+
+checkpoint_p = Primitive(
+    name="checkpoint",
+    **call_rules(),
+    samples=[
+        Sample(
+            lambda x, w: checkpoint(lambda y: [(y @ w) ** 2 @ w, x, y > 0])(x * x),
+            Given((FREE, 3)),
+            Given((3, 3)),
+        )
+    ],
+)
+
+
+def fence(x: Array) -> Array:
+    """`x` as a value of its own, so that work on it is not merged with the same work on `x`."""
+    return apply(fence_p, x)
+
+
+fence_p = Primitive(
+    name="fence",
+    infer=lambda x: x,
+    reference=lambda x: x,
+    role="view",
+    loop=lambda at, x: x(at.index),
+    jvp=rules.linear,
+    transpose=rules.identical,
+    batch=rules.pointwise,
+    samples=[Sample(lambda x: x * x + fence(x) * x, Given((FREE,)))],
+)

@@ -1,0 +1,25 @@
+"""Random numbers with JAX's shape: each draw is a pure function of a key."""
+
+from legato.ops.random import (
+    bernoulli,
+    categorical,
+    fold_in,
+    key,
+    normal,
+    permutation,
+    randint,
+    split,
+    uniform,
+)
+
+__all__ = [
+    "bernoulli",
+    "categorical",
+    "fold_in",
+    "key",
+    "normal",
+    "permutation",
+    "randint",
+    "split",
+    "uniform",
+]

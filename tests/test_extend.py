@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+
+import legato as lg
+from legato.extend import Kernel, custom_op
+from tests.support import assert_close, at_once_and_jitted, kernel_names, normal
+
+SOURCE = """
+extern "C" __global__ void snake(const float* x, float* y, float* wave, long long count) {
+  const long long i = blockIdx.x * 256LL + threadIdx.x;
+  if (i < count) wave[i] = sinf(RATE * x[i]), y[i] = x[i] + wave[i] * wave[i];
+}
+"""
+
+
+def make(source=SOURCE, name="snake", sizes=1):
+    def kernel(x, *, rate):
+        if x.dtype != lg.float32:
+            return None
+        return Kernel(
+            source.replace("RATE", f"{rate}f"), name, (x.size + 255) // 256, 256, [x.size] * sizes
+        )
+
+    @custom_op(kernel=kernel)
+    def snake(x, *, rate):
+        wave = lg.sin(rate * x)
+        return x + wave * wave, wave
+
+    return snake
+
+
+def layer(x):
+    return make()(x * 2, rate=1.5)[0] + 1
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_it_computes_its_definition_under_every_transformation(device, dtype):
+    x = normal(300, 1000, dtype=dtype)
+    wanted = 2 * x + np.sin(3 * x) ** 2 + 1
+    for found in at_once_and_jitted(layer, x):
+        assert_close(found, wanted)
+    assert_close(lg.jit(layer, dynamic={"x": {0: "n"}})(x), wanted)
+    assert_close(lg.jit(lg.vmap(layer))(x), wanted)
+    assert_close(lg.jit(lg.grad(lambda x: layer(x).sum()))(x), 2 + 3 * np.sin(6 * x))
+
+
+def test_the_kernel_runs_on_a_gpu_unless_it_declines():
+    assert kernel_names(layer, lg.Spec(["n"])) == ["map", "snake", "map"]
+    assert "snake" in kernel_names(lg.value_and_grad(lambda x: layer(x).sum()), lg.Spec([9]))
+    assert kernel_names(layer, lg.Spec(["n"], lg.float64)) == ["map"]
+
+
+def test_a_faulty_kernel_is_a_clear_error():
+    with pytest.raises(lg.CompileError, match="undefined"):
+        kernel_names(lambda x: make(SOURCE.replace("sinf", "sine"))(x, rate=1.0), lg.Spec([9]))
+    with pytest.raises(TypeError, match="hashable"):
+        make()(lg.ones(2), rate=[1.0])
+    with pytest.raises(ValueError, match="at most 1024 threads"):
+        Kernel(SOURCE, "snake", 1, 2048)
+
+
+def test_a_kernel_that_does_not_match_its_launch_is_refused(gpu):
+    with pytest.raises(lg.CompileError, match="has 4 parameters, but is given 3"):
+        make(sizes=0)(lg.ones(9), rate=1.0)
+    with pytest.raises(lg.CompileError, match="no kernel adder"):
+        make(name="adder")(lg.ones(9), rate=1.0)
