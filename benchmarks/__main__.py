@@ -8,14 +8,25 @@ import torch
 import transformers
 
 import legato as lg
-from benchmarks import bandwidth, latency, whisper
+from benchmarks import bandwidth, latency, training, whisper
 
-GPU_GROUPS = {"latency": latency.rows, "bandwidth": bandwidth.rows, "whisper": whisper.gpu_rows}
+GPU_GROUPS = {
+    "latency": latency.rows,
+    "bandwidth": bandwidth.rows,
+    "whisper": whisper.gpu_rows,
+    "training": training.rows,
+}
 GROUPS = GPU_GROUPS | {"whisper-cpu": whisper.cpu_rows}
 
 
+def memory(nbytes):
+    return f"{nbytes / 2**20:.0f} MiB"
+
+
 def duration(seconds):
-    return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} µs"
+    if seconds >= 1:
+        return f"{seconds:.1f} s"
+    return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} µs"
 
 
 def main():
@@ -36,7 +47,7 @@ def main():
     card = torch.cuda.get_device_name() if has_gpu else "No GPU, so its rows are left out"
     print(f"{card}; {len(os.sched_getaffinity(0))} CPU cores; legato {lg.__version__}, ", end="")
     print(f"PyTorch {torch.__version__}, transformers {transformers.__version__}\n")
-    print("| Work | Peer | legato | Peer's time | Ratio | Target |\n|---|---|---|---|---|---|")
+    print("| Work | Peer | legato | Peer's | Ratio | Target |\n|---|---|---|---|---|---|")
     missed = 0
     for row in (row for group in groups for row in GROUPS[group]()):
         ratio = row.theirs / row.ours
@@ -45,8 +56,7 @@ def main():
         cells = (
             row.work,
             row.peer,
-            duration(row.ours),
-            duration(row.theirs),
+            *map(memory if row.is_memory else duration, (row.ours, row.theirs)),
             f"{ratio:.2f}",
             verdict,
         )

@@ -14,11 +14,12 @@ import legato as lg
 class Row:
     work: str
     peer: str
-    #: In seconds.
+    #: In seconds, or in bytes if `is_memory`.
     ours: float
     theirs: float
     #: The least that `theirs / ours` should be.
     target: float
+    is_memory: bool = False
 
 
 def nothing():
