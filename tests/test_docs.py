@@ -1,4 +1,5 @@
 import re
+from types import ModuleType
 
 import pytest
 
@@ -22,7 +23,6 @@ def test_an_example_runs_without_a_warning(code, compiled_device, monkeypatch, r
 
 def test_the_api_page_names_every_export():
     words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text()))
-    exported = {
-        name for module in (lg, lg.fft, lg.signal, lg.nn, lg.audio) for name in module.__all__
-    }
-    assert {name for name in exported - words if "int" not in name} == set()
+    modules = [lg, *(x for x in map(vars(lg).get, lg.__all__) if isinstance(x, ModuleType))]
+    exported = {name for module in modules for name in module.__all__}
+    assert {name for name in exported - words if not re.fullmatch(r"u?int\d+", name)} == set()
