@@ -203,3 +203,39 @@ def test_a_fixed_size_needs_no_wait(compiled_device):
         [[1, 1, 2, 0], [3, 1, 0, 0]],
     )
     assert repeated == [[2, 2, 1, 2, 2], [3, 3, 3, 0, 0]]
+
+
+def test_a_mask_waits_once_and_not_at_all_for_one_value(compiled_device):
+    def one_value(x):
+        rows, columns = x[:, 0] > 0, x[0] > 0
+        return x.at[rows, :].set(0), x.at[:, columns].add(1), x.at[..., columns].max(0)
+
+    def doubled(x):
+        mask = x > 0
+        return x.at[mask].set(x[mask] * 2)
+
+    x = normal(5, 6)
+    wanted = np.where(x[:, :1] > 0, 0, x), x + (x[0] > 0), np.where(x[0] > 0, x.clip(0), x)
+    for function, waits, result in (
+        (one_value, 0, wanted),
+        (doubled, 1, np.where(x > 0, 2 * x, x)),
+    ):
+        program = lg.jit(function).compile(x)
+        assert program.explain().host_syncs == waits
+        assert_close(program(x), result)
+
+
+@pytest.mark.parametrize("dtype", [lg.float32, lg.float16], ids=str)
+def test_a_bad_index_into_zeros_is_still_an_error(device, dtype):
+    with pytest.raises(IndexError):
+        lg.jit(lambda i: lg.zeros(3)[i].astype(dtype))(lg.asarray([7])).tolist()
+
+
+def test_odd_lists_of_indices(cpu):
+    x = lg.ones((3, 3))
+    assert lg.take(x, [], axis=0).shape == lg.repeat(x[:0], [], axis=0).shape == (0, 3)
+    with pytest.raises(lg.ShapeError):
+        x[[[0], [1, 2]]]
+    for count in (-1, 2**62):
+        with pytest.raises(lg.Error, match="negative or huge"):
+            lg.repeat(x[0], lg.full(3, count))

@@ -87,6 +87,27 @@ def test_bounds_are_kept(device):
     assert sorted(lg.random.permutation(key, 9).tolist()) == list(range(9))
 
 
+def test_a_narrow_range_is_even_and_a_vast_one_is_finite(compiled_device):
+    key = lg.random.key(4)
+    _, counts = np.unique(
+        lg.random.uniform(key, COUNT, minval=1e6, maxval=1e6 + 1), return_counts=True
+    )
+    np.testing.assert_allclose(counts, [COUNT / 16] * 16, rtol=0.05)
+    assert (
+        distance(lg.random.uniform(key, COUNT, minval=-3e38, maxval=3e38), lambda x: x / 6e38 + 0.5)
+        < 2
+    )
+
+
+def test_bounds_from_data_must_fit_the_dtype(device):
+    draw = lg.jit(lambda low, high: lg.random.randint(lg.random.key(0), 5000, low, high, lg.int8))
+    assert set(draw(-128, 128).tolist()) == set(range(-128, 128))
+    assert set(draw(-128, -128).tolist()) == {-128}
+    for low, high in ((0, 200), (-129, 0), (0, np.uint64(2**63 + 5))):
+        with pytest.raises(lg.Error, match="does not fit in int8"):
+            draw(low, high).tolist()
+
+
 def test_dropout_scales_and_its_gradient_has_the_same_mask(compiled_device):
     key, x = lg.random.key(3), lg.ones(COUNT)
     dropped = lg.nn.dropout(x, 0.2, key=key)
@@ -109,6 +130,8 @@ def test_dropout_scales_and_its_gradient_has_the_same_mask(compiled_device):
         (lambda k: lg.random.uniform(k, 3, lg.int32), "gives floats"),
         (lambda k: lg.random.uniform(k, 3, minval=lg.zeros((2, 3))), "must have shape"),
         (lambda k: lg.random.randint(k, 3, 0, 300, lg.uint8), "does not fit"),
+        (lambda k: lg.random.uniform(k, 3, lg.float16, 0, 1e5), "does not fit"),
+        (lambda k: lg.jit(lg.random.permutation)(k, 3), "static_argnames"),
         (lambda k: lg.random.randint(k, 3, 0, 2.5), "must be integers"),
         (lambda k: lg.nn.dropout(lg.ones(2), 1.5, key=k), "from 0 to 1"),
     ],

@@ -65,3 +65,10 @@ def test_solve_triangular_reads_only_its_triangle(device, batch, n, m, lower):
     junk = np.where(triangle == 0, np.nan, a)
     assert_close(lg.linalg.solve_triangular(junk, b, lower=lower), np.linalg.solve(triangle, b))
     assert_close(lg.linalg.solve_triangular(junk, b, "T", lower), np.linalg.solve(triangle.mT, b))
+
+
+def test_a_running_product_overflows_only_where_a_prefix_does(device):
+    for line in ([0.0] + [10.0] * 9999, [1e30, 1e-30, 1e-30, 1e30] * 200):
+        for x in (np.float32(line), np.tile(np.float32(line)[:, None], 8)):
+            assert_close(lg.cumulative_prod(x, axis=0), x.cumprod(0), 1e-4)
+    assert np.signbit(lg.cumulative_sum(np.float32([-0.0, -0.0]))).all()

@@ -14,10 +14,6 @@ from tests.support import assert_close, normal, run_python
 DOUBLE = lg.jit(lambda x: x * 2, donate_argnames="x")
 
 
-def place(device):
-    return device if device.startswith("cuda") else "cpu"
-
-
 @pytest.mark.parametrize("dtype", ALL, ids=str)
 def test_every_dtype_crosses_both_ways_without_a_copy(compiled_device, dtype):
     x = lg.asarray(np.arange(6).reshape(2, 3).astype(dtype))
@@ -54,12 +50,13 @@ def test_shared_memory_is_never_donated(compiled_device):
 
 def test_a_copy_is_apart_from_its_source(compiled_device):
     tensor = torch.ones(4, device=compiled_device, dtype=torch.bfloat16)
+    assert lg.add(tensor, 1).tolist() == lg.jit(lambda x: x + 1)(tensor).tolist() == [2] * 4
+    slowly_add(lg.ones(1), 1)
     copies = (
         lg.from_dlpack(tensor, copy=True),
         lg.asarray(tensor),
         lg.from_dlpack(tensor, device="reference"),
     )
-    lg.synchronize()
     tensor += 1
     assert [x.tolist() for x in copies] == [[1] * 4] * 3
     assert np.from_dlpack(lg.ones(2), device="cpu", copy=True).tolist() == [1, 1]
@@ -91,8 +88,24 @@ def test_what_cannot_be_shared_is_a_clear_error(cpu):
     for tensor in (torch.ones(2, requires_grad=True), torch.ones(2, dtype=torch.float8_e5m2)):
         with pytest.raises(lg.SharingError):
             lg.from_dlpack(tensor)
+    with pytest.raises(lg.SharingError, match="resolve_neg"):
+        lg.asarray(torch.tensor([1 + 2j]).conj().imag)
     with pytest.raises(ValueError, match="not a stream"):
         lg.ones(2).__dlpack__(stream=5)
+
+
+def test_an_array_that_numpy_can_read_needs_no_capsule(cpu):
+    class Packed:
+        def __array__(self, dtype=None, copy=None):
+            return np.array([True, False])
+
+        def __dlpack_device__(self):
+            return 1, 0
+
+        def __dlpack__(self, **options):
+            raise TypeError("bits cannot be shared")
+
+    assert lg.asarray(Packed()).tolist() == [True, False]
 
 
 def test_a_bad_index_is_reported_before_its_result_is_lent(gpu):

@@ -26,6 +26,8 @@ class Builder:
         self.guards: dict[Guard, None] = parent.guards if parent else {}
         #: Values of the parent that this subgraph uses, each with the input that stands for it.
         self.captures: dict[Value, Value] = {}
+        #: For each value whose non-zero elements have been counted, the size that says how many.
+        self.counted: dict[Value | None, Size] = {}
 
     @contextmanager
     def active(self) -> Iterator[Builder]:

@@ -236,7 +236,9 @@ def infix(operator: str, a: Expr, b: Expr) -> Expr:
 
 
 def select(condition: Expr, a: Expr, b: Expr) -> Expr:
-    return a if condition is TRUE or a is b else Expr("select", a.dtype, condition, a, b)
+    if condition is TRUE or (a is b and all(x.op != "check" for x in walk([condition]))):
+        return a
+    return Expr("select", a.dtype, condition, a, b)
 
 
 def make_complex(re: Expr, im: Expr) -> Expr:

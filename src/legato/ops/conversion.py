@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from legato.ir.dtypes import DType, HostArray, Kind
 from legato.ir.errors import ArgumentError, DTypeError, Error, OutOfRangeError, ShapeError
 from legato.ir.graph import TensorType
 from legato.loops import expr as ex
-from legato.ops import rules, trees
+from legato.ops import dlpack, rules, trees
 from legato.ops.array import Array, ArrayLike
 from legato.ops.core import apply, constant_p, evaluator, to_value, traced, unchanged
 from legato.ops.definition import FREE, Given, Operand, Primitive, Sample, Site
@@ -84,7 +85,7 @@ def _within_loop(at: Site, x: Operand, *, low: int, high: int, message: str) -> 
     )
 
 
-#: The value of a traced Python integer, which must be from `low` to `high`.
+#: Integers, which must be from `low` to `high`.
 within_p = Primitive(
     name="within",
     infer=lambda x, **params: x,
@@ -99,7 +100,10 @@ within_p = Primitive(
 
 
 def require_within(exact: Array, low: int, high: int, message: str) -> Array:
-    return apply(within_p, exact, low=low, high=min(high, 2**63 - 1), message=message)
+    limits = np.iinfo(exact.dtype)
+    return apply(
+        within_p, exact, low=max(low, limits.min), high=min(high, limits.max), message=message
+    )
 
 
 def to_host(data: Any, dtype: DType | None = None) -> HostArray:
@@ -136,6 +140,16 @@ def holds_arrays(data: Any) -> bool:
     return isinstance(data, Array | Dim)
 
 
+def readable(x: Any, device: str | None = None) -> Any:
+    """`x`, or a copy on `device` if it is another library's array that NumPy cannot read."""
+    if isinstance(x, Array | np.ndarray) or not hasattr(x, "__dlpack__"):
+        return x
+    if hasattr(x, "__array__") and x.__dlpack_device__()[0] == dlpack.CPU:
+        with contextlib.suppress(TypeError, RuntimeError):
+            return np.asarray(x)
+    return evaluator().fetch(x, device)
+
+
 def asarray(
     obj: ArrayLike, /, dtype: Any = None, device: str | None = None, *, copy: bool | None = None
 ) -> Array:
@@ -156,10 +170,8 @@ def asarray(
         leaves, _ = trees.flatten(obj)
         wanted, device = wanted or result_type(*leaves), device or device_of(leaves)
         obj = stack([asarray(item, wanted, device) for item in obj])
-    elif (
-        hasattr(obj, "__dlpack__") and not isinstance(obj, Array | np.ndarray) and copy is not False
-    ):
-        obj = evaluator().fetch(obj, device if builder is None else None)
+    elif copy is not False:
+        obj = readable(obj, device if builder is None else None)
     if isinstance(obj, Array):
         array = _convert(obj, wanted or obj.dtype)
         if device is not None and builder is None:
@@ -242,6 +254,7 @@ def together(*values: Any) -> list[Any]:
 def promote(*values: Any, inexact: bool = False, device: str | None = None) -> list[Array]:
     """`values` as arrays of one dtype, which is a floating one if `inexact`."""
     device = device_of(values) or device
+    values = tuple(readable(x, device) for x in values)
     dtype = result_type(*map(_typed, values))
     if inexact:
         dtype = dtypes.promote_scalar(dtype, "float")
@@ -268,6 +281,13 @@ def as_update(name: str, update: Any, target: Array) -> Array:
             f"{name}: writing {dtype} into {target.dtype} would narrow it; convert it with astype"
         )
     return beside(update, target.device, dtype)
+
+
+def as_indices(x: Any, device: str | None) -> Array:
+    """`x` as an array, which is of integers if `x` is an empty list."""
+    return beside(
+        x, device, dtypes.int64 if isinstance(x, list | tuple) and not trees.flatten(x)[0] else None
+    )
 
 
 def _unless_array(x: Any, device: str | None) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from legato.ir import dim, dtypes
-from legato.ir.dtypes import HostArray
+from legato.ir.dtypes import DType, HostArray
 from legato.ir.errors import AxisError
 from legato.loops.expr import identity
 from legato.ops import arithmetic, creation, indexing, logic, padding, reductions, rules, views
@@ -24,6 +24,11 @@ _SHARED = (2048, 8192)
 _ALONE = (32, 262144)
 # The pieces of one line are joined one after another, so there may not be very many.
 _MOST_PIECES = 2048
+
+
+def in_order(kind: str, dtype: DType) -> bool:
+    """Whether a line must be taken from its start: a part may overflow where no prefix does."""
+    return kind == "prod" and dtypes.is_inexact(dtype)
 
 
 def combine(kind: str, a: Array, b: Array) -> Array:
@@ -107,11 +112,12 @@ def running(kind: str, x: Array, keys: Array | None = None) -> Array:
     least, wanted = _SHARED if dim.at_least(FEWEST_COLUMNS - 1, inner) else _ALONE
     room = dim.minimum(dim.floordiv(wanted, outer * inner), _MOST_PIECES)
     pieces = dim.maximum(dim.minimum(length // least, room), 1)
-    if dim.same(pieces, 1):
+    if dim.same(pieces, 1) or in_order(kind, x.dtype):
         return apply(prefix_p, *operands, kind=kind)
 
     size = dim.maximum(dim.ceildiv(length, pieces), 1)
-    start = identity(kind, x.dtype)
+    # Adding -0 changes nothing, not even the sign of a zero.
+    start = -0.0 if kind == "sum" and dtypes.is_inexact(x.dtype) else identity(kind, x.dtype)
 
     def cut(y: Array, fill: Any) -> Array:
         widths = [(0, pieces * size - length) if axis == 1 else (0, 0) for axis in range(y.ndim)]

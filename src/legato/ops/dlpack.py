@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from legato.ops.array import Array
 
 VERSION = (1, 0)
-_CPU, _CUDA, _PINNED = 1, 2, 3
+CPU, _CUDA, _PINNED = 1, 2, 3
 _IS_COPIED = 2
 _KIND_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
 _CODES = {
@@ -86,12 +86,12 @@ def _open(capsule: Any) -> tuple[_Managed | _Versioned, bytes]:
 
 def device_code(name: str) -> tuple[int, int]:
     kind, _, ordinal = name.partition(":")
-    return (_CUDA, int(ordinal)) if kind == "cuda" else (_CPU, 0)
+    return (_CUDA, int(ordinal)) if kind == "cuda" else (CPU, 0)
 
 
 def device_name(code: tuple[int, int]) -> str:
     kind, ordinal = map(int, code)
-    if kind not in (_CPU, _CUDA, _PINNED):
+    if kind not in (CPU, _CUDA, _PINNED):
         raise SharingError(f"DLPack's device type {kind} is neither the CPU nor CUDA")
     return f"cuda:{ordinal}" if kind == _CUDA else "cpu"
 

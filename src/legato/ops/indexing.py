@@ -23,7 +23,7 @@ from legato.ops.arguments import (
     require_rank,
 )
 from legato.ops.array import Array, ArrayLike
-from legato.ops.conversion import astype, together
+from legato.ops.conversion import as_indices, astype, beside, device_of, together
 from legato.ops.core import apply, composite
 from legato.ops.definition import FREE, Given, Operand, Primitive, Sample, Site
 
@@ -165,7 +165,8 @@ def take(x: ArrayLike, indices: ArrayLike, /, *, axis: int | None = None) -> Arr
 
     A negative index counts from the end. One out of range is an `IndexError`.
     """
-    array, picks = together(x, indices)
+    array = beside(x, device_of([indices]))
+    picks = as_indices(indices, array.device)
     if axis is None:
         array, axis = views.reshape(array, -1), 0
     return gather(array, [picks], as_axis("take", axis, array.ndim))

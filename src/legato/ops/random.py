@@ -18,7 +18,16 @@ from legato.loops.expr import call
 from legato.ops import creation, indexing, logic, reductions, sorting, transcendental, views
 from legato.ops.arguments import as_axis, as_shape, broadcast_shapes, require_shape
 from legato.ops.array import Array, ArrayLike, ShapeLike
-from legato.ops.conversion import as_real, asarray, astype, beside, device_of, number_kind, widen
+from legato.ops.conversion import (
+    as_real,
+    asarray,
+    astype,
+    beside,
+    device_of,
+    number_kind,
+    require_within,
+    widen,
+)
 from legato.ops.core import composite, unchanged
 from legato.ops.definition import FREE, Given, Sample
 from legato.ops.dtype_info import finfo
@@ -198,12 +207,20 @@ def uniform(
         and (minval, maxval) == (0, 1)
     ):
         return astype(fractions, type, copy=False)
+    for x in (minval, maxval):
+        if isinstance(x, int | float) and not abs(x) <= finfo(type).max:
+            raise ArgumentError(f"uniform: the bound {x} does not fit in {type}")
     low, high = (
         _fitting("uniform", "its bounds", beside(x, array.device, type), sizes)
         for x in (minval, maxval)
     )
-    values = astype(widen(low) * (1 - fractions) + widen(high) * fractions, type)
-    # Rounding may reach the upper bound, or pass the lower.
+    span = widen(high) - low
+    # One rounding keeps the values even. The other form is for a span that overflows.
+    exact = logic.where(
+        logic.isinf(span), low * (1 - fractions) + high * fractions, low + span * fractions
+    )
+    values = astype(exact, type)
+    # What rounds to the upper bound makes up the half step that the lower one lacks.
     return logic.where((values >= high) | (values < low), low, values)
 
 
@@ -227,32 +244,31 @@ def randint(
     sizes, type = as_shape("randint", shape), dtypes.as_dtype(int if dtype is None else dtype)
     if dtypes.kind(type) != "int":
         raise DTypeError(f"randint gives integers, not {type}")
-    array, limits = _as_key("randint", key, minval, maxval), np.iinfo(type)
-    if (
-        isinstance(minval, int)
-        and isinstance(maxval, int)
-        and not (limits.min <= minval and max(minval, maxval - 1) <= limits.max)
-    ):
-        raise ArgumentError(
-            f"randint: the range from {minval} up to {maxval} does not fit in {type}"
-        )
+    array = _as_key("randint", key, minval, maxval)
+    low = _limit(minval, 0, type, array.device, sizes)
     # The last value, unlike the end, fits the dtype.
-    last = maxval - 1 if isinstance(maxval, int) and maxval > limits.min else None
-    bounds = [
-        beside(x, array.device, type if isinstance(x, int) else None)
-        for x in (minval, maxval if last is None else last)
-    ]
-    for x in bounds:
-        if dtypes.kind(_fitting("randint", "its bounds", x, sizes).dtype) != "int":
-            raise DTypeError(f"randint: the bounds must be integers, not {x.dtype}")
-    low, high = (
-        astype(x, dtypes.uint64 if type == dtypes.uint64 else dtypes.int64) for x in bounds
-    )
-    span = astype(logic.where(high < low, 0, high - low + int(last is not None)), dtypes.uint64)
+    last = _limit(maxval, 1, type, array.device, sizes)
+    span = astype(last, dtypes.uint64) - astype(low, dtypes.uint64) + 1
     bits = draw_p(array, kind="bits", shape=sizes, dtype=dtypes.uint64)
     # A span of 2**64 has wrapped to 0.
-    offsets = logic.where((span == 0) & (high > low), bits, bits % span)
+    offsets = logic.where(last < low, 0, logic.where(span == 0, bits, bits % span))
     return astype(astype(low, dtypes.uint64) + offsets, type)
+
+
+def _limit(bound: Any, less: int, dtype: DType, device: str | None, shape: Shape) -> Array:
+    """`bound - less`, or the least value of `dtype` if `bound` is that, which it must fit in."""
+    least, most = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max) + less
+    problem = f"randint: a bound does not fit in {dtype}"
+    if isinstance(bound, int | np.integer):
+        if not least <= int(bound) <= most:
+            raise ArgumentError(f"{problem}: {bound}")
+        return asarray(max(int(bound) - less, least), dtype, device)
+    x = _fitting("randint", "its bounds", beside(bound, device), shape)
+    if dtypes.kind(x.dtype) != "int":
+        raise DTypeError(f"randint: the bounds must be integers, not {x.dtype}")
+    x = require_within(x, least, most, problem)
+    wide = astype(x, dtypes.uint64 if dtype.kind == "u" else dtypes.int64)
+    return astype(logic.where((wide == least) & (x <= 0), wide, wide - less), dtype)
 
 
 def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: ShapeLike | None = None) -> Array:
@@ -288,11 +304,13 @@ def categorical(
 def permutation(key: ArrayLike, x: ArrayLike, axis: int = 0) -> Array:
     """`x` shuffled along `axis` or, for an integer, `arange(x)` shuffled."""
     array = _as_key("permutation", key, x)
-    values = (
-        creation.arange(as_shape("permutation", x)[0], device=array.device)
-        if dim.is_size(x)
-        else beside(x, array.device)
-    )
+    if dim.is_size(x):
+        x = creation.arange(as_shape("permutation", x)[0], device=array.device)
+    values = beside(x, array.device)
+    if not values.ndim:
+        raise DTypeError(
+            "permutation takes an array, or a Python integer; under jit, name it in static_argnames"
+        )
     axis = as_axis("permutation", axis, values.ndim)
     order = sorting.argsort(
         draw_p(array, kind="bits", shape=(values.shape[axis],), dtype=dtypes.uint64)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from legato.ir import dim, dtypes
-from legato.ir.builder import require_at_least
+from legato.ir.builder import current_builder, require_at_least
 from legato.ir.dim import Dim, Size
 from legato.ir.errors import ArgumentError, ShapeError
 from legato.ops import (
@@ -23,12 +24,21 @@ from legato.ops import (
 )
 from legato.ops.arguments import as_axis, as_shape, as_size, replaced, require_rank
 from legato.ops.array import Array, ArrayLike
-from legato.ops.conversion import asarray, astype, beside, holds_arrays, require_within, to_host
+from legato.ops.conversion import (
+    as_indices,
+    asarray,
+    astype,
+    holds_arrays,
+    require_within,
+    to_host,
+)
 from legato.ops.core import apply_many, composite
 from legato.ops.definition import FREE, Given, Primitive, Sample
 from legato.ops.graphs import tracing
 
 _SERIALS = itertools.count(1)
+# More than any memory holds, and few enough that the sum of the counts does not wrap.
+_MOST_REPEATS = 2**40
 
 #: Gives the size `defines` the value of a scalar. The runtime ends a segment here, to read it.
 measure_p = Primitive(
@@ -42,15 +52,15 @@ measure_p = Primitive(
 )
 
 
-def _measure(name: str, count: Array, size: Any, most: Size | None = None) -> Size:
-    """`size` if the user gave one, and else the value of `count` as a size."""
+def _measure(name: str, count: Callable[[], Array], size: Any, most: Size | None = None) -> Size:
+    """`size` if the user gave one, and else the value of `count()` as a size."""
     if size is not None:
         return as_shape(name, [as_size(name, "size", size)])[0]
     if not tracing():
-        return int(count)
+        return int(count())
     bound = math.inf if most is None else dim.bounds(most)[1]
     measured = Dim(f"{name}#{next(_SERIALS)}", max=None if math.isinf(bound) else int(bound))
-    apply_many(measure_p, [count], {"defines": measured})
+    apply_many(measure_p, [count()], {"defines": measured})
     return measured
 
 
@@ -69,9 +79,8 @@ def true_places_p(mask: Array, *, size: Size) -> Array:
     return scatter.put(creation.full(size, -1), creation.arange(mask.shape[0]), [slots])
 
 
-def _true_places(name: str, mask: Array, size: Any) -> Array:
-    count = reductions.count_nonzero(mask) if size is None else mask
-    return true_places_p(mask, size=_measure(name, count, size, mask.size))
+def _count(name: str, mask: Array, size: Any) -> Size:
+    return _measure(name, lambda: reductions.count_nonzero(mask), size, mask.size)
 
 
 def nonzero(x: ArrayLike, /, *, size: Size | None = None, fill_value: int = 0) -> tuple[Array, ...]:
@@ -82,7 +91,13 @@ def nonzero(x: ArrayLike, /, *, size: Size | None = None, fill_value: int = 0) -
     array = asarray(x)
     if not array.ndim:
         raise ShapeError("nonzero: a scalar has no positions; give it an axis with x[None]")
-    found = _true_places("nonzero", astype(array, bool).reshape(array.size), size)
+    # In a trace, every use of one mask shares one size, and so one wait.
+    builder = current_builder.get()
+    known = builder.counted if builder and array._value and size is None else {}
+    mask = astype(array, bool).reshape(array.size)
+    if array._value not in known:
+        known[array._value] = _count("nonzero", mask, size)
+    found = true_places_p(mask, size=known[array._value])
     places, rest = [], found
     for length in reversed(array.shape[1:]):
         places.append(rest % length)
@@ -112,17 +127,17 @@ def repeat(
             views.expand_dims(array, axis + 1), replaced(array.shape, axis, length, times)
         )
         return copies.reshape(replaced(array.shape, axis, length * times))
-    counts = beside(repeats, array.device)
+    counts = as_indices(repeats, array.device)
     indexing.require_integers("repeat", counts._type)
     require_rank("repeat", "repeats", counts.shape, 0, 1)
     counts = require_within(
-        astype(counts, dtypes.int64), 0, 2**63, "repeat: a count is negative; clip it at 0"
+        astype(counts, dtypes.int64), 0, _MOST_REPEATS, "repeat: a count is negative or huge"
     )
     counts = views.broadcast_to(counts, length)
     if size is None and not isinstance(repeats, Array) and not holds_arrays(repeats):
         known = to_host(repeats)
         size = max(int(known.sum()), 0) * (length if known.size == 1 else 1)
-    slots = creation.arange(_measure("repeat", counts.sum(), size), device=array.device)
+    slots = creation.arange(_measure("repeat", counts.sum, size), device=array.device)
     sources = sorting.searchsorted(cumulative.cumulative_sum(counts), slots, side="right")
     return indexing.gather(array, [sources], axis, raw=True)
 
@@ -157,7 +172,7 @@ class _Runs:
         self.begins = (ordered != previous) | (
             creation.arange(self.count, device=ordered.device) == 0
         )
-        self.starts = _true_places("unique", self.begins, size)
+        self.starts = true_places_p(self.begins, size=_count("unique", self.begins, size))
 
     def indices(self, fill: int = 0) -> Array:
         return logic.where(

@@ -11,7 +11,7 @@ from legato.ir import dim, dtypes
 from legato.ir.builder import require_at_least, require_equal
 from legato.ir.dim import Shape, Size
 from legato.ir.errors import ArgumentError, OutOfRangeError
-from legato.ops import cumulative, indexing, logic, scatter, searching, views
+from legato.ops import cumulative, indexing, logic, scatter, searching, trees, views
 from legato.ops.arguments import as_choice, as_int, as_size, broadcast_shapes
 from legato.ops.array import Array, ArrayLike
 from legato.ops.conversion import as_update, asarray, beside, holds_arrays, to_host
@@ -55,7 +55,9 @@ def _as_item(item: Any, x: Array) -> Any:
         return beside(item, x.device)
     if not isinstance(item, np.ndarray | list | tuple | range | bool | np.bool_):
         return item
-    host = to_host(item, None if isinstance(item, np.ndarray) or np.size(item) else dtypes.int64)
+    host = to_host(
+        item, None if isinstance(item, np.ndarray) or trees.flatten(item)[0] else dtypes.int64
+    )
     return host if _is_mask(host) else asarray(host, None, x.device)
 
 
@@ -211,12 +213,9 @@ class Update:
         x, name = self._x, ".at"
         drop = as_choice(name, "mode", mode, ("raise", "drop")) == "drop"
         updates = as_update(name, values, x)
-        if (
-            isinstance(self._key, Array)
-            and _is_mask(self._key)
-            and updates.ndim <= x.ndim - self._key.ndim
-        ):
-            return _masked(kind, x, self._key, updates)
+        masked = _masked(kind, x, self._key, updates)
+        if masked is not None:
+            return masked
         selection = _select(x, self._key, integers_as_arrays=drop)
         shape, rank, place = selection.shape, len(selection.picked), selection.place
         while updates.ndim > len(shape) and dim.same(updates.shape[0], 1):
@@ -240,10 +239,25 @@ class Update:
         return _reshaped(result, x.shape)
 
 
-def _masked(kind: str, x: Array, mask: Array, updates: Array) -> Array:
-    """The same update wherever a mask is true, which needs no count of those places."""
-    _check_mask(mask, x.shape[: mask.ndim])
-    updates = views.broadcast_to(updates, x.shape[mask.ndim :])
+def _masked(kind: str, x: Array, key: Any, updates: Array) -> Array | None:
+    """One update for all the places that a lone mask selects, which needs no count of them."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    others = [
+        n
+        for n, item in enumerate(items)
+        if not (item is Ellipsis or (isinstance(item, slice) and item == slice(None)))
+    ]
+    mask = items[others[0]] if len(others) == 1 else None
+    if not (isinstance(mask, Array) and _is_mask(mask)):
+        return None
+    ellipses = [n for n, item in enumerate(items) if item is Ellipsis]
+    spare = x.ndim - mask.ndim - (len(items) - len(ellipses) - 1)
+    first = others[0] + (spare - 1) * any(n < others[0] for n in ellipses)
+    after = x.shape[first + mask.ndim :]
+    if spare < 0 or len(ellipses) > 1 or updates.ndim > len(after):
+        return None
+    _check_mask(mask, x.shape[first : first + mask.ndim])
+    updates = views.broadcast_to(updates, after)
     if kind != "set":
         updates = cumulative.combine(kind, x, updates)
-    return logic.where(mask.reshape(*mask.shape, *[1] * (x.ndim - mask.ndim)), updates, x)
+    return logic.where(mask.reshape(*mask.shape, *[1] * len(after)), updates, x)

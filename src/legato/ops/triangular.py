@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_equal
 from legato.ir.dtypes import HostArray
@@ -73,7 +75,7 @@ def solve_triangular(
     the transpose of `a`, and 2 or "C" with its conjugate transpose. If singular: inf or NaN.
     """
     matrix, right = promote(a, b, inexact=True)
-    if not (isinstance(trans, int | str) and trans in (0, 1, 2, "N", "T", "C")):
+    if not (isinstance(trans, int | np.integer | str) and trans in (0, 1, 2, "N", "T", "C")):
         raise ArgumentError(f'solve_triangular: trans is 0, 1, 2, "N", "T" or "C", not {trans!r}')
     if matrix.ndim < 2 or not right.ndim:
         raise ShapeError("solve_triangular takes a matrix, and a matrix or a vector")

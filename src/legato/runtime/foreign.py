@@ -30,18 +30,25 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
         if target != array.device and copy is False:
             raise SharingError(f"from_dlpack: moving from {array.device} to {target} needs a copy")
         needed = target != array.device or (copy and not copied)
-        return evaluator().copy(array, target) if needed else array
+        result = evaluator().copy(array, target) if needed else array
+        if (needed or copied) and not isinstance(x, Array):
+            # The caller may change `x` as soon as it has been copied.
+            get_device(array.device).synchronize()
+        return result
     finally:
         current_builder.reset(token)
 
 
 def _capsule(x: Any, stream: int | None) -> Any:
+    if getattr(x, "is_neg", bool)():
+        # PyTorch would give the memory, which has the other sign.
+        raise SharingError("from_dlpack: the tensor has its negative bit set; use .resolve_neg()")
     try:
         try:
             return x.__dlpack__(stream=stream, max_version=dlpack.VERSION)
         except TypeError:
             return x.__dlpack__(stream=stream)  # A producer from before DLPack 1.0.
-    except (BufferError, RuntimeError) as error:
+    except (BufferError, RuntimeError, TypeError) as error:
         if isinstance(error, Error):
             raise
         raise SharingError(f"from_dlpack: {error}") from error

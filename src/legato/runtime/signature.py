@@ -152,6 +152,7 @@ class Signature:
         return Arguments(tuple(structures), leaves, tuple(numbers), static, orders)
 
     def _leaf(self, name: str, leaf: Any) -> Any:
+        leaf = conversion.readable(leaf)
         if isinstance(leaf, Array | Spec):
             return leaf
         if isinstance(leaf, Dim):

@@ -69,8 +69,9 @@ class CudaDevice(Device):
     def synchronize(self) -> None:
         self.context.enter()
         self.context.timeline.drain()
-        with self.context.lock:
-            self.context.loans.settle()
+        if self.context.loans.finished:
+            with self.context.lock:
+                self.context.loans.settle()
 
     @property
     def stream(self) -> int:
@@ -144,6 +145,7 @@ class _Binding:
             Operand(self._evaluate(b.nbytes), b.home == "input", b in outputs) for b in numbers
         ]
         with context.lock:
+            context.loans.settle()
             context.arena.reserve(layout.nbytes)
             self._replayer = replayer(context, tuple(self._launches(plan.steps)), operands)
 

@@ -18,8 +18,9 @@ class Loans:
     def __init__(self, context: Any, stream: Any, timeline: Timeline, pool: Pool) -> None:
         self._context, self._stream, self._timeline, self._pool = context, stream, timeline, pool
         self._event = new_event()
-        #: (size, address) of each block that was lent, and that neither side refers to any more.
-        self.returned: deque[tuple[int, int]] = deque()
+        #: (size, address, owner) of memory that was lent, and that neither side refers to any
+        #: more. A block of our pool has no owner.
+        self.returned: deque[tuple[int, int, object]] = deque()
         #: (last ticket that may use it, owner) for borrowed memory that we no longer refer to.
         self.finished: deque[tuple[int, object]] = deque()
 
@@ -37,5 +38,8 @@ class Loans:
             ok(cu.cuCtxRecordEvent(self._context, self._event))
             ok(cu.cuStreamWaitEvent(self._stream, self._event, 0))
             for _ in range(count):
-                size, address = self.returned.popleft()
-                self._pool.free[size].append(address)
+                size, address, owner = self.returned.popleft()
+                if owner is None:
+                    self._pool.free[size].append(address)
+                else:
+                    self.finished.append((self._timeline.advance(), owner))

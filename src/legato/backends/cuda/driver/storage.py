@@ -30,7 +30,7 @@ class CudaStorage(Storage):
 
     def __del__(self) -> None:
         if self._size and self._lent:
-            self.context.loans.returned.append((self._size, self.address))
+            self.context.loans.returned.append((self._size, self.address, None))
         elif self._size:
             self.context.pool.free[self._size].append(self.address)
 
@@ -76,7 +76,10 @@ class ForeignStorage(CudaStorage):
 
     def __init__(self, context: Context, address: int, owner: object) -> None:
         self.context, self.address, self._owner = context, address, owner
-        self.shared, self.ticket, self.faults = True, 0, ()
+        self.shared, self.ticket, self.faults, self._lent = True, 0, (), False
 
     def __del__(self) -> None:
-        self.context.loans.finished.append((self.context.timeline.queued, self._owner))
+        if self._lent:
+            self.context.loans.returned.append((0, self.address, self._owner))
+        else:
+            self.context.loans.finished.append((self.context.timeline.queued, self._owner))

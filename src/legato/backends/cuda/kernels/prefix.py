@@ -7,7 +7,7 @@ from legato.ir import dim
 from legato.ir.graph import Node
 from legato.loops.expr import COMBINE
 from legato.loops.printer import binary_function, c_type
-from legato.ops.cumulative import FEWEST_COLUMNS
+from legato.ops.cumulative import FEWEST_COLUMNS, in_order
 
 _THREADS = 128
 # Loads that a thread has in flight.
@@ -22,12 +22,14 @@ def draft(io: Io, arch: int) -> Draft:
     x, *keys = io.call.operands
     outer, length, inner = x.shape
     longest = next_power_of_two(int(min(dim.bounds(length)[1], 32 * _AHEAD)))
-    group = min(longest, 32) if dim.at_least(FEWEST_COLUMNS - 1, inner) else 1
+    kind = dict(io.call.params)["kind"]
+    shared = dim.at_least(FEWEST_COLUMNS - 1, inner) and not in_order(kind, x.dtype)
+    group = min(longest, 32) if shared else 1
     io.constants(
         GROUP=group, AHEAD=min(longest // group, _AHEAD), THREADS=_THREADS, KEYED=bool(keys)
     )
     io.line(f"typedef {c_type(x.dtype)} T;")
-    io.line("static " + binary_function("combine", x.dtype, COMBINE[dict(io.call.params)["kind"]]))
+    io.line("static " + binary_function("combine", x.dtype, COMBINE[kind]))
     for name, size in {"length": length, "inner": inner, "lines": outer * inner}.items():
         io.size(name, size)
     io.load("load", 0, x.shape)
