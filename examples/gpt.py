@@ -153,10 +153,23 @@ def python_manual():
     return "\n".join(topics.values()).encode()
 
 
+def step_count(text):
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("at least one step is needed")
+    return int(text)
+
+
+def run(main):
+    try:
+        main()
+    except OSError as error:
+        raise SystemExit(f"error: {getattr(error, 'message', error)}") from None
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("text", nargs="?", type=Path, help="a file to learn from")
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=step_count, default=1000)
     parser.add_argument("--save", type=Path, help="where to keep the parameters")
     options = parser.parse_args()
     size = Size() if on_gpu() else SMALL
@@ -168,4 +181,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    run(main)

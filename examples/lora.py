@@ -56,12 +56,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("text", nargs="?", type=Path, help="a file to learn from")
     parser.add_argument("--base", type=Path, help="parameters from gpt.py --save")
-    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--steps", type=gpt.step_count, default=500)
     parser.add_argument("--save", type=Path, help="where to keep the adapters")
     options = parser.parse_args()
     size = gpt.Size() if gpt.on_gpu() else gpt.SMALL
     if options.base:
         base = lg.load_arrays(options.base)
+        if not (isinstance(base, dict) and "blocks" in base):
+            parser.error(f"{options.base} is not from gpt.py --save")
         size = gpt.Size(
             len(base["blocks"]), base["tokens"].shape[1], size.batch, len(base["positions"])
         )
@@ -80,4 +82,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    gpt.run(main)

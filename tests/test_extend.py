@@ -64,3 +64,8 @@ def test_a_kernel_that_does_not_match_its_launch_is_refused(gpu):
         make(sizes=0)(lg.ones(9), rate=1.0)
     with pytest.raises(lg.CompileError, match="no kernel adder"):
         make(name="adder")(lg.ones(9), rate=1.0)
+
+
+def test_options_that_are_equal_but_of_different_types_stay_apart(cpu):
+    scale = custom_op(kernel=lambda x, by: None)(lambda x, by: x * by)
+    assert [scale(np.int8(100), by=by).item() for by in (2, 2.0)] == [-56, 200]

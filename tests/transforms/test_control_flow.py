@@ -113,3 +113,19 @@ def test_an_example_is_not_harmed_by_a_branch_that_it_does_not_take(device):
     for x, wanted in (([4, -1, 0], [0.25, 3, 3]), ([-1, -2, 0], [3, 3, 3])):
         for gradient in (lg.vmap(lg.grad(f)), lg.grad(lambda x: lg.vmap(f)(x).sum())):
             assert lg.jit(gradient)(np.float32(x)).tolist() == wanted
+
+
+def test_a_half_weight_sums_its_gradient_over_steps_in_float32(device):
+    def total(w):
+        return lg.scan(lambda c, x: (c, x * w), 0, lg.ones(1000, lg.bfloat16))[1].sum(
+            dtype=lg.float32
+        )
+
+    assert lg.grad(total)(lg.ones((), lg.bfloat16)).item() == 1000
+
+
+def test_a_carry_that_the_result_does_not_use_adds_no_nan(device):
+    def first(xs):
+        return lg.scan(lambda c, x: ((c[0] + x, c[1] + lg.sqrt(x)), None), (0.0, 0.0), xs)[0][0]
+
+    assert lg.grad(first)(np.float32([1, 0])).tolist() == [1, 1]

@@ -272,6 +272,41 @@ def test_custom_vjp_gives_a_loop_a_reverse_mode_of_any_order(device):
         assert_close(lg.jit(second)(np.float64(4)), np.float64(-1 / 32))
 
 
+def test_none_among_the_arguments_or_results_shifts_nothing(device):
+    f = lg.custom_vjp(lambda x, mask, w: x * w["b"])
+    f.defvjp(
+        lambda x, mask, w: (f(x, mask, w), (x, w["b"])),
+        lambda r, g: (g * r[1], None, {"a": None, "b": g * r[0]}),
+    )
+    gradient = lg.grad(lambda x, w: f(x, None, w), (0, 1))
+    args = np.float32([1, 2]), {"a": None, "b": np.float32(5)}
+    found = lg.vmap(gradient, (0, None))(*args)
+    assert_close(found, (np.float32([5, 5]), {"a": None, "b": args[0]}))
+    a, b = normal(2, 2), normal(2, 2, seed=1)
+    assert_close(lg.vmap(lambda m, a, b: (m, a @ b), (None, 0, None))(None, a, b), (None, a @ b))
+
+
+def test_a_python_number_stays_one_when_it_is_differentiated(device):
+    half, double = lg.ones(2, lg.bfloat16), lg.ones((), lg.float64)
+    for wrap in (lambda f: f, lg.jit):
+        value, gradient = wrap(lg.value_and_grad(lambda s: (half * s).sum()))(0.5)
+        assert (value.dtype, gradient.dtype, gradient.item()) == (lg.bfloat16, lg.float32, 2)
+        assert wrap(lambda s: lg.jvp(lambda s: s * double, (s,), (1.0,))[0])(0.1).item() == 0.1
+        assert wrap(lg.grad(lambda s: s * lg.stop_gradient(s)))(3.0).item() == 3
+        assert wrap(lg.grad(lambda s: limited(1)(s) * 5))(3.0).item() == 1
+        assert wrap(lambda s: half * lg.checkpoint(lambda s: s * 2)(s))(0.1).dtype == lg.bfloat16
+
+
+def test_a_higher_derivative_of_a_custom_vjp_that_closes_over_an_array(device):
+    def wave(w):
+        f = lg.custom_vjp(lambda x: lg.sin(x * w))
+        f.defvjp(lambda x: (wave(w)(x), x), lambda x, g: (g * w * lg.cos(x * w),))
+        return f
+
+    second = lg.jit(lambda w: lg.grad(lg.grad(lambda x: wave(w)(x) ** 2))(1.0))
+    assert_close(second(2.0), np.float32(8 * np.cos(4)))
+
+
 def test_custom_vjp_checks_its_rules(cpu):
     f = lg.custom_vjp(lambda x, y: x * y)
     with pytest.raises(ValueError, match="defvjp"):

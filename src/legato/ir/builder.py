@@ -69,16 +69,20 @@ class Builder:
             self.captures[outer] = Value(outer.type)
         return self.captures[outer]
 
-    def finish(self, outputs: Iterable[Value]) -> Graph:
-        """The graph. Its inputs are the declared ones, then those for `captures`."""
+    def finish(self, outputs: Iterable[Value], captures: Iterable[Value] | None = None) -> Graph:
+        """The graph. Its inputs are the declared ones, then one for each of the parent's values
+        `captures`, which by default are those that it used.
+        """
         guards = () if self.parent else tuple(self.guards)
-        inputs = (*self.inputs, *self.captures.values())
+        outer = self.captures if captures is None else captures
+        inputs = (*self.inputs, *(self.captures.get(value) or Value(value.type) for value in outer))
         return Graph(inputs, tuple(self.nodes), tuple(outputs), guards)
 
 
 def escaped() -> TraceError:
     return TraceError(
-        "a traced array was used outside the function that made it; return it from that function"
+        "a traced array was used outside the function that made it; return it from that function, "
+        "or pass it as an argument"
     )
 
 

@@ -2,7 +2,10 @@
 
 import operator
 from collections.abc import Iterable, Sequence
+from dataclasses import fields, is_dataclass
 from typing import Any
+
+import numpy as np
 
 from legato.ir import dim
 from legato.ir.builder import require_at_least, require_equal
@@ -76,6 +79,19 @@ def is_hashable(value: Any) -> bool:
     except TypeError:
         return False
     return True
+
+
+def exact_key(value: Any) -> object:
+    """A key that tells apart values which are equal but trace differently, as 1 and 1.0 do."""
+    if isinstance(value, tuple | frozenset):
+        return type(value), (tuple if isinstance(value, tuple) else frozenset)(
+            map(exact_key, value)
+        )
+    if is_dataclass(value) and not isinstance(value, type):
+        # A dataclass that is compared by identity may have fields that cannot be hashed.
+        parts = (getattr(value, field.name) for field in fields(value))
+        return value, tuple(exact_key(part) for part in parts if is_hashable(part))
+    return type(value), repr(value) if isinstance(value, float | complex | np.inexact) else value
 
 
 def require_function(name: str, value: Any) -> None:

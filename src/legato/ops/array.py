@@ -113,7 +113,7 @@ class Array:
         if self._value is not None:
             raise TraceError(
                 f"the traced array {self._type} has no value until the program runs; use lg.cond, "
-                "lg.where or lg.while_loop, or name the argument in static_argnames"
+                "lg.where or lg.while_loop, or for jit name the argument in static_argnames"
             )
         raise ArgumentError(
             f"the array {self._type} was donated to a call, and is gone; use that call's result"

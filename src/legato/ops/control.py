@@ -29,13 +29,9 @@ def _predicate(name: str, value: Any) -> Array:
 
 
 def _as_operand(leaf: Any, device: str | None) -> Array:
-    """`leaf` as an array. A Python number keeps all its bits, for `_as_argument`."""
+    """`leaf` as an array. A Python number keeps all its bits, for `conversion.rewrapped`."""
     kind = conversion.number_kind(leaf)
     return conversion.beside(leaf, device, dtypes.EXACT[kind] if kind else None)
-
-
-def _as_argument(leaf: Any, input: Array) -> Array:
-    return conversion.as_number(input) if conversion.number_kind(leaf) else input
 
 
 def _shared_dtype(leaf: Any, other: Any) -> dtypes.DType:
@@ -89,7 +85,7 @@ def first_carry(
         return start
     with Builder(current_builder.get()).active() as trial:
         inputs = [traced(trial.add_input(x._type), trial) for x in start]
-        settled = list(map(_shared_dtype, leaves, body(map(_as_argument, leaves, inputs))))
+        settled = list(map(_shared_dtype, leaves, body(map(conversion.rewrapped, leaves, inputs))))
     return [
         conversion.asarray(leaf, dtype, x.device) if conversion.number_kind(leaf) else x
         for leaf, x, dtype in zip(leaves, start, settled, strict=True)
@@ -184,7 +180,7 @@ def cond(
     def run(function: Callable[..., T], builder: Builder) -> T:
         with builder.active():
             inputs = [traced(builder.add_input(x._type), builder) for x in arguments]
-            return function(*structure.unflatten(map(_as_argument, leaves, inputs)))
+            return function(*structure.unflatten(map(conversion.rewrapped, leaves, inputs)))
 
     results, returned = trees.flatten(run(true_fun, first))
     others = trees.flatten_as("cond", run(false_fun, second), returned)

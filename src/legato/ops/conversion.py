@@ -191,7 +191,7 @@ def astype(x: ArrayLike, dtype: Any, /, *, copy: bool = True, device: str | None
 
 
 def _convert(x: Array, dtype: DType) -> Array:
-    source = x if x._exact is None else x._exact
+    source = unwrapped(x)
     if number_kind(x) == "int" and dtypes.kind(dtype) == "int" and dtype != source.dtype:
         limits = np.iinfo(dtype)
         source = require_within(
@@ -226,6 +226,16 @@ def as_number(exact: Array) -> Array:
     number = traced(to_value(usual, builder), builder)
     number._exact = exact
     return number
+
+
+def unwrapped(x: Array) -> Array:
+    """`x` as an operand of a subgraph: with all its bits, if it is a traced Python number."""
+    return x if x._exact is None else x._exact
+
+
+def rewrapped(old: Any, new: Array) -> Array:
+    """`new`, which stands for `old`, as a traced Python number if that was any kind of one."""
+    return as_number(new) if number_kind(old) else new
 
 
 def number_kind(x: Any) -> Kind | None:

@@ -10,7 +10,7 @@ from typing import Any
 from legato.ir.dim import Size
 from legato.ir.errors import ArgumentError, DTypeError
 from legato.ir.graph import Params, TensorType
-from legato.ops.arguments import as_int, as_size, as_sizes, is_hashable, require_function
+from legato.ops.arguments import as_int, as_size, as_sizes, exact_key, is_hashable, require_function
 from legato.ops.array import Array
 from legato.ops.conversion import asarray, beside, device_of
 from legato.ops.core import Composite, listed
@@ -68,7 +68,9 @@ def custom_op(
     """Decorate a function of arrays, so that on a GPU a kernel of your own runs in its place.
 
     The function takes arrays by position and hashable options by name, and returns an array or a
-    tuple of them. It gives the shapes, runs on other devices, and defines derivatives and `vmap`.
+    tuple of them. A number passed by position becomes an array, and it may close over no traced
+    one. It gives the shapes, runs on other devices, and defines derivatives and `vmap`.
+
     `kernel` gets the same options, and for each array an object with its `shape`, `size` and
     `dtype`, where a size may be a `Dim`. It returns a `Kernel`, or None to have the function run.
     """
@@ -80,9 +82,11 @@ def custom_op(
         # For each set of options and number of results: whether they came in a tuple.
         tupled: dict[tuple[Any, int], bool] = {}
 
-        def expansion(*operands: Array, options: tuple[tuple[str, Any], ...]) -> list[Array]:
+        def expansion(
+            *operands: Array, options: tuple[tuple[str, Any], ...], key: object
+        ) -> list[Array]:
             results = function(*operands, **dict(options))
-            tupled[options, len(listed(results))] = isinstance(results, Sequence)
+            tupled[key, len(listed(results))] = isinstance(results, Sequence)
             return [asarray(x) for x in listed(results)]
 
         op = CustomOp(name=name, expansion=expansion, kernel=kernel, keeps_kernel=True, samples=())
@@ -94,8 +98,11 @@ def custom_op(
                 raise DTypeError(
                     f"{name}: pass arrays by position; options by name must be hashable"
                 )
-            results = op.many(*(beside(x, device_of(operands)) for x in operands), options=items)
-            return tuple(results) if tupled[items, len(results)] else results[0]
+            key = exact_key(items)
+            results = op.many(
+                *(beside(x, device_of(operands)) for x in operands), options=items, key=key
+            )
+            return tuple(results) if tupled[key, len(results)] else results[0]
 
         return call
 

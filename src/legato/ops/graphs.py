@@ -58,13 +58,7 @@ def share_captures(
 ) -> tuple[list[Graph], list[Array]]:
     """Finish sibling subgraphs so that each takes what any of them closes over, and give that."""
     captures = list({value: None for builder in builders for value in builder.captures})
-    graphs = []
-    for builder, results in zip(builders, outputs, strict=True):
-        extra = (builder.captures.get(value) or Value(value.type) for value in captures)
-        guards = builder.finish(()).guards
-        graphs.append(
-            Graph((*builder.inputs, *extra), tuple(builder.nodes), tuple(results), guards)
-        )
+    graphs = [b.finish(results, captures) for b, results in zip(builders, outputs, strict=True)]
     return graphs, captured(builders[0], captures)
 
 

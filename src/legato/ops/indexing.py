@@ -27,7 +27,7 @@ from legato.ops.conversion import as_indices, astype, beside, device_of, togethe
 from legato.ops.core import apply, composite
 from legato.ops.definition import FREE, Given, Operand, Primitive, Sample, Site
 
-CURE = 'clip it, or pass mode="drop" to skip it in an update by .at'
+CURE = 'clip it or, if this is an update by .at, skip it with mode="drop"'
 
 
 def require_integers(name: str, *indices: TensorType) -> None:

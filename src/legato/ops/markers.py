@@ -6,10 +6,11 @@ import functools
 from collections.abc import Callable, Collection
 from typing import Any, ParamSpec, TypeVar
 
+from legato.ir import dtypes
 from legato.ops import rules, trees
 from legato.ops.arguments import require_function
 from legato.ops.array import Array
-from legato.ops.conversion import asarray, number_kind
+from legato.ops.conversion import asarray, number_kind, rewrapped, unwrapped
 from legato.ops.core import apply, apply_many, composite, unchanged
 from legato.ops.definition import FREE, Given, Primitive, Sample
 from legato.ops.graphs import inline, stage, tracing, types_of
@@ -21,8 +22,13 @@ T = TypeVar("T")
 def stop_gradient(x: T) -> T:
     """The nest `x`, with a derivative of zero."""
     leaves, structure = trees.flatten(x)
-    stop = stop_gradient_p if tracing() else unchanged
-    return structure.unflatten(x if number_kind(x) else stop(asarray(x)) for x in leaves)  # type: ignore[return-value]
+
+    def stop(leaf: Any) -> Any:
+        if isinstance(leaf, Array) and tracing():
+            return rewrapped(leaf, stop_gradient_p(unwrapped(leaf)))
+        return leaf if number_kind(leaf) else unchanged(asarray(leaf))
+
+    return structure.unflatten(map(stop, leaves))  # type: ignore[return-value]
 
 
 @composite(
@@ -33,6 +39,21 @@ def stop_gradient(x: T) -> T:
 )
 def stop_gradient_p(x: Array) -> Array:
     return x
+
+
+def _precise_sample(x: Array) -> Array:
+    return precise_p(x, x.astype(dtypes.float64))
+
+
+@composite(
+    samples=[Sample(_precise_sample, Given((FREE,)))],
+    transparent=True,
+    jvp=lambda at, usual, exact: at.of[0],
+    batch=rules.pointwise,
+)
+def precise_p(usual: Array, exact: Array) -> Array:
+    """A Python number with all its bits, and the derivative of its value in the usual dtype."""
+    return exact
 
 
 def checkpoint(
@@ -48,9 +69,15 @@ def checkpoint(
     def checkpointed(*args: P.args, **kwargs: P.kwargs) -> T:
         if not tracing():
             return fun(*args, **kwargs)
-        result = trees.Holes()
-        body, closure = stage(lambda: result.take(fun(*args, **kwargs)), [])
-        return result.fill(apply_many(checkpoint_p, closure, {"body": body}))  # type: ignore[no-any-return]
+        result, arrays = trees.Holes(), []
+
+        def flat() -> list[Array]:
+            arrays.extend(result.take(fun(*args, **kwargs)))
+            return list(map(unwrapped, arrays))
+
+        body, closure = stage(flat, [])
+        results = apply_many(checkpoint_p, closure, {"body": body})
+        return result.fill(map(rewrapped, arrays, results))  # type: ignore[no-any-return]
 
     return checkpointed
 

@@ -32,12 +32,13 @@ def flatten_as(name: str, nest: Any, wanted: Structure) -> list[Any]:
 
 def spread_prefix(name: str, prefix: Any, structure: Structure) -> list[Any]:
     """For each leaf of `structure`, the leaf of `prefix` at or above it. None counts as a leaf."""
-    full = structure.unflatten(range(structure.num_leaves))
+    items, top = optree.tree_flatten(prefix, is_leaf=lambda x: x is None)
     try:
-        return optree.broadcast_prefix(prefix, full, is_leaf=lambda x: x is None)
+        branches = top.flatten_up_to(structure.unflatten(range(structure.num_leaves)))
     except ValueError:
-        given, wanted = describe(flatten(prefix)[1]), describe(structure)
+        given, wanted = describe(top), describe(structure)
         raise ArgumentError(f"{name}: the structure {given} does not fit {wanted}") from None
+    return [item for item, branch in zip(items, branches, strict=True) for _ in flatten(branch)[0]]
 
 
 class Holes:

@@ -15,6 +15,7 @@ from legato.ops.array import Array, ArrayLike
 from legato.ops.conversion import as_inexact, asarray, device_of, to_host, together, widen
 from legato.ops.creation import zeros
 from legato.ops.logic import where
+from legato.ops.reductions import root
 from legato.ops.transcendental import expm1, log, sqrt
 from legato.optim.schedules import Schedule
 from legato.runtime.array_files import known_as
@@ -280,7 +281,7 @@ def global_norm(updates: Any) -> Array:
     """The Euclidean norm of all the leaves together. Half types give float32."""
     leaves = together(*trees.flatten(updates)[0])
     totals = [_power(widen(as_inexact(x))).sum() for x in leaves] or [asarray(0.0)]
-    return sqrt(sum(totals[1:], totals[0]))
+    return root(sum(totals[1:], totals[0]))
 
 
 def clip_by_global_norm(max_norm: float) -> GradientTransformation:
@@ -291,7 +292,7 @@ def clip_by_global_norm(max_norm: float) -> GradientTransformation:
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         leaves = [widen(as_inexact(x)) for x in together(*trees.flatten(updates)[0])]
         norm = global_norm(leaves)
-        scale = where(norm <= max_norm, 1, max_norm / norm)
+        scale = where(norm <= max_norm, 1, max_norm / where(norm == 0, 1, norm))
         return _like(updates, [_times(x, scale) for x in leaves]), state
 
     return GradientTransformation(lambda params: EmptyState(), update)

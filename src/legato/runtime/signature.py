@@ -5,10 +5,8 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass
 from typing import Any, TypeAlias
-
-import numpy as np
 
 from legato.ir import dtypes
 from legato.ir.dim import Dim
@@ -16,7 +14,7 @@ from legato.ir.dtypes import DType
 from legato.ir.errors import ArgumentError, DTypeError, Error
 from legato.ir.graph import TensorType
 from legato.ops import conversion, trees
-from legato.ops.arguments import as_axis, as_int, is_hashable
+from legato.ops.arguments import as_axis, as_int, exact_key, is_hashable
 from legato.ops.array import Array
 from legato.runtime.runner import symbol_of
 
@@ -84,18 +82,7 @@ class Arguments:
 def _static_key(name: str, value: Any) -> object:
     if not is_hashable(value):
         raise DTypeError(f"the static argument {name} must be hashable, not {type(value).__name__}")
-    return _exactly(value)
-
-
-def _exactly(value: Any) -> object:
-    """A key that tells apart values which are equal but trace differently, as 1 and 1.0 do."""
-    if isinstance(value, tuple | frozenset):
-        return type(value), (tuple if isinstance(value, tuple) else frozenset)(map(_exactly, value))
-    if is_dataclass(value) and not isinstance(value, type):
-        # A dataclass that is compared by identity may have fields that cannot be hashed.
-        parts = (getattr(value, field.name) for field in fields(value))
-        return value, tuple(_exactly(part) for part in parts if is_hashable(part))
-    return type(value), repr(value) if isinstance(value, float | complex | np.inexact) else value
+    return exact_key(value)
 
 
 def _orders(nests: list[Any]) -> tuple[tuple[Any, ...], ...]:

@@ -28,7 +28,7 @@ from legato.transforms.cotangents import pull
 from legato.transforms.tangents import Pairs, Tangent, converted, linear_map, or_zeros, present
 
 # The functions whose rules are being traced. A forward rule usually calls its own function.
-_tracing_rules: ContextVar[tuple[CustomVjp, ...]] = ContextVar("legato_custom_vjp", default=())
+_tracing_rules: ContextVar[tuple[object, ...]] = ContextVar("legato_custom_vjp", default=())
 
 
 class Rules(NamedTuple):
@@ -65,7 +65,10 @@ class CustomVjp:
             raise ArgumentError(f"{self._name} has no rules yet; give them with .defvjp(fwd, bwd)")
         if not tracing():
             return self._fun(*args, **kwargs)
-        bound = inspect.signature(self._fun).bind(*args, **kwargs)
+        try:
+            bound = inspect.signature(self._fun).bind(*args, **kwargs)
+        except TypeError as error:
+            raise DTypeError(f"{self._name}: {error}") from None
         bound.apply_defaults()
         if bound.kwargs:
             raise DTypeError(f"{self._name}: custom_vjp takes no keyword-only arguments")
@@ -77,19 +80,23 @@ class _Call:
 
     def __init__(self, owner: CustomVjp, args: Sequence[Any]) -> None:
         self.owner, self.args, self.name = owner, args, owner._name
+        self.identity = getattr(owner._fun, "__code__", owner._fun)
         self.fixed = sorted(as_axes("custom_vjp", owner._nondiff_argnums, len(args)))
         self.free = [n for n in range(len(args)) if n not in self.fixed]
         self.leaves, self.structure = trees.flatten(tuple(args[n] for n in self.free))
-        # A Python number has no tangent, and stays what it is.
-        self.is_array = [not conversion.number_kind(x) for x in self.leaves]
+        # A Python number that is not traced has no tangent, and stays what it is.
+        self.is_array = [isinstance(x, Array) or not conversion.number_kind(x) for x in self.leaves]
         self.arrays = [
-            conversion.asarray(x) for x in itertools.compress(self.leaves, self.is_array)
+            conversion.unwrapped(x) if isinstance(x, Array) else conversion.asarray(x)
+            for x in itertools.compress(self.leaves, self.is_array)
         ]
 
     def call(self, function: Callable[..., Any], builder: Builder) -> Any:
         pairs = zip(self.leaves, self.is_array, strict=True)
         inputs = iter(_inputs(builder, types_of(self.arrays)))
-        free = self.structure.unflatten([next(inputs) if flag else x for x, flag in pairs])
+        free = self.structure.unflatten(
+            [conversion.rewrapped(x, next(inputs)) if flag else x for x, flag in pairs]
+        )
         values = dict(enumerate(self.args)) | dict(zip(self.free, free, strict=True))
         return function(*values.values())
 
@@ -100,10 +107,10 @@ class _Call:
             outputs = _values(results, body)
         self.types = types_of(outputs)
         rules: Callable[[], Rules]
-        if self.owner in _tracing_rules.get():
+        if self.identity in _tracing_rules.get():
             # Only a higher derivative needs them here, and tracing them now would never end.
             (graph,), closure = share_captures([body], [outputs])
-            rules = functools.cache(lambda: self.closed_rules(types_of(closure)))
+            rules = functools.cache(lambda: self.late_rules(body, graph.inputs[len(self.arrays) :]))
         else:
             builders, returned = self.trace_rules(current_builder.get())
             (graph, *graphs), closure = share_captures([body, *builders], [outputs, *returned])
@@ -111,16 +118,25 @@ class _Call:
         params = {"body": graph, "rules": rules, "arguments": len(self.arrays)}
         return self.results.unflatten(apply_many(custom_vjp_p, [*self.arrays, *closure], params))
 
-    def closed_rules(self, unused: Sequence[TensorType]) -> Rules:
-        graphs, _ = share_captures(*self.trace_rules(None))
+    def late_rules(self, body: Builder, closure: Sequence[Value]) -> Rules:
+        """The rules of a node that exists already, and so can take no operands beyond `closure`."""
+        builders, returned = self.trace_rules(body)
+        if any(value not in closure for builder in builders for value in builder.captures):
+            raise TraceError(
+                f"{self.name}: a higher derivative needs fwd and bwd to close over no traced array "
+                "that the function does not; pass it as an argument"
+            )
         return Rules(
-            *(Graph((*g.inputs, *map(Value, unused)), g.nodes, g.outputs, g.guards) for g in graphs)
+            *(
+                builder.finish(outputs, closure)
+                for builder, outputs in zip(builders, returned, strict=True)
+            )
         )
 
     def trace_rules(self, parent: Builder | None) -> tuple[list[Builder], list[list[Value]]]:
         assert self.owner._rules is not None
         (fwd, bwd), forward, backward = self.owner._rules, Builder(parent), Builder(parent)
-        token = _tracing_rules.set((*_tracing_rules.get(), self.owner))
+        token = _tracing_rules.set((*_tracing_rules.get(), self.identity))
         try:
             with forward.active():
                 pair = self.call(fwd, forward)

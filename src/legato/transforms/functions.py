@@ -11,6 +11,7 @@ from legato.ops import conversion, trees
 from legato.ops.arguments import as_int
 from legato.ops.array import Array
 from legato.ops.graphs import stage, types_of
+from legato.ops.markers import precise_p
 
 Argnums = int | Sequence[int]
 
@@ -39,12 +40,12 @@ class Staged:
             if not (allow_int or dtypes.is_inexact(x.dtype)):
                 raise DTypeError(
                     f"{name}: there is no derivative with respect to {x._type}; make it a float, "
-                    "as 3.0 or with .astype(lg.float32), or leave it out with argnums"
+                    "as 3.0 or with .astype(lg.float32), or have the function close over it"
                 )
         self.aux = trees.Holes()
 
         def flat(*inputs: Array) -> list[Array]:
-            result, aux = function(*self.arguments.unflatten(inputs)), None
+            result, aux = function(*self.arguments.unflatten(map(_like, leaves, inputs))), None
             if has_aux:
                 if not (isinstance(result, tuple | list) and len(result) == 2):
                     raise DTypeError(
@@ -61,6 +62,14 @@ class Staged:
 
     def with_aux(self, result: Any, aux: Sequence[Array]) -> Any:
         return (result, self.aux.fill(aux)) if self.has_aux else result
+
+
+def _like(leaf: Any, input: Array) -> Array:
+    """`input`, which promotes as a Python number if `leaf` is one."""
+    kind = conversion.number_kind(leaf)
+    if kind is None:
+        return input
+    return conversion.as_number(precise_p(input, conversion.asarray(leaf, dtypes.EXACT[kind])))
 
 
 def stage_call(

@@ -32,7 +32,7 @@ def _settle(
     flags: list[bool],
     carried: int,
 ) -> tuple[Graph, list[bool], list[bool]]:
-    """Transform a body until the carries that gain a tangent or an axis also start with one.
+    """Transform a body until the carries that gain a tangent, cotangent or axis also start so.
 
     Gives the graph, and the flags of its inputs and of its outputs.
     """
@@ -107,28 +107,44 @@ def _scan_transpose(node: Node, operands: list[Operand], arriving: list[Tangent]
     if not all(dtypes.is_inexact(x.dtype) for x in carry):
         raise rules.not_linear()
     of_carry, of_ys = split(arriving, carried)
-    totals = [or_zeros(None, x) for x in rest if isinstance(x, TensorType)]
-    first = [*map(or_zeros, of_carry, carry), *totals]
+    totals = [
+        creation.zeros(x.shape, dtypes.widened(x.dtype)) for x in rest if isinstance(x, TensorType)
+    ]
     known_xs, known_rest = ([x for x in part if isinstance(x, Array)] for part in (xs, rest))
     sequences = [*present(of_ys), *known_xs]
     body = node.params["body"]
     linear = [True] * carried + [isinstance(x, TensorType) for x in (*xs, *rest)]
 
-    def step(*inputs: Array) -> list[Array]:
-        following, sums, rows, known = split(inputs, carried, len(totals), len(present(of_ys)))
-        pairs = zip(place(known, (not flag for flag in linear)), body.inputs, strict=True)
-        step_operands = [value.type if x is None else x for x, value in pairs]
-        terms = pull(
-            body, step_operands, [*following, *place(rows, (y is not None for y in of_ys))]
-        )
-        filled = list(itertools.compress(map(or_zeros, terms, step_operands), linear))
-        before, of_xs, of_rest = split(filled, carried, len(xs) - len(known_xs))
-        return [*before, *map(Array.__add__, sums, of_rest), *of_xs]
+    def transposed(live: list[bool], forced: list[bool]) -> tuple[Graph, list[bool]]:
+        """A carry that nothing depends on gets no cotangent, as zeros could turn into NaN."""
+        reached: list[bool] = []
 
-    graph = subgraph(step, [*types_of(first), *map(row_type, sequences), *types_of(known_rest)])
+        def step(*inputs: Array) -> list[Array]:
+            following, sums, rows, known = split(
+                inputs, sum(live), len(totals), len(present(of_ys))
+            )
+            pairs = zip(place(known, (not flag for flag in linear)), body.inputs, strict=True)
+            own = [value.type if x is None else x for x, value in pairs]
+            terms = pull(
+                body, own, [*place(following, live), *place(rows, (y is not None for y in of_ys))]
+            )
+            reached.extend(must or t is not None for must, t in zip(forced, terms, strict=False))
+            filled = list(itertools.compress(map(or_zeros, terms, own), linear))
+            before, of_xs, of_rest = split(filled, carried, len(xs) - len(known_xs))
+            return [
+                *itertools.compress(before, reached),
+                *map(Array.__add__, sums, of_rest),
+                *of_xs,
+            ]
+
+        types = [*itertools.compress(types_of(body.inputs), live), *types_of(totals)]
+        return subgraph(step, [*types, *map(row_type, sequences), *types_of(known_rest)]), reached
+
+    graph, live, _ = _settle(transposed, [x is not None for x in of_carry], carried)
+    first = [*itertools.compress(map(or_zeros, of_carry, carry), live), *totals]
     results = _scan(node, graph, first, sequences, known_rest, reverse=not node.params["reverse"])
-    before, sums, of_xs = split(results, carried, len(totals))
-    return place([*before, *of_xs, *sums], linear)
+    before, sums, of_xs = split(results, sum(live), len(totals))
+    return [*place(before, live), *place([*of_xs, *sums], linear[carried:])]
 
 
 def _batched_body(
