@@ -9,7 +9,7 @@ from legato.ir import dim, dtypes
 from legato.ir.builder import require_at_least, require_equal
 from legato.ir.dim import Shape
 from legato.ir.errors import ArgumentError
-from legato.ops import linalg, precision, rules, views
+from legato.ops import framing, linalg, precision, rules, views
 from legato.ops.arguments import as_choice, as_int, as_ints, require_rank, require_shape
 from legato.ops.array import Array, ArrayLike
 from legato.ops.conversion import asarray, astype, promote
@@ -31,7 +31,7 @@ def _patches(
         span, length = dilation[axis] * (kernel[axis] - 1) + 1, x.shape[2 + axis]
         message = f"{name}: the kernel spans {span} but the padded input has only {length}"
         require_at_least(length, span, message)
-        x = views.windows(x, 2 + axis, kernel[axis], stride[axis], dilation[axis])
+        x = framing.windows(x, 2 + axis, kernel[axis], stride[axis], dilation[axis])
     return views.permute_dims(x, (0, 1, *range(3, x.ndim, 2), *range(2, x.ndim, 2)))
 
 

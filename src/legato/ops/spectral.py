@@ -15,13 +15,13 @@ from legato.ops import (
     reductions,
     rules,
     transcendental,
-    views,
 )
 from legato.ops.arguments import as_choice, as_int, require_rank, require_shape
 from legato.ops.array import Array, ArrayLike
 from legato.ops.conversion import as_inexact, asarray, together, widen
 from legato.ops.core import composite
 from legato.ops.definition import FREE, Given, Sample
+from legato.ops.framing import windows
 from legato.ops.padding import MODES, pad_axis
 
 # PyTorch's names for two of the modes.
@@ -34,7 +34,7 @@ _WHISPER_HOP = 160
 _WHISPER_RANGE = 8
 
 
-def _waveform(name: str, x: ArrayLike) -> Array:
+def as_waveform(name: str, x: ArrayLike) -> Array:
     array = as_inexact(x)
     if dtypes.kind(array.dtype) != "float":
         raise DTypeError(f"{name} takes a real waveform, not {array.dtype}")
@@ -43,7 +43,7 @@ def _waveform(name: str, x: ArrayLike) -> Array:
     return array
 
 
-def _framing(
+def as_framing(
     name: str,
     x: Array,
     n_fft: int,
@@ -86,7 +86,7 @@ def _frame_spectra(
         x.shape[-1], least, f"{name} needs at least {least} samples, not {x.shape[-1]}"
     )
     padded = pad_axis(widen(x), -1, half, half, pad or "constant")
-    return fourier.rfft(views.windows(padded, -1, n_fft, hop) * window, n_fft)
+    return fourier.rfft(windows(padded, -1, n_fft, hop) * window, n_fft)
 
 
 def stft(
@@ -104,8 +104,10 @@ def stft(
     `window` is "hann", "hamming", "blackman" or "boxcar" (all periodic), or an array of
     `win_length` values. `hop_length` defaults to `n_fft // 4`.
     """
-    wave = _waveform("stft", x)
-    taper, framing = _framing("stft", wave, n_fft, hop_length, win_length, window, center, pad_mode)
+    wave = as_waveform("stft", x)
+    taper, framing = as_framing(
+        "stft", wave, n_fft, hop_length, win_length, window, center, pad_mode
+    )
     return stft_p(wave, taper, **framing)
 
 
@@ -140,8 +142,8 @@ def log_mel(
     `filters` is [mels, n_fft // 2 + 1], and `log` is "log10", "ln" or None.
     """
     wave, bank = together(x, filters)
-    wave = _waveform("log_mel", wave)
-    taper, framing = _framing(
+    wave = as_waveform("log_mel", wave)
+    taper, framing = as_framing(
         "log_mel", wave, n_fft, hop_length, win_length, window, center, pad_mode
     )
     require_rank("log_mel", "the filters", bank.shape, 2)
@@ -194,7 +196,7 @@ def log_mel_p(
 def whisper_log_mel(x: ArrayLike, n_mels: int = 80) -> Array:
     """Whisper's features of 16 kHz audio, [..., n_mels, samples // 160]. No padding to 30 s."""
     n_mels = as_int("whisper_log_mel", "n_mels", n_mels, 1)
-    return whisper_log_mel_p(_waveform("whisper_log_mel", x), n_mels=n_mels)
+    return whisper_log_mel_p(as_waveform("whisper_log_mel", x), n_mels=n_mels)
 
 
 @composite(samples=[Sample(whisper_log_mel, Given((FREE, 1000)))], batch=rules.leading())

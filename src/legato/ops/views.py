@@ -274,64 +274,6 @@ concat_p = Primitive(
 )
 
 
-def _host_windows(
-    x: HostArray, *, axis: int, count: int, size: int, step: int, gap: int
-) -> HostArray:
-    return np.take(x, step * np.arange(count)[:, None] + gap * np.arange(size), axis)
-
-
-def windows(x: Array, axis: int, size: Size, step: int, gap: int = 1) -> Array:
-    """`x` with `axis` replaced by two: every window that fits, and the `size` places in a window.
-
-    Windows start `step` apart, and their places are `gap` apart. At least one must fit.
-    """
-    count = dim.floordiv(x.shape[axis] - gap * (size - 1) - 1, step) + 1
-    return apply(windows_p, x, axis=axis % x.ndim, count=count, size=size, step=step, gap=gap)
-
-
-def _overlap_add(
-    cotangent: Array, x: TensorType, *, axis: int, count: Size, size: Size, step: int, gap: int
-) -> list[Array]:
-    """Each element gathers its share from the windows that hold it."""
-    frames = moveaxis(cotangent, (axis, axis + 1), (-2, -1))
-    *batch, _, _ = frames.shape
-    last = len(batch)
-    depth = dim.ceildiv(gap * (size - 1) + 1, step)
-    # Cut each window into `depth` pieces of one step. Piece r of window f belongs at step f + r.
-    pieces = spread(frames, last + 1, 0, gap, depth * step).reshape(*batch, count, depth, step)
-    pieces = spread(moveaxis(pieces, -2, -3), last + 1, 0, 1, count + depth + 1)
-    # Read with rows one shorter than they were written, row r moves r places along.
-    pieces = pieces.reshape(*batch, depth * (count + depth + 1), step)
-    skewed = narrow(pieces, last, 0, depth * (count + depth)).reshape(
-        *batch, depth, (count + depth) * step
-    )
-    return [moveaxis(narrow(skewed, last + 1, 0, x.shape[axis]).sum(-2), -1, axis)]
-
-
-windows_p = Primitive(
-    name="windows",
-    infer=lambda x, *, axis, count, size, step, gap: TensorType(
-        replaced(x.shape, axis, count, size), x.dtype
-    ),
-    reference=_host_windows,
-    role="view",
-    loop=lambda at, x, *, axis, count, size, step, gap: x(
-        (*at.index[:axis], at.index[axis] * step + at.index[axis + 1] * gap, *at.index[axis + 2 :])
-    ),
-    size_params=("count", "size"),
-    jvp=rules.linear,
-    transpose=_overlap_add,
-    batch=rules.leading("axis"),
-    samples=[
-        Sample(lambda x: windows(x, 1, 2, 2, 3), Given((3, FREE, 2))),
-        Sample(
-            lambda x: [windows(x, 0, size, step) for size in (1, 5) for step in (1, 4)],
-            Given((FREE,)),
-        ),
-    ],
-)
-
-
 def matrix_transpose(x: ArrayLike, /) -> Array:
     """`x` with its last two axes swapped."""
     array = asarray(x)
