@@ -114,6 +114,21 @@ class Extremum(Atom):
         return f"{self.name}({self.operands[0]}, {self.operands[1]})"
 
 
+class PowerOfTwo(Atom):
+    """The least power of two that is not below a size."""
+
+    def __init__(self, least: Size) -> None:
+        low, high = (x if x == math.inf else power_of_two(int(max(x, 1))) for x in bounds(least))
+        super().__init__(f"pow2({key(least)})", low, high)  # type: ignore[arg-type]
+        self.operands = (least,)
+
+    def rebuild(self, *operands: Size) -> Size:
+        return power_of_two(*operands)
+
+    def __repr__(self) -> str:
+        return f"pow2({self.operands[0]})"
+
+
 class Dim:
     """A size that is known only when the program runs.
 
@@ -363,6 +378,20 @@ def minimum(a: Size, b: Size) -> Size:
 
 def maximum(a: Size, b: Size) -> Size:
     return a if at_least(a, b) else b if at_least(b, a) else from_atom(Extremum("max", a, b))
+
+
+def power_of_two(least: Size) -> Size:
+    if isinstance(least, int):
+        return 1 << max(least - 1, 0).bit_length()
+    atom = PowerOfTwo(least)
+    return int(atom.low) if atom.low == atom.high else from_atom(atom)
+
+
+def is_dynamic_power_of_two(size: Size) -> bool:
+    match list(terms(size).items()):
+        case [((PowerOfTwo(),), 1)]:
+            return True
+    return False
 
 
 def ceildiv(top: Size, bottom: Size) -> Size:

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 from typing import Any
 
-from legato.ir import dtypes
+import numpy as np
+
+from legato.ir import dim, dtypes
 from legato.ir.builder import require_at_least
 from legato.ir.errors import ArgumentError, DTypeError, ShapeError
 from legato.ops import (
-    arithmetic,
     filterbanks,
     fourier,
     logic,
+    mel,
     reductions,
     rules,
     transcendental,
+    views,
 )
 from legato.ops.arguments import as_choice, as_int, require_rank, require_shape
 from legato.ops.array import Array, ArrayLike
-from legato.ops.conversion import as_inexact, asarray, together, widen
+from legato.ops.conversion import as_inexact, asarray, beside, together, widen
 from legato.ops.core import composite
 from legato.ops.definition import FREE, Given, Sample
 from legato.ops.framing import windows
@@ -30,6 +33,7 @@ _MODE_ALIASES = {"replicate": "edge", "circular": "wrap"}
 _WHISPER_RATE = 16000
 _WHISPER_N_FFT = 400
 _WHISPER_HOP = 160
+_WHISPER_FLOOR = 1e-10
 # Whisper keeps this many decades of power below a clip's peak.
 _WHISPER_RANGE = 8
 
@@ -76,17 +80,13 @@ def as_framing(
     }
 
 
-def _frame_spectra(
-    name: str, x: Array, window: Array, n_fft: int, hop: int, pad: str | None
-) -> Array:
-    """[..., frames, bins]"""
+def _padded(name: str, x: Array, n_fft: int, pad: str | None) -> Array:
     half = n_fft // 2 if pad else 0
     least = max(n_fft - 2 * half, {"reflect": half + 1, "edge": 1, "wrap": 1}.get(pad or "", 0))
     require_at_least(
         x.shape[-1], least, f"{name} needs at least {least} samples, not {x.shape[-1]}"
     )
-    padded = pad_axis(widen(x), -1, half, half, pad or "constant")
-    return fourier.rfft(windows(padded, -1, n_fft, hop) * window, n_fft)
+    return pad_axis(widen(x), -1, half, half, pad or "constant")
 
 
 def stft(
@@ -120,7 +120,8 @@ def stft(
     batch=rules.leading(shared=1),
 )
 def stft_p(x: Array, window: Array, *, n_fft: int, hop: int, pad: str | None) -> Array:
-    return _frame_spectra("stft", x, window, n_fft, hop, pad).mT
+    frames = windows(_padded("stft", x, n_fft, pad), -1, n_fft, hop)
+    return fourier.transform(frames * window, n_fft // 2 + 1).mT
 
 
 def log_mel(
@@ -151,7 +152,13 @@ def log_mel(
     as_choice("log_mel", "log", log, ("log10", "ln", None))
     if not power > 0:
         raise ArgumentError(f"log_mel: power must be positive, not {power}")
-    return log_mel_p(wave, taper, bank, **framing, power=float(power), floor=float(floor), log=log)
+    if dtypes.kind(bank.dtype) == "complex":
+        raise DTypeError(f"log_mel takes real filters, not {bank.dtype}")
+    known = isinstance(filters, np.ndarray)
+    bands = beside(mel.host_bands(np.asarray(filters)), wave.device) if known else mel.bands_p(bank)
+    return log_mel_p(
+        wave, taper, bank, bands, **framing, power=float(power), floor=float(floor), log=log
+    )
 
 
 def _at_least(x: Array, floor: ArrayLike) -> Array:
@@ -168,13 +175,14 @@ def _at_least(x: Array, floor: ArrayLike) -> Array:
             Given((2, 3), low=0.0),
         ),
     ],
-    fixed_sizes=lambda x, window, filters, **params: (*window.shape, *filters.shape),
+    fixed_sizes=lambda x, *rest, **params: [size for operand in rest for size in operand.shape],
     batch=rules.leading(shared=1),
 )
 def log_mel_p(
     x: Array,
     window: Array,
     filters: Array,
+    bands: Array,
     *,
     n_fft: int,
     hop: int,
@@ -183,14 +191,19 @@ def log_mel_p(
     floor: float,
     log: str | None,
 ) -> Array:
-    spectra = _frame_spectra("log_mel", x, window, n_fft, hop, pad)
-    energy = arithmetic.real(spectra) ** 2 + arithmetic.imag(spectra) ** 2
-    if power != 2:
-        energy = reductions.root(energy, power / 2)
-    mel = _at_least(filters.astype(energy.dtype) @ energy.mT, floor)
+    energies = _energies(_padded("log_mel", x, n_fft, pad), window, filters, bands, hop, power)
+    levels = _at_least(energies, floor)
     if log is None:
-        return mel
-    return transcendental.log10(mel) if log == "log10" else transcendental.log(mel)
+        return levels
+    return transcendental.log10(levels) if log == "log10" else transcendental.log(levels)
+
+
+def _energies(
+    x: Array, window: Array, filters: Array, bands: Array, hop: int, power: float
+) -> Array:
+    clips = x.reshape(dim.product(x.shape[:-1]), x.shape[-1])
+    result = mel.mel_energy_p(clips, window, filters.astype(x.dtype), bands, hop=hop, power=power)
+    return result.reshape(*x.shape[:-1], *result.shape[1:])
 
 
 def whisper_log_mel(x: ArrayLike, n_mels: int = 80) -> Array:
@@ -201,11 +214,13 @@ def whisper_log_mel(x: ArrayLike, n_mels: int = 80) -> Array:
 
 @composite(samples=[Sample(whisper_log_mel, Given((FREE, 1000)))], batch=rules.leading())
 def whisper_log_mel_p(x: Array, *, n_mels: int) -> Array:
-    least, samples = _WHISPER_N_FFT // 2 + 1, x.shape[-1]
-    require_at_least(
-        samples, least, f"whisper_log_mel needs at least {least} samples, not {samples}"
-    )
+    padded = _padded("whisper_log_mel", x, _WHISPER_N_FFT, "reflect")
     filters = filterbanks.mel_filters(_WHISPER_RATE, _WHISPER_N_FFT, n_mels)
-    levels = log_mel(x, filters, _WHISPER_N_FFT, _WHISPER_HOP)[..., : samples // _WHISPER_HOP]
+    window = asarray(filterbanks.periodic_window("hann", _WHISPER_N_FFT), padded.dtype)
+    # Without the last step's samples there is no last frame.
+    kept = views.narrow(padded, x.ndim - 1, 0, padded.shape[-1] - _WHISPER_HOP)
+    bank = asarray(filters), asarray(mel.host_bands(filters))
+    energies = _energies(kept, window, *bank, _WHISPER_HOP, 2.0)
+    levels = transcendental.log10(_at_least(energies, _WHISPER_FLOOR))
     peak = reductions.max(levels, (-2, -1), keepdims=True)
     return (_at_least(levels, peak - _WHISPER_RANGE) + 4) / 4

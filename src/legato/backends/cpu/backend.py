@@ -9,6 +9,7 @@ from legato.compiler.backend import Costs, Dense, Library, Routine
 from legato.compiler.tasks import DenseCall, Job, LibraryProduct, ProductCall
 from legato.ir.graph import Node
 from legato.loops.nest import Nest
+from legato.ops.fourier import dft_p, is_bounded_power
 from legato.ops.linalg import matmul_p
 
 
@@ -18,7 +19,8 @@ class CpuBackend:
     costs: Costs = Costs(launch=5e4, byte=2)  # noqa: RUF009
 
     def select(self, node: Node) -> Routine | None:
-        if node.op in ROUTINES:
+        # A transform of fixed length is faster as products.
+        if node.op in ROUTINES and (node.op is not dft_p or is_bounded_power(node)):
             return Dense()
         blas = node.op is matmul_p and node.inputs[0].type.dtype in PREFIXES
         return Library() if blas else None

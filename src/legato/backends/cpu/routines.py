@@ -10,14 +10,16 @@ from legato.ir.graph import Op, TensorType
 from legato.loops.expr import COMBINE
 from legato.loops.printer import arithmetic_functions, binary_function, c_type
 from legato.ops.cumulative import prefix_p
+from legato.ops.fourier import LONGEST_DYNAMIC, dft_p
 from legato.ops.triangular import solve_lower_p
 from legato.ops.words import TILE, merge_runs_p, sort_tiles_p
 
 # Neighbouring lines that one unit advances together, so that it reads whole cache lines.
 _ABREAST = 64
-# Roughly the instructions for each word in a sort of a tile, and in a merge.
+# Roughly the instructions for each element of a sort of a tile, of a merge, and of an FFT.
 _SORT_WORK = 100
 _MERGE_WORK = 10
+_FFT_WORK = 50
 
 
 def _kernel(name: str, head: str, sizes: tuple[Size, ...], units: Size, work: Size) -> CKernel:
@@ -50,8 +52,14 @@ def _solve(a: TensorType, b: TensorType, *, unit: bool) -> CKernel:
     return _kernel("solve", head, (n, columns), batch * dim.ceildiv(columns, _ABREAST), b.size * n)
 
 
+def _fft(x: TensorType, *, bins: Size) -> CKernel:
+    head = f"enum {{ LONGEST = {LONGEST_DYNAMIC} }};\n{arithmetic_functions(x.dtype)}"
+    return _kernel("fft", head, x.shape[-1:], dim.product(x.shape[:-1]), _FFT_WORK * x.size)
+
+
 #: From operand types and parameters to the kernel.
 ROUTINES: dict[Op, Callable[..., CKernel]] = {
+    dft_p: _fft,
     prefix_p: _prefix,
     sort_tiles_p: _words(merging=False),
     merge_runs_p: _words(merging=True),

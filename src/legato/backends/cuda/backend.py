@@ -7,7 +7,7 @@ from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import Kernel, Variant, finish
 from legato.backends.cuda.codegen.maps import map_drafts
 from legato.backends.cuda.codegen.reductions import reduction_drafts
-from legato.backends.cuda.kernels import decode_attention, fft, matvec, prefix, solve, sort
+from legato.backends.cuda.kernels import decode_attention, fft, matvec, mel, prefix, solve, sort
 from legato.compiler.backend import Costs, Dense, Library, Routine, Template
 from legato.compiler.tasks import DenseCall, Job, LibraryProduct, ProductCall, TemplateCall
 from legato.ir import dim, dtypes
@@ -16,7 +16,6 @@ from legato.loops.nest import normalize
 from legato.ops.attention import attention_p
 from legato.ops.cumulative import prefix_p
 from legato.ops.custom import CustomOp
-from legato.ops.fourier import dft_p
 from legato.ops.graphs import types_of
 from legato.ops.linalg import gemm_p, is_thin, matmul_p
 from legato.ops.triangular import solve_lower_p
@@ -24,7 +23,6 @@ from legato.ops.words import merge_runs_p, sort_tiles_p
 
 OLDEST_ARCH = 75
 _ACCEPTORS: dict[Op, Callable[[Node], Template | None]] = {
-    dft_p: fft.accept,
     attention_p: decode_attention.accept,
     prefix_p: prefix.accept,
     sort_tiles_p: sort.accept,
@@ -32,7 +30,7 @@ _ACCEPTORS: dict[Op, Callable[[Node], Template | None]] = {
 }
 _TEMPLATES = {
     "matvec": matvec.draft,
-    "fft": fft.draft,
+    **dict.fromkeys(mel.NAMES.values(), mel.draft),
     "decode_attention": decode_attention.draft,
     "prefix": prefix.draft,
     "sort_tiles": sort.draft_tiles,
@@ -61,6 +59,9 @@ class CudaBackend:
             return Library() if real and unbatched and summed and self._has_product(node) else None
         if isinstance(node.op, CustomOp):
             return Dense() if node.op.kernel_for(types_of(node.inputs), node.params) else None
+        for family in (fft, mel):
+            if node.op in family.NAMES:
+                return family.accept(node, self.arch)  # type: ignore[no-any-return]
         if node.op is solve_lower_p:
             return Dense()
         return _ACCEPTORS[node.op](node) if node.op in _ACCEPTORS else None
@@ -76,6 +77,8 @@ class CudaBackend:
         work = job.work
         if isinstance(work, ProductCall):
             return LibraryProduct("cublaslt", work, job.inputs[0].dtype, job.outputs[0].dtype)
+        if isinstance(work, TemplateCall) and work.template.name in fft.NAMES.values():
+            return finish(job, fft.drafts(job, self.arch))
         if isinstance(work, TemplateCall):
             return finish(job, [_TEMPLATES[work.template.name](Io(job), self.arch)])
         if isinstance(work, DenseCall):

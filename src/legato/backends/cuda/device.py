@@ -194,7 +194,13 @@ class _Binding:
             if not variant.ours:
                 check_parameters(function, variant.name, len(arguments))
             yield KernelLaunch(
-                function, blocks, variant.threads, arguments, self._footprint(run), variant.ours
+                function,
+                blocks,
+                variant.threads,
+                arguments,
+                self._footprint(run),
+                variant.ours,
+                variant.shared_bytes,
             )
 
     def call(self, inputs: Sequence[CudaStorage]) -> list[CudaStorage]:

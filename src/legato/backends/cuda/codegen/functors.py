@@ -8,7 +8,7 @@ They are the methods of a struct `Io`. A template sees each operand in a shape o
 where T is float32 for a half type.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from importlib import resources
 
 from legato.backends.cuda.codegen.kernel import Draft, parameters
@@ -19,7 +19,7 @@ from legato.ir.dim import Shape, Size
 from legato.loops import expr as ex
 from legato.loops.expr import Substitution
 from legato.loops.index import Index, Variable, iterate, reshape_index
-from legato.loops.nest import Nest
+from legato.loops.nest import Nest, is_dense_along
 from legato.loops.printer import Writer, c_type
 
 
@@ -81,23 +81,55 @@ class Io:
         with writer.block(f"LG_FN void store({arguments}) const"):
             writer.store_all(stores)
 
+    def loads_across(self, operand: int) -> bool:
+        """Whether the operand lies in memory with neighbouring rows, not columns, side by side."""
+        loads = (x for x in ex.walk([self.call.loads[operand]]) if x.op == "load")
+        return _across(self.call.operands[operand].shape, [x.position for x in loads])
+
+    def stores_across(self) -> bool:
+        return _across(self.call.result.shape, [store.offset for store in self.call.stores])
+
     def draft(
-        self, name: str, blocks: Size, threads: int, *, attributes: str = "", tables: str = ""
+        self,
+        name: str,
+        blocks: Size,
+        threads: int,
+        *,
+        files: Sequence[str] = (),
+        attributes: str = "",
+        tables: str = "",
+        shared_bytes: int = 0,
     ) -> Draft:
-        """The kernel that runs the function `name` of `name`.cuh on this `Io`."""
+        """The kernel that runs `lg_name`, from `name`.cuh or from `files`, on this `Io`."""
+        text = "\n".join(map(template_text, files or [name]))
         members = parameters(self.job, self._methods)
         fields = "".join(f"  {type} {member};\n" for type, member in members)
-        preamble = (
-            f"{template_text(name)}\n{tables}struct Io {{\n{fields}{self._methods.text()}\n}};\n"
-        )
+        preamble = f"{text}\n{tables}struct Io {{\n{fields}{self._methods.text()}\n}};\n"
         body = Writer()
         body.sizes = self._methods.sizes
         body.line(f"lg_{name}(Io{{{', '.join(member for _, member in members)}}});")
-        return Draft(name, body, blocks, threads, preamble=preamble, attributes=attributes)
+        return Draft(
+            name,
+            body,
+            blocks,
+            threads,
+            preamble=preamble,
+            attributes=attributes,
+            shared_bytes=shared_bytes,
+        )
 
 
 def template_text(name: str) -> str:
     return resources.files("legato.backends.cuda.kernels").joinpath(f"{name}.cuh").read_text()
+
+
+def _across(shape: Shape, offsets: Iterable[Size]) -> bool:
+    variables = iterate(shape, "i")[0]
+    if len(variables) < 2 or dim.same(shape[-1], 1):
+        return False
+    row, column = variables[-2:]
+    both = [offset for offset in offsets if {row, column} <= dim.variables(offset)]
+    return sum(is_dense_along(offset, row) - is_dense_along(offset, column) for offset in both) > 0
 
 
 def _axes(shape: Shape) -> list[Variable]:

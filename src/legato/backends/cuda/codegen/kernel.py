@@ -30,6 +30,8 @@ class Variant:
     conditions: tuple[Size, ...] = ()
     #: False for a user's kernel, which does not call `lg_wait` and so must not start early.
     ours: bool = True
+    #: The bytes of its `extern __shared__` array.
+    shared_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Draft:
     #: Text that comes before the kernel, and attributes of its declaration.
     preamble: str = ""
     attributes: str = ""
+    shared_bytes: int = 0
 
 
 def multiple_of(size: Size, factor: int) -> Size:
@@ -116,8 +119,16 @@ def _variant(job: Job, draft: Draft, bits: int, conditions: tuple[Size, ...]) ->
         yield "}\n"
 
     sizes = tuple(draft.writer.sizes)
-    return Variant(draft.name, "\n".join(lines()), sizes, draft.blocks, draft.threads, conditions)
+    return Variant(
+        draft.name,
+        "\n".join(lines()),
+        sizes,
+        draft.blocks,
+        draft.threads,
+        conditions,
+        shared_bytes=draft.shared_bytes,
+    )
 
 
 def next_power_of_two(n: int) -> int:
-    return 1 << max(n - 1, 0).bit_length()
+    return int(dim.power_of_two(n))

@@ -12,6 +12,8 @@ from legato.backends.cuda.driver.api import cu, ok
 from legato.compiler.hazards import Footprint
 from legato.ir.errors import CompileError
 
+_MOST_SHARED = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+
 
 @dataclass(frozen=True)
 class Moving:
@@ -36,7 +38,11 @@ class KernelLaunch:
         arguments: Sequence[Argument],
         footprint: Footprint,
         waits: bool = True,
+        shared_bytes: int = 0,
     ) -> None:
+        self._shared_bytes = shared_bytes
+        if shared_bytes:
+            ok(cu.cuFuncSetAttribute(function, _MOST_SHARED, shared_bytes))
         self.footprint = footprint
         #: Whether it waits for the kernel before it, and so may be started early.
         self.waits = waits
@@ -60,7 +66,17 @@ class KernelLaunch:
         blocks, threads = self._blocks, self._threads
         ok(
             cu.cuLaunchKernel(
-                self._function, blocks, 1, 1, threads, 1, 1, 0, stream, self._table, 0
+                self._function,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                self._shared_bytes,
+                stream,
+                self._table,
+                0,
             )
         )
 
@@ -85,6 +101,7 @@ class KernelLaunch:
     def _with_dimensions(self, struct: Any) -> Any:
         struct.gridDimX, struct.gridDimY, struct.gridDimZ = self._blocks, 1, 1
         struct.blockDimX, struct.blockDimY, struct.blockDimZ = self._threads, 1, 1
+        struct.sharedMemBytes = self._shared_bytes
         return struct
 
 

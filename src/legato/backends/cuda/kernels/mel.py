@@ -1,0 +1,91 @@
+"""When the mel kernels serve a filter bank, and what they are told of it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from legato.backends.cuda.codegen.functors import Io
+from legato.backends.cuda.codegen.kernel import Draft
+from legato.backends.cuda.kernels import stockham
+from legato.backends.cuda.kernels.stockham import BlockPlan
+from legato.compiler.backend import Template
+from legato.compiler.costs import estimate
+from legato.ir import dim, dtypes
+from legato.ir.graph import Node, TensorType
+from legato.ops.graphs import types_of
+from legato.ops.mel import (
+    frame_count,
+    mel_energy_p,
+    mel_to_filters_p,
+    mel_to_samples_p,
+    tile_frames,
+)
+
+NAMES = {
+    mel_energy_p: "mel",
+    mel_to_samples_p: "mel_to_samples",
+    mel_to_filters_p: "mel_to_filters",
+}
+# With fewer blocks than this the forward kernel is bound by latency, so tiles get smaller.
+_ENOUGH_BLOCKS = 264
+_FEWEST_ROWS = 8
+# Sums of the filters' gradient that a thread holds.
+_SUMS = 48
+# Fusion should compute nothing into the window, filters and bands, which every frame reads.
+_OFTEN = 1024
+
+
+def _plan(
+    name: str, operands: Sequence[TensorType], params: Mapping[str, Any], arch: int
+) -> BlockPlan | None:
+    x, window, filters, _ = operands[-4:]
+    (n_fft,), mels, dtype = window.shape, filters.shape[0], dtypes.complex_of(x.dtype)
+    if not (isinstance(n_fft, int) and isinstance(mels, int)) or n_fft % 2 or params["hop"] > n_fft:
+        return None
+    rows, passes = tile_frames(window), stockham.radices(n_fft // 2, dtype)
+    frames = estimate(x.shape[0] * frame_count(x, window, params["hop"]))
+    while name == "mel" and rows > _FEWEST_ROWS and frames < _ENOUGH_BLOCKS * rows:
+        rows //= 2
+    room = stockham.shared_limit(arch) - (name != "mel") * mels * rows * x.dtype.itemsize
+    return (
+        stockham.plan_block(n_fft // 2, dtype, passes, rows, room, kept=True, pairs_across=True)
+        if passes
+        else None
+    )
+
+
+def accept(node: Node, arch: int) -> Template | None:
+    name = NAMES[node.op]  # type: ignore[index]
+    fits = _plan(name, types_of(node.inputs), node.params, arch)
+    return Template(name, reuse=(1, 1, *[_OFTEN] * 3)[-len(node.inputs) :]) if fits else None
+
+
+def draft(io: Io, arch: int) -> Draft:
+    name, params, operands = io.call.template.name, dict(io.call.params), io.call.operands
+    plan = _plan(name, operands, params, arch)
+    assert plan is not None
+    x, window, filters, _ = operands[-4:]
+    hop, power, mels = params["hop"], params["power"], int(filters.shape[0])
+    frames = frame_count(x, window, hop)
+    tiles = dim.ceildiv(frames, plan.rows)
+    io.constants(HOP=hop, MELS=mels, POWER=power if power in (1, 2) else 0)
+    io.line(f"static constexpr f64 HALF_POWER = {power / 2!r};")
+    # Frames past the last see only samples that it does, so they cannot bring in a NaN.
+    for what, size in {
+        "frames": frames,
+        "tiles": tiles,
+        "samples": (frames - 1) * hop + 2 * plan.n,
+    }.items():
+        io.size(what, size)
+    functors = (("cotangent", 1), ("sample", 1), ("window", 2), ("filter", 1), ("band", 2))
+    for operand, (what, width) in enumerate(functors[-len(operands) :]):
+        io.load(f"load_{what}", operand, operands[operand].shape, width)
+    io.store(io.call.result.shape)
+
+    blocks, staged = x.shape[0] * tiles, 0 if name == "mel" else mels
+    if name == "mel_to_filters":
+        staged = min(mels, max(_SUMS // (plan.n // plan.threads + 1), 1))
+        io.constants(CHUNK=staged)
+        io.size("all_tiles", blocks)
+        io.size("each", dim.ceildiv(blocks, io.call.result.shape[0]))
+        blocks = io.call.result.shape[0] * -(-mels // staged)
+    return plan.draft(io, name, "mel", blocks, staged * plan.rows * x.dtype.itemsize)
