@@ -8,15 +8,19 @@ import torch
 import transformers
 
 import legato as lg
-from benchmarks import bandwidth, latency, training, whisper
+from benchmarks import bandwidth, latency, signal, training, whisper
 
 GPU_GROUPS = {
     "latency": latency.rows,
     "bandwidth": bandwidth.rows,
+    "signal": signal.rows,
+    "fft": signal.fft_rows,
     "whisper": whisper.gpu_rows,
     "training": training.rows,
 }
 GROUPS = GPU_GROUPS | {"whisper-cpu": whisper.cpu_rows}
+# The rows of "fft" are among those of "signal".
+DEFAULT_GROUPS = [group for group in GROUPS if group != "fft"]
 
 
 def memory(nbytes):
@@ -33,7 +37,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}")
     has_gpu = torch.cuda.is_available() and lg.devices()[0].startswith("cuda")
-    groups = parser.parse_args().groups or (list(GROUPS) if has_gpu else ["whisper-cpu"])
+    groups = parser.parse_args().groups or (DEFAULT_GROUPS if has_gpu else ["whisper-cpu"])
     for group in groups:
         if group not in GROUPS:
             parser.error(f"unknown group {group}")
