@@ -1,5 +1,40 @@
 """Discrete Fourier transforms, with the meanings of `numpy.fft`."""
 
-from legato.ops.fft import fft, ifft, irfft, rfft
+from legato.ops.fourier import fft, ifft, irfft, rfft
+from legato.ops.fourier_nd import (
+    fft2,
+    fftfreq,
+    fftn,
+    fftshift,
+    hfft,
+    ifft2,
+    ifftn,
+    ifftshift,
+    ihfft,
+    irfft2,
+    irfftn,
+    rfft2,
+    rfftfreq,
+    rfftn,
+)
 
-__all__ = ["fft", "ifft", "irfft", "rfft"]
+__all__ = [
+    "fft",
+    "fft2",
+    "fftfreq",
+    "fftn",
+    "fftshift",
+    "hfft",
+    "ifft",
+    "ifft2",
+    "ifftn",
+    "ifftshift",
+    "ihfft",
+    "irfft",
+    "irfft2",
+    "irfftn",
+    "rfft",
+    "rfft2",
+    "rfftfreq",
+    "rfftn",
+]
