@@ -1,7 +1,19 @@
-"""Spectra and log-mel features. Time is the last axis, and any others are a batch."""
+"""Spectra, log-mel features and resampling. Time is the last axis, and any others are a batch."""
 
 from legato.ops.filterbanks import mel_filters
+from legato.ops.istft import istft
 from legato.ops.mel_loss import mel_loss
+from legato.ops.resampling import resample
 from legato.ops.spectral import log_mel, stft, whisper_log_mel
+from legato.ops.welch import welch
 
-__all__ = ["log_mel", "mel_filters", "mel_loss", "stft", "whisper_log_mel"]
+__all__ = [
+    "istft",
+    "log_mel",
+    "mel_filters",
+    "mel_loss",
+    "resample",
+    "stft",
+    "welch",
+    "whisper_log_mel",
+]
