@@ -1,6 +1,6 @@
 """Discrete Fourier transforms, with the meanings of `numpy.fft`."""
 
-from legato.ops.fourier import fft, ifft, irfft, rfft
+from legato.ops.fft import fft, ifft, irfft, rfft
 from legato.ops.fourier_nd import (
     fft2,
     fftfreq,

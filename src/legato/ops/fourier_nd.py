@@ -13,7 +13,7 @@ from legato.ops import arithmetic, creation, logic, manipulation
 from legato.ops.arguments import as_axes, as_choice, as_size, as_sizes
 from legato.ops.array import Array, ArrayLike
 from legato.ops.conversion import as_inexact, as_real, asarray
-from legato.ops.fourier import fft, ifft, irfft, rfft
+from legato.ops.fft import fft, ifft, irfft, rfft
 
 Lengths: TypeAlias = Sequence[Size] | None
 Axes: TypeAlias = Sequence[int] | None

@@ -9,7 +9,7 @@ from legato.ir.builder import require_at_least, require_equal
 from legato.ir.dim import Size
 from legato.ir.dtypes import HostArray
 from legato.ir.errors import ArgumentError, DTypeError, ShapeError
-from legato.ops import creation, fourier, rules, views
+from legato.ops import creation, fft, rules, views
 from legato.ops.arguments import as_size
 from legato.ops.array import Array, ArrayLike
 from legato.ops.conversion import asarray, require_within
@@ -109,5 +109,5 @@ def istft_p(z: Array, window: Array, *, n_fft: int, hop: int, start: int, length
     overlap = added(views.broadcast_to(window * window, (frames, n_fft)))
     lost = require_within((overlap < _LEAST_OVERLAP).astype(dtypes.int32), 0, 0, _NO_OVERLAP)
     # `lost` is all zeros. It is added because only a value that is used is checked.
-    wave = added(fourier.irfft(z.mT, n_fft) * window) / (overlap + lost)
+    wave = added(fft.irfft(z.mT, n_fft) * window) / (overlap + lost)
     return pad_axis(wave, -1, 0, dim.maximum(length - kept, 0))

@@ -10,7 +10,7 @@ import numpy as np
 from legato.ir import dtypes
 from legato.ir.builder import require_at_least
 from legato.ir.errors import ArgumentError
-from legato.ops import arithmetic, fourier, reductions, rules
+from legato.ops import arithmetic, fft, reductions, rules
 from legato.ops.arguments import as_int
 from legato.ops.array import Array, ArrayLike
 from legato.ops.conversion import asarray, widen
@@ -57,6 +57,6 @@ def welch_p(x: Array, *, rate: float, size: int, step: int) -> Array:
 
     segments = windows(widen(x), -1, size, step)
     centred = segments - reductions.mean(segments, -1, keepdims=True)
-    spectra = fourier.rfft(centred * asarray(window, centred.dtype))
+    spectra = fft.rfft(centred * asarray(window, centred.dtype))
     energy = arithmetic.real(spectra) ** 2 + arithmetic.imag(spectra) ** 2
     return reductions.mean(energy, -2) * asarray(weights, energy.dtype)
