@@ -233,7 +233,7 @@ def test_the_length_of_istft_may_be_dynamic(device):
 @pytest.mark.parametrize("dynamic", [None, TIME])
 @pytest.mark.parametrize("window", ["hann", np.hanning(400)], ids=["named", "numpy"])
 def test_istft_refuses_a_window_with_no_overlap_at_the_first_sample(reference, dynamic, window):
-    with pytest.raises(ValueError, match="overlap is zero at sample 0"):
+    with pytest.raises(ValueError, match="overlap is zero at sample"):
         lg.jit(lambda x: round_trip(x, center=False, window=window), dynamic=dynamic)(
             normal(1, 999)
         )

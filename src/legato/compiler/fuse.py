@@ -8,7 +8,7 @@ and stored by the first of them, or given a region of its own.
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from legato.compiler.backend import Backend, Library, Template
 from legato.compiler.costs import estimate, reason_to_store, summarize
@@ -111,7 +111,16 @@ class _Fuser:
         if role(node) == "reduce":
             return "" if _can_reduce(node, accesses) else "what reads it runs over other rows"
         if role(node) == "map":
-            return reason_to_store(value, self.chains[value], accesses, self.costs)
+            # What every one of these kernels reads anyway costs them nothing more.
+            chain, regions = self.chains[value], {access.region for access in accesses}
+            further = (
+                v
+                for v in chain.sources
+                if not regions <= {a.region for a in self.accesses.get(v, ())}
+            )
+            return reason_to_store(
+                value, replace(chain, sources=frozenset(further)), accesses, self.costs
+            )
         return ""
 
     def deadline(self, node: Node) -> int:

@@ -1,29 +1,33 @@
-"""Having a library product give its result the way round that it is wanted.
+"""Having a routine give its result as it is wanted, where a view of it would cost a pass.
 
 The gradient of a weight, and of attention's keys, comes out transposed. Swapping the product's
-operands costs nothing, where transposing its result is a pass over memory.
+operands costs nothing. A circular convolution can as well store only a part of each row.
 """
 
 from collections.abc import Sequence
 
 from legato.compiler.backend import Backend, Library
 from legato.compiler.rewrite import build, rewrite
+from legato.ir import dim
 from legato.ir.builder import Builder
 from legato.ir.graph import Graph, Node, Value
 from legato.ops.array import Array
 from legato.ops.core import apply
+from legato.ops.fourier import circular_p
 from legato.ops.linalg import matmul_p
-from legato.ops.views import permute_dims, transpose_p
+from legato.ops.views import permute_dims, slice_p, transpose_p
 
 
-def orient_products(graph: Graph, backend: Backend) -> Graph:
+def absorb_views(graph: Graph, backend: Backend) -> Graph:
     uses = graph.use_counts()
     originals = iter(graph.nodes)
 
     def rule(node: Node, builder: Builder) -> Sequence[Value] | None:
         original = next(originals)
-        if node.op is not transpose_p or uses[original.inputs[0]] > 1:
+        if node.op not in (transpose_p, slice_p) or uses[original.inputs[0]] > 1:
             return None
+        if node.op is slice_p:
+            return _shortened(node, builder)
         product, axes = node.inputs[0].node, node.params["axes"]
         rows, columns = len(axes) - 2, len(axes) - 1
         if not (product and product.op is matmul_p and axes[-1] == rows):
@@ -36,4 +40,21 @@ def orient_products(graph: Graph, backend: Backend) -> Graph:
         is_library = isinstance(backend.select(product), Library)
         return build(builder, swapped, *product.inputs) if is_library else None
 
-    return rewrite(graph, rule, lambda subgraph: orient_products(subgraph, backend))
+    return rewrite(graph, rule, lambda subgraph: absorb_views(subgraph, backend))
+
+
+def _shortened(node: Node, builder: Builder) -> Sequence[Value] | None:
+    (whole,), type = node.inputs, node.output.type
+    if whole.node is None or whole.node.op is not circular_p:
+        return None
+    start, count = node.params["starts"][-1], type.shape[-1]
+    same_rows = dim.same_shape(whole.type.shape[:-1], type.shape[:-1])
+    if not (
+        same_rows
+        and set(node.params["steps"]) == {1}
+        and isinstance(start + count, int)
+        and isinstance(count, int)
+    ):
+        return None
+    params = {"start": whole.node.params["start"] + start, "count": count}
+    return builder.emit(circular_p, whole.node.inputs, params, [type])

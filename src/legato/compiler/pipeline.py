@@ -7,7 +7,7 @@ from legato.compiler.assemble import fuse_into_tasks
 from legato.compiler.backend import Backend
 from legato.compiler.buffers import Assigner
 from legato.compiler.epilogues import absorb_epilogues
-from legato.compiler.orientation import orient_products
+from legato.compiler.orientation import absorb_views
 from legato.compiler.plan import Plan
 from legato.compiler.select import select_kernels
 from legato.compiler.simplify import remove_fences, simplify
@@ -19,7 +19,7 @@ from legato.ir.verifier import verify
 def optimize(graph: Graph, backend: Backend) -> Graph:
     """The graph that fusion sees: only ops that fuse, or that `backend` has a routine for."""
     graph = simplify(select_kernels(graph, backend))
-    graph = absorb_epilogues(orient_products(graph, backend), backend)
+    graph = absorb_epilogues(absorb_views(graph, backend), backend)
     graph = remove_fences(simplify(split_long_reductions(graph)))
     verify(graph)
     return graph

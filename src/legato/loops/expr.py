@@ -2,7 +2,7 @@
 
 Expressions are interned, so equal ones are one object and common subexpressions are shared. A value
 of a half type can be loaded, stored, selected and cast; arithmetic is on its cast to float32.
-Nothing is evaluated conditionally, so a load that must not happen carries a mask.
+Anything may be evaluated anywhere, so a load that must not happen carries a mask.
 """
 
 from __future__ import annotations
@@ -241,6 +241,12 @@ def select(condition: Expr, a: Expr, b: Expr) -> Expr:
     return Expr("select", a.dtype, condition, a, b)
 
 
+def rarely(condition: Expr, a: Expr, b: Expr) -> Expr:
+    """`select`, for a condition that seldom holds. `a` may be computed only where it does."""
+    chosen = select(condition, a, b)
+    return Expr("select", a.dtype, *chosen.args, detail="rarely") if chosen is not a else a
+
+
 def make_complex(re: Expr, im: Expr) -> Expr:
     return Expr("complex", dtypes.complex_of(re.dtype), re, im)
 
@@ -333,8 +339,11 @@ def identity(kind: str, dtype: DType) -> Number:
     return -np.inf if kind == "max" else np.inf
 
 
-def walk(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr]:
-    """Everything `roots` need, operands first. Does not enter or list what is `known`."""
+def walk(roots: Iterable[Expr], known: Container[Expr] = (), *, rare: bool = True) -> list[Expr]:
+    """Everything `roots` need, operands first. Does not enter or list what is `known`.
+
+    Without `rare`, it also leaves out what only the seldom side of a `rarely` needs.
+    """
     order: list[Expr] = []
     seen: set[Expr] = set()
     stack = [(root, False) for root in reversed(list(roots))]
@@ -345,7 +354,9 @@ def walk(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr]:
         elif expr not in seen and expr not in known:
             seen.add(expr)
             stack.append((expr, True))
-            stack.extend((child, False) for child in reversed(expr.children))
+            skips = not rare and expr.op == "select" and expr.detail
+            children = expr.args[::2] if skips else expr.children
+            stack.extend((child, False) for child in reversed(children))
     return order
 
 

@@ -84,13 +84,16 @@ class Writer:
     def hoist(self, roots: Iterable[Expr], inner: Iterable[Variable]) -> None:
         """Compute, here, the parts of `roots` that do not depend on the variables `inner`."""
         varying = frozenset(inner)
-        for x in ex.walk(roots, self.known):
+        for x in ex.walk(roots, self.known, rare=False):
             if x.variables.isdisjoint(varying):
                 self.value(x)
 
     def value(self, root: Expr) -> str:
         """The name of `root`, after any statements that it needs. Reductions must be `known`."""
-        for x in ex.walk([root], self.known):
+        for x in ex.walk([root], self.known, rare=False):
+            if x.op == "select" and x.detail and x.args[1] not in self.known:
+                self.known[x] = self._branch(*x.args)
+                continue
             text = self._spell(x)
             if x.op not in ("literal", "named"):
                 name = self.fresh("t")
@@ -98,6 +101,13 @@ class Writer:
                 text = name
             self.known[x] = text
         return self.known[root]
+
+    def _branch(self, condition: Expr, rare: Expr, usual: Expr) -> str:
+        name = self.fresh("t")
+        self.line(f"{c_type(usual.dtype)} {name} = {self.known[usual]};")
+        with self.block(f"if ({self.known[condition]})"):
+            self.line(f"{name} = {self.value(rare)};")
+        return name
 
     def store_all(self, stores: Sequence[Store]) -> None:
         """Make `stores`, after everything that any of them reads: one may overwrite an input."""

@@ -221,6 +221,7 @@ def whisper_log_mel_p(x: Array, *, n_mels: int) -> Array:
     kept = views.narrow(padded, x.ndim - 1, 0, padded.shape[-1] - _WHISPER_HOP)
     bank = asarray(filters), asarray(mel.host_bands(filters))
     energies = _energies(kept, window, *bank, _WHISPER_HOP, 2.0)
-    levels = transcendental.log10(_at_least(energies, _WHISPER_FLOOR))
-    peak = reductions.max(levels, (-2, -1), keepdims=True)
-    return (_at_least(levels, peak - _WHISPER_RANGE) + 4) / 4
+    # The logarithm is monotonic, so the clamps can come before it, and it is taken only once.
+    peak = reductions.max(energies, (-2, -1), keepdims=True)
+    lowest = _at_least(peak * 10.0**-_WHISPER_RANGE, _WHISPER_FLOOR)
+    return (transcendental.log10(_at_least(energies, lowest)) + 4) / 4

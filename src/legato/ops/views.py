@@ -26,6 +26,8 @@ from legato.ops.definition import FREE, Given, Operand, Primitive, Sample, Site
 
 # Each operand of a concatenation is a branch at every element, so long lists are joined in stages.
 _CONCAT_FAN_IN = 16
+# An operand that is spread over this many times its length is read behind a branch.
+_SLIVER = 32
 
 
 def _infer_reshape(x: TensorType, *, shape: Shape) -> TensorType:
@@ -178,7 +180,12 @@ def _spread_loop(
         inside = (
             inside & ex.within(index[-1], count) & ex.not_negative(index[-1] * abs(step) - distance)
         )
-    return ex.select(inside, x(tuple(index), inside), ex.literal(0, at.type.dtype))
+    edge = any(
+        isinstance(count, int) and not dim.at_least(_SLIVER * count, size)
+        for count, size in zip(x.shape, shape, strict=True)
+    )
+    choose = ex.rarely if edge else ex.select
+    return choose(inside, x(tuple(index), inside), ex.literal(0, at.type.dtype))
 
 
 def spread(x: Array, axis: int, start: Size, step: int, length: Size) -> Array:

@@ -99,6 +99,7 @@ class Io:
         attributes: str = "",
         tables: str = "",
         shared_bytes: int = 0,
+        resident: int = 0,
     ) -> Draft:
         """The kernel that runs `lg_name`, from `name`.cuh or from `files`, on this `Io`."""
         text = "\n".join(map(template_text, files or [name]))
@@ -116,6 +117,7 @@ class Io:
             preamble=preamble,
             attributes=attributes,
             shared_bytes=shared_bytes,
+            resident=resident,
         )
 
 

@@ -63,6 +63,8 @@ class Draft:
     #: Text that comes before the kernel, and attributes of its declaration.
     preamble: str = ""
     attributes: str = ""
+    #: The blocks that a multiprocessor should have registers for, or 0 to leave that open.
+    resident: int = 0
     shared_bytes: int = 0
 
 
@@ -112,7 +114,8 @@ def _variant(job: Job, draft: Draft, bits: int, conditions: tuple[Size, ...]) ->
         yield f"typedef {index} idx;\ntypedef unsigned {index} uidx;"
         yield '#include "prelude.cuh"'
         yield draft.preamble
-        yield f'extern "C" __global__ void __launch_bounds__({draft.threads}) {draft.attributes}'
+        bounds = f"{draft.threads}, {draft.resident}" if draft.resident else draft.threads
+        yield f'extern "C" __global__ void __launch_bounds__({bounds}) {draft.attributes}'
         yield f"{draft.name}({', '.join(map(' '.join, parameters(job, draft.writer)))}) {{"
         yield "  lg_let_next_start();"
         yield draft.writer.text()

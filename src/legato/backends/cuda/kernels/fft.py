@@ -45,7 +45,7 @@ def _plan(
     passes = stockham.radices(n, dtype, 1 if n < 16 or (reads_across and writes_across) else 2)
     if passes is None:
         return None
-    team = n // passes[-1]
+    team = n // max(passes)
     rows = min(
         range(-(-_THREADS // team), 5 * _THREADS // 2 // team + 1) or [1],
         key=lambda count: round(stockham.idle_share(n, count, passes), 1),

@@ -4,14 +4,17 @@
 // memory once and transforms them there. In the other steps neighbouring threads have neighbouring
 // frames, so they use the same filter weight. The gradients transform the frames again.
 //
-// Requires: HOP is at most 2 N. Row m of the bands is the range of bins in which filter m is not zero,
-// and row MELS + k the range of filters that are not zero at bin k.
+// Requires: ROWS is a power of two up to 128, and HOP is at most 2 N.
+// Row m of the bands is the range of bins in which filter m is not zero,
+// and row MELS + k the range of filters that are not zero at bin k. Shared memory from SPARE
+// values on is free of the transform, and of a tile's cotangents.
 
 template <class Io>
 struct Tile {
   typedef typename Io::C C;
   typedef decltype(C::re) T;
   static constexpr int SPAN = (Io::ROWS - 1) * Io::HOP + 2 * Io::N;
+  static constexpr int WIDTH = Io::ROWS < 4 ? Io::ROWS : 4;
   const Io& io;
   const idx clip, number;
 
@@ -24,19 +27,23 @@ struct Tile {
     return {samples.re * window[0], samples.im * window[1]};
   }
 
+  // A thread's share of the tile's samples.
+  struct Samples { T at[(SPAN + Io::THREADS - 1) / Io::THREADS][1]; };
+
+  LG_FN Samples fetch() const {
+    Samples own;
+#pragma unroll
+    for (int at = 0; at < SPAN; at += Io::THREADS)
+      io.load_sample(clip, lg_min(frame(0) * Io::HOP + at + threadIdx.x, io.samples() - 1), own.at[at / Io::THREADS]);
+    return own;
+  }
+
   // Keeps the transform of each frame, for lg_untangle.
-  LG_FN void transform() const {
+  LG_FN void transform(const Samples& own) const {
     T* const samples = lg_shared<T>();
-    constexpr int ROUNDS = (SPAN + Io::THREADS - 1) / Io::THREADS;
-    T staged[ROUNDS][1];
 #pragma unroll
-    for (int round = 0; round < ROUNDS; ++round)
-      io.load_sample(clip, lg_min(frame(0) * Io::HOP + round * Io::THREADS + threadIdx.x, io.samples() - 1), staged[round]);
-#pragma unroll
-    for (int round = 0; round < ROUNDS; ++round) {
-      const int at = round * Io::THREADS + threadIdx.x;
-      if (round < ROUNDS - 1 || at < SPAN) samples[at] = staged[round][0];
-    }
+    for (int at = 0; at < SPAN; at += Io::THREADS)
+      if (at + Io::THREADS <= SPAN || at + threadIdx.x < SPAN) samples[at + threadIdx.x] = own.at[at / Io::THREADS][0];
     __syncthreads();
     lg_transform_and_keep<Io, true>([&](u32 row, u32 j, int offset) {
       const T* const pair = samples + row * Io::HOP + 2 * (j + offset);
@@ -46,32 +53,69 @@ struct Tile {
 
   static LG_FN T energy(C bin) { return fma(bin.re, bin.re, bin.im * bin.im); }
 
-  // Leaves the magnitude of each bin, to the power, in the real part of its place.
-  LG_FN void find_powers() const {
+  // Leaves the magnitudes, to the power, at the start of the buffer as [N + 1][ROWS].
+  LG_FN const T* find_powers() const {
     const auto power = [&](C bin) {
       return Io::POWER == 2 ? energy(bin) : Io::POWER == 1 ? sqrt(energy(bin)) : pow(energy(bin), (T)Io::HALF_POWER);
     };
-    transform();
-    lg_each_pair<Io>([&](u32 row, u32 k) {
+    constexpr int PAIRS = Io::N / 2 + 1;
+    Mirrored<T> found[(Io::ROWS * PAIRS + Io::THREADS - 1) / Io::THREADS];
+    T* const powers = lg_shared<T>();
+    transform(fetch());
+    lg_share_out<Io, PAIRS, true>([&](int round, u32 row, u32 k) {
       const Mirrored<C> bins = lg_untangle<Io>(row, k);
-      lg_kept<Io>(row, k).re = power(bins.low);
-      lg_kept<Io>(row, Io::N - k).re = power(bins.high);
+      found[round] = {power(bins.low), power(bins.high)};
     });
     __syncthreads();
+    lg_share_out<Io, PAIRS, true>([&](int round, u32 row, u32 k) {
+      powers[k * Io::ROWS + row] = found[round].low;
+      powers[(Io::N - k) * Io::ROWS + row] = found[round].high;
+    });
+    __syncthreads();
+    return powers;
   }
 
-  // The cotangents of COUNT mels from `first`, as [COUNT][ROWS] after the transform's buffer.
+  // Puts the cotangents of COUNT mels from `first` in shared memory, as [COUNT][ROWS].
   template <int COUNT>
-  LG_FN const T* stage_cotangents(int first) const {
-    T* const staged = reinterpret_cast<T*>(lg_shared<C>() + Io::BUFFER);
-#pragma unroll 4
-    for (u32 item = threadIdx.x; item < COUNT * Io::ROWS; item += Io::THREADS) {
+  LG_FN void stage_cotangents(T* staged, int first) const {
+#pragma unroll 8
+    for (u32 start = 0; start < COUNT * Io::ROWS; start += Io::THREADS) {
+      const u32 item = start + threadIdx.x;
       const idx at = frame(item % Io::ROWS);
       T value[1];
       io.load_cotangent(clip, lg_min(first + item / Io::ROWS, Io::MELS - 1), lg_min(at, io.frames() - 1), value);
-      staged[item] = at < io.frames() ? value[0] : 0;
+      if (item < COUNT * Io::ROWS) staged[item] = at < io.frames() ? value[0] : 0;
     }
-    return staged;
+  }
+
+  // A banded product. For each of COUNT bands from `first`, and each run of WIDTH frames, calls
+  // take(band, row, sums) with the sums over the band of weight(band, i) * values[i][frame].
+  template <int COUNT, int AHEAD, class Weight, class Take>
+  LG_FN void sum_bands(int first, const T* values, Weight weight, Take take) const {
+    constexpr int RUNS = Io::ROWS / WIDTH, ROUNDS = (COUNT * RUNS + Io::THREADS - 1) / Io::THREADS;
+    const u32 row = threadIdx.x % RUNS * WIDTH;
+#pragma unroll(ROUNDS > 6 ? 2 : ROUNDS)
+    for (int round = 0; round < ROUNDS; ++round) {
+      const u32 band = (round * Io::THREADS + threadIdx.x) / RUNS;
+      i32 ends[2];
+      io.load_band(first + min(band, COUNT - 1u), 0, ends);
+      Pack<T, WIDTH> sums = {};
+#pragma unroll 1
+      for (int i = ends[0]; i < ends[1]; i += AHEAD) {
+        T weights[AHEAD];
+#pragma unroll
+        for (int k = 0; k < AHEAD; ++k)
+          if (k == 0 || i + k < ends[1]) weights[k] = weight(min(band, COUNT - 1u), i + k);
+#pragma unroll
+        for (int k = 0; k < AHEAD; ++k) {
+          if (k && i + k >= ends[1]) continue;
+          const Pack<T, WIDTH> run = lg_load<T, WIDTH>(values + (i + k) * Io::ROWS + row);
+#pragma unroll
+          for (int lane = 0; lane < WIDTH; ++lane) sums.at[lane] = fma(weights[k], run.at[lane], sums.at[lane]);
+        }
+      }
+      if (band < COUNT) take(band, row, sums);
+    }
   }
 
   LG_FN T weight(int mel, int k) const {
@@ -85,16 +129,13 @@ template <class Io>
 LG_FN void lg_mel(const Io io) {
   const Tile<Io> tile(io, blockIdx.x);
   lg_wait();
-  tile.find_powers();
-  for (u32 item = threadIdx.x; item < Io::MELS * Io::ROWS; item += Io::THREADS) {
-    const u32 row = item % Io::ROWS, mel = item / Io::ROWS;
-    i32 band[2];
-    io.load_band(mel, 0, band);
-    typename Tile<Io>::T sum = 0;
-#pragma unroll 2
-    for (int k = band[0]; k < band[1]; ++k) sum = fma(tile.weight(mel, k), lg_kept<Io>(row, k).re, sum);
-    if (tile.frame(row) < io.frames()) io.store(tile.clip, mel, tile.frame(row), sum);
-  }
+  tile.template sum_bands<Io::MELS, 4>(
+      0, tile.find_powers(), [&](u32 mel, int k) { return tile.weight(mel, k); },
+      [&](u32 mel, u32 row, const Pack<typename Tile<Io>::T, Tile<Io>::WIDTH>& sums) {
+#pragma unroll
+        for (int lane = 0; lane < tile.WIDTH; ++lane)
+          if (tile.frame(row + lane) < io.frames()) io.store(tile.clip, mel, tile.frame(row + lane), sums.at[lane]);
+      });
 }
 
 // The gradient of each tile's own samples. Neighbouring tiles overlap, and are added afterwards.
@@ -104,36 +145,42 @@ LG_FN void lg_mel_to_samples(const Io io) {
   typedef typename Tile<Io>::T T;
   const Tile<Io> tile(io, blockIdx.x);
   lg_wait();
-  const T* const cotangents = tile.template stage_cotangents<Io::MELS>(0);
-  tile.transform();
+  const auto samples = tile.fetch();
+  T *const cotangents = lg_shared<T>(), *const of_powers = cotangents + Io::SPARE;
+  tile.template stage_cotangents<Io::MELS>(cotangents, 0);
+  __syncthreads();
+  tile.template sum_bands<Io::N + 1, 2>(
+      Io::MELS, cotangents, [&](u32 k, int mel) { return tile.weight(mel, k); },
+      [&](u32 k, u32 row, const Pack<T, Tile<Io>::WIDTH>& sums) { lg_store(of_powers + k * Io::ROWS + row, sums); });
+  __syncthreads();
+  tile.transform(samples);
 
   lg_each_pair<Io>([&](u32 row, u32 k) {
-    // The inverse counts every bin but the first and last twice.
-    const T share = k ? 1 : 2;
-    const auto gradient = [&](u32 k, C bin) {
-      i32 band[2];
-      io.load_band(Io::MELS + k, 0, band);
-      T sum = 0;
-#pragma unroll 1
-      for (int mel = band[0]; mel < band[1]; ++mel) sum = fma(tile.weight(mel, k), cotangents[mel * Io::ROWS + row], sum);
-      const T energy = tile.energy(bin), half = Io::HALF_POWER;
+    const auto gradient = [&](u32 bin, C value) {
+      const T energy = tile.energy(value), half = Io::HALF_POWER, arriving = of_powers[bin * Io::ROWS + row];
       const T slope = Io::POWER == 2 ? 1 : energy == 0 ? 0 : half * (Io::POWER == 1 ? rsqrt(energy) : pow(energy, half - 1));
-      return lg_scale(bin, sum * slope * share);
+      // The inverse counts every bin but the first and the last twice.
+      return lg_scale(value, k ? arriving * slope : 2 * arriving * slope);
     };
     const Mirrored<C> bins = lg_untangle<Io>(row, k);
     lg_tangle<Io>(row, k, {gradient(k, bins.low), gradient(Io::N - k, bins.high)});
   });
-  lg_invert_kept<Io, true>([&](u32 row, u32 j, C value) { lg_kept<Io>(row, j) = tile.tapered(value, j); });
+  lg_invert_kept<Io, true>([&](u32 row, u32 j, C value) { lg_kept<Io>(row, j) = tile.tapered(value, j + lg_unknown_zero()); });
 
+  // With an even hop, each sample's neighbour is in the same frames.
+  constexpr int STEP = 2 - Io::HOP % 2;
 #pragma unroll 2
-  for (u32 at = threadIdx.x; at < tile.SPAN; at += Io::THREADS) {
-    T sum = 0;
+  for (u32 at = threadIdx.x * STEP; at < tile.SPAN; at += Io::THREADS * STEP) {
+    Pack<T, STEP> sums = {};
 #pragma unroll 8
     for (u32 back = 0; back < (2 * Io::N + Io::HOP - 1) / Io::HOP; ++back) {
       const u32 row = at / Io::HOP - back, place = at % Io::HOP + back * Io::HOP;
-      if (row < Io::ROWS && place < 2 * Io::N) sum += lg_shared<T>()[row * 2 * Io::PITCH + place];
+      const auto part = lg_load<T, STEP>(lg_shared<T>() + row * 2 * Io::PITCH + place, row < Io::ROWS && place < 2 * Io::N);
+#pragma unroll
+      for (int lane = 0; lane < STEP; ++lane) sums.at[lane] += part.at[lane];
     }
-    io.store(tile.clip, tile.number, at, sum);
+#pragma unroll
+    for (int lane = 0; lane < STEP; ++lane) io.store(tile.clip, tile.number, at + lane, sums.at[lane]);
   }
 }
 
@@ -145,17 +192,18 @@ LG_FN void lg_mel_to_filters(const Io io) {
   constexpr int CHUNK = Io::CHUNK, CHUNKS = (Io::MELS + CHUNK - 1) / CHUNK, BINS = Io::N / Io::THREADS + 1;
   const idx group = blockIdx.x / CHUNKS;
   const int first = blockIdx.x % CHUNKS * CHUNK;
+  T* const cotangents = lg_shared<T>() + Io::SPARE;
   T sums[CHUNK][BINS] = {};
   lg_wait();
   for (idx number = group * io.each(); number < lg_min((group + 1) * io.each(), io.all_tiles()); ++number) {
     const Tile<Io> tile(io, number);
     __syncthreads();
-    const T* const cotangents = tile.template stage_cotangents<CHUNK>(first);
-    tile.find_powers();
+    tile.template stage_cotangents<CHUNK>(cotangents, first);
+    const T* const powers = tile.find_powers();
     for (int row = 0; row < Io::ROWS && tile.frame(row) < io.frames(); ++row) {
 #pragma unroll
       for (int b = 0; b < BINS; ++b) {
-        const T power = lg_kept<Io>(row, lg_min(b * Io::THREADS + threadIdx.x, Io::N)).re;
+        const T power = powers[lg_min(b * Io::THREADS + threadIdx.x, Io::N) * Io::ROWS + row];
 #pragma unroll
         for (int m = 0; m < CHUNK; ++m) sums[m][b] = fma(cotangents[m * Io::ROWS + row], power, sums[m][b]);
       }

@@ -30,6 +30,8 @@ _ENOUGH_BLOCKS = 264
 _FEWEST_ROWS = 8
 # Sums of the filters' gradient that a thread holds.
 _SUMS = 48
+# Values that a thread moves at once in shared memory.
+_ALIGNED = 4
 # Fusion should compute nothing into the window, filters and bands, which every frame reads.
 _OFTEN = 1024
 
@@ -45,12 +47,11 @@ def _plan(
     frames = estimate(x.shape[0] * frame_count(x, window, params["hop"]))
     while name == "mel" and rows > _FEWEST_ROWS and frames < _ENOUGH_BLOCKS * rows:
         rows //= 2
-    room = stockham.shared_limit(arch) - (name != "mel") * mels * rows * x.dtype.itemsize
-    return (
-        stockham.plan_block(n_fft // 2, dtype, passes, rows, room, kept=True, pairs_across=True)
-        if passes
-        else None
-    )
+    staged = {"mel": 0, "mel_to_samples": n_fft // 2 + 1 + mels, "mel_to_filters": mels}[name]
+    room = stockham.shared_limit(arch) - (staged * rows + _ALIGNED) * x.dtype.itemsize
+    if passes is None:
+        return None
+    return stockham.plan_block(n_fft // 2, dtype, passes, rows, room, kept=True, pairs_across=True)
 
 
 def accept(node: Node, arch: int) -> Template | None:
@@ -81,11 +82,15 @@ def draft(io: Io, arch: int) -> Draft:
         io.load(f"load_{what}", operand, operands[operand].shape, width)
     io.store(io.call.result.shape)
 
-    blocks, staged = x.shape[0] * tiles, 0 if name == "mel" else mels
+    blocks, spare, staged = x.shape[0] * tiles, 2 * plan.buffer, 0
+    if name == "mel_to_samples":
+        spare, staged = max(spare, mels * plan.rows), plan.n + 1
     if name == "mel_to_filters":
         staged = min(mels, max(_SUMS // (plan.n // plan.threads + 1), 1))
         io.constants(CHUNK=staged)
         io.size("all_tiles", blocks)
         io.size("each", dim.ceildiv(blocks, io.call.result.shape[0]))
         blocks = io.call.result.shape[0] * -(-mels // staged)
-    return plan.draft(io, name, "mel", blocks, staged * plan.rows * x.dtype.itemsize)
+    spare += -spare % _ALIGNED
+    io.constants(SPARE=spare)
+    return plan.draft(io, name, "mel", blocks, (spare + staged * plan.rows) * x.dtype.itemsize)

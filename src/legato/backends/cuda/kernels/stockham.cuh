@@ -21,6 +21,10 @@ LG_FN T* lg_shared() {
   return reinterpret_cast<T*>(shared_words);
 }
 
+// Added to an index, this makes the compiler load a value again. It would otherwise hold every
+// twiddle of a forward transform for the inverse, in so many registers that one block fills an SM.
+LG_FN u32 lg_unknown_zero() { return gridDim.y - 1; }
+
 // Calls visit(round, row, j) for this thread's share of the COUNT places j of each row.
 template <class Io, int COUNT, bool ACROSS, class Visit>
 LG_FN void lg_share_out(Visit visit) {
@@ -36,7 +40,7 @@ LG_FN void lg_share_out(Visit visit) {
 // Joins transforms of length DONE into ones P::R times as long, and goes on with the other passes.
 // read(row, j, offset) gives element j + offset, where the offset is known when compiling.
 template <class Io, int DONE, int TABLE, bool READS_SHARED, bool WRITES_SHARED, class P, class... REST, class Read, class Write>
-LG_FN void lg_passes(Read read, Write write) {
+LG_FN void lg_passes(Read read, Write write, u32 zero) {
   typedef typename Io::C C;
   constexpr int R = P::R, COUNT = Io::N / R, GROUP = DONE * R;
   constexpr bool LAST = sizeof...(REST) == 0;
@@ -52,7 +56,7 @@ LG_FN void lg_passes(Read read, Write write) {
     const u32 k = j % DONE;
 #pragma unroll
     for (int r = 1; r < R; ++r)
-      if (DONE > 1) v[round][r] = lg_cmul(v[round][r], Io::twiddle(TABLE + (r - 1) * DONE + k));
+      if (DONE > 1) v[round][r] = lg_cmul(v[round][r], Io::twiddle(TABLE + (r - 1) * DONE + (k + zero)));
     lg_butterfly(v[round]);
 #pragma unroll
     for (int r = 0; r < R; ++r) {
@@ -66,15 +70,15 @@ LG_FN void lg_passes(Read read, Write write) {
     const auto next = [=](u32 row, u32 j, int offset) {
       return shared[row * P::PITCH + j + j / GROUP * P::PAD + offset / GROUP * (GROUP + P::PAD)];
     };
-    lg_passes<Io, GROUP, TABLE + (DONE > 1) * (R - 1) * DONE, true, WRITES_SHARED, REST...>(next, write);
+    lg_passes<Io, GROUP, TABLE + (DONE > 1) * (R - 1) * DONE, true, WRITES_SHARED, REST...>(next, write, zero);
   }
 }
 
 // The transform of what `read` gives, through write(row, bin, value). The flags say which of the two
 // use the buffer. What is written there is complete on return.
 template <class Io, bool READS_SHARED, bool WRITES_SHARED, class... P, class Read, class Write>
-LG_FN void lg_transform(Passes<P...>, Read read, Write write) {
-  lg_passes<Io, 1, 0, READS_SHARED, WRITES_SHARED, P...>(read, write);
+LG_FN void lg_transform(Passes<P...>, Read read, Write write, u32 zero = 0) {
+  lg_passes<Io, 1, 0, READS_SHARED, WRITES_SHARED, P...>(read, write, zero);
 }
 
 // Where a whole row is kept in the buffer. It has room for N + 1 values.
@@ -95,7 +99,7 @@ LG_FN void lg_invert_kept(Write write) {
   __syncthreads();
   lg_transform<Io, true, WRITES_SHARED>(
       typename Io::Passes(), [](u32 row, u32 j, int offset) { return lg_kept<Io>(row, j + offset); },
-      [&](u32 row, u32 j, typename Io::C value) { write(row, j, lg_conj(value)); });
+      [&](u32 row, u32 j, typename Io::C value) { write(row, j, lg_conj(value)); }, lg_unknown_zero());
 }
 
 // Bins k and N - k of 2 N real values.

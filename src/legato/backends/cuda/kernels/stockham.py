@@ -18,6 +18,9 @@ from legato.ops.fourier import roots_of_unity
 _BUTTERFLY_BYTES = 256
 # Beyond this, a block's threads have too few registers each.
 _MOST_THREADS = 512
+_REGISTER_FILE = 65536
+# Registers for a thread beyond its butterflies. With more, too few blocks hide each other's waits.
+_SPARE_REGISTERS = 32
 _BANK_ROW_BYTES = 128
 # The shared memory that a block may ask for, where that differs from the 99 KiB of the others.
 _SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
@@ -44,7 +47,8 @@ def radices(n: int, dtype: DType, fewest: int = 1) -> tuple[int, ...] | None:
         return None
     counts = (*range(fewest, 6), 1)
     found = next((x for count in counts for x in _factorings(n, count, largest)), None)
-    return found if found and n // found[-1] <= _MOST_THREADS else None
+    # With the largest first, each later pass writes long runs.
+    return found[::-1] if found and n // found[-1] <= _MOST_THREADS else None
 
 
 def _threads(n: int, rows: int, passes: Sequence[int]) -> int:
@@ -89,11 +93,7 @@ class BlockPlan:
     def buffer(self) -> int:
         return self.rows * max(self.pitch, *(pitch for *_, pitch in self.passes))
 
-    @property
-    def shared_bytes(self) -> int:
-        return self.buffer * self.dtype.itemsize
-
-    def draft(self, io: Io, name: str, file: str, blocks: Size, more_shared: int = 0) -> Draft:
+    def draft(self, io: Io, name: str, file: str, blocks: Size, shared_bytes: int = 0) -> Draft:
         """The kernel `name` of `file`.cuh, once `io` has all else that it needs."""
         tables, done = [], 1
         for radix, *_ in self.passes:
@@ -104,9 +104,7 @@ class BlockPlan:
         twiddles = np.concatenate([*tables, turns]).astype(self.dtype)
         listed = ", ".join(f"Pass<{', '.join(str(int(x)) for x in each)}>" for each in self.passes)
         io.constants(N=self.n, ROWS=self.rows, THREADS=self.threads, PITCH=self.pitch)
-        io.constants(
-            BUFFER=self.buffer, TURNS=len(twiddles) - len(turns), PAIRS_ACROSS=self.pairs_across
-        )
+        io.constants(TURNS=len(twiddles) - len(turns), PAIRS_ACROSS=self.pairs_across)
         io.line(f"typedef {c_type(self.dtype)} C;")
         io.line(f"typedef ::Passes<{listed}> Passes;")
         io.line("static LG_FN C twiddle(u32 k) { return twiddles[k]; }")
@@ -114,13 +112,18 @@ class BlockPlan:
         table = "".join(
             f"{{{z.real:.{digits}g}, {z.imag:.{digits}g}}},\n" for z in twiddles.tolist()
         )
+        held = max(
+            -(-self.rows * self.n // radix // self.threads) * radix for radix, *_ in self.passes
+        )
+        registers = held * self.dtype.itemsize // 4 + _SPARE_REGISTERS
         return io.draft(
             name,
             blocks,
             self.threads,
+            resident=max(_REGISTER_FILE // (registers * self.threads), 1),
             files=("butterflies", "stockham", file),
             tables=f"static __device__ const {c_type(self.dtype)} twiddles[] = {{\n{table}}};\n\n",
-            shared_bytes=self.shared_bytes + more_shared,
+            shared_bytes=max(self.buffer * self.dtype.itemsize, shared_bytes),
         )
 
 
