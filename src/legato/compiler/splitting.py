@@ -19,7 +19,7 @@ from legato.ops.views import permute_dims
 
 # (length above which to split, elements in a piece at least, partial results to aim for). A block
 # of threads shares a contiguous row, but only a few threads share a strided column.
-_ROW = (65536, 2048, 1024)
+_ROW = (65536, 1024, 1024)
 _COLUMN = (2048, 128, 32768)
 # A piece is a multiple of this, which keeps its loads wide and aligned.
 _GRAIN = 16

@@ -88,14 +88,14 @@ def _has_small_factors(n: int) -> bool:
     return n == 1
 
 
-def _expand(x: Array, *, bins: Size) -> Array:
+def _expand(x: Array, *, bins: Any) -> Array:
     n, dtype = x.shape[-1], dtypes.complex_of(x.dtype)
     if isinstance(n, int) and n <= _DIRECT_LENGTH:
         matrix = roots_of_unity(np.outer(np.arange(n), np.arange(bins)), n)
         return x.astype(dtype) @ asarray(matrix, dtype)
     if isinstance(n, int) and _has_small_factors(n):
-        rows = next(f for f in range(math.isqrt(n), 0, -1) if n % f == 0)
-        return resized(_two_factors(x, rows, n // rows), bins)
+        factor = next(f for f in range(math.isqrt(n), 0, -1) if n % f == 0)
+        return resized(_two_factors(x, factor, n // factor), bins)
     if not dim.is_dynamic_power_of_two(n):
         return _bluestein(astype(x, dtype), bins)
     rows, columns = (
@@ -105,7 +105,7 @@ def _expand(x: Array, *, bins: Size) -> Array:
     return resized(_two_factors(astype(x, dtype), rows, columns), bins)
 
 
-def _two_factors(x: Array, rows: Size, columns: Size) -> Array:
+def _two_factors(x: Array, rows: Any, columns: Any) -> Array:
     """Cooley and Tukey: transform the columns of the row as a matrix, twiddle, then the rows."""
     (*batch, n), dtype = x.shape, dtypes.complex_of(x.dtype)
     partial = x.reshape(*batch, rows, columns).mT
@@ -118,12 +118,12 @@ def _two_factors(x: Array, rows: Size, columns: Size) -> Array:
     return transform(partial.mT).mT.reshape(*batch, n)
 
 
-def _bluestein(x: Array, bins: Size) -> Array:
+def _bluestein(x: Array, bins: Any) -> Array:
     """A transform of any length, as a circular convolution with a chirp."""
     n = x.shape[-1]
-    length = fast_length(n + bins - 1)
+    length: Any = fast_length(n + bins - 1)
     if isinstance(n, int):
-        distances = np.arange(int(length))
+        distances = np.arange(length)
         kernel = roots_of_unity(
             np.where(distances < bins, distances, length - distances) ** 2, 2 * n
         )

@@ -16,14 +16,14 @@ from legato.ir.graph import TensorType
 from legato.ops import arithmetic, fourier, indexing, linalg, logic, reductions, rules, views
 from legato.ops.array import Array
 from legato.ops.conversion import astype
-from legato.ops.core import composite
-from legato.ops.definition import FREE, Given, Sample
+from legato.ops.core import apply_many, composite
+from legato.ops.definition import FREE, REGISTRY, Given, Sample
 from legato.ops.framing import overlap_add, windows
 from legato.ops.padding import pad_axis
 
 # The frames of a tile take about this many bytes, so that several tiles share a multiprocessor.
 _TILE_BYTES = 32 << 10
-_MOST_TILE_FRAMES = 128
+MOST_TILE_FRAMES = 128
 # The filters' gradient is summed in at most this many parts, of this many elements in all.
 _MOST_GROUPS = 256
 _MOST_PARTIAL = 1 << 22
@@ -36,7 +36,7 @@ def frame_count(x: Array | TensorType, window: Array | TensorType, hop: int) -> 
 def tile_frames(window: Array | TensorType) -> int:
     """How many consecutive frames are handled together."""
     fitting = _TILE_BYTES // (int(window.shape[0]) * window.dtype.itemsize)
-    return min(1 << max(fitting.bit_length() - 1, 0), _MOST_TILE_FRAMES)
+    return min(1 << max(fitting.bit_length() - 1, 0), MOST_TILE_FRAMES)
 
 
 def host_bands(filters: HostArray) -> HostArray:
@@ -94,15 +94,15 @@ def _to_frames(
     return fourier.real_inverse(spectra * (slope / fourier.bin_weights(n_fft, x.dtype)), n_fft)
 
 
-def _samples(op: Any, backward: bool) -> list[Sample]:
+def _samples(name: str) -> list[Sample]:
     def sample(n_fft: int, hop: int, mels: int, power: float, dtype: dtypes.DType) -> Sample:
         def call(x: Array, window: Array, weights: Array) -> Any:
             filters = weights * (
                 abs(indexing.along(0, mels, 2) * 3 - indexing.along(1, weights.shape[1], 2)) < 4
             )
             operands = x, window, filters, bands_p(filters)
-            first = [mel_energy_p(*operands, hop=hop, power=1.0)] * backward
-            return op().many(*first, *operands, hop=hop, power=power)
+            first = [mel_energy_p(*operands, hop=hop, power=1.0)] * (name != "mel_energy")
+            return apply_many(REGISTRY[name], [*first, *operands], {"hop": hop, "power": power})
 
         shapes = (FREE, 20 * n_fft + 1), (n_fft,), (mels, n_fft // 2 + 1)
         return Sample(call, *(Given(shape, dtype, -1, 1) for shape in shapes))
@@ -115,7 +115,7 @@ def _fixed_sizes(*operands: TensorType, **params: Any) -> list[Size]:
 
 
 @composite(
-    samples=_samples(lambda: mel_to_samples_p, True),
+    samples=_samples("mel_to_samples"),
     fixed_sizes=_fixed_sizes,
     batch=rules.folded(shared=2),
 )
@@ -140,7 +140,7 @@ def mel_to_samples_p(
     return overlap_add(tiled, hop, (tile - 1) * hop + n_fft)
 
 
-@composite(samples=_samples(lambda: mel_to_filters_p, True), fixed_sizes=_fixed_sizes)
+@composite(samples=_samples("mel_to_filters"), fixed_sizes=_fixed_sizes)
 def mel_to_filters_p(
     cotangent: Array,
     x: Array,
@@ -169,7 +169,7 @@ def mel_to_filters_p(
     )
 
 
-@composite(samples=_samples(lambda: mel_backward_p, True), transparent=True)
+@composite(samples=_samples("mel_backward"), transparent=True)
 def mel_backward_p(
     cotangent: Array,
     x: Array,
@@ -192,7 +192,7 @@ def mel_backward_p(
 
 
 @composite(
-    samples=_samples(lambda: mel_energy_p, False),
+    samples=_samples("mel_energy"),
     fixed_sizes=_fixed_sizes,
     backward=mel_backward_p,
     batch=rules.folded(shared=1),

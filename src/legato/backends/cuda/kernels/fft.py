@@ -26,7 +26,7 @@ _ACROSS_BLOCK_BYTES = 64 << 10
 
 
 def _length(name: str, x: TensorType, params: Mapping[str, Any]) -> Size:
-    return params["n"] if name == "real_ifft" else x.shape[-1]  # type: ignore[no-any-return]
+    return params["n"] if name == "real_ifft" else x.shape[-1]
 
 
 def _plan(

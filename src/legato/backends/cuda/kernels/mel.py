@@ -13,6 +13,7 @@ from legato.ir import dim, dtypes
 from legato.ir.graph import Node, TensorType
 from legato.ops.graphs import types_of
 from legato.ops.mel import (
+    MOST_TILE_FRAMES,
     frame_count,
     mel_energy_p,
     mel_to_filters_p,
@@ -25,8 +26,8 @@ NAMES = {
     mel_to_samples_p: "mel_to_samples",
     mel_to_filters_p: "mel_to_filters",
 }
-# With fewer blocks than this the forward kernel is bound by latency, so tiles get smaller.
-_ENOUGH_BLOCKS = 264
+# A short input is bound by latency, and is done soonest if no SM has two blocks.
+_WAVE = 128
 _FEWEST_ROWS = 8
 # Sums of the filters' gradient that a thread holds.
 _SUMS = 48
@@ -43,15 +44,20 @@ def _plan(
     (n_fft,), mels, dtype = window.shape, filters.shape[0], dtypes.complex_of(x.dtype)
     if not (isinstance(n_fft, int) and isinstance(mels, int)) or n_fft % 2 or params["hop"] > n_fft:
         return None
-    rows, passes = tile_frames(window), stockham.radices(n_fft // 2, dtype)
+    tile, passes = tile_frames(window), stockham.radices(n_fft // 2, dtype)
     frames = estimate(x.shape[0] * frame_count(x, window, params["hop"]))
-    while name == "mel" and rows > _FEWEST_ROWS and frames < _ENOUGH_BLOCKS * rows:
-        rows //= 2
+    one_wave = max(int(dim.power_of_two(-(-frames // _WAVE))), min(_FEWEST_ROWS, tile))
+    # Only the forward kernel's result does not depend on the size of a tile.
+    choices = [one_wave] * (name == "mel" and one_wave <= min(2 * tile, MOST_TILE_FRAMES)) + [tile]
     staged = {"mel": 0, "mel_to_samples": n_fft // 2 + 1 + mels, "mel_to_filters": mels}[name]
-    room = stockham.shared_limit(arch) - (staged * rows + _ALIGNED) * x.dtype.itemsize
-    if passes is None:
-        return None
-    return stockham.plan_block(n_fft // 2, dtype, passes, rows, room, kept=True, pairs_across=True)
+    for rows in choices:
+        room = stockham.shared_limit(arch) - (staged * rows + _ALIGNED) * x.dtype.itemsize
+        plan = passes and stockham.plan_block(
+            n_fft // 2, dtype, passes, rows, room, kept=True, pairs_across=True
+        )
+        if plan:
+            return plan
+    return None
 
 
 def accept(node: Node, arch: int) -> Template | None:
