@@ -10,7 +10,7 @@ demo: $(VENV)/.models
 	$(VENV)/bin/legato transcribe examples/sample.flac
 
 test: $(VENV)/.dev
-	$(VENV)/bin/pytest -q -n auto
+	$(VENV)/bin/pytest -q -n auto --dist worksteal
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
@@ -19,7 +19,7 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/lint-imports
 
 test-gpu:
-	LEGATO_REQUIRE_GPU=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 12
+	LEGATO_REQUIRE_GPU=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 --dist worksteal
 
 test-slow:
 	$(PYTHON) -m pytest -q -m slow

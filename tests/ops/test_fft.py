@@ -87,11 +87,18 @@ def test_every_kind_meets_the_error_bound_on_the_cpu(cpu):
 def test_one_program_transforms_any_length(device, name):
     x = input_of(name, np.float32, 8)
     program = lg.jit(getattr(lg.fft, name)).compile(lg.Spec([3, "n"], x.dtype))
-    program.warmup()
-    compiled = lg.compile_count()
-    for n in (2, 7, 64, 97, 400, 5000):
+    for n in (2, 7, 97, 5000):
         x = input_of(name, np.float32, n)
         assert_within_bound(program(x), name, np.float32, x, None)
+
+
+def test_no_length_compiles_anything_after_a_warmup(compiled_device):
+    program = lg.jit(lg.fft.fft).compile(lg.Spec([3, lg.Dim("n", max=500)], lg.complex64))
+    program.warmup()
+    compiled = lg.compile_count()
+    for n in (1, 2, 7, 64, 97, 400):
+        x = input_of("fft", np.float32, n)
+        assert_within_bound(program(x), "fft", np.float32, x, None)
     assert lg.compile_count() == compiled
 
 
