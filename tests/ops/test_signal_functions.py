@@ -203,6 +203,24 @@ def test_silence_has_finite_features_and_no_gradient(device):
         np.testing.assert_array_equal(gradient, 0)
 
 
+def test_a_value_just_at_the_floor_has_no_gradient(device):
+    def energy(x):
+        options = {"window": "boxcar", "center": False, "floor": 2.0, "log": None}
+        return lg.signal.log_mel(x, np.ones((1, 2), np.float32), 2, 2, **options).sum()
+
+    assert lg.jit(lg.grad(energy))(np.float32([1, 0, 2, 0])).tolist() == [0, 0, 8, 0]
+
+
+def test_a_nan_fills_its_own_clip_and_reaches_no_sample_beyond_its_frames(device):
+    x = normal(2, 950)
+    x[0, 927] = np.nan
+    assert np.isnan(lg.signal.whisper_log_mel(np.roll(x, 400, 1))).mean((1, 2)).tolist() == [1, 0]
+    filters = lg.signal.mel_filters(16000, 32, 4)
+    gradient = lg.jit(lg.grad(lambda x: lg.signal.log_mel(x, filters, 32, 16, center=False).sum()))
+    x[0, 927], x[0, 943] = 0, np.nan
+    assert np.flatnonzero(np.isnan(gradient(x))).tolist() == list(range(912, 944))
+
+
 def test_the_last_whole_frame_of_a_fixed_length_is_kept(reference):
     spectra = np.asarray(lg.signal.stft(np.ones(480400, np.float32), 400, 160, center=False))
     np.testing.assert_allclose(spectra[:3].T, [[200, -100, 0]] * 3001, atol=1e-3)
@@ -397,6 +415,11 @@ def test_one_program_convolves_any_lengths(device):
         (lambda x: lg.signal.mel_loss(x, x[:1], 8000), lg.ShapeError, "y must have shape"),
         (lambda x: lg.signal.mel_loss(x, x, 8000, n_ffts=[32]), lg.ArgumentError, "same scales"),
         (lambda x: lg.signal.mel_loss(x, x, 8000, reduction="max"), lg.ArgumentError, "reduction"),
+        (
+            lambda x: lg.signal.log_mel(x, np.ones((1, 5)), 8, 2, power=np.inf),
+            lg.ArgumentError,
+            "finite",
+        ),
         (lambda x: lg.signal.welch(x), lg.ShapeError, "256 samples, not 40"),
         (lambda x: lg.signal.welch(x, nperseg=8, noverlap=8), lg.ArgumentError, "less than"),
         (lambda x: lg.signal.welch(x, 0, nperseg=8), lg.ArgumentError, "positive"),

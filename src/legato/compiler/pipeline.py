@@ -2,12 +2,12 @@
 
 from collections.abc import Container
 
+from legato.compiler.absorption import absorb_views
 from legato.compiler.arena import plan_stacking
 from legato.compiler.assemble import fuse_into_tasks
 from legato.compiler.backend import Backend
 from legato.compiler.buffers import Assigner
 from legato.compiler.epilogues import absorb_epilogues
-from legato.compiler.orientation import absorb_views
 from legato.compiler.plan import Plan
 from legato.compiler.select import select_kernels
 from legato.compiler.simplify import remove_fences, simplify

@@ -150,8 +150,8 @@ def log_mel(
     require_rank("log_mel", "the filters", bank.shape, 2)
     require_shape("log_mel", "the filters", bank.shape, (bank.shape[0], n_fft // 2 + 1))
     as_choice("log_mel", "log", log, ("log10", "ln", None))
-    if not power > 0:
-        raise ArgumentError(f"log_mel: power must be positive, not {power}")
+    if not 0 < power < np.inf:
+        raise ArgumentError(f"log_mel: power must be positive and finite, not {power}")
     if dtypes.kind(bank.dtype) == "complex":
         raise DTypeError(f"log_mel takes real filters, not {bank.dtype}")
     known = isinstance(filters, np.ndarray)
@@ -163,7 +163,7 @@ def log_mel(
 
 def _at_least(x: Array, floor: ArrayLike) -> Array:
     # With `where`, a clamped entry has no gradient, and NaN passes through.
-    return logic.where(x < floor, floor, x)
+    return logic.where(x <= floor, floor, x)
 
 
 @composite(
@@ -224,4 +224,5 @@ def whisper_log_mel_p(x: Array, *, n_mels: int) -> Array:
     # The logarithm is monotonic, so the clamps can come before it, and it is taken only once.
     peak = reductions.max(energies, (-2, -1), keepdims=True)
     lowest = _at_least(peak * 10.0**-_WHISPER_RANGE, _WHISPER_FLOOR)
-    return (transcendental.log10(_at_least(energies, lowest)) + 4) / 4
+    # An entry just at the bottom of the range keeps its gradient, and a NaN peak fills the clip.
+    return (transcendental.log10(logic.where(energies >= lowest, energies, lowest)) + 4) / 4

@@ -169,13 +169,14 @@ LG_FN void lg_mel_to_samples(const Io io) {
 
   // With an even hop, each sample's neighbour is in the same frames.
   constexpr int STEP = 2 - Io::HOP % 2;
+  const u32 live = lg_min(Io::ROWS, io.frames() - tile.frame(0));
 #pragma unroll 2
   for (u32 at = threadIdx.x * STEP; at < tile.SPAN; at += Io::THREADS * STEP) {
     Pack<T, STEP> sums = {};
 #pragma unroll 8
     for (u32 back = 0; back < (2 * Io::N + Io::HOP - 1) / Io::HOP; ++back) {
       const u32 row = at / Io::HOP - back, place = at % Io::HOP + back * Io::HOP;
-      const auto part = lg_load<T, STEP>(lg_shared<T>() + row * 2 * Io::PITCH + place, row < Io::ROWS && place < 2 * Io::N);
+      const auto part = lg_load<T, STEP>(lg_shared<T>() + row * 2 * Io::PITCH + place, row < live && place < 2 * Io::N);
 #pragma unroll
       for (int lane = 0; lane < STEP; ++lane) sums.at[lane] += part.at[lane];
     }

@@ -76,7 +76,6 @@ def draft(io: Io, arch: int) -> Draft:
     tiles = dim.ceildiv(frames, plan.rows)
     io.constants(HOP=hop, MELS=mels, POWER=power if power in (1, 2) else 0)
     io.line(f"static constexpr f64 HALF_POWER = {power / 2!r};")
-    # Frames past the last see only samples that it does, so they cannot bring in a NaN.
     for what, size in {
         "frames": frames,
         "tiles": tiles,
