@@ -146,3 +146,26 @@ def test_programs_too_large_for_one_kernel_are_split(compiled_device, step, coun
     x = np.arange(210)
     with np.errstate(over="ignore"):
         assert_close(lg.jit(lambda x: repeat(lg, x))(x), repeat(np, x))
+
+
+def test_log_mel_and_its_gradients_store_no_spectra():
+    def total(x, filters):
+        return lg.signal.log_mel(x, filters, 400, 160).sum()
+
+    specs = lg.Spec((64, 480000)), lg.Spec((80, 201))
+    report = lg.jit(lg.grad(total, (0, 1))).compile(*specs, target="sm_90").explain()
+    names = [kernel.name for kernel in report.kernels if kernel.name.startswith(("mel", "fft"))]
+    assert names == ["mel", "mel_to_samples", "mel_to_filters"]
+    assert report.arena_bytes < 64 * 3001 * 201 * lg.complex64.itemsize
+
+
+def test_a_convolution_keeps_its_row_on_the_chip_and_stores_only_what_is_used():
+    rows = lg.Spec((1024, 4096))
+    names = kernel_names(lambda x, h: lg.signal.fftconvolve(x, h)[:, 5:4096], rows, rows)
+    assert names == ["fft", "circular"]
+
+
+def test_a_slice_of_a_convolution_is_that_part_of_it(compiled_device):
+    x, h = normal(3, 100), normal(40)
+    wanted = np.stack([np.convolve(row, h, "same") for row in x])[:, 7:50]
+    assert_close(lg.jit(lambda x, h: lg.signal.fftconvolve(x, h, "same")[:, 7:50])(x, h), wanted)

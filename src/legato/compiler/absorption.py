@@ -49,12 +49,8 @@ def _shortened(node: Node, builder: Builder) -> Sequence[Value] | None:
         return None
     start, count = node.params["starts"][-1], type.shape[-1]
     same_rows = dim.same_shape(whole.type.shape[:-1], type.shape[:-1])
-    if not (
-        same_rows
-        and set(node.params["steps"]) == {1}
-        and isinstance(start + count, int)
-        and isinstance(count, int)
-    ):
+    fixed = isinstance(start, int) and isinstance(count, int)
+    if not (same_rows and fixed and set(node.params["steps"]) == {1}):
         return None
     params = {"start": whole.node.params["start"] + start, "count": count}
     return builder.emit(circular_p, whole.node.inputs, params, [type])

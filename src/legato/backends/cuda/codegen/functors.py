@@ -34,8 +34,10 @@ class Io:
         for name, value in values.items():
             self._methods.line(f"static constexpr int {name} = {int(value)};")
 
-    def size(self, name: str, value: Size) -> None:
-        self._methods.line(f"LG_FN idx {name}() const {{ return {self._methods.index(value)}; }}")
+    def sizes(self, **values: Size) -> None:
+        for name, value in values.items():
+            text = self._methods.index(value)
+            self._methods.line(f"LG_FN idx {name}() const {{ return {text}; }}")
 
     def scalar(self, name: str, value: float) -> None:
         text = self._methods.value(ex.literal(value, dtypes.float32))

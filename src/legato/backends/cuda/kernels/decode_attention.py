@@ -60,13 +60,7 @@ def draft(io: Io, arch: int) -> Draft:
     io.constants(CAUSAL=params["causal"], WINDOW=window)
     io.constants(HAS_MASK=mask is not None, HAS_LENGTH=length is not None)
     io.constants(PREFETCH=every_key and io.is_stable(1) and io.is_stable(2))
-    for name, size in {
-        "heads": heads,
-        "key_heads": key_heads,
-        "queries": queries,
-        "keys": keys,
-    }.items():
-        io.size(name, size)
+    io.sizes(heads=heads, key_heads=key_heads, queries=queries, keys=keys)
     io.scalar("scale", int(depth) ** -0.5 if params["scale"] is None else params["scale"])
     for operand, name in enumerate("qkv"):
         io.load(f"load_{name}", operand, io.call.operands[operand].shape, width)

@@ -9,7 +9,7 @@ from legato.backends.cuda.kernels import stockham
 from legato.backends.cuda.kernels.stockham import BlockPlan
 from legato.compiler.backend import Template
 from legato.compiler.costs import estimate
-from legato.compiler.tasks import Job
+from legato.compiler.tasks import Job, TemplateCall
 from legato.ir import dim, dtypes
 from legato.ir.dim import Size
 from legato.ir.graph import Node, TensorType
@@ -77,7 +77,8 @@ def accept(node: Node, arch: int) -> Template | None:
 
 def drafts(job: Job, arch: int) -> Iterator[Draft]:
     """One kernel or, for a dynamic length, one for each power of two."""
-    call = Io(job).call
+    call = job.work
+    assert isinstance(call, TemplateCall)
     n = _length(call.template.name, call.operands[0], dict(call.params))
     least, most = (int(x).bit_length() - 1 for x in dim.bounds(n))
     for length in [n] if isinstance(n, int) else (1 << level for level in range(least, most + 1)):
@@ -87,15 +88,10 @@ def drafts(job: Job, arch: int) -> Iterator[Draft]:
 
 
 def _draft(io: Io, n: int, arch: int) -> Draft:
-    name, params, (x, *spectrum), result = (
-        io.call.template.name,
-        dict(io.call.params),
-        io.call.operands,
-        io.call.result,
-    )
-    plan = _plan(name, x, n, arch, io.loads_across(0), io.stores_across()) or _plan(
-        name, x, n, arch
-    )
+    name, params, result = io.call.template.name, dict(io.call.params), io.call.result
+    x, *spectrum = io.call.operands
+    plan = _plan(name, x, n, arch, io.loads_across(0), io.stores_across())
+    plan = plan or _plan(name, x, n, arch)
     assert plan is not None
     rows, paired = dim.product(x.shape[:-1]), name != "real_ifft" and plan.n < n
     start, count = params.get("start", 0), result.shape[-1]
@@ -103,7 +99,7 @@ def _draft(io: Io, n: int, arch: int) -> Draft:
     whole = kept == n or (name == "fft" and paired and kept == plan.n + 1)
     io.constants(PAIRED=paired, WHOLE=whole, START=start, COUNT=kept)
     io.line(f"typedef {c_type(x.dtype)} Input;")
-    io.size("rows", rows)
+    io.sizes(rows=rows)
     io.load("load", 0, (rows, x.shape[-1]), 1 + paired)
     for operand in spectrum:
         io.load("load_spectrum", 1, (rows, operand.shape[-1]))

@@ -46,7 +46,7 @@ def draft(io: Io, arch: int) -> Draft:
 
     io.constants(M=rows, WIDTH=width, RUNS=runs, GROUP=group, STEPS=-(-runs // group))
     io.constants(THREADS=_THREADS, STABLE=io.is_stable(1))
-    io.size("outputs", outputs)
+    io.sizes(outputs=outputs)
     io.load("load_x", 0, (rows, depth), width)
     io.load(
         "load_w",

@@ -76,12 +76,7 @@ def draft(io: Io, arch: int) -> Draft:
     tiles = dim.ceildiv(frames, plan.rows)
     io.constants(HOP=hop, MELS=mels, POWER=power if power in (1, 2) else 0)
     io.line(f"static constexpr f64 HALF_POWER = {power / 2!r};")
-    for what, size in {
-        "frames": frames,
-        "tiles": tiles,
-        "samples": (frames - 1) * hop + 2 * plan.n,
-    }.items():
-        io.size(what, size)
+    io.sizes(frames=frames, tiles=tiles, samples=(frames - 1) * hop + 2 * plan.n)
     functors = (("cotangent", 1), ("sample", 1), ("window", 2), ("filter", 1), ("band", 2))
     for operand, (what, width) in enumerate(functors[-len(operands) :]):
         io.load(f"load_{what}", operand, operands[operand].shape, width)
@@ -93,8 +88,7 @@ def draft(io: Io, arch: int) -> Draft:
     if name == "mel_to_filters":
         staged = min(mels, max(_SUMS // (plan.n // plan.threads + 1), 1))
         io.constants(CHUNK=staged)
-        io.size("all_tiles", blocks)
-        io.size("each", dim.ceildiv(blocks, io.call.result.shape[0]))
+        io.sizes(all_tiles=blocks, each=dim.ceildiv(blocks, io.call.result.shape[0]))
         blocks = io.call.result.shape[0] * -(-mels // staged)
     spare += -spare % _ALIGNED
     io.constants(SPARE=spare)

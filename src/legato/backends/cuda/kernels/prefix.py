@@ -30,8 +30,7 @@ def draft(io: Io, arch: int) -> Draft:
     )
     io.line(f"typedef {c_type(x.dtype)} T;")
     io.line("static " + binary_function("combine", x.dtype, COMBINE[kind]))
-    for name, size in {"length": length, "inner": inner, "lines": outer * inner}.items():
-        io.size(name, size)
+    io.sizes(length=length, inner=inner, lines=outer * inner)
     io.load("load", 0, x.shape)
     if keys:
         io.load("load_key", 1, (outer, length))

@@ -31,8 +31,7 @@ def draft_tiles(io: Io, arch: int) -> Draft:
     )
     threads = min(slots // 2, _MOST_THREADS)
     io.constants(SLOTS=slots, THREADS=threads, TILE=TILE)
-    for name, size in {"rows": rows, "length": length, "share": share}.items():
-        io.size(name, size)
+    io.sizes(rows=rows, length=length, share=share)
     io.load("load", 0, shape)
     io.store(shape)
     return io.draft("sort_tiles", dim.ceildiv(rows * dim.ceildiv(length, TILE), share), threads)
@@ -41,7 +40,7 @@ def draft_tiles(io: Io, arch: int) -> Draft:
 def draft_merge(io: Io, arch: int) -> Draft:
     rows, length = shape = io.call.result.shape
     io.constants(THREADS=_MERGE_THREADS, ITEMS=_MERGE_ITEMS)
-    io.size("length", length)
+    io.sizes(length=length)
     io.load("load", 0, shape)
     io.load("load_run", 1, (1,))
     io.store(shape)
