@@ -163,7 +163,7 @@ def test_a_window_is_one_launch_with_no_transfer_inside(gpu):
     names = [event.name for event in sorted(events, key=lambda event: event.time_range.start)]
     kinds = "".join("U" if "HtoD" in name else "D" if "DtoH" in name else "k" for name in names)
     assert re.fullmatch("U+k{50,}D+", kinds), kinds
-    assert "fft" in names
+    assert "mel" in names
 
 
 @pytest.mark.parametrize(
