@@ -109,6 +109,10 @@ def conjugate(x: Array | TensorType) -> Array:
     return conj(array) if dtypes.kind(array.dtype) == "complex" else array
 
 
+def squared_magnitude(x: Array) -> Array:
+    return square(real(x)) + square(imag(x)) if dtypes.kind(x.dtype) == "complex" else square(x)
+
+
 def _multiply_jvp(at: Tangents, a: Array, b: Array) -> Array:
     return _total(*(None if t is None else t * x for t, x in zip(at.of, (b, a), strict=True)))
 

@@ -47,8 +47,7 @@ def _reference(x: HostArray, *keys: HostArray, kind: str) -> HostArray:
 
 def _shifted(x: Array, by: dim.Size, fill: Any) -> Array:
     """`x` moved along axis 1, with `fill` coming in."""
-    widths = [(by, 0) if axis == 1 else (0, 0) for axis in range(x.ndim)]
-    return views.narrow(padding.pad(x, widths, constant_values=fill), 1, 0, x.shape[1])
+    return views.narrow(padding.pad_axis(x, 1, by, 0, fill=fill), 1, 0, x.shape[1])
 
 
 def _jvp(at: rules.Tangents, x: Array, *keys: Array, kind: str) -> Array:
@@ -120,10 +119,8 @@ def running(kind: str, x: Array, keys: Array | None = None) -> Array:
     start = -0.0 if kind == "sum" and dtypes.is_inexact(x.dtype) else identity(kind, x.dtype)
 
     def cut(y: Array, fill: Any) -> Array:
-        widths = [(0, pieces * size - length) if axis == 1 else (0, 0) for axis in range(y.ndim)]
-        return padding.pad(y, widths, constant_values=fill).reshape(
-            outer * pieces, size, *y.shape[2:]
-        )
+        padded = padding.pad_axis(y, 1, 0, pieces * size - length, fill=fill)
+        return padded.reshape(outer * pieces, size, *y.shape[2:])
 
     def ends(y: Array) -> Array:
         return views.narrow(y, 1, size - 1, 1).reshape(outer, pieces, *y.shape[2:])
@@ -181,5 +178,4 @@ def cumulative_p(x: Array, *, kind: str, axis: int, initial: bool) -> Array:
         dim.product(x.shape[:axis]), x.shape[axis], dim.product(x.shape[axis + 1 :])
     )
     result = astype(running(kind, lines), x.dtype).reshape(x.shape)
-    widths = [(int(initial and a == axis), 0) for a in range(x.ndim)]
-    return padding.pad(result, widths, constant_values=identity(kind, x.dtype))
+    return padding.pad_axis(result, axis, int(initial), 0, fill=identity(kind, x.dtype))

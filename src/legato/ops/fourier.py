@@ -219,15 +219,6 @@ def _convolve(x: Array, spectrum: Array, start: Size, count: Size) -> Array:
     return views.narrow(whole, x.ndim - 1, start, count)
 
 
-def _circular_jvp(at: rules.Tangents, x: Array, spectrum: Array, **params: int) -> Array:
-    of_x, of_spectrum = at.of
-    if of_x is None or of_spectrum is None:
-        return at.again(
-            x if of_x is None else of_x, spectrum if of_spectrum is None else of_spectrum
-        )
-    return at.again(of_x, spectrum) + at.again(x, of_spectrum)
-
-
 def _circular_transpose(cotangent: Array, x: Any, spectrum: Any, *, start: int, count: int) -> Any:
     if isinstance(spectrum, TensorType):
         return NotImplemented
@@ -245,7 +236,7 @@ def _circular_transpose(cotangent: Array, x: Any, spectrum: Any, *, start: int, 
         Sample(lambda x, h: circular(x, h, 0, 48), *[Given((FREE, 48), dtypes.complex64)] * 2),
     ],
     fixed_sizes=lambda x, spectrum, **params: (x.shape[-1], spectrum.shape[-1]),
-    jvp=_circular_jvp,
+    jvp=rules.bilinear,
     transpose=_circular_transpose,
     batch=rules.leading(),
 )

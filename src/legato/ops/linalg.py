@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -73,14 +72,6 @@ def _matmul(a: Array, b: Array, *, tf32: bool) -> Array:
     return views.squeeze(result, vectors) if vectors else result
 
 
-def _jvp(at: rules.Tangents, a: Array, b: Array, **params: Any) -> Array:
-    left, right = at.of
-    terms = [
-        at.again(*pair) for pair in ((left, b), (a, right)) if not any(x is None for x in pair)
-    ]
-    return functools.reduce(arithmetic.add, terms)
-
-
 def _transpose(cotangent: Array, a: Any, b: Any, *, dtype: DType, tf32: bool) -> list[Array | None]:
     narrow = astype(cotangent, a.dtype)
     if isinstance(a, TensorType):
@@ -101,7 +92,7 @@ matmul_p = Primitive(
     infer=_infer,
     reference=_reference,
     expansion=_expand,
-    jvp=_jvp,
+    jvp=rules.bilinear,
     transpose=_transpose,
     batch=_batch,
     samples=[

@@ -16,7 +16,7 @@ from legato.ops.activations import logsigmoid
 from legato.ops.arguments import as_choice, as_int, as_size, broadcast_shapes, require_shape
 from legato.ops.arithmetic import maximum, square
 from legato.ops.array import Array, ArrayLike
-from legato.ops.conversion import as_real, asarray, astype, device_of, together, widen
+from legato.ops.conversion import as_real, asarray, astype, beside, device_of, together, widen
 from legato.ops.core import apply, composite
 from legato.ops.creation import arange
 from legato.ops.definition import FREE, Given, Operand, Primitive, Sample, Site
@@ -82,8 +82,7 @@ def _input(name: str, input: ArrayLike, *others: ArrayLike | None) -> Array:
 
 def _beside(x: Array, operand: ArrayLike) -> Array:
     """`operand` in the dtype that the loss of `x` is computed in."""
-    device = None if isinstance(operand, Array) else x.device
-    return asarray(operand, dtypes.widened(x.dtype), device)
+    return beside(operand, x.device, dtypes.widened(x.dtype))
 
 
 def _matching(name: str, what: str, x: Array, operand: ArrayLike) -> Array:

@@ -19,15 +19,9 @@ from legato.ops.arguments import (
 )
 from legato.ops.array import Array, ArrayLike, Axes, ShapeLike
 from legato.ops.conversion import asarray, promote, together
-from legato.ops.core import apply, unchanged
+from legato.ops.core import unchanged
 from legato.ops.creation import arange
 from legato.ops.indexing import take
-
-
-def _span(x: Array, axis: int, start: Size, count: Size) -> Array:
-    """A slice that is known to fit, so that a dynamic `count` is not clamped into another form."""
-    starts, shape = replaced([0] * x.ndim, axis, start), replaced(x.shape, axis, count)
-    return apply(views.slice_p, x, starts=starts, steps=(1,) * x.ndim, shape=shape)
 
 
 def broadcast_arrays(*arrays: ArrayLike) -> list[Array]:
@@ -50,7 +44,9 @@ def _roll_axis(x: Array, shift: Size | Array, axis: int) -> Array:
     if not moved:
         return x
     kept = length - moved
-    return views.concat([_span(x, axis, kept, moved), _span(x, axis, 0, kept)], axis=axis)
+    return views.concat(
+        [views.narrow(x, axis, kept, moved), views.narrow(x, axis, 0, kept)], axis=axis
+    )
 
 
 def roll(
@@ -117,6 +113,6 @@ def diff(
     length = result.shape[axis]
     for order in range(as_int("diff", "n", n, least=0)):
         count = dim.maximum(length - order - 1, 0)
-        later, earlier = _span(result, axis, 1, count), _span(result, axis, 0, count)
+        later, earlier = views.narrow(result, axis, 1, count), views.narrow(result, axis, 0, count)
         result = later != earlier if result.dtype == dtypes.bool_ else later - earlier
     return result

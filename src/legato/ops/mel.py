@@ -74,12 +74,9 @@ def _spectra(x: Array, window: Array, hop: int) -> Array:
     return fourier.transform(windows(x, -1, n_fft, hop) * window, n_fft // 2 + 1)
 
 
-def _energy(spectra: Array) -> Array:
-    return arithmetic.real(spectra) ** 2 + arithmetic.imag(spectra) ** 2
-
-
 def _powers(spectra: Array, power: float) -> Array:
-    return _energy(spectra) if power == 2 else reductions.root(_energy(spectra), power / 2)
+    energy = arithmetic.squared_magnitude(spectra)
+    return energy if power == 2 else reductions.root(energy, power / 2)
 
 
 def _to_frames(
@@ -89,7 +86,7 @@ def _to_frames(
     spectra = _spectra(x, window, hop)
     slope = linalg.product(cotangent.mT, filters) * power
     if power != 2:
-        slope = slope * reductions.root(_energy(spectra), power / 2 - 1)
+        slope = slope * reductions.root(arithmetic.squared_magnitude(spectra), power / 2 - 1)
     (n_fft,) = window.shape
     return fourier.real_inverse(spectra * (slope / fourier.bin_weights(n_fft, x.dtype)), n_fft)
 

@@ -92,8 +92,11 @@ def pad(
     return apply(pad_p, array, fill, widths=widths, mode=mode)
 
 
-def pad_axis(x: Array, axis: int, before: Size, after: Size, mode: str = "constant") -> Array:
-    return pad(x, [(before, after) if a == axis % x.ndim else (0, 0) for a in range(x.ndim)], mode)
+def pad_axis(
+    x: Array, axis: int, before: Size, after: Size, mode: str = "constant", *, fill: ArrayLike = 0
+) -> Array:
+    widths = [(before, after) if a == axis % x.ndim else (0, 0) for a in range(x.ndim)]
+    return pad(x, widths, mode, constant_values=fill)
 
 
 def _fold(cotangent: Array, axis: int, size: Size, before: Size, after: Size, mode: str) -> Array:

@@ -84,6 +84,14 @@ def linear(at: Tangents, *operands: Array, **params: Any) -> Array:
     return at.again(*at.filled)
 
 
+def bilinear(at: Tangents, a: Array, b: Array, **params: Any) -> Array:
+    """The jvp of an op that is linear in each of its two operands."""
+    of_a, of_b = at.of
+    if of_a is None or of_b is None:
+        return at.again(a if of_a is None else of_a, b if of_b is None else of_b)
+    return at.again(of_a, b) + at.again(a, of_b)
+
+
 def flat(at: Tangents, *operands: Array, **params: Any) -> None:
     """The jvp of an op whose derivative is zero."""
 

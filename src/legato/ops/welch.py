@@ -58,5 +58,5 @@ def welch_p(x: Array, *, rate: float, size: int, step: int) -> Array:
     segments = windows(widen(x), -1, size, step)
     centred = segments - reductions.mean(segments, -1, keepdims=True)
     spectra = fft.rfft(centred * asarray(window, centred.dtype))
-    energy = arithmetic.real(spectra) ** 2 + arithmetic.imag(spectra) ** 2
+    energy = arithmetic.squared_magnitude(spectra)
     return reductions.mean(energy, -2) * asarray(weights, energy.dtype)

@@ -10,7 +10,7 @@ from legato.ir.dtypes import DType
 from legato.ir.errors import ArgumentError, DTypeError
 from legato.ops import trees
 from legato.ops.arguments import require_rank, require_shape
-from legato.ops.arithmetic import imag, minimum, real, square
+from legato.ops.arithmetic import minimum, squared_magnitude
 from legato.ops.array import Array, ArrayLike
 from legato.ops.conversion import as_inexact, asarray, device_of, to_host, together, widen
 from legato.ops.creation import zeros
@@ -129,11 +129,6 @@ def _step_size(name: str, learning_rate: LearningRate, count: Array) -> Array:
 def _times(x: Array, scalar: Array) -> Array:
     """A product in the precision of `x`, and on its device."""
     return x * asarray(scalar, dtypes.real_of(x.dtype), x.device)
-
-
-def _power(x: Array) -> Array:
-    """The square of the magnitude."""
-    return square(real(x)) + square(imag(x)) if x.dtype.kind == "c" else square(x)
 
 
 def sgd(
@@ -268,7 +263,7 @@ def _adam(
         for g, mu, nu in zip(gradients, *(trees.flatten(x)[0] for x in state[1:]), strict=True):
             # The step is made from the moments as they are stored, so one kernel does all three.
             mus.append(asarray(b1 * widen(mu) + (1 - b1) * g, mu.dtype))
-            nus.append(asarray(b2 * nu + (1 - b2) * _power(g), nu.dtype))
+            nus.append(asarray(b2 * nu + (1 - b2) * squared_magnitude(g), nu.dtype))
             spread = sqrt(_times(nus[-1], second_gain) + eps_root) + eps
             directions.append(_times(widen(mus[-1]), first_gain) / spread)
         steps = [_times(x, size) for x in adjust(directions, state.mu, params)]
@@ -280,7 +275,7 @@ def _adam(
 def global_norm(updates: Any) -> Array:
     """The Euclidean norm of all the leaves together. Half types give float32."""
     leaves = together(*trees.flatten(updates)[0])
-    totals = [_power(widen(as_inexact(x))).sum() for x in leaves] or [asarray(0.0)]
+    totals = [squared_magnitude(widen(as_inexact(x))).sum() for x in leaves] or [asarray(0.0)]
     return root(sum(totals[1:], totals[0]))
 
 
