@@ -6,8 +6,8 @@ from typing import Any
 from legato.compiler.backend import Backend, Library, Template
 from legato.compiler.elements import element, is_literal, role
 from legato.compiler.fuse import fuse
-from legato.compiler.regions import Region, Routed
-from legato.compiler.strided import as_matrix
+from legato.compiler.regions import Access, Region, Routed
+from legato.compiler.strided import as_matrix, as_runs
 from legato.compiler.tasks import (
     RESULT,
     Block,
@@ -23,6 +23,7 @@ from legato.compiler.tasks import (
     output_slot,
 )
 from legato.ir import dim, dtypes
+from legato.ir.dim import Size
 from legato.ir.graph import Graph, Node, Value
 from legato.ir.source import Source
 from legato.loops import expr as ex
@@ -82,10 +83,13 @@ class _TaskWriter:
             if value.node and value in region.computed and role(value.node) != "update":
                 self.known[key] = self.compute(region, value.node, index, mask)
             else:
-                (owner,) = self.buffers([value])
-                slot = input_slot(self.reads.setdefault(owner, len(self.reads)), owner.type)
-                self.known[key] = ex.load(slot, flatten(index, value.type.shape), mask)
+                self.known[key] = self.load(value, flatten(index, value.type.shape), mask)
         return self.known[key]
+
+    def load(self, value: Value, offset: Size, mask: Expr = TRUE) -> Expr:
+        (owner,) = self.buffers([value])
+        slot = input_slot(self.reads.setdefault(owner, len(self.reads)), owner.type)
+        return ex.load(slot, offset, mask)
 
     def compute(self, region: Region, node: Node, index: Index, mask: Expr) -> Any:
         result = element(
@@ -113,24 +117,27 @@ class _TaskWriter:
         return tuple(stores)
 
     def template(self, unit: Routed, template: Template) -> Task:
-        node, region, access = unit.node, unit.store, unit.result_access
-        assert region is not None and access is not None
-        loads = tuple(self.read(load, load.root, load.index, TRUE) for load in unit.loads)
+        node = unit.node
+        loads = tuple(
+            self.read(load, value, load.index, TRUE) if load else self.load(*as_runs(value))
+            for value, load in zip(node.inputs, unit.loads, strict=True)
+        )
         self.nodes.setdefault(node)
+        stores = tuple(map(self.result_stores, node.outputs, unit.results))
+        operands, results = tuple(types_of(node.inputs)), tuple(types_of(node.outputs))
+        call = TemplateCall(template, tuple(node.params.items()), operands, results, loads, stores)
+        return self.finish(call, unit.results[0].region.unfused, node)
 
-        type = node.output.type
+    def result_stores(self, value: Value, access: Access) -> tuple[Store, ...]:
+        region, type = access.region, value.type
         result = ex.cast(ex.named(RESULT, dtypes.widened(type.dtype)), type.dtype)
-        self.known[region, node.output, access.index, TRUE] = result
+        self.known[region, value, access.index, TRUE] = result
         # The stores are over the consumer's variables. Express those in the template's.
-        order = access.covers(node.output, region.rows) or ()
+        order = access.covers(value, region.rows) or ()
         rows, index = iterate(type.shape, "i")
         parts = reshape_index(index, type.shape, tuple(v.extent for v in order))
         nest = Nest(region.rows, (), self.stores(region))
-        stores = nest.substitute(dict(zip(order, parts, strict=True)), rows, ()).stores
-
-        operands = tuple(value.type for value in node.inputs)
-        call = TemplateCall(template, tuple(node.params.items()), operands, type, loads, stores)
-        return self.finish(call, region.unfused, node)
+        return nest.substitute(dict(zip(order, parts, strict=True)), rows, ()).stores
 
     def finish(self, work: Nest | TemplateCall, unfused: str, main: Node | None = None) -> Task:
         nodes = list(self.nodes)

@@ -12,6 +12,10 @@ if TYPE_CHECKING:
     from legato.compiler.tasks import Job
 
 
+#: The size of a run that a template copies.
+RUN_BYTES = 16
+
+
 @dataclass(frozen=True)
 class Costs:
     """What fusion weighs recomputation against, in arithmetic instructions."""
@@ -24,12 +28,15 @@ class Costs:
 class Template:
     """A hand-written kernel that reads and writes through generated functors.
 
-    It must call the store functor exactly once for each element of its result.
+    It must call a result's store functor exactly once for each element.
     """
 
     name: str
     #: For each operand, how many times the kernel loads each element.
     reuse: tuple[float, ...]
+    #: The operands that it copies straight from memory, in aligned runs along their last axis.
+    #: Only strided views fuse into those.
+    copied: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

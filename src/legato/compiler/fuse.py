@@ -7,14 +7,14 @@ and stored by the first of them, or given a region of its own.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, replace
 
 from legato.compiler.backend import Backend, Library, Template
 from legato.compiler.costs import estimate, reason_to_store, summarize
 from legato.compiler.elements import operand_reads, role
 from legato.compiler.regions import Access, Region, Routed, reduced_shape
-from legato.compiler.strided import as_matrix
+from legato.compiler.strided import as_matrix, as_runs
 from legato.ir import dim
 from legato.ir.errors import CompileError
 from legato.ir.graph import Graph, Node, Value
@@ -76,6 +76,9 @@ class _Fuser:
     def pin(self, value: Value, position: int) -> None:
         self.pinned[value] = min(position, self.pinned.get(value, position))
 
+    def first_use(self, value: Value, accesses: Iterable[Access]) -> float:
+        return min([self.pinned.get(value, math.inf), *(a.region.position for a in accesses)])
+
     def place(self, node: Node, position: int) -> None:
         value = node.output
         accesses = self.accesses.pop(value, {})
@@ -85,8 +88,10 @@ class _Fuser:
         elif reason := self.obstacle(node, accesses):
             host = self.storing_access(node, accesses) or self.sibling_access(node, accesses)
             if host is None:
-                self.open_region(node, position, reason)
+                self.open_region(node, position, reason).needed = self.first_use(value, accesses)
                 return
+            others = [a for a in accesses if a.region is not host.region]
+            host.region.needed = min(host.region.needed, self.first_use(value, others))
             host.region.also_stores.append((value, host.index))
             accesses = {host: 0} | {a: n for a, n in accesses.items() if a.region is host.region}
         for access, depth in accesses.items():
@@ -137,11 +142,8 @@ class _Fuser:
             return None
         first = min(accesses, key=lambda access: access.region.position)
         own = {a: depth for a, depth in accesses.items() if a.region is first.region}
-        later = [a.region.position for a in accesses if a not in own]
-        if (
-            min(self.deadline(node), self.pinned.get(value, math.inf), *later)
-            <= first.region.position
-        ):
+        later = self.first_use(value, (a for a in accesses if a not in own))
+        if min(self.deadline(node), later) <= first.region.position:
             return None
         if not _fits(node, own) or (role(node) == "reduce" and not _can_reduce(node, own)):
             return None
@@ -166,11 +168,7 @@ class _Fuser:
         if role(node) != "reduce":
             return None
         value, sources = node.output, self.chains[node.inputs[0]].sources
-        needed = min(
-            self.pinned.get(value, math.inf),
-            self.deadline(node),
-            *(a.region.position for a in accesses),
-        )
+        needed = min(self.deadline(node), self.first_use(value, accesses))
         for other, region in reversed(self.reductions[_reduction_kind(node)]):
             access = Access(region, region.index, TRUE)
             shares = not sources.isdisjoint(self.chains[other.inputs[0]].sources)
@@ -178,7 +176,7 @@ class _Fuser:
                 return access
         return None
 
-    def open_region(self, node: Node, position: int, reason: str) -> None:
+    def open_region(self, node: Node, position: int, reason: str) -> Region:
         updating = role(node) == "update"
         if updating:
             self.pin(node.inputs[0], position)
@@ -188,6 +186,7 @@ class _Fuser:
         if role(node) == "reduce":
             self.reductions[_reduction_kind(node)].append((node, region))
         self.compute(node, Access(region, region.index, TRUE), 0)
+        return region
 
     def compute(self, node: Node, access: Access, depth: int) -> None:
         """Make `node` part of the access's region, and note where that reads its operands."""
@@ -218,32 +217,54 @@ class _Fuser:
         self.units[position] = Routed(node, position, routine)
 
     def route_template(self, node: Node, position: int, template: Template) -> None:
-        value = node.output
-        access = self.sole_reader(value)
-        if access is None:
-            store = Region.over("store", position, value, value.type.shape)
-            access = Access(store, store.index, TRUE)
-        store = access.region
-        store.kind = "store"
-        loads = []
-        for operand, reuse in zip(node.inputs, template.reuse, strict=True):
-            load = Region.over("load", store.position, operand, operand.type.shape)
-            load.reuse = reuse
-            self.accesses[operand][Access(load, load.index, TRUE)] = 0
-            loads.append(load)
-        self.units[store.position] = Routed(
-            node, store.position, template, tuple(loads), store, access
-        )
+        readers = self.sole_readers(node.outputs)
+        position = max([position, *(access.region.position for access in readers.values())])
+        results = []
+        for value in node.outputs:
+            if value in readers:
+                results.append(readers[value])
+                del self.units[readers[value].region.position]
+            else:
+                store = Region.over("store", position, value, value.type.shape)
+                results.append(Access(store, store.index, TRUE))
+            results[-1].region.kind, results[-1].region.position = "store", position
 
-    def sole_reader(self, value: Value) -> Access | None:
-        """The only use of `value`, if that is a map which reads each element once."""
-        accesses = self.accesses.pop(value, {})
-        if value in self.pinned or len(accesses) != 1:
-            return None
-        (access,) = accesses
-        region = access.region
-        plain = region.kind == "loops" and not region.columns
-        return access if plain and access.covers(value, region.rows) is not None else None
+        loads: list[Region | None] = []
+        for number, (operand, reuse) in enumerate(zip(node.inputs, template.reuse, strict=True)):
+            load = None
+            if number in template.copied:
+                self.pin(as_runs(operand)[0], position)
+            else:
+                load = Region.over("load", position, operand, operand.type.shape)
+                load.reuse = reuse
+                self.accesses[operand][Access(load, load.index, TRUE)] = 0
+            loads.append(load)
+        self.units[position] = Routed(node, position, template, tuple(loads), tuple(results))
+
+    def sole_readers(self, values: Collection[Value]) -> dict[Value, Access]:
+        """The maps that can become the store functors of a template with these results.
+
+        The template then runs where the last of them would have, and nothing may need any before.
+        """
+        accesses = {value: list(self.accesses.pop(value, {})) for value in values}
+        sharers = Counter(access.region for places in accesses.values() for access in places)
+        readers = {
+            value: places[0]
+            for value, places in accesses.items()
+            if value not in self.pinned and len(places) == 1 and sharers[places[0].region] == 1
+            if _maps_each_element(places[0], value)
+        }
+        needed = min(
+            readers[value].region.needed if value in readers else self.first_use(value, places)
+            for value, places in accesses.items()
+        )
+        return {v: access for v, access in readers.items() if access.region.position < needed}
+
+
+def _maps_each_element(access: Access, value: Value) -> bool:
+    region = access.region
+    plain = region.kind == "loops" and not region.columns
+    return plain and access.covers(value, region.rows) is not None
 
 
 def _reduction_kind(node: Node) -> Hashable:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -34,6 +35,8 @@ class Region:
     #: How many operand reads have been traced, which bounds its code and its arguments.
     reads: int = 0
     unfused: str = ""
+    #: The first position at which anything that it stores is needed.
+    needed: float = math.inf
 
     @classmethod
     def over(
@@ -95,10 +98,10 @@ class Routed:
     node: Node
     position: int
     routine: Routine | None = None
-    loads: tuple[Region, ...] = ()
-    store: Region | None = None
-    #: Where the store functor reads the template's result.
-    result_access: Access | None = None
+    #: For each operand its load functor, or None if it is copied from memory.
+    loads: tuple[Region | None, ...] = ()
+    #: For each result, where its store functor reads it.
+    results: tuple[Access, ...] = ()
 
 
 def reduced_shape(node: Node) -> Shape:

@@ -1,51 +1,83 @@
-"""Seeing a chain of views as a strided matrix, which a library can read where it lies."""
+"""Seeing a chain of views as a strided array, which a routine can read where it lies."""
 
 import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
 
+from legato.compiler.backend import RUN_BYTES
 from legato.compiler.elements import is_literal, operand_reads
 from legato.compiler.tasks import Matrix
 from legato.ir import dim
 from legato.ir.dim import Size
 from legato.ir.graph import Value
-from legato.loops.index import Variable, flatten, stride
+from legato.loops.index import Variable, flatten, iterate, stride
 from legato.ops.views import broadcast_p, reshape_p, slice_p, transpose_p
+
+STRIDED_VIEWS = (reshape_p, transpose_p, slice_p, broadcast_p)
+
+
+class _Strided(NamedTuple):
+    """Where a value's elements lie in the buffer of `source`."""
+
+    source: Value
+    #: Over the variables of `iterate(shape, "i")`.
+    offset: Size
+    start: Size
+    steps: list[Size]
+
+
+def _strided_sources(value: Value) -> Iterator[_Strided]:
+    """Those values up the chain of views, from `value` itself, in which it has strides."""
+    variables = [Variable(f"i{axis}", size) for axis, size in enumerate(value.type.shape)]
+    index = iterate(value.type.shape, "i")[1]
+    while True:
+        offset = flatten(index, value.type.shape)
+        steps = [step for v in variables if (step := stride(offset, v)) is not None]
+        if len(steps) == len(variables):
+            moved = sum(step * v.value for step, v in zip(steps, variables, strict=True))
+            yield _Strided(value, offset, offset - moved, steps)
+        node = value.node
+        if not node or node.op not in STRIDED_VIEWS or is_literal(node.inputs[0].node):
+            return
+        ((value, index, _),) = operand_reads(node, index)
+
+
+def as_runs(value: Value) -> tuple[Value, Size]:
+    """The furthest value up the chain of views in which the rows of `value` are aligned runs, and
+    the offset of an element there. The rows must be whole runs.
+    """
+    run = RUN_BYTES // value.type.dtype.itemsize
+    best, *further = _strided_sources(value)
+    for found in further:
+        *outer, inner = found.steps
+        if dim.same(inner, 1) and all(dim.same(n % run, 0) for n in (found.start, *outer)):
+            best = found
+    return best.source, best.offset
 
 
 def as_matrix(value: Value) -> tuple[Value, Matrix]:
     """The furthest value up the chain of views in whose buffer `value` is a matrix, and how."""
-    variables = [Variable(f"i{axis}", size) for axis, size in enumerate(value.type.shape)]
-    index = tuple(0 if dim.same(v.extent, 1) else v.value for v in variables)
-    *_, rows, columns = value.type.shape
+    *_, rows, columns = shape = value.type.shape
     best = value, Matrix(0, rows * columns, columns, transposed=False)
-    while (node := value.node) and node.op in (reshape_p, transpose_p, slice_p, broadcast_p):
-        if is_literal(node.inputs[0].node):
-            break
-        ((value, index, _),) = operand_reads(node, index)
-        layout = _layout(flatten(index, value.type.shape), variables)
-        if layout is not None:
-            best = value, layout
+    for found in _strided_sources(value):
+        layout = _layout(found.start, list(zip(shape, found.steps, strict=True)))
+        if layout is not None and found.source is not value:
+            best = found.source, layout
     return best
 
 
-def _layout(offset: Size, variables: list[Variable]) -> Matrix | None:
-    steps: dict[Variable, Size] = {}
-    for variable in variables:
-        step = stride(offset, variable)
-        if step is None:
+def _layout(start: Size, axes: list[tuple[Size, Size]]) -> Matrix | None:
+    """`axes` has the extent and the step of each."""
+    *batch, row, column = axes
+    batch = [(extent, step) for extent, step in batch if not dim.same(extent, 1)]
+    for (_, outer_step), (extent, step) in itertools.pairwise(batch):
+        if not dim.same(outer_step, step * extent):
             return None
-        steps[variable] = step
-        offset = offset - step * variable.value
-    *batch, row, column = variables
+    batch_stride = batch[-1][1] if batch else 0
 
-    batch = [variable for variable in batch if not dim.same(variable.extent, 1)]
-    for outer, inner in itertools.pairwise(batch):
-        if not dim.same(steps[outer], steps[inner] * inner.extent):
-            return None
-    batch_stride = steps[batch[-1]] if batch else 0
-
-    for outer, inner in ((row, column), (column, row)):
-        leading = inner.extent if dim.same(outer.extent, 1) else steps[outer]
-        dense = dim.same(inner.extent, 1) or dim.same(steps[inner], 1)
-        if dense and dim.at_least(leading, inner.extent) and dim.at_least(batch_stride, 0):
-            return Matrix(offset, batch_stride, leading, transposed=inner is row)
+    for transposed, (count, apart), (extent, step) in ((False, row, column), (True, column, row)):
+        leading = extent if dim.same(count, 1) else apart
+        dense = dim.same(extent, 1) or dim.same(step, 1)
+        if dense and dim.at_least(leading, extent) and dim.at_least(batch_stride, 0):
+            return Matrix(start, batch_stride, leading, transposed)
     return None

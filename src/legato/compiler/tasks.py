@@ -24,16 +24,21 @@ RESULT = "result"
 class TemplateCall:
     """A template with what is fused into it.
 
-    `loads` has one expression for each operand, and `stores` use `RESULT`. Each is over the
-    variables that `iterate(shape, "i")` gives for that operand's or the result's shape.
+    `loads` has an expression for each operand, and `stores` a group, which uses `RESULT`, for each
+    result. Each is over the variables that `iterate(shape, "i")` gives for that one's shape.
     """
 
     template: Template
     params: tuple[tuple[str, Any], ...]
     operands: tuple[TensorType, ...]
-    result: TensorType
+    results: tuple[TensorType, ...]
     loads: tuple[Expr, ...]
-    stores: tuple[Store, ...]
+    stores: tuple[tuple[Store, ...], ...]
+
+    @property
+    def result(self) -> TensorType:
+        (only,) = self.results
+        return only
 
 
 @dataclass(frozen=True)

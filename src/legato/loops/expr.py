@@ -361,11 +361,13 @@ def walk(roots: Iterable[Expr], known: Container[Expr] = (), *, rare: bool = Tru
 
 
 class Substitution:
-    """Replaces loop variables in expressions and indices, and simplifies again."""
+    """Replaces loop variables, and whole expressions, and simplifies again."""
 
-    def __init__(self, values: Mapping[Variable, Size]) -> None:
+    def __init__(
+        self, values: Mapping[Variable, Size], expressions: Mapping[Expr, Expr] | None = None
+    ) -> None:
         self._values: dict[Atom, Size] = dict(values.items())
-        self._done: dict[Expr, Expr] = {}
+        self._done = dict(expressions or {})
 
     def index(self, position: Size) -> Size:
         def lookup(atom: Atom) -> Size | None:

@@ -23,6 +23,10 @@ class Store:
     def roots(self) -> tuple[Expr, ...]:
         return (self.value, self.mask, *ex.computed_in(self.offset))
 
+    def changed(self, change: Substitution) -> Store:
+        offset = change.index(self.offset)
+        return Store(self.slot, offset, change.expr(self.value), change.expr(self.mask))
+
 
 @dataclass(frozen=True)
 class Nest:
@@ -66,11 +70,7 @@ class Nest:
     ) -> Nest:
         """The same stores over new variables, which `values` expresses the old ones in."""
         change = Substitution(values)
-        stores = (
-            Store(s.slot, change.index(s.offset), change.expr(s.value), change.expr(s.mask))
-            for s in self.stores
-        )
-        return Nest(rows, columns, tuple(stores))
+        return Nest(rows, columns, tuple(store.changed(change) for store in self.stores))
 
 
 def normalize(nest: Nest) -> Nest:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from legato.ir import dim, dtypes
@@ -14,13 +15,13 @@ from legato.ir.graph import TensorType
 from legato.ops import arithmetic, linalg, precision, reductions, rules, views
 from legato.ops.arguments import as_int, require_rank, require_shape
 from legato.ops.array import Array, ArrayLike
-from legato.ops.conversion import as_real, asarray, astype, promote, together
-from legato.ops.core import composite, with_absent
-from legato.ops.creation import arange
+from legato.ops.conversion import as_real, asarray, astype, promote, together, widen
+from legato.ops.core import composite, listed, with_absent
+from legato.ops.creation import arange, zeros
 from legato.ops.definition import FREE, Given, Sample
 from legato.ops.logic import where
 from legato.ops.softmax import row_peak
-from legato.ops.transcendental import exp, rsqrt
+from legato.ops.transcendental import exp, log, rsqrt
 
 
 def attention(
@@ -93,18 +94,18 @@ def _samples(queries: int, keys: int, depth: int, dtype: dtypes.DType) -> list[S
 
 def _batch(at: rules.Batch, *operands: Array, absent: tuple[int, ...] = (), **params: Any) -> Any:
     size, batch = at.spread[0].shape[:2]
-    q, k, v, mask, length = with_absent(at.spread, absent)
+    q, k, v, mask, length, *rest = with_absent(at.spread, absent)
     if mask is not None:
         mask = mask.reshape(size, *[1] * (5 - mask.ndim), *mask.shape[1:])
     if length is not None and length.ndim == 1:
         length = length[:, None]
     rows = (
         views.broadcast_to(x, (size, batch, *x.shape[2:]))
-        for x in (q, k, v, mask, length)
+        for x in (q, k, v, mask, length, *rest)
         if x is not None
     )
-    result = at.again(*(x.reshape(size * batch, *x.shape[2:]) for x in rows))
-    return result.reshape(size, batch, *result.shape[1:])
+    results = listed(at.again(*(x.reshape(size * batch, *x.shape[2:]) for x in rows)))
+    return [result.reshape(size, batch, *result.shape[1:]) for result in results]
 
 
 def _fixed_sizes(
@@ -113,19 +114,39 @@ def _fixed_sizes(
     return (*q.shape[1::2], *k.shape[1::2], *v.shape[3:])
 
 
-@composite(
-    samples=[
-        *_samples(1, 700, 64, dtypes.float16),
-        *_samples(3, FREE, 16, dtypes.float32),
-        *_samples(FREE, 12, 6, dtypes.bfloat16),
-    ],
-    fixed_sizes=_fixed_sizes,
-    batch=_batch,
-)
-def attention_p(
+def _live(k: Array, kv_length: Array | None) -> Array:
+    """How many keys are live, in a shape that broadcasts with the scores."""
+    if kv_length is None:
+        return asarray(k.shape[2])
+    live = arithmetic.minimum(astype(kv_length, dtypes.int64), k.shape[2])
+    return live.reshape(*live.shape, 1, 1, 1)
+
+
+def _cleared(x: Array, kv_length: Array | None) -> Array:
+    """Keys or values with zeros beyond the live ones, where a NaN would survive a weight of 0."""
+    return (
+        x if kv_length is None else where(arange(x.shape[2])[:, None] < _live(x, kv_length), x, 0)
+    )
+
+
+def _stacked(x: Array, k: Array) -> Array:
+    """The heads that share a key head as more rows of one product."""
+    batch, heads, rows, columns = x.shape
+    return x.reshape(batch, k.shape[1], heads // k.shape[1] * rows, columns)
+
+
+def _times(x: Array, y: Array, dtype: dtypes.DType, tf32: bool) -> Array:
+    """`x @ y`, for an `x` with the heads of the queries and a `y` with those of the keys."""
+    return linalg.product(_stacked(x, y), y, dtype, tf32=tf32).reshape(*x.shape[:3], y.shape[3])
+
+
+def _scale(q: Array, scale: float | None) -> Array | float:
+    return rsqrt(asarray(q.shape[3], dtypes.widened(q.dtype))) if scale is None else scale
+
+
+def _scores(
     q: Array,
     k: Array,
-    v: Array,
     mask: Array | None,
     kv_length: Array | None,
     *,
@@ -134,38 +155,125 @@ def attention_p(
     window: int | None,
     tf32: bool,
 ) -> Array:
-    _check(q, k, v, mask, kv_length)
-    batch, heads, queries, depth = q.shape
-    groups, keys = k.shape[1:3]
-    wide = dtypes.widened(q.dtype)
-    shape = (batch, heads, queries, keys)
-    # The heads that share a key head are more rows of one product.
-    stacked = (batch, groups, heads // groups * queries)
-    scores = linalg.product(q.reshape(*stacked, depth), k.mT, wide, tf32=tf32).reshape(shape)
-    scores = scores * (rsqrt(asarray(depth, wide)) if scale is None else scale)
-
-    seen = []
-    live = asarray(keys)
-    if kv_length is not None:
-        live = arithmetic.minimum(astype(kv_length, dtypes.int64), keys)
-        live = live.reshape(*live.shape, 1, 1, 1)
-        seen.append(arange(keys) < live)
-        v = where(arange(keys)[:, None] < live, v, 0)
+    """[B, H, queries, keys], with minus infinity where a key is not seen."""
+    scores = _times(q, k.mT, dtypes.widened(q.dtype), tf32) * _scale(q, scale)
+    queries, keys, live = q.shape[2], k.shape[2], _live(k, kv_length)
+    seen = [] if kv_length is None else [arange(keys) < live]
     behind = arange(queries)[:, None] + (live - queries) - arange(keys)
     if causal:
         seen.append(behind >= 0)
     if window is not None:
         seen.append(abs(behind) < window)
     if mask is not None and mask.dtype == dtypes.bool_:
-        seen.append(views.broadcast_to(mask, shape))
+        seen.append(views.broadcast_to(mask, scores.shape))
     elif mask is not None:
-        scores = scores + astype(views.broadcast_to(mask, shape), wide)
-    if seen:
-        scores = where(functools.reduce(operator.and_, seen), scores, -math.inf)
+        scores = scores + astype(views.broadcast_to(mask, scores.shape), scores.dtype)
+    return where(functools.reduce(operator.and_, seen), scores, -math.inf) if seen else scores
 
+
+_PLAIN = {"causal": True, "scale": None, "window": None, "tf32": False}
+_QKV = [Given((1, heads, FREE, 8), dtypes.float16) for heads in (2, 1, 1)]
+
+
+def _forward_sample(*qkv: Array) -> list[Array]:
+    """The peak has no derivative, so only its sum with the other residual can be checked."""
+    result, peak, log_total = attention_forward_p.many(*qkv, None, None, **_PLAIN)
+    return [result, astype(peak + log_total, result.dtype)]
+
+
+@composite(samples=[Sample(_forward_sample, *_QKV)], batch=_batch, fixed_sizes=_fixed_sizes)
+def attention_forward_p(
+    q: Array, k: Array, v: Array, mask: Array | None, kv_length: Array | None, **params: Any
+) -> list[Array]:
+    """The result and, for each query, its peak score and the log of its total relative to that.
+
+    Added together, a huge peak would swallow the other.
+    """
+    _check(q, k, v, mask, kv_length)
+    scores = _scores(q, k, mask, kv_length, **params)
     peak = row_peak(scores, -1)
-    weights = exp(scores - where(peak == -math.inf, 0, peak))
+    peak = where(peak == -math.inf, 0, peak)
+    weights = exp(scores - peak)
     total = reductions.sum(weights, -1, keepdims=True)
-    weights = astype(weights * (1 / where(total == 0, 1, total)), q.dtype)
-    result = linalg.product(weights.reshape(*stacked, keys), v, tf32=tf32)
-    return result.reshape(*shape[:3], v.shape[3])
+    total = where(total == 0, 1, total)
+    weights = astype(weights * (1 / total), q.dtype)
+    result = _times(weights, _cleared(v, kv_length), q.dtype, params["tf32"])
+    return [result, peak.reshape(q.shape[:3]), log(total).reshape(q.shape[:3])]
+
+
+def _backward_sample(cotangent: Array, *qkv: Array) -> Any:
+    residuals = attention_forward_p.many(*qkv, None, None, **_PLAIN)
+    return attention_backward_p.many(cotangent, *residuals, *qkv, None, None, **_PLAIN)
+
+
+_BACKWARD = [Sample(_backward_sample, _QKV[0], *_QKV)]
+
+
+@composite(samples=_BACKWARD, batch=_batch, fixed_sizes=_fixed_sizes)
+def attention_gradient_p(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    kv_length: Array | None,
+    cotangent: Array,
+    peak: Array,
+    log_total: Array,
+    mean: Array,
+    *,
+    of: str,
+    **params: Any,
+) -> list[Array]:
+    """The cotangent of the "queries", of the "keys" and values, or of the "scores".
+
+    `mean` is, for each query, the weighted mean of the cotangents of its weights.
+    """
+    wide, tf32, scale = peak.dtype, params["tf32"], _scale(q, params["scale"])
+    scores = _scores(q, k, mask, kv_length, **params)
+    weights = exp(scores - peak[..., None] - log_total[..., None])
+    slopes = weights * (_times(cotangent, _cleared(v, kv_length).mT, wide, tf32) - mean[..., None])
+    if of == "scores":
+        return [slopes]
+    weights, slopes = astype(weights, q.dtype), astype(slopes, q.dtype)
+    if of == "queries":
+        return [astype(_times(slopes, _cleared(k, kv_length), wide, tf32) * scale, q.dtype)]
+    of_k, of_v = (
+        linalg.product(_stacked(x, k).mT, _stacked(y, k), dtype, tf32=tf32)
+        for x, y, dtype in ((slopes, q, wide), (weights, cotangent, q.dtype))
+    )
+    return [astype(of_k * scale, q.dtype), of_v]
+
+
+@composite(samples=_BACKWARD)
+def attention_backward_p(
+    cotangent: Array, result: Array, peak: Array, log_total: Array, *operands: Any, **params: Any
+) -> list[Array]:
+    mean = reductions.sum(widen(cotangent) * widen(result), -1)
+
+    def gradient(of: str) -> Sequence[Array]:
+        known = (*operands, cotangent, peak, log_total, mean)
+        return attention_gradient_p.many(*known, of=of, **params)
+
+    def of_other(x: Array) -> Array:
+        if not dtypes.is_inexact(x.dtype):
+            return zeros(x.shape, x.dtype)
+        return astype(reductions.unbroadcast(gradient("scores")[0], x.shape), x.dtype)
+
+    others = [of_other(x) for x in operands[3:] if x is not None]
+    return [*gradient("queries"), *gradient("keys"), *others]
+
+
+@composite(
+    samples=[
+        *_samples(1, 700, 64, dtypes.float16)[:2],
+        *_samples(3, FREE, 16, dtypes.float32),
+        *_samples(FREE, 12, 8, dtypes.bfloat16)[1:],
+    ],
+    fixed_sizes=_fixed_sizes,
+    forward=attention_forward_p,
+    backward=attention_backward_p,
+    keeps_result=True,
+    batch=_batch,
+)
+def attention_p(*operands: Array | None, **params: Any) -> Array:
+    return attention_forward_p(*operands, **params)

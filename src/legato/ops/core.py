@@ -122,6 +122,8 @@ class Composite(Definition):
     backward: Composite | None = None
     #: This op with the residuals as further results, if `backward` takes any.
     forward: Composite | None = None
+    #: Whether the result counts as the first of the residuals.
+    keeps_result: bool = False
     #: Whether, with no backward, it stays whole when differentiated, for the sake of its kernel.
     keeps_kernel: bool = False
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_at_least
-from legato.ir.dim import Size
+from legato.ir.dim import Shape, Size
 from legato.ir.dtypes import HostArray
 from legato.ir.errors import DTypeError
 from legato.ir.graph import TensorType
@@ -283,3 +283,16 @@ def arg_extreme_p(x: Array, *, kind: str, axis: int) -> Array:
         reduce("min", logic.where(chosen, positions, np.iinfo(narrow).max), axis, False),
         dtypes.int64,
     )
+
+
+def unbroadcast(x: Array, shape: Shape) -> Array:
+    """`x` summed over the axes that broadcasting `shape` to it adds or stretches."""
+    extra = x.ndim - len(shape)
+    stretched = [
+        axis
+        for axis, size in enumerate(x.shape)
+        if not dim.same(size, 1) and (axis < extra or dim.same(shape[axis - extra], 1))
+    ]
+    if stretched:
+        x = sum(x, stretched)
+    return x if dim.same_shape(x.shape, shape) else x.reshape(shape)

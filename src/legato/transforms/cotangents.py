@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
-from legato.ir import dim, dtypes
+from legato.ir import dtypes
 from legato.ir.graph import Graph, Node, Op, TensorType, Value
 from legato.ir.source import attributed_to
 from legato.ops import precision, reductions, rules
@@ -113,17 +113,7 @@ NODE_RULES[linear_map_p] = _transpose_linear_map
 
 def _fit(cotangent: Array, type: TensorType) -> Array:
     """The cotangent of a value of `type` that was broadcast and converted."""
-    extra = cotangent.ndim - type.ndim
-    stretched = [
-        axis
-        for axis, size in enumerate(cotangent.shape)
-        if not dim.same(size, 1) and (axis < extra or dim.same(type.shape[axis - extra], 1))
-    ]
-    if stretched:
-        cotangent = reductions.sum(cotangent, stretched)
-    if not dim.same_shape(cotangent.shape, type.shape):
-        cotangent = cotangent.reshape(type.shape)
-    return converted(cotangent, type)
+    return converted(reductions.unbroadcast(cotangent, type.shape), type)
 
 
 def linearize(

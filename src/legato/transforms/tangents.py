@@ -107,6 +107,7 @@ def _keeping_whole(
     if backward is None:
         return repeat(node, primals), _through_expansion(node, primals, tangents)[1]
     result, *residuals = apply_many(op.forward or op, primals, node.params)
+    residuals = [result] * op.keeps_result + residuals
     absent, count = params.pop("absent", ()), len(residuals)
 
     def apply(known: list[Array], given: list[Tangent]) -> list[Tangent]:

@@ -7,13 +7,22 @@ from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import Kernel, Variant, finish
 from legato.backends.cuda.codegen.maps import map_drafts
 from legato.backends.cuda.codegen.reductions import reduction_drafts
-from legato.backends.cuda.kernels import decode_attention, fft, matvec, mel, prefix, solve, sort
+from legato.backends.cuda.kernels import (
+    attention,
+    decode_attention,
+    fft,
+    matvec,
+    mel,
+    prefix,
+    solve,
+    sort,
+)
 from legato.compiler.backend import Costs, Dense, Library, Routine, Template
 from legato.compiler.tasks import DenseCall, Job, LibraryProduct, ProductCall, TemplateCall
 from legato.ir import dim, dtypes
 from legato.ir.graph import Node, Op, Params
 from legato.loops.nest import normalize
-from legato.ops.attention import attention_p
+from legato.ops.attention import attention_forward_p, attention_gradient_p, attention_p
 from legato.ops.cumulative import prefix_p
 from legato.ops.custom import CustomOp
 from legato.ops.graphs import types_of
@@ -23,7 +32,6 @@ from legato.ops.words import merge_runs_p, sort_tiles_p
 
 OLDEST_ARCH = 75
 _ACCEPTORS: dict[Op, Callable[[Node], Template | None]] = {
-    attention_p: decode_attention.accept,
     prefix_p: prefix.accept,
     sort_tiles_p: sort.accept,
     merge_runs_p: sort.accept,
@@ -31,6 +39,8 @@ _ACCEPTORS: dict[Op, Callable[[Node], Template | None]] = {
 _TEMPLATES = {
     "matvec": matvec.draft,
     **dict.fromkeys(mel.NAMES.values(), mel.draft),
+    "attention": attention.draft_forward,
+    "attention_gradient": attention.draft_gradient,
     "decode_attention": decode_attention.draft,
     "prefix": prefix.draft,
     "sort_tiles": sort.draft_tiles,
@@ -59,6 +69,9 @@ class CudaBackend:
             return Library() if real and unbatched and summed and self._has_product(node) else None
         if isinstance(node.op, CustomOp):
             return Dense() if node.op.kernel_for(types_of(node.inputs), node.params) else None
+        if node.op in (attention_p, attention_forward_p, attention_gradient_p):
+            few = decode_attention.accept(node) if node.op is attention_p else None
+            return few or attention.accept(node, self.arch)
         for family in (fft, mel):
             if node.op in family.NAMES:
                 return family.accept(node, self.arch)  # type: ignore[no-any-return]

@@ -71,15 +71,20 @@ class Nvrtc:
     arch: int
 
     @property
+    def _options(self) -> tuple[str, ...]:
+        # Only Hopper has wgmma, under a target of its own.
+        return (f"-arch=sm_{self.arch}{'a' * (self.arch == 90)}", *_OPTIONS)
+
+    @property
     def identity(self) -> str:
-        return "\0".join([version(), str(self.arch), *_OPTIONS, _PRELUDE])
+        return "\0".join([version(), *self._options, _PRELUDE])
 
     def compile(self, source: str) -> bytes:
         nvrtc = _library()
         headers, names = [_PRELUDE.encode()], [b"prelude.cuh"]
         program = _ok(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 1, headers, names))
         try:
-            options = [option.encode() for option in (f"-arch=sm_{self.arch}", *_OPTIONS)]
+            options = [option.encode() for option in self._options]
             if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
                 log = bytearray(_ok(nvrtc.nvrtcGetProgramLogSize(program)))
                 nvrtc.nvrtcGetProgramLog(program, log)

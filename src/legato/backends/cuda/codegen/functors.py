@@ -5,10 +5,21 @@ They are the methods of a struct `Io`. A template sees each operand in a shape o
     void NAME(idx a0, ..., T (&out)[W]) const;   // the W elements from position W * (last index)
     void store(idx a0, ..., T value) const;
 
-where T is float32 for a half type.
+where T is float32 for a half type. An operand that the template copies has an address instead:
+
+    const T* NAME() const;                       // its buffer
+    idx NAME(idx a0, ...) const;                 // an element's offset, linear in the indices
+
+Result number R may be an *output* instead. What its store reads (a bias, a residual) is then
+fetched first, so that the template can have that under way while it computes:
+
+    struct OutR;
+    void fetch_early(OutR&, idx a0, ...) const;  // may come before lg_wait
+    void fetch(OutR&, idx a0, ...) const;
+    void store(const OutR&, idx a0, ..., const f32 (&result)[OutR::WIDTH]) const;
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import resources
 
 from legato.backends.cuda.codegen.kernel import Draft, parameters
@@ -17,10 +28,10 @@ from legato.compiler.tasks import RESULT, Job, TemplateCall
 from legato.ir import dim, dtypes
 from legato.ir.dim import Shape, Size
 from legato.loops import expr as ex
-from legato.loops.expr import Substitution
+from legato.loops.expr import Expr, Substitution
 from legato.loops.index import Index, Variable, iterate, reshape_index
-from legato.loops.nest import Nest, is_dense_along
-from legato.loops.printer import Writer, c_type
+from legato.loops.nest import Store, is_dense_along
+from legato.loops.printer import Writer, c_type, from_memory
 
 
 class Io:
@@ -29,6 +40,11 @@ class Io:
         self.job = job
         self.call = job.work
         self._methods = Writer()
+        self._macros = ""
+
+    def macros(self, **values: object) -> None:
+        """Definitions that come before the template's text."""
+        self._macros += "".join(f"#define {name} {value}\n" for name, value in values.items())
 
     def constants(self, **values: int) -> None:
         for name, value in values.items():
@@ -48,9 +64,12 @@ class Io:
 
     def is_stable(self, operand: int) -> bool:
         """Whether the operand may be loaded before `lg_wait`."""
-        needs = ex.walk([self.call.loads[operand]])
+        return self._stable(self.call.loads[operand])
+
+    def _stable(self, root: Expr) -> bool:
         return all(
-            x.op != "check" and (x.op != "load" or x.detail in self.job.stable) for x in needs
+            x.op != "check" and (x.op != "load" or x.detail in self.job.stable)
+            for x in ex.walk([root])
         )
 
     def load(
@@ -60,36 +79,99 @@ class Io:
         shape: Shape,
         width: int = 1,
         view: Callable[[Index, Shape], Index] | None = None,
+        *,
+        widen: bool = True,
+        output: int | None = None,
     ) -> None:
-        """A functor over `shape`. `view` maps its index to the operand's; None reshapes."""
+        """A functor over `shape`. `view` maps its index to the operand's; None reshapes.
+
+        With `output` it takes that output first, so that each can have a functor of this name.
+        """
         writer, own = self._methods, self.call.operands[operand].shape
         axes = _axes(shape)
         lanes = Lanes(axes[-1], width, conditional=False)
         index = (*map(_position, axes[:-1]), lanes.position)
         index = view(index, own) if view else reshape_index(index, shape, own)
-        value = ex.widen(Substitution(_assign(own, index)).expr(self.call.loads[operand]))
+        value = Substitution(_assign(own, index)).expr(self.call.loads[operand])
+        value = ex.widen(value) if widen else value
         arguments = _arguments(axes, f"{c_type(value.dtype)} (&out)[{width}]")
-        with writer.block(f"LG_FN void {name}({arguments}) const"), lanes.each(writer, [value]):
+        tag = "" if output is None else f"const Out{output}&, "
+        with (
+            writer.block(f"LG_FN void {name}({tag}{arguments}) const"),
+            lanes.each(writer, [value]),
+        ):
             writer.line(f"out[lane] = {writer.value(value)};")
 
-    def store(self, shape: Shape) -> None:
-        """The functor for the result reshaped to `shape`."""
-        writer, result, axes = self._methods, self.call.result, _axes(shape)
-        values = _assign(
-            result.shape, reshape_index(tuple(map(_position, axes)), shape, result.shape)
+    def address(self, name: str, operand: int, shape: Shape | None = None) -> None:
+        """The functors of an operand that is copied. `shape` may add axes of length 1."""
+        writer, own = self._methods, self.call.operands[operand].shape
+        load, axes = self.call.loads[operand], _axes(shape or own)
+        positions = [axis.value for axis in axes if not dim.same(axis.extent, 1)]
+        values = dict(zip(iterate(own, "i")[0], positions, strict=True))
+        offset = writer.index(Substitution(values).index(load.position))
+        writer.line(
+            f"LG_FN const {c_type(load.dtype)}* {name}() const {{ return {load.detail.name}; }}"
         )
-        stores = Nest((), (), self.call.stores).substitute(values, (), ()).stores
-        arguments = _arguments(axes, f"{c_type(dtypes.widened(result.dtype))} {RESULT}")
+        writer.line(f"LG_FN idx {name}({_arguments(axes)}) const {{ return {offset}; }}")
+
+    def store(self, shape: Shape) -> None:
+        """The functor for the only result, reshaped to `shape`."""
+        writer, axes = self._methods, _axes(shape)
+        arguments = _arguments(axes, f"{c_type(dtypes.widened(self.call.result.dtype))} {RESULT}")
         with writer.block(f"LG_FN void store({arguments}) const"):
-            writer.store_all(stores)
+            writer.store_all(self._stores(0, shape, tuple(map(_position, axes))))
+
+    def output(self, number: int, shape: Shape, width: int = 1) -> None:
+        """The functors for a result reshaped to `shape`, whose last index counts in `width`s."""
+        writer, axes, out = self._methods, _axes(shape), f"Out{number}"
+        lanes = Lanes(axes[-1], width, conditional=False)
+        scalar = ex.named(RESULT, dtypes.float32)
+        lane = f"{RESULT}[{'lane' if width > 1 else 0}]"
+        each = Expr("named", scalar.dtype, position=lanes.lane.value, detail=lane)
+        index = (*map(_position, axes[:-1]), lanes.position)
+        stores = self._stores(number, shape, index, {scalar: each})
+
+        loads = (
+            x
+            for x in ex.walk(root for store in stores for root in store.roots)
+            if x.op == "load" and all(y.op not in ("check", "named") for y in ex.walk([x]))
+            if lanes.lane not in x.variables or lanes.packed(x.position, x.args[0])
+        )
+        fetched = {x: f"value{n}" for n, x in enumerate(loads)}
+        wide = {x for x in fetched if lanes.lane in x.variables}
+        with writer.block(f"struct {out}", ";"):
+            self.constants(WIDTH=width, ACROSS=self.stores_across(number))
+            for x, name in fetched.items():
+                writer.line(
+                    f"{lanes.pack_type(x.detail) if x in wide else c_type(x.dtype)} {name};"
+                )
+        for early, function in ((True, "fetch_early"), (False, "fetch")):
+            with writer.block(f"LG_FN void {function}({out}& out, {_arguments(axes)}) const"):
+                for x in (x for x in fetched if self._stable(x) == early):
+                    text = lanes.load_pack(writer, x) if x in wide else writer.value(x)
+                    writer.line(f"out.{fetched[x]} = {text};")
+        arguments = _arguments(axes, f"const f32 (&{RESULT})[{width}]")
+        with writer.block(f"LG_FN void store(const {out}& out, {arguments}) const"):
+            for x, name in fetched.items():
+                packed = from_memory(f"out.{name}.at[lane]", x.dtype)
+                writer.known[x] = packed if x in wide else f"out.{name}"
+            lanes.store_all(writer, stores)
+
+    def _stores(
+        self, number: int, shape: Shape, index: Index, named: Mapping[Expr, Expr] | None = None
+    ) -> list[Store]:
+        own = self.call.results[number].shape
+        change = Substitution(_assign(own, reshape_index(index, shape, own)), named)
+        return [store.changed(change) for store in self.call.stores[number]]
 
     def loads_across(self, operand: int) -> bool:
         """Whether the operand lies in memory with neighbouring rows, not columns, side by side."""
         loads = (x for x in ex.walk([self.call.loads[operand]]) if x.op == "load")
         return _across(self.call.operands[operand].shape, [x.position for x in loads])
 
-    def stores_across(self) -> bool:
-        return _across(self.call.result.shape, [store.offset for store in self.call.stores])
+    def stores_across(self, number: int = 0) -> bool:
+        offsets = [store.offset for store in self.call.stores[number]]
+        return _across(self.call.results[number].shape, offsets)
 
     def draft(
         self,
@@ -104,7 +186,7 @@ class Io:
         resident: int = 0,
     ) -> Draft:
         """The kernel that runs `lg_name`, from `name`.cuh or from `files`, on this `Io`."""
-        text = "\n".join(map(template_text, files or [name]))
+        text = self._macros + "\n".join(map(template_text, files or [name]))
         members = parameters(self.job, self._methods)
         fields = "".join(f"  {type} {member};\n" for type, member in members)
         preamble = f"{text}\n{tables}struct Io {{\n{fields}{self._methods.text()}\n}};\n"
@@ -150,5 +232,5 @@ def _assign(shape: Shape, index: Index) -> dict[Variable, Size]:
     return dict(zip(iterate(shape, "i")[0], used, strict=True))
 
 
-def _arguments(axes: Iterable[Variable], last: str) -> str:
-    return ", ".join([*(f"idx {axis.name}" for axis in axes), last])
+def _arguments(axes: Iterable[Variable], *last: str) -> str:
+    return ", ".join([*(f"idx {axis.name}" for axis in axes), *last])

@@ -12,6 +12,8 @@ from legato.loops.printer import Writer, memory_type
 
 # With every array below this many elements, sums of a few offsets still fit in 32 bits.
 _NARROW_INDEX_LIMIT = 2**30
+# The shared memory that a block may ask for, where that differs from the 99 KiB of the others.
+_SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,10 @@ class Draft:
     #: The blocks that a multiprocessor should have registers for, or 0 to leave that open.
     resident: int = 0
     shared_bytes: int = 0
+
+
+def shared_limit(arch: int) -> int:
+    return _SHARED_KIB.get(arch, 99) << 10
 
 
 def multiple_of(size: Size, factor: int) -> Size:

@@ -54,15 +54,8 @@ LG_FN void lg_decode_attention(const Io io) {
   io.load_q(batch, head, query, lane, q);
 
   // The keys from `first` up to `end` are seen, unless the mask hides them.
-  i64 live = io.keys();
-  if constexpr (Io::HAS_LENGTH) {
-    typename Io::Length length[1];
-    io.load_length(batch, length);
-    live = (i64)length[0] < 0 ? 0 : (i64)length[0] < live ? (i64)length[0] : live;
-  }
-  const idx position = (idx)live - io.queries() + query;
-  const idx first = Io::WINDOW ? lg_max(position - Io::WINDOW + 1, 0) : 0;
-  const idx end = lg_min(live, Io::CAUSAL ? position + 1 : Io::WINDOW ? position + Io::WINDOW : live);
+  const Sight<Io> sight(io, batch);
+  const idx first = sight.first_key(query), end = sight.end_key(query);
 
   f32 peak = -LG_INFINITY, total = 0, out[WIDTH] = {};
   for (idx start = first; start < end; start += AHEAD * SPLITS * GROUPS) {
@@ -74,12 +67,7 @@ LG_FN void lg_decode_attention(const Io io) {
 #pragma unroll
       for (int i = 0; i < WIDTH; ++i) score = fmaf(q[i], k[a][i], score);
       score = lg_reduce_group<LANES, Io::THREADS>(score, [](f32 x, f32 y) { return x + y; }) * io.scale();
-      if constexpr (Io::HAS_MASK) {
-        typename Io::Mask mask[1];
-        io.load_mask(batch, head, query, lg_min(key_at(start, a), end - 1), mask);
-        if constexpr (sizeof(mask[0]) == sizeof(bool)) score = mask[0] ? score : -LG_INFINITY;
-        else score += (f32)mask[0];
-      }
+      score = sight.masked(score, head, query, key_at(start, a));
       scores[a] = key_at(start, a) < end ? score : -LG_INFINITY;
       next_peak = lg_peak(next_peak, scores[a]);
     }

@@ -2,13 +2,11 @@
 
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import Draft, next_power_of_two
+from legato.backends.cuda.kernels import sight
 from legato.compiler.backend import Template
 from legato.compiler.costs import estimate
 from legato.ir import dim, dtypes
 from legato.ir.graph import Node, TensorType
-from legato.loops.index import broadcast_index
-from legato.loops.printer import c_type
-from legato.ops.core import with_absent
 
 # Each query reads all the keys again, so beyond this many the products of the definition win.
 _MOST_QUERIES = 4
@@ -19,7 +17,6 @@ _AHEAD = 4
 _MOST_SPLITS = 8
 # A head's keys are split only while the launch has fewer blocks than this.
 _ENOUGH_BLOCKS = 264
-_LARGEST_WINDOW = 2**29
 
 
 def _layout(q: TensorType) -> tuple[int, int] | None:
@@ -42,10 +39,8 @@ def accept(node: Node) -> Template | None:
 
 
 def draft(io: Io, arch: int) -> Draft:
-    params = dict(io.call.params)
-    _, _, _, mask, length = with_absent(range(len(io.call.operands)), params.get("absent", ()))
     q, k, *_ = io.call.operands
-    (batch, heads, queries, depth), (_, key_heads, keys, _) = q.shape, k.shape
+    (batch, heads, queries, _), keys = q.shape, k.shape[2]
     lanes, width = _layout(q) or (0, 0)
     items = batch * heads * queries
 
@@ -54,22 +49,14 @@ def draft(io: Io, arch: int) -> Draft:
     room = _ENOUGH_BLOCKS // max(estimate(items), 1)
     splits = next_power_of_two(min(rounds, room, _MOST_SPLITS)) if arch >= 90 and rounds > 4 else 1
 
-    window = min(params["window"] or 0, _LARGEST_WINDOW)
-    every_key = length is None and not window and not params["causal"]
+    params = dict(io.call.params)
+    every_key = sight.operands(io)[4] is None and not params["window"] and not params["causal"]
+    sight.declare(io)
     io.constants(LANES=lanes, WIDTH=width, AHEAD=_AHEAD, SPLITS=splits, THREADS=_THREADS)
-    io.constants(CAUSAL=params["causal"], WINDOW=window)
-    io.constants(HAS_MASK=mask is not None, HAS_LENGTH=length is not None)
     io.constants(PREFETCH=every_key and io.is_stable(1) and io.is_stable(2))
-    io.sizes(heads=heads, key_heads=key_heads, queries=queries, keys=keys)
-    io.scalar("scale", int(depth) ** -0.5 if params["scale"] is None else params["scale"])
     for operand, name in enumerate("qkv"):
         io.load(f"load_{name}", operand, io.call.operands[operand].shape, width)
-    if mask is not None:
-        io.line(f"typedef {c_type(dtypes.widened(io.call.operands[mask].dtype))} Mask;")
-        io.load("load_mask", mask, (batch, heads, queries, keys), view=broadcast_index)
-    if length is not None:
-        io.line(f"typedef {c_type(io.call.operands[length].dtype)} Length;")
-        io.load("load_length", length, (batch,), view=broadcast_index)
     io.store(q.shape)
     cluster = f"__cluster_dims__({splits}, 1, 1)" * (splits > 1)
-    return io.draft("decode_attention", items * splits, _THREADS, attributes=cluster)
+    files = ["sight", "decode_attention"]
+    return io.draft("decode_attention", items * splits, _THREADS, files=files, attributes=cluster)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from legato.backends.cuda.codegen.functors import Io
-from legato.backends.cuda.codegen.kernel import Draft
+from legato.backends.cuda.codegen.kernel import Draft, shared_limit
 from legato.backends.cuda.kernels import stockham
 from legato.backends.cuda.kernels.stockham import BlockPlan
 from legato.compiler.backend import Template
@@ -60,7 +60,7 @@ def _plan(
     if halved and name != "circular":
         side = "writes_across" if name == "fft" else "reads_across"
         layout |= {"pairs_across": layout[side], side: False}
-    kept, room = halved or name == "circular", stockham.shared_limit(arch)
+    kept, room = halved or name == "circular", shared_limit(arch)
     plans = (
         stockham.plan_block(n, dtype, passes, rows >> k, room, kept=kept, **layout)
         for k in range(rows.bit_length())

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from legato.backends.cuda.codegen.functors import Io
-from legato.backends.cuda.codegen.kernel import Draft
+from legato.backends.cuda.codegen.kernel import Draft, shared_limit
 from legato.backends.cuda.kernels import stockham
 from legato.backends.cuda.kernels.stockham import BlockPlan
 from legato.compiler.backend import Template
@@ -51,7 +51,7 @@ def _plan(
     choices = [one_wave] * (name == "mel" and one_wave <= min(2 * tile, MOST_TILE_FRAMES)) + [tile]
     staged = {"mel": 0, "mel_to_samples": n_fft // 2 + 1 + mels, "mel_to_filters": mels}[name]
     for rows in choices:
-        room = stockham.shared_limit(arch) - (staged * rows + _ALIGNED) * x.dtype.itemsize
+        room = shared_limit(arch) - (staged * rows + _ALIGNED) * x.dtype.itemsize
         plan = passes and stockham.plan_block(
             n_fft // 2, dtype, passes, rows, room, kept=True, pairs_across=True
         )

@@ -22,12 +22,6 @@ _REGISTER_FILE = 65536
 # Registers for a thread beyond its butterflies. With more, too few blocks hide each other's waits.
 _SPARE_REGISTERS = 32
 _BANK_ROW_BYTES = 128
-# The shared memory that a block may ask for, where that differs from the 99 KiB of the others.
-_SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
-
-
-def shared_limit(arch: int) -> int:
-    return _SHARED_KIB.get(arch, 99) << 10
 
 
 def _factorings(n: int, count: int, largest: int) -> Iterator[tuple[int, ...]]:

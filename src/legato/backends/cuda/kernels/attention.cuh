@@ -1,0 +1,137 @@
+// Attention on tensor cores, which never stores the scores.
+//
+// A block takes 64 queries of one head for each of its GROUPS of four warps, and meets their keys TILE
+// at a time, with a running softmax. Step j scores the keys of tile j while it adds in the values of
+// tile j - 1, so the softmax of one hides behind the product of the other. Tiles that no query of the
+// block sees are skipped, and nothing beyond the live keys is read.
+//
+// Requires: halves, and head sizes DEPTH and VALUES that are multiples of 8 up to 256.
+
+template <class Io>
+LG_FN void lg_attention(const Io io) {
+  constexpr int ROWS = 64 * Io::GROUPS, THREADS = 2 * ROWS, TILE = Io::TILE, STAGES = Io::STAGES;
+  constexpr int DEPTH = Io::DEPTH, WIDE_K = (DEPTH + 63) / 64 * 64, WIDE_V = (Io::VALUES + 63) / 64 * 64;
+  // Scores are left unscaled where that keeps their order, which saves a multiply for each.
+  constexpr bool UNSCALED = Io::RISING && !Io::ADDS_MASK;
+  const f32 unit = UNSCALED ? io.scale() : 1, to_exponent = unit * LOG2_E;
+
+  const idx tiles = (io.queries() + ROWS - 1) / ROWS;
+  idx item, tile;
+  lg_head_and_tile(io.batch() * io.heads(), tiles, item, tile);
+  const idx batch = item / io.heads(), head = item % io.heads(), key_head = head / (io.heads() / io.key_heads());
+  const idx top = (tiles - 1 - tile) * ROWS, bottom = lg_min(top + ROWS, io.queries()) - 1;
+  const int group = lg_my_group();
+  const idx query = top + 64 * group + lg_my_row();
+
+  lg_wait();
+  const Sight<Io> sight(io, batch);
+  const idx first = sight.first_key(top), end = sight.end_key(bottom);
+  const idx count = lg_max(end - first + TILE - 1, 0) / TILE;
+
+  const Tile<ROWS> queries{0};
+  const auto keys = [](idx step) { return Tile<TILE>{2 * (ROWS * WIDE_K + (int)((uidx)step % STAGES) * TILE * (WIDE_K + WIDE_V))}; };
+  const auto values = [&](idx step) { return keys(step).from_column(WIDE_K); };
+  const auto fetch = [&](idx step) {
+    const idx key = first + step * TILE, before = key - TILE;
+    if (step < count)
+      lg_fill<DEPTH, WIDE_K, THREADS>(keys(step), io.k() + io.k(batch, key_head, key, 0), io.k_pitch(), end - key);
+    if (0 < step && step <= count)
+      lg_fill<Io::VALUES, WIDE_V, THREADS>(values(step), io.v() + io.v(batch, key_head, before, 0), io.v_pitch(), end - before);
+    lg_end_copies();
+  };
+  lg_fill<DEPTH, WIDE_K, THREADS>(queries, io.q() + io.q(batch, head, top, 0), io.q_pitch(), io.queries() - top);
+#pragma unroll
+  for (int step = 0; step < STAGES; ++step) fetch(step);
+
+  f32 scores[TILE / 2], out[WIDE_V / 2] = {};
+  f32 peak[2] = {-LG_INFINITY, -LG_INFINITY}, total[2] = {}, decay[2];
+  u32 weights[TILE / 4];
+  const auto score = [&](idx step) {
+    lg_begin_products();
+    lg_rows_by_rows<DEPTH>(scores, queries.from_row(64 * group), keys(step), false);
+    lg_end_products();
+  };
+  const auto mix = [&](idx step) {
+    lg_begin_products();
+    lg_registers_by_columns(out, weights, values(step));
+    lg_end_products();
+  };
+  // Turns the scores into weights, relative to the highest so far.
+  const auto weigh = [&](idx step) {
+    const idx start = first + step * TILE, key = start + lg_my_column();
+    lg_settle(scores);
+#pragma unroll
+    for (int i = 0; i < TILE / 2; ++i)
+      scores[i] = sight.masked(UNSCALED ? scores[i] : scores[i] * io.scale(), head, query + i / 2 % 2 * 8, key + i / 4 * 8 + i % 2);
+    if (start < sight.first_key(bottom) || start + TILE > sight.end_key(top + 64 * group)) {
+#pragma unroll
+      for (int i = 0; i < TILE / 2; ++i) {
+        const idx row = query + i / 2 % 2 * 8, column = i / 4 * 8 + i % 2;
+        if ((Io::WINDOW && column < sight.first_key(row) - key) || column >= sight.end_key(row) - key) scores[i] = -LG_INFINITY;
+      }
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      // fmaxf passes over a NaN, but its weight is NaN all the same.
+      f32 high[2] = {peak[half], peak[half]}, sum[2] = {};
+#pragma unroll
+      for (int n = 0; n < TILE / 4; ++n) high[n % 2] = fmaxf(high[n % 2], scores[n / 2 * 4 + 2 * half + n % 2]);
+      const f32 highest = lg_reduce_group<4, THREADS>(fmaxf(high[0], high[1]), [](f32 a, f32 b) { return fmaxf(a, b); });
+      const f32 base = highest == -LG_INFINITY ? 0 : highest;
+      decay[half] = lg_exp2((peak[half] - base) * to_exponent);
+      peak[half] = highest;
+      // One multiply-add would be quicker, but would overflow for huge scores.
+#pragma unroll
+      for (int n = 0; n < TILE / 4; ++n) {
+        f32& x = scores[n / 2 * 4 + 2 * half + n % 2];
+        x = lg_exp2((x - base) * to_exponent);
+        sum[n % 2] += x;
+      }
+      total[half] = fmaf(total[half], decay[half], sum[0] + sum[1]);
+    }
+  };
+
+  if (count > 0) {
+    lg_await_copies<STAGES - 1>();
+    score(0);
+    lg_await_products();
+    weigh(0);
+    lg_narrow(scores, weights);
+    for (idx step = 1; step < count; ++step) {
+      lg_settle(out), lg_settle(weights);
+      lg_await_copies<STAGES - 2>();
+      score(step);
+      mix(step);
+      fetch(step + STAGES - 1);
+      lg_await_products<1>();
+      weigh(step);
+      lg_await_products();
+      lg_settle(out), lg_settle(weights);
+#pragma unroll
+      for (int i = 0; i < WIDE_V / 2; ++i) out[i] *= decay[i / 2 % 2];
+      lg_narrow(scores, weights);
+    }
+    lg_settle(out), lg_settle(weights);
+    lg_await_copies<0>();
+    mix(count);
+    lg_await_products();
+    lg_settle(out), lg_settle(weights);
+  }
+
+  TileWriter<typename Io::Out0, ROWS, WIDE_V, THREADS> writer{item, top, io.queries(), 0, Io::VALUES};
+  writer.fetch(io);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const f32 sum = lg_reduce_group<4, THREADS>(total[half], [](f32 a, f32 b) { return a + b; });
+    total[half] = sum == 0 ? 1 : sum;
+    if constexpr (Io::KEEPS_SUMS)
+      if (threadIdx.x % 4 == 0 && query + 8 * half <= bottom) {
+        lg_put<typename Io::Out1>(io, peak[half] == -LG_INFINITY ? 0 : peak[half] * unit, item, query + 8 * half);
+        lg_put<typename Io::Out2>(io, logf(total[half]), item, query + 8 * half);
+      }
+    total[half] = 1 / total[half];
+  }
+#pragma unroll
+  for (int i = 0; i < WIDE_V / 2; ++i) out[i] *= total[i / 2 % 2];
+  writer.write(io, out);
+}

@@ -1,0 +1,85 @@
+// Passing a block's sums, ROWS by N, to an output of shape [outer, rows, columns].
+//
+// They go through the start of shared memory, so that a thread stores neighbouring elements. With
+// SPLITS > 1 the blocks of a cluster hold parts of each sum, and each adds up some rows in a fixed order.
+
+template <class Out, int ROWS, int N, int THREADS, int SPLITS = 1>
+struct TileWriter {
+  static constexpr int WIDTH = Out::WIDTH, MINE = ROWS / SPLITS, RUNS = N / WIDTH;
+  static constexpr int PITCH = N + (Out::ACROSS ? 1 : 8);
+  static constexpr int ITEMS = (MINE * RUNS + THREADS - 1) / THREADS, BATCH = ITEMS < 4 ? ITEMS : 4;
+
+  // Where the tile starts, and where the output ends.
+  idx outer, first_row, rows, first_column, columns;
+  Out held[BATCH];
+
+  LG_FN bool place(int item, int& row, int& run) const {
+    const int at = item * THREADS + threadIdx.x;
+    row = blockIdx.x % SPLITS * MINE + (Out::ACROSS ? at % MINE : at / RUNS);
+    run = Out::ACROSS ? at / MINE : at % RUNS;
+    return at < MINE * RUNS && first_row + row < rows && first_column + run * WIDTH < columns;
+  }
+
+  // Fetches what the stores of a batch read. It must be called for the first batch before `write`.
+  template <class Io>
+  LG_FN void fetch(const Io& io, int first = 0) {
+#pragma unroll
+    for (int b = 0; b < BATCH; ++b)
+      if (int row, run; place(first + b, row, run)) {
+        io.fetch_early(held[b], outer, first_row + row, first_column / WIDTH + run);
+        io.fetch(held[b], outer, first_row + row, first_column / WIDTH + run);
+      }
+  }
+
+  template <class Io>
+  LG_FN void write(const Io& io, const f32 (&sums)[N / 2]) {
+    f32* const staged = (f32*)lg_shared();
+    f32* const mine = staged + (threadIdx.x / 128 * 64 + lg_my_row()) * PITCH + lg_my_column();
+    lg_await_copies<0>();
+#pragma unroll
+    for (int i = 0; i < N / 2; i += 2) {
+      f32* const to = mine + i / 2 % 2 * 8 * PITCH + i / 4 * 8;
+      if (Out::ACROSS) to[0] = sums[i], to[1] = sums[i + 1];
+      else *(float2*)to = make_float2(sums[i], sums[i + 1]);
+    }
+    barrier();
+#pragma unroll 1
+    for (int first = 0; first < ITEMS; first += BATCH) {
+      if (first) fetch(io, first);
+#pragma unroll
+      for (int b = 0; b < BATCH; ++b)
+        if (int row, run; place(first + b, row, run)) {
+          Pack<f32, WIDTH> total = part(staged + row * PITCH + run * WIDTH, 0);
+#pragma unroll
+          for (int split = 1; split < SPLITS; ++split) {
+            const auto more = part(staged + row * PITCH + run * WIDTH, split);
+#pragma unroll
+            for (int i = 0; i < WIDTH; ++i) total.at[i] += more.at[i];
+          }
+          io.store(held[b], outer, first_row + row, first_column / WIDTH + run, total.at);
+        }
+    }
+    // A block's shared memory goes when it ends.
+    if (SPLITS > 1) barrier();
+  }
+
+  static LG_FN void barrier() {
+    if constexpr (SPLITS > 1) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+    else __syncthreads();
+  }
+
+  static LG_FN Pack<f32, WIDTH> part(const f32* at, int split) {
+    if constexpr (SPLITS > 1) asm volatile("mapa.u64 %0, %0, %1;" : "+l"(at) : "r"(split) : "memory");
+    return lg_load<f32, WIDTH>(at);
+  }
+};
+
+// Stores one element of an output of shape [outer, rows].
+template <class Out, class Io>
+LG_FN void lg_put(const Io& io, f32 value, idx outer, idx row) {
+  Out out;
+  const f32 values[1] = {value};
+  io.fetch_early(out, outer, row);
+  io.fetch(out, outer, row);
+  io.store(out, outer, row, values);
+}
