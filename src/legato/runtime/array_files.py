@@ -20,12 +20,9 @@ import functools
 import itertools
 import json
 import os
-import stat
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -33,10 +30,11 @@ import optree
 
 from legato.ir import dtypes
 from legato.ir.dtypes import DType, HostArray
-from legato.ir.errors import DTypeError, Error, FileError, MissingFileError, ShapeError
+from legato.ir.errors import DTypeError, Error, FileError, ShapeError
 from legato.ops.array import Array
 from legato.ops.conversion import asarray, to_host
 from legato.runtime.devices import get_device
+from legato.runtime.files import as_path, replacing, reporting, require_file
 from legato.runtime.signature import Spec
 
 _VERSION = 1
@@ -67,11 +65,11 @@ def save_arrays(path: str | os.PathLike[str], nest: Any) -> None:
     """
     from safetensors.numpy import save_file
 
-    target = _as_path("save_arrays", path)
+    target = as_path("save_arrays", path)
     found: list[_Found] = []
     header = {"version": _VERSION, "nest": _encode(nest, (), found)}
     tensors = _name_tensors(found)
-    with _reporting(f"cannot save {target}"), _replacing(target) as draft:
+    with _reporting(f"cannot save {target}"), replacing(target) as draft:
         save_file(tensors, draft, {_ENTRY: json.dumps(header, separators=(",", ":"))})
 
 
@@ -86,10 +84,10 @@ def load_arrays(
     """
     from safetensors import safe_open
 
-    source = _as_path("load_arrays", path)
+    source = as_path("load_arrays", path)
     device = None if device is None else get_device(device).name
     with _reporting(f"cannot load {source}"):
-        _require_file(source)
+        require_file(source)
         # safetensors would call a file that it may not read missing.
         source.open("rb").close()
         with safe_open(source, "numpy") as file:
@@ -99,56 +97,16 @@ def load_arrays(
             return optree.tree_map(lambda leaf: _read(file, leaf, device), stored)
 
 
-def _as_path(name: str, path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise DTypeError(f"{name} takes a path first, not {type(path).__name__}")
-    return Path(path)
-
-
 @contextmanager
 def _reporting(failure: str) -> Iterator[None]:
-    """Turn whatever is wrong with a file into one line that starts with `failure`."""
     from safetensors import SafetensorError
 
     try:
-        yield
-    except Error:
-        raise
-    except FileNotFoundError:
-        raise MissingFileError(f"{failure}: no such file or folder") from None
-    except OSError as error:
-        raise FileError(f"{failure}: {(error.strerror or str(error)).lower()}") from None
+        with reporting(failure):
+            yield
     except SafetensorError as error:
         damaged = "it is cut short, or not a safetensors file: " * ("deserializ" in str(error))
         raise FileError(f"{failure}: {damaged}{error}") from None
-    except (ValueError, RecursionError) as error:
-        raise FileError(f"{failure}: {error}") from None
-
-
-def _require_file(path: Path) -> None:
-    mode = path.stat().st_mode
-    if not stat.S_ISREG(mode):
-        raise OSError("it is a folder" if stat.S_ISDIR(mode) else "it is not a regular file")
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """A place to write, which then takes that of `path`, or of the file that it links to."""
-    target = Path(os.path.realpath(path))
-    if replaces := target.exists():
-        _require_file(target)
-        if not os.access(target, os.W_OK):
-            raise PermissionError("it is read-only")
-    with tempfile.TemporaryDirectory(prefix=".legato-", dir=target.parent) as scratch:
-        draft = Path(scratch, "draft")
-        draft.touch()
-        # safetensors may put a file in its place that only the owner can read.
-        mode = stat.S_IMODE((target if replaces else draft).stat().st_mode)
-        yield draft
-        with draft.open("rb") as written:
-            os.fsync(written.fileno())
-        draft.chmod(mode)
-        draft.replace(target)
 
 
 @dataclass(frozen=True)
