@@ -12,7 +12,7 @@ OUTSIDE = Buffer("input", 1)
 
 
 def run(reads, writes):
-    return Run(None, tuple(reads), tuple(writes), ORIGIN)
+    return Run(None, tuple(reads), tuple(writes), ORIGIN, job=None)
 
 
 def test_a_chain_of_products_needs_room_for_two_at_any_size():

@@ -74,7 +74,7 @@ class Assigner:
                 )
             job = Job(Nest(rows, (), tuple(stores)), types, types, (longest,))
             sources, targets = tuple(m.source for m in group), tuple(m.target for m in group)
-            yield Run(self.lower(job), sources, targets, origin)
+            yield Run(self.lower(job), sources, targets, origin, job=job)
 
 
 def _reads_only_what_it_writes(task: Task, operands: Container[Value], result: Value) -> bool:
@@ -208,7 +208,7 @@ class _Scope:
                 work = replace(work, stable=frozenset(s for s, v in slots if v in self.read_only))
             updates = tuple(map(self.buffer, task.starts_as))
             site = next(assigner.sites) if work.checks else 0
-            yield Run(assigner.lower(work), reads, writes, task.origin, updates, site)
+            yield Run(assigner.lower(work), reads, writes, task.origin, updates, site, job=work)
         elif isinstance(work, Repeat):
             body = _Scope(assigner, work.body, writes + reads, writes).steps(writes)
             yield Loop(writes[0], tuple(body), task.origin)

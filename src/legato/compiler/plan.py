@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from legato.compiler.backend import Call
-from legato.compiler.tasks import Origin
+from legato.compiler.tasks import Job, Origin
 from legato.ir.dim import Size
 from legato.ir.errors import OutOfRangeError
 from legato.ops.storage import Data
@@ -31,6 +31,8 @@ class Run:
     updates: tuple[Buffer, ...] = ()
     #: What it sets the fault word to at a bad index, or 0 if it checks none.
     site: int = 0
+    #: What `call` was lowered from.
+    job: Job = field(kw_only=True)
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
