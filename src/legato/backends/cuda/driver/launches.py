@@ -115,7 +115,7 @@ def check_parameters(function: Any, name: str, wanted: int) -> None:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LibraryLaunch:
     """A call whose graph nodes are not ours, and so cannot be given new addresses."""
 
@@ -138,4 +138,5 @@ class Conditional:
     fault: Argument
 
 
-Launch: TypeAlias = KernelLaunch | LibraryLaunch | Conditional
+PlainLaunch: TypeAlias = KernelLaunch | LibraryLaunch
+Launch: TypeAlias = PlainLaunch | Conditional
