@@ -1,16 +1,40 @@
 """What the runtime asks of a backend: somewhere to keep arrays, and a way to run graphs."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from contextlib import AbstractContextManager, suppress
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from legato.compiler.plan import Plan
+from legato.compiler.plan import Plan, Run
 from legato.ir.dtypes import DType, HostArray
 from legato.ir.graph import Graph, TensorType
 from legato.ops.storage import Data, Storage
 
 #: Queues one call, from the inputs' storage to the outputs'. Safe to use from any thread.
 Launcher: TypeAlias = Callable[[Sequence[Any]], Sequence[Storage]]
+#: What each launch is issued inside, so that other profilers can name it.
+Ranges: TypeAlias = Mapping[Run, AbstractContextManager[Any]]
+
+# The sizes of copy to try for the copy rate. The first is several times any cache.
+_COPY_BYTES = [1 << bits for bits in range(28, 19, -1)]
+
+
+class Lap(NamedTuple):
+    """One launch that ran."""
+
+    run: Run
+    seconds: float
+
+
+class Stepper(Protocol):
+    """Makes calls launch by launch. Each waits for its work, and raises at a bad index."""
+
+    def rehearse(self, inputs: Sequence[Any], ranges: Ranges) -> Sequence[Storage]:
+        """The outputs."""
+
+    def time(self, inputs: Sequence[Any], ranges: Ranges) -> list[Lap]:
+        """The launches in the order in which they ran."""
 
 
 class Executable(ABC):
@@ -22,6 +46,10 @@ class Executable(ABC):
     @abstractmethod
     def bind(self, sizes: Mapping[str, int]) -> Launcher:
         """Prepare calls in which the dynamic sizes have these values."""
+
+    def stepper(self, sizes: Mapping[str, int]) -> Stepper:
+        """Like `bind`, for profiling. Only an executable with a plan has one."""
+        raise NotImplementedError
 
     def warmup(self) -> None:  # noqa: B027
         """Compile every variant of every kernel."""
@@ -63,6 +91,19 @@ class Device(ABC):
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for everything queued."""
+
+    @abstractmethod
+    def time_copy(self, nbytes: int) -> float:
+        """The seconds that a copy within the device takes at best."""
+
+    @functools.cached_property
+    def copy_rate(self) -> float:
+        """The bytes that a large copy reads and writes in a second."""
+        *larger, least = _COPY_BYTES
+        for nbytes in larger:
+            with suppress(MemoryError):
+                return 2 * nbytes / self.time_copy(nbytes)
+        return 2 * least / self.time_copy(least)
 
     def memory_stats(self) -> dict[str, int]:
         return {}

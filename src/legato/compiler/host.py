@@ -1,5 +1,7 @@
 """Storage in host memory, for the backends that run on the CPU."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,8 @@ from legato.ops.dlpack import view_at
 from legato.ops.storage import Storage
 
 _CACHE_LINE = 64
+# The first copy also maps the pages.
+_TIMED_COPIES = 4
 
 
 def _allocate(device_name: str, nbytes: int) -> HostArray:
@@ -48,6 +52,9 @@ class HostStorage(Storage):
 
 
 class HostDevice(Device):
+    #: The most threads that share a launch.
+    threads = 1
+
     def __init__(self, name: str) -> None:
         self.name = name
 
@@ -58,3 +65,15 @@ class HostDevice(Device):
 
     def adopt(self, address: int, nbytes: int, owner: object) -> HostStorage:
         return HostStorage(self.name, nbytes, view_at(address, (nbytes,), "u1", owner))
+
+    def time_copy(self, nbytes: int) -> float:
+        source, target = _allocate(self.name, nbytes), _allocate(self.name, nbytes)
+        source.fill(1)  # Pages that were never written are all one page.
+        parts = np.array_split(target, self.threads), np.array_split(source, self.threads)
+        seconds = []
+        with ThreadPoolExecutor(self.threads) as pool:
+            for _ in range(_TIMED_COPIES):
+                start = time.perf_counter()
+                list(pool.map(np.copyto, *parts))
+                seconds.append(time.perf_counter() - start)
+        return min(seconds)

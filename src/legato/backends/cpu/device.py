@@ -3,15 +3,16 @@
 import ctypes
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import resources
+from time import perf_counter
 
 from legato.backends.cpu.backend import CpuBackend
 from legato.backends.cpu.blas import product_arguments, product_source
 from legato.backends.cpu.codegen import CKernel
 from legato.backends.cpu.toolchain import CCompiler
 from legato.compiler.arena import lay_out
-from legato.compiler.device import Executable, Launcher
+from legato.compiler.device import Executable, Lap, Launcher, Ranges, Stepper
 from legato.compiler.host import HostDevice, HostStorage
 from legato.compiler.pipeline import build_plan
 from legato.compiler.plan import Branch, Buffer, Plan, Run, Step, fault_error, runs
@@ -75,6 +76,9 @@ class _CpuExecutable(Executable):
     def bind(self, sizes: Mapping[str, int]) -> Launcher:
         return _Binding(self, sizes)
 
+    def stepper(self, sizes: Mapping[str, int]) -> Stepper:
+        return _Binding(self, sizes)
+
 
 class _Launch:
     """A `Job` of `pool.h`, complete but for the addresses of its buffers."""
@@ -117,6 +121,34 @@ class _Binding:
         }
 
     def __call__(self, inputs: Sequence[HostStorage]) -> list[HostStorage]:
+        return self._call(inputs, self._issue)
+
+    def rehearse(self, inputs: Sequence[HostStorage], ranges: Ranges) -> list[HostStorage]:
+        def issue(run: Run) -> None:
+            with ranges[run]:
+                self._issue(run)
+
+        return self._call(inputs, issue)
+
+    def time(self, inputs: Sequence[HostStorage], ranges: Ranges) -> list[Lap]:
+        laps = []
+
+        def issue(run: Run) -> None:
+            with ranges[run]:
+                start = perf_counter()
+                self._issue(run)
+                seconds = perf_counter() - start
+            laps.append(Lap(run, seconds))
+
+        self._call(inputs, issue)
+        return laps
+
+    def _issue(self, run: Run) -> None:
+        self._share_out(self._launches[run].job)
+
+    def _call(
+        self, inputs: Sequence[HostStorage], issue: Callable[[Run], None]
+    ) -> list[HostStorage]:
         plan, device = self._plan, self._device
         storages = dict(zip(plan.inputs, inputs, strict=True)) | self._constants
         storages |= {buffer: HostStorage(device.name, size) for buffer, size in self._fresh.items()}
@@ -129,19 +161,21 @@ class _Binding:
             for run, launch in self._launches.items():
                 launch.buffers[:] = [addresses[buffer] for buffer in run.buffers]
             self._fault.value = 0
-            self._play(plan.steps, addresses)
+            self._play(plan.steps, addresses, issue)
         return [storages[buffer] for buffer in plan.outputs]
 
-    def _play(self, steps: Sequence[Step], addresses: Mapping[Buffer, int]) -> None:
+    def _play(
+        self, steps: Sequence[Step], addresses: Mapping[Buffer, int], issue: Callable[[Run], None]
+    ) -> None:
         for step in steps:
             if isinstance(step, Run):
-                self._share_out(self._launches[step].job)
+                issue(step)
                 if self._fault.value:
                     raise fault_error(step.origin)
                 continue
             predicate = ctypes.c_uint8.from_address(addresses[step.predicate])
             if isinstance(step, Branch):
-                self._play(step.then if predicate.value else step.otherwise, addresses)
+                self._play(step.then if predicate.value else step.otherwise, addresses, issue)
             else:
                 while predicate.value:
-                    self._play(step.body, addresses)
+                    self._play(step.body, addresses, issue)

@@ -1,6 +1,6 @@
 """Running plans on a GPU. A call returns as soon as it is queued."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from legato.backends.cuda.backend import CudaBackend
 from legato.backends.cuda.codegen.kernel import Kernel
@@ -13,15 +13,18 @@ from legato.backends.cuda.driver.launches import (
     Launch,
     LibraryLaunch,
     Moving,
+    PlainLaunch,
     check_parameters,
 )
 from legato.backends.cuda.driver.memory import block_size
 from legato.backends.cuda.driver.replay import Operand, replayer
+from legato.backends.cuda.driver.stepping import stretches
 from legato.backends.cuda.driver.storage import CudaStorage, ForeignStorage
+from legato.backends.cuda.driver.timing import time_copy, time_launches
 from legato.backends.cuda.nvrtc import SET_CONDITION, all_sources
 from legato.backends.cuda.probe import Gpu
 from legato.compiler.arena import ALIGNMENT, lay_out
-from legato.compiler.device import Device, Executable, Launcher
+from legato.compiler.device import Device, Executable, Lap, Launcher, Ranges, Stepper
 from legato.compiler.hazards import Footprint
 from legato.compiler.pipeline import build_plan
 from legato.compiler.plan import Buffer, Loop, Plan, Run, Step, runs
@@ -87,6 +90,11 @@ class CudaDevice(Device):
     def can_compute_at(self, address: int, dtype: DType) -> bool:
         return address % ALIGNMENT == 0
 
+    def time_copy(self, nbytes: int) -> float:
+        self.context.enter()
+        with self.context.lock:
+            return time_copy(self.context, nbytes)
+
     def memory_stats(self) -> dict[str, int]:
         pool = self.context.pool
         return {
@@ -112,6 +120,9 @@ class _CudaExecutable(Executable):
 
     def bind(self, sizes: Mapping[str, int]) -> Launcher:
         return _Binding(self, sizes).call
+
+    def stepper(self, sizes: Mapping[str, int]) -> Stepper:
+        return _Binding(self, sizes)
 
 
 class _Binding:
@@ -144,10 +155,12 @@ class _Binding:
         operands = [
             Operand(self._evaluate(b.nbytes), b.home == "input", b in outputs) for b in numbers
         ]
+        self._runs: dict[PlainLaunch, Run] = {}
         with context.lock:
             context.loans.settle()
             context.arena.reserve(layout.nbytes)
-            self._replayer = replayer(context, tuple(self._launches(plan.steps)), operands)
+            self._steps = tuple(self._launches(plan.steps))
+            self._replayer = replayer(context, self._steps, operands)
 
     def _footprint(self, run: Run, *scratch: range) -> Footprint:
         def span(buffer: Buffer) -> range:
@@ -164,14 +177,16 @@ class _Binding:
     def _launches(self, steps: Sequence[Step]) -> Iterator[Launch]:
         for step in steps:
             if isinstance(step, Run):
-                yield from self._launch(step)
+                for launch in self._launch(step):
+                    self._runs[launch] = step
+                    yield launch
             else:
                 blocks = (step.body,) if isinstance(step, Loop) else (step.then, step.otherwise)
                 bodies = tuple(tuple(self._launches(block)) for block in blocks)
                 fault = self._fault if self._sites and isinstance(step, Loop) else 0
                 yield Conditional(self._addresses[step.predicate], bodies, fault)
 
-    def _launch(self, run: Run) -> Iterator[Launch]:
+    def _launch(self, run: Run) -> Iterator[PlainLaunch]:
         """The launch for `run`, unless it has nothing to write."""
         arguments = [self._addresses[buffer] for buffer in run.buffers]
         if isinstance(run.call, LibraryProduct):
@@ -203,7 +218,9 @@ class _Binding:
                 variant.shared_bytes,
             )
 
-    def call(self, inputs: Sequence[CudaStorage]) -> list[CudaStorage]:
+    def call(
+        self, inputs: Sequence[CudaStorage], queue: Callable[[list[int]], None] | None = None
+    ) -> list[CudaStorage]:
         context = self._context
         timeline = context.timeline
         context.enter()
@@ -219,9 +236,41 @@ class _Binding:
                 addresses.append(word.address)
                 faults += (word,)
             timeline.mark()
-            self._replayer.queue(addresses)
+            (queue or self._replayer.queue)(addresses)
             ticket = timeline.advance()
         results = [storages[number] for number in self._results]
         for storage in results:
             storage.ticket, storage.faults = ticket, faults
+        return results
+
+    def rehearse(self, inputs: Sequence[CudaStorage], ranges: Ranges) -> list[CudaStorage]:
+        # With no graph, since not every profiler can tell which range a node was captured in.
+        def queue(addresses: list[int]) -> None:
+            for stretch in stretches(self._context, self._steps, addresses):
+                for launch in stretch:
+                    with ranges[self._runs[launch]]:
+                        launch.issue(self._context.stream, addresses)
+
+        return self._finish(inputs, queue)
+
+    def time(self, inputs: Sequence[CudaStorage], ranges: Ranges) -> list[Lap]:
+        laps: list[Lap] = []
+        around = {launch: ranges[run] for launch, run in self._runs.items()}
+
+        def queue(addresses: list[int]) -> None:
+            timed = time_launches(self._context, self._steps, addresses, around)
+            laps.extend(Lap(self._runs[launch], seconds) for launch, seconds in timed)
+
+        self._finish(inputs, queue)
+        return laps
+
+    def _finish(
+        self, inputs: Sequence[CudaStorage], queue: Callable[[list[int]], None]
+    ) -> list[CudaStorage]:
+        for storage in inputs:
+            storage.check_faults()
+        results = self.call(inputs, queue)
+        self._context.timeline.drain()
+        for storage in results:
+            storage.check_faults()
         return results
