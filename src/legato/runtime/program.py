@@ -27,6 +27,8 @@ from legato.ops.array import Array
 from legato.ops.conversion import to_host
 from legato.runtime.devices import default_device_key, get_device
 from legato.runtime.lru import Lru
+from legato.runtime.profile import Profile
+from legato.runtime.profiler import profile
 from legato.runtime.report import Report, explain
 from legato.runtime.runner import Binding, common_device, solve_sizes
 from legato.runtime.segments import Relay, Segments
@@ -132,6 +134,10 @@ class Program:
         call = self._shortcuts.find(key)
         if call:
             return call.run(args)
+        arguments = self._flatten(args, kwargs)
+        return self._shortcuts.run(key, arguments, lambda: self._prepare(arguments))
+
+    def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         if current_builder.get() is not None:
             raise TraceError("a Program cannot be called while tracing; call the jit function")
         arguments = self._traced.signature.flatten(args, kwargs)
@@ -141,7 +147,7 @@ class Program:
                 for structures in (self._traced.structures, arguments.structures)
             )
             raise DTypeError(f"the program takes the arguments ({wanted}), not ({given})")
-        return self._shortcuts.run(key, arguments, lambda: self._prepare(arguments))
+        return arguments
 
     def _prepare(self, arguments: Arguments) -> Call:
         """Check the arguments, and bind their sizes."""
@@ -176,6 +182,25 @@ class Program:
             return explain(self._target_plans, self._target.name, sizes)
         plans = [runner.executable.plan for runner in self._loaded.runners]
         return explain(plans, self._loaded.device.name, sizes)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Where the time of a call with these arguments goes. It prints as a table.
+
+        The program runs once to warm up, and each time is the median of five more runs. Nothing is
+        donated. Kernels are timed apart, without the overlap that they have in a real call, and
+        the host decides loops and branches, so the times need not add up to a call's. Each launch
+        is inside an NVTX range named for its kernel and source line.
+        """
+        if self._target:
+            raise ArgumentError(
+                f"a program compiled for {self._target.name} cannot be profiled; "
+                "compile it without target= on the device that is to run it"
+            )
+        arguments = self._flatten(args, kwargs)
+        call = self._prepare(arguments)
+        wanted = [value.type for value in self._traced.graph.inputs]
+        sizes = solve_sizes(self._traced.owners, wanted, call.types)
+        return profile(self._loaded, call.upload(arguments), sizes)
 
     def __str__(self) -> str:
         return format_graph(self._traced.graph)

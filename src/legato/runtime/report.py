@@ -43,15 +43,13 @@ class Report:
     def __str__(self) -> str:
         rows = [("#", "kernel", "ops", "bytes", "source", "stored because")]
         for n, k in enumerate(self.kernels):
-            name = "".join(f"{scope}: " for scope in k.within) + k.name
+            name = ": ".join((*k.within, k.name))
             rows.append((str(n), name, ", ".join(k.ops), f"{k.nbytes:,}", k.source, k.unfused))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         summary = (
             f"{self.target}: {len(self.kernels)} launches, {self.host_syncs} host syncs, "
             f"an arena of {self.arena_bytes:,} bytes"
-        ) + "".join(f", at {name} = {size}" for name, size in self.sizes.items())
-        return "\n".join([*table, summary])
+        )
+        return format_table(rows, summary, self.sizes)
 
 
 def explain(segments: Sequence[Plan | None], target: str, sizes: Mapping[str, int]) -> Report:
@@ -59,30 +57,33 @@ def explain(segments: Sequence[Plan | None], target: str, sizes: Mapping[str, in
     plans = [plan for plan in segments if plan]
     if not plans:
         raise ArgumentError(f"{target} interprets programs, so there are no kernels to explain")
-    kernels = tuple(kernel for plan in plans for kernel in _kernels(plan.steps, sizes, ()))
+    kernels = tuple(
+        _kernel(run, within, sizes) for plan in plans for run, within in scoped_runs(plan.steps)
+    )
     arena_bytes = max(lay_out(plan, sizes).nbytes for plan in plans)
     return Report(target, kernels, len(plans) - 1, arena_bytes, sizes)
 
 
-def _kernels(
-    steps: Sequence[Step], sizes: Mapping[str, int], within: tuple[str, ...]
-) -> Iterator[KernelReport]:
+def _kernel(run: Run, within: tuple[str, ...], sizes: Mapping[str, int]) -> KernelReport:
+    origin, name = run.origin, run.call.name_at(sizes)
+    nbytes = sum(dim.evaluate(buffer.nbytes, sizes) for buffer in run.buffers)
+    return KernelReport(name, origin.ops, nbytes, str(origin.source or ""), within, origin.unfused)
+
+
+def scoped_runs(steps: Sequence[Step], *within: str) -> Iterator[tuple[Run, tuple[str, ...]]]:
+    """Every launch, with the loops and branches that it is inside."""
     for step in steps:
         if isinstance(step, Run):
-            origin, nbytes = (
-                step.origin,
-                sum(dim.evaluate(buffer.nbytes, sizes) for buffer in step.buffers),
-            )
-            yield KernelReport(
-                step.call.name_at(sizes),
-                origin.ops,
-                nbytes,
-                str(origin.source or ""),
-                within,
-                origin.unfused,
-            )
+            yield step, within
         elif isinstance(step, Loop):
-            yield from _kernels(step.body, sizes, (*within, "while"))
+            yield from scoped_runs(step.body, *within, "while")
         else:
-            yield from _kernels(step.then, sizes, (*within, "if"))
-            yield from _kernels(step.otherwise, sizes, (*within, "else"))
+            yield from scoped_runs(step.then, *within, "if")
+            yield from scoped_runs(step.otherwise, *within, "else")
+
+
+def format_table(rows: Sequence[Sequence[str]], summary: str, sizes: Mapping[str, int]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    summary += "".join(f", at {name} = {size}" for name, size in sizes.items())
+    return "\n".join([*table, summary])

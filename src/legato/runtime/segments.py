@@ -1,12 +1,18 @@
 """Running a graph that has sizes which depend on data: one segment after another."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from legato.compiler.device import Device
 from legato.compiler.segments import Segment
 from legato.ops.array import Array
 from legato.runtime.runner import Binding, Runner, symbol_of
+
+#: Runs one segment, given the sizes known so far, its operands, and which of them it may overwrite.
+Player: TypeAlias = Callable[
+    [Runner, Mapping[str, int], Sequence[Array], frozenset[int]], list[Array]
+]
 
 
 class Segments:
@@ -20,6 +26,18 @@ class Segments:
         first = self.runners[0].bind(sizes)
         return first if len(self.runners) == 1 else Relay(self, sizes)
 
+    def play(
+        self, arrays: Sequence[Array], sizes: Mapping[str, int], player: Player
+    ) -> list[Array]:
+        values = dict(zip(self.segments[-1].graph.inputs, arrays, strict=False))
+        for segment, runner in zip(self.segments, self.runners, strict=True):
+            operands = [values[value] for value in segment.graph.inputs]
+            results = player(runner, sizes, operands, segment.donated)
+            if segment.measures is not None:
+                values.update(zip(segment.graph.outputs, results, strict=True))
+                sizes = {**sizes, symbol_of(segment.measures).name: int(results[-1])}
+        return results
+
 
 @dataclass(frozen=True)
 class Relay:
@@ -29,12 +47,10 @@ class Relay:
     sizes: Mapping[str, int]
 
     def run(self, arrays: Sequence[Array], donated: frozenset[int] = frozenset()) -> list[Array]:
-        segments, sizes = self.loaded.segments, dict(self.sizes)
-        values = dict(zip(segments[-1].graph.inputs, arrays, strict=False))
-        for segment, runner in zip(segments, self.loaded.runners, strict=True):
-            operands = [values[value] for value in segment.graph.inputs]
-            results = runner.bind(sizes).run(operands, segment.donated)
-            if segment.measures is not None:
-                values.update(zip(segment.graph.outputs, results, strict=True))
-                sizes[symbol_of(segment.measures).name] = int(results[-1])
-        return results
+        return self.loaded.play(arrays, self.sizes, _call)
+
+
+def _call(
+    runner: Runner, sizes: Mapping[str, int], operands: Sequence[Array], donated: frozenset[int]
+) -> list[Array]:
+    return runner.bind(sizes).run(operands, donated)

@@ -39,6 +39,8 @@ class Kernel:
     """Variants in order of preference. The last accepts every size."""
 
     variants: tuple[Variant, ...]
+    #: Its floating-point operations, if arithmetic may be what sets its time. For profiles.
+    flops: Size = 0
 
     def name_at(self, sizes: Mapping[str, int]) -> str:
         return self.choose(sizes).name
