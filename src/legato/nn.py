@@ -21,7 +21,14 @@ from legato.ops.activations import (
     softsign,
 )
 from legato.ops.attention import attention
-from legato.ops.convolution import conv1d, im2col
+from legato.ops.convolution import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
 from legato.ops.embedding import embedding
 from legato.ops.linalg import linear
 from legato.ops.losses import (
@@ -37,6 +44,7 @@ from legato.ops.losses import (
     smooth_l1_loss,
 )
 from legato.ops.norms import batch_norm, group_norm, layer_norm, rms_norm
+from legato.ops.patches import col2im, im2col
 from legato.ops.random import dropout
 from legato.ops.softmax import log_softmax, softmax
 from legato.ops.transcendental import tanh
@@ -47,7 +55,13 @@ __all__ = [
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "celu",
+    "col2im",
     "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
     "cross_entropy",
     "dropout",
     "elu",

@@ -1,72 +1,58 @@
-"""Convolution, and the patches that it multiplies."""
+"""Convolutions and their transposes, with PyTorch's layouts and arguments."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any
 
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_at_least, require_equal
-from legato.ir.dim import Shape
-from legato.ir.errors import ArgumentError
-from legato.ops import framing, linalg, precision, rules, views
+from legato.ir.dim import Size
+from legato.ir.errors import ArgumentError, DTypeError
+from legato.ops import precision, rules
 from legato.ops.arguments import as_choice, as_int, as_ints, require_rank, require_shape
 from legato.ops.array import Array, ArrayLike
-from legato.ops.conversion import asarray, astype, promote
-from legato.ops.core import composite
+from legato.ops.conversion import astype, promote
+from legato.ops.core import Composite, composite
+from legato.ops.correlation import channels_first, channels_last, correlate_p, correlate_transposed
 from legato.ops.definition import FREE, Given, Sample
-from legato.ops.padding import pad
-
-PerAxis: TypeAlias = int | Sequence[int]
-Ints: TypeAlias = tuple[int, ...]
-Padding: TypeAlias = tuple[tuple[int, int], ...]
+from legato.ops.patches import Ints, Padding, PerAxis, span_of
 
 
-def _patches(
-    name: str, x: Array, kernel: Shape, stride: Ints, padding: Padding, dilation: Ints
-) -> Array:
-    """[N, C, *space] as [N, C, *kernel, *positions]."""
-    x = pad(x, ((0, 0), (0, 0), *padding))
-    for axis in reversed(range(len(kernel))):
-        span, length = dilation[axis] * (kernel[axis] - 1) + 1, x.shape[2 + axis]
-        message = f"{name}: the kernel spans {span} but the padded input has only {length}"
-        require_at_least(length, span, message)
-        x = framing.windows(x, 2 + axis, kernel[axis], stride[axis], dilation[axis])
-    return views.permute_dims(x, (0, 1, *range(3, x.ndim, 2), *range(2, x.ndim, 2)))
+def _operands(
+    name: str, rank: int, input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None
+) -> tuple[Array, Array, Array | None]:
+    x, taps, *shift = promote(input, weight) if bias is None else promote(input, weight, bias)
+    if dtypes.kind(x.dtype) == "bool":
+        raise DTypeError(f"{name} takes numbers, not booleans")
+    require_rank(name, "the input", x.shape, rank + 1, rank + 2)
+    require_rank(name, "the weight", taps.shape, rank + 2)
+    return x, taps, shift[0] if shift else None
 
 
-def im2col(
-    x: ArrayLike,
-    kernel_size: PerAxis,
-    stride: PerAxis = 1,
-    padding: PerAxis = 0,
-    dilation: PerAxis = 1,
-) -> Array:
-    """The patches of [N, C, H, W] as rows: [N * Ho * Wo, C * kh * kw]. Padding is zeros."""
-    image = asarray(x)
-    require_rank("im2col", "the input", image.shape, 4)
-    return im2col_p(
-        image,
-        kernel=as_ints("im2col", "kernel_size", kernel_size, 2, 1),
-        stride=as_ints("im2col", "stride", stride, 2, 1),
-        padding=tuple((p, p) for p in as_ints("im2col", "padding", padding, 2, 0)),
-        dilation=as_ints("im2col", "dilation", dilation, 2, 1),
+def _run(op: Composite, x: Array, weight: Array, bias: Array | None, **params: Any) -> Array:
+    """`op` on an input with or without a batch axis."""
+    if x.ndim == weight.ndim:
+        return precision.multiply(op, x, weight, bias, **params)
+    return precision.multiply(op, x[None], weight, bias, **params)[0]
+
+
+def _check(name: str, x: Array, weight: Array, expected: Size, groups: int) -> None:
+    channels, filters = x.shape[1], weight.shape[0]
+    message = f"{name}: the input has {channels} channels but the weight expects {expected}"
+    require_equal(channels, expected, message)
+    require_equal(
+        filters % groups, 0, f"{name}: {filters} filters do not split into {groups} groups"
     )
+    require_at_least(dim.product(weight.shape[2:]), 1, f"{name}: the kernel is empty")
 
 
-@composite(
-    samples=[
-        Sample(lambda x: im2col(x, 3, padding=1), Given((FREE, 2, 5, 6))),
-        Sample(
-            lambda x: im2col(x, (2, 3), (2, 1), (0, 2), (1, 2)), Given((2, 3, FREE, 6), dtypes.int8)
-        ),
-    ]
-)
-def im2col_p(x: Array, *, kernel: Ints, stride: Ints, padding: Padding, dilation: Ints) -> Array:
-    patches = views.permute_dims(
-        _patches("im2col", x, kernel, stride, padding, dilation), (0, 4, 5, 1, 2, 3)
-    )
-    return patches.reshape(dim.product(patches.shape[:3]), dim.product(patches.shape[3:]))
+def _finish(name: str, sums: Array, bias: Array | None, dtype: dtypes.DType) -> Array:
+    """Wide sums with channels last as the result, which is rounded once."""
+    result = channels_first(sums)
+    if bias is not None:
+        require_shape(name, "the bias", bias.shape, result.shape[1:2])
+        result = result + bias.reshape(result.shape[1], *[1] * (result.ndim - 2))
+    return astype(result, dtype)
 
 
 def conv1d(
@@ -78,36 +64,70 @@ def conv1d(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Array:
-    """PyTorch's `conv1d`: `input` [N, C, T] or [C, T], and `weight` [out, C / groups, taps].
+    """PyTorch's `conv1d`: `input` [N, C, T], and `weight` [out, C / groups, taps].
 
-    `padding` may also be "valid" or "same".
+    N may be left out, and `padding` may also be "valid" or "same".
     """
-    x, taps, *shift = promote(input, weight) if bias is None else promote(input, weight, bias)
-    require_rank("conv1d", "the input", x.shape, 2, 3)
-    require_rank("conv1d", "the weight", taps.shape, 3)
-    steps, gaps = (
-        as_ints("conv1d", "stride", stride, 1, 1),
-        as_ints("conv1d", "dilation", dilation, 1, 1),
-    )
-    if isinstance(padding, str):
-        same = as_choice("conv1d", "padding", padding, ("valid", "same")) == "same"
-        if same and steps != (1,):
-            raise ArgumentError('conv1d: padding="same" needs a stride of 1')
-        total = gaps[0] * (int(taps.shape[2]) - 1) * same
-        widths: Padding = ((total // 2, total - total // 2),)
+    return _conv(1, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv2d(
+    input: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Array:
+    """PyTorch's `conv2d`: `input` [N, C, H, W], and `weight` [out, C / groups, kh, kw].
+
+    N may be left out, and `padding` may also be "valid" or "same".
+    """
+    return _conv(2, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv3d(
+    input: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Array:
+    """PyTorch's `conv3d`: `input` [N, C, D, H, W], and `weight` [out, C / groups, kd, kh, kw].
+
+    N may be left out, and `padding` may also be "valid" or "same".
+    """
+    return _conv(3, input, weight, bias, stride, padding, dilation, groups)
+
+
+def _conv(
+    rank: int,
+    input: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None,
+    stride: PerAxis,
+    padding: PerAxis | str,
+    dilation: PerAxis,
+    groups: int,
+) -> Array:
+    name = f"conv{rank}d"
+    x, taps, shift = _operands(name, rank, input, weight, bias)
+    steps = as_ints(name, "stride", stride, rank, 1)
+    gaps = as_ints(name, "dilation", dilation, rank, 1)
+    if not isinstance(padding, str):
+        widths = tuple((p, p) for p in as_ints(name, "padding", padding, rank, 0))
+    elif as_choice(name, "padding", padding, ("valid", "same")) == "valid":
+        widths = ((0, 0),) * rank
+    elif max(steps) > 1:
+        raise ArgumentError(f'{name}: padding="same" needs a stride of 1')
     else:
-        widths = tuple((p, p) for p in as_ints("conv1d", "padding", padding, 1, 0))
-    result = precision.multiply(
-        conv_p,
-        x if x.ndim == 3 else x[None],
-        taps,
-        shift[0] if shift else None,
-        stride=steps,
-        padding=widths,
-        dilation=gaps,
-        groups=as_int("conv1d", "groups", groups, 1),
-    )
-    return result if x.ndim == 3 else result[0]
+        spans = map(int, map(span_of, taps.shape[2:], gaps))
+        widths = tuple(((span - 1) // 2, span // 2) for span in spans)
+    groups = as_int(name, "groups", groups, 1)
+    return _run(conv_p, x, taps, shift, stride=steps, padding=widths, dilation=gaps, groups=groups)
 
 
 @composite(
@@ -117,7 +137,9 @@ def conv1d(
             *(Given(shape, dtypes.float16) for shape in ((2, 8, FREE), (16, 8, 3), (16,))),
         ),
         Sample(
-            lambda x, w: conv1d(x, w, dilation=2, groups=2), Given((FREE, 4, 12)), Given((6, 2, 3))
+            lambda x, w: conv2d(x, w, dilation=(1, 2), groups=2),
+            Given((FREE, 4, 3, 6)),
+            Given((6, 2, 2, 3)),
         ),
         Sample(
             lambda x, w: conv1d(x, w, padding="same", groups=5), Given((5, FREE)), Given((5, 1, 4))
@@ -137,24 +159,151 @@ def conv_p(
     groups: int,
     tf32: bool,
 ) -> Array:
+    """The bias of a half input may be float32."""
     name = f"conv{len(stride)}d"
-    batch, channels = x.shape[:2]
-    outputs, inputs, *kernel = weight.shape
-    message = f"{name}: the input has {channels} channels but the weight expects {inputs * groups}"
-    require_equal(channels, inputs * groups, message)
-    require_equal(
-        outputs % groups, 0, f"{name}: {outputs} filters do not split into {groups} groups"
+    _check(name, x, weight, weight.shape[1] * groups, groups)
+    sums = correlate_p(
+        channels_last(x),
+        channels_last(weight),
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+        tf32=tf32,
     )
-    require_at_least(dim.product(kernel), 1, f"{name}: the kernel is empty")
+    return _finish(name, sums, bias, x.dtype)
 
-    patches = _patches(name, x, tuple(kernel), stride, padding, dilation)
-    positions = patches.shape[2 + len(kernel) :]
-    depth = inputs * dim.product(kernel)
-    columns = patches.reshape(batch, groups, depth, dim.product(positions))
-    filters = weight.reshape(groups, outputs // groups, depth)
-    result = linalg.product(filters, columns, dtypes.widened(x.dtype), tf32=tf32)
-    result = result.reshape(batch, outputs, *positions)
-    if bias is not None:
-        require_shape(name, "the bias", bias.shape, (outputs,))
-        result = result + bias.reshape(outputs, *[1] * len(kernel))
-    return astype(result, x.dtype)
+
+def conv_transpose1d(
+    input: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Array:
+    """PyTorch's `conv_transpose1d`: the transpose of `conv1d` with the same weight.
+
+    `input` is [N, C, T], where N may be left out, and `weight` [C, out / groups, taps].
+    """
+    return _transposed(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def conv_transpose2d(
+    input: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Array:
+    """PyTorch's `conv_transpose2d`: the transpose of `conv2d` with the same weight.
+
+    `input` is [N, C, H, W], where N may be left out, and `weight` [C, out / groups, kh, kw].
+    """
+    return _transposed(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def conv_transpose3d(
+    input: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Array:
+    """PyTorch's `conv_transpose3d`: the transpose of `conv3d` with the same weight.
+
+    `input` is [N, C, D, H, W], where N may be left out, and `weight` [C, out / groups, kd, kh, kw].
+    """
+    return _transposed(3, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def _transposed(
+    rank: int,
+    input: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None,
+    stride: PerAxis,
+    padding: PerAxis,
+    output_padding: PerAxis,
+    groups: int,
+    dilation: PerAxis,
+) -> Array:
+    name = f"conv_transpose{rank}d"
+    operands = _operands(name, rank, input, weight, bias)
+    steps = as_ints(name, "stride", stride, rank, 1)
+    gaps = as_ints(name, "dilation", dilation, rank, 1)
+    crops = as_ints(name, "padding", padding, rank, 0)
+    extras = as_ints(name, "output_padding", output_padding, rank, 0)
+    if any(extra >= max(step, gap) for extra, step, gap in zip(extras, steps, gaps, strict=True)):
+        raise ArgumentError(
+            f"{name}: output_padding must be less than the stride or the dilation, "
+            f"not {output_padding!r}"
+        )
+    return _run(
+        conv_transpose_p,
+        *operands,
+        stride=steps,
+        padding=tuple((crop, crop - extra) for crop, extra in zip(crops, extras, strict=True)),
+        dilation=gaps,
+        groups=as_int(name, "groups", groups, 1),
+    )
+
+
+@composite(
+    samples=[
+        Sample(
+            lambda x, w, b: conv_transpose1d(x, w, b, stride=2, padding=1, output_padding=1),
+            *(Given(shape, dtypes.float16) for shape in ((2, 8, FREE), (8, 4, 3), (4,))),
+        ),
+        Sample(
+            lambda x, w: conv_transpose2d(x, w, stride=(1, 3), groups=2, dilation=(2, 1)),
+            Given((FREE, 4, 3, 2)),
+            Given((4, 1, 2, 2)),
+        ),
+    ],
+    fixed_sizes=lambda x, weight, *bias, groups, **params: (
+        *weight.shape,
+        weight.shape[1] * groups,
+    ),
+    batch=rules.folded(shared=1),
+)
+def conv_transpose_p(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    *,
+    stride: Ints,
+    padding: Padding,
+    dilation: Ints,
+    groups: int,
+    tf32: bool,
+) -> Array:
+    """`padding` is cut from each end of the result. A negative amount at the far end extends it."""
+    name = f"conv_transpose{len(stride)}d"
+    _check(name, x, weight, weight.shape[0], groups)
+    space = []
+    spans = map(span_of, weight.shape[2:], dilation)
+    for count, span, step, widths in zip(x.shape[2:], spans, stride, padding, strict=True):
+        size = (count - 1) * step + span - sum(widths)
+        require_at_least(count, 1, f"{name}: the input has a length of 0")
+        require_at_least(size, 1, f"{name}: the padding leaves a result of length {size}")
+        space.append(size)
+    sums = correlate_transposed(
+        channels_last(x),
+        channels_last(weight),
+        tuple(space),
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+        tf32=tf32,
+    )
+    return _finish(name, sums, bias, x.dtype)

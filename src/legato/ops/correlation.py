@@ -1,0 +1,255 @@
+"""What convolutions and their gradients are made of, with channels last.
+
+That is the order in which a kernel wants them. The definitions work with channels first, so that
+where they are used, their transposes cancel with those of `conv`.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from legato.ir import dim, dtypes
+from legato.ir.dim import Shape, Size
+from legato.ir.graph import TensorType
+from legato.ops import arithmetic, linalg, reductions, rules, views
+from legato.ops.array import Array
+from legato.ops.conversion import astype, widen
+from legato.ops.core import composite
+from legato.ops.definition import FREE, Given, Sample
+from legato.ops.padding import pad, pad_axis
+from legato.ops.patches import Ints, Padding, patches, span_of
+
+#: A piece of a weight's gradient has a multiple of this many rows, and square tiles of this side.
+TILE = 64
+# With fewer filters in a group, a product would not use its stored columns often enough.
+_FEWEST_FILTERS = 8
+# Enough tiles, over all pieces, to fill a GPU. More would only add partial sums to store.
+_TILES_WANTED = 256
+# A piece with fewer rows costs more to store and add than to compute.
+_FEWEST_ROWS = 512
+
+
+def channels_last(x: Array) -> Array:
+    return views.moveaxis(x, 1, -1)
+
+
+def channels_first(x: Array) -> Array:
+    return views.moveaxis(x, -1, 1)
+
+
+def is_depthwise(outputs: Size, groups: int) -> bool:
+    """Whether each group has so few filters that a plain reduction serves better than a product."""
+    return groups > 1 and dim.at_least(_FEWEST_FILTERS * groups - 1, outputs)
+
+
+def _patches(x: Array, kernel: Shape, stride: Ints, padding: Padding, dilation: Ints) -> Array:
+    return patches(f"conv{len(kernel)}d", channels_first(x), kernel, stride, padding, dilation)
+
+
+def _transpose(cotangent: Array, x: Any, w: Any, **params: Any) -> list[Array | None]:
+    narrow = astype(cotangent, x.dtype)
+    if isinstance(x, TensorType):
+        filters = arithmetic.conjugate(w)
+        return [correlate_transposed(narrow, filters, x.shape[1:-1], **params), None]
+    pieces = _count_pieces(dim.product(cotangent.shape[:-1]), w.shape, params["groups"])
+    parts = correlate_filters_p(
+        arithmetic.conjugate(x), narrow, kernel=w.shape[1:-1], pieces=pieces, **params
+    )
+    return [None, reductions.sum(parts, 0)]
+
+
+def _count_pieces(rows: Size, weight: Shape, groups: int) -> int:
+    filters, depth = weight[0] // groups, dim.product(weight[1:])
+    tiles = groups * dim.ceildiv(filters, TILE) * dim.ceildiv(depth, TILE)
+    if not isinstance(tiles, int) or not tiles or is_depthwise(weight[0], groups):
+        return 1
+    pieces = _TILES_WANTED // tiles
+    if isinstance(rows, int):
+        # Powers of two, so that outside `jit` a new length seldom compiles anything.
+        pieces = min(pieces, (1 << (rows // _FEWEST_ROWS).bit_length()) // 2)
+    return max(pieces, 1)
+
+
+_PLANE = {"stride": (2, 1), "padding": ((1, 1), (0, 2)), "dilation": (1, 2), "tf32": False}
+_LINE = {"stride": (1,), "padding": ((1, 1),), "dilation": (1,), "tf32": False}
+
+
+def _correlate_sample(x: Array, w: Array) -> Array:
+    window = _PLANE if x.ndim == 4 else _LINE
+    return correlate_p(x, w, groups=x.shape[-1] // w.shape[-1], **window)
+
+
+@composite(
+    samples=[
+        Sample(
+            _correlate_sample,
+            Given((FREE, 5, 6, 24), dtypes.float16),
+            Given((20, 3, 2, 24), dtypes.float16),
+        ),
+        Sample(_correlate_sample, Given((2, FREE, 6)), Given((18, 3, 3))),
+    ],
+    fixed_sizes=lambda x, w, **params: (x.shape[-1], *w.shape),
+    jvp=rules.bilinear,
+    transpose=_transpose,
+    batch=rules.folded(shared=1),
+)
+def correlate_p(
+    x: Array, w: Array, *, stride: Ints, padding: Padding, dilation: Ints, groups: int, tf32: bool
+) -> Array:
+    """[N, *space, C] with filters [O, *kernel, C / groups] gives [N, *positions, O], widened."""
+    batch, (outputs, *kernel, inputs) = x.shape[0], w.shape
+    seen = _patches(x, tuple(kernel), stride, padding, dilation)
+    positions = seen.shape[2 + len(kernel) :]
+    if is_depthwise(outputs, groups):
+        seen = seen.reshape(batch, groups, 1, inputs, *kernel, *positions)
+        filters = channels_first(w).reshape(
+            groups, outputs // groups, inputs, *kernel, *[1] * len(kernel)
+        )
+        terms = widen(seen) * widen(filters)
+        result = reductions.sum(terms, range(3, 4 + len(kernel)), dtype=terms.dtype)
+    else:
+        depth = inputs * dim.product(kernel)
+        columns = seen.reshape(batch, groups, depth, dim.product(positions))
+        filters = channels_first(w).reshape(groups, outputs // groups, depth)
+        result = linalg.product(filters, columns, dtypes.widened(x.dtype), tf32=tf32)
+    return channels_last(result.reshape(batch, outputs, *positions))
+
+
+@composite(
+    samples=[
+        Sample(
+            lambda x, y: correlate_filters_p(x, y, kernel=(3, 2), groups=1, pieces=3, **_PLANE),
+            Given((FREE, 5, 6, 24), dtypes.float16),
+            Given((FREE, 3, 6, 20), dtypes.float16),
+        ),
+        Sample(
+            lambda x, y: correlate_filters_p(x, y, kernel=(3,), groups=2, pieces=1, **_LINE),
+            Given((2, FREE, 6)),
+            Given((2, FREE, 18)),
+        ),
+    ],
+    size_params=("kernel",),
+    fixed_sizes=lambda x, cotangent, *, kernel, **params: (
+        x.shape[-1],
+        cotangent.shape[-1],
+        *kernel,
+    ),
+)
+def correlate_filters_p(
+    x: Array,
+    cotangent: Array,
+    *,
+    kernel: Shape,
+    stride: Ints,
+    padding: Padding,
+    dilation: Ints,
+    groups: int,
+    pieces: int,
+    tf32: bool,
+) -> Array:
+    """The gradient of the filters of `correlate` in pieces: [pieces, O, *kernel, C / groups].
+
+    `cotangent` is [N, *positions, O]. Its rows are dealt out in order: each piece sums the least
+    multiple of `TILE` that leaves none over, so the last pieces may be empty.
+    """
+    batch, *positions, outputs = cotangent.shape
+    inputs, filters = x.shape[-1] // groups, outputs // groups
+    seen, cotangent = _patches(x, kernel, stride, padding, dilation), channels_first(cotangent)
+    if pieces == 1 and is_depthwise(outputs, groups):
+        seen = seen.reshape(batch, groups, 1, inputs, *kernel, *positions)
+        cotangent = cotangent.reshape(batch, groups, filters, 1, *[1] * len(kernel), *positions)
+        terms = widen(seen) * widen(cotangent)
+        result = reductions.sum(terms, (0, *range(-len(kernel), 0)), dtype=terms.dtype)
+    else:
+        rows, depth = batch * dim.product(positions), inputs * dim.product(kernel)
+        columns = views.moveaxis(seen, 0, 1 + len(kernel)).reshape(groups, depth, rows)
+        cotangent = views.moveaxis(cotangent, 0, 1).reshape(groups, filters, rows)
+        result = linalg.product(
+            _cut(cotangent, pieces), _cut(columns, pieces).mT, dtypes.widened(x.dtype), tf32=tf32
+        )
+    return views.moveaxis(result.reshape(pieces, outputs, inputs, *kernel), 2, -1)
+
+
+def _cut(x: Array, pieces: int) -> Array:
+    """[..., rows] as [pieces, ..., rows of a piece]."""
+    if pieces == 1:
+        return x[None]
+    rows = x.shape[-1]
+    chunk = dim.ceildiv(rows, TILE * pieces) * TILE
+    whole = views.spread(x, x.ndim - 1, 0, 1, pieces * chunk)
+    return views.moveaxis(whole.reshape(*x.shape[:-1], pieces, chunk), -2, 0)
+
+
+def correlate_transposed(
+    x: Array,
+    w: Array,
+    space: Shape,
+    *,
+    stride: Ints,
+    padding: Padding,
+    dilation: Ints,
+    groups: int,
+    tf32: bool,
+) -> Array:
+    """The transpose of `correlate` with `w`: [N, *positions, O] to [N, *space, C], widened.
+
+    Along an axis, the results that lie a stride apart, which are a phase, use the taps that do. So
+    each phase is a filter of a correlation with stride 1, and their results are interleaved.
+    """
+    rank, spans = len(space), list(map(span_of, w.shape[1:-1], dilation))
+    phases = list(map(dim.minimum, stride, spans))
+    widths, starts = [], []
+    for count, size, span, step, (before, after) in zip(
+        x.shape[1:-1], space, spans, stride, padding, strict=True
+    ):
+        reach = dim.floordiv(span - 1, step)
+        left = dim.maximum(reach - before // step, 0)
+        right = dim.floordiv(before + size - 1, step) - (count - 1)
+        if not isinstance(right, int) and isinstance(span, int):
+            # Enough for the longest axis that has this many positions.
+            right = (span - after - 2) // step + 1
+        widths.append((left, dim.maximum(right, 0)))
+        starts.append(before - (reach - left) * step)
+    if not all(isinstance(width, int) for pair in widths for width in pair):
+        x, widths = pad(x, ((0, 0), *widths, (0, 0))), [(0, 0)] * rank
+
+    y = correlate_p(
+        x,
+        _phase_filters(w, stride, dilation, groups),
+        stride=(1,) * rank,
+        padding=tuple(widths),
+        dilation=tuple(gap if step == 1 else 1 for step, gap in zip(stride, dilation, strict=True)),
+        groups=groups,
+        tf32=tf32,
+    )
+    batch, *counts, _ = y.shape
+    y = y.reshape(batch, *counts, groups, *phases, w.shape[-1])
+    pairs = ((1 + axis, rank + 2 + axis) for axis in range(rank))
+    y = views.permute_dims(y, (0, *itertools.chain(*pairs), rank + 1, -1))
+    for axis, (step, filled) in enumerate(zip(stride, phases, strict=True)):
+        y = pad_axis(y, 2 + 2 * axis, 0, step - filled)
+    lengths = (count * step for count, step in zip(counts, stride, strict=True))
+    y = y.reshape(batch, *lengths, groups * w.shape[-1])
+    for axis, (start, size) in enumerate(zip(starts, space, strict=True), 1):
+        if not dim.same(y.shape[axis], size):
+            y = views.narrow(y, axis, start, size)
+    return y
+
+
+def _phase_filters(w: Array, stride: Ints, dilation: Ints, groups: int) -> Array:
+    """[O, *kernel, C / groups] as [groups * phases * C / groups, *taps of a phase, O / groups]."""
+    outputs, inputs = w.shape[0], w.shape[-1]
+    split: list[Size] = []
+    for axis, (step, gap) in enumerate(zip(stride, dilation, strict=True), 1):
+        if step == 1:
+            split += w.shape[axis], 1
+            continue
+        span = span_of(w.shape[axis], gap)
+        taps, phases = dim.ceildiv(span, step), dim.minimum(step, span)
+        w = views.spread(w, axis, 0, gap, taps * phases)
+        split += taps, phases
+    w = w.reshape(groups, outputs // groups, *split, inputs)
+    tap_axes, phase_axes = range(2, w.ndim - 1, 2), range(3, w.ndim - 1, 2)
+    w = views.permute_dims(views.flip(w, axis=tap_axes), (0, *phase_axes, -1, *tap_axes, 1))
+    return w.reshape(groups * dim.product(split[1::2]) * inputs, *split[::2], outputs // groups)
