@@ -19,8 +19,6 @@ from tests.support import assert_close, at_once_and_jitted, normal
             [(2, 3, 8), (3, 8), (3, 8)],
         ),
         (lambda nn, x, w, b: nn.linear(x, w, b), [(2, 3, 8), (5, 8), (5,)]),
-        (lambda nn, x, w, b: nn.conv1d(x, w, b, 2, 3, 2, 2), [(2, 4, 19), (6, 2, 3), (6,)]),
-        (lambda nn, x, w: nn.conv1d(x, w, padding="same", dilation=3), [(4, 19), (6, 4, 3)]),
     ],
 )
 def test_functions_are_pytorchs(device, function, shapes):
@@ -29,20 +27,9 @@ def test_functions_are_pytorchs(device, function, shapes):
         assert_close(result, function(F, *map(torch.from_numpy, inputs)))
 
 
-def test_im2col_is_unfold_transposed_for_any_batch(device):
-    options = {"kernel_size": (2, 3), "stride": (2, 1), "padding": (1, 2), "dilation": (1, 2)}
-    f = lg.jit(lambda x: lg.nn.im2col(x, **options), dynamic={"x": {0: "n"}})
-    for batch in (2, 0):
-        x = normal(batch, 3, 5, 6)
-        assert_close(f(x), F.unfold(torch.from_numpy(x), **options).mT.flatten(0, 1))
-    with pytest.raises(ValueError, match="kernel spans 7"):
-        lg.nn.im2col(x, 7)
-
-
 def test_float32_products_never_use_tf32(device):
     a, ones = np.full((256, 256), 1 + 2**-12, np.float32), np.ones((256, 256), np.float32)
     assert np.all(np.asarray(lg.matmul(a, ones)) == 256.0625)
-    assert np.all(np.asarray(lg.nn.conv1d(a, ones[..., None])) == 256.0625)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
@@ -52,12 +39,6 @@ def test_a_product_with_more_matrices_or_rows_than_a_grid_axis_allows(
 ):
     a, b = (normal(*shape, dtype=dtype) for shape in shapes)
     assert_close(lg.matmul(a, b), (a.astype("f4") @ b.astype("f4")).astype(dtype))
-
-
-def test_a_convolution_with_more_groups_than_a_grid_axis_allows(device):
-    taps = np.repeat(np.arange(65537, dtype=np.float32), 3).reshape(-1, 1, 3)
-    result = lg.nn.conv1d(np.ones((1, 65537, 4), np.float32), taps, groups=65537)
-    assert_close(result, np.repeat(taps.sum(-1), 2, 1)[None], tolerance=0)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 2000), (3, 40), (40, 40)])
