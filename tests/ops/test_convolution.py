@@ -58,7 +58,7 @@ def compiled_for(function, *shapes, **options):
     [
         case("conv1d", (2, 4, 19), (6, 2, 3), stride=2, padding=3, dilation=2, groups=2),
         case("conv1d", (4, 19), (6, 4, 4), padding="same", dilation=3),
-        case("conv1d", (3, 5, 701), (9, 5, 3), padding=4),
+        case("conv1d", (3, 10, 701), (18, 5, 3), padding=4, groups=2),
         case("conv2d", (2, 3, 13, 10), (5, 3, 7, 3), stride=(2, 3), padding=(3, 0)),
         case("conv2d", (2, 6, 8, 7), (18, 3, 1, 1), stride=2, padding="valid", groups=2),
         case("conv2d", (2, 5, 9, 8), (10, 1, 3, 3), stride=2, padding=1, groups=5),

@@ -28,6 +28,9 @@ _FEWEST_FILTERS = 8
 _TILES_WANTED = 256
 # A piece with fewer rows costs more to store and add than to compute.
 _FEWEST_ROWS = 512
+# Rows of positions this many times longer than a depthwise kernel are summed first. That takes no
+# division to locate a term, and the sums to store are few.
+_LONG_ROW = 4
 
 
 def channels_last(x: Array) -> Array:
@@ -116,18 +119,20 @@ def correlate_p(
     return channels_last(result.reshape(batch, outputs, *positions))
 
 
+def _filters_sample(x: Array, cotangent: Array) -> Array:
+    if x.ndim == 4:
+        return correlate_filters_p(x, cotangent, kernel=(3, 2), groups=1, pieces=3, **_PLANE)
+    return correlate_filters_p(x, cotangent, kernel=(3,), groups=2, pieces=1, **_LINE)
+
+
 @composite(
     samples=[
         Sample(
-            lambda x, y: correlate_filters_p(x, y, kernel=(3, 2), groups=1, pieces=3, **_PLANE),
+            _filters_sample,
             Given((FREE, 5, 6, 24), dtypes.float16),
             Given((FREE, 3, 6, 20), dtypes.float16),
         ),
-        Sample(
-            lambda x, y: correlate_filters_p(x, y, kernel=(3,), groups=2, pieces=1, **_LINE),
-            Given((2, FREE, 6)),
-            Given((2, FREE, 18)),
-        ),
+        Sample(_filters_sample, Given((2, FREE, 6)), Given((2, FREE, 18))),
     ],
     size_params=("kernel",),
     fixed_sizes=lambda x, cotangent, *, kernel, **params: (
@@ -154,31 +159,39 @@ def correlate_filters_p(
     multiple of `TILE` that leaves none over, so the last pieces may be empty.
     """
     batch, *positions, outputs = cotangent.shape
-    inputs, filters = x.shape[-1] // groups, outputs // groups
-    seen, cotangent = _patches(x, kernel, stride, padding, dilation), channels_first(cotangent)
-    if pieces == 1 and is_depthwise(outputs, groups):
-        seen = seen.reshape(batch, groups, 1, inputs, *kernel, *positions)
-        cotangent = cotangent.reshape(batch, groups, filters, 1, *[1] * len(kernel), *positions)
-        terms = widen(seen) * widen(cotangent)
-        result = reductions.sum(terms, (0, *range(-len(kernel), 0)), dtype=terms.dtype)
-    else:
-        rows, depth = batch * dim.product(positions), inputs * dim.product(kernel)
-        columns = views.moveaxis(seen, 0, 1 + len(kernel)).reshape(groups, depth, rows)
-        cotangent = views.moveaxis(cotangent, 0, 1).reshape(groups, filters, rows)
-        result = linalg.product(
-            _cut(cotangent, pieces), _cut(columns, pieces).mT, dtypes.widened(x.dtype), tf32=tf32
+    rank, inputs, filters = len(kernel), x.shape[-1] // groups, outputs // groups
+    rows, depth = batch * dim.product(positions), inputs * dim.product(kernel)
+    seen, wide = _patches(x, kernel, stride, padding, dilation), dtypes.widened(x.dtype)
+    if pieces > 1:
+        # With rows outermost, locating one takes no division in the innermost loop.
+        seen = seen.reshape(batch, groups, inputs, *kernel, *positions)
+        seen = views.permute_dims(seen, (0, *range(-rank, 0), 1, *range(3, 3 + rank), 2))
+        left = _cut(cotangent.reshape(rows, groups, filters), pieces)
+        right = _cut(seen.reshape(rows, groups, *kernel, inputs), pieces)
+        return linalg.product(left.mT, right, wide, tf32=tf32).reshape(
+            pieces, outputs, *kernel, inputs
         )
-    return views.moveaxis(result.reshape(pieces, outputs, inputs, *kernel), 2, -1)
+    cotangent = channels_first(cotangent)
+    if is_depthwise(outputs, groups):
+        seen = seen.reshape(batch, groups, 1, inputs, *kernel, *positions)
+        cotangent = cotangent.reshape(batch, groups, filters, 1, *[1] * rank, *positions)
+        terms = widen(seen) * widen(cotangent)
+        if not dim.at_least(_LONG_ROW * dim.product(kernel), positions[-1]):
+            terms = reductions.sum(terms, -1, dtype=wide, keepdims=True)
+        result = reductions.sum(terms, (0, *range(-rank, 0)), dtype=wide)
+    else:
+        left = views.moveaxis(cotangent, 0, 1).reshape(groups, filters, rows)
+        right = views.moveaxis(seen, 0, 1 + rank).reshape(groups, depth, rows)
+        result = linalg.product(left, right.mT, wide, tf32=tf32)
+    return channels_last(result.reshape(outputs, inputs, *kernel))[None]
 
 
 def _cut(x: Array, pieces: int) -> Array:
-    """[..., rows] as [pieces, ..., rows of a piece]."""
-    if pieces == 1:
-        return x[None]
-    rows = x.shape[-1]
+    """[rows, groups, ...] as the matrices [pieces, groups, rows of a piece, the rest]."""
+    rows, groups, *rest = x.shape
     chunk = dim.ceildiv(rows, TILE * pieces) * TILE
-    whole = views.spread(x, x.ndim - 1, 0, 1, pieces * chunk)
-    return views.moveaxis(whole.reshape(*x.shape[:-1], pieces, chunk), -2, 0)
+    whole = views.spread(x, 0, 0, 1, pieces * chunk)
+    return views.moveaxis(whole.reshape(pieces, chunk, groups, dim.product(rest)), 1, 2)
 
 
 def correlate_transposed(
