@@ -1,15 +1,11 @@
 """Transforms, convolution and log-mel features, against cuFFT and torch.compile."""
 
-import optree
 import torch
 
 import legato as lg
-from benchmarks.timing import Row, graphed, wall
+from benchmarks.timing import COMPILED, DEVICE, Row, Work, noise
 
-DEVICE = "cuda"
 NBYTES = 256 << 20
-#: Calls queued before each wait, so that the host runs ahead and the device's time is what counts.
-BATCH = 20
 #: One clip takes less time than a call from Python, so each side's graph holds this many. Much
 #: more would pass 100 µs, and legato would then run them side by side, which the peer does not.
 SINGLE_CLIPS = 5
@@ -25,40 +21,15 @@ TRANSFORMS = [
     *((torch.complex64, n, 0.8) for n in (1009, 4093, 65536, 2**20)),
 ]
 CUFFT = "cuFFT in a graph"
-COMPILED = "torch.compile in a graph"
-
-
-def noise(*shape, dtype=torch.float32):
-    return torch.randn(*shape, dtype=dtype, device=DEVICE)
-
-
-def require_agreement(work, ours, theirs, tolerance):
-    """Stop unless each relative L2 error is within `tolerance`. Results stay on the device."""
-    for a, b in zip(optree.tree_leaves(ours), optree.tree_leaves(theirs), strict=True):
-        if a.shape != b.shape:
-            raise SystemExit(f"{work}: legato gives {a.shape} and the peer {tuple(b.shape)}")
-        error = torch.linalg.vector_norm(torch.from_dlpack(a) - b) / torch.linalg.vector_norm(b)
-        if not error <= tolerance:
-            raise SystemExit(f"{work}: legato and the peer differ by {error:.2g}")
-
-
-def compare(work, ours, theirs, tensors, tolerance):
-    """legato's program, and the seconds that each side takes for one call on `tensors`."""
-    graph, wanted = graphed(lambda: theirs(*tensors))
-    peer = wall(graph.replay, torch.cuda.synchronize, batch=BATCH, repeats=7)
-    arrays = [lg.from_dlpack(tensor) for tensor in tensors]
-    program = lg.jit(ours).compile(*arrays)
-    require_agreement(work, program(*arrays), wanted, tolerance)
-    return program, wall(lambda: program(*arrays), lg.synchronize, batch=BATCH, repeats=7), peer
 
 
 def transform_row(dtype, n, target):
     x = noise(NBYTES // dtype.itemsize // n, n, dtype=dtype)
     name = "fft" if dtype.is_complex else "rfft"
-    work = f"{name}, {str(dtype).removeprefix('torch.')}, n = {n}"
-    ours, theirs = getattr(lg.fft, name), getattr(torch.fft, name)
-    _, *times = compare(work, ours, theirs, [x], 1e-13 if dtype == torch.complex128 else 1e-5)
-    return Row(work, CUFFT, *times, target)
+    label = f"{name}, {str(dtype).removeprefix('torch.')}, n = {n}"
+    work = Work(label, getattr(lg.fft, name), [x])
+    tolerance = 1e-13 if dtype == torch.complex128 else 1e-5
+    return work.against(CUFFT, getattr(torch.fft, name), target=target, tolerance=tolerance)
 
 
 def convolution_row(count=1024, n=4096):
@@ -72,9 +43,8 @@ def convolution_row(count=1024, n=4096):
     def theirs(x, h):
         return torch.fft.irfft(torch.fft.rfft(x, 2 * n) * spectra)[:, :n].contiguous()
 
-    work = f"FFT convolution, {count} rows of {n}"
-    _, *times = compare(work, ours, theirs, [signals, taps], 1e-5)
-    return Row(work, CUFFT, *times, 2)
+    work = Work(f"FFT convolution, {count} rows of {n}", ours, [signals, taps])
+    return work.against(CUFFT, theirs, target=2, tolerance=1e-5)
 
 
 def filters_and_window(rate, n_fft, n_mels):
@@ -95,15 +65,15 @@ def compiled_whisper_log_mel():
 
 
 def forward_row(peer, clips, repetitions, target):
-    work = f"Whisper log-mel, {clips} clip{'s' * (clips > 1)}"
-    _, *times = compare(
-        work,
+    work = Work(
+        f"Whisper log-mel, {clips} clip{'s' * (clips > 1)}",
         lambda *batches: [lg.signal.whisper_log_mel(x) for x in batches],
-        lambda *batches: [peer(x) for x in batches],
         [noise(clips, CLIP_SAMPLES) for _ in range(repetitions)],
-        1e-4,
+        repetitions,
     )
-    return Row(work, COMPILED, *(seconds / repetitions for seconds in times), target)
+    return work.against(
+        COMPILED, lambda *batches: [peer(x) for x in batches], target=target, tolerance=1e-4
+    )
 
 
 def backward_rows(peer, clips=64):
@@ -117,16 +87,15 @@ def backward_rows(peer, clips=64):
         features = peer(x)
         return features.detach(), *torch.autograd.grad(features, x, cotangent)
 
-    work = f"Whisper log-mel, {clips} clips, forward and backward"
     tensors = [noise(clips, CLIP_SAMPLES), noise(clips, 80, CLIP_SAMPLES // 160)]
-    program, *times = compare(work, ours, theirs, tensors, 1e-3)
-    yield Row(work, COMPILED, *times, 5)
+    work = Work(f"Whisper log-mel, {clips} clips, forward and backward", ours, tensors)
+    yield work.against(COMPILED, theirs, target=5, tolerance=1e-3)
 
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     result_bytes = sum(result.nbytes for result in theirs(*tensors))
     peak = torch.cuda.max_memory_allocated() - before
-    held = program.explain().arena_bytes + result_bytes
+    held = work.program.explain().arena_bytes + result_bytes
     yield Row("its peak memory", "torch.compile", held, peak, 4, is_memory=True)
 
 
@@ -147,10 +116,10 @@ def loss_row(clips=32):
         loss = sum((levels(x, n) - levels(y, n)).abs().mean() for n in scales)
         return loss.detach(), *torch.autograd.grad(loss, x)
 
-    work = f"Seven-scale mel loss, {clips} clips of {LOSS_RATE}, forward and backward"
+    name = f"Seven-scale mel loss, {clips} clips of {LOSS_RATE}, forward and backward"
+    work = Work(name, ours, [noise(clips, LOSS_RATE) for _ in range(2)])
     # Where two levels nearly tie, rounding decides the sign of their term's gradient.
-    _, *times = compare(work, ours, theirs, [noise(clips, LOSS_RATE) for _ in range(2)], 1e-2)
-    return Row(work, "PyTorch in a graph", *times, 4)
+    return work.against("PyTorch in a graph", theirs, target=4, tolerance=1e-2)
 
 
 def fft_rows():

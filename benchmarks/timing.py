@@ -1,13 +1,19 @@
 """Timing, and the row of the table that each comparison gives."""
 
+import functools
 import statistics
 import time
 from dataclasses import dataclass
 
-import numpy as np
+import optree
 import torch
 
 import legato as lg
+
+DEVICE = "cuda"
+#: Calls queued before each wait, so that the host runs ahead and the device's time is what counts.
+BATCH = 20
+COMPILED = "torch.compile in a graph"
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,15 @@ class Row:
     #: The least that `theirs / ours` should be.
     target: float
     is_memory: bool = False
+
+
+def noise(*shape, dtype=torch.float32):
+    return torch.randn(*shape, dtype=dtype, device=DEVICE)
+
+
+def weights_of(module):
+    """The weights of a PyTorch module as legato's arrays, by name."""
+    return {name: lg.from_dlpack(x.contiguous()) for name, x in module.state_dict().items()}
 
 
 def nothing():
@@ -53,10 +68,41 @@ def graphed(function):
 
 
 def require_agreement(work, ours, theirs, tolerance):
-    """Stop unless the relative L2 error between the two results is within `tolerance`."""
-    theirs = theirs.float().cpu().numpy()
-    error = np.linalg.norm(np.asarray(lg.astype(ours, lg.float32)) - theirs) / np.linalg.norm(
-        theirs
-    )
-    if not error <= tolerance:
-        raise SystemExit(f"{work}: legato and the peer differ by {error:.2g}")
+    """Stop unless each relative L2 error is within `tolerance`. Results stay on the device."""
+    for a, b in zip(optree.tree_leaves(ours), optree.tree_leaves(theirs), strict=True):
+        if a.shape != b.shape:
+            raise SystemExit(f"{work}: legato gives {a.shape} and the peer {tuple(b.shape)}")
+        b = b.to(torch.promote_types(b.dtype, torch.float32))
+        error = torch.linalg.vector_norm(torch.from_dlpack(a) - b) / torch.linalg.vector_norm(b)
+        if not error <= tolerance:
+            raise SystemExit(f"{work}: legato and the peer differ by {error:.2g}")
+
+
+class Work:
+    """legato's side of a row: `function`, compiled for row-major arrays equal to `tensors`.
+
+    Work about as short as a call from Python is done `repetitions` times in each side's function.
+    """
+
+    def __init__(self, name, function, tensors, repetitions=1):
+        self.name, self.tensors, self.repetitions = name, tensors, repetitions
+        self.arrays = [lg.from_dlpack(tensor.contiguous()) for tensor in tensors]
+        self.program = lg.jit(function).compile(*self.arrays)
+
+    def run(self):
+        return self.program(*self.arrays)
+
+    @functools.cached_property
+    def seconds(self):
+        """The time of one repetition."""
+        return self._time(self.run, lg.synchronize)
+
+    def against(self, peer, function, *, target, tolerance, arrange=lambda result: result):
+        """The row for `function` replayed from a graph. `arrange` gives its result our shape."""
+        graph, wanted = graphed(lambda: function(*self.tensors))
+        theirs = self._time(graph.replay, torch.cuda.synchronize)
+        require_agreement(self.name, self.run(), arrange(wanted), tolerance)
+        return Row(self.name, peer, self.seconds, theirs, target)
+
+    def _time(self, function, wait):
+        return wall(function, wait, batch=BATCH, repeats=7) / self.repetitions
