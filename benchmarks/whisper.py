@@ -9,9 +9,10 @@ import torch
 import transformers
 
 import legato as lg
-from benchmarks.timing import Row, graphed, wall
+from benchmarks.timing import COMPILED, DEVICE, Row, Work, graphed, wall, weights_of
 from benchmarks.whisper_peer import Decoder, log_mel_function
 from legato.models import Whisper
+from legato.models.whisper.network import Network
 
 #: Width, heads and layers.
 SIZES = {"tiny": (384, 6, 4), "small": (768, 12, 12)}
@@ -64,12 +65,29 @@ def require_greedy(who, peer, features, tokens, count):
         )
 
 
-def time_legato(model, peer, features, count, repeats):
-    def run():
-        return model.transcribe(AUDIO, "en", timestamps=False, min_tokens=count, max_tokens=count)
+def transcribe(model, count):
+    return model.transcribe(AUDIO, "en", timestamps=False, min_tokens=count, max_tokens=count)
 
-    require_greedy("legato", peer, features, run().segments[0].tokens, count)
-    return wall(run, repeats=repeats, warmups=1)
+
+def time_legato(model, peer, features, count, repeats):
+    require_greedy("legato", peer, features, transcribe(model, count).segments[0].tokens, count)
+    return wall(lambda: transcribe(model, count), repeats=repeats, warmups=1)
+
+
+def time_step(model, few=20, many=120):
+    """What one more token adds to the time of `transcribe`."""
+    short, long = (wall(lambda n=n: transcribe(model, n), warmups=1) for n in (few, many))
+    return (long - short) / (many - few)
+
+
+def encoder_work(size, peer):
+    _, heads, layers = SIZES[size]
+    network = Network(weights_of(peer.model), layers, heads, layers, heads)
+    return Work(f"Whisper {size}, encoder, float16", network.encode_features, [half_features()])
+
+
+def half_features():
+    return log_mel_function(DEVICE)(torch.from_numpy(AUDIO).to(DEVICE)[None]).half()
 
 
 def time_generate(peer, features, count, repeats):
@@ -83,16 +101,16 @@ def time_generate(peer, features, count, repeats):
     return wall(run, repeats=repeats, warmups=1)
 
 
-def time_tuned(peer, count):
+def time_tuned(peer, encoder, count):
     """Log-mel, the encoder and `count` steps, each through torch.compile and replayed from a graph.
 
-    The upload, the prompt and the projection of the encoder's output are left out of its time.
+    Gives the time of it all, and of one step. The upload, the prompt and the projection of the
+    encoder's output are left out.
     """
-    torch.compiler.reset()
-    audio, decoder = torch.from_numpy(AUDIO).cuda()[None], Decoder(peer)
-    log_mel, encoder, step = (
+    audio, decoder = torch.from_numpy(AUDIO).to(DEVICE)[None], Decoder(peer)
+    log_mel, step = (
         torch.compile(function, dynamic=False)
-        for function in (log_mel_function("cuda"), peer.model.encoder, decoder.step)
+        for function in (log_mel_function(DEVICE), decoder.step)
     )
     front, encoded = graphed(lambda: encoder(log_mel(audio).half())[0])
     steps, _ = graphed(step)
@@ -101,13 +119,16 @@ def time_tuned(peer, count):
     tokens = decoder.generate(steps.replay, PROMPT, count)
     require_greedy("tuned PyTorch", peer, log_mel(audio), tokens, count)
 
-    def run():
+    def decode():
         decoder.position.zero_()
-        front.replay()
         for _ in range(count):
             steps.replay()
 
-    return wall(run, torch.cuda.synchronize)
+    def run():
+        front.replay()
+        decode()
+
+    return wall(run, torch.cuda.synchronize), wall(decode, torch.cuda.synchronize) / count
 
 
 def time_eager(peer, count):
@@ -122,16 +143,27 @@ def time_eager(peer, count):
     return wall(run, repeats=5, warmups=1)
 
 
+def size_rows(size):
+    torch.compiler.reset()
+    features, (peer, model) = half_features(), models(size, "float16", DEVICE)
+    encoder = torch.compile(peer.model.encoder, dynamic=False)
+    yield encoder_work(size, peer).against(
+        COMPILED, lambda x: encoder(x)[0], target=1.3, tolerance=1e-2
+    )
+
+    ours, (tuned, step) = (
+        time_legato(model, peer, features, 100, 15),
+        time_tuned(peer, encoder, 100),
+    )
+    yield Row(f"Whisper {size}, decoder step, float16", COMPILED, time_step(model), step, 2)
+    work = f"Whisper {size}, 100 tokens, float16"
+    yield Row(work, "transformers' generate", ours, time_generate(peer, features, 100, 3), 8)
+    yield Row(work, "tuned PyTorch", ours, tuned, 2)
+
+
 def gpu_rows():
-    features = log_mel_function("cuda")(torch.from_numpy(AUDIO).cuda()[None]).half()
     for size in SIZES:
-        peer, model = models(size, "float16", "cuda")
-        work, ours = (
-            f"Whisper {size}, 100 tokens, float16",
-            time_legato(model, peer, features, 100, 15),
-        )
-        yield Row(work, "transformers' generate", ours, time_generate(peer, features, 100, 3), 8)
-        yield Row(work, "tuned PyTorch", ours, time_tuned(peer, 100), 1)
+        yield from size_rows(size)
 
 
 def cpu_rows():

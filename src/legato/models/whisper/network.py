@@ -32,8 +32,16 @@ class Network:
     def encode(self, audio: Array) -> KeysValues:
         """What each decoder layer attends to, for 30 s of audio as [batch, samples]."""
         mels = self.weights["encoder.conv1.weight"].shape[1]
-        x = lg.signal.whisper_log_mel(audio, mels).astype(self.embedding.dtype)
-        x = nn.gelu(nn.conv1d(x, *self._affine("encoder.conv1"), padding=1))
+        features = lg.signal.whisper_log_mel(audio, mels).astype(self.embedding.dtype)
+        hidden = self.encode_features(features)
+        return [
+            self._keys_values(f"decoder.layers.{n}.encoder_attn", hidden)
+            for n in range(self.decoder_layers)
+        ]
+
+    def encode_features(self, features: Array) -> Array:
+        """The encoder's last hidden state, for `features` as [batch, mels, frames]."""
+        x = nn.gelu(nn.conv1d(features, *self._affine("encoder.conv1"), padding=1))
         x = nn.gelu(nn.conv1d(x, *self._affine("encoder.conv2"), stride=2, padding=1))
         x = x.mT + self.weights["encoder.embed_positions.weight"]
         for layer in (f"encoder.layers.{n}" for n in range(self.encoder_layers)):
@@ -41,11 +49,7 @@ class Network:
             h = self._norm(f"{name}_layer_norm", x)
             x = x + self._attend(name, self.encoder_heads, h, *self._keys_values(name, h))
             x = x + self._feed_forward(layer, x)
-        x = self._norm("encoder.layer_norm", x)
-        return [
-            self._keys_values(f"decoder.layers.{n}.encoder_attn", x)
-            for n in range(self.decoder_layers)
-        ]
+        return self._norm("encoder.layer_norm", x)
 
     def empty_cache(self, batch: int) -> KeysValues:
         empty = lg.zeros((batch, *self.positions.shape), self.positions.dtype)
