@@ -8,13 +8,16 @@ import torch
 import transformers
 
 import legato as lg
-from benchmarks import bandwidth, latency, signal, training, whisper
+from benchmarks import attention, bandwidth, convolution, latency, models, signal, training, whisper
 
 GPU_GROUPS = {
     "latency": latency.rows,
     "bandwidth": bandwidth.rows,
     "signal": signal.rows,
     "fft": signal.fft_rows,
+    "convolution": convolution.rows,
+    "attention": attention.rows,
+    "models": models.rows,
     "whisper": whisper.gpu_rows,
     "training": training.rows,
 }
