@@ -43,6 +43,9 @@ class Template:
 class Library:
     """A matrix product by the backend's BLAS, which takes strided matrices in memory."""
 
+    #: Whether one wide product is enough faster than several to keep a joined copy of their weights.
+    joins: bool = False
+
 
 @dataclass(frozen=True)
 class Dense:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from legato.compiler.plan import Plan, Run
+from legato.compiler.plan import Buffer, Plan, Run
+from legato.compiler.preparation import Prepared
 from legato.ir.dtypes import DType, HostArray
 from legato.ir.graph import Graph, TensorType
 from legato.ops.storage import Data, Storage
@@ -69,8 +70,16 @@ class Device(ABC):
         """A copy here of storage that is here or on another device."""
         return self.upload(storage.read(type))
 
-    def resident(self, data: Data) -> Any:
-        """The storage of a constant on this device."""
+    def constants(self, plan: Plan) -> dict[Buffer, Any]:
+        """The storage of each of the plan's constants on this device."""
+        graph = plan.preparation
+        prepared = self.load(graph, frozenset()).bind({})(()) if graph else ()
+        return {
+            buffer: prepared[data.number] if isinstance(data, Prepared) else self._resident(data)
+            for buffer, data in plan.constants.items()
+        }
+
+    def _resident(self, data: Data) -> Storage:
         content = data.content
         if not isinstance(content, Storage):
             return self.upload(content)

@@ -28,17 +28,21 @@ def _allocate(device_name: str, nbytes: int) -> HostArray:
 
 
 class HostStorage(Storage):
-    __slots__ = ("_device_name", "address", "memory")
+    __slots__ = ("_device_name", "_lent", "address", "memory")
 
     def __init__(self, device_name: str, nbytes: int, foreign: HostArray | None = None) -> None:
         self.memory = _allocate(device_name, nbytes) if foreign is None else foreign
         self.address: int = self.memory.ctypes.data
-        self.shared = foreign is not None
+        self.shared = self._lent = foreign is not None
         self._device_name = device_name
 
     @property
     def device_name(self) -> str:
         return self._device_name
+
+    @property
+    def may_change(self) -> bool:
+        return self._lent
 
     def view(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
         return np.ndarray(shape, dtype, self.memory)
@@ -47,7 +51,7 @@ class HostStorage(Storage):
         return self.view(type.static_shape, type.dtype).copy()
 
     def lend(self, stream: int | None) -> int:
-        self.shared = True
+        self.shared = self._lent = True
         return self.address
 
 

@@ -8,8 +8,12 @@ from legato.compiler.assemble import fuse_into_tasks
 from legato.compiler.backend import Backend
 from legato.compiler.buffers import Assigner
 from legato.compiler.epilogues import absorb_epilogues
+from legato.compiler.folding import fold_batch_norms
+from legato.compiler.layouts import choose_layouts
 from legato.compiler.plan import Plan
+from legato.compiler.preparation import split_off_preparation
 from legato.compiler.select import select_kernels
+from legato.compiler.siblings import NORMS, join_products, merge_projections
 from legato.compiler.simplify import remove_fences, simplify
 from legato.compiler.splitting import split_long_reductions
 from legato.ir.graph import Graph
@@ -18,8 +22,11 @@ from legato.ir.verifier import verify
 
 def optimize(graph: Graph, backend: Backend) -> Graph:
     """The graph that fusion sees: only ops that fuse, or that `backend` has a routine for."""
-    graph = simplify(select_kernels(graph, backend))
-    graph = absorb_epilogues(absorb_views(graph, backend), backend)
+    graph = simplify(choose_layouts(select_kernels(fold_batch_norms(graph), backend, NORMS)))
+    graph = merge_projections(graph, backend)
+    if any(node.op in NORMS for node in graph.all_nodes()):
+        graph = simplify(select_kernels(graph, backend))
+    graph = join_products(absorb_epilogues(absorb_views(graph, backend), backend), backend)
     graph = remove_fences(simplify(split_long_reductions(graph)))
     verify(graph)
     return graph
@@ -27,8 +34,9 @@ def optimize(graph: Graph, backend: Backend) -> Graph:
 
 def build_plan(graph: Graph, backend: Backend, donated: Container[int] = ()) -> Plan:
     """The plan for `graph`, which may overwrite the inputs numbered in `donated`."""
-    block = fuse_into_tasks(optimize(graph, backend), backend)
+    graph, preparation = split_off_preparation(optimize(graph, backend))
     assigner = Assigner(backend)
-    inputs, steps, outputs = assigner.program(block, donated)
+    inputs, steps, outputs = assigner.program(fuse_into_tasks(graph, backend), donated)
     constants = {buffer: data for data, buffer in assigner.constants.items()}
-    return Plan(tuple(inputs), tuple(outputs), constants, tuple(steps), plan_stacking(steps))
+    stacking = plan_stacking(steps)
+    return Plan(tuple(inputs), tuple(outputs), constants, tuple(steps), stacking, preparation)

@@ -10,6 +10,7 @@ from legato.compiler.backend import Call
 from legato.compiler.tasks import Job, Origin
 from legato.ir.dim import Size
 from legato.ir.errors import OutOfRangeError
+from legato.ir.graph import Graph
 from legato.ops.storage import Data
 
 
@@ -77,6 +78,8 @@ class Plan:
     steps: tuple[Step, ...]
     #: The arena's buffers from the bottom up, each with those that it must lie above.
     stacking: Mapping[Buffer, tuple[Buffer, ...]]
+    #: What to run once, as the plan is loaded, for the constants that are `Prepared`.
+    preparation: Graph | None = None
 
     @property
     def sites(self) -> dict[int, Origin]:

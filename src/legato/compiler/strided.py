@@ -81,3 +81,9 @@ def _layout(start: Size, axes: list[tuple[Size, Size]]) -> Matrix | None:
         if dense and dim.at_least(leading, extent) and dim.at_least(batch_stride, 0):
             return Matrix(start, batch_stride, leading, transposed)
     return None
+
+
+def unreshaped(value: Value) -> Value:
+    while value.node and value.node.op is reshape_p:
+        (value,) = value.node.inputs
+    return value

@@ -28,7 +28,7 @@ def _elements_reached(job: Job, sizes: Mapping[str, int]) -> Mapping[Slot, int]:
     if isinstance(work, Nest):
         return _indexed((), work.stores, sizes)
     if isinstance(work, TemplateCall):
-        return _indexed(work.loads, work.stores, sizes)
+        return _indexed(work.loads, [store for group in work.stores for store in group], sizes)
     if isinstance(work, ProductCall):
         call = work.bound(sizes)
         a, b, *_ = job.input_slots

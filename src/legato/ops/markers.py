@@ -1,4 +1,4 @@
-"""Ops that compute nothing of their own, and only tell the transformations something."""
+"""Ops that compute nothing of their own, and only tell later stages something."""
 
 from __future__ import annotations
 
@@ -110,14 +110,28 @@ def fence(x: Array) -> Array:
     return apply(fence_p, x)
 
 
-fence_p = Primitive(
-    name="fence",
-    infer=lambda x: x,
-    reference=lambda x: x,
-    role="view",
-    loop=lambda at, x: x(at.index),
-    jvp=rules.linear,
-    transpose=rules.identical,
-    batch=rules.pointwise,
-    samples=[Sample(lambda x: x * x + fence(x) * x, Given((FREE,)))],
+def _identity(name: str, sample: Sample) -> Primitive:
+    return Primitive(
+        name=name,
+        infer=lambda x: x,
+        reference=lambda x: x,
+        role="view",
+        loop=lambda at, x: x(at.index),
+        jvp=rules.linear,
+        transpose=rules.identical,
+        batch=rules.pointwise,
+        samples=[sample],
+    )
+
+
+fence_p = _identity("fence", Sample(lambda x: x * x + fence(x) * x, Given((FREE,))))
+
+
+def ahead(x: Array) -> Array:
+    """`x`, computed once as the program loads if it depends only on constants."""
+    return apply(ahead_p, x)
+
+
+ahead_p = _identity(
+    "ahead", Sample(lambda x: x * ahead(asarray([1.0, 2.0], x.dtype) + 1), Given((FREE, 2)))
 )

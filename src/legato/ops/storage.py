@@ -30,6 +30,11 @@ class Storage(ABC):
     def lend(self, stream: int | None) -> int:
         """The address, for another library that will use it on `stream`, as DLPack numbers them."""
 
+    @property
+    @abstractmethod
+    def may_change(self) -> bool:
+        """Whether another library has the memory too, and so could write to it."""
+
     def is_ready(self) -> bool:
         return True
 

@@ -70,7 +70,7 @@ class _CpuExecutable(Executable):
     def __init__(self, device: CpuDevice, plan: Plan) -> None:
         self.device = device
         self.plan = plan
-        self.constants = {buffer: device.resident(data) for buffer, data in plan.constants.items()}
+        self.constants = device.constants(plan)
         self.libraries = device.compiler.load([_POOL, *map(_source, runs(plan.steps))])
 
     def bind(self, sizes: Mapping[str, int]) -> Launcher:

@@ -9,6 +9,7 @@ from legato.backends.cuda.codegen.maps import map_drafts
 from legato.backends.cuda.codegen.reductions import reduction_drafts
 from legato.backends.cuda.kernels import (
     attention,
+    correlate,
     decode_attention,
     fft,
     matvec,
@@ -27,6 +28,7 @@ from legato.ops.cumulative import prefix_p
 from legato.ops.custom import CustomOp
 from legato.ops.graphs import types_of
 from legato.ops.linalg import gemm_p, is_thin, matmul_p
+from legato.ops.projections import projections_p
 from legato.ops.triangular import solve_lower_p
 from legato.ops.words import merge_runs_p, sort_tiles_p
 
@@ -36,6 +38,7 @@ _ACCEPTORS: dict[Op, Callable[[Node], Template | None]] = {
     sort_tiles_p: sort.accept,
     merge_runs_p: sort.accept,
 }
+_LIBRARY = Library(joins=True)
 _TEMPLATES = {
     "matvec": matvec.draft,
     **dict.fromkeys(mel.NAMES.values(), mel.draft),
@@ -60,19 +63,21 @@ class CudaBackend:
 
     def select(self, node: Node) -> Routine | None:
         if node.op is matmul_p:
-            return (matvec.accept(node) or Library()) if self._has_product(node) else None
+            return (matvec.accept(node, self.arch) or _LIBRARY) if self._has_product(node) else None
+        if node.op is projections_p:
+            return matvec.accept(node, self.arch)
         if node.op is gemm_p:
             # cuBLASLt has its epilogues for all sizes only in these types.
             real = dtypes.widened(node.output.type.dtype) == dtypes.float32
             unbatched = dim.same(dim.product(node.output.type.shape[:-2]), 1)
             summed = dim.at_least(node.inputs[0].type.shape[-1], 1)
-            return Library() if real and unbatched and summed and self._has_product(node) else None
+            return _LIBRARY if real and unbatched and summed and self._has_product(node) else None
         if isinstance(node.op, CustomOp):
             return Dense() if node.op.kernel_for(types_of(node.inputs), node.params) else None
         if node.op in (attention_p, attention_forward_p, attention_gradient_p):
             few = decode_attention.accept(node) if node.op is attention_p else None
             return few or attention.accept(node, self.arch)
-        for family in (fft, mel):
+        for family in (correlate, fft, mel):
             if node.op in family.NAMES:
                 return family.accept(node, self.arch)  # type: ignore[no-any-return]
         if node.op is solve_lower_p:
@@ -90,9 +95,10 @@ class CudaBackend:
         work = job.work
         if isinstance(work, ProductCall):
             return LibraryProduct("cublaslt", work, job.inputs[0].dtype, job.outputs[0].dtype)
-        if isinstance(work, TemplateCall) and work.template.name in fft.NAMES.values():
-            return finish(job, fft.drafts(job, self.arch))
         if isinstance(work, TemplateCall):
+            for family in (correlate, fft):
+                if work.template.name in family.NAMES.values():
+                    return finish(job, family.drafts(job, self.arch))
             return finish(job, [_TEMPLATES[work.template.name](Io(job), self.arch)])
         if isinstance(work, DenseCall):
             return _dense(job, work.op, dict(work.params))

@@ -111,7 +111,7 @@ class _CudaExecutable(Executable):
     def __init__(self, device: CudaDevice, plan: Plan) -> None:
         self.context = device.context
         self.plan = plan
-        self.constants = {buffer: device.resident(data) for buffer, data in plan.constants.items()}
+        self.constants = device.constants(plan)
         for storage in self.constants.values():
             storage.check_faults()
 

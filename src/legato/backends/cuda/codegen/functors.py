@@ -50,10 +50,12 @@ class Io:
         for name, value in values.items():
             self._methods.line(f"static constexpr int {name} = {int(value)};")
 
-    def sizes(self, **values: Size) -> None:
+    def sizes(self, *, output: int | None = None, **values: Size) -> None:
+        """With `output` each function takes that output, so that others can have the same."""
+        tag = "" if output is None else f"const Out{output}&"
         for name, value in values.items():
             text = self._methods.index(value)
-            self._methods.line(f"LG_FN idx {name}() const {{ return {text}; }}")
+            self._methods.line(f"LG_FN idx {name}({tag}) const {{ return {text}; }}")
 
     def scalar(self, name: str, value: float) -> None:
         text = self._methods.value(ex.literal(value, dtypes.float32))
@@ -184,6 +186,7 @@ class Io:
         tables: str = "",
         shared_bytes: int = 0,
         resident: int = 0,
+        flops: Size = 0,
     ) -> Draft:
         """The kernel that runs `lg_name`, from `name`.cuh or from `files`, on this `Io`."""
         text = self._macros + "\n".join(map(template_text, files or [name]))
@@ -202,6 +205,7 @@ class Io:
             attributes=attributes,
             shared_bytes=shared_bytes,
             resident=resident,
+            flops=flops,
         )
 
 

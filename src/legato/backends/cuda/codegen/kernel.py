@@ -70,6 +70,7 @@ class Draft:
     #: The blocks that a multiprocessor should have registers for, or 0 to leave that open.
     resident: int = 0
     shared_bytes: int = 0
+    flops: Size = 0
 
 
 def shared_limit(arch: int) -> int:
@@ -104,7 +105,7 @@ def finish(job: Job, drafts: Iterable[Draft]) -> Kernel:
         if _refuted(narrow) or (always and _open(narrow)):
             variants.append(_variant(job, draft, 64, _open(draft.conditions)))
         if always:
-            return Kernel(tuple(variants))
+            return Kernel(tuple(variants), draft.flops)
     raise AssertionError("the last draft of a kernel must accept every size")
 
 

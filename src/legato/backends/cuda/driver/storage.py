@@ -38,6 +38,10 @@ class CudaStorage(Storage):
     def device_name(self) -> str:
         return self.context.name
 
+    @property
+    def may_change(self) -> bool:
+        return self._lent
+
     def is_ready(self) -> bool:
         self.context.enter()
         with self.context.lock:
@@ -77,6 +81,10 @@ class ForeignStorage(CudaStorage):
     def __init__(self, context: Context, address: int, owner: object) -> None:
         self.context, self.address, self._owner = context, address, owner
         self.shared, self.ticket, self.faults, self._lent = True, 0, (), False
+
+    @property
+    def may_change(self) -> bool:
+        return True
 
     def __del__(self) -> None:
         if self._lent:

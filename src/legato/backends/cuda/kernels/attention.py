@@ -105,6 +105,9 @@ def _draft(io: Io, arch: int, tiling: _Tiling, parts: int, **copied: int) -> Dra
             io.output(number, shape)
     batch, heads, rows, _ = io.call.results[0].shape
     blocks = batch * heads * dim.ceildiv(rows, tiling.groups * tiles.GROUP_ROWS) * parts
+    # Two products forward, three for the queries and four for the keys, of the pairs that are seen.
+    products = {None: 2, "queries": 3, "keys": 4}[dict(io.call.params).get("of")]
+    pairs = dim.product(q.shape[:3]) * v.shape[2] // (1 + dict(io.call.params)["causal"])
     return tiles.draft(
         io,
         name,
@@ -114,6 +117,7 @@ def _draft(io: Io, arch: int, tiling: _Tiling, parts: int, **copied: int) -> Dra
         tiling.groups,
         shared_bytes=tiling.shared_bytes,
         resident=tiling.resident,
+        flops=products * pairs * (q.shape[3] + v.shape[3]),
     )
 
 

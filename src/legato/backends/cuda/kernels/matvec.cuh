@@ -1,47 +1,55 @@
-// y[m, n] = sum over k of x[m, k] * w[n, k], for a few rows m: the product of decoding.
+// The columns of few_rows.cuh by multiply-adds in float32.
 //
-// A group of GROUP neighbouring threads takes one n, and each thread STEPS runs of WIDTH weights. All
-// of a thread's weights are fetched before any is used and, if they are stable, before the previous
-// kernel has finished. Sums are in float32.
+// A group of GROUP neighbouring threads takes one column, and each thread STEPS runs of its weights.
+// All of those are fetched before any is used and, if they are stable, before the previous kernel has
+// finished.
 //
-// Requires: WIDTH divides the depth, RUNS = depth / WIDTH <= GROUP * STEPS, and GROUP is a power of two.
+// Requires: RUNS <= GROUP * STEPS, and GROUP is a power of two.
 
-template <class Io>
-LG_FN void lg_matvec(const Io io) {
+template <class Out, class Io>
+LG_FN void lg_columns(const Io& io, idx first) {
   constexpr int M = Io::M, WIDTH = Io::WIDTH, STEPS = Io::STEPS, GROUP = Io::GROUP, RUNS = Io::RUNS;
-  const idx n = (idx)blockIdx.x * (Io::THREADS / GROUP) + threadIdx.x / GROUP;
+  // A thread stores rows member, member + GROUP and so on.
+  constexpr int MINE = (M + GROUP - 1) / GROUP;
   const int member = threadIdx.x % GROUP;
+  Out outs[MINE];
+  const idx n = first + threadIdx.x / GROUP, columns = io.columns(outs[0]);
+  const auto stores = [&](int i) { return n < columns && member + i * GROUP < io.rows(); };
 
-  // Indices past an end are clamped, so that no branch separates the loads.
-  f32 w[STEPS][WIDTH];
+  Element w[STEPS][WIDTH];
   if (!Io::STABLE) lg_wait();
 #pragma unroll
-  for (int s = 0; s < STEPS; ++s)
-    io.load_w(lg_min(n, io.outputs() - 1), lg_min(s * GROUP + member, RUNS - 1), w[s]);
-  if (Io::STABLE) lg_wait();
-
-  f32 sums[M];
+  for (int s = 0; s < STEPS; ++s) io.load_w(outs[0], lg_min(n, columns - 1), lg_min(s * GROUP + member, RUNS - 1), w[s]);
 #pragma unroll
-  for (int m = 0; m < M; ++m) {
-    sums[m] = 0;
+  for (int i = 0; i < MINE; ++i)
+    if (stores(i)) io.fetch_early(outs[i], member + i * GROUP, n);
+  const Rows<Io> rows(io);
+#pragma unroll
+  for (int i = 0; i < MINE; ++i)
+    if (stores(i)) io.fetch(outs[i], member + i * GROUP, n);
+  rows.prepare();
+
+  struct Sums { f32 at[M]; } sums = {};
+#pragma unroll
+  for (int m = 0; m < M; ++m)
 #pragma unroll
     for (int s = 0; s < STEPS; ++s) {
-      f32 x[WIDTH], part = 0;
-      io.load_x(m, lg_min(s * GROUP + member, RUNS - 1), x);
+      const auto x = rows.load(m, s * GROUP + member);
+      f32 part = 0;
 #pragma unroll
-      for (int i = 0; i < WIDTH; ++i) part = fmaf(x[i], w[s][i], part);
-      if (s * GROUP + member < RUNS) sums[m] += part;
+      for (int i = 0; i < WIDTH; ++i) part = fmaf(lg_widen(x.at[i]), lg_widen(w[s][i]), part);
+      if (s * GROUP + member < RUNS) sums.at[m] += part;
     }
-  }
-
-  struct Sums { f32 at[M]; } all;
-  memcpy(all.at, sums, sizeof sums);
-  all = lg_reduce_group<GROUP, Io::THREADS>(all, [](Sums a, Sums b) {
+  sums = lg_reduce_group<GROUP, Io::THREADS>(sums, [](Sums a, Sums b) {
 #pragma unroll
     for (int m = 0; m < M; ++m) a.at[m] += b.at[m];
     return a;
   });
 #pragma unroll
-  for (int m = 0; m < M; ++m)
-    if (member == m % GROUP && n < io.outputs()) io.store(m, n, all.at[m]);
+  for (int i = 0; i < MINE; ++i) {
+    f32 sum[1] = {};
+#pragma unroll
+    for (int m = i * GROUP; m < M && m < (i + 1) * GROUP; ++m) sum[0] = m % GROUP == member ? sums.at[m] : sum[0];
+    if (stores(i)) io.store(outs[i], member + i * GROUP, n, sum);
+  }
 }

@@ -1,59 +1,150 @@
 """When the matrix-vector template serves a product, and how its threads are laid out."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import Draft, next_power_of_two
+from legato.backends.cuda.kernels import tiles
 from legato.compiler.backend import Template
 from legato.compiler.costs import estimate
 from legato.compiler.strided import as_matrix
 from legato.ir import dim, dtypes
-from legato.ir.graph import Node
+from legato.ir.dim import Shape, Size
+from legato.ir.graph import Node, Params, TensorType
+from legato.loops.index import Index
+from legato.loops.printer import c_type
+from legato.ops.core import with_absent
 
-# Beyond this many rows, arithmetic rather than reading the weights sets the time.
-_MOST_ROWS = 8
+_MOST_ROWS = 16
+# From this many rows on, multiply-adds would take longer than reading the weights does.
+_TENSOR_ROWS = 3
+# Without tensor cores, more rows than this are left to the library unless the weights are few.
+_MOST_SCALAR_ROWS = 8
+_FEW_WEIGHTS = 1 << 20
 _THREADS = 256
 # Runs of weights that a thread holds in registers: what it aims for, and the most.
 _STEPS = 4
 _MOST_STEPS = 8
-# With fewer blocks than this, each output is spread over more threads.
+# With fewer blocks than this, each column is spread over more threads.
 _ENOUGH_BLOCKS = 96
+# Of a row that is normalised, the runs that a thread takes: what it aims for, and the most.
+_NORM_RUNS = 3
+_MOST_NORM_RUNS = 8
+# Normalising more elements than this, over all blocks, takes longer than a kernel of its own.
+_MOST_NORMALISED = 1 << 22
 
 
-def _width(depth: int, dtype: dtypes.DType) -> int:
-    return min(16 // dtype.itemsize, depth & -depth)
+class _Layout(NamedTuple):
+    #: The most rows, and a row as runs of `width`.
+    rows: int
+    runs: int
+    width: int
+    tensor: bool
+    #: The columns of a block, and the runs of a column's weights that a thread holds.
+    share: int
+    steps: int
+    #: The threads that normalise a row.
+    team: int
 
 
-def accept(node: Node) -> Template | None:
-    x, w = node.inputs
-    *batch, rows, depth = x.type.shape
-    if not (isinstance(rows, int) and isinstance(depth, int) and dim.same(dim.product(batch), 1)):
+def _roles(count: int, params: Params) -> tuple[int | None, int | None, list[int]]:
+    """The numbers of the operands that are the norm's gain and shift, and the weights."""
+    _, gain, shift, *weights = with_absent(
+        range(count), params.get("absent", ()) if "norm" in params else (1, 2)
+    )
+    return gain, shift, weights
+
+
+def _layout(x: TensorType, columns: Sequence[Size], arch: int) -> _Layout:
+    rows, depth = int(dim.bounds(x.shape[-2])[1]), int(x.shape[-1])
+    width, total = min(16 // x.dtype.itemsize, depth & -depth), sum(map(estimate, columns))
+    runs = depth // width
+    team = min(
+        max(next_power_of_two(-(-runs // _NORM_RUNS)), 32), _THREADS // next_power_of_two(rows)
+    )
+    if rows >= _TENSOR_ROWS and width == 8 and arch >= tiles.OLDEST_ARCH:
+        share = next((n for n in (32, 16) if total >= n * 2 * _ENOUGH_BLOCKS), 8)
+        steps = min(-(-runs * 8 // _THREADS), _STEPS, _MOST_STEPS * 8 // share)
+        return _Layout(rows, runs, width, True, share, steps, team)
+    group = min(next_power_of_two(-(-runs // _STEPS)), _THREADS)
+    while group < min(runs, _THREADS) and total * group < _ENOUGH_BLOCKS * _THREADS:
+        group *= 2
+    return _Layout(rows, runs, width, False, _THREADS // group, -(-runs // group), team)
+
+
+def _blocks(columns: Sequence[Size], layout: _Layout) -> Size:
+    return sum(dim.ceildiv(count, layout.share) for count in columns)
+
+
+def accept(node: Node, arch: int) -> Template | None:
+    """For a product, or for projections."""
+    x = node.inputs[0].type
+    *batch, rows, depth = x.shape
+    if not (isinstance(depth, int) and depth and dim.same(dim.product(batch), 1)):
         return None
-    if not (0 < rows <= _MOST_ROWS and depth and dtypes.widened(x.type.dtype) == dtypes.float32):
+    if not 0 < dim.bounds(rows)[1] <= _MOST_ROWS or dtypes.widened(x.dtype) != dtypes.float32:
         return None
-    fits = depth // _width(depth, x.type.dtype) <= _THREADS * _MOST_STEPS
-    if not (fits and as_matrix(w)[1].transposed):
+    weights = [node.inputs[n] for n in _roles(len(node.inputs), node.params)[2]]
+    columns = [w.type.shape[-1] for w in weights]
+    layout, total = _layout(x, columns, arch), sum(map(estimate, columns))
+    too_many = layout.rows > _MOST_SCALAR_ROWS and total * depth > _FEW_WEIGHTS * len(weights)
+    if (too_many and not layout.tensor) or layout.steps > _MOST_STEPS:
         return None
-    return Template("matvec", reuse=(estimate(w.type.shape[-1]), 1))
+    if not all(as_matrix(w)[1].transposed for w in weights):
+        return None
+    readers = blocks = estimate(_blocks(columns, layout))
+    if not node.params.get("norm"):
+        readers = blocks if layout.tensor else total
+    elif (
+        layout.runs > layout.team * _MOST_NORM_RUNS
+        or blocks * layout.rows * depth > _MOST_NORMALISED
+    ):
+        return None
+    vectors = len(node.inputs) - len(weights) - 1
+    return Template("matvec", reuse=(readers, *[blocks] * vectors, *[1] * len(weights)))
 
 
 def draft(io: Io, arch: int) -> Draft:
-    x, w = io.call.operands
-    rows, depth, outputs = int(x.shape[-2]), int(x.shape[-1]), w.shape[-1]
-    width = _width(depth, x.dtype)
-    runs = depth // width
-    group = min(next_power_of_two(-(-runs // _STEPS)), _THREADS)
-    while group < min(runs, _THREADS) and estimate(outputs) * group < _ENOUGH_BLOCKS * _THREADS:
-        group *= 2
+    (x, *_), params = io.call.operands, dict(io.call.params)
+    gain, shift, weights = _roles(len(io.call.operands), params)
+    rows, depth = x.shape[-2:]
+    columns = [result.shape[-1] for result in io.call.results]
+    layout, norm = _layout(x, columns, arch), params.get("norm")
+    # Rows that lie half a line of banks apart can be read two at a time.
+    pitch = layout.runs + (4 - layout.runs) % 8
 
-    io.constants(M=rows, WIDTH=width, RUNS=runs, GROUP=group, STEPS=-(-runs // group))
-    io.constants(THREADS=_THREADS, STABLE=io.is_stable(1))
-    io.sizes(outputs=outputs)
-    io.load("load_x", 0, (rows, depth), width)
-    io.load(
-        "load_w",
-        1,
-        (outputs, depth),
-        width,
-        lambda index, shape: (*[0] * (len(shape) - 2), *index[::-1]),
+    type, half = c_type(x.dtype), dtypes.is_half(x.dtype)
+    io.macros(LG_ELEMENT=type, LG_WIDEN=f"lg_from_{type}" * half, LG_NARROW=f"lg_to_{type}" * half)
+    io.constants(M=layout.rows, WIDTH=layout.width, RUNS=layout.runs, STEPS=layout.steps)
+    io.constants(THREADS=_THREADS, SHARE=layout.share, GROUP=_THREADS // layout.share)
+    io.constants(NORM=bool(norm), CENTRED=norm == "layer", TEAM=layout.team, PITCH=pitch)
+    io.constants(HAS_GAIN=gain is not None, HAS_SHIFT=shift is not None)
+    io.constants(STABLE=all(map(io.is_stable, weights)))
+    io.constants(STABLE_NORM=all(io.is_stable(n) for n in (gain, shift) if n is not None))
+    io.sizes(rows=rows)
+    io.scalar("eps", params.get("eps", 0))
+    io.load("load_x", 0, (rows, depth), layout.width, widen=False)
+    for name, operand in (("gain", gain), ("shift", shift)):
+        if operand is not None:
+            io.load(f"load_{name}", operand, (depth,), layout.width)
+    for number, (operand, count) in enumerate(zip(weights, columns, strict=True)):
+        io.output(number, (rows, count))
+        io.sizes(output=number, columns=count)
+        io.load(
+            "load_w", operand, (count, depth), layout.width, _turned, widen=False, output=number
+        )
+    io.line(f"typedef Outputs<{', '.join(f'Out{n}' for n in range(len(weights)))}> All;")
+    if layout.tensor:
+        tiles.mma_macros(io, x.dtype)
+    return io.draft(
+        "matvec",
+        _blocks(columns, layout) * dim.minimum(rows, 1),
+        _THREADS,
+        files=["few_rows", *(["mma", "matvec_mma"] if layout.tensor else ["matvec"])],
+        shared_bytes=layout.rows * pitch * layout.width * x.dtype.itemsize if norm else 0,
     )
-    io.store((rows, outputs))
-    return io.draft("matvec", dim.ceildiv(outputs, _THREADS // group), _THREADS)
+
+
+def _turned(index: Index, shape: Shape) -> Index:
+    return (*[0] * (len(shape) - 2), *index[::-1])

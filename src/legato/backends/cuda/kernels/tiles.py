@@ -1,7 +1,7 @@
 """What the templates that multiply tiles share: which instruction does it, and their memory."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import Draft
@@ -51,7 +51,7 @@ def mma_macros(io: Io, dtype: DType) -> None:
 
 
 def draft(
-    io: Io, name: str, files: list[str], unit: Unit, blocks: Size, groups: int, **options: int | str
+    io: Io, name: str, files: list[str], unit: Unit, blocks: Size, groups: int, **options: Any
 ) -> Draft:
     """The kernel `name` for tiles of the first operand's dtype."""
     dtype = io.call.operands[0].dtype
@@ -60,4 +60,4 @@ def draft(
     if unit == "mma":
         mma_macros(io, dtype)
     files = ["tiles", *["mma"] * (unit == "mma"), f"tiles_{unit}", "tile_writer", *files]
-    return io.draft(name, blocks, groups * GROUP_THREADS, files=files, **options)  # type: ignore[arg-type]
+    return io.draft(name, blocks, groups * GROUP_THREADS, files=files, **options)

@@ -1,0 +1,83 @@
+// The columns of few_rows.cuh on tensor cores, for up to 16 rows of halves.
+//
+// Four neighbouring threads take one column of each tile of eight, and one run each in a step. The
+// warps take turns along the depth, and their sums are added in shared memory. A sum does not depend
+// on which channel stands where, so runs go into the instruction as they lie. A thread has STEPS
+// steps of weights in flight, and fetches the first before the previous kernel has finished if they
+// are stable.
+//
+// Requires: sm_80, and a WIDTH of 8.
+
+template <class Out, class Io>
+LG_FN void lg_columns(const Io& io, idx first) {
+  constexpr int STEPS = Io::STEPS, RUNS = Io::RUNS, SHARE = Io::SHARE, TILES = SHARE / 8, WARPS = Io::THREADS / 32;
+  constexpr int MINE = (Io::M * SHARE + Io::THREADS - 1) / Io::THREADS, STRIDE = 4 * WARPS;
+  typedef Pack<Element, 8> Run;
+  const int line = threadIdx.x % 32 / 4, warp = threadIdx.x / 32, near = 4 * warp + threadIdx.x % 4;
+  Out outs[MINE];
+  const idx n = first + threadIdx.x % SHARE, columns = io.columns(outs[0]);
+  const auto row_of = [](int i) { return (i * Io::THREADS + (int)threadIdx.x) / SHARE; };
+  const auto stores = [&](int i) { return n < columns && row_of(i) < io.rows(); };
+
+  Run w[STEPS][TILES];
+  const auto fetch = [&](int step, int run) {
+#pragma unroll
+    for (int t = 0; t < TILES; ++t) io.load_w(outs[0], lg_min(first + 8 * t + line, columns - 1), lg_min(run, RUNS - 1), w[step][t].at);
+  };
+  if (!Io::STABLE) lg_wait();
+#pragma unroll
+  for (int s = 0; s < STEPS; ++s) fetch(s, s * STRIDE + near);
+#pragma unroll
+  for (int i = 0; i < MINE; ++i)
+    if (stores(i)) io.fetch_early(outs[i], row_of(i), n);
+  const Rows<Io> rows(io);
+#pragma unroll
+  for (int i = 0; i < MINE; ++i)
+    if (stores(i)) io.fetch(outs[i], row_of(i), n);
+  rows.prepare();
+
+  const auto words = [](const Run& run, bool live) {
+    uint4 all;
+    memcpy(&all, &run, sizeof all);
+    return live ? all : uint4{};
+  };
+  f32 sums[TILES][4] = {};
+#pragma unroll 1
+  for (int start = 0; start < RUNS; start += STEPS * STRIDE) {
+    Run x[STEPS][2];
+#pragma unroll
+    for (int s = 0; s < STEPS; ++s) {
+      x[s][0] = rows.load(line, start + s * STRIDE + near);
+      x[s][1] = Io::M > 8 ? rows.load(line + 8, start + s * STRIDE + near) : Run{};
+    }
+#pragma unroll
+    for (int s = 0; s < STEPS; ++s) {
+      const int run = start + s * STRIDE + near;
+      const bool live = RUNS % (STEPS * STRIDE) == 0 || run < RUNS;
+      const uint4 upper = words(x[s][0], live), lower = words(x[s][1], live);
+      const u32 a[8] = {upper.x, lower.x, upper.y, lower.y, upper.z, lower.z, upper.w, lower.w};
+#pragma unroll
+      for (int t = 0; t < TILES; ++t) {
+        const uint4 b = words(w[s][t], live);
+        lg_mma(sums[t], a, b.x, b.y), lg_mma(sums[t], a + 4, b.z, b.w);
+      }
+      if (start + STEPS * STRIDE < RUNS) fetch(s, run + STEPS * STRIDE);
+    }
+  }
+
+  f32* const parts = (f32*)lg_scratch_bytes<WARPS * 16 * SHARE * sizeof(f32)>();
+#pragma unroll
+  for (int t = 0; t < TILES; ++t)
+#pragma unroll
+    for (int i = 0; i < (Io::M > 8 ? 4 : 2); ++i)
+      parts[(warp * 16 + line + i / 2 * 8) * SHARE + 8 * t + threadIdx.x % 4 * 2 + i % 2] = sums[t][i];
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < MINE; ++i)
+    if (stores(i)) {
+      f32 sum[1] = {};
+#pragma unroll
+      for (int part = 0; part < WARPS; ++part) sum[0] += parts[part * 16 * SHARE + i * Io::THREADS + threadIdx.x];
+      io.store(outs[i], row_of(i), n, sum);
+    }
+}

@@ -1,0 +1,176 @@
+"""Merging products that share their left operand, such as those for queries, keys and values."""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from legato.compiler.backend import Backend, Library, Template
+from legato.compiler.elements import role
+from legato.compiler.preparation import fixed_values
+from legato.compiler.rewrite import rewrite
+from legato.compiler.strided import STRIDED_VIEWS, unreshaped
+from legato.ir import dim, dtypes
+from legato.ir.builder import Builder
+from legato.ir.graph import Graph, Node, Op, Value
+from legato.ops.array import Array
+from legato.ops.core import constant_p, to_value, traced, with_absent
+from legato.ops.creation import zeros
+from legato.ops.graphs import types_of
+from legato.ops.linalg import gemm_p, matmul_p, product
+from legato.ops.markers import ahead
+from legato.ops.norms import layer_norm_p, rms_norm_p
+from legato.ops.projections import projections_p
+from legato.ops.views import concat, reshape_p
+
+#: The norms that projections can include.
+NORMS: dict[Op, str] = {layer_norm_p: "layer", rms_norm_p: "rms"}
+# Each is one more copy of the template's code.
+_MOST_PROJECTIONS = 4
+# The bytes of weights that may be copied to join them. Larger products fill the device alone.
+_MOST_JOINED = 16 << 20
+
+
+@dataclass(frozen=True)
+class _Merge:
+    """`function` of `operands` gives the results of all the `siblings`, where the first stood."""
+
+    siblings: Sequence[Node]
+    operands: Sequence[Value | None]
+    function: Callable[..., Sequence[Array]]
+
+
+def merge_projections(graph: Graph, backend: Backend) -> Graph:
+    """Give products of a few rows, with the norm that only they read, to one template."""
+
+    def merges(graph: Graph) -> Iterator[_Merge]:
+        users = _users(graph)
+        for siblings in _families(graph, lambda n: isinstance(backend.select(n), Template)):
+            x, weights = siblings[0].inputs[0], [node.inputs[1] for node in siblings]
+            norm, choices = unreshaped(x).node, []
+            if norm and _only_feeds(norm, siblings, users):
+                operands = with_absent(norm.inputs, norm.params.get("absent", ()))
+                choices.append(([*operands, None][:3], NORMS[norm.op], norm.params["eps"]))
+            if len(siblings) > 1:
+                choices.append(([x, None, None], None, 0.0))
+            for (source, *vectors), kind, eps in (
+                choices if len(siblings) <= _MOST_PROJECTIONS else ()
+            ):
+                absent = tuple(n for n, v in enumerate(vectors, 1) if v is None)
+                params = {"norm": kind, "eps": eps}
+                types = types_of(node.output for node in siblings)
+                inputs = filter(None, [x, *vectors, *weights])
+                if backend.select(
+                    Node(projections_p, inputs, {**params, "absent": absent}, types, None)
+                ):
+                    function = functools.partial(_project, shape=x.type.shape, **params)
+                    yield _Merge(siblings, [source, *vectors, *weights], function)
+                    break
+
+    return _apply(graph, merges)
+
+
+def _project(x: Array, *rest: Array | None, shape: dim.Shape, **params: Any) -> Sequence[Array]:
+    return projections_p.many(x.reshape(shape), *rest, **params)
+
+
+def _only_feeds(norm: Node, siblings: Sequence[Node], users: dict[Value, set[Node | None]]) -> bool:
+    if norm.op not in NORMS or norm.params["rank"] != 1 or users[norm.output] != set(siblings):
+        return False
+    same_rows = dim.same(norm.output.type.shape[-1], siblings[0].inputs[0].type.shape[-1])
+    return same_rows and all(dtypes.widened(v.type.dtype) == dtypes.float32 for v in norm.inputs)
+
+
+def join_products(graph: Graph, backend: Backend) -> Graph:
+    """Make one library product of those with fixed weights whose results are read through views."""
+
+    def merges(graph: Graph) -> Iterator[_Merge]:
+        users, fixed = _users(graph), fixed_values(graph)
+
+        def joins(node: Node) -> bool:
+            routine = backend.select(node)
+            no_residual = node.op is matmul_p or 3 in node.params["absent"]
+            wanted = isinstance(routine, Library) and routine.joins and no_residual
+            fusing = all(
+                user and role(user) not in ("opaque", "update") for user in users[node.output]
+            )
+            return wanted and fusing and fixed.issuperset(node.inputs[1:])
+
+        for siblings in _families(graph, joins):
+            x, weights = siblings[0].inputs[0], [node.inputs[1] for node in siblings]
+            if len(siblings) > 1 and sum(w.type.nbytes for w in weights) <= _MOST_JOINED:
+                biases = [node.inputs[2] if node.op is gemm_p else None for node in siblings]
+                function = functools.partial(_joined, tf32=siblings[0].params["tf32"])
+                yield _Merge(siblings, [x, *weights, *biases], function)
+
+    return _apply(graph, merges)
+
+
+def _joined(x: Array, *rest: Any, tf32: bool) -> list[Array]:
+    weights, biases = rest[: len(rest) // 2], rest[len(rest) // 2 :]
+    weight = ahead(concat([w.T for w in weights])).T
+    if all(bias is None for bias in biases):
+        whole = product(x, weight, tf32=tf32)
+    else:
+        pairs = zip(weights, biases, strict=True)
+        bias = concat([zeros(w.shape[1], x.dtype) if b is None else b for w, b in pairs])
+        whole = gemm_p(x, weight, ahead(bias), None, tf32=tf32)
+    edges = itertools.accumulate((w.shape[1] for w in weights), initial=0)
+    return [whole[:, start:end] for start, end in itertools.pairwise(edges)]
+
+
+def _users(graph: Graph) -> dict[Value, set[Node | None]]:
+    """For each value the nodes that use it, looking through reshapes, and None for a result."""
+    users = defaultdict[Value, set[Node | None]](set, {value: {None} for value in graph.outputs})
+    for node in reversed(graph.nodes):
+        for value in node.inputs:
+            users[value] |= users[node.output] if node.op is reshape_p else {node}
+    return users
+
+
+def _at_hand(graph: Graph) -> set[Value]:
+    """The inputs, the constants and their views, which can be had anywhere at no cost."""
+    found = set(graph.inputs)
+    for node in graph.nodes:
+        if node.op in (constant_p, *STRIDED_VIEWS) and found.issuperset(node.inputs):
+            found.add(node.output)
+    return found
+
+
+def _families(graph: Graph, wanted: Callable[[Node], bool]) -> list[list[Node]]:
+    """The products of matrices that could all be computed where the first of them is."""
+    families = defaultdict[object, list[Node]](list)
+    at_hand = _at_hand(graph)
+    for node in graph.nodes:
+        if node.op not in (matmul_p, gemm_p):
+            continue
+        x, *rest = node.inputs
+        if x.type.ndim == 2 and x.type.dtype == node.output.type.dtype and wanted(node):
+            families[(x, node.params["tf32"]) if at_hand.issuperset(rest) else node].append(node)
+    return list(families.values())
+
+
+def _apply(graph: Graph, find: Callable[[Graph], Iterator[_Merge]]) -> Graph:
+    merges = {merge.siblings[0]: merge for merge in find(graph)}
+    if not merges and not any(node.subgraphs for node in graph.nodes):
+        return graph
+    at_hand = _at_hand(graph)
+    nodes = sorted(graph.nodes, key=lambda node: at_hand.isdisjoint(node.outputs))
+    originals, values = iter(nodes), dict[Value, Value]()
+
+    def rule(node: Node, builder: Builder) -> Sequence[Value] | None:
+        original = next(originals)
+        if not values:
+            values.update(zip(graph.inputs, builder.inputs, strict=True))
+        if merge := merges.get(original):
+            results = merge.function(*(v and traced(values[v], builder) for v in merge.operands))
+            for sibling, result in zip(merge.siblings, results, strict=True):
+                values[sibling.output] = to_value(result, builder)
+        if original.outputs and original.outputs[0] in values:
+            return [values[original.output]]
+        values.update(zip(original.outputs, node.outputs, strict=True))
+        return None
+
+    return rewrite(replace(graph, nodes=tuple(nodes)), rule, lambda inner: _apply(inner, find))
