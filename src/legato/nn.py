@@ -23,6 +23,7 @@ from legato.ops.activations import (
 from legato.ops.attention import attention
 from legato.ops.convolution import conv1d, im2col
 from legato.ops.embedding import embedding
+from legato.ops.interpolation import interpolate
 from legato.ops.linalg import linear
 from legato.ops.losses import (
     binary_cross_entropy,
@@ -83,6 +84,7 @@ __all__ = [
     "hardtanh",
     "huber_loss",
     "im2col",
+    "interpolate",
     "kl_div",
     "l1_loss",
     "layer_norm",
