@@ -30,6 +30,7 @@ from legato.ops.convolution import (
     conv_transpose3d,
 )
 from legato.ops.embedding import embedding
+from legato.ops.interpolation import interpolate
 from legato.ops.linalg import linear
 from legato.ops.losses import (
     binary_cross_entropy,
@@ -45,12 +46,35 @@ from legato.ops.losses import (
 )
 from legato.ops.norms import batch_norm, group_norm, layer_norm, rms_norm
 from legato.ops.patches import col2im, im2col
+from legato.ops.pooling import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+)
 from legato.ops.random import dropout
 from legato.ops.softmax import log_softmax, softmax
 from legato.ops.transcendental import tanh
 
 __all__ = [
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
     "attention",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
     "batch_norm",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
@@ -74,6 +98,7 @@ __all__ = [
     "hardtanh",
     "huber_loss",
     "im2col",
+    "interpolate",
     "kl_div",
     "l1_loss",
     "layer_norm",
@@ -81,6 +106,9 @@ __all__ = [
     "linear",
     "log_softmax",
     "logsigmoid",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
     "mish",
     "mse_loss",
     "nll_loss",
