@@ -33,7 +33,7 @@ def random_weight(c):
 
 
 def convolution_work(n, c, h, weight=None):
-    captured = lg.from_dlpack(random_weight(c) if weight is None else weight)
+    captured = lg.asarray(random_weight(c) if weight is None else weight)
 
     def ours(x):
         for _ in range(REPETITIONS):

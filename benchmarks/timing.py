@@ -33,8 +33,8 @@ def noise(*shape, dtype=torch.float32):
 
 
 def weights_of(module):
-    """The weights of a PyTorch module as legato's arrays, by name."""
-    return {name: lg.from_dlpack(x.contiguous()) for name, x in module.state_dict().items()}
+    """Copies of the weights of a PyTorch module, as legato's arrays, by name."""
+    return {name: lg.asarray(x.contiguous()) for name, x in module.state_dict().items()}
 
 
 def nothing():

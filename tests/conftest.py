@@ -58,6 +58,16 @@ def gpu(request):
     yield from on_device(request.param)
 
 
+@pytest.fixture(params=["own", 86])
+def any_gpu(request, gpu, monkeypatch):
+    """Runs the test with the GPU's own kernels, and with those that an sm_86 would be given."""
+    if request.param != "own":
+        from legato.backends.cuda import device
+
+        backend = device.CudaBackend
+        monkeypatch.setattr(device, "CudaBackend", lambda arch: backend(min(arch, request.param)))
+
+
 @pytest.fixture
 def cpu():
     yield from on_device("cpu")

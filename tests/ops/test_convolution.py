@@ -157,10 +157,38 @@ def swept(seed):
         for seed, dtype in enumerate([lg.float16, lg.bfloat16, lg.float32] * 14)
     ],
 )
-def test_a_sweep_of_shapes_and_dtypes(gpu, function, shapes, dtype):
+def test_a_sweep_of_shapes_and_dtypes(any_gpu, function, shapes, dtype):
     x, w, b = drawn(shapes)
     # Results near 1 keep the gradients within the range of float16.
     check(function, [y.astype(dtype) for y in (x, w / np.sqrt(w[0].size), b)])
+
+
+@pytest.mark.parametrize(
+    ("batch", "channels", "filters", "side", "dtype"),
+    [
+        (15, 72, 256, 29, lg.float16),
+        (15, 16, 120, 29, lg.bfloat16),
+        (15, 24, 50, 29, lg.float16),
+        (15, 12, 20, 29, lg.float32),
+        (1, 520, 70, 7, lg.float16),
+        (1, 130, 33, 9, lg.float32),
+    ],
+)
+def test_each_size_of_tile_and_split_of_the_channels(
+    any_gpu, batch, channels, filters, side, dtype
+):
+    x, w, b = drawn([(batch, channels, side, side), (filters, channels, 3, 3), (filters,)])
+    arrays = [y.astype(dtype) for y in (x, w / np.sqrt(w[0].size), b)]
+    check(lambda nn, x, w, b: nn.conv2d(x, w, b, padding=1), arrays)
+
+
+def test_tf32_is_used_when_asked_for(gpu):
+    x, w = normal(2, 40, 300), normal(50, 40, 3)
+    with lg.matmul_precision("tf32"):
+        found = lg.nn.conv1d(x, w)
+    wanted = F.conv1d(torch.from_numpy(x), torch.from_numpy(w))
+    assert_close(found, wanted, 1e-3)
+    assert np.abs(np.asarray(found) - wanted.numpy()).max() > 1e-3
 
 
 def test_each_piece_of_the_filters_gradient_sums_its_own_rows(device):

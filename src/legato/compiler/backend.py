@@ -43,7 +43,7 @@ class Template:
 class Library:
     """A matrix product by the backend's BLAS, which takes strided matrices in memory."""
 
-    #: Whether one wide product is enough faster than several to keep a joined copy of their weights.
+    #: Whether one wide product, in place of several, is worth a joined copy of their weights.
     joins: bool = False
 
 

@@ -1,4 +1,4 @@
-"""Folding a batch norm with fixed statistics into the fixed weights of the convolution before it."""
+"""Folding a batch norm into the weights of the convolution before it, where both are fixed."""
 
 from collections.abc import Sequence
 

@@ -22,7 +22,7 @@ from legato.ops.views import transpose_p
 
 
 def choose_layouts(graph: Graph) -> Graph:
-    """For a graph whose kernels are selected, so that each convolution left in it has a template."""
+    """Kernels must be selected already, so that each convolution that is left has a template."""
     if not any(node.op in (correlate_p, correlate_filters_p) for node in graph.all_nodes()):
         return graph
     # The results of convolutions, and their views with channels still last.

@@ -49,7 +49,8 @@ def merge_projections(graph: Graph, backend: Backend) -> Graph:
         users = _users(graph)
         for siblings in _families(graph, lambda n: isinstance(backend.select(n), Template)):
             x, weights = siblings[0].inputs[0], [node.inputs[1] for node in siblings]
-            norm, choices = unreshaped(x).node, []
+            norm = unreshaped(x).node
+            choices: list[tuple[list[Value | None], str | None, float]] = []
             if norm and _only_feeds(norm, siblings, users):
                 operands = with_absent(norm.inputs, norm.params.get("absent", ()))
                 choices.append(([*operands, None][:3], NORMS[norm.op], norm.params["eps"]))

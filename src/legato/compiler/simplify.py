@@ -79,8 +79,10 @@ def _is_small(type: TensorType) -> bool:
 
 def _fold(node: Node) -> Node | None:
     op = node.op
-    if not isinstance(op, Primitive) or op is broadcast_p or not node.inputs or node.subgraphs:
+    if not isinstance(op, Primitive) or not node.inputs or node.subgraphs:
         return None
+    if op in (broadcast_p, transpose_p):
+        return None  # Reading through these is free, and a product's routine goes by the layout.
     operands = []
     for value in node.inputs:
         if value.node is None or value.node.op is not constant_p or not _is_small(value.type):

@@ -46,7 +46,7 @@ class Io:
         """Definitions that come before the template's text."""
         self._macros += "".join(f"#define {name} {value}\n" for name, value in values.items())
 
-    def constants(self, **values: int) -> None:
+    def constants(self, **values: Size) -> None:
         for name, value in values.items():
             self._methods.line(f"static constexpr int {name} = {int(value)};")
 

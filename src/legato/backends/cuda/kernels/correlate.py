@@ -11,10 +11,10 @@ from legato.compiler.backend import Template
 from legato.compiler.tasks import Job
 from legato.ir import dim, dtypes
 from legato.ir.dim import Shape, Size
-from legato.ir.graph import Node
+from legato.ir.graph import Node, Op
 from legato.ops.correlation import TILE, correlate_filters_p, correlate_p, is_depthwise
 
-NAMES = {correlate_p: "correlate", correlate_filters_p: "correlate_filters"}
+NAMES: dict[Op, str] = {correlate_p: "correlate", correlate_filters_p: "correlate_filters"}
 
 # A larger tile is taken only if there are still this many, which nearly fills the device.
 _ENOUGH_BLOCKS = 96

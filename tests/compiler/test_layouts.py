@@ -1,0 +1,73 @@
+"""Chains of convolutions: their layout, and what is derived from their weights."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import legato as lg
+from legato import nn
+from tests.support import assert_close, kernel_names, normal
+
+
+def parameters(dtype):
+    def unit(outputs, inputs, side, seed):
+        weight = normal(outputs, inputs, side, side, seed=seed) / (inputs * side * side) ** 0.5
+        mean, variance, gain, shift = normal(4, outputs, seed=seed)
+        return [x.astype(dtype) for x in (weight, mean, abs(variance) + 0.5, gain, shift)]
+
+    return [unit(24, 3, 5, 0), unit(24, 24, 3, 1), unit(24, 24, 1, 2), unit(40, 24, 3, 3)]
+
+
+def network(nn, units, x):
+    def unit(n, x):
+        weight, *statistics = units[n]
+        return nn.batch_norm(nn.conv2d(x, weight, padding=weight.shape[-1] // 2), *statistics)
+
+    x = nn.max_pool2d(nn.relu(unit(0, x)), 3, 2, 1)
+    for _ in range(2):
+        x = nn.relu(x + unit(2, nn.relu(unit(1, x))))
+    return unit(3, x)
+
+
+@pytest.mark.parametrize("dtype", [lg.float16, lg.float32])
+def test_a_chain_with_folded_norms_is_pytorchs(compiled_device, dtype):
+    units, x = parameters(dtype), normal(2, 3, 19, 22, dtype=dtype)
+    wanted = network(F, *lg.tree.map(lambda a: torch.tensor(a.astype("f8")), (units, x)))
+    held = lg.tree.map(lg.asarray, units)
+    for found in (
+        lg.jit(lambda x: network(nn, held, x))(x),
+        lg.jit(lambda *arrays: network(nn, *arrays))(units, x),
+    ):
+        assert_close(found, wanted.numpy().astype(dtype))
+
+
+def test_a_chain_transposes_only_its_input_and_prepares_its_weights_once():
+    units, spec = parameters(lg.float16), lg.Spec((2, 3, 64, 64), lg.float16)
+    report = lg.jit(lambda x: network(nn, units, x)).compile(spec, target="sm_90").explain()
+    names = [kernel.name for kernel in report.kernels]
+    assert names[1:] == ["correlate", "column_reduce", *["correlate"] * 5]
+    assert not any("rsqrt" in kernel.ops for kernel in report.kernels)
+
+
+def test_a_convolution_never_stores_its_columns_in_either_direction():
+    def gradients(x, w):
+        return lg.grad(lambda x, w: (nn.conv1d(x, w) ** 2).sum(), (0, 1))(x, w)
+
+    specs = lg.Spec((4, 32, 100_000)), lg.Spec((32, 32, 15))
+    report = lg.jit(gradients).compile(*specs, target="sm_86").explain()
+    assert report.arena_bytes < 4 * (4 * 32 * 100_000 * 4)
+    assert "cublaslt" in kernel_names(gradients, *specs, target="sm_75")
+
+
+def test_weights_that_another_library_can_change_are_read_at_each_call(compiled_device):
+    if compiled_device != "cpu" and not torch.cuda.is_available():
+        pytest.skip("needs PyTorch with CUDA")
+    tensor = torch.ones(8, 8, 3, device=compiled_device)
+    weight, ones = lg.from_dlpack(tensor), np.ones(8, np.float32)
+    f = lg.jit(lambda x: nn.batch_norm(nn.conv1d(x, weight), ones * 0, ones, eps=0))
+    x = np.ones((1, 8, 3), np.float32)
+    assert f(x).tolist() == [[[24]] * 8]
+    tensor *= 2
+    assert tensor.sum().item() == 384
+    assert f(x).tolist() == [[[48]] * 8]

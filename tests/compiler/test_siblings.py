@@ -1,0 +1,99 @@
+"""Products that share an operand, and the norm before them."""
+
+import numpy as np
+import pytest
+
+import legato as lg
+from tests.support import assert_close, kernel_names, normal
+
+
+def layer(rows, depth, dtype, norm, widths=(40, 9, 130)):
+    """A function with three projections that end differently, and its arguments."""
+    weights = [normal(n, depth, seed=n) / depth**0.5 for n in widths]
+    arrays = [normal(depth) + 2, normal(depth, seed=1), normal(widths[0]), *weights]
+    arrays = [x.astype(dtype) for x in arrays]
+
+    def f(x, cache, position):
+        gain, shift, bias, first, second, third = map(lg.asarray, arrays)
+        if norm == "layer":
+            x = lg.nn.layer_norm(x, depth, gain, shift)
+        elif norm == "rms":
+            x = lg.nn.rms_norm(x, depth, gain)
+        q = lg.nn.gelu(lg.nn.linear(x, first, bias))
+        k = lg.nn.linear(x, second)
+        return q, lg.dynamic_update_slice(cache, k, (0, position, 0)), lg.nn.linear(x, third)
+
+    x = (normal(rows, 1, depth) + 3).astype(dtype)
+    return f, (x, normal(rows, 5, widths[1], dtype=dtype), np.int32(3))
+
+
+def check(f, arguments, **options):
+    assert_close(lg.jit(f, **options)(*arguments), lg.jit(f, device="reference")(*arguments))
+
+
+@pytest.mark.parametrize(("rows", "norm"), [(1, "layer"), (4, None), (16, "rms")])
+def test_a_norm_its_projections_and_a_cache_update_are_one_kernel(rows, norm):
+    f, arguments = layer(rows, 384, lg.float16, norm)
+    assert kernel_names(f, *arguments, donate_argnames="cache") == ["matvec"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("norm", ["layer", "rms", None])
+@pytest.mark.parametrize(
+    ("rows", "depth", "dtype"),
+    [
+        (1, 384, lg.float16),
+        (1, 4096, lg.bfloat16),
+        (2, 33, lg.float16),
+        (3, 40, lg.float16),
+        (8, 2056, lg.bfloat16),
+        (16, 1024, lg.float16),
+        (13, 100, lg.float32),
+        (5, 3, lg.float32),
+        (1, 1500, lg.float32),
+    ],
+)
+def test_merged_projections_agree_with_the_reference(gpu, rows, depth, dtype, norm):
+    check(*layer(rows, depth, dtype, norm), donate_argnames="cache")
+
+
+@pytest.mark.parametrize("rows", [0, 1, 11])
+def test_a_bounded_dynamic_number_of_rows(gpu, rows):
+    f, arguments = layer(rows, 264, lg.float16, "rms", widths=(7000, 9, 130))
+    axis = {0: lg.Dim("rows", max=16)}
+    check(f, arguments, dynamic={"x": axis, "cache": axis})
+
+
+def test_a_projection_that_another_ones_reader_needs_first(compiled_device):
+    def f(x, a, b, c):
+        first = lg.tanh(x @ a.T)
+        total = lg.cumulative_sum(first, axis=1)
+        return (x @ b.T) * total, (x @ c.T) * (x @ b.T), x @ (c * total[0, 0]).T, first
+
+    check(f, [normal(2, 16), *(normal(16, 16, seed=seed) for seed in range(3))])
+
+
+def attend(weights, x):
+    q, k, v = (lg.nn.linear(x, *w).reshape(1, -1, 2, 32).transpose(0, 2, 1, 3) for w in weights)
+    return lg.nn.attention(q, k, v)
+
+
+def projections(dtype):
+    w = [(normal(64, 64, seed=seed) / 8).astype(dtype) for seed in range(3)]
+    return [(w[0], normal(64, dtype=dtype)), (w[1],), (w[2], normal(64, dtype=dtype, seed=1))]
+
+
+def test_library_products_with_fixed_weights_are_joined():
+    weights, x = projections(lg.float16), lg.Spec((100, 64), lg.float16)
+    assert kernel_names(lambda x: attend(weights, x), x) == ["cublaslt", "attention"]
+    assert kernel_names(attend, weights, x).count("cublaslt") == 3
+
+
+@pytest.mark.parametrize("dtype", [lg.float16, lg.float32])
+def test_joined_products_agree_with_the_reference_inside_a_loop(compiled_device, dtype):
+    weights = projections(dtype)
+
+    def f(x):
+        return lg.fori_loop(0, 2, lambda _, x: attend(weights, x).reshape(x.shape), x)
+
+    check(f, [normal(100, 64, dtype=dtype)])
