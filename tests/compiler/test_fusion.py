@@ -169,3 +169,15 @@ def test_a_slice_of_a_convolution_is_that_part_of_it(compiled_device):
     x, h = normal(3, 100), normal(40)
     wanted = np.stack([np.convolve(row, h, "same") for row in x])[:, 7:50]
     assert_close(lg.jit(lambda x, h: lg.signal.fftconvolve(x, h, "same")[:, 7:50])(x, h), wanted)
+
+
+@pytest.mark.parametrize("length", [16384, 51865])
+def test_a_few_long_rows_are_reduced_in_one_kernel(compiled_device, length):
+    x = normal(3, length)
+    x[2, -1] = 9
+
+    def f(x):
+        return lg.nn.log_softmax(x), x.argmax(-1)
+
+    assert_close(lg.jit(f)(x), lg.jit(f, device="reference")(x))
+    assert kernel_names(lg.nn.softmax, x) == ["row_reduce"]

@@ -132,7 +132,7 @@ FEW_CASES = [
 CASES = [
     *FEW_CASES,
     Case(128, 128),
-    Case(1, 1),
+    Case(1, 2),
     Case(5, 300, 40, 24, mask="bool"),
     Case(300, 7, causal=True),
     Case(333, 333, 128, dtype=lg.bfloat16, causal=True, heads=(6, 2)),

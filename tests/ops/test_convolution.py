@@ -182,6 +182,15 @@ def test_each_size_of_tile_and_split_of_the_channels(
     check(lambda nn, x, w, b: nn.conv2d(x, w, b, padding=1), arrays)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_im2col_of_a_large_image_passes_through_tiles(compiled_device, dtype):
+    x, options = normal(3, 12, 21, 37, dtype=dtype), {"kernel_size": (3, 2), "padding": (1, 2)}
+    wanted = F.unfold(torch.from_numpy(x), **options).mT.flatten(0, 1)
+    for dynamic in (None, {"x": {0: "n", 3: "w"}}):
+        assert_close(lg.jit(lambda x: lg.nn.im2col(x, **options), dynamic=dynamic)(x), wanted, 0)
+    assert kernel_names(lambda x: lg.nn.im2col(x, **options), x) == ["transpose"]
+
+
 def test_tf32_is_used_when_asked_for(gpu):
     x, w = normal(2, 40, 300), normal(50, 40, 3)
     with lg.matmul_precision("tf32"):

@@ -6,12 +6,14 @@ that follow, until it meets the first of the next convolution and the two cancel
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from legato.compiler.backend import RUN_BYTES
 from legato.compiler.elements import role
 from legato.compiler.rewrite import build, rewrite
 from legato.ir import dim
 from legato.ir.builder import Builder
+from legato.ir.dim import Size
 from legato.ir.graph import Graph, Node, TensorType, Value
 from legato.ops.array import Array
 from legato.ops.core import to_value, traced
@@ -19,6 +21,13 @@ from legato.ops.correlation import channels_first, channels_last, correlate_filt
 from legato.ops.markers import ahead
 from legato.ops.padding import pad_axis
 from legato.ops.views import transpose_p
+
+# The partial sums of a filters' gradient that fill a GPU. More would only take time to store.
+_PARTIAL_SUMS = 1 << 22
+# A piece with fewer rows costs more to store and add than to compute. With a dynamic number, some
+# pieces may be empty, so there are fewer.
+_FEWEST_ROWS = 512
+_MOST_DYNAMIC = 64
 
 
 def choose_layouts(graph: Graph) -> Graph:
@@ -78,18 +87,28 @@ def _in_runs(x: Array, groups: int) -> Array:
     return x.reshape(*outer, groups * x.shape[-1])
 
 
-def _correlate(x: Array, w: Array, *, groups: int, **params: object) -> Array:
+def _correlate(x: Array, w: Array, *, groups: int, **params: Any) -> Array:
     return correlate_p(_in_runs(x, groups), ahead(_in_runs(w, 1)), groups=groups, **params)
 
 
-def _filters(x: Array, cotangent: Array, *, groups: int, **params: object) -> Array:
+def _filters(x: Array, cotangent: Array, *, groups: int, pieces: int, **params: Any) -> Array:
     channels, filters = x.shape[-1] // groups, cotangent.shape[-1] // groups
     operands = _in_runs(x, groups), _in_runs(cotangent, groups)
-    result = correlate_filters_p(*operands, groups=groups, **params)
-    pieces, outputs, *kernel, width = result.shape
-    if (width, outputs) == (channels, filters * groups):
-        return result
+    split = pieces
+    if pieces == 1:
+        sums = int(cotangent.shape[-1] * channels * dim.product(params["kernel"]))
+        split = _count_pieces(dim.product(cotangent.shape[:-1]), sums)
+    result = correlate_filters_p(*operands, groups=groups, pieces=split, **params)
+    _, outputs, *kernel, width = result.shape
+    if split > pieces:
+        result = result.sum(0)
     result = result.reshape(pieces, groups, outputs // groups, *kernel, width)
     return result[:, :, :filters, ..., :channels].reshape(
         pieces, filters * groups, *kernel, channels
     )
+
+
+def _count_pieces(rows: Size, sums: int) -> int:
+    """Into how many to cut the rows, so that a gradient of few elements fills the device."""
+    pieces = _PARTIAL_SUMS // sums
+    return max(min(pieces, rows // _FEWEST_ROWS if isinstance(rows, int) else _MOST_DYNAMIC), 1)

@@ -60,7 +60,7 @@ def merge_projections(graph: Graph, backend: Backend) -> Graph:
                 choices if len(siblings) <= _MOST_PROJECTIONS else ()
             ):
                 absent = tuple(n for n, v in enumerate(vectors, 1) if v is None)
-                params = {"norm": kind, "eps": eps}
+                params: dict[str, Any] = {"norm": kind, "eps": eps}
                 types = types_of(node.output for node in siblings)
                 inputs = filter(None, [x, *vectors, *weights])
                 if backend.select(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -10,6 +11,9 @@ from legato.ir.dim import Size
 from legato.loops import expr as ex
 from legato.loops.expr import TRUE, Expr, Slot, Substitution
 from legato.loops.index import Variable, points, stride, unflatten
+
+#: Fewer neighbours than this, as in a row of a patch, fill too little of a line of the cache.
+LONG_RUN = 8
 
 
 @dataclass(frozen=True)
@@ -111,11 +115,15 @@ def _adjacent(position: Size, outer: Variable, inner: Variable) -> bool:
     return a is not None and b is not None and dim.same(a, b * inner.extent)
 
 
-def is_dense_along(offset: Size, variable: Variable) -> bool:
-    """Whether a step in `variable` tends to reach the next element. For choosing a schedule."""
+def is_dense_along(offset: Size, variable: Variable, run: int = 2) -> bool:
+    """Whether steps in `variable` tend to meet `run` neighbours. For choosing a schedule."""
     step = stride(offset, variable)
     if step is None:
         origin = {v: 0 for v in dim.variables(offset) if isinstance(v, Variable)}
-        first, second = (Substitution(origin | {variable: n}).index(offset) for n in (0, 1))
-        step = second - first
+        places = (Substitution(origin | {variable: n}).index(offset) for n in range(run))
+        return all(_is_unit(b - a) for a, b in itertools.pairwise(places))
+    return _is_unit(step)
+
+
+def _is_unit(step: Size) -> bool:
     return dim.same(step, 1) or dim.same(step, -1)

@@ -20,14 +20,10 @@ from legato.ops.definition import FREE, Given, Sample
 from legato.ops.padding import pad, pad_axis
 from legato.ops.patches import Ints, Padding, patches, span_of
 
-#: A piece of a weight's gradient has a multiple of this many rows, and square tiles of this side.
-TILE = 64
+#: A piece of a weight's gradient has a multiple of this many rows.
+GRAIN = 64
 # With fewer filters in a group, a product would not use its stored columns often enough.
 _FEWEST_FILTERS = 8
-# Enough tiles, over all pieces, to fill a GPU. More would only add partial sums to store.
-_TILES_WANTED = 256
-# A piece with fewer rows costs more to store and add than to compute.
-_FEWEST_ROWS = 512
 # Rows of positions this many times longer than a depthwise kernel are summed first. That takes no
 # division to locate a term, and the sums to store are few.
 _LONG_ROW = 4
@@ -55,23 +51,10 @@ def _transpose(cotangent: Array, x: Any, w: Any, **params: Any) -> list[Array | 
     if isinstance(x, TensorType):
         filters = arithmetic.conjugate(w)
         return [correlate_transposed(narrow, filters, x.shape[1:-1], **params), None]
-    pieces = _count_pieces(dim.product(cotangent.shape[:-1]), w.shape, params["groups"])
-    parts = correlate_filters_p(
-        arithmetic.conjugate(x), narrow, kernel=w.shape[1:-1], pieces=pieces, **params
+    whole = correlate_filters_p(
+        arithmetic.conjugate(x), narrow, kernel=w.shape[1:-1], pieces=1, **params
     )
-    return [None, reductions.sum(parts, 0)]
-
-
-def _count_pieces(rows: Size, weight: Shape, groups: int) -> int:
-    filters, depth = weight[0] // groups, dim.product(weight[1:])
-    tiles = groups * dim.ceildiv(filters, TILE) * dim.ceildiv(depth, TILE)
-    if not isinstance(tiles, int) or not tiles or is_depthwise(weight[0], groups):
-        return 1
-    pieces = _TILES_WANTED // tiles
-    if isinstance(rows, int):
-        # Powers of two, so that outside `jit` a new length seldom compiles anything.
-        pieces = min(pieces, (1 << (rows // _FEWEST_ROWS).bit_length()) // 2)
-    return max(pieces, 1)
+    return [None, whole.reshape(w.shape)]
 
 
 _PLANE = {"stride": (2, 1), "padding": ((1, 1), (0, 2)), "dilation": (1, 2), "tf32": False}
@@ -156,7 +139,7 @@ def correlate_filters_p(
     """The gradient of the filters of `correlate` in pieces: [pieces, O, *kernel, C / groups].
 
     `cotangent` is [N, *positions, O]. Its rows are dealt out in order: each piece sums the least
-    multiple of `TILE` that leaves none over, so the last pieces may be empty.
+    multiple of `GRAIN` that leaves none over, so the last pieces may be empty.
     """
     batch, *positions, outputs = cotangent.shape
     rank, inputs, filters = len(kernel), x.shape[-1] // groups, outputs // groups
@@ -189,7 +172,7 @@ def correlate_filters_p(
 def _cut(x: Array, pieces: int) -> Array:
     """[rows, groups, ...] as the matrices [pieces, groups, rows of a piece, the rest]."""
     rows, groups, *rest = x.shape
-    chunk = dim.ceildiv(rows, TILE * pieces) * TILE
+    chunk = dim.ceildiv(rows, GRAIN * pieces) * GRAIN
     whole = views.spread(x, 0, 0, 1, pieces * chunk)
     return views.moveaxis(whole.reshape(pieces, chunk, groups, dim.product(rest)), 1, 2)
 

@@ -25,8 +25,8 @@ from legato.ops.creation import arange
 from legato.ops.definition import FREE, Given, Sample
 from legato.ops.indexing import along, gather
 from legato.ops.padding import pad_axis
+from legato.ops.patches import PerAxis
 
-PerAxis: TypeAlias = int | Sequence[int]
 OutputSize: TypeAlias = Size | Sequence[Size | None]
 #: For each axis: the kernel's size, stride and dilation, and the padding before and after.
 Windows: TypeAlias = tuple[tuple[int, int, int, int, int], ...]

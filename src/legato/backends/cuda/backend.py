@@ -42,8 +42,8 @@ _LIBRARY = Library(joins=True)
 _TEMPLATES = {
     "matvec": matvec.draft,
     **dict.fromkeys(mel.NAMES.values(), mel.draft),
-    "attention": attention.draft_forward,
-    "attention_gradient": attention.draft_gradient,
+    "attention": attention.draft,
+    "attention_gradient": attention.draft,
     "decode_attention": decode_attention.draft,
     "prefix": prefix.draft,
     "sort_tiles": sort.draft_tiles,
@@ -103,7 +103,7 @@ class CudaBackend:
         if isinstance(work, DenseCall):
             return _dense(job, work.op, dict(work.params))
         nest = normalize(work)
-        return finish(job, reduction_drafts(nest) if nest.columns else map_drafts(nest))
+        return finish(job, reduction_drafts(nest, self.arch) if nest.columns else map_drafts(nest))
 
 
 def _dense(job: Job, op: Op, params: Params) -> Kernel:

@@ -64,9 +64,10 @@ class Draft:
     blocks: Size
     threads: int
     conditions: list[Size] = field(default_factory=list)
-    #: Text that comes before the kernel, and attributes of its declaration.
+    #: Text that comes before the kernel.
     preamble: str = ""
-    attributes: str = ""
+    #: The blocks in a cluster.
+    cluster: int = 1
     #: The blocks that a multiprocessor should have registers for, or 0 to leave that open.
     resident: int = 0
     shared_bytes: int = 0
@@ -75,6 +76,11 @@ class Draft:
 
 def shared_limit(arch: int) -> int:
     return _SHARED_KIB.get(arch, 99) << 10
+
+
+def largest_cluster(arch: int) -> int:
+    """The blocks that can share their memory, on every GPU of this model."""
+    return 8 if arch >= 90 else 1
 
 
 def multiple_of(size: Size, factor: int) -> Size:
@@ -124,7 +130,8 @@ def _variant(job: Job, draft: Draft, bits: int, conditions: tuple[Size, ...]) ->
         yield '#include "prelude.cuh"'
         yield draft.preamble
         bounds = f"{draft.threads}, {draft.resident}" if draft.resident else draft.threads
-        yield f'extern "C" __global__ void __launch_bounds__({bounds}) {draft.attributes}'
+        cluster = f"__cluster_dims__({draft.cluster}, 1, 1)" * (draft.cluster > 1)
+        yield f'extern "C" __global__ void __launch_bounds__({bounds}) {cluster}'
         yield f"{draft.name}({', '.join(map(' '.join, parameters(job, draft.writer)))}) {{"
         yield "  lg_let_next_start();"
         yield draft.writer.text()

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from legato.backends.cuda.codegen.kernel import Draft
 from legato.backends.cuda.codegen.lanes import Lanes, preferred_width
 from legato.ir import dim
+from legato.ir.dim import Size
 from legato.loops.expr import Expr
-from legato.loops.index import Variable, points
-from legato.loops.nest import Nest, is_dense_along
+from legato.loops.index import Variable, points, unflatten
+from legato.loops.nest import LONG_RUN, Nest, is_dense_along
 from legato.loops.printer import Writer, c_type, memory_type
 
 _THREADS = 256
@@ -25,7 +26,7 @@ _SHARED_BYTES = 48 * 1024
 
 def map_drafts(nest: Nest) -> Iterator[Draft]:
     if nest.rows:
-        yield from _tiled(nest)
+        yield from _tiled(_without_short_end(nest))
         width = preferred_width(nest, nest.rows[-1])
         if width > 1:
             yield _wide(nest, Lanes(nest.rows[-1], width))
@@ -75,11 +76,33 @@ def _scalar(nest: Nest) -> Draft:
     return Draft("map", writer, dim.ceildiv(total, _THREADS * items), _THREADS)
 
 
+def _without_short_end(nest: Nest) -> Nest:
+    """If the last axes are too short to tile, as im2col's are, the nest over a matrix whose rows
+    end with the axis along which it loads.
+    """
+    if not dim.at_least(LONG_RUN - 1, nest.rows[-1].extent):
+        return nest
+    for cut in reversed(range(1, len(nest.rows) - 1)):
+        down = nest.rows[cut - 1]
+        long = not dim.at_least(_LEAST_TILED - 1, down.extent)
+        if long and any(is_dense_along(x.position, down, LONG_RUN) for x in nest.loads()):
+            parts, values = (nest.rows[:cut], nest.rows[cut:]), dict[Variable, Size]()
+            matrix = tuple(Variable(f"i{n}", points(part)) for n, part in enumerate(parts))
+            for whole, part in zip(matrix, parts, strict=True):
+                values.update(
+                    zip(part, unflatten(whole.value, tuple(v.extent for v in part)), strict=True)
+                )
+            return nest.substitute(values, matrix, ())
+    return nest
+
+
 def _tiled(nest: Nest) -> Iterator[Draft]:
     """If some loads run across the stores, a draft that turns them on the chip."""
     *others, across = nest.rows
     crossed = [
-        x for x in nest.loads() if across in x.variables and not is_dense_along(x.position, across)
+        x
+        for x in nest.loads()
+        if across in x.variables and not is_dense_along(x.position, across, LONG_RUN)
     ]
     for down in reversed(others):
         staged = [x for x in crossed if is_dense_along(x.position, down)]

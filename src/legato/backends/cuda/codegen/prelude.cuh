@@ -133,6 +133,26 @@ LG_FN T lg_reduce_group(T value, Combine combine) {
   return value;
 }
 
+// The same over a whole cluster of BLOCKS, from sm_90. Each block writes its part to all of them.
+template <int BLOCKS, int BLOCK, class T, class Combine>
+LG_FN T lg_reduce_cluster(T value, Combine combine) {
+  __shared__ T parts[BLOCKS];
+  // By this barrier every block has started, and has read the parts of the reduction before.
+  asm volatile("barrier.cluster.arrive;" ::: "memory");
+  value = lg_reduce_group<BLOCK, BLOCK>(value, combine);
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+  if (threadIdx.x < BLOCKS) {
+    T* part = &parts[blockIdx.x % BLOCKS];
+    asm volatile("mapa.u64 %0, %0, %1;" : "+l"(part) : "r"(threadIdx.x));
+    *part = value;
+  }
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  value = parts[0];
+#pragma unroll
+  for (int block = 1; block < BLOCKS; ++block) value = combine(value, parts[block]);
+  return value;
+}
+
 // The same over the threads of a block that are a multiple of ROWS apart.
 template <int ROWS, int BLOCK, class T, class Combine>
 LG_FN T lg_reduce_strided(T value, Combine combine) {

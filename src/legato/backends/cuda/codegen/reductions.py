@@ -12,14 +12,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from legato.backends.cuda.codegen.kernel import Draft, next_power_of_two
+from legato.backends.cuda.codegen.kernel import Draft, largest_cluster, next_power_of_two
 from legato.backends.cuda.codegen.lanes import Lanes, preferred_width
 from legato.compiler.costs import estimate
 from legato.ir import dim
 from legato.loops import expr as ex
 from legato.loops.expr import Expr
 from legato.loops.index import points
-from legato.loops.nest import Nest, is_dense_along
+from legato.loops.nest import LONG_RUN, Nest, is_dense_along
 from legato.loops.printer import Writer, c_type, from_memory
 
 _BLOCK = 256
@@ -32,11 +32,16 @@ _ENOUGH_THREADS = 65536
 _REGISTER_BYTES = 192
 # For a dynamic length: the longest row for each size of group. Longer ones get the largest block.
 _DYNAMIC_GROUPS = ((64, 4), (1024, 32), (16384, 256))
+# One thread takes a column of up to this many elements, in a loop that is unrolled.
+_SHORT_WINDOW = 64
+# So few rows that are so long, as a decoder's logits are, get a cluster of blocks each.
+_CLUSTERED_ROWS = 16
+_CLUSTERED_LENGTH = 16384
 
 
 @dataclass(frozen=True)
 class Team:
-    """How a block's threads are laid over rows."""
+    """How threads are laid over rows. A group that is larger than a block is a cluster."""
 
     group: int
     threads: int
@@ -44,34 +49,53 @@ class Team:
 
     @property
     def rows(self) -> int:
-        return self.threads // self.group
+        return max(self.threads // self.group, 1)
+
+    @property
+    def blocks(self) -> int:
+        return max(self.group // self.threads, 1)
 
     @property
     def row(self) -> str:
-        return f"threadIdx.x % {self.rows}" if self.strided else f"threadIdx.x / {self.group}"
+        if self.blocks > 1:
+            return f"blockIdx.x / {self.blocks}"
+        within = f"threadIdx.x % {self.rows}" if self.strided else f"threadIdx.x / {self.group}"
+        return f"(idx)blockIdx.x * {self.rows} + {within}"
 
     @property
     def member(self) -> str:
+        if self.group == 1:
+            return "0"
+        if self.blocks > 1:
+            return f"blockIdx.x % {self.blocks} * {self.threads} + threadIdx.x"
         return f"threadIdx.x / {self.rows}" if self.strided else f"threadIdx.x % {self.group}"
 
     @property
     def reducer(self) -> str:
+        if self.blocks > 1:
+            return f"lg_reduce_cluster<{self.blocks}, {self.threads}>"
         if self.strided:
             return f"lg_reduce_strided<{self.rows}, {self.threads}>"
         return f"lg_reduce_group<{self.group}, {self.threads}>"
 
 
-def reduction_drafts(nest: Nest) -> Iterator[Draft]:
+def reduction_drafts(nest: Nest, arch: int) -> Iterator[Draft]:
     (column,) = nest.columns
     length, rows = column.extent, estimate(points(nest.rows))
     if _prefers_columns(nest):
         group = 32 if rows * 8 < _ENOUGH_THREADS else 8
         if isinstance(length, int):
-            group = min(group, next_power_of_two(-(-length // 16)))
+            alone = length <= _SHORT_WINDOW and rows >= _ENOUGH_THREADS
+            group = 1 if alone else min(group, next_power_of_two(-(-length // 16)))
         yield _draft(nest, Team(group, max(32 * group, _BLOCK), strided=True), Lanes(column, 1))
         return
 
+    few = dim.at_least(_CLUSTERED_ROWS, points(nest.rows))
     for width in dict.fromkeys([preferred_width(nest, column), 1]):
+        if isinstance(length, int) and length >= _CLUSTERED_LENGTH and few:
+            team = Team(largest_cluster(arch) * _LARGEST_BLOCK, _LARGEST_BLOCK)
+            yield _draft(nest, team, Lanes(column, width))
+            continue
         if isinstance(length, int):
             accesses = _ACCESSES if rows * length >= _ENOUGH_THREADS * width else 1
             group = min(next_power_of_two(-(-length // (width * accesses))), _LARGEST_BLOCK)
@@ -90,16 +114,19 @@ def _prefers_columns(nest: Nest) -> bool:
         return False
     (column,), row = nest.columns, nest.rows[-1]
     loads = [x for x in nest.loads() if {column, row} <= x.variables]
-    return (
-        sum(is_dense_along(x.position, row) - is_dense_along(x.position, column) for x in loads) > 0
+    lead = sum(
+        is_dense_along(x.position, row) - is_dense_along(x.position, column, LONG_RUN)
+        for x in loads
     )
+    # Short windows overlap or interleave, so neighbouring rows read the same lines.
+    return lead > 0 or (lead == 0 and bool(loads) and dim.at_least(_SHORT_WINDOW, column.extent))
 
 
 def _draft(nest: Nest, team: Team, lanes: Lanes) -> Draft:
     nest = lanes.split(nest)
     writer = Writer()
     total = points(nest.rows)
-    writer.line(f"const idx row = (idx)blockIdx.x * {team.rows} + {team.row};")
+    writer.line(f"const idx row = {team.row};")
     writer.line(f"const idx member = {team.member};")
     # Threads past the last row repeat it, since their neighbours need them to reduce.
     writer.line(f"const idx source_row = lg_min(row, {writer.index(total - 1)});")
@@ -117,7 +144,8 @@ def _draft(nest: Nest, team: Team, lanes: Lanes) -> Draft:
             with row.sweep(root for store in row.element_stores for root in store.roots):
                 lanes.store_all(writer, row.element_stores)
     name = "column_reduce" if team.strided else "row_reduce"
-    return Draft(name, writer, dim.ceildiv(total, team.rows), team.threads, lanes.conditions)
+    blocks = dim.ceildiv(total, team.rows) * team.blocks
+    return Draft(name, writer, blocks, team.threads, lanes.conditions, cluster=team.blocks)
 
 
 class RowWriter:
@@ -136,7 +164,7 @@ class RowWriter:
         writer.hoist(roots, [column, self.lanes.lane])
         name, end = column.name, writer.index(column.extent)
         steps = dim.ceildiv(column.extent, group)
-        if self.kept or dim.at_least(_ACCESSES, steps):
+        if self.kept or dim.at_least(_SHORT_WINDOW if group == 1 else _ACCESSES, steps):
             writer.line("#pragma unroll")
             with writer.block(f"for (int step = 0; step < {writer.index(steps)}; ++step)"):
                 writer.line(f"const idx {name} = step * {group} + member;")

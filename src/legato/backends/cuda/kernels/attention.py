@@ -1,7 +1,7 @@
 """When the tensor-core templates serve an attention or its gradient, and with what tiles."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from legato.backends.cuda.codegen.functors import Io
@@ -16,61 +16,42 @@ from legato.ops.graphs import types_of
 _LARGEST_HEAD = 256
 # The channels of the keys' and the values' gradients that a block has registers for.
 _KEY_CHANNELS = 128
+# With the largest tile a processor has memory for this many blocks, and just registers for them.
+_MOST_RESIDENT = 3
 _SUMMARY_BYTES = 16
-TUNE: dict[str, tuple[int, ...]] = {}
+# After q, k, v, the mask and the length, a gradient takes the cotangent and then these.
+_SUMMARIES = ("peak", "log_total", "mean")
+# The products of each pair of a query and a key: forward, and for each gradient.
+_PRODUCTS = {None: 2, "queries": 3, "keys": 4}
 
 
 class _Tiling(NamedTuple):
-    groups: int
-    #: The rows of the other side that a block meets at a time, and how many such tiles it holds.
+    #: The rows of the other side that a block meets at a time.
     tile: int
-    stages: int
-    resident: int
     shared_bytes: int
+    #: For a gradient, the channels of the tiles, and those of the result that one block computes.
+    wide: int = 1
+    part: int = 1
 
 
-def _padded(x: TensorType) -> int:
-    return -(-int(x.shape[3]) // 64) * 64
+def _tiling(operands: Sequence[TensorType], params: Params, arch: int) -> _Tiling | None:
+    """The largest that fits."""
+    depth, values = (-(-int(operands[n].shape[3]) // 64) * 64 for n in (0, 2))
+    wide, rows = max(depth, values), tiles.GROUP_ROWS
 
+    def forward(tile: int) -> _Tiling:
+        held = 2 * (rows * depth + 2 * tile * (depth + values))
+        return _Tiling(tile, max(held, tiles.staging_bytes(1, values)))
 
-def _part(wide: int, of_keys: bool) -> int:
-    return math.gcd(wide, _KEY_CHANNELS) if of_keys else wide
+    def gradient(tile: int) -> _Tiling:
+        held = 4 * wide * (rows + 2 * tile) + 2 * tile * _SUMMARY_BYTES
+        part = math.gcd(wide, _KEY_CHANNELS) if params["of"] == "keys" else wide
+        return _Tiling(tile, held, wide, part)
 
-
-def _first_to_fit(tilings: Iterable[_Tiling], arch: int) -> _Tiling | None:
-    return next((t for t in tilings if t.shared_bytes <= shared_limit(arch)), None)
-
-
-def _forward_tiling(operands: Sequence[TensorType], params: Params, arch: int) -> _Tiling | None:
-    q, _, v = operands[:3]
-    depth, values = _padded(q), _padded(v)
-
-    def tiling(groups: int, tile: int, stages: int = 2, resident: int = 1) -> _Tiling:
-        held = 2 * (groups * tiles.GROUP_ROWS * depth + stages * tile * (depth + values))
-        return _Tiling(
-            groups, tile, stages, resident, max(held, tiles.staging_bytes(groups, values))
-        )
-
-    if "f" in TUNE:
-        return tiling(*TUNE["f"])
-    masked = 3 not in params.get("absent", ())
-    tile = 64 if masked or values > 128 else 128
-    few = estimate(q.size // q.shape[3]) < 128 * tiles.PROCESSORS or dim.at_least(64, q.shape[2])
-    wanted = [] if few else [tiling(2, tile)]
-    return _first_to_fit([*wanted, tiling(1, tile), tiling(1, 64), tiling(1, 32)], arch)
-
-
-def _gradient_tiling(operands: Sequence[TensorType], params: Params, arch: int) -> _Tiling | None:
-    wide = max(_padded(operands[0]), _padded(operands[2]))
-    part = _part(wide, params["of"] == "keys")
-
-    def tiling(groups: int, tile: int, resident: int = 1) -> _Tiling:
-        held = 4 * wide * (groups * tiles.GROUP_ROWS + 2 * tile) + 2 * tile * _SUMMARY_BYTES
-        return _Tiling(groups, tile, 2, resident, max(held, tiles.staging_bytes(groups, part)))
-
-    if params["of"] in TUNE:
-        return tiling(*TUNE[params["of"]])
-    return _first_to_fit([tiling(1, 64), tiling(1, 32)], arch)
+    # A mask's values take the registers that a larger tile would.
+    roomy = wide == 64 and arch == 90 and "of" not in params and 3 in params.get("absent", ())
+    choices = map(gradient if "of" in params else forward, [*[128] * roomy, 64, 32])
+    return next((t for t in choices if t.shared_bytes <= shared_limit(arch)), None)
 
 
 def accept(node: Node, arch: int) -> Template | None:
@@ -80,61 +61,48 @@ def accept(node: Node, arch: int) -> Template | None:
         return None
     if not all(isinstance(n, int) and 0 < n <= _LARGEST_HEAD and n % 8 == 0 for n in sizes):
         return None
+    if not _tiling(operands, node.params, arch):
+        return None
     reuse = (1, 1, 1, *(max(estimate(q.size) / max(estimate(x.size), 1), 1) for x in rest))
     if "of" not in node.params:
-        fits = _forward_tiling(operands, node.params, arch)
-        return fits and Template("attention", reuse, copied=(0, 1, 2))
-    fits = _gradient_tiling(operands, node.params, arch)
-    return fits and Template("attention_gradient", reuse, copied=(0, 1, 2, len(operands) - 4))
+        return Template("attention", reuse, copied=(0, 1, 2))
+    cotangent = len(operands) - len(_SUMMARIES) - 1
+    return Template("attention_gradient", reuse, copied=(0, 1, 2, cotangent))
 
 
-def _draft(io: Io, arch: int, tiling: _Tiling, parts: int, **copied: int) -> Draft:
-    """A block for each tile of the first result's rows, and each of `parts`."""
-    name, (q, _, v, *_) = io.call.template.name, io.call.operands
+def draft(io: Io, arch: int) -> Draft:
+    call, params = io.call, dict(io.call.params)
+    (q, _, v, *_), of = call.operands, params.get("of")
+    tiling = _tiling(call.operands, params, arch)
+    assert tiling is not None
     sight.declare(io)
-    io.constants(TILE=tiling.tile, STAGES=tiling.stages, DEPTH=q.shape[3], VALUES=v.shape[3])
-    for functor, operand in {"q": 0, "k": 1, "v": 2, **copied}.items():
-        io.address(functor, operand)
-        pitch = f"{functor}(0, 0, 1, 0) - {functor}(0, 0, 0, 0)"
-        io.line(f"LG_FN idx {functor}_pitch() const {{ return {pitch}; }}")
-    for number, result in enumerate(io.call.results):
+    io.constants(TILE=tiling.tile, DEPTH=q.shape[3], VALUES=v.shape[3])
+    if of:
+        io.constants(OF_KEYS=of == "keys", WIDE=tiling.wide, PART=tiling.part)
+        for number, name in enumerate(_SUMMARIES, len(call.operands) - len(_SUMMARIES)):
+            io.load(f"load_{name}", number, q.shape[:3])
+    else:
+        io.constants(KEEPS_SUMS=len(call.results) > 1)
+    for name, operand in zip(("q", "k", "v", "cotangent"), call.template.copied, strict=False):
+        io.address(name, operand)
+        pitch = f"{name}(0, 0, 1, 0) - {name}(0, 0, 0, 0)"
+        io.line(f"LG_FN idx {name}_pitch() const {{ return {pitch}; }}")
+    for number, result in enumerate(call.results):
         shape = (result.shape[0] * result.shape[1], *result.shape[2:])
         if result.ndim == 4:
             tiles.output(io, number, shape, 8)
         else:
             io.output(number, shape)
-    batch, heads, rows, _ = io.call.results[0].shape
-    blocks = batch * heads * dim.ceildiv(rows, tiling.groups * tiles.GROUP_ROWS) * parts
-    # Two products forward, three for the queries and four for the keys, of the pairs that are seen.
-    products = {None: 2, "queries": 3, "keys": 4}[dict(io.call.params).get("of")]
-    pairs = dim.product(q.shape[:3]) * v.shape[2] // (1 + dict(io.call.params)["causal"])
+
+    batch, heads, rows, _ = call.results[0].shape
+    pairs = dim.product(q.shape[:3]) * v.shape[2] // (1 + params["causal"])
     return tiles.draft(
         io,
-        name,
-        ["sight", name],
+        ["sight", call.template.name],
         tiles.unit(q.dtype, arch),
-        blocks,
-        tiling.groups,
+        blocks=batch * heads * dim.ceildiv(rows, tiles.GROUP_ROWS) * (tiling.wide // tiling.part),
+        groups=1,
         shared_bytes=tiling.shared_bytes,
-        resident=tiling.resident,
-        flops=products * pairs * (q.shape[3] + v.shape[3]),
+        resident=_MOST_RESIDENT if tiling.tile == 128 else 1,
+        flops=_PRODUCTS[of] * pairs * (q.shape[3] + v.shape[3]),
     )
-
-
-def draft_forward(io: Io, arch: int) -> Draft:
-    tiling = _forward_tiling(io.call.operands, dict(io.call.params), arch)
-    assert tiling is not None
-    io.constants(KEEPS_SUMS=len(io.call.results) > 1)
-    return _draft(io, arch, tiling, 1)
-
-
-def draft_gradient(io: Io, arch: int) -> Draft:
-    operands, params = io.call.operands, dict(io.call.params)
-    tiling = _gradient_tiling(operands, params, arch)
-    assert tiling is not None
-    wide, of_keys = max(_padded(operands[0]), _padded(operands[2])), params["of"] == "keys"
-    io.constants(OF_KEYS=of_keys, WIDE=wide, PART=_part(wide, of_keys))
-    cotangent = len(operands) - 4
-    for number, name in enumerate(("peak", "log_total", "mean"), cotangent + 1):
-        io.load(f"load_{name}", number, operands[number].shape)
-    return _draft(io, arch, tiling, wide // _part(wide, of_keys), cotangent=cotangent)

@@ -1,8 +1,8 @@
 // The gradient of attention's queries or, with OF_KEYS, of its keys and values, on tensor cores.
 //
-// A block owns 64 queries, or keys, for each of its GROUPS of four warps. It meets those of the other
-// side TILE at a time and computes their weights again, so no two blocks add to one sum. Keys meet the
-// queries of every head that shares them. A block has registers for PART channels of the result.
+// A block of four warps owns 64 queries, or keys. It meets those of the other side TILE at a time and
+// computes their weights again, so no two blocks add to one sum. Keys meet the queries of every head
+// that shares them. A block has registers for PART channels of the result.
 //
 // Each side has two arrays. The product of the first ones (q, k) gives the scores, and that of the
 // second (the cotangent, v) the cotangents of the weights.
@@ -21,7 +21,7 @@ LG_FN void lg_fill_side(const Io& io, Tile<ROWS> tile, idx batch, idx head, idx 
 template <class Io>
 LG_FN void lg_attention_gradient(const Io io) {
   constexpr bool OF_KEYS = Io::OF_KEYS;
-  constexpr int ROWS = 64 * Io::GROUPS, THREADS = 2 * ROWS, TILE = Io::TILE;
+  constexpr int ROWS = 64, THREADS = 128, TILE = Io::TILE;
   constexpr int WIDE = Io::WIDE, PART = Io::PART, PARTS = WIDE / PART;
 
   const idx sharers = io.heads() / io.key_heads();
@@ -30,9 +30,9 @@ LG_FN void lg_attention_gradient(const Io io) {
   idx item, tile;
   lg_head_and_tile(io.batch() * heads, tiles * PARTS, item, tile);
   const idx batch = item / heads, head = item % heads;
-  const int channel = tile % PARTS * PART, group = lg_my_group();
+  const int channel = tile % PARTS * PART;
   const idx top = (OF_KEYS ? tile / PARTS : tiles - 1 - tile / PARTS) * ROWS;
-  const idx own = top + 64 * group + lg_my_row();
+  const idx own = top + lg_my_row();
 
   lg_wait();
   const Sight<Io> sight(io, batch);
@@ -82,8 +82,8 @@ LG_FN void lg_attention_gradient(const Io io) {
     const Tile<TILE> other = theirs(step);
     lg_await_copies<0>();
     lg_begin_products();
-    lg_rows_by_rows<Io::DEPTH>(weights, mine.from_row(64 * group), other, false);
-    lg_rows_by_rows<Io::VALUES>(slopes, mine.from_row(64 * group).from_column(WIDE), other.from_column(WIDE), false);
+    lg_rows_by_rows<Io::DEPTH>(weights, mine, other, false);
+    lg_rows_by_rows<Io::VALUES>(slopes, mine.from_column(WIDE), other.from_column(WIDE), false);
     lg_end_products();
     if (step + 1 < steps) fetch(step + 1, after(at));
     lg_await_products();

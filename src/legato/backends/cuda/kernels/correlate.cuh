@@ -44,7 +44,7 @@ struct Column {
     if (Io::PADDED0) wanted &= (uidx)(patch.at[0] + move.at[0]) < (uidx)io.size0();
     if (Io::PADDED1) wanted &= (uidx)(patch.at[1] + move.at[1]) < (uidx)io.size1();
     if (Io::PADDED2) wanted &= (uidx)(patch.at[2] + move.at[2]) < (uidx)io.size2();
-    lg_copy<Io::CACHED>(to, io.x() + (patch.offset + move.offset), wanted);
+    lg_copy(to, io.x() + (patch.offset + move.offset), wanted);
   }
 };
 
@@ -104,7 +104,7 @@ LG_FN void lg_correlate(const Io io) {
     for (int i = 0; i < Filters::COUNT; ++i) {
       const idx filter = Io::FILTERS % N ? lg_min(left + Filters::row(i), right - 1) : left + Filters::row(i);
       const Element* from = io.w() + io.w(filter, column.tap[0], column.tap[1], column.tap[2], column.channel);
-      if (Filters::has(i)) lg_copy<Io::CACHED>(Filters::place(filters(stage), i), from, column.live);
+      if (Filters::has(i)) lg_copy(Filters::place(filters(stage), i), from, column.live);
     }
   };
 

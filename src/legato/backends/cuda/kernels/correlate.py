@@ -5,25 +5,25 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from legato.backends.cuda.codegen.functors import Io
-from legato.backends.cuda.codegen.kernel import Draft, shared_limit
+from legato.backends.cuda.codegen.kernel import Draft, largest_cluster, shared_limit
 from legato.backends.cuda.kernels import tiles
 from legato.compiler.backend import Template
 from legato.compiler.tasks import Job
 from legato.ir import dim, dtypes
 from legato.ir.dim import Shape, Size
 from legato.ir.graph import Node, Op
-from legato.ops.correlation import TILE, correlate_filters_p, correlate_p, is_depthwise
+from legato.ops.correlation import GRAIN, correlate_filters_p, correlate_p, is_depthwise
 
 NAMES: dict[Op, str] = {correlate_p: "correlate", correlate_filters_p: "correlate_filters"}
 
 # A larger tile is taken only if there are still this many, which nearly fills the device.
 _ENOUGH_BLOCKS = 96
-# The largest cluster that every Hopper GPU allows, and the least work for each of its blocks.
-_MOST_SPLITS = 8
+# The least work for each block of a cluster.
 _FEWEST_STEPS = 4
+# With few rows latency sets the time, so a block fetches up to this many steps at once.
+_MOST_STAGES = 6
 # The kernels compute with strides, paddings and a filter's length as 32-bit constants.
 _LARGEST = 2**29
-TUNE: dict[str, tuple[int, ...]] = {}
 
 
 class _Tiling(NamedTuple):
@@ -33,7 +33,6 @@ class _Tiling(NamedTuple):
     splits: int = 1
     #: Whether a product runs on into the next step, for a block that has a processor to itself.
     lag: int = 0
-    cached: int = 0
 
     @property
     def rows(self) -> int:
@@ -91,7 +90,7 @@ def _draft(
         PARTS=params["groups"], FILTERS=filters[0] // params["groups"], CHANNELS=filters[-1]
     )
     io.constants(N=tiling.columns, STAGES=tiling.stages, SPLITS=tiling.splits, LAG=tiling.lag)
-    io.constants(CACHED=tiling.cached, STABLE=io.is_stable(1))
+    io.constants(STABLE=io.is_stable(1))
     io.sizes(rows=dim.product(result[:-1]))
     io.address("x", 0, _three_axes(x.shape))
     io.address("w", 1, _three_axes(other.shape))
@@ -99,31 +98,27 @@ def _draft(
     unit = tiles.unit(x.dtype, arch, params["tf32"] and name == "correlate")
     return tiles.draft(
         io,
-        name,
         ["correlate"],
         unit,
         blocks,
         tiling.groups,
         shared_bytes=tiling.shared_bytes,
-        attributes=f"__cluster_dims__({tiling.splits}, 1, 1)" * (tiling.splits > 1),
+        cluster=tiling.splits,
         flops=2 * dim.product(result) * dim.product(filters[1:]),
     )
 
 
 def _tilings(filters: int, steps: int, half: bool, arch: int) -> Iterator[_Tiling]:
     """From the one for the most rows to the one for the fewest."""
-    if "c" in TUNE:
-        yield _Tiling(*TUNE["c"])
-        return
     narrow = 32 if filters <= 32 else 64
     if half and arch == 90 and filters % 256 == 0 and steps > 8:
         yield _Tiling(2, 256, 4, lag=1)
     if half and -filters % 128 <= filters // 4:
         yield _Tiling(2, 128, 3)
     yield _Tiling(2, narrow, 3)
-    for splits in (1, 2, 4, _MOST_SPLITS):
-        if splits == 1 or (arch == 90 and steps >= splits * _FEWEST_STEPS):
-            yield _Tiling(1, narrow, min(max(-(-steps // splits), 2), 6), splits)
+    for splits in (1, 2, 4, 8):
+        if splits == 1 or splits <= min(largest_cluster(arch), steps // _FEWEST_STEPS):
+            yield _Tiling(1, narrow, min(max(-(-steps // splits), 2), _MOST_STAGES), splits)
 
 
 def _forward_drafts(job: Job, arch: int) -> Iterator[Draft]:
@@ -152,10 +147,8 @@ def _filters_draft(io: Io, arch: int) -> Draft:
     (x, cotangent), (pieces, *shape) = io.call.operands, io.call.result.static_shape
     parts, columns = dict(io.call.params)["groups"], math.prod(shape[1:])
     filters, half = shape[0] // parts, dtypes.is_half(x.dtype)
-    tiling = _Tiling(1, 64, 4) if half else _Tiling(1, 64, 3)
-    if "w" in TUNE:
-        tiling = _Tiling(*TUNE["w"])
-    io.sizes(chunk=dim.ceildiv(dim.product(cotangent.shape[:-1]), TILE * pieces) * TILE)
+    tiling = _Tiling(1 + (half and filters > 64), 128 if half and columns > 64 else 64, 3)
+    io.sizes(chunk=dim.ceildiv(dim.product(cotangent.shape[:-1]), GRAIN * pieces) * GRAIN)
     tiles.output(io, 0, (pieces, shape[0], columns), columns)
     blocks = pieces * parts * -(-filters // tiling.rows) * -(-columns // tiling.columns)
     return _draft(io, tuple(shape), cotangent.shape, tiling, blocks, arch)

@@ -1,7 +1,7 @@
 """When the decoding template serves an attention, and how its keys are shared out."""
 
 from legato.backends.cuda.codegen.functors import Io
-from legato.backends.cuda.codegen.kernel import Draft, next_power_of_two
+from legato.backends.cuda.codegen.kernel import Draft, largest_cluster, next_power_of_two
 from legato.backends.cuda.kernels import sight
 from legato.compiler.backend import Template
 from legato.compiler.costs import estimate
@@ -13,8 +13,6 @@ _MOST_QUERIES = 4
 _THREADS = 256
 # Keys that a group of threads has in flight.
 _AHEAD = 4
-# The largest cluster that every Hopper GPU allows.
-_MOST_SPLITS = 8
 # A head's keys are split only while the launch has fewer blocks than this.
 _ENOUGH_BLOCKS = 264
 
@@ -47,7 +45,7 @@ def draft(io: Io, arch: int) -> Draft:
     # A cluster's barriers cost about as much as a round of loads, so a few rounds are not split.
     rounds = -(-estimate(keys) * lanes // (_AHEAD * _THREADS))
     room = _ENOUGH_BLOCKS // max(estimate(items), 1)
-    splits = next_power_of_two(min(rounds, room, _MOST_SPLITS)) if arch >= 90 and rounds > 4 else 1
+    splits = next_power_of_two(min(rounds, room, largest_cluster(arch))) if rounds > 4 else 1
 
     params = dict(io.call.params)
     every_key = sight.operands(io)[4] is None and not params["window"] and not params["causal"]
@@ -57,6 +55,5 @@ def draft(io: Io, arch: int) -> Draft:
     for operand, name in enumerate("qkv"):
         io.load(f"load_{name}", operand, io.call.operands[operand].shape, width)
     io.store(q.shape)
-    cluster = f"__cluster_dims__({splits}, 1, 1)" * (splits > 1)
     files = ["sight", "decode_attention"]
-    return io.draft("decode_attention", items * splits, _THREADS, files=files, attributes=cluster)
+    return io.draft("decode_attention", items * splits, _THREADS, files=files, cluster=splits)

@@ -42,12 +42,10 @@ struct Tile {
   }
 };
 
-// Starts to copy a run, or zeros if it is not live. With CACHED it passes through the L1 cache.
-template <bool CACHED = false>
+// Starts to copy a run, or zeros if it is not live. Passing through the L1 cache was slower.
 LG_FN void lg_copy(int to, const Element* from, bool live) {
   const u32 target = lg_shared_address(to), bytes = live ? 16 : 0;
-  if (CACHED) asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(from), "r"(bytes) : "memory");
-  else asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(from), "r"(bytes) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(from), "r"(bytes) : "memory");
 }
 LG_FN void lg_end_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -17,8 +17,6 @@ OLDEST_ARCH = 80
 GROUP_ROWS = 64
 GROUP_THREADS = 128
 PANEL_BYTES = 128
-#: The multiprocessors to fill. A plan is made for a model of GPU, so this is that of the largest.
-PROCESSORS = 132
 # A staged row of sums has this many more, which spreads a column over the banks.
 _STAGING_PAD = 8
 
@@ -50,14 +48,12 @@ def mma_macros(io: Io, dtype: DType) -> None:
     io.macros(LG_OPERANDS=f'"{operands}"', LG_SHAPE=f'"m16n8k{depth}"')
 
 
-def draft(
-    io: Io, name: str, files: list[str], unit: Unit, blocks: Size, groups: int, **options: Any
-) -> Draft:
-    """The kernel `name` for tiles of the first operand's dtype."""
+def draft(io: Io, files: list[str], unit: Unit, blocks: Size, groups: int, **options: Any) -> Draft:
+    """The kernel for tiles of the first operand's dtype."""
     dtype = io.call.operands[0].dtype
     io.constants(GROUPS=groups)
     io.macros(LG_ELEMENT=c_type(dtype), LG_UNIT=f"LG_{unit.upper()}")
     if unit == "mma":
         mma_macros(io, dtype)
     files = ["tiles", *["mma"] * (unit == "mma"), f"tiles_{unit}", "tile_writer", *files]
-    return io.draft(name, blocks, groups * GROUP_THREADS, files=files, **options)
+    return io.draft(io.call.template.name, blocks, groups * GROUP_THREADS, files=files, **options)
