@@ -238,6 +238,8 @@ def infix(operator: str, a: Expr, b: Expr) -> Expr:
 def select(condition: Expr, a: Expr, b: Expr) -> Expr:
     if condition is TRUE or (a is b and all(x.op != "check" for x in walk([condition]))):
         return a
+    if a.op == "load" and a.args[0] is condition and b.op == "literal" and not any(b.detail):
+        return a
     return Expr("select", a.dtype, condition, a, b)
 
 

@@ -119,7 +119,7 @@ class Whisper:
         while offset < samples.size:
             window = samples[offset : offset + WINDOW_SAMPLES]
             used = window.size
-            onset = int(np.argmax(window != 0))  # 0 if the window is all zeros.
+            onset = 0 if window[0] else int(np.argmax(window != 0))  # 0 if it is all zeros.
             if timestamps and onset > _LONG_SILENCE:
                 used = onset - _SHORTEST_WINDOW
             elif window.size >= _SHORTEST_WINDOW and window[onset]:

@@ -8,7 +8,7 @@ from legato.backends.cuda.codegen.lanes import Lanes, preferred_width
 from legato.ir import dim
 from legato.ir.dim import Size
 from legato.loops.expr import Expr
-from legato.loops.index import Variable, points, unflatten
+from legato.loops.index import Variable, points, stride, unflatten
 from legato.loops.nest import LONG_RUN, Nest, is_dense_along
 from legato.loops.printer import Writer, c_type, memory_type
 
@@ -111,7 +111,9 @@ def _tiled(nest: Nest) -> Iterator[Draft]:
         if staged and nbytes * tile * (tile + 4) <= _SHARED_BYTES:
             # Single elements of under four bytes make too narrow an access to fill the bus.
             narrow = max(x.dtype.itemsize for x in staged) < 4
-            width = min(preferred_width(nest, v) for v in (down, across)) if narrow else 1
+            # Where locating an element takes divisions, neighbours share them.
+            wide = narrow or any(stride(x.position, across) is None for x in staged)
+            width = min(preferred_width(nest, v) for v in (down, across)) if wide else 1
             for each in dict.fromkeys([min(width, tile * tile // _THREADS), 1]):
                 yield _transpose(nest, Lanes(down, each), Lanes(across, each), staged, tile)
             return

@@ -40,6 +40,9 @@ LG_FN void lg_decode_attention(const Io io) {
   const idx batch = item / io.queries() / io.heads(), key_head = head / (io.heads() / io.key_heads());
   const int lane = threadIdx.x % LANES, group = threadIdx.x / LANES, split = blockIdx.x % SPLITS;
 
+  // Says early that this block has started, which the others must know before they write to it.
+  if constexpr (SPLITS > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+
   f32 q[WIDTH], k[AHEAD][WIDTH], v[AHEAD][WIDTH];
   const auto key_at = [&](idx start, int a) { return start + (a * SPLITS + split) * GROUPS + group; };
   const auto fetch = [&](idx start, idx end) {
@@ -49,8 +52,11 @@ LG_FN void lg_decode_attention(const Io io) {
       io.load_v(batch, key_head, lg_min(key_at(start, a), end - 1), lane, v[a]);
     }
   };
-  if (Io::PREFETCH && io.keys() > 0) fetch(0, io.keys());
-  lg_wait();
+  // The first keys are fetched before it is known whether they are live.
+  constexpr bool EAGER = !Io::WINDOW;
+  if (!Io::STABLE) lg_wait();
+  if (EAGER && io.keys() > 0) fetch(0, io.keys());
+  if (Io::STABLE) lg_wait();
   io.load_q(batch, head, query, lane, q);
 
   // The keys from `first` up to `end` are seen, unless the mask hides them.
@@ -59,7 +65,7 @@ LG_FN void lg_decode_attention(const Io io) {
 
   f32 peak = -LG_INFINITY, total = 0, out[WIDTH] = {};
   for (idx start = first; start < end; start += AHEAD * SPLITS * GROUPS) {
-    if (!Io::PREFETCH || start > 0) fetch(start, end);
+    if (!EAGER || start > 0) fetch(start, end);
     f32 scores[AHEAD], next_peak = peak;
 #pragma unroll
     for (int a = 0; a < AHEAD; ++a) {
@@ -80,8 +86,10 @@ LG_FN void lg_decode_attention(const Io io) {
     for (int a = 0; a < AHEAD; ++a) {
       const f32 weight = lg_weight(scores[a], peak);
       total += weight;
+      if (key_at(start, a) < end) {
 #pragma unroll
-      for (int i = 0; i < WIDTH; ++i) out[i] = fmaf(weight, v[a][i], out[i]);
+        for (int i = 0; i < WIDTH; ++i) out[i] = fmaf(weight, v[a][i], out[i]);
+      }
     }
   }
 
@@ -110,22 +118,19 @@ LG_FN void lg_decode_attention(const Io io) {
   f32 result;
   if (channel < CHANNELS) lg_merge<WARPS>([&](int w) { return &warps[w]; }, channel, peak, total, result);
 
-#if __CUDA_ARCH__ >= 900
   if constexpr (SPLITS > 1) {
-    // Every block writes its part to the first. All of them have started, by the first barrier.
+    // Every block writes its part to the first.
     __shared__ Partial<Io> blocks[SPLITS];
-    const auto barrier = [] { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); };
-    barrier();
+    asm volatile("barrier.cluster.wait;" ::: "memory");
     if (channel < CHANNELS) {
       Partial<Io>* part;
       asm("mapa.u64 %0, %1, 0;" : "=l"(part) : "l"(&blocks[split]));
       if (channel == 0) part->peak = peak, part->total = total;
       part->out[channel] = result;
     }
-    barrier();
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
     if (split > 0) return;
     if (channel < CHANNELS) lg_merge<SPLITS>([&](int b) { return &blocks[b]; }, channel, peak, total, result);
   }
-#endif
   if (channel < CHANNELS) io.store(batch, head, query, channel, total == 0 ? 0 : result / total);
 }

@@ -11,8 +11,9 @@ from legato.ir.graph import Node, TensorType
 # Each query reads all the keys again, so beyond this many the products of the definition win.
 _MOST_QUERIES = 4
 _THREADS = 256
-# Keys that a group of threads has in flight.
+# Keys that a group of threads has in flight: as a rule, and at most.
 _AHEAD = 4
+_MOST_AHEAD = 8
 # A head's keys are split only while the launch has fewer blocks than this.
 _ENOUGH_BLOCKS = 264
 
@@ -47,11 +48,13 @@ def draft(io: Io, arch: int) -> Draft:
     room = _ENOUGH_BLOCKS // max(estimate(items), 1)
     splits = next_power_of_two(min(rounds, room, largest_cluster(arch))) if rounds > 4 else 1
 
-    params = dict(io.call.params)
-    every_key = sight.operands(io)[4] is None and not params["window"] and not params["causal"]
+    # If a few more would be all the keys, one round beats two.
+    each = -(-estimate(keys) * lanes // (splits * _THREADS))
+    ahead = each if _AHEAD < each <= _MOST_AHEAD and splits > 1 else _AHEAD
+
     sight.declare(io)
-    io.constants(LANES=lanes, WIDTH=width, AHEAD=_AHEAD, SPLITS=splits, THREADS=_THREADS)
-    io.constants(PREFETCH=every_key and io.is_stable(1) and io.is_stable(2))
+    io.constants(LANES=lanes, WIDTH=width, AHEAD=ahead, SPLITS=splits, THREADS=_THREADS)
+    io.constants(STABLE=io.is_stable(1) and io.is_stable(2))
     for operand, name in enumerate("qkv"):
         io.load(f"load_{name}", operand, io.call.operands[operand].shape, width)
     io.store(q.shape)
