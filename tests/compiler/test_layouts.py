@@ -60,14 +60,29 @@ def test_a_convolution_never_stores_its_columns_in_either_direction():
     assert "cublaslt" in kernel_names(gradients, *specs, target="sm_75")
 
 
-def test_weights_that_another_library_can_change_are_read_at_each_call(compiled_device):
+@pytest.mark.parametrize("lent", [False, True])
+def test_weights_that_another_library_can_change_are_read_at_each_call(compiled_device, lent):
     if compiled_device != "cpu" and not torch.cuda.is_available():
         pytest.skip("needs PyTorch with CUDA")
     tensor = torch.ones(8, 8, 3, device=compiled_device)
-    weight, ones = lg.from_dlpack(tensor), np.ones(8, np.float32)
+    weight, ones = (lg.asarray if lent else lg.from_dlpack)(tensor), np.ones(8, np.float32)
     f = lg.jit(lambda x: nn.batch_norm(nn.conv1d(x, weight), ones * 0, ones, eps=0))
     x = np.ones((1, 8, 3), np.float32)
     assert f(x).tolist() == [[[24]] * 8]
+    tensor = torch.from_dlpack(weight) if lent else tensor
     tensor *= 2
     assert tensor.sum().item() == 384
     assert f(x).tolist() == [[[48]] * 8]
+
+
+def test_a_norm_does_not_push_float16_weights_out_of_range(compiled_device):
+    weight, x = lg.ones((8, 8, 1), lg.float16), np.full((1, 8, 4), 2**-10, np.float16)
+    mean, variance = lg.zeros(8), lg.full(8, 2.0**-40)
+    f = lg.jit(lambda x: nn.batch_norm(nn.conv1d(x, weight), mean, variance, eps=0))
+    assert_close(f(x), np.full((1, 8, 4), 8192, np.float16))
+
+
+def test_a_filter_over_one_channel_makes_no_padded_copy():
+    assert kernel_names(nn.conv2d, lg.Spec((8, 1, 99, 99)), lg.Spec((1, 1, 5, 5))) == [
+        "column_reduce"
+    ]

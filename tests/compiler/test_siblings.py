@@ -97,3 +97,20 @@ def test_joined_products_agree_with_the_reference_inside_a_loop(compiled_device,
         return lg.fori_loop(0, 2, lambda _, x: attend(weights, x).reshape(x.shape), x)
 
     check(f, [normal(100, 64, dtype=dtype)])
+
+
+def test_many_projections_are_merged_in_fours(compiled_device):
+    def f(x, weights):
+        return [lg.nn.linear(lg.nn.rms_norm(x, 16), w) for w in weights]
+
+    arguments = normal(1, 16), [normal(n, 16) for n in range(2, 7)]
+    assert kernel_names(f, *arguments) == ["matvec"] * 2
+    check(f, arguments)
+
+
+def test_a_ragged_width_is_not_joined():
+    weights = [normal(n, 64, dtype=lg.float16) for n in (64, 3, 64)]
+    names = kernel_names(
+        lambda x: [-lg.nn.linear(x, w) for w in weights], lg.Spec((99, 64), lg.float16)
+    )
+    assert names.count("cublaslt") == 2

@@ -204,3 +204,27 @@ def test_neither_direction_stores_the_scores_or_copies_the_heads(target):
 def test_a_gpu_without_the_instructions_runs_the_definition():
     spec = lg.Spec((1, 2, 100, 64), lg.float16)
     assert "attention" not in kernel_names(lg.nn.attention, spec, spec, spec, target="sm_75")
+
+
+def test_keys_that_are_not_live_stay_out_of_second_derivatives(device):
+    q, k, v = (normal(1, 1, 3, 4, seed=seed) for seed in range(3))
+
+    def second(k, v, **options):
+        first = lg.grad(lambda q: lg.sin(lg.nn.attention(q, k, v, **options)).sum())
+        return lg.jit(lg.grad(lambda q: (first(q) ** 2).sum()))(q)
+
+    k[:, :, 2] = v[:, :, 2] = np.nan
+    assert_close(second(k, v, kv_length=2), second(k[:, :, :2], v[:, :, :2]))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"scale": "a"}, "scale must be a number"),
+        ({"mask": np.ones((4, 4), bool)}, "attention's mask"),
+        ({"mask": np.ones((2, 1, 3, 3), bool)}, "the mask, once broadcast"),
+    ],
+)
+def test_a_bad_option_is_named(options, message):
+    with pytest.raises(lg.Error, match=message):
+        lg.nn.attention(*[normal(1, 1, 3, 4)] * 3, **options)

@@ -191,6 +191,24 @@ def test_im2col_of_a_large_image_passes_through_tiles(compiled_device, dtype):
     assert kernel_names(lambda x: lg.nn.im2col(x, **options), x) == ["transpose"]
 
 
+@pytest.mark.parametrize(
+    ("taps", "stride", "dilation"), [(3, 2, 1), (2, 2, 3), (5, 6, 4), (2, 5, 1)]
+)
+def test_an_infinity_reaches_only_the_results_that_it_has_taps_in(device, taps, stride, dilation):
+    x, w = np.float32([[[1, np.inf, 1, 1]]]), np.ones((1, 1, taps), np.float32)
+    options = {"stride": stride, "dilation": dilation}
+    wanted = F.conv_transpose1d(
+        torch.from_numpy(x).double(), torch.from_numpy(w).double(), **options
+    )
+    assert_close(lg.nn.conv_transpose1d(x, w, **options), wanted.float(), 0)
+
+
+def test_an_empty_axis_that_is_padded_has_an_empty_gradient(device):
+    f = lg.grad(lambda x: lg.nn.conv1d(x, np.ones((8, 8, 3), np.float32), padding=2).sum())
+    for dynamic in (None, {"args": {2: "n"}}):
+        assert lg.jit(lambda args: f(args), dynamic=dynamic)(normal(1, 8, 0)).shape == (1, 8, 0)
+
+
 def test_tf32_is_used_when_asked_for(gpu):
     x, w = normal(2, 40, 300), normal(50, 40, 3)
     with lg.matmul_precision("tf32"):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from legato.compiler.preparation import fixed_values
 from legato.compiler.rewrite import build, rewrite
+from legato.ir import dtypes
 from legato.ir.builder import Builder
 from legato.ir.graph import Graph, Node, Value
 from legato.ops.array import Array
@@ -46,6 +47,13 @@ def _folded(conv: Node, norm: Node, arrays: Sequence[Array]) -> Array:
     )
     scale = rsqrt(widen(variance) + norm.params["eps"])
     scale = scale if gain is None else scale * gain
+    if weight.dtype == dtypes.float16:
+        # Scaled weights could leave its narrow range, so the kernel's store does the scaling.
+        offset = -widen(mean) * scale if shift is None else shift - widen(mean) * scale
+        y, shape = conv_p(x, weight, bias, **params), (-1, *[1] * (weight.ndim - 2))
+        return astype(
+            widen(y) * ahead(scale).reshape(shape) + ahead(offset).reshape(shape), y.dtype
+        )
     bias = (-widen(mean) if bias is None else widen(bias) - mean) * scale
     bias = astype(bias if shift is None else bias + shift, widen(weight).dtype)
     weight = astype(widen(weight) * scale.reshape(-1, *[1] * (weight.ndim - 1)), weight.dtype)

@@ -51,7 +51,9 @@ class HostStorage(Storage):
         return self.view(type.static_shape, type.dtype).copy()
 
     def lend(self, stream: int | None) -> int:
-        self.shared = self._lent = True
+        if not self._lent:
+            self.shared = self._lent = True
+            Storage.last_loan = object()
         return self.address
 
 

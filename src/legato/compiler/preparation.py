@@ -33,8 +33,7 @@ def fixed_values(graph: Graph) -> set[Value]:
     fixed: set[Value] = set()
     for node in graph.nodes:
         if node.op is constant_p:
-            content = node.params["data"].content
-            steady = not (isinstance(content, Storage) and content.may_change)
+            steady = not _may_change(node)
         else:
             # Only integers can be bad indices.
             safe = all(v in fixed and dtypes.kind(v.type.dtype) != "int" for v in node.inputs)
@@ -44,6 +43,15 @@ def fixed_values(graph: Graph) -> set[Value]:
         if steady:
             fixed.update(node.outputs)
     return fixed
+
+
+def may_be_outdated(preparation: Graph) -> bool:
+    return any(node.op is constant_p and _may_change(node) for node in preparation.nodes)
+
+
+def _may_change(constant: Node) -> bool:
+    content = constant.params["data"].content
+    return isinstance(content, Storage) and content.may_change
 
 
 def _has_dims(node: Node) -> bool:

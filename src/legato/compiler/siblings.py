@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from legato.compiler.backend import Backend, Library, Template
+from legato.compiler.backend import RUN_BYTES, Backend, Library, Template
 from legato.compiler.elements import role
 from legato.compiler.preparation import fixed_values
 from legato.compiler.rewrite import rewrite
@@ -47,30 +47,35 @@ def merge_projections(graph: Graph, backend: Backend) -> Graph:
 
     def merges(graph: Graph) -> Iterator[_Merge]:
         users = _users(graph)
-        for siblings in _families(graph, lambda n: isinstance(backend.select(n), Template)):
-            x, weights = siblings[0].inputs[0], [node.inputs[1] for node in siblings]
-            norm = unreshaped(x).node
-            choices: list[tuple[list[Value | None], str | None, float]] = []
-            if norm and _only_feeds(norm, siblings, users):
-                operands = with_absent(norm.inputs, norm.params.get("absent", ()))
-                choices.append(([*operands, None][:3], NORMS[norm.op], norm.params["eps"]))
-            if len(siblings) > 1:
-                choices.append(([x, None, None], None, 0.0))
-            for (source, *vectors), kind, eps in (
-                choices if len(siblings) <= _MOST_PROJECTIONS else ()
-            ):
-                absent = tuple(n for n, v in enumerate(vectors, 1) if v is None)
-                params: dict[str, Any] = {"norm": kind, "eps": eps}
-                types = types_of(node.output for node in siblings)
-                inputs = filter(None, [x, *vectors, *weights])
-                if backend.select(
-                    Node(projections_p, inputs, {**params, "absent": absent}, types, None)
-                ):
-                    function = functools.partial(_project, shape=x.type.shape, **params)
-                    yield _Merge(siblings, [source, *vectors, *weights], function)
-                    break
+        for family in _families(graph, lambda n: isinstance(backend.select(n), Template)):
+            norm = unreshaped(family[0].inputs[0]).node
+            norms = [norm] if norm and _only_feeds(norm, family, users) else []
+            for first in range(0, len(family), _MOST_PROJECTIONS):
+                siblings = family[first : first + _MOST_PROJECTIONS]
+                choices = (
+                    _projections(siblings, n, backend)
+                    for n in [*norms, *[None] * (len(siblings) > 1)]
+                )
+                yield from itertools.islice(filter(None, choices), 1)
 
     return _apply(graph, merges)
+
+
+def _projections(siblings: Sequence[Node], norm: Node | None, backend: Backend) -> _Merge | None:
+    """Their merge, if the backend has a routine for it."""
+    x, weights = siblings[0].inputs[0], [node.inputs[1] for node in siblings]
+    given = with_absent(norm.inputs, norm.params.get("absent", ())) if norm else [x]
+    source, *vectors = [*given, None, None][:3]
+    params: dict[str, Any] = {
+        "norm": norm and NORMS[norm.op],
+        "eps": norm.params["eps"] if norm else 0.0,
+    }
+    absent = tuple(n for n, vector in enumerate(vectors, 1) if vector is None)
+    inputs, types = filter(None, [x, *vectors, *weights]), types_of(n.output for n in siblings)
+    if not backend.select(Node(projections_p, inputs, {**params, "absent": absent}, types, None)):
+        return None
+    function = functools.partial(_project, shape=x.type.shape, **params)
+    return _Merge(siblings, [source, *vectors, *weights], function)
 
 
 def _project(x: Array, *rest: Array | None, shape: dim.Shape, **params: Any) -> Sequence[Array]:
@@ -97,7 +102,11 @@ def join_products(graph: Graph, backend: Backend) -> Graph:
             fusing = all(
                 user and role(user) not in ("opaque", "update") for user in users[node.output]
             )
-            return wanted and fusing and fixed.issuperset(node.inputs[1:])
+            # Any other width would leave the joined rows unaligned.
+            aligned = dim.same(
+                node.output.type.shape[-1] * node.output.type.dtype.itemsize % RUN_BYTES, 0
+            )
+            return wanted and fusing and aligned and fixed.issuperset(node.inputs[1:])
 
         for siblings in _families(graph, joins):
             x, weights = siblings[0].inputs[0], [node.inputs[1] for node in siblings]

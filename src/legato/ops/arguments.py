@@ -25,9 +25,19 @@ def as_int(name: str, what: str, value: Any, least: int | None = None) -> int:
     return number
 
 
+def as_float(name: str, what: str, value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError) as error:
+        if isinstance(error, Error):
+            raise
+        raise DTypeError(f"{name}: {what} must be a number, not {value!r}") from None
+
+
 def as_ints(name: str, what: str, value: Any, count: int, least: int) -> tuple[int, ...]:
     """One integer for each of `count` axes, from one for all or a sequence."""
-    values = value if isinstance(value, Sequence) else [value] * count
+    values = list(value) if isinstance(value, Sequence) else [value]
+    values *= count if len(values) == 1 else 1
     if len(values) != count:
         raise ArgumentError(f"{name}: {what} takes one integer or {count}, not {value!r}")
     return tuple(as_int(name, what, item, least) for item in values)

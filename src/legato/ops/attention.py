@@ -13,7 +13,7 @@ from legato.ir.builder import require_at_least, require_equal
 from legato.ir.errors import DTypeError
 from legato.ir.graph import TensorType
 from legato.ops import arithmetic, linalg, precision, reductions, rules, views
-from legato.ops.arguments import as_int, require_rank, require_shape
+from legato.ops.arguments import as_float, as_int, broadcast_shapes, require_rank, require_shape
 from legato.ops.array import Array, ArrayLike
 from legato.ops.conversion import as_real, asarray, astype, promote, together, widen
 from legato.ops.core import composite, listed, with_absent
@@ -50,7 +50,7 @@ def attention(
         key,
         value,
         causal=bool(causal),
-        scale=None if scale is None else float(scale),
+        scale=None if scale is None else as_float("attention", "scale", scale),
         window=None if window is None else as_int("attention", "window", window, 1),
     )
 
@@ -66,6 +66,10 @@ def _check(q: Array, k: Array, v: Array, mask: Array | None, kv_length: Array | 
     require_equal(heads % k.shape[1], 0, message)
     if mask is not None and dtypes.kind(mask.dtype) not in ("bool", "float"):
         raise DTypeError(f"attention: the mask must be boolean or float, not {mask.dtype}")
+    if mask is not None:
+        scores = (*q.shape[:3], k.shape[2])
+        joint = broadcast_shapes("attention's mask and scores", mask.shape, scores)
+        require_shape("attention", "the mask, once broadcast,", joint, scores)
     if kv_length is not None:
         if dtypes.kind(kv_length.dtype) != "int":
             raise DTypeError(f"attention: kv_length must be an integer, not {kv_length.dtype}")
@@ -141,7 +145,11 @@ def _times(x: Array, y: Array, dtype: dtypes.DType, tf32: bool) -> Array:
 
 
 def _scale(q: Array, scale: float | None) -> Array | float:
-    return rsqrt(asarray(q.shape[3], dtypes.widened(q.dtype))) if scale is None else scale
+    return (
+        rsqrt(asarray(dim.maximum(q.shape[3], 1), dtypes.widened(q.dtype)))
+        if scale is None
+        else scale
+    )
 
 
 def _scores(
@@ -156,7 +164,7 @@ def _scores(
     tf32: bool,
 ) -> Array:
     """[B, H, queries, keys], with minus infinity where a key is not seen."""
-    scores = _times(q, k.mT, dtypes.widened(q.dtype), tf32) * _scale(q, scale)
+    scores = _times(q, _cleared(k, kv_length).mT, dtypes.widened(q.dtype), tf32) * _scale(q, scale)
     queries, keys, live = q.shape[2], k.shape[2], _live(k, kv_length)
     seen = [] if kv_length is None else [arange(keys) < live]
     behind = arange(queries)[:, None] + (live - queries) - arange(keys)

@@ -6,7 +6,7 @@ where they are used, their transposes cancel with those of `conv`.
 
 from __future__ import annotations
 
-import itertools
+import functools
 from typing import Any
 
 from legato.ir import dim, dtypes
@@ -17,8 +17,8 @@ from legato.ops.array import Array
 from legato.ops.conversion import astype, widen
 from legato.ops.core import composite
 from legato.ops.definition import FREE, Given, Sample
-from legato.ops.padding import pad, pad_axis
-from legato.ops.patches import Ints, Padding, patches, span_of
+from legato.ops.patches import Ints, Padding, patches
+from legato.ops.phases import by_phases
 
 #: A piece of a weight's gradient has a multiple of this many rows.
 GRAIN = 64
@@ -37,9 +37,11 @@ def channels_first(x: Array) -> Array:
     return views.moveaxis(x, -1, 1)
 
 
-def is_depthwise(outputs: Size, groups: int) -> bool:
-    """Whether each group has so few filters that a plain reduction serves better than a product."""
-    return groups > 1 and dim.at_least(_FEWEST_FILTERS * groups - 1, outputs)
+def is_depthwise(inputs: Size, outputs: Size, groups: int) -> bool:
+    """Whether a plain reduction serves better than a product. `inputs` are those of a group."""
+    if groups == 1:
+        return dim.at_least(_FEWEST_FILTERS - 1, inputs * outputs)
+    return dim.at_least(_FEWEST_FILTERS * groups - 1, outputs)
 
 
 def _patches(x: Array, kernel: Shape, stride: Ints, padding: Padding, dilation: Ints) -> Array:
@@ -87,7 +89,7 @@ def correlate_p(
     batch, (outputs, *kernel, inputs) = x.shape[0], w.shape
     seen = _patches(x, tuple(kernel), stride, padding, dilation)
     positions = seen.shape[2 + len(kernel) :]
-    if is_depthwise(outputs, groups):
+    if is_depthwise(inputs, outputs, groups):
         seen = seen.reshape(batch, groups, 1, inputs, *kernel, *positions)
         filters = channels_first(w).reshape(
             groups, outputs // groups, inputs, *kernel, *[1] * len(kernel)
@@ -155,7 +157,7 @@ def correlate_filters_p(
             pieces, outputs, *kernel, inputs
         )
     cotangent = channels_first(cotangent)
-    if is_depthwise(outputs, groups):
+    if is_depthwise(inputs, outputs, groups):
         seen = seen.reshape(batch, groups, 1, inputs, *kernel, *positions)
         cotangent = cotangent.reshape(batch, groups, filters, 1, *[1] * rank, *positions)
         terms = widen(seen) * widen(cotangent)
@@ -177,75 +179,6 @@ def _cut(x: Array, pieces: int) -> Array:
     return views.moveaxis(whole.reshape(pieces, chunk, groups, dim.product(rest)), 1, 2)
 
 
-def correlate_transposed(
-    x: Array,
-    w: Array,
-    space: Shape,
-    *,
-    stride: Ints,
-    padding: Padding,
-    dilation: Ints,
-    groups: int,
-    tf32: bool,
-) -> Array:
-    """The transpose of `correlate` with `w`: [N, *positions, O] to [N, *space, C], widened.
-
-    Along an axis, the results that lie a stride apart, which are a phase, use the taps that do. So
-    each phase is a filter of a correlation with stride 1, and their results are interleaved.
-    """
-    rank, spans = len(space), list(map(span_of, w.shape[1:-1], dilation))
-    phases = list(map(dim.minimum, stride, spans))
-    widths, starts = [], []
-    for count, size, span, step, (before, after) in zip(
-        x.shape[1:-1], space, spans, stride, padding, strict=True
-    ):
-        reach = dim.floordiv(span - 1, step)
-        left = dim.maximum(reach - before // step, 0)
-        right = dim.floordiv(before + size - 1, step) - (count - 1)
-        if not isinstance(right, int) and isinstance(span, int):
-            # Enough for the longest axis that has this many positions.
-            right = (span - after - 2) // step + 1
-        widths.append((left, dim.maximum(right, 0)))
-        starts.append(before - (reach - left) * step)
-    if not all(isinstance(width, int) for pair in widths for width in pair):
-        x, widths = pad(x, ((0, 0), *widths, (0, 0))), [(0, 0)] * rank
-
-    y = correlate_p(
-        x,
-        _phase_filters(w, stride, dilation, groups),
-        stride=(1,) * rank,
-        padding=tuple(widths),
-        dilation=tuple(gap if step == 1 else 1 for step, gap in zip(stride, dilation, strict=True)),
-        groups=groups,
-        tf32=tf32,
-    )
-    batch, *counts, _ = y.shape
-    y = y.reshape(batch, *counts, groups, *phases, w.shape[-1])
-    pairs = ((1 + axis, rank + 2 + axis) for axis in range(rank))
-    y = views.permute_dims(y, (0, *itertools.chain(*pairs), rank + 1, -1))
-    for axis, (step, filled) in enumerate(zip(stride, phases, strict=True)):
-        y = pad_axis(y, 2 + 2 * axis, 0, step - filled)
-    lengths = (count * step for count, step in zip(counts, stride, strict=True))
-    y = y.reshape(batch, *lengths, groups * w.shape[-1])
-    for axis, (start, size) in enumerate(zip(starts, space, strict=True), 1):
-        if not dim.same(y.shape[axis], size):
-            y = views.narrow(y, axis, start, size)
-    return y
-
-
-def _phase_filters(w: Array, stride: Ints, dilation: Ints, groups: int) -> Array:
-    """[O, *kernel, C / groups] as [groups * phases * C / groups, *taps of a phase, O / groups]."""
-    outputs, inputs = w.shape[0], w.shape[-1]
-    split: list[Size] = []
-    for axis, (step, gap) in enumerate(zip(stride, dilation, strict=True), 1):
-        if step == 1:
-            split += w.shape[axis], 1
-            continue
-        span = span_of(w.shape[axis], gap)
-        taps, phases = dim.ceildiv(span, step), dim.minimum(step, span)
-        w = views.spread(w, axis, 0, gap, taps * phases)
-        split += taps, phases
-    w = w.reshape(groups, outputs // groups, *split, inputs)
-    tap_axes, phase_axes = range(2, w.ndim - 1, 2), range(3, w.ndim - 1, 2)
-    w = views.permute_dims(views.flip(w, axis=tap_axes), (0, *phase_axes, -1, *tap_axes, 1))
-    return w.reshape(groups * dim.product(split[1::2]) * inputs, *split[::2], outputs // groups)
+def correlate_transposed(x: Array, w: Array, space: Shape, *, tf32: bool, **params: Any) -> Array:
+    """The transpose of `correlate` with `w`: [N, *positions, O] to [N, *space, C], widened."""
+    return by_phases(functools.partial(correlate_p, tf32=tf32), x, w, space, **params)

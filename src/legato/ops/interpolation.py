@@ -218,7 +218,7 @@ def _scaled(length: Size, scale: float) -> Size:
 
 def _as_scales(scale_factor: Any, rank: int) -> tuple[float, ...]:
     scales = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * rank
-    positive = all(isinstance(s, Real) and 0 < float(s) < math.inf for s in scales)
+    positive = all(isinstance(s, Real) and 0 < float(s) < 2**63 for s in scales)
     if len(scales) != rank or not positive:
         raise ArgumentError(
             f"interpolate: scale_factor takes one positive number or {rank}, not {scale_factor!r}; "

@@ -62,7 +62,7 @@ def _as_windows(
 ) -> Windows:
     rank = len(space)
     kernel = as_ints(name, "kernel_size", kernel_size, rank, 1)
-    steps = kernel if stride is None else as_ints(name, "stride", stride, rank, 1)
+    steps = kernel if stride in (None, (), []) else as_ints(name, "stride", stride, rank, 1)
     gaps = as_ints(name, "dilation", dilation, rank, 1)
     widths = as_ints(name, "padding", padding, rank, 0)
     windows = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 import numpy as np
 
@@ -17,6 +18,8 @@ class Storage(ABC):
     __slots__ = ("shared",)
     #: Whether more than one array or program refers to it. Donating it then donates a copy.
     shared: bool
+    #: Takes a new value whenever any storage is first lent.
+    last_loan: ClassVar[object] = object()
 
     @property
     @abstractmethod

@@ -1,14 +1,17 @@
 """Calling a graph on a device: solving for its sizes, binding, and donation."""
 
+import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from legato.compiler.device import Device, Launcher
+from legato.compiler.device import Device, Executable, Launcher
+from legato.compiler.preparation import may_be_outdated
 from legato.ir import dim
 from legato.ir.errors import ArgumentError, DTypeError, ShapeError
 from legato.ir.graph import Graph, TensorType
 from legato.ops.array import Array
+from legato.ops.storage import Storage
 from legato.runtime.lru import Lru
 
 # Sets of sizes for which a program keeps its launch lists and graphs.
@@ -52,15 +55,35 @@ class Runner:
     def __init__(self, graph: Graph, device: Device, donated: frozenset[int] = frozenset()) -> None:
         self.graph = graph
         self.device = device
-        self.executable = device.load(graph, donated)
+        self._donated = donated
+        self._checked = Storage.last_loan
+        self._executable = device.load(graph, donated)
         self._bindings: Lru[Binding] = Lru(_BINDINGS_KEPT)
+
+    @property
+    def executable(self) -> Executable:
+        """Compiled again if weights that it derived others from have since been lent."""
+        loan, plan = Storage.last_loan, self._executable.plan
+        if loan is not self._checked:
+            if plan and plan.preparation and may_be_outdated(plan.preparation):
+                self._executable = self.device.load(self.graph, self._donated)
+            self._checked = loan
+        return self._executable
+
+    def _launcher(self, sizes: Mapping[str, int]) -> Launcher:
+        first = self.executable
+        if not (first.plan and first.plan.preparation):
+            return first.bind(sizes)
+        bound = functools.lru_cache(maxsize=1)(lambda executable: executable.bind(sizes))
+        bound(first)
+        return lambda storages: bound(self.executable)(storages)
 
     def bind(self, sizes: Mapping[str, int]) -> Binding:
         def make() -> Binding:
             for guard in self.graph.guards:
                 guard.check(sizes)
             types = tuple(value.type.bound(sizes) for value in self.graph.outputs)
-            return Binding(self.device, self.executable.bind(sizes), types)
+            return Binding(self.device, self._launcher(sizes), types)
 
         return self._bindings.get(tuple(sizes.items()), make)
 

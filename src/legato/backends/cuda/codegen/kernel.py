@@ -72,6 +72,8 @@ class Draft:
     resident: int = 0
     shared_bytes: int = 0
     flops: Size = 0
+    #: How far its own index arithmetic reaches, if that may be beyond the job's spans.
+    span: Size = 0
 
 
 def shared_limit(arch: int) -> int:
@@ -100,9 +102,9 @@ def parameters(job: Job, writer: Writer) -> list[tuple[str, str]]:
 
 def finish(job: Job, drafts: Iterable[Draft]) -> Kernel:
     """The kernel of the drafts that can apply, up to the first that always does."""
-    narrow = [_NARROW_INDEX_LIMIT - span for span in job.spans]
     variants = []
     for draft in drafts:
+        narrow = [_NARROW_INDEX_LIMIT - span for span in (*job.spans, draft.span)]
         if _refuted(draft.conditions):
             continue
         always = not _open(draft.conditions)

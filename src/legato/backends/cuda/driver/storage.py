@@ -58,7 +58,9 @@ class CudaStorage(Storage):
 
     def lend(self, stream: int | None) -> int:
         self.check_faults()
-        self.shared = self._lent = True
+        if not self._lent:
+            self.shared = self._lent = True
+            Storage.last_loan = object()
         self.context.enter()
         with self.context.lock:
             self.context.loans.hand_to(stream)

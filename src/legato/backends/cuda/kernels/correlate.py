@@ -54,7 +54,7 @@ def accept(node: Node, arch: int) -> Template | None:
     constants += tuple(1 + before + after for before, after in params["padding"])
     if not all(isinstance(n, int) and 0 < n < _LARGEST for n in constants):
         return None
-    if is_depthwise(filters[0], params["groups"]) or not isinstance(x.shape[-1], int):
+    if is_depthwise(filters[-1], filters[0], params["groups"]) or not isinstance(x.shape[-1], int):
         return None
     return Template(NAMES[node.op], reuse=(1, 1), copied=(0, 1))
 
@@ -96,7 +96,7 @@ def _draft(
     io.address("w", 1, _three_axes(other.shape))
     # Transposing loads of float32 tiles would have to be scalar, so TF32 would gain little.
     unit = tiles.unit(x.dtype, arch, params["tf32"] and name == "correlate")
-    return tiles.draft(
+    draft = tiles.draft(
         io,
         ["correlate"],
         unit,
@@ -106,6 +106,9 @@ def _draft(
         cluster=tiling.splits,
         flops=2 * dim.product(result) * dim.product(filters[1:]),
     )
+    padded = (size + sum(ends) for size, ends in zip(x.shape[1:], params["padding"], strict=False))
+    draft.span = x.shape[0] * dim.product(padded) * x.shape[-1]
+    return draft
 
 
 def _tilings(filters: int, steps: int, half: bool, arch: int) -> Iterator[_Tiling]:

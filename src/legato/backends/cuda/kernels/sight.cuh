@@ -41,7 +41,7 @@ struct Sight {
 
  private:
   static constexpr bool LIMITED = Io::CAUSAL || Io::WINDOW;
-  static constexpr int AHEAD = Io::CAUSAL ? 1 : Io::WINDOW;
+  static constexpr idx AHEAD = Io::CAUSAL ? 1 : Io::WINDOW;
   // The last query stands where the last live key does.
   LG_FN idx shift() const { return live - io.queries(); }
 };

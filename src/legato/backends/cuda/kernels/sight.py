@@ -6,8 +6,6 @@ from legato.loops.index import broadcast_index
 from legato.loops.printer import c_type
 from legato.ops.core import with_absent
 
-_LARGEST_WINDOW = 2**29
-
 
 def operands(io: Io) -> list[int | None]:
     """The number of each operand, or None. They start with q, k, v, the mask and the length."""
@@ -20,7 +18,10 @@ def declare(io: Io) -> None:
     (batch, heads, queries, depth), (_, key_heads, keys, _) = q.shape, k.shape
     scale = int(depth) ** -0.5 if params["scale"] is None else params["scale"]
     adds = mask is not None and io.call.operands[mask].dtype != dtypes.bool_
-    io.constants(CAUSAL=params["causal"], WINDOW=min(params["window"] or 0, _LARGEST_WINDOW))
+    # A window this long hides nothing that an index can reach, and adding it overflows none.
+    narrow, wide = (min(params["window"] or 0, 2**bits) for bits in (30, 62))
+    io.line(f"static constexpr idx WINDOW = sizeof(idx) == 4 ? {narrow} : (idx){wide}ll;")
+    io.constants(CAUSAL=params["causal"])
     io.constants(HAS_MASK=mask is not None, ADDS_MASK=adds, HAS_LENGTH=length is not None)
     io.constants(RISING=1e-30 < scale < 1e30)
     io.sizes(batch=batch, heads=heads, key_heads=key_heads, queries=queries, keys=keys)

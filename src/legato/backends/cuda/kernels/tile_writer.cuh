@@ -14,7 +14,7 @@ struct TileWriter {
   Out held[BATCH];
 
   LG_FN bool place(int item, int& row, int& run) const {
-    const int at = item * THREADS + threadIdx.x;
+    const u32 at = item * THREADS + threadIdx.x;
     row = blockIdx.x % SPLITS * MINE + (Out::ACROSS ? at % MINE : at / RUNS);
     run = Out::ACROSS ? at / MINE : at % RUNS;
     return at < MINE * RUNS && first_row + row < rows && first_column + run * WIDTH < columns;
@@ -24,11 +24,14 @@ struct TileWriter {
   template <class Io>
   LG_FN void fetch(const Io& io, int first = 0) {
 #pragma unroll
-    for (int b = 0; b < BATCH; ++b)
-      if (int row, run; place(first + b, row, run)) {
-        io.fetch_early(held[b], outer, first_row + row, first_column / WIDTH + run);
-        io.fetch(held[b], outer, first_row + row, first_column / WIDTH + run);
-      }
+    for (int b = 0; b < BATCH; ++b) {
+      // Clamped rather than skipped, so that the compiler sees which loads are the same.
+      int row, run;
+      place(first + b, row, run);
+      const idx i = lg_min(first_row + row, rows - 1), j = lg_min(first_column / WIDTH + run, columns / WIDTH - 1);
+      io.fetch_early(held[b], outer, i, j);
+      io.fetch(held[b], outer, i, j);
+    }
   }
 
   template <class Io>
