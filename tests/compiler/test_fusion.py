@@ -181,3 +181,17 @@ def test_a_few_long_rows_are_reduced_in_one_kernel(compiled_device, length):
 
     assert_close(lg.jit(f)(x), lg.jit(f, device="reference")(x))
     assert kernel_names(lg.nn.softmax, x) == ["row_reduce"]
+
+
+def test_the_small_independent_maps_of_a_loop_share_a_launch(compiled_device):
+    def f(a, b, log):
+        def step(i, state):
+            a, b, log = state
+            return a * 2 + b[0, 0], b.mT.reshape(b.shape) - 1, log.at[i].set(a[1])
+
+        return lg.fori_loop(0, 4, step, (a, b, log))
+
+    arrays = normal(5), normal(3, 7), normal(4)
+    assert_close(lg.jit(f)(*arrays), lg.jit(f, device="reference")(*arrays))
+    kernels = lg.jit(f).compile(*arrays, target="sm_90").explain().kernels
+    assert any({"multiply", "subtract"} <= set(kernel.ops) for kernel in kernels)

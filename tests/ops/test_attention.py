@@ -143,7 +143,8 @@ CASES = [
     Case(150, 150, 192, 128, causal=True),
     Case(100, 170, 256, heads=(2, 1)),
     Case(1100, 700, heads=(9, 3), causal=True),
-    Case(1030, 390, 128, heads=(9, 9), lengths=(390, 129)),
+    Case(1030, 390, 128, heads=(16, 4), lengths=(390, 100)),
+    Case(700, 700, 104, heads=(24, 3), causal=True, window=400),
     Case(2, 5000, 128, heads=(4, 1), causal=True, lengths=(5000, 2222)),
 ]
 

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from legato.compiler.backend import Backend, Library, Template
+from legato.compiler.bundling import bundles, side_by_side
 from legato.compiler.elements import element, is_literal, role
 from legato.compiler.fuse import fuse
 from legato.compiler.regions import Access, Region, Routed
@@ -36,7 +37,7 @@ from legato.ops.graphs import types_of
 from legato.ops.linalg import gemm_p
 
 
-def fuse_into_tasks(graph: Graph, backend: Backend) -> Block:
+def fuse_into_tasks(graph: Graph, backend: Backend, repeated: bool = False) -> Block:
     fusion = fuse(graph, backend)
     owners: dict[Value, Value] = {}
     for node in graph.nodes:
@@ -45,6 +46,13 @@ def fuse_into_tasks(graph: Graph, backend: Backend) -> Block:
                 owners[value] = owners.get(fusion.aliases[value], fusion.aliases[value])
 
     tasks = [_TaskWriter(owners, backend).write(unit) for unit in fusion.units]
+    if repeated:
+        tasks = [
+            _TaskWriter(owners, backend).bundle([fusion.units[n] for n in run])
+            if len(run) > 1
+            else tasks[run[0]]
+            for run in bundles(tasks, backend.costs)
+        ]
     buffered = (n for n in graph.nodes if n.op is constant_p and not is_literal(n))
     constants = {node.output: node.params["data"] for node in buffered}
     return Block(
@@ -76,6 +84,11 @@ class _TaskWriter:
         if isinstance(unit.routine, Library):
             return self.product(unit.node)
         return self.dense(unit.node) if unit.routine else self.control(unit.node)
+
+    def bundle(self, units: Iterable[Region | Routed]) -> Task:
+        regions = [unit for unit in units if isinstance(unit, Region)]
+        nests = [Nest(region.rows, (), self.stores(region)) for region in regions]
+        return self.finish(side_by_side(nests), regions[-1].unfused)
 
     def read(self, region: Region, value: Value, index: Index, mask: Expr) -> Expr:
         key = (region, value, index, mask)
@@ -190,7 +203,10 @@ class _TaskWriter:
         )
 
     def control(self, node: Node) -> Task:
-        blocks = {name: fuse_into_tasks(sub, self.backend) for name, sub in node.subgraphs.items()}
+        blocks = {
+            name: fuse_into_tasks(sub, self.backend, node.op is while_p)
+            for name, sub in node.subgraphs.items()
+        }
         operands = self.buffers(node.inputs)
         origin = Origin((node.op.name,), node.source)
         if node.op is not while_p:

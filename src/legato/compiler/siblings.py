@@ -97,7 +97,7 @@ def join_products(graph: Graph, backend: Backend) -> Graph:
 
         def joins(node: Node) -> bool:
             routine = backend.select(node)
-            no_residual = node.op is matmul_p or 3 in node.params["absent"]
+            no_residual = node.op is matmul_p or 3 in node.params.get("absent", ())
             wanted = isinstance(routine, Library) and routine.joins and no_residual
             fusing = all(
                 user and role(user) not in ("opaque", "update") for user in users[node.output]
@@ -111,7 +111,7 @@ def join_products(graph: Graph, backend: Backend) -> Graph:
         for siblings in _families(graph, joins):
             x, weights = siblings[0].inputs[0], [node.inputs[1] for node in siblings]
             if len(siblings) > 1 and sum(w.type.nbytes for w in weights) <= _MOST_JOINED:
-                biases = [node.inputs[2] if node.op is gemm_p else None for node in siblings]
+                biases = [(*node.inputs, None)[2] for node in siblings]
                 function = functools.partial(_joined, tf32=siblings[0].params["tf32"])
                 yield _Merge(siblings, [x, *weights, *biases], function)
 

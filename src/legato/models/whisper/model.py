@@ -230,7 +230,8 @@ def _read(audio: Any, sample_rate: int) -> Samples:
     ):
         raise lg.ShapeError(f"audio must be [time] or [channels, time], not {list(samples.shape)}")
     samples = samples.astype(np.float32, copy=False) if samples.size else np.zeros(0, np.float32)
-    if not np.isfinite(samples).all():
+    # The extremes tell, and take no temporary array.
+    if samples.size and not (math.isfinite(samples.min()) and math.isfinite(samples.max())):
         raise lg.ArgumentError("the audio has samples that are NaN or infinite")
     samples = samples.mean(axis=0) if samples.ndim == 2 else samples
     if sample_rate != SAMPLE_RATE:

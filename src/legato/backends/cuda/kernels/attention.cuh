@@ -1,16 +1,16 @@
 // Attention on tensor cores, which never stores the scores.
 //
-// A block of four warps takes 64 queries of one head, and meets their keys TILE at a time, with a
-// running softmax. Step j scores the keys of tile j while it adds in the values of tile j - 1, so the
-// softmax of one hides behind the product of the other. Several blocks on a processor hide the rest
-// better than a larger block does. Tiles that no query of the block sees are skipped, and nothing
-// beyond the live keys is read.
+// A block takes 64 queries of one head for each of its GROUPS of four warps, and meets their keys TILE
+// at a time, with a running softmax. Step j scores the keys of tile j and adds in the values of tile
+// j - 1, so it waits for the tensor cores once. Other blocks use them during its softmax, or else a
+// second group does, which meets the block's barrier before its softmax rather than after. Tiles that
+// no query of the block sees are skipped, and nothing beyond the live keys is read.
 //
 // Requires: halves, and head sizes DEPTH and VALUES that are multiples of 8 up to 256.
 
 template <class Io>
 LG_FN void lg_attention(const Io io) {
-  constexpr int ROWS = 64, THREADS = 128, TILE = Io::TILE;
+  constexpr int ROWS = 64 * Io::GROUPS, THREADS = 2 * ROWS, TILE = Io::TILE, STAGES = Io::STAGES;
   constexpr int DEPTH = Io::DEPTH, WIDE_K = (DEPTH + 63) / 64 * 64, WIDE_V = (Io::VALUES + 63) / 64 * 64;
   // Scores are left unscaled where that keeps their order, which saves a multiply for each.
   constexpr bool UNSCALED = Io::RISING && !Io::ADDS_MASK;
@@ -21,7 +21,9 @@ LG_FN void lg_attention(const Io io) {
   lg_head_and_tile(io.batch() * io.heads(), tiles, item, tile);
   const idx batch = item / io.heads(), head = item % io.heads(), key_head = head / (io.heads() / io.key_heads());
   const idx top = (tiles - 1 - tile) * ROWS, bottom = lg_min(top + ROWS, io.queries()) - 1;
-  const idx query = top + lg_my_row();
+  const int group = Io::GROUPS > 1 ? lg_my_group() : 0;
+  const bool late = group > 0;
+  const idx query = top + 64 * group + lg_my_row();
 
   lg_wait();
   const Sight<Io> sight(io, batch);
@@ -29,7 +31,7 @@ LG_FN void lg_attention(const Io io) {
   const idx count = lg_max(end - first + TILE - 1, 0) / TILE;
 
   const Tile<ROWS> queries{0};
-  const auto keys = [](idx step) { return Tile<TILE>{2 * (ROWS * WIDE_K + (int)(step & 1) * TILE * (WIDE_K + WIDE_V))}; };
+  const auto keys = [](idx step) { return Tile<TILE>{2 * (ROWS * WIDE_K + (int)((uidx)step % STAGES) * TILE * (WIDE_K + WIDE_V))}; };
   const auto values = [&](idx step) { return keys(step).from_column(WIDE_K); };
   const auto fetch = [&](idx step) {
     const idx key = first + step * TILE, before = key - TILE;
@@ -40,14 +42,15 @@ LG_FN void lg_attention(const Io io) {
     lg_end_copies();
   };
   lg_fill<DEPTH, WIDE_K, THREADS>(queries, io.q() + io.q(batch, head, top, 0), io.q_pitch(), io.queries() - top);
-  fetch(0), fetch(1);
+#pragma unroll
+  for (int step = 0; step < STAGES; ++step) fetch(step);
 
   f32 scores[TILE / 2], out[WIDE_V / 2] = {};
   f32 peak[2] = {-LG_INFINITY, -LG_INFINITY}, total[2] = {}, decay[2];
   u32 weights[TILE / 4];
   const auto score = [&](idx step) {
     lg_begin_products();
-    lg_rows_by_rows<DEPTH>(scores, queries, keys(step), false);
+    lg_rows_by_rows<DEPTH>(scores, queries.from_row(64 * group), keys(step), false);
     lg_end_products();
   };
   const auto mix = [&](idx step) {
@@ -62,7 +65,7 @@ LG_FN void lg_attention(const Io io) {
 #pragma unroll
     for (int i = 0; i < TILE / 2; ++i)
       scores[i] = sight.masked(UNSCALED ? scores[i] : scores[i] * io.scale(), head, query + i / 2 % 2 * 8, key + i / 4 * 8 + i % 2);
-    if (start < sight.first_key(bottom) || start + TILE > sight.end_key(top)) {
+    if (start < sight.first_key(bottom) || start + TILE > sight.end_key(top + 64 * group)) {
 #pragma unroll
       for (int i = 0; i < TILE / 2; ++i) {
         const idx row = query + i / 2 % 2 * 8, column = i / 4 * 8 + i % 2;
@@ -91,27 +94,28 @@ LG_FN void lg_attention(const Io io) {
   };
 
   if (count > 0) {
-    lg_await_copies<1>();
+    lg_await_copies<STAGES - 1>();
     score(0);
     lg_await_products();
+    if (late) lg_await_copies<STAGES - 2>();
     weigh(0);
     lg_narrow(scores, weights);
     for (idx step = 1; step < count; ++step) {
       lg_settle(out), lg_settle(weights);
-      lg_await_copies<0>();
+      if (!late) lg_await_copies<STAGES - 2>();
       score(step);
       mix(step);
-      fetch(step + 1);
-      lg_await_products<1>();
-      weigh(step);
+      fetch(step + STAGES - 1);
       lg_await_products();
+      if (late) lg_await_copies<STAGES - 2>();
       lg_settle(out), lg_settle(weights);
+      weigh(step);
 #pragma unroll
       for (int i = 0; i < WIDE_V / 2; ++i) out[i] *= decay[i / 2 % 2];
       lg_narrow(scores, weights);
     }
     lg_settle(out), lg_settle(weights);
-    lg_await_copies<0>();
+    if (!late) lg_await_copies<STAGES - 2>();
     mix(count);
     lg_await_products();
     lg_settle(out), lg_settle(weights);

@@ -1,6 +1,7 @@
 """When the tensor-core templates serve an attention or its gradient, and with what tiles."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ _LARGEST_HEAD = 256
 _KEY_CHANNELS = 128
 # With the largest tile a processor has memory for this many blocks, and just registers for them.
 _MOST_RESIDENT = 3
+# From this many queries, of a head and in all, two groups that share their keys keep the device full.
+_MANY_QUERIES = 512, 32768
 _SUMMARY_BYTES = 16
 # After q, k, v, the mask and the length, a gradient takes the cotangent and then these.
 _SUMMARIES = ("peak", "log_total", "mean")
@@ -32,6 +35,9 @@ class _Tiling(NamedTuple):
     #: For a gradient, the channels of the tiles, and those of the result that one block computes.
     wide: int = 1
     part: int = 1
+    #: Forward, the groups of warps in a block, and the tiles that it holds at once.
+    groups: int = 1
+    stages: int = 2
 
 
 def _tiling(operands: Sequence[TensorType], params: Params, arch: int) -> _Tiling | None:
@@ -39,18 +45,26 @@ def _tiling(operands: Sequence[TensorType], params: Params, arch: int) -> _Tilin
     depth, values = (-(-int(operands[n].shape[3]) // 64) * 64 for n in (0, 2))
     wide, rows = max(depth, values), tiles.GROUP_ROWS
 
-    def forward(tile: int) -> _Tiling:
-        held = 2 * (rows * depth + 2 * tile * (depth + values))
-        return _Tiling(tile, max(held, tiles.staging_bytes(1, values)))
+    def forward(tile: int, groups: int = 1, stages: int = 2) -> _Tiling:
+        held = 2 * (groups * rows * depth + stages * tile * (depth + values))
+        return _Tiling(
+            tile, max(held, tiles.staging_bytes(groups, values)), groups=groups, stages=stages
+        )
 
     def gradient(tile: int) -> _Tiling:
         held = 4 * wide * (rows + 2 * tile) + 2 * tile * _SUMMARY_BYTES
         part = math.gcd(wide, _KEY_CHANNELS) if params["of"] == "keys" else wide
         return _Tiling(tile, held, wide, part)
 
+    choices = list(map(gradient if "of" in params else forward, (64, 32)))
     # A mask's values take the registers that a larger tile would.
-    roomy = wide == 64 and arch == 90 and "of" not in params and 3 in params.get("absent", ())
-    choices = map(gradient if "of" in params else forward, [*[128] * roomy, 64, 32])
+    if arch == 90 and "of" not in params and 3 in params.get("absent", ()):
+        batch, heads, queries, _ = operands[0].shape
+        counts = map(estimate, (queries, batch * heads * queries))
+        if wide == 64:
+            choices.insert(0, forward(128))
+        elif wide == 128 and all(map(operator.ge, counts, _MANY_QUERIES)):
+            choices.insert(0, forward(128, groups=2, stages=3))
     return next((t for t in choices if t.shared_bytes <= shared_limit(arch)), None)
 
 
@@ -82,7 +96,7 @@ def draft(io: Io, arch: int) -> Draft:
         for number, name in enumerate(_SUMMARIES, len(call.operands) - len(_SUMMARIES)):
             io.load(f"load_{name}", number, q.shape[:3])
     else:
-        io.constants(KEEPS_SUMS=len(call.results) > 1)
+        io.constants(STAGES=tiling.stages, KEEPS_SUMS=len(call.results) > 1)
     for name, operand in zip(("q", "k", "v", "cotangent"), call.template.copied, strict=False):
         io.address(name, operand)
         pitch = f"{name}(0, 0, 1, 0) - {name}(0, 0, 0, 0)"
@@ -100,9 +114,12 @@ def draft(io: Io, arch: int) -> Draft:
         io,
         ["sight", call.template.name],
         tiles.unit(q.dtype, arch),
-        blocks=batch * heads * dim.ceildiv(rows, tiles.GROUP_ROWS) * (tiling.wide // tiling.part),
-        groups=1,
+        blocks=batch
+        * heads
+        * dim.ceildiv(rows, tiling.groups * tiles.GROUP_ROWS)
+        * (tiling.wide // tiling.part),
+        groups=tiling.groups,
         shared_bytes=tiling.shared_bytes,
-        resident=_MOST_RESIDENT if tiling.tile == 128 else 1,
+        resident=_MOST_RESIDENT if (tiling.tile, tiling.groups) == (128, 1) else 1,
         flops=_PRODUCTS[of] * pairs * (q.shape[3] + v.shape[3]),
     )

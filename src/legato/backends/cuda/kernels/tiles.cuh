@@ -54,7 +54,7 @@ template <int PENDING>
 LG_FN void lg_await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
   if (LG_UNIT == LG_WGMMA) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-  __syncthreads();
+  asm volatile("barrier.sync 0;" ::: "memory");  // Warps may reach it at different places.
 }
 
 // Eight neighbouring threads copy a row of a panel, so a thread has the same run of every few rows.
