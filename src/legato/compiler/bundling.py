@@ -41,7 +41,7 @@ def _is_small(task: Task, limit: int) -> bool:
 
 
 def _independent(earlier: Task, later: Task) -> bool:
-    """Nor may the later one overwrite what the earlier reads, or share the blame for a bad index."""
+    """Nor may the later overwrite what the earlier reads, or share the blame for a bad index."""
     overwritten = set(later.starts_as.values())
     needs = not overwritten.union(later.reads).isdisjoint(earlier.writes)
     spoils = not overwritten.isdisjoint([*earlier.reads, *earlier.starts_as.values()])
@@ -49,7 +49,7 @@ def _independent(earlier: Task, later: Task) -> bool:
 
 
 def side_by_side(nests: Sequence[Nest]) -> Nest:
-    """The maps over one variable. Beyond its end each repeats its last point, and stores nothing."""
+    """The maps over one variable. Past its end each repeats its last point and stores nothing."""
     rows, (at,) = iterate((max(int(points(nest.rows)) for nest in nests),), "i")
     stores: list[Store] = []
     for nest in nests:

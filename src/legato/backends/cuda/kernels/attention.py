@@ -19,7 +19,7 @@ _LARGEST_HEAD = 256
 _KEY_CHANNELS = 128
 # With the largest tile a processor has memory for this many blocks, and just registers for them.
 _MOST_RESIDENT = 3
-# From this many queries, of a head and in all, two groups that share their keys keep the device full.
+# From this many queries, in a head and in all, blocks of two groups still fill the device.
 _MANY_QUERIES = 512, 32768
 _SUMMARY_BYTES = 16
 # After q, k, v, the mask and the length, a gradient takes the cotangent and then these.
