@@ -29,6 +29,7 @@ from legato.ops.convolution import (
     conv_transpose2d,
     conv_transpose3d,
 )
+from legato.ops.delta import gated_delta_rule
 from legato.ops.embedding import embedding
 from legato.ops.interpolation import interpolate
 from legato.ops.linalg import linear
@@ -90,6 +91,7 @@ __all__ = [
     "dropout",
     "elu",
     "embedding",
+    "gated_delta_rule",
     "gelu",
     "glu",
     "group_norm",

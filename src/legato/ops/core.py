@@ -117,7 +117,7 @@ def trace(
 class Composite(Definition):
     """An op given as a function of other ops. It stays one node until a backend has seen it."""
 
-    #: With the result's cotangent, the residuals, and this op's operands and parameters, it gives
+    #: With each result's cotangent, the residuals, and this op's operands and parameters, it gives
     #: the cotangent of each operand that is present.
     backward: Composite | None = None
     #: This op with the residuals as further results, if `backward` takes any.

@@ -123,7 +123,7 @@ def leading(*axis_params: str, shared: int | None = None) -> Callable[..., Any]:
 
 
 def folded(shared: int | None = None) -> Callable[..., Any]:
-    """The batching of an op whose operands and result have one batch axis already."""
+    """The batching of an op whose operands and results have one batch axis already."""
 
     def batch(at: Batch, *operands: Array, **params: Any) -> Any:
         own = len(operands) if shared is None else shared
@@ -131,8 +131,9 @@ def folded(shared: int | None = None) -> Callable[..., Any]:
             return NotImplemented
         spread = at.spread[:own]
         merged = (x.reshape(at.size * x.shape[1], *x.shape[2:]) for x in spread)
-        result = at.again(*merged, *operands[own:])
-        return result.reshape(*spread[0].shape[:2], *result.shape[1:])
+        found = at.again(*merged, *operands[own:])
+        results = found if isinstance(found, Sequence) else [found]
+        return [result.reshape(*spread[0].shape[:2], *result.shape[1:]) for result in results]
 
     return batch
 

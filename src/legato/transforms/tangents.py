@@ -106,8 +106,10 @@ def _keeping_whole(
     backward, params = op.backward, dict(node.params)
     if backward is None:
         return repeat(node, primals), _through_expansion(node, primals, tangents)[1]
-    result, *residuals = apply_many(op.forward or op, primals, node.params)
-    residuals = [result] * op.keeps_result + residuals
+    results, residuals = split(
+        apply_many(op.forward or op, primals, node.params), len(node.outputs)
+    )
+    residuals = results * op.keeps_result + residuals
     absent, count = params.pop("absent", ()), len(residuals)
 
     def apply(known: list[Array], given: list[Tangent]) -> list[Tangent]:
@@ -118,7 +120,7 @@ def _keeping_whole(
             *arriving, *known[:count], *with_absent(known[count:], absent), **params
         )
 
-    return [result], linear_map(apply, transpose, [*residuals, *primals], tangents, node)
+    return results, linear_map(apply, transpose, [*residuals, *primals], tangents, node)
 
 
 def linear_map(
