@@ -8,7 +8,17 @@ import torch
 import transformers
 
 import legato as lg
-from benchmarks import attention, bandwidth, convolution, latency, models, signal, training, whisper
+from benchmarks import (
+    attention,
+    bandwidth,
+    convolution,
+    delta,
+    latency,
+    models,
+    signal,
+    training,
+    whisper,
+)
 
 GPU_GROUPS = {
     "latency": latency.rows,
@@ -19,6 +29,7 @@ GPU_GROUPS = {
     "attention": attention.rows,
     "models": models.rows,
     "whisper": whisper.gpu_rows,
+    "delta": delta.rows,
     "training": training.rows,
 }
 GROUPS = GPU_GROUPS | {"whisper-cpu": whisper.cpu_rows}

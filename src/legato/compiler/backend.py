@@ -37,6 +37,9 @@ class Template:
     #: The operands that it copies straight from memory, in aligned runs along their last axis.
     #: Only strided views fuse into those.
     copied: tuple[int, ...] = ()
+    #: Pairs of an operand and a result of its shape, each element of which it stores only when it
+    #: has finished with that of the operand.
+    in_place: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,26 @@
 import functools
 import itertools
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from legato.compiler.backend import Backend
 from legato.compiler.plan import Branch, Buffer, Loop, Run, Step
-from legato.compiler.tasks import Block, Job, Origin, Repeat, Task, input_slot, output_slot
+from legato.compiler.tasks import (
+    Block,
+    Job,
+    Origin,
+    Repeat,
+    Task,
+    TemplateCall,
+    input_slot,
+    output_slot,
+)
 from legato.ir import dim
 from legato.ir.graph import TensorType, Value
 from legato.loops import expr as ex
+from legato.loops.expr import Expr, Slot
 from legato.loops.index import iterate
 from legato.loops.nest import Nest, Store
 from legato.ops.storage import Data
@@ -80,19 +90,39 @@ class Assigner:
 def _reads_only_what_it_writes(task: Task, operands: Container[Value], result: Value) -> bool:
     """Whether each element of `operands` is read only by the thread that stores it of `result`."""
     job = task.work
-    if not isinstance(job, Job) or not isinstance(job.work, Nest):
+    if not isinstance(job, Job):
+        return False
+    slots = [s for s, v in zip(job.input_slots, task.reads, strict=True) if v in operands]
+    if isinstance(job.work, TemplateCall):
+        return _overwrites_safely(job.work, slots, job.output_slots[task.writes.index(result)])
+    if not isinstance(job.work, Nest):
         return False
     nest = job.work
     store = nest.stores[task.writes.index(result)]
     # One thread stores a row's value while the others may still need it for their elements.
     if nest.columns and nest.is_per_row(store) and not all(map(nest.is_per_row, nest.stores)):
         return False
-    slots = [s for s, v in zip(job.input_slots, task.reads, strict=True) if v in operands]
+    return _loads_at(store, slots, nest.loads())
+
+
+def _loads_at(store: Store, slots: Container[Slot], loads: Iterable[Expr]) -> bool:
+    """Whether those of `loads` that are from `slots` are all of the element that `store` writes."""
     return all(
         dim.same(x.position, store.offset) and x.detail.dtype == store.slot.dtype
-        for x in nest.loads()
-        if x.detail in slots
+        for x in loads
+        if x.op == "load" and x.detail in slots
     )
+
+
+def _overwrites_safely(call: TemplateCall, slots: Container[Slot], target: Slot) -> bool:
+    roots = [root for group in call.stores for store in group for root in store.roots]
+    for operand, result in call.template.in_place:
+        others = ex.walk([*call.loads[:operand], *call.loads[operand + 1 :], *roots])
+        if not any(x.op == "load" and x.detail in slots for x in others):
+            own = ex.walk([call.loads[operand]])
+            if any(s.slot == target and _loads_at(s, slots, own) for s in call.stores[result]):
+                return True
+    return False
 
 
 class _Scope:

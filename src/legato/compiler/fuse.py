@@ -217,7 +217,7 @@ class _Fuser:
         self.units[position] = Routed(node, position, routine)
 
     def route_template(self, node: Node, position: int, template: Template) -> None:
-        readers = self.sole_readers(node.outputs)
+        readers = self.sole_readers(node)
         position = max([position, *(access.region.position for access in readers.values())])
         results = []
         for value in node.outputs:
@@ -241,24 +241,30 @@ class _Fuser:
             loads.append(load)
         self.units[position] = Routed(node, position, template, tuple(loads), tuple(results))
 
-    def sole_readers(self, values: Collection[Value]) -> dict[Value, Access]:
-        """The maps that can become the store functors of a template with these results.
+    def sole_readers(self, node: Node) -> dict[Value, Access]:
+        """The maps that can become the store functors of a template.
 
         The template then runs where the last of them would have, and nothing may need any before.
         """
-        accesses = {value: list(self.accesses.pop(value, {})) for value in values}
+        accesses = {value: list(self.accesses.pop(value, {})) for value in node.outputs}
+        sources = {source for value in node.inputs for source in self.chains[value].sources}
         sharers = Counter(access.region for places in accesses.values() for access in places)
         readers = {
             value: places[0]
             for value, places in accesses.items()
             if value not in self.pinned and len(places) == 1 and sharers[places[0].region] == 1
-            if _maps_each_element(places[0], value)
+            if _maps_each_element(places[0], value) and not self.updates(places[0].region, sources)
         }
         needed = min(
             readers[value].region.needed if value in readers else self.first_use(value, places)
             for value, places in accesses.items()
         )
         return {v: access for v, access in readers.items() if access.region.position < needed}
+
+    def updates(self, region: Region, values: Collection[Value]) -> bool:
+        """Whether `region` writes over one of `values`. A kernel that read it would need a copy."""
+        targets = _overwrites(region.root.node) if region.root.node else ()
+        return any(not self.chains[target].sources.isdisjoint(values) for target in targets)
 
 
 def _maps_each_element(access: Access, value: Value) -> bool:

@@ -11,7 +11,7 @@ from legato.compiler.backend import RUN_BYTES, Backend, Library, Template
 from legato.compiler.elements import role
 from legato.compiler.preparation import fixed_values
 from legato.compiler.rewrite import rewrite
-from legato.compiler.strided import STRIDED_VIEWS, unreshaped
+from legato.compiler.strided import as_matrix, unreshaped
 from legato.ir import dim, dtypes
 from legato.ir.builder import Builder
 from legato.ir.graph import Graph, Node, Op, Value
@@ -106,7 +106,13 @@ def join_products(graph: Graph, backend: Backend) -> Graph:
             aligned = dim.same(
                 node.output.type.shape[-1] * node.output.type.dtype.itemsize % RUN_BYTES, 0
             )
-            return wanted and fusing and aligned and fixed.issuperset(node.inputs[1:])
+            return (
+                wanted
+                and fusing
+                and aligned
+                and fixed.issuperset(node.inputs[1:])
+                and _is_stored(node.inputs[1])
+            )
 
         for siblings in _families(graph, joins):
             x, weights = siblings[0].inputs[0], [node.inputs[1] for node in siblings]
@@ -116,6 +122,12 @@ def join_products(graph: Graph, backend: Backend) -> Graph:
                 yield _Merge(siblings, [x, *weights, *biases], function)
 
     return _apply(graph, merges)
+
+
+def _is_stored(weight: Value) -> bool:
+    """Whether it is a view of a constant. Weights that are packed must stay so."""
+    node = as_matrix(weight)[0].node
+    return node is not None and node.op is constant_p
 
 
 def _joined(x: Array, *rest: Any, tf32: bool) -> list[Array]:
@@ -141,10 +153,14 @@ def _users(graph: Graph) -> dict[Value, set[Node | None]]:
 
 
 def _at_hand(graph: Graph) -> set[Value]:
-    """The inputs, the constants and their views, which can be had anywhere at no cost."""
+    """What elementwise ops make of inputs and constants, as when they unpack weights. Those fuse
+    into what reads them, so their place in the graph does not matter.
+    """
     found = set(graph.inputs)
     for node in graph.nodes:
-        if node.op in (constant_p, *STRIDED_VIEWS) and found.issuperset(node.inputs):
+        if (node.op is constant_p or role(node) in ("view", "map")) and found.issuperset(
+            node.inputs
+        ):
             found.add(node.output)
     return found
 
@@ -167,7 +183,9 @@ def _apply(graph: Graph, find: Callable[[Graph], Iterator[_Merge]]) -> Graph:
     if not merges and not any(node.subgraphs for node in graph.nodes):
         return graph
     at_hand = _at_hand(graph)
-    nodes = sorted(graph.nodes, key=lambda node: at_hand.isdisjoint(node.outputs))
+    wanted = (v for merge in merges.values() for n in merge.siblings[1:] for v in n.inputs[1:])
+    early = set(graph.nodes_for(at_hand.intersection(wanted)))
+    nodes = sorted(graph.nodes, key=lambda node: node not in early)
     originals, values = iter(nodes), dict[Value, Value]()
 
     def rule(node: Node, builder: Builder) -> Sequence[Value] | None:

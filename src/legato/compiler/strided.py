@@ -13,7 +13,7 @@ from legato.ir.graph import Value
 from legato.loops.index import Variable, flatten, iterate, stride
 from legato.ops.views import broadcast_p, reshape_p, slice_p, transpose_p
 
-STRIDED_VIEWS = (reshape_p, transpose_p, slice_p, broadcast_p)
+_VIEWS = (reshape_p, transpose_p, slice_p, broadcast_p)
 
 
 class _Strided(NamedTuple):
@@ -37,7 +37,7 @@ def _strided_sources(value: Value) -> Iterator[_Strided]:
             moved = sum(step * v.value for step, v in zip(steps, variables, strict=True))
             yield _Strided(value, offset, offset - moved, steps)
         node = value.node
-        if not node or node.op not in STRIDED_VIEWS or is_literal(node.inputs[0].node):
+        if not node or node.op not in _VIEWS or is_literal(node.inputs[0].node):
             return
         ((value, index, _),) = operand_reads(node, index)
 

@@ -31,7 +31,7 @@ from legato.ops.transcendental import rsqrt
 _NAME = "gated_delta_rule"
 #: Up to this many tokens in a sequence are better taken one by one than as a chunk.
 FEW_TOKENS = 8
-_NORM_EPS = 1e-6
+NORM_EPS = 1e-6
 
 
 def gated_delta_rule(
@@ -94,7 +94,7 @@ def _check(
 
 
 def _inverse_length(x: Array) -> Array:
-    return rsqrt((widen(x) * widen(x)).sum(-1, keepdims=True) + _NORM_EPS)
+    return rsqrt((widen(x) * widen(x)).sum(-1, keepdims=True) + NORM_EPS)
 
 
 class _Chunked(NamedTuple):

@@ -11,6 +11,7 @@ from legato.backends.cuda.kernels import (
     attention,
     correlate,
     decode_attention,
+    delta,
     fft,
     matvec,
     mel,
@@ -42,6 +43,7 @@ _LIBRARY = Library(joins=True)
 _TEMPLATES = {
     "matvec": matvec.draft,
     **dict.fromkeys(mel.NAMES.values(), mel.draft),
+    **dict.fromkeys(delta.NAMES.values(), delta.draft),
     "attention": attention.draft,
     "attention_gradient": attention.draft,
     "decode_attention": decode_attention.draft,
@@ -77,7 +79,7 @@ class CudaBackend:
         if node.op in (attention_p, attention_forward_p, attention_gradient_p):
             few = decode_attention.accept(node) if node.op is attention_p else None
             return few or attention.accept(node, self.arch)
-        for family in (correlate, fft, mel):
+        for family in (correlate, delta, fft, mel):
             if node.op in family.NAMES:
                 return family.accept(node, self.arch)  # type: ignore[no-any-return]
         if node.op is solve_lower_p:

@@ -167,3 +167,12 @@ LG_FN T lg_reduce_strided(T value, Combine combine) {
   }
   return value;
 }
+
+// Stores a run of a template's output, with nothing fetched ahead.
+template <class Out, class Io, class... Index>
+LG_FN void lg_put(const Io& io, const f32 (&values)[Out::WIDTH], Index... index) {
+  Out out;
+  io.fetch_early(out, index...);
+  io.fetch(out, index...);
+  io.store(out, index..., values);
+}

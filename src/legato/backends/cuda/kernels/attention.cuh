@@ -129,8 +129,8 @@ LG_FN void lg_attention(const Io io) {
     total[half] = sum == 0 ? 1 : sum;
     if constexpr (Io::KEEPS_SUMS)
       if (threadIdx.x % 4 == 0 && query + 8 * half <= bottom) {
-        lg_put<typename Io::Out1>(io, peak[half] == -LG_INFINITY ? 0 : peak[half] * unit, item, query + 8 * half);
-        lg_put<typename Io::Out2>(io, logf(total[half]), item, query + 8 * half);
+        lg_put<typename Io::Out1>(io, {peak[half] == -LG_INFINITY ? 0 : peak[half] * unit}, item, query + 8 * half);
+        lg_put<typename Io::Out2>(io, {logf(total[half])}, item, query + 8 * half);
       }
     total[half] = 1 / total[half];
   }

@@ -76,13 +76,3 @@ struct TileWriter {
     return lg_load<f32, WIDTH>(at);
   }
 };
-
-// Stores one element of an output of shape [outer, rows].
-template <class Out, class Io>
-LG_FN void lg_put(const Io& io, f32 value, idx outer, idx row) {
-  Out out;
-  const f32 values[1] = {value};
-  io.fetch_early(out, outer, row);
-  io.fetch(out, outer, row);
-  io.store(out, outer, row, values);
-}

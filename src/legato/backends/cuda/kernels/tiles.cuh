@@ -14,6 +14,8 @@
 #define LG_FMA 3
 #define LG_QUOTE(text) #text
 #define LG_TEXT(macro) LG_QUOTE(macro)
+#define LG_PASTE(a, b) a##b
+#define LG_JOIN(a, b) LG_PASTE(a, b)
 #define LG_TYPE LG_TEXT(LG_ELEMENT)
 
 typedef LG_ELEMENT Element;
@@ -83,6 +85,28 @@ LG_FN void lg_fill(Tile<ROWS> tile, const Element* first, idx pitch, idx rows) {
     }
 }
 
+// Four blocks of eight rows and one run. Threads 8 * j to 8 * j + 7 give the rows of block j.
+template <bool TURNED>
+LG_FN void lg_blocks(u32 (&out)[4], int at) {
+#define LG_BLOCKS(turn)                                                                  \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" turn ".shared.b16 {%0,%1,%2,%3}, [%4];"   \
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3]) : "r"(lg_shared_address(at)) : "memory")
+  if (TURNED) LG_BLOCKS(".trans");
+  else LG_BLOCKS("");
+  if constexpr (sizeof(Element) == 4) {
+#pragma unroll
+    for (u32& x : out) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(x) : "f"(__uint_as_float(x)));
+  }
+}
+
+// 16 rows and two runs, with the blocks in the order (0, 0), (8, 0), (0, 1), (8, 1) if DOWN, and else
+// (0, 0), (0, 1), (8, 0), (8, 1).
+template <bool TURNED, bool DOWN, int ROWS>
+LG_FN void lg_square(u32 (&out)[4], Tile<ROWS> tile, int row, int run) {
+  const int lane = threadIdx.x % 32, first = lane / 8 % 2, second = lane / 16;
+  lg_blocks<TURNED>(out, tile.from_row(row + 8 * (DOWN ? first : second)).run(lane % 8, run + (DOWN ? second : first)));
+}
+
 // Products may run in the background. They come between lg_begin_products and lg_end_products. Their
 // registers may be touched only after lg_await_products, and then lg_settle of each array.
 LG_FN void lg_begin_products() {
@@ -114,8 +138,9 @@ LG_FN void lg_narrow(const f32 (&sums)[2 * COUNT], u32 (&pairs)[COUNT]) {
     asm("cvt.rn." LG_TYPE "x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(sums[2 * i + 1]), "f"(sums[2 * i]));
 }
 
-// Each unit's file defines these three products. The first starts the sums afresh unless `add`.
+// Each unit's file defines these products. The first starts the sums afresh unless `add`.
 //
 //   lg_rows_by_rows<DEPTH>(sums, a, b, add)   sums += a[64, DEPTH] * transpose(b[N, DEPTH])
 //   lg_columns_by_columns<DEPTH>(sums, a, b)  sums += transpose(a[DEPTH, 64]) * b[DEPTH, N]
 //   lg_registers_by_columns(sums, pairs, b)   sums += pairs[64, DEPTH] * b[DEPTH, N], for halves
+//   lg_registers_by_rows(sums, pairs, b)      sums += pairs[64, DEPTH] * transpose(b[N, DEPTH]), likewise

@@ -28,24 +28,25 @@ LG_FN u64 lg_describe(Tile<ROWS> tile, int offset) {
 #define LG_INSTRUCTION(N, COUNT) \
   "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." LG_TYPE "." LG_TYPE " {" LG_NAMES_##COUNT "}, "
 
-// One step of 16, with the left operand in shared memory or in registers. p0 to p4 are the numbers of
+// One step of 16, with the left operand in shared memory or in registers. p0 to p5 are the numbers of
 // the operands after the sums.
-#define LG_STEPS(N, COUNT, p0, p1, p2, p3, p4)                                                        \
+#define LG_STEPS(N, COUNT, p0, p1, p2, p3, p4, p5)                                                    \
   template <int TURNED>                                                                               \
   LG_FN void lg_step(f32(&d)[COUNT], u64 a, u64 b, int add) {                                         \
     asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #p2 ", 0;" LG_INSTRUCTION(N, COUNT)           \
                  "%" #p0 ", %" #p1 ", add, 1, 1, %" #p3 ", %" #p3 "; }"                               \
                  : LG_SUMS_##COUNT(0) : "l"(a), "l"(b), "r"(add), "n"(TURNED));                       \
   }                                                                                                   \
+  template <int TURNED>                                                                               \
   LG_FN void lg_step(f32(&d)[COUNT], const u32* a, u64 b) {                                           \
-    asm volatile(LG_INSTRUCTION(N, COUNT) "{%" #p0 ",%" #p1 ",%" #p2 ",%" #p3 "}, %" #p4 ", 1, 1, 1, 1;" \
-                 : LG_SUMS_##COUNT(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));          \
+    asm volatile(LG_INSTRUCTION(N, COUNT) "{%" #p0 ",%" #p1 ",%" #p2 ",%" #p3 "}, %" #p4 ", 1, 1, 1, %" #p5 ";" \
+                 : LG_SUMS_##COUNT(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(TURNED)); \
   }
-LG_STEPS(32, 16, 16, 17, 18, 19, 20)
-LG_STEPS(64, 32, 32, 33, 34, 35, 36)
-LG_STEPS(128, 64, 64, 65, 66, 67, 68)
-LG_STEPS(192, 96, 96, 97, 98, 99, 100)
-LG_STEPS(256, 128, 128, 129, 130, 131, 132)
+LG_STEPS(32, 16, 16, 17, 18, 19, 20, 21)
+LG_STEPS(64, 32, 32, 33, 34, 35, 36, 37)
+LG_STEPS(128, 64, 64, 65, 66, 67, 68, 69)
+LG_STEPS(192, 96, 96, 97, 98, 99, 100, 101)
+LG_STEPS(256, 128, 128, 129, 130, 131, 132, 133)
 
 template <int DEPTH, int COUNT, int A, int B>
 LG_FN void lg_rows_by_rows(f32 (&sums)[COUNT], Tile<A> a, Tile<B> b, bool add) {
@@ -65,5 +66,11 @@ LG_FN void lg_columns_by_columns(f32 (&sums)[COUNT], Tile<A> a, Tile<B> b) {
 template <int COUNT, int PAIRS, int B>
 LG_FN void lg_registers_by_columns(f32 (&sums)[COUNT], const u32 (&pairs)[PAIRS], Tile<B> b) {
 #pragma unroll
-  for (int k = 0; k < PAIRS / 4; ++k) lg_step(sums, &pairs[4 * k], lg_describe(b, k * 16 * 128));
+  for (int k = 0; k < PAIRS / 4; ++k) lg_step<1>(sums, &pairs[4 * k], lg_describe(b, k * 16 * 128));
+}
+
+template <int COUNT, int PAIRS, int B>
+LG_FN void lg_registers_by_rows(f32 (&sums)[COUNT], const u32 (&pairs)[PAIRS], Tile<B> b) {
+#pragma unroll
+  for (int k = 0; k < PAIRS / 4; ++k) lg_step<0>(sums, &pairs[4 * k], lg_describe(b, k / 4 * B * 128 + k % 4 * 32));
 }

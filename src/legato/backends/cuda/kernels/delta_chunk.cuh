@@ -1,0 +1,85 @@
+// What the kernels for chunks of the gated delta rule share. ops/delta_chunks.py has the mathematics.
+//
+// Each has one group of four warps, whose sums have 64 rows.
+//
+// Requires: halves, chunks of 64, and DEPTH and VALUES that are multiples of 8, with DEPTH up to WIDE.
+
+enum Factor { SINCE, UNTIL, BETA, HIGH, LOW, FACTORS };
+constexpr int CHUNK = 64, THREADS = 128, TILE_BYTES = CHUNK * 128, FACTOR_BYTES = FACTORS * CHUNK * 4;
+
+// Where a sum lies among its 64 rows and its columns.
+LG_FN int lg_row_of(int i) { return lg_my_row() + i / 2 % 2 * 8; }
+LG_FN int lg_column_of(int i) { return lg_my_column() + i / 4 * 8 + i % 2; }
+
+struct Chunk {
+  idx batch, head, number;
+  LG_FN idx first() const { return number * CHUNK; }
+};
+
+// A chunk's factors in shared memory.
+struct Factors {
+  int start;
+
+  template <class Io>
+  LG_FN void fetch(const Io& io, Chunk at) const {
+    constexpr int RUNS = CHUNK / 4;
+    const f32* from = io.factors() + io.factors(at.batch, at.head, at.number, threadIdx.x / RUNS, threadIdx.x % RUNS * 4);
+    if (threadIdx.x < FACTORS * RUNS) lg_copy(start + 16 * threadIdx.x, (const Element*)from, true);
+  }
+  LG_FN f32 of(Factor which, int token) const { return ((const f32*)(lg_shared() + start))[which * CHUNK + token]; }
+  LG_FN f32 of_row(Factor which, int i) const { return of(which, lg_row_of(i)); }
+  LG_FN f32 of_column(Factor which, int i) const {
+    const float2 pair = ((const float2*)(lg_shared() + start))[(which * CHUNK + lg_column_of(i & ~1)) / 2];
+    return i % 2 ? pair.y : pair.x;
+  }
+  // `x` times the decay between the tokens of sum i, or 0 unless the row is `gap` or more after the
+  // column. With TURNED the two change places.
+  template <bool TURNED = false>
+  LG_FN f32 decayed(f32 x, int i, int gap) const {
+    const f32 span = (of_row(HIGH, i) - of_column(HIGH, i)) + (of_row(LOW, i) - of_column(LOW, i));
+    const int later = lg_row_of(i) - lg_column_of(i);
+    return (TURNED ? -later : later) >= gap ? x * __expf(TURNED ? -span : span) : 0;
+  }
+};
+
+// Starts to fill two tiles, one after the other, with a chunk's queries and keys.
+template <class Io>
+LG_FN void lg_fetch_queries_and_keys(const Io& io, Tile<CHUNK> queries, Chunk at) {
+  const idx head = at.head / Io::SHARERS, first = at.first(), left = io.tokens() - first;
+  lg_fill<Io::DEPTH, Io::WIDE, THREADS>(queries, io.q() + io.q(at.batch, first, head, 0), io.q(0, 1, 0, 0) - io.q(0, 0, 0, 0), left);
+  lg_fill<Io::DEPTH, Io::WIDE, THREADS>(queries.from_column(Io::WIDE), io.k() + io.k(at.batch, first, head, 0),
+                                        io.k(0, 1, 0, 0) - io.k(0, 0, 0, 0), left);
+}
+
+// Starts to fill a tile with 64 channels, from `channel`, of a chunk of the array `name`.
+#define LG_FETCH_VALUES(name, tile, at, channel)                                                          \
+  lg_fill<CHUNK, CHUNK, THREADS>(tile, io.name() + io.name(at.batch, at.first(), at.head, channel),       \
+                                 io.name(0, 1, 0, 0) - io.name(0, 0, 0, 0),                               \
+                                 channel + threadIdx.x % 8 * RUN < Io::VALUES ? io.tokens() - at.first() : 0)
+
+// Starts to fill a tile from row `row` of a chunk's own matrix in the array `name`.
+#define LG_FETCH_MATRIX(name, COLUMNS, PADDED, tile, at, row, rows)                                       \
+  lg_fill<COLUMNS, PADDED, THREADS>(tile, io.name() + io.name(at.batch, at.head, at.number, row, 0),      \
+                                    io.name(0, 0, 0, 1, 0) - io.name(0, 0, 0, 0, 0), rows)
+
+// A tile, or its transpose, as the left operand of a product.
+template <bool TURNED>
+LG_FN void lg_take(u32 (&pairs)[CHUNK / 4], Tile<CHUNK> tile) {
+  const int warp = threadIdx.x / 32;
+#pragma unroll
+  for (int k = 0; k < CHUNK / 16; ++k)
+    lg_square<TURNED, !TURNED>(*(u32(*)[4])&pairs[4 * k], tile, TURNED ? 16 * k : 16 * warp, TURNED ? 2 * warp : 2 * k);
+}
+
+LG_FN f32 lg_half_of(u32 pair, int which) { return LG_JOIN(lg_from_, LG_ELEMENT)((Element)(pair >> 16 * which)); }
+
+// Runs the products that `issue` starts, and waits for them. They use the arrays in `registers`.
+template <class Issue, class... Arrays>
+LG_FN void lg_multiply(Issue issue, Arrays&... registers) {
+  (lg_settle(registers), ...);
+  lg_begin_products();
+  issue();
+  lg_end_products();
+  lg_await_products();
+  (lg_settle(registers), ...);
+}

@@ -1,0 +1,98 @@
+// The gradients of a chunk's queries, keys and gates. A block takes 64 value channels of one head.
+
+template <class Io>
+LG_FN void lg_delta_gradients(const Io io) {
+  constexpr int WIDE = Io::WIDE, PARTS = (Io::VALUES + CHUNK - 1) / CHUNK;
+  const int part = blockIdx.x % PARTS, channel = part * CHUNK;
+  const uidx item = blockIdx.x / PARTS / Io::VALUE_HEADS;
+  const Chunk at{(idx)(item / io.chunks()), (idx)(blockIdx.x / PARTS % Io::VALUE_HEADS), (idx)(item % io.chunks())};
+  const Tile<CHUNK> queries{0}, keys = queries.from_column(WIDE), states = keys.from_column(WIDE), later = states.from_column(WIDE);
+  const Tile<CHUNK> cotangents = later.from_column(WIDE), u = cotangents.from_column(CHUNK), y = u.from_column(CHUNK);
+  const Factors factors{y.from_column(CHUNK).start};
+
+  lg_wait();
+  lg_fetch_queries_and_keys(io, queries, at);
+  LG_FETCH_MATRIX(states, Io::DEPTH, WIDE, states, at, channel, Io::VALUES - channel);
+  LG_FETCH_MATRIX(later, Io::DEPTH, WIDE, later, at, channel, Io::VALUES - channel);
+  LG_FETCH_VALUES(cotangent, cotangents, at, channel);
+  LG_FETCH_VALUES(u, u, at, channel);
+  LG_FETCH_VALUES(y, y, at, channel);
+  factors.fetch(io, at);
+  lg_end_copies();
+  lg_await_copies<0>();
+
+  typedef f32 Sums[WIDE / 2];
+  u32 pairs[CHUNK / 4];
+  // sums = factor * row factor * (left @ right)
+  const auto start = [&](Sums& sums, Tile<CHUNK> left, Tile<CHUNK> right, Factor which, f32 factor) {
+#pragma unroll
+    for (f32& sum : sums) sum = 0;
+    lg_take<false>(pairs, left);
+    lg_multiply([&] { lg_registers_by_columns(sums, pairs, right); }, sums, pairs);
+#pragma unroll
+    for (int i = 0; i < WIDE / 2; ++i) sums[i] *= factor * factors.of_row(which, i);
+  };
+  // sums += weights @ right, for the cotangent a @ transpose(b) of the scores or of the system.
+  enum Of { SCORES, SYSTEM, SYSTEM_WITHOUT_BETA };
+  const auto add = [&](Sums& sums, Tile<CHUNK> a, Tile<CHUNK> b, Tile<CHUNK> right, Of of, bool turned) {
+    f32 weights[CHUNK / 2] = {};
+    lg_multiply([&] { lg_rows_by_rows<CHUNK>(weights, a, b, true); }, weights);
+#pragma unroll
+    for (int i = 0; i < CHUNK / 2; ++i) {
+      f32 x = weights[i] * (of == SCORES ? io.scale() : -1);
+      if (of == SYSTEM) x *= turned ? factors.of_column(BETA, i) : factors.of_row(BETA, i);
+      weights[i] = turned ? factors.decayed<true>(x, i, of != SCORES) : factors.decayed(x, i, of != SCORES);
+    }
+    lg_narrow(weights, pairs);
+    lg_multiply([&] { lg_registers_by_columns(sums, pairs, right); }, sums, pairs);
+  };
+  const auto dot = [&](const Sums& sums, Tile<CHUNK> tile, int half) {
+    f32 sum = 0;
+#pragma unroll
+    for (int i = 2 * half; i < WIDE / 2; i += 4) {
+      const u32 pair = tile.from_column(i / 4 * 8).read<u32>(lg_row_of(i), i / 4 * 8 % PANEL + lg_my_column());
+      sum = fmaf(sums[i + 1], lg_half_of(pair, 1), fmaf(sums[i], lg_half_of(pair, 0), sum));
+    }
+    return lg_reduce_group<4, THREADS>(sum, [](f32 a, f32 b) { return a + b; });
+  };
+  const auto wanted = [&](int i) { return at.first() + lg_row_of(i) < io.tokens() && lg_column_of(i) < Io::DEPTH; };
+
+  Sums reading, written;
+  f32 gates[2][3];
+  start(reading, cotangents, states, SINCE, io.scale());
+  add(reading, cotangents, u, keys, SCORES, false);
+#pragma unroll
+  for (int i = 0; i < WIDE / 2; i += 2) {
+    const f32 found[2] = {reading[i], reading[i + 1]};
+    if (wanted(i)) lg_put<typename Io::Out0>(io, found, at.batch, at.first() + lg_row_of(i), at.head, part, lg_column_of(i) / 2);
+  }
+  gates[0][0] = dot(reading, queries, 0), gates[1][0] = dot(reading, queries, 1);
+
+  // Weights must round alike both ways round, or what cancels in the gradient of G would not. So the
+  // gradient of beta has a product of its own.
+  start(reading, y, states, SINCE, -1);
+#pragma unroll
+  for (int i = 0; i < WIDE / 2; ++i) written[i] = reading[i], reading[i] *= factors.of_row(BETA, i);
+  add(written, y, u, keys, SYSTEM_WITHOUT_BETA, false);
+  gates[0][1] = dot(written, keys, 0), gates[1][1] = dot(written, keys, 1);
+  add(reading, y, u, keys, SYSTEM, false);
+  start(written, u, later, UNTIL, 1);
+  gates[0][2] = dot(written, keys, 0), gates[1][2] = dot(written, keys, 1);
+  add(written, u, cotangents, queries, SCORES, true);
+  add(written, u, y, keys, SYSTEM, true);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    gates[half][0] += dot(reading, keys, half) - dot(written, keys, half);
+    const idx token = at.first() + lg_row_of(2 * half);
+#pragma unroll
+    for (int n = 0; n < 3; ++n) {
+      const f32 found[1] = {gates[half][n]};
+      if (threadIdx.x % 4 == 0 && token < io.tokens()) lg_put<typename Io::Out2>(io, found, at.batch, token, at.head, part, n);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < WIDE / 2; i += 2) {
+    const f32 found[2] = {reading[i] + written[i], reading[i + 1] + written[i + 1]};
+    if (wanted(i)) lg_put<typename Io::Out1>(io, found, at.batch, at.first() + lg_row_of(i), at.head, part, lg_column_of(i) / 2);
+  }
+}

@@ -1,0 +1,82 @@
+// A chunk's inverse and scores. A block takes one chunk of one value head.
+//
+// The inverse is in float32. Its two quarters on the diagonal come by substitution, with a thread for
+// each column, and the one below by two products.
+
+template <class Io>
+LG_FN void lg_delta_prepare(const Io io) {
+  constexpr int PITCH = CHUNK + 8, HALF = CHUNK / 2;
+  const uidx item = blockIdx.x / Io::VALUE_HEADS;
+  const Chunk at{(idx)(item / io.chunks()), (idx)(blockIdx.x % Io::VALUE_HEADS), (idx)(item % io.chunks())};
+  const Factors factors{0};
+  const Tile<CHUNK> queries{2048}, keys = queries.from_column(Io::WIDE);
+  lg_wait();
+  lg_fetch_queries_and_keys(io, queries, at);
+  factors.fetch(io, at);
+  lg_end_copies();
+  lg_await_copies<0>();
+
+  f32 overlaps[CHUNK / 2] = {}, scores[CHUNK / 2] = {};
+  lg_multiply([&] {
+    lg_rows_by_rows<Io::DEPTH>(overlaps, keys, keys, true);
+    lg_rows_by_rows<Io::DEPTH>(scores, queries, keys, true);
+  }, overlaps, scores);
+  __syncthreads();
+
+  // The system, negated, takes the place of the tiles.
+  f32* const system = (f32*)(lg_shared() + queries.start);
+#pragma unroll
+  for (int i = 0; i < CHUNK / 2; i += 2) {
+    f32 score[2], entry[2];
+#pragma unroll
+    for (int e = 0; e < 2; ++e) {
+      score[e] = factors.decayed(scores[i + e] * io.scale(), i + e, 0);
+      entry[e] = factors.decayed(-overlaps[i + e] * factors.of_row(BETA, i), i + e, 1);
+    }
+    *(float2*)(system + lg_row_of(i) * PITCH + lg_column_of(i)) = make_float2(entry[0], entry[1]);
+    lg_put<typename Io::Out1>(io, score, at.batch, at.head, at.number, lg_row_of(i), lg_column_of(i) / 2);
+  }
+  __syncthreads();
+
+  f32* const inverse = system + CHUNK * PITCH;
+  const int warp = threadIdx.x / 32, column = threadIdx.x % 32;
+  if (warp < 2) {
+    const int corner = warp * (HALF * PITCH + HALF);
+    f32 x[HALF] = {};
+#pragma unroll
+    for (int row = 0; row < HALF; ++row) {
+      f32 parts[4] = {row == column ? 1.0f : 0.0f};
+#pragma unroll
+      for (int j = 0; j < row; j += 4) {
+        const auto entries = lg_load<f32, 4>(system + corner + row * PITCH + j);
+#pragma unroll
+        for (int e = 0; e < 4 && j + e < row; ++e) parts[e] = fmaf(entries.at[e], x[j + e], parts[e]);
+      }
+      inverse[corner + row * PITCH + column] = x[row] = (parts[0] + parts[1]) + (parts[2] + parts[3]);
+    }
+  }
+  // A product of two quarters, of which each warp takes eight rows.
+  const auto times = [&](f32* to, const f32* a, const f32* b) {
+    f32 sums[8] = {};
+    __syncthreads();
+#pragma unroll 2
+    for (int j = 0; j < HALF; j += 4)
+#pragma unroll
+      for (int r = 0; r < 8; ++r) {
+        const auto entries = lg_load<f32, 4>(a + (8 * warp + r) * PITCH + j);
+#pragma unroll
+        for (int e = 0; e < 4; ++e) sums[r] = fmaf(entries.at[e], b[(j + e) * PITCH + column], sums[r]);
+      }
+#pragma unroll
+    for (int r = 0; r < 8; ++r) to[(8 * warp + r) * PITCH + column] = sums[r];
+  };
+  times(system + HALF, system + HALF * PITCH, inverse);
+  times(inverse + HALF * PITCH, inverse + HALF * PITCH + HALF, system + HALF);
+  __syncthreads();
+#pragma unroll
+  for (int row = threadIdx.x / 8; row < CHUNK; row += THREADS / 8) {
+    const int run = threadIdx.x % 8;
+    const auto found = lg_load<f32, 8>(inverse + row * PITCH + 8 * run, row >= HALF || 8 * run < HALF);
+    lg_put<typename Io::Out0>(io, found.at, at.batch, at.head, at.number, row, run);
+  }
+}

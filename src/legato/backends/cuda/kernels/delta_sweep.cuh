@@ -1,0 +1,141 @@
+// Carrying the state, or its cotangent, through the chunks of a sequence.
+//
+// A block takes 64 value channels of one head. It holds their part of the state transposed, as sums, and
+// so everything else is transposed too: what comes from the state is then always the left operand of a
+// product, which can stay in registers. With two STAGES, the next chunk is fetched meanwhile.
+
+enum Gives { OUTPUTS, STATES, COTANGENTS };
+
+template <class Io>
+LG_FN void lg_delta_sweep(const Io io) {
+  constexpr int WIDE = Io::WIDE, STAGES = Io::STAGES, PARTS = (Io::VALUES + CHUNK - 1) / CHUNK;
+  constexpr int STAGE_BYTES = (2 * WIDE / CHUNK + 3) * TILE_BYTES;
+  constexpr bool BACKWARD = Io::GIVES == COTANGENTS;
+  const int channel = blockIdx.x % PARTS * CHUNK;
+  const idx head = blockIdx.x / PARTS % Io::VALUE_HEADS, sequence = blockIdx.x / PARTS / Io::VALUE_HEADS;
+  const auto in_state = [&](int i) { return lg_column_of(i) < Io::DEPTH && channel + lg_row_of(i) < Io::VALUES; };
+
+  lg_wait();
+  idx batch = sequence, first = 0, count = io.chunks();
+  if constexpr (Io::PACKED) {
+    i64 from[1], to[1];
+    io.load_bounds(sequence, from), io.load_bounds(sequence + 1, to);
+    batch = 0, first = from[0], count = to[0] - from[0];
+  }
+  const auto chunk_at = [&](idx step) { return Chunk{batch, head, first + (BACKWARD ? count - 1 - step : step)}; };
+  // A stage has the queries, the keys, the values, the inverse and the scores.
+  const auto tile = [](idx step, int column) { return Tile<CHUNK>{(int)(step & (STAGES - 1)) * STAGE_BYTES}.from_column(column); };
+  const auto factors_of = [](idx step) { return Factors{STAGES * STAGE_BYTES + (int)(step & (STAGES - 1)) * FACTOR_BYTES}; };
+  const auto fetch = [&](idx step) {
+    const Chunk at = chunk_at(step);
+    lg_fetch_queries_and_keys(io, tile(step, 0), at);
+    LG_FETCH_VALUES(v, tile(step, 2 * WIDE), at, channel);
+    LG_FETCH_MATRIX(inverse, CHUNK, CHUNK, tile(step, 2 * WIDE + CHUNK), at, 0, CHUNK);
+    if (Io::GIVES != STATES) LG_FETCH_MATRIX(scores, CHUNK, CHUNK, tile(step, 2 * WIDE + 2 * CHUNK), at, 0, CHUNK);
+    factors_of(step).fetch(io, at);
+    lg_end_copies();
+  };
+  // Stores [channel, token] as [token, channel].
+  const auto put_tokens = [&](const u32(&pairs)[CHUNK / 4], Chunk at) {
+#pragma unroll
+    for (int p = 0; p < CHUNK / 4; ++p) {
+      u32 turned;
+      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(turned) : "r"(pairs[p]));
+      const idx token = at.first() + p / 2 * 8 + threadIdx.x % 32 / 4;
+      const int column = channel + threadIdx.x / 32 * 16 + p % 2 * 8 + lg_my_column();
+      const f32 found[2] = {lg_half_of(turned, 0), lg_half_of(turned, 1)};
+      if (token < io.tokens() && column < Io::VALUES) lg_put<typename Io::Out0>(io, found, batch, token, head, column / 2);
+    }
+  };
+
+  if (count > 0) fetch(0);
+  f32 state[WIDE / 2];
+#pragma unroll
+  for (int i = 0; i < WIDE / 2; ++i) {
+    f32 found[1] = {};
+    if (in_state(i)) io.load_state(sequence, head, lg_column_of(i), channel + lg_row_of(i), found);
+    state[i] = found[0];
+  }
+
+  for (idx step = 0; step < count; ++step) {
+    const Chunk at = chunk_at(step);
+    const Tile<CHUNK> queries = tile(step, 0), keys = tile(step, WIDE), values = tile(step, 2 * WIDE);
+    const Tile<CHUNK> inverse = values.from_column(CHUNK), scores = values.from_column(2 * CHUNK);
+    const Factors factors = factors_of(step);
+    u32 narrow_state[WIDE / 4], given[CHUNK / 4], pairs[CHUNK / 4], weighted[CHUNK / 4];
+    f32 recalled[CHUNK / 2] = {}, read[CHUNK / 2] = {}, solved[CHUNK / 2] = {};
+    lg_narrow(state, narrow_state);
+    if (STAGES == 1 && step > 0) __syncthreads(), fetch(step);
+    lg_await_copies<0>();
+
+    lg_settle(narrow_state), lg_settle(recalled);
+    if (Io::GIVES == OUTPUTS) lg_settle(read);
+    lg_begin_products();
+    lg_registers_by_rows(recalled, narrow_state, keys);
+    if (Io::GIVES == OUTPUTS) lg_registers_by_rows(read, narrow_state, queries);
+    lg_end_products();
+    if (STAGES > 1 && step + 1 < count) fetch(step + 1);
+    lg_take<true>(given, values);
+    const f32 kept = factors.of(SINCE, CHUNK - 1);
+#pragma unroll
+    for (int i = 0; i < WIDE / 2; i += 2) {
+      if constexpr (Io::GIVES != OUTPUTS) {
+        const f32 found[2] = {state[i], state[i + 1]};
+        if (in_state(i)) lg_put<typename Io::Out1>(io, found, batch, head, at.number, channel + lg_row_of(i), lg_column_of(i) / 2);
+      }
+      state[i] *= kept, state[i + 1] *= kept;
+    }
+    lg_await_products();
+    lg_settle(narrow_state), lg_settle(recalled);
+    if (Io::GIVES == OUTPUTS) lg_settle(read);
+
+    if constexpr (BACKWARD) {
+#pragma unroll
+      for (int i = 0; i < CHUNK / 2; ++i) {
+        recalled[i] *= factors.of_column(UNTIL, i);
+        read[i] = lg_half_of(given[i / 2], i % 2) * (io.scale() * factors.of_column(SINCE, i));
+      }
+      lg_narrow(read, weighted);
+      lg_multiply([&] { lg_registers_by_columns(recalled, given, scores); }, recalled, given);
+      lg_narrow(recalled, pairs);
+      lg_multiply([&] {
+        lg_registers_by_columns(solved, pairs, inverse);
+        lg_registers_by_columns(state, weighted, queries);
+      }, solved, pairs, state, weighted);
+      lg_narrow(solved, pairs);
+#pragma unroll
+      for (int i = 0; i < CHUNK / 2; ++i) solved[i] *= -factors.of_column(SINCE, i) * factors.of_column(BETA, i);
+    } else {
+#pragma unroll
+      for (int i = 0; i < CHUNK / 2; ++i) {
+        const f32 since = factors.of_column(SINCE, i);
+        recalled[i] = factors.of_column(BETA, i) * fmaf(-since, recalled[i], lg_half_of(given[i / 2], i % 2));
+        read[i] *= io.scale() * since;
+      }
+      lg_narrow(recalled, pairs);
+      lg_multiply([&] { lg_registers_by_rows(solved, pairs, inverse); }, solved, pairs);
+      lg_narrow(solved, pairs);
+#pragma unroll
+      for (int i = 0; i < CHUNK / 2; ++i) solved[i] *= factors.of_column(UNTIL, i);
+    }
+    lg_narrow(solved, weighted);
+    if constexpr (Io::GIVES == OUTPUTS) {
+      lg_multiply([&] {
+        lg_registers_by_rows(read, pairs, scores);
+        lg_registers_by_columns(state, weighted, keys);
+      }, read, pairs, state, weighted);
+      lg_narrow(read, pairs);
+    } else {
+      lg_multiply([&] { lg_registers_by_columns(state, weighted, keys); }, state, weighted);
+    }
+    put_tokens(pairs, at);
+  }
+
+  if constexpr (Io::GIVES != STATES) {
+#pragma unroll
+    for (int i = 0; i < WIDE / 2; ++i) {
+      const f32 found[1] = {state[i]};
+      if (in_state(i)) lg_put<typename Io::Last>(io, found, sequence, head, lg_column_of(i), channel + lg_row_of(i));
+    }
+  }
+}
