@@ -21,6 +21,7 @@ from legato.ops.activations import (
     softsign,
 )
 from legato.ops.attention import attention
+from legato.ops.causal_conv import causal_conv1d
 from legato.ops.convolution import (
     conv1d,
     conv2d,
@@ -61,6 +62,7 @@ from legato.ops.pooling import (
     max_pool3d,
 )
 from legato.ops.random import dropout
+from legato.ops.rotary import rope
 from legato.ops.softmax import log_softmax, softmax
 from legato.ops.transcendental import tanh
 
@@ -78,6 +80,7 @@ __all__ = [
     "batch_norm",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
+    "causal_conv1d",
     "celu",
     "col2im",
     "conv1d",
@@ -117,6 +120,7 @@ __all__ = [
     "relu",
     "relu6",
     "rms_norm",
+    "rope",
     "selu",
     "sigmoid",
     "silu",
