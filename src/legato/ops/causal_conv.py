@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from legato.ir import dim
 from legato.ir.builder import require_at_least
 from legato.ops import reductions, views
 from legato.ops.arguments import require_rank, require_shape
@@ -38,8 +39,8 @@ def causal_conv1d(
 @composite(
     samples=[
         Sample(
-            lambda x, w, b, state: causal_conv1d(x, w, b, state=state),
-            *(Given(shape) for shape in ((2, 5, FREE), (5, 4), (5,), (2, 5, 3))),
+            lambda x, w, state: causal_conv1d(x, w, state=state),
+            *(Given(shape) for shape in ((2, 5, FREE), (5, 3), (2, 5, 2))),
         )
     ],
     fixed_sizes=lambda x, weight, *rest, **params: [
@@ -59,8 +60,12 @@ def causal_conv1d_p(
         state = zeros((batch, channels, taps - 1), x.dtype)
     require_shape(name, "the state", state.shape, (batch, channels, taps - 1))
     joined = views.concat([astype(state, x.dtype), x], axis=2)
-    wide = widen(joined)
-    if isinstance(taps, int) and taps <= _UNROLLED_TAPS:
+    wide, following = widen(joined), views.narrow(joined, 2, steps, taps - 1)
+    if dim.same(steps, 1):
+        # The kernel that sums over the next state also stores it.
+        newer = reductions.sum(widen(following) * weight[:, 1:], -1, keepdims=True)
+        y = wide[..., :1] * weight[:, :1] + newer
+    elif isinstance(taps, int) and taps <= _UNROLLED_TAPS:
         first, *rest = (views.narrow(wide, 2, k, steps) * weight[:, k, None] for k in range(taps))
         y = sum(rest, first)
     else:
@@ -68,4 +73,4 @@ def causal_conv1d_p(
     if bias is not None:
         require_shape(name, "the bias", bias.shape, (channels,))
         y = y + bias[:, None]
-    return [astype(y, x.dtype), views.narrow(joined, 2, steps, taps - 1)]
+    return [astype(y, x.dtype), following]
