@@ -62,6 +62,7 @@ from legato.ops.pooling import (
     max_pool3d,
 )
 from legato.ops.random import dropout
+from legato.ops.recurrent import gru, lstm
 from legato.ops.rotary import rope
 from legato.ops.softmax import log_softmax, softmax
 from legato.ops.transcendental import tanh
@@ -96,6 +97,7 @@ __all__ = [
     "gelu",
     "glu",
     "group_norm",
+    "gru",
     "hardsigmoid",
     "hardswish",
     "hardtanh",
@@ -109,6 +111,7 @@ __all__ = [
     "linear",
     "log_softmax",
     "logsigmoid",
+    "lstm",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
