@@ -21,6 +21,7 @@ from legato.ops.activations import (
     softsign,
 )
 from legato.ops.attention import attention
+from legato.ops.causal_conv import causal_conv1d
 from legato.ops.convolution import (
     conv1d,
     conv2d,
@@ -62,6 +63,8 @@ from legato.ops.pooling import (
     max_pool3d,
 )
 from legato.ops.random import dropout
+from legato.ops.recurrent import gru, lstm
+from legato.ops.rotary import rope
 from legato.ops.softmax import log_softmax, softmax
 from legato.ops.transcendental import tanh
 
@@ -79,6 +82,7 @@ __all__ = [
     "batch_norm",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
+    "causal_conv1d",
     "celu",
     "col2im",
     "conv1d",
@@ -95,6 +99,7 @@ __all__ = [
     "gelu",
     "glu",
     "group_norm",
+    "gru",
     "hardsigmoid",
     "hardswish",
     "hardtanh",
@@ -108,6 +113,7 @@ __all__ = [
     "linear",
     "log_softmax",
     "logsigmoid",
+    "lstm",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
@@ -119,6 +125,7 @@ __all__ = [
     "relu",
     "relu6",
     "rms_norm",
+    "rope",
     "selu",
     "sigmoid",
     "silu",
