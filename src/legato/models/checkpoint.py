@@ -43,10 +43,17 @@ class Checkpoint:
         try:
             # A file that is here already is used with no request, so a start needs no network.
             cached = hub.try_to_load_from_cache(self.name, file)
-            return Path(cached if isinstance(cached, str) else hub.hf_hub_download(self.name, file))
+            if cached is None:
+                return Path(hub.hf_hub_download(self.name, file))
+            # The cache also remembers which files a model does not have.
+            return Path(cached) if isinstance(cached, str) else None
         except (errors.HFValidationError, errors.RepositoryNotFoundError):
             problem = "there is no such folder, and no such public model on the Hugging Face hub"
-        except errors.LocalEntryNotFoundError:
+        except errors.LocalEntryNotFoundError as error:
+            # A mirror's answer for an absent file comes here too. Offline, the cache is the model.
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            if file != "config.json" and (status == 404 or hub.constants.HF_HUB_OFFLINE):
+                return None
             problem = "there is no such folder, and the Hugging Face hub did not provide it"
         except errors.EntryNotFoundError:
             return None
@@ -63,8 +70,10 @@ class Checkpoint:
     def invalid(self, file: str, problem: object) -> lg.FileError:
         return lg.FileError(f"cannot load the model {self.name!r}: {file}: {problem}")
 
-    def settings(self, file: str) -> dict[str, Any]:
-        path = self.path(file)
+    def settings(self, file: str, *, required: bool = True) -> dict[str, Any]:
+        path = self.path(file) if required else self.find(file)
+        if path is None:
+            return {}
         try:
             content = json.loads(path.read_bytes())
         except (OSError, ValueError) as error:

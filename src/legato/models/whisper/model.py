@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import numbers
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 import legato as lg
+from legato.models.arguments import model_dtype, require_count
 from legato.models.checkpoint import Checkpoint, optional
 from legato.models.whisper.decoding import decode_window
 from legato.models.whisper.network import Network
@@ -24,7 +24,6 @@ from legato.models.whisper.transcript import (
 )
 from legato.models.whisper.vocabulary import Vocabulary
 
-_DTYPES = ("float32", "float16", "bfloat16")
 # Whisper's own test for a window without speech: it says so, and is unsure of its text.
 _NO_SPEECH_PROBABILITY = 0.6
 _UNSURE_LOG_PROBABILITY = -1.0
@@ -59,11 +58,7 @@ class Whisper:
         `dtype` is float32, float16 or bfloat16. The default is float16 on a GPU and else float32.
         """
         with lg.default_device(device) as place:
-            default = lg.float16 if place.startswith("cuda") else lg.float32
-            precision = default if dtype is None else lg.result_type(dtype)
-            if str(precision) not in _DTYPES:
-                raise lg.DTypeError(f"Whisper runs in {', '.join(_DTYPES)}, not {precision}")
-
+            precision = model_dtype("Whisper", dtype, place, lg.float16)
             checkpoint = Checkpoint(name_or_folder)
             config = checkpoint.settings("config.json")
             if config.get("model_type") != "whisper":
@@ -110,8 +105,8 @@ class Whisper:
         each is one segment. `min_tokens` and `max_tokens` bound what each window generates.
         """
         self._vocabulary.prompt(language, task, timestamps)
-        _require_count("min_tokens", min_tokens, 0)
-        most = self._capacity if max_tokens is None else _require_count("max_tokens", max_tokens, 1)
+        require_count("min_tokens", min_tokens, 0)
+        most = self._capacity if max_tokens is None else require_count("max_tokens", max_tokens, 1)
         samples, context = _read(audio, sample_rate), self._context(initial_prompt)
 
         segments: list[Segment] = []
@@ -212,12 +207,6 @@ class _Weights(dict[str, lg.Array]):
         raise self._checkpoint.invalid("its weights", f"{name} is missing")
 
 
-def _require_count(name: str, value: Any, least: int) -> int:
-    if not isinstance(value, numbers.Integral) or int(value) < least:
-        raise lg.ArgumentError(f"{name} must be an integer of at least {least}, not {value!r}")
-    return int(value)
-
-
 def _read(audio: Any, sample_rate: int) -> Samples:
     """Mono float32 samples at Whisper's rate."""
     if isinstance(audio, str | os.PathLike):
@@ -236,6 +225,6 @@ def _read(audio: Any, sample_rate: int) -> Samples:
     samples = samples.mean(axis=0) if samples.ndim == 2 else samples
     if sample_rate != SAMPLE_RATE:
         samples = optional("soxr").resample(
-            samples, _require_count("sample_rate", sample_rate, 1), SAMPLE_RATE
+            samples, require_count("sample_rate", sample_rate, 1), SAMPLE_RATE
         )
     return samples

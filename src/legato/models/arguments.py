@@ -1,0 +1,23 @@
+"""Checks of the arguments that every model takes."""
+
+import numbers
+from typing import Any
+
+import legato as lg
+
+_DTYPES = ("float32", "float16", "bfloat16")
+
+
+def model_dtype(model: str, dtype: Any, device: str, half: Any) -> Any:
+    """`dtype`, which defaults to `half` on a GPU and else to float32."""
+    default = half if device.startswith("cuda") else lg.float32
+    precision = default if dtype is None else lg.result_type(dtype)
+    if str(precision) not in _DTYPES:
+        raise lg.DTypeError(f"{model} runs in {', '.join(_DTYPES)}, not {precision}")
+    return precision
+
+
+def require_count(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, numbers.Integral) or int(value) < least:
+        raise lg.ArgumentError(f"{name} must be an integer of at least {least}, not {value!r}")
+    return int(value)
