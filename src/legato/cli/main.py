@@ -8,6 +8,7 @@ import typer
 
 import legato as lg
 from legato.cli.doctor import doctor
+from legato.cli.generate import generate
 from legato.cli.options import report
 from legato.cli.transcribe import transcribe
 
@@ -18,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (transcribe, doctor):
+for command in (transcribe, generate, doctor):
     app.command()(command)
 
 

@@ -1,6 +1,8 @@
 """Pretrained models, written in legato's public API. They need the extra "models"."""
 
+from legato.models.language.model import LanguageModel
+from legato.models.language.reply import Generation
 from legato.models.whisper.model import Whisper
 from legato.models.whisper.transcript import Segment, Transcript
 
-__all__ = ["Segment", "Transcript", "Whisper"]
+__all__ = ["Generation", "LanguageModel", "Segment", "Transcript", "Whisper"]

@@ -1,0 +1,1 @@
+"""Decoder-only language models: the Llama family and Qwen3.5."""

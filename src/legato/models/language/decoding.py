@@ -1,0 +1,100 @@
+"""The loop that chooses tokens, as one function for `jit`.
+
+The rows of a batch are padded on the left, so that a step writes the same slot of every cache.
+"""
+
+from typing import Any, NamedTuple
+
+import legato as lg
+from legato import Array, nn
+from legato.models.language.network import Caches, Memories, Network, Place
+
+
+class Method(NamedTuple):
+    """What of the choice of a token is fixed when tracing."""
+
+    greedy: bool
+    #: How many of the likeliest tokens are sorted and drawn from. None draws from all, unsorted.
+    candidates: int | None
+
+
+class Controls(NamedTuple):
+    """What stays the same from launch to launch, as arrays of any kind."""
+
+    #: For each row, the slot of its first token.
+    starts: Any
+    #: The slot of the prompts' last tokens.
+    origin: Any
+    seed: Any
+    temperature: Any
+    top_p: Any
+
+
+class Progress(NamedTuple):
+    #: The slot of the latest token, which the network has yet to read.
+    slot: Array
+    #: For each row, whether it has had a stop token. It goes on for as long as the others do.
+    stopped: Array
+    memories: Memories
+
+
+class Decoding(NamedTuple):
+    #: [batch, slots]
+    tokens: Array
+    caches: Caches
+    progress: Progress
+
+
+def decode(
+    network: Network,
+    tokens: Array,
+    caches: Caches,
+    progress: Progress,
+    until: Array,
+    stops: Array,
+    controls: Controls,
+    method: Method,
+) -> Decoding:
+    """Fill `tokens` as far as the slot `until`, or until every row has had a stop token.
+
+    `stops` says for each token of the vocabulary whether it is one.
+    """
+    batch, slots = tokens.shape
+
+    def step(state: Decoding) -> Decoding:
+        slot, stopped, memories = state.progress
+        place = Place(slot[None], slot)
+        if batch > 1:
+            mask = lg.arange(slots, dtype=lg.int32) >= controls.starts[:, None, None, None]
+            place = Place(slot - controls.starts[:, None], slot, mask)
+        latest = lg.dynamic_slice(state.tokens, (0, slot), (batch, 1))
+        hidden, caches, memories = network.forward(latest, place, state.caches, memories)
+        logits = network.logits(hidden)[:, 0]
+        chosen = _choose(logits, slot, controls, method).astype(tokens.dtype)[:, None]
+        return Decoding(
+            lg.dynamic_update_slice(state.tokens, chosen, (0, slot + 1)),
+            caches,
+            Progress(slot + 1, stopped | stops[chosen[:, 0]], memories),
+        )
+
+    def running(state: Decoding) -> Array:
+        return (state.progress.slot < until) & ~lg.all(state.progress.stopped)
+
+    return lg.while_loop(running, step, Decoding(tokens, caches, progress))
+
+
+def _choose(logits: Array, slot: Array, controls: Controls, method: Method) -> Array:
+    if method.greedy:
+        return logits.argmax(axis=-1)
+    # Every row has the same noise, and so draws what it would alone.
+    key = lg.random.fold_in(lg.random.key(controls.seed), slot - controls.origin)
+    draw = lg.vmap(lambda row: lg.random.categorical(key, row))
+    if method.candidates is None:
+        drawn: Array = draw(logits / controls.temperature)
+        return drawn
+    best, ids = lg.top_k(logits, method.candidates)
+    scores = best / controls.temperature
+    shares = nn.softmax(scores)
+    likelier = lg.cumulative_sum(shares, axis=-1, include_initial=True)[:, :-1]
+    places = draw(lg.where(likelier <= controls.top_p, scores, -lg.inf))
+    return lg.take_along_axis(ids, places[:, None], axis=1)[:, 0]
