@@ -63,14 +63,15 @@ def decode(
 
     def step(state: Decoding) -> Decoding:
         slot, stopped, memories = state.progress
-        place = Place(slot[None], slot)
+        count = slot - controls.origin
+        place = Place(slot[None], slot, count)
         if batch > 1:
             mask = lg.arange(slots, dtype=lg.int32) >= controls.starts[:, None, None, None]
-            place = Place(slot - controls.starts[:, None], slot, mask)
+            place = Place(slot - controls.starts[:, None], slot, count, mask)
         latest = lg.dynamic_slice(state.tokens, (0, slot), (batch, 1))
         hidden, caches, memories = network.forward(latest, place, state.caches, memories)
         logits = network.logits(hidden)[:, 0]
-        chosen = _choose(logits, slot, controls, method).astype(tokens.dtype)[:, None]
+        chosen = _choose(logits, count, controls, method).astype(tokens.dtype)[:, None]
         return Decoding(
             lg.dynamic_update_slice(state.tokens, chosen, (0, slot + 1)),
             caches,
@@ -83,11 +84,11 @@ def decode(
     return lg.while_loop(running, step, Decoding(tokens, caches, progress))
 
 
-def _choose(logits: Array, slot: Array, controls: Controls, method: Method) -> Array:
+def _choose(logits: Array, count: Array, controls: Controls, method: Method) -> Array:
     if method.greedy:
         return logits.argmax(axis=-1)
     # Every row has the same noise, and so draws what it would alone.
-    key = lg.random.fold_in(lg.random.key(controls.seed), slot - controls.origin)
+    key = lg.random.fold_in(lg.random.key(controls.seed), count)
     draw = lg.vmap(lambda row: lg.random.categorical(key, row))
     if method.candidates is None:
         drawn: Array = draw(logits / controls.temperature)

@@ -223,7 +223,8 @@ class LanguageModel:
                 _, state = self._advance(row[None, :-1][:, first : first + _PIECE], state)
             margins = ((0, 0), (0, 0), (start, slots - start - state.length), (0, 0))
             padded = [(lg.pad(k, margins), lg.pad(v, margins)) for k, v in state.caches]
-            states.append((padded, state.memories))
+            rings = [(lg.pad(x, ((0, 0), (0, 1), (0, 0))), rest) for x, rest in state.memories]
+            states.append((padded, rings))
         caches, memories = lg.tree.map(lambda *x: lg.concat(x) if x[1:] else x[0], *states)
 
         put = functools.partial(lg.asarray, device=self._device)

@@ -15,7 +15,8 @@ from legato.models.language.quantization import Packed
 Pair: TypeAlias = tuple[Array, Array]
 #: For each layer of full attention, keys and values as [batch, heads, slots, size].
 Caches: TypeAlias = list[Pair]
-#: For each layer of linear attention, the states of its convolution and of its recurrence.
+#: For each layer of linear attention, its convolution's last inputs as [batch, time, channels],
+#: and the state of its recurrence.
 Memories: TypeAlias = list[Pair]
 
 
@@ -24,8 +25,10 @@ class Place(NamedTuple):
 
     #: In their texts, as [time] or [batch, time].
     positions: Array
-    #: In caches that have room for one more. Without it, the caches grow.
+    #: Only when decoding: the token's slot in the caches, which otherwise grow, and the number of
+    #: steps before this one.
     slot: Array | None = None
+    step: Array | None = None
     #: The slots that each row may see.
     mask: Array | None = None
 
@@ -40,7 +43,7 @@ class Network:
     def empty_state(self, batch: int) -> tuple[Caches, Memories]:
         config, delta = self.config, self.config.delta
         cache = (batch, config.kv_heads, 0, config.head_size)
-        window = (batch, delta.channels, delta.conv_kernel_dim - 1)
+        window = (batch, delta.conv_kernel_dim - 1, delta.channels)
         matrix = (batch, delta.num_value_heads, delta.key_head_dim, delta.value_head_dim)
         caches = [
             (lg.zeros(cache, self.dtype), lg.zeros(cache, self.dtype))
@@ -71,10 +74,12 @@ class Network:
             layer = f"layers.{n}"
             h = self._norm(f"{layer}.input_layernorm", x)
             if kind == FULL:
-                h, cache = self._attend(f"{layer}.self_attn", h, place, caches[len(new_caches)])
+                cache = caches[len(new_caches)]
+                h, cache = self._attend(f"{layer}.self_attn", h, place, cache)
                 new_caches.append(cache)
             else:
-                h, memory = self._recur(f"{layer}.linear_attn", h, memories[len(new_memories)])
+                memory = memories[len(new_memories)]
+                h, memory = self._recur(f"{layer}.linear_attn", h, place, memory)
                 new_memories.append(memory)
             x = x + h
             h = self._norm(f"{layer}.post_attention_layernorm", x)
@@ -126,22 +131,21 @@ class Network:
         scale = lg.rsqrt(lg.mean(wide * wide, axis=-1, keepdims=True) + self.config.eps)
         return (rope(wide * self.weights[f"{norm}.weight"], positions) * scale).astype(x.dtype)
 
-    def _recur(self, name: str, x: Array, memory: Pair) -> tuple[Array, Pair]:
+    def _recur(self, name: str, x: Array, place: Place, memory: Pair) -> tuple[Array, Pair]:
         delta, (window, matrix) = self.config.delta, memory
         qkv, z, a, b = (self._linear(f"{name}.in_proj_{n}", x) for n in ("qkv", "z", "a", "b"))
-        taps = self.weights[f"{name}.conv1d.weight"][:, 0]
-        qkv, window = nn.causal_conv1d(qkv.mT, taps, state=window)
-        qkv, keys = nn.silu(qkv.mT), delta.key_width
+        qkv, window = _convolve(qkv, self.weights[f"{name}.conv1d.weight"], window, place.step)
+        qkv, keys = nn.silu(qkv), delta.key_width
         q, k = (_split(qkv[..., n : n + keys], delta.num_key_heads) for n in (0, keys))
         v = _split(qkv[..., 2 * keys :], delta.num_value_heads)
 
-        step = nn.softplus(a.astype(lg.float32) + self.weights[f"{name}.dt_bias"])
-        decay = -lg.exp(self.weights[f"{name}.A_log"]) * step
+        interval = nn.softplus(a.astype(lg.float32) + self.weights[f"{name}.dt_bias"])
+        decay = -lg.exp(self.weights[f"{name}.A_log"]) * interval
         mixed, matrix = nn.gated_delta_rule(
             q, k, v, g=decay, beta=nn.sigmoid(b), initial_state=matrix, l2norm=True
         )
-        gated = _join(self._norm(f"{name}.norm", mixed)) * nn.silu(z)
-        return self._linear(f"{name}.out_proj", gated), (window, matrix)
+        gated = self._norm(f"{name}.norm", mixed) * nn.silu(_split(z, delta.num_value_heads))
+        return self._linear(f"{name}.out_proj", _join(gated)), (window, matrix)
 
 
 def _split(x: Array, heads: int) -> Array:
@@ -156,3 +160,15 @@ def _remember(old: Array, new: Array, slot: Array | None) -> Array:
     if slot is None:
         return lg.concat([old, new], axis=2)
     return lg.dynamic_update_slice(old, new, (0, 0, slot, 0))
+
+
+def _convolve(x: Array, taps: Array, window: Array, step: Array | None) -> Pair:
+    """`x` [batch, time, channels] filtered by `taps` [size, channels], and the next window."""
+    if step is None:
+        y, window = nn.causal_conv1d(x.mT, taps.mT, state=window.mT)
+        return y.mT, window.mT
+    # A window that shifts cannot be updated in place, so in decoding it is a ring, one longer.
+    size = taps.shape[0]
+    ring = lg.dynamic_update_slice(window, x, (0, (step + size - 1) % size, 0))
+    terms = (ring[:, (step + n) % size, None].astype(lg.float32) * taps[n] for n in range(size))
+    return functools.reduce(lg.add, terms).astype(x.dtype), ring

@@ -36,6 +36,9 @@ def prepare(
 ) -> Array | Packed:
     if name.endswith(_FLOAT32):
         return lg.asarray(tensor, lg.float32)
+    if name.endswith("conv1d.weight"):
+        # With the channels last, as in the inputs.
+        return lg.asarray(np.asarray(tensor)[:, 0].T, dtype)
     if config.hybrid and name.endswith("norm.weight") and "linear_attn" not in name:
         return lg.asarray(np.asarray(tensor, np.float32) + 1, dtype)
     packs = tensor.ndim == 2 and tensor.shape[1] % GROUP == 0 and not name.endswith(_NEVER_PACKED)
