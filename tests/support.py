@@ -15,6 +15,8 @@ SAMPLE = ROOT / "examples" / "sample.flac"
 SAMPLE_TEXT = "Today is a good day to make some music with my friends."
 #: Set LEGATO_TEST_WHISPER to a folder on a machine with no network.
 WHISPER = os.environ.get("LEGATO_TEST_WHISPER", "openai/whisper-tiny")
+#: Likewise LEGATO_TEST_LANGUAGE.
+LANGUAGE = os.environ.get("LEGATO_TEST_LANGUAGE", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 TOLERANCES = {
     lg.float16: 4e-3,

@@ -1,0 +1,82 @@
+"""Small language models with random weights, made and saved by transformers."""
+
+import tokenizers
+import torch
+import transformers
+
+TEMPLATE = (
+    "{% for m in messages %}\n"
+    "{% if m.role == 'villain' %}{{ raise_exception('no villains') }}{% endif %}\n"
+    "[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}\n"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+END = 256
+SIZES = {
+    "vocab_size": 257,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+FAMILIES = {
+    "llama": {"rope_parameters": LLAMA3_ROPE},
+    "qwen2": {},
+    "qwen3": {"tie_word_embeddings": True},
+    "qwen3_5_text": {
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 16,
+    },
+}
+
+
+def make_peer(family, **changes):
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family] | changes)
+    peer = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    # Norms, biases and gates start as constants, which would hide mistakes.
+    for name, weight in peer.named_parameters():
+        if name.endswith("A_log"):
+            weight.uniform_(-4, 0)
+        elif weight.ndim == 1:
+            weight.add_(torch.randn_like(weight) * 0.3)
+        else:
+            weight.normal_(0, weight.shape[-1] ** -0.5)
+    return peer
+
+
+def make_tokenizer():
+    """One token for each byte, so that a character may take several."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    codec = tokenizers.Tokenizer(tokenizers.models.BPE({x: n for n, x in enumerate(alphabet)}, []))
+    codec.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    codec.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=codec, eos_token="<end>", chat_template=TEMPLATE
+    )
+
+
+def peer_tokens(peer, prompt, count):
+    tokens = peer.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)
+    return tokens[0, len(prompt) :].tolist()
+
+
+def peer_logits(peer, tokens):
+    return peer(torch.tensor([tokens])).logits[0].numpy()
