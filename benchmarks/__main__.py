@@ -8,7 +8,17 @@ import torch
 import transformers
 
 import legato as lg
-from benchmarks import attention, bandwidth, convolution, latency, models, signal, training, whisper
+from benchmarks import (
+    attention,
+    bandwidth,
+    convolution,
+    language,
+    latency,
+    models,
+    signal,
+    training,
+    whisper,
+)
 
 GPU_GROUPS = {
     "latency": latency.rows,
@@ -19,11 +29,12 @@ GPU_GROUPS = {
     "attention": attention.rows,
     "models": models.rows,
     "whisper": whisper.gpu_rows,
+    "language": language.gpu_rows,
     "training": training.rows,
 }
-GROUPS = GPU_GROUPS | {"whisper-cpu": whisper.cpu_rows}
-# The rows of "fft" are among those of "signal".
-DEFAULT_GROUPS = [group for group in GROUPS if group != "fft"]
+GROUPS = GPU_GROUPS | {"whisper-cpu": whisper.cpu_rows, "perplexity": language.perplexity_rows}
+# The rows of "fft" are among those of "signal", and "perplexity" does not measure speed.
+DEFAULT_GROUPS = [group for group in GROUPS if group not in ("fft", "perplexity")]
 
 
 def memory(nbytes):
@@ -60,10 +71,11 @@ def main():
         ratio = row.theirs / row.ours
         missed += ratio < row.target
         verdict = f"{row.target:.2g}" + " MISSED" * (ratio < row.target)
+        unit = memory if row.is_memory else "{:.2f}".format if row.is_number else duration
         cells = (
             row.work,
             row.peer,
-            *map(memory if row.is_memory else duration, (row.ours, row.theirs)),
+            *map(unit, (row.ours, row.theirs)),
             f"{ratio:.2f}",
             verdict,
         )

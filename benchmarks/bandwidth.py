@@ -26,15 +26,19 @@ def cases(width):
     }
 
 
-def measure(dtype, width, tolerance):
-    x = torch.randn(NBYTES // dtype.itemsize // width, width, device="cuda", dtype=dtype)
-    tensors = [x, *torch.randn(2, width, device="cuda", dtype=dtype)]
-    arrays = [lg.asarray(tensor.cpu().numpy(), device="cuda") for tensor in tensors]
+def copy_seconds(x):
     target = torch.empty_like(x)
     graph, _ = graphed(lambda: [target.copy_(x) for _ in range(BATCH)])
     # The copy at its best: the driver's or a kernel's, whichever is faster on this card.
     other, _ = graphed(lambda: [torch.neg(x, out=target) for _ in range(BATCH)])
-    copy = min(wall(g.replay, torch.cuda.synchronize) for g in (graph, other)) / BATCH
+    return min(wall(g.replay, torch.cuda.synchronize) for g in (graph, other)) / BATCH
+
+
+def measure(dtype, width, tolerance):
+    x = torch.randn(NBYTES // dtype.itemsize // width, width, device="cuda", dtype=dtype)
+    tensors = [x, *torch.randn(2, width, device="cuda", dtype=dtype)]
+    arrays = [lg.asarray(tensor.cpu().numpy(), device="cuda") for tensor in tensors]
+    copy = copy_seconds(x)
 
     for name, (ours, theirs) in cases(width).items():
         work = f"{name}, {arrays[0].dtype} {x.shape[0]}×{width}"  # noqa: RUF001

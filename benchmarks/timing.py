@@ -20,12 +20,13 @@ COMPILED = "torch.compile in a graph"
 class Row:
     work: str
     peer: str
-    #: In seconds, or in bytes if `is_memory`.
+    #: In seconds, in bytes if `is_memory`, or with no unit if `is_number`.
     ours: float
     theirs: float
     #: The least that `theirs / ours` should be.
     target: float
     is_memory: bool = False
+    is_number: bool = False
 
 
 def noise(*shape, dtype=torch.float32):

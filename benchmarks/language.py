@@ -1,0 +1,104 @@
+"""Language models: the time of a token on a GPU, and what quantisation does to perplexity."""
+
+import math
+import re
+from pydoc_data.topics import topics
+
+import numpy as np
+import torch
+
+import legato as lg
+from benchmarks import bandwidth
+from benchmarks.timing import Row, wall
+from legato.models import LanguageModel
+from legato.models.checkpoint import Checkpoint
+from legato.models.language.config import Config
+from legato.models.language.network import Network
+from legato.models.language.tokenizer import Tokenizer
+from legato.models.language.weights import prepare
+
+QWEN = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "max_position_embeddings": 262144,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "tie_word_embeddings": True,
+}
+PROMPT = list(range(128))
+SHORT, LONG = 8, 120
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WINDOWS, WINDOW = 10, 1000
+
+
+@lg.jit(dynamic={"places": {0: "count"}})
+def random_like(places, seed):
+    return (lg.random.normal(lg.random.key(seed), places.shape) * 0.02).astype(lg.bfloat16)
+
+
+def random_model(quantize=None, **changes):
+    """A model of Qwen3.5-0.8B's shape in bfloat16, with no stop token. `changes` go to `QWEN`."""
+    config, weights = Config.from_settings(QWEN | changes), {}
+    for seed, (name, shape) in enumerate(config.shapes().items()):
+        tensor = random_like(lg.zeros(math.prod(shape), lg.bool), seed).reshape(shape)
+        weights[name] = prepare(config, name, tensor, lg.bfloat16, quantize)
+    network = Network(config, weights, lg.bfloat16)
+    return LanguageModel(network, Tokenizer(None, None, {}), (), tensor.device)
+
+
+def weight_bytes(model):
+    return sum(x.size * x.dtype.itemsize for x in lg.tree.leaves(model._network.weights))
+
+
+def token_seconds(model):
+    """The difference between two lengths leaves out the prompt and the launch."""
+    short, long = (
+        wall(lambda n=n: model.generate(PROMPT, n), repeats=7, warmups=2) for n in (SHORT, LONG)
+    )
+    return (long - short) / (LONG - SHORT)
+
+
+def gpu_rows():
+    rate = 2 * bandwidth.NBYTES / bandwidth.copy_seconds(torch.zeros(bandwidth.NBYTES // 4).cuda())
+    model, work = random_model(), "A token of Qwen3.5-0.8B's shape"
+    seconds, nbytes = token_seconds(model), weight_bytes(model)
+    peer = f"its {nbytes / 1e6:.0f} MB at the copy rate, {rate / 1e12:.2f} TB/s"
+    yield Row(f"{work}, bfloat16", peer, seconds, nbytes / rate, 0.45)
+    yield Row(
+        f"{work}, int4", "legato in bfloat16", token_seconds(random_model("int4")), seconds, 1.3
+    )
+
+
+def english():
+    """The paragraphs of prose in Python's language reference, as `help` has it, once each."""
+    blocks = (block for name in sorted(topics) for block in topics[name].split("\n\n"))
+    prose = (" ".join(x.split()) for x in blocks if re.fullmatch(r"[A-Z].{200,}\.", x, re.S))
+    return "\n\n".join(dict.fromkeys(prose))
+
+
+def perplexity(model, windows):
+    losses = [
+        lg.nn.cross_entropy(model.logits(window[:-1])[0], lg.asarray(window[1:])).item()
+        for window in windows
+    ]
+    return math.exp(np.mean(losses))
+
+
+def perplexity_rows():
+    ids = Checkpoint(SMOL).tokenizer().encode(english()).ids
+    windows = np.reshape(ids[: WINDOWS * WINDOW], (WINDOWS, WINDOW))
+    exact = perplexity(LanguageModel.load(SMOL, lg.float32), windows)
+    for quantize, worst in (("int8", 1.02), ("int4", 1.4)):
+        ours = perplexity(LanguageModel.load(SMOL, lg.float32, quantize=quantize), windows)
+        work = f"Perplexity of SmolLM2-135M-Instruct, {quantize}"
+        yield Row(work, "legato in float32", ours, exact, 1 / worst, is_number=True)
