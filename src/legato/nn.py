@@ -30,6 +30,7 @@ from legato.ops.convolution import (
     conv_transpose2d,
     conv_transpose3d,
 )
+from legato.ops.delta import gated_delta_rule
 from legato.ops.embedding import embedding
 from legato.ops.interpolation import interpolate
 from legato.ops.linalg import linear
@@ -62,6 +63,7 @@ from legato.ops.pooling import (
     max_pool3d,
 )
 from legato.ops.random import dropout
+from legato.ops.recurrent import gru, lstm
 from legato.ops.rotary import rope
 from legato.ops.softmax import log_softmax, softmax
 from legato.ops.transcendental import tanh
@@ -93,9 +95,11 @@ __all__ = [
     "dropout",
     "elu",
     "embedding",
+    "gated_delta_rule",
     "gelu",
     "glu",
     "group_norm",
+    "gru",
     "hardsigmoid",
     "hardswish",
     "hardtanh",
@@ -109,6 +113,7 @@ __all__ = [
     "linear",
     "log_softmax",
     "logsigmoid",
+    "lstm",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
