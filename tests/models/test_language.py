@@ -246,9 +246,7 @@ def test_a_packed_weight_is_off_by_about_half_a_step(kind, steps, compiled_devic
     assert (np.abs(np.asarray(unpacked) - matrix).reshape(-1, 32) <= 0.55 * step).all()
 
 
-@pytest.mark.parametrize(
-    ("kind", "error"), [pytest.param("int8", 0.02, marks=pytest.mark.slow), ("int4", 0.3)]
-)
+@pytest.mark.parametrize(("kind", "error"), [("int8", 0.02), ("int4", 0.3)])
 def test_a_quantised_model_stays_close_and_decodes_its_own_logits(
     saved, kind, error, compiled_device
 ):
