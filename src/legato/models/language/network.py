@@ -134,15 +134,17 @@ class Network:
     def _recur(self, name: str, x: Array, place: Place, memory: Pair) -> tuple[Array, Pair]:
         delta, (window, matrix) = self.config.delta, memory
         qkv, z, a, b = (self._linear(f"{name}.in_proj_{n}", x) for n in ("qkv", "z", "a", "b"))
+        # Before the convolution, so that the products can do this as they store.
+        interval = nn.softplus(a.astype(lg.float32) + self.weights[f"{name}.dt_bias"])
+        decay = -lg.exp(self.weights[f"{name}.A_log"]) * interval
+        rate = nn.sigmoid(b)
         qkv, window = _convolve(qkv, self.weights[f"{name}.conv1d.weight"], window, place.step)
         qkv, keys = nn.silu(qkv), delta.key_width
         q, k = (_split(qkv[..., n : n + keys], delta.num_key_heads) for n in (0, keys))
         v = _split(qkv[..., 2 * keys :], delta.num_value_heads)
 
-        interval = nn.softplus(a.astype(lg.float32) + self.weights[f"{name}.dt_bias"])
-        decay = -lg.exp(self.weights[f"{name}.A_log"]) * interval
         mixed, matrix = nn.gated_delta_rule(
-            q, k, v, g=decay, beta=nn.sigmoid(b), initial_state=matrix, l2norm=True
+            q, k, v, g=decay, beta=rate, initial_state=matrix, l2norm=True
         )
         gated = self._norm(f"{name}.norm", mixed) * nn.silu(_split(z, delta.num_value_heads))
         return self._linear(f"{name}.out_proj", _join(gated)), (window, matrix)
