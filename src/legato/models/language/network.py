@@ -137,7 +137,7 @@ class Network:
         # Before the convolution, so that the products can do this as they store.
         interval = nn.softplus(a.astype(lg.float32) + self.weights[f"{name}.dt_bias"])
         decay = -lg.exp(self.weights[f"{name}.A_log"]) * interval
-        rate = nn.sigmoid(b)
+        rate = nn.sigmoid(b).astype(lg.float32)
         qkv, window = _convolve(qkv, self.weights[f"{name}.conv1d.weight"], window, place.step)
         qkv, keys = nn.silu(qkv), delta.key_width
         q, k = (_split(qkv[..., n : n + keys], delta.num_key_heads) for n in (0, keys))

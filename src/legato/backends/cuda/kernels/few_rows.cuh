@@ -7,7 +7,11 @@
 // Requires: WIDTH divides the depth, and there are at most M rows.
 
 typedef LG_ELEMENT Element;
-LG_FN f32 lg_widen(Element x) { return LG_WIDEN(x); }
+template <class T>
+LG_FN f32 lg_widen(T x) {
+  if constexpr (sizeof x == 2) return LG_WIDEN(x);
+  else return x;
+}
 
 template <class... Outs>
 struct Outputs {};
@@ -36,9 +40,18 @@ struct Rows {
     }
   }
 
-  // Waits for the previous kernel, having fetched what can be before that.
-  LG_FN Rows(const Io& io) : io(io) {
+  // Waits for the previous kernel, having fetched what can be before that. Weights that are computed,
+  // as packed ones are, are finished first, which only a wait that depends on them makes the assembler do.
+  template <class Weights>
+  LG_FN Rows(const Io& io, Weights& weights) : io(io) {
     if (Io::STABLE_NORM) fetch_norm();
+    if constexpr (Io::COMPUTED && sizeof weights % 4 == 0) {
+      u32 words[sizeof weights / 4], all = 0;
+      memcpy(words, &weights, sizeof words);
+#pragma unroll
+      for (u32 word : words) all |= word;
+      if (all == 1) lg_wait();
+    }
     lg_wait();
     if (!Io::STABLE_NORM) fetch_norm();
   }

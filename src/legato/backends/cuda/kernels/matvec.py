@@ -28,7 +28,7 @@ _STEPS = 4
 _MOST_STEPS = 8
 # With fewer blocks than this, each column is spread over more threads.
 _ENOUGH_BLOCKS = 96
-# Of a row that is normalised, the runs that a thread takes: what it aims for, and the most.
+# Of a row that is normalised, the most runs for a thread: if one warp takes it, and at all.
 _NORM_RUNS = 3
 _MOST_NORM_RUNS = 8
 # Normalising more elements than this, over all blocks, takes longer than a kernel of its own.
@@ -60,9 +60,9 @@ def _layout(x: TensorType, columns: Sequence[Size], arch: int) -> _Layout:
     rows, depth = int(dim.bounds(x.shape[-2])[1]), int(x.shape[-1])
     width, total = min(16 // x.dtype.itemsize, depth & -depth), sum(map(estimate, columns))
     runs = depth // width
-    team = min(
-        max(next_power_of_two(-(-runs // _NORM_RUNS)), 32), _THREADS // next_power_of_two(rows)
-    )
+    # A team of several warps holds up all of them, so it may as well be as large as it can.
+    team = _THREADS // next_power_of_two(rows)
+    team = min(team, 32) if runs <= 32 * _NORM_RUNS else team
     if rows >= _TENSOR_ROWS and width == 8 and arch >= tiles.OLDEST_ARCH:
         share = next((n for n in (32, 16) if total >= n * 2 * _ENOUGH_BLOCKS), 8)
         steps = min(-(-runs * 8 // _THREADS), _STEPS, _MOST_STEPS * 8 // share)
@@ -122,6 +122,11 @@ def draft(io: Io, arch: int) -> Draft:
     io.constants(HAS_GAIN=gain is not None, HAS_SHIFT=shift is not None)
     io.constants(STABLE=all(map(io.is_stable, weights)))
     io.constants(STABLE_NORM=all(io.is_stable(n) for n in (gain, shift) if n is not None))
+    # Weights that are computed have been float32, and packing them again would only cost time.
+    computed = any(io.call.loads[n].op != "load" for n in weights)
+    widen = computed and not layout.tensor
+    io.constants(COMPUTED=computed)
+    io.line(f"typedef {'f32' if widen else type} Weight;")
     io.sizes(rows=rows)
     io.scalar("eps", params.get("eps", 0))
     io.load("load_x", 0, (rows, depth), layout.width, widen=False)
@@ -132,7 +137,7 @@ def draft(io: Io, arch: int) -> Draft:
         io.output(number, (rows, count))
         io.sizes(output=number, columns=count)
         io.load(
-            "load_w", operand, (count, depth), layout.width, _turned, widen=False, output=number
+            "load_w", operand, (count, depth), layout.width, _turned, widen=widen, output=number
         )
     io.line(f"typedef Outputs<{', '.join(f'Out{n}' for n in range(len(weights)))}> All;")
     if layout.tensor:

@@ -30,7 +30,7 @@ LG_FN void lg_columns(const Io& io, idx first) {
 #pragma unroll
   for (int i = 0; i < MINE; ++i)
     if (stores(i)) io.fetch_early(outs[i], row_of(i), n);
-  const Rows<Io> rows(io);
+  const Rows<Io> rows(io, w);
 #pragma unroll
   for (int i = 0; i < MINE; ++i)
     if (stores(i)) io.fetch(outs[i], row_of(i), n);
