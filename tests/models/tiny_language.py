@@ -1,8 +1,13 @@
 """Small language models with random weights, made and saved by transformers."""
 
+import sys
+
 import tokenizers
 import torch
 import transformers
+
+# transformers would use these GPU kernels, if they were installed, even on the CPU.
+sys.modules.setdefault("fla", None)
 
 TEMPLATE = (
     "{% for m in messages %}\n"

@@ -47,6 +47,8 @@ class Chain:
     #: Whether it follows a reduction or a template, whose kernel could store it at no extra launch.
     after_reduction: bool = False
     after_template: bool = False
+    #: Whether it follows a map that is likely to be stored, in whose place it could be.
+    after_stored: bool = False
     #: If it is a function of one reduction's result alone, that reduction's length.
     row_length: Size | None = None
     #: If it spreads a reduction's result back over the rows that were reduced, their length.
@@ -91,7 +93,11 @@ def _extend(node: Node, chains: Mapping[Value, Chain], uses: Mapping[Value, int]
         if uses[value] == 1:
             return chain
         cheap = chain.instructions <= _CHEAP_INSTRUCTIONS and not chain.reads_more_than(value)
-        return replace(chain, instructions=1) if cheap else _leaf(value)
+        return (
+            replace(chain, instructions=1)
+            if cheap
+            else replace(_leaf(value), after_stored=bool(value.node and role(value.node) == "map"))
+        )
 
     own = [as_operand(value) for value in operands]
     alike = [chains[v] for v in operands if dim.same(v.type.size, size)]
@@ -106,6 +112,7 @@ def _extend(node: Node, chains: Mapping[Value, Chain], uses: Mapping[Value, int]
         frozenset().union(*(chain.sources for chain in own)),
         any(chains[value].after_reduction for value in operands),
         any(chain.after_template for chain in alike),
+        any(chain.after_stored for chain in own),
         next((chain.row_length for chain in alike if chain.row_length is not None), None),
         next((length for length in spread if length is not None), None),
     )
@@ -122,7 +129,8 @@ def reason_to_store(value: Value, chain: Chain, accesses: Collection[Access], co
     size = estimate(value.type.size)
     evaluations = sum(_evaluations(value, access) for access in accesses)
     instructions, storing = chain.instructions, 2 * size * value.type.dtype.itemsize * costs.byte
-    if not (chain.after_reduction or chain.after_template):
+    instead = chain.after_stored and all(region.kind == "load" for region in regions)
+    if not (chain.after_reduction or chain.after_template or instead):
         instructions -= _FREE_INSTRUCTIONS
         storing += costs.launch
     if max(evaluations - size, 0) * instructions <= storing:

@@ -26,6 +26,7 @@ from legato.ops.delta_chunks import (
     delta_sweep_p,
     in_chunks,
 )
+from legato.ops.reductions import add_terms
 from legato.ops.transcendental import rsqrt
 
 _NAME = "gated_delta_rule"
@@ -179,14 +180,16 @@ def delta_backward_p(
 
     (batch, length, heads, depth), value_heads = own.q.shape, y.shape[2]
     sharers = value_heads // heads * sums.shape[3]
-    of_qk = [own.packed(x.reshape(batch, length, heads, sharers, depth).sum(3)) for x in of_qk]
+    of_qk = [
+        own.packed(add_terms(x.reshape(batch, length, heads, sharers, depth), 3)) for x in of_qk
+    ]
     for n, x in enumerate(tokens[:2] if l2norm else ()):
         factor = _inverse_length(x)
         of_qk[n] = factor * (
             of_qk[n] - x * (factor * factor * (x * of_qk[n]).sum(-1, keepdims=True))
         )
 
-    sums = sums.sum(3)
+    sums = add_terms(sums, 3)
     by_chunk = in_chunks(sums, value_heads, int(own.factors.shape[-1]))
     kept = own.factors[..., SINCE, -1] * (widen(states) * widen(later)).sum((-2, -1))
     of_last = (by_chunk[..., 2].sum(-1) + kept)[..., None]

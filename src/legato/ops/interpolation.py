@@ -26,7 +26,8 @@ from legato.ops.core import composite
 from legato.ops.creation import arange
 from legato.ops.definition import FREE, Given, Sample
 from legato.ops.indexing import gather
-from legato.ops.pooling import add_terms, bin_means
+from legato.ops.pooling import bin_means
+from legato.ops.reductions import add_terms
 from legato.ops.searching import repeat
 
 # For each mode: how many inputs a result reads along one axis, and the ranks that it takes.

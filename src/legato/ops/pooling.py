@@ -5,8 +5,6 @@ The last axes are pooled. Each is cut either into windows that slide, or into a 
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -16,7 +14,7 @@ from legato.ir.dim import Shape, Size
 from legato.ir.errors import ArgumentError, DTypeError
 from legato.ir.graph import TensorType
 from legato.loops import expr as ex
-from legato.ops import arithmetic, framing, logic, reductions, rules, views
+from legato.ops import arithmetic, framing, logic, reductions, rules
 from legato.ops.arguments import as_int, as_ints, as_size, replaced, require_rank
 from legato.ops.array import Array, ArrayLike
 from legato.ops.conversion import as_real, asarray, astype, widen
@@ -30,18 +28,6 @@ from legato.ops.patches import PerAxis
 OutputSize: TypeAlias = Size | Sequence[Size | None]
 #: For each axis: the kernel's size, stride and dilation, and the padding before and after.
 Windows: TypeAlias = tuple[tuple[int, int, int, int, int], ...]
-
-# Up to this many terms are added one by one, which fuses as any map does, at the cost of code.
-_MOST_TERMS = 4
-
-
-def add_terms(x: Array, axis: int) -> Array:
-    """The sum along an axis that is often short."""
-    count = x.shape[axis]
-    if not (isinstance(count, int) and count <= _MOST_TERMS):
-        return x.sum(axis)
-    terms = (views.narrow(x, axis, n, 1) for n in range(count))
-    return views.squeeze(functools.reduce(operator.add, terms), axis)
 
 
 def _space(name: str, x: Array, rank: int) -> Shape:
@@ -112,7 +98,7 @@ def _transpose_bins(cotangent: Array, x: TensorType, *, axis: int, count: Size) 
     length = x.shape[axis]
     holders = _members(count, length)
     places = arange(length)[:, None] - _bounds(holders, length, count)[0]
-    return [add_terms(gather(cotangent, [holders, places], axis, raw=True), axis + 1)]
+    return [reductions.add_terms(gather(cotangent, [holders, places], axis, raw=True), axis + 1)]
 
 
 @composite(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +25,9 @@ from legato.ops.conversion import as_inexact, asarray, astype, widen
 from legato.ops.core import apply, composite
 from legato.ops.creation import arange
 from legato.ops.definition import FREE, Given, Operand, Primitive, Sample, Site
+
+# Up to this many terms are added one by one, which fuses as any map does, at the cost of code.
+_MOST_TERMS = 4
 
 UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,
@@ -296,3 +301,12 @@ def unbroadcast(x: Array, shape: Shape) -> Array:
     if stretched:
         x = sum(x, stretched)
     return x if dim.same_shape(x.shape, shape) else x.reshape(shape)
+
+
+def add_terms(x: Array, axis: int) -> Array:
+    """The sum along an axis that is often short."""
+    count = x.shape[axis]
+    if not (isinstance(count, int) and 0 < count <= _MOST_TERMS):
+        return x.sum(axis)
+    terms = (views.narrow(x, axis, n, 1) for n in range(count))
+    return views.squeeze(functools.reduce(operator.add, terms), axis)

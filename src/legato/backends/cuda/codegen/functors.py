@@ -123,7 +123,7 @@ class Io:
         with writer.block(f"LG_FN void store({arguments}) const"):
             writer.store_all(self._stores(0, shape, tuple(map(_position, axes))))
 
-    def output(self, number: int, shape: Shape, width: int = 1) -> None:
+    def output(self, number: int, shape: Shape, width: int = 1, **constants: int) -> None:
         """The functors for a result reshaped to `shape`, whose last index counts in `width`s."""
         writer, axes, out = self._methods, _axes(shape), f"Out{number}"
         lanes = Lanes(axes[-1], width, conditional=False)
@@ -142,7 +142,7 @@ class Io:
         fetched = {x: f"value{n}" for n, x in enumerate(loads)}
         wide = {x for x in fetched if lanes.lane in x.variables}
         with writer.block(f"struct {out}", ";"):
-            self.constants(WIDTH=width, ACROSS=self.stores_across(number))
+            self.constants(WIDTH=width, ACROSS=self.stores_across(number), **constants)
             for x, name in fetched.items():
                 writer.line(
                     f"{lanes.pack_type(x.detail) if x in wide else c_type(x.dtype)} {name};"

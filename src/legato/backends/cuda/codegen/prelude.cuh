@@ -12,10 +12,9 @@ LG_FN f16 lg_to_f16(f32 x) { f16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"
 LG_FN f32 lg_from_bf16(bf16 x) { return __uint_as_float((u32)x << 16); }
 LG_FN bf16 lg_to_bf16(f32 x) {
 #if __CUDA_ARCH__ >= 800
-  // The instruction for a pair is several times as fast as that for one.
-  u32 pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(pair) : "f"(x));
-  return (bf16)(pair >> 16);
+  bf16 y;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x));
+  return y;
 #else
   const u32 bits = __float_as_uint(x);
   return (bf16)(x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);

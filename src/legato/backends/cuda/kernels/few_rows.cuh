@@ -7,11 +7,7 @@
 // Requires: WIDTH divides the depth, and there are at most M rows.
 
 typedef LG_ELEMENT Element;
-template <class T>
-LG_FN f32 lg_widen(T x) {
-  if constexpr (sizeof x == 2) return LG_WIDEN(x);
-  else return x;
-}
+LG_FN f32 lg_widen(Element x) { return LG_WIDEN(x); }
 
 template <class... Outs>
 struct Outputs {};
@@ -40,18 +36,9 @@ struct Rows {
     }
   }
 
-  // Waits for the previous kernel, having fetched what can be before that. Weights that are computed,
-  // as packed ones are, are finished first, which only a wait that depends on them makes the assembler do.
-  template <class Weights>
-  LG_FN Rows(const Io& io, Weights& weights) : io(io) {
+  // Waits for the previous kernel, having fetched what can be before that.
+  LG_FN Rows(const Io& io) : io(io) {
     if (Io::STABLE_NORM) fetch_norm();
-    if constexpr (Io::COMPUTED && sizeof weights % 4 == 0) {
-      u32 words[sizeof weights / 4], all = 0;
-      memcpy(words, &weights, sizeof words);
-#pragma unroll
-      for (u32 word : words) all |= word;
-      if (all == 1) lg_wait();
-    }
     lg_wait();
     if (!Io::STABLE_NORM) fetch_norm();
   }
@@ -109,8 +96,8 @@ LG_FN void lg_columns(const Io& io, idx first);
 
 template <class Io, class Out, class... Rest>
 LG_FN void lg_share_out(const Io& io, idx block, Outputs<Out, Rest...>) {
-  const idx blocks = (io.columns(Out{}) + Io::SHARE - 1) / Io::SHARE;
-  if (!sizeof...(Rest) || block < blocks) lg_columns<Out>(io, block * Io::SHARE);
+  const idx blocks = (io.columns(Out{}) + Out::SHARE - 1) / Out::SHARE;
+  if (!sizeof...(Rest) || block < blocks) lg_columns<Out>(io, block * Out::SHARE);
   else if constexpr (sizeof...(Rest) > 0) lg_share_out(io, block - blocks, Outputs<Rest...>{});
 }
 

@@ -16,14 +16,14 @@ LG_FN void lg_columns(const Io& io, idx first) {
   const idx n = first + threadIdx.x / GROUP, columns = io.columns(outs[0]);
   const auto stores = [&](int i) { return n < columns && member + i * GROUP < io.rows(); };
 
-  typename Io::Weight w[STEPS][WIDTH];
+  Element w[STEPS][WIDTH];
   if (!Io::STABLE) lg_wait();
 #pragma unroll
   for (int s = 0; s < STEPS; ++s) io.load_w(outs[0], lg_min(n, columns - 1), lg_min(s * GROUP + member, RUNS - 1), w[s]);
 #pragma unroll
   for (int i = 0; i < MINE; ++i)
     if (stores(i)) io.fetch_early(outs[i], member + i * GROUP, n);
-  const Rows<Io> rows(io, w);
+  const Rows<Io> rows(io);
 #pragma unroll
   for (int i = 0; i < MINE; ++i)
     if (stores(i)) io.fetch(outs[i], member + i * GROUP, n);

@@ -1,5 +1,6 @@
 """When the matrix-vector template serves a product, and how its threads are laid out."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,6 +24,12 @@ _TENSOR_ROWS = 3
 _MOST_SCALAR_ROWS = 8
 _FEW_WEIGHTS = 1 << 20
 _THREADS = 256
+# With tensor cores, fewer blocks hold more weights. That pays for this many, or for packed ones.
+_MANY_WEIGHTS = 1 << 22
+_TENSOR_RUNS = 16
+_PACKED_SPAN = 4
+_MOST_SHARE = 32
+_TENSOR_BLOCKS = 192
 # Runs of weights that a thread holds in registers: what it aims for, and the most.
 _STEPS = 4
 _MOST_STEPS = 8
@@ -46,6 +53,12 @@ class _Layout(NamedTuple):
     steps: int
     #: The threads that normalise a row.
     team: int
+    #: The neighbouring runs that a thread takes in each step.
+    span: int = 1
+
+    def share_of(self, columns: Size) -> int:
+        """A narrow output's blocks take one tile, so that it adds nothing to the registers."""
+        return 8 if self.tensor and estimate(columns) <= 4 * self.share else self.share
 
 
 def _roles(count: int, params: Params) -> tuple[int | None, int | None, list[int]]:
@@ -56,17 +69,19 @@ def _roles(count: int, params: Params) -> tuple[int | None, int | None, list[int
     return gain, shift, weights
 
 
-def _layout(x: TensorType, columns: Sequence[Size], arch: int) -> _Layout:
+def _layout(x: TensorType, columns: Sequence[Size], arch: int, packed: bool = False) -> _Layout:
     rows, depth = int(dim.bounds(x.shape[-2])[1]), int(x.shape[-1])
     width, total = min(16 // x.dtype.itemsize, depth & -depth), sum(map(estimate, columns))
     runs = depth // width
     # A team of several warps holds up all of them, so it may as well be as large as it can.
     team = _THREADS // next_power_of_two(rows)
     team = min(team, 32) if runs <= 32 * _NORM_RUNS else team
-    if rows >= _TENSOR_ROWS and width == 8 and arch >= tiles.OLDEST_ARCH:
-        share = next((n for n in (32, 16) if total >= n * 2 * _ENOUGH_BLOCKS), 8)
-        steps = min(-(-runs * 8 // _THREADS), _STEPS, _MOST_STEPS * 8 // share)
-        return _Layout(rows, runs, width, True, share, steps, team)
+    wanted = rows >= _TENSOR_ROWS or total * depth >= _MANY_WEIGHTS or packed
+    if wanted and width == 8 and arch >= tiles.OLDEST_ARCH:
+        share = next((n for n in (_MOST_SHARE, 16) if total >= n * _TENSOR_BLOCKS), 8)
+        span = math.gcd(runs, _PACKED_SPAN) if packed else 1
+        steps = max(min(-(-runs * 8 // (span * _THREADS)), _TENSOR_RUNS * 8 // (share * span)), 1)
+        return _Layout(rows, runs, width, True, share, steps, team, span)
     group = min(next_power_of_two(-(-runs // _STEPS)), _THREADS)
     while group < min(runs, _THREADS) and total * group < _ENOUGH_BLOCKS * _THREADS:
         group *= 2
@@ -74,7 +89,7 @@ def _layout(x: TensorType, columns: Sequence[Size], arch: int) -> _Layout:
 
 
 def _blocks(columns: Sequence[Size], layout: _Layout) -> Size:
-    return sum(dim.ceildiv(count, layout.share) for count in columns)
+    return sum(dim.ceildiv(count, layout.share_of(count)) for count in columns)
 
 
 def accept(node: Node, arch: int) -> Template | None:
@@ -89,7 +104,7 @@ def accept(node: Node, arch: int) -> Template | None:
     columns = [w.type.shape[-1] for w in weights]
     layout, total = _layout(x, columns, arch), sum(map(estimate, columns))
     too_many = layout.rows > _MOST_SCALAR_ROWS and total * depth > _FEW_WEIGHTS * len(weights)
-    if (too_many and not layout.tensor) or layout.steps > _MOST_STEPS:
+    if not layout.tensor and (too_many or layout.steps > _MOST_STEPS):
         return None
     if not all(as_matrix(w)[1].transposed for w in weights):
         return None
@@ -110,23 +125,19 @@ def draft(io: Io, arch: int) -> Draft:
     gain, shift, weights = _roles(len(io.call.operands), params)
     rows, depth = x.shape[-2:]
     columns = [result.shape[-1] for result in io.call.results]
-    layout, norm = _layout(x, columns, arch), params.get("norm")
+    packed = any(io.call.loads[n].op != "load" for n in weights)
+    layout, norm = _layout(x, columns, arch, packed), params.get("norm")
     # Rows that lie half a line of banks apart can be read two at a time.
     pitch = layout.runs + (4 - layout.runs) % 8
 
     type, half = c_type(x.dtype), dtypes.is_half(x.dtype)
     io.macros(LG_ELEMENT=type, LG_WIDEN=f"lg_from_{type}" * half, LG_NARROW=f"lg_to_{type}" * half)
     io.constants(M=layout.rows, WIDTH=layout.width, RUNS=layout.runs, STEPS=layout.steps)
-    io.constants(THREADS=_THREADS, SHARE=layout.share, GROUP=_THREADS // layout.share)
+    io.constants(THREADS=_THREADS, SPAN=layout.span, GROUP=_THREADS // layout.share)
     io.constants(NORM=bool(norm), CENTRED=norm == "layer", TEAM=layout.team, PITCH=pitch)
     io.constants(HAS_GAIN=gain is not None, HAS_SHIFT=shift is not None)
     io.constants(STABLE=all(map(io.is_stable, weights)))
     io.constants(STABLE_NORM=all(io.is_stable(n) for n in (gain, shift) if n is not None))
-    # Weights that are computed have been float32, and packing them again would only cost time.
-    computed = any(io.call.loads[n].op != "load" for n in weights)
-    widen = computed and not layout.tensor
-    io.constants(COMPUTED=computed)
-    io.line(f"typedef {'f32' if widen else type} Weight;")
     io.sizes(rows=rows)
     io.scalar("eps", params.get("eps", 0))
     io.load("load_x", 0, (rows, depth), layout.width, widen=False)
@@ -134,10 +145,10 @@ def draft(io: Io, arch: int) -> Draft:
         if operand is not None:
             io.load(f"load_{name}", operand, (depth,), layout.width)
     for number, (operand, count) in enumerate(zip(weights, columns, strict=True)):
-        io.output(number, (rows, count))
+        io.output(number, (rows, count), SHARE=layout.share_of(count))
         io.sizes(output=number, columns=count)
         io.load(
-            "load_w", operand, (count, depth), layout.width, _turned, widen=widen, output=number
+            "load_w", operand, (count, depth), layout.width, _turned, widen=False, output=number
         )
     io.line(f"typedef Outputs<{', '.join(f'Out{n}' for n in range(len(weights)))}> All;")
     if layout.tensor:
@@ -147,6 +158,7 @@ def draft(io: Io, arch: int) -> Draft:
         _blocks(columns, layout) * dim.minimum(rows, 1),
         _THREADS,
         files=["few_rows", *(["mma", "matvec_mma"] if layout.tensor else ["matvec"])],
+        resident=2 * layout.tensor,
         shared_bytes=layout.rows * pitch * layout.width * x.dtype.itemsize if norm else 0,
     )
 

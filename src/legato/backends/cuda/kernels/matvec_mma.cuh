@@ -1,16 +1,17 @@
 // The columns of few_rows.cuh on tensor cores, for up to 16 rows of halves.
 //
-// Four neighbouring threads take one column of each tile of eight, and one run each in a step. The
+// Four neighbouring threads take one column of each tile of eight, and SPAN runs each in a step. The
 // warps take turns along the depth, and their sums are added in shared memory. A sum does not depend
 // on which channel stands where, so runs go into the instruction as they lie. A thread has STEPS
 // steps of weights in flight, and fetches the first before the previous kernel has finished if they
-// are stable.
+// are stable. For weights that are packed, a span shares its scales.
 //
-// Requires: sm_80, and a WIDTH of 8.
+// Requires: sm_80, a WIDTH of 8, and SPAN divides RUNS.
 
 template <class Out, class Io>
 LG_FN void lg_columns(const Io& io, idx first) {
-  constexpr int STEPS = Io::STEPS, RUNS = Io::RUNS, SHARE = Io::SHARE, TILES = SHARE / 8, WARPS = Io::THREADS / 32;
+  constexpr int STEPS = Io::STEPS, SPAN = Io::SPAN, SPANS = Io::RUNS / SPAN;
+  constexpr int SHARE = Out::SHARE, TILES = SHARE / 8, WARPS = Io::THREADS / 32;
   constexpr int MINE = (Io::M * SHARE + Io::THREADS - 1) / Io::THREADS, STRIDE = 4 * WARPS;
   typedef Pack<Element, 8> Run;
   const int line = threadIdx.x % 32 / 4, warp = threadIdx.x / 32, near = 4 * warp + threadIdx.x % 4;
@@ -19,10 +20,13 @@ LG_FN void lg_columns(const Io& io, idx first) {
   const auto row_of = [](int i) { return (i * Io::THREADS + (int)threadIdx.x) / SHARE; };
   const auto stores = [&](int i) { return n < columns && row_of(i) < io.rows(); };
 
-  Run w[STEPS][TILES];
-  const auto fetch = [&](int step, int run) {
+  Run w[STEPS][TILES][SPAN];
+  const auto run_at = [](int span, int i) { return (int)min((u32)span, SPANS - 1u) * SPAN + i; };
+  const auto fetch = [&](int step, int span) {
 #pragma unroll
-    for (int t = 0; t < TILES; ++t) io.load_w(outs[0], lg_min(first + 8 * t + line, columns - 1), lg_min(run, RUNS - 1), w[step][t].at);
+    for (int t = 0; t < TILES; ++t)
+#pragma unroll
+      for (int i = 0; i < SPAN; ++i) io.load_w(outs[0], lg_min(first + 8 * t + line, columns - 1), run_at(span, i), w[step][t][i].at);
   };
   if (!Io::STABLE) lg_wait();
 #pragma unroll
@@ -30,7 +34,7 @@ LG_FN void lg_columns(const Io& io, idx first) {
 #pragma unroll
   for (int i = 0; i < MINE; ++i)
     if (stores(i)) io.fetch_early(outs[i], row_of(i), n);
-  const Rows<Io> rows(io, w);
+  const Rows<Io> rows(io);
 #pragma unroll
   for (int i = 0; i < MINE; ++i)
     if (stores(i)) io.fetch(outs[i], row_of(i), n);
@@ -43,25 +47,23 @@ LG_FN void lg_columns(const Io& io, idx first) {
   };
   f32 sums[TILES][4] = {};
 #pragma unroll 1
-  for (int start = 0; start < RUNS; start += STEPS * STRIDE) {
-    Run x[STEPS][2];
+  for (int start = 0; start < SPANS; start += STEPS * STRIDE) {
 #pragma unroll
     for (int s = 0; s < STEPS; ++s) {
-      x[s][0] = rows.load(line, start + s * STRIDE + near);
-      x[s][1] = Io::M > 8 ? rows.load(line + 8, start + s * STRIDE + near) : Run{};
-    }
+      const int span = start + s * STRIDE + near;
+      const bool live = SPANS % (STEPS * STRIDE) == 0 || (SPANS <= STEPS * STRIDE && (s + 1) * STRIDE <= SPANS) || span < SPANS;
 #pragma unroll
-    for (int s = 0; s < STEPS; ++s) {
-      const int run = start + s * STRIDE + near;
-      const bool live = RUNS % (STEPS * STRIDE) == 0 || run < RUNS;
-      const uint4 upper = words(x[s][0], live), lower = words(x[s][1], live);
-      const u32 a[8] = {upper.x, lower.x, upper.y, lower.y, upper.z, lower.z, upper.w, lower.w};
+      for (int i = 0; i < SPAN; ++i) {
+        const uint4 upper = words(rows.load(line, run_at(span, i)), live);
+        const uint4 lower = Io::M > 8 ? words(rows.load(line + 8, run_at(span, i)), live) : uint4{};
+        const u32 a[8] = {upper.x, lower.x, upper.y, lower.y, upper.z, lower.z, upper.w, lower.w};
 #pragma unroll
-      for (int t = 0; t < TILES; ++t) {
-        const uint4 b = words(w[s][t], live);
-        lg_mma(sums[t], a, b.x, b.y), lg_mma(sums[t], a + 4, b.z, b.w);
+        for (int t = 0; t < TILES; ++t) {
+          const uint4 b = words(w[s][t][i], live);
+          lg_mma(sums[t], a, b.x, b.y), lg_mma(sums[t], a + 4, b.z, b.w);
+        }
       }
-      if (start + STEPS * STRIDE < RUNS) fetch(s, run + STEPS * STRIDE);
+      if (start + STEPS * STRIDE < SPANS) fetch(s, span + STEPS * STRIDE);
     }
   }
 
