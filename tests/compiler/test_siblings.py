@@ -114,3 +114,34 @@ def test_a_ragged_width_is_not_joined():
         lambda x: [-lg.nn.linear(x, w) for w in weights], lg.Spec((99, 64), lg.float16)
     )
     assert names.count("cublaslt") == 2
+
+
+def packed_product(x, words, scales, offsets):
+    codes = (words[..., None] >> lg.arange(8, dtype=lg.uint32) * 4) & 15
+    groups = codes.reshape(*scales.shape, -1).astype(lg.float32)
+    weight = (groups * scales[..., None] + offsets[..., None]).astype(x.dtype)
+    return lg.nn.linear(x, weight.reshape(words.shape[0], -1))
+
+
+def packed_arguments(rows, columns, depth, dtype):
+    words = np.random.default_rng(0).integers(0, 2**32, (columns, depth // 8), np.uint32)
+    return normal(rows, depth, dtype=dtype), words, *normal(2, columns, depth // 32, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    "sizes", [(1, 7000, 1056, lg.bfloat16), (16, 20, 8224, lg.float16), (2, 9, 32, lg.float32)]
+)
+def test_packed_weights_are_unpacked_in_the_load(gpu, sizes):
+    check(packed_product, packed_arguments(*sizes))
+
+
+def test_nibbles_are_unpacked_in_pairs_and_never_stored():
+    program = lg.jit(packed_product).compile(
+        *packed_arguments(16, 8, 64, lg.bfloat16), target="sm_80"
+    )
+    (step,) = program._target_plans[0].steps
+    assert step.call.variants[0].source.count("lg_unpack_nibbles(") == 2
+
+
+def test_a_large_product_of_one_row(gpu):
+    check(lg.nn.linear, [normal(1, 3592, dtype=lg.float16), normal(1000, 3592, dtype=lg.float16)])

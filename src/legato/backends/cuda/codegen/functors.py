@@ -84,10 +84,12 @@ class Io:
         *,
         widen: bool = True,
         output: int | None = None,
+        shortcut: Callable[[Writer, Expr, Variable], bool] | None = None,
     ) -> None:
         """A functor over `shape`. `view` maps its index to the operand's; None reshapes.
 
         With `output` it takes that output first, so that each can have a functor of this name.
+        `shortcut` may write the body itself, and says if it has.
         """
         writer, own = self._methods, self.call.operands[operand].shape
         axes = _axes(shape)
@@ -98,11 +100,10 @@ class Io:
         value = ex.widen(value) if widen else value
         arguments = _arguments(axes, f"{c_type(value.dtype)} (&out)[{width}]")
         tag = "" if output is None else f"const Out{output}&, "
-        with (
-            writer.block(f"LG_FN void {name}({tag}{arguments}) const"),
-            lanes.each(writer, [value]),
-        ):
-            writer.line(f"out[lane] = {writer.value(value)};")
+        with writer.block(f"LG_FN void {name}({tag}{arguments}) const"):
+            if not (shortcut and shortcut(writer, value, lanes.lane)):
+                with lanes.each(writer, [value]):
+                    writer.line(f"out[lane] = {writer.value(value)};")
 
     def address(self, name: str, operand: int, shape: Shape | None = None) -> None:
         """The functors of an operand that is copied. `shape` may add axes of length 1."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import Draft, next_power_of_two
-from legato.backends.cuda.kernels import tiles
+from legato.backends.cuda.kernels import nibbles, tiles
 from legato.compiler.backend import Template
 from legato.compiler.costs import estimate
 from legato.compiler.strided import as_matrix
@@ -24,8 +24,12 @@ _TENSOR_ROWS = 3
 _MOST_SCALAR_ROWS = 8
 _FEW_WEIGHTS = 1 << 20
 _THREADS = 256
-# With tensor cores, fewer blocks hold more weights. That pays for this many, or for packed ones.
-_MANY_WEIGHTS = 1 << 22
+# On tensor cores, fewer blocks hold more weights. That pays for packed ones, and for this many if
+# their columns are few enough for all the blocks to run at once.
+_MANY_WEIGHTS = 3 << 20
+_ONE_WAVE = 8448
+# There: the runs that a thread holds, the runs of packed weights that it takes together, the most
+# columns for a block, and the blocks below which it takes fewer.
 _TENSOR_RUNS = 16
 _PACKED_SPAN = 4
 _MOST_SHARE = 32
@@ -76,7 +80,9 @@ def _layout(x: TensorType, columns: Sequence[Size], arch: int, packed: bool = Fa
     # A team of several warps holds up all of them, so it may as well be as large as it can.
     team = _THREADS // next_power_of_two(rows)
     team = min(team, 32) if runs <= 32 * _NORM_RUNS else team
-    wanted = rows >= _TENSOR_ROWS or total * depth >= _MANY_WEIGHTS or packed
+    wanted = (
+        rows >= _TENSOR_ROWS or packed or (total * depth >= _MANY_WEIGHTS and total <= _ONE_WAVE)
+    )
     if wanted and width == 8 and arch >= tiles.OLDEST_ARCH:
         share = next((n for n in (_MOST_SHARE, 16) if total >= n * _TENSOR_BLOCKS), 8)
         span = math.gcd(runs, _PACKED_SPAN) if packed else 1
@@ -148,7 +154,14 @@ def draft(io: Io, arch: int) -> Draft:
         io.output(number, (rows, count), SHARE=layout.share_of(count))
         io.sizes(output=number, columns=count)
         io.load(
-            "load_w", operand, (count, depth), layout.width, _turned, widen=False, output=number
+            "load_w",
+            operand,
+            (count, depth),
+            layout.width,
+            _turned,
+            widen=False,
+            output=number,
+            shortcut=nibbles.write_unpacking if layout.tensor else None,
         )
     io.line(f"typedef Outputs<{', '.join(f'Out{n}' for n in range(len(weights)))}> All;")
     if layout.tensor:
