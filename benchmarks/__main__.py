@@ -72,7 +72,7 @@ def main():
     for row in (row for group in groups for row in GROUPS[group]()):
         ratio = row.theirs / row.ours
         missed += ratio < row.target
-        verdict = f"{row.target:.2g}" + " MISSED" * (ratio < row.target)
+        verdict = f"{row.target:.3g}" + " MISSED" * (ratio < row.target)
         unit = memory if row.is_memory else "{:.2f}".format if row.is_number else duration
         cells = (
             row.work,
