@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import legato as lg
+from legato.compiler.plan import runs
 from tests.support import assert_close, kernel_names, normal
 
 MATRIX, VECTOR = lg.Spec((16384, 4096), lg.float16), lg.Spec((4096,), lg.float16)
@@ -195,3 +196,21 @@ def test_the_small_independent_maps_of_a_loop_share_a_launch(compiled_device):
     assert_close(lg.jit(f)(*arrays), lg.jit(f, device="reference")(*arrays))
     kernels = lg.jit(f).compile(*arrays, target="sm_90").explain().kernels
     assert any({"multiply", "subtract"} <= set(kernel.ops) for kernel in kernels)
+
+
+@pytest.mark.parametrize("length", [40, 4000])
+def test_a_carry_is_not_overwritten_while_a_map_beside_it_reads_it(compiled_device, length):
+    def step(i, carry):
+        count, x, places = carry
+        late = lg.pad(lg.broadcast_to(count, (length // 2,)), ((length // 2, 0),))
+        return count + 1, x + late + i, places + lg.ones(4, lg.int32)[places]
+
+    def f(*carry):
+        return lg.fori_loop(0, 4, step, carry)
+
+    arrays = np.zeros(1, np.int64), np.zeros(length, np.int64), np.zeros(3, np.int32)
+    assert_close(lg.jit(f)(*arrays), lg.jit(f, device="reference")(*arrays))
+    (plan,) = lg.jit(f).compile(*arrays, target="sm_90")._target_plans
+    bundles = [run for run in runs(plan.steps) if run.job.bundled]
+    assert bundles
+    assert all(set(run.reads).isdisjoint(run.writes) for run in bundles)

@@ -266,6 +266,7 @@ def test_a_quantised_model_stays_close_and_decodes_its_own_logits(
         ({"layer_types": ["sliding_attention"]}, "'sliding_attention' is not supported"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "'yarn' is not supported"),
         ({"quantization_config": {"bits": 4}}, "quantization_config is not supported"),
+        ({"layer_types": ["full_attention"] * 2}, "names 2 layers, not 1"),
         ({"hidden_size": "wide"}, "hidden_size must be a positive integer"),
         ({"num_hidden_layers": 2}, "layers.1.self_attn.q_proj.weight is missing"),
         ({"vocab_size": 300}, r"is \[257, 64\], but config.json implies \[300, 64\]"),
@@ -274,6 +275,23 @@ def test_a_quantised_model_stays_close_and_decodes_its_own_logits(
 def test_a_configuration_that_cannot_be_run_is_refused(folder, changes, message):
     edit(folder / "config.json", **changes)
     with pytest.raises(lg.FileError, match=message):
+        LanguageModel.load(folder, device="reference")
+
+
+def test_a_saved_truncation_does_not_cut_the_prompt(folder):
+    wanted = LanguageModel.load(folder, device="reference").generate("hello there", 3)
+    truncation = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
+    edit(folder / "tokenizer.json", truncation=truncation)
+    assert LanguageModel.load(folder, device="reference").generate("hello there", 3) == wanted
+
+
+def test_a_malformed_token_or_index_is_refused(folder):
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": []}')
+    with pytest.raises(lg.FileError, match="weight_map must name"):
+        LanguageModel.load(folder, device="reference")
+    edit(folder / "tokenizer_config.json", eos_token={})
+    with pytest.raises(lg.FileError, match="malformed"):
         LanguageModel.load(folder, device="reference")
 
 
@@ -292,6 +310,7 @@ def test_weights_that_are_cut_off_are_refused(folder):
         (lambda m: m.generate(""), "the prompt is empty"),
         (lambda m: m.generate([]), "the prompt is empty"),
         (lambda m: m.generate("\udcff"), "not valid Unicode"),
+        (lambda m: m.generate(np.zeros((0, 3), int)), "no prompts"),
         (lambda m: m.generate(None), "a prompt is text"),
         (lambda m: m.generate([1.5]), "must be integers"),
         (lambda m: m.generate([-1]), "outside the vocabulary"),

@@ -240,6 +240,10 @@ def test_bad_bounds_of_packed_sequences_are_an_error(device, bounds):
     [
         ({"k": normal(1, 130, 1, 3)}, "k must have shape"),
         ({"g": normal(1, 130)}, "g must have shape"),
+        (
+            {"v": normal(1, 130, 0, 1), **dict.fromkeys(("g", "beta"), normal(1, 130, 0))},
+            "0 value heads",
+        ),
         ({"beta": None}, "must be arrays"),
         ({"state": normal(1, 1, 1, 2)}, "initial_state must have shape"),
         ({"cu_seqlens": [0.0, 130.0]}, "must be integers"),

@@ -1,6 +1,7 @@
 """Turning fusion's regions into tasks, by substituting producers into their consumers."""
 
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from legato.compiler.backend import Backend, Library, Template
@@ -88,7 +89,9 @@ class _TaskWriter:
     def bundle(self, units: Iterable[Region | Routed]) -> Task:
         regions = [unit for unit in units if isinstance(unit, Region)]
         nests = [Nest(region.rows, (), self.stores(region)) for region in regions]
-        return self.finish(side_by_side(nests), regions[-1].unfused)
+        task = self.finish(side_by_side(nests), regions[-1].unfused)
+        assert isinstance(task.work, Job)
+        return replace(task, work=replace(task.work, bundled=True))
 
     def read(self, region: Region, value: Value, index: Index, mask: Expr) -> Expr:
         key = (region, value, index, mask)

@@ -95,7 +95,7 @@ def _reads_only_what_it_writes(task: Task, operands: Container[Value], result: V
     slots = [s for s, v in zip(job.input_slots, task.reads, strict=True) if v in operands]
     if isinstance(job.work, TemplateCall):
         return _overwrites_safely(job.work, slots, job.output_slots[task.writes.index(result)])
-    if not isinstance(job.work, Nest):
+    if not isinstance(job.work, Nest) or (job.bundled and slots):
         return False
     nest = job.work
     store = nest.stores[task.writes.index(result)]

@@ -41,10 +41,12 @@ def _is_small(task: Task, limit: int) -> bool:
 
 
 def _independent(earlier: Task, later: Task) -> bool:
-    """Nor may the later overwrite what the earlier reads, or share the blame for a bad index."""
-    overwritten = set(later.starts_as.values())
-    needs = not overwritten.union(later.reads).isdisjoint(earlier.writes)
-    spoils = not overwritten.isdisjoint([*earlier.reads, *earlier.starts_as.values()])
+    """Nor may they read what either updates, which would cost a copy, or both check indices."""
+    updated = [*earlier.starts_as.values(), *later.starts_as.values()]
+    needs = not {*later.reads, *updated}.isdisjoint(earlier.writes)
+    spoils = len(set(updated)) < len(updated) or not {*earlier.reads, *later.reads}.isdisjoint(
+        updated
+    )
     return not (needs or spoils or (earlier.origin.checks and later.origin.checks))
 
 

@@ -47,11 +47,8 @@ def choose_layouts(graph: Graph) -> Graph:
             return found
         if role(node) == "view" and not results.isdisjoint(node.inputs):
             rank = node.output.type.ndim
-            turns = node.op is transpose_p and node.params["axes"] == (
-                0,
-                rank - 1,
-                *range(1, rank - 1),
-            )
+            to_first = (0, rank - 1, *range(1, rank - 1))
+            turns = node.op is transpose_p and node.params["axes"] == to_first
             (turned if turns else results).add(node.output)
         elif role(node) == "map" and any(
             v in turned and dim.same_shape(v.type.shape, node.output.type.shape)

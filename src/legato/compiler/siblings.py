@@ -97,22 +97,15 @@ def join_products(graph: Graph, backend: Backend) -> Graph:
 
         def joins(node: Node) -> bool:
             routine = backend.select(node)
+            if not (isinstance(routine, Library) and routine.joins):
+                return False
             no_residual = node.op is matmul_p or 3 in node.params.get("absent", ())
-            wanted = isinstance(routine, Library) and routine.joins and no_residual
-            fusing = all(
-                user and role(user) not in ("opaque", "update") for user in users[node.output]
-            )
+            fusing = all(n and role(n) not in ("opaque", "update") for n in users[node.output])
             # Any other width would leave the joined rows unaligned.
-            aligned = dim.same(
-                node.output.type.shape[-1] * node.output.type.dtype.itemsize % RUN_BYTES, 0
-            )
-            return (
-                wanted
-                and fusing
-                and aligned
-                and fixed.issuperset(node.inputs[1:])
-                and _is_stored(node.inputs[1])
-            )
+            type = node.output.type
+            aligned = dim.same(type.shape[-1] * type.dtype.itemsize % RUN_BYTES, 0)
+            held = fixed.issuperset(node.inputs[1:]) and _is_stored(node.inputs[1])
+            return no_residual and fusing and aligned and held
 
         for siblings in _families(graph, joins):
             x, weights = siblings[0].inputs[0], [node.inputs[1] for node in siblings]

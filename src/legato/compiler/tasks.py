@@ -111,6 +111,8 @@ class Job:
     checks: bool = False
     #: The inputs that no launch near this one writes, which it may read before they finish.
     stable: frozenset[Slot] = frozenset()
+    #: Whether it is several maps, so that points which do not store an element may still read it.
+    bundled: bool = False
 
     @property
     def input_slots(self) -> list[Slot]:

@@ -83,22 +83,27 @@ class Checkpoint:
         return content
 
     def tokenizer(self) -> Any:
-        tokenizers, path = optional("tokenizers"), self.path("tokenizer.json")
+        tokenizers, file = optional("tokenizers"), "tokenizer.json"
+        # A file keeps these two from the last call before it was saved.
+        settings = self.settings(file) | {"truncation": None, "padding": None}
         try:
-            tokenizer = tokenizers.Tokenizer.from_file(str(path))
+            tokenizer = tokenizers.Tokenizer.from_str(json.dumps(settings))
             # From 1.0, only a compiled one encodes and decodes. transformers still needs 0.x.
             return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         except Exception as error:  # It raises nothing more specific.
-            raise self.invalid(path.name, error) from None
+            raise self.invalid(file, error) from None
 
     def tensors(self) -> Iterator[tuple[str, np.ndarray[Any, Any]]]:
         """Every weight, one at a time, from one safetensors file or from shards."""
         safetensors = optional("safetensors")
         files, index = ["model.safetensors"], "model.safetensors.index.json"
         if not self.find(files[0]) and self.find(index):
-            files = sorted(
-                {Path(x).name for x in self.settings(index).get("weight_map", {}).values()}
-            )
+            try:
+                files = sorted({Path(x).name for x in self.settings(index)["weight_map"].values()})
+            except (AttributeError, KeyError, TypeError):
+                raise self.invalid(
+                    index, "its weight_map must name a file for each weight"
+                ) from None
         for path in map(self.path, files):
             try:
                 with safetensors.safe_open(path, "numpy") as stored:

@@ -78,7 +78,7 @@ def _check(
     require_shape(_NAME, "g", g.shape, v.shape[:3])
     require_shape(_NAME, "beta", beta.shape, v.shape[:3])
     message = f"{_NAME}: {v.shape[2]} value heads do not split among {q.shape[2]} key heads"
-    require_at_least(q.shape[2], 1, message)
+    require_at_least(dim.minimum(q.shape[2], v.shape[2]), 1, message)
     require_equal(v.shape[2] % q.shape[2], 0, message)
     count = q.shape[0]
     if cu is not None:

@@ -72,6 +72,8 @@ class Config:
         layers = text.get("layer_types") or [
             LINEAR if (n + 1) % interval else FULL for n in range(count)
         ]
+        if len(layers) != count:
+            raise ValueError(f"layer_types names {len(layers)} layers, not {count}")
         for kind in layers:
             _require("the layer type", kind, (FULL, LINEAR) if hybrid else (FULL,))
 

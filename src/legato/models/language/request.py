@@ -87,6 +87,8 @@ def read_prompts(prompt: Any, tokenizer: Tokenizer, config: Config) -> tuple[lis
     is_batch = getattr(prompt, "ndim", 0) == 2
     if isinstance(prompt, list | tuple) and prompt:
         is_batch = all(isinstance(x, str) or _is_list(x) for x in prompt)
+    if is_batch and not len(prompt):
+        raise lg.ArgumentError("the batch has no prompts")
     return [_read(x, tokenizer, config) for x in (prompt if is_batch else [prompt])], is_batch
 
 

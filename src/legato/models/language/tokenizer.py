@@ -27,13 +27,18 @@ class Tokenizer:
         template = settings.get("chat_template")
         if not template and (file := checkpoint.find("chat_template.jinja")):
             template = file.read_text("utf-8", "replace")
-        elif isinstance(template, list):
-            template = {x["name"]: x["template"] for x in template}.get("default")
-        specials = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in settings.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
+        try:
+            if isinstance(template, list):
+                template = {x["name"]: x["template"] for x in template}.get("default")
+            specials = {
+                name: token["content"] if isinstance(token, dict) else token
+                for name, token in settings.items()
+                if name.endswith("_token") and isinstance(token, str | dict)
+            }
+        except (KeyError, TypeError):
+            raise checkpoint.invalid(
+                "tokenizer_config.json", "a template or a token is malformed"
+            ) from None
         return cls(checkpoint.tokenizer(), template, specials)
 
     def require(self, purpose: str) -> None:
