@@ -95,10 +95,12 @@ def _reads_only_what_it_writes(task: Task, operands: Container[Value], result: V
     slots = [s for s, v in zip(job.input_slots, task.reads, strict=True) if v in operands]
     if isinstance(job.work, TemplateCall):
         return _overwrites_safely(job.work, slots, job.output_slots[task.writes.index(result)])
-    if not isinstance(job.work, Nest) or (job.bundled and slots):
+    if not isinstance(job.work, Nest):
         return False
     nest = job.work
     store = nest.stores[task.writes.index(result)]
+    if job.bundled and slots and store.mask is not ex.TRUE:
+        return False
     # One thread stores a row's value while the others may still need it for their elements.
     if nest.columns and nest.is_per_row(store) and not all(map(nest.is_per_row, nest.stores)):
         return False

@@ -111,7 +111,7 @@ class Job:
     checks: bool = False
     #: The inputs that no launch near this one writes, which it may read before they finish.
     stable: frozenset[Slot] = frozenset()
-    #: Whether it is several maps, so that points which do not store an element may still read it.
+    #: Whether it is several maps, so that a point whose store is masked may still read there.
     bundled: bool = False
 
     @property
