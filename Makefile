@@ -29,9 +29,10 @@ SANITIZE := LEGATO_REQUIRE_GPU=1 compute-sanitizer --error-exitcode 1 --report-a
 SANITIZED := -m pytest -q -m gpu tests/compiler tests/ops/test_samples.py \
 	tests/ops/test_attention.py tests/ops/test_convolution.py tests/ops/test_delta.py
 
+# racecheck is too slow for the 65552 heads of one test.
 test-sanitizer:
 	$(SANITIZE) --tool memcheck $(PYTHON) $(SANITIZED)
-	$(SANITIZE) --tool racecheck $(PYTHON) $(SANITIZED) --host-control
+	$(SANITIZE) --tool racecheck $(PYTHON) $(SANITIZED) --host-control -k "not more_heads"
 
 bench:
 	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks

@@ -117,7 +117,9 @@ def _sample(q: Array, v: Array, g: Array, state: Array) -> list[Array]:
     known = (q, q, v, factors, inverse, scores, state, None)
     u, states = delta_sweep_p.many(*known, scale=0.5, gives="states")
     y, later, _ = delta_sweep_p.many(*known, scale=0.5, gives="cotangents")
-    return list(delta_gradients_p.many(q, q, v, u, y, states, later, factors, scale=0.5))
+    gradients = delta_gradients_p.many(q, q, v, u, y, states, later, factors, scale=0.5)
+    # They come from half values, and are no more exact than those.
+    return [astype(x, q.dtype) for x in gradients]
 
 
 _SAMPLES = [
