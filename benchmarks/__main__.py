@@ -17,13 +17,17 @@ from benchmarks import (
     latency,
     models,
     signal,
+    start,
     training,
+    transfers,
     whisper,
 )
 
 GPU_GROUPS = {
     "latency": latency.rows,
     "bandwidth": bandwidth.rows,
+    "transfers": transfers.rows,
+    "start": start.rows,
     "signal": signal.rows,
     "fft": signal.fft_rows,
     "convolution": convolution.rows,

@@ -1,6 +1,7 @@
 """Timing, and the row of the table that each comparison gives."""
 
 import functools
+import os
 import statistics
 import time
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ DEVICE = "cuda"
 #: Calls queued before each wait, so that the host runs ahead and the device's time is what counts.
 BATCH = 20
 COMPILED = "torch.compile in a graph"
+CACHES = ("LEGATO_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,11 @@ def noise(*shape, dtype=torch.float32):
 def weights_of(module):
     """Copies of the weights of a PyTorch module, as legato's arrays, by name."""
     return {name: lg.asarray(x.contiguous()) for name, x in module.state_dict().items()}
+
+
+def empty_caches(folder):
+    """The environment for a new process whose compilers all keep their caches in `folder`."""
+    return os.environ | {name: os.path.join(folder, name) for name in CACHES}
 
 
 def nothing():

@@ -1,7 +1,6 @@
 """The step of examples/gpt.py. Each side runs in a process of its own, with empty caches."""
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -13,13 +12,12 @@ import torch
 
 import legato as lg
 from benchmarks import training_peer
-from benchmarks.timing import Row, graphed, wall
+from benchmarks.timing import Row, empty_caches, graphed, wall
 from examples import gpt
 
 SIZE = gpt.Size()
 RATE, DECAY = 1e-3, 0.1
 CHECKED_STEPS = 4
-CACHES = ("LEGATO_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
 def inputs():
@@ -78,7 +76,7 @@ def theirs():
 
 def in_new_process(side):
     with tempfile.TemporaryDirectory() as folder:
-        environment = os.environ | {name: os.path.join(folder, name) for name in CACHES}
+        environment = empty_caches(folder)
         command = [sys.executable, "-m", __name__, side]
         output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
     return json.loads(output.stdout.splitlines()[-1])

@@ -4,7 +4,7 @@ compute-sanitizer's racecheck (2025.3) crashes on some conditional nodes. This l
 kernels one by one, so that it can check them. Plans without control flow stay graphs.
 """
 
-from legato.backends.cuda import device
+from legato.backends.cuda import executable
 from legato.backends.cuda.driver.launches import Conditional
 from legato.backends.cuda.driver.replay import replayer
 from legato.backends.cuda.driver.stepping import stretches
@@ -26,4 +26,4 @@ def install():
             return HostControl(context, launches)
         return replayer(context, launches, operands)
 
-    device.replayer = choose
+    executable.replayer = choose

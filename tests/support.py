@@ -64,7 +64,15 @@ def kernel_names(function, *args, target="sm_90", **options):
 
 def run_python(*arguments, timeout=300, **environment):
     """A finished Python process that sees this checkout's legato."""
-    path = os.pathsep.join([str(ROOT / "src"), os.environ.get("PYTHONPATH", "")])
+    path = os.pathsep.join([str(ROOT / "src"), str(ROOT), os.environ.get("PYTHONPATH", "")])
     env = os.environ | {"PYTHONPATH": path} | {k: str(v) for k, v in environment.items()}
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, env=env, text=True, capture_output=True, timeout=timeout)
+
+
+_COUNT = lg.jit(lambda end: lg.while_loop(lambda i: i < end, lambda i: i + 1, 0))
+
+
+def keep_busy(trips=5000):
+    """Queue a loop that holds a GPU for about 5 µs a trip."""
+    return _COUNT(trips)

@@ -178,12 +178,12 @@ from legato.ops.views import (
     stack,
 )
 from legato.runtime.array_files import load_arrays, save_arrays
-from legato.runtime.devices import default_device, devices, memory_stats, synchronize
+from legato.runtime.devices import default_device, devices, memory_stats, pinned_empty, synchronize
 from legato.runtime.eager import EagerEvaluator as _EagerEvaluator
 from legato.runtime.foreign import from_dlpack
 from legato.runtime.inspection import __array_namespace_info__
 from legato.runtime.jit import jit
-from legato.runtime.program import Program
+from legato.runtime.program import Program, load
 from legato.runtime.signature import Spec
 from legato.transforms.custom import custom_vjp
 from legato.transforms.derivatives import grad, hvp, jvp, value_and_grad, vjp
@@ -316,6 +316,7 @@ __all__ = [
     "less_equal",
     "linalg",
     "linspace",
+    "load",
     "load_arrays",
     "log",
     "log1p",
@@ -351,6 +352,7 @@ __all__ = [
     "pad",
     "permute_dims",
     "pi",
+    "pinned_empty",
     "positive",
     "pow",
     "prod",

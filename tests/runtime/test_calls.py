@@ -44,19 +44,6 @@ def test_donated_state_that_a_library_call_uses_may_move(compiled_device):
     assert_close(results, hosts, 1e-4)
 
 
-def test_pageable_memory_serves_when_pinning_fails(gpu, monkeypatch):
-    from legato.backends.cuda.driver import staging
-    from legato.runtime.devices import get_device
-
-    context, refusal = get_device(gpu).context, staging.cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
-    monkeypatch.setattr(staging.cu, "cuMemHostAlloc", lambda *arguments: (refusal, None))
-    monkeypatch.setattr(context, "staging", staging.Staging(context.stream))
-    host = normal(7_000_000)
-    np.testing.assert_array_equal(lg.asarray(host), host)
-    stats = lg.memory_stats()
-    assert stats["pinned_staging_bytes"] == 0 < stats["pageable_staging_bytes"]
-
-
 def test_a_loop_follows_arrays_that_move(compiled_device):
     f = lg.jit(lambda x, step, n: lg.fori_loop(0, n, lambda i, total: total + step, x))
     arrays = [(lg.full(5, float(i)), lg.full(5, 10.0 * i), i) for i in range(6)]
@@ -64,9 +51,13 @@ def test_a_loop_follows_arrays_that_move(compiled_device):
     assert [result.tolist() for result in results] == [[i + 10.0 * i * i] * 5 for i in range(6)]
 
 
-def test_new_weights_are_seen_at_once(compiled_device):
-    f = lg.jit(lambda w, x: ((x @ w) * 2).T / 2 + (x @ w.T).sum() * 0)
-    x, w = lg.ones((16, 1024)), lg.ones((1024, 1024))
+@pytest.mark.parametrize(
+    "function", [lambda w, x: x @ w, lambda w, x: ((x @ w) * 2).T / 2 + (x @ w.T).sum() * 0]
+)
+@pytest.mark.parametrize("rows", [16, 64])
+def test_new_weights_are_seen_at_once(compiled_device, function, rows):
+    f = lg.jit(function)
+    x, w = lg.ones((rows, 1024)), lg.ones((1024, 1024))
     for _ in range(5):
         assert f(w, x).min().item() == 1024
     del w
@@ -83,8 +74,11 @@ def test_a_graph_stays_right_after_the_arena_grows(compiled_device):
     np.testing.assert_array_equal(f(x, w), before)
 
 
-def test_threads_share_a_new_function(compiled_device):
-    f = lg.jit(lambda x: lg.fori_loop(0, 1, lambda i, y: y + 1, x), device=compiled_device)
+@pytest.mark.parametrize(
+    "function", [lambda x: x + 1, lambda x: lg.fori_loop(0, 1, lambda i, y: y + 1, x)]
+)
+def test_threads_share_a_new_function(compiled_device, function):
+    f = lg.jit(function, device=compiled_device)
     start = threading.Barrier(32)
 
     def work(i):
@@ -106,29 +100,6 @@ def test_collecting_garbage_during_a_capture_is_safe(gpu):
             assert_close(cycle[0](cycle[1], w), host_several_launches(x, w), 1e-4)
     finally:
         gc.set_threshold(*thresholds)
-
-
-@pytest.mark.parametrize("size", [10, 100_000, 3_000_000])
-def test_the_caller_may_refill_an_input_as_soon_as_the_call_returns(compiled_device, size):
-    busy = lg.jit(lambda x: lg.fori_loop(0, 20_000, lambda i, y: y + 1, x))(0)
-    f, host = lg.jit(lambda x: (x.min() + 1, x.max() + 1)), np.empty(size, np.float32)
-    results = []
-    for i in range(30):
-        host[:] = i
-        results.append(f(host))
-    assert [(low.item(), high.item()) for low, high in results] == [
-        (i + 1, i + 1) for i in range(30)
-    ]
-    assert busy.item() == 20_000
-
-
-def test_strided_read_only_and_byte_swapped_arrays_give_what_numpy_shows(device):
-    a = np.arange(12).reshape(3, 4)
-    assert lg.jit(lambda x: x.sum(1))(a[::-1, ::2]).tolist() == [18, 10, 2]
-    assert lg.jit(lambda x: x[1])(a.T).tolist() == [1, 5, 9]
-    assert lg.asarray(np.broadcast_to(a.astype(">i4")[2], (2, 4))).tolist() == [[8, 9, 10, 11]] * 2
-    large = normal(1500, 2001)[::-1, 1::2].T
-    np.testing.assert_array_equal(lg.asarray(large), large)
 
 
 def test_a_call_returns_before_its_result_is_ready(gpu):
@@ -175,24 +146,6 @@ def test_an_index_into_an_array_that_is_never_stored_is_checked(device, table):
             lg.jit(pick)(7).tolist()
 
 
-def test_running_out_of_memory_names_the_size_and_leaves_the_device_usable(compiled_device):
-    with pytest.raises(MemoryError, match="1,125,899,906,842,624 bytes"):
-        lg.ones((2**24, 2**24))
-    assert (lg.ones(2) + 1).tolist() == [2, 2]
-
-
-def test_freed_arrays_are_reused(gpu):
-    f, x = lg.jit(lambda x: x + 1), lg.zeros(1_000_000)
-    x = f(f(x))
-    stats = lg.memory_stats()
-    for _ in range(100):
-        x = f(x)
-    after = lg.memory_stats()
-    assert (
-        after["array_bytes"] + after["cached_bytes"] == stats["array_bytes"] + stats["cached_bytes"]
-    )
-
-
 def test_two_runs_give_the_same_bits(compiled_device):
     f = lg.jit(lambda x, w: (lg.nn.softmax(x @ w).sum(0), x.sum(), x[:1] @ w.T))
     x, w = normal(3000, 512), normal(512, 512)
@@ -200,23 +153,83 @@ def test_two_runs_give_the_same_bits(compiled_device):
 
 
 FORK = """
-import os, legato as lg
-lg.ones(2).sum().item()
-if os.fork() == 0:
-    try:
-        print((lg.ones(2) + 1).tolist(), flush=True)
-    except lg.Error as error:
-        print(error.message, flush=True)
-    os._exit(0)
-os.wait()
-print((lg.ones(2) + 2).tolist())
+import os, numpy as np, legato as lg
+f = lg.jit(lambda x: x + 1)
+def in_child():
+    if os.fork() == 0:
+        try:
+            print(f(np.ones(2)).tolist(), flush=True)
+        except lg.Error as error:
+            print(error.message, flush=True)
+        os._exit(0)
+    os.wait()
+in_child()
+f(np.ones(2)).tolist()
+in_child()
+print(f(np.ones(2) + 1).tolist())
 """
 
 
-def test_a_forked_child_works_on_the_cpu_and_is_told_to_spawn_on_a_gpu(compiled_device):
-    child, parent = run_python("-c", FORK, LEGATO_DEVICE=compiled_device).stdout.splitlines()
-    assert child == "[2.0, 2.0]" if compiled_device == "cpu" else "spawn" in child
-    assert parent == "[3.0, 3.0]"
+def test_a_child_forked_after_a_gpu_was_used_is_told_to_spawn_and_others_work(compiled_device):
+    done = run_python("-c", FORK, LEGATO_DEVICE=compiled_device)
+    early, late, parent = done.stdout.splitlines()
+    assert (early, parent) == ("[2.0, 2.0]", "[3.0, 3.0]")
+    assert late == "[2.0, 2.0]" if compiled_device == "cpu" else "spawn" in late
+
+
+INTERRUPT = """
+import os, signal, sys, threading, legato as lg
+def interrupted(wait, seconds):
+    threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT)).start()
+    try:
+        wait()
+    except KeyboardInterrupt as interrupt:
+        print("stopped" in str(getattr(interrupt, "__notes__", "")), end=" ", flush=True)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def count(x, end):
+    return lg.while_loop(lambda y: y != end, lambda y: y + 1, x)
+f, results = lg.jit(count, donate_argnames=sys.argv[1:]), []
+f(lg.asarray(0), 3).item()
+interrupted(lambda: results.append(f(lg.asarray(0), -1)) or results[0].item(), 1.5)
+if sys.argv[1:]:
+    interrupted(lg.synchronize, 0.2)
+print(f(lg.asarray(0), 3).item(), end=" ")
+for result in results:
+    try:
+        (result + 1).item()
+    except lg.DeviceError as error:
+        print(error.message)
+"""
+STOPPED = "3 the array comes from a call that Ctrl-C stopped\n"
+
+
+def test_ctrl_c_ends_an_endless_call_and_the_next_works(compiled_device):
+    done = run_python("-c", INTERRUPT, LEGATO_DEVICE=compiled_device, timeout=60)
+    assert done.stdout == ("False 3 " if compiled_device == "cpu" else "True " + STOPPED)
+
+
+def test_a_call_that_holds_donated_state_is_stopped_only_by_a_second_ctrl_c(gpu):
+    done = run_python("-c", INTERRUPT, "x", LEGATO_DEVICE=gpu, timeout=60)
+    assert done.stdout == "False True " + STOPPED
+
+
+def test_a_process_can_exit_while_the_gpu_is_in_an_endless_loop(gpu):
+    script = INTERRUPT[: INTERRUPT.index("interrupted(lambda")] + "f(lg.asarray(0), -1)"
+    assert run_python("-c", script, LEGATO_DEVICE=gpu, timeout=60).returncode == 0
+
+
+LATE_THREAD = """
+import threading, numpy as np, legato as lg
+def work():
+    threading.main_thread().join()
+    print(lg.jit(lambda x: (x * 3).max() - x.min())(np.ones(5_000_000)).item())
+threading.Thread(target=work).start()
+"""
+
+
+def test_a_thread_may_go_on_after_the_main_one_has_ended(compiled_device, tmp_path):
+    done = run_python("-c", LATE_THREAD, LEGATO_DEVICE=compiled_device, LEGATO_CACHE_DIR=tmp_path)
+    assert (done.stdout, done.stderr) == ("2.0\n", "")
 
 
 @pytest.mark.slow

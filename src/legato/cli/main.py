@@ -8,8 +8,11 @@ import typer
 
 import legato as lg
 from legato.cli.doctor import doctor
+from legato.cli.explain import explain
 from legato.cli.generate import generate
 from legato.cli.options import report
+from legato.cli.profile import profile
+from legato.cli.run import run
 from legato.cli.transcribe import transcribe
 
 app = typer.Typer(
@@ -19,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (transcribe, generate, doctor):
+for command in (transcribe, generate, run, explain, profile, doctor):
     app.command()(command)
 
 

@@ -99,7 +99,8 @@ def lay_out(plan: Plan, sizes: Mapping[str, int]) -> Layout:
 def check_layout(steps: Sequence[Step], layout: Layout) -> None:
     """Raise if any launch could read bytes that another buffer has overwritten.
 
-    This plays the steps through, each loop twice, and does not rely on `lifetimes`.
+    This plays the steps through, each loop until a trip spoils nothing more, and
+    does not rely on `lifetimes`.
     """
     ranges = layout.ranges
 
@@ -122,8 +123,9 @@ def check_layout(steps: Sequence[Step], layout: Layout) -> None:
                 continue
             need([step.predicate], intact, step)
             if isinstance(step, Loop):
-                for _ in range(2):
-                    intact &= play(step.body, set(intact))
+                before = None
+                while intact != before:
+                    before, intact = intact, intact & play(step.body, set(intact))
                     need([step.predicate], intact, step)
             else:
                 intact = play(step.then, set(intact)) & play(step.otherwise, set(intact))

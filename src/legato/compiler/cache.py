@@ -1,26 +1,36 @@
-"""Compiling kernel sources on a thread pool, through a cache on disk.
+"""Compiling kernel sources on several threads, through a cache on disk.
 
 An entry is the binary followed by its SHA-256, under a name that hashes the source and everything
-else that shapes the binary. One that is missing, damaged or unwritable only costs a compile.
+else that shapes the binary. One that is missing, damaged or unwritable only costs a compile. Its
+modification time says when it was last used.
 """
 
 import contextlib
 import hashlib
 import os
-import tempfile
+import re
 import threading
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol
 
 import platformdirs
 
+from legato.compiler.settings import limit_in_bytes
+from legato.compiler.threads import Crew, core_count
 from legato.ir.source import attributed_to, user_source
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_MOST_BYTES = 1 << 30
+# The folder is measured at a process's first write, and again whenever it has written this share
+# of the limit. That much room is left each time.
+_SLACK = 1 / 16
+# An entry, or the draft of one that a killed process left. Nothing else is ever deleted.
+_OURS = re.compile(r"[0-9a-f]{64}(\.\w+\.draft)?")
+
+_lock = threading.Lock()
 _compiled = 0
-_count_lock = threading.Lock()
+_room: dict[Path, float] = {}
 
 
 class Toolchain(Protocol):
@@ -42,7 +52,7 @@ def cache_folder() -> Path:
 
 def compile_all(toolchain: Toolchain, sources: Iterable[str]) -> dict[str, bytes]:
     """The binary of each source."""
-    folder = cache_folder() / "kernels"
+    folder, limit = cache_folder() / "kernels", limit_in_bytes("LEGATO_CACHE_MIB", _MOST_BYTES)
     identity = toolchain.identity
     paths = {s: folder / hashlib.sha256(f"{identity}\0{s}".encode()).hexdigest() for s in sources}
     binaries = {source: found for source, path in paths.items() if (found := _read(path))}
@@ -50,15 +60,19 @@ def compile_all(toolchain: Toolchain, sources: Iterable[str]) -> dict[str, bytes
     def build(source: str) -> None:
         global _compiled
         with attributed_to(caller):
-            binaries[source] = toolchain.compile(source)
-        with _count_lock:
+            binaries[source] = binary = toolchain.compile(source)
+        _write(paths[source], binary)
+        with _lock:
             _compiled += 1
-        _write(paths[source], binaries[source])
+            _room[folder] = room = _room.get(folder, 0) - len(binary) - _DIGEST_BYTES
+            if room < 0:
+                _room[folder] = limit * _SLACK
+        if room < 0:
+            _trim(folder, limit * (1 - _SLACK))
 
-    missing = [source for source in paths if source not in binaries]
     caller = user_source()
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        list(pool.map(build, missing) if len(missing) > 1 else map(build, missing))
+    # The longest first, so that the threads finish together.
+    Crew(core_count()).each(build, sorted(paths.keys() - binaries.keys(), key=len, reverse=True))
     return binaries
 
 
@@ -67,14 +81,33 @@ def _read(path: Path) -> bytes | None:
         entry = path.read_bytes()
     except OSError:
         return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
     binary, digest = entry[:-_DIGEST_BYTES], entry[-_DIGEST_BYTES:]
     return binary if hashlib.sha256(binary).digest() == digest else None
 
 
 def _write(path: Path, binary: bytes) -> None:
+    draft = path.with_name(f"{path.name}.{os.urandom(8).hex()}.draft")
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch, path.name)
+        try:
             draft.write_bytes(binary + hashlib.sha256(binary).digest())
             draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _trim(folder: Path, nbytes: float) -> None:
+    """Delete all but the entries used last that fit in `nbytes`. Other processes may do so too."""
+    entries = []
+    with contextlib.suppress(OSError), os.scandir(folder) as listing:
+        for entry in listing:
+            with contextlib.suppress(OSError):
+                if _OURS.fullmatch(entry.name):
+                    entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+    for _, size, path in sorted(entries, reverse=True):
+        nbytes -= size
+        if nbytes < 0:
+            with contextlib.suppress(OSError):
+                os.unlink(path)

@@ -2,12 +2,15 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, TypeAlias
+from weakref import WeakValueDictionary
 
 from legato.compiler.plan import Buffer, Plan, Run
-from legato.compiler.preparation import Prepared
+from legato.compiler.preparation import Prepared, recipe
 from legato.ir.dtypes import DType, HostArray
 from legato.ir.graph import Graph, TensorType
 from legato.ops.storage import Data, Storage
@@ -16,6 +19,8 @@ from legato.ops.storage import Data, Storage
 Launcher: TypeAlias = Callable[[Sequence[Any]], Sequence[Storage]]
 #: What each launch is issued inside, so that other profilers can name it.
 Ranges: TypeAlias = Mapping[Run, AbstractContextManager[Any]]
+
+NO_KERNELS: Mapping[str, bytes] = MappingProxyType({})
 
 # The sizes of copy to try for the copy rate. The first is several times any cache.
 _COPY_BYTES = [1 << bits for bits in range(28, 19, -1)]
@@ -56,28 +61,71 @@ class Executable(ABC):
         """Compile every variant of every kernel."""
 
 
+class Constants(dict[Buffer, Any]):
+    """The storage of each of a plan's constants."""
+
+    #: Keeps the prepared ones where the device's other plans find them.
+    prepared: "_Preparation | None" = None
+
+
+@dataclass(frozen=True, eq=False)
+class _Preparation:
+    results: Sequence[Storage]
+
+
 class Device(ABC):
-    name: str
+    #: The compute capability, if it is a GPU.
+    arch: int | None = None
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._preparations: WeakValueDictionary[Hashable, _Preparation] = WeakValueDictionary()
 
     @abstractmethod
     def upload(self, host: HostArray) -> Storage:
         """A dense copy of `host`, which the caller may change as soon as this returns."""
 
+    def send(self, host: HostArray) -> tuple[Storage, Callable[[], None]]:
+        """Start an upload. `host` must stay as it is until the function given has been called."""
+        return self.upload(host), lambda: None
+
+    def receive(self, storage: Storage, type: TensorType) -> Callable[[], HostArray]:
+        """Wait for `storage`, and start a download. The function given must be called."""
+        host = storage.read(type)
+        return lambda: host
+
     @abstractmethod
-    def load(self, graph: Graph, donated: frozenset[int]) -> Executable: ...
+    def pinned_empty(self, type: TensorType) -> HostArray:
+        """A host array that crosses to and from this device at the best rate."""
+
+    @abstractmethod
+    def load(
+        self, graph: Graph, donated: frozenset[int], saved: Mapping[str, bytes] = NO_KERNELS
+    ) -> Executable:
+        """`saved` has the kernels that came with a saved program."""
 
     def copy(self, storage: Storage, type: TensorType) -> Storage:
         """A copy here of storage that is here or on another device."""
         return self.upload(storage.read(type))
 
-    def constants(self, plan: Plan) -> dict[Buffer, Any]:
-        """The storage of each of the plan's constants on this device."""
-        graph = plan.preparation
-        prepared = self.load(graph, frozenset()).bind({})(()) if graph else ()
-        return {
-            buffer: prepared[data.number] if isinstance(data, Prepared) else self._resident(data)
-            for buffer, data in plan.constants.items()
-        }
+    def constants(self, plan: Plan, saved: Mapping[str, bytes] = NO_KERNELS) -> Constants:
+        """Plans that derive the same things from the same weights share them."""
+        constants = Constants()
+        results: Sequence[Storage] = ()
+        if plan.preparation:
+            constants.prepared = self._prepare(plan.preparation, saved)
+            results = constants.prepared.results
+        for buffer, data in plan.constants.items():
+            constants[buffer] = (
+                results[data.number] if isinstance(data, Prepared) else self._resident(data)
+            )
+        return constants
+
+    def _prepare(self, graph: Graph, saved: Mapping[str, bytes]) -> _Preparation:
+        key = recipe(graph)
+        return self._preparations.get(key) or self._preparations.setdefault(
+            key, _Preparation(self.load(graph, frozenset(), saved).bind({})(()))
+        )
 
     def _resident(self, data: Data) -> Storage:
         content = data.content
@@ -114,5 +162,6 @@ class Device(ABC):
                 return 2 * nbytes / self.time_copy(nbytes)
         return 2 * least / self.time_copy(least)
 
+    @abstractmethod
     def memory_stats(self) -> dict[str, int]:
-        return {}
+        """Those of the figures that `lg.memory_stats` gives that are not 0."""

@@ -1,6 +1,7 @@
 """Storage in host memory, for the backends that run on the CPU."""
 
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -16,9 +17,11 @@ from legato.ops.storage import Storage
 _CACHE_LINE = 64
 # The first copy also maps the pages.
 _TIMED_COPIES = 4
+# For each device, the size of each storage that is alive.
+_held: defaultdict[str, dict[int, int]] = defaultdict(dict)
 
 
-def _allocate(device_name: str, nbytes: int) -> HostArray:
+def allocate(device_name: str, nbytes: int) -> HostArray:
     try:
         block = np.empty(nbytes + _CACHE_LINE, np.uint8)
     except (MemoryError, ValueError):
@@ -28,13 +31,19 @@ def _allocate(device_name: str, nbytes: int) -> HostArray:
 
 
 class HostStorage(Storage):
-    __slots__ = ("_device_name", "_lent", "address", "memory")
+    __slots__ = ("_device_name", "_ledger", "_lent", "address", "memory")
 
     def __init__(self, device_name: str, nbytes: int, foreign: HostArray | None = None) -> None:
-        self.memory = _allocate(device_name, nbytes) if foreign is None else foreign
+        self.memory = allocate(device_name, nbytes) if foreign is None else foreign
         self.address: int = self.memory.ctypes.data
         self.shared = self._lent = foreign is not None
         self._device_name = device_name
+        if foreign is None:
+            self._ledger = _held[device_name]
+            self._ledger[id(self)] = nbytes
+
+    def __del__(self) -> None:
+        getattr(self, "_ledger", {}).pop(id(self), None)
 
     @property
     def device_name(self) -> str:
@@ -47,8 +56,8 @@ class HostStorage(Storage):
     def view(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
         return np.ndarray(shape, dtype, self.memory)
 
-    def read(self, type: TensorType) -> HostArray:
-        return self.view(type.static_shape, type.dtype).copy()
+    def read_into(self, host: HostArray) -> None:
+        np.copyto(host, self.view(host.shape, host.dtype))
 
     def lend(self, stream: int | None) -> int:
         if not self._lent:
@@ -61,19 +70,22 @@ class HostDevice(Device):
     #: The most threads that share a launch.
     threads = 1
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-
     def upload(self, host: HostArray) -> HostStorage:
         storage = HostStorage(self.name, host.nbytes)
         storage.view(host.shape, host.dtype)[...] = host
         return storage
 
+    def pinned_empty(self, type: TensorType) -> HostArray:
+        return np.ndarray(type.static_shape, type.dtype, allocate("the host", int(type.nbytes)))
+
+    def memory_stats(self) -> dict[str, int]:
+        return {"array_bytes": sum(_held[self.name].copy().values())}
+
     def adopt(self, address: int, nbytes: int, owner: object) -> HostStorage:
         return HostStorage(self.name, nbytes, view_at(address, (nbytes,), "u1", owner))
 
     def time_copy(self, nbytes: int) -> float:
-        source, target = _allocate(self.name, nbytes), _allocate(self.name, nbytes)
+        source, target = allocate(self.name, nbytes), allocate(self.name, nbytes)
         source.fill(1)  # Pages that were never written are all one page.
         parts = np.array_split(target, self.threads), np.array_split(source, self.threads)
         seconds = []

@@ -69,6 +69,11 @@ def runs(steps: Iterable[Step]) -> Iterator[Run]:
             yield from runs(step.body if isinstance(step, Loop) else step.then + step.otherwise)
 
 
+def has_loops(steps: Iterable[Step]) -> bool:
+    branches = (step for step in steps if not isinstance(step, Run))
+    return any(isinstance(s, Loop) or has_loops(s.then + s.otherwise) for s in branches)
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     inputs: tuple[Buffer, ...]

@@ -3,7 +3,7 @@
 Only what is marked is: the result stays in memory for as long as the program does.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from legato.compiler.rewrite import replay, rewrite
 from legato.compiler.strided import unreshaped
@@ -43,6 +43,16 @@ def fixed_values(graph: Graph) -> set[Value]:
         if steady:
             fixed.update(node.outputs)
     return fixed
+
+
+def recipe(preparation: Graph) -> Hashable:
+    """A key that two preparations share only if they give the same results."""
+    values = (value for node in preparation.nodes for value in node.outputs)
+    number = {value: n for n, value in enumerate(values)}.__getitem__
+    nodes = tuple(
+        (node.op, *map(number, node.inputs), *node.params.items()) for node in preparation.nodes
+    )
+    return nodes, tuple(map(number, preparation.outputs))
 
 
 def may_be_outdated(preparation: Graph) -> bool:

@@ -1,6 +1,6 @@
 """Leaving only ops that fuse, or that the backend has a routine for."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from legato.compiler.backend import Backend
 from legato.compiler.rewrite import replay, rewrite
@@ -12,15 +12,18 @@ from legato.ops.definition import Definition
 
 def select_kernels(graph: Graph, backend: Backend, spared: Container[Op] = ()) -> Graph:
     """The ops in `spared` stay whole, for a pass that looks for them."""
+    return expand(graph, lambda node: node.op in spared or backend.select(node) is not None)
+
+
+def expand(graph: Graph, keep: Callable[[Node], bool]) -> Graph:
+    """`graph` with each op that has an expansion replaced by it, unless `keep` says otherwise."""
 
     def recurse(subgraph: Graph) -> Graph:
-        return select_kernels(subgraph, backend, spared)
+        return expand(subgraph, keep)
 
     def rule(node: Node, builder: Builder) -> Sequence[Value] | None:
         op = node.op
-        if not isinstance(op, Definition) or op.expansion is None:
-            return None
-        if op in spared or backend.select(node):
+        if not isinstance(op, Definition) or op.expansion is None or keep(node):
             return None
         body = expansion_graph(op, [value.type for value in node.inputs], node.params)
         return replay(body, node.inputs, builder, rule, recurse)

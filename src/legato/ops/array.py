@@ -146,10 +146,16 @@ class Array:
         return dlpack.device_code(self._held().device_name)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        """A NumPy function reads its arrays to the host."""
+        """A NumPy function reads its arrays to the host. `np.copyto` reads into its target."""
+        if function is np.copyto and len(args) == 2 and not kwargs and self._fits(args[0]):
+            return self._held().read_into(args[0])
         leaves, nest = trees.flatten((args, kwargs))
         args, kwargs = nest.unflatten(np.asarray(x) if isinstance(x, Array) else x for x in leaves)
         return function(*args, **kwargs)
+
+    def _fits(self, host: Any) -> bool:
+        writable = type(host) is np.ndarray and host.flags.writeable
+        return writable and (host.shape, host.dtype) == (self.shape, self.dtype)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)

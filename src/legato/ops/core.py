@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,6 +10,7 @@ from legato.ir.builder import Builder, current_builder, escaped
 from legato.ir.dtypes import HostArray
 from legato.ir.errors import Error
 from legato.ir.graph import Graph, Params, TensorType, Value
+from legato.ir.lru import Lru
 from legato.loops.expr import literal
 from legato.ops import precision
 from legato.ops.array import Array
@@ -179,16 +179,23 @@ def expansion_graph(op: Definition, types: Sequence[TensorType], params: Params)
     """The graph of the op's expansion. Identical layers trace it once."""
     # A graph among the parameters has lines of its own, and may hold weights.
     own = op.transparent or any(isinstance(value, Graph) for value in params.values())
-    return (_trace_expansion if own else _shared_expansion)(op, tuple(types), tuple(params.items()))
+    key = op, tuple(types), tuple(params.items())
+    if own:
+        return _trace_expansion(*key)
+    graph = _expansions.find(key)
+    if graph is None:
+        graph = _trace_expansion(*key)
+        refuse_measured_sizes(graph, op.name)
+        graph = _expansions.keep(key, without_lines(graph))
+    return graph
 
 
-@functools.lru_cache(maxsize=1024)
-def _shared_expansion(
-    op: Definition, types: tuple[TensorType, ...], params: tuple[tuple[str, Any], ...]
-) -> Graph:
-    graph = _trace_expansion(op, types, params)
-    refuse_measured_sizes(graph, op.name)
-    return without_lines(graph)
+def _constant_bytes(graph: Graph) -> int:
+    return sum(int(n.output.type.nbytes) for n in graph.all_nodes() if n.op is constant_p)
+
+
+# Those of long transforms hold large tables of twiddles.
+_expansions: Lru[Graph] = Lru(1024, _constant_bytes)
 
 
 def without_lines(graph: Graph) -> Graph:

@@ -6,12 +6,16 @@ from legato.ir import dtypes
 from legato.ir.builder import require_at_least
 from legato.ir.dim import Size
 from legato.ir.errors import ArgumentError, DTypeError
+from legato.ir.graph import TensorType
 from legato.ops import fourier, rules, views
 from legato.ops.arguments import as_axis, as_choice, as_size
 from legato.ops.array import Array, ArrayLike
 from legato.ops.conversion import as_inexact, asarray, astype, widen
 from legato.ops.core import composite
 from legato.ops.definition import FREE, Given, Sample
+
+_SHORT = 32
+_MUCH_DATA = 1 << 20
 
 
 def _call(kind: str, x: ArrayLike, n: Size | None, axis: int, norm: str | None) -> Array:
@@ -61,6 +65,15 @@ def irfft(
     return _call("irfft", x, n, axis, norm)
 
 
+def _fixed_sizes(x: TensorType, *, n: int, axis: int, **params: object) -> list[int]:
+    """A kernel of its own takes a second to compile. That pays for a length that is likely to come
+    again, and for much data. Other lengths share the kernels of a dynamic one.
+    """
+    rows = int(x.size) // max(int(x.shape[axis]), 1)
+    usual = n <= _SHORT or fourier.has_factors_up_to(n, 7)
+    return [n] if usual or max(rows, 1) * n >= _MUCH_DATA else []
+
+
 @composite(
     samples=[
         Sample(lambda x: rfft(x, 12, 0, "ortho"), Given((FREE, 3), dtypes.float16)),
@@ -68,7 +81,7 @@ def irfft(
         Sample(lambda x: irfft(rfft(x, norm="forward"), x.shape[1]), Given((3, FREE))),
     ],
     size_params=("n",),
-    fixed_sizes=lambda x, *, n, **params: [n],
+    fixed_sizes=_fixed_sizes,
     batch=rules.leading("axis"),
 )
 def fft_p(x: Array, *, kind: str, n: Size, axis: int, root: int) -> Array:

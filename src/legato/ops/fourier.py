@@ -81,8 +81,8 @@ def is_bounded_power(node: Node) -> bool:
     )
 
 
-def _has_small_factors(n: int) -> bool:
-    for factor in range(2, _DIRECT_LENGTH):
+def has_factors_up_to(n: int, largest: int) -> bool:
+    for factor in range(2, largest + 1):
         while n % factor == 0:
             n //= factor
     return n == 1
@@ -93,7 +93,7 @@ def _expand(x: Array, *, bins: Any) -> Array:
     if isinstance(n, int) and n <= _DIRECT_LENGTH:
         matrix = roots_of_unity(np.outer(np.arange(n), np.arange(bins)), n)
         return x.astype(dtype) @ asarray(matrix, dtype)
-    if isinstance(n, int) and _has_small_factors(n):
+    if isinstance(n, int) and has_factors_up_to(n, _DIRECT_LENGTH - 1):
         factor = next(f for f in range(math.isqrt(n), 0, -1) if n % f == 0)
         return resized(_two_factors(x, factor, n // factor), bins)
     if not dim.is_dynamic_power_of_two(n):

@@ -23,7 +23,7 @@ from legato.ops.creation import arange
 from legato.ops.definition import FREE, Given, Sample
 from legato.ops.indexing import along, gather
 from legato.ops.padding import pad_axis
-from legato.ops.patches import PerAxis
+from legato.ops.patches import PerAxis, span_of
 
 OutputSize: TypeAlias = Size | Sequence[Size | None]
 #: For each axis: the kernel's size, stride and dilation, and the padding before and after.
@@ -55,7 +55,7 @@ def _as_windows(
     for length, size, step, gap, before in zip(space, kernel, steps, gaps, widths, strict=True):
         if 2 * before > size:
             raise ArgumentError(f"{name}: padding {before} is over half the kernel's size, {size}")
-        span = gap * (size - 1) + 1
+        span = int(span_of(size, gap))
         # With `ceil_mode` a window may run off the end, but may not start beyond the input.
         after = min(before + step - 1, span - 1) if ceil_mode else before
         padded = length + 2 * before

@@ -9,6 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from legato.ir.dtypes import HostArray
+from legato.ir.errors import OutOfMemoryError
 from legato.ir.graph import TensorType
 
 
@@ -26,8 +27,16 @@ class Storage(ABC):
     def device_name(self) -> str: ...
 
     @abstractmethod
+    def read_into(self, host: HostArray) -> None:
+        """Wait for the elements, and copy them to `host`, which has their shape and dtype."""
+
     def read(self, type: TensorType) -> HostArray:
-        """Wait for the elements, and copy them to a new host array."""
+        try:
+            host = np.empty(type.static_shape, type.dtype)
+        except MemoryError:
+            raise OutOfMemoryError(f"cannot allocate {type.nbytes:,} bytes on the host") from None
+        self.read_into(host)
+        return host
 
     @abstractmethod
     def lend(self, stream: int | None) -> int:

@@ -18,7 +18,7 @@ from legato.ops.logic import where
 from legato.ops.reductions import root
 from legato.ops.transcendental import expm1, log, sqrt
 from legato.optim.schedules import Schedule
-from legato.runtime.array_files import known_as
+from legato.runtime.nests import known_as
 
 LearningRate: TypeAlias = ArrayLike | Schedule
 

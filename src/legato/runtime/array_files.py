@@ -1,29 +1,27 @@
 """Saving and loading nests of arrays as safetensors files.
 
 Each array is a tensor, named by its dotted path. A complex one is real, with a last axis of 2. The
-metadata entry "legato" is the JSON `{"version": 1, "nest": NODE}`, in which a node is one of:
+metadata entry "legato" is the JSON `{"version": 1, "nest": NEST}`. `nests.py` gives the form of a
+nest, and here a leaf is one of:
 
-    null, true, false or an integer
+    true, false or an integer
     {"float": TEXT}    {"complex": [TEXT, TEXT]}    as text, since JSON has no inf or nan
     {"array": NAME}    {"complex_array": NAME}
-    {"list": [NODE, ...]}    {"tuple": [NODE, ...]}    {"dict": [[KEY, NODE], ...]}
-    {"namedtuple": [[FIELD, NODE], ...], "name": TEXT}    with "known_as" if it is legato's own
 
 Every later release must read these files. A change that this one would misread needs a new version.
 """
 
 from __future__ import annotations
 
-import collections
 import copy
 import functools
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import numpy as np
 import optree
@@ -33,28 +31,14 @@ from legato.ir.dtypes import DType, HostArray
 from legato.ir.errors import DTypeError, Error, FileError, ShapeError
 from legato.ops.array import Array
 from legato.ops.conversion import asarray, to_host
+from legato.runtime import nests
 from legato.runtime.devices import get_device
-from legato.runtime.files import as_path, replacing, reporting, require_file
+from legato.runtime.files import as_path, replacing, reporting, require_file, too_new
 from legato.runtime.signature import Spec
 
 _VERSION = 1
 _ENTRY = "legato"
 _STORED_DTYPES = {dtypes.short_name(dtype).upper(): dtype for dtype in dtypes.ALL}
-# The only classes that a file can ask for.
-_KNOWN: dict[str, Any] = {}
-
-_Keys: TypeAlias = tuple[str | int, ...]
-_Class = TypeVar("_Class", bound=type)
-
-
-def known_as(label: str) -> Callable[[_Class], _Class]:
-    """Have a named tuple of legato's own come back from a file as itself."""
-
-    def register(cls: _Class) -> _Class:
-        _KNOWN[label] = cls
-        return cls
-
-    return register
 
 
 def save_arrays(path: str | os.PathLike[str], nest: Any) -> None:
@@ -67,7 +51,10 @@ def save_arrays(path: str | os.PathLike[str], nest: Any) -> None:
 
     target = as_path("save_arrays", path)
     found: list[_Found] = []
-    header = {"version": _VERSION, "nest": _encode(nest, (), found)}
+    header = {
+        "version": _VERSION,
+        "nest": nests.encode("save_arrays", nest, functools.partial(_encode, found)),
+    }
     tensors = _name_tensors(found)
     with _reporting(f"cannot save {target}"), replacing(target) as draft:
         save_file(tensors, draft, {_ENTRY: json.dumps(header, separators=(",", ":"))})
@@ -113,34 +100,19 @@ def _reporting(failure: str) -> Iterator[None]:
 class _Found:
     """An array to be saved, and its node, which is filled in once the tensor has a name."""
 
-    keys: _Keys
+    keys: nests.Keys
     host: HostArray
     node: dict[str, str]
 
 
-def _encode(nest: Any, keys: _Keys, found: list[_Found]) -> Any:
-    def pairs(names: Any, items: Any) -> list[list[Any]]:
-        return [[k, _encode(x, (*keys, k), found)] for k, x in zip(names, items, strict=True)]
-
-    place = "nest" + "".join(f"[{key!r}]" for key in keys)
-    if nest is None or type(nest) in (bool, int):
+def _encode(found: list[_Found], nest: Any, keys: nests.Keys) -> Any:
+    place = nests.place(keys)
+    if type(nest) in (bool, int):
         return nest
     if type(nest) is float:
         return {"float": repr(nest)}
     if type(nest) is complex:
         return {"complex": [repr(nest.real), repr(nest.imag)]}
-    if isinstance(nest, dict):
-        for key in nest:
-            if type(key) not in (str, int):
-                raise DTypeError(f"save_arrays: {place} has the key {key!r}; use a str or an int")
-        return {"dict": pairs(nest, nest.values())}
-    if optree.is_namedtuple_instance(nest):
-        node = {"namedtuple": pairs(nest._fields, nest), "name": type(nest).__name__}
-        label = next((label for label, cls in _KNOWN.items() if cls is type(nest)), None)
-        return node if label is None else {**node, "known_as": label}
-    if isinstance(nest, list | tuple):
-        items = [_encode(item, (*keys, n), found) for n, item in enumerate(nest)]
-        return {"list" if isinstance(nest, list) else "tuple": items}
     if not hasattr(nest, "__array__"):
         raise DTypeError(f"save_arrays: {place} is a {type(nest).__name__}, not an array or number")
     try:
@@ -198,12 +170,9 @@ def _contents(file: Any) -> Any:
         raise _damaged("it is not JSON") from None
     match header:
         case {"version": int(version)} if version > _VERSION:
-            raise ValueError(
-                f"it has format version {version}, and this legato reads up to {_VERSION}; "
-                "upgrade legato"
-            )
+            raise too_new(version, _VERSION)
         case {"version": 1, "nest": node}:
-            return _decode(node, _tensors(file))
+            return nests.decode(node, functools.partial(_decode, _tensors(file)))
     if text is not None:
         raise _damaged("it lacks a version or a nest")
     return _tensors(file)
@@ -223,9 +192,9 @@ def _damaged(problem: str) -> ValueError:
     return ValueError(f"its metadata is damaged: {problem}")
 
 
-def _decode(node: Any, tensors: dict[str, _Stored]) -> Any:
+def _decode(tensors: dict[str, _Stored], node: Any) -> Any:
     match node:
-        case None | int():
+        case int():
             return node
         case {"float": str(text)}:
             return float(text)
@@ -239,29 +208,7 @@ def _decode(node: Any, tensors: dict[str, _Stored]) -> Any:
             parts = tensors[name]
             if parts.shape[-1:] == (2,) and parts.dtype in (dtypes.float32, dtypes.float64):
                 return _Stored(name, parts.shape[:-1], dtypes.complex_of(parts.dtype))
-        case {"list": list(items)}:
-            return [_decode(item, tensors) for item in items]
-        case {"tuple": list(items)}:
-            return tuple(_decode(item, tensors) for item in items)
-        case {"dict": list(pairs)} if _are_pairs(pairs, str, int):
-            return {key: _decode(item, tensors) for key, item in pairs}
-        case {"namedtuple": list(pairs), "name": str(name)} if _are_pairs(pairs, str):
-            fields = tuple(field for field, _ in pairs)
-            cls = _KNOWN.get(str(node.get("known_as")))
-            if cls is None or cls._fields != fields:
-                cls = _named_tuple(name, fields)
-            return cls._make(_decode(item, tensors) for _, item in pairs)
     raise _damaged(f"{json.dumps(node):.60} is not part of a nest")
-
-
-def _are_pairs(items: list[Any], *key_types: type) -> bool:
-    return all(type(x) is list and len(x) == 2 and type(x[0]) in key_types for x in items)
-
-
-@functools.cache
-def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
-    """One class for each name and fields, so that two loads of a file have the same structure."""
-    return collections.namedtuple(name, fields, rename=True)
 
 
 def _outline(nest: Any) -> str:

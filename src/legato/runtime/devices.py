@@ -8,16 +8,27 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 from legato.backends.cpu.device import CpuDevice
 from legato.backends.cpu.toolchain import find_compiler
 from legato.backends.cuda.probe import survey
 from legato.backends.reference.interpreter import ReferenceDevice
 from legato.compiler.device import Device
+from legato.ir.dtypes import HostArray, as_dtype, float32
 from legato.ir.errors import ArgumentError, DeviceError
+from legato.ir.graph import TensorType
+from legato.ops.arguments import as_int, as_sizes
+from legato.ops.array import ShapeLike
 
 NO_COMPILER = (
     "no C compiler was found, so the CPU runs NumPy code, which is slower; install gcc or clang"
+)
+
+_FIGURES = (
+    *("array_bytes", "cached_bytes", "arena_bytes", "kernel_bytes", "graphs"),
+    *("pinned_staging_bytes", "pinned_array_bytes", "pinned_result_bytes", "pinned_cached_bytes"),
+    *("pageable_staging_bytes", "pageable_array_bytes", "pageable_result_bytes"),
 )
 
 _chosen: ContextVar[Device | None] = ContextVar("legato_device", default=None)
@@ -97,5 +108,15 @@ def synchronize(device: str | None = None) -> None:
 
 
 def memory_stats(device: str | None = None) -> dict[str, int]:
-    """The bytes that legato holds on `device`, or on the default one, by purpose."""
-    return get_device(device).memory_stats()
+    """The bytes that legato holds for `device` or the default one, by purpose, and its graphs."""
+    return dict.fromkeys(_FIGURES, 0) | get_device(device).memory_stats()
+
+
+def pinned_empty(shape: ShapeLike, dtype: Any = float32, *, device: str | None = None) -> HostArray:
+    """A NumPy array that crosses to and from a GPU without staging. Its values are not set.
+
+    It is an ordinary array if the device is not a GPU, or if no more memory may be pinned, which
+    `memory_stats` then shows.
+    """
+    sizes = (as_int("pinned_empty", "a size", n, 0) for n in as_sizes("pinned_empty", shape))
+    return get_device(device).pinned_empty(TensorType(sizes, as_dtype(dtype)))

@@ -10,13 +10,13 @@ from legato.ir.dim import Dim, Size
 from legato.ir.dtypes import HostArray
 from legato.ir.errors import TraceError
 from legato.ir.graph import Graph, Params, TensorType
+from legato.ir.lru import Lru
 from legato.ops.array import Array
 from legato.ops.core import apply_many, trace, without_lines
 from legato.ops.definition import Definition
 from legato.ops.views import reshape_p
 from legato.runtime.devices import get_device
 from legato.runtime.foreign import from_dlpack
-from legato.runtime.lru import Lru
 from legato.runtime.runner import Binding, Runner, common_device
 from legato.runtime.segments import Segments
 
@@ -25,8 +25,8 @@ _ENTRIES_KEPT = 1024
 
 class EagerEvaluator:
     def __init__(self) -> None:
-        self._bindings: Lru[Binding] = Lru(_ENTRIES_KEPT)
-        self._runners: Lru[Runner] = Lru(_ENTRIES_KEPT)
+        self._bindings: Lru[Binding] = Lru(_ENTRIES_KEPT, lambda x: x.constant_bytes)
+        self._runners: Lru[Runner] = Lru(_ENTRIES_KEPT, lambda x: x.constant_bytes)
 
     def place(self, host: HostArray, device: str | None) -> Array:
         return Array(TensorType(host.shape, host.dtype), get_device(device).upload(host))

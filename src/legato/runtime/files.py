@@ -32,6 +32,12 @@ def reporting(failure: str) -> Iterator[None]:
         raise FileError(f"{failure}: {error}") from None
 
 
+def too_new(version: int, latest: int) -> ValueError:
+    return ValueError(
+        f"it has format version {version}, and this legato reads up to {latest}; upgrade legato"
+    )
+
+
 def require_file(path: Path) -> None:
     mode = path.stat().st_mode
     if not stat.S_ISREG(mode):

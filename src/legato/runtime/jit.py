@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import types
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, overload
 
 from legato.backends.cuda.nvrtc import parse_target
 from legato.ir.builder import Builder, current_builder
-from legato.ir.dim import Dim, names_in
+from legato.ir.dim import Dim
 from legato.ir.errors import ArgumentError, DTypeError
-from legato.ir.graph import Graph, TensorType
+from legato.ir.graph import TensorType
+from legato.ir.lru import Lru
 from legato.ops import conversion, precision, trees
 from legato.ops.array import Array
 from legato.ops.core import trace
-from legato.ops.definition import Definition
+from legato.runtime.calls import Shortcuts
 from legato.runtime.devices import get_device
-from legato.runtime.lru import Lru
-from legato.runtime.program import Program, Shortcuts, Traced
+from legato.runtime.program import Program
 from legato.runtime.runner import common_device
 from legato.runtime.signature import Arguments, DynamicAxes, Signature, traced_types
+from legato.runtime.traced import Traced
 
 _PROGRAMS_KEPT = 256
 
@@ -40,7 +42,11 @@ class Jitted:
             raise DTypeError(f"jit takes a function, not {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
         self._function = function
-        self._signature = Signature(function, static_argnames)
+        self._signature = Signature(
+            getattr(function, "__name__", type(function).__name__),
+            inspect.signature(function),
+            static_argnames,
+        )
         self._donated = self._signature.names("donate_argnames", donate_argnames)
         self._dynamic = _checked_axes(dynamic)
         for name in self._signature.static & (
@@ -54,7 +60,7 @@ class Jitted:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         key = None if kwargs else Shortcuts.key(args)
         call = self._shortcuts.find(key)
         if call:
@@ -62,9 +68,10 @@ class Jitted:
         arguments = self._signature.flatten(args, kwargs)
         if current_builder.get() is not None:
             return self._inline(arguments)
-        return self._shortcuts.run(
+        call = self._shortcuts.resolve(
             key, arguments, lambda: self._program(arguments, None)._prepare(arguments)
         )
+        return call.run(call.upload(arguments))
 
     def _inline(self, arguments: Arguments) -> Any:
         """Inside another trace, the function is simply part of it."""
@@ -74,16 +81,13 @@ class Jitted:
         )
         return self._signature.call(self._function, arguments.rebuild(arrays))
 
-    def compile(self, *args: Any, target: str | None = None, **kwargs: Any) -> Program:
+    def compile(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Program:
         """The program for arguments like these, for which `lg.Spec`s or arrays may stand.
 
         With a `target` such as "sm_90", it is compiled for that GPU, which need not be here.
         """
         program = self._program(self._signature.flatten(args, kwargs), target)
-        inputs = program._traced.graph.inputs
-        static = not any(isinstance(size, Dim) for x in inputs for size in x.type.shape)
-        if static and len(program._segments) == 1:
-            program.warmup()
+        program._warm_up_if_static()
         return program
 
     def _program(self, arguments: Arguments, target: str | None) -> Program:
@@ -108,22 +112,8 @@ class Jitted:
             structures.append(structure)
             return [conversion.asarray(result) for result in results]
 
-        graph, owners = trace(flat, input_types, Builder()), arguments.owners
-        _require_known_sizes(graph)
-        donated = frozenset(n for n, owner in enumerate(owners) if owner in self._donated)
-        signature = self._signature.without_static()
-        return Traced(graph, signature, arguments.structures, owners, donated, structures[0])
-
-
-def _require_known_sizes(graph: Graph) -> None:
-    known = names_in(size for value in graph.inputs for size in value.type.shape)
-    for node in graph.all_nodes():
-        assert isinstance(node.op, Definition)
-        known |= names_in([] if node.defines is None else [node.defines])
-        for name in names_in(node.op.sizes_in(node.params)) - known:
-            raise ArgumentError(
-                f"the size {name} is not an axis of any argument", source=node.source
-            )
+        graph, signature = trace(flat, input_types, Builder()), self._signature.without_static()
+        return Traced(graph, signature, arguments.structures, self._donated, structures[0])
 
 
 def _as_input(array: Array, number: bool) -> Array:

@@ -3,150 +3,122 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+import inspect
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from legato.backends.cuda.backend import CudaBackend
 from legato.backends.cuda.nvrtc import Nvrtc, all_sources
-from legato.compiler.cache import compile_all
 from legato.compiler.costs import typical_sizes
-from legato.compiler.device import Device
+from legato.compiler.device import NO_KERNELS
 from legato.compiler.pipeline import build_plan
 from legato.compiler.plan import Plan
-from legato.compiler.segments import split_into_segments
-from legato.ir import dtypes
+from legato.compiler.segments import Segment, split_into_segments
 from legato.ir.builder import current_builder
-from legato.ir.dtypes import HostArray
-from legato.ir.errors import ArgumentError, DTypeError, TraceError
-from legato.ir.graph import Graph, TensorType
+from legato.ir.dim import Dim
+from legato.ir.errors import ArgumentError, DTypeError, Error, TraceError
+from legato.ir.lru import Lru
 from legato.ir.printer import format_graph
-from legato.ops import precision, trees
+from legato.ops import trees
 from legato.ops.arguments import as_int
 from legato.ops.array import Array
-from legato.ops.conversion import to_host
-from legato.runtime.devices import default_device_key, get_device
-from legato.runtime.lru import Lru
+from legato.runtime import nests
+from legato.runtime.calls import Call, Shortcuts, as_wanted
+from legato.runtime.devices import get_device
+from legato.runtime.files import as_path
+from legato.runtime.overlap import overlapped
 from legato.runtime.profile import Profile
 from legato.runtime.profiler import profile
 from legato.runtime.report import Report, explain
-from legato.runtime.runner import Binding, common_device, solve_sizes
-from legato.runtime.segments import Relay, Segments
-from legato.runtime.signature import Arguments, Signature, concrete_type
+from legato.runtime.runner import common_device, solve_sizes
+from legato.runtime.saved import files
+from legato.runtime.segments import Segments
+from legato.runtime.signature import Arguments, Spec, Structures, concrete_type
+from legato.runtime.traced import Traced
 
-_SHORTCUTS_KEPT = 256
-
-
-@dataclass(frozen=True)
-class Traced:
-    """A function's graph, with how its arguments and results are nested."""
-
-    graph: Graph
-    signature: Signature
-    structures: tuple[tuple[str, trees.Structure], ...]
-    #: The parameter that each input belongs to.
-    owners: Sequence[str]
-    donated: frozenset[int]
-    results: trees.Structure
-
-
-@dataclass(frozen=True)
-class Call:
-    """All that is left to do once the types of the arguments are known."""
-
-    binding: Binding | Relay
-    donated: frozenset[int]
-    results: trees.Structure
-    device: Device
-    #: The type of each input.
-    types: Sequence[TensorType]
-
-    def run(self, arrays: Sequence[Array]) -> Any:
-        return self.results.unflatten(self.binding.run(arrays, self.donated))
-
-    def upload(self, arguments: Arguments) -> list[Array]:
-        """The arguments as arrays. A Python number takes the dtype of its input."""
-        return [
-            x
-            if isinstance(x, Array)
-            else Array(wanted, self.device.upload(_as_wanted(x, wanted) if number else x))
-            for x, wanted, number in zip(
-                arguments.leaves, self.types, arguments.numbers, strict=True
-            )
-        ]
-
-
-class Shortcuts(Lru[Call]):
-    """The calls made lately, by what their arguments were like, so that they are checked once."""
-
-    def __init__(self) -> None:
-        super().__init__(_SHORTCUTS_KEPT)
-
-    @staticmethod
-    def key(args: Sequence[Any]) -> Hashable:
-        """A key that needs no binding of names, if all `args` are arrays and nothing is traced."""
-        try:
-            key = tuple([(x._type, x._storage.device_name) for x in args])
-        except AttributeError:
-            return None
-        return (key, precision.current.get()) if key and current_builder.get() is None else None
-
-    def run(self, quick: Hashable, arguments: Arguments, prepare: Callable[[], Call]) -> Any:
-        key = quick or (
-            arguments.key(),
-            arguments.kinds(),
-            precision.current.get(),
-            default_device_key(),
-        )
-        call = self.find(key)
-        if call is None:
-            prepared = prepare()
-            call = self.get(key, lambda: prepared)
-        return call.run(call.upload(arguments))
+_NESTS_KEPT = 16
 
 
 class Program:
-    """A compiled function. Get one from `lg.jit(...).compile`.
+    """A compiled function. Get one from `lg.jit(...).compile` or `lg.load`.
 
     Call it as the function, but without the static arguments, which are part of the program.
     """
 
-    def __init__(self, traced: Traced, device: str, arch: int | None = None) -> None:
-        self._traced = traced
-        self._device = device
+    def __init__(
+        self,
+        traced: Traced,
+        device: str,
+        arch: int | None = None,
+        saved: Mapping[str, bytes] = NO_KERNELS,
+    ) -> None:
+        self._traced, self._device, self._saved = traced, device, saved
         self._shortcuts = Shortcuts()
-        self._target: CudaBackend | None = None
+        self._accepted: Lru[bool] = Lru(_NESTS_KEPT)
         self._segments = split_into_segments(traced.graph, traced.donated)
-        self._target_plans: list[Plan] = []
-        if arch is not None:
-            self._target = CudaBackend(arch)
-            self._target_plans = [
-                build_plan(s.graph, self._target, s.donated) for s in self._segments
-            ]
-            compile_all(Nvrtc(arch), (s for plan in self._target_plans for s in all_sources(plan)))
+        self._target = None if arch is None else CudaBackend(arch)
+        self._target_plans = _build(self._segments, arch, saved)[0] if arch else []
 
     @functools.cached_property
     def _loaded(self) -> Segments:
-        return Segments(self._segments, get_device(self._device))
+        return Segments(self._segments, get_device(self._device), self._saved)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return self._traced.signature.parameters
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """For each parameter that a call must give, its nest with an `lg.Spec` for each array."""
+        specs = (Spec(x.type.shape, x.type.dtype) for x in self._traced.graph.inputs)
+        return {
+            name: structure.unflatten([next(specs) for _ in range(structure.num_leaves)])
+            for name, structure in self._traced.structures
+        }
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         key = None if kwargs else Shortcuts.key(args)
         call = self._shortcuts.find(key)
         if call:
             return call.run(args)
         arguments = self._flatten(args, kwargs)
-        return self._shortcuts.run(key, arguments, lambda: self._prepare(arguments))
+        call = self._shortcuts.resolve(key, arguments, lambda: self._prepare(arguments))
+        return call.run(call.upload(arguments))
+
+    def map(self, batches: Iterable[Any]) -> Iterator[Any]:
+        """Call the program on each batch, and yield the results in order, as NumPy arrays.
+
+        A batch is the only argument, or a tuple of the arguments, or a dict of them. One batch is
+        uploaded while the one before is computed and the one before that is downloaded. A batch's
+        arrays may be changed as soon as the next batch is asked for.
+        """
+        if not isinstance(batches, Iterable):
+            raise DTypeError(f"map takes an iterable of batches, not {type(batches).__name__}")
+
+        def prepare(batch: Any) -> tuple[Call, Arguments]:
+            given = self._flatten_batch(batch)
+            return self._shortcuts.resolve(None, given, lambda: self._prepare(given)), given
+
+        return overlapped(map(prepare, batches))
+
+    def _flatten_batch(self, batch: Any) -> Arguments:
+        if isinstance(batch, tuple | dict):
+            args, kwargs = (batch, {}) if isinstance(batch, tuple) else ((), batch)
+            if len(self._traced.structures) != 1:
+                return self._flatten(args, kwargs)
+            with suppress(Error):
+                return self._flatten(args, kwargs)
+        return self._flatten((batch,), {})
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         if current_builder.get() is not None:
             raise TraceError("a Program cannot be called while tracing; call the jit function")
         arguments = self._traced.signature.flatten(args, kwargs)
-        if arguments.structures != self._traced.structures:
-            wanted, given = (
-                ", ".join(f"{name}={trees.describe(nest)}" for name, nest in structures)
-                for structures in (self._traced.structures, arguments.structures)
-            )
-            raise DTypeError(f"the program takes the arguments ({wanted}), not ({given})")
+        given = arguments.structures
+        if given != self._traced.structures:
+            self._accepted.get(given, lambda: _require_alike(self._traced.structures, given))
         return arguments
 
     def _prepare(self, arguments: Arguments) -> Call:
@@ -154,7 +126,7 @@ class Program:
         traced, loaded = self._traced, self._loaded
         wanted = [value.type for value in traced.graph.inputs]
         leaves = [
-            _as_wanted(leaf, type) if number else leaf
+            as_wanted(leaf, type) if number else leaf
             for leaf, type, number in zip(arguments.leaves, wanted, arguments.numbers, strict=True)
         ]
         types = [concrete_type(leaf) for leaf in leaves]
@@ -167,7 +139,28 @@ class Program:
         for runner in () if self._target else self._loaded.runners:
             runner.executable.warmup()
 
-    def explain(self, **sizes: int) -> Report:
+    def _warm_up_if_static(self) -> None:
+        """With fixed sizes there is but one variant of each kernel, and any call needs it."""
+        sizes = (size for x in self._traced.graph.inputs for size in x.type.shape)
+        if len(self._segments) == 1 and not any(isinstance(size, Dim) for size in sizes):
+            self.warmup()
+
+    def save(self, path: str | os.PathLike[str], *, kernels: bool = True) -> None:
+        """Write the program and its weights to a file, for `lg.load`.
+
+        With `kernels`, a program for a GPU takes every variant of its kernels along. An existing
+        file is replaced only once the new one is whole.
+        """
+        arch = self._target.arch if self._target else get_device(self._device).arch
+
+        def cubins(traced: Traced) -> dict[str, bytes]:
+            if not (kernels and arch):
+                return {}
+            return _build(split_into_segments(traced.graph, traced.donated), arch, self._saved)[1]
+
+        files.write(as_path("save", path), self._traced, cubins)
+
+    def explain(self, /, **sizes: int) -> Report:
         """The program's launches and memory. It prints as a table.
 
         A dynamic size that is not given, as in `explain(batch=8)`, is 1024 or its nearest bound.
@@ -206,7 +199,42 @@ class Program:
         return format_graph(self._traced.graph)
 
 
-def _as_wanted(number: HostArray, type: TensorType) -> HostArray:
-    """A Python number in the dtype of the input that it is given for, if that is of its kind."""
-    fits = dtypes.promote_scalar(type.dtype, dtypes.kind(number.dtype)) == type.dtype
-    return to_host(number.item(), type.dtype) if fits else number
+def load(
+    path: str | os.PathLike[str], kernels: bool = True, *, device: str | None = None
+) -> Program:
+    """The program that `Program.save` wrote, on `device` or on the default one.
+
+    The kernels in a file are machine code, which runs as it is: trust the file as you would any
+    program. With `kernels=False` they are ignored, and legato compiles its own.
+    """
+    source, target = as_path("load", path), get_device(device)
+    traced, saved = files.read(source, target, kernels)
+    with files.blaming(source):
+        program = Program(traced, target.name, saved=saved)
+        program._loaded  # noqa: B018
+    program._warm_up_if_static()
+    return program
+
+
+def _build(
+    segments: Iterable[Segment], arch: int, saved: Mapping[str, bytes]
+) -> tuple[list[Plan], dict[str, bytes]]:
+    """The plans for a model of GPU, and every cubin that loading or running them can need."""
+    backend, nvrtc = CudaBackend(arch), Nvrtc(arch)
+    plans = [build_plan(segment.graph, backend, segment.donated) for segment in segments]
+    every = list(plans)
+    for plan in every:
+        every += [build_plan(plan.preparation, backend)] if plan.preparation else []
+    cubins = nvrtc.cubins([source for plan in every for source in all_sources(plan)], saved)
+    return plans, {nvrtc.fingerprint(source): cubin for source, cubin in cubins.items()}
+
+
+def _require_alike(wanted: Structures, given: Structures) -> bool:
+    """Named tuples go by their fields, since a saved program does not know their classes."""
+    if [(n, nests.outline(s)) for n, s in wanted] == [(n, nests.outline(s)) for n, s in given]:
+        return True
+    first, second = (
+        ", ".join(f"{name}={trees.describe(nest)}" for name, nest in structures)
+        for structures in (wanted, given)
+    )
+    raise DTypeError(f"the program takes the arguments ({first}), not ({second})")

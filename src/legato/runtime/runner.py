@@ -5,17 +5,20 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from legato.compiler.device import Device, Executable, Launcher
+from legato.compiler.device import NO_KERNELS, Device, Executable, Launcher
+from legato.compiler.plan import runs
 from legato.compiler.preparation import may_be_outdated
 from legato.ir import dim
 from legato.ir.errors import ArgumentError, DTypeError, ShapeError
 from legato.ir.graph import Graph, TensorType
+from legato.ir.lru import Lru
 from legato.ops.array import Array
 from legato.ops.storage import Storage
-from legato.runtime.lru import Lru
 
-# Sets of sizes for which a program keeps its launch lists and graphs.
-_BINDINGS_KEPT = 256
+# A program keeps launch lists and graphs for as many sets of sizes as have this many launches,
+# within these bounds.
+_LAUNCHES_KEPT = 1 << 16
+_BINDINGS_KEPT = (64, 2048)
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Binding:
     device: Device
     launch: Launcher
     output_types: tuple[TensorType, ...]
+    #: The size of the constants that it keeps alive.
+    constant_bytes: int
 
     def run(self, arrays: Sequence[Array], donated: frozenset[int] = frozenset()) -> list[Array]:
         storages = [array._held() for array in arrays]
@@ -52,13 +57,22 @@ class Binding:
 class Runner:
     """A graph loaded on a device, with its bindings."""
 
-    def __init__(self, graph: Graph, device: Device, donated: frozenset[int] = frozenset()) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        device: Device,
+        donated: frozenset[int] = frozenset(),
+        saved: Mapping[str, bytes] = NO_KERNELS,
+    ) -> None:
         self.graph = graph
         self.device = device
-        self._donated = donated
+        self._load = functools.partial(device.load, graph, donated, saved)
         self._checked = Storage.last_loan
-        self._executable = device.load(graph, donated)
-        self._bindings: Lru[Binding] = Lru(_BINDINGS_KEPT)
+        self._executable = self._load()
+        plan = self._executable.plan
+        self.constant_bytes = sum(int(buffer.nbytes) for buffer in plan.constants) if plan else 0
+        launches, (least, most) = len(list(runs(plan.steps))) if plan else 0, _BINDINGS_KEPT
+        self._bindings: Lru[Binding] = Lru(min(max(_LAUNCHES_KEPT // (launches + 1), least), most))
 
     @property
     def executable(self) -> Executable:
@@ -66,7 +80,7 @@ class Runner:
         loan, plan = Storage.last_loan, self._executable.plan
         if loan is not self._checked:
             if plan and plan.preparation and may_be_outdated(plan.preparation):
-                self._executable = self.device.load(self.graph, self._donated)
+                self._executable = self._load()
             self._checked = loan
         return self._executable
 
@@ -83,7 +97,7 @@ class Runner:
             for guard in self.graph.guards:
                 guard.check(sizes)
             types = tuple(value.type.bound(sizes) for value in self.graph.outputs)
-            return Binding(self.device, self._launcher(sizes), types)
+            return Binding(self.device, self._launcher(sizes), types, self.constant_bytes)
 
         return self._bindings.get(tuple(sizes.items()), make)
 

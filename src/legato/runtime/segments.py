@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from legato.compiler.device import Device
+from legato.compiler.device import NO_KERNELS, Device
 from legato.compiler.segments import Segment
 from legato.ops.array import Array
 from legato.runtime.runner import Binding, Runner, symbol_of
@@ -18,9 +18,11 @@ Player: TypeAlias = Callable[
 class Segments:
     """A graph's segments, loaded on a device."""
 
-    def __init__(self, segments: Sequence[Segment], device: Device) -> None:
+    def __init__(
+        self, segments: Sequence[Segment], device: Device, saved: Mapping[str, bytes] = NO_KERNELS
+    ) -> None:
         self.segments, self.device = segments, device
-        self.runners = [Runner(segment.graph, device, segment.donated) for segment in segments]
+        self.runners = [Runner(s.graph, device, s.donated, saved) for s in segments]
 
     def bind(self, sizes: Mapping[str, int]) -> "Binding | Relay":
         first = self.runners[0].bind(sizes)

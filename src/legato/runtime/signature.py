@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +18,8 @@ from legato.ops.array import Array
 from legato.runtime.runner import symbol_of
 
 DynamicAxes: TypeAlias = Mapping[str, Mapping[int, str | Dim]]
+#: For each traced parameter, the nest that it holds.
+Structures: TypeAlias = tuple[tuple[str, trees.Structure], ...]
 
 
 @dataclass(frozen=True, init=False)
@@ -40,8 +41,7 @@ class Spec:
 class Arguments:
     """One call's arguments, flattened."""
 
-    #: For each traced parameter, the nest that it holds.
-    structures: tuple[tuple[str, trees.Structure], ...]
+    structures: Structures
     #: Arrays, NumPy arrays and specs. A Python number is a 64-bit NumPy scalar.
     leaves: Sequence[Any]
     #: Which leaves were Python numbers.
@@ -49,11 +49,6 @@ class Arguments:
     static: Mapping[str, Any]
     #: The keys of each dict in order. Structures leave that out, but a function can see it.
     orders: tuple[tuple[Any, ...], ...]
-
-    @property
-    def owners(self) -> list[str]:
-        """The parameter that each leaf belongs to."""
-        return [name for name, structure in self.structures for _ in range(structure.num_leaves)]
 
     def key(self) -> Hashable:
         """Everything that tracing depends on, but the types of the leaves."""
@@ -79,6 +74,11 @@ class Arguments:
         return {**nests, **self.static}
 
 
+def owners_of(structures: Structures) -> list[str]:
+    """The parameter that each leaf belongs to."""
+    return [name for name, structure in structures for _ in range(structure.num_leaves)]
+
+
 def _static_key(name: str, value: Any) -> object:
     if not is_hashable(value):
         raise DTypeError(f"the static argument {name} must be hashable, not {type(value).__name__}")
@@ -100,9 +100,10 @@ def _orders(nests: list[Any]) -> tuple[tuple[Any, ...], ...]:
 
 
 class Signature:
-    def __init__(self, function: Callable[..., Any], static: Collection[str] = ()) -> None:
-        self.name = getattr(function, "__name__", type(function).__name__)
-        self.parameters = inspect.signature(function)
+    def __init__(
+        self, name: str, parameters: inspect.Signature, static: Collection[str] = ()
+    ) -> None:
+        self.name, self.parameters = name, parameters
         self.static = self.names("static_argnames", static)
 
     def names(self, option: str, names: Collection[str]) -> frozenset[str]:
@@ -113,10 +114,8 @@ class Signature:
         return listed
 
     def without_static(self) -> Signature:
-        reduced = copy.copy(self)
         kept = [p for name, p in self.parameters.parameters.items() if name not in self.static]
-        reduced.parameters, reduced.static = self.parameters.replace(parameters=kept), frozenset()
-        return reduced
+        return Signature(self.name, self.parameters.replace(parameters=kept))
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         """A parameter that is left out keeps its default, untraced."""
@@ -168,7 +167,7 @@ def traced_types(arguments: Arguments, dynamic: DynamicAxes) -> tuple[TensorType
     """The type of each leaf, with a `Dim` for each dynamic axis."""
     shapes = []
     for leaf, owner, number in zip(
-        arguments.leaves, arguments.owners, arguments.numbers, strict=True
+        arguments.leaves, owners_of(arguments.structures), arguments.numbers, strict=True
     ):
         shape = list(leaf.shape)
         for axis, size in dynamic.get(owner, {}).items() if not number else ():

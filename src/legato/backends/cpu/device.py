@@ -10,17 +10,20 @@ from time import perf_counter
 from legato.backends.cpu.backend import CpuBackend
 from legato.backends.cpu.blas import product_arguments, product_source
 from legato.backends.cpu.codegen import CKernel
-from legato.backends.cpu.toolchain import CCompiler
+from legato.backends.cpu.toolchain import LIBRARIES, CCompiler, function_address
 from legato.compiler.arena import lay_out
-from legato.compiler.device import Executable, Lap, Launcher, Ranges, Stepper
-from legato.compiler.host import HostDevice, HostStorage
+from legato.compiler.device import NO_KERNELS, Executable, Lap, Launcher, Ranges, Stepper
+from legato.compiler.host import HostDevice, HostStorage, allocate
+from legato.compiler.modules import Module
 from legato.compiler.pipeline import build_plan
 from legato.compiler.plan import Branch, Buffer, Plan, Run, Step, fault_error, runs
 from legato.compiler.tasks import LibraryProduct
+from legato.compiler.threads import core_count
 from legato.ir import dim
 from legato.ir.graph import Graph
 
 _POOL = resources.files(__package__).joinpath("pool.h").read_text()
+_SHARE_OUT = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 # Instructions that make a chunk worth handing to another thread, and the chunks for each thread,
 # of which more even out the load.
 _WORK_PER_CHUNK = 200_000
@@ -28,7 +31,7 @@ _CHUNKS_PER_THREAD = 4
 
 
 def _thread_count() -> int:
-    cores, asked = len(os.sched_getaffinity(0)), os.environ.get("OMP_NUM_THREADS", "")
+    cores, asked = core_count(), os.environ.get("OMP_NUM_THREADS", "")
     return min(cores, max(int(asked), 1)) if asked.isdecimal() else cores
 
 
@@ -37,7 +40,9 @@ class CpuDevice(HostDevice):
         super().__init__("cpu")
         self.compiler = compiler
         self.threads = _thread_count()
-        self._arena = HostStorage(self.name, 0)
+        self._arena = allocate(self.name, 0)
+        #: The library of `pool.h`, which is never unloaded, as its threads live on.
+        self.pool: Module | None = None
         self._new_lock()
         os.register_at_fork(after_in_child=self._new_lock)
 
@@ -45,16 +50,22 @@ class CpuDevice(HostDevice):
         #: Held for the length of a call, since all programs share the arena and the threads.
         self.lock = threading.Lock()
 
-    def arena(self, nbytes: int) -> HostStorage:
-        if nbytes > self._arena.memory.size:
-            self._arena = HostStorage(self.name, nbytes)
-        return self._arena
+    def arena(self, nbytes: int) -> int:
+        """The address of at least `nbytes`."""
+        if nbytes > self._arena.size:
+            self._arena = allocate(self.name, nbytes)
+        return self._arena.ctypes.data
 
-    def load(self, graph: Graph, donated: frozenset[int]) -> Executable:
+    def load(
+        self, graph: Graph, donated: frozenset[int], saved: Mapping[str, bytes] = NO_KERNELS
+    ) -> Executable:
         return _CpuExecutable(self, build_plan(graph, CpuBackend(), donated))
 
     def memory_stats(self) -> dict[str, int]:
-        return {"arena_bytes": self._arena.memory.size}
+        return super().memory_stats() | {
+            "arena_bytes": self._arena.size,
+            "kernel_bytes": LIBRARIES.nbytes,
+        }
 
 
 def _source(run: Run) -> str:
@@ -72,6 +83,8 @@ class _CpuExecutable(Executable):
         self.plan = plan
         self.constants = device.constants(plan)
         self.libraries = device.compiler.load([_POOL, *map(_source, runs(plan.steps))])
+        device.pool = device.pool or self.libraries[_POOL]
+        self.share_out = _SHARE_OUT(function_address(device.pool, "run"))
 
     def bind(self, sizes: Mapping[str, int]) -> Launcher:
         return _Binding(self, sizes)
@@ -84,7 +97,7 @@ class _Launch:
     """A `Job` of `pool.h`, complete but for the addresses of its buffers."""
 
     def __init__(
-        self, run: Run, library: ctypes.CDLL, sizes: Mapping[str, int], fault: int, threads: int
+        self, run: Run, library: Module, sizes: Mapping[str, int], fault: int, threads: int
     ) -> None:
         call = run.call
         if isinstance(call, LibraryProduct):
@@ -100,7 +113,7 @@ class _Launch:
             chunks = min(units, work // _WORK_PER_CHUNK, _CHUNKS_PER_THREAD * threads)
         self.buffers = (ctypes.c_void_p * len(run.buffers))()
         self._sizes = (ctypes.c_int64 * len(arguments))(*arguments)
-        kernel = ctypes.cast(library.kernel, ctypes.c_void_p).value or 0
+        kernel = function_address(library, "kernel")
         pointers = (kernel, ctypes.addressof(self.buffers), ctypes.addressof(self._sizes), fault)
         self.job = (ctypes.c_int64 * 8)(*pointers, run.site, units, chunks, threads)
 
@@ -113,7 +126,7 @@ class _Binding:
         self._arena_bytes = self._layout.nbytes
         self._fresh = {b: dim.evaluate(b.nbytes, sizes) for b in plan.outputs if b.home == "output"}
         self._fault = ctypes.c_int32(0)
-        self._share_out = executable.libraries[_POOL].run
+        self._libraries, self._share_out = executable.libraries, executable.share_out
         fault = ctypes.addressof(self._fault)
         self._launches = {
             run: _Launch(run, executable.libraries[_source(run)], sizes, fault, device.threads)
@@ -154,7 +167,7 @@ class _Binding:
         storages |= {buffer: HostStorage(device.name, size) for buffer, size in self._fresh.items()}
         addresses = {buffer: storage.address for buffer, storage in storages.items()}
         with device.lock:
-            arena = device.arena(self._arena_bytes).address
+            arena = device.arena(self._arena_bytes)
             addresses |= {
                 buffer: arena + span.start for buffer, span in self._layout.ranges.items()
             }

@@ -15,6 +15,7 @@ from importlib import resources
 from pathlib import Path
 
 from legato.compiler.cache import compile_all
+from legato.compiler.modules import Module, Modules
 from legato.ir.errors import CompileError
 from legato.loops.printer import with_scalar_header
 
@@ -25,7 +26,6 @@ _OPTIONS = (
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"),
     *(["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []),
 )
-_loaded: dict[str, ctypes.CDLL] = {}
 
 
 @dataclass(frozen=True)
@@ -48,18 +48,28 @@ class CCompiler:
                 raise CompileError(f"{self.version} could not compile a kernel", detail=done.stderr)
             return output.read_bytes()
 
-    def load(self, sources: Iterable[str]) -> dict[str, ctypes.CDLL]:
-        """The library of each source."""
-        wanted = set(sources)
-        missing = {source for source in wanted if source not in _loaded}
-        for source, binary in compile_all(self, missing).items() if missing else ():
-            # A private copy, since changing a mapped file under a process can crash it. The loader
-            # knows libraries by path, so the name says which one it is.
-            with tempfile.NamedTemporaryFile(suffix=hashlib.sha256(binary).hexdigest()) as file:
-                file.write(binary)
-                file.flush()
-                _loaded[source] = ctypes.CDLL(file.name)
-        return {source: _loaded[source] for source in wanted}
+    def load(self, sources: Iterable[str]) -> dict[str, Module]:
+        """A module for each source, whose handle is what `function_address` takes."""
+        return LIBRARIES.get(sources, functools.partial(compile_all, self))
+
+
+def _open(binary: bytes) -> int:
+    # A private copy, since changing a mapped file under a process can crash it. The loader knows
+    # libraries by path, so the name says which one it is.
+    with tempfile.NamedTemporaryFile(suffix=hashlib.sha256(binary).hexdigest()) as file:
+        file.write(binary)
+        file.flush()
+        return ctypes.CDLL(file.name)._handle
+
+
+def function_address(module: Module, name: str) -> int:
+    return int(_LOADER.dlsym(module.handle, name.encode()))
+
+
+_LOADER = ctypes.CDLL(None)
+_LOADER.dlclose.argtypes = [ctypes.c_void_p]
+_LOADER.dlsym.argtypes, _LOADER.dlsym.restype = [ctypes.c_void_p, ctypes.c_char_p], ctypes.c_void_p
+LIBRARIES = Modules(_open, _LOADER.dlclose)
 
 
 @functools.cache

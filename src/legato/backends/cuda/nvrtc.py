@@ -1,7 +1,9 @@
 """Compiling kernels to cubins with NVRTC, which needs no GPU."""
 
 import functools
+import hashlib
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from types import ModuleType
@@ -9,6 +11,7 @@ from typing import Any
 
 from legato.backends.cuda.backend import OLDEST_ARCH
 from legato.backends.cuda.codegen.kernel import Kernel
+from legato.compiler.cache import compile_all
 from legato.compiler.plan import Plan, Run, runs
 from legato.ir.errors import ArgumentError, CompileError, DependencyError
 from legato.loops.printer import with_scalar_header
@@ -78,6 +81,15 @@ class Nvrtc:
     @property
     def identity(self) -> str:
         return "\0".join([version(), *self._options, _PRELUDE])
+
+    def fingerprint(self, source: str) -> str:
+        """What a saved cubin is known by. It serves whichever version of NVRTC is installed."""
+        return hashlib.sha256("\0".join([*self._options, _PRELUDE, source]).encode()).hexdigest()
+
+    def cubins(self, sources: Sequence[str], saved: Mapping[str, bytes]) -> dict[str, bytes]:
+        """The cubin of each source: from `saved` if that has its fingerprint, or else compiled."""
+        found = {s: cubin for s in sources if saved and (cubin := saved.get(self.fingerprint(s)))}
+        return found | compile_all(self, (source for source in sources if source not in found))
 
     def compile(self, source: str) -> bytes:
         nvrtc = _library()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from legato.compiler.device import Executable, Launcher
+from legato.compiler.device import NO_KERNELS, Executable, Launcher
 from legato.compiler.host import HostDevice, HostStorage
 from legato.ir import dim
 from legato.ir.dtypes import HostArray
@@ -56,7 +56,9 @@ def _run(node: Node, sizes: Mapping[str, int], operands: Sequence[HostArray]) ->
 
 
 class ReferenceDevice(HostDevice):
-    def load(self, graph: Graph, donated: frozenset[int]) -> Executable:
+    def load(
+        self, graph: Graph, donated: frozenset[int], saved: Mapping[str, bytes] = NO_KERNELS
+    ) -> Executable:
         return _Interpreted(self, graph)
 
 

@@ -240,17 +240,6 @@ class LanguageModel:
         stops[[token for token in request.stop_tokens if 0 <= token < stops.size]] = True
         return Decoding(put(tokens), caches, progress), put(stops), controls
 
-    def _decoder(
-        self, prompt: Any, *, target: str | None = None, **options: Any
-    ) -> tuple[lg.Program, tuple[Any, ...]]:
-        """The decode loop of `generate`, and its arguments, to explain or profile."""
-        defaults = {"max_tokens": 16, "temperature": 0, "top_p": 1, "top_k": None, "seed": 0}
-        request = self._request(**(defaults | {"stop": ()} | options))
-        rows, _ = read_prompts(prompt, self._tokenizer, self._config)
-        state, stops, controls = self._prefill(rows, request, request.max_tokens)
-        arguments = (*state, controls.origin + request.max_tokens, stops, controls)
-        return self._decode.compile(*arguments, method=request.method, target=target), arguments
-
 
 def _end_tokens(settings: dict[str, Any]) -> list[int]:
     ends = settings.get("eos_token_id")

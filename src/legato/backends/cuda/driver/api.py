@@ -6,7 +6,7 @@ from cuda.bindings import driver as cu
 
 from legato.ir.errors import DeviceError, OutOfMemoryError
 
-__all__ = ["cu", "ok"]
+__all__ = ["cu", "new_event", "new_stream", "ok"]
 
 
 def ok(result: tuple[Any, ...]) -> Any:
@@ -17,3 +17,11 @@ def ok(result: tuple[Any, ...]) -> Any:
             raise OutOfMemoryError("the GPU is out of memory")
         raise DeviceError(f"the CUDA driver reported {status.name}")
     return result[1] if len(result) == 2 else result[1:]
+
+
+def new_stream() -> Any:
+    return ok(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+
+def new_event() -> Any:
+    return ok(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))

@@ -4,28 +4,27 @@ import functools
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from legato.backends.cuda.driver.api import cu, ok
+from legato.backends.cuda.driver.api import cu, new_event, new_stream, ok
 from legato.backends.cuda.driver.cublas import WORKSPACE_BYTES, Cublas
+from legato.backends.cuda.driver.faults import FaultWords
 from legato.backends.cuda.driver.loans import Loans
 from legato.backends.cuda.driver.memory import Arena, Pool, block_size
+from legato.backends.cuda.driver.pinned import PinnedPool
 from legato.backends.cuda.driver.staging import Staging
-from legato.backends.cuda.driver.timeline import FaultWords, Timeline
+from legato.backends.cuda.driver.timeline import Timeline
+from legato.backends.cuda.driver.waiting import Waiter
 from legato.backends.cuda.nvrtc import Nvrtc
 from legato.backends.cuda.probe import Gpu
-from legato.compiler.cache import compile_all
+from legato.compiler.modules import Module, Modules
 from legato.ir.errors import CompileError, DeviceError
 
 FORKED = (
     "a forked process cannot use the GPU once its parent has; "
     'start it with multiprocessing\'s "spawn" method'
 )
-
-
-def _new_stream() -> Any:
-    return ok(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
 
 class Context:
@@ -40,17 +39,22 @@ class Context:
         ok(cu.cuCtxSetCurrent(self.handle))
         #: Held while a call is queued, not while it runs.
         self.lock = threading.Lock()
-        self.stream = _new_stream()
+        self.stream = new_stream()
         self.timeline = Timeline(self.stream)
+        self.waiter = Waiter(self.timeline, self.lock)
         self.fault_words = FaultWords(self.timeline)
-        self.pool = Pool()
+        self.pool = Pool(self.timeline)
         self.arena = Arena(gpu.ordinal, self.pool)
         self.loans = Loans(self.handle, self.stream, self.timeline, self.pool)
-        self.staging = Staging(self.stream)
-        #: Driver calls that finalizers have put off, since one may run in the middle of a capture.
-        self.garbage: deque[tuple[Callable[[Any], Any], Any]] = deque()
+        self.pool.reliefs.append(self.collect)
+        self.pinned = PinnedPool(self.lock)
+        self.staging = Staging(self.pinned, self.enter)
+        self.modules = Modules(self._load, functools.partial(self.discard, cu.cuModuleUnload))
+        #: How many graphs there are.
+        self.graphs = 0
+        self._uploaded = new_event()
+        self._garbage: deque[tuple[int, Callable[[Any], Any], Any]] = deque()
         self._capture_streams: list[Any] = []
-        self._modules: dict[str, Any] = {}
         self._forked = False
         os.register_at_fork(after_in_child=self._disown)
 
@@ -63,10 +67,24 @@ class Context:
             raise DeviceError(FORKED)
         ok(cu.cuCtxSetCurrent(self.handle))
 
+    def discard(self, destroy: Callable[[Any], Any], handle: Any) -> None:
+        """Destroy `handle` later: work may be using it, and finalizers run even in a capture."""
+        self._garbage.append((self.timeline.queued, destroy, handle))
+
     def collect(self) -> None:
-        while self.garbage:
-            destroy, handle = self.garbage.popleft()
+        """Call it under the lock."""
+        while self._garbage and self.timeline.reached(self._garbage[0][0]):
+            _, destroy, handle = self._garbage.popleft()
+            self.graphs -= destroy is cu.cuGraphExecDestroy
             ok(destroy(handle))
+
+    def follow_uploads(self) -> int:
+        """Make the compute stream wait for the uploads so far. Gives a ticket that follows them."""
+        with self.lock:
+            self.timeline.mark()
+            ok(cu.cuEventRecord(self._uploaded, self.staging.up))
+            ok(cu.cuStreamWaitEvent(self.stream, self._uploaded, 0))
+            return self.timeline.advance()
 
     @functools.cached_property
     def cublas(self) -> Cublas:
@@ -75,18 +93,22 @@ class Context:
     def capture_stream(self, depth: int) -> Any:
         """A private stream for capturing a graph that is nested `depth` deep."""
         while len(self._capture_streams) <= depth:
-            self._capture_streams.append(_new_stream())
+            self._capture_streams.append(new_stream())
         return self._capture_streams[depth]
 
-    def load(self, sources: Iterable[str]) -> None:
-        """Compile and load those of `sources` that are new. Does not need the lock."""
+    def load(self, sources: Iterable[str], saved: Mapping[str, bytes]) -> dict[str, Module]:
+        """The module of each source. Do not hold the lock."""
         self.enter()
-        missing = [source for source in sources if source not in self._modules]
-        for source, cubin in compile_all(Nvrtc(self.gpu.arch), missing).items() if missing else ():
-            self._modules[source] = ok(cu.cuModuleLoadData(cubin))
+        return self.modules.get(sources, lambda new: Nvrtc(self.gpu.arch).cubins(new, saved))
 
-    def function(self, source: str, name: str) -> Any:
-        found = cu.cuModuleGetFunction(self._modules[source], name.encode())
-        if found[0] == cu.CUresult.CUDA_ERROR_NOT_FOUND:
-            raise CompileError(f'the source has no kernel {name}; declare it extern "C" __global__')
-        return ok(found)
+    def _load(self, cubin: bytes) -> Any:
+        with self.lock:
+            self.collect()
+            return self.pool.make_room_for(None, lambda: ok(cu.cuModuleLoadData(cubin)))
+
+
+def function_of(module: Module, name: str) -> Any:
+    found = cu.cuModuleGetFunction(module.handle, name.encode())
+    if found[0] == cu.CUresult.CUDA_ERROR_NOT_FOUND:
+        raise CompileError(f'the source has no kernel {name}; declare it extern "C" __global__')
+    return ok(found)

@@ -12,11 +12,21 @@ from typing import Any
 from legato.backends.cuda.driver.api import cu, ok
 from legato.backends.cuda.driver.context import Context
 from legato.backends.cuda.driver.launches import Conditional, KernelLaunch, Launch
-from legato.backends.cuda.nvrtc import SET_CONDITION
 from legato.compiler.hazards import Footprint, Order, in_line
 
 _KERNEL = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL
 _THREAD_LOCAL = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+
+
+@contextmanager
+def capturing(stream: Any, graph: Any) -> Iterator[Any]:
+    """Make what is queued on `stream` the nodes of `graph`."""
+    ok(cu.cuStreamBeginCaptureToGraph(stream, graph, None, None, 0, _THREAD_LOCAL))
+    try:
+        yield stream
+    finally:
+        ended = cu.cuStreamEndCapture(stream)
+    ok(ended)
 
 
 class CapturedGraph:
@@ -30,10 +40,11 @@ class CapturedGraph:
         # For each moving address, the nodes of our kernels that use it.
         self._users: list[list[tuple[KernelLaunch, Any]]] = [[] for _ in addresses]
         graph = ok(cu.cuGraphCreate(0))
-        weakref.finalize(self, context.garbage.append, (cu.cuGraphDestroy, graph))
+        weakref.finalize(self, context.discard, cu.cuGraphDestroy, graph)
         self._record(graph, launches, order, depth=0)
         self._executable = ok(cu.cuGraphInstantiate(graph, 0))
-        weakref.finalize(self, context.garbage.append, (cu.cuGraphExecDestroy, self._executable))
+        weakref.finalize(self, context.discard, cu.cuGraphExecDestroy, self._executable)
+        context.graphs += 1
 
     def launch(self, addresses: list[int]) -> None:
         """Only addresses that no library call uses may differ from those it was captured with."""
@@ -49,18 +60,8 @@ class CapturedGraph:
             self._addresses = addresses.copy()
         ok(cu.cuGraphLaunch(self._executable, self._context.stream))
 
-    @contextmanager
-    def _capturing(self, graph: Any, depth: int) -> Iterator[Any]:
-        stream = self._context.capture_stream(depth)
-        ok(cu.cuStreamBeginCaptureToGraph(stream, graph, None, None, 0, _THREAD_LOCAL))
-        try:
-            yield stream
-        finally:
-            ended = cu.cuStreamEndCapture(stream)
-        ok(ended)
-
     def _record(self, graph: Any, launches: Sequence[Launch], order: Order, depth: int) -> None:
-        with self._capturing(graph, depth) as stream:
+        with capturing(self._context.capture_stream(depth), graph) as stream:
             ends: list[Any] = []
             for launch, earlier in zip(launches, order, strict=True):
                 nodes = [ends[n] for n in earlier]
@@ -87,10 +88,8 @@ class CapturedGraph:
     ) -> None:
         context, looping = self._context, len(launch.bodies) == 1
         handle = ok(cu.cuGraphConditionalHandleCreate(graph, context.handle, 0, 0))
-        function = context.function(SET_CONDITION, "set_condition")
-        decide = KernelLaunch(
-            function, 1, 1, [launch.predicate, int(handle), launch.fault], Footprint((), ())
-        )
+        arguments = [launch.predicate, int(handle), launch.fault]
+        decide = KernelLaunch(launch.decider, 1, 1, arguments, Footprint((), ()))
         self._kernel(decide, stream, after_kernel)
 
         kinds = cu.CUgraphConditionalNodeType

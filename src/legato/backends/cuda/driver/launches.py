@@ -136,6 +136,8 @@ class Conditional:
     bodies: tuple[tuple[Launch, ...], ...]
     #: A fault word that ends the loop, or 0.
     fault: Argument
+    #: The kernel of `set_condition.cuh`.
+    decider: Any
 
 
 PlainLaunch: TypeAlias = KernelLaunch | LibraryLaunch

@@ -3,9 +3,9 @@
 from collections import deque
 from typing import Any
 
-from legato.backends.cuda.driver.api import cu, ok
+from legato.backends.cuda.driver.api import cu, new_event, ok
 from legato.backends.cuda.driver.memory import Pool
-from legato.backends.cuda.driver.timeline import Timeline, new_event
+from legato.backends.cuda.driver.timeline import Timeline
 
 # DLPack's numbers for no ordering at all, and for the stream that None stands for.
 _NO_STREAM = -1
@@ -35,11 +35,13 @@ class Loans:
             self.finished.popleft()
         if count := len(self.returned):
             # The borrower may have work queued on any of its streams, so ours waits for them all.
+            self._timeline.mark()
             ok(cu.cuCtxRecordEvent(self._context, self._event))
             ok(cu.cuStreamWaitEvent(self._stream, self._event, 0))
+            ticket = self._timeline.advance()
             for _ in range(count):
                 size, address, owner = self.returned.popleft()
                 if owner is None:
-                    self._pool.free[size].append(address)
+                    self._pool.give_back(size, address)
                 else:
-                    self.finished.append((self._timeline.advance(), owner))
+                    self.finished.append((ticket, owner))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from legato.backends.cuda.driver.api import cu, ok
+from legato.backends.cuda.driver.timeline import Timeline
 from legato.ir.errors import OutOfMemoryError
 
 T = TypeVar("T")
@@ -13,6 +14,10 @@ T = TypeVar("T")
 _SMALLEST_BLOCK = 512
 # Block sizes between two powers of two. More waste less memory; fewer are reused more often.
 _STEPS_PER_DOUBLING = 8
+# The share of the device's memory that freed blocks may keep from other libraries.
+_CACHED_SHARE = 1 / 8
+# An upload takes a new block rather than wait for a busy one, until this many bytes of them are.
+_UPLOADED_AHEAD = 64 << 20
 
 
 def block_size(nbytes: int) -> int:
@@ -21,52 +26,98 @@ def block_size(nbytes: int) -> int:
 
 
 class Pool:
-    """Keeps freed blocks for reuse. That is safe at once, as all work is on one stream."""
+    """Keeps freed blocks for reuse. Use it under the device's lock, but for `give_back`."""
 
-    def __init__(self) -> None:
-        #: Addresses by block size. Finalizers append to these lists, and do nothing else.
-        self.free: defaultdict[int, list[int]] = defaultdict(list)
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        #: By size: the last ticket that may use each block, and its address. The oldest is first.
+        self._free: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
         self.reserved = 0
+        self.most_cached = int(ok(cu.cuMemGetInfo())[1] * _CACHED_SHARE)
+        #: What else gives memory back when it runs short. The device is idle when these are called.
+        self.reliefs: list[Callable[[], None]] = []
 
     @property
     def cached(self) -> int:
-        return sum(size * len(blocks) for size, blocks in list(self.free.items()))
+        return sum(size * len(blocks) for size, blocks in self._free.copy().items())
+
+    def give_back(self, size: int, address: int) -> None:
+        self._free[size].append((self._timeline.queued, address))
 
     def take(self, size: int) -> int:
-        """The address of a block. `size` comes from `block_size`."""
-        blocks = self.free[size]
+        """The address of a block for work on the compute stream. `size` comes from `block_size`."""
+        blocks = self._free[size]
+        return blocks.pop()[1] if blocks else self._allocate(size)
+
+    def take_for_upload(self, size: int) -> tuple[int, int]:
+        """A ticket, and the address of a block that another stream may write once it is reached."""
+        blocks = self._free[size]
         if blocks:
-            return blocks.pop()
+            self._timeline.reached(blocks[-1][0])
+        for n in reversed(range(len(blocks))):
+            if blocks[n][0] <= self._timeline.completed:
+                return blocks.pop(n)
+        if len(blocks) >= max(_UPLOADED_AHEAD // size, 2):
+            return blocks.pop(0)
+        return 0, self._allocate(size)
+
+    def _allocate(self, size: int) -> int:
+        self.trim()
         address = int(self.make_room_for(size, lambda: ok(cu.cuMemAlloc(size))))
         self.reserved += size
         return address
 
-    def make_room_for(self, nbytes: int, allocate: Callable[[], T]) -> T:
-        """`allocate()`, tried again with every cached block given back if memory is short."""
+    def trim(self) -> None:
+        """Give the driver the oldest blocks that are beyond the limit and not in use."""
+        if self.reserved <= self.most_cached or (excess := self.cached - self.most_cached) <= 0:
+            return
+        self._timeline.reached(self._timeline.queued)
+        ages = (
+            (ticket, size) for size, blocks in self._free.copy().items() for ticket, _ in blocks
+        )
+        for ticket, size in sorted(ages):
+            if excess > 0 and ticket <= self._timeline.completed:
+                self._release(size)
+                excess -= size
+
+    def _release(self, size: int) -> None:
+        address = self._free[size].pop(0)[1]
+        self.reserved -= size
+        ok(cu.cuMemFree(address))
+
+    def make_room_for(self, nbytes: int | None, allocate: Callable[[], T]) -> T:
+        """`allocate()`, tried again with all that is only cached given back if memory is short."""
         try:
             return allocate()
         except OutOfMemoryError:
             gc.collect()
             ok(cu.cuCtxSynchronize())
-        for size, blocks in list(self.free.items()):
+        self._timeline.passed(self._timeline.queued)
+        for relieve in self.reliefs:
+            relieve()
+        # Blocks that finalizers add meanwhile are idle too, as the lock is held.
+        for size, blocks in self._free.copy().items():
             while blocks:
-                ok(cu.cuMemFree(blocks.pop()))
-                self.reserved -= size
+                self._release(size)
         try:
             return allocate()
         except OutOfMemoryError:
             raise self.shortage(nbytes) from None
 
-    def shortage(self, nbytes: int) -> OutOfMemoryError:
+    def shortage(self, nbytes: int | None) -> OutOfMemoryError:
         free, total = ok(cu.cuMemGetInfo())
+        wanted = "memory for a program" if nbytes is None else f"{nbytes:,} bytes"
         return OutOfMemoryError(
-            f"the GPU cannot provide {nbytes:,} bytes: {free:,} of {total:,} are free, "
+            f"the GPU cannot provide {wanted}: {free:,} of {total:,} are free, "
             f"and arrays hold {self.reserved - self.cached:,}"
         )
 
 
 class Arena:
-    """An address range that gains pages but never moves, so captured graphs stay valid."""
+    """An address range that gains and loses pages but never moves, so captured graphs stay valid.
+
+    Nothing in it outlives a call. Use it under the device's lock.
+    """
 
     def __init__(self, ordinal: int, pool: Pool) -> None:
         self._pool = pool
@@ -79,17 +130,32 @@ class Arena:
         self._limit = self._whole_pages(ok(cu.cuMemGetInfo())[1])
         self.address = int(ok(cu.cuMemAddressReserve(self._limit, 0, 0, 0)))
         self.mapped = 0
+        self._parts: list[int] = []
+        self._needed = 0
+        pool.reliefs.append(self._shrink)
 
     def _whole_pages(self, nbytes: int) -> int:
         return -(-nbytes // self._page) * self._page
 
     def reserve(self, nbytes: int) -> None:
-        if nbytes <= self.mapped:
-            return
-        if nbytes > self._limit:
-            raise self._pool.shortage(nbytes)
+        """Have `nbytes` mapped until the next call of this."""
+        if nbytes > self.mapped:
+            self._needed = 0
+            if nbytes > self._limit:
+                raise self._pool.shortage(nbytes)
+            self._pool.make_room_for(nbytes, lambda: self._grow(nbytes))
+        self._needed = nbytes
+
+    def _shrink(self) -> None:
+        while self.mapped > self._whole_pages(self._needed):
+            self.mapped -= self._parts[-1]
+            ok(cu.cuMemUnmap(self.address + self.mapped, self._parts.pop()))
+        if self._needed > self.mapped:
+            self._grow(self._needed)
+
+    def _grow(self, nbytes: int) -> None:
         start, size = self.address + self.mapped, self._whole_pages(nbytes) - self.mapped
-        pages = self._pool.make_room_for(size, lambda: ok(cu.cuMemCreate(size, self._kind, 0)))
+        pages = ok(cu.cuMemCreate(size, self._kind, 0))
         try:
             ok(cu.cuMemMap(start, size, 0, pages, 0))
         finally:
@@ -98,4 +164,5 @@ class Arena:
         access.location = self._kind.location
         access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         ok(cu.cuMemSetAccess(start, size, [access], 1))
+        self._parts.append(size)
         self.mapped += size

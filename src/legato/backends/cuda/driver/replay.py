@@ -63,8 +63,11 @@ class Graphs:
             self._relay_what_moved(key)
             seen, key = self._view(addresses)
         if key not in self._graphs:
-            self._context.collect()
-            self._graphs[key] = CapturedGraph(self._context, self._launches, seen, self._order)
+            context = self._context
+            context.collect()
+            self._graphs[key] = context.pool.make_room_for(
+                None, lambda: CapturedGraph(context, self._launches, seen, self._order)
+            )
             if len(self._graphs) > _GRAPHS_KEPT:
                 self._graphs.popitem(last=False)
         self._graphs.move_to_end(key)
@@ -89,7 +92,7 @@ class Graphs:
         for number, new, old in zip(self._keyed, key, previous, strict=True):
             nbytes = self._operands[number].nbytes
             if new != old and nbytes <= _LARGEST_RELAYED and number not in self._relays:
-                self._relays[number] = CudaStorage(self._context, block_size(nbytes))
+                self._relays[number] = CudaStorage.new(self._context, block_size(nbytes))
                 self._graphs.clear()
 
     def _copy(self, number: int, source: int, target: int) -> None:

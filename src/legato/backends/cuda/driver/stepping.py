@@ -32,8 +32,8 @@ def _bodies(
 ) -> Iterator[Sequence[Launch]]:
     def holds() -> bool:
         flag = np.zeros(1, np.uint8)
-        # The download waits for the stream, so the fault word is then current too.
-        context.staging.download(resolve(launch.predicate, addresses), flag)
+        context.timeline.drain()
+        context.staging.download(resolve(launch.predicate, addresses), flag)()
         fault = resolve(launch.fault, addresses)
         return bool(flag[0]) and not (fault and ctypes.c_int32.from_address(fault).value)
 

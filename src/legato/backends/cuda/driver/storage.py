@@ -1,38 +1,38 @@
 """Arrays on the GPU."""
 
-import numpy as np
+from collections.abc import Callable
 
 from legato.backends.cuda.driver.context import Context
-from legato.backends.cuda.driver.timeline import FaultWord
+from legato.backends.cuda.driver.faults import FaultWord
 from legato.ir.dtypes import HostArray
-from legato.ir.graph import TensorType
 from legato.ops.storage import Storage
 
 
 class CudaStorage(Storage):
-    """A block of the pool. Make one under the device's lock."""
+    """A block of the pool."""
 
     __slots__ = ("_lent", "_size", "address", "context", "faults", "ticket")
 
-    def __init__(self, context: Context, size: int) -> None:
-        self._size = 0
-        self._lent = False
-        if context.loans.returned or context.loans.finished:
-            context.loans.settle()
-        self.address = context.pool.take(size)
-        self._size = size
-        self.context = context
-        self.shared = False
+    def __init__(self, context: Context, size: int, address: int) -> None:
+        self.context, self.address, self._size = context, address, size
+        self.shared = self._lent = False
         #: The work on the timeline that last wrote it.
         self.ticket = 0
         #: The fault words of the calls that its values came through.
         self.faults: tuple[FaultWord, ...] = ()
 
+    @classmethod
+    def new(cls, context: Context, size: int) -> "CudaStorage":
+        """For work on the compute stream. Call it under the device's lock."""
+        if context.loans.returned or context.loans.finished:
+            context.loans.settle()
+        return cls(context, size, context.pool.take(size))
+
     def __del__(self) -> None:
-        if self._size and self._lent:
+        if self._lent:
             self.context.loans.returned.append((self._size, self.address, None))
-        elif self._size:
-            self.context.pool.free[self._size].append(self.address)
+        else:
+            self.context.pool.give_back(self._size, self.address)
 
     @property
     def device_name(self) -> str:
@@ -47,14 +47,15 @@ class CudaStorage(Storage):
         with self.context.lock:
             return self.context.timeline.reached(self.ticket)
 
-    def read(self, type: TensorType) -> HostArray:
-        host = np.empty(type.static_shape, type.dtype)
+    def read_into(self, host: HostArray) -> None:
+        self.start_reading(host)()
+
+    def start_reading(self, host: HostArray) -> Callable[[], None]:
+        """Wait for the elements, and start to copy them. Gives the wait for that."""
         self.context.enter()
-        self.context.staging.download(self.address, host)
-        if host.size:
-            self.context.timeline.passed(self.ticket)
+        self.context.waiter.wait(self.ticket)
         self.check_faults()
-        return host
+        return self.context.staging.download(self.address, host, self)
 
     def lend(self, stream: int | None) -> int:
         self.check_faults()
@@ -68,10 +69,10 @@ class CudaStorage(Storage):
 
     def check_faults(self) -> None:
         """Raise if a call that it came through met a bad index. Waits for those calls."""
-        if any(word.ticket > self.context.timeline.completed for word in self.faults):
-            self.context.enter()
-            self.context.timeline.drain()
         for word in self.faults:
+            if word.ticket > self.context.timeline.completed:
+                self.context.enter()
+                self.context.waiter.wait(word.ticket)
             word.check()
 
 
@@ -81,8 +82,8 @@ class ForeignStorage(CudaStorage):
     __slots__ = ("_owner",)
 
     def __init__(self, context: Context, address: int, owner: object) -> None:
-        self.context, self.address, self._owner = context, address, owner
-        self.shared, self.ticket, self.faults, self._lent = True, 0, (), False
+        super().__init__(context, 0, address)
+        self.shared, self._owner = True, owner
 
     @property
     def may_change(self) -> bool:

@@ -1,24 +1,21 @@
-"""Knowing how far the compute stream has got, and which calls met a bad index on the way."""
+"""Knowing how far the compute stream has got."""
 
-from __future__ import annotations
-
-import ctypes
 from collections import deque
-from collections.abc import Iterable, Mapping
 from typing import Any
 
-from legato.backends.cuda.driver.api import cu, ok
-from legato.compiler.plan import fault_error
-from legato.compiler.tasks import Origin
-from legato.ir.source import Source, attributed_to
+from legato.backends.cuda.driver.api import cu, new_event, ok
 
 # With this many events outstanding, the finished ones are collected.
 _POLL_AFTER = 32
-_WORDS_PER_PAGE = 1024
+_NOT_READY = cu.CUresult.CUDA_ERROR_NOT_READY
 
 
-def new_event() -> Any:
-    return ok(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+def has_finished(answer: tuple[Any]) -> bool:
+    """What the query of an event or a stream says."""
+    if answer[0] == _NOT_READY:
+        return False
+    ok(answer)
+    return True
 
 
 class Timeline:
@@ -29,7 +26,7 @@ class Timeline:
     """
 
     def __init__(self, stream: Any) -> None:
-        self._stream = stream
+        self.stream = stream
         self._marks: deque[tuple[int, Any]] = deque()
         self._spare: list[Any] = []
         self.queued = 0
@@ -39,7 +36,7 @@ class Timeline:
         """Call before queueing work, so that the end of the work before it can be seen."""
         if self.queued > self.completed and not (self._marks and self._marks[-1][0] == self.queued):
             event = self._spare.pop() if self._spare else new_event()
-            ok(cu.cuEventRecord(event, self._stream))
+            ok(cu.cuEventRecord(event, self.stream))
             self._marks.append((self.queued, event))
             if len(self._marks) > _POLL_AFTER:
                 self.poll()
@@ -53,10 +50,8 @@ class Timeline:
         while self._marks:
             ticket, event = self._marks[0]
             if ticket > self.completed:
-                status = cu.cuEventQuery(event)
-                if status[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
+                if not has_finished(cu.cuEventQuery(event)):
                     return
-                ok(status)
                 self.completed = ticket
             self._spare.append(self._marks.popleft()[1])
 
@@ -66,63 +61,18 @@ class Timeline:
             self.poll()
         return ticket <= self.completed
 
+    def event_after(self, ticket: int) -> Any:
+        """An event that is not reached before `ticket` is, or None if that has been."""
+        if self.reached(ticket):
+            return None
+        return next((event for marked, event in self._marks if marked >= ticket), None)
+
     def drain(self) -> None:
+        """Wait for the stream, work with no ticket too. Ctrl-C does not end this."""
         ticket = self.queued
-        ok(cu.cuStreamSynchronize(self._stream))
+        ok(cu.cuStreamSynchronize(self.stream))
         self.passed(ticket)
 
     def passed(self, ticket: int) -> None:
         # A race here can only leave `completed` too low, which is safe.
         self.completed = max(self.completed, ticket)
-
-
-class FaultWord:
-    """Pinned host memory in which one call's kernels note a bad index."""
-
-    __slots__ = ("_retired", "address", "caller", "sites", "ticket")
-
-    def __init__(
-        self, address: int, sites: Mapping[int, Origin], retired: deque[tuple[int, int]]
-    ) -> None:
-        self.address, self.sites, self._retired = address, sites, retired
-        self.ticket = 0
-        self.caller: Source | None = None
-        ctypes.c_int32.from_address(address).value = 0
-
-    @property
-    def site(self) -> int:
-        return ctypes.c_int32.from_address(self.address).value
-
-    def check(self) -> None:
-        """Raise if the call, which must have finished, met a bad index."""
-        if self.site:
-            with attributed_to(self.caller):
-                raise fault_error(self.sites[self.site])
-
-    def __del__(self) -> None:
-        self._retired.append((self.ticket, self.address))
-
-
-class FaultWords:
-    """Hands out fault words. Use it under the device's lock."""
-
-    def __init__(self, timeline: Timeline) -> None:
-        self._timeline = timeline
-        self._fresh: list[int] = []
-        self._retired: deque[tuple[int, int]] = deque()
-
-    def take(self, sites: Mapping[int, Origin]) -> FaultWord:
-        if self._retired and self._retired[0][0] <= self._timeline.completed:
-            return FaultWord(self._retired.popleft()[1], sites, self._retired)
-        if not self._fresh:
-            page = int(ok(cu.cuMemHostAlloc(4 * _WORDS_PER_PAGE, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
-            self._fresh = [page + 4 * n for n in range(_WORDS_PER_PAGE)]
-        return FaultWord(self._fresh.pop(), sites, self._retired)
-
-    def unresolved(self, words: Iterable[FaultWord]) -> tuple[FaultWord, ...]:
-        """Those of `words` that a result computed from them must still answer for."""
-        self._timeline.poll()
-        completed = self._timeline.completed
-        distinct = dict.fromkeys(words)
-        failed = next((w for w in distinct if w.ticket <= completed and w.site), None)
-        return (failed,) if failed else tuple(w for w in distinct if w.ticket > completed)

@@ -12,10 +12,10 @@ from typing import Any
 
 from legato.backends.cuda.driver.api import cu, ok
 from legato.backends.cuda.driver.context import Context
+from legato.backends.cuda.driver.graphs import capturing
 from legato.backends.cuda.driver.launches import Launch, PlainLaunch
 from legato.backends.cuda.driver.stepping import stretches
 
-_THREAD_LOCAL = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
 # Without this flag a captured event is only a dependency, and takes no time stamp.
 _AS_NODE = cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
 # The resolution of events, in seconds. No launch is said to take less.
@@ -37,16 +37,12 @@ def time_launches(
             stream, events = context.capture_stream(0), _events(len(stretch) + 1, cleanup)
             graph = ok(cu.cuGraphCreate(0))
             cleanup.callback(cu.cuGraphDestroy, graph)
-            ok(cu.cuStreamBeginCaptureToGraph(stream, graph, None, None, 0, _THREAD_LOCAL))
-            try:
+            with capturing(stream, graph):
                 for launch, event in zip((None, *stretch), events, strict=True):
                     if launch is not None:
                         with ranges[launch]:
                             launch.issue(stream, addresses)
                     ok(cu.cuEventRecordWithFlags(event, stream, _AS_NODE))
-            finally:
-                ended = cu.cuStreamEndCapture(stream)
-            ok(ended)
             executable = ok(cu.cuGraphInstantiate(graph, 0))
             cleanup.callback(cu.cuGraphExecDestroy, executable)
             ok(cu.cuGraphUpload(executable, context.stream))

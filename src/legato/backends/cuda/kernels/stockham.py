@@ -33,7 +33,7 @@ def _factorings(n: int, count: int, largest: int) -> Iterator[tuple[int, ...]]:
             yield from ((*rest, last) for rest in _factorings(n // last, count - 1, last))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def radices(n: int, dtype: DType, fewest: int = 1) -> tuple[int, ...] | None:
     """The fewest and most even radices for `n`, if a block can take a row with them."""
     largest = _BUTTERFLY_BYTES // dtype.itemsize

@@ -1,0 +1,219 @@
+"""Running plans on a GPU. A call returns as soon as it is queued."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+from legato.backends.cuda.codegen.kernel import Kernel
+from legato.backends.cuda.driver.context import Context, function_of
+from legato.backends.cuda.driver.launches import (
+    Argument,
+    Conditional,
+    KernelLaunch,
+    Launch,
+    LibraryLaunch,
+    Moving,
+    PlainLaunch,
+    check_parameters,
+)
+from legato.backends.cuda.driver.memory import block_size
+from legato.backends.cuda.driver.replay import Operand, replayer
+from legato.backends.cuda.driver.stepping import stretches
+from legato.backends.cuda.driver.storage import CudaStorage
+from legato.backends.cuda.driver.timing import time_launches
+from legato.backends.cuda.nvrtc import SET_CONDITION, all_sources
+from legato.compiler.arena import lay_out
+from legato.compiler.device import Constants, Executable, Lap, Launcher, Ranges, Stepper
+from legato.compiler.hazards import Footprint
+from legato.compiler.modules import Module
+from legato.compiler.plan import Buffer, Loop, Plan, Run, Step, has_loops, runs
+from legato.compiler.tasks import LibraryProduct
+from legato.ir import dim
+from legato.ir.source import user_source
+
+
+class CudaExecutable(Executable):
+    plan: Plan
+
+    def __init__(
+        self, context: Context, plan: Plan, constants: Constants, saved: Mapping[str, bytes]
+    ) -> None:
+        self.context, self.plan, self.constants, self._saved = context, plan, constants, saved
+        #: The kernels loaded so far, which stay for as long as this does.
+        self.modules: dict[str, Module] = {}
+        for storage in constants.values():
+            storage.check_faults()
+
+    def load(self, sources: Iterable[str]) -> None:
+        self.context.enter()
+        if missing := [source for source in sources if source not in self.modules]:
+            for source, module in self.context.load(missing, self._saved).items():
+                self.modules.setdefault(source, module)
+
+    def warmup(self) -> None:
+        self.load(all_sources(self.plan))
+
+    def bind(self, sizes: Mapping[str, int]) -> Launcher:
+        return _Binding(self, sizes).call
+
+    def stepper(self, sizes: Mapping[str, int]) -> Stepper:
+        return _Binding(self, sizes)
+
+
+class _Binding:
+    """A plan with its sizes resolved. Inputs, new outputs and the fault word move between calls."""
+
+    def __init__(self, executable: CudaExecutable, sizes: Mapping[str, int]) -> None:
+        plan, context = executable.plan, executable.context
+        self._context, self._sizes, self._sites = context, sizes, plan.sites
+        # An eager op is shared by all the lines that use it.
+        self._lineless = any(origin.source is None for origin in self._sites.values())
+        self._constants, self._modules = executable.constants, executable.modules
+        self._loops = has_loops(plan.steps)
+        self._donates = any(buffer.home == "input" for buffer in plan.outputs)
+        fresh = [buffer for buffer in plan.outputs if buffer.home == "output"]
+        numbers = {buffer: n for n, buffer in enumerate([*plan.inputs, *fresh])}
+        self._fresh_blocks = [block_size(self._evaluate(buffer.nbytes)) for buffer in fresh]
+        self._results = [numbers[buffer] for buffer in plan.outputs]
+        self._fault = Moving(len(numbers))
+
+        layout = lay_out(plan, sizes)
+        self._arena_bytes = layout.nbytes
+        self._addresses: dict[Buffer, Argument] = {
+            **{buffer: Moving(number) for buffer, number in numbers.items()},
+            **{buffer: storage.address for buffer, storage in self._constants.items()},
+            **{
+                buffer: context.arena.address + span.start for buffer, span in layout.ranges.items()
+            },
+        }
+        kernels = (run.call for run in runs(plan.steps) if isinstance(run.call, Kernel))
+        control = [SET_CONDITION for step in plan.steps if not isinstance(step, Run)]
+        executable.load([*(kernel.choose(sizes).source for kernel in kernels), *control])
+        outputs = set(plan.outputs)
+        operands = [
+            Operand(self._evaluate(b.nbytes), b.home == "input", b in outputs) for b in numbers
+        ]
+        self._runs: dict[PlainLaunch, Run] = {}
+        with context.lock:
+            context.loans.settle()
+            self._steps = tuple(self._launches(plan.steps))
+            self._replayer = replayer(context, self._steps, operands)
+
+    def _footprint(self, run: Run, *scratch: range) -> Footprint:
+        def span(buffer: Buffer) -> range:
+            address = self._addresses[buffer]
+            # A call's own arrays, which never overlap one that is written, count as far below 0.
+            start = -(address.number + 1) << 48 if isinstance(address, Moving) else address
+            return range(start, start + self._evaluate(buffer.nbytes))
+
+        return Footprint(list(map(span, run.reads)), [*map(span, run.writes), *scratch])
+
+    def _evaluate(self, size: dim.Size) -> int:
+        return dim.evaluate(size, self._sizes)
+
+    def _launches(self, steps: Sequence[Step]) -> Iterator[Launch]:
+        for step in steps:
+            if isinstance(step, Run):
+                for launch in self._launch(step):
+                    self._runs[launch] = step
+                    yield launch
+            else:
+                blocks = (step.body,) if isinstance(step, Loop) else (step.then, step.otherwise)
+                bodies = tuple(tuple(self._launches(block)) for block in blocks)
+                fault = self._fault if isinstance(step, Loop) else 0
+                decider = function_of(self._modules[SET_CONDITION], "set_condition")
+                yield Conditional(self._addresses[step.predicate], bodies, fault, decider)
+
+    def _launch(self, run: Run) -> Iterator[PlainLaunch]:
+        """The launch for `run`, unless it has nothing to write."""
+        arguments = [self._addresses[buffer] for buffer in run.buffers]
+        if isinstance(run.call, LibraryProduct):
+            call = run.call.call.bound(self._sizes)
+            if call.batch * call.m * call.n:
+                product = self._context.cublas.product(
+                    call, run.call.operand_dtype, run.call.result_dtype
+                )
+                scratch = self._context.cublas.scratch(product.workspace_bytes)
+                yield LibraryLaunch(
+                    product, (scratch.start, *arguments), self._footprint(run, scratch)
+                )
+            return
+        assert isinstance(run.call, Kernel)
+        variant = run.call.choose(self._sizes)
+        if blocks := self._evaluate(variant.blocks):
+            arguments += map(self._evaluate, variant.sizes)
+            arguments += [self._fault, run.site] if run.site else []
+            function = function_of(self._modules[variant.source], variant.name)
+            if not variant.ours:
+                check_parameters(function, variant.name, len(arguments))
+            yield KernelLaunch(
+                function,
+                blocks,
+                variant.threads,
+                arguments,
+                self._footprint(run),
+                variant.ours,
+                variant.shared_bytes,
+            )
+
+    def call(
+        self, inputs: Sequence[CudaStorage], queue: Callable[[list[int]], None] | None = None
+    ) -> list[CudaStorage]:
+        context = self._context
+        timeline = context.timeline
+        context.enter()
+        with context.lock:
+            context.arena.reserve(self._arena_bytes)
+            storages = [*inputs, *[CudaStorage.new(context, size) for size in self._fresh_blocks]]
+            addresses = [storage.address for storage in storages]
+            inherited = [word for words in {x.faults: None for x in inputs} for word in words]
+            faults = context.fault_words.unresolved(inherited) if inherited else ()
+            word = context.fault_words.take(self._sites) if self._sites or self._loops else None
+            if word:
+                word.caller = user_source() if self._lineless else None
+                addresses.append(word.address)
+                faults += (word,)
+            timeline.mark()
+            try:
+                (queue or self._replayer.queue)(addresses)
+            finally:
+                # Even work that is queued only in part must keep its arrays from being reused.
+                ticket = timeline.advance()
+                if word:
+                    word.ticket = ticket
+            if word and self._loops:
+                context.waiter.watch(word, self._donates)
+        results = [storages[number] for number in self._results]
+        for storage in results:
+            storage.ticket, storage.faults = ticket, faults
+        return results
+
+    def rehearse(self, inputs: Sequence[CudaStorage], ranges: Ranges) -> list[CudaStorage]:
+        # With no graph, since not every profiler can tell which range a node was captured in.
+        def queue(addresses: list[int]) -> None:
+            for stretch in stretches(self._context, self._steps, addresses):
+                for launch in stretch:
+                    with ranges[self._runs[launch]]:
+                        launch.issue(self._context.stream, addresses)
+
+        return self._finish(inputs, queue)
+
+    def time(self, inputs: Sequence[CudaStorage], ranges: Ranges) -> list[Lap]:
+        laps: list[Lap] = []
+        around = {launch: ranges[run] for launch, run in self._runs.items()}
+
+        def queue(addresses: list[int]) -> None:
+            timed = time_launches(self._context, self._steps, addresses, around)
+            laps.extend(Lap(self._runs[launch], seconds) for launch, seconds in timed)
+
+        self._finish(inputs, queue)
+        return laps
+
+    def _finish(
+        self, inputs: Sequence[CudaStorage], queue: Callable[[list[int]], None]
+    ) -> list[CudaStorage]:
+        for storage in inputs:
+            storage.check_faults()
+        results = self.call(inputs, queue)
+        self._context.timeline.drain()
+        for storage in results:
+            storage.check_faults()
+        return results

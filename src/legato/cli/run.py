@@ -1,0 +1,59 @@
+"""`legato run`"""
+
+import os
+import zipfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import legato as lg
+from legato.cli.options import Device
+from legato.cli.programs import Inputs, Kernels, Model, arguments_of, named
+
+
+def run(
+    model: Model,
+    inputs: Inputs = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="OUT.npz", show_default="printed", readable=False),
+    ] = None,
+    kernels: Kernels = True,
+    device: Device = None,
+) -> None:
+    """Run a program once."""
+    program = lg.load(model, kernels, device=device)
+    bound = arguments_of(program, inputs)
+    results = program(*bound.args, **bound.kwargs)
+    has_names = isinstance(results, dict) or hasattr(results, "_fields")
+    arrays = [(name, np.asarray(x)) for name, x in named(results, "" if has_names else "output")]
+    if output:
+        _write(output, arrays)
+    for name, array in arrays:
+        print(f"{name}: {array.dtype}{list(array.shape)}" + f"\n{array}" * (not output))
+
+
+def _write(path: Path, arrays: list[tuple[str, Any]]) -> None:
+    if len(dict(arrays)) < len(arrays):
+        raise lg.ArgumentError("two results have the same name, so one file cannot hold both")
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".legato-{os.getpid()}.npz")
+    try:
+        if target.exists() and not target.is_file():
+            raise OSError("it is not a regular file")
+        # `np.savez` would take a result named "file" for its own argument.
+        with zipfile.ZipFile(draft, "w") as archive:
+            for name, array in arrays:
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    wide = array.astype(np.float32) if array.dtype == lg.bfloat16 else array
+                    np.lib.format.write_array(member, wide)
+        draft.replace(target)
+    except OSError as error:
+        raise lg.FileError(
+            f"cannot write {path}: {(error.strerror or str(error)).lower()}"
+        ) from None
+    finally:
+        if draft.exists():
+            draft.unlink()

@@ -1,0 +1,73 @@
+"""`Program.map`: uploading, computing and downloading different batches at once."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from legato.ir.dtypes import HostArray
+from legato.ops.storage import Storage
+from legato.runtime.calls import Call
+from legato.runtime.signature import Arguments
+
+
+class _Batch:
+    """A call that has been queued. Its uploads are over once `uploads` has been closed."""
+
+    def __init__(self, call: Call, arguments: Arguments, uploads: ExitStack) -> None:
+        def send(host: HostArray) -> Storage:
+            storage, wait = call.device.send(host)
+            uploads.callback(wait)
+            return storage
+
+        self._call = call
+        self._results = call.binding.run(call.upload(arguments, send), call.donated)
+        self._downloads: list[Callable[[], HostArray]] = []
+        self._error: Exception | None = None
+
+    def start_download(self) -> None:
+        """Waits for the call. What went wrong in it is raised in its turn, by `result`."""
+        try:
+            for x in self._results[len(self._downloads) :]:
+                self._downloads.append(self._call.device.receive(x._held(), x._type))
+        except Exception as error:
+            self._error = error
+
+    def settle(self) -> list[HostArray]:
+        return [finish() for finish in self._downloads]
+
+    def result(self) -> Any:
+        self.start_download()
+        hosts = self.settle()
+        if self._error and len(hosts) < len(self._results):
+            raise self._error
+        return self._call.results.unflatten(hosts)
+
+
+def overlapped(calls: Iterator[tuple[Call, Arguments]]) -> Iterator[Any]:
+    """The result of each call. An error comes after the results of all the calls before it."""
+    pending: deque[_Batch] = deque()
+    failure: Exception | None = None
+    try:
+        while True:
+            with ExitStack() as uploads:
+                try:
+                    call = next(calls, None)
+                    if call is None:
+                        break
+                    pending.append(_Batch(*call, uploads))
+                except Exception as error:
+                    failure = error
+                    break
+                # Each wait from here on is for a stage that has its next work queued behind it.
+                if len(pending) > 1:
+                    pending[-2].start_download()
+                if len(pending) > 2:
+                    yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+        if failure:
+            raise failure
+    finally:
+        for batch in pending:
+            batch.settle()

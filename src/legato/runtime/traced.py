@@ -1,0 +1,42 @@
+"""A function as tracing leaves it, which is also what a saved program holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from legato.ir.dim import names_in
+from legato.ir.errors import ArgumentError
+from legato.ir.graph import Graph
+from legato.ops import trees
+from legato.ops.definition import Definition
+from legato.runtime.signature import Signature, Structures, owners_of
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A function's graph, with how its arguments and results are nested."""
+
+    graph: Graph
+    signature: Signature
+    structures: Structures
+    #: The parameters whose arrays are donated.
+    donors: frozenset[str]
+    results: trees.Structure
+
+    def __post_init__(self) -> None:
+        known = names_in(size for value in self.graph.inputs for size in value.type.shape)
+        for node in self.graph.all_nodes():
+            assert isinstance(node.op, Definition)
+            known |= names_in([] if node.defines is None else [node.defines])
+            for name in names_in(node.op.sizes_in(node.params)) - known:
+                raise ArgumentError(
+                    f"the size {name} is not an axis of any argument", source=node.source
+                )
+
+    @property
+    def owners(self) -> Sequence[str]:
+        """The parameter that each input belongs to."""
+        return owners_of(self.structures)
+
+    @property
+    def donated(self) -> frozenset[int]:
+        return frozenset(n for n, owner in enumerate(self.owners) if owner in self.donors)
