@@ -58,3 +58,21 @@ def test_arrays_are_never_moved_unasked(cpu):
 def test_an_unknown_device_is_an_error(name):
     with pytest.raises(lg.Error, match=r"unknown device|cannot use cuda:99"):
         lg.ones(1, device=name)
+
+
+def test_a_second_gpu_has_arrays_and_programs_of_its_own(gpu, monkeypatch):
+    """With one GPU in the machine, that one plays both parts."""
+    if "cuda:1" not in lg.devices():
+        from legato.backends.cuda.device import CudaDevice
+
+        twin = CudaDevice(devices.survey().gpus[0])
+        twin.name = twin.context.name = "cuda:1"
+        monkeypatch.setitem(devices._opened, "cuda:1", twin)
+    w = lg.ones((300, 300), device="cuda:0")
+    f = lg.jit(lambda x: (x @ w + 1) @ w)
+    first = f(lg.ones((300, 300), device="cuda:0"))
+    second = f(first.to_device("cuda:1") * 0 + 1)
+    assert (first.device, second.device) == ("cuda:0", "cuda:1")
+    assert first.min().item() == second.max().item() == 301 * 300
+    with pytest.raises(ValueError, match="to_device"):
+        first + second

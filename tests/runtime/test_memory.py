@@ -160,9 +160,9 @@ def test_eager_transforms_of_odd_lengths_share_their_kernels(compiled_device):
         for n in lengths:
             assert_close(lg.fft.rfft(normal(n)), np.fft.rfft(normal(n)))
 
-    check([1001])
+    check([*range(1001, 1008), 1016])
     compiled = lg.compile_count()
-    check([1003, 1006, 1009, 1013])
+    check(range(1009, 1016))
     assert lg.compile_count() == compiled
 
 

@@ -1,8 +1,11 @@
 """Packing intermediates into one arena by lifetime, and proving the packing right."""
 
+import bisect
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from legato.compiler.costs import estimate
 from legato.compiler.plan import Branch, Buffer, Loop, Plan, Run, Step
@@ -11,6 +14,8 @@ from legato.ir.errors import CompileError
 
 #: Every buffer starts at a multiple of this, which is the most that cuBLASLt makes use of.
 ALIGNMENT = 256
+# Larger estimates count as this, so that their sums fit in 64 bits.
+_LARGEST_TYPICAL = 1 << 44
 
 
 def aligned(nbytes: int) -> int:
@@ -48,31 +53,43 @@ def lifetimes(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
 
 
 def plan_stacking(steps: Sequence[Step]) -> dict[Buffer, tuple[Buffer, ...]]:
-    """Decide, for typical sizes, which of any two buffers that are live together lies lower."""
-    spans = lifetimes(steps)
-    rivals: dict[Buffer, list[Buffer]] = {buffer: [] for buffer in spans}
-    live: list[Buffer] = []
-    for buffer, (start, _) in spans.items():
-        live = [other for other in live if spans[other][1] >= start]
-        for other in live:
-            rivals[buffer].append(other)
-            rivals[other].append(buffer)
-        live.append(buffer)
+    """Decide, for typical sizes, which of any two buffers that are live together lies lower.
 
-    # Largest first, each in the lowest gap that holds it.
-    sizes = {buffer: aligned(max(estimate(buffer.nbytes), 1)) for buffer in spans}
+    Only neighbours are listed. The rest follows from them.
+    """
+    spans = lifetimes(steps)
+    offsets = _first_fit(spans)
+    below: dict[Buffer, list[Buffer]] = {buffer: [] for buffer in spans}
+    live: list[Buffer] = []
+    by_end = sorted(spans, key=lambda buffer: -spans[buffer][1])
+    for buffer, (start, _) in spans.items():
+        while spans[by_end[-1]][1] < start:
+            del live[bisect.bisect_left(live, offsets[by_end.pop()], key=offsets.__getitem__)]
+        place = bisect.bisect_left(live, offsets[buffer], key=offsets.__getitem__)
+        below[buffer] += live[max(place - 1, 0) : place]
+        for above in live[place : place + 1]:
+            below[above].append(buffer)
+        live.insert(place, buffer)
+    return {buffer: tuple(below[buffer]) for buffer in sorted(spans, key=offsets.__getitem__)}
+
+
+def _first_fit(spans: Mapping[Buffer, tuple[int, int]]) -> dict[Buffer, int]:
+    """Offsets for typical sizes: the largest buffer first, each in the lowest gap that holds it."""
+    sizes = {b: aligned(min(max(estimate(b.nbytes), 1), _LARGEST_TYPICAL)) for b in spans}
+    # The first and last time, and the start and end, of those placed so far, from the bottom up.
+    placed = np.zeros((4, len(spans)), np.int64)
     offsets: dict[Buffer, int] = {}
-    for buffer in sorted(spans, key=lambda b: -sizes[b]):
-        offset = 0
-        for start, size in sorted((offsets[b], sizes[b]) for b in rivals[buffer] if b in offsets):
-            if offset + sizes[buffer] <= start:
-                break
-            offset = max(offset, start + size)
-        offsets[buffer] = offset
-    return {
-        buffer: tuple(other for other in rivals[buffer] if offsets[other] < offsets[buffer])
-        for buffer in sorted(spans, key=offsets.__getitem__)
-    }
+    for count, buffer in enumerate(sorted(spans, key=lambda b: -sizes[b])):
+        (first, last), size = spans[buffer], sizes[buffer]
+        firsts, lasts, starts, ends = placed[:, :count]
+        rivals = (firsts <= last) & (lasts >= first)
+        floors = np.maximum.accumulate(np.concatenate([[0], ends[rivals]]))
+        fits = np.append(floors[:-1] + size <= starts[rivals], True)
+        offsets[buffer] = offset = int(floors[fits.argmax()])
+        place = starts.searchsorted(offset, "right")
+        placed[:, place + 1 : count + 1] = placed[:, place:count]
+        placed[:, place] = first, last, offset, offset + size
+    return offsets
 
 
 @dataclass(frozen=True)
@@ -88,9 +105,10 @@ class Layout:
 
 def lay_out(plan: Plan, sizes: Mapping[str, int]) -> Layout:
     ranges: dict[Buffer, range] = {}
+    evaluate = dim.evaluator(sizes)
     for buffer, below in plan.stacking.items():
-        start = aligned(max((ranges[other].stop for other in below), default=0))
-        ranges[buffer] = range(start, start + dim.evaluate(buffer.nbytes, sizes))
+        start = aligned(max([ranges[other].stop for other in below], default=0))
+        ranges[buffer] = range(start, start + evaluate(buffer.nbytes))
     layout = Layout(ranges)
     check_layout(plan.steps, layout)
     return layout
@@ -102,33 +120,44 @@ def check_layout(steps: Sequence[Step], layout: Layout) -> None:
     This plays the steps through, each loop until a trip spoils nothing more, and
     does not rely on `lifetimes`.
     """
-    ranges = layout.ranges
+    ranges = {buffer: span for buffer, span in layout.ranges.items() if span}
 
-    def overlap(a: Buffer, b: Buffer) -> bool:
-        first, second = ranges[a], ranges[b]
-        return a is not b and max(first.start, second.start) < min(first.stop, second.stop)
+    def start(buffer: Buffer) -> int:
+        return ranges[buffer].start
 
-    def need(buffers: Iterable[Buffer], intact: set[Buffer], step: Step) -> None:
-        if any(buffer in ranges and buffer not in intact for buffer in buffers):
-            ops = ", ".join(step.origin.ops)
-            raise CompileError(f"invalid memory plan: live buffers overlap at {ops}")
+    def stop(buffer: Buffer) -> int:
+        return ranges[buffer].stop
 
-    def play(block: Sequence[Step], intact: set[Buffer]) -> set[Buffer]:
+    # `intact` holds buffers that do not overlap, from the bottom up.
+    def overlapping(buffer: Buffer, intact: list[Buffer]) -> slice:
+        first = bisect.bisect_right(intact, start(buffer), key=stop)
+        return slice(first, bisect.bisect_left(intact, stop(buffer), first, key=start))
+
+    def need(buffers: Iterable[Buffer], intact: list[Buffer], step: Step) -> None:
+        for buffer in buffers:
+            if buffer in ranges and intact[overlapping(buffer, intact)] != [buffer]:
+                ops = ", ".join(step.origin.ops)
+                raise CompileError(f"invalid memory plan: live buffers overlap at {ops}")
+
+    def common(some: list[Buffer], others: list[Buffer]) -> list[Buffer]:
+        return list(filter(set(others).__contains__, some))
+
+    def play(block: Sequence[Step], before: list[Buffer]) -> list[Buffer]:
+        intact = before.copy()
         for step in block:
             if isinstance(step, Run):
                 need(step.reads + step.updates, intact, step)
                 for written in filter(ranges.__contains__, step.writes):
-                    intact = {other for other in intact if not overlap(written, other)} | {written}
+                    intact[overlapping(written, intact)] = [written]
                 need(step.buffers, intact, step)
                 continue
             need([step.predicate], intact, step)
             if isinstance(step, Loop):
-                before = None
-                while intact != before:
-                    before, intact = intact, intact & play(step.body, set(intact))
+                while (kept := common(intact, play(step.body, intact))) != intact:
+                    intact = kept
                     need([step.predicate], intact, step)
             else:
-                intact = play(step.then, set(intact)) & play(step.otherwise, set(intact))
+                intact = common(play(step.then, intact), play(step.otherwise, intact))
         return intact
 
-    play(steps, set())
+    play(steps, [])

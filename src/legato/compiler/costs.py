@@ -20,6 +20,9 @@ _FREE_INSTRUCTIONS = 6
 _CHEAP_INSTRUCTIONS = 48
 # An operand this many times smaller than the result costs nothing to read again.
 _SMALL = 16
+# A chain that reads more arrays than this is taken to be stored somewhere. Without a bound, compile
+# time would grow with the square of a backward pass's length.
+_MOST_SOURCES = 32
 
 
 def typical_sizes(sizes: Iterable[Size]) -> dict[str, int]:
@@ -107,9 +110,10 @@ def _extend(node: Node, chains: Mapping[Value, Chain], uses: Mapping[Value, int]
         spread.append(
             length if length is not None and dim.same(length * value.type.size, size) else None
         )
+    sources = frozenset().union(*(chain.sources for chain in own))
     return Chain(
         node.op.cost + sum(chain.instructions for chain in own),
-        frozenset().union(*(chain.sources for chain in own)),
+        sources if len(sources) <= _MOST_SOURCES else _leaf(node.output).sources,
         any(chains[value].after_reduction for value in operands),
         any(chain.after_template for chain in alike),
         any(chain.after_stored for chain in own),

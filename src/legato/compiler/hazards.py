@@ -1,6 +1,7 @@
 """Which launches must wait for which, judged by the bytes that they touch."""
 
 import bisect
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -50,6 +51,16 @@ def prerequisites(footprints: Sequence[Footprint]) -> Order:
         ancestors.append(implied)
         found.append(tuple(direct))
     return found
+
+
+def chained(footprints: Sequence[Footprint]) -> set[int]:
+    """Launches that must run one after another: the last, one whose result it reads, and so on."""
+    chain = list(range(len(footprints))[-1:])
+    for number in reversed(range(len(footprints) - 1)):
+        pairs = itertools.product(footprints[number].writes, footprints[chain[-1]].reads)
+        if any(max(a.start, b.start) < min(a.stop, b.stop) for a, b in pairs):
+            chain.append(number)
+    return set(chain)
 
 
 def in_line(count: int) -> Order:

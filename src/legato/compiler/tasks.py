@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeAlias
@@ -73,6 +74,15 @@ class ProductCall:
     bias: bool
     residual: bool
     tf32: bool
+
+    @property
+    def extents(self) -> tuple[Size, ...]:
+        return self.batch, self.m, self.n, self.k
+
+    @property
+    def sizes(self) -> tuple[Size, ...]:
+        matrices = ((x.offset, x.batch_stride, x.leading) for x in (self.a, self.b))
+        return (*self.extents, *itertools.chain(*matrices))
 
     def bound(self, sizes: Mapping[str, int]) -> Any:
         """The same call with an int for each size."""

@@ -155,11 +155,15 @@ class Dim:
         self._fill({(symbol,): symbol.multiple_of})
 
     def _fill(self, terms: Mapping[Monomial, int]) -> None:
-        named = sorted(("*".join(atom.key for atom in term), term) for term in terms)
-        self.terms = {term: terms[term] for _, term in named}
-        self.key = "+".join(f"{terms[term]}*{name}" for name, term in named)
+        named = sorted(
+            [("*".join([atom.key for atom in term]), term, n) for term, n in terms.items()]
+        )
+        self.terms = {term: factor for _, term, factor in named}
+        self.key = "+".join([f"{factor}*{name}" for name, _, factor in named])
 
     def __add__(self, other: Size) -> Size:
+        if type(other) is int and other == 0:
+            return self
         if not is_size(other):
             return _not_a_size(self, other)
         total = dict(self.terms)
@@ -168,6 +172,8 @@ class Dim:
         return from_terms(total)
 
     def __mul__(self, other: Size) -> Size:
+        if type(other) is int:
+            return self if other == 1 else from_terms({t: n * other for t, n in self.terms.items()})
         if not is_size(other):
             return _not_a_size(self, other)
         total: dict[Monomial, int] = {}
@@ -312,6 +318,20 @@ def evaluate(size: Size, sizes: Mapping[str, int]) -> int:
     )
 
 
+def evaluator(sizes: Mapping[str, int]) -> Callable[[Size], int]:
+    """`evaluate`, remembering its answers: the layers of a model ask for the same few."""
+    known: dict[str, int] = {}
+
+    def value_of(size: Size) -> int:
+        if not isinstance(size, Dim):
+            return size
+        if size.key not in known:
+            known[size.key] = evaluate(size, sizes)
+        return known[size.key]
+
+    return value_of
+
+
 def replace(size: Size, lookup: Callable[[Atom], Size | None]) -> Size:
     """`size` with each atom that `lookup` answers for replaced, at any depth, and simplified."""
 
@@ -377,6 +397,12 @@ def minimum(a: Size, b: Size) -> Size:
 
 
 def maximum(a: Size, b: Size) -> Size:
+    match list(terms(a).items()), b:
+        case [((), shift), ((Extremum(name="max", operands=operands),), 1)], int():
+            # max(max(x, 0) - 1, 0) is max(x - 1, 0).
+            for floor, x in (operands, operands[::-1]):
+                if isinstance(floor, int) and floor + shift <= b:
+                    return maximum(x + shift, b)
     return a if at_least(a, b) else b if at_least(b, a) else from_atom(Extremum("max", a, b))
 
 

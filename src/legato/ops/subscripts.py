@@ -37,6 +37,10 @@ def _resolve_slice(key: slice, length: Size) -> tuple[Size, int, Size]:
     start = resolve(key.start, low if step > 0 else high)
     stop = resolve(key.stop, high if step > 0 else low)
     span = dim.maximum(stop - start if step > 0 else start - stop, 0)
+    clamped = any(isinstance(atom, dim.Extremum) for atom in dim.atoms(length))
+    if clamped and step > 0 and isinstance(key.start, int) and key.start > 0:
+        # The same count, but naming the length once: slices of slices would double it each time.
+        span = dim.maximum(stop - key.start, 0)
     return start, step, dim.ceildiv(span, abs(step))
 
 

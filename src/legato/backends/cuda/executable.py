@@ -15,6 +15,7 @@ from legato.backends.cuda.driver.launches import (
     check_parameters,
 )
 from legato.backends.cuda.driver.memory import block_size
+from legato.backends.cuda.driver.preloading import preload
 from legato.backends.cuda.driver.replay import Operand, replayer
 from legato.backends.cuda.driver.stepping import stretches
 from legato.backends.cuda.driver.storage import CudaStorage
@@ -50,6 +51,8 @@ class CudaExecutable(Executable):
 
     def warmup(self) -> None:
         self.load(all_sources(self.plan))
+        products = (run.call for run in runs(self.plan.steps))
+        preload(self.context, [call for call in products if isinstance(call, LibraryProduct)])
 
     def bind(self, sizes: Mapping[str, int]) -> Launcher:
         return _Binding(self, sizes).call
@@ -63,7 +66,14 @@ class _Binding:
 
     def __init__(self, executable: CudaExecutable, sizes: Mapping[str, int]) -> None:
         plan, context = executable.plan, executable.context
-        self._context, self._sizes, self._sites = context, sizes, plan.sites
+        self._context, self._sites = context, plan.sites
+        self._evaluate = dim.evaluator(sizes)
+        # Identical layers share one call object.
+        calls = {id(run.call): run.call for run in runs(plan.steps)}
+        self._variants = {n: x.choose(sizes) for n, x in calls.items() if isinstance(x, Kernel)}
+        self._products = {
+            n: x.call.bound(sizes) for n, x in calls.items() if isinstance(x, LibraryProduct)
+        }
         # An eager op is shared by all the lines that use it.
         self._lineless = any(origin.source is None for origin in self._sites.values())
         self._constants, self._modules = executable.constants, executable.modules
@@ -84,9 +94,8 @@ class _Binding:
                 buffer: context.arena.address + span.start for buffer, span in layout.ranges.items()
             },
         }
-        kernels = (run.call for run in runs(plan.steps) if isinstance(run.call, Kernel))
         control = [SET_CONDITION for step in plan.steps if not isinstance(step, Run)]
-        executable.load([*(kernel.choose(sizes).source for kernel in kernels), *control])
+        executable.load([*(variant.source for variant in self._variants.values()), *control])
         outputs = set(plan.outputs)
         operands = [
             Operand(self._evaluate(b.nbytes), b.home == "input", b in outputs) for b in numbers
@@ -106,9 +115,6 @@ class _Binding:
 
         return Footprint(list(map(span, run.reads)), [*map(span, run.writes), *scratch])
 
-    def _evaluate(self, size: dim.Size) -> int:
-        return dim.evaluate(size, self._sizes)
-
     def _launches(self, steps: Sequence[Step]) -> Iterator[Launch]:
         for step in steps:
             if isinstance(step, Run):
@@ -126,7 +132,7 @@ class _Binding:
         """The launch for `run`, unless it has nothing to write."""
         arguments = [self._addresses[buffer] for buffer in run.buffers]
         if isinstance(run.call, LibraryProduct):
-            call = run.call.call.bound(self._sizes)
+            call = self._products[id(run.call)]
             if call.batch * call.m * call.n:
                 product = self._context.cublas.product(
                     call, run.call.operand_dtype, run.call.result_dtype
@@ -136,8 +142,7 @@ class _Binding:
                     product, (scratch.start, *arguments), self._footprint(run, scratch)
                 )
             return
-        assert isinstance(run.call, Kernel)
-        variant = run.call.choose(self._sizes)
+        variant = self._variants[id(run.call)]
         if blocks := self._evaluate(variant.blocks):
             arguments += map(self._evaluate, variant.sizes)
             arguments += [self._fault, run.site] if run.site else []

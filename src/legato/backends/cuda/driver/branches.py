@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from legato.backends.cuda.driver.launches import Conditional, Launch
-from legato.compiler.hazards import Order, in_lanes, in_line
+from legato.compiler.hazards import Order, chained, in_lanes, in_line
 
 # Rough times in seconds: of a launch, and of a byte that it touches.
 _LAUNCH = 2e-6
@@ -19,7 +19,9 @@ def choose_order(launches: Sequence[Launch]) -> Order:
     """A few lanes, if that is likely to save time, and else one line."""
     touched = [launch.footprint for launch in launches if not isinstance(launch, Conditional)]
     costs = [_LAUNCH + _BYTE * sum(map(len, (*f.reads, *f.writes))) for f in touched]
-    if len(touched) == len(launches) and sum(costs) > _LEAST_SAVING:
+    # Laying out lanes takes longer than all the rest of binding, and most plans are one chain.
+    at_most = sum(costs) - sum(costs[n] for n in chained(touched))
+    if len(touched) == len(launches) and at_most > _LEAST_SAVING:
         order, duration = in_lanes(touched, costs, _LANES)
         if sum(costs) - duration > _LEAST_SAVING:
             return order

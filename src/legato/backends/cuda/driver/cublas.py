@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import ModuleType
 from typing import Any
 
@@ -168,6 +168,13 @@ class Product:
         if not found[0]:
             raise DeviceError(f"cuBLASLt has no algorithm for {self._result} {self._call}")
         self.workspace_bytes = int(self._choice["workspace_size"][0])
+
+    @property
+    def algorithm(self) -> Hashable:
+        """Products that agree in this, and in their dtypes, run the same kernels."""
+        call = self._call
+        chosen = self._choice["algo"].tobytes() if call.k else b""
+        return chosen, call.a.transposed, call.b.transposed, call.bias, call.residual
 
     def __call__(self, stream: Any, workspace: int, a: int, b: int, *rest: int) -> None:
         call, out = self._call, rest[-1]

@@ -57,7 +57,8 @@ class Pool:
         for n in reversed(range(len(blocks))):
             if blocks[n][0] <= self._timeline.completed:
                 return blocks.pop(n)
-        if len(blocks) >= max(_UPLOADED_AHEAD // size, 2):
+        # Waiting leaves the device idle, unless the oldest block is free before some later work.
+        if len(blocks) * size >= _UPLOADED_AHEAD and blocks[0][0] < blocks[-1][0]:
             return blocks.pop(0)
         return 0, self._allocate(size)
 
