@@ -6,12 +6,15 @@ import torch
 import legato as lg
 from benchmarks.timing import Row, wall
 
+ROUNDS = 7
 NBYTES = 256 << 20
-BATCH_SHAPE, BATCHES = (8192, 2048), 64
+BATCH_SHAPE, BATCHES = (8192, 2048), 96
 
 
-def seconds(function, wait):
-    return wall(function, wait, repeats=9, warmups=2)
+def in_turns(sides):
+    """The median time of each function and its wait. They take turns, as the link's rate drifts."""
+    rounds = [[wall(*side, repeats=1, warmups=1) for side in sides] for _ in range(ROUNDS)]
+    return np.median(rounds, axis=0).tolist()
 
 
 def require_equal(work, ours, theirs):
@@ -39,8 +42,8 @@ def copy_rows():
         ),
     }
     for name, (ours, theirs, target) in cases.items():
-        times = seconds(ours, lg.synchronize), seconds(theirs, torch.cuda.synchronize)
-        yield Row(f"{name}, 256 MiB", "PyTorch", *times, target)
+        sides = (ours, lg.synchronize), (theirs, torch.cuda.synchronize)
+        yield Row(f"{name}, 256 MiB", "PyTorch", *in_turns(sides), target)
     require_equal("pinned down", pinned, host)
 
 
@@ -66,15 +69,16 @@ def map_row(name, layers, finish):
 
     y = program(x)
     out = lg.pinned_empty(y.shape, y.dtype)
-    stages = {
-        "upload": seconds(lambda: lg.asarray(buffers[0]), lg.synchronize),
-        "compute": wall(lambda: program(x), lg.synchronize, batch=BATCHES, repeats=3, warmups=1),
-        "download": seconds(lambda: np.copyto(out, y), lg.synchronize),
-    }
-    whole = wall(lambda: sum(1 for _ in program.map(batches)), repeats=5, warmups=1)
-    listed = ", ".join(f"{stage} {time * 1e3:.2f}" for stage, time in stages.items())
-    peer = f"its slowest stage ({listed} ms)"
-    return Row(f"A batch of map, {name}", peer, whole / BATCHES, max(stages.values()), 1 / 1.15)
+    sides = [
+        (lambda: [lg.asarray(buffer).shape for buffer in buffers], lg.synchronize),
+        (lambda: [program(x).shape for _ in buffers], lg.synchronize),
+        (lambda: [np.copyto(out, y) for _ in buffers], lg.synchronize),
+        (lambda: sum(1 for _ in program.map(batches)), lg.synchronize),
+    ]
+    *stages, whole = in_turns(sides)
+    stages = [seconds / len(buffers) for seconds in stages]
+    peer = f"its slowest stage, of {', '.join(f'{x * 1e3:.2f}' for x in stages)} ms"
+    return Row(f"A batch of map, {name}", peer, whole / BATCHES, max(stages), 1 / 1.15)
 
 
 def rows():

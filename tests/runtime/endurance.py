@@ -1,5 +1,6 @@
-"""Long runs for `test_memory.py`. Each prints the memory in use after each third of it."""
+"""Long runs for `test_memory.py`. Each prints the memory in use three times on its way."""
 
+import functools
 import json
 import os
 import sys
@@ -31,36 +32,43 @@ def report():
     print(json.dumps(figures), flush=True)
 
 
-def calls():
-    """Whole numbers, so that every result is exact. One call in fifty has a bad index."""
-    weight = np.random.default_rng(0).integers(-2, 3, (32, 32)).astype(np.float32)
+def network(x, row, w):
+    y = abs(x @ w) @ w
+    return y + y[row]
 
-    def network(x, row, w):
-        y = abs(x @ w) @ w
-        return y + y[row]
 
+def caller():
+    """A function that makes checked calls. One in fifty has a bad index."""
+    # Whole numbers, so that every result is exact.
+    random = np.random.default_rng(0)
+    table, weight = (random.integers(-4, 5, (n, 32)).astype(np.float32) for n in (2 * SHAPES, 32))
+    products = abs(table @ weight) @ weight
     f, w = lg.jit(network, dynamic={"x": {0: "rows"}}), lg.asarray(weight)
 
-    def work(seed):
-        random = np.random.default_rng(seed)
-        for _ in range(-(-CALLS // (3 * THREADS))):
-            rows, bad = int(random.integers(SHAPES)) + 1, random.random() < 0.02
-            x = random.integers(-4, 5, (rows, 32), np.int8).astype(np.float32)
+    def call(seed, count):
+        draws = np.random.default_rng(seed).integers([SHAPES, SHAPES, 50], size=(count, 3))
+        for first, last, good in draws.tolist():
+            rows = slice(first, first + last + 1)
             try:
-                result = np.asarray(f(x, rows if bad else rows - 1, w))
+                result = np.asarray(f(table[rows], last + (not good), w))
             except IndexError:
-                assert bad
+                assert not good
             else:
-                assert not bad and np.array_equal(result, network(x, rows - 1, weight))
+                assert good and result.tobytes() == (products[rows] + products[rows][-1]).tobytes()
 
+    return call
+
+
+def calls():
+    call = functools.partial(caller(), count=-(-CALLS // (3 * THREADS)))
     for third in range(3):
         with ThreadPoolExecutor(THREADS) as pool:
-            list(pool.map(work, range(third * THREADS, (third + 1) * THREADS)))
+            list(pool.map(call, range(third * THREADS, (third + 1) * THREADS)))
         report()
 
 
 def transforms():
-    for lengths in np.array_split(np.arange(1000, 3001), 3):
+    for lengths in [*np.array_split(np.arange(1000, 3001), 2), range(1000, 3001)]:
         for n in map(int, lengths):
             assert abs(np.asarray(lg.fft.rfft(lg.ones(n)))[0] - n) <= n * 2e-6
         report()

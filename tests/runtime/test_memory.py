@@ -166,19 +166,14 @@ def test_eager_transforms_of_odd_lengths_share_their_kernels(compiled_device):
     assert lg.compile_count() == compiled
 
 
-def growth(work, device):
-    """How much each figure grew over the last third of `work`, in a process of its own."""
-    done = run_python("-m", "tests.runtime.endurance", work, LEGATO_DEVICE=device, timeout=1800)
-    assert done.returncode == 0, done.stderr
-    print(done.stdout)
-    *_, earlier, last = map(json.loads, done.stdout.splitlines())
-    return {name: last[name] - earlier[name] for name in last}
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("work", ["calls", "transforms"])
 def test_results_stay_right_and_memory_levels_off(compiled_device, work):
-    grown = growth(work, compiled_device)
-    assert grown["host"] < 32 * MIB
-    assert grown["device"] < 32 * MIB
-    assert grown["legato"] < 8 * MIB
+    environment = {"LEGATO_DEVICE": compiled_device, "OPENBLAS_NUM_THREADS": 1}
+    done = run_python("-m", "tests.runtime.endurance", work, timeout=1800, **environment)
+    assert done.returncode == 0, done.stderr
+    print(done.stdout)
+    first, second, last = map(json.loads, done.stdout.splitlines())
+    for figure in ("host", "device", "legato"):
+        assert last[figure] - second[figure] < 16 * MIB
+        assert last[figure] - first[figure] < 128 * MIB

@@ -12,16 +12,19 @@ from legato.runtime.signature import Arguments
 
 
 class _Batch:
-    """A call that has been queued. Its uploads are over once `uploads` has been closed."""
+    """A call that has been queued."""
 
-    def __init__(self, call: Call, arguments: Arguments, uploads: ExitStack) -> None:
+    def __init__(self, call: Call, arguments: Arguments) -> None:
         def send(host: HostArray) -> Storage:
             storage, wait = call.device.send(host)
             uploads.callback(wait)
             return storage
 
+        with ExitStack() as uploads:
+            self._results = call.binding.run(call.upload(arguments, send), call.donated)
+            #: Waits until the host arrays have been read.
+            self.finish_upload = uploads.pop_all().close
         self._call = call
-        self._results = call.binding.run(call.upload(arguments, send), call.donated)
         self._downloads: list[Callable[[], HostArray]] = []
         self._error: Exception | None = None
 
@@ -34,6 +37,7 @@ class _Batch:
             self._error = error
 
     def settle(self) -> list[HostArray]:
+        self.finish_upload()
         return [finish() for finish in self._downloads]
 
     def result(self) -> Any:
@@ -44,26 +48,30 @@ class _Batch:
         return self._call.results.unflatten(hosts)
 
 
-def overlapped(calls: Iterator[tuple[Call, Arguments]]) -> Iterator[Any]:
-    """The result of each call. An error comes after the results of all the calls before it."""
+def overlapped(calls: Iterator[tuple[Call, Arguments]], refills: bool) -> Iterator[Any]:
+    """The result of each call. An error comes after the results of all the calls before it.
+
+    `refills` says whether getting the next call may change the arrays of the last.
+    """
     pending: deque[_Batch] = deque()
     failure: Exception | None = None
     try:
         while True:
-            with ExitStack() as uploads:
-                try:
-                    call = next(calls, None)
-                    if call is None:
-                        break
-                    pending.append(_Batch(*call, uploads))
-                except Exception as error:
-                    failure = error
+            try:
+                if pending and refills:
+                    pending[-1].finish_upload()
+                call = next(calls, None)
+                if call is None:
                     break
-                # Each wait from here on is for a stage that has its next work queued behind it.
-                if len(pending) > 1:
-                    pending[-2].start_download()
-                if len(pending) > 2:
-                    yield pending.popleft().result()
+                pending.append(_Batch(*call))
+            except Exception as error:
+                failure = error
+                break
+            # Each wait here is for a stage that has its next work queued behind it.
+            if len(pending) > 1:
+                pending[-2].start_download()
+            if len(pending) > 2:
+                yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
         if failure:

@@ -91,8 +91,8 @@ class Program:
         """Call the program on each batch, and yield the results in order, as NumPy arrays.
 
         A batch is the only argument, or a tuple of the arguments, or a dict of them. One batch is
-        uploaded while the one before is computed and the one before that is downloaded. A batch's
-        arrays may be changed as soon as the next batch is asked for.
+        uploaded while the one before is computed and the one before that is downloaded. An iterator
+        may refill a batch's arrays as soon as it is asked for the next.
         """
         if not isinstance(batches, Iterable):
             raise DTypeError(f"map takes an iterable of batches, not {type(batches).__name__}")
@@ -101,7 +101,7 @@ class Program:
             given = self._flatten_batch(batch)
             return self._shortcuts.resolve(None, given, lambda: self._prepare(given)), given
 
-        return overlapped(map(prepare, batches))
+        return overlapped(map(prepare, batches), refills=type(batches) not in (list, tuple))
 
     def _flatten_batch(self, batch: Any) -> Arguments:
         if isinstance(batch, tuple | dict):
