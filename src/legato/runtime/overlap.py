@@ -1,5 +1,6 @@
 """`Program.map`: uploading, computing and downloading different batches at once."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -55,6 +56,9 @@ def overlapped(calls: Iterator[tuple[Call, Arguments]], refills: bool) -> Iterat
     """
     pending: deque[_Batch] = deque()
     failure: Exception | None = None
+    # How many calls are queued behind one whose download starts. Uploads that need not wait for
+    # each other can be queued one sooner.
+    lead = 1 if refills else 2
     try:
         while True:
             try:
@@ -68,11 +72,13 @@ def overlapped(calls: Iterator[tuple[Call, Arguments]], refills: bool) -> Iterat
                 failure = error
                 break
             # Each wait here is for a stage that has its next work queued behind it.
-            if len(pending) > 1:
-                pending[-2].start_download()
-            if len(pending) > 2:
+            if len(pending) > lead:
+                pending[-1 - lead].start_download()
+            if len(pending) > lead + 1:
                 yield pending.popleft().result()
         while pending:
+            for batch in itertools.islice(pending, 2):
+                batch.start_download()
             yield pending.popleft().result()
         if failure:
             raise failure
