@@ -57,4 +57,8 @@ def test_a_deep_graph_is_differentiated_batched_compiled_printed_and_saved(cpu, 
 
 def test_slices_of_slices_of_a_dynamic_axis_keep_a_short_size(cpu):
     f = lg.jit(stacked(lambda x, w: x[1:][:-1], 300), dynamic={"x": {0: "n"}}, device="reference")
+    halved = lg.jit(
+        stacked(lambda x, w: x[::2] + 1, 30), dynamic={"x": {0: "n"}}, device="reference"
+    )
+    assert halved(np.arange(9), 0).tolist() == [30]
     assert [f(np.arange(n), 0).tolist() for n in (0, 599, 602)] == [[], [], [300, 301]]

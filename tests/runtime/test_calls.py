@@ -188,9 +188,13 @@ def interrupted(wait, seconds):
 signal.signal(signal.SIGINT, signal.default_int_handler)
 def count(x, end):
     return lg.while_loop(lambda y: y != end, lambda y: y + 1, x)
-f, results = lg.jit(count, donate_argnames=sys.argv[1:]), []
-f(lg.asarray(0), 3).item()
-interrupted(lambda: results.append(f(lg.asarray(0), -1)) or results[0].item(), 1.5)
+f, results = lg.jit(count), []
+update = lg.jit(lambda state, x: state + x, donate_argnames=sys.argv[1:])
+update(lg.asarray(0), f(lg.asarray(0), 3)).item()
+def endless():
+    results.append(update(lg.asarray(0), f(lg.asarray(0), -1)))
+    results[0].item()
+interrupted(endless, 1.5)
 if sys.argv[1:]:
     interrupted(lg.synchronize, 0.2)
 print(f(lg.asarray(0), 3).item(), end=" ")
@@ -208,13 +212,13 @@ def test_ctrl_c_ends_an_endless_call_and_the_next_works(compiled_device):
     assert done.stdout == ("False 3 " if compiled_device == "cpu" else "True " + STOPPED)
 
 
-def test_a_call_that_holds_donated_state_is_stopped_only_by_a_second_ctrl_c(gpu):
-    done = run_python("-c", INTERRUPT, "x", LEGATO_DEVICE=gpu, timeout=60)
+def test_a_call_that_donated_state_depends_on_is_stopped_only_by_a_second_ctrl_c(gpu):
+    done = run_python("-c", INTERRUPT, "state", LEGATO_DEVICE=gpu, timeout=60)
     assert done.stdout == "False True " + STOPPED
 
 
 def test_a_process_can_exit_while_the_gpu_is_in_an_endless_loop(gpu):
-    script = INTERRUPT[: INTERRUPT.index("interrupted(lambda")] + "f(lg.asarray(0), -1)"
+    script = INTERRUPT[: INTERRUPT.index("def endless")] + "f(lg.asarray(0), -1)"
     assert run_python("-c", script, LEGATO_DEVICE=gpu, timeout=60).returncode == 0
 
 

@@ -106,6 +106,8 @@ def test_a_file_is_safetensors_with_each_weight_once_and_no_path(cpu, path):
     (weight,) = (x for name, x in tensors.items() if name.startswith("weights"))
     np.testing.assert_array_equal(weight[..., 1], normal(4, 6))
     assert str(ROOT).encode() not in path.read_bytes()
+    lg.load(path).save(path)
+    assert safetensors.numpy.load_file(path).keys() == tensors.keys()
     program.save(path, kernels=False)
     assert not [name for name in safetensors.numpy.load_file(path) if "kernels" in name]
 
@@ -129,6 +131,7 @@ def test_parameters_nests_numbers_and_donation_are_as_they_were(device, path):
         ["z", "a"],
         7,
     )
+    assert type(result["z"]) is State
     with pytest.raises(lg.ArgumentError, match="donated"):
         zero.item()
     assert call(program, State(result["z"].total, 0))["z"].total.item() == 224
@@ -194,6 +197,15 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(cpu, path, monkeypat
     with pytest.raises(lg.FileError, match=r"cannot save .*no space left"):
         reloaded(path, lambda x: -x, 1)
     assert (list(path.parent.iterdir()), path.read_bytes()) == ([path], before)
+
+
+def test_what_is_not_the_files_fault_is_not_blamed_on_it(cpu, path, monkeypatch):
+    lg.jit(lambda x: x * 4321, device="reference").compile(1).save(path)
+    with pytest.raises(lg.DTypeError, match="kernels must be True or False"):
+        lg.load(path, "cpu")
+    monkeypatch.setenv("LEGATO_CACHE_MIB", "1.5")
+    with pytest.raises(lg.ArgumentError, match=r"^LEGATO_CACHE_MIB.*\n.*test_saved.py"):
+        lg.load(path)
 
 
 def test_a_program_of_format_version_1_runs(device):

@@ -202,4 +202,5 @@ def test_map_reads_only_a_little_ahead_and_may_be_left_early(compiled_device):
     assert [x[0] for x in itertools.islice(results, 4)] == [0, -1, -2, -3]
     results.close()
     assert next(counter) == 6
+    np.asarray(lg.ones(3))  # Downloads finish in order.
     assert lg.memory_stats()["pinned_result_bytes"] == 0

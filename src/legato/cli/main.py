@@ -34,3 +34,6 @@ def main() -> None:
     except lg.Error as error:
         report(error)
         sys.exit(1)
+    except MemoryError as error:
+        report(lg.OutOfMemoryError(f"out of memory: {error}"))
+        sys.exit(1)

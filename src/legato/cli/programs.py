@@ -1,6 +1,6 @@
 """What the commands that take a program share: naming its arrays, and reading them from files."""
 
-import ast
+import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -64,6 +64,8 @@ def arguments_of(
     listing = ", ".join(f"{name} ({spec.dtype}{list(spec.shape)})" for name, spec in specs)
     for name in sorted(texts.keys() - dict(specs).keys()):
         raise lg.ArgumentError(f"the program has no input {name!r}; it takes {listing or 'none'}")
+    if len(dict(specs)) < len(specs):
+        raise lg.ArgumentError(f"two inputs have the same name: the program takes {listing}")
     values = {}
     for name, spec in specs:
         if name in texts:
@@ -81,11 +83,11 @@ def arguments_of(
 
 def _read(text: str, spec: lg.Spec) -> Any:
     if not spec.shape and not Path(text).exists():
-        try:
-            if isinstance(number := ast.literal_eval(text), int | float | complex):
-                return number
-        except (ValueError, SyntaxError):
-            pass
+        if text.lower() in ("true", "false"):
+            return text.lower() == "true"
+        for number in (int, float, complex):
+            with contextlib.suppress(ValueError):
+                return number(text)
     try:
         with open(text, "rb") as file:
             array = np.lib.format.read_array(file, allow_pickle=False)

@@ -1,6 +1,7 @@
 """`legato run`"""
 
 import os
+import shutil
 import zipfile
 from pathlib import Path
 from typing import Annotated, Any
@@ -24,6 +25,8 @@ def run(
     device: Device = None,
 ) -> None:
     """Run a program once."""
+    if output and output.suffix.lower() != ".npz":
+        raise lg.ArgumentError(f"the output {output} must be named .npz")
     program = lg.load(model, kernels, device=device)
     bound = arguments_of(program, inputs)
     results = program(*bound.args, **bound.kwargs)
@@ -41,14 +44,16 @@ def _write(path: Path, arrays: list[tuple[str, Any]]) -> None:
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".legato-{os.getpid()}.npz")
     try:
-        if target.exists() and not target.is_file():
-            raise OSError("it is not a regular file")
+        if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
+            raise OSError("it is read-only, or not a regular file")
         # `np.savez` would take a result named "file" for its own argument.
         with zipfile.ZipFile(draft, "w") as archive:
             for name, array in arrays:
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     wide = array.astype(np.float32) if array.dtype == lg.bfloat16 else array
                     np.lib.format.write_array(member, wide)
+        if target.exists():
+            shutil.copymode(target, draft)
         draft.replace(target)
     except OSError as error:
         raise lg.FileError(

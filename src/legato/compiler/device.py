@@ -90,7 +90,7 @@ class Device(ABC):
         return self.upload(host), lambda: None
 
     def receive(self, storage: Storage, type: TensorType) -> Callable[[], HostArray]:
-        """Wait for `storage`, and start a download. The function given must be called."""
+        """Wait for `storage`, and start a download. The function given finishes it."""
         host = storage.read(type)
         return lambda: host
 

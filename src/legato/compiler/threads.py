@@ -46,6 +46,15 @@ class Crew:
         finally:
             waiting.clear()
             begun = [future for future in asked if not future.cancel()]
-            wait(begun)
+            _outlast(begun)
         for future in begun:
             future.result()
+
+
+def _outlast(futures: list[Future[None]]) -> None:
+    """Ctrl-C is put off: the caller may free what the helpers are writing to."""
+    try:
+        wait(futures)
+    except KeyboardInterrupt:
+        _outlast(futures)
+        raise

@@ -88,7 +88,7 @@ class Quotient(Atom):
         return floordiv(*operands)
 
     def __repr__(self) -> str:
-        top, bottom = (f"({x})" if " " in str(x) or "*" in str(x) else x for x in self.operands)
+        top, bottom = (f"({x})" if " " in x or "*" in x else x for x in map(str, self.operands))
         return f"({top} // {bottom})"
 
 

@@ -11,6 +11,7 @@ from types import FrameType
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # Models are written in the public API, so their lines are as useful as a user's.
 _MODELS = _PACKAGE + "models" + os.sep
+_WRAPPERS = ("contextlib", "dataclasses", "functools")
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +49,7 @@ def user_source() -> Source | None:
     while frame is not None:
         file = frame.f_code.co_filename
         ours = file.startswith(_PACKAGE) and not file.startswith(_MODELS)
-        if not ours and frame.f_globals.get("__name__") not in ("contextlib", "dataclasses"):
+        if not ours and frame.f_globals.get("__name__") not in _WRAPPERS:
             return Source(file, frame.f_lineno, frame.f_code.co_name)
         frame = frame.f_back
     return None

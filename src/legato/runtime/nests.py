@@ -9,20 +9,25 @@ Every later release must read these.
 
 import collections
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
 import optree
 
 from legato.ir.errors import DTypeError
 from legato.ops import trees
+from legato.ops.searching import UniqueAll, UniqueCounts, UniqueInverse
 
 #: The way from the top of a nest to a part of it.
 Keys: TypeAlias = tuple[str | int, ...]
 _Class = TypeVar("_Class", bound=type)
 
 # The only classes that a file can ask for.
-_KNOWN: dict[str, Any] = {}
+_KNOWN: dict[str, Any] = {
+    "unique_all": UniqueAll,
+    "unique_counts": UniqueCounts,
+    "unique_inverse": UniqueInverse,
+}
 
 
 def known_as(label: str) -> Callable[[_Class], _Class]:
@@ -87,6 +92,23 @@ def outline(structure: trees.Structure) -> Hashable:
     kind = getattr(structure.type, "_fields", structure.type)
     kind = dict if kind is collections.defaultdict else kind
     return kind, tuple(structure.entries()), tuple(map(outline, structure.children()))
+
+
+def with_classes_of(
+    structure: trees.Structure, others: Iterable[trees.Structure]
+) -> trees.Structure:
+    """`structure` with the named tuples of `others` for its own of the same name and fields."""
+    classes, waiting = {}, list(others)
+    for part in waiting:
+        waiting += part.children()
+        if part.type and optree.is_namedtuple_class(part.type):
+            classes[part.type.__name__, optree.namedtuple_fields(part.type)] = part.type
+
+    def rebuild(node: Any) -> Any:
+        found = classes.get((type(node).__name__, getattr(node, "_fields", ())))
+        return node if found is None else found(*node)
+
+    return trees.flatten(structure.traverse(range(structure.num_leaves), rebuild))[1]
 
 
 def _are_pairs(items: list[Any], *key_types: type) -> bool:

@@ -37,13 +37,10 @@ class _Batch:
         except Exception as error:
             self._error = error
 
-    def settle(self) -> list[HostArray]:
-        self.finish_upload()
-        return [finish() for finish in self._downloads]
-
     def result(self) -> Any:
         self.start_download()
-        hosts = self.settle()
+        self.finish_upload()
+        hosts = [finish() for finish in self._downloads]
         if self._error and len(hosts) < len(self._results):
             raise self._error
         return self._call.results.unflatten(hosts)
@@ -59,29 +56,25 @@ def overlapped(calls: Iterator[tuple[Call, Arguments]], refills: bool) -> Iterat
     # How many calls are queued behind one whose download starts. Uploads that need not wait for
     # each other can be queued one sooner.
     lead = 1 if refills else 2
-    try:
-        while True:
-            try:
-                if pending and refills:
-                    pending[-1].finish_upload()
-                call = next(calls, None)
-                if call is None:
-                    break
-                pending.append(_Batch(*call))
-            except Exception as error:
-                failure = error
+    while True:
+        try:
+            if pending and refills:
+                pending[-1].finish_upload()
+            call = next(calls, None)
+            if call is None:
                 break
-            # Each wait here is for a stage that has its next work queued behind it.
-            if len(pending) > lead:
-                pending[-1 - lead].start_download()
-            if len(pending) > lead + 1:
-                yield pending.popleft().result()
-        while pending:
-            for batch in itertools.islice(pending, 2):
-                batch.start_download()
+            pending.append(_Batch(*call))
+        except Exception as error:
+            failure = error
+            break
+        # Each wait here is for a stage that has its next work queued behind it.
+        if len(pending) > lead:
+            pending[-1 - lead].start_download()
+        if len(pending) > lead + 1:
             yield pending.popleft().result()
-        if failure:
-            raise failure
-    finally:
-        for batch in pending:
-            batch.settle()
+    while pending:
+        for batch in itertools.islice(pending, 2):
+            batch.start_download()
+        yield pending.popleft().result()
+    if failure:
+        raise failure

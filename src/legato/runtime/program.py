@@ -132,7 +132,10 @@ class Program:
         types = [concrete_type(leaf) for leaf in leaves]
         common_device([leaf for leaf in leaves if isinstance(leaf, Array)], loaded.device.name)
         binding = loaded.bind(solve_sizes(traced.owners, wanted, types))
-        return Call(binding, traced.donated, traced.results, loaded.device, types)
+        results = traced.results
+        if arguments.structures != traced.structures:
+            results = nests.with_classes_of(results, (nest for _, nest in arguments.structures))
+        return Call(binding, traced.donated, results, loaded.device, types)
 
     def warmup(self) -> None:
         """Compile every variant of every kernel now, so that no later call compiles anything."""
@@ -155,7 +158,7 @@ class Program:
 
         def cubins(traced: Traced) -> dict[str, bytes]:
             if not (kernels and arch):
-                return {}
+                return dict(self._saved) if kernels else {}
             return _build(split_into_segments(traced.graph, traced.donated), arch, self._saved)[1]
 
         files.write(as_path("save", path), self._traced, cubins)
@@ -207,9 +210,11 @@ def load(
     The kernels in a file are machine code, which runs as it is: trust the file as you would any
     program. With `kernels=False` they are ignored, and legato compiles its own.
     """
+    if not isinstance(kernels, bool):
+        raise DTypeError(f"load: kernels must be True or False, not {kernels!r}")
     source, target = as_path("load", path), get_device(device)
     traced, saved = files.read(source, target, kernels)
-    with files.blaming(source):
+    with files.blaming(source, Error, MemoryError, OSError):
         program = Program(traced, target.name, saved=saved)
         program._loaded  # noqa: B018
     program._warm_up_if_static()

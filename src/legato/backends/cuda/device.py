@@ -108,10 +108,12 @@ class CudaDevice(Device):
         context = self.context
         context.enter()
         context.waiter.wait(context.timeline.queued)
-        if context.loans.finished or context.pool.reserved > context.pool.most_cached:
+        pool = context.pool
+        if context.loans.finished or pool.reserved > pool.most_cached or context.pinned.is_large:
             with context.lock:
                 context.loans.settle()
-                context.pool.trim()
+                pool.trim()
+                context.pinned.trim()
 
     @property
     def stream(self) -> int:
@@ -137,6 +139,7 @@ class CudaDevice(Device):
     def memory_stats(self) -> dict[str, int]:
         context = self.context
         context.enter()
+        context.staging.settle()
         with context.lock:
             context.collect()
             cached = context.pool.cached

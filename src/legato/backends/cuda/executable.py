@@ -185,7 +185,9 @@ class _Binding:
                 if word:
                     word.ticket = ticket
             if word and self._loops:
-                context.waiter.watch(word, self._donates)
+                context.waiter.watch(word)
+            for needed in faults if self._donates else ():
+                needed.spared = True
         results = [storages[number] for number in self._results]
         for storage in results:
             storage.ticket, storage.faults = ticket, faults

@@ -10,7 +10,7 @@ import numpy as np
 from legato.compiler.device import Device
 from legato.compiler.host import HostStorage
 from legato.ir.dtypes import HostArray
-from legato.ir.errors import DependencyError, DeviceError, FileError, OutOfMemoryError
+from legato.ir.errors import FileError
 from legato.runtime.files import reporting
 from legato.runtime.saved import container, limits
 from legato.runtime.saved.container import PROGRAM, Tensor
@@ -57,7 +57,7 @@ def read(path: Path, device: Device, kernels: bool) -> tuple[Traced, dict[str, b
 
     with reporting(f"cannot load {path}"):
         tensors = container.read(path, take)
-    with blaming(path):
+    with blaming(path, MemoryError):
         traced = decode(np.asarray(tensors[PROGRAM]).tobytes(), tensors, kernels)
     return traced, {
         name.removeprefix(_KERNELS): np.asarray(data).tobytes()
@@ -67,13 +67,13 @@ def read(path: Path, device: Device, kernels: bool) -> tuple[Traced, dict[str, b
 
 
 @contextmanager
-def blaming(path: Path) -> Iterator[None]:
+def blaming(path: Path, *innocent: type[Exception]) -> Iterator[None]:
     """Count what goes wrong with a graph as its file's fault. Ops trust their callers, so one that
     was given nonsense may raise anything.
     """
     try:
         yield
-    except (DependencyError, DeviceError, OutOfMemoryError):
+    except innocent:
         raise
     except (limits.LimitError, UnknownOpError) as error:
         raise FileError(f"cannot load {path}: {error}") from None

@@ -20,7 +20,7 @@ _STOPPED = -1
 class FaultWord:
     """Pinned host memory in which one call's kernels note a bad index. Once set, loops end."""
 
-    __slots__ = ("_retired", "address", "caller", "sites", "ticket")
+    __slots__ = ("_retired", "address", "caller", "sites", "spared", "ticket")
 
     def __init__(
         self, address: int, sites: Mapping[int, Origin], retired: deque[tuple[int, int]]
@@ -28,6 +28,8 @@ class FaultWord:
         self.address, self.sites, self._retired = address, sites, retired
         self.ticket = 0
         self.caller: Source | None = None
+        #: Whether donated arrays depend on the call, so that only a second Ctrl-C stops it.
+        self.spared = False
         ctypes.c_int32.from_address(address).value = 0
 
     @property

@@ -157,13 +157,17 @@ class Arena:
     def _grow(self, nbytes: int) -> None:
         start, size = self.address + self.mapped, self._whole_pages(nbytes) - self.mapped
         pages = ok(cu.cuMemCreate(size, self._kind, 0))
-        try:
-            ok(cu.cuMemMap(start, size, 0, pages, 0))
-        finally:
-            ok(cu.cuMemRelease(pages))  # The mapping keeps them.
         access = cu.CUmemAccessDesc()
         access.location = self._kind.location
         access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        ok(cu.cuMemSetAccess(start, size, [access], 1))
-        self._parts.append(size)
-        self.mapped += size
+        try:
+            ok(cu.cuMemMap(start, size, 0, pages, 0))
+            ok(cu.cuMemSetAccess(start, size, [access], 1))
+        except BaseException:
+            cu.cuMemUnmap(start, size)
+            raise
+        else:
+            self._parts.append(size)
+            self.mapped += size
+        finally:
+            ok(cu.cuMemRelease(pages))  # The mapping keeps them.

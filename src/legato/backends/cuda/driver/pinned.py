@@ -53,7 +53,7 @@ class PinnedPool:
         self.leased: dict[int, tuple[str, int]] = {}
 
     def stats(self) -> Counter[str]:
-        totals = Counter(pinned_cached_bytes=sum(size for size, _ in self.free.copy()))
+        totals = Counter(pinned_cached_bytes=self._cached)
         for name, size in self.leased.copy().values():
             totals[name] += size
         return totals
@@ -63,6 +63,7 @@ class PinnedPool:
         size = block_size(nbytes)
         with self._lock:
             pinned = self._reuse(size) or self._pin(size)
+            self.trim()
         block = pinned or allocate("the host", size)
         address = block if isinstance(block, int) else block.ctypes.data
         return view_at(address, (nbytes,), "u1", _Lease(self, purpose, size, block))
@@ -75,15 +76,27 @@ class PinnedPool:
         return None
 
     def _pin(self, size: int) -> int | None:
-        cached = sum(size for size, _ in self.free.copy())
-        if self._pinned - cached + size > self._limit:
-            return None
-        while self.free and (cached > _MOST_CACHED or self._pinned + size > self._limit):
-            freed, address = self.free.popleft()
+        room = self._limit - (self._pinned - self._cached) - size
+        for kept in (room, 0) if room >= 0 else ():
+            self.trim(kept)
+            status, address = cu.cuMemHostAlloc(size, cu.CU_MEMHOSTALLOC_PORTABLE)
+            if not status:
+                self._pinned += size
+                return int(address)
+        return None
+
+    @property
+    def _cached(self) -> int:
+        return sum(size for size, _ in self.free.copy())
+
+    @property
+    def is_large(self) -> bool:
+        return self._pinned > _MOST_CACHED
+
+    def trim(self, kept: int = _MOST_CACHED) -> None:
+        """Unpin the oldest freed blocks, but for `kept` bytes. Call it under the device's lock."""
+        excess = self._cached - min(kept, _MOST_CACHED)
+        while excess > 0:
+            size, address = self.free.popleft()
+            self._pinned, excess = self._pinned - size, excess - size
             ok(cu.cuMemFreeHost(address))
-            self._pinned, cached = self._pinned - freed, cached - freed
-        status, address = cu.cuMemHostAlloc(size, cu.CU_MEMHOSTALLOC_PORTABLE)
-        if status:
-            return None
-        self._pinned += size
-        return int(address)

@@ -5,7 +5,6 @@ fill or empty. The two streams never wait for the compute stream: callers see to
 memory is not in use. So every wait here is short.
 """
 
-import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -37,10 +36,24 @@ class _Slot:
         return np.ndarray(piece.shape, piece.dtype, self.memory)
 
 
+class _Flight:
+    """A copy to or from a pinned array."""
+
+    def __init__(self, spare: deque[Any]) -> None:
+        self._spare = spare
+        try:
+            self.event = spare.pop()
+        except IndexError:
+            self.event = new_event()
+
+    def __del__(self) -> None:
+        self._spare.append(self.event)
+
+
 class Staging:
     """Safe to use from any thread in which the context is current, without the device's lock.
 
-    Each copy gives a function, which must be called, that waits until the host array is free.
+    Each copy gives a function that waits until the host array is free.
     """
 
     def __init__(self, pool: PinnedPool, enter: Callable[[], None]) -> None:
@@ -54,8 +67,9 @@ class Staging:
         #: The least recently used first.
         self._idle: deque[_Slot] = deque()
         self._choosing = threading.Lock()
-        #: What the device may still be using, by the event that follows its copy.
-        self._in_flight: dict[int, object] = {}
+        #: What the device may still be using, for each copy.
+        self._in_flight: dict[_Flight, object] = {}
+        self._spare_events: deque[Any] = deque()
 
     def upload(self, host: HostArray, address: int) -> Callable[[], None]:
         """Queue on the stream `up` a copy of `host` to `address`."""
@@ -78,17 +92,22 @@ class Staging:
         return landed
 
     def _flight(self, stream: Any, held: object) -> Callable[[], None]:
-        event = new_event()
-        self._in_flight[int(event)] = held
-        ok(cu.cuEventRecord(event, stream))
+        self.settle()
+        flight = _Flight(self._spare_events)
+        ok(cu.cuEventRecord(flight.event, stream))
+        self._in_flight[flight] = held
 
-        @functools.cache
         def wait() -> None:
-            ok(cu.cuEventSynchronize(event))
-            del self._in_flight[int(event)]
-            ok(cu.cuEventDestroy(event))
+            ok(cu.cuEventSynchronize(flight.event))
+            self._in_flight.pop(flight, None)
 
         return wait
+
+    def settle(self) -> None:
+        """Let go of the arrays of finished copies that no one waited for."""
+        for flight in self._in_flight.copy():
+            if not cu.cuEventQuery(flight.event)[0]:
+                self._in_flight.pop(flight, None)
 
     def _send(self, part: tuple[HostArray, int]) -> None:
         piece, address = part
@@ -118,6 +137,11 @@ class Staging:
             try:
                 ok(cu.cuEventSynchronize(slot.done))
                 yield slot
+            except BaseException:
+                # A copy may have been queued with no event after it.
+                for stream in (self.up, self._down):
+                    cu.cuStreamSynchronize(stream)
+                raise
             finally:
                 self._idle.append(slot)
 

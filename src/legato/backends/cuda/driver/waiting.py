@@ -6,7 +6,6 @@ Python cannot interrupt a wait in the driver. So the main thread, which alone ge
 import threading
 import time
 from collections import deque
-from dataclasses import dataclass
 
 from legato.backends.cuda.driver.api import cu, ok
 from legato.backends.cuda.driver.faults import FaultWord
@@ -21,26 +20,19 @@ _LONGEST_NAP = 1e-3
 _STUCK = 1.0
 
 
-@dataclass
-class _LoopingCall:
-    word: FaultWord
-    #: Whether it has donated arguments, and so is stopped only by a second Ctrl-C.
-    spared: bool
-
-
 class Waiter:
     def __init__(self, timeline: Timeline, lock: threading.Lock) -> None:
         self._timeline, self._lock = timeline, lock
-        self._looping: deque[_LoopingCall] = deque()
+        self._looping: deque[FaultWord] = deque()
         #: The ticket that the device had reached when it was last seen to move, and when that was.
         self._progress = (-1, 0.0)
 
-    def watch(self, word: FaultWord, donates: bool) -> None:
+    def watch(self, word: FaultWord) -> None:
         """Note a call with loops that this thread is queueing, under the device's lock."""
-        while self._looping and self._looping[0].word.ticket <= self._timeline.completed:
+        while self._looping and self._looping[0].ticket <= self._timeline.completed:
             self._looping.popleft()
         if _is_main_thread():
-            self._looping.append(_LoopingCall(word, donates))
+            self._looping.append(word)
 
     def wait(self, ticket: int) -> None:
         """Return once `ticket` is reached. Do not hold the device's lock."""
@@ -80,11 +72,11 @@ class Waiter:
         reached, since = self._progress
         with self._lock:
             self._timeline.poll()
-            calls = [call for call in self._looping if call.word.ticket > self._timeline.completed]
+            calls = [call for call in self._looping if call.ticket > self._timeline.completed]
             stuck = reached == self._timeline.completed and time.perf_counter() - since > _STUCK
             if calls and stuck and not any(call.spared for call in calls):
                 for call in calls:
-                    call.word.stop()
+                    call.stop()
                 return "legato has stopped the loops on the GPU, whose results cannot be read"
             for call in calls if stuck else ():
                 call.spared = False
