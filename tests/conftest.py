@@ -1,4 +1,6 @@
 import os
+import sys
+import warnings
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -71,3 +73,21 @@ def any_gpu(request, gpu, monkeypatch):
 @pytest.fixture
 def cpu():
     yield from on_device("cpu")
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs `legato` in an empty folder. Gives its status, output and errors."""
+
+    from legato.cli.main import main
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["legato", *arguments])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+    monkeypatch.setenv("HF_HUB_VERBOSITY", "error")
+    return call

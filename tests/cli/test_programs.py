@@ -1,39 +1,27 @@
 """`legato run`, `explain` and `profile`, called in this process."""
 
 import json
-import sys
-import warnings
 
 import numpy as np
 import pytest
 
 import legato as lg
-from legato.cli.main import main
 
 X = np.float32([[1, 2, 3], [4, 5, 6]])
 
 
 @pytest.fixture
-def legato(tmp_path, monkeypatch, capsys):
+def legato(command):
     def f(x, /, *, options):
         y = x * options["gain"] + options["bias"][0]
         return {"file": y, "sums": (y.sum(0), y.sum(1).astype(lg.bfloat16))}
 
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["legato", *arguments])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, *capsys.readouterr()
-
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
-    monkeypatch.setenv("HF_HUB_VERBOSITY", "error")
     options = {"gain": 1.0, "bias": [lg.Spec([3], lg.bfloat16)]}
     lg.jit(f, device="reference").compile(lg.Spec(["rows", 3]), options=options).save("f.legato")
     np.save("x.npy", X)
     np.save("b=.npy", X[0])
     np.save("objects.npy", np.array([print]))
-    return call
+    return command
 
 
 GIVEN = ["--input", "x=x.npy", "--input", "options.gain=2", "-i", "options.bias.0=b=.npy"]

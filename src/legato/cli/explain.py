@@ -1,13 +1,30 @@
 """`legato explain`"""
 
-import legato as lg
 from legato.cli.options import Device
-from legato.cli.programs import Kernels, Model, Sizes, sizes_of
+from legato.cli.programs import (
+    Inputs,
+    Kernels,
+    Model,
+    Precision,
+    Sizes,
+    given_inputs,
+    is_onnx,
+    open_model,
+    sizes_in,
+    sizes_of,
+)
 
 
 def explain(
-    model: Model, sizes: Sizes = None, kernels: Kernels = True, device: Device = None
+    model: Model,
+    inputs: Inputs = None,
+    sizes: Sizes = None,
+    dtype: Precision = None,
+    kernels: Kernels = True,
+    device: Device = None,
 ) -> None:
-    """List a program's kernels, and the memory that it takes."""
-    given = sizes_of(sizes)
-    print(lg.load(model, kernels, device=device).explain(**given))
+    """List a program's kernels and memory."""
+    known, program = sizes_of(sizes), open_model(model, device, dtype, kernels)
+    given = given_inputs(program, inputs)
+    known |= sizes_in(program, given)
+    print((program.compile(**given) if is_onnx(model) else program).explain(**known))

@@ -7,6 +7,8 @@ import warnings
 import typer
 
 import legato as lg
+from legato.cli.check import check
+from legato.cli.compile import compile
 from legato.cli.doctor import doctor
 from legato.cli.explain import explain
 from legato.cli.generate import generate
@@ -22,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (transcribe, generate, run, explain, profile, doctor):
+for command in (transcribe, generate, compile, run, explain, profile, check, doctor):
     app.command()(command)
 
 

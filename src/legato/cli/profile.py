@@ -1,14 +1,23 @@
 """`legato profile`"""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import numpy as np
 import typer
 
-import legato as lg
 from legato.cli.options import Device
-from legato.cli.programs import Inputs, Kernels, Model, Sizes, arguments_of, named, sizes_of
+from legato.cli.programs import (
+    Inputs,
+    Kernels,
+    Model,
+    Precision,
+    Sizes,
+    arguments_of,
+    given_inputs,
+    made_up,
+    open_model,
+    sizes_of,
+)
 
 
 def profile(
@@ -19,28 +28,14 @@ def profile(
         Path | None,
         typer.Option("--output", "-o", metavar="TRACE.json", help="For Perfetto.", readable=False),
     ] = None,
+    dtype: Precision = None,
     kernels: Kernels = True,
     device: Device = None,
 ) -> None:
-    """Show where a program's time goes. An input that is not given is noise, or zeros if whole."""
-    known, program = sizes_of(sizes), lg.load(model, kernels, device=device)
-    bound = arguments_of(program, inputs, make=lambda spec: spec)
-    for (_, spec), (_, x) in zip(named(program.inputs), named(dict(bound.arguments)), strict=True):
-        if isinstance(x, np.ndarray):
-            pairs = zip(spec.shape, x.shape, strict=False)
-            known |= {str(size): n for size, n in pairs if isinstance(size, lg.Dim)}
-    lengths, random = program.explain(**known).sizes, np.random.default_rng(0)
-
-    def filled(x: Any) -> Any:
-        if not isinstance(x, lg.Spec):
-            return x
-        shape = [size if isinstance(size, int) else lengths[str(size)] for size in x.shape]
-        if lg.isdtype(x.dtype, ("bool", "integral")):
-            return np.zeros(shape, x.dtype)
-        return random.standard_normal(shape, np.float32).astype(x.dtype)
-
-    args, kwargs = lg.tree.map(filled, (bound.args, bound.kwargs))
-    result = program.profile(*args, **kwargs)
+    """Show where a program's time goes. Inputs that are not given are made up."""
+    known, program = sizes_of(sizes), open_model(model, device, dtype, kernels)
+    bound = arguments_of(program, made_up(program, given_inputs(program, inputs), known))
+    result = program.profile(*bound.args, **bound.kwargs)
     print(result)
     if output:
         result.save(output)

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,16 +11,42 @@ import typer
 
 import legato as lg
 
-Model = Annotated[Path, typer.Argument(help="A saved program.", readable=False)]
+Model = Annotated[Path, typer.Argument(help="A saved program, or an .onnx file.", readable=False)]
+OnnxModel = Annotated[Path, typer.Argument(help="An ONNX file.", readable=False)]
 Inputs = Annotated[
     list[str] | None,
     typer.Option("--input", "-i", metavar="NAME=FILE.npy", help="An input, or NAME=NUMBER."),
 ]
 Sizes = Annotated[
     list[str] | None,
-    typer.Option("--size", metavar="NAME=N", help="A dynamic size.", show_default="1024"),
+    typer.Option("--size", metavar="NAME=N", help="A dynamic size.", show_default=False),
 ]
 Kernels = Annotated[bool, typer.Option(help="Whether to trust the machine code in the file.")]
+
+
+Precision = Annotated[
+    str | None,
+    typer.Option(help="float16 or bfloat16, to narrow an ONNX model to.", show_default=False),
+]
+
+
+def is_onnx(model: Path) -> bool:
+    return model.suffix.lower() == ".onnx"
+
+
+def open_onnx(model: Path, device: str | None, dtype: str | None) -> Any:
+    from legato import onnx
+
+    return onnx.load(model, device, dtype)
+
+
+def open_model(model: Path, device: str | None, dtype: str | None, kernels: bool = True) -> Any:
+    """An `lg.Program`, or a `legato.onnx.Model`, which has the same methods."""
+    if is_onnx(model):
+        return open_onnx(model, device, dtype)
+    if dtype:
+        raise lg.ArgumentError("--dtype is for ONNX files; a saved program has its own")
+    return lg.load(model, kernels, device=device)
 
 
 def named(nest: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -53,32 +79,61 @@ def sizes_of(items: Sequence[str] | None) -> dict[str, int]:
     return {name: int(text) for name, text in texts.items()}
 
 
-def arguments_of(
-    program: lg.Program,
-    items: Sequence[str] | None,
-    make: Callable[[lg.Spec], Any] | None = None,
-) -> inspect.BoundArguments:
-    """The arguments that `--input` gives. `make` stands in for those that it does not."""
-    texts, inputs = assignments("--input", items), program.inputs
-    specs = list(named(inputs))
-    listing = ", ".join(f"{name} ({spec.dtype}{list(spec.shape)})" for name, spec in specs)
-    for name in sorted(texts.keys() - dict(specs).keys()):
-        raise lg.ArgumentError(f"the program has no input {name!r}; it takes {listing or 'none'}")
-    if len(dict(specs)) < len(specs):
-        raise lg.ArgumentError(f"two inputs have the same name: the program takes {listing}")
-    values = {}
-    for name, spec in specs:
-        if name in texts:
-            values[id(spec)] = _read(texts[name], spec)
-        elif make:
-            values[id(spec)] = make(spec)
-        else:
-            raise lg.ArgumentError(
-                f"--input {name}=FILE.npy is missing; the program takes {listing}"
-            )
+def given_inputs(program: lg.Program, items: Sequence[str] | None) -> dict[str, Any]:
+    """What `--input` gives, by dotted name."""
+    texts, specs = assignments("--input", items), _specs(program)
+    for name in sorted(texts.keys() - specs.keys()):
+        raise lg.ArgumentError(f"the program has no input {name!r}; it takes {_listed(specs)}")
+    return {name: _read(text, specs[name]) for name, text in texts.items()}
+
+
+def sizes_in(program: lg.Program, given: dict[str, Any]) -> dict[str, int]:
+    specs = _specs(program)
+    pairs = (
+        p for name, x in given.items() for p in zip(specs[name].shape, np.shape(x), strict=False)
+    )
+    return {str(size): n for size, n in pairs if isinstance(size, lg.Dim)}
+
+
+def made_up(program: lg.Program, given: dict[str, Any], sizes: dict[str, int]) -> dict[str, Any]:
+    """`given`, with noise for the other inputs, or ones if they are not floats."""
+    specs, random = _specs(program), np.random.default_rng(0)
+    dynamic = {str(n): n for spec in specs.values() for n in spec.shape if isinstance(n, lg.Dim)}
+    for name in sorted(sizes.keys() - dynamic.keys()):
+        raise lg.ArgumentError(f"the program has no dynamic size {name!r}")
+    sizes = sizes | sizes_in(program, given)
+    for name in sorted(dynamic.keys() - sizes.keys()):
+        raise lg.ArgumentError(f"give --size {name}=N, or an input that has that size")
+
+    def make(spec: lg.Spec) -> Any:
+        shape = [size if isinstance(size, int) else sizes[str(size)] for size in spec.shape]
+        if lg.isdtype(spec.dtype, ("bool", "integral")):
+            return np.ones(shape, spec.dtype)
+        return np.asarray(random.standard_normal(shape, np.float32)).astype(spec.dtype)
+
+    return {name: given[name] if name in given else make(spec) for name, spec in specs.items()}
+
+
+def arguments_of(program: lg.Program, values: dict[str, Any]) -> inspect.BoundArguments:
+    inputs = program.inputs
+    names = {id(spec): name for name, spec in named(inputs)}
+    for name in (name for name in names.values() if name not in values):
+        listing = _listed(_specs(program))
+        raise lg.ArgumentError(f"--input {name}=FILE.npy is missing; the program takes {listing}")
     bound = inspect.signature(program).bind_partial()
-    bound.arguments.update(lg.tree.map(lambda spec: values[id(spec)], inputs))
+    bound.arguments.update(lg.tree.map(lambda spec: values[names[id(spec)]], inputs))
     return bound
+
+
+def _specs(program: lg.Program) -> dict[str, lg.Spec]:
+    specs = list(named(program.inputs))
+    if len(dict(specs)) < len(specs):
+        raise lg.ArgumentError(f"two of the inputs {[name for name, _ in specs]} have one name")
+    return dict(specs)
+
+
+def _listed(specs: dict[str, lg.Spec]) -> str:
+    return ", ".join(f"{name} ({x.dtype}{list(x.shape)})" for name, x in specs.items()) or "none"
 
 
 def _read(text: str, spec: lg.Spec) -> Any:

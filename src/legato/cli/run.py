@@ -11,7 +11,16 @@ import typer
 
 import legato as lg
 from legato.cli.options import Device
-from legato.cli.programs import Inputs, Kernels, Model, arguments_of, named
+from legato.cli.programs import (
+    Inputs,
+    Kernels,
+    Model,
+    Precision,
+    arguments_of,
+    given_inputs,
+    named,
+    open_model,
+)
 
 
 def run(
@@ -21,15 +30,18 @@ def run(
         Path | None,
         typer.Option("--output", "-o", metavar="OUT.npz", show_default="printed", readable=False),
     ] = None,
+    dtype: Precision = None,
     kernels: Kernels = True,
     device: Device = None,
 ) -> None:
     """Run a program once."""
     if output and output.suffix.lower() != ".npz":
         raise lg.ArgumentError(f"the output {output} must be named .npz")
-    program = lg.load(model, kernels, device=device)
-    bound = arguments_of(program, inputs)
+    program = open_model(model, device, dtype, kernels)
+    bound = arguments_of(program, given_inputs(program, inputs))
     results = program(*bound.args, **bound.kwargs)
+    if program.output_names:
+        results = dict(zip(program.output_names, lg.tree.leaves(results), strict=True))
     has_names = isinstance(results, dict) or hasattr(results, "_fields")
     arrays = [(name, np.asarray(x)) for name, x in named(results, "" if has_names else "output")]
     if output:

@@ -16,12 +16,18 @@ _WRAPPERS = ("contextlib", "dataclasses", "functools")
 
 @dataclass(frozen=True, slots=True)
 class Source:
+    """A line of Python or, if `line` is 0, a label that an importer gave, in `file`."""
+
     file: str
     line: int
     function: str
 
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.file) if self.line else self.file
+
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line}, in {self.function}"
+        return f"{self.name}:{self.line}, in {self.function}" if self.line else self.name
 
 
 _replayed: ContextVar[Source | None] = ContextVar("legato_source", default=None)

@@ -52,16 +52,16 @@ measure_p = Primitive(
 )
 
 
-def _measure(name: str, count: Callable[[], Array], size: Any, most: Size | None = None) -> Size:
+def measured(name: str, count: Callable[[], Array], size: Any, most: Size | None = None) -> Size:
     """`size` if the user gave one, and else the value of `count()` as a size."""
     if size is not None:
         return as_shape(name, [as_size(name, "size", size)])[0]
     if not tracing():
         return int(count())
     bound = math.inf if most is None else dim.bounds(most)[1]
-    measured = Dim(f"{name}#{next(_SERIALS)}", max=None if math.isinf(bound) else int(bound))
-    apply_many(measure_p, [count()], {"defines": measured})
-    return measured
+    found = Dim(f"{name}#{next(_SERIALS)}", max=None if math.isinf(bound) else int(bound))
+    apply_many(measure_p, [count()], {"defines": found})
+    return found
 
 
 @composite(
@@ -80,7 +80,7 @@ def true_places_p(mask: Array, *, size: Size) -> Array:
 
 
 def _count(name: str, mask: Array, size: Any) -> Size:
-    return _measure(name, lambda: reductions.count_nonzero(mask), size, mask.size)
+    return measured(name, lambda: reductions.count_nonzero(mask), size, mask.size)
 
 
 def nonzero(x: ArrayLike, /, *, size: Size | None = None, fill_value: int = 0) -> tuple[Array, ...]:
@@ -137,7 +137,7 @@ def repeat(
     if size is None and not isinstance(repeats, Array) and not holds_arrays(repeats):
         known = to_host(repeats)
         size = max(int(known.sum()), 0) * (length if known.size == 1 else 1)
-    slots = creation.arange(_measure("repeat", counts.sum, size), device=array.device)
+    slots = creation.arange(measured("repeat", counts.sum, size), device=array.device)
     sources = sorting.searchsorted(cumulative.cumulative_sum(counts), slots, side="right")
     return indexing.gather(array, [sources], axis, raw=True)
 

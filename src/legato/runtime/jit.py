@@ -17,6 +17,7 @@ from legato.ir.lru import Lru
 from legato.ops import conversion, precision, trees
 from legato.ops.array import Array
 from legato.ops.core import trace
+from legato.ops.importing import Named
 from legato.runtime.calls import Shortcuts
 from legato.runtime.devices import get_device
 from legato.runtime.program import Program
@@ -113,7 +114,8 @@ class Jitted:
             return [conversion.asarray(result) for result in results]
 
         graph, signature = trace(flat, input_types, Builder()), self._signature.without_static()
-        return Traced(graph, signature, arguments.structures, self._donated, structures[0])
+        names = self._function.outputs if isinstance(self._function, Named) else ()
+        return Traced(graph, signature, arguments.structures, self._donated, structures[0], names)
 
 
 def _as_input(array: Array, number: bool) -> Array:

@@ -78,6 +78,11 @@ class Program:
             for name, structure in self._traced.structures
         }
 
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        """What an imported model calls its results, in order. Other programs have no such names."""
+        return self._traced.output_names
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         key = None if kwargs else Shortcuts.key(args)
         call = self._shortcuts.find(key)

@@ -21,8 +21,12 @@ class Traced:
     #: The parameters whose arrays are donated.
     donors: frozenset[str]
     results: trees.Structure
+    #: What an imported model calls each result, or nothing.
+    output_names: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        if len(self.output_names) not in (0, len(self.graph.outputs)):
+            raise ArgumentError(f"{len(self.graph.outputs)} results cannot be {self.output_names}")
         known = names_in(size for value in self.graph.inputs for size in value.type.shape)
         for node in self.graph.all_nodes():
             assert isinstance(node.op, Definition)

@@ -22,6 +22,7 @@ from legato.ops import trees
 from legato.ops.custom import CustomOp, Kernel
 from legato.ops.definition import REGISTRY
 from legato.ops.graphs import inline
+from legato.ops.importing import AnyName
 from legato.ops.storage import Data, Storage
 from legato.runtime import nests
 from legato.runtime.runner import symbol_of
@@ -65,12 +66,13 @@ def decode(text: bytes, tensors: Mapping[str, Stored], kernels: bool) -> Traced:
     parameters, structures, donors = [], [], set()
     for item in document["parameters"]:
         name, default = item["name"], ... if item["optional"] else inspect.Parameter.empty
-        parameters.append(inspect.Parameter(name, _KINDS[item["kind"]], default=default))
+        parameters.append(AnyName(_exactly(str, name), _KINDS[item["kind"]], default=default))
         structures += [(name, _structure(item["nest"]))] if "nest" in item else []
         donors |= {name} if item["donated"] else set()
     signature = Signature(_exactly(str, document["name"]), inspect.Signature(parameters))
     results = _structure(document["results"])
-    traced = Traced(graph, signature, tuple(structures), frozenset(donors), results)
+    names = tuple(_exactly(str, name) for name in document.get("output_names", ()))
+    traced = Traced(graph, signature, tuple(structures), frozenset(donors), results, names)
     if (len(traced.owners), results.num_leaves) != (len(graph.inputs), len(graph.outputs)):
         raise ValueError("its arguments or results do not fit its graph")
     return traced

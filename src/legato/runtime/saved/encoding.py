@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import os
 from collections.abc import Hashable
 from numbers import Integral
 from typing import Any, TypeVar
@@ -49,9 +48,10 @@ def encode(traced: Traced) -> tuple[dict[str, Any], dict[str, Data]]:
         "name": str(traced.signature.name),
         "parameters": parameters,
         "results": _nest(traced.results),
+        **({"output_names": traced.output_names} if traced.output_names else {}),
         "sizes": [_size(size) for _, size in encoder.sizes.values()],
         "types": types,
-        "sources": [[os.path.basename(s.file), s.line, s.function] for s in encoder.sources],
+        "sources": [[s.name, s.line, s.function] for s in encoder.sources],
         "graph": graph,
     }
     return document, dict(encoder.tensors.values())

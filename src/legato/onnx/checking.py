@@ -1,0 +1,107 @@
+"""Comparing with ONNX Runtime, node by node.
+
+Each node gets that runtime's own inputs, since a model may amplify rounding without any fault.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+import legato as lg
+from legato.onnx import files, support
+from legato.onnx.graphs import Graph, Host, Node, Port
+from legato.onnx.inputs import Inputs
+from legato.onnx.model import Model, read_graph
+from legato.onnx.values import is_float
+
+_RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomUniform")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeCheck:
+    name: str
+    op: str
+    #: The greatest relative L2 error of its results. It is infinite if the node failed, and 0 if it
+    #: was skipped.
+    error: float
+    #: Why it failed or was skipped, if it was.
+    note: str = ""
+
+
+def check(
+    path: files.Source, inputs: Mapping[str, Any], *, device: str | None = None
+) -> Iterator[NodeCheck]:
+    """For each node of the model's outermost graph but its constants, how far legato differs."""
+    proto = files.read(path)
+    graph = read_graph(proto)
+    support.require(graph, files.name_of(path))
+    feed = {name: np.asarray(x) for name, x in Inputs(graph.inputs, {}).bind((), inputs).items()}
+    values = feed | _every_value(proto, graph, feed)
+    constants = dict(graph.constants)
+    with lg.default_device(device) as name:
+        pass
+    for node in graph.nodes:
+        if node.op == "Constant":
+            constants[node.outputs[0]] = values[node.outputs[0]]
+        else:
+            error, note = _compare(node, constants, values, name)
+            yield NodeCheck(name=node.name, op=node.op, error=error, note=note)
+
+
+def _every_value(proto: onnx.ModelProto, graph: Graph, feed: Mapping[str, Host]) -> dict[str, Any]:
+    try:
+        import onnxruntime
+    except ImportError:
+        raise lg.DependencyError("check needs the package onnxruntime") from None
+    names = [name for node in graph.nodes for name in node.outputs if name]
+    open_model = onnx.ModelProto()
+    open_model.CopyFrom(proto)
+    open_model.graph.ClearField("output")
+    open_model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    try:
+        providers = ["CPUExecutionProvider"]
+        session = onnxruntime.InferenceSession(open_model.SerializeToString(), options, providers)
+        return dict(zip(names, session.run(names, feed), strict=True))
+    except Exception as error:  # Its errors have no base class of their own.
+        raise lg.ArgumentError(f"ONNX Runtime cannot run the model: {error}") from error
+
+
+def _compare(
+    node: Node, constants: Mapping[str, Host], values: Mapping[str, Any], device: str
+) -> tuple[float, str]:
+    given = {name: values[name] for name in node.needs if name not in constants}
+    wanted = {name: values[name] for name in node.outputs if name}
+    if not all(isinstance(x, np.ndarray) for x in (*given.values(), *wanted.values())):
+        return 0, "skipped: it has a value that is not a tensor"
+    graph = Graph(
+        tuple(Port(name, x.dtype, x.shape) for name, x in given.items()),
+        tuple(map(Port, wanted)),
+        (node,),
+        {name: constants[name] for name in node.needs if name in constants},
+    )
+    if any(inner.op.startswith(_RANDOM) for inner in graph.all_nodes()):
+        return 0, "skipped: it is random"
+    try:
+        results = lg.tree.leaves(Model(graph, str(node), device)(**given))
+        pairs = list(zip(map(np.asarray, results), wanted.values(), strict=True))
+    except lg.Error as error:
+        return np.inf, error.message
+    for a, b in pairs:
+        if (a.dtype, a.shape) != (b.dtype, b.shape):
+            return np.inf, f"it gives {a.dtype}{list(a.shape)}, not {b.dtype}{list(b.shape)}"
+    return max(_relative_error(a, b) for a, b in pairs), ""
+
+
+def _relative_error(ours: Host, theirs: Host) -> float:
+    a, b = ours.astype(np.float64), theirs.astype(np.float64)
+    finite = np.isfinite(b) & np.isfinite(a)
+    if is_float(ours.dtype) and not np.array_equal(a[~finite], b[~finite], equal_nan=True):
+        return np.inf
+    difference, scale = np.linalg.norm(a[finite] - b[finite]), np.linalg.norm(b[finite])
+    return float(difference / scale if scale else difference)

@@ -1,0 +1,21 @@
+"""ONNX's ops, one family a file. Importing this registers them."""
+
+from legato.onnx.ops import (  # noqa: F401
+    attention,
+    control,
+    convolution,
+    creation,
+    detection,
+    elementwise,
+    gathering,
+    norms,
+    products,
+    quantization,
+    random,
+    recurrent,
+    reductions,
+    sampling,
+    sequences,
+    shapes,
+    signal,
+)

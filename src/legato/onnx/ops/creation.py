@@ -1,0 +1,75 @@
+"""Ops that make a tensor from attributes and sizes."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import legato as lg
+from legato import Array
+from legato.onnx import sizes
+from legato.onnx.graphs import Host, as_dtype
+from legato.onnx.registry import Sizes, op
+from legato.onnx.values import SMALL, Ratio, Value, Wire, elements_of, is_float, to_array
+
+if TYPE_CHECKING:
+    from legato.onnx.importer import Scope
+
+
+@op("Constant", folds=True, limits="no strings")
+def constant(**attributes: Any) -> Host:
+    ((name, value),) = attributes.items()
+    return np.asarray(value, np.float32 if "float" in name else np.int64 if "int" in name else None)
+
+
+@op("ConstantOfShape", folds=True)
+def constant_of_shape(shape: Sizes, *, value: Host | None = None) -> Value:
+    fill = np.zeros((), np.float32) if value is None else value.reshape(())
+    static = [size for size in shape if isinstance(size, int)]
+    if len(static) == len(shape) and math.prod(static) <= SMALL:
+        return np.full(static, fill)
+    return lg.broadcast_to(to_array(fill), shape)
+
+
+@op("Range", precision="own", folds=True)
+def range_(start: Wire, limit: Wire, delta: Host, *, stash_type: int = 1, scope: Scope) -> Value:
+    dtype, (step,) = delta.dtype, elements_of(delta).flat
+    if is_float(dtype) and not all(
+        isinstance(x.value, np.ndarray) or x.roots is not None for x in (start, limit)
+    ):
+        ends = [to_array(x.value).astype(lg.float64).reshape(()) for x in (start, limit)]
+        (count,) = scope.sizes(Wire(lg.maximum(lg.ceil((ends[1] - ends[0]) / step), 0)))
+        return (ends[0] + lg.arange(count) * lg.asarray(step, lg.float64)).astype(dtype)
+    first, end = (elements_of(scope.resolved(x).value).item() for x in (start, limit))
+    if isinstance(first, int | float) and isinstance(end, int | float):
+        count = max(
+            math.ceil((end - first) / step) if is_float(dtype) else -((first - end) // step), 0
+        )
+        if count <= SMALL:
+            return np.asarray(first + np.arange(count) * step).astype(dtype)
+    else:
+        a, b, c = map(Ratio.of, (first, end, step))
+        span = (b.top * a.bottom - a.top * b.bottom) * c.bottom
+        count = sizes.positive_part(-(-span // (a.bottom * b.bottom * c.top)))
+    wide = lg.float64 if is_float(dtype) else lg.int64
+    places = lg.arange(count, dtype=wide)
+    plain = step == 1 and isinstance(first, int | float) and first == 0
+    return (
+        places if plain else to_array(start.value).reshape(()).astype(wide) + places * step
+    ).astype(dtype)
+
+
+@op("EyeLike")
+def eye_like(x: Value, *, dtype: int = 0, k: int = 0) -> Array:
+    rows, columns = x.shape
+    diagonal = lg.arange(columns) - lg.arange(rows)[:, None] == k
+    return diagonal.astype(as_dtype(dtype) if dtype else x.dtype)
+
+
+@op("OneHot")
+def one_hot(indices: Array, depth: Sizes, values: Array, *, axis: int = -1) -> Array:
+    places = indices.astype(lg.int64)[..., None]
+    hot = lg.where(places < 0, places + depth[0], places) == lg.arange(depth[0])
+    return lg.moveaxis(lg.where(hot, values[1], values[0]), -1, axis)

@@ -1,0 +1,165 @@
+"""Quantised tensors. Their products are exact, and run on the kernels for floats."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+import legato as lg
+from legato import Array
+from legato.onnx import sizes
+from legato.onnx.graphs import DType, as_dtype
+from legato.onnx.ops.convolution import conv
+from legato.onnx.ops.products import multiply
+from legato.onnx.ops.shapes import narrow
+from legato.onnx.registry import op
+from legato.onnx.sizes import as_axis
+from legato.onnx.values import Value, is_float, to_array, widened
+
+# This many products of two differences of bytes add up exactly in float32.
+_EXACT_TERMS = 256
+
+
+def _spread(values: Any, like: Any, axis: int, block_size: int) -> Any:
+    """Scales or zero points, in a shape that broadcasts to `like`."""
+    if block_size:
+        axis, xp = as_axis(axis, like.ndim), np if isinstance(values, np.ndarray) else lg
+        return narrow(xp.repeat(values, block_size, axis=axis), axis, 0, like.shape[axis])
+    if sizes.same(values.size, 1):
+        return values.reshape(())
+    return values.reshape(-1, *[1] * (like.ndim - 1 - as_axis(axis, like.ndim)))
+
+
+def _saturated(x: Array, zero: Array | int, dtype: DType) -> Array:
+    limits = lg.iinfo(dtype)
+    return lg.clip(lg.round(widened(x)) + zero, limits.min, limits.max).astype(dtype)
+
+
+@op("QuantizeLinear", precision="wide", limits="to integers of 8 bits or more")
+def quantize(
+    x: Array,
+    scale: Array,
+    zero: Array | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Array:
+    dtype = as_dtype(output_dtype) if output_dtype else lg.uint8 if zero is None else zero.dtype
+    exact = as_dtype(precision) if precision else scale.dtype
+    quotient = x.astype(exact) / _spread(scale.astype(exact), x, axis, block_size)
+    return _saturated(quotient, 0 if zero is None else _spread(zero, x, axis, block_size), dtype)
+
+
+@op(
+    "DequantizeLinear",
+    precision="own",
+    limits="4-bit and 8-bit floats and integers only as weights",
+)
+def dequantize(
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Value:
+    """Weights are converted once, so that they reach the same kernels as any others."""
+    given = [x, scale, *([] if zero is None else [zero])]
+    known = all(isinstance(item, np.ndarray) for item in given)
+    operands: list[Any] = given if known else list(map(to_array, given))
+    values, factors, *shifts = (item.astype(np.float32) for item in operands)
+    for shift in shifts:
+        values = values - _spread(shift, x, axis, block_size)
+    result = values * _spread(factors, x, axis, block_size)
+    return result.astype(as_dtype(output_dtype) if output_dtype else scale.dtype)  # type: ignore[no-any-return]
+
+
+@op("DynamicQuantizeLinear", precision="wide")
+def quantize_dynamically(x: Array) -> tuple[Array, ...]:
+    low, high = lg.minimum(x.min(), 0), lg.maximum(x.max(), 0)
+    scale = lg.where(high == low, 1, (high - low) / 255)
+    zero = _saturated(-low / scale, 0, lg.uint8)
+    return _saturated(x / scale, zero, lg.uint8), scale, zero
+
+
+def _centred(x: Array, zero: Array | None, axis: int, dtype: DType = lg.float32) -> Array:
+    if zero is None:
+        return x.astype(dtype)
+    return x.astype(dtype) - (zero if zero.ndim > 1 else _spread(zero, x, axis, 0)).astype(dtype)
+
+
+@op("MatMulInteger", precision="own")
+def matmul_integer(
+    a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None
+) -> Array:
+    depth = a.shape[-1]
+    dtype = lg.float32 if isinstance(depth, int) else lg.float64
+    x, y = _centred(a, a_zero, -2, dtype), _centred(b, b_zero, -1, dtype)
+    if dtype == lg.float64 or depth <= _EXACT_TERMS:
+        return multiply(x, y).astype(lg.int32)
+    pieces = (slice(start, start + _EXACT_TERMS) for start in range(0, depth, _EXACT_TERMS))
+    first, *rest = (
+        multiply(x[..., n], y[..., n, :] if y.ndim > 1 else y[n]).astype(lg.int32) for n in pieces
+    )
+    return sum(rest, first)
+
+
+@op("ConvInteger", precision="own")
+def conv_integer(
+    x: Array,
+    weight: Array,
+    x_zero: Array | None = None,
+    w_zero: Array | None = None,
+    **options: Any,
+) -> Array:
+    dtype = lg.float32 if sizes.provably(_EXACT_TERMS, math.prod(weight.shape[1:])) else lg.float64
+    return conv(
+        _centred(x, x_zero, 1, dtype), _centred(weight, w_zero, 0, dtype), **options
+    ).astype(lg.int32)
+
+
+def _per(scale: Array, like: Array, axis: int) -> Array:
+    return widened(scale if scale.ndim > 1 else _spread(scale, like, axis, 0))
+
+
+@op("QLinearMatMul", precision="own")
+def quantized_matmul(
+    a: Array,
+    a_scale: Array,
+    a_zero: Array,
+    b: Array,
+    b_scale: Array,
+    b_zero: Array,
+    scale: Array,
+    zero: Array,
+) -> Array:
+    if is_float(a.dtype) or is_float(b.dtype):
+        raise lg.DTypeError("the operands must be integers")
+    sums = matmul_integer(a, b, a_zero, b_zero)
+    factor = _per(a_scale, sums, -2) * _per(b_scale, sums, -1) / _per(scale, sums, -1)
+    return _saturated(sums * factor, _per(zero, sums, -1), zero.dtype)
+
+
+@op("QLinearConv", precision="own")
+def quantized_conv(
+    x: Array,
+    x_scale: Array,
+    x_zero: Array,
+    weight: Array,
+    w_scale: Array,
+    w_zero: Array,
+    scale: Array,
+    zero: Array,
+    bias: Array | None = None,
+    **options: Any,
+) -> Array:
+    sums = conv_integer(x, weight, x_zero, w_zero, **options)
+    sums = sums if bias is None else sums + _spread(bias, sums, 1, 0)
+    factor = _per(x_scale, sums, 1) * _per(w_scale, sums, 1) / _per(scale, sums, 1)
+    return _saturated(sums * factor, _per(zero, sums, 1), zero.dtype)

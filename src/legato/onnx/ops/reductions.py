@@ -1,0 +1,108 @@
+"""Reductions, running sums and softmax."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import legato as lg
+from legato import Array, nn
+from legato.onnx import sizes
+from legato.onnx.graphs import Node
+from legato.onnx.ops.gathering import along
+from legato.onnx.ops.shapes import narrow
+from legato.onnx.registry import Ints, op
+from legato.onnx.sizes import as_axis
+from legato.onnx.values import is_float, widened
+
+Axes = tuple[int, ...]
+
+
+def _sum(x: Array, axes: Axes) -> Array:
+    return x.sum(axes, keepdims=True)
+
+
+def _extreme(x: Array, axes: Axes, greatest: bool) -> Array:
+    if x.dtype == lg.bool:
+        return (x.any if greatest else x.all)(axes, keepdims=True)
+    if any(sizes.same(x.shape[axis], 0) for axis in axes):
+        low, high = (
+            (-math.inf, math.inf)
+            if is_float(x.dtype)
+            else (lg.iinfo(x.dtype).min, lg.iinfo(x.dtype).max)
+        )
+        return lg.full(_sum(x, axes).shape, low if greatest else high, dtype=x.dtype)
+    return (x.max if greatest else x.min)(axes, keepdims=True)
+
+
+def _real(x: Array) -> Array:
+    return x if is_float(x.dtype) else x.astype(lg.float64)
+
+
+def _log_sum_exp(x: Array, axes: Axes) -> Array:
+    peak = _extreme(_real(x), axes, greatest=True)
+    peak = lg.where(lg.isfinite(peak), peak, 0)
+    return lg.log(_sum(lg.exp(x - peak), axes)) + peak
+
+
+_REDUCTIONS: dict[str, Callable[[Array, Axes], Array]] = {
+    "ReduceL1": lambda x, axes: _sum(abs(x), axes),
+    "ReduceL2": lambda x, axes: lg.sqrt(_real(_sum(x * x, axes))),
+    "ReduceLogSum": lambda x, axes: lg.log(_real(_sum(x, axes))),
+    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceMax": lambda x, axes: _extreme(x, axes, greatest=True),
+    "ReduceMean": lambda x, axes: _real(x).mean(axes, keepdims=True),
+    "ReduceMin": lambda x, axes: _extreme(x, axes, greatest=False),
+    "ReduceProd": lambda x, axes: x.prod(axes, keepdims=True),
+    "ReduceSum": _sum,
+    "ReduceSumSquare": lambda x, axes: _sum(x * x, axes),
+}
+
+
+@op(*_REDUCTIONS, precision="wide", folds=True)
+def reduce(
+    x: Array,
+    axes: Ints | None = None,
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+    node: Node,
+) -> Array:
+    every = () if noop_with_empty_axes else range(x.ndim)
+    listed = tuple({as_axis(axis, x.ndim) for axis in axes or every})
+    result = _REDUCTIONS[node.op](widened(x), listed).astype(x.dtype)
+    return result if keepdims else lg.squeeze(result, listed)
+
+
+@op("ArgMax", "ArgMin", folds=True)
+def position_of_extreme(
+    x: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0, node: Node
+) -> Array:
+    find = lg.argmax if node.op == "ArgMax" else lg.argmin
+    found = find(lg.flip(x, axis=axis) if select_last_index else x, axis, keepdims=bool(keepdims))
+    return x.shape[axis] - 1 - found if select_last_index else found
+
+
+@op("CumSum", "CumProd", precision="wide", folds=True)
+def cumulative(x: Array, axes: Ints, *, exclusive: int = 0, reverse: int = 0, node: Node) -> Array:
+    axis = as_axis(axes[0], x.ndim)
+    function = lg.cumulative_sum if node.op == "CumSum" else lg.cumulative_prod
+    rows = lg.flip(x, axis=axis) if reverse else x
+    running = function(rows, axis=axis, dtype=x.dtype, include_initial=bool(exclusive))
+    running = narrow(running, axis, 0, x.shape[axis])
+    return lg.flip(running, axis=axis) if reverse else running
+
+
+def _hardmax(x: Array, axis: int) -> Array:
+    return (along(axis, x.shape[axis], x.ndim) == x.argmax(axis, keepdims=True)).astype(x.dtype)
+
+
+@op("Softmax", "LogSoftmax", "Hardmax")
+def softmax(x: Array, *, axis: int | None = None, node: Node) -> Array:
+    function: Callable[[Array, int], Array]
+    function = {"Softmax": nn.softmax, "LogSoftmax": nn.log_softmax, "Hardmax": _hardmax}[node.op]
+    if node.version >= 13:
+        return function(x, as_axis(-1 if axis is None else axis, x.ndim))
+    # It was taken over all the axes from `axis` on.
+    first = as_axis(1 if axis is None else axis, x.ndim)
+    return function(x.reshape(*x.shape[:first], math.prod(x.shape[first:])), first).reshape(x.shape)

@@ -1,0 +1,247 @@
+"""Recognising ops that exporters spell out, so that they reach the tuned kernels.
+
+A pattern is found at its last node, by looking back. What it replaces has been traced already, and
+the compiler drops that unless something else uses it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+import legato as lg
+from legato import nn
+from legato.onnx import sizes
+from legato.onnx.graphs import Node
+from legato.onnx.values import Value, Wire, is_float, to_array, widened
+
+# Adding a mask value below this gives the value itself, so a mask may be added instead of chosen.
+_ABSORBING = -1e30
+
+
+def recognize(node: Node, operands: Sequence[Wire | None]) -> lg.Array | None:
+    rules = _RULES.get(node.op, ())
+    if not (rules and all(x and is_float(x.value.dtype) for x in operands)):
+        return None
+    wire = Wire(None, None, node, tuple(operands))
+    return next((found for rule in rules if (found := rule(wire)) is not None), None)
+
+
+def _of(wire: Wire, *ops: str) -> list[Wire]:
+    """The operands of `wire` if one of `ops` made it, and else none."""
+    return [x for x in wire.operands if x] if wire.node and wire.node.op in ops else []
+
+
+def _either_way(wire: Wire, op: str) -> list[tuple[Wire, Wire]]:
+    operands = _of(wire, op)
+    return [(operands[0], operands[1]), (operands[1], operands[0])] if operands else []
+
+
+def _uncast(wire: Wire) -> Wire:
+    """What `wire` is, but for its precision."""
+    while operands := _of(wire, "Cast", "CastLike", "Identity"):
+        if not is_float(operands[0].value.dtype) or not is_float(wire.value.dtype):
+            break
+        wire = operands[0]
+    return wire
+
+
+def _number(wire: Wire) -> float | None:
+    value = wire.value
+    single = isinstance(value, np.ndarray) and value.size == 1 and value.ndim <= 1
+    return float(value.item()) if single else None
+
+
+def _is_near(number: float | None, wanted: float) -> bool:
+    # Constants may have been rounded to a half type.
+    return number is not None and math.isclose(number, wanted, rel_tol=1e-3)
+
+
+def _factors(wire: Wire, depth: int = 3) -> tuple[float, list[Wire]]:
+    """`wire` as a number times some tensors."""
+    if (number := _number(wire)) is not None:
+        return number, []
+    operands = _of(wire, "Mul", "Div") if depth else []
+    if operands and _of(wire, "Mul"):
+        (a, left), (b, right) = (_factors(x, depth - 1) for x in operands)
+        return a * b, left + right
+    if operands and (divisor := _number(operands[1])):
+        number, tensors = _factors(operands[0], depth - 1)
+        return number / divisor, tensors
+    return 1.0, [wire]
+
+
+def _unscaled(wire: Wire) -> tuple[float, Wire]:
+    number, tensors = _factors(wire)
+    return (number, tensors[0]) if len(tensors) == 1 else (1.0, wire)
+
+
+def _is_multiple(wire: Wire, factor: float, x: Wire) -> bool:
+    number, tensor = _unscaled(wire)
+    return tensor is x and _is_near(number, factor)
+
+
+def _power(wire: Wire, x: Wire) -> tuple[float, float | None]:
+    """If `wire` is a number times a power of `x`, those two."""
+    number, tensors = _factors(wire)
+    if all(tensor is x for tensor in tensors):
+        return number, len(tensors)
+    operands = _of(tensors[0], "Pow") if len(tensors) == 1 else []
+    return number, _number(operands[1]) if operands and operands[0] is x else None
+
+
+def _gelu(wire: Wire) -> lg.Array | None:
+    half, tensors = _factors(wire)
+    if len(tensors) != 2 or not _is_near(half, 0.5):
+        return None
+    for x, gate in (tensors, tensors[::-1]):
+        for curve in (a for a, one in _either_way(gate, "Add") if _number(one) == 1):
+            if any(_is_multiple(inner, 0.5**0.5, x) for inner in _of(curve, "Erf")):
+                return nn.gelu(to_array(x.value))
+            for factor, total in map(_unscaled, _of(curve, "Tanh")):
+                cubes = [_power(b, x) for a, b in _either_way(total, "Add") if a is x]
+                cubic = any(_is_near(number, 0.044715) and n == 3 for number, n in cubes)
+                if cubic and _is_near(factor, (2 / math.pi) ** 0.5):
+                    return nn.gelu(to_array(x.value), "tanh")
+    return None
+
+
+def _row_mean(wire: Wire) -> Wire | None:
+    """What `wire` is the mean of, along its last axis."""
+    if not (wire.node and (operands := _of(wire, "ReduceMean"))):
+        return None
+    x, attributes = operands[0], wire.node.attributes
+    axes = operands[1].value if len(operands) > 1 else attributes.get("axes", ())
+    last = not isinstance(axes, lg.Array) and np.ravel(axes).tolist() in ([-1], [x.value.ndim - 1])
+    return x if last and attributes.get("keepdims", 1) else None
+
+
+def _divisions(wire: Wire) -> Iterator[tuple[Wire, Wire]]:
+    if operands := _of(wire, "Div"):
+        yield operands[0], operands[1]
+    for x, inverse in _either_way(wire, "Mul"):
+        operands = _of(inverse, "Reciprocal", "Div")
+        if operands and (len(operands) == 1 or _number(operands[0]) == 1):
+            yield x, operands[-1]
+
+
+def _normalized(wire: Wire) -> tuple[Wire, bool, float] | None:
+    """If `wire` is a norm with no weights: its operand, whether that is centred, and epsilon."""
+    for x, root in _divisions(wire):
+        for total in _of(root, "Sqrt"):
+            for mean, small in _either_way(total, "Add"):
+                squares, eps = _row_mean(mean), _number(small)
+                bases = _of(squares, "Pow", "Mul")[:1] if squares else []
+                if not (squares and bases and eps is not None and _is_same(bases[0], x)):
+                    continue
+                if _power(squares, bases[0]) == (1, 2):
+                    parts = _of(_uncast(x), "Sub")
+                    centred = bool(parts) and _row_mean(parts[1]) is parts[0]
+                    return _uncast(parts[0] if centred else x), centred, eps
+    return None
+
+
+def _is_same(a: Wire, b: Wire) -> bool:
+    """Some exporters subtract the mean twice."""
+    a, b = _uncast(a), _uncast(b)
+    return a is b or (bool(_of(a, "Sub")) and _of(a, "Sub") == _of(b, "Sub"))
+
+
+def _norm(wire: Wire) -> lg.Array | None:
+    shifted = [*_either_way(wire, "Add"), (wire, None)]
+    for scaled, bias in shifted:
+        for plain, weight in [*_either_way(scaled, "Mul"), *[(scaled, None)] * (bias is None)]:
+            found = _normalized(_uncast(plain) if weight else plain)
+            if found is None or (bias and not found[1]):
+                continue
+            x, centred, eps = found
+            width = x.value.shape[-1:]
+            if all(v is None or sizes.same_shape(v.value.shape, width) for v in (weight, bias)):
+                array, scale, shift = (v and to_array(v.value) for v in (x, weight, bias))
+                return _apply_norm(array, scale, shift, centred, eps).astype(_result_dtype(wire))
+    return None
+
+
+def _apply_norm(x: Any, weight: Any, bias: Any, centred: bool, eps: float) -> lg.Array:
+    if centred:
+        return nn.layer_norm(x, x.shape[-1:], weight, bias, eps)
+    return nn.rms_norm(x, x.shape[-1:], weight, eps)
+
+
+def _result_dtype(wire: Wire) -> np.dtype:
+    assert wire.operands[0] is not None
+    return to_array(np.zeros((), wire.operands[0].value.dtype)).dtype
+
+
+def _scores(wire: Wire) -> Iterator[tuple[Wire, Callable[[], lg.Array | None]]]:
+    """The ways to see `wire` as some scores with a mask added."""
+    yield wire, lambda: None
+    for scores, mask in _either_way(wire, "Add"):
+        yield scores, lambda mask=mask: _unrounded(mask.value)  # type: ignore[misc]
+    if operands := _of(wire, "Where"):
+        chosen, *sides = operands
+        for hidden, scores in (sides, sides[::-1]):
+            fill = _number(hidden)
+            if fill is not None and fill < _ABSORBING:
+                values = (fill, 0.0) if hidden is sides[0] else (0.0, fill)
+                yield scores, lambda values=values: lg.where(to_array(chosen.value), *values)  # type: ignore[misc]
+
+
+def _unrounded(mask: Value) -> lg.Array:
+    """A half type would make the most negative float32 infinite."""
+    return mask if isinstance(mask, lg.Array) else to_array(mask)
+
+
+def _attention(wire: Wire) -> lg.Array | None:
+    weights, v = _of(wire, "MatMul")
+    weights = _uncast(weights)
+    for nan, zero, kept in filter(None, [_of(weights, "Where")]):
+        # This zeroes the rows that see no key, as attention does.
+        weights = kept if _of(nan, "IsNaN") == [kept] and _number(zero) == 0 else weights
+    operands, rank = _of(weights, "Softmax"), v.value.ndim
+    if not (weights.node and operands and rank in (3, 4)):
+        return None
+    if (
+        weights.node.attributes.get("axis", -1 if weights.node.version >= 13 else 1) % rank
+        < rank - 1
+    ):
+        return None
+    for scaled, make_mask in _scores(_uncast(operands[0])):
+        scale, product = _unscaled(_uncast(scaled))
+        if not _of(product, "MatMul"):
+            continue
+        (a, q), (b, k) = map(_unscaled, _of(product, "MatMul"))
+        arrays = [to_array(x.value) for x in (q, k, v)]
+        heads = arrays[0].shape[:-2]
+        if all(
+            x.dtype == arrays[0].dtype and sizes.same_shape(x.shape[:-2], heads) for x in arrays
+        ):
+            if not sizes.same_shape(product.value.shape, weights.value.shape):
+                return None
+            mask = make_mask()
+            mask = mask if mask is None else widened(sizes.stretchable(mask, product.value.shape))
+            query, keys, values = (x[None] if rank == 3 else x for x in arrays)
+            result = nn.attention(query, keys.mT, values, mask=mask, scale=scale * a * b)
+            return result[0] if rank == 3 else result
+    return None
+
+
+def _linear(wire: Wire) -> lg.Array | None:
+    for product, bias in _either_way(wire, "Add"):
+        if operands := _of(product, "MatMul"):
+            x, weight = (operand.value for operand in operands)
+            constant = isinstance(weight, np.ndarray) and weight.ndim == 2
+            if constant and sizes.same_shape(bias.value.shape, weight.shape[1:]):
+                return nn.linear(to_array(x), to_array(weight.T), to_array(bias.value))
+    return None
+
+
+_RULES: dict[str, Sequence[Callable[[Wire], lg.Array | None]]] = {
+    "Add": (_linear, _norm),
+    "Div": (_norm, _gelu),
+    "MatMul": (_attention,),
+    "Mul": (_gelu, _norm),
+}

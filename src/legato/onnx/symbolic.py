@@ -1,0 +1,138 @@
+"""Arithmetic on the elements of small tensors that hold dynamic sizes."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import legato as lg
+from legato import extend
+from legato.onnx import sizes
+from legato.onnx.graphs import DType, Host, Node, as_dtype
+from legato.onnx.sizes import Size, Undecided
+from legato.onnx.values import Ratio, Symbolic, elements_of, from_elements, is_float
+
+
+def _on_common_bottom(
+    function: Callable[[Size, Size], Any], keeps_scale: bool = True
+) -> Callable[[Any, Any], Any]:
+    def apply(a: Any, b: Any) -> Any:
+        if not any(isinstance(x, Ratio | float) for x in (a, b)):
+            return function(a, b)
+        x, y = Ratio.of(a), Ratio.of(b)
+        bottom = math.lcm(x.bottom, y.bottom)
+        top = function(x.top * (bottom // x.bottom), y.top * (bottom // y.bottom))
+        return Ratio(top, bottom) if keeps_scale else top
+
+    return apply
+
+
+def _multiply(a: Any, b: Any) -> Any:
+    x, y = Ratio.of(a), Ratio.of(b)
+    whole = not any(isinstance(item, Ratio | float) for item in (a, b))
+    return a * b if whole else Ratio(x.top * y.top, x.bottom * y.bottom)
+
+
+def _truncated(top: Size, bottom: Size) -> Size:
+    signs = [-1 if sizes.is_negative(x) else 1 for x in (top, bottom)]
+    return (top * signs[0]) // (bottom * signs[1]) * math.prod(signs)
+
+
+def _divide(a: Any, b: Any) -> Any:
+    if not any(isinstance(x, Ratio | float) for x in (a, b)):
+        return _truncated(a, b)
+    y = Ratio.of(b)
+    if not isinstance(y.top, int) or not y.top:
+        raise Undecided
+    return _multiply(a, Ratio(y.bottom if y.top > 0 else -y.bottom, abs(y.top)))
+
+
+def _floor(a: Any) -> Ratio:
+    return Ratio(Ratio.of(a).top // Ratio.of(a).bottom)
+
+
+def _negative(a: Any) -> Any:
+    return _multiply(a, -1)
+
+
+def _cast(a: Any, dtype: DType) -> Any:
+    if dtype == np.bool_:
+        return not _equal(a, 0)
+    if is_float(dtype):
+        return Ratio.of(a)
+    if dtype.itemsize < 4:
+        raise Undecided
+    return _truncated(Ratio.of(a).top, Ratio.of(a).bottom) if isinstance(a, Ratio | float) else a
+
+
+_add, _subtract = map(_on_common_bottom, (operator.add, operator.sub))
+_least, _greatest = map(_on_common_bottom, (extend.min_size, extend.max_size))
+_equal, _at_least = (_on_common_bottom(f, keeps_scale=False) for f in (sizes.equal, sizes.at_least))
+
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "Add": _add,
+    "Sub": _subtract,
+    "Mul": _multiply,
+    "Div": _divide,
+    "Neg": _negative,
+    "Abs": lambda a: _greatest(a, _negative(a)),
+    "Relu": lambda a: _greatest(a, 0),
+    "Floor": _floor,
+    "Ceil": lambda a: _negative(_floor(_negative(a))),
+    "Min": lambda *items: functools.reduce(_least, items),
+    "Max": lambda *items: functools.reduce(_greatest, items),
+    "Where": lambda chosen, a, b: a if chosen else b,
+}
+_COMPARISONS: dict[str, Callable[..., Any]] = {
+    "Equal": _equal,
+    "GreaterOrEqual": _at_least,
+    "LessOrEqual": lambda a, b: _at_least(b, a),
+    "Less": lambda a, b: not _at_least(a, b),
+    "Greater": lambda a, b: not _at_least(b, a),
+}
+_REDUCTIONS = {
+    "ReduceProd": _multiply,
+    "ReduceSum": _add,
+    "ReduceMin": _least,
+    "ReduceMax": _greatest,
+}
+
+
+def evaluate(node: Node, operands: Sequence[Any]) -> Host | Symbolic | None:
+    """The result of `node` for known operands, or None if it is left to the device."""
+    try:
+        return _evaluate(node, operands)
+    except (Undecided, lg.TraceError, OverflowError, ValueError):  # The last two are inf and NaN.
+        return None
+
+
+def _evaluate(node: Node, operands: Sequence[Any]) -> Host | Symbolic | None:
+    first = operands[0]
+
+    def each(function: Callable[..., Any], dtype: DType, *values: Any) -> Host | Symbolic:
+        arrays = np.broadcast_arrays(*map(elements_of, values))
+        items = list(map(function, *(x.flat for x in arrays)))
+        return from_elements(items, dtype, arrays[0].shape)
+
+    if node.op in _ARITHMETIC:
+        return each(_ARITHMETIC[node.op], operands[-1].dtype, *operands)
+    if node.op in _COMPARISONS:
+        return each(_COMPARISONS[node.op], np.dtype(bool), *operands)
+    if node.op in ("Cast", "CastLike"):
+        dtype = as_dtype(node.attributes["to"]) if node.op == "Cast" else operands[1].dtype
+        return each(functools.partial(_cast, dtype=dtype), dtype, first)
+    if node.op == "Mod" and not is_float(first.dtype):
+        quotient = _truncated if node.attributes.get("fmod") else operator.floordiv
+        return each(lambda a, b: a - quotient(a, b) * b, first.dtype, *operands)
+    if node.op == "Clip" and not node.attributes:
+        for function, bound in zip((_greatest, _least), operands[1:], strict=False):
+            first = first if bound is None else each(function, first.dtype, first, bound)
+        return first  # type: ignore[no-any-return]
+    plain = not node.attributes.get("noop_with_empty_axes")
+    if node.op in _REDUCTIONS and first.ndim == 1 and first.shape[0] and plain:
+        total = functools.reduce(_REDUCTIONS[node.op], elements_of(first))
+        return from_elements([total], first.dtype, [1] * node.attributes.get("keepdims", 1))
+    return None
