@@ -6,6 +6,8 @@ import onnxruntime
 from onnx import numpy_helper
 
 import legato as lg
+import legato.onnx
+from tests.support import normal
 
 
 def model_of(text, opset=18, imports="", **weights):
@@ -40,3 +42,23 @@ def assert_agrees(loaded, session, *feeds, tolerance=1e-5):
 def ops_of(loaded):
     """The ops that the latest program really uses."""
     return [node.op.name for node in loaded._latest()._traced.graph.pruned().all_nodes()]
+
+
+def ints(*values):
+    return np.array(values, np.int64)
+
+
+INTS = {"i0": ints(0), "i1": ints(1), "i2": ints(2), "last": ints(-1), "far": ints(2**63 - 1)}
+SCALARS = {"zero": np.int64(0), "one": np.int64(1), "half": np.float32(0.5), "yes": np.array(True)}
+
+
+def compare(text, *feeds, device="reference", tolerance=1e-5, opset=18, **weights):
+    used = {name: x for name, x in (INTS | SCALARS).items() if name in text}
+    model = model_of(text, opset, **used, **weights)
+    loaded = legato.onnx.load(model, device)
+    assert_agrees(loaded, peer(model), *feeds, tolerance=tolerance)
+    return loaded
+
+
+def rows(*lengths, width=4):
+    return [{"x": normal(n, width)} for n in lengths]

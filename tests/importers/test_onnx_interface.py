@@ -217,3 +217,26 @@ def test_check_names_the_node_that_differs_and_no_later_one(command, cpu, path, 
 def test_the_table_of_ops_is_current_and_every_op_is_onnxs():
     assert onnx_table.table() in (ROOT / "docs" / "onnx.md").read_text()
     assert set(OPS) <= {schema.name for schema in onnx.defs.get_all_schemas()}
+
+
+def test_inputs_that_disagree_on_a_size_are_both_named():
+    model = model_of("g (float[b, s] x, float[b, s] mask) => (y) { y = Mul(x, mask) }")
+    loaded = legato.onnx.load(model, "reference")
+    message = "s is 6 in the input 'x', but 5 in 'mask'"
+    one_line(lg.ShapeError, message, loaded, {"x": normal(2, 6), "mask": normal(2, 5)})
+
+
+def test_the_commands_take_any_name_and_a_size_that_must_be_fixed(command, cpu):
+    text = """g (float[n] x, int64 target) => (y) {
+        parts = SplitToSequence(x)   all = ConcatFromSequence<axis=0>(parts)
+        y = Gather(all, target)
+    }"""
+    onnx.save(model_of(text), "m.onnx")
+    np.save("x.npy", normal(3))
+    with pytest.warns(RuntimeWarning, match="each n"):
+        assert "depends on the size n" in command("explain", "m.onnx")[2]
+        assert command("explain", "m.onnx", "--size", "n=3")[0] == 0
+        assert "no dynamic size 'k'" in command("explain", "m.onnx", "--size=n=3", "--size=k=1")[2]
+        given = "m.onnx", "-i", "x=x.npy", "-i", "target=3"
+        assert command("compile", *given, "-o", "m.legato")[0] == 0
+        assert "node 'y' (Gather): an index is out of range" in command("run", *given)[2]

@@ -277,3 +277,11 @@ def test_explain_prints_a_row_for_each_launch():
     assert [row.split()[1] for row in rows] == ["cublaslt", "row_reduce", "cublaslt"]
     assert all("test_jit.py" in row for row in rows)
     assert summary == "sm_80: 3 launches, 0 host syncs, an arena of 51,200 bytes, at n = 100"
+
+
+def test_explain_refuses_a_size_that_a_call_would(cpu):
+    program = lg.jit(lambda x: x + 1).compile(lg.Spec([lg.Dim("n", max=64, multiple_of=8)]))
+    assert "at n = 16" in str(program.explain(n=16))
+    for length in (12, 72):
+        with pytest.raises(lg.ShapeError, match="at most 64 and a multiple of 8"):
+            program.explain(n=length)

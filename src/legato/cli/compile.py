@@ -25,6 +25,6 @@ def compile(
         raise lg.ArgumentError(f"the output {output} is the model itself")
     # Nothing is run, so a target needs no device that compiles.
     loaded = open_onnx(model, device or ("reference" if target else None), dtype)
-    program = loaded.compile(target=target, **given_inputs(loaded, inputs))
+    program = loaded.compile(given_inputs(loaded, inputs), target=target)
     program.save(output)
     print(f"{output}: ({', '.join(program.inputs)}) -> ({', '.join(program.output_names)})")

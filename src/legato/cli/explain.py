@@ -7,6 +7,8 @@ from legato.cli.programs import (
     Model,
     Precision,
     Sizes,
+    blanks,
+    dynamic_sizes,
     given_inputs,
     is_onnx,
     open_model,
@@ -27,4 +29,10 @@ def explain(
     known, program = sizes_of(sizes), open_model(model, device, dtype, kernels)
     given = given_inputs(program, inputs)
     known |= sizes_in(program, given)
-    print((program.compile(**given) if is_onnx(model) else program).explain(**known))
+    declared = dynamic_sizes(program)
+    if is_onnx(model):
+        program = program.compile(blanks(program, known) | given)
+        # A size that an op needs fixed is no longer one of the program's.
+        left = {str(size) for spec in program.inputs.values() for size in spec.shape}
+        known = {name: n for name, n in known.items() if name in left or name not in declared}
+    print(program.explain(**known))

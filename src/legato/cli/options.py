@@ -14,6 +14,9 @@ Device = Annotated[
 
 
 def report(error: lg.Error) -> None:
-    print(f"legato: error: {' '.join(error.message.split())}", file=sys.stderr)
+    # A line of Python would be our own, but a label names a node of the user's model.
+    label = error.source.name if error.source and not error.source.line else ""
+    text = error.message if label in error.message else f"{label}: {error.message}"
+    print(f"legato: error: {' '.join(text.split())}", file=sys.stderr)
     if isinstance(error, lg.CompileError) and error.detail:
         print(error.detail, file=sys.stderr)

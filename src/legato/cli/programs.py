@@ -95,14 +95,29 @@ def sizes_in(program: lg.Program, given: dict[str, Any]) -> dict[str, int]:
     return {str(size): n for size, n in pairs if isinstance(size, lg.Dim)}
 
 
+def dynamic_sizes(program: lg.Program) -> set[str]:
+    shapes = (spec.shape for spec in _specs(program).values())
+    return {str(size) for shape in shapes for size in shape if isinstance(size, lg.Dim)}
+
+
+def blanks(program: lg.Program, sizes: dict[str, int]) -> dict[str, Any]:
+    """Zeros that take no memory, for each dynamic input whose sizes are all given."""
+    found = {}
+    for name, spec in _specs(program).items():
+        shape: list[Any] = [sizes.get(str(size), size) for size in spec.shape]
+        if all(isinstance(n, int) for n in shape) and any(str(n) in sizes for n in spec.shape):
+            found[name] = np.broadcast_to(np.zeros((), spec.dtype), shape)
+    return found
+
+
 def made_up(program: lg.Program, given: dict[str, Any], sizes: dict[str, int]) -> dict[str, Any]:
     """`given`, with noise for the other inputs, or ones if they are not floats."""
     specs, random = _specs(program), np.random.default_rng(0)
-    dynamic = {str(n): n for spec in specs.values() for n in spec.shape if isinstance(n, lg.Dim)}
-    for name in sorted(sizes.keys() - dynamic.keys()):
+    dynamic = dynamic_sizes(program)
+    for name in sorted(sizes.keys() - dynamic):
         raise lg.ArgumentError(f"the program has no dynamic size {name!r}")
     sizes = sizes | sizes_in(program, given)
-    for name in sorted(dynamic.keys() - sizes.keys()):
+    for name in sorted(dynamic - sizes.keys()):
         raise lg.ArgumentError(f"give --size {name}=N, or an input that has that size")
 
     def make(spec: lg.Spec) -> Any:

@@ -64,6 +64,8 @@ def _write(path: Path, arrays: list[tuple[str, Any]]) -> None:
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     wide = array.astype(np.float32) if array.dtype == lg.bfloat16 else array
                     np.lib.format.write_array(member, wide)
+        with open(draft, "rb") as file:
+            os.fsync(file.fileno())
         if target.exists():
             shutil.copymode(target, draft)
         draft.replace(target)

@@ -16,6 +16,7 @@ import legato as lg
 from legato import extend
 from legato.onnx import functions, masks, patterns, sizes, symbolic
 from legato.onnx.graphs import DType, Graph, Host, Node
+from legato.onnx.precision import conversions
 from legato.onnx.registry import OPS, Op
 from legato.onnx.sizes import Size, Specialize
 from legato.onnx.values import (
@@ -23,11 +24,11 @@ from legato.onnx.values import (
     Ratio,
     Symbolic,
     Wire,
+    converting,
     elements_of,
     from_elements,
     is_float,
     is_known,
-    placement,
     to_array,
 )
 
@@ -106,7 +107,7 @@ class Scope:
         definition, values = OPS.get(node.op), _values(operands)
         result = NotImplemented
         if definition:
-            with self.precision(definition, values):
+            with converting(conversions(definition.precision, self.importer.half, operands)):
                 result = self.convert(node, definition, operands)
         if result is NotImplemented:
             return self.run(functions.expand(node, values), operands)
@@ -117,23 +118,6 @@ class Scope:
             else Wire(x, frozenset() if is_known(x) else roots, node, (*operands,))
             for x in (result if isinstance(result, tuple) else (result,))
         ]
-
-    @contextmanager
-    def precision(self, definition: Op, values: Sequence[Any]) -> Iterator[None]:
-        half, floats = self.importer.half, {}
-        tensors = [x for x in values if hasattr(x, "dtype")]
-        weighted = definition.precision == "weighted" and any(map(_is_weight, tensors))
-        if half is None or definition.precision == "own":
-            pass
-        elif definition.precision == "wide":
-            floats = {half: lg.float32}
-        elif weighted or any(x.dtype == half for x in tensors):
-            floats = {lg.float32: half}
-        token = placement.set(replace(placement.get(), floats=floats))
-        try:
-            yield
-        finally:
-            placement.reset(token)
 
     def convert(self, node: Node, definition: Op, operands: Sequence[Wire | None]) -> Any:
         values = _values(operands)
@@ -151,13 +135,9 @@ class Scope:
         return self.call(node, definition, operands)
 
     def fold(self, node: Node, definition: Op, operands: Sequence[Wire | None]) -> Any:
-        token = placement.set(replace(placement.get(), floats={}))
-        try:
-            with extend.untraced(), lg.default_device("reference"):
-                result = self.call(node, definition, operands)
-                return result if result is NotImplemented else lg.tree.map(np.asarray, result)
-        finally:
-            placement.reset(token)
+        with converting({}), extend.untraced(), lg.default_device("reference"):
+            result = self.call(node, definition, operands)
+            return result if result is NotImplemented else lg.tree.map(np.asarray, result)
 
     def call(self, node: Node, definition: Op, operands: Sequence[Wire | None]) -> Any:
         parameters = definition.signature.parameters
@@ -214,6 +194,9 @@ class Scope:
         if wire.roots is not None and (dynamic := sizes.current.get().hints):
             # It is a function of sizes that cannot be had while they are dynamic.
             raise Specialize(sizes=dynamic)
+        if wire.node is None and wire.value.ndim == 1 and not self.trips:
+            # A list of sizes must have a fixed length.
+            sizes.fixed(wire.value.shape[0])
         source = f"the result of {wire.node}" if wire.node else "an input"
         raise ValueError(
             f"it needs the value of {source} while compiling, and that depends on data"
@@ -270,10 +253,6 @@ def _kind(parameter: inspect.Parameter) -> str:
 
 def _takes_arrays(definition: Op) -> bool:
     return any(_kind(x) == "Array" for x in definition.signature.parameters.values())
-
-
-def _is_weight(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and sum(size > 1 for size in value.shape) > 1
 
 
 def _roots(operands: Sequence[Wire | None]) -> frozenset[str] | None:

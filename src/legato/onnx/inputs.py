@@ -46,6 +46,8 @@ class Inputs:
         self, args: Sequence[Any], kwargs: Mapping[str, Any], partial: bool = False
     ) -> dict[str, Any]:
         """Each input's value, in the model's order."""
+        if len(args) == 1 and isinstance(feed := args[0], Mapping) and not kwargs:
+            return self.bind((), feed, partial)
         names = list(self._ports) if len(args) == len(self._ports) else self._required
         if len(args) > len(names):
             raise lg.ArgumentError(f"the model takes the inputs {names}, not {len(args)} of them")
@@ -64,6 +66,19 @@ class Inputs:
         return {
             name: checked(port, given[name]) for name, port in self._ports.items() if name in given
         }
+
+    def conflict(self, given: Mapping[str, Any]) -> str | None:
+        """Two axes that differ though the model gives them one name, in words."""
+        first: dict[str, tuple[str, int]] = {}
+        for name, x in given.items():
+            for size, length in zip(self._ports[name].shape or (), x.shape, strict=False):
+                if isinstance(size, str):
+                    other, wanted = first.setdefault(size, (name, length))
+                    if wanted != length:
+                        return (
+                            f"{size} is {wanted} in the input {other!r}, but {length} in {name!r}"
+                        )
+        return None
 
     def specs(
         self, given: Mapping[str, Any], fixed: frozenset[str]

@@ -124,6 +124,21 @@ def _axis(value: Any, name: str) -> int | None:
     return axes[0] if len(axes) == 1 and str(shape[axes[0]]) == name else None
 
 
+def _aligned(node: Node, values: Sequence[Any], rows: int | None) -> Sequence[Any]:
+    """The operands whose axes are matched with those of the result, from the last."""
+    if node.op == "GatherElements":
+        return [] if node.attributes.get("axis", 0) % values[0].ndim == rows else values[:1]
+    if node.op in ELEMENTWISE or node.op == "Concat":
+        return values
+    return {"Expand": values[:1], "Gemm": values[2:]}.get(node.op, [])
+
+
+def _lines_up(value: Any, name: str, result: Any) -> bool:
+    """Whether `value` has the rows or broadcasts over them: no other size would fit the padding."""
+    shape, axis = getattr(value, "shape", ()), (_axis(result, name) or 0) - result.ndim
+    return len(shape) < -axis or str(shape[axis]) in (name, "1")
+
+
 def _keeps_rows(node: Node, name: str, values: Sequence[Any], results: Sequence[Any]) -> bool:
     if node.subgraphs or node.body:
         return False
@@ -151,10 +166,15 @@ def _keeps_rows(node: Node, name: str, values: Sequence[Any], results: Sequence[
     x, axis = values[0], _axis(values[0], name)
     if node.op == "ScatterND":
         rows = _axis(values[1], name)
-        return rows is not None and rows < values[1].ndim - 1
+        return rows is not None and rows < values[1].ndim - 1 and _axis(values[2], name) == rows
     kept = [_axis(result, name) for result in results]
     if None in kept:
         return False
+    if not all(_lines_up(other, name, results[0]) for other in _aligned(node, values, kept[0])):
+        return False
+    if node.op in ("MatMul", "Gemm"):
+        weight = values[1]
+        return isinstance(weight, np.ndarray) and weight.ndim == 2
     if node.op == "Reshape" and axis is not None:
         return sizes.same(math.prod(x.shape[:axis]), math.prod(results[0].shape[: kept[0]]))
     if node.op in ("Gather", "GatherElements"):

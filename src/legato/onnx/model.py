@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
-import threading
-import warnings
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,18 +13,15 @@ import numpy as np
 import legato as lg
 from legato import extend
 from legato.onnx import files, graphs, support
+from legato.onnx.choosing import Traces
 from legato.onnx.graphs import DType, Graph
 from legato.onnx.inputs import Inputs, checked
-from legato.onnx.sizes import Specialize
-from legato.onnx.tracing import NeedsExample, Source, Trace
+from legato.onnx.tracing import NeedsExample, Source
 from legato.onnx.values import Weights
-
-_CALLS_KEPT = 1024
-_TRACES_KEPT = 64
 
 
 class Model:
-    """What `load` gives. Call it with the inputs by position or by name.
+    """What `load` gives. Call it with the inputs by position, by name, or in one dict.
 
     It gives the only output, or a tuple of them. Its other methods are those of an `lg.Program`.
     """
@@ -52,13 +47,7 @@ class Model:
         given = static_inputs if isinstance(static_inputs, Mapping) else {}
         self._defaults = {x: np.array(checked(ports[x], value)) for x, value in given.items()}
         self._inputs = Inputs(graph.inputs, self._defaults)
-        #: The inputs and the dynamic sizes whose values are traced for. These only grow.
-        self._valued, self._fixed = frozenset(listed), frozenset[str]()
-        #: By the kind of inputs and then the assumptions. The one made or met last is last.
-        self._traces: dict[tuple[Hashable, tuple[str, ...]], Trace] = {}
-        #: The trace that served each set of shapes.
-        self._chosen: dict[Hashable, Trace] = {}
-        self._lock = threading.RLock()
+        self._traces = Traces(self._source, self._inputs, listed)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -86,7 +75,7 @@ class Model:
 
         It does not take the inputs whose values it is specialised on.
         """
-        return self._trace(self._inputs.bind(args, kwargs, partial=True)).compile(target)
+        return self._traces.make(self._inputs.bind(args, kwargs, partial=True)).compile(target)
 
     def warmup(self) -> None:
         self._latest().warmup()
@@ -101,86 +90,15 @@ class Model:
         return self._latest().map(batches)
 
     def _latest(self) -> lg.Program:
-        with self._lock:
-            return next(reversed(self._traces.values())).program if self._traces else self.compile()
+        return (self._traces.latest or self._traces.make(self._inputs.bind((), {}, True))).program
 
-    def _use(self, given: Mapping[str, Any], use: Callable[..., Any]) -> Any:
-        """Guards decide which program serves: one that does not raises before it runs anything."""
-
-        def key() -> Hashable:
-            return tuple([x.shape for x in given.values()]), self._values_key(given)
-
-        def attempt(trace: Trace) -> Any:
-            return use(trace.program, *[given[name] for name in trace.specs])
-
-        if known := self._chosen.get(key()):
-            return attempt(known)
-        failures: dict[Trace, lg.Error] = {}
-        for trace in self._candidates(given):
-            try:
-                if trace not in failures:
-                    result = attempt(trace)
-                    break
-            except (lg.ShapeError, lg.OutOfRangeError, lg.ArgumentError) as error:
-                failures[trace] = error
-        else:
-            raise failures[trace]
-        with self._lock:
-            if len(self._chosen) >= _CALLS_KEPT:
-                self._chosen.clear()
-            self._chosen[key()] = trace
-        return result
-
-    def _candidates(self, given: Mapping[str, Any]) -> Iterator[Trace]:
-        """The traces that may serve, and last the one that is right for this very call."""
-        with self._lock:
-            wanted = self._kind(given)
-            traces = [trace for (kind, _), trace in self._traces.items() if kind == wanted]
-        yield from reversed(traces)
-        yield self._trace(given)
-
-    def _values_key(self, given: Mapping[str, Any]) -> Hashable:
-        values = ((name, np.asarray(x)) for name, x in given.items() if name in self._valued)
-        return tuple([(name, x.shape, x.tobytes()) for name, x in values])
-
-    def _kind(self, given: Mapping[str, Any]) -> Hashable:
-        return repr(self._inputs.specs(given, self._fixed)[0]), self._values_key(given)
-
-    def _trace(self, given: Mapping[str, Any]) -> Trace:
-        with self._lock:
-            while True:
-                try:
-                    new = self._trace_as_known(given)
-                    break
-                except Specialize as wanted:
-                    self._specialize(wanted)
-            key = self._kind(given), new.assumptions
-            self._traces[key] = self._traces.pop(key, new)
-            if len(self._traces) > _TRACES_KEPT:
-                del self._traces[next(iter(self._traces))]
-                self._chosen.clear()
-            return self._traces[key]
-
-    def _trace_as_known(self, given: Mapping[str, Any]) -> Trace:
-        specs, hints = self._inputs.specs(given, self._fixed)
-        absent = [port.name for port in self._source.graph.inputs if port.name not in given]
-        missing = [name for name in absent if name in self._valued or name not in specs]
-        if missing := missing + sorted(self._fixed & hints.keys()):
-            raise NeedsExample(
-                f"the program for {self._source.name} depends on {', '.join(missing)}: "
-                "give that as an input or in static_inputs"
-            )
-        values = {name: np.array(x) for name, x in given.items() if name in self._valued}
-        return Trace(self._source, specs, values, hints)
-
-    def _specialize(self, wanted: Specialize) -> None:
-        assert not (wanted.inputs <= self._valued and wanted.sizes <= self._fixed)
-        self._valued |= wanted.inputs
-        self._fixed |= wanted.sizes
-        if wanted.sizes:
-            names, model = ", ".join(sorted(wanted.sizes)), self._source.name
-            message = f"{model} is compiled anew for each {names}, which an op needs to be fixed"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+    def _use(self, given: Mapping[str, Any], action: Callable[..., Any]) -> Any:
+        try:
+            return self._traces.use(given, action)
+        except lg.ShapeError as error:
+            if conflict := self._inputs.conflict(given):
+                raise lg.ShapeError(conflict, detail=error.message, source=error.source) from None
+            raise
 
 
 def load(

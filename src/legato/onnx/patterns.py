@@ -6,9 +6,10 @@ the compiler drops that unless something else uses it.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
@@ -16,10 +17,12 @@ import legato as lg
 from legato import nn
 from legato.onnx import sizes
 from legato.onnx.graphs import Node
-from legato.onnx.values import Value, Wire, is_float, to_array, widened
+from legato.onnx.values import Wire, converting, is_float, placement, to_array, unrounded, widened
 
 # Adding a mask value below this gives the value itself, so a mask may be added instead of chosen.
 _ABSORBING = -1e30
+
+Masking: TypeAlias = Callable[[lg.Array | None], lg.Array]
 
 
 def recognize(node: Node, operands: Sequence[Wire | None]) -> lg.Array | None:
@@ -100,12 +103,12 @@ def _gelu(wire: Wire) -> lg.Array | None:
     for x, gate in (tensors, tensors[::-1]):
         for curve in (a for a, one in _either_way(gate, "Add") if _number(one) == 1):
             if any(_is_multiple(inner, 0.5**0.5, x) for inner in _of(curve, "Erf")):
-                return nn.gelu(to_array(x.value))
+                return nn.gelu(unrounded(x.value))
             for factor, total in map(_unscaled, _of(curve, "Tanh")):
                 cubes = [_power(b, x) for a, b in _either_way(total, "Add") if a is x]
                 cubic = any(_is_near(number, 0.044715) and n == 3 for number, n in cubes)
                 if cubic and _is_near(factor, (2 / math.pi) ** 0.5):
-                    return nn.gelu(to_array(x.value), "tanh")
+                    return nn.gelu(unrounded(x.value), "tanh")
     return None
 
 
@@ -160,39 +163,51 @@ def _norm(wire: Wire) -> lg.Array | None:
             x, centred, eps = found
             width = x.value.shape[-1:]
             if all(v is None or sizes.same_shape(v.value.shape, width) for v in (weight, bias)):
-                array, scale, shift = (v and to_array(v.value) for v in (x, weight, bias))
-                return _apply_norm(array, scale, shift, centred, eps).astype(_result_dtype(wire))
+                return _apply_norm(wire, (x, weight, bias), centred, eps)
     return None
 
 
-def _apply_norm(x: Any, weight: Any, bias: Any, centred: bool, eps: float) -> lg.Array:
+def _apply_norm(wire: Wire, operands: Sequence[Wire | None], centred: bool, eps: float) -> lg.Array:
+    assert operands[0] and wire.operands[0]
+    own, half = operands[0].value.dtype, placement.get().half
+    # The result is narrow if the operand is, though the squares on the way were not.
+    narrow = half is not None and own == half
+    with converting({lg.float32: own} if narrow else {half: lg.float32} if half else {}):
+        x, weight, bias = (to_array(v.value) if v else None for v in operands)
+        dtype = to_array(np.zeros((), wire.operands[0].value.dtype)).dtype
+    assert x is not None
+    x = x.astype(max(x.dtype, dtype, key=lambda kind: kind.itemsize))
     if centred:
-        return nn.layer_norm(x, x.shape[-1:], weight, bias, eps)
-    return nn.rms_norm(x, x.shape[-1:], weight, eps)
+        return nn.layer_norm(x, x.shape[-1:], weight, bias, eps).astype(dtype)
+    return nn.rms_norm(x, x.shape[-1:], weight, eps).astype(dtype)
 
 
-def _result_dtype(wire: Wire) -> np.dtype:
-    assert wire.operands[0] is not None
-    return to_array(np.zeros((), wire.operands[0].value.dtype)).dtype
-
-
-def _scores(wire: Wire) -> Iterator[tuple[Wire, Callable[[], lg.Array | None]]]:
-    """The ways to see `wire` as some scores with a mask added."""
-    yield wire, lambda: None
-    for scores, mask in _either_way(wire, "Add"):
-        yield scores, lambda mask=mask: _unrounded(mask.value)  # type: ignore[misc]
+def _scores(wire: Wire, depth: int = 3) -> Iterator[tuple[Wire, list[Masking]]]:
+    """The ways to see `wire` as some scores with a mask added, and the steps that make the mask."""
+    yield wire, []
+    steps: list[tuple[Wire, Masking]] = [
+        (scores, functools.partial(_added, term)) for scores, term in _either_way(wire, "Add")
+    ]
     if operands := _of(wire, "Where"):
         chosen, *sides = operands
         for hidden, scores in (sides, sides[::-1]):
-            fill = _number(hidden)
-            if fill is not None and fill < _ABSORBING:
-                values = (fill, 0.0) if hidden is sides[0] else (0.0, fill)
-                yield scores, lambda values=values: lg.where(to_array(chosen.value), *values)  # type: ignore[misc]
+            if (fill := _number(hidden)) is not None and fill < _ABSORBING:
+                steps.append((scores, functools.partial(_filled, chosen, hidden, sides[0])))
+    for inner, step in steps if depth else ():
+        for scores, earlier in _scores(_uncast(inner), depth - 1):
+            yield scores, [*earlier, step]
 
 
-def _unrounded(mask: Value) -> lg.Array:
-    """A half type would make the most negative float32 infinite."""
-    return mask if isinstance(mask, lg.Array) else to_array(mask)
+def _added(term: Wire, mask: lg.Array | None) -> lg.Array:
+    new = widened(unrounded(term.value))
+    return new if mask is None else lg.add(*sizes.broadcastable(mask, new))
+
+
+def _filled(chosen: Wire, fill: Wire, first: Wire, mask: lg.Array | None) -> lg.Array:
+    hidden = widened(unrounded(fill.value))
+    seen = lg.zeros((), hidden.dtype) if mask is None else mask
+    sides = (hidden, seen) if fill is first else (seen, hidden)
+    return lg.where(*sizes.broadcastable(to_array(chosen.value), *sides))
 
 
 def _attention(wire: Wire) -> lg.Array | None:
@@ -209,7 +224,7 @@ def _attention(wire: Wire) -> lg.Array | None:
         < rank - 1
     ):
         return None
-    for scaled, make_mask in _scores(_uncast(operands[0])):
+    for scaled, steps in _scores(_uncast(operands[0])):
         scale, product = _unscaled(_uncast(scaled))
         if not _of(product, "MatMul"):
             continue
@@ -221,8 +236,9 @@ def _attention(wire: Wire) -> lg.Array | None:
         ):
             if not sizes.same_shape(product.value.shape, weights.value.shape):
                 return None
-            mask = make_mask()
-            mask = mask if mask is None else widened(sizes.stretchable(mask, product.value.shape))
+            mask = None
+            for step in steps:
+                mask = sizes.stretchable(step(mask), product.value.shape)
             query, keys, values = (x[None] if rank == 3 else x for x in arrays)
             result = nn.attention(query, keys.mT, values, mask=mask, scale=scale * a * b)
             return result[0] if rank == 3 else result

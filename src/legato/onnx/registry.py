@@ -25,8 +25,9 @@ from legato.onnx.sizes import Size
 Data: TypeAlias = Any
 Sizes: TypeAlias = list[Size]
 Ints: TypeAlias = list[int]
-#: How an op runs in a model that was narrowed to half precision. By default it is narrow if any
-#: operand is. It may also be narrow if it has a weight, or always wide, or see to that itself.
+#: How an op runs in a model that was narrowed to half precision. By default it is narrow if all
+#: but its constants are. It may also be so if any operand is narrow or a weight, or be always wide,
+#: or see to that itself.
 Precision: TypeAlias = Literal["follow", "weighted", "wide", "own"]
 F = TypeVar("F", bound=Callable[..., Any])
 

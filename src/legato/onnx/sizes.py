@@ -4,7 +4,8 @@ What their bounds leave open is decided as it is for the call at hand, and becom
 that breaks the guard is then traced again.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -34,6 +35,8 @@ class Assumptions:
     #: The dynamic sizes of the inputs, with their values in the call at hand if there is one.
     hints: Mapping[str, int | None]
     made: dict[str, None] = field(default_factory=dict)
+    #: Numbers the broadcasts that are asked about, since one guard may come from any of them.
+    broadcasts: Iterator[int] = field(default_factory=itertools.count)
 
     def hint(self, size: Size) -> int | None:
         """The value of `size` in the call at hand, if there is one."""
@@ -123,12 +126,21 @@ def is_huge(size: Size) -> bool:
     return isinstance(size, int) and size >= 2**31 - 1
 
 
+def is_zero(size: Size) -> bool:
+    """A size that is computed from data is taken not to be."""
+    try:
+        return not at_least(size, 1, usually=True) and at_least(size, 0)
+    except Undecided:
+        return False
+
+
 def is_one(size: Size) -> bool:
     """A size that is computed from data is taken not to be."""
     try:
         return equal(size, 1)
     except Undecided:
-        current.get().assume(size - 2)
+        message = f"{size} is computed from data, so it cannot be 1 here: the rank would change"
+        extend.require_at_least((size - 1) * (size - 1), 1, message)
         return False
 
 
@@ -145,11 +157,15 @@ def fixed(size: Size) -> int:
 def is_stretched(size: Size, other: Size) -> bool:
     """Whether a dynamic `size` is 1 in the call at hand, and so broadcasts to `other`."""
     if isinstance(size, lg.Dim) and not same(size, other):
+        assumptions = current.get()
+        number = next(assumptions.broadcasts)
         try:
-            hints = current.get().hint(size), current.get().hint(other)
+            hints = assumptions.hint(size), assumptions.hint(other)
         except Undecided:
             return False
-        return hints[0] == 1 and hints[1] != 1 and equal(size, 1)
+        if hints[0] == 1 and hints[1] != 1 and equal(size, 1):
+            assumptions.made[f"broadcast {number} stretches {size}"] = None
+            return True
     return False
 
 

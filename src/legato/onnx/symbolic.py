@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,15 @@ from legato import extend
 from legato.onnx import sizes
 from legato.onnx.graphs import DType, Host, Node, as_dtype
 from legato.onnx.sizes import Size, Undecided
-from legato.onnx.values import Ratio, Symbolic, elements_of, from_elements, is_float
+from legato.onnx.values import (
+    HARMLESS_ERROR,
+    Ratio,
+    Symbolic,
+    elements_of,
+    excess,
+    from_elements,
+    is_float,
+)
 
 
 def _on_common_bottom(
@@ -109,12 +117,23 @@ def evaluate(node: Node, operands: Sequence[Any]) -> Host | Symbolic | None:
         return None
 
 
+def _require_exact(items: Iterable[Any], dtype: DType) -> None:
+    """What no simple fraction stands for, such as a size plus an epsilon, is left to the device."""
+    for x in (x for x in items if isinstance(x, Ratio | float)):
+        ratio = Ratio.of(x)
+        error = abs(excess(x)) if isinstance(x, float) else 0
+        if not ratio.is_simple or error > (HARMLESS_ERROR if dtype == np.float32 else 0):
+            raise Undecided
+
+
 def _evaluate(node: Node, operands: Sequence[Any]) -> Host | Symbolic | None:
     first = operands[0]
 
     def each(function: Callable[..., Any], dtype: DType, *values: Any) -> Host | Symbolic:
         arrays = np.broadcast_arrays(*map(elements_of, values))
         items = list(map(function, *(x.flat for x in arrays)))
+        if is_float(dtype):
+            _require_exact([*items, *(x for array in arrays for x in array.flat)], dtype)
         return from_elements(items, dtype, arrays[0].shape)
 
     if node.op in _ARITHMETIC:
@@ -134,5 +153,6 @@ def _evaluate(node: Node, operands: Sequence[Any]) -> Host | Symbolic | None:
     plain = not node.attributes.get("noop_with_empty_axes")
     if node.op in _REDUCTIONS and first.ndim == 1 and first.shape[0] and plain:
         total = functools.reduce(_REDUCTIONS[node.op], elements_of(first))
+        _require_exact([total], first.dtype)
         return from_elements([total], first.dtype, [1] * node.attributes.get("keepdims", 1))
     return None

@@ -47,8 +47,9 @@ class Trace:
         specs: Mapping[str, lg.Spec],
         values: Mapping[str, Host],
         hints: Mapping[str, int | None],
+        free: frozenset[str],
     ) -> None:
-        self._source, self._values, self._hints = source, values, hints
+        self._source, self._values, self._hints, self._free = source, values, hints, free
         #: The inputs that the program takes.
         self.specs = {name: spec for name, spec in specs.items() if name not in values}
         #: What the program takes for granted about dynamic sizes.
@@ -74,8 +75,8 @@ class Trace:
     def _run(self, arrays: Sequence[lg.Array]) -> Any:
         graph, assumptions = self._source.graph, Assumptions(self._hints)
         sizes.current.set(assumptions)
-        placement.set(Placement(self._source.weights))
-        small = {name for name, spec in self.specs.items() if _is_small(spec)}
+        placement.set(Placement(self._source.weights, self._source.half))
+        small = {name for name, spec in self.specs.items() if _is_small(spec)} - self._free
         wires = {name: Wire(x, frozenset()) for name, x in self._values.items()}
         for name, x in zip(self.specs, arrays, strict=True):
             wires[name] = Wire(x, frozenset([name]) if name in small else None)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any, TypeAlias
 
@@ -19,6 +20,10 @@ from legato.onnx.sizes import Size
 SMALL = 1024
 # A float is taken for a fraction with a denominator up to this, if that rounds to it.
 _LARGEST_DENOMINATOR = 10_000
+# Sizes are scaled only by fractions whose parts are within this, so that none overflows.
+_LARGEST_PART = 2**20
+#: A relative error that never moves a product in float32 off a whole number.
+HARMLESS_ERROR = 2**-25
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +42,18 @@ class Ratio:
         simple = Fraction(number).limit_denominator(_LARGEST_DENOMINATOR)
         exact = simple if np.float32(simple) == np.float32(number) else Fraction(number)
         return Ratio(exact.numerator, exact.denominator)
+
+    @property
+    def is_simple(self) -> bool:
+        ones = dict.fromkeys(extend.size_names(self.top), 1)
+        return max(abs(extend.size_at(self.top, ones)), self.bottom) <= _LARGEST_PART
+
+
+def excess(number: float) -> float:
+    """By how much of itself `number` is greater than the fraction that is taken for it."""
+    ratio = Ratio.of(number)
+    assert isinstance(ratio.top, int)
+    return float(1 - Fraction(ratio.top, ratio.bottom) / Fraction(number)) if number else 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,11 +154,23 @@ def _converted(host: Host, dtype: DType) -> Host:
 @dataclass
 class Placement:
     weights: Weights
+    #: The dtype that float32 is narrowed to, if any.
+    half: DType | None
     #: The dtype in which the node being imported takes its float operands, if not in their own.
     floats: dict[DType, DType] = field(default_factory=dict)
 
 
 placement: ContextVar[Placement] = ContextVar("legato_onnx_placement")
+
+
+@contextmanager
+def converting(floats: dict[DType, DType]) -> Iterator[None]:
+    """Have `to_array` convert floats of these dtypes, and no others."""
+    token = placement.set(replace(placement.get(), floats=floats))
+    try:
+        yield
+    finally:
+        placement.reset(token)
 
 
 def to_array(value: Value) -> lg.Array:
@@ -161,3 +190,9 @@ def _scalar(item: Any, dtype: DType) -> lg.Array:
     if isinstance(item, Ratio):
         return (lg.asarray(item.top, lg.float64) / item.bottom).astype(dtype)
     return lg.asarray(item, dtype)
+
+
+def unrounded(value: Value) -> lg.Array:
+    """`value` in its own dtype. A half type would make the most negative float32 infinite."""
+    with converting({}):
+        return to_array(value)

@@ -32,7 +32,7 @@ from legato.runtime.overlap import overlapped
 from legato.runtime.profile import Profile
 from legato.runtime.profiler import profile
 from legato.runtime.report import Report, explain
-from legato.runtime.runner import common_device, solve_sizes
+from legato.runtime.runner import common_device, require_allowed, solve_sizes, symbol_of
 from legato.runtime.saved import files
 from legato.runtime.segments import Segments
 from legato.runtime.signature import Arguments, Spec, Structures, concrete_type
@@ -173,12 +173,15 @@ class Program:
 
         A dynamic size that is not given, as in `explain(batch=8)`, is 1024 or its nearest bound.
         """
-        given = (size for x in self._traced.graph.inputs for size in x.type.shape)
+        given = [size for x in self._traced.graph.inputs for size in x.type.shape]
         measured = (s.measures for s in self._segments if s.measures is not None)
         typical = typical_sizes([*given, *measured])
         for name in sizes.keys() - typical.keys():
             raise ArgumentError(f"explain: the program has no dynamic size {name!r}")
         sizes = typical | {name: as_int("explain", name, size, 0) for name, size in sizes.items()}
+        for symbol in (symbol_of(size) for size in given if not isinstance(size, int)):
+            length = sizes[symbol.name]
+            require_allowed(symbol, length, f"explain: {length} does not suit the program")
         if self._target:
             return explain(self._target_plans, self._target.name, sizes)
         plans = [runner.executable.plan for runner in self._loaded.runners]

@@ -116,9 +116,7 @@ def solve_sizes(
         for size, length in zip(type.shape, actual.static_shape, strict=True):
             if isinstance(size, dim.Dim):
                 symbol = symbol_of(size)
-                most = length if symbol.most is None else symbol.most
-                if not symbol.least <= length <= most or length % symbol.multiple_of:
-                    raise ShapeError(f"{mismatch}, where {_describe(symbol)}")
+                require_allowed(symbol, length, mismatch)
                 if sizes.setdefault(symbol.name, length) != length:
                     raise ShapeError(
                         f"{mismatch}, and {symbol.name} is already {sizes[symbol.name]}"
@@ -126,6 +124,12 @@ def solve_sizes(
             elif size != length:
                 raise ShapeError(mismatch)
     return sizes
+
+
+def require_allowed(symbol: dim.Symbol, length: int, problem: str) -> None:
+    most = length if symbol.most is None else symbol.most
+    if not symbol.least <= length <= most or length % symbol.multiple_of:
+        raise ShapeError(f"{problem}, where {_describe(symbol)}")
 
 
 def symbol_of(size: dim.Dim) -> dim.Symbol:

@@ -12,19 +12,19 @@ from legato import Array, nn
 from legato.onnx import sizes
 from legato.onnx.graphs import Node
 from legato.onnx.registry import op
-from legato.onnx.values import widened
+from legato.onnx.values import Value, unrounded, widened
 
 
 def _heads(x: Array, count: int) -> Array:
     return x.reshape(*x.shape[:2], count, x.shape[2] // count)
 
 
-@op("Attention")
+@op("Attention", precision="weighted")
 def attention(
     q: Array,
     k: Array,
     v: Array,
-    mask: Array | None = None,
+    bias: Value | None = None,
     past_k: Array | None = None,
     past_v: Array | None = None,
     lengths: Array | None = None,
@@ -42,7 +42,7 @@ def attention(
 ) -> Any:
     if softcap or any(node.outputs[3:]) or v.dtype != q.dtype:
         return NotImplemented
-    packed = q.ndim == 3
+    packed, mask = q.ndim == 3, None if bias is None else unrounded(bias)
     if packed:
         pairs = ((q, q_num_heads), (k, kv_num_heads), (v, kv_num_heads))
         q, k, v = (_heads(x, count).transpose(0, 2, 1, 3) for x, count in pairs)

@@ -25,6 +25,8 @@ _MOST_UNROLLED = 1024
 
 def _arrays(wires: Sequence[Wire], like: Sequence[Array] = ()) -> list[Array]:
     """In a model that was narrowed, floats keep the dtypes of those that they replace."""
+    if any(isinstance(wire.value, list) for wire in wires):
+        raise lg.CompileError("a sequence cannot pass a loop or a branch that depends on data")
     arrays = [to_array(wire.value) for wire in wires]
     for n, old in enumerate(like):
         arrays[n] = arrays[n].astype(old.dtype) if is_float(old.dtype) else arrays[n]
@@ -57,7 +59,7 @@ def branch(
 @op(
     "Loop",
     precision="own",
-    limits=f"if its values change shape, it is unrolled, up to {_MOST_UNROLLED} trips",
+    limits=f"unrolled, up to {_MOST_UNROLLED} trips, if its values change shape or are sequences",
 )
 def loop(
     limit: Wire | None = None, going: Wire | None = None, *start: Wire, body: Graph, scope: Scope

@@ -36,12 +36,13 @@ def constant_of_shape(shape: Sizes, *, value: Host | None = None) -> Value:
 @op("Range", precision="own", folds=True)
 def range_(start: Wire, limit: Wire, delta: Host, *, stash_type: int = 1, scope: Scope) -> Value:
     dtype, (step,) = delta.dtype, elements_of(delta).flat
-    if is_float(dtype) and not all(
-        isinstance(x.value, np.ndarray) or x.roots is not None for x in (start, limit)
-    ):
-        ends = [to_array(x.value).astype(lg.float64).reshape(()) for x in (start, limit)]
-        (count,) = scope.sizes(Wire(lg.maximum(lg.ceil((ends[1] - ends[0]) / step), 0)))
-        return (ends[0] + lg.arange(count) * lg.asarray(step, lg.float64)).astype(dtype)
+    wide = lg.float64 if is_float(dtype) else lg.int64
+    # A whole limit is read as it is, so that its other uses have the same size.
+    if any(x.roots is None for x in (start, limit)[: 1 + is_float(dtype)]):
+        low, high = (to_array(x.value).astype(wide).reshape(()) for x in (start, limit))
+        steps = lg.ceil((high - low) / step) if is_float(dtype) else -((low - high) // step)
+        (count,) = scope.sizes(Wire(lg.maximum(steps, 0)))
+        return (low + lg.arange(count) * lg.asarray(step, wide)).astype(dtype)
     first, end = (elements_of(scope.resolved(x).value).item() for x in (start, limit))
     if isinstance(first, int | float) and isinstance(end, int | float):
         count = max(
@@ -51,9 +52,10 @@ def range_(start: Wire, limit: Wire, delta: Host, *, stash_type: int = 1, scope:
             return np.asarray(first + np.arange(count) * step).astype(dtype)
     else:
         a, b, c = map(Ratio.of, (first, end, step))
+        if is_float(dtype) and not all(x.is_simple for x in (a, b, c)):
+            return range_(Wire(start.value), limit, delta, scope=scope)
         span = (b.top * a.bottom - a.top * b.bottom) * c.bottom
         count = sizes.positive_part(-(-span // (a.bottom * b.bottom * c.top)))
-    wide = lg.float64 if is_float(dtype) else lg.int64
     places = lg.arange(count, dtype=wide)
     plain = step == 1 and isinstance(first, int | float) and first == 0
     return (

@@ -9,15 +9,17 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 import legato as lg
-from legato import Array
+from legato import Array, extend
 from legato.onnx import sizes
 from legato.onnx.graphs import Host, Node
 from legato.onnx.ops.gathering import along
 from legato.onnx.ops.shapes import reflected
 from legato.onnx.registry import Ints, Sizes, op
 from legato.onnx.sizes import Size, as_axis
-from legato.onnx.values import Ratio, is_float, widened
+from legato.onnx.values import HARMLESS_ERROR, Ratio, excess, is_float, widened
 
 #: Whole places along one axis, each with its weight, or None if that is 1.
 Taps = list[tuple[Array, Array | None]]
@@ -92,14 +94,24 @@ def _sources(mode: str, old: Size, new: Size, scale: Array, crop: Sequence[float
     raise ValueError(f"the coordinate_transformation_mode {mode!r} is unknown")
 
 
+def _scaled(size: Size, scale: float) -> Size:
+    """The floor of their product in float32, where 90 times 1.3 is less than 117."""
+    if isinstance(size, int):
+        return int(np.float32(size) * np.float32(scale))
+    ratio = Ratio.of(scale)
+    if ratio.is_simple and excess(scale) >= -HARMLESS_ERROR:
+        return size * ratio.top // ratio.bottom
+    return extend.measure((_real(size) * scale).astype(lg.int64), "resized")
+
+
 def _targets(
     old: Sequence[Size], scales: Host | None, wanted: Sizes | None, policy: str
 ) -> list[tuple[Size, float | None]]:
     """The new length of each axis, and its scale if that is not just the ratio of the lengths."""
     if not wanted:
         assert scales is not None
-        ratios = zip(old, map(Ratio.of, map(float, scales)), scales, strict=True)
-        return [(size * ratio.top // ratio.bottom, float(scale)) for size, ratio, scale in ratios]
+        pairs = zip(old, map(float, scales), strict=True)
+        return [(_scaled(size, scale), scale) for size, scale in pairs]
     if policy == "stretch":
         return [(size, None) for size in wanted]
     factors = [sizes.fixed(new) / sizes.fixed(size) for new, size in zip(wanted, old, strict=True)]

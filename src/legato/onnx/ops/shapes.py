@@ -70,7 +70,7 @@ def size_of(x: Value) -> Value:
 @op("Reshape", folds=True)
 def reshape(x: Data, shape: Sizes, *, allowzero: int = 0) -> Data:
     copied = [
-        x.shape[n] if sizes.same(size, 0) and not allowzero else size
+        x.shape[n] if not allowzero and n < x.ndim and sizes.is_zero(size) else size
         for n, size in enumerate(shape)
     ]
     return (x if all(isinstance(size, int) for size in copied) else on_device(x)).reshape(copied)
