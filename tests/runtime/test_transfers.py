@@ -1,6 +1,7 @@
 """Host arrays on their way to and from a device, alone and under `Program.map`."""
 
 import collections
+import gc
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -196,6 +197,7 @@ def test_an_error_in_map_comes_after_every_earlier_result(device, bad, error):
 
 
 def test_map_reads_only_a_little_ahead_and_may_be_left_early(compiled_device):
+    gc.collect()
     counter = itertools.count()
     batches = (np.full(100_000, next(counter)) for _ in itertools.repeat(None))
     results = lg.jit(lambda x: -x).compile(np.full(100_000, 0)).map(batches)

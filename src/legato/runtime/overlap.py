@@ -1,6 +1,5 @@
 """`Program.map`: uploading, computing and downloading different batches at once."""
 
-import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -52,6 +51,16 @@ def overlapped(calls: Iterator[tuple[Call, Arguments]], refills: bool) -> Iterat
     `refills` says whether getting the next call may change the arrays of the last.
     """
     pending: deque[_Batch] = deque()
+    try:
+        yield from _results(calls, refills, pending)
+    finally:
+        # A frame may outlive its generator's end, in a traceback or on Python 3.12.3.
+        pending.clear()
+
+
+def _results(
+    calls: Iterator[tuple[Call, Arguments]], refills: bool, pending: deque[_Batch]
+) -> Iterator[Any]:
     failure: Exception | None = None
     # How many calls are queued behind one whose download starts. Uploads that need not wait for
     # each other can be queued one sooner.
@@ -73,8 +82,8 @@ def overlapped(calls: Iterator[tuple[Call, Arguments]], refills: bool) -> Iterat
         if len(pending) > lead + 1:
             yield pending.popleft().result()
     while pending:
-        for batch in itertools.islice(pending, 2):
-            batch.start_download()
+        for n in range(min(len(pending), 2)):
+            pending[n].start_download()
         yield pending.popleft().result()
     if failure:
         raise failure
