@@ -3,10 +3,13 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import legato as lg
+from legato.backends.cpu import toolchain as c
 from legato.compiler.cache import compile_all
+from legato.compiler.modules import Modules
 from tests.support import run_python
 
 SCRIPT = "import legato as lg; print(lg.jit(lambda x: x * 3 + 1)(2).item(), lg.compile_count() > 0)"
@@ -30,6 +33,25 @@ def test_a_cache_that_cannot_be_written_only_costs_a_compile(tmp_path):
     (tmp_path / "file").touch()
     done = run_python("-c", SCRIPT, LEGATO_CACHE_DIR=tmp_path / "file", LEGATO_DEVICE="cpu")
     assert (done.stdout, done.stderr) == ("7 True\n", "")
+
+
+def test_cpu_kernels_share_runs_of_the_compiler_and_are_cached_one_by_one(
+    cpu, tmp_path, monkeypatch
+):
+    def shifted(lengths):
+        monkeypatch.setattr(c, "LIBRARIES", Modules(c._open, c._LOADER.dlclose))
+        inputs, before = [np.arange(n, dtype=np.int32) for n in lengths], lg.compile_count()
+        results = lg.jit(lambda xs: [x + x.size for x in xs])(inputs)
+        assert [y.tolist() for y in results] == [list(range(n, 2 * n)) for n in lengths]
+        return lg.compile_count() - before
+
+    runs, compile = [], c.CCompiler.compile
+    monkeypatch.setenv("LEGATO_CACHE_DIR", str(tmp_path))
+    shifted([2])
+    monkeypatch.setattr(c, "core_count", lambda: 2)
+    monkeypatch.setattr(c.CCompiler, "compile", lambda *x: runs.append(x) or compile(*x))
+    assert (shifted(range(3, 23)), len(runs)) == (20, 3)
+    assert (shifted([17, 4]), shifted([5, 30]), len(runs)) == (0, 1, 4)
 
 
 class Repeater:

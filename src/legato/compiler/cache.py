@@ -10,7 +10,7 @@ import hashlib
 import os
 import re
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -50,17 +50,34 @@ def cache_folder() -> Path:
     return Path(os.environ.get("LEGATO_CACHE_DIR") or platformdirs.user_cache_dir("legato"))
 
 
-def compile_all(toolchain: Toolchain, sources: Iterable[str]) -> dict[str, bytes]:
-    """The binary of each source."""
+def _each_alone(sources: Sequence[str]) -> dict[str, list[str]]:
+    return {source: [source] for source in sources}
+
+
+def compile_all(
+    toolchain: Toolchain,
+    sources: Iterable[str],
+    join: Callable[[Sequence[str]], Mapping[str, Sequence[str]]] = _each_alone,
+) -> dict[str, bytes]:
+    """The binary of each source.
+
+    `join` is given those that are not in the cache. It returns the texts to compile, each with the
+    sources that its binary serves.
+    """
     folder, limit = cache_folder() / "kernels", limit_in_bytes("LEGATO_CACHE_MIB", _MOST_BYTES)
     identity = toolchain.identity
     paths = {s: folder / hashlib.sha256(f"{identity}\0{s}".encode()).hexdigest() for s in sources}
     binaries = {source: found for source, path in paths.items() if (found := _read(path))}
 
-    def build(source: str) -> None:
-        global _compiled
+    def build(text: str) -> None:
         with attributed_to(caller):
-            binaries[source] = binary = toolchain.compile(source)
+            binary = toolchain.compile(text)
+        for source in texts[text]:
+            keep(source, binary)
+
+    def keep(source: str, binary: bytes) -> None:
+        global _compiled
+        binaries[source] = binary
         _write(paths[source], binary)
         with _lock:
             _compiled += 1
@@ -70,9 +87,9 @@ def compile_all(toolchain: Toolchain, sources: Iterable[str]) -> dict[str, bytes
         if room < 0:
             _trim(folder, limit * (1 - _SLACK))
 
-    caller = user_source()
+    caller, texts = user_source(), join([source for source in paths if source not in binaries])
     # The longest first, so that the threads finish together.
-    Crew(core_count()).each(build, sorted(paths.keys() - binaries.keys(), key=len, reverse=True))
+    Crew(core_count()).each(build, sorted(texts, key=len, reverse=True))
     return binaries
 
 

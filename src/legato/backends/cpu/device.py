@@ -10,7 +10,7 @@ from time import perf_counter
 from legato.backends.cpu.backend import CpuBackend
 from legato.backends.cpu.blas import product_arguments, product_source
 from legato.backends.cpu.codegen import CKernel
-from legato.backends.cpu.toolchain import LIBRARIES, CCompiler, function_address
+from legato.backends.cpu.toolchain import LIBRARIES, CCompiler, function_address, symbol
 from legato.compiler.arena import lay_out
 from legato.compiler.device import NO_KERNELS, Executable, Lap, Launcher, Ranges, Stepper
 from legato.compiler.host import HostDevice, HostStorage, allocate
@@ -113,7 +113,7 @@ class _Launch:
             chunks = min(units, work // _WORK_PER_CHUNK, _CHUNKS_PER_THREAD * threads)
         self.buffers = (ctypes.c_void_p * len(run.buffers))()
         self._sizes = (ctypes.c_int64 * len(arguments))(*arguments)
-        kernel = function_address(library, "kernel")
+        kernel = function_address(library, symbol(_source(run)))
         pointers = (kernel, ctypes.addressof(self.buffers), ctypes.addressof(self._sizes), fault)
         self.job = (ctypes.c_int64 * 8)(*pointers, run.site, units, chunks, threads)
 

@@ -9,13 +9,14 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
 from legato.compiler.cache import compile_all
 from legato.compiler.modules import Module, Modules
+from legato.compiler.threads import core_count
 from legato.ir.errors import CompileError
 from legato.loops.printer import with_scalar_header
 
@@ -26,6 +27,10 @@ _OPTIONS = (
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"),
     *(["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []),
 )
+_RENAMED = "#define kernel {symbol}\n{source}\n#undef kernel\n"
+# Starting the compiler and the linker takes longer than compiling a generated kernel, so several
+# share a run. More than this gain little, and each one's entry in the cache holds them all.
+_KERNELS_PER_RUN = 8
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,7 @@ class CCompiler:
 
     @property
     def identity(self) -> str:
-        return "\0".join([self.macros, *_OPTIONS, _PRELUDE])
+        return "\0".join([self.macros, *_OPTIONS, _PRELUDE, _RENAMED])
 
     def compile(self, source: str) -> bytes:
         with tempfile.TemporaryDirectory() as folder:
@@ -49,8 +54,21 @@ class CCompiler:
             return output.read_bytes()
 
     def load(self, sources: Iterable[str]) -> dict[str, Module]:
-        """A module for each source, whose handle is what `function_address` takes."""
-        return LIBRARIES.get(sources, functools.partial(compile_all, self))
+        """A module for each source. Its function `kernel` goes by the name `symbol(source)`."""
+        return LIBRARIES.get(sources, functools.partial(compile_all, self, join=_join))
+
+
+def symbol(source: str) -> str:
+    return f"kernel_{hashlib.sha256(source.encode()).hexdigest()}"
+
+
+def _join(sources: Sequence[str]) -> dict[str, list[str]]:
+    """Texts of like length, for every core. A source that has definitions of its own before its
+    kernel stays alone, since their names may clash."""
+    bare = sorted((source for source in sources if source.startswith("void kernel(")), key=len)
+    count = min(len(bare), max(core_count(), -(-len(bare) // _KERNELS_PER_RUN)))
+    groups = [bare[n::count] for n in range(count)] + [[s] for s in set(sources).difference(bare)]
+    return {"".join(_RENAMED.format(symbol=symbol(s), source=s) for s in g): g for g in groups}
 
 
 def _open(binary: bytes) -> int:
