@@ -1,6 +1,7 @@
 """Adding ops to legato, and importing models into it."""
 
 from legato.ir.dim import Dim
+from legato.ops.arithmetic import as_complex
 from legato.ops.custom import Kernel, custom_op
 from legato.ops.importing import (
     Named,
@@ -14,12 +15,19 @@ from legato.ops.importing import (
     size_names,
     untraced,
 )
+from legato.runtime.comparison import NodeCheck, difference
+from legato.runtime.foreign_calls import Foreign, borrow
 
 __all__ = [
     "Dim",
+    "Foreign",
     "Kernel",
     "Named",
+    "NodeCheck",
+    "as_complex",
+    "borrow",
     "custom_op",
+    "difference",
     "label",
     "max_size",
     "measure",

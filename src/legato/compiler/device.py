@@ -15,8 +15,6 @@ from legato.ir.dtypes import DType, HostArray
 from legato.ir.graph import Graph, TensorType
 from legato.ops.storage import Data, Storage
 
-#: Queues one call, from the inputs' storage to the outputs'. Safe to use from any thread.
-Launcher: TypeAlias = Callable[[Sequence[Any]], Sequence[Storage]]
 #: What each launch is issued inside, so that other profilers can name it.
 Ranges: TypeAlias = Mapping[Run, AbstractContextManager[Any]]
 
@@ -31,6 +29,19 @@ class Lap(NamedTuple):
 
     run: Run
     seconds: float
+
+
+class Launcher(Protocol):
+    """Queues calls. Safe to use from any thread."""
+
+    def call(self, inputs: Sequence[Any]) -> Sequence[Storage]:
+        """The outputs."""
+
+    def call_at(self, addresses: list[int], stream: int | None) -> None:
+        """A call on another library's memory: the inputs, none donated, and then the outputs.
+
+        It acts as work on that library's `stream`, as DLPack numbers them. A bad index raises here.
+        """
 
 
 class Stepper(Protocol):
@@ -124,7 +135,7 @@ class Device(ABC):
     def _prepare(self, graph: Graph, saved: Mapping[str, bytes]) -> _Preparation:
         key = recipe(graph)
         return self._preparations.get(key) or self._preparations.setdefault(
-            key, _Preparation(self.load(graph, frozenset(), saved).bind({})(()))
+            key, _Preparation(self.load(graph, frozenset(), saved).bind({}).call(()))
         )
 
     def _resident(self, data: Data) -> Storage:
@@ -137,6 +148,9 @@ class Device(ABC):
     def stream(self) -> int | None:
         """The stream that another library must order its work before, to lend us an array."""
         return None
+
+    def follow(self, stream: int | None) -> None:  # noqa: B027
+        """Make our later work wait for what another library has queued on `stream`."""
 
     @abstractmethod
     def adopt(self, address: int, nbytes: int, owner: object) -> Storage:

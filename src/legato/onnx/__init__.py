@@ -9,8 +9,9 @@ if importlib.util.find_spec("onnx") is None:
         'ONNX models need the package onnx; install legato with its extra "onnx"'
     )
 
+from legato.extend import NodeCheck
 from legato.onnx import backend
-from legato.onnx.checking import NodeCheck, check
+from legato.onnx.checking import check
 from legato.onnx.model import Model, load
 from legato.onnx.session import InferenceSession
 

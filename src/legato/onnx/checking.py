@@ -4,31 +4,19 @@ Each node gets that runtime's own inputs, since a model may amplify rounding wit
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
 
 import legato as lg
+from legato.extend import NodeCheck, difference
 from legato.onnx import files, support
 from legato.onnx.graphs import Graph, Host, Node, Port
 from legato.onnx.inputs import Inputs
 from legato.onnx.model import Model, read_graph
-from legato.onnx.values import is_float
 
 _RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomUniform")
-
-
-@dataclass(frozen=True, kw_only=True)
-class NodeCheck:
-    name: str
-    op: str
-    #: The greatest relative L2 error of its results. It is infinite if the node failed, and 0 if it
-    #: was skipped.
-    error: float
-    #: Why it failed or was skipped, if it was.
-    note: str = ""
 
 
 def check(
@@ -91,19 +79,6 @@ def _compare(
         return 0, "skipped: it is random"
     try:
         results = lg.tree.leaves(Model(graph, str(node), device)(**given))
-        pairs = list(zip(map(np.asarray, results), wanted.values(), strict=True))
+        return difference(results, list(wanted.values()))
     except lg.Error as error:
         return np.inf, error.message
-    for a, b in pairs:
-        if (a.dtype, a.shape) != (b.dtype, b.shape):
-            return np.inf, f"it gives {a.dtype}{list(a.shape)}, not {b.dtype}{list(b.shape)}"
-    return max(_relative_error(a, b) for a, b in pairs), ""
-
-
-def _relative_error(ours: Host, theirs: Host) -> float:
-    a, b = ours.astype(np.float64), theirs.astype(np.float64)
-    finite = np.isfinite(b) & np.isfinite(a)
-    if is_float(ours.dtype) and not np.array_equal(a[~finite], b[~finite], equal_nan=True):
-        return np.inf
-    difference, scale = np.linalg.norm(a[finite] - b[finite]), np.linalg.norm(b[finite])
-    return float(difference / scale if scale else difference)

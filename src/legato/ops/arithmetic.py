@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from legato.ir import dtypes
-from legato.ir.dtypes import Kind
+from legato.ir.dtypes import HostArray, Kind
 from legato.ir.graph import TensorType
 from legato.loops import expr as ex
 from legato.loops.expr import Expr, call
@@ -16,6 +16,7 @@ from legato.ops import complex_math, conversion, logic, rules, transcendental
 from legato.ops.array import Array, ArrayLike
 from legato.ops.core import unchanged
 from legato.ops.elementwise import (
+    FLOAT,
     INEXACT,
     NUMERIC,
     ORDERED,
@@ -311,6 +312,23 @@ conj = elementwise(
     jvp=rules.linear,
     transpose=lambda cotangent, x: [conjugate(cotangent)],
     kinds=NUMERIC,
+)
+
+
+def _joined(real: HostArray, imag: HostArray) -> HostArray:
+    z = np.empty(np.broadcast_shapes(real.shape, imag.shape), np.result_type(real, np.complex64))
+    z.real, z.imag = real, imag
+    return z
+
+
+as_complex = elementwise(
+    "as_complex",
+    "`real + 1j * imag`, but exact where a part is infinite or -0.",
+    reference=_joined,
+    scalar=lambda real, imag: ex.make_complex(real, imag),
+    derivative=[lambda *_: complex(1), lambda *_: 1j],
+    kinds=FLOAT,
+    result=lambda dtype: dtypes.complex128 if dtype == dtypes.float64 else dtypes.complex64,
 )
 
 

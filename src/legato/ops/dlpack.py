@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import ctypes
+import math
+import struct
 import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from legato.ir import dtypes
 from legato.ir.dtypes import DType, HostArray
 from legato.ir.errors import ArgumentError, SharingError
+from legato.ir.graph import TensorType
 from legato.ops import core
 
 if TYPE_CHECKING:
@@ -24,7 +28,7 @@ _CODES = {
     dtype: (4 if dtype == dtypes.bfloat16 else _KIND_CODES[dtype.kind], 8 * dtype.itemsize, 1)
     for dtype in dtypes.ALL
 }
-_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+_DTYPES: dict[tuple[int, ...], DType] = {code: dtype for dtype, code in _CODES.items()}
 
 
 class _Tensor(ctypes.Structure):
@@ -153,10 +157,7 @@ class Foreign:
         if isinstance(managed, _Versioned) and managed.major != VERSION[0]:
             raise SharingError(f"DLPack version {managed.major} is not supported")
         tensor = managed.tensor
-        code = (tensor.code, tensor.bits, tensor.lanes)
-        if code not in _DTYPES:
-            raise SharingError(f"legato has no dtype for DLPack's (code, bits, lanes) = {code}")
-        self.dtype: DType = _DTYPES[code]
+        self.dtype = _dtype_of((tensor.code, tensor.bits, tensor.lanes))
         self.shape: tuple[int, ...] = tuple(tensor.shape[axis] for axis in range(tensor.ndim))
         #: In elements. None means row-major.
         self.strides = (
@@ -168,3 +169,44 @@ class Foreign:
             weakref.finalize(
                 self, _Deleter(managed.deleter), ctypes.addressof(managed)
             ).atexit = False
+
+
+#: What a capsule says of its tensor but the address, in a form that is quick to get and to compare.
+Outline: TypeAlias = tuple[int, int, bytes, bytes, bytes]
+
+_FIELDS = struct.Struct("=Qiii4sQQQ").unpack_from
+_Bytes = ctypes.c_char * ctypes.sizeof(_Tensor)
+_read = ctypes.string_at
+
+
+def peek(capsule: Any) -> tuple[int, Outline]:
+    """The address and the outline of a capsule's tensor. The capsule stays unused."""
+    try:
+        place = _pointer(capsule, b"dltensor")
+    except ValueError:
+        place = ctypes.addressof(_open(capsule)[0].tensor)
+    data, kind, ordinal, rank, code, shape, strides, offset = _FIELDS(_Bytes.from_address(place))
+    steps = _read(strides, 8 * rank) if strides else b""
+    return data + offset, (kind, ordinal, code, _read(shape, 8 * rank), steps)
+
+
+def dense_type(outline: Outline) -> tuple[str, TensorType]:
+    """The device and the type of a tensor, which must be row-major."""
+    kind, ordinal, code, *packed = outline
+    shape, strides = (tuple(memoryview(numbers).cast("q")) for numbers in packed)
+    type = TensorType(shape, _dtype_of(struct.unpack("=BBH", code)))
+    if strides and type.size and not is_dense(shape, strides):
+        raise SharingError(f"the array {type} is not row-major: its strides are {strides}")
+    return device_name((kind, ordinal)), type
+
+
+def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return all(
+        n == 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, n in enumerate(shape)
+    )
+
+
+def _dtype_of(code: tuple[int, ...]) -> DType:
+    if code not in _DTYPES:
+        raise SharingError(f"legato has no dtype for DLPack's (code, bits, lanes) = {code}")
+    return _DTYPES[code]

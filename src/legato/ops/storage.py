@@ -19,6 +19,7 @@ class Storage(ABC):
     __slots__ = ("shared",)
     #: Whether more than one array or program refers to it. Donating it then donates a copy.
     shared: bool
+    address: int
     #: Takes a new value whenever any storage is first lent.
     last_loan: ClassVar[object] = object()
 

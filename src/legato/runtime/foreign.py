@@ -63,7 +63,7 @@ def _borrow(x: Any, copy: bool | None) -> tuple[Array, bool]:
         return creation.zeros(shape, dtype, device=device.name), True
     usual = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     strides = foreign.strides or usual
-    dense = all(n == 1 or a == b for n, a, b in zip(shape, strides, usual, strict=True))
+    dense = dlpack.is_dense(shape, strides)
     reaches = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
     below = sum(min(reach, 0) for reach in reaches)
     span = TensorType(shape if dense else [sum(map(abs, reaches)) + 1], dtype)

@@ -26,7 +26,7 @@ class Binding:
     """A graph made ready for particular sizes."""
 
     device: Device
-    launch: Launcher
+    launcher: Launcher
     output_types: tuple[TensorType, ...]
     #: The size of the constants that it keeps alive.
     constant_bytes: int
@@ -34,7 +34,7 @@ class Binding:
     def run(self, arrays: Sequence[Array], donated: frozenset[int] = frozenset()) -> list[Array]:
         storages = [array._held() for array in arrays]
         if not donated:
-            return list(map(Array, self.output_types, self.launch(storages)))
+            return list(map(Array, self.output_types, self.launcher.call(storages)))
         repeated = (
             ()
             if len(set(storages)) == len(storages)
@@ -45,7 +45,7 @@ class Binding:
                 storages[n] = self.device.copy(storages[n], arrays[n]._type)
         started = True
         try:
-            return list(map(Array, self.output_types, self.launch(storages)))
+            return list(map(Array, self.output_types, self.launcher.call(storages)))
         except MemoryError:
             started = False
             raise
@@ -86,11 +86,7 @@ class Runner:
 
     def _launcher(self, sizes: Mapping[str, int]) -> Launcher:
         first = self.executable
-        if not (first.plan and first.plan.preparation):
-            return first.bind(sizes)
-        bound = functools.lru_cache(maxsize=1)(lambda executable: executable.bind(sizes))
-        bound(first)
-        return lambda storages: bound(self.executable)(storages)
+        return _Renewed(self, sizes) if first.plan and first.plan.preparation else first.bind(sizes)
 
     def bind(self, sizes: Mapping[str, int]) -> Binding:
         def make() -> Binding:
@@ -100,6 +96,25 @@ class Runner:
             return Binding(self.device, self._launcher(sizes), types, self.constant_bytes)
 
         return self._bindings.get(tuple(sizes.items()), make)
+
+
+class _Renewed:
+    """A launcher that is bound again whenever its runner has compiled again."""
+
+    def __init__(self, runner: Runner, sizes: Mapping[str, int]) -> None:
+        self._runner = runner
+        self._bind = functools.lru_cache(maxsize=1)(lambda executable: executable.bind(sizes))
+        self._bind(runner.executable)
+
+    def call(self, inputs: Sequence[Storage]) -> Sequence[Storage]:
+        return self._current().call(inputs)
+
+    def call_at(self, addresses: list[int], stream: int | None) -> None:
+        self._current().call_at(addresses, stream)
+
+    def _current(self) -> Launcher:
+        launcher: Launcher = self._bind(self._runner.executable)
+        return launcher
 
 
 def solve_sizes(

@@ -51,6 +51,24 @@ class Relay:
     def run(self, arrays: Sequence[Array], donated: frozenset[int] = frozenset()) -> list[Array]:
         return self.loaded.play(arrays, self.sizes, _call)
 
+    def run_up_to_last(self, arrays: Sequence[Array]) -> tuple[Binding, Sequence[Array]]:
+        """The last segment's binding and its operands, for the caller to run."""
+        last = []
+
+        def player(
+            runner: Runner,
+            sizes: Mapping[str, int],
+            operands: Sequence[Array],
+            donated: frozenset[int],
+        ) -> list[Array]:
+            if runner is not self.loaded.runners[-1]:
+                return _call(runner, sizes, operands, donated)
+            last.append((runner.bind(sizes), operands))
+            return []
+
+        self.loaded.play(arrays, self.sizes, player)
+        return last[0]
+
 
 def _call(
     runner: Runner, sizes: Mapping[str, int], operands: Sequence[Array], donated: frozenset[int]

@@ -133,8 +133,12 @@ class _Binding:
             for run in runs(plan.steps)
         }
 
-    def __call__(self, inputs: Sequence[HostStorage]) -> list[HostStorage]:
+    def call(self, inputs: Sequence[HostStorage]) -> list[HostStorage]:
         return self._call(inputs, self._issue)
+
+    def call_at(self, addresses: list[int], stream: int | None) -> None:
+        buffers = (*self._plan.inputs, *self._plan.outputs)
+        self._run(dict(zip(buffers, addresses, strict=True)), self._issue)
 
     def rehearse(self, inputs: Sequence[HostStorage], ranges: Ranges) -> list[HostStorage]:
         def issue(run: Run) -> None:
@@ -163,9 +167,14 @@ class _Binding:
         self, inputs: Sequence[HostStorage], issue: Callable[[Run], None]
     ) -> list[HostStorage]:
         plan, device = self._plan, self._device
-        storages = dict(zip(plan.inputs, inputs, strict=True)) | self._constants
+        storages = dict(zip(plan.inputs, inputs, strict=True))
         storages |= {buffer: HostStorage(device.name, size) for buffer, size in self._fresh.items()}
-        addresses = {buffer: storage.address for buffer, storage in storages.items()}
+        self._run({buffer: storage.address for buffer, storage in storages.items()}, issue)
+        return [storages[buffer] for buffer in plan.outputs]
+
+    def _run(self, addresses: dict[Buffer, int], issue: Callable[[Run], None]) -> None:
+        device = self._device
+        addresses |= {buffer: storage.address for buffer, storage in self._constants.items()}
         with device.lock:
             arena = device.arena(self._arena_bytes)
             addresses |= {
@@ -174,8 +183,7 @@ class _Binding:
             for run, launch in self._launches.items():
                 launch.buffers[:] = [addresses[buffer] for buffer in run.buffers]
             self._fault.value = 0
-            self._play(plan.steps, addresses, issue)
-        return [storages[buffer] for buffer in plan.outputs]
+            self._play(self._plan.steps, addresses, issue)
 
     def _play(
         self, steps: Sequence[Step], addresses: Mapping[Buffer, int], issue: Callable[[Run], None]

@@ -119,6 +119,11 @@ class CudaDevice(Device):
     def stream(self) -> int:
         return int(self.context.stream)
 
+    def follow(self, stream: int | None) -> None:
+        self.context.enter()
+        with self.context.lock:
+            self.context.loans.follow(stream)
+
     def adopt(self, address: int, nbytes: int, owner: object) -> Storage:
         context, storage = self.context, ForeignStorage(self.context, address, owner)
         context.enter()

@@ -1,9 +1,12 @@
 """Running plans on a GPU. A call returns as soon as it is queued."""
 
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from legato.backends.cuda.codegen.kernel import Kernel
 from legato.backends.cuda.driver.context import Context, function_of
+from legato.backends.cuda.driver.faults import Checkpoint
 from legato.backends.cuda.driver.launches import (
     Argument,
     Conditional,
@@ -16,7 +19,7 @@ from legato.backends.cuda.driver.launches import (
 )
 from legato.backends.cuda.driver.memory import block_size
 from legato.backends.cuda.driver.preloading import preload
-from legato.backends.cuda.driver.replay import Operand, replayer
+from legato.backends.cuda.driver.replay import SHARED_GRAPHS_KEPT, Direct, Graphs, Operand, replayer
 from legato.backends.cuda.driver.stepping import stretches
 from legato.backends.cuda.driver.storage import CudaStorage
 from legato.backends.cuda.driver.timing import time_launches
@@ -55,7 +58,7 @@ class CudaExecutable(Executable):
         preload(self.context, [call for call in products if isinstance(call, LibraryProduct)])
 
     def bind(self, sizes: Mapping[str, int]) -> Launcher:
-        return _Binding(self, sizes).call
+        return _Binding(self, sizes)
 
     def stepper(self, sizes: Mapping[str, int]) -> Stepper:
         return _Binding(self, sizes)
@@ -97,14 +100,35 @@ class _Binding:
         control = [SET_CONDITION for step in plan.steps if not isinstance(step, Run)]
         executable.load([*(variant.source for variant in self._variants.values()), *control])
         outputs = set(plan.outputs)
-        operands = [
+        self._operands = [
             Operand(self._evaluate(b.nbytes), b.home == "input", b in outputs) for b in numbers
         ]
         self._runs: dict[PlainLaunch, Run] = {}
         with context.lock:
             context.loans.settle()
             self._steps = tuple(self._launches(plan.steps))
-            self._replayer = replayer(context, self._steps, operands)
+
+    @functools.cached_property
+    def _replayer(self) -> Direct | Graphs:
+        return replayer(self._context, self._steps, self._operands)
+
+    @functools.cached_property
+    def _for_others(self) -> tuple[Direct | Graphs, Checkpoint | None]:
+        """What queues `call_at`, and the point in it by which every index has been checked."""
+        context, steps, checkpoint = self._context, list(self._steps), None
+        if checks := [n for n, step in enumerate(steps) if self._checks_indices(step)]:
+            checkpoint = Checkpoint(context.stream, context.discard)
+            plain = (x for x in map(steps.__getitem__, checks) if not isinstance(x, Conditional))
+            written = [span for launch in plain for span in launch.footprint.writes]
+            steps.insert(
+                checks[-1] + 1, LibraryLaunch(checkpoint.record, (), Footprint(written, ()))
+            )
+        return replayer(context, steps, self._operands, SHARED_GRAPHS_KEPT), checkpoint
+
+    def _checks_indices(self, launch: Launch) -> bool:
+        if isinstance(launch, Conditional):
+            return any(map(self._checks_indices, itertools.chain(*launch.bodies)))
+        return bool(self._runs[launch].site)
 
     def _footprint(self, run: Run, *scratch: range) -> Footprint:
         def span(buffer: Buffer) -> range:
@@ -192,6 +216,27 @@ class _Binding:
         for storage in results:
             storage.ticket, storage.faults = ticket, faults
         return results
+
+    def call_at(self, addresses: list[int], stream: int | None) -> None:
+        context = self._context
+        timeline = context.timeline
+        context.enter()
+        with context.lock:
+            context.arena.reserve(self._arena_bytes)
+            queue, checkpoint = self._for_others
+            word = context.fault_words.take(self._sites) if self._sites or self._loops else None
+            timeline.mark()
+            context.loans.follow(stream)
+            try:
+                queue.queue([*addresses, word.address] if word else addresses)
+            finally:
+                ticket = timeline.advance()
+                context.loans.hand_to(stream)
+                if word:
+                    word.ticket = ticket
+        if word and checkpoint:
+            checkpoint.wait()
+            word.check()
 
     def rehearse(self, inputs: Sequence[CudaStorage], ranges: Ranges) -> list[CudaStorage]:
         # With no graph, since not every profiler can tell which range a node was captured in.

@@ -7,7 +7,7 @@ from legato.compiler.device import NO_KERNELS, Executable, Launcher
 from legato.compiler.host import HostDevice, HostStorage
 from legato.ir import dim
 from legato.ir.dtypes import HostArray
-from legato.ir.graph import Graph, Node, TensorType
+from legato.ir.graph import Graph, Node, TensorType, Value
 from legato.ir.source import attributed_to
 from legato.ops.core import expansion_graph
 from legato.ops.definition import Definition, Primitive
@@ -68,10 +68,28 @@ class _Interpreted(Executable):
         self._graph = graph
 
     def bind(self, sizes: Mapping[str, int]) -> Launcher:
-        types = [value.type.bound(sizes) for value in self._graph.inputs]
+        return _Binding(self._device, self._graph, sizes)
 
-        def launch(inputs: Sequence[HostStorage]) -> list[HostStorage]:
-            hosts = (x.view(t.static_shape, t.dtype) for x, t in zip(inputs, types, strict=True))
-            return [self._device.upload(x) for x in interpret(self._graph, sizes, *hosts)]
 
-        return launch
+@dataclass(frozen=True)
+class _Binding:
+    device: ReferenceDevice
+    graph: Graph
+    sizes: Mapping[str, int]
+
+    def call(self, inputs: Sequence[HostStorage]) -> list[HostStorage]:
+        hosts = map(self._view, inputs, self.graph.inputs)
+        return [self.device.upload(x) for x in interpret(self.graph, self.sizes, *hosts)]
+
+    def call_at(self, addresses: list[int], stream: int | None) -> None:
+        values, count = (*self.graph.inputs, *self.graph.outputs), len(self.graph.inputs)
+        hosts = [
+            self._view(self.device.adopt(at, int(value.type.bound(self.sizes).nbytes), None), value)
+            for at, value in zip(addresses, values, strict=True)
+        ]
+        results = interpret(self.graph, self.sizes, *hosts[:count])
+        for target, result in zip(hosts[count:], results, strict=True):
+            target[...] = result
+
+    def _view(self, storage: HostStorage, value: Value) -> HostArray:
+        return storage.view(value.type.bound(self.sizes).static_shape, value.type.dtype)

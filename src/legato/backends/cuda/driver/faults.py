@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import weakref
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
-from legato.backends.cuda.driver.api import cu, ok
+from legato.backends.cuda.driver.api import cu, new_event, ok
 from legato.backends.cuda.driver.timeline import Timeline
 from legato.compiler.plan import fault_error
 from legato.compiler.tasks import Origin
@@ -15,6 +17,7 @@ from legato.ir.source import Source, attributed_to
 
 _WORDS_PER_PAGE = 1024
 _STOPPED = -1
+_AS_A_NODE = cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL.value
 
 
 class FaultWord:
@@ -50,6 +53,22 @@ class FaultWord:
 
     def __del__(self) -> None:
         self._retired.append((self.ticket, self.address))
+
+
+class Checkpoint:
+    """An event after a call's last check of an index, so that the host need not wait for more."""
+
+    def __init__(self, stream: Any, discard: Callable[[Any, Any], None]) -> None:
+        self._stream, self._event = stream, new_event()
+        weakref.finalize(self, discard, cu.cuEventDestroy, self._event)
+
+    def record(self, stream: Any) -> None:
+        # Any other stream is capturing, where a plain record would not become a node.
+        flags = 0 if stream is self._stream else _AS_A_NODE
+        ok(cu.cuEventRecordWithFlags(self._event, stream, flags))
+
+    def wait(self) -> None:
+        ok(cu.cuEventSynchronize(self._event))
 
 
 class FaultWords:

@@ -30,6 +30,12 @@ class Loans:
             ok(cu.cuEventRecord(self._event, self._stream))
             ok(cu.cuStreamWaitEvent(_LEGACY_STREAM if stream is None else stream, self._event, 0))
 
+    def follow(self, stream: int | None) -> None:
+        """Make our stream wait for all that a lender has queued on its own."""
+        if stream != _NO_STREAM:
+            ok(cu.cuEventRecord(self._event, _LEGACY_STREAM if stream is None else stream))
+            ok(cu.cuStreamWaitEvent(self._stream, self._event, 0))
+
     def settle(self) -> None:
         while self.finished and self._timeline.reached(self.finished[0][0]):
             self.finished.popleft()

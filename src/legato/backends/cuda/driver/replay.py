@@ -23,6 +23,8 @@ _MOST_DIRECT = 2
 # A library operand that moves between calls is copied if it is no larger than this.
 _LARGEST_RELAYED = 4 << 20
 _GRAPHS_KEPT = 8
+#: Another library may take one program through all the layers of a model, each with its weights.
+SHARED_GRAPHS_KEPT = 128
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,9 @@ class Graphs:
     """Keeps a graph for each set of addresses that library calls see, and patches the others."""
 
     def __init__(
-        self, context: Context, launches: Sequence[Launch], operands: Sequence[Operand]
+        self, context: Context, launches: Sequence[Launch], operands: Sequence[Operand], kept: int
     ) -> None:
-        self._order = choose_order(launches)
+        self._order, self._kept = choose_order(launches), kept
         self._context, self._launches, self._operands = context, launches, operands
         self._keyed = sorted(set(_library_operands(launches)))
         #: Small operands that were seen to move, each with the fixed block that stands in for it.
@@ -68,7 +70,7 @@ class Graphs:
             self._graphs[key] = context.pool.make_room_for(
                 None, lambda: CapturedGraph(context, self._launches, seen, self._order)
             )
-            if len(self._graphs) > _GRAPHS_KEPT:
+            if len(self._graphs) > self._kept:
                 self._graphs.popitem(last=False)
         self._graphs.move_to_end(key)
 
@@ -113,9 +115,12 @@ def _library_operands(launches: Sequence[Launch]) -> Iterator[int]:
 
 
 def replayer(
-    context: Context, launches: Sequence[Launch], operands: Sequence[Operand]
+    context: Context,
+    launches: Sequence[Launch],
+    operands: Sequence[Operand],
+    kept: int = _GRAPHS_KEPT,
 ) -> Direct | Graphs:
     plain = [launch for launch in launches if not isinstance(launch, Conditional)]
     if len(plain) == len(launches) <= _MOST_DIRECT:
         return Direct(context, plain)
-    return Graphs(context, launches, operands)
+    return Graphs(context, launches, operands, kept)

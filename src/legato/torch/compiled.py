@@ -1,0 +1,194 @@
+"""One of AOTAutograd's graphs, forward or backward, as a program that is called on tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils.dlpack import to_dlpack
+
+import legato as lg
+from legato import Array, extend
+from legato.torch.epilogue import Epilogue
+from legato.torch.interpreter import Scope, all_nodes, cast, example_of, is_random
+from legato.torch.ops.numbers import KINDS, as_array
+from legato.torch.ports import Ports
+from legato.torch.sizes import Sizes, bounds, expression, inverse, memory_order
+from legato.torch.tensors import (
+    TORCH_DTYPES,
+    TensorProgram,
+    device_name,
+    is_usable,
+    main_device,
+    precision,
+)
+
+_ASSERTIONS = (torch.ops.aten._assert_scalar, torch.ops.aten._assert_async)
+
+
+@dataclass(frozen=True, eq=False)
+class _Input:
+    """An argument that the program reads."""
+
+    node: fx.Node
+    place: int
+    spec: lg.Spec
+    #: The order in which its axes lie in memory, unless it is the usual one.
+    order: tuple[int, ...] | None = None
+    #: Whether it is a number, or a tensor of the CPU in a program for a GPU.
+    elsewhere: bool = False
+
+    def tensor(self, arguments: Sequence[Any], device: torch.device) -> Tensor:
+        x = arguments[self.place]
+        if self.elsewhere:
+            x = torch.as_tensor(x, dtype=TORCH_DTYPES[self.spec.dtype], device=device)
+        return x.permute(self.order) if self.order else x
+
+
+@dataclass(frozen=True)
+class _Variant:
+    """A program in which some weights are constants, read where they lay when it was made."""
+
+    run: TensorProgram
+    passed: Sequence[_Input]
+    held: Sequence[int]
+    addresses: list[int]
+
+
+class Compiled:
+    """`weights` are the places of the arguments that seldom move: parameters and buffers.
+
+    Passing a tensor takes microseconds, and a model has hundreds. So the program is made at the
+    first call, with the weights' addresses in it, and is made again without any that then moves.
+    """
+
+    def __init__(self, module: fx.GraphModule, weights: Collection[int] = ()) -> None:
+        # AOTAutograd then passes one list. Its wrappers copy only the attributes of the instance.
+        self._boxed_call = True
+        self._module, self._precision = module, precision()
+        examples = map(example_of, all_nodes(module))
+        self._device = main_device(x.device for x in examples if isinstance(x, Tensor))
+        self._ports, self._arguments = Ports(), module.graph.find_nodes(op="placeholder")
+        #: For the name of each dynamic size: the argument that gives it, and the axis if any.
+        self._sources = dict(self._name_sizes())
+        self._epilogue = Epilogue(module.graph, self._ports.sizes, self._device)
+        self._nodes = self._needed()
+        self._inputs = [
+            self._input(node, place)
+            for place, node in enumerate(self._arguments)
+            if node in self._nodes and self._size_of(node) is None
+        ]
+        self._carried = self._sizes_without_an_axis()
+        self._random = any(map(is_random, all_nodes(module)))
+        self._steady = {
+            x.place
+            for x in self._inputs
+            if x.place in weights and not (x.elsewhere or free_symbols(example_of(x.node)))
+        }
+        self._variant: _Variant | None = None
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        variant, device = self._variant, self._device
+        if variant is None or _addresses(arguments, variant.held) != variant.addresses:
+            variant = self._variant = self._compile(arguments)
+        sizes = {}
+        if self._carried or self._epilogue.needs_sizes:
+            for name, (place, axis) in self._sources.items():
+                sizes[name] = arguments[place] if axis is None else arguments[place].shape[axis]
+        tensors = [x.tensor(arguments, device) for x in variant.passed]
+        if self._carried:
+            tensors.append(torch.empty([0, *(sizes[str(n)] for n in self._carried)], device=device))
+        if self._random:
+            tensors.append(torch.randint(2**62, (), device=device))
+        results = self._epilogue.finish(arguments, variant.run(tensors), sizes)
+        arguments.clear()  # The backward's saved tensors are freed this way.
+        return results
+
+    def _name_sizes(self) -> Iterator[tuple[str, tuple[int, int | None]]]:
+        for place, example in enumerate(map(example_of, self._arguments)):
+            is_size = isinstance(example, torch.SymInt) and bounds(example)[0] >= 0
+            axes: Any = enumerate(example.shape) if isinstance(example, Tensor) else ()
+            for axis, size in [(None, example)] if is_size else axes:
+                if self._ports.name_symbol(size, name := str(expression(size))):
+                    yield name, (place, axis)
+
+    def _size_of(self, node: fx.Node) -> Any:
+        example = example_of(node)
+        return self._ports.sizes.find(example) if isinstance(example, torch.SymInt | int) else None
+
+    def _needed(self) -> dict[fx.Node, None]:
+        """The nodes that the program computes, in order."""
+        nodes = self._module.graph.nodes
+        needed = {*self._epilogue.computed}
+        needed.update(n for n in nodes if getattr(n.target, "overloadpacket", None) in _ASSERTIONS)
+        for node in reversed(nodes):
+            if node in needed and self._size_of(node) is None:
+                needed.update(node.all_input_nodes)
+        return {node: None for node in nodes if node in needed}
+
+    def _input(self, node: fx.Node, place: int) -> _Input:
+        example = example_of(node)
+        if not isinstance(example, Tensor):
+            return _Input(node, place, lg.Spec((), KINDS[type(example)]), elsewhere=True)
+        order = memory_order(example)
+        spec = self._ports.spec(example, node.name, order)
+        return _Input(node, place, spec, order, example.device != self._device)
+
+    def _sizes_without_an_axis(self) -> list[Any]:
+        """A size reaches a program only as an axis, so these are the axes of an empty tensor."""
+        axes = {str(size) for x in self._inputs for size in x.spec.shape}
+        used = {symbol for node in self._nodes for symbol in free_symbols(example_of(node))}
+        names = {str(symbol) for symbol in used} & self._sources.keys() - axes
+        return [size for size in self._ports.sizes.values() if str(size) in names]
+
+    def _compile(self, arguments: Sequence[Any]) -> _Variant:
+        device, name, last = self._device, device_name(self._device), self._variant
+        if last:
+            pairs = zip(last.held, last.addresses, strict=True)
+            self._steady -= {place for place, at in pairs if arguments[place].data_ptr() != at}
+        tensors = {x: x.tensor(arguments, device) for x in self._inputs if x.place in self._steady}
+        held = {
+            x: extend.borrow(to_dlpack(tensor), device=name)
+            for x, tensor in tensors.items()
+            if is_usable(tensor)
+        }
+        passed = [x for x in self._inputs if x not in held]
+        specs = {x.node.name: x.spec for x in passed}
+        if self._carried:
+            specs["the sizes"] = lg.Spec([0, *self._carried])
+        if self._random:
+            specs["the seed"] = lg.Spec((), lg.int64)
+
+        def function(*arrays: Array) -> list[Array]:
+            given = held | dict(zip(passed, arrays, strict=False))
+            return self._trace(given, arrays[-1] if self._random else None)
+
+        with lg.matmul_precision(self._precision):
+            named = extend.Named(function, "the graph", list(specs), ())
+            program = lg.jit(named, device=name).compile(*specs.values())
+        places = [x.place for x in held]
+        return _Variant(
+            TensorProgram(program, device), passed, places, _addresses(arguments, places)
+        )
+
+    def _trace(self, given: dict[_Input, Array], seed: Array | None) -> list[Array]:
+        scope = Scope(Sizes(self._ports.sizes), seed)
+        scope.values.update((node, self._size_of(node)) for node in self._arguments)
+        for x, array in given.items():
+            array = lg.permute_dims(array, inverse(x.order)) if x.order else array
+            scope.values[x.node] = scope.conform(array, example_of(x.node))
+        scope.evaluate(self._module, self._nodes)
+        results = []
+        for node in self._epilogue.computed:
+            result, example = as_array(scope.values[node]), example_of(node)
+            order = memory_order(example) if isinstance(example, Tensor) else None
+            results.append(lg.permute_dims(result, order) if order else result)
+        return scope.checked(results or [cast(0, lg.bool)])
+
+
+def _addresses(arguments: Sequence[Tensor], places: Sequence[int]) -> list[int]:
+    return list(map(Tensor.data_ptr, map(arguments.__getitem__, places)))

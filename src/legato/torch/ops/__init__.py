@@ -1,0 +1,35 @@
+"""The lowerings, one family a file. Importing this fills the registry."""
+
+from legato.torch.ops import (
+    attention,
+    control,
+    convolution,
+    creation,
+    elementwise,
+    indexing,
+    layers,
+    numbers,
+    products,
+    random,
+    recurrent,
+    reductions,
+    shapes,
+    signal,
+)
+
+__all__ = [
+    "attention",
+    "control",
+    "convolution",
+    "creation",
+    "elementwise",
+    "indexing",
+    "layers",
+    "numbers",
+    "products",
+    "random",
+    "recurrent",
+    "reductions",
+    "shapes",
+    "signal",
+]

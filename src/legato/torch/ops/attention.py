@@ -1,0 +1,60 @@
+"""Scaled dot-product attention."""
+
+from __future__ import annotations
+
+import math
+
+import legato as lg
+from legato import Array, nn
+from legato.torch.interpreter import Site, cast, is_one, widen
+from legato.torch.ops.random import dropout
+from legato.torch.registry import lowers
+from legato.torch.sizes import same
+
+
+@lowers("scaled_dot_product_attention")
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    chance: float,
+    causal: bool,
+    *,
+    scale: float | None,
+    site: Site,
+) -> Array:
+    *outer, queries, _ = site.shape
+    *batch, heads = [1, 1, *outer]
+
+    def in_heads(x: Array, *, whole_batch: bool = True) -> Array:
+        """[batch, heads, rows, columns], from any rank."""
+        x = x.reshape(*[1] * (len(batch) + 3 - x.ndim), *x.shape)
+        if whole_batch or not all(map(is_one, x.shape[:-3])):
+            x = lg.broadcast_to(x, (*batch, *x.shape[-3:]))
+        return x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
+
+    q, k, v = map(in_heads, (q, k, v))
+    q = lg.broadcast_to(q, (q.shape[0], heads, *q.shape[2:]))
+    mask = None if mask is None else in_heads(mask, whole_batch=False)
+    if causal and (chance or not same(queries, k.shape[2])):
+        # PyTorch aligns the first query with the first key, and legato the last with the last.
+        seen, causal = lg.arange(k.shape[2]) <= lg.arange(queries)[:, None], False
+        hidden = False if mask is None or mask.dtype == lg.bool else -lg.inf
+        mask = seen if mask is None else lg.where(seen, mask, hidden)
+    if chance or not same(k.shape[1], v.shape[1]):
+        k, v = (lg.repeat(x, heads // x.shape[1], axis=1) for x in (k, v))
+    if chance:
+        return (dropout(_weights(q, k, mask, scale), chance, site) @ v).reshape(site.shape)
+    return nn.attention(q, k, v, mask=mask, causal=causal, scale=scale).reshape(site.shape)
+
+
+def _weights(q: Array, k: Array, mask: Array | None, scale: float | None) -> Array:
+    factor = cast(q.shape[-1], widen(q).dtype) ** -0.5 if scale is None else scale
+    # A score may be too large for float16 until it is scaled.
+    scores = widen(cast(widen(q) * factor, q.dtype) @ k.mT)
+    if mask is None:
+        return cast(nn.softmax(scores), q.dtype)
+    scores = lg.where(mask, scores, -lg.inf) if mask.dtype == lg.bool else scores + mask
+    blind = (scores == -lg.inf).all(-1, keepdims=True)
+    return cast(lg.where(blind, 0, nn.softmax(lg.where(blind, 0, scores))), q.dtype)

@@ -1,0 +1,189 @@
+"""Reading and writing at positions that are data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import legato as lg
+from legato import Array, extend, nn
+from legato.torch.interpreter import Site, cast, widen
+from legato.torch.ops.shapes import axis_of
+from legato.torch.registry import lowers
+from legato.torch.sizes import Size, same
+
+_UPDATES = {"sum": "add", "add": "add", "mean": "add", "amax": "max", "amin": "min"}
+
+
+def _key(indices: Sequence[Array | None]) -> tuple[Any, ...]:
+    return tuple(
+        slice(None) if x is None else cast(x, lg.bool) if x.dtype == lg.uint8 else x
+        for x in indices
+    )
+
+
+def _at_least_1d(x: Array) -> Array:
+    return x if x.ndim else x[None]
+
+
+def _forward_only(index: Array, length: Size) -> Array:
+    """Where PyTorch refuses a negative index, it must not count from the end."""
+    return lg.where(index < 0, length, cast(index, lg.int64))
+
+
+lowers("index.Tensor", "_unsafe_index")(lambda x, indices: x[_key(indices)])
+lowers("embedding")(lambda weight, indices, *_: nn.embedding(indices, weight))
+
+
+@lowers("index_put", "_unsafe_index_put")
+def index_put(x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool) -> Array:
+    place = x.at[_key(indices)]
+    return (place.add if accumulate else place.set)(cast(values, x.dtype))
+
+
+@lowers("index_select.default")
+def index_select(x: Array, dim: int, index: Array) -> Array:
+    rows = _at_least_1d(x)
+    taken = lg.take(rows, _forward_only(_at_least_1d(index), rows.shape[dim]), axis=dim)
+    return taken if x.ndim else taken.reshape(())
+
+
+@lowers("gather.default")
+def gather(x: Array, dim: int, index: Array) -> Array | None:
+    if same(index.size, 0):
+        return None
+    x, places = _at_least_1d(x), _at_least_1d(index)
+    axis = axis_of(x, dim)
+    for other in set(range(x.ndim)) - {axis}:
+        x = extend.narrow(x, other, 0, places.shape[other])
+    taken = lg.take_along_axis(x, _forward_only(places, x.shape[axis]), axis=axis)
+    return taken.reshape(index.shape)
+
+
+def _scatter(x: Array, dim: int, index: Array, source: Any, update: str) -> Array:
+    if same(index.size, 0):
+        return x
+    target, places, values = _at_least_1d(x), _at_least_1d(index), cast(source, x.dtype)
+    for axis in range(min(values.ndim, places.ndim)):
+        values = extend.narrow(values, axis, 0, places.shape[axis])
+    key = [
+        lg.arange(size).reshape(size, *[1] * (places.ndim - axis - 1))
+        for axis, size in enumerate(places.shape)
+    ]
+    key[dim] = _forward_only(places, target.shape[dim])
+    updated: Array = getattr(target.at[tuple(key)], update)(values)
+    return updated.reshape(x.shape)
+
+
+def _update(reduce: str) -> str:
+    if reduce not in _UPDATES:
+        raise lg.CompileError(f"a scatter with the reduction {reduce!r} is not supported")
+    return _UPDATES[reduce]
+
+
+@lowers("scatter")
+def scatter(x: Array, dim: int, index: Array, source: Any, *, reduce: str | None = None) -> Array:
+    return _scatter(x, dim, index, source, "set" if reduce is None else _update(reduce))
+
+
+lowers("scatter_add.default")(lambda x, dim, index, source: _scatter(x, dim, index, source, "add"))
+
+
+@lowers("scatter_reduce")
+def scatter_reduce(
+    x: Array, dim: int, index: Array, source: Array, reduce: str, *, include_self: bool
+) -> Array:
+    update = _update(reduce)
+    if not include_self:
+        # Any one of its terms is neutral to a maximum or a minimum.
+        x = _scatter(x, dim, index, 0 if update == "add" else source, "set")
+    total = _scatter(x, dim, index, source, update)
+    if reduce != "mean":
+        return total
+    counts = _scatter(lg.full(x.shape, int(include_self)), dim, index, 1, "add")
+    divisor = cast(lg.maximum(counts, 1), widen(x).dtype)
+    return total // divisor if lg.isdtype(x.dtype, "integral") else total / divisor
+
+
+@lowers("embedding_dense_backward")
+def embedding_backward(grad: Array, indices: Array, rows: Size, padding: int, scale: bool) -> Array:
+    # The forward has checked the indices, so the host need not wait for that again.
+    indices, grad = lg.where(indices == padding, rows, cast(indices, lg.int64)), widen(grad)
+    total = lg.zeros((rows, grad.shape[-1]), grad.dtype).at[indices].add(grad, mode="drop")
+    if scale:
+        counts = lg.zeros((rows, 1), grad.dtype).at[indices].add(1, mode="drop")
+        total = total / lg.maximum(counts, 1)
+    return total
+
+
+@lowers("nonzero")
+def nonzero(x: Array) -> Array:
+    places = lg.stack(lg.nonzero(_at_least_1d(x)), axis=1)
+    return places if x.ndim else places[:, :0]
+
+
+@lowers("masked_select")
+def masked_select(x: Array, mask: Array) -> Array:
+    x, mask = lg.broadcast_arrays(_at_least_1d(x), mask)
+    return x[mask]
+
+
+@lowers("masked_scatter")
+def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
+    x, mask = lg.broadcast_arrays(x, mask)
+    chosen = mask.reshape(mask.size)
+    places = lg.where(chosen, lg.cumulative_sum(chosen, dtype=lg.int64), 0)
+    values = lg.concat([lg.zeros(1, x.dtype), source.reshape(source.size)])
+    # Checking the count against the source's length is checking the last place.
+    return lg.where(mask, values[places].reshape(x.shape), x)
+
+
+@lowers("repeat_interleave.Tensor")
+def repeat_interleave(counts: Array, *, output_size: Size | None) -> Array:
+    return lg.repeat(lg.arange(counts.shape[0]), counts, size=output_size)
+
+
+@lowers("searchsorted")
+def searchsorted(
+    edges: Array, x: Any, *, right: bool, side: str | None, sorter: Array | None
+) -> Array:
+    x = x if isinstance(x, Array) else cast(x, lg.float64 if isinstance(x, float) else lg.int64)
+    edges = edges if sorter is None else lg.take_along_axis(edges, sorter)
+
+    def search(edges: Array, x: Array) -> Array:
+        if edges.ndim > 1:
+            found: Array = lg.vmap(search)(edges, x)
+            return found
+        return lg.searchsorted(edges, x, side="right" if right or side == "right" else "left")
+
+    return search(edges, x)
+
+
+@lowers("bucketize")
+def bucketize(x: Any, edges: Array, *, right: bool) -> Array:
+    return searchsorted(edges, x, right=right, side=None, sorter=None)
+
+
+@lowers("sort.default", "sort.stable")
+def sort(
+    x: Array,
+    axis: int = -1,
+    down: bool = False,
+    *,
+    dim: int | None = None,
+    descending: bool = False,
+) -> list[Array]:
+    """One overload takes the last two by position, and the other by name."""
+    line, axis = _at_least_1d(x), axis if dim is None else dim
+    order = lg.argsort(line, axis=axis, descending=down or descending)
+    values = lg.sort(line, axis=axis, descending=down or descending)
+    return [values.reshape(x.shape), order.reshape(x.shape)]
+
+
+@lowers("topk")
+def topk(x: Array, k: Size, dim: int, largest: bool, ordered: bool, *, site: Site) -> list[Array]:
+    if not x.ndim:
+        return sort(x)
+    if largest and isinstance(k, int):
+        return list(lg.top_k(x, k, axis=dim))
+    return [extend.narrow(part, dim, 0, k) for part in sort(x, dim, largest)]

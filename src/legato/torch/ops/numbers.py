@@ -1,0 +1,100 @@
+"""Arithmetic on sizes and other Python numbers, and what a graph asserts of them.
+
+Integer arithmetic on sizes never gets here, as it is read off PyTorch's own expression for it.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import legato as lg
+from legato import Array, extend
+from legato.torch.interpreter import Site, cast, describe
+from legato.torch.registry import lowers
+from legato.torch.sizes import bounds, expression, require_equal
+
+KINDS = {torch.SymInt: lg.int64, torch.SymFloat: lg.float64, torch.SymBool: lg.bool}
+_FUNCTIONS: dict[Any, Callable[..., Array]] = {
+    **{f: f for f in (operator.add, operator.sub, operator.mul, operator.neg, operator.pos)},
+    **{f: f for f in (operator.floordiv, operator.mod, operator.pow, operator.abs)},
+    **{f: f for f in (operator.and_, operator.or_, operator.lshift, operator.rshift)},
+    **{
+        f: f for f in (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+    },
+    operator.truediv: lambda a, b: cast(a, lg.float64) / b,
+    math.ceil: lg.ceil,
+    math.floor: lg.floor,
+    math.trunc: lg.trunc,
+    round: lg.round,
+    torch.sym_float: lambda x: x,
+    torch.sym_int: lg.trunc,
+    torch.sym_ite: lambda condition, a, b: lg.where(cast(condition, lg.bool), a, b),
+    torch.sym_max: lg.maximum,
+    torch.sym_min: lg.minimum,
+    torch.sym_not: lg.logical_not,
+    torch._sym_sqrt: lambda x: lg.sqrt(cast(x, lg.float64)),
+}
+
+
+def as_array(number: Any) -> Array:
+    """With the 64 bits of Python's numbers."""
+    if isinstance(number, Array):
+        return number
+    kind = {bool: lg.bool, float: lg.float64}.get(type(number), lg.int64)
+    return cast(number, kind)
+
+
+def _arithmetic(target: Any, function: Callable[..., Array]) -> None:
+    @lowers(target)
+    def lower(*numbers: Any, site: Site) -> Any:
+        if type(site.example) not in KINDS:
+            return site.example
+        return cast(function(*map(as_array, numbers)), KINDS[type(site.example)])
+
+
+for _target, _function in _FUNCTIONS.items():
+    _arithmetic(_target, _function)
+
+lowers(operator.getitem)(lambda results, n: results[n])
+lowers(torch.sym_sum)(lambda *terms: sum(map(as_array, torch.utils._pytree.tree_leaves(terms))))
+lowers("sym_size.int")(lambda x, dim: x.shape[dim])
+lowers("sym_numel")(lambda x: x.size)
+# These are constants of the trace: where they are not, they are read off their expressions.
+lowers("sym_stride.int", "sym_storage_offset")(lambda *args, site: int(site.example))
+# The first is true of every trace, and the others restate what the bounds of a size say.
+lowers("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")(
+    lambda *args: None
+)
+
+
+@lowers("_local_scalar_dense")
+def item(x: Array, *, site: Site) -> Any:
+    """It stays on the device, unless it is known to be no less than 0, as a size is."""
+    if type(site.example) not in KINDS:
+        return site.example
+    number = cast(x.reshape(()), KINDS[type(site.example)])
+    is_symbol = isinstance(site.example, torch.SymInt) and expression(site.example).is_Symbol
+    if is_symbol and bounds(site.example)[0] >= 0:
+        return site.scope.sizes.setdefault(expression(site.example), site.scope.as_size(number))
+    return number
+
+
+@lowers("_assert_scalar", "_assert_async")
+def require(holds: Any, message: str = "the assertion failed", *, site: Site) -> None:
+    source = site.node.args[0]
+    operands = [site.scope.values.get(x, x) for x in getattr(source, "args", ())]
+    if len(operands) == 2 and all(isinstance(x, int | lg.Dim) for x in operands):
+        a, b = operands
+        least = {operator.ge: (a, b), operator.gt: (a, b + 1), operator.le: (b, a)}
+        least[operator.lt] = b, a + 1
+        if source.target in least:
+            return extend.require_at_least(*least[source.target], message)
+        if source.target is operator.eq:
+            return require_equal(a, b, message)
+    condition = cast(as_array(holds), lg.bool).reshape(())
+    return site.scope.assertions.append((condition, f"{describe(site.node)}: {message}"))

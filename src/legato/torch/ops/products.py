@@ -1,0 +1,40 @@
+"""Products of matrices."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import legato as lg
+from legato import Array, nn
+from legato.torch.interpreter import Site, cast, widen
+from legato.torch.registry import lowers
+
+
+@lowers("mm", "bmm", "mv", "dot", "_int_mm")
+def product(a: Array, b: Array, *dtype: Any, site: Site) -> Array:
+    return cast(a, site.dtype) @ cast(b, site.dtype)
+
+
+@lowers("addmm", "baddbmm", "addmv")
+def add_product(
+    c: Array, a: Array, b: Array, *dtype: Any, beta: Any, alpha: Any, site: Site
+) -> Array:
+    c, a, b = (cast(x, site.dtype) for x in (c, a, b))
+    if beta == alpha == 1:
+        is_bias = c.ndim == 1 and b.ndim == 2 and c.shape == b.shape[1:]
+        return nn.linear(a, b.T, c) if is_bias else a @ b + c
+    whole = lg.isdtype(site.dtype, "integral")
+    scaled = widen(a @ b) * (int(alpha) if whole else alpha)
+    return scaled + widen(c) * (int(beta) if whole else beta) if beta else scaled
+
+
+lowers("linear")(nn.linear)
+
+
+@lowers("linalg_solve_triangular")
+def solve_triangular(a: Array, b: Array, *, upper: bool, left: bool, unitriangular: bool) -> Array:
+    if not left:
+        return solve_triangular(
+            a.mT, b.mT, upper=not upper, left=True, unitriangular=unitriangular
+        ).mT
+    return lg.linalg.solve_triangular(a, b, lower=not upper, unit_diagonal=unitriangular)

@@ -1,0 +1,72 @@
+"""Random ops. Each draws from a stream of its own, under the seed of the call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import legato as lg
+from legato import Array, nn
+from legato.torch.interpreter import Site, cast
+from legato.torch.registry import lowers
+
+
+def _uniform(site: Site, low: Any = 0.0, high: Any = 1.0) -> Array:
+    if site.dtype.kind == "c":
+        parts = lg.random.uniform(
+            site.key(), (2, *site.shape), lg.finfo(site.dtype).dtype, low, high
+        )
+        return parts[0] + 1j * parts[1]
+    return lg.random.uniform(site.key(), site.shape, site.dtype, low, high)
+
+
+def _normal(site: Site, mean: Any = 0.0, deviation: Any = 1.0) -> Array:
+    if site.dtype.kind == "c":
+        parts = lg.random.normal(site.key(), (2, *site.shape), lg.finfo(site.dtype).dtype)
+        return (parts[0] + 1j * parts[1]) * 0.5**0.5 * deviation + mean
+    return lg.random.normal(site.key(), site.shape, _wide(site)) * deviation + mean
+
+
+def _wide(site: Site) -> Any:
+    return lg.float64 if site.dtype == lg.float64 else lg.float32
+
+
+def _randint(site: Site, *limits: Any) -> Array:
+    low, high = (0, *limits)[-2:]
+    return lg.random.randint(site.key(), site.shape, low, high, lg.int64)
+
+
+lowers("rand.default", "rand_like.default")(lambda like, *, site: _uniform(site))
+lowers("uniform")(lambda like, low, high, *, site: _uniform(site, low, high))
+lowers("randn.default", "randn_like.default")(lambda like, *, site: _normal(site))
+lowers("normal_functional")(lambda like, *moments, site: _normal(site, *moments))
+lowers("normal")(lambda mean, deviation, *shape, site: _normal(site, mean, deviation))
+lowers("randint.default", "randint.low")(lambda *args, site: _randint(site, *args[:-1]))
+lowers("randint_like")(lambda like, *limits, site: _randint(site, *limits))
+lowers("randperm.default")(lambda count, *, site: lg.random.permutation(site.key(), count))
+
+
+@lowers("bernoulli")
+def bernoulli(x: Array, chance: Any = None, *, site: Site) -> Array:
+    draws = lg.random.uniform(site.key(), x.shape, _wide(site))
+    return draws < cast(x if chance is None else chance, draws.dtype)
+
+
+def _exponential(site: Site, shape: Any) -> Array:
+    draws = lg.random.uniform(site.key(), shape, _wide(site))
+    return -lg.log(lg.maximum(draws, lg.finfo(draws.dtype).eps / 4))
+
+
+lowers("exponential")(lambda like, rate, *, site: _exponential(site, like.shape) / rate)
+
+
+@lowers("multinomial")
+def multinomial(weights: Array, count: int, replacement: bool, *, site: Site) -> Array:
+    """Each outcome waits for a time drawn at its own rate, and the first to come is chosen."""
+    if not replacement:
+        return lg.top_k(weights / _exponential(site, weights.shape), count)[1]
+    *outer, outcomes = weights.shape
+    return (weights[..., None, :] / _exponential(site, (*outer, count, outcomes))).argmax(-1)
+
+
+def dropout(x: Array, chance: float, site: Site) -> Array:
+    return nn.dropout(x, chance, key=site.key()) if chance else x

@@ -1,0 +1,97 @@
+"""PyTorch's tensors as legato sees them, and calling a program on them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+import legato as lg
+from legato import extend
+
+DType: TypeAlias = np.dtype[Any]
+
+_NAMES = (
+    *("bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+)
+DTYPES: dict[torch.dtype, DType] = {getattr(torch, name): getattr(lg, name) for name in _NAMES}
+TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
+_GPU_ALIGNMENT = 256
+# DLPack's number for the stream that PyTorch calls 0.
+_DEFAULT_STREAM = 1
+
+
+def as_dtype(dtype: torch.dtype) -> DType:
+    if dtype not in DTYPES:
+        raise lg.DTypeError(f"legato has no dtype for {dtype}")
+    return DTYPES[dtype]
+
+
+def device_name(device: torch.device) -> str:
+    """Tensors of the CPU go to the reference interpreter where that is the default device."""
+    if device.type == "cuda":
+        return str(device)
+    if device.type != "cpu":
+        raise lg.DeviceError(f"legato runs on cuda and cpu, not on {device}")
+    return "reference" if lg.__array_namespace_info__().default_device() == "reference" else "cpu"
+
+
+def main_device(devices: Iterable[torch.device]) -> torch.device:
+    """The one device besides the CPU, if there is one."""
+    others = sorted({device for device in devices if device.type != "cpu"}, key=str)
+    if len(others) > 1:
+        raise lg.DeviceError(f"a program runs on one device, not on {others[0]} and {others[1]}")
+    return others[0] if others else torch.device("cpu")
+
+
+def to_array(tensor: Tensor, device: str) -> lg.Array:
+    """A copy."""
+    plain = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return lg.from_dlpack(plain, device=device, copy=True)
+
+
+def is_usable(tensor: Tensor) -> bool:
+    """Whether a kernel can read it where it lies."""
+    aligned = not tensor.data_ptr() % (_GPU_ALIGNMENT if tensor.is_cuda else tensor.itemsize)
+    return bool(aligned and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()))
+
+
+def precision() -> str:
+    """TF32 only if PyTorch's setting for products asks for it. That for cuDNN is on by default."""
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "float32"
+
+
+class TensorProgram:
+    """A program that takes and gives flat lists of tensors, as work on PyTorch's current stream."""
+
+    def __init__(self, program: lg.Program, device: torch.device) -> None:
+        self.program, self._foreign, self._device = program, extend.Foreign(program), device
+
+    def __call__(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        device, stream = self._device, None
+        if device.type == "cuda":
+            if torch.cuda.is_current_stream_capturing():
+                raise lg.DeviceError("a legato program is a CUDA graph, and cannot be captured")
+            stream = torch._C._cuda_getCurrentRawStream(device.index) or _DEFAULT_STREAM
+        results: list[Tensor] = []
+
+        def allocate(specs: Sequence[lg.Spec]) -> list[Any]:
+            for spec in specs:
+                dtype = TORCH_DTYPES[spec.dtype]
+                results.append(torch.empty(spec.shape, dtype=dtype, device=device))
+            return list(map(to_dlpack, results))
+
+        capsules = [to_dlpack(x if is_usable(x) else _dense_copy(x)) for x in tensors]
+        self._foreign(capsules, allocate, stream=stream)
+        return results
+
+
+def _dense_copy(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(
+        tensor.detach()
+    )
