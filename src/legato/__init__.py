@@ -1,6 +1,9 @@
 """legato compiles a whole numerical program into one CUDA graph, or into C for the CPU."""
 
+from importlib import import_module as _import_module
 from math import e, inf, nan, pi
+from types import ModuleType as _ModuleType
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from legato import audio, extend, fft, linalg, nn, optim, random, signal, tree
 from legato.compiler.cache import compile_count
@@ -416,3 +419,15 @@ __all__ = [
 ]
 
 _install(_EagerEvaluator())
+
+
+def _front_door(name: str) -> _ModuleType:
+    """The modules that need an extra are imported when they are first named."""
+    if name not in ("models", "onnx", "torch"):
+        raise AttributeError(f"module 'legato' has no attribute {name!r}")
+    return _import_module(f"legato.{name}")
+
+
+# A type checker would take it to mean that every name exists.
+if not _TYPE_CHECKING:
+    __getattr__ = _front_door

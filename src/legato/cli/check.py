@@ -1,27 +1,37 @@
 """`legato check`"""
 
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from legato.cli.options import Device
-from legato.cli.programs import Inputs, OnnxModel, Sizes, given_inputs, made_up, open_onnx, sizes_of
+from legato.cli.programs import (
+    Imported,
+    Inputs,
+    Sizes,
+    arguments_of,
+    given_inputs,
+    is_exported,
+    made_up,
+    open_exported,
+    open_onnx,
+    sizes_of,
+)
+from legato.extend import NodeCheck
 
 
 def check(
-    model: OnnxModel,
+    model: Imported,
     inputs: Inputs = None,
     sizes: Sizes = None,
     tolerance: Annotated[float, typer.Option(help="The relative L2 error that is allowed.")] = 1e-3,
     device: Device = None,
 ) -> None:
-    """Compare each node with ONNX Runtime, on that runtime's inputs. Fails if any differs."""
-    from legato import onnx
-
-    known, loaded = sizes_of(sizes), open_onnx(model, "reference", None)
-    feed = made_up(loaded, given_inputs(loaded, inputs), known)
+    """Compare each node with ONNX Runtime or PyTorch, on their inputs. Fails if any differs."""
     results = []
-    for result in onnx.check(model, feed, device=device):
+    for result in _checks(model, inputs, sizes_of(sizes), device):
         results.append(result)
         if result.note or not result.error <= tolerance:
             finding = result.note or f"differs by {result.error:.2g}"
@@ -31,3 +41,17 @@ def check(
     largest = f"; the largest error is {worst.error:.2g}, at {worst.name}" if worst else ""
     print(f"{failures} of {len(results)} nodes differ by more than {tolerance:g}{largest}")
     raise typer.Exit(int(failures > 0))
+
+
+def _checks(
+    model: Path, inputs: list[str] | None, sizes: dict[str, int], device: str | None
+) -> Iterator[NodeCheck]:
+    loaded = (open_exported if is_exported(model) else open_onnx)(model, "reference", None)
+    feed = made_up(loaded, given_inputs(loaded, inputs), sizes)
+    if is_exported(model):
+        from legato import torch
+
+        return torch.check(model, arguments_of(loaded, feed).arguments, device=device)
+    from legato import onnx
+
+    return onnx.check(model, feed, device=device)

@@ -11,8 +11,8 @@ import typer
 
 import legato as lg
 
-Model = Annotated[Path, typer.Argument(help="A saved program, or an .onnx file.", readable=False)]
-OnnxModel = Annotated[Path, typer.Argument(help="An ONNX file.", readable=False)]
+Model = Annotated[Path, typer.Argument(help="A saved program, .onnx or .pt2.", readable=False)]
+Imported = Annotated[Path, typer.Argument(help="An .onnx or .pt2 file.", readable=False)]
 Inputs = Annotated[
     list[str] | None,
     typer.Option("--input", "-i", metavar="NAME=FILE.npy", help="An input, or NAME=NUMBER."),
@@ -34,6 +34,20 @@ def is_onnx(model: Path) -> bool:
     return model.suffix.lower() == ".onnx"
 
 
+def is_exported(model: Path) -> bool:
+    return model.suffix.lower() == ".pt2"
+
+
+def open_exported(
+    model: Path, device: str | None, dtype: str | None, target: str | None = None
+) -> lg.Program:
+    if dtype:
+        raise lg.ArgumentError("--dtype is for ONNX files; export the model in the dtype to run")
+    from legato import torch
+
+    return torch.load(model, device, target=target)
+
+
 def open_onnx(model: Path, device: str | None, dtype: str | None) -> Any:
     from legato import onnx
 
@@ -44,6 +58,8 @@ def open_model(model: Path, device: str | None, dtype: str | None, kernels: bool
     """An `lg.Program`, or a `legato.onnx.Model`, which has the same methods."""
     if is_onnx(model):
         return open_onnx(model, device, dtype)
+    if is_exported(model):
+        return open_exported(model, device, dtype)
     if dtype:
         raise lg.ArgumentError("--dtype is for ONNX files; a saved program has its own")
     return lg.load(model, kernels, device=device)

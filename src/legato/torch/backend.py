@@ -16,6 +16,8 @@ import legato as lg
 from legato.torch.compiled import Compiled
 from legato.torch.decompositions import decompositions, require_support
 from legato.torch.interpreter import is_random
+from legato.torch.peepholes import simplify_attention
+from legato.torch.symbols import settle
 from legato.torch.whole import keeping_whole
 
 
@@ -38,6 +40,8 @@ def backend(
 
 def _forward(module: fx.GraphModule, examples: Sequence[Any]) -> Compiled:
     require_support(module)
+    settle(module)
+    simplify_attention(module)
     metadata = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
     return Compiled(module, set(metadata.static_input_indices) if metadata else ())
 
@@ -45,6 +49,7 @@ def _forward(module: fx.GraphModule, examples: Sequence[Any]) -> Compiled:
 def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     # The backward is compiled only when it is first run, which is late to hear of a missing op.
     require_support(joint)
+    settle(joint)
     for node in filter(is_random, joint.graph.nodes):
         # A checkpointed region keeps its draws, since the backward has another seed.
         node.meta["recompute"] = CheckpointPolicy.MUST_SAVE

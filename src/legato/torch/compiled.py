@@ -17,7 +17,8 @@ from legato.torch.epilogue import Epilogue
 from legato.torch.interpreter import Scope, all_nodes, cast, example_of, is_random
 from legato.torch.ops.numbers import KINDS, as_array
 from legato.torch.ports import Ports
-from legato.torch.sizes import Sizes, bounds, expression, inverse, memory_order
+from legato.torch.sizes import Sizes, expression, inverse, memory_order
+from legato.torch.symbols import size_symbols
 from legato.torch.tensors import (
     TORCH_DTYPES,
     TensorProgram,
@@ -98,7 +99,8 @@ class Compiled:
         sizes = {}
         if self._carried or self._epilogue.needs_sizes:
             for name, (place, axis) in self._sources.items():
-                sizes[name] = arguments[place] if axis is None else arguments[place].shape[axis]
+                x = arguments[place]
+                sizes[name] = abs(x) if axis is None else x.shape[axis]
         tensors = [x.tensor(arguments, device) for x in variant.passed]
         if self._carried:
             tensors.append(torch.empty([0, *(sizes[str(n)] for n in self._carried)], device=device))
@@ -109,8 +111,9 @@ class Compiled:
         return results
 
     def _name_sizes(self) -> Iterator[tuple[str, tuple[int, int | None]]]:
+        wanted = size_symbols(self._module)
         for place, example in enumerate(map(example_of, self._arguments)):
-            is_size = isinstance(example, torch.SymInt) and bounds(example)[0] >= 0
+            is_size = isinstance(example, torch.SymInt) and expression(example) in wanted
             axes: Any = enumerate(example.shape) if isinstance(example, Tensor) else ()
             for axis, size in [(None, example)] if is_size else axes:
                 if self._ports.name_symbol(size, name := str(expression(size))):
@@ -143,7 +146,7 @@ class Compiled:
         axes = {str(size) for x in self._inputs for size in x.spec.shape}
         used = {symbol for node in self._nodes for symbol in free_symbols(example_of(node))}
         names = {str(symbol) for symbol in used} & self._sources.keys() - axes
-        return [size for size in self._ports.sizes.values() if str(size) in names]
+        return [self._ports.dims[name] for name in sorted(names)]
 
     def _compile(self, arguments: Sequence[Any]) -> _Variant:
         device, name, last = self._device, device_name(self._device), self._variant

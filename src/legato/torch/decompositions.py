@@ -20,7 +20,7 @@ _ALSO = (
     "_addmm_activation _batch_norm_no_update _batch_norm_with_update _euclidean_dist "
     "_batch_norm_with_update_functional _native_batch_norm_legit as_strided_copy "
     "batch_norm_backward cauchy diag dist geometric grid_sampler_2d ldexp log_normal narrow_copy "
-    "native_batch_norm permute_copy special_ndtr unbind_copy view_copy"
+    "native_batch_norm permute_copy special_ndtr tril_indices triu_indices unbind_copy view_copy"
 )
 
 

@@ -13,6 +13,7 @@ from legato import Array, extend
 from legato.torch import files
 from legato.torch.interpreter import Scope, all_nodes, example_of, is_random
 from legato.torch.ops.numbers import KINDS, as_array
+from legato.torch.peepholes import simplify_attention
 from legato.torch.ports import Ports
 from legato.torch.sizes import Sizes, bounds
 from legato.torch.tensors import to_array
@@ -32,7 +33,9 @@ def load(
     `target` such as "sm_90", it is compiled for that GPU, which need not be here.
     """
     with lg.default_device(device or ("reference" if target else None)) as place:
-        model = _Model(files.read(exported_program), place)
+        program = files.read(exported_program)
+        simplify_attention(program.graph_module)
+        model = _Model(program, place)
         named = extend.Named(model, "the model", list(model.specs), ())
         compiler = lg.jit(named, device=None if target else place)
         return compiler.compile(*model.specs.values(), target=target)

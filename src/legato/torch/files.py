@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 import legato as lg
 from legato.torch.decompositions import decompositions, require_support
 from legato.torch.registry import lowering_of
+from legato.torch.whole import recurrences_by_shape
 
 Source: TypeAlias = "torch.export.ExportedProgram | str | os.PathLike[str]"
 
@@ -30,7 +31,7 @@ def read(source: Source) -> Any:
             f"expected what torch.export.export gives or a .pt2 file, not {type(source).__name__}"
         )
     table = torch.export.default_decompositions().materialize() | decompositions()
-    with warnings.catch_warnings():
+    with recurrences_by_shape(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own code.
         plain = source.run_decompositions({op: f for op, f in table.items() if not lowering_of(op)})
     require_support(plain.graph_module)

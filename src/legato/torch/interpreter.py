@@ -22,7 +22,6 @@ from legato.torch.sizes import Size, Sizes, same
 from legato.torch.tensors import DType, as_dtype, to_array
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
-_SIZE_TYPES = ("SymInt", "int")
 
 
 def example_of(node: fx.Node) -> Any:
@@ -45,6 +44,11 @@ def has_dropout(arguments: Mapping[str, Any], otherwise: bool = False) -> bool:
     """For an op that has no such argument, `otherwise`."""
     chance = arguments.get("dropout_p", arguments.get("dropout", otherwise))
     return bool(chance) and arguments.get("train") is not False
+
+
+def is_size_type(argument: Any) -> bool:
+    """Whether an argument of a schema takes integers, rather than numbers of any kind."""
+    return "int" in str(argument.type)
 
 
 def describe(node: fx.Node) -> str:
@@ -114,7 +118,7 @@ class Scope:
         graph = module.graph
         self.values.update(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
         self.evaluate(module, graph.nodes)
-        return fx.node.map_arg(graph.output_node().args[0], self.values.__getitem__)
+        return self._resolve(graph.output_node().args[0])
 
     def evaluate(self, module: fx.GraphModule, nodes: Iterable[fx.Node]) -> None:
         for node in nodes:
@@ -128,10 +132,17 @@ class Scope:
         example = example_of(node)
         if isinstance(example, torch.SymInt) and (size := self.sizes.find(example)) is not None:
             return size
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        args = self._resolve(node.args)
+        kwargs = {name: self._resolve(x) for name, x in node.kwargs.items()}
         with extend.label(describe(node)):
             result = self.call(node.target, args, kwargs, Site(node, self, example))
             return self.conform(result, example)
+
+    def _resolve(self, argument: Any) -> Any:
+        """Its value, in plain lists where FX has its own."""
+        if isinstance(argument, list | tuple):
+            return list(map(self._resolve, argument))
+        return self.values[argument] if isinstance(argument, fx.Node) else argument
 
     def call(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], site: Site) -> Any:
         lowering = lowering_of(op)
@@ -141,8 +152,8 @@ class Scope:
             given, args, kwargs = named_arguments(op, args, kwargs), [], {}
             for argument in op._schema.arguments:
                 value = given[argument.name]
-                if any(name in str(argument.real_type) for name in _SIZE_TYPES):
-                    value = fx.node.map_aggregate(value, self.as_size)
+                if is_size_type(argument):
+                    value = lg.tree.map(self.as_size, value)
                 if not argument.kwarg_only:
                     args.append(value)
                 elif argument.name in wanted:

@@ -7,7 +7,7 @@ from typing import Any
 
 import legato as lg
 from legato.torch.sizes import Expr, Sizes, bounds, expression, new_dim
-from legato.torch.tensors import as_dtype
+from legato.torch.tensors import spec_of
 
 
 class Ports:
@@ -18,6 +18,7 @@ class Ports:
 
     def __init__(self, limits: Callable[[Any], tuple[float, float]] = bounds) -> None:
         self.sizes, self._limits = Sizes(), limits
+        self.dims: dict[str, lg.Dim] = {}
         self._derived: dict[Expr, lg.Dim] = {}
 
     def name_symbol(self, size: Any, name: str) -> bool:
@@ -25,14 +26,17 @@ class Ports:
         symbol = expression(size)
         is_new = not isinstance(symbol, int) and symbol.is_Symbol and symbol not in self.sizes
         if is_new:
-            self.sizes[symbol] = new_dim(name, *self._limits(size))
+            least, most = self._limits(size)
+            # An int that counts from the end of an axis is named by its magnitude.
+            self.dims[name] = new_dim(name, *((-most, -least) if most < 0 else (least, most)))
+            self.sizes[symbol] = -self.dims[name] if most < 0 else self.dims[name]
         return bool(is_new)
 
     def spec(self, example: Any, name: str, order: Sequence[int] | None = None) -> lg.Spec:
         """Every symbol that stands alone somewhere must have been named."""
         axes = order or range(example.ndim)
         shape = [self._size(example.shape[axis], f"{name}.{axis}") for axis in axes]
-        return lg.Spec(shape, as_dtype(example.dtype))
+        return spec_of(example, shape)
 
     def _size(self, size: Any, name: str) -> Any:
         expr = expression(size)

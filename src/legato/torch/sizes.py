@@ -48,7 +48,7 @@ def hint(size: Any) -> int:
 
 def bounds(size: torch.SymInt) -> tuple[float, float]:
     """What PyTorch's guards and checks have established."""
-    found = size.node.shape_env.bound_sympy(expression(size))
+    found = size.node.shape_env.bound_sympy(size.node.expr)
     low, high = found.lower, found.upper
     return int(low) if low.is_Integer else -math.inf, int(high) if high.is_Integer else math.inf
 

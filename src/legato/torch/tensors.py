@@ -32,6 +32,12 @@ def as_dtype(dtype: torch.dtype) -> DType:
     return DTYPES[dtype]
 
 
+def spec_of(tensor: Tensor, shape: Sequence[Any]) -> lg.Spec:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise lg.DTypeError("legato takes dense tensors, not sparse or nested ones")
+    return lg.Spec(shape, as_dtype(tensor.dtype))
+
+
 def device_name(device: torch.device) -> str:
     """Tensors of the CPU go to the reference interpreter where that is the default device."""
     if device.type == "cuda":

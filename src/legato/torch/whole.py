@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
+from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch.utils import _pytree as pytree
 
@@ -142,17 +143,43 @@ def _whole_ops() -> list[_WholeOp]:
 
 
 @contextlib.contextmanager
-def keeping_whole() -> Iterator[None]:
+def _replaced(op: Any, keys: Sequence[Any], kernel: Any) -> Iterator[None]:
     """Only PyTorch's Python dispatcher is changed, which eager code in other threads never uses."""
-    before = {op.original: dict(op.original.py_kernels) for op in _whole_ops()}
+    before = dict(op.py_kernels)
+    op.py_kernels.update(dict.fromkeys(keys, kernel))
+    op._dispatch_cache.clear()
     try:
-        for op in _whole_ops():
-            op.original.py_kernels.update(dict.fromkeys(_KEYS, op))
-            op.original._dispatch_cache.clear()
-        with enable_python_dispatcher():
-            yield
+        yield
     finally:
-        for original, kernels in before.items():
-            original.py_kernels.clear()
-            original.py_kernels.update(kernels)
-            original._dispatch_cache.clear()
+        op.py_kernels.clear()
+        op.py_kernels.update(before)
+        op._dispatch_cache.clear()
+
+
+def _recurrent_shapes(x: Tensor, state: Any, weights: Any, *options: Any) -> tuple[Tensor, ...]:
+    *_, both_ways, batch_first = options
+    states = [state] if isinstance(state, Tensor) else state
+    steps = x.transpose(0, 1) if batch_first else x
+    y = x.new_empty(*steps.shape[:2], states[0].shape[-1] * (1 + both_ways))
+    return y.transpose(0, 1) if batch_first else y, *(x.new_empty(h.shape) for h in states)
+
+
+@contextlib.contextmanager
+def recurrences_by_shape() -> Iterator[None]:
+    """PyTorch finds their shapes by unrolling them, and 2.11 gets those of an LSTM's states wrong."""
+    keys = [DispatchKey.CompositeImplicitAutograd]
+    with contextlib.ExitStack() as stack:
+        for op in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
+            stack.enter_context(_replaced(op, keys, _recurrent_shapes))
+            # With symbolic sizes, fake tensors look in this table first.
+            stack.callback(decomposition_table.__setitem__, op, decomposition_table[op])
+            decomposition_table[op] = _recurrent_shapes
+        yield
+
+
+@contextlib.contextmanager
+def keeping_whole() -> Iterator[None]:
+    with recurrences_by_shape(), enable_python_dispatcher(), contextlib.ExitStack() as stack:
+        for op in _whole_ops():
+            stack.enter_context(_replaced(op.original, _KEYS, op))
+        yield

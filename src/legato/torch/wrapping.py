@@ -15,7 +15,7 @@ from torch import Tensor
 import legato as lg
 from legato import Array, extend
 from legato.torch.sizes import require_equal, same
-from legato.torch.tensors import TensorProgram, as_dtype, device_name, main_device, precision
+from legato.torch.tensors import TensorProgram, device_name, main_device, precision, spec_of
 
 T = TypeVar("T")
 DynamicAxes: TypeAlias = Mapping[str, Mapping[int, str | lg.Dim]]
@@ -213,7 +213,7 @@ class Wrapped:
                             f"{name} has no axis {axis}: its shape is {list(x.shape)}"
                         )
                     shape[axis] = size
-                specs[f"{name}.{n}" if name in specs else name] = lg.Spec(shape, as_dtype(x.dtype))
+                specs[f"{name}.{n}" if name in specs else name] = spec_of(x, shape)
         return specs
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import legato as lg
 from legato import Array, nn
@@ -10,6 +11,9 @@ from legato.torch.interpreter import Site, cast, is_one, widen
 from legato.torch.ops.random import dropout
 from legato.torch.registry import lowers
 from legato.torch.sizes import same
+
+# The kind of mask that is [batch, keys].
+_KEY_PADDING = 1
 
 
 @lowers("scaled_dot_product_attention")
@@ -58,3 +62,44 @@ def _weights(q: Array, k: Array, mask: Array | None, scale: float | None) -> Arr
     scores = lg.where(mask, scores, -lg.inf) if mask.dtype == lg.bool else scores + mask
     blind = (scores == -lg.inf).all(-1, keepdims=True)
     return cast(lg.where(blind, 0, nn.softmax(lg.where(blind, 0, scores))), q.dtype)
+
+
+@lowers("_native_multi_head_attention")
+def multi_head_attention(q: Array, k: Array, v: Array, *rest: Any) -> list[Array | None]:
+    """What `nn.MultiheadAttention` becomes in inference. Where a mask is not 0, a key is hidden."""
+    width, heads, weight, bias, out_weight, out_bias, mask, weighed, averaged, mask_kind = rest
+    q, k, v = (
+        nn.linear(x, weight[n * width :][:width], bias[n * width :][:width])
+        .reshape(*x.shape[:2], heads, width // heads)
+        .transpose(0, 2, 1, 3)
+        for n, x in enumerate((q, k, v))
+    )
+    seen = None if mask is None else ~cast(mask, lg.bool)
+    if seen is not None and mask_kind == _KEY_PADDING:
+        seen = seen[:, None, None]
+    mixed = nn.attention(q, k, v, mask=seen).transpose(0, 2, 1, 3)
+    result = nn.linear(mixed.reshape(*mixed.shape[:2], width), out_weight, out_bias)
+    weights = _weights(q, k, seen, None) if weighed else None
+    return [result, weights.mean(1) if weights is not None and averaged else weights]
+
+
+@lowers("_transformer_encoder_layer_fwd")
+def encoder_layer(x: Array, width: int, heads: int, *rest: Any) -> Array:
+    """What `nn.TransformerEncoderLayer` becomes in inference."""
+    projections, (is_gelu, norm_first, eps) = rest[:4], rest[4:7]
+    norms, up, down, (mask, kind) = (rest[7:9], rest[9:11]), rest[11:13], rest[13:15], rest[15:]
+
+    def attend(h: Array) -> Any:
+        return multi_head_attention(h, h, h, width, heads, *projections, mask, False, False, kind)[
+            0
+        ]
+
+    def feed_forward(h: Array) -> Array:
+        return nn.linear((nn.gelu if is_gelu else nn.relu)(nn.linear(h, *up)), *down)
+
+    for block, (weight, bias) in zip((attend, feed_forward), norms, strict=True):
+        if norm_first:
+            x = x + block(nn.layer_norm(x, width, weight, bias, eps))
+        else:
+            x = nn.layer_norm(x + block(x), width, weight, bias, eps)
+    return x

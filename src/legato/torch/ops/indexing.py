@@ -32,7 +32,17 @@ def _forward_only(index: Array, length: Size) -> Array:
 
 
 lowers("index.Tensor", "_unsafe_index")(lambda x, indices: x[_key(indices)])
-lowers("embedding")(lambda weight, indices, *_: nn.embedding(indices, weight))
+
+
+@lowers("embedding")
+def embedding(weight: Array, indices: Array, *options: Any) -> Array:
+    return nn.embedding(_forward_only(indices, weight.shape[0]), weight)
+
+
+@lowers("put.default")
+def put(x: Array, index: Array, values: Array, accumulate: bool) -> Array:
+    flat, places, values = (y.reshape(y.size) for y in (x, index, values))
+    return index_put(flat, [places], values, accumulate).reshape(x.shape)
 
 
 @lowers("index_put", "_unsafe_index_put")
@@ -138,6 +148,13 @@ def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
     return lg.where(mask, values[places].reshape(x.shape), x)
 
 
+@lowers("masked_scatter_backward")
+def masked_scatter_backward(grad: Array, mask: Array, shape: Sequence[Size]) -> Array:
+    _, pull = lg.vjp(lambda source: masked_scatter(grad, mask, source), lg.zeros(shape, grad.dtype))
+    result: Array = pull(grad)[0]
+    return result
+
+
 @lowers("repeat_interleave.Tensor")
 def repeat_interleave(counts: Array, *, output_size: Size | None) -> Array:
     return lg.repeat(lg.arange(counts.shape[0]), counts, size=output_size)
@@ -187,3 +204,23 @@ def topk(x: Array, k: Size, dim: int, largest: bool, ordered: bool, *, site: Sit
     if largest and isinstance(k, int):
         return list(lg.top_k(x, k, axis=dim))
     return [extend.narrow(part, dim, 0, k) for part in sort(x, dim, largest)]
+
+
+@lowers("kthvalue.default")
+def kthvalue(x: Array, k: Size, dim: int, keepdim: bool, *, site: Site) -> list[Array]:
+    ranked = sort(_at_least_1d(x), dim)
+    return [extend.narrow(part, dim, k - 1, 1).reshape(site.shape) for part in ranked]
+
+
+@lowers("median.dim")
+def median(x: Array, dim: int, keepdim: bool, *, site: Site) -> list[Array]:
+    """The lower of two middle values, or the first NaN."""
+    line = _at_least_1d(x)
+    value, place = kthvalue(line, (line.shape[dim] + 1) // 2, dim, keepdim, site=site)
+    spoilt, first = (f(line != line, dim).reshape(site.shape) for f in (lg.any, lg.argmax))
+    if lg.isdtype(x.dtype, "integral"):
+        return [value, place]
+    return [lg.where(spoilt, lg.nan, value), lg.where(spoilt, first, place)]
+
+
+lowers("median.default")(lambda x, *, site: median(x.reshape(x.size), 0, False, site=site)[0])

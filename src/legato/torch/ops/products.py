@@ -7,6 +7,7 @@ from typing import Any
 import legato as lg
 from legato import Array, nn
 from legato.torch.interpreter import Site, cast, widen
+from legato.torch.ops.reductions import vector_norm
 from legato.torch.registry import lowers
 
 
@@ -38,3 +39,16 @@ def solve_triangular(a: Array, b: Array, *, upper: bool, left: bool, unitriangul
             a.mT, b.mT, upper=not upper, left=True, unitriangular=unitriangular
         ).mT
     return lg.linalg.solve_triangular(a, b, lower=not upper, unit_diagonal=unitriangular)
+
+
+@lowers("_cdist_forward")
+def distances(a: Array, b: Array, order: float, *mode: Any, site: Site) -> Array:
+    return vector_norm(a[..., None, :] - b[..., None, :, :], order, -1, False, site=site)
+
+
+@lowers("_cdist_backward")
+def distances_backward(grad: Array, a: Array, b: Array, order: float, lengths: Array) -> Array:
+    gaps, lengths = a[..., None, :] - b[..., None, :, :], lengths[..., None]
+    slopes = abs(gaps) == lengths if order == lg.inf else (abs(gaps) / lengths) ** (order - 1)
+    terms = grad[..., None] * lg.sign(gaps) * slopes * bool(order)
+    return lg.where(gaps == 0, 0, terms).sum(-2)

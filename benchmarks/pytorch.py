@@ -1,0 +1,81 @@
+"""legato from inside PyTorch, as a caller sees it: all of the Python on both sides counts."""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+import legato as lg
+import legato.torch
+from benchmarks.models import TOLERANCE
+from benchmarks.timing import DEVICE, Row, empty_caches, noise, require_agreement, wall
+
+PEER = "torch.compile, reduce-overhead"
+MODELS = {
+    "bert": "BERT-base 1×128",  # noqa: RUF001
+    "resnet": "ResNet-50, batch 1",
+    "whisper": "Whisper small, encoder",
+}
+RATE = 44100
+SCALES = {32 << n: 5 << n for n in range(7)}
+
+
+def in_a_new_process(model, side):
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "benchmarks.compiled_model", model, side, folder]
+        subprocess.run(command, env=empty_caches(folder), check=True)
+        return json.loads(Path(folder, "times.json").read_text()), torch.load(f"{folder}/result.pt")
+
+
+def model_rows():
+    latencies = []
+    for model, name in MODELS.items():
+        (ours, result), (theirs, wanted) = (in_a_new_process(model, x) for x in ("legato", "peer"))
+        require_agreement(name, lg.from_dlpack(result), wanted, TOLERANCE)
+        work = f"{name}, through torch.compile"
+        latencies.append((ours["waiting"], theirs["waiting"]))
+        yield Row(work, PEER, *latencies[-1], 1)
+        yield Row("the same, calls queued", PEER, ours["queued"], theirs["queued"], 1)
+        yield Row("its first result, from empty caches", PEER, ours["first"], theirs["first"], 2)
+    means = map(statistics.geometric_mean, zip(*latencies, strict=True))
+    yield Row("Geometric mean of the three, each call waited for", PEER, *means, 1.3)
+
+
+def mel_loss_row(clips=32):
+    import torchaudio  # The other groups run without it.
+
+    options = {"power": 1.0, "norm": "slaney", "mel_scale": "slaney"}
+    spectrograms = [
+        torchaudio.transforms.MelSpectrogram(RATE, n, hop_length=n // 4, n_mels=mels, **options)
+        for n, mels in SCALES.items()
+    ]
+    spectrograms = [mel.to(DEVICE) for mel in spectrograms]
+
+    def eager(x, y):
+        levels = ([mel(wave).clamp(min=1e-5).log10() for wave in (x, y)] for mel in spectrograms)
+        return sum(torch.nn.functional.l1_loss(*pair) for pair in levels)
+
+    x, y = noise(clips, RATE).requires_grad_(), noise(clips, RATE)
+
+    @torch.enable_grad()
+    def step(loss_of):
+        x.grad, loss = None, loss_of(x, y)
+        loss.backward()
+        return loss.detach(), x.grad
+
+    sides = (lambda x, y: legato.torch.mel_loss(x, y, RATE)), eager
+    name = f"legato.torch.mel_loss, {clips} clips of {RATE}, with its backward"
+    require_agreement(name, tuple(map(lg.from_dlpack, step(sides[0]))), step(eager), TOLERANCE)
+    times = (
+        wall(lambda side=side: step(side), torch.cuda.synchronize, repeats=99) for side in sides
+    )
+    return Row(name, "eager torchaudio", *times, 5)
+
+
+def rows():
+    yield mel_loss_row()
+    yield from model_rows()
