@@ -1,17 +1,19 @@
 """A new process that times one model under `torch.compile`, with one backend."""
 
 import json
+import statistics
 import sys
 import time
-from pathlib import Path
 
 import torch
 import transformers
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
-from benchmarks.models import LENGTH, bert_peer, randomized, resnet_peer
-from benchmarks.timing import BATCH, DEVICE, noise, wall
+import legato as lg
+from benchmarks.models import LENGTH, TOLERANCE, bert_peer, randomized, resnet_peer
+from benchmarks.timing import BATCH, DEVICE, noise, require_agreement, wall
 
+ROUNDS = 15
 SIDES = {"legato": {"backend": "legato"}, "peer": {"mode": "reduce-overhead"}}
 
 
@@ -32,12 +34,8 @@ def whisper():
     return randomized(model).half(), noise(1, 80, 3000, dtype=torch.float16)
 
 
-def first_result(name, side):
+def first_result(model, x, side):
     """The compiled model as a function, its result, and the seconds until that was on the host."""
-    torch.manual_seed(0)
-    torch.set_grad_enabled(False)
-    torch.backends.cudnn.benchmark = True
-    model, x = {"bert": bert, "resnet": resnet, "whisper": whisper}[name]()
     torch.cuda.synchronize()
     start = time.perf_counter()
     compiled = torch.compile(model, **SIDES[side])
@@ -46,14 +44,29 @@ def first_result(name, side):
     return (lambda: compiled(x)), result, time.perf_counter() - start
 
 
-def steady_times(call):
-    return {
-        "waiting": wall(call, torch.cuda.synchronize, repeats=500, warmups=50),
-        "queued": wall(call, torch.cuda.synchronize, batch=BATCH),
-    }
+def in_turns(calls, **options):
+    """The time of each. They take turns, as the host's speed drifts."""
+    rounds = [[wall(f, torch.cuda.synchronize, **options) for f in calls] for _ in range(ROUNDS)]
+    return list(map(statistics.median, zip(*rounds, strict=True)))
+
+
+def measure(name, side):
+    """The peer's process goes on to compile with legato too, and times both."""
+    torch.manual_seed(0)
+    torch.set_grad_enabled(False)
+    torch.backends.cudnn.benchmark = True
+    model, x = {"bert": bert, "resnet": resnet, "whisper": whisper}[name]()
+    call, result, seconds = first_result(model, x, side)
+    if side == "legato":
+        return {"first": seconds}
+    ours, found, _ = first_result(model, x, "legato")
+    require_agreement(name, lg.from_dlpack(found), result, TOLERANCE)
+    waiting, queued = (
+        in_turns([ours, call], repeats=30),
+        in_turns([ours, call], batch=BATCH, repeats=3),
+    )
+    return {"first": seconds, "waiting": waiting, "queued": queued}
 
 
 if __name__ == "__main__":
-    call, result, seconds = first_result(*sys.argv[1:3])
-    torch.save(result, Path(sys.argv[3], "result.pt"))
-    Path(sys.argv[3], "times.json").write_text(json.dumps({"first": seconds, **steady_times(call)}))
+    print(json.dumps(measure(*sys.argv[1:])))

@@ -1,5 +1,7 @@
 """Chains of convolutions: their layout, and what is derived from their weights."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -86,3 +88,20 @@ def test_a_filter_over_one_channel_makes_no_padded_copy():
     assert kernel_names(nn.conv2d, lg.Spec((8, 1, 99, 99)), lg.Spec((1, 1, 5, 5))) == [
         "column_reduce"
     ]
+
+
+def test_batch_norms_whose_statistics_are_arguments_share_a_few_launches(compiled_device):
+    def network(x, layers):
+        for n, (weight, vectors) in enumerate(layers):
+            x = nn.batch_norm(nn.conv1d(x, weight), *vectors[: 2 + n % 3], eps=0.1 * n)
+        return x
+
+    widths = [8 + 8 * (n % 2) for n in range(17)]
+    layers = [
+        (normal(b, a, 1, seed=n) / 3, [1 + normal(b, seed=n + k) ** 2 / 4 for k in range(4)])
+        for n, (a, b) in enumerate(itertools.pairwise(widths))
+    ]
+    x = normal(2, 8, 40)
+    assert_close(lg.jit(network)(x, layers), lg.jit(network, device="reference")(x, layers), 1e-4)
+    kernels = lg.jit(network).compile(x, layers, target="sm_90").explain().kernels
+    assert sum("rsqrt" in kernel.ops for kernel in kernels) == 2

@@ -21,6 +21,7 @@ from legato.ir.graph import Graph, Node, Value
 from legato.loops.expr import TRUE
 from legato.loops.index import iterate
 from legato.ops.core import constant_p
+from legato.ops.markers import stored_p
 from legato.ops.views import reshape_p
 
 # These bound one kernel's code, compile time and argument count, and our own recursion.
@@ -107,6 +108,8 @@ class _Fuser:
             )
         if not accesses:
             return ""
+        if node.op is stored_p:
+            return "it is a table that many kernels read"
         if not _fits(node, accesses):
             return "the kernel that reads it is full"
         if role(node) == "update":

@@ -175,8 +175,11 @@ class Foreign:
 Outline: TypeAlias = tuple[int, int, bytes, bytes, bytes]
 
 _FIELDS = struct.Struct("=Qiii4sQQQ").unpack_from
-_Bytes = ctypes.c_char * ctypes.sizeof(_Tensor)
-_read = ctypes.string_at
+_TENSOR_BYTES = ctypes.sizeof(_Tensor)
+# As `ctypes.string_at`, without its two calls of Python.
+_read = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
 
 
 def peek(capsule: Any) -> tuple[int, Outline]:
@@ -185,7 +188,7 @@ def peek(capsule: Any) -> tuple[int, Outline]:
         place = _pointer(capsule, b"dltensor")
     except ValueError:
         place = ctypes.addressof(_open(capsule)[0].tensor)
-    data, kind, ordinal, rank, code, shape, strides, offset = _FIELDS(_Bytes.from_address(place))
+    data, kind, ordinal, rank, code, shape, strides, offset = _FIELDS(_read(place, _TENSOR_BYTES))
     steps = _read(strides, 8 * rank) if strides else b""
     return data + offset, (kind, ordinal, code, _read(shape, 8 * rank), steps)
 

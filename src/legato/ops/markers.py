@@ -135,3 +135,11 @@ def ahead(x: Array) -> Array:
 ahead_p = _identity(
     "ahead", Sample(lambda x: x * ahead(asarray([1.0, 2.0], x.dtype) + 1), Given((FREE, 2)))
 )
+
+
+def stored(x: Array) -> Array:
+    """`x`, which fusion puts in memory whatever its cost model says."""
+    return apply(stored_p, x)
+
+
+stored_p = _identity("stored", Sample(lambda x: stored(x + 1)[::-1] * x, Given((FREE,))))

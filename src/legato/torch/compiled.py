@@ -29,6 +29,8 @@ from legato.torch.tensors import (
 )
 
 _ASSERTIONS = (torch.ops.aten._assert_scalar, torch.ops.aten._assert_async)
+# The same loop in Python takes 50 µs for a ResNet.
+_lie_at = torch._C._tensors_data_ptrs_at_indices_equal
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,8 +58,9 @@ class _Variant:
 
     run: TensorProgram
     passed: Sequence[_Input]
-    held: Sequence[int]
-    addresses: list[int]
+    held: list[int]
+    #: For each argument, its address if it is held.
+    addresses: list[int | None]
 
 
 class Compiled:
@@ -94,7 +97,7 @@ class Compiled:
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         variant, device = self._variant, self._device
-        if variant is None or _addresses(arguments, variant.held) != variant.addresses:
+        if variant is None or not _lie_at(arguments, variant.addresses, variant.held):
             variant = self._variant = self._compile(arguments)
         sizes = {}
         if self._carried or self._epilogue.needs_sizes:
@@ -151,8 +154,7 @@ class Compiled:
     def _compile(self, arguments: Sequence[Any]) -> _Variant:
         device, name, last = self._device, device_name(self._device), self._variant
         if last:
-            pairs = zip(last.held, last.addresses, strict=True)
-            self._steady -= {place for place, at in pairs if arguments[place].data_ptr() != at}
+            self._steady -= {n for n in last.held if arguments[n].data_ptr() != last.addresses[n]}
         tensors = {x: x.tensor(arguments, device) for x in self._inputs if x.place in self._steady}
         held = {
             x: extend.borrow(to_dlpack(tensor), device=name)
@@ -173,10 +175,9 @@ class Compiled:
         with lg.matmul_precision(self._precision):
             named = extend.Named(function, "the graph", list(specs), ())
             program = lg.jit(named, device=name).compile(*specs.values())
-        places = [x.place for x in held]
-        return _Variant(
-            TensorProgram(program, device), passed, places, _addresses(arguments, places)
-        )
+        places = {x.place for x in held}
+        addresses = [x.data_ptr() if n in places else None for n, x in enumerate(arguments)]
+        return _Variant(TensorProgram(program, device), passed, sorted(places), addresses)
 
     def _trace(self, given: dict[_Input, Array], seed: Array | None) -> list[Array]:
         scope = Scope(Sizes(self._ports.sizes), seed)
@@ -191,7 +192,3 @@ class Compiled:
             order = memory_order(example) if isinstance(example, Tensor) else None
             results.append(lg.permute_dims(result, order) if order else result)
         return scope.checked(results or [cast(0, lg.bool)])
-
-
-def _addresses(arguments: Sequence[Tensor], places: Sequence[int]) -> list[int]:
-    return list(map(Tensor.data_ptr, map(arguments.__getitem__, places)))

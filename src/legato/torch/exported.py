@@ -62,10 +62,8 @@ class Interface:
     def __init__(self, program: Any) -> None:
         signature, call = program.graph_signature, program.module_call_graph[0].signature
         nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
-        inputs = {x.kind: [] for x in signature.input_specs} | {InputKind.USER_INPUT: []}
-        for spec in signature.input_specs:
-            inputs[spec.kind].append(nodes[spec.arg.name])
-        given = (x if _is_traced(x) else None for x in inputs[InputKind.USER_INPUT])
+        own = (nodes[x.arg.name] for x in signature.input_specs if x.kind == InputKind.USER_INPUT)
+        given = (x if _is_traced(x) else None for x in own)
         args, kwargs = _nest(call.in_spec, given)
         names = [*(call.forward_arg_names or ()), *(f"input{n}" for n in range(len(args)))]
         arguments = dict(zip(names, args, strict=False)) | kwargs

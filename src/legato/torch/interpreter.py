@@ -184,7 +184,7 @@ class Scope:
         for holds, message in self.assertions:
             with extend.label(message):
                 # Only what is used is checked, so a result is made to pass through the check.
-                starts = [lg.where(holds, 0, 1), *[0] * first.ndim]
+                starts: list[Any] = [lg.where(holds, 0, 1), *[0] * first.ndim]
                 first = lg.dynamic_slice(first[None], starts, (1, *first.shape))[0]
         self.assertions.clear()
         return [first, *rest]
@@ -192,11 +192,10 @@ class Scope:
 
 def cast(x: Any, dtype: DType) -> Array:
     """An array or a number as `dtype`. As in PyTorch, an imaginary part is dropped."""
-    if not isinstance(x, Array):
-        x = lg.asarray(x if isinstance(x, lg.Dim) else np.asarray(x))
-    if x.dtype.kind == "c" and dtype.kind not in "cb":
-        x = x.real
-    return x if x.dtype == dtype else x.astype(dtype)
+    array = lg.asarray(x if isinstance(x, Array | lg.Dim) else np.asarray(x))
+    if array.dtype.kind == "c" and dtype.kind not in "cb":
+        array = array.real
+    return array if array.dtype == dtype else array.astype(dtype)
 
 
 def widen(x: Array) -> Array:

@@ -83,7 +83,7 @@ def _pattern(module: fx.GraphModule, mask: fx.Node) -> str | None:
     if seen.all():
         return "open"
     hidden = ~values if values.dtype == np.bool_ else values == -np.inf
-    below = np.tri(*seen.shape[-2:], dtype=bool)
+    below = np.tril(np.ones_like(seen))
     return (
         "causal"
         if seen.shape[-2] == seen.shape[-1] and np.where(below, seen, hidden).all()

@@ -166,7 +166,7 @@ def _recurrent_shapes(x: Tensor, state: Any, weights: Any, *options: Any) -> tup
 
 @contextlib.contextmanager
 def recurrences_by_shape() -> Iterator[None]:
-    """PyTorch finds their shapes by unrolling them, and 2.11 gets those of an LSTM's states wrong."""
+    """PyTorch finds their shapes by unrolling them, and 2.11 gets an LSTM's states wrong."""
     keys = [DispatchKey.CompositeImplicitAutograd]
     with contextlib.ExitStack() as stack:
         for op in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):

@@ -120,7 +120,7 @@ class _Call(torch.autograd.Function):  # type: ignore[misc]
         saved, needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
         given = tuple(grad is not None for grad in grads)
         if not any(given):
-            return (None,) * (2 + ctx.count)
+            return None, None, *(None for _ in needed)
         if len(saved) > ctx.count and not torch.is_grad_enabled():
             found = iter([gradient * grads[0] for gradient in saved[ctx.count :]])
         else:

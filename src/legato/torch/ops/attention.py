@@ -29,11 +29,11 @@ def attention(
     site: Site,
 ) -> Array:
     *outer, queries, _ = site.shape
-    *batch, heads = [1, 1, *outer]
+    batch, heads = [1, *outer[:-1]], outer[-1] if outer else 1
 
     def in_heads(x: Array, *, whole_batch: bool = True) -> Array:
         """[batch, heads, rows, columns], from any rank."""
-        x = x.reshape(*[1] * (len(batch) + 3 - x.ndim), *x.shape)
+        x = x.reshape((1,) * (len(batch) + 3 - x.ndim) + x.shape)
         if whole_batch or not all(map(is_one, x.shape[:-3])):
             x = lg.broadcast_to(x, (*batch, *x.shape[-3:]))
         return x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:])

@@ -8,7 +8,7 @@ from typing import Any
 
 import legato as lg
 from legato import Array, nn
-from legato.torch.interpreter import Site, widen
+from legato.torch.interpreter import widen
 from legato.torch.registry import lowers
 
 _RESIZINGS = {
@@ -35,13 +35,10 @@ def _each_axis(values: Any) -> Any:
 @lowers("convolution")
 def convolution(x: Array, weight: Array, bias: Array | None, *geometry: Any) -> Array:
     stride, padding, dilation, transposed, extra, groups = map(_each_axis, geometry)
-    rank, result = weight.ndim - 2, None
-    if transposed:
-        function = getattr(nn, f"conv_transpose{rank}d")
-        result = function(x, weight, bias, stride, padding, extra, groups, dilation)
-    else:
-        result = getattr(nn, f"conv{rank}d")(x, weight, bias, stride, padding, dilation, groups)
-    return lg.asarray(result)
+    function = getattr(nn, f"conv{'_transpose' * transposed}{weight.ndim - 2}d")
+    rest = (extra, groups, dilation) if transposed else (dilation, groups)
+    result: Array = function(x, weight, bias, stride, padding, *rest)
+    return result
 
 
 @lowers("convolution_backward")
@@ -74,7 +71,7 @@ def _pools(rank: int) -> None:
 
 def _resizing(name: str, mode: str) -> None:
     @lowers(f"{name}.vec")
-    def lower(x: Array, size: Any, *rest: Any, site: Site) -> Array:
+    def lower(x: Array, size: Any, *rest: Any) -> Array:
         *corners, scales = rest
         return nn.interpolate(
             x,

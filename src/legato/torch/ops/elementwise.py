@@ -80,6 +80,13 @@ def _truncated(a: Array, b: Array) -> Array:
     return lg.trunc(a / b)
 
 
+_DIVISIONS: dict[str | None, Callable[..., Array]] = {
+    None: lg.divide,
+    "floor": lg.floor_divide,
+    "trunc": _truncated,
+}
+
+
 def _fmod(a: Array, b: Array) -> Array:
     if lg.isdtype(a.dtype, "integral"):
         return a - _truncated(a, b) * b
@@ -149,8 +156,7 @@ def _scaled(a: Any, b: Any, scale: Any, alpha: Any, site: Site) -> list[Array]:
 
 @lowers("div", "true_divide")
 def div(a: Any, b: Any, *, rounding_mode: str | None = None, site: Site) -> Array:
-    modes = {None: lg.divide, "floor": lg.floor_divide, "trunc": _truncated}
-    return modes[rounding_mode](*operands(site.dtype, a, b))  # type: ignore[operator,no-any-return]
+    return _DIVISIONS[rounding_mode](*operands(site.dtype, a, b))
 
 
 @lowers("pow")

@@ -6,6 +6,7 @@ from typing import Any
 
 import legato as lg
 from legato import Array, nn
+from legato.extend import as_complex
 from legato.torch.interpreter import Site, cast
 from legato.torch.registry import lowers
 
@@ -15,15 +16,17 @@ def _uniform(site: Site, low: Any = 0.0, high: Any = 1.0) -> Array:
         parts = lg.random.uniform(
             site.key(), (2, *site.shape), lg.finfo(site.dtype).dtype, low, high
         )
-        return parts[0] + 1j * parts[1]
+        return as_complex(parts[0], parts[1])
     return lg.random.uniform(site.key(), site.shape, site.dtype, low, high)
 
 
 def _normal(site: Site, mean: Any = 0.0, deviation: Any = 1.0) -> Array:
     if site.dtype.kind == "c":
         parts = lg.random.normal(site.key(), (2, *site.shape), lg.finfo(site.dtype).dtype)
-        return (parts[0] + 1j * parts[1]) * 0.5**0.5 * deviation + mean
-    return lg.random.normal(site.key(), site.shape, _wide(site)) * deviation + mean
+        draws = as_complex(parts[0], parts[1]) * 0.5**0.5
+    else:
+        draws = lg.random.normal(site.key(), site.shape, _wide(site))
+    return draws * cast(deviation, draws.dtype) + cast(mean, draws.dtype)
 
 
 def _wide(site: Site) -> Any:
