@@ -29,8 +29,14 @@ from legato.torch.tensors import (
 )
 
 _ASSERTIONS = (torch.ops.aten._assert_scalar, torch.ops.aten._assert_async)
-# The same loop in Python takes 50 µs for a ResNet.
-_lie_at = torch._C._tensors_data_ptrs_at_indices_equal
+
+
+def _have_addresses(tensors: Sequence[Tensor], addresses: Sequence[Any], places: list[int]) -> bool:
+    return all(tensors[n].data_ptr() == addresses[n] for n in places)
+
+
+# PyTorch's CUDA builds have that loop in C++, which saves a ResNet 50 µs a call.
+_lie_at = getattr(torch._C, "_tensors_data_ptrs_at_indices_equal", _have_addresses)
 
 
 @dataclass(frozen=True, eq=False)
