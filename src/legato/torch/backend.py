@@ -9,7 +9,9 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
+from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils.checkpoint import CheckpointPolicy
 
 import legato as lg
@@ -20,6 +22,9 @@ from legato.torch.peepholes import simplify_attention
 from legato.torch.symbols import settle
 from legato.torch.whole import keeping_whole
 
+# The kinds of result that share no memory with an argument or another result.
+_FRESH = (OutputType.non_alias, OutputType.unsafe_view_alias)
+
 
 def backend(
     module: fx.GraphModule, examples: Sequence[Any], *, mode: Any = None, options: Any = None
@@ -27,23 +32,49 @@ def backend(
     """Every `mode` gives the same: a CUDA graph, with no kernel chosen by timing."""
     if options:
         raise lg.ArgumentError(f"the backend legato has no options, but was given {options}")
+    plain: list[Compiled] = []
+
+    def inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
+        compiled = _forward(graph, inputs)
+        if len(inputs) == len(examples) and _needs_no_wrapper(examples):
+            plain.append(compiled)
+        return compiled
+
     compiler = aot_autograd(
+        inference_compiler=inference,
         fw_compiler=_forward,
-        bw_compiler=lambda module, examples: Compiled(module),
+        bw_compiler=lambda graph, inputs: Compiled(graph),
         partition_fn=_partition,
         decompositions=decompositions(),
     )
     # Saved tensors are never overwritten, so `retain_graph` need not be refused.
     with keeping_whole(), config.patch(donated_buffer=False):
-        return compiler(module, examples)
+        wrapped = compiler(module, examples)
+    return plain[0].unboxed if plain else wrapped
+
+
+def _metadata() -> Any:
+    """What AOTAutograd has found out about the graph that it is handing over."""
+    return getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
+
+
+def _needs_no_wrapper(examples: Sequence[Any]) -> bool:
+    """Whether AOTAutograd's wrapper would only pass calls on, which takes it 50 µs each."""
+    found = _metadata()
+    return bool(
+        found
+        and not (found.mutated_inp_runtime_indices or found.tokens or found.dynamic_outputs)
+        and found.grad_enabled_mutation is None
+        and all(x.output_type in _FRESH for x in found.output_info)
+        and not any(map(is_traceable_wrapper_subclass, examples))
+    )
 
 
 def _forward(module: fx.GraphModule, examples: Sequence[Any]) -> Compiled:
     require_support(module)
     settle(module)
     simplify_attention(module)
-    metadata = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
-    return Compiled(module, set(metadata.static_input_indices) if metadata else ())
+    return Compiled(module, set(getattr(_metadata(), "static_input_indices", ())))
 
 
 def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:

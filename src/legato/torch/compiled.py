@@ -119,6 +119,9 @@ class Compiled:
         arguments.clear()  # The backward's saved tensors are freed this way.
         return results
 
+    def unboxed(self, *arguments: Any) -> list[Any]:
+        return self(list(arguments))
+
     def _name_sizes(self) -> Iterator[tuple[str, tuple[int, int | None]]]:
         wanted = size_symbols(self._module)
         for place, example in enumerate(map(example_of, self._arguments)):

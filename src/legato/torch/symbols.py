@@ -16,7 +16,8 @@ from legato.torch.interpreter import all_nodes, example_of, is_size_type, named_
 _OPERANDS = {"self", "other", "exponent", "value", "fill_value", "s", "start", "end", "step"}
 _OPERANDS |= {"min", "max", "min_val", "max_val"}
 # The sizes that choose a kernel.
-_GEOMETRY = {"padding", "output_padding", "dilation", "groups", "kernel_size", "num_groups"}
+_GEOMETRY = {"padding", "output_padding", "dilation", "groups", "kernel_size", "num_groups", "step"}
+_CONVOLUTION = torch.ops.aten.convolution.default
 
 
 def _symbolic_arguments(module: fx.GraphModule) -> Iterator[tuple[Any, Any, torch.SymInt]]:
@@ -48,6 +49,8 @@ def settle(module: fx.GraphModule) -> None:
             fixed = argument.name not in _OPERANDS
         if fixed and not has_free_unbacked_symbols(number):
             int(number)
+    for node in module.graph.find_nodes(op="call_function", target=_CONVOLUTION):
+        list(map(int, example_of(node.args[1]).shape))
     sizes = size_symbols(module)
     for number in map(example_of, module.graph.find_nodes(op="placeholder")):
         if isinstance(number, torch.SymInt) and number.node.expr in sizes:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from legato.backends.cuda.codegen.kernel import Kernel
 from legato.backends.cuda.driver.context import Context, function_of
@@ -117,7 +118,7 @@ class _Binding:
         """What queues `call_at`, and the point in it by which every index has been checked."""
         context, steps, checkpoint = self._context, list(self._steps), None
         if checks := [n for n, step in enumerate(steps) if self._checks_indices(step)]:
-            checkpoint = Checkpoint(context.stream, context.discard)
+            checkpoint = Checkpoint(context.discard)
             plain = (x for x in map(steps.__getitem__, checks) if not isinstance(x, Conditional))
             written = [span for launch in plain for span in launch.footprint.writes]
             steps.insert(
@@ -184,7 +185,7 @@ class _Binding:
             )
 
     def call(
-        self, inputs: Sequence[CudaStorage], queue: Callable[[list[int]], None] | None = None
+        self, inputs: Sequence[CudaStorage], queue: Callable[[list[int], Any], None] | None = None
     ) -> list[CudaStorage]:
         context = self._context
         timeline = context.timeline
@@ -202,7 +203,7 @@ class _Binding:
                 faults += (word,)
             timeline.mark()
             try:
-                (queue or self._replayer.queue)(addresses)
+                (queue or self._replayer.queue)(addresses, context.stream)
             finally:
                 # Even work that is queued only in part must keep its arrays from being reused.
                 ticket = timeline.advance()
@@ -219,19 +220,16 @@ class _Binding:
 
     def call_at(self, addresses: list[int], stream: int | None) -> None:
         context = self._context
-        timeline = context.timeline
         context.enter()
         with context.lock:
             context.arena.reserve(self._arena_bytes)
-            queue, checkpoint = self._for_others
+            replay, checkpoint = self._for_others
             word = context.fault_words.take(self._sites) if self._sites or self._loops else None
-            timeline.mark()
-            context.loans.follow(stream)
+            host = context.loans.visit(stream)
             try:
-                queue.queue([*addresses, word.address] if word else addresses)
+                replay.queue([*addresses, word.address] if word else addresses, host)
             finally:
-                ticket = timeline.advance()
-                context.loans.hand_to(stream)
+                ticket = context.loans.leave(stream)
                 if word:
                     word.ticket = ticket
         if word and checkpoint:
@@ -240,11 +238,11 @@ class _Binding:
 
     def rehearse(self, inputs: Sequence[CudaStorage], ranges: Ranges) -> list[CudaStorage]:
         # With no graph, since not every profiler can tell which range a node was captured in.
-        def queue(addresses: list[int]) -> None:
+        def queue(addresses: list[int], stream: Any) -> None:
             for stretch in stretches(self._context, self._steps, addresses):
                 for launch in stretch:
                     with ranges[self._runs[launch]]:
-                        launch.issue(self._context.stream, addresses)
+                        launch.issue(stream, addresses)
 
         return self._finish(inputs, queue)
 
@@ -252,7 +250,7 @@ class _Binding:
         laps: list[Lap] = []
         around = {launch: ranges[run] for launch, run in self._runs.items()}
 
-        def queue(addresses: list[int]) -> None:
+        def queue(addresses: list[int], stream: Any) -> None:
             timed = time_launches(self._context, self._steps, addresses, around)
             laps.extend(Lap(self._runs[launch], seconds) for launch, seconds in timed)
 
@@ -260,7 +258,7 @@ class _Binding:
         return laps
 
     def _finish(
-        self, inputs: Sequence[CudaStorage], queue: Callable[[list[int]], None]
+        self, inputs: Sequence[CudaStorage], queue: Callable[[list[int], Any], None]
     ) -> list[CudaStorage]:
         for storage in inputs:
             storage.check_faults()

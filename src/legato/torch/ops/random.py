@@ -26,7 +26,7 @@ def _normal(site: Site, mean: Any = 0.0, deviation: Any = 1.0) -> Array:
         draws = as_complex(parts[0], parts[1]) * 0.5**0.5
     else:
         draws = lg.random.normal(site.key(), site.shape, _wide(site))
-    return draws * cast(deviation, draws.dtype) + cast(mean, draws.dtype)
+    return lg.add(draws * cast(deviation, draws.dtype), cast(mean, draws.dtype))
 
 
 def _wide(site: Site) -> Any:

@@ -58,13 +58,13 @@ class FaultWord:
 class Checkpoint:
     """An event after a call's last check of an index, so that the host need not wait for more."""
 
-    def __init__(self, stream: Any, discard: Callable[[Any, Any], None]) -> None:
-        self._stream, self._event = stream, new_event()
+    def __init__(self, discard: Callable[[Any, Any], None]) -> None:
+        self._event = new_event()
         weakref.finalize(self, discard, cu.cuEventDestroy, self._event)
 
     def record(self, stream: Any) -> None:
-        # Any other stream is capturing, where a plain record would not become a node.
-        flags = 0 if stream is self._stream else _AS_A_NODE
+        # In a capture, a plain record would not become a node.
+        flags = _AS_A_NODE if ok(cu.cuStreamIsCapturing(stream)) else 0
         ok(cu.cuEventRecordWithFlags(self._event, stream, flags))
 
     def wait(self) -> None:

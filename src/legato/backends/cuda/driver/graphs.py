@@ -46,7 +46,7 @@ class CapturedGraph:
         weakref.finalize(self, context.discard, cu.cuGraphExecDestroy, self._executable)
         context.graphs += 1
 
-    def launch(self, addresses: list[int]) -> None:
+    def launch(self, addresses: list[int], stream: Any) -> None:
         """Only addresses that no library call uses may differ from those it was captured with."""
         if addresses != self._addresses:
             moved = list(
@@ -58,7 +58,7 @@ class CapturedGraph:
             for launch, node in {id(user): user for n in moved for user in self._users[n]}.values():
                 launch.patch(self._executable, node, addresses)
             self._addresses = addresses.copy()
-        ok(cu.cuGraphLaunch(self._executable, self._context.stream))
+        ok(cu.cuGraphLaunch(self._executable, stream))
 
     def _record(self, graph: Any, launches: Sequence[Launch], order: Order, depth: int) -> None:
         with capturing(self._context.capture_stream(depth), graph) as stream:

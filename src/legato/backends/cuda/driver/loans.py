@@ -7,9 +7,10 @@ from legato.backends.cuda.driver.api import cu, new_event, ok
 from legato.backends.cuda.driver.memory import Pool
 from legato.backends.cuda.driver.timeline import Timeline
 
-# DLPack's numbers for no ordering at all, and for the stream that None stands for.
+# DLPack's numbers for no ordering at all, the stream that None stands for, and each thread's own.
 _NO_STREAM = -1
 _LEGACY_STREAM = 1
+_THREADS_STREAM = 2
 
 
 class Loans:
@@ -18,6 +19,8 @@ class Loans:
     def __init__(self, context: Any, stream: Any, timeline: Timeline, pool: Pool) -> None:
         self._context, self._stream, self._timeline, self._pool = context, stream, timeline, pool
         self._event = new_event()
+        # The last stream that took a call of ours, and that call's ticket.
+        self._visited = (_NO_STREAM, 0)
         #: (size, address, owner) of memory that was lent, and that neither side refers to any
         #: more. A block of our pool has no owner.
         self.returned: deque[tuple[int, int, object]] = deque()
@@ -35,6 +38,26 @@ class Loans:
         if stream != _NO_STREAM:
             ok(cu.cuEventRecord(self._event, _LEGACY_STREAM if stream is None else stream))
             ok(cu.cuStreamWaitEvent(self._stream, self._event, 0))
+
+    def visit(self, stream: int | None) -> Any:
+        """Another library's stream, ready to take a call of ours. `leave` must follow.
+
+        A call on our own would start some microseconds later, and be seen to end later too.
+        """
+        if stream == _NO_STREAM:
+            return self._stream
+        number = _LEGACY_STREAM if stream is None else stream
+        if number == _THREADS_STREAM or self._visited != (number, self._timeline.queued):
+            self.hand_to(number)
+        return number
+
+    def leave(self, stream: int | None) -> int:
+        """Make our stream, and so all our later work, wait for the call. Gives its ticket."""
+        self._timeline.mark()
+        self.follow(stream)
+        ticket = self._timeline.advance()
+        self._visited = _LEGACY_STREAM if stream is None else stream, ticket
+        return ticket
 
     def settle(self) -> None:
         while self.finished and self._timeline.reached(self.finished[0][0]):

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from legato.backends.cuda.driver.api import cu, ok
 from legato.backends.cuda.driver.branches import choose_order
@@ -37,13 +38,12 @@ class Operand:
 
 
 class Direct:
-    def __init__(self, context: Context, launches: Sequence[KernelLaunch | LibraryLaunch]) -> None:
-        self._stream = context.stream
+    def __init__(self, launches: Sequence[KernelLaunch | LibraryLaunch]) -> None:
         self._launches = launches
 
-    def queue(self, addresses: list[int]) -> None:
+    def queue(self, addresses: list[int], stream: Any) -> None:
         for launch in self._launches:
-            launch.issue(self._stream, addresses)
+            launch.issue(stream, addresses)
 
 
 class Graphs:
@@ -59,10 +59,12 @@ class Graphs:
         self._relays: dict[int, CudaStorage] = {}
         self._graphs: OrderedDict[tuple[int, ...], CapturedGraph] = OrderedDict()
 
-    def queue(self, addresses: list[int]) -> None:
+    def queue(self, addresses: list[int], stream: Any) -> None:
         seen, key = self._view(addresses)
         if key not in self._graphs:
             self._relay_what_moved(key)
+            if stream is not self._context.stream:
+                self._context.loans.hand_to(int(stream))  # The pool is in our stream's order.
             seen, key = self._view(addresses)
         if key not in self._graphs:
             context = self._context
@@ -76,11 +78,11 @@ class Graphs:
 
         for number in self._relays:
             if self._operands[number].is_input:
-                self._copy(number, addresses[number], seen[number])
-        self._graphs[key].launch(seen)
+                self._copy(number, addresses[number], seen[number], stream)
+        self._graphs[key].launch(seen, stream)
         for number in self._relays:
             if self._operands[number].is_output:
-                self._copy(number, seen[number], addresses[number])
+                self._copy(number, seen[number], addresses[number], stream)
 
     def _view(self, addresses: list[int]) -> tuple[list[int], tuple[int, ...]]:
         """The addresses that the graph sees, and those of them that choose the graph."""
@@ -97,12 +99,8 @@ class Graphs:
                 self._relays[number] = CudaStorage.new(self._context, block_size(nbytes))
                 self._graphs.clear()
 
-    def _copy(self, number: int, source: int, target: int) -> None:
-        ok(
-            cu.cuMemcpyDtoDAsync(
-                target, source, self._operands[number].nbytes, self._context.stream
-            )
-        )
+    def _copy(self, number: int, source: int, target: int, stream: Any) -> None:
+        ok(cu.cuMemcpyDtoDAsync(target, source, self._operands[number].nbytes, stream))
 
 
 def _library_operands(launches: Sequence[Launch]) -> Iterator[int]:
@@ -122,5 +120,5 @@ def replayer(
 ) -> Direct | Graphs:
     plain = [launch for launch in launches if not isinstance(launch, Conditional)]
     if len(plain) == len(launches) <= _MOST_DIRECT:
-        return Direct(context, plain)
+        return Direct(plain)
     return Graphs(context, launches, operands, kept)
