@@ -31,16 +31,19 @@ def in_a_new_process(model, side):
 
 
 def model_rows():
-    latencies = []
+    times = {"waiting": [], "queued": []}
     for model, name in MODELS.items():
         ours, theirs = (in_a_new_process(model, side) for side in ("legato", "peer"))
-        work = f"{name}, through torch.compile"
-        latencies.append(theirs["waiting"])
-        yield Row(work, PEER, *latencies[-1], 1)
+        yield Row(
+            f"{name}, through torch.compile, each call waited for", PEER, *theirs["waiting"], 1
+        )
         yield Row("the same, calls queued", PEER, *theirs["queued"], 1)
         yield Row("its first result, from empty caches", PEER, ours["first"], theirs["first"], 2)
-    means = map(statistics.geometric_mean, zip(*latencies, strict=True))
-    yield Row("Geometric mean of the three, each call waited for", PEER, *means, 1.3)
+        for way, pairs in times.items():
+            pairs.append(theirs[way])
+    for way, pairs in zip(("each call waited for", "calls queued"), times.values(), strict=True):
+        means = map(statistics.geometric_mean, zip(*pairs, strict=True))
+        yield Row(f"Geometric mean of the three, {way}", PEER, *means, 1.3)
 
 
 def mel_loss_row(clips=32):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import math
-import struct
 import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -171,33 +170,28 @@ class Foreign:
             ).atexit = False
 
 
-#: What a capsule says of its tensor but the address, in a form that is quick to get and to compare.
-Outline: TypeAlias = tuple[int, int, bytes, bytes, bytes]
-
-_FIELDS = struct.Struct("=Qiii4sQQQ").unpack_from
-_TENSOR_BYTES = ctypes.sizeof(_Tensor)
-# As `ctypes.string_at`, without its two calls of Python.
-_read = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
-    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
-)
+#: What a capsule says of its tensor but the address: the device, the dtype, the rank, the shape and
+#: the strides if it has any.
+Outline: TypeAlias = tuple[int, ...]
 
 
 def peek(capsule: Any) -> tuple[int, Outline]:
     """The address and the outline of a capsule's tensor. The capsule stays unused."""
     try:
-        place = _pointer(capsule, b"dltensor")
+        x = _Tensor.from_address(_pointer(capsule, b"dltensor"))
     except ValueError:
-        place = ctypes.addressof(_open(capsule)[0].tensor)
-    data, kind, ordinal, rank, code, shape, strides, offset = _FIELDS(_read(place, _TENSOR_BYTES))
-    steps = _read(strides, 8 * rank) if strides else b""
-    return data + offset, (kind, ordinal, code, _read(shape, 8 * rank), steps)
+        x = _open(capsule)[0].tensor
+    rank, strides = x.ndim, x.strides
+    layout = x.shape[:rank] + (strides[:rank] if strides else [])
+    outline = (x.device_type, x.device_id, x.code, x.bits, x.lanes, rank, *layout)
+    return (x.data or 0) + x.byte_offset, outline
 
 
 def dense_type(outline: Outline) -> tuple[str, TensorType]:
     """The device and the type of a tensor, which must be row-major."""
-    kind, ordinal, code, *packed = outline
-    shape, strides = (tuple(memoryview(numbers).cast("q")) for numbers in packed)
-    type = TensorType(shape, _dtype_of(struct.unpack("=BBH", code)))
+    kind, ordinal, code, bits, lanes, rank, *layout = outline
+    shape, strides = layout[:rank], layout[rank:]
+    type = TensorType(shape, _dtype_of((code, bits, lanes)))
     if strides and type.size and not is_dense(shape, strides):
         raise SharingError(f"the array {type} is not row-major: its strides are {strides}")
     return device_name((kind, ordinal)), type

@@ -20,7 +20,6 @@ from legato.runtime.segments import Relay
 from legato.runtime.signature import Spec
 
 _CALLS_KEPT = 256
-_TYPES_KEPT = 4096
 
 
 def borrow(capsule: Any, /, *, device: str | None = None) -> Array:
@@ -42,6 +41,13 @@ class _Call:
     types: Sequence[TensorType]
 
 
+class _Results:
+    def __init__(self, types: Sequence[TensorType]) -> None:
+        self.specs = tuple(Spec(type.shape, type.dtype) for type in types)
+        #: Those of the last memory that was found to suit them.
+        self.outlines: tuple[dlpack.Outline, ...] | None = None
+
+
 class Foreign:
     """`program`, for calls whose arguments and results all lie in another library's memory."""
 
@@ -52,8 +58,7 @@ class Foreign:
             raise ArgumentError("Foreign: the program must not take donated arguments")
         self._traced, self._loaded = program._traced, program._loaded
         self._calls: Lru[_Call] = Lru(_CALLS_KEPT)
-        self._specs: Lru[list[Spec]] = Lru(_CALLS_KEPT)
-        self._types: Lru[TensorType] = Lru(_TYPES_KEPT)
+        self._results: Lru[_Results] = Lru(_CALLS_KEPT)
 
     def __call__(
         self,
@@ -82,29 +87,30 @@ class Foreign:
             addresses = [operand._held().address for operand in operands]
 
         types = binding.output_types
-        specs = self._specs.get(types, lambda: [Spec(type.shape, type.dtype) for type in types])
-        results = allocate(specs)
-        targets, outlines = _peek_all(results)
-        if (given := tuple(map(self._type_of, outlines))) != types:
-            raise ArgumentError(f"Foreign: the results are {types}, but allocate gave {given}")
+        results = self._results.find(types) or self._results.keep(types, _Results(types))
+        allocated = allocate(results.specs)
+        targets, outlines = _peek_all(allocated)
+        if outlines != results.outlines:
+            if (given := tuple(_type_on(device, x) for x in outlines)) != types:
+                raise ArgumentError(f"Foreign: the results are {types}, but allocate gave {given}")
+            results.outlines = outlines
         _require_aligned(device, targets, types)
         binding.launcher.call_at(addresses + targets, stream)
-
-    def _type_of(self, outline: dlpack.Outline) -> TensorType:
-        known = self._types.find(outline)
-        return known or self._types.keep(outline, _type_on(self._loaded.device, outline))
 
     def _prepare(self, outlines: Sequence[dlpack.Outline]) -> _Call:
         wanted = [value.type for value in self._traced.graph.inputs]
         if len(outlines) != len(wanted):
             raise ArgumentError(f"the program takes {len(wanted)} arrays, not {len(outlines)}")
-        types = list(map(self._type_of, outlines))
+        types = [_type_on(self._loaded.device, outline) for outline in outlines]
         return _Call(self._loaded.bind(solve_sizes(self._traced.owners, wanted, types)), types)
 
 
 def _peek_all(capsules: Sequence[Any]) -> tuple[list[int], tuple[dlpack.Outline, ...]]:
-    found = list(map(dlpack.peek, capsules))
-    return [address for address, _ in found], tuple([outline for _, outline in found])
+    addresses, outlines = [], []
+    for address, outline in map(dlpack.peek, capsules):
+        addresses.append(address)
+        outlines.append(outline)
+    return addresses, tuple(outlines)
 
 
 def _type_on(device: Device, outline: dlpack.Outline) -> TensorType:

@@ -81,7 +81,7 @@ class TensorProgram:
     def __call__(self, tensors: Iterable[Tensor]) -> list[Tensor]:
         device, stream = self._device, None
         if device.type == "cuda":
-            if torch.cuda.is_current_stream_capturing():
+            if torch._C._cuda_isCurrentStreamCapturing():
                 raise lg.DeviceError("a legato program is a CUDA graph, and cannot be captured")
             stream = torch._C._cuda_getCurrentRawStream(device.index) or _DEFAULT_STREAM
         results: list[Tensor] = []

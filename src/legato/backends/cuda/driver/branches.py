@@ -12,7 +12,7 @@ _BYTE = 1 / 3e12
 # to launch, and its launches do not follow each other closely.
 _LANES = 4
 # A line is the quickest to launch, and each of its kernels can start early.
-_LEAST_SAVING = 100e-6
+_LEAST_SAVING = 50e-6
 
 
 def choose_order(launches: Sequence[Launch]) -> Order:
