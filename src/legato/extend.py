@@ -5,6 +5,7 @@ from legato.ops.arithmetic import as_complex
 from legato.ops.custom import Kernel, custom_op
 from legato.ops.importing import (
     Named,
+    checked,
     label,
     max_size,
     measure,
@@ -26,6 +27,7 @@ __all__ = [
     "NodeCheck",
     "as_complex",
     "borrow",
+    "checked",
     "custom_op",
     "difference",
     "label",

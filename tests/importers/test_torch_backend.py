@@ -347,3 +347,82 @@ def test_tf32_is_used_only_if_pytorch_is_told_to(gpu, monkeypatch):
     assert ours(a, b).unique().item() == 256.0625
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
     assert ours(a, b).unique().item() == 256
+
+
+def test_draws_that_look_alike_differ_in_training(place):
+    x = torch.zeros(100, device=place, requires_grad=True)
+    first, second = compiled(lambda x: (x + torch.randn_like(x), x + torch.randn_like(x)))(x)
+    assert (first != second).all()
+
+
+def test_a_backward_that_would_draw_again_is_refused():
+    def function(x):
+        return torch.cond(x.sum() > 0, functional.dropout, torch.sin, [x])
+
+    x = torch.ones(3, requires_grad=True)
+    with pytest.raises(RuntimeError, match="would draw"):
+        compiled(function)(x)
+    budget = torch._functorch.config.patch(activation_memory_budget=0)
+    with budget, pytest.raises(RuntimeError, match="would draw"):
+        compiled(lambda x: functional.dropout(x) * x)(x)
+
+
+def test_as_strided_never_reads_from_another_offset_than_it_was_traced_at(cpu):
+    ours, base = compiled(lambda x: x.as_strided([3], [2], 4) + 0), torch.arange(20.0)
+    assert ours(base[2:12]).tolist() == [4, 6, 8]
+    with pytest.raises(ValueError, match="offset 2"):
+        ours(base[3:13])
+    with pytest.raises(IndexError):
+        compiled(lambda x: x.as_strided([3], [2], 0) + 0)(base[2:12])
+
+
+@pytest.mark.parametrize("dim", [0, 2, None])
+def test_a_layer_with_weight_norm_trains(dim, place):
+    layer = nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 3, 4), dim=dim).to(place)
+    x, weights = torch.randn(2, 2, 9, device=place), list(layer.parameters())
+    losses = (side(x).square().sum() for side in (compiled(lambda x: layer(x)), layer))
+    assert_agree(*(torch.autograd.grad(loss, weights) for loss in losses))
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_an_optimizers_step_compiles(foreach, place):
+    def trained(wrap):
+        weights = [torch.full([n], 0.5 * n, device=place, requires_grad=True) for n in (2, 3)]
+        optimizer = torch.optim.AdamW(weights, 0.1, foreach=foreach)
+
+        @wrap
+        def step():
+            nn.utils.clip_grad_norm_(weights, 1, foreach=foreach)
+            optimizer.step()
+
+        for _ in range(3):
+            for x in weights:
+                x.grad = x.detach().cumsum(0)
+            step()
+        return weights
+
+    assert_agree(trained(lambda f: compiled(f, fullgraph=False)), trained(lambda f: f))
+
+
+def test_function_transforms_may_be_inside(place):
+    gradients = torch.func.vmap(torch.func.grad(lambda x: functional.layer_norm(x, [4])[0]))
+    x = torch.randn(3, 4, device=place)
+    assert_agree(compiled(gradients)(x), gradients(x))
+
+
+def test_windows_and_a_dynamic_length_under_another_default_dtype(cpu):
+    def function(n):
+        makers = (
+            torch.hann_window,
+            torch.hamming_window,
+            torch.blackman_window,
+            torch.bartlett_window,
+        )
+        windows = [make(6, periodic) for make in makers for periodic in (True, False)]
+        return windows, torch.hann_window(1), torch.fft.rfftfreq(6, 0.5), torch.ones(n).cumsum(0)
+
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert_agree(compiled(function, dynamic=True)(5), function(5), 1e-12)
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -123,7 +123,7 @@ def test_a_random_model_takes_a_seed(device):
     assert first == again != other and set(first) == {0, 2}
 
 
-def test_sizes_that_follow_from_others_are_checked(device):
+def test_sizes_that_follow_from_others_are_checked(device, tmp_path):
     class Pairs(nn.Module):
         def forward(self, parts, *, extra):
             return parts["x"].view(-1, 2).sum(1) + extra[1:]
@@ -133,11 +133,40 @@ def test_sizes_that_follow_from_others_are_checked(device):
     exported = export(
         Pairs(), ({"x": torch.ones(8)},), {"extra": torch.ones(5)}, dynamic_shapes=axes
     )
-    program = legato.torch.load(exported)
+    torch.export.save(exported, tmp_path / "pairs.pt2")
+    program = legato.torch.load(tmp_path / "pairs.pt2")
     assert program({"x": lg.arange(6.0)}, extra=lg.arange(4.0)).tolist() == [2, 7, 12]
     for lengths in ((7, 4), (6, 5), (200, 101)):
         with pytest.raises(lg.ShapeError):
             program({"x": lg.ones(lengths[0])}, extra=lg.ones(lengths[1]))
+
+
+@pytest.mark.parametrize(
+    ("condition", "other"),
+    [
+        (lambda a, b, n: a % 4 == 0, (9, 3, 7)),
+        (lambda a, b, n: a > b, (3, 8, 7)),
+        (lambda a, b, n: a != 7, (7, 3, 7)),
+        (lambda a, b, n: n > 5, (8, 3, 2)),
+        (lambda a, b, n: int(a * 0.3) < b, (40, 3, 7)),
+        (lambda a, b, n: (a % 4 == 0) | (b == 5), (9, 3, 7)),
+    ],
+)
+def test_an_input_that_would_take_another_branch_is_refused(condition, other, tmp_path):
+    class Branch(nn.Module):
+        def forward(self, parts, n):
+            x, y = parts
+            return x.sum() + y.sum() + n if condition(x.shape[0], y.shape[0], n) else -x
+
+    free = Dim.AUTO
+    exported = export(
+        Branch(), ([torch.ones(8), torch.ones(3)], 7), dynamic_shapes=[[[free], [free]], free]
+    )
+    torch.export.save(exported, tmp_path / "branch.pt2")
+    program = legato.torch.load(tmp_path / "branch.pt2", "reference")
+    assert program([np.ones(8, np.float32), np.ones(4, np.float32)], 8).item() == 20
+    with pytest.raises(lg.Error, match="exported for"):
+        program([np.ones(n, np.float32) for n in other[:2]], other[2])
 
 
 def test_a_loop_runs_on_the_device(device):

@@ -9,10 +9,10 @@ from legato.ir import builder, dim, dtypes
 from legato.ir.dim import Size
 from legato.ir.errors import ArgumentError, OutOfRangeError
 from legato.ir.source import Source, attributed_to
-from legato.ops import indexing, searching, views
+from legato.ops import creation, indexing, logic, searching, views
 from legato.ops.arguments import as_axis, as_int, as_shape, replaced, require_rank
 from legato.ops.array import Array, ArrayLike
-from legato.ops.conversion import asarray, astype, require_within
+from legato.ops.conversion import asarray, astype, require_within, together
 from legato.ops.core import apply
 
 _LARGEST_SIZE = 2**48
@@ -43,6 +43,17 @@ def size_at(size: Size, sizes: Mapping[str, int]) -> int:
 def require_at_least(a: Size, b: Size, message: str) -> None:
     """Raise a `ShapeError` unless `a >= b`: now if that is decided, and else at each call."""
     builder.require_at_least(a, b, message)
+
+
+def checked(x: ArrayLike, holds: ArrayLike, message: str) -> Array:
+    """`x`, which fails with `message`, as at a bad index, unless the scalar `holds` is true.
+
+    Only what is used is checked, so go on with the result.
+    """
+    array, condition = together(x, holds)
+    require_rank("checked", "the condition", condition.shape, 0)
+    failed = require_within(astype(logic.logical_not(condition), dtypes.int32), 0, 0, message)
+    return logic.where(failed == 0, array, creation.zeros_like(array))
 
 
 def measure(count: ArrayLike, name: str = "size") -> Size:

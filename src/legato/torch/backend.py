@@ -17,7 +17,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 import legato as lg
 from legato.torch.compiled import Compiled
 from legato.torch.decompositions import decompositions, require_support
-from legato.torch.interpreter import is_random
+from legato.torch.interpreter import all_nodes, describe, is_random
 from legato.torch.peepholes import simplify_attention
 from legato.torch.symbols import settle
 from legato.torch.whole import keeping_whole
@@ -47,8 +47,9 @@ def backend(
         partition_fn=_partition,
         decompositions=decompositions(),
     )
-    # Saved tensors are never overwritten, so `retain_graph` need not be refused.
-    with keeping_whole(), config.patch(donated_buffer=False):
+    # Saved tensors are never overwritten, so `retain_graph` need not be refused. PyTorch's merging
+    # of equal nodes would make two calls of `randn_like` one, and legato has its own.
+    with keeping_whole(), config.patch(donated_buffer=False, cse=False):
         wrapped = compiler(module, examples)
     return plain[0].unboxed if plain else wrapped
 
@@ -81,7 +82,17 @@ def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     # The backward is compiled only when it is first run, which is late to hear of a missing op.
     require_support(joint)
     settle(joint)
-    for node in filter(is_random, joint.graph.nodes):
+    draws = list(filter(is_random, all_nodes(joint)))
+    for node in draws:
         # A checkpointed region keeps its draws, since the backward has another seed.
         node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    return min_cut_rematerialization_partition(joint, *args, **kwargs)
+    forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
+    first, second = (
+        {x.name for x in all_nodes(side) if is_random(x)} for side in (forward, backward)
+    )
+    for node in (x for x in draws if x.graph is not joint.graph or x.name in first & second):
+        raise lg.CompileError(
+            f"the backward would draw the random numbers of {describe(node)} again; "
+            "that is so inside torch.cond, and with an activation_memory_budget of 0"
+        )
+    return forward, backward

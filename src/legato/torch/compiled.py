@@ -14,10 +14,11 @@ from torch.utils.dlpack import to_dlpack
 import legato as lg
 from legato import Array, extend
 from legato.torch.epilogue import Epilogue
-from legato.torch.interpreter import Scope, all_nodes, cast, example_of, is_random
+from legato.torch.interpreter import Scope, all_nodes, cast, example_of, is_random, named_arguments
 from legato.torch.ops.numbers import KINDS, as_array
+from legato.torch.ops.shapes import root_of
 from legato.torch.ports import Ports
-from legato.torch.sizes import Sizes, expression, inverse, memory_order
+from legato.torch.sizes import Sizes, expression, hint, inverse, memory_order
 from legato.torch.symbols import size_symbols
 from legato.torch.tensors import (
     TORCH_DTYPES,
@@ -26,9 +27,11 @@ from legato.torch.tensors import (
     is_usable,
     main_device,
     precision,
+    using,
 )
 
 _ASSERTIONS = (torch.ops.aten._assert_scalar, torch.ops.aten._assert_async)
+_STRIDED = (torch.ops.aten.as_strided.default, torch.ops.aten.as_strided_scatter.default)
 
 
 def _have_addresses(tensors: Sequence[Tensor], addresses: Sequence[Any], places: list[int]) -> bool:
@@ -99,12 +102,17 @@ class Compiled:
             for x in self._inputs
             if x.place in weights and not (x.elsewhere or free_symbols(example_of(x.node)))
         }
+        self._offsets = list(self._assumed_offsets())
         self._variant: _Variant | None = None
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         variant, device = self._variant, self._device
         if variant is None or not _lie_at(arguments, variant.addresses, variant.held):
-            variant = self._variant = self._compile(arguments)
+            with using(device):
+                variant = self._variant = self._compile(arguments)
+        for place, offset in self._offsets:
+            if arguments[place].storage_offset() != offset:
+                raise lg.ArgumentError(f"as_strided was traced on a tensor at offset {offset}")
         sizes = {}
         if self._carried or self._epilogue.needs_sizes:
             for name, (place, axis) in self._sources.items():
@@ -112,7 +120,8 @@ class Compiled:
                 sizes[name] = abs(x) if axis is None else x.shape[axis]
         tensors = [x.tensor(arguments, device) for x in variant.passed]
         if self._carried:
-            tensors.append(torch.empty([0, *(sizes[str(n)] for n in self._carried)], device=device))
+            shape = [0, *(sizes[str(n)] for n in self._carried)]
+            tensors.append(torch.empty(shape, dtype=torch.float32, device=device))
         if self._random:
             tensors.append(torch.randint(2**62, (), device=device))
         results = self._epilogue.finish(arguments, variant.run(tensors), sizes)
@@ -144,6 +153,14 @@ class Compiled:
             if node in needed and self._size_of(node) is None:
                 needed.update(node.all_input_nodes)
         return {node: None for node in nodes if node in needed}
+
+    def _assumed_offsets(self) -> Iterator[tuple[int, int]]:
+        """`as_strided` can name a place in an argument's storage, and PyTorch does not guard it."""
+        for node in (node for node in self._nodes if node.target in _STRIDED):
+            root = root_of(node.args[0])
+            given = named_arguments(node.target, node.args, node.kwargs)
+            if root.op == "placeholder" and given["storage_offset"] is not None:
+                yield self._arguments.index(root), hint(example_of(root).storage_offset())
 
     def _input(self, node: fx.Node, place: int) -> _Input:
         example = example_of(node)

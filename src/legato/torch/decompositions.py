@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from torch._decomp import core_aten_decompositions, get_decompositions
 
 import legato as lg
-from legato.torch import ops  # noqa: F401
+from legato.torch import foreach, ops  # noqa: F401
 from legato.torch.interpreter import all_nodes, describe
 from legato.torch.registry import lowering_of
 
@@ -36,7 +36,12 @@ def _dropout(x: Tensor, chance: float, training: bool | None) -> tuple[Tensor, T
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """PyTorch's own, but for every op that legato has a lowering for."""
     others = get_decompositions([getattr(torch.ops.aten, name) for name in _ALSO.split()])
-    table = {**_core_table(), **others, torch.ops.aten.native_dropout.default: _dropout}
+    table = {
+        **_core_table(),
+        **others,
+        **dict(foreach.decompositions()),
+        torch.ops.aten.native_dropout.default: _dropout,
+    }
     return {op: function for op, function in table.items() if not lowering_of(op)}
 
 

@@ -10,7 +10,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 import legato as lg
 from legato import Array, extend
-from legato.torch import files
+from legato.torch import files, guards
 from legato.torch.interpreter import Scope, all_nodes, example_of, is_random
 from legato.torch.ops.numbers import KINDS, as_array
 from legato.torch.peepholes import simplify_attention
@@ -47,6 +47,8 @@ def stored_tensors(program: Any) -> dict[str, torch.Tensor]:
     specs = program.graph_signature.input_specs
     for spec in (x for x in specs if x.kind not in (*_STORED, InputKind.USER_INPUT)):
         raise lg.CompileError(f"an input of the kind {spec.kind.name} is not supported")
+    for name in (name for name, x in tensors.items() if getattr(x, "is_meta", False)):
+        raise lg.ArgumentError(f"the weight {name} is on the meta device, and so has no values")
     return {spec.arg.name: tensors[spec.target] for spec in specs if spec.kind in _STORED}
 
 
@@ -137,12 +139,23 @@ class _Model:
         for nodes, nest in zip(self._interface.nodes.values(), arguments, strict=False):
             for node, array in zip(lg.tree.leaves(nodes), lg.tree.leaves(nest), strict=True):
                 given[node] = scope.conform(array, example_of(node))
+        self._enforce_guards(given, scope)
         placeholders = program.graph.find_nodes(op="placeholder")
         results = scope.run(
             program.graph_module, [given.get(x, example_of(x)) for x in placeholders]
         )
         leaves, structure = lg.tree.flatten(self._arranged(results))
         return lg.tree.unflatten(structure, scope.checked(list(map(as_array, leaves))))
+
+    def _enforce_guards(self, given: Mapping[Any, Array], scope: Scope) -> None:
+        arguments = lg.tree.map(given.__getitem__, self._interface.nodes)
+        for guard in self._program._guards_code:
+            guards.enforce(guard, arguments, scope)
+        for node, number in given.items():
+            if isinstance(example_of(node), torch.SymInt):
+                least, most = _limits(example_of(node))
+                message = f"the model was exported for {node.name} from {least} to {most}"
+                scope.assertions.append(((number >= least) & (number <= most), message))
 
     def _arranged(self, results: Sequence[Any]) -> Any:
         pairs = list(zip(self._program.graph_signature.output_specs, results, strict=True))

@@ -12,10 +12,12 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import torch
+from torch._guards import detect_fake_mode
 from torch.utils import _pytree as pytree
 
 import legato as lg
 from legato.torch.decompositions import decompositions, require_support
+from legato.torch.interpreter import example_of
 from legato.torch.registry import lowering_of
 from legato.torch.whole import recurrences_by_shape
 
@@ -33,7 +35,13 @@ def read(source: Source) -> Any:
     table = torch.export.default_decompositions().materialize() | decompositions()
     with recurrences_by_shape(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own code.
-        plain = source.run_decompositions({op: f for op, f in table.items() if not lowering_of(op)})
+        try:
+            plain = source.run_decompositions(
+                {k: f for k, f in table.items() if not lowering_of(k)}
+            )
+        except (AssertionError, RuntimeError) as error:
+            raise lg.CompileError(f"PyTorch cannot trace the program: {_reason(error)}") from error
+    plain._guards_code = source._guards_code
     require_support(plain.graph_module)
     return plain
 
@@ -46,7 +54,7 @@ def _load(path: str) -> Any:
                 for name in models:
                     _stand_in_for_classes(json.loads(archive.read(name)))
             file.seek(0)
-            return torch.export.load(file)
+            program = torch.export.load(file)
     except FileNotFoundError:
         raise lg.MissingFileError(f"{path}: no such file") from None
     except OSError as error:
@@ -54,8 +62,22 @@ def _load(path: str) -> Any:
     except MemoryError:
         raise
     except Exception as error:  # PyTorch lets every kind through.
-        reason = (str(error).splitlines() or [type(error).__name__])[0]
-        raise lg.FileError(f"{path} cannot be read as an exported program: {reason}") from error
+        message = f"{path} cannot be read as an exported program: {_reason(error)}"
+        raise lg.FileError(message) from error
+    _forget_derived_ranges(program)
+    return program
+
+
+def _reason(error: Exception) -> str:
+    return (str(error).splitlines() or [type(error).__name__])[0]
+
+
+def _forget_derived_ranges(program: Any) -> None:
+    """Loading files sizes such as `2 * n` among the symbols, on which tracing then fails."""
+    mode = detect_fake_mode([example_of(node) for node in program.graph.nodes])
+    ranges = mode.shape_env.var_to_range if mode and mode.shape_env else {}
+    for size in [size for size in ranges if not size.is_Symbol]:
+        del ranges[size]
 
 
 @contextlib.contextmanager

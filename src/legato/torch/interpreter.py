@@ -182,10 +182,7 @@ class Scope:
         """`results`, which fail as at a bad index unless the assertions so far hold."""
         first, *rest = results
         for holds, message in self.assertions:
-            with extend.label(message):
-                # Only what is used is checked, so a result is made to pass through the check.
-                starts: list[Any] = [lg.where(holds, 0, 1), *[0] * first.ndim]
-                first = lg.dynamic_slice(first[None], starts, (1, *first.shape))[0]
+            first = extend.checked(first, holds, message)
         self.assertions.clear()
         return [first, *rest]
 

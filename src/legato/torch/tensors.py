@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -72,6 +73,12 @@ def precision() -> str:
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "float32"
 
 
+def using(device: torch.device) -> AbstractContextManager[Any]:
+    """legato leaves its GPU's context current, which PyTorch would take for its current device."""
+    guard: AbstractContextManager[Any] = nullcontext()
+    return torch.cuda.device(device) if device.type == "cuda" else guard
+
+
 class TensorProgram:
     """A program that takes and gives flat lists of tensors, as work on PyTorch's current stream."""
 
@@ -81,6 +88,9 @@ class TensorProgram:
     def __call__(self, tensors: Iterable[Tensor]) -> list[Tensor]:
         device, stream = self._device, None
         if device.type == "cuda":
+            if torch._C._cuda_getDevice() != device.index:
+                with using(device):
+                    return self(tensors)
             if torch._C._cuda_isCurrentStreamCapturing():
                 raise lg.DeviceError("a legato program is a CUDA graph, and cannot be captured")
             stream = torch._C._cuda_getCurrentRawStream(device.index) or _DEFAULT_STREAM

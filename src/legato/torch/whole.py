@@ -18,6 +18,7 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
+from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
 import legato as lg
@@ -34,6 +35,7 @@ WHOLE = [
     "layer_norm.default",
     "group_norm.default",
     "rms_norm.default",
+    "_weight_norm.default",
     "cross_entropy_loss.default",
     "nll_loss_nd.default",
     "lstm.input",
@@ -65,6 +67,13 @@ class _WholeOp:
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+            # Our ops have no rules for these transformations.
+            results = self.original.decompose(*args, **kwargs)
+            key = _KEYS[args[0].is_cuda]
+            return (
+                self.original._op_dk(key, *args, **kwargs) if results is NotImplemented else results
+            )
         given = named_arguments(self.original, args, kwargs)
         seed = torch.randint(2**62, (), device=args[0].device) if has_dropout(given) else None
         values = [*given.values(), seed]

@@ -15,7 +15,7 @@ from torch import Tensor
 import legato as lg
 from legato import Array, extend
 from legato.torch.sizes import require_equal, same
-from legato.torch.tensors import TensorProgram, device_name, main_device, precision, spec_of
+from legato.torch.tensors import TensorProgram, device_name, main_device, precision, spec_of, using
 
 T = TypeVar("T")
 DynamicAxes: TypeAlias = Mapping[str, Mapping[int, str | lg.Dim]]
@@ -45,9 +45,9 @@ class _Differentiable:
             return results
 
         named = extend.Named(noting, "the wrapped function", list(self._specs), ())
-        with lg.matmul_precision(self._precision):
+        with lg.matmul_precision(self._precision), using(self._device):
             program = lg.jit(named, device=device_name(self._device)).compile(*self._specs.values())
-        return TensorProgram(program, self._device)
+            return TensorProgram(program, self._device)
 
     def _vjp(self, arrays: Sequence[Array], needed: Sequence[bool], given: Sequence[bool]) -> Any:
         def of_needed(*varied: Array) -> list[Array]:

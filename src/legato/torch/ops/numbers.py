@@ -14,18 +14,17 @@ import torch
 
 import legato as lg
 from legato import Array, extend
-from legato.torch.interpreter import Site, cast, describe
+from legato.torch.interpreter import Scope, Site, cast, describe
 from legato.torch.registry import lowers
 from legato.torch.sizes import bounds, expression, require_equal
 
 KINDS = {torch.SymInt: lg.int64, torch.SymFloat: lg.float64, torch.SymBool: lg.bool}
-_FUNCTIONS: dict[Any, Callable[..., Array]] = {
+_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+FUNCTIONS: dict[Any, Callable[..., Array]] = {
     **{f: f for f in (operator.add, operator.sub, operator.mul, operator.neg, operator.pos)},
     **{f: f for f in (operator.floordiv, operator.mod, operator.pow, operator.abs)},
     **{f: f for f in (operator.and_, operator.or_, operator.lshift, operator.rshift)},
-    **{
-        f: f for f in (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
-    },
+    **{f: f for f in _COMPARISONS},
     operator.truediv: lambda a, b: cast(a, lg.float64) / b,
     math.ceil: lg.ceil,
     math.floor: lg.floor,
@@ -57,7 +56,7 @@ def _arithmetic(target: Any, function: Callable[..., Array]) -> None:
         return cast(function(*map(as_array, numbers)), KINDS[type(site.example)])
 
 
-for _target, _function in _FUNCTIONS.items():
+for _target, _function in FUNCTIONS.items():
     _arithmetic(_target, _function)
 
 lowers(operator.getitem)(lambda results, n: results[n])
@@ -84,17 +83,25 @@ def item(x: Array, *, site: Site) -> Any:
     return number
 
 
+def require_comparison(compare: Any, a: Any, b: Any, message: str, scope: Scope) -> None:
+    """Sizes are compared before a call runs anything, and other numbers as it runs."""
+    if not (isinstance(a, int | lg.Dim) and isinstance(b, int | lg.Dim)):
+        scope.assertions.append((compare(as_array(a), as_array(b)), message))
+    elif compare is operator.eq:
+        require_equal(a, b, message)
+    elif compare is operator.ne:
+        extend.require_at_least(extend.max_size(a - b, b - a), 1, message)
+    else:
+        gap = a - b if compare in (operator.ge, operator.gt) else b - a
+        extend.require_at_least(gap, int(compare in (operator.gt, operator.lt)), message)
+
+
 @lowers("_assert_scalar", "_assert_async")
 def require(holds: Any, message: str = "the assertion failed", *, site: Site) -> None:
-    source = site.node.args[0]
-    operands = [site.scope.values.get(x, x) for x in getattr(source, "args", ())]
-    if len(operands) == 2 and all(isinstance(x, int | lg.Dim) for x in operands):
-        a, b = operands
-        least = {operator.ge: (a, b), operator.gt: (a, b + 1), operator.le: (b, a)}
-        least[operator.lt] = b, a + 1
-        if source.target in least:
-            return extend.require_at_least(*least[source.target], message)
-        if source.target is operator.eq:
-            return require_equal(a, b, message)
-    condition = cast(as_array(holds), lg.bool).reshape(())
-    return site.scope.assertions.append((condition, f"{describe(site.node)}: {message}"))
+    source, scope = site.node.args[0], site.scope
+    message = f"{describe(site.node)}: {message}"
+    if getattr(source, "target", None) in _COMPARISONS:
+        a, b = (scope.values.get(x, x) for x in source.args)
+        require_comparison(source.target, a, b, message, scope)
+    else:
+        scope.assertions.append((cast(as_array(holds), lg.bool).reshape(()), message))

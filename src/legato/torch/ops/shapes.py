@@ -225,9 +225,14 @@ def _strided(
     if not is_dense(example) or example.dtype != example_of(argument).dtype:
         raise lg.CompileError("as_strided of a tensor with gaps in its memory is not supported")
     start: Any = find(example_of(argument).storage_offset()) if offset is None else offset
-    places = lg.asarray(start - find(example.storage_offset()))
+    origin = find(example.storage_offset())
+    if start is None or origin is None:
+        raise lg.CompileError("as_strided of a tensor with a dynamic offset is not supported")
+    places = lg.asarray(start - origin)
     for size, stride in zip(shape, strides, strict=True):
         places = places[..., None] + lg.arange(size) * stride
+    # What lies before the tensor is out of range, and must not count from its end.
+    places = lg.where(places < 0, x.size, places)
     return lg.permute_dims(x, memory_order(example) or range(x.ndim)), places
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import legato as lg
 from legato import Array, fft
-from legato.torch.interpreter import Site
+from legato.torch.interpreter import Site, cast
 from legato.torch.ops.shapes import pad, unfold, unfold_backward
 from legato.torch.registry import lowers
 from legato.torch.sizes import Size
@@ -81,3 +81,24 @@ def istft(z: Array, n_fft: int, hop: Any, win_length: Any, window: Any, *rest: A
 
     wave = added(fft.ifft(z.mT) * window) / added(lg.broadcast_to(window**2, z.mT.shape[-2:]))
     return wave if length is None else pad(wave, [0, length - wave.shape[-1]], "constant")
+
+
+def _window(name: str, shape: Callable[..., Array]) -> None:
+    """`shape` takes each point's place from 0 to 1, and the op's further arguments."""
+
+    @lowers(f"{name}_window")
+    def lower(length: Size, periodic: bool = True, *options: float) -> Array:
+        span = cast(length, lg.float64) - (not periodic)
+        return lg.where(lg.asarray(length) == 1, 1, shape(lg.arange(length) / span, *options))
+
+
+def _cosine(at: Array, cycles: int) -> Array:
+    return lg.cos(2 * math.pi * cycles * at)
+
+
+_window("bartlett", lambda at: 1 - abs(2 * at - 1))
+_window("blackman", lambda at: 0.42 - 0.5 * _cosine(at, 1) + 0.08 * _cosine(at, 2))
+_window("hamming", lambda at, alpha=0.54, beta=0.46: alpha - beta * _cosine(at, 1))
+_window("hann", lambda at: 0.5 - 0.5 * _cosine(at, 1))
+lowers("fft_fftfreq")(lambda n, spacing: fft.fftfreq(n, spacing, dtype=lg.float64))
+lowers("fft_rfftfreq")(lambda n, spacing: fft.rfftfreq(n, spacing, dtype=lg.float64))
