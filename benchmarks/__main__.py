@@ -38,6 +38,7 @@ GPU_GROUPS = {
     "onnx": onnx_models.rows,
     "pytorch": pytorch.rows,
     "whisper": whisper.gpu_rows,
+    "whisper-batch": whisper.batch_rows,
     "delta": delta.rows,
     "language": language.gpu_rows,
     "training": training.rows,

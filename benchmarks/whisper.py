@@ -65,8 +65,14 @@ def require_greedy(who, peer, features, tokens, count):
         )
 
 
+def exactly(count):
+    """Random weights repeat themselves, which must not start a second attempt."""
+    lengths = {"min_tokens": count, "max_tokens": count}
+    return {"language": "en", "timestamps": False, "temperature": 0, **lengths}
+
+
 def transcribe(model, count):
-    return model.transcribe(AUDIO, "en", timestamps=False, min_tokens=count, max_tokens=count)
+    return model.transcribe(AUDIO, **exactly(count))
 
 
 def time_legato(model, peer, features, count, repeats):
@@ -82,7 +88,7 @@ def time_step(model, few=20, many=120):
 
 def encoder_work(size, peer):
     _, heads, layers = SIZES[size]
-    network = Network(weights_of(peer.model), layers, heads, layers, heads)
+    network = Network(weights_of(peer.model), layers, heads, layers, heads, VOCABULARY)
     return Work(f"Whisper {size}, encoder, float16", network.encode_features, [half_features()])
 
 
@@ -159,6 +165,28 @@ def size_rows(size):
     work = f"Whisper {size}, 100 tokens, float16"
     yield Row(work, "transformers' generate", ours, time_generate(peer, features, 100, 3), 8)
     yield Row(work, "tuned PyTorch", ours, tuned, 2)
+
+
+def batch_rows(clips=64, count=100):
+    peer, model = models("small", "float16", DEVICE)
+    audios = np.random.default_rng(1).uniform(-0.5, 0.5, (clips, AUDIO.size)).astype(np.float32)
+    features = log_mel_function(DEVICE)(torch.from_numpy(audios).to(DEVICE)).half()
+    prompts = torch.tensor([PROMPT] * clips, device=DEVICE)
+    options = {"decoder_input_ids": prompts, "min_new_tokens": count, "max_new_tokens": count}
+
+    def ours():
+        results = model.transcribe_many(audios, clips, **exactly(count))
+        return [result.segments[0].tokens for result in results]
+
+    def theirs():
+        return transformers.GenerationMixin.generate(peer, features, **options)[:, 4:].tolist()
+
+    for who, tokens in (("legato", ours()), ("generate", theirs())):
+        for n in (0, clips // 2, clips - 1):
+            require_greedy(who, peer, features[n : n + 1], tokens[n], count)
+    times = (wall(side, repeats=3, warmups=1) for side in (ours, theirs))
+    work = f"Whisper small, {clips} clips of {count} tokens, float16"
+    yield Row(work, "transformers' batched generate", *times, 4)
 
 
 def gpu_rows():

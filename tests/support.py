@@ -62,11 +62,15 @@ def kernel_names(function, *args, target="sm_90", **options):
     return [kernel.name for kernel in report.kernels]
 
 
-def run_python(*arguments, timeout=300, **environment):
-    """A finished Python process that sees this checkout's legato."""
+def environment_with(**environment):
+    """That of a process which sees this checkout's legato."""
     path = os.pathsep.join([str(ROOT / "src"), str(ROOT), os.environ.get("PYTHONPATH", "")])
-    env = os.environ | {"PYTHONPATH": path} | {k: str(v) for k, v in environment.items()}
-    command = [sys.executable, *map(str, arguments)]
+    return os.environ | {"PYTHONPATH": path} | {k: str(v) for k, v in environment.items()}
+
+
+def run_python(*arguments, timeout=300, **environment):
+    """A finished Python process."""
+    command, env = [sys.executable, *map(str, arguments)], environment_with(**environment)
     return subprocess.run(command, env=env, text=True, capture_output=True, timeout=timeout)
 
 

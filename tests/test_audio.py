@@ -1,9 +1,11 @@
 import io
 import os
 
+import av
 import numpy as np
 import pytest
 import soundfile
+import soxr
 
 import legato as lg
 
@@ -55,4 +57,94 @@ def test_what_cannot_be_read_is_named(tmp_path):
         ("", "is a directory"),
     ]:
         with pytest.raises(lg.FileError, match=f"{tmp_path / name}: .*{message}"):
+            lg.audio.load(tmp_path / name)
+
+
+def tone(seconds, rate, channels=1):
+    wave = np.sin(2 * np.pi * 440 * np.arange(seconds * rate) / rate) / 2
+    return np.repeat(wave[:, None], channels, 1).astype(np.float32)
+
+
+def assert_is_the_tone(path, seconds):
+    samples, _ = lg.audio.load(path, 16000)
+    assert samples.size / 16000 == pytest.approx(seconds, abs=0.2)
+    amplitudes = np.abs(np.fft.rfft(samples[-12000:-4000])) / 4000
+    assert (amplitudes.argmax(), amplitudes.max()) == (220, pytest.approx(0.5, abs=0.03))
+
+
+def encode(path, codec, samples, rate, video=False, **options):
+    with av.open(path, "w", options=options) as container:
+        if video:
+            picture = container.add_stream("mpeg4", 1, width=16, height=16)
+        if codec:
+            layout = ["mono", "stereo"][samples.shape[1] - 1]
+            track = container.add_stream(codec, rate, layout=layout)
+            frame = av.AudioFrame.from_ndarray(samples.reshape(1, -1), "flt", layout)
+            frame.sample_rate, frame.pts = rate, 0
+            container.mux([*track.encode(frame), *track.encode()])
+        if video:
+            container.mux([*picture.encode(av.VideoFrame(16, 16, "yuv420p")), *picture.encode()])
+    return path
+
+
+@pytest.mark.parametrize(
+    ("header", "depth"),
+    [
+        *(("WAV", x) for x in ("PCM_U8", "PCM_24", "PCM_32", "DOUBLE", "ULAW", "IMA_ADPCM")),
+        *((x, "PCM_24") for x in ("WAVEX", "RF64", "W64", "AIFF")),
+    ],
+)
+def test_wav_of_any_header_and_depth(header, depth, tmp_path):
+    channels = 6 if header == "WAVEX" else 1
+    soundfile.write(tmp_path / "a.wav", tone(1, 22050, channels), 22050, depth, format=header)
+    assert_is_the_tone(tmp_path / "a.wav", 1)
+
+
+@pytest.mark.parametrize("length", [b"\0\0\0\0", b"\xff\xff\xff\xff"])
+def test_a_wav_whose_recorder_never_wrote_its_length(length, tmp_path):
+    soundfile.write(path := tmp_path / "a.wav", tone(1, 8000), 8000)
+    whole = path.read_bytes()
+    for riff in (length, whole[4:8], (36).to_bytes(4, "little")):
+        path.write_bytes(whole[:4] + riff + whole[8:40] + length + whole[44:])
+        assert_is_the_tone(path, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "video"),
+    [
+        ("a.m4a", "aac", False),
+        ("a.opus", "libopus", False),
+        ("a.webm", "libopus", False),
+        ("a.mp4", "aac", True),
+        ("a.mkv", "flac", True),
+    ],
+)
+def test_compressed_sound_and_that_of_a_video_whatever_the_ending(name, codec, video, tmp_path):
+    path = encode(tmp_path / name, codec, tone(2, 48000, 2), 48000, video)
+    assert_is_the_tone(path.rename(tmp_path / "mis: näméd.WAV"), 2)
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.mp3", "libmp3lame"), ("a.opus", "libopus")])
+def test_files_that_were_joined_are_read_to_the_end(name, codec, tmp_path):
+    parts = [encode(tmp_path / name, codec, tone(n, 48000), 48000).read_bytes() for n in (1, 2)]
+    (tmp_path / name).write_bytes(b"".join(parts))
+    assert_is_the_tone(tmp_path / name, 3)
+
+
+def test_pieces_are_short_and_make_up_the_whole(tmp_path):
+    soundfile.write(tmp_path / "a.flac", samples := tone(20, 44100, 2), 44100, "PCM_24")
+    pieces = list(lg.audio.stream(tmp_path / "a.flac", 16000))
+    assert max(map(len, pieces)) < 16000 * 10
+    wanted = soxr.resample(samples[:, 0], 44100, 16000)
+    np.testing.assert_allclose(np.concatenate(pieces), wanted, atol=1e-5)
+
+
+def test_a_silent_video_a_playlist_and_a_cut_file_are_errors(tmp_path):
+    encode(tmp_path / "silent.mp4", None, None, None, video=True)
+    whole = encode(tmp_path / "a.m4a", "aac", tone(2, 8000), 8000).read_bytes()
+    (tmp_path / "cut.m4a").write_bytes(whole[: len(whole) // 2])
+    (tmp_path / "list.wav").write_text("ffconcat version 1.0\nfile a.m4a\n")
+    (tmp_path / "empty.mp3").touch()
+    for name in ("silent.mp4", "cut.m4a", "list.wav", "empty.mp3"):
+        with pytest.raises(lg.FileError, match=f"{name}: cannot be read as audio"):
             lg.audio.load(tmp_path / name)

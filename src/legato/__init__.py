@@ -423,7 +423,7 @@ _install(_EagerEvaluator())
 
 def _front_door(name: str) -> _ModuleType:
     """The modules that need an extra are imported when they are first named."""
-    if name not in ("models", "onnx", "torch"):
+    if name not in ("models", "onnx", "ray", "torch"):
         raise AttributeError(f"module 'legato' has no attribute {name!r}")
     return _import_module(f"legato.{name}")
 

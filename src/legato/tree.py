@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 import optree
 
 from legato.ir.errors import ArgumentError, DTypeError
-from legato.ops.trees import Structure, describe
+from legato.ops.trees import Structure, describe, named_leaves
 
-__all__ = ["flatten", "leaves", "map", "reduce", "structure", "unflatten"]
+__all__ = ["flatten", "leaves", "map", "named_leaves", "reduce", "structure", "unflatten"]
 
 _IsLeaf: TypeAlias = Callable[[Any], bool] | None
 _NOT_GIVEN: Any = object()

@@ -1,6 +1,12 @@
-import pytest
+import json
 
+import pytest
+from transformers.models.whisper.generation_whisper import _dynamic_time_warping
+
+from legato.models import Segment, Transcript
+from legato.models.whisper.alignment import entry_frames, split_words
 from legato.models.whisper.transcript import cut_window
+from tests.support import normal
 
 STAMP = 1000  # The timestamp for 0 s. Each later one is 320 samples on.
 WINDOW = 480000
@@ -25,3 +31,59 @@ def test_a_window_is_used_up_to_its_last_finished_segment(tokens, spans, used):
 def test_no_segment_ends_after_the_audio():
     (piece,), used = cut_window([1000, 5, 1500], STAMP, 8000)
     assert (piece.end, used) == (8000, 8000)
+
+
+def transcript(*texts):
+    facts = {"tokens": [], "avg_logprob": 0, "no_speech_prob": 0, "temperature": 0, "words": None}
+    spans = (0.0, 1.9996), (3723.5, 3723.5)
+    segments = [
+        Segment(start=a, end=b, text=x, **facts) for (a, b), x in zip(spans, texts, strict=False)
+    ]
+    return Transcript(text="".join(texts).strip(), language="fr", segments=segments, duration=4000)
+
+
+def test_each_format():
+    result = transcript(" Déjà <vu>", " a --> b\n\nc")
+    assert result.format("txt") == "Déjà <vu> a --> b  c\n"
+    assert result.format("srt") == (
+        "1\n00:00:00,000 --> 00:00:02,000\nDéjà <vu>\n\n"
+        "2\n01:02:03,500 --> 01:02:03,501\na -> b c\n\n"
+    )
+    assert result.format("vtt") == (
+        "WEBVTT\n\n00:00:00.000 --> 00:00:02.000\nDéjà &lt;vu&gt;\n\n"
+        "01:02:03.500 --> 01:02:03.501\na --&gt; b c\n\n"
+    )
+    assert json.loads(result.format("json"))["segments"][1]["start"] == 3723.5
+    assert (transcript().format("srt"), transcript().format("vtt")) == ("", "WEBVTT\n\n")
+    with pytest.raises(ValueError, match="unknown format"):
+        result.format("doc")
+
+
+@pytest.mark.parametrize(
+    ("language", "pieces", "wanted"),
+    [
+        (
+            "en",
+            [b' "', b"Hi", b",", b" -", b" y", b"ou", b"."],
+            [(' "Hi,', 0, 3), (" - you.", 3, 7)],
+        ),
+        (
+            "zh",
+            [b"\xe4\xbd", b"\xa0", "好".encode(), "。".encode()],
+            [("你", 0, 2), ("好。", 2, 4)],
+        ),
+        ("en", [b" a", b"\xe4"], [(" a\ufffd", 0, 2)]),
+    ],
+)
+def test_words_keep_their_punctuation_and_whole_characters(language, pieces, wanted):
+    def decode(tokens):
+        return b"".join(pieces[n] for n in tokens).decode(errors="replace")
+
+    assert list(split_words(range(len(pieces)), decode, language)) == wanted
+
+
+@pytest.mark.parametrize("shape", [(1, 5), (4, 1), (7, 3), (9, 40)])
+def test_the_path_through_the_frames_is_that_of_transformers(shape):
+    gains = normal(*shape)
+    rows, frames = _dynamic_time_warping(-gains.astype(float))
+    assert entry_frames(gains) == [frames[rows == row].min() for row in range(shape[0])]

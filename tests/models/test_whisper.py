@@ -5,9 +5,11 @@ import json
 import os
 import re
 import shutil
+import zlib
 
 import numpy as np
 import pytest
+import soundfile
 import soxr
 import torch
 import transformers
@@ -16,11 +18,14 @@ from safetensors.torch import save_file
 import legato as lg
 from legato.models import Whisper
 from legato.models.checkpoint import Checkpoint
-from tests.support import SAMPLE, SAMPLE_TEXT, WHISPER
+from legato.models.whisper.decoding import Method
+from tests.support import ROOT, SAMPLE, SAMPLE_TEXT, WHISPER, normal
 
 # LEGATO_TEST_SPEECH names an English recording of under 30 s to compare on, in place of the sample.
 SPEECH = lg.audio.load(os.environ.get("LEGATO_TEST_SPEECH", SAMPLE), 16000)[0]
 SENTENCE = lg.audio.load(SAMPLE, 16000)[0]
+# Both were synthesised with espeak-ng.
+SPANISH, WEATHER = (lg.audio.load(ROOT / f"tests/data/{x}.flac")[0] for x in ("spanish", "weather"))
 
 load = functools.cache(lambda device, dtype=lg.float32: Whisper.load(WHISPER, dtype, device))
 
@@ -34,14 +39,14 @@ def peer():
     return model.eval(), transformers.WhisperFeatureExtractor()
 
 
-def peer_features():
-    return peer()[1](SPEECH, sampling_rate=16000, return_tensors="pt").input_features
+def peer_features(audio=SPEECH):
+    return peer()[1](audio, sampling_rate=16000, return_tensors="pt").input_features
 
 
 @functools.cache
-def peer_tokens(**options):
-    model = peer()[0]
-    tokens = model.generate(peer_features(), do_sample=False, num_beams=1, **options)[0].tolist()
+def peer_tokens(spanish=False, **options):
+    features = peer_features(SPANISH if spanish else SPEECH)
+    tokens = peer()[0].generate(features, do_sample=False, **{"num_beams": 1} | options)[0].tolist()
     return [token for token in tokens if not 50257 <= token <= 50363]
 
 
@@ -113,10 +118,94 @@ def test_audio_longer_than_a_window_is_not_cut_off(compiled_device, timestamps):
     assert result.segments[-1].end > 65
 
 
-def test_a_sentence_across_the_thirtieth_second_comes_once(cpu):
-    result = load(cpu).transcribe(np.pad(SENTENCE, (16000 * 29, 0)), "en")
-    assert words(result.text) == words(SAMPLE_TEXT)
-    assert 28 < result.segments[0].start < 30
+def test_a_sentence_across_the_thirtieth_second_and_one_after_it_come_once_each(compiled_device):
+    audio = np.zeros(16000 * 45, np.float32)
+    for second, sentence in ((29, SENTENCE), (40, WEATHER)):
+        audio[16000 * second :][: sentence.size] = sentence
+    result = load(compiled_device).transcribe(audio, "en")
+    assert [words(result.text).count(word) for word in ("today", "friends", "morning")] == [1] * 3
+    assert 28 < result.segments[0].start < 30 and result.segments[-1].end > 40
+
+
+def test_another_language_is_detected_and_translated_as_by_transformers(compiled_device):
+    for task in ("transcribe", "translate"):
+        result = load(compiled_device).transcribe(SPANISH, task=task)
+        assert result.language == "es"
+        assert tokens_of(result) == peer_tokens(True, task=task, return_timestamps=True)
+
+
+@pytest.mark.parametrize(("width", "timestamps"), [(5, True), (2, False)])
+def test_beam_search_finds_the_tokens_of_transformers(width, timestamps, compiled_device):
+    options = {"task": "translate", "timestamps": timestamps, "beam_size": width}
+    found = load(compiled_device).transcribe_many([SPANISH, SPEECH], **options)
+    peers = {"task": "translate", "return_timestamps": timestamps}
+    wanted = [peer_tokens(spanish, num_beams=width, **peers) for spanish in (True, False)]
+    assert list(map(tokens_of, found)) == wanted
+    assert wanted[0] != peer_tokens(True, **peers)
+
+
+def test_words_have_the_times_that_transformers_gives_their_tokens(compiled_device):
+    inputs = peer()[1](
+        SPANISH, sampling_rate=16000, return_tensors="pt", return_attention_mask=True
+    )
+    options = {"return_timestamps": True, "return_token_timestamps": True, "return_segments": True}
+    segments = peer()[0].generate(**inputs, **options)["segments"][0]
+    tokens, times = (
+        [x.item() for s in segments for x in s[key]] for key in ("tokens", "token_timestamps")
+    )
+    decode = Checkpoint(WHISPER).tokenizer().decode
+    opening = [n for n, token in enumerate(tokens) if token < 50257 and decode([token])[0] == " "]
+
+    result = load(compiled_device).transcribe(SPANISH, word_timestamps=True)
+    found = [word for segment in result.segments for word in segment.words]
+    assert "".join(word.text for word in found).strip() == result.text
+    assert [word.start for word in found] == pytest.approx(
+        [times[n - 1] for n in opening], abs=0.021
+    )
+    assert found[-1].end == pytest.approx(times[-2], abs=0.021)
+
+
+def test_words_are_timed_from_the_start_of_the_recording_without_timestamps_too(cpu):
+    audio = np.pad(SENTENCE, (16000 * 31, 0))
+    (segment,) = load(cpu).transcribe(audio, "en", timestamps=False, word_timestamps=True).segments
+    assert [word.text.strip() for word in segment.words] == segment.text.split()
+    assert all(31 < word.end <= audio.size / 16000 for word in segment.words)
+
+
+def test_a_loop_is_decoded_again_by_sampling_and_alike_in_any_batch(compiled_device):
+    # Made to go on, the model can only repeat itself.
+    model, options = (
+        load(compiled_device),
+        {"timestamps": False, "min_tokens": 90, "max_tokens": 90},
+    )
+    (greedy,) = model.transcribe(SENTENCE, temperature=0, **options).segments
+    (alone,) = model.transcribe(SENTENCE, temperature=(0, 1.5), **options).segments
+    ratios = [len(x.text) / len(zlib.compress(x.text.encode())) for x in (greedy, alone)]
+    assert ratios[0] > 2.4 > ratios[1] and (greedy.temperature, alone.temperature) == (0, 1.5)
+    _, second = model.transcribe_many([WEATHER, SENTENCE], temperature=1.5, **options)
+    assert second.segments[0].tokens == alone.tokens
+
+
+def test_many_recordings_give_what_each_gives_alone_in_order(compiled_device):
+    model, told = load(compiled_device), {}
+    long = np.concatenate([WEATHER, np.zeros(16000 * 30, np.float32), SENTENCE])
+    audios = [long, SPANISH, "gone.wav", SENTENCE[:0], SAMPLE, WEATHER * 1e25]
+    options = {"initial_prompt": "Hello.", "return_errors": True}
+    found = list(model.transcribe_many(iter(audios), 3, progress=told.__setitem__, **options))
+    assert [type(found[n]) for n in (2, 5)] == [lg.MissingFileError, lg.ArgumentError]
+    for n in (0, 1, 3, 4):
+        alone = model.transcribe(audios[n], initial_prompt="Hello.")
+        assert (tokens_of(found[n]), found[n].language) == (tokens_of(alone), alone.language)
+        assert told[n] == found[n].duration == alone.duration
+
+
+def test_a_bad_recording_raises_in_its_turn(cpu):
+    results = load(cpu).transcribe_many([SENTENCE[:10], "gone.wav"])
+    assert next(results).text == ""
+    with pytest.raises(FileNotFoundError):
+        next(results)
+    with pytest.raises(TypeError, match="a list of recordings"):
+        load(cpu).transcribe_many("talk.wav")
 
 
 def test_token_limits_are_exact(compiled_device):
@@ -132,11 +221,14 @@ def test_stereo_at_another_rate_gives_the_same_words(cpu):
 
 
 @pytest.mark.parametrize(
-    "audio", [SENTENCE[:0], SENTENCE[8000:8001], SENTENCE[8000:8199], np.zeros(480000)], ids=len
+    "audio",
+    [*(SENTENCE[8000:][:n] for n in (0, 1, 199)), np.zeros(480000), normal(48000) * 5e-5],
+    ids=len,
 )
-def test_silence_and_scraps_give_no_text(cpu, audio):
-    result = load(cpu).transcribe(audio)
-    assert (result.text, result.segments) == ("", [])
+def test_silence_and_scraps_give_no_text(cpu, audio, tmp_path):
+    soundfile.write(tmp_path / "a.wav", audio, 16000)
+    result = load(cpu).transcribe(tmp_path / "a.wav")
+    assert (result.text, result.segments, result.language) == ("", [], None)
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90"])
@@ -150,6 +242,16 @@ def test_every_kernel_compiles_without_a_gpu(target, dtype):
         assert "cublaslt" not in looped
         # The cache is written in place: nothing of its size is copied in the loop.
         assert all(k.nbytes < 100 for k in report.kernels if k.within and k.ops == ("copy",))
+
+
+@pytest.mark.parametrize(
+    ("method", "windows"), [(Method(True, sampled=True), 2), (Method(True, beams=5), 40)]
+)
+def test_batches_and_beams_compile_without_a_gpu_and_never_copy_a_cache(method, windows):
+    program = load("cpu", lg.float16)._programs.decoder(method, windows, "sm_90")
+    report = program.explain(windows=1)
+    assert report.host_syncs == 0
+    assert all(k.nbytes < 10**5 for k in report.kernels if k.within and k.ops == ("copy",))
 
 
 def test_a_window_is_one_launch_with_no_transfer_inside(gpu):
@@ -172,6 +274,9 @@ def test_a_window_is_one_launch_with_no_transfer_inside(gpu):
         ({"language": "klingon"}, ValueError, "unknown language 'klingon'.* en "),
         ({"task": "summarise"}, ValueError, "unknown task"),
         ({"max_tokens": 0}, ValueError, "max_tokens must be an integer of at least 1"),
+        ({"beam_size": 0}, ValueError, "beam_size must be"),
+        ({"temperature": -1}, ValueError, "temperature must be"),
+        ({"temperature": []}, ValueError, "temperature must be"),
         ({"audio": np.zeros(100, np.int16)}, TypeError, "floats from -1 to 1"),
         ({"audio": np.zeros((100, 2))}, ValueError, r"\[channels, time\]"),
         ({"audio": np.full(100, np.nan)}, ValueError, "NaN"),
@@ -184,6 +289,44 @@ def test_a_bad_argument_is_a_clear_error(cpu, options, error, message):
     with pytest.raises(error, match=message) as caught:
         load(cpu).transcribe(**{"audio": SENTENCE} | options)
     assert isinstance(caught.value, lg.Error)
+
+
+@pytest.mark.parametrize("multilingual", [False, True], ids=["english", "turbo"])
+def test_the_other_layouts_decode_as_in_transformers(multilingual, folder, cpu):
+    """With random weights. English-only models have each special token one lower than tiny has it,
+    and large-v3 and turbo have 128 mels and one more language.
+    """
+    shift, settings = 2 * multilingual - 1, Checkpoint(WHISPER).settings("generation_config.json")
+    for name in ("no_timestamps_token_id", "prev_sot_token_id"):
+        settings[name] += shift
+    if multilingual:
+        settings["lang_to_id"]["<|yue|>"] = 50358
+        settings["task_to_id"] = {"translate": 50359, "transcribe": 50360}
+    else:
+        del settings["lang_to_id"], settings["task_to_id"]
+        settings |= {"decoder_start_token_id": 50257, "eos_token_id": 50256, "pad_token_id": 50256}
+    settings |= {"is_multilingual": multilingual, "forced_decoder_ids": None}
+    sizes = {f"{half}_attention_heads": 2 for half in ("encoder", "decoder")}
+    sizes |= {"encoder_layers": 2, "decoder_layers": 1, "d_model": 16, "init_std": 0.5}
+    mels = 128 if multilingual else 80
+    torch.manual_seed(0)
+    model = transformers.WhisperForConditionalGeneration(
+        transformers.WhisperConfig(vocab_size=51865 + shift, num_mel_bins=mels, **sizes)
+    ).eval()
+    model.save_pretrained(folder)
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    model.generation_config = transformers.GenerationConfig(**settings)
+
+    features = transformers.WhisperFeatureExtractor(mels)(SPEECH, sampling_rate=16000)
+    given = {"language": "yue", "task": "translate"} if multilingual else {}
+    wanted = model.generate(
+        torch.tensor(np.array(features.input_features)), max_new_tokens=8, **given
+    )
+    options = {"timestamps": False, "temperature": 0, "max_tokens": 8}
+    assert (
+        tokens_of(Whisper.load(folder).transcribe(SPEECH, **given, **options))
+        == wanted[0].tolist()[:8]
+    )
 
 
 @pytest.fixture

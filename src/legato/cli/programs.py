@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -63,16 +63,6 @@ def open_model(model: Path, device: str | None, dtype: str | None, kernels: bool
     if dtype:
         raise lg.ArgumentError("--dtype is for ONNX files; a saved program has its own")
     return lg.load(model, kernels, device=device)
-
-
-def named(nest: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """The leaves of `nest`, each with its dotted path."""
-    if isinstance(nest, dict | list | tuple):
-        keys = nest if isinstance(nest, dict) else getattr(nest, "_fields", range(len(nest)))
-        for key, item in zip(keys, nest.values() if isinstance(nest, dict) else nest, strict=True):
-            yield from named(item, f"{name}.{key}" if name else str(key))
-    elif nest is not None:
-        yield name, nest
 
 
 def assignments(option: str, items: Sequence[str] | None) -> dict[str, str]:
@@ -147,7 +137,7 @@ def made_up(program: lg.Program, given: dict[str, Any], sizes: dict[str, int]) -
 
 def arguments_of(program: lg.Program, values: dict[str, Any]) -> inspect.BoundArguments:
     inputs = program.inputs
-    names = {id(spec): name for name, spec in named(inputs)}
+    names = {id(spec): name for name, spec in lg.tree.named_leaves(inputs)}
     for name in (name for name in names.values() if name not in values):
         listing = _listed(_specs(program))
         raise lg.ArgumentError(f"--input {name}=FILE.npy is missing; the program takes {listing}")
@@ -157,7 +147,7 @@ def arguments_of(program: lg.Program, values: dict[str, Any]) -> inspect.BoundAr
 
 
 def _specs(program: lg.Program) -> dict[str, lg.Spec]:
-    specs = list(named(program.inputs))
+    specs = lg.tree.named_leaves(program.inputs)
     if len(dict(specs)) < len(specs):
         raise lg.ArgumentError(f"two of the inputs {[name for name, _ in specs]} have one name")
     return dict(specs)

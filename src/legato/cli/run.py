@@ -1,7 +1,5 @@
 """`legato run`"""
 
-import os
-import shutil
 import zipfile
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +8,7 @@ import numpy as np
 import typer
 
 import legato as lg
+from legato.cli.files import replacing
 from legato.cli.options import Device
 from legato.cli.programs import (
     Inputs,
@@ -18,7 +17,6 @@ from legato.cli.programs import (
     Precision,
     arguments_of,
     given_inputs,
-    named,
     open_model,
 )
 
@@ -39,11 +37,8 @@ def run(
         raise lg.ArgumentError(f"the output {output} must be named .npz")
     program = open_model(model, device, dtype, kernels)
     bound = arguments_of(program, given_inputs(program, inputs))
-    results = program(*bound.args, **bound.kwargs)
-    if program.output_names:
-        results = dict(zip(program.output_names, lg.tree.leaves(results), strict=True))
-    has_names = isinstance(results, dict) or hasattr(results, "_fields")
-    arrays = [(name, np.asarray(x)) for name, x in named(results, "" if has_names else "output")]
+    results = lg.extend.named_results(program(*bound.args, **bound.kwargs), program.output_names)
+    arrays = [(name, np.asarray(x)) for name, x in results]
     if output:
         _write(output, arrays)
     for name, array in arrays:
@@ -53,26 +48,9 @@ def run(
 def _write(path: Path, arrays: list[tuple[str, Any]]) -> None:
     if len(dict(arrays)) < len(arrays):
         raise lg.ArgumentError("two results have the same name, so one file cannot hold both")
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".legato-{os.getpid()}.npz")
-    try:
-        if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
-            raise OSError("it is read-only, or not a regular file")
-        # `np.savez` would take a result named "file" for its own argument.
-        with zipfile.ZipFile(draft, "w") as archive:
-            for name, array in arrays:
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    wide = array.astype(np.float32) if array.dtype == lg.bfloat16 else array
-                    np.lib.format.write_array(member, wide)
-        with open(draft, "rb") as file:
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-    except OSError as error:
-        raise lg.FileError(
-            f"cannot write {path}: {(error.strerror or str(error)).lower()}"
-        ) from None
-    finally:
-        if draft.exists():
-            draft.unlink()
+    # `np.savez` would take a result named "file" for its own argument.
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays:
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                wide = array.astype(np.float32) if array.dtype == lg.bfloat16 else array
+                np.lib.format.write_array(member, wide)

@@ -1,37 +1,128 @@
 """`legato transcribe`"""
 
-import functools
+import contextlib
+import enum
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import legato as lg
+from legato.cli import recordings
 from legato.cli.options import Device, report
-from legato.models import Whisper
+from legato.cli.outputs import Outputs
+from legato.cli.progress import Bar
+from legato.cli.transcribing import Task, Worker, on_ray
 
-_SAMPLE_RATE = 16000
+Format = enum.StrEnum("Format", ["txt", "json", "srt", "vtt"])
+Kind = enum.StrEnum("Kind", ["transcribe", "translate"])
+
+
+def _option(text: str, default: str | bool = False, **settings: Any) -> Any:
+    return typer.Option(help=text, show_default=default, **settings)
 
 
 def transcribe(
-    audio: Annotated[list[Path], typer.Argument(help="Audio files.", readable=False)],
-    model: Annotated[str, typer.Option(help="A hub name or a folder.")] = "openai/whisper-tiny",
-    language: Annotated[
-        str | None, typer.Option(help="A code such as en.", show_default="detected")
+    audio: Annotated[list[Path], typer.Argument(help="Files and folders.", readable=False)],
+    model: Annotated[str, _option("A hub name or a folder.", True)] = "openai/whisper-tiny",
+    language: Annotated[str | None, _option("A code such as en.", "detected")] = None,
+    task: Annotated[Kind, _option("To translate is into English.", True)] = Kind.transcribe,
+    format: Annotated[Format, _option("What to write.", True)] = Format.txt,
+    output_dir: Annotated[
+        Path | None, _option("Write a file for each, and skip finished ones.", readable=False)
     ] = None,
+    word_timestamps: Annotated[bool, _option("Give each word its times, in json.")] = False,
+    beam_size: Annotated[int, _option("1 is greedy.", True, min=1)] = 1,
+    initial_prompt: Annotated[str | None, _option("Text that each recording continues.")] = None,
+    batch_size: Annotated[int, _option("Files that are decoded together.", True, min=1)] = 16,
+    dtype: Annotated[str | None, _option("float32, float16 or bfloat16.", "by device")] = None,
+    ray: Annotated[str | None, _option("A Ray cluster, or local.", metavar="ADDRESS")] = None,
+    workers: Annotated[int | None, _option("For --ray.", "one for each GPU", min=1)] = None,
     device: Device = None,
 ) -> None:
-    """Print the speech in audio files, a line for each. Several get their names in front."""
-    # Loaded after the first file is read, so that a mistyped name does not wait for a download.
-    whisper = functools.cache(lambda: Whisper.load(model, device=device))
-    failed = False
-    for path in audio:
+    """Turn the speech in audio and video files into text. A bad file does not stop the others."""
+    if word_timestamps and format != "json":
+        raise lg.ArgumentError("--word-timestamps needs --format json")
+    if workers and not ray:
+        raise lg.ArgumentError("--workers needs --ray")
+    options = {
+        "language": language,
+        "task": task.value,
+        "word_timestamps": word_timestamps,
+        "beam_size": beam_size,
+        "initial_prompt": initial_prompt,
+    }
+    failures: list[lg.Error] = []
+
+    def fail(error: lg.Error) -> None:
+        failures.append(error)
+        report(error)
+
+    paths = recordings.find(audio, fail)
+    named = len(audio) > 1 or any(map(os.path.isdir, audio))
+    if named and not output_dir and format in ("srt", "vtt"):
+        raise lg.ArgumentError(f"--format {format} needs --output-dir for more than one file")
+    with contextlib.ExitStack() as stack:
+        outputs = None
+        if output_dir:
+            outputs = stack.enter_context(
+                Outputs(output_dir, format, {"model": model} | options, audio)
+            )
+            paths = _unfinished(paths, outputs)
+        paths = _from_first_readable(paths, fail)
+        if paths:
+            job = Task(model, device, dtype, format.value, batch_size, options)
+            worker = None if ray else Worker(job)
+            bar = stack.enter_context(Bar(len(paths)))
+            results = (
+                worker.transcribe(paths, bar.heard)
+                if worker
+                else on_ray(job, paths, ray or "", workers)
+            )
+            for number, text in stack.enter_context(contextlib.closing(results)):
+                try:
+                    _deliver(paths[number], text, outputs, format if named else None)
+                except lg.Error as error:
+                    fail(error)
+                bar.finished()
+    raise typer.Exit(int(bool(failures)))
+
+
+def _unfinished(paths: Sequence[Path], outputs: Outputs) -> list[Path]:
+    left = [path for path in paths if not outputs.is_finished(path)]
+    if len(left) < len(paths):
+        print(
+            f"legato: {len(paths) - len(left)} of {len(paths)} are finished already",
+            file=sys.stderr,
+        )
+    return left
+
+
+def _from_first_readable(paths: list[Path], fail: Callable[[lg.Error], None]) -> list[Path]:
+    """A mistyped name should not have to wait for a model to be downloaded."""
+    for number, path in enumerate(paths):
         try:
-            samples, _ = lg.audio.load(path, _SAMPLE_RATE)
+            # A pipe can be read only once.
+            if os.path.isfile(path) or not os.path.exists(path):
+                next(lg.audio.stream(path, 16000), None)
+            return paths[number:]
         except lg.FileError as error:
-            report(error)
-            failed = True
-            continue
-        text = whisper().transcribe(samples, language).text
-        print(f"{path}: {text}" if len(audio) > 1 else text, flush=True)
-    raise typer.Exit(int(failed))
+            fail(error)
+    return []
+
+
+def _deliver(path: Path, text: str | lg.Error, outputs: Outputs | None, label: str | None) -> None:
+    """`label` is the format, if what is printed must say which file it is of."""
+    if isinstance(text, lg.Error):
+        raise text if path.name in text.message else lg.FileError(f"{path}: {text.message}")
+    if outputs:
+        outputs.write(path, text)
+        return
+    name = os.fsencode(path).decode(errors="replace")
+    if label == "json":
+        text = json.dumps({"file": name} | json.loads(text), ensure_ascii=False) + "\n"
+    print(f"{name}: {text}" if label == "txt" else text, end="", flush=True)

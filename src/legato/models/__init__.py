@@ -3,6 +3,6 @@
 from legato.models.language.model import LanguageModel
 from legato.models.language.reply import Generation
 from legato.models.whisper.model import Whisper
-from legato.models.whisper.transcript import Segment, Transcript
+from legato.models.whisper.transcript import Segment, Transcript, Word
 
-__all__ = ["Generation", "LanguageModel", "Segment", "Transcript", "Whisper"]
+__all__ = ["Generation", "LanguageModel", "Segment", "Transcript", "Whisper", "Word"]

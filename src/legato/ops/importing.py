@@ -9,7 +9,7 @@ from legato.ir import builder, dim, dtypes
 from legato.ir.dim import Size
 from legato.ir.errors import ArgumentError, OutOfRangeError
 from legato.ir.source import Source, attributed_to
-from legato.ops import creation, indexing, logic, searching, views
+from legato.ops import creation, indexing, logic, searching, trees, views
 from legato.ops.arguments import as_axis, as_int, as_shape, replaced, require_rank
 from legato.ops.array import Array, ArrayLike
 from legato.ops.conversion import asarray, astype, require_within, together
@@ -102,6 +102,17 @@ def untraced() -> Iterator[None]:
         yield
     finally:
         builder.current_builder.reset(token)
+
+
+def named_results(results: Any, names: Sequence[str] = ()) -> list[tuple[str, Any]]:
+    """A program's results with its `output_names`, or else with their dotted paths.
+
+    A path starts with "output" unless the results are a dict or a named tuple.
+    """
+    if names:
+        return list(zip(names, trees.flatten(results)[0], strict=True))
+    has_keys = isinstance(results, dict) or hasattr(results, "_fields")
+    return trees.named_leaves(results, "" if has_keys else "output")
 
 
 class AnyName(inspect.Parameter):

@@ -61,3 +61,13 @@ class Holes:
 def describe(structure: Structure) -> str:
     """The nest with a star for each leaf."""
     return str(structure).removeprefix("PyTreeSpec(").removesuffix(")")
+
+
+def named_leaves(tree: Any, prefix: str = "") -> list[tuple[str, Any]]:
+    """Each leaf with its dotted path after `prefix`, as "layers.0.weight", in its order."""
+    if not isinstance(tree, dict | list | tuple):
+        return [] if tree is None else [(prefix, tree)]
+    keys = tree if isinstance(tree, dict) else getattr(tree, "_fields", range(len(tree)))
+    items = zip(keys, tree.values() if isinstance(tree, dict) else tree, strict=True)
+    paths = ((f"{prefix}.{key}" if prefix else str(key), item) for key, item in items)
+    return [pair for path, item in paths for pair in named_leaves(item, path)]

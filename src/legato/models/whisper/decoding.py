@@ -1,104 +1,78 @@
-"""One window, from waveform to tokens, as one function for `jit`."""
+"""A batch of windows, from waveforms to tokens, as one function for `jit`."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from typing import Any, NamedTuple
 
 import legato as lg
 from legato import Array
 from legato.models.whisper.network import KeysValues, Network
-from legato.models.whisper.vocabulary import DETECT, FIRST, LANGUAGE, LATER, Vocabulary
+from legato.models.whisper.rules import Marks, Text, restrict
+from legato.models.whisper.search import Beams, OneBest, Search
+from legato.models.whisper.vocabulary import DETECT, Vocabulary
 
 
-class Decoded(NamedTuple):
-    #: The prompt, then what was generated, then the end token to the last place.
-    tokens: Array
-    #: The sum of the log-probabilities of what was generated, and the probability of no speech.
-    scores: Array
+class Method(NamedTuple):
+    """What of the choice of tokens is fixed when tracing."""
+
+    timestamps: bool
+    beams: int = 1
+    sampled: bool = False
 
 
 class _State(NamedTuple):
-    running: Array
     position: Array
-    tokens: Array
+    text: Text
     cache: KeysValues
-    log_probability: Array
     #: The hidden state at the start token, which says whether there is speech.
     opening: Array
-    last_timestamp: Array
+    search: Any
 
 
-def decode_window(
+def decode_windows(
     network: Network,
     vocabulary: Vocabulary,
     audio: Array,
-    tokens: Array,
+    prompts: Array,
     marks: Array,
-    timestamps: bool,
-) -> Decoded:
-    """Greedy decoding.
+    temperatures: Array,
+    method: Method,
+) -> tuple[Array, Array]:
+    """Each window's tokens, and their summed log-probability beside the probability of no speech.
 
-    `tokens` is the prompt, padded with end tokens. `marks` holds four places in it: the start
-    token, the first to generate, the first at which the text may end, and the one to stop before.
+    `prompts` are padded with end tokens, as the results are. `marks` has the `Marks` of each.
     """
-    start, first, earliest_end, limit = marks
-    heard = network.encode(audio[None])
-    size, width = network.embedding.shape
-    banned = lg.asarray(vocabulary.banned(size, timestamps))
+    windows, places = prompts.shape
+    limits = Marks(*(marks[:, n, None] for n in range(len(Marks._fields))))
+    heard = network.encode(audio)
+    search: Search = (
+        Beams(vocabulary, limits, method.beams)
+        if method.beams > 1
+        else OneBest(vocabulary, limits, temperatures if method.sampled else None)
+    )
 
     def step(state: _State) -> _State:
-        position, tokens, place = state.position, state.tokens, state.position + 1
-        hidden, cache = network.decode(tokens[position].reshape(1, 1), position, state.cache, heard)
-        hidden = hidden.reshape(width)
+        position, place = state.position, state.position + 1
+        seen = search.visible(state.search, position)
+        hidden, cache = network.decode(state.text.at(position), position, state.cache, heard, seen)
+        scores = search.prepare(network.logits(hidden))
+        scores = restrict(vocabulary, scores, state.text, place, limits, method.timestamps)
+        given = state.text.at(place)
+        prompted = lg.where(given == DETECT, scores.argmax(-1).astype(given.dtype), given)
+        text, progress = search.choose(state.search, state.text, scores, prompted, place)
+        opening = lg.where(position == limits.start, hidden[:, 0], state.opening)
+        return _State(place, text, cache, opening, progress)
 
-        given, free = tokens[place], place >= first
-        excluded = banned[lg.where(free, lg.where(place == first, FIRST, LATER), LANGUAGE)]
-        excluded |= (lg.arange(size) == vocabulary.end) & (place < earliest_end)
-        logits = lg.where(excluded, -lg.inf, network.logits(hidden))
-        if timestamps:
-            logits = _apply_timestamp_rules(vocabulary, logits, state, place - first)
-        best = logits.argmax().astype(tokens.dtype)
-        log_probability = -lg.log(lg.exp(logits - logits.max()).sum())
-
-        token = lg.where(free | (given == DETECT), best, given)
-        stamped = free & (token >= vocabulary.first_timestamp)
-        return _State(
-            running=(place + 1 < limit) & ~(free & (token == vocabulary.end)),
-            position=place,
-            tokens=lg.dynamic_update_slice(tokens, token[None], (place,)),
-            cache=cache,
-            log_probability=state.log_probability + lg.where(free, log_probability, 0),
-            opening=lg.where(position == start, hidden, state.opening),
-            last_timestamp=lg.where(stamped, token, state.last_timestamp),
-        )
-
-    zero = lg.zeros((), tokens.dtype)
-    opening = lg.zeros(width, network.embedding.dtype)
+    tokens = lg.broadcast_to(prompts[:, None], (windows, method.beams, places))
+    text = Text(tokens, lg.zeros(tokens.shape[:2], tokens.dtype))
     state = _State(
-        lg.asarray(True), zero, tokens, network.empty_cache(1), lg.zeros(()), opening, zero
+        lg.zeros((), tokens.dtype),
+        text,
+        network.empty_cache(windows, method.beams),
+        lg.zeros((windows, network.embedding.shape[1]), network.embedding.dtype),
+        search.begin(text),
     )
-    state = lg.while_loop(lambda state: state.running, step, state)
-    no_speech = lg.nn.softmax(network.logits(state.opening))[vocabulary.no_speech]
-    return Decoded(state.tokens, lg.stack([state.log_probability, no_speech]))
-
-
-def _apply_timestamp_rules(
-    vocabulary: Vocabulary, logits: Array, state: _State, count: Array
-) -> Array:
-    """Timestamps come in pairs and never go back. `count` tokens have been generated so far."""
-    ids = lg.arange(logits.shape[0], dtype=state.tokens.dtype)
-    is_stamp = ids >= vocabulary.first_timestamp
-    last, before = state.tokens[state.position], state.tokens[lg.maximum(state.position - 1, 0)]
-    after_stamp = (count >= 1) & (last >= vocabulary.first_timestamp)
-    closed = after_stamp & (count >= 2) & (before < vocabulary.first_timestamp)
-
-    # A segment that has just closed is followed by the next one's start, which may be the same
-    # time, or by the end. One that has just opened is followed by text.
-    earliest = state.last_timestamp + lg.where(closed, 0, 1)
-    excluded = lg.where(
-        is_stamp, (ids < earliest) | (after_stamp & ~closed), closed & (ids < vocabulary.end)
-    )
-    logits = lg.where(excluded, -lg.inf, logits)
-
-    # A timestamp comes next if all of them together are likelier than any one other token.
-    best_text = lg.where(is_stamp, -lg.inf, logits).max()
-    stamps_win = lg.where(is_stamp, lg.exp(logits - best_text), 0).sum() > 1
-    return lg.where(stamps_win & ~is_stamp, -lg.inf, logits)
+    state = lg.while_loop(lambda state: state.search.running.any(), step, state)
+    no_speech = lg.nn.softmax(network.logits(state.opening))[:, vocabulary.no_speech]
+    tokens, log_probability = search.finish(state.search, state.text)
+    return tokens, lg.stack([log_probability, no_speech], axis=1)

@@ -1,53 +1,44 @@
-"""Loading Whisper, and running it over audio of any length."""
+"""Loading Whisper, and running it over recordings of any length."""
 
 from __future__ import annotations
 
-import functools
-import math
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 import legato as lg
 from legato.models.arguments import model_dtype, require_count
-from legato.models.checkpoint import Checkpoint, optional
-from legato.models.whisper.decoding import decode_window
+from legato.models.checkpoint import Checkpoint
+from legato.models.whisper.batching import in_batches
+from legato.models.whisper.decoding import Method
 from legato.models.whisper.network import Network
-from legato.models.whisper.transcript import (
-    SAMPLE_RATE,
-    WINDOW_SAMPLES,
-    Segment,
-    Transcript,
-    cut_window,
-)
+from legato.models.whisper.options import Options, as_temperatures
+from legato.models.whisper.programs import Programs
+from legato.models.whisper.recording import Transcriber
+from legato.models.whisper.transcript import SAMPLE_RATE, Transcript
 from legato.models.whisper.vocabulary import Vocabulary
 
-# Whisper's own test for a window without speech: it says so, and is unsure of its text.
-_NO_SPEECH_PROBABILITY = 0.6
-_UNSURE_LOG_PROBABILITY = -1.0
-# The model makes words up for a scrap too short to hold one, and for a long run of zeros.
-_SHORTEST_WINDOW = SAMPLE_RATE // 10
-_LONG_SILENCE = 2 * SAMPLE_RATE
-
-Samples = np.ndarray[Any, np.dtype[np.float32]]
+_SIZES = (
+    "encoder_layers",
+    "encoder_attention_heads",
+    "decoder_layers",
+    "decoder_attention_heads",
+    "vocab_size",
+)
+# A product whose rows are not a multiple of this many halves cannot use the tensor cores well.
+_ROW_MULTIPLE = 8
+_OUTPUT_MATRICES = ("decoder.embed_tokens.weight", "proj_out.weight")
+_MOST_BEAMS = 64
 
 
 class Whisper:
     """A Whisper model on one device. Get one from `Whisper.load`."""
 
-    def __init__(
-        self, network: Network, vocabulary: Vocabulary, tokenizer: Any, device: str
-    ) -> None:
-        self._vocabulary = vocabulary
-        self._tokenizer = tokenizer
-        self._capacity: int = network.positions.shape[0]
-        self._window = lg.jit(
-            functools.partial(decode_window, network, vocabulary),
-            static_argnames="timestamps",
-            device=device,
-        )
+    def __init__(self, programs: Programs, vocabulary: Vocabulary, tokenizer: Any) -> None:
+        self._programs, self._vocabulary, self._tokenizer = programs, vocabulary, tokenizer
 
     @classmethod
     def load(
@@ -65,25 +56,20 @@ class Whisper:
                 raise checkpoint.invalid(
                     "config.json", f"it is a {config.get('model_type')}, not a Whisper"
                 )
-            settings, tokenizer = (
-                checkpoint.settings("generation_config.json"),
-                checkpoint.tokenizer(),
-            )
-            weights = {
-                name.removeprefix("model."): lg.asarray(tensor, precision)
-                for name, tensor in checkpoint.tensors()
-            }
+            settings = checkpoint.settings("generation_config.json")
+            tokenizer, weights = checkpoint.tokenizer(), {}
+            for full_name, tensor in checkpoint.tensors():
+                name = full_name.removeprefix("model.")
+                if name in _OUTPUT_MATRICES:
+                    tensor = np.pad(tensor, [(0, -len(tensor) % _ROW_MULTIPLE), (0, 0)])
+                weights[name] = lg.asarray(tensor, precision)
         try:
-            sizes = (
-                "encoder_layers",
-                "encoder_attention_heads",
-                "decoder_layers",
-                "decoder_attention_heads",
-            )
-            network = Network(_Weights(checkpoint, weights), *(config[name] for name in sizes))
-            return cls(network, Vocabulary.from_settings(settings), tokenizer, place)
+            network = Network(_Weights(checkpoint, weights), *(config[name] for name in _SIZES))
+            vocabulary = Vocabulary.from_settings(settings)
         except KeyError as error:
             raise checkpoint.invalid("its configuration", f"{error} is missing") from None
+        programs = Programs(network, vocabulary, _alignment_heads(settings, network), place)
+        return cls(programs, vocabulary, tokenizer)
 
     def transcribe(
         self,
@@ -93,7 +79,9 @@ class Whisper:
         sample_rate: int = SAMPLE_RATE,
         initial_prompt: str | None = None,
         timestamps: bool = True,
-        *,
+        word_timestamps: bool = False,
+        beam_size: int = 1,
+        temperature: float | Sequence[float] | None = None,
         min_tokens: int = 0,
         max_tokens: int | None = None,
     ) -> Transcript:
@@ -102,40 +90,79 @@ class Whisper:
         `language` is a code such as "en", and is detected if None. `task` may be "translate", into
         English. `initial_prompt` is text that the first window continues from. With `timestamps`, a
         window starts where the last finished segment ended; without, windows are cut every 30 s and
-        each is one segment. `min_tokens` and `max_tokens` bound what each window generates.
+        each is one segment. `word_timestamps` gives each segment its `words`. `beam_size` applies
+        at a `temperature` of 0. Of a list of temperatures, each is tried if the one before gave a
+        loop; None stands for 0, 0.2 and so on to 1. `min_tokens` and `max_tokens` bound what each
+        window generates.
         """
-        self._vocabulary.prompt(language, task, timestamps)
-        require_count("min_tokens", min_tokens, 0)
-        most = self._capacity if max_tokens is None else require_count("max_tokens", max_tokens, 1)
-        samples, context = _read(audio, sample_rate), self._context(initial_prompt)
+        (transcript,) = self.transcribe_many(
+            [audio],
+            1,
+            language=language,
+            task=task,
+            sample_rate=sample_rate,
+            initial_prompt=initial_prompt,
+            timestamps=timestamps,
+            word_timestamps=word_timestamps,
+            beam_size=beam_size,
+            temperature=temperature,
+            min_tokens=min_tokens,
+            max_tokens=max_tokens,
+        )
+        assert isinstance(transcript, Transcript)
+        return transcript
 
-        segments: list[Segment] = []
-        offset = 0
-        while offset < samples.size:
-            window = samples[offset : offset + WINDOW_SAMPLES]
-            used = window.size
-            onset = 0 if window[0] else int(np.argmax(window != 0))  # 0 if it is all zeros.
-            if timestamps and onset > _LONG_SILENCE:
-                used = onset - _SHORTEST_WINDOW
-            elif window.size >= _SHORTEST_WINDOW and window[onset]:
-                prompt = [*context, *self._vocabulary.prompt(language, task, timestamps)]
-                found, used, language = self._decode(
-                    window, offset, prompt, timestamps, min_tokens, most
-                )
-                segments += found
-                context = []
-            offset += used
-        text = "".join(segment.text for segment in segments).strip()
-        return Transcript(text=text, language=language, segments=segments)
+    def transcribe_many(
+        self,
+        audios: Iterable[Any],
+        batch_size: int = 16,
+        *,
+        language: str | None = None,
+        task: str = "transcribe",
+        sample_rate: int = SAMPLE_RATE,
+        initial_prompt: str | None = None,
+        timestamps: bool = True,
+        word_timestamps: bool = False,
+        beam_size: int = 1,
+        temperature: float | Sequence[float] | None = None,
+        min_tokens: int = 0,
+        max_tokens: int | None = None,
+        return_errors: bool = False,
+        progress: Callable[[int, float], object] | None = None,
+    ) -> Iterator[Any]:
+        """Yield the `Transcript` of each of `audios` in order, with the options of `transcribe`.
+
+        A batch holds a window from each of up to `batch_size` of them. One that cannot be read
+        raises in its turn or, with `return_errors`, yields its `lg.Error`. `progress` is told a
+        recording's number and how many of its seconds are done.
+        """
+        if isinstance(audios, str | os.PathLike) or not isinstance(audios, Iterable):
+            raise lg.DTypeError(f"transcribe_many takes a list of recordings, not {audios!r}")
+        self._vocabulary.prompt(language, task, timestamps)
+        if require_count("beam_size", beam_size, 1) > _MOST_BEAMS:
+            raise lg.ArgumentError(f"beam_size must be at most {_MOST_BEAMS}, not {beam_size}")
+        options = Options(
+            language=language,
+            task=task,
+            sample_rate=require_count("sample_rate", sample_rate, 1),
+            context=self._context(initial_prompt),
+            timestamps=bool(timestamps),
+            word_timestamps=bool(word_timestamps),
+            beam_size=int(beam_size),
+            temperatures=as_temperatures(temperature),
+            min_tokens=require_count("min_tokens", min_tokens, 0),
+            max_tokens=None if max_tokens is None else require_count("max_tokens", max_tokens, 1),
+        )
+        programs, count = self._programs, require_count("batch_size", batch_size, 1)
+        transcriber = Transcriber(
+            self._vocabulary, options, programs.capacity, self._tokenizer.decode, programs.align
+        )
+        outcomes = in_batches(audios, transcriber, programs.launch, count, progress)
+        return outcomes if return_errors else _raising(outcomes)
 
     def explain(self, *, timestamps: bool = True, target: str | None = None) -> Any:
         """`Program.explain` for one window, on this device or for the GPU `target`."""
-        specs = (
-            lg.Spec([WINDOW_SAMPLES]),
-            lg.Spec([self._capacity], lg.int32),
-            lg.Spec([4], lg.int32),
-        )
-        return self._window.compile(*specs, timestamps=timestamps, target=target).explain()
+        return self._programs.decoder(Method(bool(timestamps)), 1, target).explain()
 
     def _context(self, text: str | None) -> list[int]:
         if not isinstance(text, str | None):
@@ -144,58 +171,26 @@ class Whisper:
             return []
         ids = self._tokenizer.encode(" " + text.strip(), add_special_tokens=False).ids
         kept = [token for token in ids if token < self._vocabulary.end][
-            -(self._capacity // 2 - 1) :
+            -(self._programs.capacity // 2 - 1) :
         ]
         return [self._vocabulary.previous_text, *kept]
 
-    def _decode(
-        self,
-        window: Samples,
-        offset: int,
-        prompt: Sequence[int],
-        timestamps: bool,
-        least: int,
-        most: int,
-    ) -> tuple[list[Segment], int, str]:
-        """A window's segments, the samples that they account for, and its language."""
-        vocabulary, first = self._vocabulary, len(prompt)
-        start, limit = prompt.index(vocabulary.start), min(first + most, self._capacity)
-        given = np.full(self._capacity, vocabulary.end, np.int32)
-        given[:first] = prompt
-        marks = np.array([start, first, min(first + least, limit), limit], np.int32)
-        audio = (
-            np.pad(window, (0, WINDOW_SAMPLES - window.size))
-            if window.size < WINDOW_SAMPLES
-            else window
-        )
-        decoded = self._window(audio, given, marks, timestamps=bool(timestamps))
 
-        tokens, (total, no_speech) = decoded.tokens.tolist(), decoded.scores.tolist()
-        if not math.isfinite(total):
-            raise lg.ArgumentError("the model overflowed; audio samples should be from -1 to 1")
-        language = vocabulary.language_of(tokens[start + 1])
-        generated = tokens[first : [*tokens, vocabulary.end].index(vocabulary.end, first)]
-        average = total / min(len(generated) + 1, limit - first)
-        if no_speech > _NO_SPEECH_PROBABILITY and average < _UNSURE_LOG_PROBABILITY:
-            return [], window.size, language
+def _raising(outcomes: Any) -> Iterator[Transcript]:
+    with contextlib.closing(outcomes):
+        for outcome in outcomes:
+            if isinstance(outcome, lg.Error):
+                raise outcome
+            yield outcome
 
-        # Without timestamps, no token counts as one.
-        first_timestamp = vocabulary.first_timestamp if timestamps else np.iinfo(np.int32).max
-        pieces, used = cut_window(generated, first_timestamp, window.size)
-        segments = [
-            Segment(
-                start=(offset + piece.start) / SAMPLE_RATE,
-                end=(offset + piece.end) / SAMPLE_RATE,
-                text=self._tokenizer.decode(
-                    [token for token in piece.tokens if token < vocabulary.end]
-                ),
-                tokens=piece.tokens,
-                avg_logprob=average,
-                no_speech_prob=no_speech,
-            )
-            for piece in pieces
-        ]
-        return segments, used, language
+
+def _alignment_heads(settings: Mapping[str, Any], network: Network) -> list[tuple[int, int]]:
+    """The (layer, head) pairs that follow the audio. Unless they are listed, the later layers'."""
+    layers, heads = range(network.decoder_layers), range(network.decoder_heads)
+    listed = [
+        (n, h) for n, h in settings.get("alignment_heads") or () if n in layers and h in heads
+    ]
+    return listed or [(n, h) for n in layers[len(layers) // 2 :] for h in heads]
 
 
 class _Weights(dict[str, lg.Array]):
@@ -205,26 +200,3 @@ class _Weights(dict[str, lg.Array]):
 
     def __missing__(self, name: str) -> lg.Array:
         raise self._checkpoint.invalid("its weights", f"{name} is missing")
-
-
-def _read(audio: Any, sample_rate: int) -> Samples:
-    """Mono float32 samples at Whisper's rate."""
-    if isinstance(audio, str | os.PathLike):
-        return lg.audio.load(audio, SAMPLE_RATE)[0]
-    samples = np.asarray(audio)
-    if samples.dtype.kind not in "fV":
-        raise lg.DTypeError(f"audio must be a path, or floats from -1 to 1, not {samples.dtype}")
-    if samples.ndim not in (1, 2) or (
-        samples.ndim == 2 and samples.shape[0] > samples.shape[1] > 0
-    ):
-        raise lg.ShapeError(f"audio must be [time] or [channels, time], not {list(samples.shape)}")
-    samples = samples.astype(np.float32, copy=False) if samples.size else np.zeros(0, np.float32)
-    # The extremes tell, and take no temporary array.
-    if samples.size and not (math.isfinite(samples.min()) and math.isfinite(samples.max())):
-        raise lg.ArgumentError("the audio has samples that are NaN or infinite")
-    samples = samples.mean(axis=0) if samples.ndim == 2 else samples
-    if sample_rate != SAMPLE_RATE:
-        samples = optional("soxr").resample(
-            samples, require_count("sample_rate", sample_rate, 1), SAMPLE_RATE
-        )
-    return samples

@@ -1,8 +1,8 @@
 """Whisper's encoder and decoder. Weights have the names that transformers gives them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import legato as lg
 from legato import Array, nn
@@ -18,6 +18,8 @@ class Network:
     encoder_heads: int
     decoder_layers: int
     decoder_heads: int
+    #: The embedding may have more rows, of zeros.
+    vocabulary_size: int
 
     @property
     def embedding(self) -> Array:
@@ -51,34 +53,74 @@ class Network:
             x = x + self._feed_forward(layer, x)
         return self._norm("encoder.layer_norm", x)
 
-    def empty_cache(self, batch: int) -> KeysValues:
-        empty = lg.zeros((batch, *self.positions.shape), self.positions.dtype)
+    def empty_cache(self, batch: int | lg.Dim, beams: int) -> KeysValues:
+        places, width = self.positions.shape
+        empty = lg.zeros((batch, places * beams, width), self.positions.dtype)
         return [(empty, empty)] * self.decoder_layers
 
     def decode(
-        self, token: Array, position: Array, cache: KeysValues, audio: KeysValues
+        self,
+        tokens: Array,
+        position: Array,
+        cache: KeysValues,
+        audio: KeysValues,
+        seen: Array | None,
     ) -> tuple[Array, KeysValues]:
-        """The last hidden state for `token` [batch, 1], and the cache with it at `position`."""
-        x = self.embedding[token] + self.positions[position]
+        """The last hidden state for `tokens` [batch, beams], and the cache with them at `position`.
+
+        The beams of a window lie side by side in its cache, and `seen` says which keys are whose.
+        """
+        x, beams = self.embedding[tokens] + self.positions[position], tokens.shape[1]
         updated = []
         for n, (past, heard) in enumerate(zip(cache, audio, strict=True)):
             layer = f"decoder.layers.{n}"
             name = f"{layer}.self_attn"
             h = self._norm(f"{name}_layer_norm", x)
             keys, values = (
-                lg.dynamic_update_slice(old, new, (0, position, 0))
+                lg.dynamic_update_slice(old, new, (0, position * beams, 0))
                 for old, new in zip(past, self._keys_values(name, h), strict=True)
             )
             updated.append((keys, values))
-            x = x + self._attend(name, self.decoder_heads, h, keys, values, position + 1)
-            h = self._norm(f"{layer}.encoder_attn_layer_norm", x)
-            x = x + self._attend(f"{layer}.encoder_attn", self.decoder_heads, h, *heard)
-            x = x + self._feed_forward(layer, x)
+            live = (position + 1) * beams
+            x = x + self._attend(
+                name, self.decoder_heads, h, keys, values, kv_length=live, mask=seen
+            )
+            x = self._listen(layer, x, heard)
         return self._norm("decoder.layer_norm", x), updated
+
+    def attention_to_audio(
+        self, tokens: Array, audio: KeysValues, heads: Sequence[tuple[int, int]]
+    ) -> Array:
+        """[heads, tokens, frames]: the weights of some (layer, head) pairs, for `tokens` [1, T]."""
+        x, found = self.embedding[tokens] + self.positions[: tokens.shape[1]], []
+        depth = x.shape[-1] // self.decoder_heads
+        for n, heard in enumerate(audio):
+            layer = f"decoder.layers.{n}"
+            name = f"{layer}.self_attn"
+            h = self._norm(f"{name}_layer_norm", x)
+            x = x + self._attend(
+                name, self.decoder_heads, h, *self._keys_values(name, h), causal=True
+            )
+            h = self._norm(f"{layer}.encoder_attn_layer_norm", x)
+            queries = nn.linear(h, *self._affine(f"{layer}.encoder_attn.q_proj"))
+            for head in (head for own, head in heads if own == n):
+                q, k = (
+                    t[0, :, head * depth :][:, :depth].astype(lg.float32)
+                    for t in (queries, heard[0])
+                )
+                found.append(nn.softmax(q @ k.T * depth**-0.5))
+            x = self._listen(layer, x, heard)
+        return lg.stack(found)
 
     def logits(self, hidden: Array) -> Array:
         output = self.weights.get("proj_out.weight", self.embedding)
-        return nn.linear(hidden, output).astype(lg.float32)
+        return nn.linear(hidden, output)[..., : self.vocabulary_size].astype(lg.float32)
+
+    def _listen(self, layer: str, x: Array, heard: tuple[Array, Array]) -> Array:
+        """A decoder layer after its attention to the tokens."""
+        h = self._norm(f"{layer}.encoder_attn_layer_norm", x)
+        x = x + self._attend(f"{layer}.encoder_attn", self.decoder_heads, h, *heard)
+        return x + self._feed_forward(layer, x)
 
     def _affine(self, name: str) -> tuple[Array, Array]:
         return self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
@@ -91,14 +133,14 @@ class Network:
         return keys, nn.linear(x, *self._affine(f"{name}.v_proj"))
 
     def _attend(
-        self, name: str, heads: int, x: Array, keys: Array, values: Array, live: Array | None = None
+        self, name: str, heads: int, x: Array, keys: Array, values: Array, **options: Any
     ) -> Array:
         queries = nn.linear(x, *self._affine(f"{name}.q_proj"))
         q, k, v = (
             t.reshape(*t.shape[:2], heads, -1).transpose(0, 2, 1, 3)
             for t in (queries, keys, values)
         )
-        mixed = nn.attention(q, k, v, kv_length=live).transpose(0, 2, 1, 3).reshape(x.shape)
+        mixed = nn.attention(q, k, v, **options).transpose(0, 2, 1, 3).reshape(x.shape)
         return nn.linear(mixed, *self._affine(f"{name}.out_proj"))
 
     def _feed_forward(self, layer: str, x: Array) -> Array:

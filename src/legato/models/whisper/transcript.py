@@ -3,9 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import legato as lg
+from legato.models.whisper.formats import FORMATS
+
 SAMPLE_RATE = 16000
 WINDOW_SAMPLES = 30 * SAMPLE_RATE
-_SAMPLES_PER_TIMESTAMP = SAMPLE_RATE // 50
+#: A frame of the encoder, and a step of the timestamps.
+SAMPLES_PER_FRAME = SAMPLE_RATE // 50
+
+
+@dataclass(frozen=True, kw_only=True)
+class Word:
+    #: Seconds from the start of the audio.
+    start: float
+    end: float
+    #: With the space before it and its punctuation.
+    text: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,17 +29,28 @@ class Segment:
     text: str
     #: What the model generated, timestamps included, without the end token.
     tokens: list[int]
-    #: These two are of the 30 s window that the segment came from.
+    #: These three are of the 30 s window that the segment came from.
     avg_logprob: float
     no_speech_prob: float
+    temperature: float
+    #: None unless `word_timestamps` asked for them.
+    words: list[Word] | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Transcript:
     text: str
-    #: The code that was given or detected, or None if there was no sound to detect it from.
+    #: The code that was given or detected, or None if there was no speech to detect it from.
     language: str | None
     segments: list[Segment]
+    #: The length of the audio in seconds.
+    duration: float
+
+    def format(self, kind: str) -> str:
+        """The content of a "txt", "json", "srt" or "vtt" file."""
+        if kind not in FORMATS:
+            raise lg.ArgumentError(f"unknown format {kind!r}; there are {', '.join(FORMATS)}")
+        return FORMATS[kind](self)
 
 
 @dataclass(frozen=True)
@@ -49,7 +73,7 @@ def cut_window(
 
     def time(token: int, default: int) -> int:
         stamp = token - first_timestamp
-        return min(stamp * _SAMPLES_PER_TIMESTAMP, samples) if stamp >= 0 else default
+        return min(stamp * SAMPLES_PER_FRAME, samples) if stamp >= 0 else default
 
     stamps = [token >= first_timestamp for token in tokens]
     cuts = [n for n in range(1, len(tokens)) if stamps[n - 1] and stamps[n]]

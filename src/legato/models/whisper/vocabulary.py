@@ -70,8 +70,8 @@ class Vocabulary:
             tokens += [DETECT if language is None else self.languages[language], self.tasks[task]]
         return tokens if timestamps else [*tokens, self.no_timestamps]
 
-    def language_of(self, token: int) -> str:
-        return next((name for name, known in self.languages.items() if known == token), "en")
+    def language_of(self, prompt: Sequence[int]) -> str:
+        return next((name for name, token in self.languages.items() if token in prompt), "en")
 
     def banned(self, size: int, timestamps: bool) -> np.ndarray[Any, np.dtype[np.bool_]]:
         """[3, size]: what cannot be the language, the first token of a window, or a later one."""

@@ -1,0 +1,98 @@
+"""A folder of transcripts, which remembers what each was made from.
+
+Its `.legato.jsonl` has a line `{"source": ..., "format": ..., "output": ..., "made_with": ...}` for
+each time that a name was taken or a file was finished, and the last line for a source and a format
+counts. Paths are relative to the folder. `made_with` is null until the file is whole.
+"""
+
+import contextlib
+import fcntl
+import itertools
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import legato as lg
+from legato.cli.files import failing_as, replacing
+
+_LEDGER = ".legato.jsonl"
+
+
+class Outputs(contextlib.AbstractContextManager["Outputs"]):
+    """`given` are the files and folders that were named, whose layout the folder repeats."""
+
+    def __init__(
+        self, folder: Path, kind: str, settings: Mapping[str, Any], given: Sequence[Path]
+    ) -> None:
+        self._folder, self._kind, self._settings = folder, kind, settings
+        tops = (os.path.abspath(x if os.path.isdir(x) else x.parent) for x in given)
+        self._top = os.path.commonpath(list(tops))
+        self._entries: dict[tuple[str, str], dict[str, Any]] = {}
+        self._stamps: dict[Path, Any] = {}
+        with failing_as(f"cannot write to {folder}"):
+            folder.mkdir(parents=True, exist_ok=True)
+            self._ledger = (folder / _LEDGER).open("a+b")
+            self._lock()
+            self._ledger.seek(0)
+            for line in self._ledger:
+                # A line may have been cut short as it was written.
+                with contextlib.suppress(ValueError, KeyError, TypeError):
+                    entry = json.loads(line)
+                    if not (os.path.isabs(entry["output"]) or ".." in Path(entry["output"]).parts):
+                        self._entries[entry["source"], entry["format"]] = entry
+        self._taken = {entry["output"].casefold() for entry in self._entries.values()}
+
+    def _lock(self) -> None:
+        try:
+            fcntl.flock(self._ledger, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._ledger.close()
+            raise lg.FileError(f"another legato transcribe is writing to {self._folder}") from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+
+    def __exit__(self, *error: object) -> None:
+        self._ledger.close()
+
+    def is_finished(self, source: Path) -> bool:
+        """Whether its transcript is there, made from the file as it is now and in the same way."""
+        try:
+            status = source.stat()
+        except OSError:
+            return False
+        stamp = {"bytes": status.st_size, "modified": status.st_mtime_ns, **self._settings}
+        self._stamps[source], entry = stamp, self._entries.get(self._key(source), {})
+        return entry.get("made_with") == stamp and (self._folder / entry["output"]).is_file()
+
+    def write(self, source: Path, text: str) -> None:
+        entry = self._entries.get(self._key(source))
+        name = entry["output"] if entry else self._free_name(source)
+        # Were the run to stop before the second line, the next would know the file for its own.
+        self._note(source, name, None)
+        with failing_as(f"cannot write {self._folder / name}"):
+            (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with replacing(self._folder / name) as file:
+            file.write(text.encode())
+        self._note(source, name, self._stamps.get(source))
+
+    def _key(self, source: Path) -> tuple[str, str]:
+        return os.path.relpath(os.path.realpath(source), os.path.realpath(self._folder)), self._kind
+
+    def _free_name(self, source: Path) -> str:
+        """`talk.srt`, or else `talk.mp3.srt`, `talk.mp3.2.srt` and so on."""
+        whole = os.path.relpath(os.path.abspath(source), self._top)
+        stems = [os.path.splitext(whole)[0], whole], (f"{whole}.{n}" for n in itertools.count(2))
+        names = (f"{stem}.{self._kind}" for stem in itertools.chain(*stems))
+        free = (name for name in names if name.casefold() not in self._taken)
+        return next(name for name in free if not os.path.lexists(self._folder / name))
+
+    def _note(self, source: Path, name: str, made_with: Any) -> None:
+        key = self._key(source)
+        entry = {"source": key[0], "format": key[1], "output": name, "made_with": made_with}
+        self._entries[key] = entry
+        self._taken.add(name.casefold())
+        with failing_as(f"cannot write {self._folder / _LEDGER}"):
+            self._ledger.write(b"\n" + json.dumps(entry).encode())
+            self._ledger.flush()

@@ -1,0 +1,93 @@
+"""When each word was said, from where the decoder looks in the audio as it writes the word."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+import legato as lg
+from legato import Array
+from legato.models.whisper.network import Network
+
+_MEDIAN_WIDTH = 7
+# Their words are not set apart, so each character counts as one.
+_UNSPACED = ("ja", "lo", "my", "th", "yue", "zh")
+_BROKEN = "\ufffd"
+
+
+def affinities(
+    network: Network, heads: Sequence[tuple[int, int]], audio: Array, tokens: Array, marks: Array
+) -> Array:
+    """[tokens, frames]: how much each token's successor belongs to each frame, for `jit`.
+
+    `marks` has the first token and the number of frames that count.
+    """
+    first, frames = marks
+    weights = network.attention_to_audio(tokens[None], network.encode(audio[None]), heads)
+    counted = (lg.arange(tokens.shape[0]) >= first)[:, None]
+
+    def mean(x: Array) -> Array:
+        return lg.where(counted, x, 0).sum(1, keepdims=True) / counted.sum()
+
+    centred = weights - mean(weights)
+    scores = centred * lg.rsqrt(lg.maximum(mean(centred * centred), 1e-30))
+    places, half = lg.arange(weights.shape[-1]), _MEDIAN_WIDTH // 2
+    mirrored = (frames - 1 - abs(frames - 1 - abs(places + n)) for n in range(-half, half + 1))
+    return _median([scores[..., lg.maximum(at, 0)] for at in mirrored]).mean(0)
+
+
+def _median(values: list[Array]) -> Array:
+    """By exchanges of neighbours, which fuse where a sort would not."""
+    for turn in range(len(values)):
+        for n in range(turn % 2, len(values) - 1, 2):
+            values[n : n + 2] = lg.minimum(*values[n : n + 2]), lg.maximum(*values[n : n + 2])
+    return values[len(values) // 2]
+
+
+def entry_frames(gains: np.ndarray[Any, Any]) -> list[int]:
+    """The frame at which the best monotonic path through [rows, frames] comes to each row."""
+    frames = gains.shape[1]
+    best, entries = np.full(frames, -np.inf), list[Any]()
+    for row in np.asarray(gains, np.float64):
+        # A path enters from above or diagonally, and then runs along the row.
+        from_left = np.concatenate([[-np.inf if entries else 0.0], best[:-1]])
+        along = np.cumsum(row)
+        entering = np.maximum(best, from_left) - (along - row)
+        so_far = np.maximum.accumulate(entering)
+        at = np.maximum.accumulate(np.where(entering == so_far, np.arange(frames), 0))
+        entries.append((at, from_left > best))
+        best = so_far + along
+    found, frame = [], frames - 1
+    for at, diagonal in reversed(entries):
+        found.append(int(at[frame]))
+        frame = found[-1] - int(diagonal[found[-1]])
+    return found[::-1]
+
+
+def split_words(
+    tokens: Sequence[int], decode: Callable[[Sequence[int]], str], language: str
+) -> Iterator[tuple[str, int, int]]:
+    """Each word with the space before it and its punctuation, and the range of its tokens."""
+    start, word = 0, ""
+    for text, first in _characters(tokens, decode):
+        opens = text[0].isspace() or (language in _UNSPACED and text[0].isalnum())
+        if opens and any(map(str.isalnum, word)):
+            yield word, start, first
+            start, word = first, ""
+        word += text
+    if word:
+        yield word, start, len(tokens)
+
+
+def _characters(
+    tokens: Sequence[int], decode: Callable[[Sequence[int]], str]
+) -> Iterator[tuple[str, int]]:
+    """The shortest runs of tokens that are whole characters, each with its start."""
+    start = 0
+    for end in range(1, len(tokens) + 1):
+        text = decode(tokens[start:end])
+        if text and (not text.endswith(_BROKEN) or end == len(tokens)):
+            yield text, start
+            start = end

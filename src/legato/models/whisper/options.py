@@ -1,0 +1,43 @@
+"""The options of a transcription, once they have been checked."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import legato as lg
+
+_FALLBACK = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    language: str | None
+    task: str
+    sample_rate: int
+    #: The tokens of the initial prompt, with their marker.
+    context: Sequence[int]
+    timestamps: bool
+    word_timestamps: bool
+    beam_size: int
+    #: Each is tried only if the one before gave a loop.
+    temperatures: Sequence[float]
+    min_tokens: int
+    max_tokens: int | None
+
+
+def as_temperatures(temperature: Any) -> Sequence[float]:
+    if temperature is None:
+        return _FALLBACK
+    listed = temperature if isinstance(temperature, list | tuple) else [temperature]
+    if not (
+        listed and all(isinstance(t, numbers.Real) and 0 <= float(t) < math.inf for t in listed)
+    ):
+        raise lg.ArgumentError(
+            f"temperature must be a number of at least 0, or a list of them, not {temperature!r}"
+        )
+    # Below this a draw is the likeliest token anyway, and dividing by it could overflow.
+    return [float(t) if t >= 1e-6 else 0.0 for t in listed]

@@ -1,0 +1,183 @@
+"""Transcribing one recording: where each window starts, and what is made of its tokens.
+
+It is a generator that asks for windows to be decoded, so that a batch can serve many recordings.
+"""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+import legato as lg
+from legato.models.whisper.alignment import entry_frames, split_words
+from legato.models.whisper.decoding import Method
+from legato.models.whisper.options import Options
+from legato.models.whisper.rules import Marks
+from legato.models.whisper.source import Samples, Source
+from legato.models.whisper.transcript import (
+    SAMPLE_RATE,
+    SAMPLES_PER_FRAME,
+    Piece,
+    Segment,
+    Transcript,
+    Word,
+    cut_window,
+)
+from legato.models.whisper.vocabulary import Vocabulary
+
+# Whisper's own test for a window without speech: it says so, and is unsure of its text.
+_NO_SPEECH_PROBABILITY = 0.6
+_UNSURE_LOG_PROBABILITY = -1.0
+# But it answers silence with a few confident words, as " you", which that test lets through.
+_STOCK_PHRASE_TOKENS = 5
+# Text that zlib shrinks by more than this is taken to be a loop.
+_MOST_COMPRESSION = 2.4
+# The model makes words up for a scrap too short to hold one, and for a long run of zeros.
+_SHORTEST_WINDOW = SAMPLE_RATE // 10
+_LONG_SILENCE = 2 * SAMPLE_RATE
+
+
+@dataclass(frozen=True)
+class Request:
+    window: Samples
+    prompt: Sequence[int]
+    marks: Marks
+    temperature: float
+    method: Method
+
+
+@dataclass(frozen=True)
+class Answer:
+    #: The prompt, what was generated, and then end tokens.
+    tokens: list[int]
+    log_probability: float
+    no_speech: float
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    prompt: list[int]
+    generated: list[int]
+    average: float
+    no_speech: float
+    temperature: float
+    compression: float
+
+
+Conversation: TypeAlias = Generator[Request, Answer, Transcript]
+
+
+@dataclass(frozen=True)
+class Transcriber:
+    vocabulary: Vocabulary
+    options: Options
+    #: The most tokens in a window.
+    capacity: int
+    decode: Callable[[Sequence[int]], str]
+    #: Gives `alignment.affinities` for a window, its tokens, and the first that counts.
+    align: Callable[[Samples, Sequence[int], int], Any]
+
+    def transcribe(self, source: Source) -> Conversation:
+        options, segments = self.options, list[Segment]()
+        language, context = options.language, options.context
+        while (window := source.window()).size:
+            used = window.size
+            onset = 0 if window[0] else int(np.argmax(window != 0))  # 0 if it is all zeros.
+            if options.timestamps and onset > _LONG_SILENCE:
+                used = onset - _SHORTEST_WINDOW
+            elif window.size >= _SHORTEST_WINDOW and window[onset]:
+                opening = self.vocabulary.prompt(language, options.task, options.timestamps)
+                attempt = yield from self._attempts(window, [*context, *opening], len(context))
+                if not self._is_silence(attempt):
+                    language = self.vocabulary.language_of(attempt.prompt[len(context) :])
+                    found, used = self._segments(attempt, window, source.offset, language)
+                    segments += found
+                    context = ()
+            source.advance(used)
+        text = "".join(segment.text for segment in segments).strip()
+        duration = source.offset / SAMPLE_RATE
+        return Transcript(text=text, language=language, segments=segments, duration=duration)
+
+    def _attempts(
+        self, window: Samples, prompt: list[int], start: int
+    ) -> Generator[Request, Answer, _Attempt]:
+        """The first that does not repeat itself, or else the one that does so least."""
+        options, first, attempts = self.options, len(prompt), []
+        limit = min(first + (options.max_tokens or self.capacity), self.capacity)
+        marks = Marks(start, first, min(first + options.min_tokens, limit), limit)
+        for temperature in options.temperatures:
+            beams = 1 if temperature else options.beam_size
+            method = Method(options.timestamps, beams, sampled=temperature > 0)
+            answer = yield Request(window, prompt, marks, temperature, method)
+            if not math.isfinite(answer.log_probability):
+                raise lg.ArgumentError("the model overflowed; audio samples should be from -1 to 1")
+            tokens = [*answer.tokens[:limit], self.vocabulary.end]
+            generated = tokens[first : tokens.index(self.vocabulary.end, first)]
+            average = answer.log_probability / min(len(generated) + 1, limit - first)
+            text = self._text(generated).encode()
+            compression = len(text) / len(zlib.compress(text))
+            attempts.append(
+                _Attempt(
+                    tokens[:first], generated, average, answer.no_speech, temperature, compression
+                )
+            )
+            if compression <= _MOST_COMPRESSION or self._is_silence(attempts[-1]):
+                return attempts[-1]
+        return min(attempts, key=lambda attempt: attempt.compression)
+
+    def _text(self, tokens: Sequence[int]) -> str:
+        return self.decode([token for token in tokens if token < self.vocabulary.end])
+
+    def _is_silence(self, attempt: _Attempt) -> bool:
+        count = sum(token < self.vocabulary.end for token in attempt.generated)
+        doubtful = attempt.average < _UNSURE_LOG_PROBABILITY or count <= _STOCK_PHRASE_TOKENS
+        return attempt.no_speech > _NO_SPEECH_PROBABILITY and doubtful
+
+    def _segments(
+        self, attempt: _Attempt, window: Samples, offset: int, language: str
+    ) -> tuple[list[Segment], int]:
+        """A window's segments, and the samples that they account for."""
+        # Without timestamps, no token counts as one.
+        stamp = self.vocabulary.first_timestamp if self.options.timestamps else 2**31
+        pieces, used = cut_window(attempt.generated, stamp, window.size)
+        times = self._token_times(attempt, window) if self.options.word_timestamps else None
+        segments, place = [], 0
+        for piece in pieces:
+            own = None if times is None else [(offset + t) / SAMPLE_RATE for t in times[place:]]
+            segment = Segment(
+                start=(offset + piece.start) / SAMPLE_RATE,
+                end=(offset + piece.end) / SAMPLE_RATE,
+                text=self._text(piece.tokens),
+                tokens=piece.tokens,
+                avg_logprob=attempt.average,
+                no_speech_prob=attempt.no_speech,
+                temperature=attempt.temperature,
+                words=None if own is None else self._words(piece, own, language),
+            )
+            place += len(piece.tokens)
+            segments += [segment] * bool(segment.text.strip())
+        return segments, used
+
+    def _token_times(self, attempt: _Attempt, window: Samples) -> list[int]:
+        """The sample at which each generated token starts, and that at which the last one ends."""
+        if not attempt.generated:
+            return [0]
+        # A token's own row says when the next starts. A timestamp comes first, and needs no time.
+        stamped = self.options.timestamps
+        first = len(attempt.prompt) - (not stamped)
+        gains = self.align(window, attempt.prompt + attempt.generated, first)
+        return [0] * stamped + [frame * SAMPLES_PER_FRAME for frame in entry_frames(gains)]
+
+    def _words(self, piece: Piece, times: Sequence[float], language: str) -> list[Word]:
+        places = [n for n, token in enumerate(piece.tokens) if token < self.vocabulary.end]
+        tokens = [piece.tokens[n] for n in places]
+        written = "en" if self.options.task == "translate" else language
+        return [
+            Word(start=times[places[a]], end=times[places[b - 1] + 1], text=text)
+            for text, a, b in split_words(tokens, self.decode, written)
+        ]
