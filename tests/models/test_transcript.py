@@ -5,6 +5,7 @@ from transformers.models.whisper.generation_whisper import _dynamic_time_warping
 
 from legato.models import Segment, Transcript
 from legato.models.whisper.alignment import entry_frames, split_words
+from legato.models.whisper.recording import is_loop
 from legato.models.whisper.transcript import cut_window
 from tests.support import normal
 
@@ -87,3 +88,12 @@ def test_the_path_through_the_frames_is_that_of_transformers(shape):
     gains = normal(*shape)
     rows, frames = _dynamic_time_warping(-gains.astype(float))
     assert entry_frames(gains) == [frames[rows == row].min() for row in range(shape[0])]
+
+
+def test_a_loop_is_told_from_sentences_that_are_only_alike():
+    alike = "".join(
+        f" The little girl tried to find some fresh bread on day {n}." for n in range(6)
+    )
+    assert not is_loop(alike, is_cut=False) and is_loop(alike, is_cut=True)
+    assert is_loop(" So" + " a little bit of" * 9, is_cut=False)
+    assert not is_loop(" No, no, no, no.", is_cut=True) and not is_loop("", is_cut=False)

@@ -6,6 +6,7 @@ It is a generator that asks for windows to be decoded, so that a batch can serve
 from __future__ import annotations
 
 import math
+import re
 import zlib
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
@@ -35,8 +36,9 @@ _NO_SPEECH_PROBABILITY = 0.6
 _UNSURE_LOG_PROBABILITY = -1.0
 # But it answers silence with a few confident words, as " you", which that test lets through.
 _STOCK_PHRASE_TOKENS = 5
-# Text that zlib shrinks by more than this is taken to be a loop.
+# Whisper's own test for a loop is that zlib shrinks the text by more than this.
 _MOST_COMPRESSION = 2.4
+_THRICE_IN_A_ROW = re.compile(r"(.{8,}?)\1\1", re.DOTALL)
 # The model makes words up for a scrap too short to hold one, and for a long run of zeros.
 _SHORTEST_WINDOW = SAMPLE_RATE // 10
 _LONG_SILENCE = 2 * SAMPLE_RATE
@@ -66,10 +68,16 @@ class _Attempt:
     average: float
     no_speech: float
     temperature: float
-    compression: float
 
 
 Conversation: TypeAlias = Generator[Request, Answer, Transcript]
+
+
+def is_loop(text: str, is_cut: bool) -> bool:
+    """Like sentences compress well too, so it must also repeat outright or never come to an end."""
+    content = text.encode()
+    compresses = len(content) > _MOST_COMPRESSION * len(zlib.compress(content))
+    return compresses and (is_cut or bool(_THRICE_IN_A_ROW.search(text)))
 
 
 @dataclass(frozen=True)
@@ -106,7 +114,7 @@ class Transcriber:
     def _attempts(
         self, window: Samples, prompt: list[int], start: int
     ) -> Generator[Request, Answer, _Attempt]:
-        """The first that does not repeat itself, or else the one that does so least."""
+        """The first that is no loop. If all are, the speech itself may repeat, as in a song."""
         options, first, attempts = self.options, len(prompt), []
         limit = min(first + (options.max_tokens or self.capacity), self.capacity)
         marks = Marks(start, first, min(first + options.min_tokens, limit), limit)
@@ -119,16 +127,12 @@ class Transcriber:
             tokens = [*answer.tokens[:limit], self.vocabulary.end]
             generated = tokens[first : tokens.index(self.vocabulary.end, first)]
             average = answer.log_probability / min(len(generated) + 1, limit - first)
-            text = self._text(generated).encode()
-            compression = len(text) / len(zlib.compress(text))
-            attempts.append(
-                _Attempt(
-                    tokens[:first], generated, average, answer.no_speech, temperature, compression
-                )
-            )
-            if compression <= _MOST_COMPRESSION or self._is_silence(attempts[-1]):
-                return attempts[-1]
-        return min(attempts, key=lambda attempt: attempt.compression)
+            attempt = _Attempt(tokens[:first], generated, average, answer.no_speech, temperature)
+            is_cut = first + len(generated) == limit
+            if self._is_silence(attempt) or not is_loop(self._text(generated), is_cut):
+                return attempt
+            attempts.append(attempt)
+        return attempts[0]
 
     def _text(self, tokens: Sequence[int]) -> str:
         return self.decode([token for token in tokens if token < self.vocabulary.end])
