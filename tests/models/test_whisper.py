@@ -129,7 +129,7 @@ def test_a_sentence_across_the_thirtieth_second_and_one_after_it_come_once_each(
 
 def test_another_language_is_detected_and_translated_as_by_transformers(compiled_device):
     for task in ("transcribe", "translate"):
-        result = load(compiled_device).transcribe(SPANISH, task=task)
+        result = load(compiled_device).transcribe(SPANISH, task=task, temperature=0)
         assert result.language == "es"
         assert tokens_of(result) == peer_tokens(True, task=task, return_timestamps=True)
 
@@ -137,7 +137,7 @@ def test_another_language_is_detected_and_translated_as_by_transformers(compiled
 @pytest.mark.parametrize(("width", "timestamps"), [(5, True), (2, False)])
 def test_beam_search_finds_the_tokens_of_transformers(width, timestamps, compiled_device):
     options = {"task": "translate", "timestamps": timestamps, "beam_size": width}
-    found = load(compiled_device).transcribe_many([SPANISH, SPEECH], **options)
+    found = load(compiled_device).transcribe_many([SPANISH, SPEECH], temperature=0, **options)
     peers = {"task": "translate", "return_timestamps": timestamps}
     wanted = [peer_tokens(spanish, num_beams=width, **peers) for spanish in (True, False)]
     assert list(map(tokens_of, found)) == wanted
