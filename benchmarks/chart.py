@@ -16,7 +16,7 @@ HEADLINES = {
     ("GPT training step", "torch.compile in a graph"): "GPT training step",
     ("fft, complex64, n = 512", "cuFFT in a graph"): "Complex FFT, n = 512",
 }
-WIDTH, LEFT, LONGEST, ROW, TOP = 760, 200, 330, 28, 36
+WIDTH, LEFT, LONGEST, ROW, TOP = 820, 200, 330, 28, 36
 
 
 def ratios(lines):
@@ -45,4 +45,5 @@ def svg(bars):
 
 
 if __name__ == "__main__":
-    print(svg(ratios(fileinput.input(encoding="utf-8"))))
+    with fileinput.input(encoding="utf-8") as lines:
+        print(svg(ratios(lines)))

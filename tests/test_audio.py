@@ -9,6 +9,8 @@ import soxr
 
 import legato as lg
 
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
 
 def test_stereo_is_mixed_and_resampled_without_aliasing(tmp_path):
     time = np.arange(48000) / 48000
@@ -129,6 +131,52 @@ def test_files_that_were_joined_are_read_to_the_end(name, codec, tmp_path):
     parts = [encode(tmp_path / name, codec, tone(n, 48000), 48000).read_bytes() for n in (1, 2)]
     (tmp_path / name).write_bytes(b"".join(parts))
     assert_is_the_tone(tmp_path / name, 3)
+
+
+def test_a_wav_that_grew_after_its_header_was_written_or_has_a_tag_after_it(tmp_path):
+    soundfile.write(path := tmp_path / "a.wav", tone(1, 8000), 8000)
+    whole = path.read_bytes()
+    for more, seconds in ((whole[44:] * 2, 3), (b"ID3" + bytes(20000), 1)):
+        path.write_bytes(whole + more)
+        assert_is_the_tone(path, seconds)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [("a.wav", None), ("a.aiff", None), ("a.mp3", "libmp3lame"), ("a.webm", "libopus")],
+)
+def test_a_file_that_is_cut_short_is_read_with_a_warning(name, codec, tmp_path):
+    path, samples = tmp_path / name, tone(6, 48000)
+    encode(path, codec, samples, 48000) if codec else soundfile.write(path, samples, 48000)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    with pytest.warns(RuntimeWarning, match=f"{name}: it seems to be cut short"):
+        assert_is_the_tone(path, 3)
+
+
+def test_sound_that_starts_late_or_pauses_keeps_its_place_in_the_video(tmp_path):
+    with av.open(tmp_path / "a.mkv", "w") as container:
+        picture = container.add_stream("mpeg4", 1, width=16, height=16)
+        track = container.add_stream("pcm_f32le", 8000, layout="mono")
+        container.mux([*picture.encode(av.VideoFrame(16, 16, "yuv420p")), *picture.encode()])
+        for second in (2, 5):
+            frame = av.AudioFrame.from_ndarray(np.ones((1, 8000), np.float32), "flt", "mono")
+            frame.sample_rate, frame.pts = 8000, 8000 * second
+            container.mux(track.encode(frame))
+    assert lg.audio.load(tmp_path / "a.mkv")[0].reshape(-1, 8000).mean(1).tolist() == [
+        0,
+        0,
+        1,
+        0,
+        0,
+        1,
+    ]
+
+
+@pytest.mark.parametrize("name", ["a.flac", "a.wav", "a.mp3"])
+def test_a_large_tag_before_the_sound_takes_none_of_it(name, tmp_path):
+    soundfile.write(path := tmp_path / name, tone(2, 16000), 16000)
+    path.write_bytes(b"ID3\3\0\0\1\0\0\0" + bytes(1 << 21) + path.read_bytes())
+    assert_is_the_tone(path, 2)
 
 
 def test_pieces_are_short_and_make_up_the_whole(tmp_path):

@@ -83,12 +83,14 @@ def test_a_changed_file_changed_options_or_a_lost_transcript_are_done_again(tran
     changes = [lambda: os.utime("x.wav", (1, 1)), lambda: os.remove("out/x.txt"), lambda: None]
     transcribe("x.wav", "--output-dir", "out")
     for change, options in zip(changes, ([], [], ["--language", "en"]), strict=True):
-        Path("out/x.txt").write_text("old")
         change()
         with open("out/.legato.jsonl", "a") as ledger:
             ledger.write('\n{"source": "cut sh')
         assert transcribe("x.wav", "--output-dir", "out", *options) == (0, "", "")
         assert written() == {"x.txt": "\n"}
+    Path("out/x.txt").write_text("corrected")
+    transcribe("x.wav", "--output-dir", "out")
+    assert written() == {"x.txt": "corrected", "x.wav.txt": "\n"}
 
 
 def test_a_failed_write_leaves_no_part_of_a_file(transcribe, monkeypatch):
@@ -120,6 +122,7 @@ def test_formats_on_standard_output(transcribe):
         (["x.wav", "--word-timestamps"], "needs --format json"),
         (["x.wav", "--workers", 2], "needs --ray"),
         (["x.wav", "--language", "english"], "unknown language"),
+        (["x.wav", "--initial-prompt", "caf\udce9"], "not valid Unicode"),
         (["x.wav", "--output-dir", "x.wav"], "cannot write to x.wav"),
         (["x.wav", "--output-dir", "busy"], "another legato transcribe"),
         (["busy"], "no audio or video files"),
@@ -179,7 +182,7 @@ def test_with_two_ray_workers_and_one_killed_each_file_gets_one_transcript(tmp_p
             errors = process.communicate(timeout=300)[1]
         finally:
             process.terminate()
-    assert process.returncode == 1 and errors.count("legato: error") == 1 and "z.wav" in errors
+    assert process.returncode == 1 and errors.count("legato: ") == 1 and "z.wav" in errors
     assert written() == {f"{name}.txt": SAMPLE_TEXT + "\n" for name in names}
     lines = map(json.loads, Path("out/.legato.jsonl").read_text().split("\n")[1:])
     assert sorted(line["output"] for line in lines if line["made_with"]) == sorted(written())

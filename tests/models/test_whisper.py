@@ -169,6 +169,7 @@ def test_words_are_timed_from_the_start_of_the_recording_without_timestamps_too(
     audio = np.pad(SENTENCE, (16000 * 31, 0))
     (segment,) = load(cpu).transcribe(audio, "en", timestamps=False, word_timestamps=True).segments
     assert [word.text.strip() for word in segment.words] == segment.text.split()
+    assert segment.words[0].end - segment.words[0].start < 1.5
     assert all(31 < word.end <= audio.size / 16000 for word in segment.words)
 
 
@@ -197,6 +198,30 @@ def test_many_recordings_give_what_each_gives_alone_in_order(compiled_device):
         alone = model.transcribe(audios[n], initial_prompt="Hello.")
         assert (tokens_of(found[n]), found[n].language) == (tokens_of(alone), alone.language)
         assert told[n] == found[n].duration == alone.duration
+
+
+def test_an_iterator_may_refill_its_array_or_fail_and_nothing_before_is_lost(cpu):
+    def clips(buffer):
+        for sentence in (SENTENCE, WEATHER):
+            buffer[:] = np.pad(sentence, (0, buffer.size - sentence.size))
+            yield buffer
+        raise ConnectionError
+
+    results = load(cpu).transcribe_many(clips(np.zeros(80000, np.float32)), language="en")
+    assert "friends" in next(results).text and "morning" in next(results).text
+    with pytest.raises(ConnectionError):
+        next(results)
+
+
+def test_a_short_recording_need_not_wait_for_a_long_one(cpu):
+    results = load(cpu).transcribe_many([SENTENCE, SENTENCE[:10]], as_completed=True)
+    assert [number for number, _ in results] == [1, 0]
+
+
+def test_noise_before_the_speech_gives_no_text_and_does_not_choose_the_language(cpu):
+    noise = np.random.default_rng(0).standard_normal(16000 * 31) * 0.02
+    result = load(cpu).transcribe(np.concatenate([noise, SENTENCE]), max_tokens=100)
+    assert result.language == "en" and result.segments[0].start >= 30
 
 
 def test_a_bad_recording_raises_in_its_turn(cpu):

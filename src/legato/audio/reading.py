@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
-import io
+import contextlib
 import itertools
 import operator
 import os
+import shutil
+import tempfile
+import warnings
 from collections.abc import Iterator
+from typing import IO
 
 import numpy as np
 
-from legato.audio.decoders import Block, Samples, Undecodable, decode, package
+from legato.audio.blocks import Block, Samples, Undecodable, package
+from legato.audio.decoders import decode
 from legato.ir.errors import FileError, MissingFileError
 from legato.ops.arguments import as_int
 from legato.runtime.files import as_path
+
+# FFmpeg takes whatever follows a tag of 1 MiB, as a picture makes it, for MP3.
+_LARGE_TAG = 1 << 19
 
 
 def load(
@@ -45,11 +53,38 @@ def _read(path: str, wanted: int | None, mono: bool) -> Iterator[Block]:
             yield block[:, 0] if mono else block.T, wanted
 
 
+def _tag_bytes(header: bytes) -> int:
+    """The length of an ID3v2 tag, of which each of four bytes holds seven bits."""
+    bits = enumerate(reversed(header[6:]))
+    return 10 + sum((byte & 127) << 7 * n for n, byte in bits) if header[:3] == b"ID3" else 0
+
+
+@contextlib.contextmanager
+def _seekable(path: str) -> Iterator[IO[bytes]]:
+    """The file, or a copy of it if it is a pipe or starts with a large tag."""
+    if "\0" in path:
+        raise FileNotFoundError
+    with open(path, "rb") as file:
+        tag = _tag_bytes(file.peek(10)[:10])
+        if file.seekable() and tag < _LARGE_TAG:
+            os.lseek(file.fileno(), 0, os.SEEK_SET)
+            yield file
+            return
+        with tempfile.TemporaryFile() as copy:
+            file.read(tag)
+            shutil.copyfileobj(file, copy)
+            copy.seek(0)
+            yield copy
+
+
 def _decoded(path: str, mono: bool) -> Iterator[Block]:
+    def warn(problem: str) -> None:
+        warnings.warn(f"{path}: {problem}", RuntimeWarning, stacklevel=1)
+
     try:
-        with open(path, "rb") as file:
+        with _seekable(path) as file:
             channels = None
-            for block, rate in decode(file if file.seekable() else io.BytesIO(file.read())):
+            for block, rate in decode(file.fileno(), warn):
                 channels = channels or block.shape[1]
                 if not np.isfinite(block).all():
                     raise FileError(f"{path}: has samples that are NaN or infinite")

@@ -1,12 +1,13 @@
 """A folder of transcripts, which remembers what each was made from.
 
-Its `.legato.jsonl` has a line `{"source": ..., "format": ..., "output": ..., "made_with": ...}` for
-each time that a name was taken or a file was finished, and the last line for a source and a format
-counts. Paths are relative to the folder. `made_with` is null until the file is whole.
+Its `.legato.jsonl` has a line before and after each file is written, and the last line for a
+`source` and a `format` counts. `source` and `output` are paths from the folder. `made_with` is null
+until the file is whole. `sha256` lists what the file may hold if nobody else has changed it.
 """
 
 import contextlib
 import fcntl
+import hashlib
 import itertools
 import json
 import os
@@ -67,15 +68,20 @@ class Outputs(contextlib.AbstractContextManager["Outputs"]):
         return entry.get("made_with") == stamp and (self._folder / entry["output"]).is_file()
 
     def write(self, source: Path, text: str) -> None:
-        entry = self._entries.get(self._key(source))
-        name = entry["output"] if entry else self._free_name(source)
-        # Were the run to stop before the second line, the next would know the file for its own.
-        self._note(source, name, None)
-        with failing_as(f"cannot write {self._folder / name}"):
+        """A transcript that someone has corrected is kept, and the new one gets another name."""
+        entry, content = self._entries.get(self._key(source), {}), text.encode()
+        name, new = entry.get("output", ""), hashlib.sha256(content).hexdigest()
+        with failing_as(f"cannot write the transcript of {source}"):
+            exists = name and os.path.lexists(self._folder / name)
+            old = [hashlib.sha256((self._folder / name).read_bytes()).hexdigest()] if exists else []
+            if not name or (old and old[0] not in entry.get("sha256", ())):
+                name, old = self._free_name(source), []
             (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+        # Were the run to stop before the second line, the next would know the file for its own.
+        self._note(source, {"output": name, "made_with": None, "sha256": [*old, new]})
         with replacing(self._folder / name) as file:
-            file.write(text.encode())
-        self._note(source, name, self._stamps.get(source))
+            file.write(content)
+        self._note(source, {"output": name, "made_with": self._stamps.get(source), "sha256": [new]})
 
     def _key(self, source: Path) -> tuple[str, str]:
         return os.path.relpath(os.path.realpath(source), os.path.realpath(self._folder)), self._kind
@@ -88,11 +94,11 @@ class Outputs(contextlib.AbstractContextManager["Outputs"]):
         free = (name for name in names if name.casefold() not in self._taken)
         return next(name for name in free if not os.path.lexists(self._folder / name))
 
-    def _note(self, source: Path, name: str, made_with: Any) -> None:
+    def _note(self, source: Path, facts: Mapping[str, Any]) -> None:
         key = self._key(source)
-        entry = {"source": key[0], "format": key[1], "output": name, "made_with": made_with}
+        entry = {"source": key[0], "format": key[1], **facts}
         self._entries[key] = entry
-        self._taken.add(name.casefold())
+        self._taken.add(facts["output"].casefold())
         with failing_as(f"cannot write {self._folder / _LEDGER}"):
             self._ledger.write(b"\n" + json.dumps(entry).encode())
             self._ledger.flush()

@@ -18,7 +18,7 @@ class Bar(contextlib.AbstractContextManager["Bar"]):
             console=Console(stderr=True, soft_wrap=True),
             transient=True,
             # Results that go to a pipe must stay there.
-            redirect_stdout=sys.stdout.isatty(),
+            redirect_stdout=bool(sys.stdout and sys.stdout.isatty()),
             disable=not sys.stderr.isatty(),
         )
         self._task = self._display.add_task("", total=files)

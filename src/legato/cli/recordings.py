@@ -9,7 +9,7 @@ import legato as lg
 # What counts as a recording inside a folder. A file that is named may have any ending.
 _ENDINGS = (
     "3gp aac ac3 aif aifc aiff amr ape asf au avi caf flac flv m2ts m4a m4b m4v mka mkv mov mp2 "
-    "mp3 mp4 mpeg mpg mts oga ogg ogv opus rf64 sph w64 wav wave weba webm wma wmv wv"
+    "mp3 mp4 mpeg mpg mts oga ogg ogv opus rf64 sph ts w64 wav wave weba webm wma wmv wv"
 )
 
 

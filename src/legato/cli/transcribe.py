@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import io
 import json
 import os
 import sys
@@ -70,12 +71,12 @@ def transcribe(
         outputs = None
         if output_dir:
             outputs = stack.enter_context(
-                Outputs(output_dir, format, {"model": model} | options, audio)
+                Outputs(output_dir, format, {"model": model, "dtype": dtype} | options, audio)
             )
             paths = _unfinished(paths, outputs)
         paths = _from_first_readable(paths, fail)
         if paths:
-            job = Task(model, device, dtype, format.value, batch_size, options)
+            job = Task(model, device, dtype, format.value, batch_size, bool(outputs), options)
             worker = None if ray else Worker(job)
             bar = stack.enter_context(Bar(len(paths)))
             results = (
@@ -125,4 +126,13 @@ def _deliver(path: Path, text: str | lg.Error, outputs: Outputs | None, label: s
     name = os.fsencode(path).decode(errors="replace")
     if label == "json":
         text = json.dumps({"file": name} | json.loads(text), ensure_ascii=False) + "\n"
-    print(f"{name}: {text}" if label == "txt" else text, end="", flush=True)
+    content = f"{name}: {text}" if label == "txt" else text
+    # Transcripts are UTF-8 wherever they go.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    try:
+        print(content, end="", flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise lg.FileError(f"cannot print the transcript of {name}: {error.strerror}") from None

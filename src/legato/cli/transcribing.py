@@ -7,6 +7,7 @@ import functools
 import json
 import logging
 import os
+import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -19,8 +20,6 @@ Result: TypeAlias = tuple[int, str | lg.Error]
 
 # A worker on the CPU gets about this many cores, beyond which one model gains little.
 _CORES_FOR_A_WORKER = 4
-# A file that kills every worker that takes it must not do so for ever.
-_RETRIES = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +29,8 @@ class Task:
     dtype: str | None
     format: str
     batch_size: int
+    #: Whether a file may be given before an earlier one that takes longer.
+    any_order: bool
     #: For `transcribe_many`.
     options: Mapping[str, Any]
 
@@ -42,10 +43,13 @@ class Worker:
         self, paths: Sequence[Path], progress: Callable[[int, float], object] | None = None
     ) -> Generator[Result, None, None]:
         task = self._task
-        outcomes = self._whisper.transcribe_many(
-            paths, task.batch_size, return_errors=True, progress=progress, **task.options
-        )
-        for number, outcome in enumerate(outcomes):
+        how: dict[str, Any] = {
+            "return_errors": True,
+            "as_completed": task.any_order,
+            "progress": progress,
+        }
+        outcomes = self._whisper.transcribe_many(paths, task.batch_size, **how | dict(task.options))
+        for number, outcome in outcomes if task.any_order else enumerate(outcomes):
             yield number, outcome if isinstance(outcome, lg.Error) else outcome.format(task.format)
 
 
@@ -58,13 +62,19 @@ class _Actor:
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         paths = [Path(os.fsdecode(path)) for path in batch["path"]]
-        try:
-            found = [text for _, text in self._worker().transcribe(paths)]
-            pairs = [("text", x) if isinstance(x, str) else ("error", x.message) for x in found]
-        except lg.Error as error:
-            pairs = [("fatal", error.message)] * len(paths)
+        with warnings.catch_warnings(record=True) as caught:
+            try:
+                results = self._worker().transcribe(paths)
+                events = [_event(int(batch["number"][n]), text) for n, text in results]
+            except lg.Error as error:
+                events = [("fatal", 0, error.message)]
+        events += [("warning", 0, str(x.message)) for x in caught if x.category is RuntimeWarning]
         # JSON carries the names of files that are not UTF-8, which Arrow's strings cannot.
-        return {"number": batch["number"], "result": list(map(json.dumps, pairs))}
+        return {"event": list(map(json.dumps, events))}
+
+
+def _event(number: int, text: str | lg.Error) -> tuple[str, int, str]:
+    return ("text", number, text) if isinstance(text, str) else ("error", number, text.message)
 
 
 def on_ray(
@@ -88,15 +98,16 @@ def on_ray(
             fn_constructor_args=[dataclasses.replace(task, model=model, device=device)],
             batch_size=size,
             compute=ray.data.ActorPoolStrategy(size=count, max_tasks_in_flight_per_actor=1),
-            max_task_retries=_RETRIES,
             **needs,
         )
         for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
-            for number, result in zip(batch["number"], batch["result"], strict=True):
-                kind, text = json.loads(result)
+            for kind, number, text in map(json.loads, batch["event"]):
                 if kind == "fatal":
                     raise lg.Error(text)
-                yield int(number), text if kind == "text" else lg.FileError(text)
+                if kind == "warning":
+                    warnings.warn(text, RuntimeWarning, stacklevel=1)
+                else:
+                    yield number, text if kind == "text" else lg.FileError(text)
     except ray.exceptions.RayError as error:
         raise lg.DeviceError(f"Ray gave up: {str(error).strip().splitlines()[-1]}") from error
     finally:

@@ -7,9 +7,11 @@ Which windows share a batch depends on the recordings alone, never on timing, so
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, TypeAlias
+
+import numpy as np
 
 import legato as lg
 from legato.models.whisper.recording import Answer, Request, Transcriber
@@ -58,11 +60,13 @@ def in_batches(
     launch: Launch,
     batch_size: int,
     progress: Callable[[int, float], object] | None,
-) -> Generator[Outcome, None, None]:
-    """The transcript of each recording in order, or what was wrong with it."""
-    waiting, active, finished = enumerate(audios), deque[_Job](), dict[int, Outcome]()
+) -> Generator[tuple[int, Outcome], None, None]:
+    """As each recording is finished: its number, and its transcript or what was wrong with it."""
+    failures: list[Exception] = []
+    waiting = enumerate(_taken(audios, failures))
+    active, finished = deque[_Job](), deque[tuple[int, Outcome]]()
     running: deque[tuple[list[_Job], Callable[[], Sequence[Answer]]]] = deque()
-    pool, turn = ThreadPoolExecutor(_THREADS, "legato-audio"), 0
+    pool = ThreadPoolExecutor(_THREADS, "legato-audio")
 
     def admit(count: int) -> bool:
         while len(active) < count and (item := next(waiting, None)):
@@ -79,9 +83,9 @@ def in_batches(
             if progress:
                 progress(job.number, job.source.offset / SAMPLE_RATE)
             if not isinstance(state, Request):
-                finished[job.number] = state
+                finished.append((job.number, state))
                 if not (batch or running):
-                    break  # It may be the next to give, and nothing is gained by holding it back.
+                    break  # Nothing is gained by holding it back.
             elif batch and state.method != batch[0][1].method:
                 others.append(job)
             else:
@@ -101,8 +105,28 @@ def in_batches(
                 for job, answer in zip(jobs, wait(), strict=True):
                     job.answer(answer)
                 active.extend(jobs)
-            while turn in finished:
-                yield finished.pop(turn)
-                turn += 1
+            while finished:
+                yield finished.popleft()
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=False, cancel_futures=True)
+    for failure in failures:
+        raise failure
+
+
+def _taken(audios: Iterable[Any], failures: list[Exception]) -> Iterator[Any]:
+    """An iterator may refill an array once it is asked for the next. If it fails, that can wait."""
+    refills = not isinstance(audios, list | tuple | np.ndarray)
+    try:
+        for audio in audios:
+            yield np.array(audio) if refills and hasattr(audio, "shape") else audio
+    except Exception as error:
+        failures.append(error)
+
+
+def in_order(numbered: Iterable[tuple[int, Outcome]]) -> Iterator[tuple[int, Outcome]]:
+    early, turn = dict[int, Outcome](), 0
+    for number, outcome in numbered:
+        early[number] = outcome
+        while turn in early:
+            yield turn, early.pop(turn)
+            turn += 1

@@ -12,7 +12,7 @@ import numpy as np
 import legato as lg
 from legato.models.arguments import model_dtype, require_count
 from legato.models.checkpoint import Checkpoint
-from legato.models.whisper.batching import in_batches
+from legato.models.whisper.batching import in_batches, in_order
 from legato.models.whisper.decoding import Method
 from legato.models.whisper.network import Network
 from legato.models.whisper.options import Options, as_temperatures
@@ -128,12 +128,14 @@ class Whisper:
         min_tokens: int = 0,
         max_tokens: int | None = None,
         return_errors: bool = False,
+        as_completed: bool = False,
         progress: Callable[[int, float], object] | None = None,
     ) -> Iterator[Any]:
         """Yield the `Transcript` of each of `audios` in order, with the options of `transcribe`.
 
         A batch holds a window from each of up to `batch_size` of them. One that cannot be read
-        raises in its turn or, with `return_errors`, yields its `lg.Error`. `progress` is told a
+        raises in its turn or, with `return_errors`, yields its `lg.Error`. With `as_completed`,
+        each comes as soon as it is finished, in a pair after its number. `progress` is told a
         recording's number and how many of its seconds are done.
         """
         if isinstance(audios, str | os.PathLike) or not isinstance(audios, Iterable):
@@ -158,7 +160,7 @@ class Whisper:
             self._vocabulary, options, programs.capacity, self._tokenizer.decode, programs.align
         )
         outcomes = in_batches(audios, transcriber, programs.launch, count, progress)
-        return outcomes if return_errors else _raising(outcomes)
+        return _delivered(outcomes, return_errors, as_completed)
 
     def explain(self, *, timestamps: bool = True, target: str | None = None) -> Any:
         """`Program.explain` for one window, on this device or for the GPU `target`."""
@@ -169,6 +171,8 @@ class Whisper:
             raise lg.DTypeError(f"initial_prompt must be text, not {type(text).__name__}")
         if not text:
             return []
+        if any("\ud800" <= letter <= "\udfff" for letter in text):
+            raise lg.ArgumentError("initial_prompt is not valid Unicode")
         ids = self._tokenizer.encode(" " + text.strip(), add_special_tokens=False).ids
         kept = [token for token in ids if token < self._vocabulary.end][
             -(self._programs.capacity // 2 - 1) :
@@ -176,12 +180,12 @@ class Whisper:
         return [self._vocabulary.previous_text, *kept]
 
 
-def _raising(outcomes: Any) -> Iterator[Transcript]:
+def _delivered(outcomes: Any, return_errors: bool, as_completed: bool) -> Iterator[Any]:
     with contextlib.closing(outcomes):
-        for outcome in outcomes:
-            if isinstance(outcome, lg.Error):
+        for number, outcome in outcomes if as_completed else in_order(outcomes):
+            if isinstance(outcome, lg.Error) and not return_errors:
                 raise outcome
-            yield outcome
+            yield (number, outcome) if as_completed else outcome
 
 
 def _alignment_heads(settings: Mapping[str, Any], network: Network) -> list[tuple[int, int]]:

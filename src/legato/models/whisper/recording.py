@@ -34,11 +34,13 @@ from legato.models.whisper.vocabulary import Vocabulary
 # Whisper's own test for a window without speech: it says so, and is unsure of its text.
 _NO_SPEECH_PROBABILITY = 0.6
 _UNSURE_LOG_PROBABILITY = -1.0
-# But it answers silence with a few confident words, as " you", which that test lets through.
+# But it answers silence with a few confident words, as " you", and noise with a loop.
 _STOCK_PHRASE_TOKENS = 5
 # Whisper's own test for a loop is that zlib shrinks the text by more than this.
 _MOST_COMPRESSION = 2.4
 _THRICE_IN_A_ROW = re.compile(r"(.{8,}?)\1\1", re.DOTALL)
+# In seconds. The pauses around a segment fall to its first and last words, which are cut to this.
+_LONGEST_EDGE_WORD = 1.4
 # The model makes words up for a scrap too short to hold one, and for a long run of zeros.
 _SHORTEST_WINDOW = SAMPLE_RATE // 10
 _LONG_SILENCE = 2 * SAMPLE_RATE
@@ -68,6 +70,7 @@ class _Attempt:
     average: float
     no_speech: float
     temperature: float
+    loops: bool
 
 
 Conversation: TypeAlias = Generator[Request, Answer, Transcript]
@@ -127,9 +130,11 @@ class Transcriber:
             tokens = [*answer.tokens[:limit], self.vocabulary.end]
             generated = tokens[first : tokens.index(self.vocabulary.end, first)]
             average = answer.log_probability / min(len(generated) + 1, limit - first)
-            attempt = _Attempt(tokens[:first], generated, average, answer.no_speech, temperature)
-            is_cut = first + len(generated) == limit
-            if self._is_silence(attempt) or not is_loop(self._text(generated), is_cut):
+            loops = is_loop(self._text(generated), is_cut=first + len(generated) == limit)
+            attempt = _Attempt(
+                tokens[:first], generated, average, answer.no_speech, temperature, loops
+            )
+            if self._is_silence(attempt) or not loops:
                 return attempt
             attempts.append(attempt)
         return attempts[0]
@@ -140,7 +145,7 @@ class Transcriber:
     def _is_silence(self, attempt: _Attempt) -> bool:
         count = sum(token < self.vocabulary.end for token in attempt.generated)
         doubtful = attempt.average < _UNSURE_LOG_PROBABILITY or count <= _STOCK_PHRASE_TOKENS
-        return attempt.no_speech > _NO_SPEECH_PROBABILITY and doubtful
+        return attempt.no_speech > _NO_SPEECH_PROBABILITY and (doubtful or attempt.loops)
 
     def _segments(
         self, attempt: _Attempt, window: Samples, offset: int, language: str
@@ -181,7 +186,13 @@ class Transcriber:
         places = [n for n, token in enumerate(piece.tokens) if token < self.vocabulary.end]
         tokens = [piece.tokens[n] for n in places]
         written = "en" if self.options.task == "translate" else language
-        return [
-            Word(start=times[places[a]], end=times[places[b - 1] + 1], text=text)
-            for text, a, b in split_words(tokens, self.decode, written)
-        ]
+        found = list(split_words(tokens, self.decode, written))
+        words = []
+        for n, (text, first, after) in enumerate(found):
+            start, end = times[places[first]], times[places[after - 1] + 1]
+            if n == 0 and len(found) > 1:
+                start = max(start, end - _LONGEST_EDGE_WORD)
+            elif n == len(found) - 1 > 0:
+                end = min(end, start + _LONGEST_EDGE_WORD)
+            words.append(Word(start=round(start, 3), end=round(end, 3), text=text))
+        return words

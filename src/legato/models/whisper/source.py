@@ -51,7 +51,10 @@ def _blocks(audio: Any, sample_rate: int) -> Generator[Samples, None, None]:
     if isinstance(audio, str | os.PathLike):
         yield from lg.audio.stream(audio, SAMPLE_RATE)
         return
-    samples = np.asarray(audio)
+    try:
+        samples = np.asarray(audio)
+    except ValueError:
+        raise lg.ShapeError("the channels of the audio differ in length") from None
     if samples.dtype.kind not in "fV":
         raise lg.DTypeError(f"audio must be a path, or floats from -1 to 1, not {samples.dtype}")
     if samples.ndim not in (1, 2) or (samples.ndim == 2 and len(samples) > samples.shape[1] > 0):
