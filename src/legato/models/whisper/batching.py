@@ -26,6 +26,15 @@ Launch: TypeAlias = Callable[[Sequence[Request], Executor], Callable[[], Sequenc
 _THREADS = 8
 
 
+class _AtOnce(Executor):
+    """For one recording that is in memory already, threads would only add to its latency."""
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_result(fn(*args, **kwargs))
+        return future
+
+
 class _Job:
     """One recording. At most one thread works on it at a time."""
 
@@ -66,7 +75,8 @@ def in_batches(
     waiting = enumerate(_taken(audios, failures))
     active, finished = deque[_Job](), deque[tuple[int, Outcome]]()
     running: deque[tuple[list[_Job], Callable[[], Sequence[Answer]]]] = deque()
-    pool = ThreadPoolExecutor(_THREADS, "legato-audio")
+    alone = isinstance(audios, list) and len(audios) == 1 and hasattr(audios[0], "shape")
+    pool = _AtOnce() if alone else ThreadPoolExecutor(_THREADS, "legato-audio")
 
     def admit(count: int) -> bool:
         while len(active) < count and (item := next(waiting, None)):

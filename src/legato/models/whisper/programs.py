@@ -29,36 +29,45 @@ class Programs:
     ) -> None:
         self.capacity: int = network.positions.shape[0]
         self._end, self._device = vocabulary.end, device
-        decode = functools.partial(decode_windows, network, vocabulary)
-        self._decode = lg.jit(decode, static_argnames="method", device=device)
+        self._decode = functools.partial(decode_windows, network, vocabulary)
+        self._jitted = functools.cache(self._jit)
         self._align = lg.jit(
             functools.partial(affinities, network, heads),
             dynamic={"tokens": {0: lg.Dim("tokens", 1, self.capacity)}},
             device=device,
         )
 
-    def decoder(self, method: Method, count: int, target: str | None = None) -> lg.Program:
-        """For `count` windows: one program for a single one, one for a few, and one for more."""
+    def _jit(self, most: int | None) -> Any:
+        axes = {} if most == 1 else {0: lg.Dim("windows", 1, most)}
+        dynamic = dict.fromkeys(("audio", "prompts", "marks", "temperatures"), axes)
+        return lg.jit(self._decode, static_argnames="method", dynamic=dynamic, device=self._device)
+
+    def _for(self, method: Method, count: int) -> Any:
+        """There is one program for a single window, one for a few, and one for more."""
         few = _FEW_ROWS // method.beams
-        windows = 1 if count == 1 else lg.Dim("windows", 1, few if count <= few else None)
+        return self._jitted(1 if count == 1 else few if count <= few else None)
+
+    def decoder(self, method: Method, count: int, target: str | None = None) -> Any:
+        """The program that `launch` runs for `count` windows."""
         specs = (
-            lg.Spec([windows, WINDOW_SAMPLES]),
-            lg.Spec([windows, self.capacity], lg.int32),
-            lg.Spec([windows, len(Marks._fields)], lg.int32),
-            lg.Spec([windows]),
+            lg.Spec([count, WINDOW_SAMPLES]),
+            lg.Spec([count, self.capacity], lg.int32),
+            lg.Spec([count, len(Marks._fields)], lg.int32),
+            lg.Spec([count]),
         )
-        return self._decode.compile(*specs, method=method, target=target)
+        return self._for(method, count).compile(*specs, method=method, target=target)
 
     def launch(self, requests: Sequence[Request], pool: Executor) -> Callable[[], list[Answer]]:
         """Queue requests that have one method. Gives the function that waits for their answers."""
         prompts = np.full((len(requests), self.capacity), self._end, np.int32)
         for row, request in zip(prompts, requests, strict=True):
             row[: len(request.prompt)] = request.prompt
-        tokens, scores = self.decoder(requests[0].method, len(requests))(
+        tokens, scores = self._for(requests[0].method, len(requests))(
             self._audio([request.window for request in requests], pool),
             prompts,
             np.array([request.marks for request in requests], np.int32),
             np.array([request.temperature for request in requests], np.float32),
+            method=requests[0].method,
         )
         return lambda: [
             Answer(a, *b) for a, b in zip(tokens.tolist(), scores.tolist(), strict=True)
