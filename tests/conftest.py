@@ -49,9 +49,15 @@ def device(request):
     yield from on_device(request.param)
 
 
+@pytest.fixture(params=["reference", pytest.param("cpu", marks=pytest.mark.slow), CUDA])
+def device_with_slow_cpu(request):
+    """The same for a test that compiles too many kernels for each run without a GPU."""
+    yield from on_device(request.param)
+
+
 @pytest.fixture(params=["cpu", CUDA])
 def compiled_device(request):
-    """The same for the devices that compile."""
+    """Runs the test once with each device that compiles as the default."""
     yield from on_device(request.param)
 
 

@@ -76,7 +76,7 @@ def test_one_program_with_a_dynamic_axis_agrees_at_each_length(op, device):
 
 
 @OPS
-def test_eager_evaluation_agrees_with_the_reference(op, device):
+def test_eager_evaluation_agrees_with_the_reference(op, device_with_slow_cpu):
     inputs = inputs_of(op)
     # Each eager op compiles on its own, so of many samples only every third runs.
     step = 3 if len(op.samples) > 8 else 1

@@ -75,9 +75,7 @@ def ops_with(cases):
     return pytest.mark.parametrize("op", ops.values(), ids=ops)
 
 
-@ops_with(double_cases)
-@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
-def test_jvp_and_gradient_agree_with_finite_differences(op, dynamic, device):
+def compare_with_finite_differences(op, dynamic):
     cases, rng, reverse = double_cases(op), np.random.default_rng(1), op.name != "while"
     directions = [[Given(x.shape, x.dtype, -1, 1) for x in xs if is_inexact(x)] for _, xs in cases]
     givens = [xs for _, xs in cases], directions
@@ -118,6 +116,16 @@ def test_jvp_and_gradient_agree_with_finite_differences(op, dynamic, device):
             assert inner(gradients, ts) == pytest.approx(
                 inner(cotangents, slopes), 1e-5, 10 * limit
             )
+
+
+@ops_with(double_cases)
+def test_jvp_and_gradient_agree_with_finite_differences(op, device):
+    compare_with_finite_differences(op, dynamic=False)
+
+
+@ops_with(double_cases)
+def test_jvp_and_gradient_agree_with_finite_differences_at_a_dynamic_size(op, device_with_slow_cpu):
+    compare_with_finite_differences(op, dynamic=True)
 
 
 def narrow_cases(op):
