@@ -1,6 +1,8 @@
 import os
 import sys
 import warnings
+import zlib
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -33,6 +35,22 @@ def pytest_configure(config):
         raise pytest.UsageError("this run needs a GPU, and none is usable; see `legato doctor`")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks as slow all but one in n of the CPU cases of a test marked `sampled(n)`.
+
+    The test's name says where its sample starts, so sweeps of the same ops take different ones.
+    """
+    seen = Counter()
+    for item in items:
+        sampled = item.get_closest_marker("sampled")
+        if sampled and "cpu" in map(item.callspec.params.get, ("device", "compiled_device")):
+            name = item.originalname
+            seen[name] += 1
+            if (seen[name] + zlib.crc32(name.encode())) % sampled.args[0]:
+                item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs an NVIDIA GPU")
@@ -46,12 +64,6 @@ def on_device(name):
 @pytest.fixture(params=["reference", "cpu", CUDA])
 def device(request):
     """Runs the test once with each device as the default."""
-    yield from on_device(request.param)
-
-
-@pytest.fixture(params=["reference", pytest.param("cpu", marks=pytest.mark.slow), CUDA])
-def device_with_slow_cpu(request):
-    """The same for a test that compiles too many kernels for each run without a GPU."""
     yield from on_device(request.param)
 
 

@@ -23,7 +23,7 @@ def test_an_installed_legato_transcribes_from_another_folder(source, tmp_path):
         run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT, cwd=tmp_path)
         requirement = f"{next(tmp_path.glob('*.whl'))}[models]"
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
-    run("env/bin/pip", "install", requirement, cwd=tmp_path)
+    run("env/bin/pip", "install", "--no-compile", requirement, cwd=tmp_path)
     assert (
         run("env/bin/legato", "transcribe", SAMPLE, "--model", WHISPER, cwd=tmp_path)
         == SAMPLE_TEXT + "\n"

@@ -71,6 +71,7 @@ def test_the_list_of_failures_is_short_and_has_nothing_stale():
 
 
 @pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.sampled(8)
 def test_every_case_passes_but_those_listed(compiled_device, part, record_property):
     surprises, passed, size = {}, 0, -(-len(cases()) // PARTS)
     for case in cases()[part * size :][:size]:

@@ -12,6 +12,7 @@ SIZES = [(2, 9), (3, 14)]
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled(3)
 def test_a_model_agrees_at_two_sizes(name, place):
     model, arguments = build(name, place)
     ours = compiled(model)
@@ -28,6 +29,7 @@ def gradients(model, run, given):
 
 
 @pytest.mark.parametrize("name", ["bert", "gpt2", "resnet"])
+@pytest.mark.sampled(3)
 def test_a_models_gradients_agree_at_two_sizes(name, place):
     model, arguments = build(name, place)
     twin = copy.deepcopy(model.train(name == "resnet"))
@@ -45,6 +47,7 @@ def test_a_models_gradients_agree_at_two_sizes(name, place):
 
 
 @pytest.mark.parametrize("name", ["bert", "resnet"])
+@pytest.mark.sampled(2)
 def test_an_exported_model_agrees_at_two_sizes(name, place):
     model, arguments = build(name, place)
     given, free = arguments(*SIZES[0]), torch.export.Dim.AUTO

@@ -64,6 +64,7 @@ def test_float32_gives_the_greedy_tokens_of_transformers(compiled_device):
 
 
 @pytest.mark.parametrize("dtype", [lg.float16, lg.bfloat16], ids=str)
+@pytest.mark.sampled(2)
 def test_half_precision_gives_the_same_words(compiled_device, dtype):
     text = load(compiled_device, dtype).transcribe(SPEECH, "en", timestamps=False).text
     expected = Checkpoint(WHISPER).tokenizer().decode(peer_tokens(language="en", task="transcribe"))
@@ -135,6 +136,7 @@ def test_another_language_is_detected_and_translated_as_by_transformers(compiled
 
 
 @pytest.mark.parametrize(("width", "timestamps"), [(5, True), (2, False)])
+@pytest.mark.sampled(2)
 def test_beam_search_finds_the_tokens_of_transformers(width, timestamps, compiled_device):
     options = {"task": "translate", "timestamps": timestamps, "beam_size": width}
     found = load(compiled_device).transcribe_many([SPANISH, SPEECH], temperature=0, **options)

@@ -68,6 +68,7 @@ def test_jit_agrees_with_the_reference(op, compiled_device):
 
 
 @OPS
+@pytest.mark.sampled(12)
 def test_one_program_with_a_dynamic_axis_agrees_at_each_length(op, device):
     program = lg.jit(all_samples(op)).compile(dynamic_specs(op))
     for free in (FREE, 16, 33):
@@ -76,7 +77,8 @@ def test_one_program_with_a_dynamic_axis_agrees_at_each_length(op, device):
 
 
 @OPS
-def test_eager_evaluation_agrees_with_the_reference(op, device_with_slow_cpu):
+@pytest.mark.sampled(12)
+def test_eager_evaluation_agrees_with_the_reference(op, device):
     inputs = inputs_of(op)
     # Each eager op compiles on its own, so of many samples only every third runs.
     step = 3 if len(op.samples) > 8 else 1

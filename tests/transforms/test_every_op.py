@@ -119,12 +119,14 @@ def compare_with_finite_differences(op, dynamic):
 
 
 @ops_with(double_cases)
+@pytest.mark.sampled(4)
 def test_jvp_and_gradient_agree_with_finite_differences(op, device):
     compare_with_finite_differences(op, dynamic=False)
 
 
 @ops_with(double_cases)
-def test_jvp_and_gradient_agree_with_finite_differences_at_a_dynamic_size(op, device_with_slow_cpu):
+@pytest.mark.sampled(12)
+def test_jvp_and_gradient_agree_with_finite_differences_at_a_dynamic_size(op, device):
     compare_with_finite_differences(op, dynamic=True)
 
 
@@ -135,6 +137,7 @@ def narrow_cases(op):
 
 
 @ops_with(narrow_cases)
+@pytest.mark.sampled(12)
 def test_a_gradient_has_the_dtype_of_its_argument_and_the_value_of_the_reference(
     op, compiled_device
 ):
@@ -175,6 +178,7 @@ def choices(count, every):
 
 
 @ops_with(mapped_cases)
+@pytest.mark.sampled(12)
 def test_vmap_agrees_with_a_loop(op, device):
     rng, every = np.random.default_rng(3), device == "reference"
     cases = [(f, xs, flags) for f, xs in mapped_cases(op) for flags in choices(len(xs), every)]
