@@ -1,5 +1,6 @@
 import io
 import os
+import re
 
 import av
 import numpy as np
@@ -143,7 +144,10 @@ def test_a_wav_that_grew_after_its_header_was_written_or_has_a_tag_after_it(tmp_
 
 @pytest.mark.parametrize(
     ("name", "codec"),
-    [("a.wav", None), ("a.aiff", None), ("a.mp3", "libmp3lame"), ("a.webm", "libopus")],
+    [
+        *((name, None) for name in ("a.wav", "a.aiff", "a.flac")),
+        *(("a.mp3", "libmp3lame"), ("a.webm", "libopus"), ("a.opus", "libopus")),
+    ],
 )
 def test_a_file_that_is_cut_short_is_read_with_a_warning(name, codec, tmp_path):
     path, samples = tmp_path / name, tone(6, 48000)
@@ -151,6 +155,23 @@ def test_a_file_that_is_cut_short_is_read_with_a_warning(name, codec, tmp_path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     with pytest.warns(RuntimeWarning, match=f"{name}: it seems to be cut short"):
         assert_is_the_tone(path, 3)
+
+
+def test_a_flac_cut_anywhere_gives_its_start_and_a_damaged_one_loses_a_frame(tmp_path):
+    soundfile.write(path := tmp_path / "a.flac", tone(20, 16000), 16000)
+    whole, samples = path.read_bytes(), lg.audio.load(path)[0]
+    frame_starts = [x.start() for x in re.finditer(b"\xff\xf8", whole)]
+    for size in [*frame_starts[30:36], *range(len(whole) - 1, 20000, -3001)]:
+        path.write_bytes(whole[:size])
+        with pytest.warns(RuntimeWarning, match="cut short"):
+            start = lg.audio.load(path)[0]
+        assert start.size / samples.size == pytest.approx(size / len(whole), abs=0.02)
+        np.testing.assert_array_equal(start, samples[: start.size])
+    path.write_bytes(whole[:9000] + bytes(100) + whole[9100:])
+    with pytest.warns(RuntimeWarning, match="cut short or damaged"):
+        damaged = lg.audio.load(path)[0]
+    assert 0 <= samples.size - damaged.size <= 4096
+    np.testing.assert_array_equal(damaged[-200000:], samples[-200000:])
 
 
 def test_sound_that_starts_late_or_pauses_keeps_its_place_in_the_video(tmp_path):

@@ -22,6 +22,7 @@ _TAGS = (b"ID3", b"id3 ", b"TAG", b"APET", b"LIST")
 # A header with a length of this or more does not know it.
 _UNKNOWN_LENGTH = 0x7FFF0000
 _SLACK_BYTES = 4096
+_LONGEST_OGG_PAGE = 65307
 
 
 def decode(descriptor: int, warn: Callable[[str], None]) -> Iterator[Block]:
@@ -34,10 +35,21 @@ def decode(descriptor: int, warn: Callable[[str], None]) -> Iterator[Block]:
         with sound:
             # A recorder that wrote to a pipe leaves 0 for the length.
             if sound.format != "MP3" and (0 < sound.frames < 2**62 or size < _SLACK_BYTES):
-                yield from _by_libsndfile(sound, warn)
+                yield from _by_libsndfile(sound, descriptor, warn)
                 return
-    os.lseek(descriptor, 0, os.SEEK_SET)
     yield from ffmpeg.decode(descriptor, outgrown, warn)
+    if start.startswith(b"OggS") and not _ogg_has_its_end(descriptor, size):
+        warn("it seems to be cut short")
+
+
+def _ogg_has_its_end(descriptor: int, size: int) -> bool:
+    """Ogg states no length, but a flag marks the last page of a stream (RFC 3533, section 6)."""
+    tail = os.pread(descriptor, _LONGEST_OGG_PAGE, max(size - _LONGEST_OGG_PAGE, 0))
+    page = tail[tail.rfind(b"OggS\0") :]
+    if len(page) < 27:
+        return False
+    body = 27 + page[26]
+    return bool(page[5] & 4) and body + sum(page[27:body]) <= len(page)
 
 
 def _has_outgrown_its_header(descriptor: int, start: bytes, size: int) -> bool:
@@ -58,7 +70,7 @@ def _open(descriptor: int) -> Any:
         return None
 
 
-def _by_libsndfile(sound: Any, warn: Callable[[str], None]) -> Iterator[Block]:
+def _by_libsndfile(sound: Any, descriptor: int, warn: Callable[[str], None]) -> Iterator[Block]:
     # Only its log tells that a chunk is longer than what is left of the file.
     sizes = re.findall(r"(?:data|SSND) : (\d+) \(should be (\d+)\)", sound.extra_info)
     is_short = any(int(left) + _SLACK_BYTES < int(said) < _UNKNOWN_LENGTH for said, left in sizes)
@@ -69,6 +81,17 @@ def _by_libsndfile(sound: Any, warn: Callable[[str], None]) -> Iterator[Block]:
             frames += len(block)
             yield block, sound.samplerate
     except package("soundfile").SoundFileError as error:
-        raise Undecodable(getattr(error, "error_string", str(error)).rstrip(".")) from None
+        if sound.format != "FLAC":
+            raise Undecodable(getattr(error, "error_string", str(error)).rstrip(".")) from None
+        yield from _rest_of_flac(descriptor, frames)
+        warn("it seems to be cut short or damaged")
+        return
     if is_short or frames < sound.frames:
         warn(f"it seems to be cut short, after {frames / sound.samplerate:.1f} s")
+
+
+def _rest_of_flac(descriptor: int, passed: int) -> Iterator[Block]:
+    """libsndfile gives up at a cut or a bad frame, and drops the block. FFmpeg reads on."""
+    for block, rate in ffmpeg.decode(descriptor, False, lambda _: None):
+        yield block[passed:], rate
+        passed = max(passed - len(block), 0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ _COMPLETE = 0.97
 
 def decode(descriptor: int, ignore_length: bool, warn: Callable[[str], None]) -> Iterator[Block]:
     av = package("av")
+    os.lseek(descriptor, 0, os.SEEK_SET)
     # A playlist could otherwise name other files, or addresses, to open.
     options = {
         "fd": str(descriptor),
