@@ -223,7 +223,27 @@ def test_a_short_recording_need_not_wait_for_a_long_one(cpu):
 def test_noise_before_the_speech_gives_no_text_and_does_not_choose_the_language(cpu):
     noise = np.random.default_rng(0).standard_normal(16000 * 31) * 0.02
     result = load(cpu).transcribe(np.concatenate([noise, SENTENCE]), max_tokens=100)
-    assert result.language == "en" and result.segments[0].start >= 30
+    assert result.language == "en" and result.segments[0].start >= 25
+
+
+def test_speech_that_starts_at_the_end_of_a_quiet_window_is_kept(cpu):
+    audio = np.random.default_rng(0).standard_normal(16000 * 36) * 1e-3
+    audio[int(16000 * 29.2) :][: SENTENCE.size] += SENTENCE
+    result = load(cpu).transcribe(audio, "en", word_timestamps=True)
+    assert words(result.text)[:3] == words(SAMPLE_TEXT)[:3]
+    assert result.segments[0].start == result.segments[0].words[0].start > 27.5
+
+
+def test_a_float_file_on_the_scale_of_integers_is_an_error(cpu, tmp_path):
+    soundfile.write(tmp_path / "a.wav", SENTENCE * 32768, 16000, "FLOAT")
+    with pytest.raises(lg.ArgumentError, match="from -1 to 1"):
+        load(cpu).transcribe(tmp_path / "a.wav")
+
+
+def test_scores_that_overflow_are_an_error(cpu, monkeypatch):
+    monkeypatch.setattr("legato.models.whisper.source._LOUDEST", np.inf)
+    with pytest.raises(lg.ArgumentError, match="overflowed"):
+        load(cpu).transcribe(SENTENCE * 1e25, "en", max_tokens=1)
 
 
 def test_a_bad_recording_raises_in_its_turn(cpu):
@@ -307,7 +327,7 @@ def test_a_window_is_one_launch_with_no_transfer_inside(gpu):
         ({"audio": np.zeros(100, np.int16)}, TypeError, "floats from -1 to 1"),
         ({"audio": np.zeros((100, 2))}, ValueError, r"\[channels, time\]"),
         ({"audio": np.full(100, np.nan)}, ValueError, "NaN"),
-        ({"audio": SENTENCE * 1e25}, ValueError, "overflowed"),
+        ({"audio": SENTENCE * 32768}, ValueError, "from -1 to 1, but these reach"),
         ({"initial_prompt": [1]}, TypeError, "must be text"),
         ({"audio": "no-such.wav"}, FileNotFoundError, "no-such.wav: no such file"),
     ],

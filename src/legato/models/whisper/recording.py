@@ -23,6 +23,7 @@ from legato.models.whisper.source import Samples, Source
 from legato.models.whisper.transcript import (
     SAMPLE_RATE,
     SAMPLES_PER_FRAME,
+    WINDOW_SAMPLES,
     Piece,
     Segment,
     Transcript,
@@ -44,6 +45,8 @@ _LONGEST_EDGE_WORD = 1.4
 # The model makes words up for a scrap too short to hold one, and for a long run of zeros.
 _SHORTEST_WINDOW = SAMPLE_RATE // 10
 _LONG_SILENCE = 2 * SAMPLE_RATE
+# Speech that starts at the very end of a quiet window passes for silence, so this is heard again.
+_QUIET_OVERLAP = 5 * SAMPLE_RATE
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,8 @@ class Transcriber:
                     found, used = self._segments(attempt, window, source.offset, language)
                     segments += found
                     context = ()
+                elif options.timestamps and window[WINDOW_SAMPLES - _QUIET_OVERLAP :].any():
+                    used = WINDOW_SAMPLES - _QUIET_OVERLAP
             source.advance(used)
         text = "".join(segment.text for segment in segments).strip()
         duration = source.offset / SAMPLE_RATE
@@ -126,7 +131,7 @@ class Transcriber:
             method = Method(options.timestamps, beams, sampled=temperature > 0)
             answer = yield Request(window, prompt, marks, temperature, method)
             if not math.isfinite(answer.log_probability):
-                raise lg.ArgumentError("the model overflowed; audio samples should be from -1 to 1")
+                raise lg.ArgumentError("the model overflowed; try the dtype float32")
             tokens = [*answer.tokens[:limit], self.vocabulary.end]
             generated = tokens[first : tokens.index(self.vocabulary.end, first)]
             average = answer.log_probability / min(len(generated) + 1, limit - first)
@@ -158,15 +163,19 @@ class Transcriber:
         segments, place = [], 0
         for piece in pieces:
             own = None if times is None else [(offset + t) / SAMPLE_RATE for t in times[place:]]
+            words = None if own is None else self._words(piece, own, language)
+            start, end = ((offset + x) / SAMPLE_RATE for x in (piece.start, piece.end))
+            if words and max(start, words[0].start) < min(end, words[-1].end):
+                start, end = max(start, words[0].start), min(end, words[-1].end)
             segment = Segment(
-                start=(offset + piece.start) / SAMPLE_RATE,
-                end=(offset + piece.end) / SAMPLE_RATE,
+                start=start,
+                end=end,
                 text=self._text(piece.tokens),
                 tokens=piece.tokens,
                 avg_logprob=attempt.average,
                 no_speech_prob=attempt.no_speech,
                 temperature=attempt.temperature,
-                words=None if own is None else self._words(piece, own, language),
+                words=words,
             )
             place += len(piece.tokens)
             segments += [segment] * bool(segment.text.strip())

@@ -15,6 +15,9 @@ from legato.models.whisper.transcript import SAMPLE_RATE, WINDOW_SAMPLES
 
 Samples: TypeAlias = np.ndarray[Any, np.dtype[np.float32]]
 
+# Floats on the scale of 16-bit integers give nonsense, while a mere overload does no harm.
+_LOUDEST = 100
+
 
 class Source:
     def __init__(self, audio: Any, sample_rate: int) -> None:
@@ -49,7 +52,7 @@ class Source:
 
 def _blocks(audio: Any, sample_rate: int) -> Generator[Samples, None, None]:
     if isinstance(audio, str | os.PathLike):
-        yield from lg.audio.stream(audio, SAMPLE_RATE)
+        yield from map(_checked, lg.audio.stream(audio, SAMPLE_RATE))
         return
     try:
         samples = np.asarray(audio)
@@ -61,10 +64,16 @@ def _blocks(audio: Any, sample_rate: int) -> Generator[Samples, None, None]:
         raise lg.ShapeError(f"audio must be [time] or [channels, time], not {list(samples.shape)}")
     if not samples.size:
         return
-    samples = samples.astype(np.float32, copy=False)
-    # The extremes tell, and take no temporary array.
-    if not (math.isfinite(samples.min()) and math.isfinite(samples.max())):
-        raise lg.ArgumentError("the audio has samples that are NaN or infinite")
+    samples = _checked(samples.astype(np.float32, copy=False))
     samples = samples.mean(axis=0) if samples.ndim == 2 else samples
     same_rate = sample_rate == SAMPLE_RATE
     yield samples if same_rate else optional("soxr").resample(samples, sample_rate, SAMPLE_RATE)
+
+
+def _checked(samples: Samples) -> Samples:
+    peak = max(-samples.min(), samples.max())  # Unlike `abs`, it takes no temporary array.
+    if not math.isfinite(peak):
+        raise lg.ArgumentError("the audio has samples that are NaN or infinite")
+    if peak > _LOUDEST:
+        raise lg.ArgumentError(f"audio samples must be from -1 to 1, but these reach {peak:.5g}")
+    return samples
