@@ -80,17 +80,32 @@ def test_equal_names_never_collide_even_across_runs(transcribe):
 
 def test_a_changed_file_changed_options_or_a_lost_transcript_are_done_again(transcribe):
     put("x.wav")
-    changes = [lambda: os.utime("x.wav", (1, 1)), lambda: os.remove("out/x.txt"), lambda: None]
+    other = "legato: 1 of 1 had another model or other options, and are done again\n"
     transcribe("x.wav", "--output-dir", "out")
-    for change, options in zip(changes, ([], [], ["--language", "en"]), strict=True):
+    for change, options, told in (
+        (lambda: os.utime("x.wav", (1, 1)), [], ""),
+        (lambda: os.remove("out/x.txt"), [], ""),
+        (lambda: None, ["--language", "en"], other),
+    ):
         change()
         with open("out/.legato.jsonl", "a") as ledger:
             ledger.write('\n{"source": "cut sh')
-        assert transcribe("x.wav", "--output-dir", "out", *options) == (0, "", "")
+        assert transcribe("x.wav", "--output-dir", "out", *options) == (0, "", told)
         assert written() == {"x.txt": "\n"}
     Path("out/x.txt").write_text("corrected")
     transcribe("x.wav", "--output-dir", "out")
     assert written() == {"x.txt": "corrected", "x.wav.txt": "\n"}
+
+
+def test_another_recording_at_the_same_path_or_a_translation_replaces_nothing(transcribe):
+    put("x.wav", SAMPLE)
+    transcribe("x.wav", "--output-dir", "out")
+    put("x.wav")
+    _, _, told = transcribe("x.wav", "--output-dir", "out")
+    assert told == "legato: out/x.txt is kept, and the new transcript is x.wav.txt\n"
+    transcribe("x.wav", "--output-dir", "out", "--task", "translate")
+    assert written() == {"x.txt": SAMPLE_TEXT + "\n", "x.wav.txt": "\n", "x.wav.2.txt": "\n"}
+    assert "1 of 1 are finished" in transcribe("x.wav", "--output-dir", "out")[2]
 
 
 def test_a_failed_write_leaves_no_part_of_a_file(transcribe, monkeypatch):

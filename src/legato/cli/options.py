@@ -13,10 +13,14 @@ Device = Annotated[
 ]
 
 
+def tell(message: str) -> None:
+    print(f"legato: {message}", file=sys.stderr)
+
+
 def report(error: lg.Error) -> None:
     # A line of Python would be our own, but a label names a node of the user's model.
     label = error.source.name if error.source and not error.source.line else ""
     text = error.message if label in error.message else f"{label}: {error.message}"
-    print(f"legato: error: {' '.join(text.split())}", file=sys.stderr)
+    tell(f"error: {' '.join(text.split())}")
     if isinstance(error, lg.CompileError) and error.detail:
         print(error.detail, file=sys.stderr)

@@ -1,8 +1,9 @@
 """A folder of transcripts, which remembers what each was made from.
 
 Its `.legato.jsonl` has a line before and after each file is written, and the last line for a
-`source` and a `format` counts. `source` and `output` are paths from the folder. `made_with` is null
-until the file is whole. `sha256` lists what the file may hold if nobody else has changed it.
+`source`, a `format` and a `task` counts. `source` and `output` are paths from the folder.
+`recording` has the source's size and time of change. `made_with` is null until the file is whole.
+`sha256` lists what the file may hold if nobody else has changed it.
 """
 
 import contextlib
@@ -17,8 +18,10 @@ from typing import Any
 
 import legato as lg
 from legato.cli.files import failing_as, replacing
+from legato.cli.options import tell
 
 _LEDGER = ".legato.jsonl"
+_KEY = ("source", "format", "task")
 
 
 class Outputs(contextlib.AbstractContextManager["Outputs"]):
@@ -27,11 +30,11 @@ class Outputs(contextlib.AbstractContextManager["Outputs"]):
     def __init__(
         self, folder: Path, kind: str, settings: Mapping[str, Any], given: Sequence[Path]
     ) -> None:
-        self._folder, self._kind, self._settings = folder, kind, settings
+        self._folder, self._kind, self.settings = folder, kind, settings
         tops = (os.path.abspath(x if os.path.isdir(x) else x.parent) for x in given)
         self._top = os.path.commonpath(list(tops))
-        self._entries: dict[tuple[str, str], dict[str, Any]] = {}
-        self._stamps: dict[Path, Any] = {}
+        self._entries: dict[tuple[str, ...], dict[str, Any]] = {}
+        self._recordings: dict[Path, dict[str, int]] = {}
         with failing_as(f"cannot write to {folder}"):
             folder.mkdir(parents=True, exist_ok=True)
             self._ledger = (folder / _LEDGER).open("a+b")
@@ -42,7 +45,7 @@ class Outputs(contextlib.AbstractContextManager["Outputs"]):
                 with contextlib.suppress(ValueError, KeyError, TypeError):
                     entry = json.loads(line)
                     if not (os.path.isabs(entry["output"]) or ".." in Path(entry["output"]).parts):
-                        self._entries[entry["source"], entry["format"]] = entry
+                        self._entries[tuple(entry[field] for field in _KEY)] = entry
         self._taken = {entry["output"].casefold() for entry in self._entries.values()}
 
     def _lock(self) -> None:
@@ -57,34 +60,42 @@ class Outputs(contextlib.AbstractContextManager["Outputs"]):
     def __exit__(self, *error: object) -> None:
         self._ledger.close()
 
-    def is_finished(self, source: Path) -> bool:
-        """Whether its transcript is there, made from the file as it is now and in the same way."""
+    def made_with(self, source: Path) -> Mapping[str, Any] | None:
+        """The settings of its transcript, if that is there and is of the file as it is now."""
         try:
             status = source.stat()
         except OSError:
-            return False
-        stamp = {"bytes": status.st_size, "modified": status.st_mtime_ns, **self._settings}
-        self._stamps[source], entry = stamp, self._entries.get(self._key(source), {})
-        return entry.get("made_with") == stamp and (self._folder / entry["output"]).is_file()
+            return None
+        self._recordings[source] = {"bytes": status.st_size, "modified": status.st_mtime_ns}
+        entry = self._entries.get(self._key(source), {})
+        is_current = entry.get("recording") == self._recordings[source]
+        is_there = is_current and (self._folder / entry["output"]).is_file()
+        return entry.get("made_with") if is_there else None
 
     def write(self, source: Path, text: str) -> None:
-        """A transcript that someone has corrected is kept, and the new one gets another name."""
+        """A transcript that cannot be made again is kept, and the new one gets another name:
+        one that someone has corrected, or one of a recording that has since changed."""
         entry, content = self._entries.get(self._key(source), {}), text.encode()
         name, new = entry.get("output", ""), hashlib.sha256(content).hexdigest()
+        is_current = entry.get("recording") == self._recordings.get(source)
+        replaceable = [new, *(entry.get("sha256", ()) if is_current else ())]
         with failing_as(f"cannot write the transcript of {source}"):
             exists = name and os.path.lexists(self._folder / name)
             old = [hashlib.sha256((self._folder / name).read_bytes()).hexdigest()] if exists else []
-            if not name or (old and old[0] not in entry.get("sha256", ())):
-                name, old = self._free_name(source), []
+            if not name or (old and old[0] not in replaceable):
+                kept, name, old = name, self._free_name(source), []
+                if kept:
+                    tell(f"{self._folder / kept} is kept, and the new transcript is {name}")
             (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
         # Were the run to stop before the second line, the next would know the file for its own.
         self._note(source, {"output": name, "made_with": None, "sha256": [*old, new]})
         with replacing(self._folder / name) as file:
             file.write(content)
-        self._note(source, {"output": name, "made_with": self._stamps.get(source), "sha256": [new]})
+        self._note(source, {"output": name, "made_with": self.settings, "sha256": [new]})
 
-    def _key(self, source: Path) -> tuple[str, str]:
-        return os.path.relpath(os.path.realpath(source), os.path.realpath(self._folder)), self._kind
+    def _key(self, source: Path) -> tuple[str, ...]:
+        path = os.path.relpath(os.path.realpath(source), os.path.realpath(self._folder))
+        return path, self._kind, self.settings["task"]
 
     def _free_name(self, source: Path) -> str:
         """`talk.srt`, or else `talk.mp3.srt`, `talk.mp3.2.srt` and so on."""
@@ -96,7 +107,8 @@ class Outputs(contextlib.AbstractContextManager["Outputs"]):
 
     def _note(self, source: Path, facts: Mapping[str, Any]) -> None:
         key = self._key(source)
-        entry = {"source": key[0], "format": key[1], **facts}
+        recording = self._recordings.get(source)
+        entry = {**dict(zip(_KEY, key, strict=True)), "recording": recording, **facts}
         self._entries[key] = entry
         self._taken.add(facts["output"].casefold())
         with failing_as(f"cannot write {self._folder / _LEDGER}"):

@@ -8,8 +8,9 @@ import legato as lg
 
 # What counts as a recording inside a folder. A file that is named may have any ending.
 _ENDINGS = (
-    "3gp aac ac3 aif aifc aiff amr ape asf au avi caf flac flv m2ts m4a m4b m4v mka mkv mov mp2 "
-    "mp3 mp4 mpeg mpg mts oga ogg ogv opus rf64 sph ts w64 wav wave weba webm wma wmv wv"
+    "3g2 3ga 3gp 3gpp aac ac3 aif aifc aiff amr ape asf au avi awb bwf caf dss dts eac3 flac flv "
+    "m2ts m4a m4b m4r m4v mka mkv mov mp2 mp3 mp4 mpeg mpg mpga mts mxf oga ogg ogv opus rf64 "
+    "sph spx ts tta vob w64 wav wave weba webm wma wmv wv"
 )
 
 

@@ -14,7 +14,7 @@ import typer
 
 import legato as lg
 from legato.cli import recordings
-from legato.cli.options import Device, report
+from legato.cli.options import Device, report, tell
 from legato.cli.outputs import Outputs
 from legato.cli.progress import Bar
 from legato.cli.transcribing import Task, Worker, on_ray
@@ -36,7 +36,7 @@ def transcribe(
     output_dir: Annotated[
         Path | None, _option("Write a file for each, and skip finished ones.", readable=False)
     ] = None,
-    word_timestamps: Annotated[bool, _option("Give each word its times, in json.")] = False,
+    word_timestamps: Annotated[bool, _option("Time each word, and fit segments to them.")] = False,
     beam_size: Annotated[int, _option("1 is greedy.", True, min=1)] = 1,
     initial_prompt: Annotated[str | None, _option("Text that each recording continues.")] = None,
     batch_size: Annotated[int, _option("Files that are decoded together.", True, min=1)] = 16,
@@ -46,8 +46,8 @@ def transcribe(
     device: Device = None,
 ) -> None:
     """Turn the speech in audio and video files into text. A bad file does not stop the others."""
-    if word_timestamps and format != "json":
-        raise lg.ArgumentError("--word-timestamps needs --format json")
+    if word_timestamps and format == "txt":
+        raise lg.ArgumentError("--word-timestamps needs --format json, srt or vtt")
     if workers and not ray:
         raise lg.ArgumentError("--workers needs --ray")
     options = {
@@ -94,12 +94,12 @@ def transcribe(
 
 
 def _unfinished(paths: Sequence[Path], outputs: Outputs) -> list[Path]:
-    left = [path for path in paths if not outputs.is_finished(path)]
+    earlier = {path: outputs.made_with(path) for path in paths}
+    left = [path for path in paths if earlier[path] != outputs.settings]
     if len(left) < len(paths):
-        print(
-            f"legato: {len(paths) - len(left)} of {len(paths)} are finished already",
-            file=sys.stderr,
-        )
+        tell(f"{len(paths) - len(left)} of {len(paths)} are finished already")
+    if count := sum(earlier[path] is not None for path in left):
+        tell(f"{count} of {len(paths)} had another model or other options, and are done again")
     return left
 
 
