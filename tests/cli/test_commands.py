@@ -1,5 +1,6 @@
 import pytest
 
+import legato as lg
 from tests.support import SAMPLE, SAMPLE_TEXT, WHISPER, run_python
 
 
@@ -29,6 +30,8 @@ def test_one_bad_file_is_reported_and_the_others_go_on():
             "cannot load the model 'nobody/no-such-model'",
         ),
         ([SAMPLE, "--model", "./no/such/folder"], "no such folder"),
+        ([SAMPLE, "--model", "~nobody9/model"], "no such folder"),
+        ([SAMPLE, "--dtype", "fp16"], "runs in float32, float16, bfloat16, not fp16"),
         ([SAMPLE, "--device", "cuda"], "cannot use cuda:0: no NVIDIA GPU was found"),
         ([SAMPLE, "--device", "tpu"], "unknown device 'tpu'"),
     ],
@@ -39,6 +42,10 @@ def test_a_mistake_is_one_line_and_a_failing_status(arguments, message):
     assert (done.returncode, done.stdout) == (1, "")
     assert line.startswith("legato: error: ")
     assert message in line
+
+
+def test_the_version_is_that_of_the_package(command):
+    assert command("--version") == (0, f"legato {lg.__version__}\n", "")
 
 
 def test_doctor_runs_a_program(compiled_device):

@@ -159,3 +159,8 @@ def test_an_empty_product_is_zero_at_any_dynamic_size(device):
     f = lg.jit(lambda a, b: a @ b + 1, dynamic={"a": {0: "m", 1: "k"}, "b": {0: "k"}})
     for m, k in [(3, 0), (0, 3), (3, 1)]:
         assert_close(f(np.ones((m, k), "f4"), np.ones((k, 2), "f4")), np.full((m, 2), k + 1, "f4"))
+
+
+def test_the_class_is_no_way_to_make_an_array():
+    with pytest.raises(lg.DTypeError, match=r"lg\.asarray"):
+        lg.Array([1, 2, 3])

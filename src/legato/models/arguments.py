@@ -11,7 +11,10 @@ _DTYPES = ("float32", "float16", "bfloat16")
 def model_dtype(model: str, dtype: Any, device: str, half: Any) -> Any:
     """`dtype`, which defaults to `half` on a GPU and else to float32."""
     default = half if device.startswith("cuda") else lg.float32
-    precision = default if dtype is None else lg.result_type(dtype)
+    try:
+        precision = default if dtype is None else lg.result_type(dtype)
+    except lg.DTypeError:
+        precision = dtype
     if str(precision) not in _DTYPES:
         raise lg.DTypeError(f"{model} runs in {', '.join(_DTYPES)}, not {precision}")
     return precision

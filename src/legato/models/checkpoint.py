@@ -30,7 +30,7 @@ class Checkpoint:
         if not isinstance(name_or_folder, str | os.PathLike):
             raise lg.DTypeError(f"a model is a hub name or a folder, not {name_or_folder!r}")
         self.name = os.fspath(name_or_folder)
-        folder = Path(self.name).expanduser()
+        folder = Path(os.path.expanduser(self.name))
         self._folder = folder if folder.is_dir() else None
         if self._folder is None and folder.exists():
             raise lg.FileError(f"{self.name} is a file; give the model's folder")

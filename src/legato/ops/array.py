@@ -36,6 +36,8 @@ class Array:
         value: Value | None = None,
         builder: Builder | None = None,
     ) -> None:
+        if not isinstance(type, TensorType):
+            raise DTypeError("make an array with lg.asarray, not lg.Array")
         self._type = type
         self._storage = storage
         self._value = value

@@ -36,9 +36,9 @@ class State:
 
     batch: int
     length: int
-    network: Network = field(repr=False)
-    caches: Caches = field(repr=False)
-    memories: Memories = field(repr=False)
+    _network: Network = field(repr=False)
+    _caches: Caches = field(repr=False)
+    _memories: Memories = field(repr=False)
 
 
 class LanguageModel:
@@ -161,7 +161,7 @@ class LanguageModel:
             raise lg.ShapeError(f"tokens must be [time] or [batch, time], not empty; got {shape}")
         rows = np.atleast_2d(ids)
         state = self._start(len(rows)) if state is None else state
-        if not (isinstance(state, State) and state.network is self._network):
+        if not (isinstance(state, State) and state._network is self._network):
             raise lg.ArgumentError("state must come from this model's logits")
         if state.batch != len(rows):
             raise lg.ShapeError(f"the state has {state.batch} rows, but tokens has {len(rows)}")
@@ -176,7 +176,7 @@ class LanguageModel:
 
     def _advance(self, rows: Ids, state: State) -> tuple[Array, State]:
         start = np.array(state.length, np.int32)
-        hidden, *after = self._read(rows, start, state.caches, state.memories)
+        hidden, *after = self._read(rows, start, state._caches, state._memories)
         return hidden, State(state.batch, state.length + rows.shape[1], self._network, *after)
 
     def _replies(self, rows: Sequence[Ids], request: Request) -> list[Reply]:
@@ -222,8 +222,8 @@ class LanguageModel:
             for first in range(0, row.size - 1, _PIECE):
                 _, state = self._advance(row[None, :-1][:, first : first + _PIECE], state)
             margins = ((0, 0), (0, 0), (start, slots - start - state.length), (0, 0))
-            padded = [(lg.pad(k, margins), lg.pad(v, margins)) for k, v in state.caches]
-            rings = [(lg.pad(x, ((0, 0), (0, 1), (0, 0))), rest) for x, rest in state.memories]
+            padded = [(lg.pad(k, margins), lg.pad(v, margins)) for k, v in state._caches]
+            rings = [(lg.pad(x, ((0, 0), (0, 1), (0, 0))), rest) for x, rest in state._memories]
             states.append((padded, rings))
         caches, memories = lg.tree.map(lambda *x: lg.concat(x) if x[1:] else x[0], *states)
 

@@ -7,7 +7,7 @@ from legato.models.language.request import Request
 from legato.models.language.tokenizer import Tokenizer
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Generation:
     """What a language model added to a prompt."""
 
@@ -60,7 +60,7 @@ class Reply:
         return piece
 
     def result(self) -> Generation:
-        return Generation(self._text, self._tokens, self.finish_reason)
+        return Generation(text=self._text, tokens=self._tokens, finish_reason=self.finish_reason)
 
     def _stops_in(self, text: str) -> list[int]:
         return [text.index(stop) for stop in self._request.stop_strings if stop in text]
