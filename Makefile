@@ -41,5 +41,5 @@ $(VENV)/bin/pip:
 	python3 -m venv $(VENV)
 
 $(VENV)/.models $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(VENV)/bin/pip
-	$(VENV)/bin/pip install --quiet --editable ".[$*$(CUDA)]"
+	$(VENV)/bin/pip install --quiet $(PIP_OPTIONS) --editable ".[$*$(CUDA)]"
 	touch $@

@@ -35,16 +35,22 @@ def pytest_configure(config):
         raise pytest.UsageError("this run needs a GPU, and none is usable; see `legato doctor`")
 
 
+def device_of(item):
+    params = item.callspec.params
+    return params.get("device", params.get("compiled_device", "cpu"))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Marks as slow all but one in n of the CPU cases of a test marked `sampled(n)`.
+    """Marks as slow all but one in n of the cases of a test marked `sampled(n)`, apart from those
+    on the reference or a GPU.
 
     The test's name says where its sample starts, so sweeps of the same ops take different ones.
     """
     seen = Counter()
     for item in items:
         sampled = item.get_closest_marker("sampled")
-        if sampled and "cpu" in map(item.callspec.params.get, ("device", "compiled_device")):
+        if sampled and device_of(item) == "cpu":
             name = item.originalname
             seen[name] += 1
             if (seen[name] + zlib.crc32(name.encode())) % sampled.args[0]:

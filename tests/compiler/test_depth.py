@@ -32,6 +32,7 @@ def plan_of(function, *specs):
 
 
 @pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
+@pytest.mark.sampled(2)
 def test_ten_times_the_layers_of_a_training_step_take_under_twelve_times_the_calls(layer):
     def calls(depth):
         step, profile = (

@@ -17,7 +17,7 @@ def assert_exact(program):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 def test_a_random_program_gives_exactly_the_reference_result(seed, compiled_device):
     assert_exact(RandomProgram(seed))
 

@@ -278,8 +278,9 @@ def test_silence_and_scraps_give_no_text(cpu, audio, tmp_path):
     assert (result.text, result.segments, result.language) == ("", [], None)
 
 
-@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90"])
 @pytest.mark.parametrize("dtype", [lg.float16, lg.float32], ids=str)
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90"])
+@pytest.mark.sampled(2)
 def test_every_kernel_compiles_without_a_gpu(target, dtype):
     for timestamps in (False, True):
         report = load("cpu", dtype).explain(timestamps=timestamps, target=target)
@@ -294,6 +295,7 @@ def test_every_kernel_compiles_without_a_gpu(target, dtype):
 @pytest.mark.parametrize(
     ("method", "windows"), [(Method(True, sampled=True), 2), (Method(True, beams=5), 40)]
 )
+@pytest.mark.sampled(2)
 def test_batches_and_beams_compile_without_a_gpu_and_never_copy_a_cache(method, windows):
     program = load("cpu", lg.float16)._programs.decoder(method, windows, "sm_90")
     report = program.explain(windows=1)

@@ -171,7 +171,7 @@ def test_a_function_takes_the_keywords_and_defaults_of_the_standard(name):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 def test_a_function_gives_what_the_standard_says(name, device):
     for call in examples(name, CASES[name], device):
         assert_same(name, call, run(lg, getattr(lg, name), call), expected(name, call))

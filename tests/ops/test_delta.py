@@ -222,6 +222,7 @@ def test_a_pool_moves_only_the_slots_that_are_used(compiled_device, slots):
 
 
 @pytest.mark.parametrize("target", ["sm_86", "sm_90"])
+@pytest.mark.sampled(2)
 def test_long_input_and_its_gradients_need_no_loop_or_library(target):
     f = lg.grad(lambda *xs: (rule(*xs)[0].astype(lg.float32) ** 2).sum(), range(5))
     names = kernel_names(f, *step_specs(2, 1000), target=target)

@@ -62,6 +62,7 @@ def test_the_samples_use_the_op_and_trace_to_a_valid_graph(op):
 
 
 @OPS
+@pytest.mark.sampled(2)
 def test_jit_agrees_with_the_reference(op, compiled_device):
     inputs = inputs_of(op)
     assert_close(lg.jit(all_samples(op))(inputs), expected(op, inputs))

@@ -119,7 +119,7 @@ def compare_with_finite_differences(op, dynamic):
 
 
 @ops_with(double_cases)
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(12)
 def test_jvp_and_gradient_agree_with_finite_differences(op, device):
     compare_with_finite_differences(op, dynamic=False)
 
