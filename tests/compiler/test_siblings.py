@@ -31,10 +31,27 @@ def check(f, arguments, **options):
     assert_close(lg.jit(f, **options)(*arguments), lg.jit(f, device="reference")(*arguments))
 
 
-@pytest.mark.parametrize(("rows", "norm"), [(1, "layer"), (4, None), (16, "rms")])
+@pytest.mark.parametrize(("rows", "norm"), [(1, "layer"), (4, None), (16, "rms"), (64, "layer")])
 def test_a_norm_its_projections_and_a_cache_update_are_one_kernel(rows, norm):
     f, arguments = layer(rows, 384, lg.float16, norm)
     assert kernel_names(f, *arguments, donate_argnames="cache") == ["matvec"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "dtype", "names"),
+    [
+        (64, 768, lg.float16, ["row_reduce", "matvec"]),
+        (65, 768, lg.float16, ["row_reduce", "cublaslt"]),
+        (17, 2048, lg.float16, ["row_reduce", "cublaslt"]),
+        (17, 768, lg.float32, ["row_reduce", "cublaslt"]),
+    ],
+    ids=str,
+)
+def test_more_rows_have_our_kernel_only_with_a_small_matrix_of_halves(rows, depth, dtype, names):
+    def f(x, weight):
+        return lg.nn.linear(lg.nn.layer_norm(x, depth), weight)
+
+    assert kernel_names(f, lg.Spec((rows, depth), dtype), lg.Spec((3072, depth), dtype)) == names
 
 
 @pytest.mark.gpu
@@ -48,6 +65,8 @@ def test_a_norm_its_projections_and_a_cache_update_are_one_kernel(rows, norm):
         (3, 40, lg.float16),
         (8, 2056, lg.bfloat16),
         (16, 1024, lg.float16),
+        (17, 264, lg.float16),
+        (64, 768, lg.bfloat16),
         (13, 100, lg.float32),
         (5, 3, lg.float32),
         (1, 1500, lg.float32),
@@ -57,10 +76,10 @@ def test_merged_projections_agree_with_the_reference(gpu, rows, depth, dtype, no
     check(*layer(rows, depth, dtype, norm), donate_argnames="cache")
 
 
-@pytest.mark.parametrize("rows", [0, 1, 11])
-def test_a_bounded_dynamic_number_of_rows(gpu, rows):
+@pytest.mark.parametrize(("rows", "most"), [(0, 16), (1, 16), (11, 16), (0, 64), (5, 64), (35, 64)])
+def test_a_bounded_dynamic_number_of_rows(gpu, rows, most):
     f, arguments = layer(rows, 264, lg.float16, "rms", widths=(7000, 9, 130))
-    axis = {0: lg.Dim("rows", max=16)}
+    axis = {0: lg.Dim("rows", max=most)}
     check(f, arguments, dynamic={"x": axis, "cache": axis})
 
 

@@ -4,7 +4,9 @@
 // which every block repeats, as that costs less than a launch. The file that follows this one
 // defines lg_columns, which does the rest.
 //
-// Requires: WIDTH divides the depth, and there are at most M rows.
+// With BANDS, rows are cut into bands of M, and neighbouring blocks take the same columns of each.
+//
+// Requires: WIDTH divides the depth, and without BANDS there are at most M rows.
 
 typedef LG_ELEMENT Element;
 LG_FN f32 lg_widen(Element x) { return LG_WIDEN(x); }
@@ -101,7 +103,27 @@ LG_FN void lg_share_out(const Io& io, idx block, Outputs<Out, Rest...>) {
   else if constexpr (sizeof...(Rest) > 0) lg_share_out(io, block - blocks, Outputs<Rest...>{});
 }
 
+// The rows from `top` on, as if there were no others.
+template <class Io>
+struct Band : Io {
+  idx top;
+
+  LG_FN idx rows() const { return lg_min(Io::rows() - top, Io::M); }
+  LG_FN void load_x(idx row, idx run, Element (&x)[Io::WIDTH]) const { Io::load_x(top + row, run, x); }
+  template <class Out>
+  LG_FN void fetch_early(Out& out, idx row, idx column) const { Io::fetch_early(out, top + row, column); }
+  template <class Out>
+  LG_FN void fetch(Out& out, idx row, idx column) const { Io::fetch(out, top + row, column); }
+  template <class Out>
+  LG_FN void store(const Out& out, idx row, idx column, const f32 (&sum)[1]) const { Io::store(out, top + row, column, sum); }
+};
+
 template <class Io>
 LG_FN void lg_matvec(const Io io) {
-  lg_share_out(io, blockIdx.x, typename Io::All{});
+  if constexpr (Io::BANDS) {
+    const u32 bands = (io.rows() + Io::M - 1) / Io::M;
+    lg_share_out(Band<Io>{io, (idx)(blockIdx.x % bands * Io::M)}, blockIdx.x / bands, typename Io::All{});
+  } else {
+    lg_share_out(io, blockIdx.x, typename Io::All{});
+  }
 }

@@ -17,7 +17,11 @@ from legato.loops.index import Index
 from legato.loops.printer import c_type
 from legato.ops.core import with_absent
 
-_MOST_ROWS = 16
+# The rows of a block. On tensor cores a product may have several such bands, each of which reads
+# all the weights again, so a matrix must be small.
+_BAND_ROWS = 16
+_MOST_BANDS = 4
+_MOST_BANDED_WEIGHTS = 3 << 20
 # From this many rows on, multiply-adds would take longer than reading the weights does.
 _TENSOR_ROWS = 3
 # Without tensor cores, more rows than this are left to the library unless the weights are few.
@@ -44,10 +48,12 @@ _NORM_RUNS = 3
 _MOST_NORM_RUNS = 8
 # Normalising more elements than this, over all blocks, takes longer than a kernel of its own.
 _MOST_NORMALISED = 1 << 22
+# With more rows than this a block normalises slowly, so the limit is a quarter of that.
+_QUICK_NORM_ROWS = 16
 
 
 class _Layout(NamedTuple):
-    #: The most rows, and a row as runs of `width`.
+    #: The most rows of a block, and a row as runs of `width`.
     rows: int
     runs: int
     width: int
@@ -59,6 +65,7 @@ class _Layout(NamedTuple):
     team: int
     #: The neighbouring runs that a thread takes in each step.
     span: int = 1
+    bands: int = 1
 
     def share_of(self, columns: Size) -> int:
         """A narrow output's blocks take one tile, so that it adds nothing to the registers."""
@@ -74,7 +81,8 @@ def _roles(count: int, params: Params) -> tuple[int | None, int | None, list[int
 
 
 def _layout(x: TensorType, columns: Sequence[Size], arch: int, packed: bool = False) -> _Layout:
-    rows, depth = int(dim.bounds(x.shape[-2])[1]), int(x.shape[-1])
+    most, depth = int(dim.bounds(x.shape[-2])[1]), int(x.shape[-1])
+    rows, bands = min(most, _BAND_ROWS), -(-most // _BAND_ROWS)
     width, total = min(16 // x.dtype.itemsize, depth & -depth), sum(map(estimate, columns))
     runs = depth // width
     # A team of several warps holds up all of them, so it may as well be as large as it can.
@@ -84,10 +92,10 @@ def _layout(x: TensorType, columns: Sequence[Size], arch: int, packed: bool = Fa
         rows >= _TENSOR_ROWS or packed or (total * depth >= _MANY_WEIGHTS and total <= _ONE_WAVE)
     )
     if wanted and width == 8 and arch >= tiles.OLDEST_ARCH:
-        share = next((n for n in (_MOST_SHARE, 16) if total >= n * _TENSOR_BLOCKS), 8)
+        share = next((n for n in (_MOST_SHARE, 16) if total * bands >= n * _TENSOR_BLOCKS), 8)
         span = math.gcd(runs, _PACKED_SPAN) if packed else 1
         steps = max(min(-(-runs * 8 // (span * _THREADS)), _TENSOR_RUNS * 8 // (share * span)), 1)
-        return _Layout(rows, runs, width, True, share, steps, team, span)
+        return _Layout(rows, runs, width, True, share, steps, team, span, bands)
     group = min(next_power_of_two(-(-runs // _STEPS)), _THREADS)
     while group < min(runs, _THREADS) and total * group < _ENOUGH_BLOCKS * _THREADS:
         group *= 2
@@ -98,13 +106,22 @@ def _blocks(columns: Sequence[Size], layout: _Layout) -> Size:
     return sum(dim.ceildiv(count, layout.share_of(count)) for count in columns)
 
 
+def _norm_pays(layout: _Layout, blocks: int) -> bool:
+    rows = layout.bands * layout.rows
+    limit = _MOST_NORMALISED // (1 if rows <= _QUICK_NORM_ROWS else 4)
+    fits = layout.runs <= layout.team * _MOST_NORM_RUNS
+    return fits and blocks * rows * layout.runs * layout.width <= limit
+
+
 def accept(node: Node, arch: int) -> Template | None:
     """For a product, or for projections."""
     x = node.inputs[0].type
     *batch, rows, depth = x.shape
     if not (isinstance(depth, int) and depth and dim.same(dim.product(batch), 1)):
         return None
-    if not 0 < dim.bounds(rows)[1] <= _MOST_ROWS or dtypes.widened(x.dtype) != dtypes.float32:
+    if not 0 < dim.bounds(rows)[1] <= _BAND_ROWS * _MOST_BANDS:
+        return None
+    if dtypes.widened(x.dtype) != dtypes.float32:
         return None
     weights = [node.inputs[n] for n in _roles(len(node.inputs), node.params)[2]]
     columns = [w.type.shape[-1] for w in weights]
@@ -112,18 +129,19 @@ def accept(node: Node, arch: int) -> Template | None:
     too_many = layout.rows > _MOST_SCALAR_ROWS and total * depth > _FEW_WEIGHTS * len(weights)
     if not layout.tensor and (too_many or layout.steps > _MOST_STEPS):
         return None
+    small = all(estimate(count) * depth <= _MOST_BANDED_WEIGHTS for count in columns)
+    if dim.bounds(rows)[1] > _BAND_ROWS and not (layout.tensor and small):
+        return None
     if not all(as_matrix(w)[1].transposed for w in weights):
         return None
     readers = blocks = estimate(_blocks(columns, layout))
     if not node.params.get("norm"):
         readers = blocks if layout.tensor else total
-    elif (
-        layout.runs > layout.team * _MOST_NORM_RUNS
-        or blocks * layout.rows * depth > _MOST_NORMALISED
-    ):
+    elif not _norm_pays(layout, blocks):
         return None
     vectors = len(node.inputs) - len(weights) - 1
-    return Template("matvec", reuse=(readers, *[blocks] * vectors, *[1] * len(weights)))
+    again = [*[blocks] * vectors, *[1] * len(weights)]
+    return Template("matvec", reuse=(readers, *(count * layout.bands for count in again)))
 
 
 def draft(io: Io, arch: int) -> Draft:
@@ -140,6 +158,7 @@ def draft(io: Io, arch: int) -> Draft:
     io.macros(LG_ELEMENT=type, LG_WIDEN=f"lg_from_{type}" * half, LG_NARROW=f"lg_to_{type}" * half)
     io.constants(M=layout.rows, WIDTH=layout.width, RUNS=layout.runs, STEPS=layout.steps)
     io.constants(THREADS=_THREADS, SPAN=layout.span, GROUP=_THREADS // layout.share)
+    io.constants(BANDS=layout.bands > 1)
     io.constants(NORM=bool(norm), CENTRED=norm == "layer", TEAM=layout.team, PITCH=pitch)
     io.constants(HAS_GAIN=gain is not None, HAS_SHIFT=shift is not None)
     io.constants(STABLE=all(map(io.is_stable, weights)))
@@ -168,7 +187,7 @@ def draft(io: Io, arch: int) -> Draft:
         tiles.mma_macros(io, x.dtype)
     return io.draft(
         "matvec",
-        _blocks(columns, layout) * dim.minimum(rows, 1),
+        _blocks(columns, layout) * dim.ceildiv(rows, _BAND_ROWS),
         _THREADS,
         files=["few_rows", *(["mma", "matvec_mma"] if layout.tensor else ["matvec"])],
         resident=2 * layout.tensor,
