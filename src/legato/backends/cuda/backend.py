@@ -18,6 +18,7 @@ from legato.backends.cuda.kernels import (
     prefix,
     solve,
     sort,
+    wide_attention,
 )
 from legato.compiler.backend import Costs, Dense, Library, Routine, Template
 from legato.compiler.tasks import DenseCall, Job, LibraryProduct, ProductCall, TemplateCall
@@ -76,9 +77,11 @@ class CudaBackend:
             return _LIBRARY if real and unbatched and summed and self._has_product(node) else None
         if isinstance(node.op, CustomOp):
             return Dense() if node.op.kernel_for(types_of(node.inputs), node.params) else None
-        if node.op in (attention_p, attention_forward_p, attention_gradient_p):
-            few = decode_attention.accept(node) if node.op is attention_p else None
+        if node.op is attention_p:
+            few = decode_attention.accept(node) or wide_attention.accept(node, self.arch)
             return few or attention.accept(node, self.arch)
+        if node.op in (attention_forward_p, attention_gradient_p):
+            return attention.accept(node, self.arch)
         for family in (correlate, delta, fft, mel):
             if node.op in family.NAMES:
                 return family.accept(node, self.arch)  # type: ignore[no-any-return]
@@ -101,6 +104,8 @@ class CudaBackend:
             for family in (correlate, fft):
                 if work.template.name in family.NAMES.values():
                     return finish(job, family.drafts(job, self.arch))
+            if work.template.name == "wide_attention":
+                return finish(job, wide_attention.drafts(job, self.arch))
             return finish(job, [_TEMPLATES[work.template.name](Io(job), self.arch)])
         if isinstance(work, DenseCall):
             return _dense(job, work.op, dict(work.params))

@@ -14,7 +14,7 @@ from legato.ir import dim, dtypes
 from legato.ir.graph import Node, Params, TensorType
 from legato.ops.graphs import types_of
 
-_LARGEST_HEAD = 256
+LARGEST_HEAD = 256
 # The channels of the keys' and the values' gradients that a block has registers for.
 _KEY_CHANNELS = 128
 # With the largest tile a processor has memory for this many blocks, and just registers for them.
@@ -73,7 +73,7 @@ def accept(node: Node, arch: int) -> Template | None:
     sizes = (q.shape[3], v.shape[3])
     if arch < tiles.OLDEST_ARCH or not dtypes.is_half(q.dtype) or node.params.get("of") == "scores":
         return None
-    if not all(isinstance(n, int) and 0 < n <= _LARGEST_HEAD and n % 8 == 0 for n in sizes):
+    if not all(isinstance(n, int) and 0 < n <= LARGEST_HEAD and n % 8 == 0 for n in sizes):
         return None
     if not _tiling(operands, node.params, arch):
         return None
@@ -82,6 +82,13 @@ def accept(node: Node, arch: int) -> Template | None:
         return Template("attention", reuse, copied=(0, 1, 2))
     cotangent = len(operands) - len(_SUMMARIES) - 1
     return Template("attention_gradient", reuse, copied=(0, 1, 2, cotangent))
+
+
+def declare_copied(io: Io, name: str, operand: int) -> None:
+    """The address of an operand [B, H, T, D], and the distance between its rows."""
+    io.address(name, operand)
+    pitch = f"{name}(0, 0, 1, 0) - {name}(0, 0, 0, 0)"
+    io.line(f"LG_FN idx {name}_pitch() const {{ return {pitch}; }}")
 
 
 def draft(io: Io, arch: int) -> Draft:
@@ -98,9 +105,7 @@ def draft(io: Io, arch: int) -> Draft:
     else:
         io.constants(STAGES=tiling.stages, KEEPS_SUMS=len(call.results) > 1)
     for name, operand in zip(("q", "k", "v", "cotangent"), call.template.copied, strict=False):
-        io.address(name, operand)
-        pitch = f"{name}(0, 0, 1, 0) - {name}(0, 0, 0, 0)"
-        io.line(f"LG_FN idx {name}_pitch() const {{ return {pitch}; }}")
+        declare_copied(io, name, operand)
     for number, result in enumerate(call.results):
         shape = (result.shape[0] * result.shape[1], *result.shape[2:])
         if result.ndim == 4:

@@ -1,0 +1,193 @@
+// Attention of a few queries with very wide heads, on tensor cores. If the keys are also the values
+// (SAME), they are read once.
+//
+// A cluster of SPLITS blocks takes the ROWS queries that share a key head. Its blocks take tiles of 16
+// keys in turn, and a block's eight warps divide the channels. For each eight queries, one warp adds up
+// the parts of their scores and keeps their running softmax. The products are transposed, with the
+// queries as columns, since those come in eights rather than sixteens.
+//
+// Requires: sm_90, halves, no key hidden, at most 32 ROWS, and a DEPTH that is a multiple of 128.
+
+template <class Io>
+struct Wide {
+  static constexpr int TILE = 16, DEPTH = Io::DEPTH, WARPS = 8, THREADS = 32 * WARPS;
+  // Queries come in EIGHTS, and a warp's channels in STEPS of 16.
+  static constexpr int EIGHTS = (Io::ROWS + 7) / 8, STEPS = DEPTH / WARPS / 16;
+  // A block's result in shared memory: for each query its channels, and then its peak and total.
+  static constexpr int PITCH = DEPTH + 4;
+  static constexpr int STAGE_BYTES = 2 * TILE * DEPTH * (Io::SAME ? 1 : 2);
+
+  // What the warps tell each other of a tile. It follows the stages.
+  struct Exchange {
+    float4 parts[WARPS][8 * EIGHTS][TILE / 4];
+    uint2 weights[EIGHTS][32];
+    f32 decays[8 * EIGHTS];
+  };
+
+  const int warp = threadIdx.x / 32, line = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
+  // `q` is for query 8 * n + line. `out` is for 8 * n + 2 * quarter, and the next.
+  u32 q[EIGHTS][STEPS][2];
+  f32 out[EIGHTS][STEPS][4] = {};
+  // The last warps keep the softmaxes, since the first four start the copies meanwhile.
+  const int kept = WARPS - 1 - warp;
+  f32 peak = -LG_INFINITY, total = 0;
+
+  static LG_FN Tile<TILE> keys(idx step) { return {(int)((uidx)step % Io::STAGES) * STAGE_BYTES}; }
+  static LG_FN Tile<TILE> values(idx step) { return keys(step).from_column(Io::SAME ? 0 : DEPTH); }
+  static LG_FN Exchange& exchange() { return *(Exchange*)(lg_shared() + Io::STAGES * STAGE_BYTES); }
+
+  LG_FN void begin(const Io& io, idx item) {
+#pragma unroll
+    for (int n = 0; n < EIGHTS; ++n)
+#pragma unroll
+      for (int i = 0; i < 2 * STEPS; ++i) {
+        Element pair[2];
+        io.load_q(item, min(8 * n + line, Io::ROWS - 1), 4 * (2 * STEPS * warp + i) + quarter, pair);
+        memcpy(&q[n][i / 2][i % 2], pair, sizeof pair);
+      }
+  }
+
+  // Leaves the warp's part of each score in shared memory, with key k + 8 beside key k.
+  LG_FN void score(Tile<TILE> tile) const {
+    f32 sums[EIGHTS][2][4] = {};
+#pragma unroll
+    for (int s = 0; s < STEPS; ++s) {
+      u32 left[4];
+      lg_square<false, true>(left, tile, 0, 2 * (STEPS * warp + s));
+#pragma unroll
+      for (int n = 0; n < EIGHTS; ++n) lg_mma(sums[n][s % 2], left, q[n][s][0], q[n][s][1]);
+    }
+#pragma unroll
+    for (int n = 0; n < EIGHTS; ++n)
+#pragma unroll
+      for (int e = 0; e < 2; ++e)
+        ((float2*)exchange().parts[warp][8 * n + 2 * quarter + e])[line] =
+            make_float2(sums[n][0][e] + sums[n][1][e], sums[n][0][e + 2] + sums[n][1][e + 2]);
+  }
+
+  // Leaves there the weights of the first `live` keys, relative to the highest score so far.
+  LG_FN void weigh(f32 scale, idx live) {
+    if (kept >= EIGHTS) return;
+    f32 x[4] = {}, highest = peak;
+#pragma unroll
+    for (int w = 0; w < WARPS; ++w) {
+      const float4 part = exchange().parts[w][8 * kept + line][quarter];
+      x[0] += part.x, x[2] += part.y, x[1] += part.z, x[3] += part.w;
+    }
+    // fmaxf passes over a NaN, but its weight is NaN all the same.
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      x[i] = 2 * quarter + i % 2 + i / 2 * 8 < live ? x[i] * scale : -LG_INFINITY;
+      highest = fmaxf(highest, x[i]);
+    }
+    highest = lg_reduce_group<4, THREADS>(highest, [](f32 a, f32 b) { return fmaxf(a, b); });
+    const f32 decay = weight(peak, highest);
+    peak = highest, total *= decay;
+#pragma unroll
+    for (f32& each : x) total += each = weight(each, highest);
+    u32 pairs[2];
+    lg_narrow(x, pairs);
+    exchange().weights[kept][threadIdx.x % 32] = make_uint2(pairs[0], pairs[1]);
+    if (quarter == 0) exchange().decays[8 * kept + line] = decay;
+  }
+  static LG_FN f32 weight(f32 score, f32 peak) { return lg_exp2((score - (peak == -LG_INFINITY ? 0 : peak)) * LOG2_E); }
+
+  LG_FN void mix(Tile<TILE> tile) {
+    uint2 weights[EIGHTS];
+    float2 decays[EIGHTS];
+#pragma unroll
+    for (int n = 0; n < EIGHTS; ++n)
+      weights[n] = exchange().weights[n][threadIdx.x % 32], decays[n] = ((const float2*)exchange().decays)[4 * n + quarter];
+#pragma unroll
+    for (int s = 0; s < STEPS; ++s) {
+      u32 left[4];
+      lg_square<true, false>(left, tile, 0, 2 * (STEPS * warp + s));
+#pragma unroll
+      for (int n = 0; n < EIGHTS; ++n) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) out[n][s][i] *= i % 2 ? decays[n].y : decays[n].x;
+        lg_mma(out[n][s], left, weights[n].x, weights[n].y);
+      }
+    }
+  }
+
+  static LG_FN f32* result(int query) { return (f32*)lg_shared() + query * PITCH; }
+  LG_FN void publish() const {
+#pragma unroll
+    for (int n = 0; n < EIGHTS; ++n)
+#pragma unroll
+      for (int s = 0; s < STEPS; ++s)
+#pragma unroll
+        for (int i = 0; i < 4; ++i) result(8 * n + 2 * quarter + i % 2)[16 * (STEPS * warp + s) + line + i / 2 * 8] = out[n][s][i];
+    const f32 sum = lg_reduce_group<4, THREADS>(total, [](f32 a, f32 b) { return a + b; });
+    if (kept < EIGHTS && quarter == 0) *(float2*)(result(8 * kept + line) + DEPTH) = make_float2(peak, sum);
+  }
+
+  // Joins the blocks' results, of which this one stores its share.
+  static LG_FN void merge(const Io& io, idx item) {
+    typedef typename Io::Out0 Out;
+    constexpr int SPLITS = Io::SPLITS, WIDTH = Out::WIDTH, RUNS = DEPTH / WIDTH;
+    for (int at = blockIdx.x % SPLITS * THREADS + threadIdx.x; at < Io::ROWS * RUNS; at += SPLITS * THREADS) {
+      const int query = at / RUNS, run = at % RUNS;
+      Pack<f32, 2> summaries[SPLITS];
+      Pack<f32, WIDTH> channels[SPLITS];
+      f32 highest = -LG_INFINITY, sum = 0, mixed[WIDTH] = {};
+#pragma unroll
+      for (int b = 0; b < SPLITS; ++b) {
+        const f32* theirs;
+        asm volatile("mapa.u64 %0, %1, %2;" : "=l"(theirs) : "l"(result(query)), "r"(b));
+        summaries[b] = lg_load<f32, 2>(theirs + DEPTH), channels[b] = lg_load<f32, WIDTH>(theirs + run * WIDTH);
+        highest = fmaxf(highest, summaries[b].at[0]);
+      }
+#pragma unroll
+      for (int b = 0; b < SPLITS; ++b) {
+        const f32 factor = weight(summaries[b].at[0], highest);
+        sum = fmaf(factor, summaries[b].at[1], sum);
+#pragma unroll
+        for (int i = 0; i < WIDTH; ++i) mixed[i] = fmaf(factor, channels[b].at[i], mixed[i]);
+      }
+      const f32 inverse = sum == 0 ? 1 : 1 / sum;
+#pragma unroll
+      for (f32& x : mixed) x *= inverse;
+      lg_put<Out>(io, mixed, item, query, run);
+    }
+  }
+};
+
+template <class Io>
+LG_FN void lg_wide_attention(const Io io) {
+  typedef Wide<Io> My;
+  constexpr int TILE = My::TILE, DEPTH = Io::DEPTH, STAGES = Io::STAGES;
+  const idx item = blockIdx.x / Io::SPLITS, batch = item / io.key_heads(), head = item % io.key_heads();
+  const auto key_at = [](idx step) { return (step * Io::SPLITS + (idx)(blockIdx.x % Io::SPLITS)) * TILE; };
+  const auto fetch = [&](idx step) {
+    if (const idx key = key_at(step), live = io.keys() - key; live > 0) {
+      lg_fill<DEPTH, DEPTH, My::THREADS>(My::keys(step), io.k() + io.k(batch, head, key, 0), io.k_pitch(), live);
+      if (!Io::SAME) lg_fill<DEPTH, DEPTH, My::THREADS>(My::values(step), io.v() + io.v(batch, head, key, 0), io.v_pitch(), live);
+    }
+    lg_end_copies();
+  };
+  if (!Io::STABLE) lg_wait();
+#pragma unroll
+  for (int step = 0; step < STAGES - 1; ++step) fetch(step);
+  if (Io::STABLE) lg_wait();
+
+  My my;
+  my.begin(io, item);
+  for (idx step = 0; key_at(step) < io.keys(); ++step) {
+    lg_await_copies<STAGES - 2>();
+    my.score(My::keys(step));
+    __syncthreads();
+    fetch(step + STAGES - 1);
+    my.weigh(io.scale(), io.keys() - key_at(step));
+    __syncthreads();
+    my.mix(My::values(step));
+  }
+
+  lg_await_copies<0>();
+  my.publish();
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  My::merge(io, item);
+  // A block's shared memory goes when it ends.
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
