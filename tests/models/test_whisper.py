@@ -19,7 +19,7 @@ import legato as lg
 from legato.models import Whisper
 from legato.models.checkpoint import Checkpoint
 from legato.models.whisper.decoding import Method
-from tests.support import ROOT, SAMPLE, SAMPLE_TEXT, WHISPER, normal
+from tests.support import ROOT, SAMPLE, SAMPLE_TEXT, WHISPER, assert_close, normal
 
 # LEGATO_TEST_SPEECH names an English recording of under 30 s to compare on, in place of the sample.
 SPEECH = lg.audio.load(os.environ.get("LEGATO_TEST_SPEECH", SAMPLE), 16000)[0]
@@ -189,6 +189,26 @@ def test_a_loop_is_decoded_again_by_sampling_and_alike_in_any_batch(compiled_dev
     assert second.segments[0].tokens == alone.tokens
 
 
+@pytest.mark.parametrize(("dtype", "count"), [(lg.float16, 21), (lg.bfloat16, 66)], ids=str)
+def test_a_large_batch_in_halves_gives_the_words_of_transformers(gpu, dtype, count):
+    decode = Checkpoint(WHISPER).tokenizer().decode
+    expected = [words(decode(peer_tokens(spanish))) for spanish in (False, True, False)]
+    audios = [SPEECH, SPANISH, SPEECH] * (count // 3)
+    found = load(gpu, dtype).transcribe_many(audios, count, timestamps=False)
+    assert [words(result.text) for result in found] == expected * (count // 3)
+
+
+def test_the_decoder_gives_the_same_whether_or_not_the_audio_is_projected(compiled_device):
+    def hidden(network, encoded, projected):
+        heard = network.project(encoded) if projected else [encoded] * network.decoder_layers
+        tokens, cache = lg.asarray([[50258], [440]]), network.empty_cache(2, 1)
+        return network.decode(tokens, lg.asarray(0), cache, heard, None)[0]
+
+    network = load(compiled_device)._programs.network
+    f = lg.jit(functools.partial(hidden, network), static_argnames="projected")
+    assert_close(*(f(normal(2, 50, 384), projected) for projected in (False, True)), 1e-4)
+
+
 def test_many_recordings_give_what_each_gives_alone_in_order(compiled_device):
     model, told = load(compiled_device), {}
     long = np.concatenate([WEATHER, np.zeros(16000 * 30, np.float32), SENTENCE])
@@ -301,6 +321,29 @@ def test_batches_and_beams_compile_without_a_gpu_and_never_copy_a_cache(method, 
     report = program.explain(windows=1)
     assert report.host_syncs == 0
     assert all(k.nbytes < 10**5 for k in report.kernels if k.within and k.ops == ("copy",))
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "windows", "unprojected"),
+    [
+        ("sm_90", lg.float16, 17, True),
+        ("sm_90", lg.float16, 65, True),
+        ("sm_90", lg.float16, 16, False),
+        ("sm_90", lg.float32, 17, False),
+        ("sm_80", lg.float16, 17, False),
+    ],
+    ids=str,
+)
+@pytest.mark.sampled(5)
+def test_many_windows_attend_to_the_encoder_itself_where_a_kernel_can(
+    target, dtype, windows, unprojected
+):
+    program = load("cpu", dtype)._programs.decoder(Method(False), windows, target)
+    looped = [k for k in program.explain(windows=windows).kernels if k.within]
+    encoded = windows * 1500 * 384 * 2
+    reads = [round(k.nbytes / encoded) for k in looped if k.name == "wide_attention"]
+    assert reads == [1] * 4 * unprojected
+    assert any(k.nbytes > 2 * encoded and "attention" in k.name for k in looped) != unprojected
 
 
 def test_a_window_is_one_launch_with_no_transfer_inside(gpu):

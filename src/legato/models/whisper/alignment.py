@@ -25,7 +25,8 @@ def affinities(
     `marks` has the first token and the number of frames that count.
     """
     first, frames = marks
-    weights = network.attention_to_audio(tokens[None], network.encode(audio[None]), heads)
+    heard = network.project(network.encode(audio[None]))
+    weights = network.attention_to_audio(tokens[None], heard, heads)
     counted = (lg.arange(tokens.shape[0]) >= first)[:, None]
 
     def mean(x: Array) -> Array:

@@ -32,6 +32,7 @@ class _State(NamedTuple):
 def decode_windows(
     network: Network,
     vocabulary: Vocabulary,
+    projected: bool,
     audio: Array,
     prompts: Array,
     marks: Array,
@@ -41,10 +42,12 @@ def decode_windows(
     """Each window's tokens, and their summed log-probability beside the probability of no speech.
 
     `prompts` are padded with end tokens, as the results are. `marks` has the `Marks` of each.
+    `projected` says whether each layer's keys and values of the audio are stored.
     """
     windows, places = prompts.shape
     limits = Marks(*(marks[:, n, None] for n in range(len(Marks._fields))))
-    heard = network.encode(audio)
+    encoded = network.encode(audio)
+    heard = network.project(encoded) if projected else [encoded] * network.decoder_layers
     search: Search = (
         Beams(vocabulary, limits, method.beams)
         if method.beams > 1

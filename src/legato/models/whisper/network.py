@@ -9,6 +9,8 @@ from legato import Array, nn
 
 #: For each decoder layer, keys and values as [batch, time, width].
 KeysValues: TypeAlias = list[tuple[Array, Array]]
+#: What a decoder layer attends to: its keys and values, or the encoder's output itself.
+Heard: TypeAlias = tuple[Array, Array] | Array
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,15 @@ class Network:
         """[the most tokens in a window, width]"""
         return self.weights["decoder.embed_positions.weight"]
 
-    def encode(self, audio: Array) -> KeysValues:
-        """What each decoder layer attends to, for 30 s of audio as [batch, samples]."""
+    def encode(self, audio: Array) -> Array:
+        """The encoder's last hidden state, for 30 s of audio as [batch, samples]."""
         mels = self.weights["encoder.conv1.weight"].shape[1]
         features = lg.signal.whisper_log_mel(audio, mels).astype(self.embedding.dtype)
-        hidden = self.encode_features(features)
+        return self.encode_features(features)
+
+    def project(self, encoded: Array) -> KeysValues:
         return [
-            self._keys_values(f"decoder.layers.{n}.encoder_attn", hidden)
+            self._keys_values(f"decoder.layers.{n}.encoder_attn", encoded)
             for n in range(self.decoder_layers)
         ]
 
@@ -63,7 +67,7 @@ class Network:
         tokens: Array,
         position: Array,
         cache: KeysValues,
-        audio: KeysValues,
+        audio: Sequence[Heard],
         seen: Array | None,
     ) -> tuple[Array, KeysValues]:
         """The last hidden state for `tokens` [batch, beams], and the cache with them at `position`.
@@ -116,11 +120,36 @@ class Network:
         output = self.weights.get("proj_out.weight", self.embedding)
         return nn.linear(hidden, output)[..., : self.vocabulary_size].astype(lg.float32)
 
-    def _listen(self, layer: str, x: Array, heard: tuple[Array, Array]) -> Array:
+    def _listen(self, layer: str, x: Array, heard: Heard) -> Array:
         """A decoder layer after its attention to the tokens."""
-        h = self._norm(f"{layer}.encoder_attn_layer_norm", x)
-        x = x + self._attend(f"{layer}.encoder_attn", self.decoder_heads, h, *heard)
+        name = f"{layer}.encoder_attn"
+        h = self._norm(f"{name}_layer_norm", x)
+        if isinstance(heard, tuple):
+            x = x + self._attend(name, self.decoder_heads, h, *heard)
+        else:
+            x = x + self._attend_unprojected(name, h, heard)
         return x + self._feed_forward(layer, x)
+
+    def _attend_unprojected(self, name: str, x: Array, encoded: Array) -> Array:
+        """`_attend` with the keys' projection moved to the queries, and the values' to the result.
+
+        That takes more arithmetic, but reads one array for two, and the same one in every layer.
+        """
+        (batch, count, width), heads = x.shape, self.decoder_heads
+        of_keys, of_values = (
+            self.weights[f"{name}.{part}_proj.weight"].reshape(heads, -1, width) for part in "kv"
+        )
+
+        def by_head(rows: Array, matrices: Array) -> Array:
+            stacked = rows.reshape(batch * count, heads, matrices.shape[1]).transpose(1, 0, 2)
+            return (stacked @ matrices).transpose(1, 0, 2)
+
+        queries = by_head(nn.linear(x, *self._affine(f"{name}.q_proj")), of_keys)
+        queries, both = queries.reshape(batch, 1, count * heads, width), encoded[:, None]
+        mixed = nn.attention(queries, both, both, scale=(width // heads) ** -0.5)
+        # A query's weights add up to 1, so the values' bias passes through whole.
+        mixed = by_head(mixed, of_values.mT).reshape(x.shape) + self.weights[f"{name}.v_proj.bias"]
+        return nn.linear(mixed, *self._affine(f"{name}.out_proj"))
 
     def _affine(self, name: str) -> tuple[Array, Array]:
         return self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]

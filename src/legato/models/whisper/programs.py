@@ -19,33 +19,56 @@ from legato.models.whisper.source import Samples
 from legato.models.whisper.transcript import SAMPLES_PER_FRAME, WINDOW_SAMPLES
 from legato.models.whisper.vocabulary import Vocabulary
 
-# Up to this many rows, products have a kernel of ours that is quicker than the library's.
+# Products have a kernel of ours that is quicker than the library's: for a few rows, and in halves
+# for some more.
 _FEW_ROWS = 16
+_SOME_ROWS = 64
 
 
 class Programs:
     def __init__(
         self, network: Network, vocabulary: Vocabulary, heads: Sequence[Any], device: str
     ) -> None:
+        self.network = network
         self.capacity: int = network.positions.shape[0]
         self._end, self._device = vocabulary.end, device
         self._decode = functools.partial(decode_windows, network, vocabulary)
         self._jitted = functools.cache(self._jit)
+        self._has_wide_attention = functools.cache(self._ask_for_wide_attention)
         self._align = lg.jit(
             functools.partial(affinities, network, heads),
             dynamic={"tokens": {0: lg.Dim("tokens", 1, self.capacity)}},
             device=device,
         )
 
-    def _jit(self, most: int | None) -> Any:
+    def _jit(self, most: int | None, projected: bool) -> Any:
         axes = {} if most == 1 else {0: lg.Dim("windows", 1, most)}
         dynamic = dict.fromkeys(("audio", "prompts", "marks", "temperatures"), axes)
-        return lg.jit(self._decode, static_argnames="method", dynamic=dynamic, device=self._device)
+        decode = functools.partial(self._decode, projected)
+        return lg.jit(decode, static_argnames="method", dynamic=dynamic, device=self._device)
 
-    def _for(self, method: Method, count: int) -> Any:
-        """There is one program for a single window, one for a few, and one for more."""
-        few = _FEW_ROWS // method.beams
-        return self._jitted(1 if count == 1 else few if count <= few else None)
+    def _for(self, method: Method, count: int, target: str | None = None) -> Any:
+        """There is a program for a single window, one for a few, and one or two for more.
+
+        Many windows are bound by reading the audio's keys and values, so those are not made if
+        attention can read the encoder's output instead.
+        """
+        few = max(_FEW_ROWS // method.beams, 1)
+        if count <= few:
+            return self._jitted(1 if count == 1 else few, True)
+        if method.beams > 1 or not self._has_wide_attention(target):
+            return self._jitted(None, True)
+        return self._jitted(_SOME_ROWS if count <= _SOME_ROWS else None, False)
+
+    def _ask_for_wide_attention(self, target: str | None) -> bool:
+        """Whether attention to the encoder's output itself has a kernel. Without, it is slower."""
+        if target is None and not self._device.startswith("cuda"):
+            return False
+        embedding, heads = self.network.embedding, self.network.decoder_heads
+        rows = lg.Spec([1, 1, heads, embedding.shape[1]], embedding.dtype)
+        attend = lg.jit(lambda x: lg.nn.attention(x, x, x), device=self._device)
+        kernels = attend.compile(rows, target=target).explain().kernels
+        return any(kernel.name == "wide_attention" for kernel in kernels)
 
     def decoder(self, method: Method, count: int, target: str | None = None) -> Any:
         """The program that `launch` runs for `count` windows."""
@@ -55,7 +78,7 @@ class Programs:
             lg.Spec([count, len(Marks._fields)], lg.int32),
             lg.Spec([count]),
         )
-        return self._for(method, count).compile(*specs, method=method, target=target)
+        return self._for(method, count, target).compile(*specs, method=method, target=target)
 
     def launch(self, requests: Sequence[Request], pool: Executor) -> Callable[[], list[Answer]]:
         """Queue requests that have one method. Gives the function that waits for their answers."""
