@@ -148,7 +148,13 @@ def packed_arguments(rows, columns, depth, dtype):
 
 
 @pytest.mark.parametrize(
-    "sizes", [(1, 7000, 1056, lg.bfloat16), (16, 20, 8224, lg.float16), (2, 9, 32, lg.float32)]
+    "sizes",
+    [
+        (1, 7000, 1056, lg.bfloat16),
+        (16, 20, 8224, lg.float16),
+        (40, 1600, 576, lg.bfloat16),
+        (2, 9, 32, lg.float32),
+    ],
 )
 def test_packed_weights_are_unpacked_in_the_load(gpu, sizes):
     check(packed_product, packed_arguments(*sizes))
