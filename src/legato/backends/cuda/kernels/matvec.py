@@ -49,7 +49,7 @@ _MOST_NORM_RUNS = 8
 # Normalising more elements than this, over all blocks, takes longer than a kernel of its own.
 _MOST_NORMALISED = 1 << 22
 # With more rows than this a block normalises slowly, so the limit is a quarter of that.
-_QUICK_NORM_ROWS = 16
+_QUICK_NORM_ROWS = 8
 
 
 class _Layout(NamedTuple):
