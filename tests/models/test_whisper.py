@@ -191,10 +191,11 @@ def test_a_loop_is_decoded_again_by_sampling_and_alike_in_any_batch(compiled_dev
 
 @pytest.mark.parametrize(("dtype", "count"), [(lg.float16, 21), (lg.bfloat16, 66)], ids=str)
 def test_a_large_batch_in_halves_gives_the_words_of_transformers(gpu, dtype, count):
-    decode = Checkpoint(WHISPER).tokenizer().decode
-    expected = [words(decode(peer_tokens(spanish))) for spanish in (False, True, False)]
-    audios = [SPEECH, SPANISH, SPEECH] * (count // 3)
-    found = load(gpu, dtype).transcribe_many(audios, count, timestamps=False)
+    """SENTENCE would not do: its "good" leads "god" by 0.08, which is under a step of bfloat16."""
+    audios, decode = [WEATHER, SPANISH, SPANISH], Checkpoint(WHISPER).tokenizer().decode
+    tokens = (peer()[0].generate(peer_features(audio), num_beams=1)[0].tolist() for audio in audios)
+    expected = [words(decode(each)) for each in tokens]
+    found = load(gpu, dtype).transcribe_many(audios * (count // 3), count, timestamps=False)
     assert [words(result.text) for result in found] == expected * (count // 3)
 
 
