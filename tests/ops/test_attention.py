@@ -41,20 +41,6 @@ def test_attention_is_pytorchs_with_the_mask_spelled_out(device, queries, keys, 
     assert_close(f(q, k, v, bias, lengths), wanted)
 
 
-@pytest.mark.parametrize(
-    ("depth", "dtype"), [(64, lg.float16), (128, lg.float32), (4, lg.bfloat16)]
-)
-def test_few_and_many_queries_over_short_caches(gpu, depth, dtype):
-    def f(q, k, v, lengths):
-        return lg.nn.attention(q, k, v, kv_length=lengths, causal=True)
-
-    compiled = lg.jit(f, dynamic={name: {0: "batch"} for name in ("q", "k", "v", "lengths")})
-    for batch in (3, 50):
-        k, v = (normal(batch, 2, 100, depth, dtype=dtype, seed=seed) for seed in (1, 2))
-        arrays = normal(batch, 4, 2, depth, dtype=dtype), k, v, np.arange(batch) * 37 % 101
-        assert_close(compiled(*arrays), lg.jit(f, device="reference")(*arrays))
-
-
 def test_attention_over_no_keys_gives_zeros(device):
     q, none = normal(1, 2, 9, 4), normal(1, 2, 0, 4)
     assert_close(lg.jit(lg.nn.attention)(q, none, none), q * 0)

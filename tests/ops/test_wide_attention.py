@@ -44,7 +44,7 @@ def test_the_kernel_is_pytorchs(gpu, heads, key_heads, queries, keys, depth, dty
 
 def test_any_batch_and_length_with_views_before_and_a_map_after(gpu):
     def f(q, packed, bias):
-        k, v = packed[:, None, ::-1, :512], packed[:, None, :, 512:]
+        k, v = packed[:, None, :, :512], packed[:, None, :, 512:]
         return lg.nn.attention(q.transpose(1, 0, 2)[:, None] * 2, k, v).mT + bias
 
     compiled = lg.jit(f, dynamic={"q": {1: "batch"}, "packed": {0: "batch", 1: "keys"}})

@@ -89,9 +89,6 @@ class Network:
             x = x + self._attend(
                 name, self.decoder_heads, h, keys, values, kv_length=live, mask=seen
             )
-            if n % 2 and not isinstance(heard, tuple):
-                # Order does not matter, and what the last layer read last is still in the cache.
-                heard = heard[:, ::-1]
             x = self._listen(layer, x, heard)
         return self._norm("decoder.layer_norm", x), updated
 

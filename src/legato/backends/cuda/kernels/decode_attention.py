@@ -1,13 +1,10 @@
 """When the decoding template serves an attention, and how its keys are shared out."""
 
-from collections.abc import Iterator
-
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import Draft, largest_cluster, next_power_of_two
 from legato.backends.cuda.kernels import sight
 from legato.compiler.backend import Template
 from legato.compiler.costs import estimate
-from legato.compiler.tasks import Job
 from legato.ir import dim, dtypes
 from legato.ir.graph import Node, TensorType
 
@@ -19,10 +16,6 @@ _AHEAD = 4
 _MOST_AHEAD = 8
 # A head's keys are split only while the launch has fewer blocks than this.
 _ENOUGH_BLOCKS = 264
-# This many queries, over caches of up to this many keys, get small blocks, so that all run at once.
-_MANY_ITEMS = 384
-_SHORT_CACHE = 512
-_FEWEST_THREADS = 64
 
 
 def _layout(q: TensorType) -> tuple[int, int] | None:
@@ -44,14 +37,11 @@ def accept(node: Node) -> Template | None:
     return Template("decode_attention", reuse=(32, sharers, sharers, *[32] * len(node.inputs[3:])))
 
 
-def drafts(job: Job, arch: int) -> Iterator[Draft]:
-    io = Io(job)
+def draft(io: Io, arch: int) -> Draft:
     q, k, *_ = io.call.operands
-    (lanes, width), keys, items = _layout(q) or (0, 0), k.shape[2], dim.product(q.shape[:3])
-    if sight.operands(io)[4] is not None and dim.at_least(_SHORT_CACHE, keys):
-        small = _draft(Io(job), max(lanes * width, _FEWEST_THREADS), 1, _AHEAD)
-        small.conditions.append(items - _MANY_ITEMS)
-        yield small
+    (batch, heads, queries, _), keys = q.shape, k.shape[2]
+    lanes, width = _layout(q) or (0, 0)
+    items = batch * heads * queries
 
     # A cluster's barriers cost about as much as a round of loads, so a few rounds are not split.
     rounds = -(-estimate(keys) * lanes // (_AHEAD * _THREADS))
@@ -61,17 +51,12 @@ def drafts(job: Job, arch: int) -> Iterator[Draft]:
     # If a few more would be all the keys, one round beats two.
     each = -(-estimate(keys) * lanes // (splits * _THREADS))
     ahead = each if _AHEAD < each <= _MOST_AHEAD and splits > 1 else _AHEAD
-    yield _draft(io, _THREADS, splits, ahead)
 
-
-def _draft(io: Io, threads: int, splits: int, ahead: int) -> Draft:
-    q = io.call.operands[0]
-    lanes, width = _layout(q) or (0, 0)
     sight.declare(io)
-    io.constants(LANES=lanes, WIDTH=width, AHEAD=ahead, SPLITS=splits, THREADS=threads)
+    io.constants(LANES=lanes, WIDTH=width, AHEAD=ahead, SPLITS=splits, THREADS=_THREADS)
     io.constants(STABLE=io.is_stable(1) and io.is_stable(2))
     for operand, name in enumerate("qkv"):
         io.load(f"load_{name}", operand, io.call.operands[operand].shape, width)
     io.store(q.shape)
-    blocks, files = dim.product(q.shape[:3]) * splits, ["sight", "decode_attention"]
-    return io.draft("decode_attention", blocks, threads, files=files, cluster=splits)
+    files = ["sight", "decode_attention"]
+    return io.draft("decode_attention", items * splits, _THREADS, files=files, cluster=splits)

@@ -188,6 +188,6 @@ LG_FN void lg_wide_attention(const Io io) {
   my.publish();
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
   My::merge(io, item);
-  // A block's shared memory goes when it ends. What was read of it has been used by now.
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  // A block's shared memory goes when it ends.
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }

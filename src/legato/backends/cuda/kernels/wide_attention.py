@@ -72,7 +72,7 @@ def _draft(io: Io, arch: int, splits: int) -> Draft:
     io.load("load_q", 0, shape, 2, widen=False)
     attention.declare_copied(io, "k", 1)
     attention.declare_copied(io, "v", 2)
-    tiles.output(io, 0, shape, 8)
+    tiles.output(io, 0, shape, 4)
     return tiles.draft(
         io,
         ["sight", "wide_attention"],
