@@ -52,6 +52,12 @@ _TEMPLATES = {
     "sort_tiles": sort.draft_tiles,
     "merge_runs": sort.draft_merge,
 }
+# These have variants for different sizes.
+_VARIED_TEMPLATES = {
+    **dict.fromkeys(correlate.NAMES.values(), correlate.drafts),
+    **dict.fromkeys(fft.NAMES.values(), fft.drafts),
+    "wide_attention": wide_attention.drafts,
+}
 
 
 @dataclass(frozen=True)
@@ -101,11 +107,8 @@ class CudaBackend:
         if isinstance(work, ProductCall):
             return LibraryProduct("cublaslt", work, job.inputs[0].dtype, job.outputs[0].dtype)
         if isinstance(work, TemplateCall):
-            for family in (correlate, fft):
-                if work.template.name in family.NAMES.values():
-                    return finish(job, family.drafts(job, self.arch))
-            if work.template.name == "wide_attention":
-                return finish(job, wide_attention.drafts(job, self.arch))
+            if drafts := _VARIED_TEMPLATES.get(work.template.name):
+                return finish(job, drafts(job, self.arch))
             return finish(job, [_TEMPLATES[work.template.name](Io(job), self.arch)])
         if isinstance(work, DenseCall):
             return _dense(job, work.op, dict(work.params))
