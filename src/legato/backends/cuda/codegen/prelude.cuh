@@ -133,7 +133,15 @@ LG_FN T lg_reduce_group(T value, Combine combine) {
   return value;
 }
 
-// The same over a whole cluster of BLOCKS, from sm_90. Each block writes its part to all of them.
+// From sm_90: a barrier for a whole cluster, and where another of its blocks has the shared memory `at`.
+LG_FN void lg_sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+template <class T>
+LG_FN T* lg_in_block(T* at, u32 block) {
+  asm volatile("mapa.u64 %0, %0, %1;" : "+l"(at) : "r"(block));
+  return at;
+}
+
+// lg_reduce_group over a whole cluster of BLOCKS. Each block writes its part to all of them.
 template <int BLOCKS, int BLOCK, class T, class Combine>
 LG_FN T lg_reduce_cluster(T value, Combine combine) {
   __shared__ T parts[BLOCKS];
@@ -141,12 +149,8 @@ LG_FN T lg_reduce_cluster(T value, Combine combine) {
   asm volatile("barrier.cluster.arrive;" ::: "memory");
   value = lg_reduce_group<BLOCK, BLOCK>(value, combine);
   asm volatile("barrier.cluster.wait;" ::: "memory");
-  if (threadIdx.x < BLOCKS) {
-    T* part = &parts[blockIdx.x % BLOCKS];
-    asm volatile("mapa.u64 %0, %0, %1;" : "+l"(part) : "r"(threadIdx.x));
-    *part = value;
-  }
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  if (threadIdx.x < BLOCKS) *lg_in_block(&parts[blockIdx.x % BLOCKS], threadIdx.x) = value;
+  lg_sync_cluster();
   value = parts[0];
 #pragma unroll
   for (int block = 1; block < BLOCKS; ++block) value = combine(value, parts[block]);

@@ -123,12 +123,11 @@ LG_FN void lg_decode_attention(const Io io) {
     __shared__ Partial<Io> blocks[SPLITS];
     asm volatile("barrier.cluster.wait;" ::: "memory");
     if (channel < CHANNELS) {
-      Partial<Io>* part;
-      asm("mapa.u64 %0, %1, 0;" : "=l"(part) : "l"(&blocks[split]));
+      Partial<Io>* part = lg_in_block(&blocks[split], 0);
       if (channel == 0) part->peak = peak, part->total = total;
       part->out[channel] = result;
     }
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+    lg_sync_cluster();
     if (split > 0) return;
     if (channel < CHANNELS) lg_merge<SPLITS>([&](int b) { return &blocks[b]; }, channel, peak, total, result);
   }

@@ -67,12 +67,12 @@ struct TileWriter {
   }
 
   static LG_FN void barrier() {
-    if constexpr (SPLITS > 1) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+    if constexpr (SPLITS > 1) lg_sync_cluster();
     else __syncthreads();
   }
 
   static LG_FN Pack<f32, WIDTH> part(const f32* at, int split) {
-    if constexpr (SPLITS > 1) asm volatile("mapa.u64 %0, %0, %1;" : "+l"(at) : "r"(split) : "memory");
+    if constexpr (SPLITS > 1) at = lg_in_block(at, split);
     return lg_load<f32, WIDTH>(at);
   }
 };

@@ -134,8 +134,7 @@ struct Wide {
       f32 highest = -LG_INFINITY, sum = 0, mixed[WIDTH] = {};
 #pragma unroll
       for (int b = 0; b < SPLITS; ++b) {
-        const f32* theirs;
-        asm volatile("mapa.u64 %0, %1, %2;" : "=l"(theirs) : "l"(result(query)), "r"(b));
+        const f32* theirs = lg_in_block(result(query), b);
         summaries[b] = lg_load<f32, 2>(theirs + DEPTH), channels[b] = lg_load<f32, WIDTH>(theirs + run * WIDTH);
         highest = fmaxf(highest, summaries[b].at[0]);
       }
@@ -186,8 +185,8 @@ LG_FN void lg_wide_attention(const Io io) {
 
   lg_await_copies<0>();
   my.publish();
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  lg_sync_cluster();
   My::merge(io, item);
   // A block's shared memory goes when it ends.
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  lg_sync_cluster();
 }
