@@ -6,15 +6,16 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import legato as lg
-from tests.support import assert_close, normal
+from tests.support import assert_close, kernel_names, normal
 
 FEATURES, SIZE = 3, 5
 
 
-def weights_of(cell, dtype=np.float32):
-    gates = SIZE * (4 if cell == "lstm" else 3)
-    shapes = [(gates, FEATURES), (gates, SIZE), (gates,), (gates,)]
-    return [normal(*shape, dtype=dtype, seed=n) / 2 for n, shape in enumerate(shapes)]
+def weights_of(cell, dtype=np.float32, size=SIZE):
+    gates = size * (4 if cell == "lstm" else 3)
+    shapes = [(gates, FEATURES), (gates, size), (gates,), (gates,)]
+    scale = (size - 1) ** -0.5
+    return [(normal(*shape, seed=n) * scale).astype(dtype) for n, shape in enumerate(shapes)]
 
 
 def state_of(cell, batch):
@@ -99,11 +100,40 @@ def test_each_loop_has_one_product_and_few_kernels():
     def loss(x, weights):
         return lg.nn.lstm(x, *weights, lengths=lg.arange(32))[0].sum()
 
-    operands = normal(32, 9, FEATURES), weights_of("lstm")
+    operands = normal(32, 9, FEATURES), weights_of("lstm", size=200)
     report = lg.jit(lg.grad(loss, (0, 1))).compile(*operands, target="sm_90").explain()
     inside = [kernel for kernel in report.kernels if kernel.within]
     assert sum("matmul" in kernel.ops for kernel in inside) == 2
     assert len(inside) <= 10
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+@pytest.mark.parametrize(
+    ("size", "dtype"),
+    [(2, lg.float32), (17, lg.bfloat16), (96, lg.float16), (113, lg.float32), (128, lg.float32)],
+    ids=str,
+)
+def test_resident_weights_give_the_results_of_the_reference(any_gpu, cell, size, dtype):
+    def layers(x, weights, lengths):
+        layer = getattr(lg.nn, cell)
+        forward, state = layer(x, *weights[:2])
+        return forward, layer(x, *weights, state=state, lengths=lengths, reverse=True)
+
+    dynamic = {"x": {0: "batch", 1: "time"}, "lengths": {0: "batch"}}
+    ours, reference = (lg.jit(layers, dynamic=dynamic, device=x) for x in (any_gpu, "reference"))
+    for batch, steps in ((140, 37), (1, 1), (3, 0), (0, 5)):
+        x = normal(batch, steps, FEATURES, dtype=dtype)
+        operands = x, weights_of(cell, dtype, size), np.arange(batch)[::-1] % (steps + 1)
+        assert_close(ours(*operands), reference(*operands))
+
+
+@pytest.mark.parametrize(
+    ("target", "size", "resident"),
+    [("sm_90", 128, True), ("sm_86", 128, True), ("sm_75", 128, False), ("sm_90", 129, False)],
+)
+def test_a_layer_is_one_kernel_where_its_weights_fit_an_sm(target, size, resident):
+    operands = normal(4, 9, FEATURES), *weights_of("lstm", size=size)
+    assert ("recurrence" in kernel_names(lg.nn.lstm, *operands, target=target)) == resident
 
 
 @pytest.mark.parametrize(

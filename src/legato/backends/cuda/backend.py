@@ -16,6 +16,7 @@ from legato.backends.cuda.kernels import (
     matvec,
     mel,
     prefix,
+    recurrence,
     solve,
     sort,
     wide_attention,
@@ -32,6 +33,7 @@ from legato.ops.custom import CustomOp
 from legato.ops.graphs import types_of
 from legato.ops.linalg import gemm_p, is_thin, matmul_p
 from legato.ops.projections import projections_p
+from legato.ops.recurrent import recurrence_p
 from legato.ops.triangular import solve_lower_p
 from legato.ops.words import merge_runs_p, sort_tiles_p
 
@@ -49,6 +51,7 @@ _TEMPLATES = {
     "attention_gradient": attention.draft,
     "decode_attention": decode_attention.draft,
     "prefix": prefix.draft,
+    "recurrence": recurrence.draft,
     "sort_tiles": sort.draft_tiles,
     "merge_runs": sort.draft_merge,
 }
@@ -110,6 +113,8 @@ class CudaBackend:
         for family in (correlate, delta, fft, mel):
             if node.op in family.NAMES:
                 return family.accept(node, self.target)  # type: ignore[no-any-return]
+        if node.op is recurrence_p:
+            return recurrence.accept(node, self.target)
         if node.op is solve_lower_p:
             return Dense()
         return _ACCEPTORS[node.op](node) if node.op in _ACCEPTORS else None
