@@ -7,7 +7,7 @@ PYTHON ?= $(firstword $(wildcard $(VENV)/bin/python) python3)
 .PHONY: demo test lint test-gpu test-slow test-sanitizer bench
 
 demo: $(VENV)/.models
-	$(VENV)/bin/legato transcribe examples/sample.flac
+	$(VENV)/bin/legato transcribe examples/sample.flac --model openai/whisper-tiny
 
 test: $(VENV)/.dev
 	$(VENV)/bin/pytest -q -n auto --dist worksteal

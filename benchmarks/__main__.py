@@ -15,6 +15,7 @@ from benchmarks import (
     delta,
     language,
     latency,
+    long_file,
     models,
     onnx_models,
     pytorch,
@@ -39,13 +40,15 @@ GPU_GROUPS = {
     "pytorch": pytorch.rows,
     "whisper": whisper.gpu_rows,
     "whisper-batch": whisper.batch_rows,
+    "whisper-hour": long_file.rows,
     "delta": delta.rows,
     "language": language.gpu_rows,
     "training": training.rows,
 }
 GROUPS = GPU_GROUPS | {"whisper-cpu": whisper.cpu_rows, "perplexity": language.perplexity_rows}
-# The rows of "fft" are among those of "signal", and "perplexity" does not measure speed.
-DEFAULT_GROUPS = [group for group in GROUPS if group not in ("fft", "perplexity")]
+# The rows of "fft" are among those of "signal", "perplexity" does not measure speed, and
+# "whisper-hour" needs a checkout of the last release.
+DEFAULT_GROUPS = [group for group in GROUPS if group not in ("fft", "perplexity", "whisper-hour")]
 
 
 def memory(nbytes):

@@ -22,16 +22,17 @@ PROMPT = [START, ENGLISH, TRANSCRIBE, NO_TIMESTAMPS]
 AUDIO = np.random.default_rng(0).uniform(-0.5, 0.5, 480000).astype(np.float32)
 
 
-def models(size, dtype, device):
-    """The same random weights in transformers and in legato."""
-    width, heads, layers = SIZES[size]
+def random_peer(dtype, device, width, heads, layers, decoder_layers=None, mels=80):
     sizes = {"layers": layers, "attention_heads": heads, "ffn_dim": 4 * width}
     halves = {
         f"{half}_{name}": value for half in ("encoder", "decoder") for name, value in sizes.items()
     }
+    halves["decoder_layers"] = decoder_layers or layers
     torch.manual_seed(0)
     with torch.device(device):
-        config = transformers.WhisperConfig(vocab_size=VOCABULARY, d_model=width, **halves)
+        config = transformers.WhisperConfig(
+            vocab_size=VOCABULARY, d_model=width, num_mel_bins=mels, **halves
+        )
         peer = transformers.WhisperForConditionalGeneration(config).eval().to(getattr(torch, dtype))
     peer.generation_config = transformers.GenerationConfig(
         decoder_start_token_id=START,
@@ -41,11 +42,23 @@ def models(size, dtype, device):
         no_timestamps_token_id=NO_TIMESTAMPS,
         lang_to_id={"<|en|>": ENGLISH},
         task_to_id={"transcribe": TRANSCRIBE},
+        # Six, as the published turbo has.
+        alignment_heads=[[halves["decoder_layers"] - 1, head] for head in range(6)],
     )
+    return peer
+
+
+def save(peer, folder):
+    peer.save_pretrained(folder)
+    words = tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, "0")
+    tokenizers.Tokenizer(words).save(f"{folder}/tokenizer.json")
+
+
+def models(size, dtype, device):
+    """The same random weights in transformers and in legato."""
+    peer = random_peer(dtype, device, *SIZES[size])
     with tempfile.TemporaryDirectory() as folder:
-        peer.save_pretrained(folder)
-        words = tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, "0")
-        tokenizers.Tokenizer(words).save(f"{folder}/tokenizer.json")
+        save(peer, folder)
         return peer, Whisper.load(folder, getattr(lg, dtype), device)
 
 
@@ -66,9 +79,11 @@ def require_greedy(who, peer, features, tokens, count):
 
 
 def exactly(count):
-    """Random weights repeat themselves, which must not start a second attempt."""
+    """Random weights repeat themselves, which must not start a second attempt. No peer has a
+    detector, and the audio is noise.
+    """
     lengths = {"min_tokens": count, "max_tokens": count}
-    return {"language": "en", "timestamps": False, "temperature": 0, **lengths}
+    return {"language": "en", "timestamps": False, "temperature": 0, "vad": False, **lengths}
 
 
 def transcribe(model, count):

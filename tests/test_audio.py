@@ -1,6 +1,7 @@
 import io
 import os
 import re
+import warnings
 
 import av
 import numpy as np
@@ -132,6 +133,37 @@ def test_files_that_were_joined_are_read_to_the_end(name, codec, tmp_path):
     parts = [encode(tmp_path / name, codec, tone(n, 48000), 48000).read_bytes() for n in (1, 2)]
     (tmp_path / name).write_bytes(b"".join(parts))
     assert_is_the_tone(tmp_path / name, 3)
+
+
+@pytest.mark.parametrize("fault", ["none", "silences", "joined", "cut short", "damaged"])
+def test_a_long_flac_gives_on_many_threads_what_it_gives_on_one(fault, tmp_path, monkeypatch):
+    def encoded(samples):
+        soundfile.write(file := io.BytesIO(), samples, 16000, format="FLAC")
+        return file.getvalue()
+
+    def read(stretch):
+        monkeypatch.setattr("legato.audio.flac._STRETCH_SAMPLES", stretch)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            return lg.audio.load(tmp_path / "a.flac", mono=False)[0], len(caught)
+
+    samples = np.random.default_rng(0).integers(-999, 999, (400000, 2), np.int16)
+    if fault == "silences":
+        samples[30000:150000] = 0
+    content = encoded(samples)
+    middle = len(content) // 2
+    # The second file has the first's samples where stretches meet, and others between.
+    other = np.where(np.arange(len(samples))[:, None] % 20000 < 18000, 1, samples).astype(np.int16)
+    changed = {
+        "joined": content + encoded(other) * 30,
+        "cut short": content[:middle],
+        "damaged": content[:middle] + bytes(100) + content[middle + 100 :],
+    }
+    (tmp_path / "a.flac").write_bytes(changed.get(fault, content))
+    descriptors = len(os.listdir("/proc/self/fd"))
+    (many, told), (one, told_by_one) = read(40000), read(10**9)
+    assert np.array_equal(many, one) and told == told_by_one
+    assert len(os.listdir("/proc/self/fd")) == descriptors
 
 
 def test_joined_flacs_give_every_sample_however_short_they_are(tmp_path):

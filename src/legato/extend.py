@@ -19,7 +19,7 @@ from legato.ops.importing import (
     untraced,
 )
 from legato.runtime.comparison import NodeCheck, difference
-from legato.runtime.devices import fast_dtypes
+from legato.runtime.devices import fast_dtypes, free_memory
 from legato.runtime.foreign_calls import Foreign, borrow
 
 __all__ = [
@@ -35,6 +35,7 @@ __all__ = [
     "custom_op",
     "difference",
     "fast_dtypes",
+    "free_memory",
     "label",
     "max_size",
     "measure",

@@ -19,6 +19,7 @@ import legato as lg
 from legato.models import Whisper
 from legato.models.checkpoint import Checkpoint
 from legato.models.whisper.decoding import Method
+from tests.speech.voices import words
 from tests.support import ROOT, SAMPLE, SAMPLE_TEXT, WHISPER, assert_close, normal
 
 # LEGATO_TEST_SPEECH names an English recording of under 30 s to compare on, in place of the sample.
@@ -61,10 +62,6 @@ def peer_tokens(spanish=False, **options):
 
 def tokens_of(result):
     return [token for segment in result.segments for token in segment.tokens]
-
-
-def words(text):
-    return re.findall(r"[a-z']+", text.lower())
 
 
 def test_float32_gives_the_greedy_tokens_of_transformers(compiled_device):
@@ -220,7 +217,7 @@ def test_a_large_batch_in_halves_gives_the_words_of_transformers(gpu, dtype, cou
 def test_the_decoder_gives_the_same_whether_or_not_the_audio_is_projected(compiled_device):
     def hidden(network, encoded, projected):
         heard = network.project(encoded) if projected else [encoded] * network.decoder_layers
-        tokens, cache = lg.asarray([[50258], [440]]), network.empty_cache(2, 1)
+        tokens, cache = lg.asarray([[50258], [440]]), network.empty_cache(2, 4)
         return network.decode(tokens, lg.asarray(0), cache, heard, None)[0]
 
     network = load(compiled_device)._programs.network
@@ -280,7 +277,7 @@ def test_a_float_file_on_the_scale_of_integers_is_an_error(cpu, tmp_path):
 
 
 def test_scores_that_overflow_are_an_error(cpu, monkeypatch):
-    monkeypatch.setattr("legato.models.whisper.source._LOUDEST", np.inf)
+    monkeypatch.setattr("legato.speech.source._LOUDEST", np.inf)
     with pytest.raises(lg.ArgumentError, match="overflowed"):
         load(cpu).transcribe(SENTENCE * 1e25, "en", max_tokens=1)
 

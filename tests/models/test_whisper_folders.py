@@ -11,8 +11,9 @@ import transformers
 import legato as lg
 from legato.models import Whisper
 from legato.models.checkpoint import Checkpoint
+from legato.models.whisper.alignment import Alignment
 from legato.models.whisper.languages import language_code
-from legato.models.whisper.recording import Answer
+from legato.models.whisper.programs import Answer
 from tests.models.test_language_folders import edit_weights
 from tests.models.tiny_language import edit, make_tokenizer
 from tests.support import SAMPLE, SAMPLE_TEXT, WHISPER, normal
@@ -74,7 +75,7 @@ def peer_tokens(folder, **options):
 
 
 def transcribe(folder, device="reference", **options):
-    options = {"timestamps": False, "temperature": 0, "max_tokens": 8} | options
+    options = {"timestamps": False, "temperature": 0, "max_tokens": 8, "vad": False} | options
     return Whisper.load(folder, lg.float32, device).transcribe(AUDIO, **options)
 
 
@@ -109,7 +110,7 @@ def test_an_edited_setting_gives_the_tokens_of_transformers(folder, file, change
 def test_a_repetition_penalty_gives_the_tokens_of_transformers_in_a_batch(folder, compiled_device):
     plain = peer_tokens(folder)[1]
     edit(folder / GENERATION, repetition_penalty=5.0)
-    options = {"timestamps": False, "temperature": 0, "max_tokens": 8}
+    options = {"timestamps": False, "temperature": 0, "max_tokens": 8, "vad": False}
     results = Whisper.load(folder, lg.float32).transcribe_many([AUDIO] * 2, **options)
     expected = peer_tokens(folder)[1]
     assert [x.segments[0].tokens for x in results] == [expected] * 2 and expected != plain
@@ -156,20 +157,25 @@ def test_a_character_whose_bytes_lie_in_two_segments_stays_whole(folder, monkeyp
     text = tokenizer.encode(" a你 b")
     tokens = [stamp, *text[:3], stamp + 9, stamp + 9, *text[3:], stamp + 20]
     model = Whisper.load(folder, device="reference")
-    monkeypatch.setattr(model._programs, "launch", scripted(lambda samples: tokens))
-    result = model.transcribe(AUDIO, "en")
+    script(model, monkeypatch, lambda samples: tokens)
+    result = model.transcribe(AUDIO, "en", vad=False)
     assert result.text == tokenizer.decode(text).strip()
     assert [segment.text for segment in result.segments] == [" a", "你 b"]
 
 
-def scripted(say):
-    """In place of the network: `say` gives the tokens for a window's samples."""
+def script(model, monkeypatch, say):
+    """In place of the network: `say` gives the tokens for a window's samples, evenly spread."""
 
-    def launch(requests, pool):
-        rows = [[*x.prompt, *say(x.window), *[END] * 448][:448] for x in requests]
-        return lambda: [Answer(row, -1.0, 0.0) for row in rows]
+    def launch(method, pool, windows):
+        rows = [[*x.prompt, *say(x.samples.ravel()), *[END] * 448][:448] for x in windows]
+        return lambda: [Answer(row, -1.0, 0.0, [[1, 0, 0]], None, 0) for row in rows]
 
-    return launch
+    def align(items):
+        counts = [(len(item.tokens) - item.first, item.frames) for item in items]
+        return lambda: [Alignment([n * k // m for n in range(m + 1)], [1] * m) for m, k in counts]
+
+    monkeypatch.setattr(model._programs, "launch", launch)
+    monkeypatch.setattr(model._programs, "align", align)
 
 
 @pytest.mark.parametrize(
@@ -221,11 +227,12 @@ def test_no_word_is_lost_when_a_windows_text_is_longer_than_the_model_can_write(
 ):
     """A word is half a second of one level, before as long a pause. The level says which word."""
     choose, tokenizer, stamp = np.random.default_rng(0).choice, make_tokenizer(), NO_TIMESTAMPS + 1
-    words = [" " + "".join(choose(list(letters), 24)) for _ in range(45)]
+    words = [" " + "".join(choose(list(letters), 16)) for _ in range(45)]
     audio = np.repeat([[(n + 1) / 100, 0] for n in range(45)], 8000).astype(np.float32)
+    audio[1::2] *= -1
 
     def say(samples):
-        starts = np.flatnonzero(np.diff(samples, prepend=0) > 0)
+        starts = np.flatnonzero(np.diff(abs(samples), prepend=0) > 0)
         said = [(n // 320, tokenizer.encode(words[round(samples[n] * 100) - 1])) for n in starts]
         if marks == "a segment a word":
             return [x for frame, ids in said for x in (stamp + frame, *ids, stamp + frame + 25)]
@@ -233,11 +240,11 @@ def test_no_word_is_lost_when_a_windows_text_is_longer_than_the_model_can_write(
         return text if marks == "no timestamps" else [stamp, *text, stamp + samples.size // 320]
 
     model = Whisper.load(folder, device="reference")
-    monkeypatch.setattr(model._programs, "launch", scripted(say))
+    script(model, monkeypatch, say)
     # Each length of prompt moves the place in a segment at which the text is cut.
-    for length in range(0, 28, 1 if marks == "a segment a word" else 14):
+    for length in range(0, 20, 1 if marks == "a segment a word" else 10):
         options = {"timestamps": marks != "no timestamps", "initial_prompt": "a" * length}
-        assert model.transcribe(audio, "en", **options).text == "".join(words).strip()
+        assert model.transcribe(audio, "en", vad=False, **options).text == "".join(words).strip()
 
 
 def test_a_character_across_a_timestamp_is_whole_in_the_words(folder, monkeypatch):
@@ -246,7 +253,7 @@ def test_a_character_across_a_timestamp_is_whole_in_the_words(folder, monkeypatc
     tokens = [stamp, *ids[:8], stamp + 20, stamp + 20, *ids[8:], stamp + 50]
     assert tokenizer.decode(ids[:8]).endswith("\ufffd")
     model = Whisper.load(folder, device="reference")
-    monkeypatch.setattr(model._programs, "launch", scripted(lambda _: tokens))
-    segments = model.transcribe(AUDIO[:32000], "fr", word_timestamps=True).segments
+    script(model, monkeypatch, lambda _: tokens)
+    segments = model.transcribe(AUDIO[:32000], "fr", word_timestamps=True, vad=False).segments
     words = ["".join(word.text for word in x.words) for x in segments]
     assert (words, "".join(words)) == ([x.text for x in segments], tokenizer.decode(ids))

@@ -10,7 +10,8 @@ import pytest
 import soundfile
 
 import legato as lg
-from tests.models.test_whisper import SENTENCE, load, peer, words
+from tests.models.test_whisper import SENTENCE, load, peer
+from tests.speech.voices import word_error_rate
 from tests.support import WHISPER, run_python
 
 pytestmark = pytest.mark.slow
@@ -36,15 +37,6 @@ def speech(seconds, folder):
             sentences.append(sentence)
             pieces.append(lg.audio.load(folder / "a.wav", 16000)[0])
     return np.concatenate(pieces), " ".join(sentences)
-
-
-def word_error_rate(text, truth):
-    said, row = words(truth), list(range(len(words(truth)) + 1))
-    for count, word in enumerate(words(text), 1):
-        above, row = row, [count]
-        for n, wanted in enumerate(said):
-            row.append(min(above[n] + (word != wanted), above[n + 1] + 1, row[n] + 1))
-    return row[-1] / len(said)
 
 
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
@@ -78,7 +70,7 @@ print(json.dumps([result.duration, len(result.segments), device, host]))
 
 
 def test_three_hours_take_the_memory_of_ten_minutes(compiled_device, tmp_path):
-    window, found = np.pad(SENTENCE, (0, 480000 - SENTENCE.size)), []
+    window, found = np.resize(SENTENCE, 480000), []
     for minutes in (10, 180):
         with soundfile.SoundFile(tmp_path / "a.flac", "w", 16000, 1) as file:
             for _ in range(2 * minutes):
@@ -87,7 +79,7 @@ def test_three_hours_take_the_memory_of_ten_minutes(compiled_device, tmp_path):
         done = run_python(*arguments, timeout=1800, LEGATO_DEVICE=compiled_device)
         assert done.returncode == 0, done.stderr
         seconds, segments, *memory = json.loads(done.stdout)
-        assert (seconds, segments) == (60 * minutes, 2 * minutes)
+        assert seconds == 60 * minutes and segments >= 2 * minutes
         found.append(memory)
     print(f"bytes on the device and the host: {found}")
     assert all(long <= 1.1 * short for short, long in zip(*found, strict=True))

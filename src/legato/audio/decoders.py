@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from legato.audio import ffmpeg, sndfile
+from legato.audio import ffmpeg, flac, sndfile
 from legato.audio.blocks import Block, Decoding, Soundless, Span, Stop, Undecodable
 from legato.audio.headers import has_last_ogg_page, has_more_samples, id3_size, metadata_size
 
@@ -26,8 +26,6 @@ _MIN_UNREAD_BYTES, _MIN_UNREAD_SHARE = 8192, 0.02
 _MARKS = {b"ftyp": 4, **dict.fromkeys((b"RIFF", b"FORM", b"fLaC", b"OggS", b"\x1aE\xdf\xa3"), 0)}
 # How the frames of AC-3, AAC and MPEG audio start.
 _SYNC_WORDS = (b"\x0b\x77", *(bytes((0xFF, x)) for x in (0xF1, 0xF9, 0xFB, 0xFD, 0xF3, 0xE3)))
-# libsndfile may have read so far past the end of a FLAC.
-_READ_AHEAD = 1 << 14
 # How many chunks and tags after the sound are passed over.
 _MAX_CHUNKS = 64
 # What libsndfile gives as the length of a FLAC that was written to a pipe.
@@ -76,7 +74,7 @@ def _unread(span: Span, stop: Stop) -> int:
 
 def _holds_another_format(span: Span, position: int) -> bool:
     opening = _opening(span)
-    first = max(position - _READ_AHEAD * (opening == b"fLaC"), span.start)
+    first = max(position - sndfile.READ_AHEAD * (opening == b"fLaC"), span.start)
 
     def starts(mark: bytes, offset: int = 0) -> Iterator[Span]:
         places = () if mark in opening else span.find(mark, first + offset)
@@ -136,7 +134,7 @@ def _by_ffmpeg(span: Span, warn: Warn, **options: str) -> Decoding:
 def _decode_flac(sound: Any, span: Span, warn: Warn) -> Decoding:
     """Neither library ends at a join: libsndfile reads ahead, and FFmpeg loses frames there."""
     stated = sound.frames if sound.frames < _UNKNOWN_FRAMES else 0
-    frames = yield from sndfile.read(sound, stated)
+    frames = yield from flac.read(sound, span, stated)
     reached, starts = span.tell(), span.find(_opening(span), span.start + 1)
     span = replace(span, end=next((x for x in starts if _opens(replace(span, start=x))), span.end))
     if stated and frames == stated and reached >= span.end:

@@ -15,6 +15,8 @@ import numpy as np
 from legato.audio.blocks import BLOCK_FRAMES, Block, Decoding, Span, Stop, package
 from legato.audio.headers import has_more_samples
 
+#: How far past what it has decoded of a FLAC it may have read.
+READ_AHEAD = 1 << 14
 _SAMPLE_BYTES = {
     **dict.fromkeys(("PCM_S8", "PCM_U8", "ULAW", "ALAW"), 1),
     "PCM_16": 2,

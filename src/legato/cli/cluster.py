@@ -19,6 +19,8 @@ _Outcome: TypeAlias = tuple[int, str | tuple[type[lg.Error], str]]
 
 # A worker on the CPU gets about this many cores, beyond which one model gains little.
 _CORES_FOR_A_WORKER = 4
+# How many files a worker is given at a time, unless the batch size is set.
+_FILES_AT_ONCE = 16
 # How many workers one file may take with it, and how often each may die as it starts.
 _MAX_TRIES = 3
 
@@ -52,7 +54,7 @@ class _Pool:
         self._tries, self._failed_starts = Counter[int](), 0
 
     def results(self, numbers: Sequence[int]) -> Iterator[Result]:
-        size = max(min(self._task.batch_size, len(numbers) // self._workers), 1)
+        size = max(min(self._task.batch_size or _FILES_AT_ONCE, len(numbers) // self._workers), 1)
         self._batches += (numbers[n : n + size] for n in range(0, len(numbers), size))
         for _ in range(self._workers):
             self._add_worker()
@@ -126,7 +128,10 @@ def on_ray(
         model = os.path.abspath(task.model) if os.path.isdir(task.model) else task.model
         # Ray shows each worker only its own GPU.
         device = "cuda" if on_gpus else task.device or "cpu"
-        task = dataclasses.replace(task, model=model, device=device)
+        options = dict(task.options)
+        if isinstance(vad := options.get("vad"), str) and os.path.exists(vad):
+            options["vad"] = os.path.abspath(vad)
+        task = dataclasses.replace(task, model=model, device=device, options=options)
         pool = _Pool(ray, ray.remote(**needs)(_Actor).remote, task, paths, count)
         yield from pool.results(numbers)
     except ray.exceptions.RayError as error:

@@ -3,8 +3,9 @@
 Its `.legato.jsonl` has a line before and after each file is written, and the last line for a
 `source`, a `format` and a `task` counts. `source` and `output` are paths from the folder.
 `recording` has the source's size and time of change, and `content` its inode's time of change and
-a hash of samples of it. `made_with` has the options and the model's `fingerprint`, and is null
-until the file is whole. `sha256` lists what the file may hold if nobody else has changed it.
+a hash of samples of it. `made_with` has the options, where null or none is the default, and the
+model's `fingerprint`. It is null until the file is whole.
+`sha256` lists what the file may hold if nobody else has changed it.
 The lines of 0.1.0 have no `content` and no `fingerprint`.
 """
 
@@ -103,7 +104,8 @@ class Outputs(contextlib.AbstractContextManager["Outputs"]):
             written_ns = min((self._folder / entry["output"]).stat().st_mtime_ns, self._noted_ns)
         given = {key: value for key, value in self._options.items() if value is not None}
         wanted = self._options | {"model": self._model.name, **_DEFAULTS_OF_0_1} | given
-        if earlier != wanted or self._model.changed_ns > written_ns:
+        is_alike = all(earlier.get(key) == value for key, value in wanted.items())
+        if not is_alike or self._model.changed_ns > written_ns:
             return False
         self._note(source, entry["output"], entry.get("sha256", []), is_whole=True)
         return True

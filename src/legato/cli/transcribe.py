@@ -4,6 +4,7 @@ import contextlib
 import enum
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,10 +19,17 @@ from legato.cli.outputs import Outputs
 from legato.cli.progress import Bar
 from legato.cli.recordings import Search
 from legato.cli.transcribing import Task, Worker
+from legato.models import Transcript
 from legato.models.arguments import model_dtype
+from legato.models.whisper.options import as_temperatures
 
 Format = enum.StrEnum("Format", ["txt", "json", "srt", "vtt"])
 Kind = enum.StrEnum("Kind", ["transcribe", "translate"])
+Channels = enum.StrEnum("Channels", ["auto", "mix", "each"])
+
+_ON_CPU, _ON_GPU = "openai/whisper-small", "openai/whisper-large-v3-turbo"
+# Turbo was not trained to translate, and answers in the language that is spoken.
+_TO_TRANSLATE_ON_GPU = "openai/whisper-large-v3"
 
 
 def _option(text: str, default: str | bool = False, **settings: Any) -> Any:
@@ -30,7 +38,9 @@ def _option(text: str, default: str | bool = False, **settings: Any) -> Any:
 
 def transcribe(
     audio: Annotated[list[Path], typer.Argument(help="Files and folders.", readable=False)],
-    model: Annotated[str, _option("A hub name or a folder.", True)] = "openai/whisper-tiny",
+    model: Annotated[
+        str | None, _option("A hub name or a folder.", f"{_ON_GPU} on a GPU, else {_ON_CPU}")
+    ] = None,
     language: Annotated[
         str | None, _option("A code such as en.", "the model's, or detected")
     ] = None,
@@ -41,10 +51,33 @@ def transcribe(
     output_dir: Annotated[
         Path | None, _option("Write a file for each, and skip finished ones.", readable=False)
     ] = None,
-    word_timestamps: Annotated[bool, _option("Time each word, and fit segments to them.")] = False,
+    word_timestamps: Annotated[
+        bool, _option("Give each word's time and probability in json.")
+    ] = False,
     beam_size: Annotated[int | None, _option("1 is greedy.", "the model's, or 1", min=1)] = None,
     initial_prompt: Annotated[str | None, _option("Text that each recording continues.")] = None,
-    batch_size: Annotated[int, _option("Files that are decoded together.", True, min=1)] = 16,
+    hotwords: Annotated[
+        list[str] | None, _option("Names and terms to expect, with commas between.")
+    ] = None,
+    vad: Annotated[bool, _option("Skip what is not speech. Turn it off for song.", True)] = True,
+    vad_model: Annotated[
+        str | None, _option("A folder with the voice activity detector.", "from the hub")
+    ] = None,
+    channels: Annotated[
+        Channels, _option("Hear them apart if they differ, as their mean, or each alone.", True)
+    ] = Channels.auto,
+    timestamps: Annotated[bool, _option("Have the model mark segments.", True)] = True,
+    temperature: Annotated[
+        list[str] | None, _option("One, or those to try on a loop, with commas.", "0,0.2,...,1")
+    ] = None,
+    min_tokens: Annotated[int | None, _option("For each chunk.", min=0)] = None,
+    max_tokens: Annotated[int | None, _option("For each chunk. The rest is lost.", min=1)] = None,
+    max_line_width: Annotated[int | None, _option("Characters in a subtitle's line.", "42")] = None,
+    max_lines: Annotated[int | None, _option("Lines in a subtitle.", "2")] = None,
+    max_seconds: Annotated[float | None, _option("How long a subtitle may stay.", "7")] = None,
+    batch_size: Annotated[
+        int | None, _option("Chunks that are decoded together.", "by device", min=1)
+    ] = None,
     dtype: Annotated[str | None, _option("float32, float16 or bfloat16.", "by device")] = None,
     ray: Annotated[str | None, _option("A Ray cluster, or local.", metavar="ADDRESS")] = None,
     workers: Annotated[int | None, _option("For --ray.", "one for each GPU", min=1)] = None,
@@ -55,29 +88,59 @@ def transcribe(
         raise lg.ArgumentError("--word-timestamps needs --format json, srt or vtt")
     if workers and not ray:
         raise lg.ArgumentError("--workers needs --ray")
+    if vad_model and not vad:
+        raise lg.ArgumentError("--vad-model has no use with --no-vad")
+    layout = {"max_line_width": max_line_width, "max_lines": max_lines, "max_seconds": max_seconds}
+    for name in _given(layout) if format not in ("srt", "vtt") else ():
+        raise lg.ArgumentError(f"--{name.replace('_', '-')} needs --format srt or vtt")
+    # A limit that is out of range should not have to wait for the first transcript.
+    Transcript(text="", language=None, segments=[], duration=0).format(format, **_given(layout))
+    # An output folder records these, and None is the default in any version.
     options = {
         "language": language,
         "task": task and task.value,
         "word_timestamps": word_timestamps,
         "beam_size": beam_size,
         "initial_prompt": initial_prompt,
+        "hotwords": _items(hotwords),
+        "vad": (vad_model or None) if vad else False,
+        "channels": None if channels == "auto" else channels.value,
+        "timestamps": None if timestamps else False,
+        "temperature": _temperatures(temperature),
+        "min_tokens": min_tokens,
+        "max_tokens": max_tokens,
     }
+    if is_default := model is None:
+        on_gpu = _TO_TRANSLATE_ON_GPU if task == "translate" else _ON_GPU
+        model = on_gpu if _has_gpu(device, ray) else _ON_CPU
+    assert model is not None
     named = len(audio) > 1 or any(map(os.path.isdir, audio))
     if named and not output_dir and format in ("srt", "vtt"):
         raise lg.ArgumentError(f"--format {format} needs --output-dir for more than one file")
     with contextlib.ExitStack() as stack:
         outputs = None
         if output_dir:
-            settings = {"dtype": _precision(dtype, device, ray)} | options
+            settings = {"dtype": _precision(dtype, device, ray)} | options | layout
             outputs = stack.enter_context(
                 Outputs(output_dir, format, Model(model), settings, audio)
             )
         search = Search(audio, outputs.transcripts if outputs else ())
         paths = _from_first_readable(_unfinished(search, outputs), search)
         if paths:
+            if is_default:
+                tell(f"using {model}; --model names another")
             if outputs:
                 outputs.prepare()
-            job = Task(model, device, dtype, format.value, batch_size, bool(outputs), options)
+            job = Task(
+                model,
+                device,
+                dtype,
+                format.value,
+                _given(layout),
+                batch_size,
+                bool(outputs),
+                _given(options),
+            )
             worker = None if ray else Worker(job)
             bar = stack.enter_context(Bar(len(paths)))
             results = (
@@ -93,12 +156,35 @@ def transcribe(
     raise typer.Exit(int(search.has_failures))
 
 
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _items(flags: list[str] | None) -> list[str] | None:
+    """Those of a flag that may be repeated, and may hold several with commas between."""
+    return [x.strip() for flag in flags or () for x in flag.split(",") if x.strip()] or None
+
+
+def _temperatures(flags: list[str] | None) -> list[float] | None:
+    try:
+        return list(as_temperatures([float(x) for x in _items(flags) or ()])) if flags else None
+    except ValueError:
+        wanted = "numbers of at least 0, with commas between"
+        raise lg.ArgumentError(f"--temperature must be {wanted}, not {flags}") from None
+
+
+def _has_gpu(device: str | None, ray: str | None) -> bool:
+    """Opening a GPU would take a worker's memory. A remote cluster is taken to have GPUs."""
+    if ray:
+        return (device or (lg.devices()[0] if ray == "local" else "cuda")).startswith("cuda")
+    with lg.default_device(device) as place:
+        return place.startswith("cuda")
+
+
 def _precision(dtype: str | None, device: str | None, ray: str | None) -> str:
     """The dtype that the model will run in."""
     if ray and not dtype:
-        # Asking a GPU would take a worker's memory. A remote cluster is taken to have GPUs.
-        place = device or (lg.devices()[0] if ray == "local" else "cuda")
-        return "float16" if place.startswith("cuda") else "float32"
+        return "float16" if _has_gpu(device, ray) else "float32"
     with lg.default_device("reference" if dtype else device) as place:
         return str(model_dtype("Whisper", dtype, place, lg.float16))
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import legato as lg
-from legato.models import Whisper
+from legato.models import Recognizer
 
 #: A file's number, and its transcript's text or what was wrong with it.
 Result: TypeAlias = tuple[int, str | lg.Error]
@@ -20,7 +20,9 @@ class Task:
     device: str | None
     dtype: str | None
     format: str
-    batch_size: int
+    #: For `Transcript.format`.
+    layout: Mapping[str, Any]
+    batch_size: int | None
     #: Whether a file may be given before an earlier one that takes longer.
     any_order: bool
     #: For `transcribe_many`.
@@ -29,7 +31,7 @@ class Task:
 
 class Worker:
     def __init__(self, task: Task) -> None:
-        self._task, self._whisper = task, Whisper.load(task.model, task.dtype, task.device)
+        self._task, self._model = task, Recognizer.load(task.model, task.dtype, task.device)
 
     def transcribe(
         self, paths: Sequence[Path], progress: Callable[[int, float], object] | None = None
@@ -40,6 +42,7 @@ class Worker:
             "as_completed": task.any_order,
             "progress": progress,
         }
-        outcomes = self._whisper.transcribe_many(paths, task.batch_size, **how | dict(task.options))
+        outcomes = self._model.transcribe_many(paths, task.batch_size, **how | dict(task.options))
         for number, outcome in outcomes if task.any_order else enumerate(outcomes):
-            yield number, outcome if isinstance(outcome, lg.Error) else outcome.format(task.format)
+            is_error = isinstance(outcome, lg.Error)
+            yield number, outcome if is_error else outcome.format(task.format, **task.layout)

@@ -176,6 +176,11 @@ class Device(ABC):
                 return 2 * nbytes / self.time_copy(nbytes)
         return 2 * least / self.time_copy(least)
 
+    def free_memory(self) -> int:
+        """The bytes that a program could take now. Here, those of the host."""
+        with open("/proc/meminfo") as lines:
+            return next(int(x.split()[1]) << 10 for x in lines if x.startswith("MemAvailable:"))
+
     @abstractmethod
     def memory_stats(self) -> dict[str, int]:
         """Those of the figures that `lg.memory_stats` gives that are not 0."""

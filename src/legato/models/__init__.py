@@ -2,7 +2,18 @@
 
 from legato.models.language.model import LanguageModel
 from legato.models.language.reply import Generation
+from legato.models.recognizer import Recognizer
+from legato.models.voice_activity import VoiceActivity
 from legato.models.whisper.model import Whisper
-from legato.models.whisper.transcript import Segment, Transcript, Word
+from legato.speech.transcript import Segment, Transcript, Word
 
-__all__ = ["Generation", "LanguageModel", "Segment", "Transcript", "Whisper", "Word"]
+__all__ = [
+    "Generation",
+    "LanguageModel",
+    "Recognizer",
+    "Segment",
+    "Transcript",
+    "VoiceActivity",
+    "Whisper",
+    "Word",
+]

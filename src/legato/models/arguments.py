@@ -1,6 +1,7 @@
 """Checks of the arguments that every model takes."""
 
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 import legato as lg
@@ -21,6 +22,15 @@ def model_dtype(model: str, dtype: Any, device: str, preferred: Any) -> Any:
     if str(precision) not in _DTYPES:
         raise lg.DTypeError(f"{model} runs in {', '.join(_DTYPES)}, not {precision}")
     return precision
+
+
+def as_hotwords(value: Any) -> list[str]:
+    """One string is one word or phrase."""
+    is_many = isinstance(value, Iterable) and not isinstance(value, str)
+    words = list(value) if is_many else [] if value is None else [value]
+    if not all(isinstance(word, str) for word in words):
+        raise lg.DTypeError(f"hotwords must be a list of strings, not {value!r:.80}")
+    return list(dict.fromkeys(" ".join(word.split()) for word in words if word.strip()))
 
 
 def require_count(name: str, value: Any, least: int) -> int:

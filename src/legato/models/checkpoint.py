@@ -107,17 +107,9 @@ class Checkpoint:
         return None
 
     def _hub_answers(self) -> bool:
-        """By one request, as a download would try again for half a minute."""
-        if self._hub_has_answered:
-            return True
-        hub = optional("huggingface_hub")
-        address = hub.hf_hub_url(self.name, _CONFIG, revision=self.folder.name)
-        try:
-            hub.get_hf_file_metadata(address, timeout=_PATIENCE_SECONDS)
-        except Exception:  # The HTTP client's errors have no base in common.
-            return False
-        self._hub_has_answered = True
-        return True
+        if not self._hub_has_answered:
+            self._hub_has_answered = _hub_has(self.name, _CONFIG, self.folder.name)
+        return self._hub_has_answered
 
     def path(self, file: str) -> Path:
         found = self.find(file)
@@ -183,6 +175,28 @@ class Checkpoint:
 
     def missing(self, problem: str) -> lg.MissingFileError:
         return lg.MissingFileError(f"cannot load the model {self.name!r}: {problem}")
+
+
+def hub_file(name: str, file: str) -> Path:
+    """One file of a hub model. With no network and no copy in the cache, it fails at once."""
+    hub = optional("huggingface_hub")
+    with contextlib.suppress(optional("huggingface_hub.errors").HFValidationError):
+        is_at_hand = hub.try_to_load_from_cache(name, file) or _hub_has(name, file, None)
+        if is_at_hand and (path := _download(name, file, None)):
+            return path
+    problem = f"there is no such folder, and the Hugging Face hub did not provide its {file}"
+    raise lg.MissingFileError(f"cannot load the model {name!r}: {problem}")
+
+
+def _hub_has(name: str, file: str, commit: str | None) -> bool:
+    """By one request, as a download would try again for half a minute."""
+    hub = optional("huggingface_hub")
+    try:
+        address = hub.hf_hub_url(name, file, revision=commit)
+        hub.get_hf_file_metadata(address, timeout=_PATIENCE_SECONDS)
+    except Exception:  # The HTTP client's errors have no base in common.
+        return False
+    return True
 
 
 def _absence_note(name: str, file: str, commit: str) -> Path:

@@ -111,6 +111,11 @@ def fast_dtypes(device: str | None = None) -> tuple[DType, ...]:
     return () if arch is None else tensor_core_dtypes(arch)
 
 
+def free_memory(device: str | None = None) -> int:
+    """The bytes that a program could take on `device` or the default one, the arena included."""
+    return get_device(device).free_memory()
+
+
 def synchronize(device: str | None = None) -> None:
     """Wait for all queued work on `device`, or on every device in use."""
     for opened in list(_opened.values()) if device is None else [get_device(device)]:

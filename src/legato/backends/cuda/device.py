@@ -159,6 +159,10 @@ class CudaDevice(Device):
         with self.context.lock:
             return time_copy(self.context, nbytes)
 
+    def free_memory(self) -> int:
+        self.context.enter()
+        return int(ok(cu.cuMemGetInfo())[0]) + self.context.pool.cached + self.context.arena.mapped
+
     def memory_stats(self) -> dict[str, int]:
         context = self.context
         context.enter()

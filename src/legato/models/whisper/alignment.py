@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,27 +11,37 @@ import numpy as np
 import legato as lg
 from legato import Array
 from legato.models.whisper.network import Network
+from legato.speech.scripts import is_unspaced
 
-# Their words are not set apart, so each character counts as one.
-_UNSPACED = ("ja", "lo", "my", "th", "yue", "zh")
+
+@dataclass(frozen=True)
+class Alignment:
+    #: The frame at which each generated token starts, and that at which the last one ends.
+    starts: list[int]
+    #: Of each generated token, among the tokens of text.
+    probabilities: list[float]
 
 
 def affinities(
     network: Network,
     heads: Sequence[tuple[int, int]],
     median_width: int,
-    audio: Array,
+    text_tokens: int,
+    encoded: Array,
     tokens: Array,
     marks: Array,
-) -> Array:
-    """[tokens, frames]: how much each token's successor belongs to each frame, for `jit`.
+) -> tuple[Array, Array]:
+    """For each token's successor: how much it belongs to each frame, and its probability.
 
-    `marks` has the first token and the number of frames that count.
+    `marks` has the row of `encoded`, the range of the tokens that count, and the frames that do.
     """
-    first, frames = marks
-    heard = network.project(network.encode(audio[None]))
-    weights = network.attention_to_audio(tokens[None], heard, heads)
-    counted = (lg.arange(tokens.shape[0]) >= first)[:, None]
+    row, first, end, frames = marks
+    heard = network.project(encoded[row][None])
+    weights, hidden = network.attention_to_audio(tokens[None], heard, heads)
+    places = lg.arange(tokens.shape[0])
+    counted = ((places >= first) & (places < end))[:, None]
+    following = lg.minimum(tokens[lg.minimum(places + 1, end - 1)], text_tokens - 1)
+    likely = lg.nn.softmax(network.logits(hidden[0])[:, :text_tokens])[places, following]
 
     def mean(x: Array) -> Array:
         return lg.where(counted, x, 0).sum(1, keepdims=True) / counted.sum()
@@ -39,7 +50,7 @@ def affinities(
     scores = centred * lg.rsqrt(lg.maximum(mean(centred * centred), 1e-30))
     places, half = lg.arange(weights.shape[-1]), median_width // 2
     mirrored = (frames - 1 - abs(frames - 1 - abs(places + n)) for n in range(-half, half + 1))
-    return _median([scores[..., lg.maximum(at, 0)] for at in mirrored]).mean(0)
+    return _median([scores[..., lg.maximum(at, 0)] for at in mirrored]).mean(0), likely
 
 
 def _median(values: list[Array]) -> Array:
@@ -52,34 +63,35 @@ def _median(values: list[Array]) -> Array:
 
 def entry_frames(gains: np.ndarray[Any, Any]) -> list[int]:
     """The frame at which the best monotonic path through [rows, frames] comes to each row."""
-    frames = gains.shape[1]
-    best, entries = np.full(frames, -np.inf), list[Any]()
-    for row in np.asarray(gains, np.float64):
-        # A path enters from above or diagonally, and then runs along the row.
-        from_left = np.concatenate([[-np.inf if entries else 0.0], best[:-1]])
-        along = np.cumsum(row)
-        entering = np.maximum(best, from_left) - (along - row)
-        so_far = np.maximum.accumulate(entering)
-        at = np.maximum.accumulate(np.where(entering == so_far, np.arange(frames), 0))
-        entries.append((at, from_left > best))
-        best = so_far + along
-    found, frame = [], frames - 1
-    for at, diagonal in reversed(entries):
-        found.append(int(at[frame]))
-        frame = found[-1] - int(diagonal[found[-1]])
+    # A path enters a row from above or diagonally, and then runs along it.
+    along = np.cumsum(gains, axis=1)
+    entering = gains - along
+    best = np.full((len(gains) + 1, gains.shape[1] + 1), -np.inf, gains.dtype)
+    best[0, 0] = 0
+    for n, row in enumerate(entering):
+        row += np.maximum(best[n, 1:], best[n, :-1])
+        best[n + 1, 1:] = np.maximum.accumulate(row) + along[n]
+    found, frame = [], gains.shape[1] - 1
+    for n in reversed(range(len(gains))):
+        frame -= int(entering[n, frame::-1].argmax())
+        found.append(frame)
+        frame -= int(best[n, frame] > best[n, frame + 1])
     return found[::-1]
 
 
-def split_words(texts: Sequence[str], language: str) -> Iterator[tuple[str, int, int]]:
+def split_words(texts: Sequence[str]) -> Iterator[tuple[str, int, int]]:
     """Each word with the space before it and its punctuation, and the range of its tokens.
 
-    `texts` has each token's. That of a token which ends no character is empty.
+    `texts` has each token's. That of a token which ends no character is empty. In a script
+    without spaces, each token that ends one is a word.
     """
     start, first, word = 0, 0, ""
     for after, text in enumerate(texts, 1):
         if not text:
             continue
-        opens = text[0].isspace() or (language in _UNSPACED and text[0].isalnum())
+        opens = text[0].isspace() or (
+            text[0].isalnum() and any(map(is_unspaced, word[-1:] + text[0]))
+        )
         if opens and any(map(str.isalnum, word)):
             yield word, start, first
             start, word = first, ""

@@ -8,9 +8,9 @@ from legato.models.checkpoint import Checkpoint
 from legato.models.pretrained.state_dict import Shapes
 from legato.models.settings import MAX_HEADS, MAX_LAYERS, MAX_VOCAB_SIZE, Settings
 from legato.models.whisper.network import ACTIVATIONS
-from legato.models.whisper.transcript import SAMPLE_RATE, SAMPLES_PER_FRAME, WINDOW_SAMPLES
+from legato.models.whisper.window import WINDOW_FRAMES, WINDOW_SAMPLES
+from legato.speech.frames import SAMPLE_RATE
 
-_FRAMES = WINDOW_SAMPLES // SAMPLES_PER_FRAME
 _MAX_TARGET_POSITIONS = 2**16
 # The longest prompt has five special tokens, and half of the positions for its text.
 _MIN_TARGET_POSITIONS = 16
@@ -53,7 +53,7 @@ class Config:
         settings = checkpoint.config
         if (family := settings.text("model_type")) != "whisper":
             raise settings.invalid(f"model_type says it is a {family}, not a Whisper")
-        settings.require({"max_source_positions": _FRAMES, "is_encoder_decoder": True})
+        settings.require({"max_source_positions": WINDOW_FRAMES, "is_encoder_decoder": True})
 
         # transformers lets these general names override Whisper's own.
         width = settings.size("hidden_size", settings.size("d_model", 384))
@@ -96,7 +96,7 @@ class Config:
             "decoder.layer_norm": (width,),
         }
         without = {
-            "encoder.embed_positions": (_FRAMES, width),
+            "encoder.embed_positions": (WINDOW_FRAMES, width),
             "decoder.embed_positions": (self.max_target_positions, width),
             "decoder.embed_tokens": (self.vocab_size, width),
             "proj_out": (self.vocab_size, width),

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import legato as lg
 from legato import Array
-from legato.models.whisper.network import KeysValues, Network
+from legato.models.whisper.network import Heard, KeysValues, Network
 from legato.models.whisper.rules import Marks, Text, restrict
 from legato.models.whisper.search import Beams, OneBest, Search
 from legato.models.whisper.vocabulary import DETECT, Vocabulary
+
+# Stretches of 5 s. In those of 3 s, whisper-tiny often takes one language for another.
+_STRETCHES = 6
 
 
 class Method(NamedTuple):
@@ -18,6 +22,8 @@ class Method(NamedTuple):
     timestamps: bool
     beams: int = 1
     sampled: bool = False
+    #: Whether each stretch of a window gets its own language.
+    tracks_language: bool = False
 
 
 class _State(NamedTuple):
@@ -38,8 +44,9 @@ def decode_windows(
     marks: Array,
     temperatures: Array,
     method: Method,
-) -> tuple[Array, Array]:
-    """Each window's tokens, and their summed log-probability beside the probability of no speech.
+) -> tuple[Array, Array, Array, Array]:
+    """For each window: its tokens; their summed log-probability beside the probability of no
+    speech; the probabilities of the languages, for it and any stretches; and the encoder's output.
 
     `prompts` are padded with end tokens, as the results are. `marks` has the `Marks` of each.
     `projected` says whether each layer's keys and values of the audio are stored.
@@ -71,11 +78,32 @@ def decode_windows(
     state = _State(
         lg.zeros((), tokens.dtype),
         text,
-        network.empty_cache(windows, method.beams),
+        network.empty_cache(windows, places * method.beams),
         lg.zeros((windows, network.embedding.shape[1]), network.embedding.dtype),
         search.begin(text),
     )
     state = lg.while_loop(lambda state: state.search.running.any(), step, state)
     no_speech = lg.nn.softmax(network.logits(state.opening))[:, vocabulary.no_speech]
     tokens, log_probability = search.finish(state.search, state.text)
-    return tokens, lg.stack([log_probability, no_speech], axis=1)
+    openings = state.opening[:, None]
+    if method.tracks_language:
+        openings = lg.concat(
+            [openings, _stretch_openings(network, vocabulary, heard, windows)], axis=1
+        )
+    ids = list(vocabulary.languages.values())
+    languages = lg.nn.softmax(network.logits(openings, ids)) if ids else lg.zeros((windows, 1, 0))
+    return tokens, lg.stack([log_probability, no_speech], axis=1), languages, encoded
+
+
+def _stretch_openings(
+    network: Network, vocabulary: Vocabulary, heard: Sequence[Heard], windows: Any
+) -> Array:
+    """The hidden state at the start token, were the decoder to attend to one stretch alone.
+
+    That costs one step, where hearing each stretch would cost the encoder again.
+    """
+    rows = windows * _STRETCHES
+    parts = lg.tree.map(lambda x: x.reshape(rows, x.shape[1] // _STRETCHES, x.shape[2]), heard)
+    tokens = lg.full((rows, 1), vocabulary.start, dtype=lg.int32)
+    hidden, _ = network.decode(tokens, lg.asarray(0), network.empty_cache(rows, 1), parts, None)
+    return hidden.reshape(windows, _STRETCHES, hidden.shape[-1])

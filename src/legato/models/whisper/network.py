@@ -70,9 +70,8 @@ class Network:
             x = x + self._feed_forward(layer, x)
         return self._norm("encoder.layer_norm", x)
 
-    def empty_cache(self, batch: int | lg.Dim, beams: int) -> KeysValues:
-        places, width = self.positions.shape
-        empty = lg.zeros((batch, places * beams, width), self.positions.dtype)
+    def empty_cache(self, batch: int | lg.Dim, length: int) -> KeysValues:
+        empty = lg.zeros((batch, length, self.positions.shape[1]), self.positions.dtype)
         return [(empty, empty)] * self.decoder_layers
 
     def decode(
@@ -107,8 +106,10 @@ class Network:
 
     def attention_to_audio(
         self, tokens: Array, audio: KeysValues, heads: Sequence[tuple[int, int]]
-    ) -> Array:
-        """[heads, tokens, frames]: the weights of some (layer, head) pairs, for `tokens` [1, T]."""
+    ) -> tuple[Array, Array]:
+        """For `tokens` [1, T]: the weights [heads, T, frames] of some (layer, head) pairs, and the
+        last hidden state.
+        """
         x, found = self.embedding[tokens] + self.positions[: tokens.shape[1]], []
         depth = x.shape[-1] // self.decoder_heads
         for n, heard in enumerate(audio):
@@ -127,10 +128,13 @@ class Network:
                 )
                 found.append(nn.softmax(q @ k.T * depth**-0.5))
             x = self._listen(layer, x, heard)
-        return lg.stack(found)
+        return lg.stack(found), self._norm("decoder.layer_norm", x)
 
-    def logits(self, hidden: Array) -> Array:
+    def logits(self, hidden: Array, tokens: Sequence[int] | None = None) -> Array:
+        """Those of every token, or of `tokens`."""
         output = self.weights.get("proj_out.weight", self.embedding)
+        if tokens is not None:
+            return nn.linear(hidden, output[lg.asarray(tokens)]).astype(lg.float32)
         return nn.linear(hidden, output)[..., : self.vocabulary_size].astype(lg.float32)
 
     def _listen(self, layer: str, x: Array, heard: Heard) -> Array:

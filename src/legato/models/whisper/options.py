@@ -17,9 +17,9 @@ _FALLBACK = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 class Options:
     language: str | None
     task: str
-    sample_rate: int
-    #: The tokens of the initial prompt, with their marker.
+    #: The text before each chunk, and before the first with speech, as tokens with their marker.
     context: Sequence[int]
+    opening_context: Sequence[int]
     timestamps: bool
     word_timestamps: bool
     beam_size: int

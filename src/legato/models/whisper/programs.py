@@ -5,24 +5,64 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 import legato as lg
-from legato.models.whisper.alignment import affinities
+from legato.models.whisper.alignment import Alignment, affinities, entry_frames
 from legato.models.whisper.decoding import Method, decode_windows
 from legato.models.whisper.network import Network
-from legato.models.whisper.recording import Answer, Request
 from legato.models.whisper.rules import Marks
-from legato.models.whisper.source import Samples
-from legato.models.whisper.transcript import SAMPLES_PER_FRAME, WINDOW_SAMPLES
 from legato.models.whisper.vocabulary import Vocabulary
+from legato.models.whisper.window import WINDOW_FRAMES, WINDOW_SAMPLES
+from legato.speech.frames import Floats
+from legato.speech.staging import staged
 
 # Products have a kernel of ours that is quicker than the library's: for a few rows, and in halves
 # for some more.
 _FEW_ROWS = 16
 _SOME_ROWS = 64
+# Tokens are aligned in multiples of this many, so that a few graphs serve every length.
+_TOKEN_MULTIPLE = 32
+
+
+@dataclass(frozen=True)
+class Window:
+    #: [frames, samples]
+    samples: Floats
+    prompt: Sequence[int]
+    marks: Marks
+    temperature: float
+
+
+@dataclass(frozen=True)
+class Answer:
+    #: The prompt, what was generated, and then end tokens.
+    tokens: list[int]
+    log_probability: float
+    no_speech: float
+    #: The probability of each language, for the window and then for each stretch of its track.
+    languages: list[list[float]]
+    #: The encoder's output for its whole batch, still on the device, and its row there.
+    encoded: lg.Array
+    row: int
+
+
+@dataclass(frozen=True)
+class Transcribed:
+    answer: Answer
+    #: Up to the end token. Those before `first` are the prompt.
+    tokens: list[int]
+    first: int
+    has_timestamps: bool
+    frames: int
+
+    @property
+    def first_row(self) -> int:
+        """A token's own row says when the next starts. A first timestamp needs no time."""
+        return self.first - (not self.has_timestamps)
 
 
 class Programs:
@@ -36,13 +76,13 @@ class Programs:
     ) -> None:
         self.network = network
         self.capacity: int = network.positions.shape[0]
-        self._end, self._device = vocabulary.end, device
+        self._end, self.device = vocabulary.end, device
         self._decode = functools.partial(decode_windows, network, vocabulary)
         self._jitted = functools.cache(self._jit)
         self._has_wide_attention = functools.cache(self._ask_for_wide_attention)
         self._align = lg.jit(
-            functools.partial(affinities, network, heads, median_width),
-            dynamic={"tokens": {0: lg.Dim("tokens", 1, self.capacity)}},
+            functools.partial(affinities, network, heads, median_width, vocabulary.end),
+            dynamic={"encoded": {0: "windows"}, "tokens": {0: lg.Dim("tokens", 1, self.capacity)}},
             device=device,
         )
 
@@ -50,7 +90,7 @@ class Programs:
         axes = {} if most == 1 else {0: lg.Dim("windows", 1, most)}
         dynamic = dict.fromkeys(("audio", "prompts", "marks", "temperatures"), axes)
         decode = functools.partial(self._decode, projected)
-        return lg.jit(decode, static_argnames="method", dynamic=dynamic, device=self._device)
+        return lg.jit(decode, static_argnames="method", dynamic=dynamic, device=self.device)
 
     def _for(self, method: Method, count: int, target: str | None = None) -> Any:
         """There is a program for a single window, one for a few, and one or two for more.
@@ -67,13 +107,22 @@ class Programs:
 
     def _ask_for_wide_attention(self, target: str | None) -> bool:
         """Whether attention to the encoder's output itself has a kernel. Without, it is slower."""
-        if target is None and not self._device.startswith("cuda"):
+        if target is None and not self.device.startswith("cuda"):
             return False
         embedding, heads = self.network.embedding, self.network.decoder_heads
         rows = lg.Spec([1, 1, heads, embedding.shape[1]], embedding.dtype)
-        attend = lg.jit(lambda x: lg.nn.attention(x, x, x), device=self._device)
+        attend = lg.jit(lambda x: lg.nn.attention(x, x, x), device=self.device)
         kernels = attend.compile(rows, target=target).explain().kernels
         return any(kernel.name == "wide_attention" for kernel in kernels)
+
+    def bytes_per_window(self, beams: int) -> int:
+        """An upper estimate: the KV caches, the encoder's activations, and any stored scores."""
+        network = self.network
+        width, dtype = network.embedding.shape[1], network.embedding.dtype
+        caches = 2 * network.decoder_layers * (WINDOW_FRAMES + self.capacity * beams) * width
+        is_fused = len(lg.extend.fast_dtypes(self.device)) > 1 and dtype != lg.float32
+        scores = 0 if is_fused else 2 * network.encoder_heads * WINDOW_FRAMES**2
+        return int((caches + 12 * WINDOW_FRAMES * width + scores) * dtype.itemsize)
 
     def decoder(self, method: Method, count: int, target: str | None = None) -> Any:
         """The program that `launch` runs for `count` windows."""
@@ -85,41 +134,43 @@ class Programs:
         )
         return self._for(method, count, target).compile(*specs, method=method, target=target)
 
-    def launch(self, requests: Sequence[Request], pool: Executor) -> Callable[[], list[Answer]]:
-        """Queue requests that have one method. Gives the function that waits for their answers."""
-        prompts = np.full((len(requests), self.capacity), self._end, np.int32)
-        for row, request in zip(prompts, requests, strict=True):
-            row[: len(request.prompt)] = request.prompt
-        tokens, scores = self._for(requests[0].method, len(requests))(
-            self._audio([request.window for request in requests], pool),
-            prompts,
-            np.array([request.marks for request in requests], np.int32),
-            np.array([request.temperature for request in requests], np.float32),
-            method=requests[0].method,
+    def launch(
+        self, method: Method, pool: Executor, windows: Sequence[Window]
+    ) -> Callable[[], list[Answer]]:
+        """Queue a batch. Gives the function that waits for its answers."""
+        samples = [window.samples for window in windows]
+        tokens, scores, languages, encoded = self._for(method, len(windows))(
+            staged(samples, WINDOW_SAMPLES, pool, self.device),
+            np.array([self._padded(window.prompt, self.capacity) for window in windows]),
+            np.array([window.marks for window in windows], np.int32),
+            np.array([window.temperature for window in windows], np.float32),
+            method=method,
         )
-        return lambda: [
-            Answer(a, *b) for a, b in zip(tokens.tolist(), scores.tolist(), strict=True)
-        ]
 
-    def _audio(self, windows: Sequence[Samples], pool: Executor) -> Samples:
-        if len(windows) == 1:
-            return _padded(windows[0])[None]
-        # Sizes are rounded up so that the pool of pinned memory has a block to give again.
-        rows = 1 << (len(windows) - 1).bit_length()
-        batch = lg.pinned_empty((rows, WINDOW_SAMPLES), device=self._device)[: len(windows)]
+        def wait() -> list[Answer]:
+            rows = zip(tokens.tolist(), scores.tolist(), languages.tolist(), strict=True)
+            return [Answer(a, b[0], b[1], c, encoded, n) for n, (a, b, c) in enumerate(rows)]
 
-        def fill(row: Samples, window: Samples) -> None:
-            row[: window.size], row[window.size :] = window, 0
+        return wait
 
-        list(pool.map(fill, batch, windows))
-        return batch
+    def align(self, items: Sequence[Transcribed]) -> Callable[[], list[Alignment]]:
+        """Queue the decoder over each text. Gives the function that waits for their alignments."""
+        results = []
+        for item in items:
+            count = len(item.tokens)
+            tokens = self._padded(item.tokens, min(count + -count % _TOKEN_MULTIPLE, self.capacity))
+            marks = np.array([item.answer.row, item.first_row, count, item.frames], np.int32)
+            results.append(self._align(item.answer.encoded, tokens, marks))
 
-    def align(self, window: Samples, tokens: Sequence[int], first: int) -> Any:
-        frames = max(window.size // SAMPLES_PER_FRAME, 1)
-        found = self._align(_padded(window), np.array(tokens, np.int32), np.array([first, frames]))
-        return np.asarray(found)[first:, :frames]
+        def finish(item: Transcribed, gains: lg.Array, probabilities: lg.Array) -> Alignment:
+            count = len(item.tokens)
+            starts = entry_frames(np.asarray(gains)[item.first_row : count, : item.frames])
+            following = probabilities.tolist()[item.first - 1 : count - 1]
+            return Alignment([0] * item.has_timestamps + starts, following)
 
+        return lambda: [finish(item, *result) for item, result in zip(items, results, strict=True)]
 
-def _padded(window: Samples) -> Samples:
-    missing = WINDOW_SAMPLES - window.size
-    return np.pad(window, (0, missing)) if missing else window
+    def _padded(self, tokens: Sequence[int], length: int) -> np.ndarray[Any, Any]:
+        row = np.full(length, self._end, np.int32)
+        row[: len(tokens)] = tokens
+        return row

@@ -1,0 +1,91 @@
+"""One long recording with whisper-large-v3-turbo's shape: its time beside 0.1.0, and its memory.
+
+LEGATO_BENCH_RELEASE names a checkout of 0.1.0. LEGATO_TEST_RECORDINGS names a folder whose
+`librispeech` has utterances to repeat; without it, the speech is one synthesised sentence.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import soundfile
+
+import legato as lg
+from benchmarks.timing import DEVICE, Row
+from benchmarks.whisper import random_peer, save
+
+ROOT = Path(__file__).parents[1]
+TURBO = {"width": 1280, "heads": 20, "layers": 32, "decoder_layers": 4, "mels": 128}
+
+# Random weights never end a text, so each window gets 100 tokens, about what read speech has.
+MEASURE = """
+import json, statistics, sys, threading, time
+import legato as lg
+from legato.models import Whisper
+
+model, path, repeats = Whisper.load(sys.argv[1]), sys.argv[2], int(sys.argv[3])
+options = dict(language="en", timestamps=False, temperature=0, min_tokens=100, max_tokens=100)
+options |= json.loads(sys.argv[4])
+resident, times = [0], []
+
+def watch():
+    while True:
+        resident[0] = max(resident[0], int(open("/proc/self/statm").read().split()[1]) * 4096)
+        time.sleep(0.01)
+
+if repeats == 1:
+    threading.Thread(target=watch, daemon=True).start()
+for _ in range(repeats):
+    start = time.perf_counter()
+    result = model.transcribe(path, **options)
+    times.append(time.perf_counter() - start)
+held = lg.memory_stats()
+print(json.dumps({
+    "seconds": statistics.median(times[1:] or times),
+    "windows": sum(len(segment.tokens) for segment in result.segments) / 100,
+    "reached": result.segments[-1].end / result.duration,
+    "device": sum(held[name] for name in ("arena_bytes", "array_bytes", "cached_bytes")),
+    "host": resident[0],
+}))
+"""
+
+
+def write_speech(path, minutes):
+    folder = os.environ.get("LEGATO_TEST_RECORDINGS")
+    files = sorted(Path(folder).glob("librispeech/*.flac")) if folder else []
+    clips = [lg.audio.load(x, 16000)[0] for x in files or [ROOT / "examples" / "sample.flac"]]
+    soundfile.write(path, np.resize(np.concatenate(clips), minutes * 60 * 16000), 16000)
+    return path
+
+
+def measure(checkout, model, path, repeats, **options):
+    """In a new process, with the legato of `checkout`."""
+    paths = os.pathsep.join([str(Path(checkout) / "src"), os.environ.get("PYTHONPATH", "")])
+    command = [sys.executable, "-c", MEASURE, model, path, str(repeats), json.dumps(options)]
+    found = json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": paths}))
+    if found["reached"] < 0.99:
+        raise SystemExit(f"{checkout} transcribed only {found['reached']:.0%} of {path}")
+    return found
+
+
+def rows():
+    release = os.environ.get("LEGATO_BENCH_RELEASE")
+    if not release:
+        raise SystemExit("set LEGATO_BENCH_RELEASE to a checkout of legato 0.1.0")
+    with tempfile.TemporaryDirectory() as folder:
+        save(random_peer("float16", DEVICE, **TURBO), folder)
+        files = {n: write_speech(f"{folder}/{n}.flac", n) for n in (10, 60, 180)}
+        theirs = measure(release, folder, files[60], 3)["seconds"]
+        for aligned in (False, True):
+            ours = measure(ROOT, folder, files[60], 6, word_timestamps=aligned)
+            work = f"Whisper turbo, one hour in {ours['windows']:.0f} chunks"
+            work += ", words aligned" * aligned
+            yield Row(work, "legato 0.1.0", ours["seconds"], theirs, 2 if aligned else 2.5)
+        short, long = (measure(ROOT, folder, files[n], 1) for n in (10, 180))
+        for place in ("device", "host"):
+            work = f"Whisper turbo, three hours, {place} memory"
+            yield Row(work, "ten minutes", long[place], short[place], 0.9, is_memory=True)

@@ -1,0 +1,130 @@
+"""What every speech recogniser can be asked, whatever its family."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import inspect
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, ClassVar, Self
+
+import legato as lg
+from legato.models.arguments import require_count
+from legato.models.checkpoint import Checkpoint
+from legato.models.voice_activity import detector_for
+from legato.speech import channels as channel_modes
+from legato.speech import pipeline
+from legato.speech.decoder import Decoder
+from legato.speech.frames import SAMPLE_RATE
+from legato.speech.recording import Options
+from legato.speech.transcript import Segment, Transcript
+
+
+class Recognizer(abc.ABC):
+    """A speech recogniser on one device. Get one from `Recognizer.load`."""
+
+    _families: ClassVar[dict[str, type[Recognizer]]] = {}
+    #: What config.json calls a family.
+    _model_type: ClassVar[str]
+    _device: str
+
+    def __init_subclass__(cls) -> None:
+        Recognizer._families.setdefault(cls._model_type, cls)
+
+    @classmethod
+    def load(
+        cls, name_or_folder: str | os.PathLike[str], dtype: Any = None, device: str | None = None
+    ) -> Self:
+        """The model in a folder or on the Hugging Face hub, in transformers' layout.
+
+        `dtype` is float32, float16 or bfloat16. The default is float16 on a GPU and else float32.
+        """
+        settings = Checkpoint(name_or_folder).config
+        if (name := settings.text("model_type")) not in cls._families:
+            known = ", ".join(cls._families)
+            raise settings.invalid(f"model_type says it is a {name}; the recognisers are {known}")
+        family: Any = cls._families[name]
+        return family.load(name_or_folder, dtype, device)  # type: ignore[no-any-return]
+
+    def transcribe(self, audio: Any, language: str | None = None, **options: Any) -> Transcript:
+        """The text of `audio`: a path, or floats as [time] or [channels, time]."""
+        (transcript,) = self.transcribe_many([audio], language=language, **options)
+        assert isinstance(transcript, Transcript)
+        return transcript
+
+    def segments(
+        self, audio: Any, language: str | None = None, **options: Any
+    ) -> Iterator[Segment]:
+        """Yield the segments of `transcribe` in order, each as soon as it is ready."""
+        return _segments(self._events([audio], language=language, **options))
+
+    def transcribe_many(
+        self,
+        audios: Iterable[Any],
+        batch_size: int | None = None,
+        *,
+        return_errors: bool = False,
+        as_completed: bool = False,
+        **options: Any,
+    ) -> Iterator[Any]:
+        """Yield the `Transcript` of each of `audios` in order, with the options of `transcribe`.
+
+        Their chunks share batches of up to `batch_size`, by default what suits the device. One that
+        cannot be read raises in its turn or, with `return_errors`, yields its `lg.Error`. With
+        `as_completed`, each comes as soon as it is finished, in a pair after its number. The option
+        `progress` is told a recording's number and how many of its seconds are done.
+        """
+        if isinstance(audios, str | os.PathLike) or not isinstance(audios, Iterable):
+            raise lg.DTypeError(f"transcribe_many takes a list of recordings, not {audios!r}")
+        events = self._events(audios, batch_size=batch_size, **options)
+        return _transcripts(events, return_errors, as_completed)
+
+    def _events(
+        self,
+        audios: Iterable[Any],
+        *,
+        sample_rate: int = SAMPLE_RATE,
+        vad: Any = True,
+        channels: str = "auto",
+        batch_size: int | None = None,
+        progress: Callable[[int, float], object] | None = None,
+        **options: Any,
+    ) -> Generator[pipeline.Event, None, None]:
+        for name in options.keys() - inspect.signature(self._decoder).parameters.keys():
+            raise lg.DTypeError(f"{type(self).__name__} has no option {name!r}")
+        if not isinstance(channels, str) or channels not in channel_modes.MODES:
+            modes = ", ".join(map(repr, channel_modes.MODES))
+            raise lg.ArgumentError(f"channels must be one of {modes}, not {channels!r}")
+        rate = require_count("sample_rate", sample_rate, 1)
+        size = None if batch_size is None else require_count("batch_size", batch_size, 1)
+        decoder = self._decoder(**options)
+        timed = bool(options.get("word_timestamps")), bool(options.get("timestamps", True))
+        common = Options(rate, channels, *timed)
+        detector = detector_for(vad, self._device)
+        batching = pipeline.Batching.on(self._device, size, decoder.bytes_per_chunk)
+        return pipeline.transcribe(audios, common, decoder, detector, batching, progress)
+
+    @abc.abstractmethod
+    def _decoder(self, *args: Any, **options: Any) -> Decoder:
+        """The model with its family's options, which are this method's parameters."""
+
+
+def _segments(events: Generator[pipeline.Event, None, None]) -> Iterator[Segment]:
+    with contextlib.closing(events):
+        for _, outcome in events:
+            if isinstance(outcome, lg.Error):
+                raise outcome
+            if isinstance(outcome, Segment):
+                yield outcome
+
+
+def _transcripts(
+    events: Generator[pipeline.Event, None, None], return_errors: bool, as_completed: bool
+) -> Iterator[Any]:
+    with contextlib.closing(events):
+        outcomes = (event for event in events if not isinstance(event[1], Segment))
+        for number, outcome in outcomes if as_completed else pipeline.in_order(outcomes):
+            if isinstance(outcome, lg.Error) and not return_errors:
+                raise outcome
+            yield (number, outcome) if as_completed else outcome

@@ -1,0 +1,53 @@
+"""The 20 ms frames in which this package counts time, and filters over a value for each frame."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+SAMPLE_RATE = 16000
+FRAME_RATE = 50
+FRAME_SAMPLES = SAMPLE_RATE // FRAME_RATE
+
+Floats: TypeAlias = np.ndarray[Any, np.dtype[np.floating[Any]]]
+Mask: TypeAlias = np.ndarray[Any, np.dtype[np.bool_]]
+
+#: A frame with less power is digital silence: it is under half a step of 24-bit samples.
+SILENCE = 1e-15
+
+
+def frames_in(seconds: float) -> int:
+    return round(seconds * FRAME_RATE)
+
+
+def power(samples: Floats) -> Floats:
+    """The variance of each frame of [..., frames, samples], so that a DC offset does not count."""
+    mean = np.einsum("...i->...", samples) / FRAME_SAMPLES
+    squares = np.einsum("...i,...i->...", samples, samples) / FRAME_SAMPLES
+    variance: Floats = np.maximum(squares - mean * mean * np.float32(1 + 1e-6), 0)
+    return variance
+
+
+def decibels(powers: Floats) -> Floats:
+    level: Floats = 10 * np.log10(powers + SILENCE)
+    return level
+
+
+def smoothed(values: Floats | Mask, reach: int) -> Floats:
+    """The mean over `reach` frames on each side, along the first axis. The ends repeat."""
+    places = np.clip(np.arange(-reach - 1, len(values) + reach), 0, len(values) - 1)
+    sums = np.cumsum(values[places], axis=0, dtype=np.float64)
+    return (sums[2 * reach + 1 :] - sums[: len(values)]) / (2 * reach + 1)
+
+
+def runs(mask: Mask) -> list[tuple[int, int]]:
+    """The start and end of each stretch in which `mask` is true."""
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
+    return list(zip(edges[::2], edges[1::2], strict=True))
+
+
+def without_short(mask: Mask, length: int) -> Mask:
+    """`mask` with only its runs of at least `length`."""
+    kept = mask.copy()
+    for start, end in runs(mask):
+        kept[start:end] = end - start >= length
+    return kept

@@ -1,0 +1,219 @@
+"""One recording on its way through: sections, tracks, chunks, and then segments in order."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any
+
+import legato as lg
+from legato.speech import languages, vad
+from legato.speech.channels import Candidates, Channel, Router, candidates
+from legato.speech.chunks import Chunk, Chunker
+from legato.speech.decoder import Decoder, Hypothesis
+from legato.speech.frames import FRAME_RATE, Floats
+from legato.speech.languages import Evidence
+from legato.speech.retry import Heard, Listener
+from legato.speech.scheduler import Future, Scheduler, Stage, TaskGroup
+from legato.speech.scripts import joined
+from legato.speech.source import Section, sections
+from legato.speech.timing import Timer
+from legato.speech.transcript import Segment, Transcript
+
+#: What can be wrong with one recording, and leave the others alone.
+_ERRORS = (lg.ArgumentError, lg.DTypeError, lg.FileError, lg.ShapeError)
+# How many chunks on each side have a say in a chunk's language.
+_BEFORE, _AFTER = 4, 2
+
+
+@dataclass(frozen=True)
+class Options:
+    """Those that no family has to know of."""
+
+    sample_rate: int
+    channels: str
+    word_timestamps: bool
+    #: Whether each sentence is a segment.
+    timestamps: bool
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all the recordings of a call use."""
+
+    options: Options
+    decoder: Decoder
+    #: The detector's, or None to go without.
+    detection: Stage | None
+    scheduler: Scheduler
+    pool: Executor
+
+
+class Recording:
+    """`tell` is given each `Segment` in order, and then the `Transcript` or an `lg.Error`."""
+
+    def __init__(self, audio: Any, shared: Shared, tell: Callable[[Any], None]) -> None:
+        self._shared, self._tell = shared, tell
+        self._is_detected = shared.detection is not None
+        self._tasks = TaskGroup(shared.scheduler, _ERRORS, self._fail)
+        self._listener = Listener(shared.decoder, self._tasks, shared.pool, self._is_detected)
+        self._sections = sections(audio, shared.options.sample_rate)
+        self._reading: Any = shared.pool.submit(self._read)
+        self._router = Router(shared.options.channels)
+        self._chunkers = defaultdict[int, Chunker](
+            lambda: Chunker(shared.decoder.window, shared.decoder.fill, self._is_detected)
+        )
+        self._routed = Future[None]()
+        self._routed.set(None)
+        #: The frame up to which it has been cut into chunks, and at the end its seconds.
+        self._position, self._duration = 0, math.inf
+        self._count = 0
+        #: By the numbers of chunks: the first frame of each unfinished one, what the model takes
+        #: each one's language for (None if it has no speech), and what was decided before each.
+        self._starts: dict[int, int] = {}
+        self._evidence = defaultdict[int, Future[Evidence | None]](Future)
+        self._decided = defaultdict[int, Future[Sequence[Evidence]]](Future)
+        self._decided[0].set(())
+        self._early: list[tuple[float, int, int, Segment]] = []
+        self._segments: list[Segment] = []
+
+    @property
+    def has_more(self) -> bool:
+        """Whether `feed` has more to read."""
+        return self._reading is not None
+
+    @property
+    def seconds_done(self) -> float:
+        return min(self._settled() / FRAME_RATE, self._duration)
+
+    def feed(self) -> None:
+        """Start on the next section, and have a thread read the one after."""
+        self._routed = self._tasks.spawn(self._cut(self._routed))
+
+    def _read(self) -> tuple[Section, Candidates]:
+        section = next(self._sections)
+        return section, candidates(section.samples, self._shared.options.channels)
+
+    def _fail(self, error: lg.Error) -> None:
+        self._reading = None
+        self._tell(error)
+
+    async def _cut(self, previous: Future[None]) -> None:
+        section, found = self._reading.result()
+        is_last = section.duration is not None
+        self._reading = None if is_last else self._shared.pool.submit(self._read)
+        probabilities = await self._tasks.gather(map(self._detect, found.channels.values()))
+        await previous
+        tracks = self._router.route(found, dict(zip(found.channels, probabilities, strict=True)))
+        end, chunks = section.first + section.own.stop, list[tuple[int, Chunk]]()
+        for stream, track in tracks.items():
+            cut = self._chunkers[stream].add(Chunk.of(track, section.first), section.own)
+            chunks += ((stream, chunk) for chunk in cut)
+        for stream, chunker in self._chunkers.items():
+            chunks += ((stream, chunk) for chunk in chunker.close(None if is_last else end))
+        for stream, chunk in sorted(chunks, key=lambda pair: pair[1].source[0]):
+            self._starts[self._count] = int(chunk.source[0])
+            self._tasks.spawn(self._transcribe(self._count, stream, chunk))
+            self._count += 1
+        self._position = end
+        if section.duration is not None:
+            self._duration = section.duration
+            for number in range(self._count, self._count + _AFTER):
+                self._evidence[number].set(None)
+        self._deliver()
+
+    async def _detect(self, channel: Channel) -> Floats:
+        if self._shared.detection is None:
+            return vad.by_level(channel.powers)
+        places, submit = list(vad.windows(channel.powers)), self._tasks.submit
+        futures = [submit(self._shared.detection, channel.samples[x]) for x, _ in places]
+        return vad.stitched(len(channel.powers), places, [await future for future in futures])
+
+    async def _transcribe(self, number: int, stream: int, chunk: Chunk) -> None:
+        listener, given = self._listener, self._shared.decoder.language
+        found = await listener.decode(listener.request(chunk, given, is_opening=not number))
+        own = Evidence.of(chunk, found, stream)
+        has_speech = not listener.is_invented(chunk, found)
+        self._evidence[number].set(own if has_speech else None)
+
+        before, parts = await self._decided[number], [(chunk, found.language)]
+        if found.language_track:
+            ahead = [await self._evidence[number + n] for n in range(1, _AFTER + 1)]
+            parts = await self._by_language(chunk, found, own, before, list(filter(None, ahead)))
+        decided = [Evidence.certain(*part, stream) for part in parts if has_speech or parts[1:]]
+        self._decided[number + 1].set([*before, *decided][-_BEFORE:])
+        del self._decided[number], self._evidence[number]
+
+        is_opening = not before
+        lacks_prompt = is_opening and number and has_speech and self._shared.decoder.has_prompt
+        if decided and (parts != [(chunk, found.language)] or lacks_prompt):
+            each = (listener.hear(*part, is_opening and not n) for n, part in enumerate(parts))
+            heard = list(itertools.chain(*await self._tasks.gather(each)))
+        else:
+            heard = await listener.review(chunk, found, is_opening)
+        self._finish(number, heard)
+
+    async def _by_language(
+        self,
+        chunk: Chunk,
+        found: Hypothesis,
+        own: Evidence,
+        before: Sequence[Evidence],
+        after: Sequence[Evidence],
+    ) -> list[tuple[Chunk, str]]:
+        """The chunk in parts that each have one language."""
+        stream, main = own.stream, languages.choose(own, before, after)
+        last = next((x.likeliest for x in reversed(before) if x.stream == stream), None)
+        following = next((x for x in after if x.stream == stream), None)
+        coming = languages.choose(following, [own]) if following else None
+        window = self._shared.decoder.window
+        is_doubted = languages.is_doubted(chunk, found.language_track, window, main)
+        is_overruled = own.likeliest != main and own.seconds > languages.LONG_SECONDS
+        if not (is_doubted or is_overruled or {last, coming} - {None, main}):
+            return [(chunk, main)]
+        # A guess at the next chunk that is as short or unsure as this one's end must not sway it.
+        is_anchor = following and following.languages[following.likeliest] >= languages.CLEAR
+        return await languages.split(
+            chunk, main, last, coming if is_anchor else None, self._listener.probe
+        )
+
+    def _finish(self, number: int, heard: Sequence[Heard]) -> None:
+        options, order = self._shared.options, itertools.count()
+        for part in heard:
+            timer = Timer(part.chunk, self._duration)
+            for segment in timer.segments(
+                part.hypothesis, options.timestamps, options.word_timestamps
+            ):
+                heapq.heappush(self._early, (segment.start, number, next(order), segment))
+        del self._starts[number]
+        self._deliver()
+
+    def _settled(self) -> int:
+        """The frame before which no further segment can start."""
+        held = (x.start for x in self._chunkers.values() if x.start is not None)
+        return min([self._position, *held, *self._starts.values()])
+
+    def _deliver(self) -> None:
+        is_finished = self._duration < math.inf and not self._starts
+        settled = math.inf if is_finished else self._settled() / FRAME_RATE
+        while self._early and self._early[0][0] < settled:
+            self._segments.append(heapq.heappop(self._early)[-1])
+            self._tell(self._segments[-1])
+        if is_finished:
+            self._tell(self._transcript())
+
+    def _transcript(self) -> Transcript:
+        spoken = Counter[str | None]()
+        for segment in self._segments:
+            spoken[segment.language] += round((segment.end - segment.start) * FRAME_RATE)
+        return Transcript(
+            text=joined(segment.text for segment in self._segments),
+            language=max(spoken, key=spoken.__getitem__, default=self._shared.decoder.language),
+            segments=self._segments,
+            duration=self._duration,
+        )

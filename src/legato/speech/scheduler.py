@@ -1,0 +1,162 @@
+"""Running many coroutines on one device, with what they ask of it gathered into batches.
+
+Everything happens on the caller's thread, in an order that follows from the recordings alone and
+never from timing. So the same work shares a batch in every run, and gives the same bits.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Future(Generic[T]):
+    def __init__(self) -> None:
+        self._value: list[T] = []
+        self._waiters: list[Callable[[], None]] = []
+
+    def set(self, value: T) -> None:
+        self._value.append(value)
+        while self._waiters:
+            self._waiters.pop(0)()
+
+    def __await__(self) -> Generator[Future[T], None, T]:
+        if not self._value:
+            yield self
+        return self._value[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """One program, for which requests queue."""
+
+    #: Queues a batch on the device, and gives the function that waits for its results.
+    launch: Callable[[Sequence[Any]], Callable[[], Sequence[Any]]]
+    #: None for a recogniser's own pass, which waits for the scheduler's batch to fill.
+    #: Any other stage is launched as soon as nothing more can be read.
+    max_batch: int | None = None
+    #: About how many chunks a request will become, if the stage comes before the recogniser's.
+    chunks: float = 0
+
+
+@dataclass(frozen=True)
+class _Request:
+    number: int
+    item: Any
+    result: Future[Any]
+
+
+class Scheduler:
+    """On a device that `is_async`, a second batch is queued while the first runs."""
+
+    def __init__(self, is_async: bool) -> None:
+        self._is_async = is_async
+        self._ready = deque[Callable[[], None]]()
+        self._queues: dict[Stage, deque[_Request]] = {}
+        self._numbers = itertools.count()
+        self._running = deque[tuple[Stage, list[_Request], Callable[[], Sequence[Any]]]]()
+
+    def submit(self, stage: Stage, item: Any) -> Future[Any]:
+        request = _Request(next(self._numbers), item, Future())
+        self._queues.setdefault(stage, deque()).append(request)
+        return request.result
+
+    def step(self, batch_size: int, feed: Callable[[], bool]) -> bool:
+        """Do the most urgent thing, and say whether there was one.
+
+        `feed` reads more audio, and says whether there was any.
+        """
+        if self._ready:
+            while self._ready:
+                self._ready.popleft()()
+        elif self._running and not self._is_async:
+            self._wait()
+        elif not (
+            self._launch(batch_size, only_full=True)
+            or (self._has_room(batch_size) and feed())
+            or self._launch(batch_size, only_full=False)
+        ):
+            if not self._running:
+                return False
+            self._wait()
+        return True
+
+    def _waiting_chunks(self) -> int:
+        return sum(len(queue) for stage, queue in self._queues.items() if stage.max_batch is None)
+
+    def _running_batches(self) -> int:
+        return sum(stage.max_batch is None for stage, _, _ in self._running)
+
+    def _has_room(self, batch_size: int) -> bool:
+        """Detection queues behind the running batch, so it must work a further batch ahead."""
+        stages = itertools.chain(self._queues.items(), (x[:2] for x in self._running))
+        coming = sum(stage.chunks * len(requests) for stage, requests in stages)
+        return self._waiting_chunks() + coming < batch_size * (1 + bool(self._running_batches()))
+
+    def _launch(self, batch_size: int, only_full: bool) -> bool:
+        stages = sorted(self._queues, key=lambda stage: self._queues[stage][0].number)
+        for stage in stages:
+            count = len(self._queues[stage])
+            if stage.max_batch and not (only_full and stage.chunks and count < stage.max_batch):
+                return self._start(stage, stage.max_batch)
+        will_grow = only_full or any(stage.chunks for stage, _, _ in self._running)
+        if self._running_batches() > 1 or (will_grow and self._waiting_chunks() < batch_size):
+            return False
+        return any(self._start(stage, batch_size) for stage in stages if stage.max_batch is None)
+
+    def _start(self, stage: Stage, most: int) -> bool:
+        queue = self._queues[stage]
+        requests = [queue.popleft() for _ in range(min(most, len(queue)))]
+        if not queue:
+            del self._queues[stage]
+        self._running.append((stage, requests, stage.launch([x.item for x in requests])))
+        return True
+
+    def _wait(self) -> None:
+        _, requests, wait = self._running.popleft()
+        for request, result in zip(requests, wait(), strict=True):
+            request.result.set(result)
+
+
+class TaskGroup:
+    """Coroutines that fail together: once one raises one of `errors`, none is resumed."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        errors: tuple[type[Exception], ...],
+        on_error: Callable[[Any], None],
+    ) -> None:
+        self._scheduler, self._errors, self._on_error = scheduler, errors, on_error
+        self._has_failed = False
+        self.submit = scheduler.submit
+
+    def spawn(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        """It runs at once, until it has to wait."""
+        result = Future[T]()
+        self._resume(coroutine, result)
+        return result
+
+    def _resume(self, coroutine: Coroutine[Any, Any, T], result: Future[T]) -> None:
+        if self._has_failed:
+            coroutine.close()
+            return
+        try:
+            awaited = coroutine.send(None)
+        except StopIteration as end:
+            result.set(end.value)
+        except self._errors as error:
+            self._has_failed = True
+            self._on_error(error)
+        else:
+            ready = self._scheduler._ready
+            awaited._waiters.append(lambda: ready.append(lambda: self._resume(coroutine, result)))
+
+    async def gather(self, coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+        """Their results. They run side by side, and so share batches."""
+        return [await future for future in list(map(self.spawn, coroutines))]

@@ -1,0 +1,110 @@
+"""A recording in sections of two minutes, so that it is never in memory all at once."""
+
+from __future__ import annotations
+
+import importlib
+import math
+import os
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import legato as lg
+from legato.speech.frames import FRAME_SAMPLES, SAMPLE_RATE, Floats, frames_in
+
+#: The frames on each side of a section's own that it shares with its neighbours.
+CONTEXT = frames_in(1)
+_STEP = frames_in(120)
+# Floats on the scale of 16-bit integers give nonsense, while a mere overload does no harm.
+_LOUDEST = 100
+# How many samples of an array are resampled at a time.
+_BLOCK = 1 << 19
+
+
+@dataclass(frozen=True)
+class Section:
+    #: [channels, frames, samples]. The recording's last frame is filled up with zeros.
+    samples: Floats
+    #: The number of its first frame in the recording.
+    first: int
+    #: The recording's length in seconds, if this is its last section.
+    duration: float | None
+
+    @property
+    def own(self) -> slice:
+        """Its frames without the context."""
+        count = self.samples.shape[1]
+        return slice(CONTEXT if self.first else 0, count - CONTEXT * (self.duration is None))
+
+
+def sections(audio: Any, sample_rate: int) -> Generator[Section, None, None]:
+    """At least one, of a path or of samples as [time] or [channels, time]."""
+    step, size = (n * FRAME_SAMPLES for n in (_STEP, _STEP + 2 * CONTEXT))
+    parts: list[Floats] = []
+    first = count = 0
+    for block in _blocks(audio, sample_rate):
+        parts.append(block)
+        count += block.shape[1]
+        while count > size:
+            yield _section(_cut(parts, 0, size), first, None)
+            parts, first, count = _cut(parts, step, count), first + _STEP, count - step
+    duration = (first * FRAME_SAMPLES + count) / SAMPLE_RATE
+    if missing := -count % FRAME_SAMPLES:
+        parts.append(np.zeros((len(parts[0]), missing), np.float32))
+    yield _section(parts or [np.zeros((1, 0), np.float32)], first, duration)
+
+
+def _cut(parts: list[Floats], start: int, end: int) -> list[Floats]:
+    found = []
+    for part in parts:
+        if start < part.shape[1] and end > 0:
+            found.append(part[:, max(start, 0) : end])
+        start, end = start - part.shape[1], end - part.shape[1]
+    return found
+
+
+def _section(parts: list[Floats], first: int, duration: float | None) -> Section:
+    samples = np.ascontiguousarray(np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0])
+    return Section(_checked(samples).reshape(len(samples), -1, FRAME_SAMPLES), first, duration)
+
+
+def _blocks(audio: Any, sample_rate: int) -> Generator[Floats, None, None]:
+    if isinstance(audio, str | os.PathLike):
+        yield from lg.audio.stream(audio, SAMPLE_RATE, mono=False)
+        return
+    try:
+        samples = np.asarray(audio)
+    except ValueError:
+        raise lg.ShapeError("the channels of the audio differ in length") from None
+    if samples.dtype.kind not in "fV":
+        raise lg.DTypeError(f"audio must be a path, or floats from -1 to 1, not {samples.dtype}")
+    if samples.ndim not in (1, 2) or (samples.ndim == 2 and len(samples) > samples.shape[1] > 0):
+        raise lg.ShapeError(f"audio must be [time] or [channels, time], not {list(samples.shape)}")
+    if not samples.size:
+        return
+    samples, resampler = np.atleast_2d(samples), None
+    if sample_rate != SAMPLE_RATE:
+        soxr = importlib.import_module("soxr")
+        resampler = soxr.ResampleStream(sample_rate, SAMPLE_RATE, len(samples))
+    elif samples.dtype == np.float32:
+        yield samples
+        return
+    step = min(_BLOCK, 60 * sample_rate)
+    for start in range(0, samples.shape[1], step):
+        block = samples[:, start : start + step].astype(np.float32)
+        if resampler:
+            is_last = start + step >= samples.shape[1]
+            block = resampler.resample_chunk(np.ascontiguousarray(_checked(block).T), is_last).T
+        yield block
+
+
+def _checked(samples: Floats) -> Floats:
+    # Unlike `abs`, this takes no temporary array.
+    peak = max(-samples.min(initial=0), samples.max(initial=0))
+    if not math.isfinite(peak):
+        raise lg.ArgumentError("the audio has samples that are NaN or infinite")
+    if peak > _LOUDEST:
+        raise lg.ArgumentError(f"audio samples must be from -1 to 1, but these reach {peak:.5g}")
+    return samples

@@ -1,0 +1,39 @@
+"""Laying audio out as a batch, in memory that crosses to the device without another copy."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, Future
+from typing import Any
+
+import numpy as np
+
+import legato as lg
+from legato.speech.frames import Floats
+
+_COPYING_THREADS = 4
+
+
+class Inline(Executor):
+    """For one short recording that is in memory already, threads would only add to its latency."""
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        try:
+            future.set_result(fn(*args, **kwargs))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
+def staged(windows: Sequence[Floats], length: int, pool: Executor, device: str) -> Floats:
+    """[windows, length], padded with zeros."""
+    # Sizes are rounded up so that the pool of pinned memory has a block to give again.
+    rows = 1 << (len(windows) - 1).bit_length()
+    batch: Floats = lg.pinned_empty((rows, length), np.float32, device=device)[: len(windows)]
+
+    def fill(first: int) -> None:
+        for row, window in zip(batch[first::shares], windows[first::shares], strict=True):
+            row[: window.size], row[window.size :] = window.ravel(), 0
+
+    shares = min(len(windows), _COPYING_THREADS)
+    list((pool.map if shares > 1 else map)(fill, range(shares)))
+    return batch

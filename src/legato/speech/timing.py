@@ -1,0 +1,109 @@
+"""From the frames of a chunk back to seconds of the recording, and from phrases to segments."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from legato.speech.chunks import MIXED, Chunk
+from legato.speech.decoder import Hypothesis, Span
+from legato.speech.frames import FRAME_RATE, frames_in, runs, without_short
+from legato.speech.scripts import ends_sentence, spoken_length
+from legato.speech.transcript import Segment, Word
+
+# Alignment gives the pauses to the words beside them. Those of this length are taken out again.
+_PAUSE = frames_in(0.25)
+# The pause around a phrase may not be known, so its first and last words are cut to this.
+_LONGEST_EDGE_WORD = frames_in(1.4)
+# The frames that are enough for a word: so many, and one for each of its `spoken_length`.
+_SHORT_WORD = frames_in(0.12)
+
+
+class Timer:
+    """Times what was heard in one chunk of a recording of `duration` seconds."""
+
+    def __init__(self, chunk: Chunk, duration: float) -> None:
+        self._chunk, self._duration = chunk, duration
+        #: Its speech, between pauses and splices.
+        self._stretches: list[tuple[int, int]] = []
+        for start, end in runs(~without_short(~chunk.voiced, _PAUSE)):
+            inner = (frame for frame in chunk.splices if start < frame < end)
+            self._stretches += itertools.pairwise([start, *inner, end])
+
+    def segments(self, found: Hypothesis, by_sentence: bool, with_words: bool) -> Iterator[Segment]:
+        """None spans a gap that was taken out of the chunk."""
+        chunk = self._chunk
+        for phrase in found.phrases:
+            for part in list(self._parts(self._fitted(phrase.words), by_sentence)) or [phrase]:
+                words = [
+                    Word(text=x.text, probability=x.probability, **self._times(x))
+                    for x in part.words
+                ]
+                label = int(chunk.labels[min(part.start, len(chunk) - 1)])
+                segment = Segment(
+                    **self._times(part),
+                    text=part.text,
+                    tokens=part.tokens,
+                    avg_logprob=found.avg_logprob,
+                    no_speech_prob=found.no_speech_prob,
+                    temperature=found.temperature,
+                    words=words if with_words else None,
+                    channel=None if label == MIXED else label,
+                    language=found.language,
+                )
+                segment._keep_aligned(words)
+                yield segment
+
+    def _times(self, span: Span) -> dict[str, float]:
+        source = self._chunk.source
+        start = int(source[min(span.start, len(source) - 1)])
+        end = int(source[span.end - 1]) + 1 if span.end > span.start else start
+        frames = {"start": start, "end": end}
+        return {name: min(frame / FRAME_RATE, self._duration) for name, frame in frames.items()}
+
+    def _parts(self, words: Sequence[Span], by_sentence: bool) -> Iterator[Span]:
+        first = 0
+        for n, (a, b) in enumerate(itertools.pairwise(words), 1):
+            is_spliced = len({bisect.bisect(self._chunk.splices, x.start) for x in (a, b)}) > 1
+            if is_spliced or (by_sentence and ends_sentence(a.text, b.text)):
+                yield Span.of(words[first:n])
+                first = n
+        if words:
+            yield Span.of(words[first:])
+
+    def _fitted(self, words: Sequence[Span]) -> list[Span]:
+        fitted: list[Span] = []
+        for n, word in enumerate(words):
+            # Where the rest of the phrase lies, for a word at its edge.
+            inwards = (n == 0) - (n == len(words) - 1)
+            start, end = self._within_speech(word, inwards)
+            if inwards > 0:
+                start = max(start, end - _LONGEST_EDGE_WORD)
+            elif inwards < 0:
+                end = min(end, start + _LONGEST_EDGE_WORD)
+            start = max(start, fitted[-1].end if fitted else 0)
+            fitted.append(replace(word, start=start, end=max(end, start)))
+        return fitted
+
+    def _within_speech(self, word: Span, inwards: int) -> tuple[int, int]:
+        """The part of the word in the stretch that has most of it, or the edge of the nearest."""
+        low, high = (
+            bisect.bisect(self._stretches, (x, len(self._chunk))) for x in (word.start, word.end)
+        )
+        near = self._stretches[max(low - 1, 0) : high + 1]
+        if not near:
+            return word.start, word.end
+
+        def fit(stretch: tuple[int, int]) -> tuple[float, float]:
+            """Music or a noise before a phrase falls to its first word, and can outlast it."""
+            start, end = max(stretch[0], word.start), min(stretch[1], word.end)
+            clear = (self._chunk.probability[start:end] ** 4).sum() if start < end else end - start
+            return min(clear, _SHORT_WORD + spoken_length(word.text)), inwards * start or clear
+
+        first, after = near[0]
+        if not first <= word.start < word.end <= after:
+            first, after = max(near, key=fit)
+        start = min(max(word.start, first), after - 1)
+        return start, max(min(word.end, after), start)

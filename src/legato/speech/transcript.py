@@ -1,0 +1,68 @@
+"""What transcribing gives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import legato as lg
+from legato.speech.formats import FORMATS
+from legato.speech.subtitles import Layout
+
+_ALIGNED = "_aligned"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Word:
+    #: Seconds from the start of the audio.
+    start: float
+    end: float
+    #: With the space before it and its punctuation.
+    text: str
+    #: The mean of the model's probabilities for its tokens.
+    probability: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Segment:
+    #: Seconds from the start of the audio.
+    start: float
+    end: float
+    text: str
+    #: What the model generated, without the end token. Timestamps count from the chunk's start.
+    tokens: list[int]
+    #: These three are of the chunk that the segment came from.
+    avg_logprob: float
+    no_speech_prob: float
+    temperature: float
+    #: None unless `word_timestamps` asked for them.
+    words: list[Word] | None
+    #: Counted from 0. None if the channels were heard as one.
+    channel: int | None = None
+    language: str | None = None
+
+    def _keep_aligned(self, words: Sequence[Word]) -> None:
+        """Words that were not asked for still time the subtitles. A changed copy forgets them."""
+        vars(self)[_ALIGNED] = words
+
+    def _timed_words(self) -> Sequence[Word]:
+        return self.words or vars(self).get(_ALIGNED, ())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transcript:
+    text: str
+    #: The code that was given, or else the one spoken longest. None if there was no speech.
+    language: str | None
+    #: In order of their starts.
+    segments: list[Segment]
+    #: The length of the audio in seconds.
+    duration: float
+
+    def format(
+        self, kind: str, *, max_line_width: int = 42, max_lines: int = 2, max_seconds: float = 7
+    ) -> str:
+        """The content of a "txt", "json", "srt" or "vtt" file. The limits are a subtitle's."""
+        if kind not in FORMATS:
+            raise lg.ArgumentError(f"unknown format {kind!r}; there are {', '.join(FORMATS)}")
+        return FORMATS[kind](self, Layout(max_line_width, max_lines, max_seconds))

@@ -1,0 +1,116 @@
+"""Voice activity detection with pyannote's segmentation model, through the ONNX importer."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
+from typing import Any
+
+import numpy as np
+
+import legato as lg
+from legato.speech.frames import (
+    FRAME_SAMPLES,
+    SILENCE,
+    Floats,
+    Mask,
+    frames_in,
+    smoothed,
+    without_short,
+)
+from legato.speech.source import CONTEXT
+from legato.speech.staging import staged
+
+# The model hears 10 s at a time, and is least sure at the ends, where windows therefore overlap.
+WINDOW = frames_in(10)
+HOP = WINDOW - 2 * CONTEXT
+# Its outputs are 270 samples apart, and each is of 990. The first class is that nobody speaks.
+_OUTPUT_STEP, _OUTPUT_SPAN, _OUTPUT_SHAPE = 270, 990, (589, 7)
+_NEAREST_OUTPUT = np.clip(
+    np.rint(((np.arange(WINDOW) + 0.5) * FRAME_SAMPLES - _OUTPUT_SPAN / 2) / _OUTPUT_STEP),
+    0,
+    _OUTPUT_SHAPE[0] - 1,
+).astype(int)
+_SHORTEST_SPEECH = frames_in(0.1)
+# The model misses a voice 40 dB under another in its window, so levels are first brought closer.
+_LEVEL_REACH = frames_in(0.4)
+_MAX_BOOST = 10
+
+
+class Detector:
+    def __init__(self, path: str | os.PathLike[str], device: str | None = None) -> None:
+        from legato import onnx  # Its package is needed only by those who detect speech.
+
+        with lg.default_device(device) as self.device:
+            half = lg.float16 if lg.float16 in lg.extend.fast_dtypes() else None
+            self._model = onnx.load(path, dtype=half)
+        ranks = [len(spec.shape) for spec in self._model.inputs.values()]
+        if ranks != [3] or len(self._model.output_names) != 1:
+            raise lg.FileError(f"{path} is not pyannote's segmentation model")
+        self._path = path
+        self._level = lg.jit(_levelled, dynamic={"audio": {0: "windows"}}, device=self.device)
+
+    def launch(self, windows: Sequence[Floats], pool: Executor) -> Callable[[], list[Floats]]:
+        """Queue windows of [frames, samples]. Gives what waits for each frame's probability."""
+        batch = staged(windows, WINDOW * FRAME_SAMPLES, pool, self.device)
+        scores = self._model(self._level(batch))
+        if scores.shape[1:] != _OUTPUT_SHAPE:
+            raise lg.FileError(f"{self._path} is not pyannote's segmentation model")
+        counts = [len(window) for window in windows]
+
+        def wait() -> list[Floats]:
+            found = 1 - np.exp(np.asarray(scores)[:, _NEAREST_OUTPUT, 0])
+            return [row[:count] for row, count in zip(found, counts, strict=True)]
+
+        return wait
+
+
+def _levelled(audio: lg.Array) -> lg.Array:
+    """Halves each level's distance in dB from its window's loudest, which becomes about 1."""
+
+    def smoothed(x: lg.Array) -> lg.Array:
+        size = 2 * _LEVEL_REACH + 1
+        return lg.nn.avg_pool1d(x[:, None], size, 1, _LEVEL_REACH, count_include_pad=False)[:, 0]
+
+    frames = audio.reshape(audio.shape[0], WINDOW, FRAME_SAMPLES)
+    centred = frames - frames.mean((1, 2), keepdims=True)
+    level = smoothed(lg.var(frames, axis=2))
+    loudest = level.max(1, keepdims=True) + SILENCE
+    level = smoothed(lg.sqrt(lg.maximum(level / loudest, _MAX_BOOST**-4.0)))
+    return (centred * lg.rsqrt(level * loudest)[..., None]).reshape(
+        audio.shape[0], 1, audio.shape[1]
+    )
+
+
+def windows(powers: Floats) -> Iterator[tuple[slice, slice]]:
+    """The frames of each window over a section that is not silent, and those it is trusted for."""
+    count = len(powers)
+    for start in range(0, max(count - 2 * CONTEXT, 1), HOP):
+        is_last = start + WINDOW >= count
+        trusted = slice(start + CONTEXT * bool(start), count if is_last else start + CONTEXT + HOP)
+        if powers[trusted].max(initial=0) > SILENCE:
+            first = max(count - WINDOW, 0) if is_last else start
+            yield slice(first, first + WINDOW), trusted
+
+
+def stitched(count: int, places: Sequence[tuple[slice, slice]], found: Sequence[Any]) -> Floats:
+    """The probability of speech in each frame of a section, from those of its `windows`."""
+    probability = np.zeros(count, np.float32)
+    for (window, trusted), row in zip(places, found, strict=True):
+        probability[trusted] = row[trusted.start - window.start : trusted.stop - window.start]
+    return probability
+
+
+def is_speech(probability: Floats) -> Mask:
+    return without_short(probability > 0.5, _SHORTEST_SPEECH)
+
+
+def by_level(powers: Floats) -> Floats:
+    """In place of the detector: 1 for a frame that is loud for its section, and else 0."""
+    if not len(powers):
+        return powers
+    level = smoothed(powers, frames_in(0.1))
+    ordered = np.sort(level)
+    floor, peak = ordered[len(level) // 20], ordered[-1 - len(level) // 200]
+    return (level > max(2 * floor, 1e-4 * peak, SILENCE)).astype(np.float32)

@@ -1,0 +1,88 @@
+"""Which channels are heard as one, and which apart."""
+
+import numpy as np
+import pytest
+from scipy import signal
+
+from legato.speech import vad
+from legato.speech.channels import Router, candidates
+from legato.speech.frames import FRAME_RATE
+from legato.speech.source import sections
+from tests.speech.voices import RATE, channels, joined, noise, placed, said, word_error_rate
+
+FIRST, SECOND = said("en-us")[0], said("en-gb+f3")[0]
+A = placed(np.zeros(12 * RATE, "f"), (0.5, FIRST))
+B = placed(np.zeros(12 * RATE, "f"), (5.5, SECOND))
+
+
+def in_a_room(samples, seed):
+    response = noise(0.4, 1, seed) * np.exp(-np.arange(RATE * 2 // 5) / RATE * 17)
+    return signal.fftconvolve(samples, response / np.linalg.norm(response))[: samples.size]
+
+
+def seconds_heard(audio, mode="auto"):
+    """For each label, the seconds of speech before and after 5 s. Level stands for the detector."""
+    found = candidates(next(sections(audio, RATE)).samples, mode)
+    probabilities = {n: vad.by_level(channel.powers) for n, channel in found.channels.items()}
+    tracks = Router(mode).route(found, probabilities).values()
+    halves = {x.label: np.split(vad.is_speech(x.probability), [5 * FRAME_RATE]) for x in tracks}
+    return {label: [half.sum() > FRAME_RATE / 3 for half in pair] for label, pair in halves.items()}
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        pytest.param(lambda x: -x, id="inverted"),
+        pytest.param(lambda x: x / 10, id="quieter"),
+        pytest.param(lambda x: signal.hilbert(x).imag, id="90 degrees"),
+        pytest.param(lambda x: np.roll(x, 80), id="5 ms later"),
+        pytest.param(lambda x: np.roll(x, 3200) / 2, id="an echo"),
+        pytest.param(lambda x: in_a_room(x, 0), id="across the room"),
+        pytest.param(lambda x: noise(12, 0.01) - x, id="with its own noise"),
+    ],
+)
+def test_the_same_speech_is_heard_once(other):
+    assert seconds_heard(channels(A + B, other(A + B))) == {None: [True, True]}
+
+
+@pytest.mark.parametrize(
+    "leak",
+    [
+        pytest.param(lambda x: 0 * x, id="none"),
+        pytest.param(lambda x: x / 30, id="-30 dB"),
+        pytest.param(lambda x: x / 4, id="-12 dB"),
+        pytest.param(lambda x: in_a_room(x, 1) / 6, id="a room"),
+        pytest.param(lambda x: np.roll(x, 4000) / 6, id="an echo"),
+    ],
+)
+def test_crosstalk_is_left_to_the_channel_that_it_comes_from(leak):
+    audio = channels(A + leak(B), B + leak(A))
+    assert seconds_heard(audio) == {0: [True, False], 1: [False, True]}
+
+
+def test_a_quiet_speaker_under_a_loud_one_keeps_every_frame():
+    audio = channels(joined(said("de")), joined(said("en-us")) / 300)
+    found = candidates(next(sections(audio, RATE)).samples, "auto")
+    probabilities = {n: vad.by_level(channel.powers) for n, channel in found.channels.items()}
+    for number, track in Router("auto").route(found, probabilities).items():
+        np.testing.assert_array_equal(track.sound.samples, found.channels[number].samples)
+
+
+def test_silent_channels_and_copies_are_not_searched():
+    samples = next(sections(channels(0 * A, A, -A / 2, B, 0 * A + 0.1), RATE)).samples
+    assert sorted(candidates(samples, "auto").channels) == [1, 3]
+    assert sorted(candidates(samples, "each").channels) == [1, 2, 3]
+
+
+def test_mix_and_each_do_as_they_are_told():
+    assert seconds_heard(channels(A, B), "mix") == {None: [True, True]}
+    assert seconds_heard(channels(A, A), "each") == {0: [True, False], 1: [True, False]}
+    assert seconds_heard(channels(0 * A, A)) == {1: [True, False]}
+
+
+def test_channels_that_differ_only_after_minutes_are_apart_from_then_on(cpu_asr):
+    left = placed(np.zeros(140 * RATE, "f"), (1, FIRST), (130, FIRST))
+    right = placed(np.zeros(140 * RATE, "f"), (1, FIRST), (131, SECOND))
+    segments = cpu_asr.transcribe(channels(left, right)).segments
+    assert [(x.channel, round(x.start)) for x in segments] == [(None, 1), (0, 130), (1, 131)]
+    assert word_error_rate(segments[2].text, SECOND.text) < 0.35
