@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
@@ -63,6 +63,8 @@ class Hypothesis:
 class Request:
     #: [frames, samples]
     samples: Floats
+    #: What is first to be done to them. It may be slow, and is best left to a thread.
+    prepare: Callable[[Floats], Floats] | None
     #: None has it detected.
     language: str | None
     temperature: float

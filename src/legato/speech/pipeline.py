@@ -1,13 +1,14 @@
 """Transcribing recordings, with the chunks of all of them sharing batches.
 
-    source      reads a recording in sections, on a thread
-    channels    drops silent channels and copies, and later routes the rest into tracks
-    vad         finds the speech in each channel, on the device
-    chunks      cuts each track at pauses, and takes out the long gaps
-    decoder     is the model, which gives timed tokens for a chunk
-    languages   settles each chunk's language with its neighbours
-    retry       hears again what looped or was left out, and `invention` drops what was made up
-    timing      maps the result back to the recording
+    source        reads a recording in sections, on a thread
+    channels      drops silent channels and copies, and later routes the rest into tracks
+    vad           finds the speech in each channel, on the device
+    chunks        cuts each track at pauses, and takes out the long gaps
+    conditioning  amplifies a quiet chunk, and lowers steady noise
+    decoder       is the model, which gives timed tokens for a chunk
+    languages     settles each chunk's language with its neighbours
+    retry         hears again what looped or was left out, and `invention` drops what was made up
+    timing        maps the result back to the recording
 
 `recording` holds these steps as coroutines, and `scheduler` batches what they ask of the device.
 """

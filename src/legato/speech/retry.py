@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from legato.speech.chunks import Chunk
+from legato.speech.conditioning import conditioner
 from legato.speech.decoder import Decoder, Hypothesis, Request
 from legato.speech.frames import FRAME_RATE, frames_in, without_short
 from legato.speech.invention import is_invented, is_too_fast, without_loop, without_unspeakable
@@ -29,9 +30,6 @@ _WORD_SECONDS, _LETTER_SECONDS = 0.5, 0.11
 _MISSED = frames_in(0.7)
 # The model's count of repeats is not trusted if they make up this much `spoken_length`.
 _REPEATED = 12
-# Models err more on quiet speech, so a chunk whose loudest frame is under the first RMS is raised
-# to the second. Without a detector, that would make them hear words in faint noise.
-_QUIET, _USUAL_LEVEL = 0.02, 0.2
 _SHORTEST_PART = frames_in(0.5)
 # A probability of speech that the detector seldom gives to anything but a voice.
 _CLEAR = 0.99
@@ -76,11 +74,15 @@ class Listener:
         return await self.decoder.decode(request, self.tasks, self.pool)
 
     def request(self, chunk: Chunk, language: str | None, is_opening: bool) -> Request:
-        samples, peak = chunk.samples, float(np.sqrt(chunk.powers.max()))
-        if self.is_detected and 0 < peak < _QUIET:
-            samples = samples * np.float32(_USUAL_LEVEL / peak)
-        temperature = self.decoder.temperatures[0]
-        return Request(samples, language, temperature, is_opening, bool(chunk.splices))
+        return Request(
+            chunk.samples,
+            # Without a detector, that would make the model hear words in faint noise.
+            conditioner(chunk) if self.is_detected else None,
+            language,
+            self.decoder.temperatures[0],
+            is_opening,
+            needs_words=bool(chunk.splices),
+        )
 
     async def probe(self, pieces: Sequence[Chunk]) -> list[Evidence]:
         """What the model takes the language of each for, when it hears it alone."""

@@ -100,7 +100,8 @@ class WhisperDecoder:
         most = 1 if request.language_only else options.max_tokens or capacity
         limit = min(first + most, capacity)
         marks = Marks(len(context), first, min(first + options.min_tokens, limit), limit)
-        return Window(request.samples, [*context, *opening], marks, request.temperature)
+        prompt = [*context, *opening]
+        return Window(request.samples, request.prepare, prompt, marks, request.temperature)
 
     def _is_text(self, token: int) -> bool:
         return token < self._vocabulary.end

@@ -32,6 +32,7 @@ _TOKEN_MULTIPLE = 32
 class Window:
     #: [frames, samples]
     samples: Floats
+    prepare: Callable[[Floats], Floats] | None
     prompt: Sequence[int]
     marks: Marks
     temperature: float
@@ -138,7 +139,8 @@ class Programs:
         self, method: Method, pool: Executor, windows: Sequence[Window]
     ) -> Callable[[], list[Answer]]:
         """Queue a batch. Gives the function that waits for its answers."""
-        samples = [window.samples for window in windows]
+        jobs = [pool.submit(x.prepare, x.samples) if x.prepare else None for x in windows]
+        samples = [job.result() if job else x.samples for job, x in zip(jobs, windows, strict=True)]
         tokens, scores, languages, encoded = self._for(method, len(windows))(
             staged(samples, WINDOW_SAMPLES, pool, self.device),
             np.array([self._padded(window.prompt, self.capacity) for window in windows]),

@@ -1,0 +1,31 @@
+"""What is done to a chunk's samples before a model hears them."""
+
+import numpy as np
+import pytest
+
+from legato.speech.chunks import Chunk
+from legato.speech.conditioning import conditioner
+from legato.speech.frames import power
+from tests.speech.voices import RATE, joined, noise, said
+
+SPEECH = joined(said("en-us"))[: 20 * RATE]
+
+
+def heard(audio):
+    frames = audio.reshape(1000, -1)
+    prepare = conditioner(
+        Chunk(frames, np.arange(1000), power(frames), np.ones(1000), np.zeros(1000))
+    )
+    return prepare(frames).ravel() if prepare else audio
+
+
+def test_clean_speech_is_left_alone_and_quiet_speech_is_only_amplified():
+    assert heard(SPEECH) is SPEECH
+    raised = heard(SPEECH / 1000)
+    assert power(raised.reshape(1000, -1)).max() ** 0.5 == pytest.approx(0.2, rel=1e-3)
+    assert np.corrcoef(raised, SPEECH)[0, 1] > 0.99999
+
+
+def test_steady_noise_falls_by_several_decibels_and_the_speech_stays_in_place():
+    added = noise(20, SPEECH.std() / 3)
+    assert 10 * np.log10(added.var() / (heard(SPEECH + added) - SPEECH).var()) > 3
