@@ -18,7 +18,7 @@ _NOISY = 0.03
 _SHORTEST = frames_in(5)
 # The tenth percentile of a bin's smoothed power, times this, is about the mean of steady noise.
 _PERCENTILE_TO_MEAN = 1.8
-# No bin loses more than 7 dB, since models are trained on noise and not on the holes of its removal.
+# No bin loses over 7 dB: models are trained on noise, and not on the holes of its removal.
 _MIN_POWER_GAIN = 0.2
 _WINDOW = np.sin(np.pi * (np.arange(2 * FRAME_SAMPLES) + 0.5) / (2 * FRAME_SAMPLES)).astype(
     np.float32
