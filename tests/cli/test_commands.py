@@ -31,7 +31,10 @@ def test_one_bad_file_is_reported_and_the_others_go_on():
         ),
         ([SAMPLE, "--model", "./no/such/folder"], "no such folder"),
         ([SAMPLE, "--model", "~nobody9/model"], "no such folder"),
-        ([SAMPLE, "--dtype", "fp16"], "runs in float32, float16, bfloat16, not fp16"),
+        (
+            [SAMPLE, "--model", WHISPER, "--dtype", "fp16"],
+            "runs in float32, float16, bfloat16, not fp16",
+        ),
         ([SAMPLE, "--device", "cuda"], "cannot use cuda:0: no NVIDIA GPU was found"),
         ([SAMPLE, "--device", "tpu"], "unknown device 'tpu'"),
     ],

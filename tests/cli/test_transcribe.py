@@ -133,7 +133,7 @@ def test_standard_output_that_takes_no_more_is_one_error(problem, transcribe, mo
 
 def test_options_that_are_not_given_are_left_to_the_checkpoint(transcribe, monkeypatch):
     def spy(self, *arguments, **options):
-        seen.append([options[name] for name in ("language", "task", "beam_size")])
+        seen.append([options.get(name) for name in ("language", "task", "beam_size")])
         return real(self, *arguments, **options)
 
     seen, real = [], Whisper.transcribe_many

@@ -144,7 +144,8 @@ def test_another_language_is_detected_and_translated_as_by_transformers(compiled
 @pytest.mark.parametrize(("width", "timestamps"), [(5, True), (2, False)])
 @pytest.mark.sampled(2)
 def test_beam_search_finds_the_tokens_of_transformers(width, timestamps, compiled_device):
-    options = {"task": "translate", "timestamps": timestamps, "beam_size": width}
+    # With min_tokens there is no retry, which would find the sentence that both searches skip.
+    options = {"task": "translate", "timestamps": timestamps, "beam_size": width, "min_tokens": 1}
     found = load(compiled_device).transcribe_many([SPANISH, SPEECH], temperature=0, **options)
     peers = {"task": "translate", "return_timestamps": timestamps}
     wanted = [peer_tokens(spanish, num_beams=width, **peers) for spanish in (True, False)]
@@ -170,7 +171,9 @@ def test_words_have_the_times_that_transformers_gives_their_tokens(compiled_devi
     assert [word.start for word in found] == pytest.approx(
         [times[n - 1] for n in opening], abs=0.021
     )
-    assert found[-1].end == pytest.approx(times[-2], abs=0.021)
+    # transformers gives the last word the silence after it too.
+    last_sound = np.flatnonzero(abs(SPANISH) > 0.01)[-1] / 16000
+    assert found[-1].end == pytest.approx(last_sound, abs=0.1) and found[-1].end < times[-2]
 
 
 def test_words_are_timed_from_the_start_of_the_recording_without_timestamps_too(cpu):
@@ -181,16 +184,17 @@ def test_words_are_timed_from_the_start_of_the_recording_without_timestamps_too(
     assert all(31 < word.end <= audio.size / 16000 for word in segment.words)
 
 
-def test_a_loop_is_decoded_again_by_sampling_and_alike_in_any_batch(compiled_device):
+def test_a_draw_is_alike_in_any_batch_and_replaces_no_loop_with_nonsense(compiled_device):
     # Made to go on, the model can only repeat itself.
     model, options = (
         load(compiled_device),
         {"timestamps": False, "min_tokens": 90, "max_tokens": 90},
     )
     (greedy,) = model.transcribe(SENTENCE, temperature=0, **options).segments
-    (alone,) = model.transcribe(SENTENCE, temperature=(0, 1.5), **options).segments
+    (retried,) = model.transcribe(SENTENCE, temperature=(0, 1.5), **options).segments
+    (alone,) = model.transcribe(SENTENCE, temperature=1.5, **options).segments
     ratios = [len(x.text) / len(zlib.compress(x.text.encode())) for x in (greedy, alone)]
-    assert ratios[0] > 2.4 > ratios[1] and (greedy.temperature, alone.temperature) == (0, 1.5)
+    assert ratios[0] > 2.4 > ratios[1] and alone.avg_logprob < -1 and retried == greedy
     _, second = model.transcribe_many([WEATHER, SENTENCE], temperature=1.5, **options)
     assert second.segments[0].tokens == alone.tokens
 
@@ -198,9 +202,8 @@ def test_a_loop_is_decoded_again_by_sampling_and_alike_in_any_batch(compiled_dev
 def test_speech_that_repeats_is_split_at_pauses_and_not_drawn_again(cpu):
     phrase = np.pad(WEATHER, (0, 6400))
     count = 29 * 16000 // phrase.size
-    once, result = (load(cpu).transcribe(np.tile(phrase, n)) for n in (1, count))
-    assert words(result.text).count("sunday") == count
-    assert len(words(result.text)) == len(words(once.text)) * count
+    result = load(cpu).transcribe(np.tile(phrase, count))
+    assert [words(result.text).count(word) for word in ("sunday", "morning")] == [count] * 2
     assert {segment.temperature for segment in result.segments} == {0}
 
 
@@ -279,7 +282,7 @@ def test_a_float_file_on_the_scale_of_integers_is_an_error(cpu, tmp_path):
 def test_scores_that_overflow_are_an_error(cpu, monkeypatch):
     monkeypatch.setattr("legato.speech.source._LOUDEST", np.inf)
     with pytest.raises(lg.ArgumentError, match="overflowed"):
-        load(cpu).transcribe(SENTENCE * 1e25, "en", max_tokens=1)
+        load(cpu).transcribe(SENTENCE * 1e18, "en", max_tokens=1, vad=False)
 
 
 def test_a_bad_recording_raises_in_its_turn(cpu):

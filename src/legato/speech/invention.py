@@ -39,7 +39,7 @@ _ONE_SOUND = re.compile(r".{0,4}?(.{1,3}?)\1{3,}.{0,3}")
 def is_invented(chunk: Chunk, found: Hypothesis, decoder: Decoder, is_detected: bool) -> bool:
     """Whether the chunk holds no speech after all."""
     text, length = found.text, spoken_length(found.text)
-    if not (plain := letters(text)):
+    if not (plain := letters(text)) and not (text and found.is_limited):
         return True
     is_stock = length <= _STOCK_PHRASE or is_loop(text, found.is_truncated or found.is_limited)
     is_quiet = found.no_speech_prob > decoder.no_speech_threshold
@@ -58,16 +58,28 @@ def is_invented(chunk: Chunk, found: Hypothesis, decoder: Decoder, is_detected: 
         return False
     if _ONE_SOUND.fullmatch(plain) and not (is_credible and len(found.words) > 1 and seconds < 3):
         return True
-    if seconds >= _SPARSE_FROM and length < _TOO_SLOW * seconds and sure < _FAIRLY_SURE:
+    if seconds >= _SPARSE_FROM and length < _TOO_SLOW * seconds and not knows_language(found):
         # With pauses it may be a drill, of which the model wrote one round.
         return not (is_credible and len(runs(chunk.speech)) > 1)
     if is_credible and found.no_speech_prob < _NO_SPEECH:
         return False
-    if is_quiet and (is_unlikely or (is_stock and sure < _FAIRLY_SURE)):
+    if is_quiet and (is_unlikely or (is_stock and not knows_language(found))):
         return True
     doubt = 2 * found.no_speech_prob - found.avg_logprob + (1 - sure) + 3 * (1 - voice)
     is_faint = is_stock and voice < _FAINT_VOICE
     return is_faint or ((is_stock or voice < _CLEAR_VOICE) and doubt > _MAX_DOUBT)
+
+
+def is_convincing(found: Hypothesis, decoder: Decoder) -> bool:
+    """The higher bar for a part of what was taken for no speech, as of many some pass by chance."""
+    is_likely = found.avg_logprob >= decoder.logprob_threshold
+    if not found.languages:
+        return is_likely and found.no_speech_prob < decoder.no_speech_threshold
+    return knows_language(found) or (is_likely and spoken_length(found.text) > _STOCK_PHRASE)
+
+
+def knows_language(found: Hypothesis) -> bool:
+    return max(found.languages.values(), default=_UNKNOWN) >= _FAIRLY_SURE
 
 
 def is_too_fast(text: str, frames: int) -> bool:

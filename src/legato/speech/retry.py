@@ -18,7 +18,14 @@ from legato.speech.chunks import Chunk
 from legato.speech.conditioning import conditioner
 from legato.speech.decoder import Decoder, Hypothesis, Request
 from legato.speech.frames import FRAME_RATE, frames_in, without_short
-from legato.speech.invention import is_invented, is_too_fast, without_loop, without_unspeakable
+from legato.speech.invention import (
+    is_convincing,
+    is_invented,
+    is_too_fast,
+    knows_language,
+    without_loop,
+    without_unspeakable,
+)
 from legato.speech.languages import Evidence
 from legato.speech.repetition import is_loop, longest_repeat
 from legato.speech.scheduler import TaskGroup
@@ -33,6 +40,8 @@ _REPEATED = 12
 _SHORTEST_PART = frames_in(0.5)
 # A probability of speech that the detector seldom gives to anything but a voice.
 _CLEAR = 0.99
+# A chunk that seems to have no speech is searched for some if it is longer.
+_LONGEST_NOISE = frames_in(4.5)
 # A chunk that is longer is cut even if it has no pause.
 _LONGEST_UNCUT = frames_in(8)
 # The mean probability of its words that a second result needs, unless the first has less.
@@ -103,12 +112,7 @@ class Listener:
     ) -> list[Heard]:
         """`found`, or what is better. `drill` has the words that repeat in the chunk it is from."""
         if self.is_invented(chunk, found):
-            # Music or laughter can make the model pass over speech that shares its chunk.
-            is_clear = self.is_detected and (chunk.probability > _CLEAR).sum() >= _SHORTEST_PART
-            cuts = _cuts(chunk, _Fault(_Kind.MISSED, 0, len(chunk))) if is_clear else []
-            return (
-                await self._in_parts(chunk, cuts, found.language, is_opening, drill) if cuts else []
-            )
+            return await self._salvage(chunk, found, is_opening, drill)
         if found.is_limited:
             if is_loop(found.text, is_cut=True):
                 found = await self._sample(chunk, found, is_opening) or found
@@ -123,6 +127,18 @@ class Listener:
             found = await self._sample(chunk, shortened, is_opening) or shortened
         found = without_unspeakable(chunk, found, self.is_detected)
         return [] if self.is_invented(chunk, found) else [Heard(chunk, found)]
+
+    async def _salvage(
+        self, chunk: Chunk, found: Hypothesis, is_opening: bool, drill: frozenset[str]
+    ) -> list[Heard]:
+        """Music or laughter can make the model pass over speech that shares its chunk."""
+        is_clear = self.is_detected and (chunk.probability > _CLEAR).sum() >= _SHORTEST_PART
+        could_hide = len(chunk) > _LONGEST_NOISE or knows_language(found)
+        whole = _Fault(_Kind.MISSED, 0, len(chunk))
+        if not (is_clear and could_hide and (cuts := _cuts(chunk, whole))):
+            return []
+        parts = await self._in_parts(chunk, cuts, found.language, is_opening, drill)
+        return [part for part in parts if is_convincing(part.hypothesis, self.decoder)]
 
     async def _in_parts(
         self, chunk: Chunk, cuts: list[int], language: str, is_opening: bool, drill: frozenset[str]

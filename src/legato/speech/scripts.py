@@ -57,6 +57,6 @@ def joined(texts: Iterable[str]) -> str:
     parts: list[str] = []
     for text in filter(None, texts):
         ends = (parts[-1][-1] if parts else " ", text[0])
-        is_apart = any(map(str.isspace, ends)) or all(map(is_unspaced, ends))
+        is_apart = any(map(str.isspace, ends)) or any(map(is_unspaced, ends))
         parts.append(text if is_apart else " " + text)
     return "".join(parts).strip()

@@ -21,12 +21,14 @@ from legato.models.whisper.rules import Marks
 from legato.models.whisper.vocabulary import Vocabulary
 from legato.models.whisper.window import WINDOW_FRAMES, phrases
 from legato.speech.decoder import Hypothesis, Languages, Request, Span
-from legato.speech.frames import frames_in
+from legato.speech.frames import FRAME_RATE, frames_in
 from legato.speech.scheduler import Stage, TaskGroup
 
 # Windows are aligned one by one, so this only bounds the results that wait on the device.
 _ALIGNED_AT_ONCE = 64
 _UNLIKELY = 1e-4
+# More than speech takes even in a script with a token for each byte. A loop is stopped there.
+_TOKENS_PER_SECOND, _SPARE_TOKENS = 60, 20
 # With timestamps, Whisper leaves out a phrase that seems to run past the end of its window.
 _FILL_WITH_TIMESTAMPS = frames_in(28.5)
 
@@ -65,7 +67,8 @@ class WhisperDecoder:
         tokens = [*answer.tokens[:limit], self._vocabulary.end]
         tokens = tokens[: tokens.index(self._vocabulary.end, first)]
         is_cut = len(tokens) == limit
-        is_limited = earliest_end > first or (is_cut and limit < self._programs.capacity)
+        is_bounded = options.max_tokens is not None and limit < self._programs.capacity
+        is_limited = earliest_end > first or (is_cut and (is_bounded or request.language_only))
         # Without timestamps, no token counts as one.
         stamp = self._vocabulary.first_timestamp if options.timestamps else 2**31
         found = phrases(tokens[first:], stamp, len(request.samples))
@@ -97,7 +100,9 @@ class WhisperDecoder:
         context = [] if request.language_only else context
         opening = self._vocabulary.prompt(request.language, options.task, options.timestamps)
         first = len(context) + len(opening)
-        most = 1 if request.language_only else options.max_tokens or capacity
+        sayable = _SPARE_TOKENS + len(request.samples) * _TOKENS_PER_SECOND // FRAME_RATE
+        most = options.max_tokens or (capacity if options.min_tokens else sayable)
+        most = 1 if request.language_only else most
         limit = min(first + most, capacity)
         marks = Marks(len(context), first, min(first + options.min_tokens, limit), limit)
         prompt = [*context, *opening]
