@@ -136,7 +136,7 @@ def test_a_sentence_across_the_thirtieth_second_and_one_after_it_come_once_each(
 
 def test_another_language_is_detected_and_translated_as_by_transformers(compiled_device):
     for task in ("transcribe", "translate"):
-        result = load(compiled_device).transcribe(SPANISH, task=task, temperature=0)
+        result = load(compiled_device).transcribe(SPANISH, task=task, temperature=0, min_tokens=1)
         assert result.language == "es"
         assert tokens_of(result) == peer_tokens(True, task=task, return_timestamps=True)
 
@@ -213,7 +213,8 @@ def test_a_large_batch_in_halves_gives_the_words_of_transformers(gpu, dtype, cou
     audios, decode = [WEATHER, SPANISH, SPANISH], peer_text
     tokens = (peer()[0].generate(peer_features(audio), num_beams=1)[0].tolist() for audio in audios)
     expected = [words(decode(each)) for each in tokens]
-    found = load(gpu, dtype).transcribe_many(audios * (count // 3), count, timestamps=False)
+    options = {"timestamps": False, "min_tokens": 1}
+    found = load(gpu, dtype).transcribe_many(audios * (count // 3), count, **options)
     assert [words(result.text) for result in found] == expected * (count // 3)
 
 
@@ -368,10 +369,12 @@ def test_many_windows_attend_to_the_encoder_itself_where_a_kernel_can(
 def test_a_window_is_one_launch_with_no_transfer_inside(gpu):
     model = load(gpu, lg.float16)
     assert model.explain(timestamps=False).host_syncs == 0
-    model.transcribe(SPEECH, "en", timestamps=False)
+    # So that there is no detection before it, and no alignment after.
+    options = {"timestamps": False, "vad": False, "min_tokens": 1}
+    model.transcribe(SPEECH, "en", **options)
     activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
     with torch.profiler.profile(activities=activities) as profile:
-        model.transcribe(SPEECH, "en", timestamps=False)
+        model.transcribe(SPEECH, "en", **options)
     events = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
     names = [event.name for event in sorted(events, key=lambda event: event.time_range.start)]
     kinds = "".join("U" if "HtoD" in name else "D" if "DtoH" in name else "k" for name in names)

@@ -20,7 +20,7 @@ import numpy as np
 from legato.audio import sndfile
 from legato.audio.blocks import Block, Samples, Span, package
 
-_THREADS = 8
+_THREADS = min(len(os.sched_getaffinity(0)), 8)
 # Over all channels. Longer stretches take fewer seeks, and more memory.
 _STRETCH_SAMPLES = 1 << 19
 _OVERLAP = 1024

@@ -40,7 +40,7 @@ Event: TypeAlias = tuple[int, Segment | Transcript | lg.Error]
 _THREADS = 8
 # Larger batches are hardly quicker for each chunk.
 _CHUNKS_ON_GPU, _CHUNKS_ON_CPU = 64, 8
-# Ten minutes of speech fill this, so a longer recording takes no more memory.
+# A long recording has three such batches in memory. Smaller ones would be slower.
 _CHUNKS_PER_RECORDING = 16
 # The batches' worth of recordings that may be under way: at the detector, decoded, and aligned.
 _BATCHES_AHEAD = 4
@@ -75,13 +75,16 @@ def transcribe(
     progress: Callable[[int, float], object] | None,
 ) -> Generator[Event, None, None]:
     on_gpu, failures = batching.device.startswith("cuda"), list[Exception]()
-    pool = Inline() if _is_one_clip(audios) else ThreadPoolExecutor(_THREADS, "legato-audio")
+    reading, pool = (
+        Inline() if _is_one_clip(audios) else ThreadPoolExecutor(_THREADS, f"legato-{name}")
+        for name in ("reading", "staging")
+    )
     detection = None
     if detector:
         most = min(_WINDOWS_ON_GPU, 4 * batching.size) if on_gpu else _WINDOWS_ON_CPU
         launch = functools.partial(detector.launch, pool=pool)
         detection = Stage(launch, most, chunks=vad.HOP / decoder.window)
-    shared = Shared(options, decoder, detection, Scheduler(on_gpu), pool)
+    shared = Shared(options, decoder, detection, Scheduler(on_gpu), reading, pool)
     waiting = enumerate(_taken(audios, failures))
     unfinished, readers, events = dict[int, Recording](), deque[Recording](), deque[Event]()
 
@@ -122,7 +125,8 @@ def transcribe(
                     told.pop(number, None)
                 yield event
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        for threads in (reading, pool):
+            threads.shutdown(wait=False, cancel_futures=True)
     assert not unfinished
     for failure in failures:
         raise failure

@@ -51,6 +51,8 @@ class Shared:
     #: The detector's, or None to go without.
     detection: Stage | None
     scheduler: Scheduler
+    #: The threads that read, and those that the device waits for, which must not queue behind them.
+    readers: Executor
     pool: Executor
 
 
@@ -63,7 +65,7 @@ class Recording:
         self._tasks = TaskGroup(shared.scheduler, _ERRORS, self._fail)
         self._listener = Listener(shared.decoder, self._tasks, shared.pool, self._is_detected)
         self._sections = sections(audio, shared.options.sample_rate)
-        self._reading: Any = shared.pool.submit(self._read)
+        self._reading: Any = shared.readers.submit(self._read)
         self._router = Router(shared.options.channels)
         self._chunkers = defaultdict[int, Chunker](
             lambda: Chunker(shared.decoder.window, shared.decoder.fill, self._is_detected)
@@ -106,7 +108,7 @@ class Recording:
     async def _cut(self, previous: Future[None]) -> None:
         section, found = self._reading.result()
         is_last = section.duration is not None
-        self._reading = None if is_last else self._shared.pool.submit(self._read)
+        self._reading = None if is_last else self._shared.readers.submit(self._read)
         probabilities = await self._tasks.gather(map(self._detect, found.channels.values()))
         await previous
         tracks = self._router.route(found, dict(zip(found.channels, probabilities, strict=True)))

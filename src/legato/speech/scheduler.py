@@ -76,15 +76,30 @@ class Scheduler:
                 self._ready.popleft()()
         elif self._running and not self._is_async:
             self._wait()
-        elif not (
-            self._launch(batch_size, only_full=True)
-            or (self._has_room(batch_size) and feed())
-            or self._launch(batch_size, only_full=False)
-        ):
+        elif not self._advance(batch_size, feed):
             if not self._running:
                 return False
             self._wait()
         return True
+
+    def _advance(self, batch_size: int, feed: Callable[[], bool]) -> bool:
+        """The device gets the detection for one batch ahead of the batch before that one.
+
+        So it never waits for the host to cut chunks, and three batches of audio are in memory.
+        """
+        running = self._running_batches()
+        is_full = self._waiting_chunks() >= batch_size
+        if self._launch_other(only_full=True):
+            return True
+        if running > 1:
+            return False
+        if is_full and not running:
+            return self._launch_batch(batch_size)
+        ahead = self._waiting_chunks() + self._coming_chunks()
+        if (ahead < batch_size * (1 + running) and feed()) or self._launch_other():
+            return True
+        will_grow = any(stage.chunks for stage, _, _ in self._running)
+        return (is_full or not will_grow) and self._launch_batch(batch_size)
 
     def _waiting_chunks(self) -> int:
         return sum(len(queue) for stage, queue in self._queues.items() if stage.max_batch is None)
@@ -92,22 +107,22 @@ class Scheduler:
     def _running_batches(self) -> int:
         return sum(stage.max_batch is None for stage, _, _ in self._running)
 
-    def _has_room(self, batch_size: int) -> bool:
-        """Detection queues behind the running batch, so it must work a further batch ahead."""
+    def _coming_chunks(self) -> float:
         stages = itertools.chain(self._queues.items(), (x[:2] for x in self._running))
-        coming = sum(stage.chunks * len(requests) for stage, requests in stages)
-        return self._waiting_chunks() + coming < batch_size * (1 + bool(self._running_batches()))
+        return sum(stage.chunks * len(requests) for stage, requests in stages)
 
-    def _launch(self, batch_size: int, only_full: bool) -> bool:
-        stages = sorted(self._queues, key=lambda stage: self._queues[stage][0].number)
-        for stage in stages:
+    def _oldest_first(self) -> list[Stage]:
+        return sorted(self._queues, key=lambda stage: self._queues[stage][0].number)
+
+    def _launch_other(self, only_full: bool = False) -> bool:
+        for stage in self._oldest_first():
             count = len(self._queues[stage])
             if stage.max_batch and not (only_full and stage.chunks and count < stage.max_batch):
                 return self._start(stage, stage.max_batch)
-        will_grow = only_full or any(stage.chunks for stage, _, _ in self._running)
-        if self._running_batches() > 1 or (will_grow and self._waiting_chunks() < batch_size):
-            return False
-        return any(self._start(stage, batch_size) for stage in stages if stage.max_batch is None)
+        return False
+
+    def _launch_batch(self, size: int) -> bool:
+        return any(self._start(x, size) for x in self._oldest_first() if x.max_batch is None)
 
     def _start(self, stage: Stage, most: int) -> bool:
         queue = self._queues[stage]
