@@ -85,7 +85,8 @@ def rows():
             work = f"Whisper turbo, one hour in {ours['windows']:.0f} chunks"
             work += ", words aligned" * aligned
             yield Row(work, "legato 0.1.0", ours["seconds"], theirs, 2 if aligned else 2.5)
-        short, long = (measure(ROOT, folder, files[n], 1) for n in (10, 180))
+        short, hour, long = (measure(ROOT, folder, file, 1) for file in files.values())
         for place in ("device", "host"):
             work = f"Whisper turbo, three hours, {place} memory"
             yield Row(work, "ten minutes", long[place], short[place], 0.9, is_memory=True)
+            yield Row(work, "one hour", long[place], hour[place], 0.95, is_memory=True)

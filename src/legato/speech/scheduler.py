@@ -87,19 +87,22 @@ class Scheduler:
 
         So it never waits for the host to cut chunks, and three batches of audio are in memory.
         """
-        running = self._running_batches()
-        is_full = self._waiting_chunks() >= batch_size
+        running, waiting = self._running_batches(), self._waiting_chunks()
+        is_full = waiting >= batch_size
         if self._launch_other(only_full=True):
             return True
         if running > 1:
             return False
         if is_full and not running:
             return self._launch_batch(batch_size)
-        ahead = self._waiting_chunks() + self._coming_chunks()
+        ahead = waiting + self._coming_chunks()
         if (ahead < batch_size * (1 + running) and feed()) or self._launch_other():
             return True
         will_grow = any(stage.chunks for stage, _, _ in self._running)
-        return (is_full or not will_grow) and self._launch_batch(batch_size)
+        # To wait for detection that is behind the running batch would leave the device idle.
+        is_behind = running and not self._running[0][0].chunks
+        is_enough = is_full or (is_behind and 2 * waiting >= batch_size)
+        return bool(is_enough or not will_grow) and self._launch_batch(batch_size)
 
     def _waiting_chunks(self) -> int:
         return sum(len(queue) for stage, queue in self._queues.items() if stage.max_batch is None)
