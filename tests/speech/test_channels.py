@@ -37,6 +37,7 @@ def seconds_heard(audio, mode="auto"):
         pytest.param(lambda x: signal.hilbert(x).imag, id="90 degrees"),
         pytest.param(lambda x: np.roll(x, 80), id="5 ms later"),
         pytest.param(lambda x: np.roll(x, 3200) / 2, id="an echo"),
+        pytest.param(lambda x: np.roll(x, RATE) / 2, id="a second later"),
         pytest.param(lambda x: in_a_room(x, 0), id="across the room"),
         pytest.param(lambda x: noise(12, 0.01) - x, id="with its own noise"),
     ],
@@ -58,6 +59,17 @@ def test_the_same_speech_is_heard_once(other):
 def test_crosstalk_is_left_to_the_channel_that_it_comes_from(leak):
     audio = channels(A + leak(B), B + leak(A))
     assert seconds_heard(audio) == {0: [True, False], 1: [False, True]}
+
+
+def test_crosstalk_is_muted_in_a_short_pause_while_both_talk():
+    left, right = joined(said("de"))[: 12 * RATE], joined(said("en-us"))[: 12 * RATE]
+    right[RATE : 2 * RATE] = 0
+    found = candidates(
+        next(sections(channels(left + right / 10, right + left / 10), RATE)).samples, "auto"
+    )
+    probabilities = {n: vad.by_level(channel.powers) for n, channel in found.channels.items()}
+    track, pause = Router("auto").route(found, probabilities)[1], slice(65, 85)
+    assert track.sound.powers[pause].sum() < found.channels[1].powers[pause].sum() / 100
 
 
 def test_a_quiet_speaker_under_a_loud_one_keeps_every_frame():

@@ -88,6 +88,7 @@ def test_hotwords_spell_a_name_in_every_chunk(cpu_asr):
 def test_laughter_does_not_drown_the_sentence_after_it(cpu_asr):
     result = cpu_asr.transcribe(joined([CLIPS[-1], CLIPS[-1], CLIPS[4]], pause=0.5))
     assert words(result.text)[:7] == words(CLIPS[4].text)[:7]
+    assert result.segments[0].start == pytest.approx(2 * CLIPS[-1].seconds + 1, abs=0.3)
 
 
 def test_the_prompt_leads_to_the_first_speech_even_after_a_false_start(cpu_asr):

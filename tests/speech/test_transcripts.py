@@ -13,7 +13,9 @@ import soxr
 from tests.speech.conftest import load
 from tests.speech.voices import (
     RATE,
+    Clip,
     channels,
+    cut,
     joined,
     music,
     noise,
@@ -78,6 +80,27 @@ def test_a_drill_is_a_short_segment_for_each_round_and_none_is_drawn(asr, voices
     assert rounds == list(range(12))
     assert all(x.end - x.start < clip.seconds and x.temperature == 0 for x in segments)
     assert all(words(x.text)[0] == words(clip.text)[0] for x in segments)
+
+
+@pytest.mark.parametrize("vad", [True, False])
+def test_a_greeting_that_is_said_again_and_again_is_no_stock_phrase(cpu_asr, voices, vad):
+    clip = voices.greeting
+    segments = cpu_asr.transcribe(joined([clip] * 5, pause=1), vad=vad).segments
+    assert [int((x.start + x.end) / 2 // (clip.seconds + 1)) for x in segments] == list(range(5))
+
+
+def test_a_word_that_the_model_overcounts_has_a_segment_for_each_round(cpu_asr):
+    word = Clip(cut(read(recording("call.flac")), 7.55, 8.25), "Hello?")
+    segments = cpu_asr.transcribe(joined([word] * 6, pause=1)).segments
+    assert [round(segment.start / 1.7) for segment in segments] == list(range(6))
+
+
+def test_three_sentences_amid_another_language_keep_their_own(cpu_asr, voices):
+    before, german = joined(voices.utterances[:1], pause=1), joined(said("de")[:3])
+    audio = np.concatenate([before, german, np.zeros(RATE, "f"), voices.utterances[6].samples])
+    for segment in cpu_asr.transcribe(audio).segments:
+        is_german = 0 < (segment.start + segment.end) / 2 * RATE - before.size < german.size
+        assert segment.language == ("de" if is_german else "en")
 
 
 def test_music_gives_nothing_and_does_not_choose_the_language(asr):

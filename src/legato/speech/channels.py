@@ -32,8 +32,10 @@ _REACH = frames_in(0.3)
 _BINS = FRAME_SAMPLES // 2
 # Their correlation at which two are one voice. Different voices reach it too, but only briefly.
 _SAME_VOICE, _SHORTEST_MATCH = 0.45, frames_in(1)
+# One that they never reach, so that crosstalk is found in a short pause too.
+_SURELY_SAME = 0.8
 # The longest echo, and the mean correlation of frames that makes a delay worth trying.
-_MAX_ECHO, _ECHO_HINT = frames_in(0.6), 0.02
+_MAX_ECHO, _ECHO_HINT = frames_in(1.2), 0.02
 # In dB. A voice that is this much louder in one channel belongs to it, and is crosstalk in others.
 _CROSSTALK = 9
 # How far over its background a channel must be for its spectrogram to tell.
@@ -164,8 +166,9 @@ def _compare(
         for lag in _lags(channels[a], channels[b]):
             # A voice that only `a` was found to have must stay there.
             near = smoothed(np.roll(speech[b], lag), 2 * _REACH) > 0
-            same = near & _is_same_voice(channels[a], channels[b], lag)
-            matched = without_short(same, min(_SHORTEST_MATCH, speech[a].sum() * 2 // 3))
+            likely, sure = (near & x for x in _is_same_voice(channels[a], channels[b], lag))
+            same, shortest = likely | sure, min(_SHORTEST_MATCH, speech[a].sum() * 2 // 3)
+            matched = without_short(likely, shortest) | sure
             if not (matched & speech[a]).any():
                 continue
             is_shared, lead = True, channels[a].level - np.roll(channels[b].level, lag)
@@ -202,12 +205,18 @@ def _lags(a: Channel, b: Channel) -> Iterator[int]:
             yield sign * lag
 
 
-def _is_same_voice(a: Channel, b: Channel, lag: int) -> Mask:
+def _is_same_voice(a: Channel, b: Channel, lag: int) -> tuple[Mask, Mask]:
+    """Where that is likely, and where it is sure."""
     x, y = a.spectrogram, np.roll(b.spectrogram, lag, axis=0)
-    pairs = (x, y), (x, x), (y, y)
-    xy, xx, yy = (smoothed(np.einsum("tf,tf->t", *pair), _REACH) for pair in pairs)
-    same: Mask = xy > _SAME_VOICE * np.sqrt(np.abs(xx * yy))
-    return same
+    products = np.stack([np.einsum("tf,tf->t", *pair) for pair in ((x, y), (x, x), (y, y))], 1)
+
+    def exceeds(correlation: float, reach: int) -> Mask:
+        xy, xx, yy = smoothed(products, reach).T
+        found: Mask = xy > correlation * np.sqrt(np.abs(xx * yy))
+        return found
+
+    sure = without_short(exceeds(_SURELY_SAME, _REACH // 5), _SHORTEST_TURN)
+    return exceeds(_SAME_VOICE, _REACH), sure
 
 
 def _muted(channel: Channel, probability: Floats, copies: Mask, label: int) -> Track:

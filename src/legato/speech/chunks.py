@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -10,7 +11,16 @@ from typing import Any
 import numpy as np
 
 from legato.speech.channels import Track
-from legato.speech.frames import SILENCE, Floats, Mask, decibels, frames_in, runs, smoothed
+from legato.speech.frames import (
+    SILENCE,
+    Floats,
+    Mask,
+    decibels,
+    frames_in,
+    runs,
+    smoothed,
+    without_short,
+)
 from legato.speech.vad import is_speech
 
 # What is kept on each side of speech, since the detector may miss a soft start or end.
@@ -25,6 +35,8 @@ _SHORTEST_CHUNK = frames_in(0.1)
 _CUT_WITHIN, _EARLY_CUT = 0.3, 0.6
 # A cut that costs less than this is between words.
 _PAUSE_COST = 1.3
+# A shorter silence may be within a word.
+_PAUSE = frames_in(0.25)
 # A chunk is closed when it is this old, so that sparse speech does not hold back what follows.
 _MAX_SPAN = frames_in(300)
 #: In `Chunk.labels`, for channels that are heard as one.
@@ -86,6 +98,14 @@ class Chunk:
         """Its speech, less the near silence that the detector is unsure of and lets pass."""
         is_audible = smoothed(self.loudness, frames_in(0.04)) > 0.2
         return self.speech & (is_audible | (self.probability > 0.95))
+
+    @functools.cached_property
+    def stretches(self) -> list[tuple[int, int]]:
+        """The start and end of what is voiced, between pauses and splices."""
+        found: list[tuple[int, int]] = []
+        for start, end in runs(~without_short(~self.voiced, _PAUSE)):
+            found += itertools.pairwise([start, *(x for x in self.splices if start < x < end), end])
+        return found
 
     @functools.cached_property
     def cut_costs(self) -> Floats:

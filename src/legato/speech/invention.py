@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from legato.speech.chunks import Chunk
 from legato.speech.decoder import Decoder, Hypothesis, Span
-from legato.speech.frames import FRAME_RATE, runs
+from legato.speech.frames import FRAME_RATE
 from legato.speech.repetition import compresses, is_loop, longest_repeat
 from legato.speech.scripts import letters, spoken_length
 
@@ -27,7 +27,9 @@ _FAIRLY_SURE, _SURE = 0.8, 0.9
 _UNKNOWN = 0.75
 # The detector's mean probability: under that of every word, and over that of most noises.
 _FAINT_VOICE, _CLEAR_VOICE = 0.65, 0.83
-_LIKELY_WORD, _NO_SPEECH = 0.28, 0.8
+_LIKELY_WORD = 0.28
+# The model's probability of no speech: under that of a crowd's babble, and over that of any word.
+_BABBLE, _NO_SPEECH = 0.5, 0.8
 # Single words were measured up to 2.85, and most noises over 3.
 _MAX_DOUBT = 2.9
 _LAUGHTER = re.compile(
@@ -48,7 +50,7 @@ def is_invented(chunk: Chunk, found: Hypothesis, decoder: Decoder, is_detected: 
         return is_quiet and (is_unlikely or is_stock)
 
     sure = max(found.languages.values(), default=_UNKNOWN)
-    seconds = chunk.speech.sum() / FRAME_RATE
+    seconds = chunk.voiced.sum() / FRAME_RATE
     voice = float(chunk.probability[chunk.speech].mean()) if seconds else 0
     # Once a stock phrase has begun, the rest of it is likely. Its first word is not.
     is_credible = voice >= _CLEAR_VOICE and found.words[0].probability >= _LIKELY_WORD
@@ -60,22 +62,29 @@ def is_invented(chunk: Chunk, found: Hypothesis, decoder: Decoder, is_detected: 
         return True
     if seconds >= _SPARSE_FROM and length < _TOO_SLOW * seconds and not knows_language(found):
         # With pauses it may be a drill, of which the model wrote one round.
-        return not (is_credible and len(runs(chunk.speech)) > 1)
+        return not (is_credible and len(chunk.stretches) > 1)
     if is_credible and found.no_speech_prob < _NO_SPEECH:
         return False
     if is_quiet and (is_unlikely or (is_stock and not knows_language(found))):
         return True
     doubt = 2 * found.no_speech_prob - found.avg_logprob + (1 - sure) + 3 * (1 - voice)
     is_faint = is_stock and voice < _FAINT_VOICE
-    return is_faint or ((is_stock or voice < _CLEAR_VOICE) and doubt > _MAX_DOUBT)
+    # A long text in a language that the model hardly knows is doubtful too, but passes for speech.
+    is_suspect = is_stock or voice < _CLEAR_VOICE or found.no_speech_prob > _BABBLE
+    return is_faint or (is_suspect and doubt > _MAX_DOUBT)
+
+
+def drill_words(chunk: Chunk, found: Hypothesis) -> frozenset[str]:
+    """Those that it repeats, if the chunk has pauses enough for each round to be a stretch."""
+    repeat = longest_repeat(found.words)
+    if not repeat or repeat.count > 2 * len(chunk.stretches) or len(chunk.stretches) < 2:
+        return frozenset()
+    return frozenset(letters(word.text) for word in found.words[repeat.start : repeat.end])
 
 
 def is_convincing(found: Hypothesis, decoder: Decoder) -> bool:
     """The higher bar for a part of what was taken for no speech, as of many some pass by chance."""
-    is_likely = found.avg_logprob >= decoder.logprob_threshold
-    if not found.languages:
-        return is_likely and found.no_speech_prob < decoder.no_speech_threshold
-    return knows_language(found) or (is_likely and spoken_length(found.text) > _STOCK_PHRASE)
+    return knows_language(found) or found.avg_logprob >= decoder.logprob_threshold
 
 
 def knows_language(found: Hypothesis) -> bool:
@@ -102,8 +111,13 @@ def without_unspeakable(chunk: Chunk, found: Hypothesis, is_detected: bool) -> H
 
 
 def without_loop(chunk: Chunk, found: Hypothesis) -> Hypothesis:
-    """With only as many rounds of a loop as its speech has time for."""
+    """With only as many rounds of a loop as its speech has time for.
+
+    A word or two over and over, in no clear language, is how a model writes a cry.
+    """
     words = found.words
+    if len({letters(word.text) for word in words}) <= 2 and not knows_language(found):
+        return replace(found, phrases=[])
     dropped = {n for n, word in enumerate(words) if compresses(word.text)}
     if repeat := longest_repeat(words):
         seconds = (

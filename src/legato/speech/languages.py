@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Sequence
@@ -24,12 +25,12 @@ _NEW_LANGUAGE = 0.04
 _HALF_LIFE, _OTHER_CHANNEL = 10, 0.1
 _NEVER = 1e-4
 # A stretch with this much speech suggests a change if it leaves so little for the chunk's language.
-_HINT_SECONDS, _DOUBTED = 2, 0.08
+_HINT_SECONDS, _DOUBTED, _DOUBTED_ENGLISH = 2, 0.08, 0.2
 # Suggested changes are looked for in pieces of at least this length, each heard alone.
 _SHORTEST_PIECE = frames_in(2)
 _LONGEST_PIECE = frames_in(6)
-# The probability that a piece must give a language for that to be considered.
-CLEAR = 0.7
+# The probability that a piece must give a language for that to be considered, or two in a row.
+CLEAR, _CLEAR_TWICE = 0.7, 0.4
 # Models heard mostly English, and lean to it when unsure. For English itself they are seldom so.
 _ENGLISH_BIAS = 12
 # In nats: of a change, and of each piece in a language that neither the chunk nor a neighbour has.
@@ -94,9 +95,10 @@ def choose(own: Evidence, before: Sequence[Evidence], after: Sequence[Evidence] 
 
 def is_doubted(chunk: Chunk, track: Sequence[Languages], window: int, language: str) -> bool:
     """Whether some stretch of the chunk does not seem to be in `language`."""
+    least = _DOUBTED_ENGLISH if language == "en" else _DOUBTED
     for number, languages in enumerate(track):
         speech = chunk.speech[number * window // len(track) : (number + 1) * window // len(track)]
-        if speech.sum() >= frames_in(_HINT_SECONDS) and languages.get(language, 0) < _DOUBTED:
+        if speech.sum() >= frames_in(_HINT_SECONDS) and languages.get(language, 0) < least:
             return True
     return False
 
@@ -164,7 +166,13 @@ def _label(
     """Each piece's language, by the Viterbi path between those of the chunks on both sides."""
     clear = Counter(x.likeliest for x in pieces if x.languages[x.likeliest] >= CLEAR)
     known = {main, before or main, after or main, *(x for x in clear if clear[x] > 2)}
-    states = sorted({*known, *clear})
+    twice = (
+        a.likeliest
+        for a, b in itertools.pairwise(pieces)
+        if a.likeliest == b.likeliest
+        and a.languages[a.likeliest] + b.languages[b.likeliest] >= 2 * _CLEAR_TWICE
+    )
+    states = sorted({*known, *clear, *twice})
 
     def change(old: str | None, new: str | None) -> float:
         return _CHANGE_COST * (old != new) if old and new else 0

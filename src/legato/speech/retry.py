@@ -19,6 +19,7 @@ from legato.speech.conditioning import conditioner
 from legato.speech.decoder import Decoder, Hypothesis, Request
 from legato.speech.frames import FRAME_RATE, frames_in, without_short
 from legato.speech.invention import (
+    drill_words,
     is_convincing,
     is_invented,
     is_too_fast,
@@ -29,10 +30,8 @@ from legato.speech.invention import (
 from legato.speech.languages import Evidence
 from legato.speech.repetition import is_loop, longest_repeat
 from legato.speech.scheduler import TaskGroup
-from legato.speech.scripts import letters, spoken_length
+from legato.speech.scripts import letters, longest_word, spoken_length
 
-# The most that a word may take: so long, and so much more for each of its `spoken_length`.
-_WORD_SECONDS, _LETTER_SECONDS = 0.5, 0.11
 # Speech that no word accounts for is heard again from this length.
 _MISSED = frames_in(0.7)
 # The model's count of repeats is not trusted if they make up this much `spoken_length`.
@@ -61,6 +60,7 @@ class _Fault:
     start: int
     end: int
     #: The `spoken_length` by which a second result must differ to be worth its lesser context.
+    #: It is 0 if the text is mostly repeats.
     margin: float = 0
     #: The words that repeat.
     drill: frozenset[str] = frozenset()
@@ -120,7 +120,7 @@ class Listener:
         fault = self._fault(chunk, found, drill)
         if fault and (cuts := _cuts(chunk, fault)):
             heard = await self._in_parts(chunk, cuts, found.language, is_opening, fault.drill)
-            if _is_better(heard, found, fault):
+            if _is_better(heard, Heard(chunk, found), fault):
                 return heard
         if fault and fault.kind is _Kind.RUNAWAY and is_loop(found.text, found.is_truncated):
             shortened = without_loop(chunk, found)
@@ -131,14 +131,21 @@ class Listener:
     async def _salvage(
         self, chunk: Chunk, found: Hypothesis, is_opening: bool, drill: frozenset[str]
     ) -> list[Heard]:
-        """Music or laughter can make the model pass over speech that shares its chunk."""
+        """Music or laughter can make the model pass over speech that shares its chunk.
+
+        And one word that is said over and over looks like a stock phrase, but for its pauses.
+        """
         is_clear = self.is_detected and (chunk.probability > _CLEAR).sum() >= _SHORTEST_PART
-        could_hide = len(chunk) > _LONGEST_NOISE or knows_language(found)
+        could_hide = is_clear and (len(chunk) > _LONGEST_NOISE or knows_language(found))
+        drill |= drill_words(chunk, found)
         whole = _Fault(_Kind.MISSED, 0, len(chunk))
-        if not (is_clear and could_hide and (cuts := _cuts(chunk, whole))):
+        is_drill = drill and len(chunk.stretches) > 1
+        if not ((could_hide or is_drill) and (cuts := _cuts(chunk, whole))):
             return []
         parts = await self._in_parts(chunk, cuts, found.language, is_opening, drill)
-        return [part for part in parts if is_convincing(part.hypothesis, self.decoder)]
+        sure = [x.hypothesis for x in parts if is_convincing(x.hypothesis, self.decoder)]
+        drill |= {letters(word.text) for result in sure for word in result.words}
+        return [x for x in parts if x.hypothesis in sure or _is_of(drill, x.hypothesis)]
 
     async def _in_parts(
         self, chunk: Chunk, cuts: list[int], language: str, is_opening: bool, drill: frozenset[str]
@@ -174,7 +181,7 @@ class Listener:
             start, end = words[repeat.start].start, words[repeat.end - 1].end
             is_most = 2 * (repeat.end - repeat.start) > len(words)
             return _Fault(_Kind.REPEATS, start, end, 0 if is_most else repeat.length / 2, drill)
-        if drill and 2 * sum(letters(word.text) in drill for word in words) > len(words):
+        if _is_of(drill, found):
             # It may have been said more often than it was written.
             return _Fault(
                 _Kind.REPEATS, *whole, 0 if repeat else spoken_length(found.text) / 2, drill
@@ -190,6 +197,10 @@ class Listener:
         return None
 
 
+def _is_of(drill: frozenset[str], found: Hypothesis) -> bool:
+    return 2 * sum(letters(word.text) in drill for word in found.words) > len(found.words)
+
+
 def _missed(chunk: Chunk, found: Hypothesis) -> Iterator[tuple[int, int, int]]:
     """For each word and each gap between two, the speech that is unaccounted for, and its span.
 
@@ -197,7 +208,7 @@ def _missed(chunk: Chunk, found: Hypothesis) -> Iterator[tuple[int, int, int]]:
     """
     before, position = np.concatenate([[0], np.cumsum(chunk.voiced)]).tolist(), 0
     for word in found.words:
-        allowed = frames_in(_WORD_SECONDS + _LETTER_SECONDS * spoken_length(word.text))
+        allowed = longest_word(word.text)
         yield before[word.start] - before[position], position, word.start
         yield before[word.end] - before[word.start] - allowed, word.start, word.end
         position = word.end
@@ -225,15 +236,21 @@ def _cuts(chunk: Chunk, fault: _Fault) -> list[int]:
     return [cut] if chunk.is_pause(cut) or must_cut else []
 
 
-def _is_better(parts: Sequence[Heard], first: Hypothesis, fault: _Fault) -> bool:
+def _is_better(parts: Sequence[Heard], whole: Heard, fault: _Fault) -> bool:
     if fault.kind is _Kind.RUNAWAY:
         return True
-    second = [part.hypothesis for part in parts]
+    first, second = whole.hypothesis, [part.hypothesis for part in parts]
+    old, new = spoken_length(first.text), sum(spoken_length(x.text) for x in second)
+    kept = [frame for part in parts for frame in part.chunk.source]
+    left_out = (whole.chunk.voiced & ~np.isin(whole.chunk.source, kept)).sum()
+    # A model is sure of what it repeats, and may write too many rounds. So neither counts here.
+    if not fault.margin and left_out < _SHORTEST_PART / 2:
+        return new >= 0.3 * old
     if _confidence(second) < min(_CREDIBLE, _confidence([first])):
         return False
-    old, new = spoken_length(first.text), sum(spoken_length(x.text) for x in second)
     if fault.kind is _Kind.MISSED:
-        return new - old >= fault.margin
+        # If what seemed to be missed is a noise, the same words now have better times.
+        return new - old >= fault.margin or (left_out >= _MISSED and new >= 0.95 * old)
     return abs(new - old) >= fault.margin and new >= 0.6 * old
 
 

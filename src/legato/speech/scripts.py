@@ -4,6 +4,8 @@ import functools
 import re
 from collections.abc import Iterable
 
+from legato.speech.frames import frames_in
+
 # Thai, Lao, Tibetan, Myanmar and Khmer, and then the punctuation, kana and characters of CJK.
 _UNSPACED = re.compile(
     "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uf900-\ufaff"
@@ -50,6 +52,11 @@ def letters(text: str) -> str:
 def spoken_length(text: str) -> int:
     """About how many Latin letters take as long to say. Speech has 8 to 18 a second."""
     return len(letters(text)) + 2 * len(_SYLLABLE.findall(text)) + 4 * len(_DIGIT.findall(text))
+
+
+def longest_word(text: str) -> int:
+    """The most frames that it may take to say."""
+    return frames_in(0.5 + 0.11 * spoken_length(text))
 
 
 def joined(texts: Iterable[str]) -> str:

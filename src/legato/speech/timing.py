@@ -9,12 +9,10 @@ from dataclasses import replace
 
 from legato.speech.chunks import MIXED, Chunk
 from legato.speech.decoder import Hypothesis, Span
-from legato.speech.frames import FRAME_RATE, frames_in, runs, without_short
-from legato.speech.scripts import ends_sentence, spoken_length
+from legato.speech.frames import FRAME_RATE, frames_in
+from legato.speech.scripts import ends_sentence, longest_word, spoken_length
 from legato.speech.transcript import Segment, Word
 
-# Alignment gives the pauses to the words beside them. Those of this length are taken out again.
-_PAUSE = frames_in(0.25)
 # The pause around a phrase may not be known, so its first and last words are cut to this.
 _LONGEST_EDGE_WORD = frames_in(1.4)
 # The frames that are enough for a word: so many, and one for each of its `spoken_length`.
@@ -26,11 +24,6 @@ class Timer:
 
     def __init__(self, chunk: Chunk, duration: float) -> None:
         self._chunk, self._duration = chunk, duration
-        #: Its speech, between pauses and splices.
-        self._stretches: list[tuple[int, int]] = []
-        for start, end in runs(~without_short(~chunk.voiced, _PAUSE)):
-            inner = (frame for frame in chunk.splices if start < frame < end)
-            self._stretches += itertools.pairwise([start, *inner, end])
 
     def segments(self, found: Hypothesis, by_sentence: bool, with_words: bool) -> Iterator[Segment]:
         """None spans a gap that was taken out of the chunk."""
@@ -74,13 +67,14 @@ class Timer:
             yield Span.of(words[first:])
 
     def _fitted(self, words: Sequence[Span]) -> list[Span]:
+        """Alignment gives the pauses to the words beside them. This takes them out again."""
         fitted: list[Span] = []
         for n, word in enumerate(words):
             # Where the rest of the phrase lies, for a word at its edge.
             inwards = (n == 0) - (n == len(words) - 1)
             start, end = self._within_speech(word, inwards)
             if inwards > 0:
-                start = max(start, end - _LONGEST_EDGE_WORD)
+                start = max(start, end - min(_LONGEST_EDGE_WORD, longest_word(word.text)))
             elif inwards < 0:
                 end = min(end, start + _LONGEST_EDGE_WORD)
             start = max(start, fitted[-1].end if fitted else 0)
@@ -89,10 +83,9 @@ class Timer:
 
     def _within_speech(self, word: Span, inwards: int) -> tuple[int, int]:
         """The part of the word in the stretch that has most of it, or the edge of the nearest."""
-        low, high = (
-            bisect.bisect(self._stretches, (x, len(self._chunk))) for x in (word.start, word.end)
-        )
-        near = self._stretches[max(low - 1, 0) : high + 1]
+        stretches, count = self._chunk.stretches, len(self._chunk)
+        low, high = (bisect.bisect(stretches, (x, count)) for x in (word.start, word.end))
+        near = stretches[max(low - 1, 0) : high + 1]
         if not near:
             return word.start, word.end
 
