@@ -133,6 +133,9 @@ class Router:
 
     def route(self, found: Candidates, probabilities: Mapping[int, Floats]) -> dict[int, Track]:
         channels = found.channels
+        if found.is_mixed and not self._is_apart:
+            ((number, channel),) = channels.items()
+            return {0: Track(channel, probabilities[number], None)}
         speech = {n: is_speech(probabilities[n]) for n in channels}
         if self._mode == "each" or len(channels) < 2:
             self._is_apart |= not found.is_mixed and any(mask.any() for mask in speech.values())

@@ -82,7 +82,7 @@ class Chunk:
     @functools.cached_property
     def splices(self) -> list[int]:
         """The frames that follow a gap."""
-        return (np.flatnonzero(np.diff(self.source) > 1) + 1).tolist()
+        return ((self.source[1:] - self.source[:-1] > 1).nonzero()[0] + 1).tolist()
 
     @functools.cached_property
     def loudness(self) -> Floats:

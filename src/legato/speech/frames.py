@@ -34,14 +34,17 @@ def decibels(powers: Floats) -> Floats:
 
 def smoothed(values: Floats | Mask, reach: int) -> Floats:
     """The mean over `reach` frames on each side, along the first axis. The ends repeat."""
-    places = np.clip(np.arange(-reach - 1, len(values) + reach), 0, len(values) - 1)
-    sums = np.cumsum(values[places], axis=0, dtype=np.float64)
+    padded = values.take(np.arange(-reach - 1, len(values) + reach), axis=0, mode="clip")
+    sums = padded.cumsum(axis=0, dtype=np.float64)
     return (sums[2 * reach + 1 :] - sums[: len(values)]) / (2 * reach + 1)
 
 
 def runs(mask: Mask) -> list[tuple[int, int]]:
     """The start and end of each stretch in which `mask` is true."""
-    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
+    # `np.diff` takes ten times as long to add the ends.
+    padded = np.zeros(len(mask) + 2, bool)
+    padded[1:-1] = mask
+    edges = (padded[1:] != padded[:-1]).nonzero()[0].tolist()
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 

@@ -40,11 +40,13 @@ _ONE_SOUND = re.compile(r".{0,4}?(.{1,3}?)\1{3,}.{0,3}")
 
 def is_invented(chunk: Chunk, found: Hypothesis, decoder: Decoder, is_detected: bool) -> bool:
     """Whether the chunk holds no speech after all."""
-    text, length = found.text, spoken_length(found.text)
-    if not (plain := letters(text)) and not (text and found.is_limited):
+    text, is_quiet = found.text, found.no_speech_prob > decoder.no_speech_threshold
+    if found.is_limited and not is_quiet:
+        return not text
+    if not (plain := letters(text)):
         return True
+    length = spoken_length(text)
     is_stock = length <= _STOCK_PHRASE or is_loop(text, found.is_truncated or found.is_limited)
-    is_quiet = found.no_speech_prob > decoder.no_speech_threshold
     is_unlikely = found.avg_logprob < decoder.logprob_threshold
     if found.is_limited or not is_detected:
         return is_quiet and (is_unlikely or is_stock)

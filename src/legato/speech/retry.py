@@ -114,7 +114,7 @@ class Listener:
         if self.is_invented(chunk, found):
             return await self._salvage(chunk, found, is_opening, drill)
         if found.is_limited:
-            if is_loop(found.text, is_cut=True):
+            if self.decoder.temperatures[1:] and is_loop(found.text, is_cut=True):
                 found = await self._sample(chunk, found, is_opening) or found
             return [Heard(chunk, found)]
         fault = self._fault(chunk, found, drill)

@@ -48,7 +48,7 @@ class WhisperDecoder:
         self.no_speech_threshold = options.no_speech_threshold
         self.logprob_threshold = options.logprob_threshold
         self.bytes_per_chunk = programs.bytes_per_window(options.beam_size)
-        self._text_of = functools.cache(lambda token: tokenizer.decode([token]))
+        self._text_of = functools.lru_cache(1 << 14)(tokenizer.decode)
         self._stages: dict[Method, Stage] = {}
         self._aligning = Stage(programs.align, _ALIGNED_AT_ONCE)
 
@@ -117,9 +117,13 @@ class WhisperDecoder:
 
     def _with_text(self, found: Sequence[Span], alignment: Alignment | None) -> list[Span]:
         """The tokens are decoded together, as the bytes of a character may lie in two phrases."""
-        groups = [list(filter(self._is_text, phrase.tokens)) for phrase in found]
-        texts = iter(self._texts([token for group in groups for token in group]))
-        pieces = [list(itertools.islice(texts, len(group))) for group in groups]
+        end = self._vocabulary.end
+        groups = [tuple(token for token in phrase.tokens if token < end) for phrase in found]
+        if alignment:
+            texts = iter(self._texts([(token,) for group in groups for token in group]))
+            pieces = [list(itertools.islice(texts, len(group))) for group in groups]
+        else:
+            pieces = [[text] for text in self._texts(groups)]
         finished, offset = [], 0
         for phrase, own in zip(found, pieces, strict=True):
             if "".join(own).strip():
@@ -128,12 +132,12 @@ class WhisperDecoder:
             offset += len(phrase.tokens)
         return finished
 
-    def _texts(self, tokens: list[int]) -> list[str]:
-        """Each token's share of their text, which is mostly what it gives alone."""
-        alone = list(map(self._text_of, tokens))
-        if "".join(alone) == self._tokenizer.decode(tokens):
+    def _texts(self, groups: Sequence[tuple[int, ...]]) -> list[str]:
+        """Each group's share of their text, which is mostly what it gives alone."""
+        alone = list(map(self._text_of, groups))
+        if len(groups) < 2 or "".join(alone) == self._tokenizer.decode([*itertools.chain(*groups)]):
             return alone
-        return decode_groups(self._tokenizer, [[token] for token in tokens])
+        return decode_groups(self._tokenizer, groups)
 
     def _words(
         self, tokens: list[int], texts: Sequence[str], alignment: Alignment, offset: int
