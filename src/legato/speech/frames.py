@@ -35,7 +35,7 @@ def decibels(powers: Floats) -> Floats:
 def smoothed(values: Floats | Mask, reach: int) -> Floats:
     """The mean over `reach` frames on each side, along the first axis. The ends repeat."""
     padded = values.take(np.arange(-reach - 1, len(values) + reach), axis=0, mode="clip")
-    sums = padded.cumsum(axis=0, dtype=np.float64)
+    sums: Floats = padded.cumsum(axis=0, dtype=np.float64)
     return (sums[2 * reach + 1 :] - sums[: len(values)]) / (2 * reach + 1)
 
 
