@@ -41,7 +41,28 @@ from legato.ir.errors import (
     SharingError,
     TraceError,
 )
-from legato.ops.arithmetic import (
+from legato.ops.control.scan import fori_loop, scan
+from legato.ops.control.while_cond import cond, while_loop
+from legato.ops.core.apply import install as _install
+from legato.ops.core.array import API_VERSIONS as _API_VERSIONS
+from legato.ops.core.array import Array
+from legato.ops.core.autocast import autocast, matmul_precision
+from legato.ops.core.conversion import asarray, astype, result_type
+from legato.ops.core.dtype_info import can_cast, finfo, iinfo, isdtype
+from legato.ops.core.markers import checkpoint, stop_gradient
+from legato.ops.indexing.dynamic_slice import dynamic_slice, dynamic_update_slice
+from legato.ops.indexing.gather import take, take_along_axis
+from legato.ops.indexing.nonzero_unique import (
+    nonzero,
+    repeat,
+    unique_all,
+    unique_counts,
+    unique_inverse,
+    unique_values,
+)
+from legato.ops.linalg.einsum import einsum, tensordot, vecdot
+from legato.ops.linalg.matmul import matmul
+from legato.ops.pointwise.arithmetic import (
     abs,
     add,
     ceil,
@@ -64,35 +85,8 @@ from legato.ops.arithmetic import (
     subtract,
     trunc,
 )
-from legato.ops.array import API_VERSIONS as _API_VERSIONS
-from legato.ops.array import Array
-from legato.ops.blocks import dynamic_slice, dynamic_update_slice
-from legato.ops.contractions import einsum, tensordot, vecdot
-from legato.ops.control import cond, while_loop
-from legato.ops.conversion import asarray, astype, result_type
-from legato.ops.core import install as _install
-from legato.ops.creation import (
-    arange,
-    empty,
-    empty_like,
-    eye,
-    full,
-    full_like,
-    linspace,
-    meshgrid,
-    ones,
-    ones_like,
-    tril,
-    triu,
-    zeros,
-    zeros_like,
-)
-from legato.ops.cumulative import cumulative_prod, cumulative_sum
-from legato.ops.dtype_info import can_cast, finfo, iinfo, isdtype
-from legato.ops.floats import copysign, nextafter, positive, reciprocal, signbit
-from legato.ops.indexing import take, take_along_axis
-from legato.ops.linalg import matmul
-from legato.ops.logic import (
+from legato.ops.pointwise.floats import copysign, nextafter, positive, reciprocal, signbit
+from legato.ops.pointwise.logic import (
     bitwise_and,
     bitwise_invert,
     bitwise_left_shift,
@@ -114,35 +108,7 @@ from legato.ops.logic import (
     not_equal,
     where,
 )
-from legato.ops.manipulation import broadcast_arrays, diff, roll, tile, unstack
-from legato.ops.markers import checkpoint, stop_gradient
-from legato.ops.padding import pad
-from legato.ops.precision import autocast, matmul_precision
-from legato.ops.reductions import (
-    all,
-    any,
-    argmax,
-    argmin,
-    count_nonzero,
-    max,
-    mean,
-    min,
-    prod,
-    std,
-    sum,
-    var,
-)
-from legato.ops.scanning import fori_loop, scan
-from legato.ops.searching import (
-    nonzero,
-    repeat,
-    unique_all,
-    unique_counts,
-    unique_inverse,
-    unique_values,
-)
-from legato.ops.sorting import argsort, searchsorted, sort, top_k
-from legato.ops.transcendental import (
+from legato.ops.pointwise.transcendental import (
     acos,
     acosh,
     asin,
@@ -168,7 +134,41 @@ from legato.ops.transcendental import (
     tan,
     tanh,
 )
-from legato.ops.views import (
+from legato.ops.reduce.cumulative import cumulative_prod, cumulative_sum
+from legato.ops.reduce.reductions import (
+    all,
+    any,
+    argmax,
+    argmin,
+    count_nonzero,
+    max,
+    mean,
+    min,
+    prod,
+    std,
+    sum,
+    var,
+)
+from legato.ops.reduce.sorting import argsort, searchsorted, sort, top_k
+from legato.ops.shape.creation import (
+    arange,
+    empty,
+    empty_like,
+    eye,
+    full,
+    full_like,
+    linspace,
+    meshgrid,
+    ones,
+    ones_like,
+    tril,
+    triu,
+    zeros,
+    zeros_like,
+)
+from legato.ops.shape.manipulation import broadcast_arrays, diff, roll, tile, unstack
+from legato.ops.shape.padding import pad
+from legato.ops.shape.views import (
     broadcast_to,
     concat,
     expand_dims,

@@ -2,9 +2,8 @@
 
 from legato.ir.dim import Dim
 from legato.ir.locks import Lock
-from legato.ops.arithmetic import as_complex
-from legato.ops.custom import Kernel, custom_op
-from legato.ops.importing import (
+from legato.ops.core.custom import Kernel, custom_op
+from legato.ops.importer_api import (
     Named,
     checked,
     label,
@@ -18,6 +17,7 @@ from legato.ops.importing import (
     size_names,
     untraced,
 )
+from legato.ops.pointwise.arithmetic import as_complex
 from legato.runtime.comparison import NodeCheck, difference
 from legato.runtime.devices import fast_dtypes, free_memory
 from legato.runtime.foreign_calls import Foreign, borrow

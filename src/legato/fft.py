@@ -1,7 +1,7 @@
 """Discrete Fourier transforms, with the meanings of `numpy.fft`."""
 
-from legato.ops.fft import fft, ifft, irfft, rfft
-from legato.ops.fourier_nd import (
+from legato.ops.signal.fft import fft, ifft, irfft, rfft
+from legato.ops.signal.fftn import (
     fft2,
     fftfreq,
     fftn,

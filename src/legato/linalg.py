@@ -1,5 +1,5 @@
 """Linear algebra beyond the main namespace."""
 
-from legato.ops.triangular import solve_triangular
+from legato.ops.linalg.triangular import solve_triangular
 
 __all__ = ["solve_triangular"]

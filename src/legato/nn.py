@@ -1,6 +1,7 @@
 """Neural network functions, with the meanings of `torch.nn.functional` where it has them."""
 
-from legato.ops.activations import (
+from legato.ops.linalg.matmul import linear
+from legato.ops.nn.activations import (
     celu,
     elu,
     gelu,
@@ -20,9 +21,9 @@ from legato.ops.activations import (
     softplus,
     softsign,
 )
-from legato.ops.attention import attention
-from legato.ops.causal_conv import causal_conv1d
-from legato.ops.convolution import (
+from legato.ops.nn.attention import attention
+from legato.ops.nn.conv.causal_conv import causal_conv1d
+from legato.ops.nn.conv.convolution import (
     conv1d,
     conv2d,
     conv3d,
@@ -30,11 +31,10 @@ from legato.ops.convolution import (
     conv_transpose2d,
     conv_transpose3d,
 )
-from legato.ops.delta import gated_delta_rule
-from legato.ops.embedding import embedding
-from legato.ops.interpolation import interpolate
-from legato.ops.linalg import linear
-from legato.ops.losses import (
+from legato.ops.nn.conv.im2col import col2im, im2col
+from legato.ops.nn.embedding import embedding
+from legato.ops.nn.interpolation import interpolate
+from legato.ops.nn.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
     cross_entropy,
@@ -46,9 +46,8 @@ from legato.ops.losses import (
     one_hot,
     smooth_l1_loss,
 )
-from legato.ops.norms import batch_norm, group_norm, layer_norm, rms_norm
-from legato.ops.patches import col2im, im2col
-from legato.ops.pooling import (
+from legato.ops.nn.norms import batch_norm, group_norm, layer_norm, rms_norm
+from legato.ops.nn.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
     adaptive_avg_pool3d,
@@ -62,11 +61,12 @@ from legato.ops.pooling import (
     max_pool2d,
     max_pool3d,
 )
+from legato.ops.nn.recurrent.gated_delta import gated_delta_rule
+from legato.ops.nn.recurrent.lstm_gru import gru, lstm
+from legato.ops.nn.rotary import rope
+from legato.ops.nn.softmax import log_softmax, softmax
+from legato.ops.pointwise.transcendental import tanh
 from legato.ops.random import dropout
-from legato.ops.recurrent import gru, lstm
-from legato.ops.rotary import rope
-from legato.ops.softmax import log_softmax, softmax
-from legato.ops.transcendental import tanh
 
 __all__ = [
     "adaptive_avg_pool1d",

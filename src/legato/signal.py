@@ -1,12 +1,12 @@
 """Spectra, log-mel features and resampling. Time is the last axis, and any others are a batch."""
 
-from legato.ops.fftconvolve import fftconvolve
-from legato.ops.filterbanks import mel_filters
-from legato.ops.istft import istft
-from legato.ops.mel_loss import mel_loss
-from legato.ops.resampling import resample
-from legato.ops.spectral import log_mel, stft, whisper_log_mel
-from legato.ops.welch import welch
+from legato.ops.signal.fftconvolve import fftconvolve
+from legato.ops.signal.filterbanks import mel_filters
+from legato.ops.signal.istft import istft
+from legato.ops.signal.mel_loss import mel_loss
+from legato.ops.signal.resampling import resample
+from legato.ops.signal.stft import log_mel, stft, whisper_log_mel
+from legato.ops.signal.welch import welch
 
 __all__ = [
     "fftconvolve",

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import optree
 
 from legato.ir.errors import ArgumentError, DTypeError
-from legato.ops.trees import Structure, describe, named_leaves
+from legato.ops.core.pytrees import Structure, describe, named_leaves
 
 __all__ = ["flatten", "leaves", "map", "named_leaves", "reduce", "structure", "unflatten"]
 

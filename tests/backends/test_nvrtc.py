@@ -3,7 +3,7 @@
 import pytest
 
 import legato as lg
-from legato.ops.definition import REGISTRY
+from legato.ops.core.definition import REGISTRY
 from tests.compiler.random_programs import RandomProgram
 from tests.ops.test_samples import all_samples, inputs_of
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import legato as lg
-from legato.ops.linalg import matmul_p
+from legato.ops.linalg.matmul import matmul_p
 from tests.support import assert_close, at_once_and_jitted, kernel_names, normal
 
 EQUATIONS = {

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 import legato as lg
-from legato.ops.convolution import conv_p
-from legato.ops.correlation import correlate_filters_p
+from legato.ops.nn.conv.conv_nhwc import correlate_filters_p
+from legato.ops.nn.conv.convolution import conv_p
 from tests.support import assert_close, kernel_names, normal
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")

@@ -5,8 +5,8 @@ import pytest
 
 import legato as lg
 from legato.ir.verifier import verify
-from legato.ops.core import expansion_graph
-from legato.ops.definition import FREE, REGISTRY
+from legato.ops.core.apply import expansion_graph
+from legato.ops.core.definition import FREE, REGISTRY
 from tests.support import assert_close
 
 OPS = pytest.mark.parametrize("op", REGISTRY.values(), ids=REGISTRY)

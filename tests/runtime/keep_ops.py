@@ -11,8 +11,8 @@ import numpy as np
 
 import legato as lg
 from legato.compiler.select import expand
-from legato.ops.definition import REGISTRY
-from legato.ops.graphs import inline, stage, types_of
+from legato.ops.core.definition import REGISTRY
+from legato.ops.core.tracing import inline, stage, types_of
 from tests.ops.test_samples import draw
 from tests.support import ROOT
 

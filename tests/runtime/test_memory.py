@@ -132,16 +132,16 @@ def test_kernels_that_no_program_uses_are_unloaded_and_the_others_go_on(
 
 
 def test_the_twiddles_of_long_transforms_do_not_pile_up(monkeypatch):
-    from legato.ops import core
-    from legato.ops.fourier import dft_p
+    from legato.ops.core import apply
+    from legato.ops.signal.dft import dft_p
 
-    cache, lengths = Lru(64, core._constant_bytes), range(100_003, 100_043, 2)
-    monkeypatch.setattr(core, "_expansions", cache)
+    cache, lengths = Lru(64, apply._constant_bytes), range(100_003, 100_043, 2)
+    monkeypatch.setattr(apply, "_expansions", cache)
     for n in lengths:
         x = lg.Spec([n], lg.complex64)
-        graph = core.expansion_graph(dft_p, [core.TensorType(x.shape, x.dtype)], {"bins": n})
-        assert core._constant_bytes(graph) > MIB / 2
-    assert sum(core._constant_bytes(x.value) for x in cache._entries.values()) <= 16 * MIB
+        graph = apply.expansion_graph(dft_p, [apply.TensorType(x.shape, x.dtype)], {"bins": n})
+        assert apply._constant_bytes(graph) > MIB / 2
+    assert sum(apply._constant_bytes(x.value) for x in cache._entries.values()) <= 16 * MIB
 
 
 def test_programs_for_other_lengths_share_what_they_derive_from_weights(gpu):

@@ -10,7 +10,7 @@ import safetensors.numpy
 
 import legato as lg
 from legato.backends.cuda.nvrtc import all_sources
-from legato.ops.definition import REGISTRY
+from legato.ops.core.definition import REGISTRY
 from tests.ops.test_samples import all_samples, dynamic_specs, expected, inputs_of
 from tests.support import ROOT, assert_close, normal, run_python
 

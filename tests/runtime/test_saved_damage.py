@@ -13,7 +13,7 @@ from legato.backends.cpu.backend import CpuBackend
 from legato.backends.cuda.backend import CudaBackend
 from legato.compiler.pipeline import build_plan
 from legato.compiler.plan import runs
-from legato.ops.definition import REGISTRY
+from legato.ops.core.definition import REGISTRY
 from legato.runtime.saved import container, decoding, encoding, limits
 from tests.ops.test_samples import all_samples, inputs_of
 from tests.support import ROOT

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import legato as lg
-from legato.ops.definition import FREE, REGISTRY, Given
+from legato.ops.core.definition import FREE, REGISTRY, Given
 from tests.ops.test_samples import draw
 from tests.support import TOLERANCES, assert_close
 

@@ -17,7 +17,7 @@ import numpy as np
 from legato.audio.blocks import Block, Samples, Soundless, Span, Undecodable, package
 from legato.audio.decoders import decode
 from legato.ir.errors import FileError, MissingFileError
-from legato.ops.arguments import as_int
+from legato.ops.core.arguments import as_int
 from legato.runtime.files import as_path, reporting
 
 

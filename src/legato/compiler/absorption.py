@@ -11,11 +11,11 @@ from legato.compiler.rewrite import build, rewrite
 from legato.ir import dim
 from legato.ir.builder import Builder
 from legato.ir.graph import Graph, Node, Value
-from legato.ops.array import Array
-from legato.ops.core import apply
-from legato.ops.fourier import circular_p
-from legato.ops.linalg import matmul_p
-from legato.ops.views import permute_dims, slice_p, transpose_p
+from legato.ops.core.apply import apply
+from legato.ops.core.array import Array
+from legato.ops.linalg.matmul import matmul_p
+from legato.ops.shape.views import permute_dims, slice_p, transpose_p
+from legato.ops.signal.dft import circular_p
 
 
 def absorb_views(graph: Graph, backend: Backend) -> Graph:

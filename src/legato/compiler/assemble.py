@@ -32,10 +32,10 @@ from legato.loops import expr as ex
 from legato.loops.expr import TRUE, Expr
 from legato.loops.index import Index, flatten, iterate, reshape_index
 from legato.loops.nest import Nest, Store
-from legato.ops.control import while_p
-from legato.ops.core import constant_p
-from legato.ops.graphs import types_of
-from legato.ops.linalg import gemm_p
+from legato.ops.control.while_cond import while_p
+from legato.ops.core.apply import constant_p
+from legato.ops.core.tracing import types_of
+from legato.ops.linalg.matmul import gemm_p
 
 
 def fuse_into_tasks(graph: Graph, backend: Backend, repeated: bool = False) -> Block:

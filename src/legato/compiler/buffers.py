@@ -25,7 +25,7 @@ from legato.loops import expr as ex
 from legato.loops.expr import Expr, Slot
 from legato.loops.index import iterate
 from legato.loops.nest import Nest, Store
-from legato.ops.storage import Data
+from legato.ops.core.storage import Data
 
 # Copies of up to this many elements cost only their launch, so this many of them share one.
 _SMALL_COPY = 4096

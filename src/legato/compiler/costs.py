@@ -10,7 +10,7 @@ from legato.ir import dim
 from legato.ir.dim import Size
 from legato.ir.graph import Graph, Node, Value
 from legato.loops.index import flatten, points
-from legato.ops.definition import Primitive
+from legato.ops.core.definition import Primitive
 
 # What a dynamic size is taken to be, within its bounds, where only rough sizes matter.
 _TYPICAL_SIZE = 1024

@@ -13,7 +13,7 @@ from legato.compiler.preparation import Prepared, recipe
 from legato.ir.dtypes import DType, HostArray
 from legato.ir.graph import Graph, TensorType
 from legato.ir.locks import cached_property
-from legato.ops.storage import Data, Storage
+from legato.ops.core.storage import Data, Storage
 
 #: What each launch is issued inside, so that other profilers can name it.
 Ranges: TypeAlias = Mapping[Run, AbstractContextManager[Any]]

@@ -9,8 +9,8 @@ from legato.ir.graph import Node, TensorType, Value
 from legato.loops import expr as ex
 from legato.loops.expr import TRUE, Expr, Slot
 from legato.loops.index import Index, Variable, flatten, reshape_index
-from legato.ops.core import constant_p
-from legato.ops.definition import Primitive, Role
+from legato.ops.core.apply import constant_p
+from legato.ops.core.definition import Primitive, Role
 
 #: Gives the element of a value at an index, under a mask.
 Reader: TypeAlias = Callable[[Value, Index, Expr], Expr]

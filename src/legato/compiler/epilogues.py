@@ -12,8 +12,8 @@ from legato.compiler.rewrite import rewrite
 from legato.ir import dim
 from legato.ir.builder import Builder
 from legato.ir.graph import Graph, Node, Value
-from legato.ops.linalg import gemm_p, matmul_p
-from legato.ops.views import reshape_p
+from legato.ops.linalg.matmul import gemm_p, matmul_p
+from legato.ops.shape.views import reshape_p
 
 
 @dataclass(frozen=True)

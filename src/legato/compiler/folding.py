@@ -12,16 +12,16 @@ from legato.compiler.rewrite import build, rewrite
 from legato.ir import dtypes
 from legato.ir.builder import Builder
 from legato.ir.graph import Graph, Node, Value
-from legato.ops.array import Array
-from legato.ops.conversion import astype, widen
-from legato.ops.convolution import conv_p
-from legato.ops.core import constant_p, to_value, traced, with_absent
-from legato.ops.creation import arange, ones_like, zeros_like
-from legato.ops.logic import where
-from legato.ops.markers import ahead, stored
-from legato.ops.norms import batch_norm_p
-from legato.ops.transcendental import rsqrt
-from legato.ops.views import concat
+from legato.ops.core.apply import constant_p, to_value, traced, with_absent
+from legato.ops.core.array import Array
+from legato.ops.core.conversion import astype, widen
+from legato.ops.core.markers import ahead, stored
+from legato.ops.nn.conv.convolution import conv_p
+from legato.ops.nn.norms import batch_norm_p
+from legato.ops.pointwise.logic import where
+from legato.ops.pointwise.transcendental import rsqrt
+from legato.ops.shape.creation import arange, ones_like, zeros_like
+from legato.ops.shape.views import concat
 
 # The norms that share a launch. More would overfill its kernel.
 _NORMS_IN_A_TABLE = 14

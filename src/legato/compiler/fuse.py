@@ -20,9 +20,9 @@ from legato.ir.errors import CompileError
 from legato.ir.graph import Graph, Node, Value
 from legato.loops.expr import TRUE
 from legato.loops.index import iterate
-from legato.ops.core import constant_p
-from legato.ops.markers import stored_p
-from legato.ops.views import reshape_p
+from legato.ops.core.apply import constant_p
+from legato.ops.core.markers import stored_p
+from legato.ops.shape.views import reshape_p
 
 # These bound one kernel's code, compile time and argument count, and our own recursion.
 _MAX_DEPTH = 64

@@ -11,8 +11,8 @@ from legato.compiler.device import Device
 from legato.ir.dtypes import HostArray
 from legato.ir.errors import OutOfMemoryError
 from legato.ir.graph import TensorType
-from legato.ops.dlpack import view_at
-from legato.ops.storage import Storage
+from legato.ops.core.dlpack import view_at
+from legato.ops.core.storage import Storage
 
 _CACHE_LINE = 64
 # The first copy also maps the pages.

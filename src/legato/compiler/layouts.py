@@ -15,12 +15,17 @@ from legato.ir import dim
 from legato.ir.builder import Builder
 from legato.ir.dim import Size
 from legato.ir.graph import Graph, Node, TensorType, Value
-from legato.ops.array import Array
-from legato.ops.core import to_value, traced
-from legato.ops.correlation import channels_first, channels_last, correlate_filters_p, correlate_p
-from legato.ops.markers import ahead
-from legato.ops.padding import pad_axis
-from legato.ops.views import transpose_p
+from legato.ops.core.apply import to_value, traced
+from legato.ops.core.array import Array
+from legato.ops.core.markers import ahead
+from legato.ops.nn.conv.conv_nhwc import (
+    channels_first,
+    channels_last,
+    correlate_filters_p,
+    correlate_p,
+)
+from legato.ops.shape.padding import pad_axis
+from legato.ops.shape.views import transpose_p
 
 # The partial sums of a filters' gradient that fill a GPU. More would only take time to store.
 _PARTIAL_SUMS = 1 << 22

@@ -11,7 +11,7 @@ from legato.compiler.tasks import Job, Origin
 from legato.ir.dim import Size
 from legato.ir.errors import OutOfRangeError
 from legato.ir.graph import Graph
-from legato.ops.storage import Data
+from legato.ops.core.storage import Data
 
 
 @dataclass(frozen=True, eq=False)

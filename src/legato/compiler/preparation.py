@@ -10,11 +10,11 @@ from legato.compiler.strided import unreshaped
 from legato.ir import dtypes
 from legato.ir.builder import Builder
 from legato.ir.graph import Graph, Node, TensorType, Value
-from legato.ops.core import constant_p
-from legato.ops.custom import CustomOp
-from legato.ops.definition import Definition
-from legato.ops.markers import ahead_p
-from legato.ops.storage import Data, Storage
+from legato.ops.core.apply import constant_p
+from legato.ops.core.custom import CustomOp
+from legato.ops.core.definition import Definition
+from legato.ops.core.markers import ahead_p
+from legato.ops.core.storage import Data, Storage
 
 
 class Prepared(Data):

@@ -6,8 +6,8 @@ from typing import TypeAlias
 from legato.ir.builder import Builder
 from legato.ir.graph import Graph, Node, Value
 from legato.ir.source import attributed_to, replayed_source
-from legato.ops.array import Array
-from legato.ops.core import to_value, traced
+from legato.ops.core.apply import to_value, traced
+from legato.ops.core.array import Array
 
 #: Given a node whose inputs are already in the new graph: its replacement, or None to keep it.
 Rule: TypeAlias = Callable[[Node, Builder], Sequence[Value] | None]

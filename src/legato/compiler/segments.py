@@ -7,7 +7,7 @@ from legato.compiler.elements import role
 from legato.ir import dim
 from legato.ir.dim import Dim
 from legato.ir.graph import Graph, Node, Value
-from legato.ops.core import constant_p
+from legato.ops.core.apply import constant_p
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from legato.compiler.backend import Backend
 from legato.compiler.rewrite import replay, rewrite
 from legato.ir.builder import Builder
 from legato.ir.graph import Graph, Node, Op, Value
-from legato.ops.core import expansion_graph
-from legato.ops.definition import Definition
+from legato.ops.core.apply import expansion_graph
+from legato.ops.core.definition import Definition
 
 
 def select_kernels(graph: Graph, backend: Backend, spared: Container[Op] = ()) -> Graph:

@@ -15,15 +15,15 @@ from legato.compiler.strided import as_matrix, unreshaped
 from legato.ir import dim, dtypes
 from legato.ir.builder import Builder
 from legato.ir.graph import Graph, Node, Op, Value
-from legato.ops.array import Array
-from legato.ops.core import constant_p, to_value, traced, with_absent
-from legato.ops.creation import zeros
-from legato.ops.graphs import types_of
-from legato.ops.linalg import gemm_p, matmul_p, product
-from legato.ops.markers import ahead
-from legato.ops.norms import layer_norm_p, rms_norm_p
-from legato.ops.projections import projections_p
-from legato.ops.views import concat, reshape_p
+from legato.ops.core.apply import constant_p, to_value, traced, with_absent
+from legato.ops.core.array import Array
+from legato.ops.core.markers import ahead
+from legato.ops.core.tracing import types_of
+from legato.ops.linalg.matmul import gemm_p, matmul_p, product
+from legato.ops.linalg.norm_linear import projections_p
+from legato.ops.nn.norms import layer_norm_p, rms_norm_p
+from legato.ops.shape.creation import zeros
+from legato.ops.shape.views import concat, reshape_p
 
 #: The norms that projections can include.
 NORMS: dict[Op, str] = {layer_norm_p: "layer", rms_norm_p: "rms"}

@@ -11,14 +11,14 @@ from legato.ir.builder import Builder
 from legato.ir.errors import OutOfRangeError
 from legato.ir.graph import Graph, Node, TensorType, Value
 from legato.loops.expr import identity
-from legato.ops.conversion import cast_p
-from legato.ops.core import constant_p
-from legato.ops.creation import full
-from legato.ops.definition import Primitive
-from legato.ops.markers import fence_p
-from legato.ops.reductions import reduce_p
-from legato.ops.storage import Data
-from legato.ops.views import broadcast_p, concat_p, reshape_p, slice_p, transpose_p
+from legato.ops.core.apply import constant_p
+from legato.ops.core.conversion import cast_p
+from legato.ops.core.definition import Primitive
+from legato.ops.core.markers import fence_p
+from legato.ops.core.storage import Data
+from legato.ops.reduce.reductions import reduce_p
+from legato.ops.shape.creation import full
+from legato.ops.shape.views import broadcast_p, concat_p, reshape_p, slice_p, transpose_p
 
 # Folding more elements than this makes a program larger without making it much faster.
 _FOLD_LIMIT = 4096

@@ -10,12 +10,12 @@ from legato.ir.builder import Builder
 from legato.ir.dim import Size
 from legato.ir.graph import Graph, Node, Value
 from legato.loops.expr import identity
-from legato.ops.array import Array
-from legato.ops.conversion import widen
-from legato.ops.core import apply
-from legato.ops.padding import pad
-from legato.ops.reductions import reduce_p
-from legato.ops.views import permute_dims
+from legato.ops.core.apply import apply
+from legato.ops.core.array import Array
+from legato.ops.core.conversion import widen
+from legato.ops.reduce.reductions import reduce_p
+from legato.ops.shape.padding import pad
+from legato.ops.shape.views import permute_dims
 
 # (length above which to split, elements in a piece at least, partial results to aim for). A block
 # of threads shares a contiguous row, but only a few threads share a strided column.

@@ -11,7 +11,7 @@ from legato.ir import dim
 from legato.ir.dim import Size
 from legato.ir.graph import Value
 from legato.loops.index import Variable, flatten, iterate, stride
-from legato.ops.views import broadcast_p, reshape_p, slice_p, transpose_p
+from legato.ops.shape.views import broadcast_p, reshape_p, slice_p, transpose_p
 
 _VIEWS = (reshape_p, transpose_p, slice_p, broadcast_p)
 

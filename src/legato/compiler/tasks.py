@@ -15,7 +15,7 @@ from legato.ir.graph import Op, TensorType, Value
 from legato.ir.source import Source
 from legato.loops.expr import Expr, Slot
 from legato.loops.nest import Nest, Store
-from legato.ops.storage import Data
+from legato.ops.core.storage import Data
 
 #: In a template's stores, the name of the element that it has computed.
 RESULT = "result"

@@ -15,10 +15,10 @@ from legato.ir.dim import Shape
 from legato.ir.dtypes import DType, HostArray
 from legato.ir.errors import ArgumentError, DTypeError
 from legato.loops.expr import call
-from legato.ops import creation, indexing, logic, reductions, sorting, transcendental, views
-from legato.ops.arguments import as_axis, as_shape, broadcast_shapes, require_shape
-from legato.ops.array import Array, ArrayLike, ShapeLike
-from legato.ops.conversion import (
+from legato.ops.core.apply import composite, unchanged
+from legato.ops.core.arguments import as_axis, as_shape, broadcast_shapes, require_shape
+from legato.ops.core.array import Array, ArrayLike, ShapeLike
+from legato.ops.core.conversion import (
     as_real,
     asarray,
     astype,
@@ -28,10 +28,13 @@ from legato.ops.conversion import (
     require_within,
     widen,
 )
-from legato.ops.core import composite, unchanged
-from legato.ops.definition import FREE, Given, Sample
-from legato.ops.dtype_info import finfo
-from legato.ops.elementwise import elementwise
+from legato.ops.core.definition import FREE, Given, Sample
+from legato.ops.core.dtype_info import finfo
+from legato.ops.indexing import gather
+from legato.ops.pointwise import logic, transcendental
+from legato.ops.pointwise.declare import elementwise
+from legato.ops.reduce import reductions, sorting
+from legato.ops.shape import creation, views
 
 _DRAW, _SPLIT, _FOLD = range(3)
 _LOW = 2**32 - 1
@@ -315,7 +318,7 @@ def permutation(key: ArrayLike, x: ArrayLike, axis: int = 0) -> Array:
     order = sorting.argsort(
         draw_p(array, kind="bits", shape=(values.shape[axis],), dtype=dtypes.uint64)
     )
-    return indexing.gather(values, [order], axis, raw=True, unique=True)
+    return gather.gather(values, [order], axis, raw=True, unique=True)
 
 
 def dropout(x: ArrayLike, p: ArrayLike, *, key: ArrayLike) -> Array:

@@ -8,15 +8,15 @@ import numpy as np
 from legato.ir import dtypes
 from legato.ir.dtypes import DType
 from legato.ir.errors import ArgumentError, DTypeError
-from legato.ops import trees
-from legato.ops.arguments import require_rank, require_shape
-from legato.ops.arithmetic import minimum, squared_magnitude
-from legato.ops.array import Array, ArrayLike
-from legato.ops.conversion import as_inexact, asarray, device_of, to_host, together, widen
-from legato.ops.creation import zeros
-from legato.ops.logic import where
-from legato.ops.reductions import root
-from legato.ops.transcendental import expm1, log, sqrt
+from legato.ops.core import pytrees
+from legato.ops.core.arguments import require_rank, require_shape
+from legato.ops.core.array import Array, ArrayLike
+from legato.ops.core.conversion import as_inexact, asarray, device_of, to_host, together, widen
+from legato.ops.pointwise.arithmetic import minimum, squared_magnitude
+from legato.ops.pointwise.logic import where
+from legato.ops.pointwise.transcendental import expm1, log, sqrt
+from legato.ops.reduce.reductions import root
+from legato.ops.shape.creation import zeros
 from legato.optim.schedules import Schedule
 from legato.runtime.nests import known_as
 
@@ -61,8 +61,8 @@ class AdamState(NamedTuple):
 
 def _beside(name: str, what: str, nest: Any, template: Any) -> list[Array]:
     """The leaves of `nest`, which must match those of `template`, on their devices."""
-    wanted, structure = trees.flatten(template)
-    leaves = trees.flatten_as(f"{name}: {what}", nest, structure)
+    wanted, structure = pytrees.flatten(template)
+    leaves = pytrees.flatten_as(f"{name}: {what}", nest, structure)
     arrays = []
     for path, leaf, model in zip(structure.paths(), leaves, wanted, strict=True):
         array = together(leaf, model)[0]
@@ -73,17 +73,17 @@ def _beside(name: str, what: str, nest: Any, template: Any) -> list[Array]:
 
 
 def _arrays(nest: Any) -> Any:
-    leaves, structure = trees.flatten(nest)
+    leaves, structure = pytrees.flatten(nest)
     return structure.unflatten(together(*leaves))
 
 
 def _like(nest: Any, leaves: Sequence[Array]) -> Any:
-    return trees.flatten(nest)[1].unflatten(leaves)
+    return pytrees.flatten(nest)[1].unflatten(leaves)
 
 
 def _moments(name: str, params: Any, dtype_for: Callable[[DType], DType]) -> Any:
     """Zeros for each parameter, on its device."""
-    leaves, structure = trees.flatten(params)
+    leaves, structure = pytrees.flatten(params)
     moments, usual = [], device_of(leaves)
     for leaf in leaves:
         x, device = (leaf, leaf.device) if isinstance(leaf, Array) else (to_host(leaf), usual)
@@ -104,7 +104,7 @@ def _stored_as(dtype: Any) -> Callable[[DType], DType]:
 
 
 def _first_count(params: Any) -> Array:
-    return asarray(0, dtypes.int32, device_of(trees.flatten(params)[0]))
+    return asarray(0, dtypes.int32, device_of(pytrees.flatten(params)[0]))
 
 
 def _next(count: Array) -> Array:
@@ -152,13 +152,13 @@ def sgd(
         count, trace = _arrays(state)
         size = _step_size("sgd", learning_rate, count)
         if momentum is None:
-            gradients = together(*trees.flatten(updates)[0], count)[:-1]
+            gradients = together(*pytrees.flatten(updates)[0], count)[:-1]
             directions = [widen(as_inexact(g)) for g in gradients]
         else:
             gradients = [widen(g) for g in _beside("sgd", "updates", updates, trace)]
             traces = [
                 asarray(g + momentum * widen(old), old.dtype)
-                for g, old in zip(gradients, trees.flatten(trace)[0], strict=True)
+                for g, old in zip(gradients, pytrees.flatten(trace)[0], strict=True)
             ]
             directions = [
                 g + momentum * widen(new) if nesterov else widen(new)
@@ -216,16 +216,16 @@ def adamw(
 
 def _flags(mask: Any, params: Any) -> list[bool]:
     """Whether `mask` selects each leaf of `params`."""
-    flags, structure = trees.flatten(True if mask is None else mask)
+    flags, structure = pytrees.flatten(True if mask is None else mask)
     try:
         branches = structure.flatten_up_to(params)
     except ValueError:
         raise DTypeError(
-            f"adamw: the mask {trees.describe(structure)} does not fit the parameters "
-            f"{trees.describe(trees.flatten(params)[1])}"
+            f"adamw: the mask {pytrees.describe(structure)} does not fit the parameters "
+            f"{pytrees.describe(pytrees.flatten(params)[1])}"
         ) from None
     pairs = zip(flags, branches, strict=True)
-    return [bool(flag) for flag, branch in pairs for _ in trees.flatten(branch)[0]]
+    return [bool(flag) for flag, branch in pairs for _ in pytrees.flatten(branch)[0]]
 
 
 def _unbias(decay: float, count: Array) -> Array:
@@ -260,7 +260,7 @@ def _adam(
         first_gain, second_gain = _unbias(b1, count), _unbias(b2, count)
         gradients = map(widen, _beside(name, "updates", updates, state.mu))
         mus, nus, directions = [], [], []
-        for g, mu, nu in zip(gradients, *(trees.flatten(x)[0] for x in state[1:]), strict=True):
+        for g, mu, nu in zip(gradients, *(pytrees.flatten(x)[0] for x in state[1:]), strict=True):
             # The step is made from the moments as they are stored, so one kernel does all three.
             mus.append(asarray(b1 * widen(mu) + (1 - b1) * g, mu.dtype))
             nus.append(asarray(b2 * nu + (1 - b2) * squared_magnitude(g), nu.dtype))
@@ -274,7 +274,7 @@ def _adam(
 
 def global_norm(updates: Any) -> Array:
     """The Euclidean norm of all the leaves together. Half types give float32."""
-    leaves = together(*trees.flatten(updates)[0])
+    leaves = together(*pytrees.flatten(updates)[0])
     totals = [squared_magnitude(widen(as_inexact(x))).sum() for x in leaves] or [asarray(0.0)]
     return root(sum(totals[1:], totals[0]))
 
@@ -285,7 +285,7 @@ def clip_by_global_norm(max_norm: float) -> GradientTransformation:
         raise ArgumentError(f"clip_by_global_norm: max_norm must be at least 0, not {max_norm}")
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        leaves = [widen(as_inexact(x)) for x in together(*trees.flatten(updates)[0])]
+        leaves = [widen(as_inexact(x)) for x in together(*pytrees.flatten(updates)[0])]
         norm = global_norm(leaves)
         scale = where(norm <= max_norm, 1, max_norm / where(norm == 0, 1, norm))
         return _like(updates, [_times(x, scale) for x in leaves]), state
@@ -313,8 +313,8 @@ def chain(*args: GradientTransformation) -> GradientTransformation:
 
 def apply_updates(params: Any, updates: Any) -> Any:
     """`params + updates`, leaf by leaf, in the dtype of each parameter."""
-    leaves, structure = trees.flatten(params)
-    changes = trees.flatten_as("apply_updates: updates", updates, structure)
+    leaves, structure = pytrees.flatten(params)
+    changes = pytrees.flatten_as("apply_updates: updates", updates, structure)
     values = [together(x, change)[0] for x, change in zip(leaves, changes, strict=True)]
     steps = _beside("apply_updates", "updates", updates, structure.unflatten(values))
     return structure.unflatten(

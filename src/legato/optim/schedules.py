@@ -6,12 +6,12 @@ from typing import TypeAlias
 
 from legato.ir import dtypes
 from legato.ir.errors import ArgumentError
-from legato.ops.arithmetic import clip, floor, maximum, minimum
-from legato.ops.array import Array, ArrayLike
-from legato.ops.conversion import asarray
-from legato.ops.creation import full_like
-from legato.ops.logic import where
-from legato.ops.transcendental import sin
+from legato.ops.core.array import Array, ArrayLike
+from legato.ops.core.conversion import asarray
+from legato.ops.pointwise.arithmetic import clip, floor, maximum, minimum
+from legato.ops.pointwise.logic import where
+from legato.ops.pointwise.transcendental import sin
+from legato.ops.shape.creation import full_like
 
 Schedule: TypeAlias = Callable[[ArrayLike], ArrayLike]
 

@@ -29,8 +29,8 @@ import optree
 from legato.ir import dtypes
 from legato.ir.dtypes import DType, HostArray
 from legato.ir.errors import DTypeError, Error, FileError, ShapeError
-from legato.ops.array import Array
-from legato.ops.conversion import asarray, to_host
+from legato.ops.core.array import Array
+from legato.ops.core.conversion import asarray, to_host
 from legato.runtime import nests
 from legato.runtime.devices import get_device
 from legato.runtime.files import as_path, replacing, reporting, require_file, too_new

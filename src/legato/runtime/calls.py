@@ -10,10 +10,10 @@ from legato.ir.builder import current_builder
 from legato.ir.dtypes import HostArray
 from legato.ir.graph import TensorType
 from legato.ir.lru import Lru
-from legato.ops import precision, trees
-from legato.ops.array import Array
-from legato.ops.conversion import to_host
-from legato.ops.storage import Storage
+from legato.ops.core import autocast, pytrees
+from legato.ops.core.array import Array
+from legato.ops.core.conversion import to_host
+from legato.ops.core.storage import Storage
 from legato.runtime.devices import default_device_key
 from legato.runtime.runner import Binding
 from legato.runtime.segments import Relay
@@ -28,7 +28,7 @@ class Call:
 
     binding: Binding | Relay
     donated: frozenset[int]
-    results: trees.Structure
+    results: pytrees.Structure
     device: Device
     #: The type of each input.
     types: Sequence[TensorType]
@@ -64,13 +64,13 @@ class Shortcuts(Lru[Call]):
             key = tuple([(x._type, x._storage.device_name) for x in args])
         except AttributeError:
             return None
-        return (key, precision.current.get()) if key and current_builder.get() is None else None
+        return (key, autocast.current.get()) if key and current_builder.get() is None else None
 
     def resolve(self, quick: Hashable, arguments: Arguments, prepare: Callable[[], Call]) -> Call:
         key = quick or (
             arguments.key(),
             arguments.kinds(),
-            precision.current.get(),
+            autocast.current.get(),
             default_device_key(),
         )
         return self.find(key) or self.keep(key, prepare())

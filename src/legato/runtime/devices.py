@@ -19,8 +19,8 @@ from legato.ir.dtypes import DType, HostArray, as_dtype, float32
 from legato.ir.errors import ArgumentError, DeviceError
 from legato.ir.graph import TensorType
 from legato.ir.locks import Lock
-from legato.ops.arguments import as_int, as_sizes
-from legato.ops.array import ShapeLike
+from legato.ops.core.arguments import as_int, as_sizes
+from legato.ops.core.array import ShapeLike
 
 NO_COMPILER = (
     "no C compiler was found, so the CPU runs NumPy code, which is slower; install gcc or clang"

@@ -11,10 +11,10 @@ from legato.ir.dtypes import HostArray
 from legato.ir.errors import TraceError
 from legato.ir.graph import Graph, Params, TensorType
 from legato.ir.lru import Lru
-from legato.ops.array import Array
-from legato.ops.core import apply_many, trace, without_lines
-from legato.ops.definition import Definition
-from legato.ops.views import reshape_p
+from legato.ops.core.apply import apply_many, trace, without_lines
+from legato.ops.core.array import Array
+from legato.ops.core.definition import Definition
+from legato.ops.shape.views import reshape_p
 from legato.runtime.devices import get_device
 from legato.runtime.foreign import from_dlpack
 from legato.runtime.runner import Binding, Runner, common_device

@@ -7,9 +7,11 @@ from legato.compiler.device import Device
 from legato.ir.builder import current_builder
 from legato.ir.errors import DTypeError, Error, SharingError
 from legato.ir.graph import TensorType
-from legato.ops import creation, dlpack, indexing
-from legato.ops.array import Array
-from legato.ops.core import evaluator, unchanged
+from legato.ops.core import dlpack
+from legato.ops.core.apply import evaluator, unchanged
+from legato.ops.core.array import Array
+from legato.ops.indexing import gather
+from legato.ops.shape import creation
 from legato.runtime.devices import get_device
 
 
@@ -88,7 +90,7 @@ def _adopt(foreign: dlpack.Foreign, device: Device, copy: bool | None) -> tuple[
     if dense:
         return array, not aligned
     steps = (
-        indexing.along(axis, n, len(shape), device.name) * strides[axis]
+        gather.along(axis, n, len(shape), device.name) * strides[axis]
         for axis, n in enumerate(shape)
     )
-    return indexing.gather(array, [sum(steps, -below)], raw=True), True  # type: ignore[list-item]
+    return gather.gather(array, [sum(steps, -below)], raw=True), True  # type: ignore[list-item]

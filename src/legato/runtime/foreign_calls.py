@@ -11,8 +11,8 @@ from legato.compiler.device import Device
 from legato.ir.errors import ArgumentError, DTypeError, SharingError
 from legato.ir.graph import TensorType
 from legato.ir.lru import Lru
-from legato.ops import dlpack
-from legato.ops.array import Array
+from legato.ops.core import dlpack
+from legato.ops.core.array import Array
 from legato.runtime.devices import get_device
 from legato.runtime.program import Program
 from legato.runtime.runner import Binding, solve_sizes

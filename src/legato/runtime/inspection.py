@@ -4,7 +4,7 @@ from typing import Any
 
 from legato.ir import dtypes
 from legato.ir.dtypes import DType
-from legato.ops.dtype_info import isdtype
+from legato.ops.core.dtype_info import isdtype
 from legato.runtime.devices import devices, get_device
 
 # NumPy's limit, which every array meets on its way to or from the host.

@@ -16,11 +16,11 @@ from legato.ir.dim import Dim, Size
 from legato.ir.errors import ArgumentError, DTypeError
 from legato.ir.graph import Graph, TensorType
 from legato.ir.lru import Lru
-from legato.ops import conversion, precision, trees
-from legato.ops.array import Array
-from legato.ops.core import trace
-from legato.ops.definition import Definition
-from legato.ops.importing import Named
+from legato.ops.core import autocast, conversion, pytrees
+from legato.ops.core.apply import trace
+from legato.ops.core.array import Array
+from legato.ops.core.definition import Definition
+from legato.ops.importer_api import Named
 from legato.runtime.calls import Shortcuts
 from legato.runtime.devices import get_device
 from legato.runtime.program import Program
@@ -103,7 +103,7 @@ class Jitted:
             device, arch = self._device or "cuda", parse_target(target)
         input_types = traced_types(arguments, self._dynamic)
         return self._programs.get(
-            (arguments.key(), input_types, device, arch, precision.current.get()),
+            (arguments.key(), input_types, device, arch, autocast.current.get()),
             lambda: Program(self._trace(arguments, input_types), device, arch),
         )
 
@@ -112,7 +112,7 @@ class Jitted:
 
         def flat(*inputs: Array) -> list[Array]:
             values = arguments.rebuild(map(_as_input, inputs, arguments.numbers))
-            results, structure = trees.flatten(self._signature.call(self._function, values))
+            results, structure = pytrees.flatten(self._signature.call(self._function, values))
             structures.append(structure)
             return [conversion.asarray(result) for result in results]
 

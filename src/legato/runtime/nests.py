@@ -15,8 +15,8 @@ from typing import Any, TypeAlias, TypeVar
 import optree
 
 from legato.ir.errors import DTypeError
-from legato.ops import trees
-from legato.ops.searching import UniqueAll, UniqueCounts, UniqueInverse
+from legato.ops.core import pytrees
+from legato.ops.indexing.nonzero_unique import UniqueAll, UniqueCounts, UniqueInverse
 
 #: The way from the top of a nest to a part of it.
 Keys: TypeAlias = tuple[str | int, ...]
@@ -87,7 +87,7 @@ def decode(node: Any, leaf: Callable[[Any], Any]) -> Any:
     return leaf(node)
 
 
-def outline(structure: trees.Structure) -> Hashable:
+def outline(structure: pytrees.Structure) -> Hashable:
     """What `encode` keeps of a structure."""
     kind = getattr(structure.type, "_fields", structure.type)
     kind = dict if kind is collections.defaultdict else kind
@@ -95,8 +95,8 @@ def outline(structure: trees.Structure) -> Hashable:
 
 
 def with_classes_of(
-    structure: trees.Structure, others: Iterable[trees.Structure]
-) -> trees.Structure:
+    structure: pytrees.Structure, others: Iterable[pytrees.Structure]
+) -> pytrees.Structure:
     """`structure` with the named tuples of `others` for its own of the same name and fields."""
     classes, waiting = {}, list(others)
     for part in waiting:
@@ -108,7 +108,7 @@ def with_classes_of(
         found = classes.get((type(node).__name__, getattr(node, "_fields", ())))
         return node if found is None else found(*node)
 
-    return trees.flatten(structure.traverse(range(structure.num_leaves), rebuild))[1]
+    return pytrees.flatten(structure.traverse(range(structure.num_leaves), rebuild))[1]
 
 
 def _are_pairs(items: list[Any], *key_types: type) -> bool:

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from legato.ir.dtypes import HostArray
-from legato.ops.storage import Storage
+from legato.ops.core.storage import Storage
 from legato.runtime.calls import Call
 from legato.runtime.signature import Arguments
 

@@ -15,8 +15,8 @@ from legato.compiler.tasks import LibraryProduct
 from legato.compiler.traffic import bytes_touched
 from legato.ir import dim, dtypes
 from legato.ir.errors import ArgumentError, DependencyError
-from legato.ops.array import Array
-from legato.ops.storage import Storage
+from legato.ops.core.array import Array
+from legato.ops.core.storage import Storage
 from legato.runtime.profile import KernelProfile, Profile
 from legato.runtime.report import scoped_runs
 from legato.runtime.runner import Runner

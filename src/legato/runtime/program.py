@@ -24,9 +24,9 @@ from legato.ir.errors import ArgumentError, DTypeError, Error, TraceError
 from legato.ir.locks import cached_property
 from legato.ir.lru import Lru
 from legato.ir.printer import format_graph
-from legato.ops import trees
-from legato.ops.arguments import as_int
-from legato.ops.array import Array
+from legato.ops.core import pytrees
+from legato.ops.core.arguments import as_int
+from legato.ops.core.array import Array
 from legato.runtime import nests
 from legato.runtime.calls import Call, Shortcuts, as_wanted
 from legato.runtime.devices import get_device
@@ -281,7 +281,7 @@ def _require_alike(wanted: Structures, given: Structures) -> bool:
     if [(n, nests.outline(s)) for n, s in wanted] == [(n, nests.outline(s)) for n, s in given]:
         return True
     first, second = (
-        ", ".join(f"{name}={trees.describe(nest)}" for name, nest in structures)
+        ", ".join(f"{name}={pytrees.describe(nest)}" for name, nest in structures)
         for structures in (wanted, given)
     )
     raise DTypeError(f"the program takes the arguments ({first}), not ({second})")

@@ -9,7 +9,7 @@ from legato.ir import dtypes
 from legato.ir.dtypes import HostArray
 from legato.ir.errors import ArgumentError
 from legato.ir.graph import TensorType
-from legato.ops import trees
+from legato.ops.core import pytrees
 from legato.runtime.traced import Traced
 
 
@@ -23,7 +23,7 @@ class Stochastic(Traced):
     def __post_init__(self) -> None:
         super().__post_init__()
         last = [*self.signature.parameters.parameters][-1:]
-        is_last = last and self.structures[-1:] == ((last[0], trees.flatten(0)[1]),)
+        is_last = last and self.structures[-1:] == ((last[0], pytrees.flatten(0)[1]),)
         if not (is_last and self.graph.inputs[-1].type is TensorType((2,), dtypes.uint64)):
             raise ArgumentError("the last parameter must be the random state, two uint64")
 

@@ -12,8 +12,8 @@ from legato.ir import dim
 from legato.ir.errors import ArgumentError, DTypeError, ShapeError
 from legato.ir.graph import Graph, TensorType
 from legato.ir.lru import Lru
-from legato.ops.array import Array
-from legato.ops.storage import Storage
+from legato.ops.core.array import Array
+from legato.ops.core.storage import Storage
 
 # A program keeps launch lists and graphs for as many sets of sizes as have this many launches,
 # within these bounds.

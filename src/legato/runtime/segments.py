@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from legato.compiler.device import NO_KERNELS, Device
 from legato.compiler.segments import Segment
-from legato.ops.array import Array
+from legato.ops.core.array import Array
 from legato.runtime.runner import Binding, Runner, symbol_of
 
 #: Runs one segment, given the sizes known so far, its operands, and which of them it may overwrite.

@@ -12,14 +12,14 @@ from legato.ir.dim import Dim
 from legato.ir.dtypes import DType
 from legato.ir.errors import ArgumentError, DTypeError, Error
 from legato.ir.graph import TensorType
-from legato.ops import conversion, trees
-from legato.ops.arguments import as_axis, as_int, exact_key, is_hashable
-from legato.ops.array import Array
+from legato.ops.core import conversion, pytrees
+from legato.ops.core.arguments import as_axis, as_int, exact_key, is_hashable
+from legato.ops.core.array import Array
 from legato.runtime.runner import symbol_of
 
 DynamicAxes: TypeAlias = Mapping[str, Mapping[int, str | Dim]]
 #: For each traced parameter, the nest that it holds.
-Structures: TypeAlias = tuple[tuple[str, trees.Structure], ...]
+Structures: TypeAlias = tuple[tuple[str, pytrees.Structure], ...]
 
 
 @dataclass(frozen=True, init=False)
@@ -126,7 +126,7 @@ class Signature:
         structures, leaves, numbers = [], [], []
         for name, value in given.items():
             if name not in self.static:
-                found, structure = trees.flatten(value)
+                found, structure = pytrees.flatten(value)
                 structures.append((name, structure))
                 leaves += [x if isinstance(x, Array) else self._leaf(name, x) for x in found]
                 numbers += [

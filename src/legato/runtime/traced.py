@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from legato.ir.dim import names_in
 from legato.ir.errors import ArgumentError
 from legato.ir.graph import Graph
-from legato.ops import trees
-from legato.ops.definition import Definition
+from legato.ops.core import pytrees
+from legato.ops.core.definition import Definition
 from legato.runtime.signature import Signature, Structures, owners_of
 
 
@@ -20,7 +20,7 @@ class Traced:
     structures: Structures
     #: The parameters whose arrays are donated.
     donors: frozenset[str]
-    results: trees.Structure
+    results: pytrees.Structure
     #: What an imported model calls each result, or nothing.
     output_names: tuple[str, ...] = ()
 

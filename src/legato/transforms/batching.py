@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 from legato.ir.dim import Size
 from legato.ir.errors import CompileError
 from legato.ir.graph import Graph, Node, Op, TensorType
-from legato.ops import precision, views
-from legato.ops.array import Array
-from legato.ops.core import apply_many, expansion_graph, listed
-from legato.ops.definition import Definition, unknown_size
-from legato.ops.graphs import interpret, repeat, subgraph, types_of
+from legato.ops.core import autocast
+from legato.ops.core.apply import apply_many, expansion_graph, listed
+from legato.ops.core.array import Array
+from legato.ops.core.definition import Definition, unknown_size
+from legato.ops.core.tracing import interpret, repeat, subgraph, types_of
+from legato.ops.shape import views
 
 
 class Lanes(NamedTuple):
@@ -64,7 +65,7 @@ class _Batch:
 
 def batch(graph: Graph, operands: Iterable[Lanes], size: Size) -> list[Lanes]:
     """Add `graph`, for `size` examples at once, to the graph being traced."""
-    with precision.using(precision.FULL):
+    with autocast.using(autocast.FULL):
         return interpret(graph, operands, functools.partial(_step, size=size))
 
 

@@ -10,13 +10,14 @@ from collections.abc import Callable, Sequence
 
 from legato.ir.dim import Size
 from legato.ir.graph import Graph, Node, TensorType
-from legato.ops import logic, reductions
-from legato.ops.array import Array
-from legato.ops.control import cond, cond_p
-from legato.ops.core import apply_many
-from legato.ops.definition import Definition
-from legato.ops.graphs import repeat, split, subgraph, types_of
-from legato.ops.markers import checkpoint_p, fence
+from legato.ops.control.while_cond import cond, cond_p
+from legato.ops.core.apply import apply_many
+from legato.ops.core.array import Array
+from legato.ops.core.definition import Definition
+from legato.ops.core.markers import checkpoint_p, fence
+from legato.ops.core.tracing import repeat, split, subgraph, types_of
+from legato.ops.pointwise import logic
+from legato.ops.reduce import reductions
 from legato.transforms import batching, cotangents, tangents
 from legato.transforms.batching import Lanes, batch, batched_graph
 from legato.transforms.cotangents import Operand, pull

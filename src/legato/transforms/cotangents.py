@@ -13,11 +13,12 @@ from typing import TypeAlias
 from legato.ir import dtypes
 from legato.ir.graph import Graph, Node, Op, TensorType, Value
 from legato.ir.source import attributed_to
-from legato.ops import precision, reductions, rules
-from legato.ops.array import Array
-from legato.ops.core import expansion_graph
-from legato.ops.definition import Definition
-from legato.ops.graphs import active_builder, repeat, split, types_of
+from legato.ops.core import autocast, rules
+from legato.ops.core.apply import expansion_graph
+from legato.ops.core.array import Array
+from legato.ops.core.definition import Definition
+from legato.ops.core.tracing import active_builder, repeat, split, types_of
+from legato.ops.reduce import reductions
 from legato.transforms.tangents import Tangent, converted, joint_graph, linear_map_p, present
 
 #: A known operand, or the type of one that the op is linear in.
@@ -74,7 +75,7 @@ def _pull(
         if present(arriving):
             known.compute(value for value in node.inputs if value not in linear)
             operands = [v.type if v in linear else known.values[v] for v in node.inputs]
-            with attributed_to(node.source), precision.using(precision.FULL):
+            with attributed_to(node.source), autocast.using(autocast.FULL):
                 accumulate(node.inputs, _transpose(node, operands, arriving))
     return [sums.get(value) for value in graph.inputs]
 

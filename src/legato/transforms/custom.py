@@ -16,15 +16,15 @@ from legato.ir.builder import Builder, current_builder
 from legato.ir.dim import Size
 from legato.ir.errors import ArgumentError, DTypeError, TraceError
 from legato.ir.graph import Graph, Node, TensorType, Value
-from legato.ops import conversion, trees
-from legato.ops.arguments import as_axes, require_function, require_shape
-from legato.ops.array import Array
-from legato.ops.core import apply_many, constant_p, to_value, traced
-from legato.ops.definition import FREE, Given, Primitive, Sample
-from legato.ops.graphs import inline, share_captures, split, subgraph, tracing, types_of
-from legato.ops.importing import checked
-from legato.ops.markers import call_rules
-from legato.ops.rules import NOT_LINEAR, not_linear
+from legato.ops.core import conversion, pytrees
+from legato.ops.core.apply import apply_many, constant_p, to_value, traced
+from legato.ops.core.arguments import as_axes, require_function, require_shape
+from legato.ops.core.array import Array
+from legato.ops.core.definition import FREE, Given, Primitive, Sample
+from legato.ops.core.markers import call_rules
+from legato.ops.core.rules import NOT_LINEAR, not_linear
+from legato.ops.core.tracing import inline, share_captures, split, subgraph, tracing, types_of
+from legato.ops.importer_api import checked
 from legato.transforms import batching, tangents
 from legato.transforms.batching import Lanes, batch, batched_graph
 from legato.transforms.cotangents import pull
@@ -86,7 +86,7 @@ class _Call:
         self.identity = getattr(owner._fun, "__code__", owner._fun)
         self.fixed = sorted(as_axes("custom_vjp", owner._nondiff_argnums, len(args)))
         self.free = [n for n in range(len(args)) if n not in self.fixed]
-        self.leaves, self.structure = trees.flatten(tuple(args[n] for n in self.free))
+        self.leaves, self.structure = pytrees.flatten(tuple(args[n] for n in self.free))
         # A Python number that is not traced has no tangent, and stays what it is.
         self.is_array = [isinstance(x, Array) or not conversion.number_kind(x) for x in self.leaves]
         self.arrays = [
@@ -106,7 +106,7 @@ class _Call:
     def emit(self) -> Any:
         body = Builder(current_builder.get())
         with body.active():
-            results, self.results = trees.flatten(self.call(self.owner._fun, body))
+            results, self.results = pytrees.flatten(self.call(self.owner._fun, body))
             outputs = _values(results, body)
         self.types = types_of(outputs)
         rules: Callable[[], Rules]
@@ -145,8 +145,8 @@ class _Call:
                 pair = self.call(fwd, forward)
                 if not (isinstance(pair, tuple | list) and len(pair) == 2):
                     raise DTypeError(f"{self.name}: fwd must return a pair, (result, residuals)")
-                results = trees.flatten_as(f"{self.name}'s fwd", pair[0], self.results)
-                residuals = trees.Holes()
+                results = pytrees.flatten_as(f"{self.name}'s fwd", pair[0], self.results)
+                residuals = pytrees.Holes()
                 saved = residuals.take(pair[1])
                 first = _values([*self.match("fwd's result", results, self.types), *saved], forward)
             with backward.active():
@@ -166,7 +166,7 @@ class _Call:
                 f"{self.name}: bwd must return a tuple with a cotangent for each of the "
                 f"{len(self.free)} arguments"
             )
-        leaves = trees.spread_prefix(f"{self.name}'s bwd", tuple(terms), self.structure)
+        leaves = pytrees.spread_prefix(f"{self.name}'s bwd", tuple(terms), self.structure)
         given = itertools.compress(leaves, self.is_array)
         filled = [
             or_zeros(t if dtypes.is_inexact(x.dtype) else None, x)

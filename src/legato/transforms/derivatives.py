@@ -10,12 +10,14 @@ from typing import Any
 from legato.ir import dtypes
 from legato.ir.errors import DTypeError
 from legato.ir.graph import TensorType
-from legato.ops import arithmetic, creation, trees
-from legato.ops.arguments import require_function
-from legato.ops.array import Array
-from legato.ops.control import match_types
-from legato.ops.core import unchanged
-from legato.ops.graphs import inline, split, tracing, types_of
+from legato.ops.control.while_cond import match_types
+from legato.ops.core import pytrees
+from legato.ops.core.apply import unchanged
+from legato.ops.core.arguments import require_function
+from legato.ops.core.array import Array
+from legato.ops.core.tracing import inline, split, tracing, types_of
+from legato.ops.pointwise import arithmetic
+from legato.ops.shape import creation
 from legato.transforms.cotangents import linearize
 from legato.transforms.functions import Argnums, Staged, by_argnums, stage_call
 from legato.transforms.running import perform
@@ -117,11 +119,11 @@ def grad(
 
 
 def _like(
-    staged: Staged, what: str, nest: Any, structure: trees.Structure, types: Sequence[TensorType]
+    staged: Staged, what: str, nest: Any, structure: pytrees.Structure, types: Sequence[TensorType]
 ) -> list[Array]:
     """The leaves of `nest` for those of `types` that have derivatives."""
     flags = [dtypes.is_inexact(type.dtype) for type in types]
-    leaves = list(itertools.compress(trees.flatten_as(staged.name, nest, structure), flags))
+    leaves = list(itertools.compress(pytrees.flatten_as(staged.name, nest, structure), flags))
     return match_types(
         staged.name, what, leaves, list(itertools.compress(types, flags)), staged.device
     )

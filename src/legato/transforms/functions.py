@@ -7,11 +7,11 @@ from typing import Any
 
 from legato.ir import dtypes
 from legato.ir.errors import ArgumentError, DTypeError
-from legato.ops import conversion, trees
-from legato.ops.arguments import as_int
-from legato.ops.array import Array
-from legato.ops.graphs import stage, types_of
-from legato.ops.markers import precise_p
+from legato.ops.core import conversion, pytrees
+from legato.ops.core.arguments import as_int
+from legato.ops.core.array import Array
+from legato.ops.core.markers import precise_p
+from legato.ops.core.tracing import stage, types_of
 
 Argnums = int | Sequence[int]
 
@@ -32,7 +32,7 @@ class Staged:
         allow_int: bool = False,
         device: str | None = None,
     ) -> None:
-        leaves, self.arguments = trees.flatten(tuple(args))
+        leaves, self.arguments = pytrees.flatten(tuple(args))
         self.name, self.has_aux = name, has_aux
         self.device = conversion.device_of(leaves) or device
         self.inputs = [conversion.beside(x, self.device) for x in leaves]
@@ -42,7 +42,7 @@ class Staged:
                     f"{name}: there is no derivative with respect to {x._type}; make it a float, "
                     "as 3.0 or with .astype(lg.float32), or have the function close over it"
                 )
-        self.aux = trees.Holes()
+        self.aux = pytrees.Holes()
 
         def flat(*inputs: Array) -> list[Array]:
             result, aux = function(*self.arguments.unflatten(map(_like, leaves, inputs))), None
@@ -52,7 +52,7 @@ class Staged:
                         f"{name}: with has_aux, the function must return (result, aux)"
                     )
                 result, aux = result
-            results, self.results = trees.flatten(result)
+            results, self.results = pytrees.flatten(result)
             return [*map(conversion.asarray, results), *self.aux.take(aux)]
 
         self.graph, closure = stage(flat, types_of(self.inputs))
@@ -98,7 +98,7 @@ def stage_call(
         values = dict(enumerate(args)) | dict(zip(numbers, chosen, strict=True))
         return function(*values.values(), **kwargs)
 
-    device = conversion.device_of(trees.flatten((args, kwargs))[0])
+    device = conversion.device_of(pytrees.flatten((args, kwargs))[0])
     return Staged(
         name, partial, [args[n] for n in numbers], has_aux, allow_int=allow_int, device=device
     )

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from legato.ir.graph import TensorType
-from legato.ops import arithmetic, creation, views
-from legato.ops.arguments import require_function
-from legato.ops.array import Array
-from legato.ops.graphs import inline, split, types_of
+from legato.ops.core.arguments import require_function
+from legato.ops.core.array import Array
+from legato.ops.core.tracing import inline, split, types_of
+from legato.ops.pointwise import arithmetic
+from legato.ops.shape import creation, views
 from legato.transforms.derivatives import require_kinds, reverse
 from legato.transforms.functions import Argnums, Staged, by_argnums, stage_call
 from legato.transforms.mapping import vmap

@@ -13,14 +13,18 @@ from legato.ir import dtypes
 from legato.ir.dim import Size
 from legato.ir.errors import TraceError
 from legato.ir.graph import Graph, Node, TensorType, Value
-from legato.ops import creation, indexing, logic, reductions, rules, views
-from legato.ops.array import Array
-from legato.ops.control import while_p
-from legato.ops.core import apply_many
-from legato.ops.definition import Primitive
-from legato.ops.graphs import inline, repeat, row_type, split, subgraph, types_of
-from legato.ops.markers import stop_gradient
-from legato.ops.scanning import scan_p
+from legato.ops.control.scan import scan_p
+from legato.ops.control.while_cond import while_p
+from legato.ops.core import rules
+from legato.ops.core.apply import apply_many
+from legato.ops.core.array import Array
+from legato.ops.core.definition import Primitive
+from legato.ops.core.markers import stop_gradient
+from legato.ops.core.tracing import inline, repeat, row_type, split, subgraph, types_of
+from legato.ops.indexing import gather
+from legato.ops.pointwise import logic
+from legato.ops.reduce import reductions
+from legato.ops.shape import creation, views
 from legato.transforms import batching, cotangents, tangents
 from legato.transforms.batching import Lanes, batch, batched_graph, conform
 from legato.transforms.cotangents import Operand, pull
@@ -208,7 +212,7 @@ def borrow(active: Array, operands: Sequence[Lanes]) -> list[Lanes]:
     lender = reductions.reduce("min", numbers, 0)
 
     def lend(x: Array) -> Array:
-        loan = indexing.gather(stop_gradient(x), [lender], raw=True)
+        loan = gather.gather(stop_gradient(x), [lender], raw=True)
         return logic.where(along_batch(active, x), x, loan)
 
     return [Lanes(lend(x), True) if mapped else Lanes(x, False) for x, mapped in operands]

@@ -10,10 +10,11 @@ from legato.ir.builder import require_equal
 from legato.ir.dim import Size
 from legato.ir.errors import ArgumentError, ShapeError
 from legato.ir.graph import TensorType
-from legato.ops import conversion, trees, views
-from legato.ops.arguments import as_axis, as_shape, replaced, require_function
-from legato.ops.array import Array
-from legato.ops.graphs import stage
+from legato.ops.core import conversion, pytrees
+from legato.ops.core.arguments import as_axis, as_shape, replaced, require_function
+from legato.ops.core.array import Array
+from legato.ops.core.tracing import stage
+from legato.ops.shape import views
 from legato.transforms.batching import Lanes, batch
 from legato.transforms.running import perform
 
@@ -32,8 +33,8 @@ def vmap(
 
     @functools.wraps(fun, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        leaves, structure = trees.flatten((args, kwargs))
-        wanted = trees.spread_prefix("vmap's in_axes", prefix, structure.child(0))
+        leaves, structure = pytrees.flatten((args, kwargs))
+        wanted = pytrees.spread_prefix("vmap's in_axes", prefix, structure.child(0))
         wanted += [0] * structure.child(1).num_leaves
         device = conversion.device_of(leaves)
         arrays = {
@@ -46,7 +47,7 @@ def vmap(
         def example(*slices: Array) -> list[Array]:
             values = dict(enumerate(leaves)) | dict(zip(arrays, slices, strict=True))
             own: Any = structure.unflatten(values.values())
-            results, returned = trees.flatten(fun(*own[0], **own[1]))
+            results, returned = pytrees.flatten(fun(*own[0], **own[1]))
             structures.append(returned)
             return [conversion.asarray(x) for x in results]
 
@@ -54,7 +55,7 @@ def vmap(
         graph, closure = stage(
             example, [TensorType(replaced(x.shape, a), x.dtype) for x, a in pairs]
         )
-        places = trees.spread_prefix("vmap's out_axes", out_axes, structures[0])
+        places = pytrees.spread_prefix("vmap's out_axes", out_axes, structures[0])
 
         def flat(*operands: Array) -> list[Array]:
             lanes = [

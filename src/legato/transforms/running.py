@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from legato.ir.graph import Graph, Node
 from legato.ir.source import attributed_to
-from legato.ops import conversion
-from legato.ops.array import Array
-from legato.ops.core import apply_many, constant_p, evaluator, expansion_graph, unchanged
-from legato.ops.definition import Definition
-from legato.ops.graphs import Flat, interpret, repeat, subgraph, tracing, types_of
-from legato.ops.storage import Data, Storage
+from legato.ops.core import conversion
+from legato.ops.core.apply import apply_many, constant_p, evaluator, expansion_graph, unchanged
+from legato.ops.core.array import Array
+from legato.ops.core.definition import Definition
+from legato.ops.core.storage import Data, Storage
+from legato.ops.core.tracing import Flat, interpret, repeat, subgraph, tracing, types_of
 
 
 def perform(function: Flat, operands: Sequence[Array]) -> Sequence[Array]:

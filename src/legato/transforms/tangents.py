@@ -11,11 +11,13 @@ from legato.ir import dtypes
 from legato.ir.errors import CompileError
 from legato.ir.graph import Graph, Node, Op, TensorType
 from legato.ir.locks import cached_property
-from legato.ops import arithmetic, conversion, creation, precision, views
-from legato.ops.array import Array
-from legato.ops.core import Composite, apply_many, composite, expansion_graph, with_absent
-from legato.ops.definition import FREE, Definition, Given, Sample
-from legato.ops.graphs import emit, interpret, repeat, split, subgraph, types_of
+from legato.ops.core import autocast, conversion
+from legato.ops.core.apply import Composite, apply_many, composite, expansion_graph, with_absent
+from legato.ops.core.array import Array
+from legato.ops.core.definition import FREE, Definition, Given, Sample
+from legato.ops.core.tracing import emit, interpret, repeat, split, subgraph, types_of
+from legato.ops.pointwise import arithmetic
+from legato.ops.shape import creation, views
 
 Tangent: TypeAlias = Array | None
 Pairs: TypeAlias = tuple[list[Array], list[Tangent]]
@@ -67,7 +69,7 @@ class _Tangents:
 
 def push(graph: Graph, primals: Sequence[Array], tangents: Sequence[Tangent]) -> Pairs:
     """Add `graph` to the graph being traced. Gives its results and their tangents."""
-    with precision.using(precision.FULL):
+    with autocast.using(autocast.FULL):
         pairs = interpret(graph, zip(primals, tangents, strict=True), _step)
     return [x for x, _ in pairs], [t for _, t in pairs]
 
@@ -145,7 +147,7 @@ def linear_map(
 
 
 def _linear_map_sample(x: Array, t: Array) -> Any:
-    from legato.ops.norms import layer_norm
+    from legato.ops.nn.norms import layer_norm
     from legato.transforms.derivatives import jvp
 
     return jvp(lambda x: layer_norm(x, 5), (x,), (t,))

@@ -9,8 +9,8 @@ from legato.compiler.backend import Costs, Dense, Library, Routine
 from legato.compiler.tasks import DenseCall, Job, LibraryProduct, ProductCall
 from legato.ir.graph import Node
 from legato.loops.nest import Nest
-from legato.ops.fourier import dft_p, is_bounded_power
-from legato.ops.linalg import matmul_p
+from legato.ops.linalg.matmul import matmul_p
+from legato.ops.signal.dft import dft_p, is_bounded_power
 
 
 @dataclass(frozen=True)

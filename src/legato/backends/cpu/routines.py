@@ -9,10 +9,10 @@ from legato.ir.dim import Size
 from legato.ir.graph import Op, TensorType
 from legato.loops.expr import COMBINE
 from legato.loops.printer import arithmetic_functions, binary_function, c_type
-from legato.ops.cumulative import prefix_p
-from legato.ops.fourier import LONGEST_DYNAMIC, dft_p
-from legato.ops.triangular import solve_lower_p
-from legato.ops.words import TILE, merge_runs_p, sort_tiles_p
+from legato.ops.linalg.triangular import solve_lower_p
+from legato.ops.reduce.cumulative import prefix_p
+from legato.ops.reduce.sort_keys import TILE, merge_runs_p, sort_tiles_p
+from legato.ops.signal.dft import LONGEST_DYNAMIC, dft_p
 
 # Neighbouring lines that one unit advances together, so that it reads whole cache lines.
 _ABREAST = 64

@@ -27,15 +27,15 @@ from legato.compiler.tasks import DenseCall, Job, LibraryProduct, ProductCall, T
 from legato.ir import dim, dtypes
 from legato.ir.graph import Node, Op, Params
 from legato.loops.nest import normalize
-from legato.ops.attention import attention_forward_p, attention_gradient_p, attention_p
-from legato.ops.cumulative import prefix_p
-from legato.ops.custom import CustomOp
-from legato.ops.graphs import types_of
-from legato.ops.linalg import gemm_p, is_thin, matmul_p
-from legato.ops.projections import projections_p
-from legato.ops.recurrent import recurrence_p
-from legato.ops.triangular import solve_lower_p
-from legato.ops.words import merge_runs_p, sort_tiles_p
+from legato.ops.core.custom import CustomOp
+from legato.ops.core.tracing import types_of
+from legato.ops.linalg.matmul import gemm_p, is_thin, matmul_p
+from legato.ops.linalg.norm_linear import projections_p
+from legato.ops.linalg.triangular import solve_lower_p
+from legato.ops.nn.attention import attention_forward_p, attention_gradient_p, attention_p
+from legato.ops.nn.recurrent.lstm_gru import recurrence_p
+from legato.ops.reduce.cumulative import prefix_p
+from legato.ops.reduce.sort_keys import merge_runs_p, sort_tiles_p
 
 OLDEST_ARCH = 75
 _ACCEPTORS: dict[Op, Callable[[Node], Template | None]] = {

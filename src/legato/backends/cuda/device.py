@@ -21,7 +21,7 @@ from legato.compiler.device import NO_KERNELS, Device, Executable
 from legato.compiler.pipeline import build_plan
 from legato.ir.dtypes import DType, HostArray
 from legato.ir.graph import Graph, TensorType
-from legato.ops.storage import Storage
+from legato.ops.core.storage import Storage
 
 # Results are received in pinned memory while the caller holds less than this of such results.
 # One who keeps them all is better served by pageable memory, which costs less to get.

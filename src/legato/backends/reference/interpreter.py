@@ -9,8 +9,8 @@ from legato.ir import dim
 from legato.ir.dtypes import HostArray
 from legato.ir.graph import Graph, Node, TensorType, Value
 from legato.ir.source import attributed_to
-from legato.ops.core import expansion_graph
-from legato.ops.definition import Definition, Primitive
+from legato.ops.core.apply import expansion_graph
+from legato.ops.core.definition import Definition, Primitive
 
 
 def interpret(graph: Graph, sizes: Mapping[str, int], *inputs: HostArray) -> list[HostArray]:

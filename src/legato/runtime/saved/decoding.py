@@ -18,12 +18,12 @@ from legato.ir.dtypes import HostArray
 from legato.ir.graph import Graph, Guard, Node, Op, Params, TensorType, Value
 from legato.ir.source import Source
 from legato.ir.verifier import verify
-from legato.ops import trees
-from legato.ops.custom import CustomOp, Kernel
-from legato.ops.definition import REGISTRY
-from legato.ops.graphs import inline
-from legato.ops.importing import AnyName
-from legato.ops.storage import Data, Storage
+from legato.ops.core import pytrees
+from legato.ops.core.custom import CustomOp, Kernel
+from legato.ops.core.definition import REGISTRY
+from legato.ops.core.storage import Data, Storage
+from legato.ops.core.tracing import inline
+from legato.ops.importer_api import AnyName
 from legato.runtime import nests
 from legato.runtime.random_state import Stochastic
 from legato.runtime.runner import symbol_of
@@ -117,8 +117,8 @@ def _count_nodes(graph: Any, depth: int) -> int:
     return count
 
 
-def _structure(node: Any) -> trees.Structure:
-    return trees.flatten(nests.decode(node, lambda leaf: _exactly(int, leaf)))[1]
+def _structure(node: Any) -> pytrees.Structure:
+    return pytrees.flatten(nests.decode(node, lambda leaf: _exactly(int, leaf)))[1]
 
 
 def _size(node: Any, budget: list[int]) -> Size:

@@ -14,12 +14,12 @@ from legato.ir.dim import Atom, Dim, Size
 from legato.ir.errors import DTypeError
 from legato.ir.graph import Graph, Guard, Node, TensorType
 from legato.ir.source import Source
-from legato.ops import trees
-from legato.ops.core import expansion_graph
-from legato.ops.custom import CustomOp
-from legato.ops.definition import Definition
-from legato.ops.graphs import types_of
-from legato.ops.storage import Data
+from legato.ops.core import pytrees
+from legato.ops.core.apply import expansion_graph
+from legato.ops.core.custom import CustomOp
+from legato.ops.core.definition import Definition
+from legato.ops.core.storage import Data
+from legato.ops.core.tracing import types_of
 from legato.runtime import nests
 from legato.runtime.random_state import Stochastic
 from legato.runtime.traced import Traced
@@ -64,7 +64,7 @@ def _without_markers(graph: Graph) -> Graph:
     return expand(graph, lambda node: isinstance(node.op, Definition) and not node.op.transparent)
 
 
-def _nest(structure: trees.Structure) -> Any:
+def _nest(structure: pytrees.Structure) -> Any:
     def leaf(item: Any, keys: nests.Keys) -> int:
         if item is not ...:
             raise DTypeError(

@@ -9,7 +9,7 @@ from legato.backends.cuda.driver.memory import block_size
 from legato.compiler.host import allocate
 from legato.compiler.settings import limit_in_bytes
 from legato.ir.dtypes import HostArray
-from legato.ops.dlpack import view_at
+from legato.ops.core.dlpack import view_at
 
 # Unless the user says otherwise, this share of the machine's memory may be pinned.
 _SHARE_OF_MEMORY = 1 / 4

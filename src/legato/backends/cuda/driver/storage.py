@@ -5,7 +5,7 @@ from collections.abc import Callable
 from legato.backends.cuda.driver.context import Context
 from legato.backends.cuda.driver.faults import FaultWord
 from legato.ir.dtypes import HostArray
-from legato.ops.storage import Storage
+from legato.ops.core.storage import Storage
 
 
 class CudaStorage(Storage):

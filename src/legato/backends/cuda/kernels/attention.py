@@ -13,7 +13,7 @@ from legato.compiler.backend import Template
 from legato.compiler.costs import estimate
 from legato.ir import dim, dtypes
 from legato.ir.graph import Node, Params, TensorType
-from legato.ops.graphs import types_of
+from legato.ops.core.tracing import types_of
 
 LARGEST_HEAD = 256
 # The channels of the keys' and the values' gradients that a block has registers for.

@@ -13,7 +13,7 @@ from legato.compiler.tasks import Job
 from legato.ir import dim, dtypes
 from legato.ir.dim import Shape, Size
 from legato.ir.graph import Node, Op
-from legato.ops.correlation import GRAIN, correlate_filters_p, correlate_p, is_depthwise
+from legato.ops.nn.conv.conv_nhwc import GRAIN, correlate_filters_p, correlate_p, is_depthwise
 
 NAMES: dict[Op, str] = {correlate_p: "correlate", correlate_filters_p: "correlate_filters"}
 

@@ -11,9 +11,15 @@ from legato.compiler.costs import estimate
 from legato.ir import dim, dtypes
 from legato.ir.dim import Size
 from legato.ir.graph import Node, Op, TensorType
-from legato.ops.delta import FEW_TOKENS, NORM_EPS, delta_rule_p
-from legato.ops.delta_chunks import CHUNK, PART, delta_gradients_p, delta_prepare_p, delta_sweep_p
-from legato.ops.graphs import types_of
+from legato.ops.core.tracing import types_of
+from legato.ops.nn.recurrent.gated_delta import FEW_TOKENS, NORM_EPS, delta_rule_p
+from legato.ops.nn.recurrent.gated_delta_chunked import (
+    CHUNK,
+    PART,
+    delta_gradients_p,
+    delta_prepare_p,
+    delta_sweep_p,
+)
 
 NAMES: dict[Op, str] = {
     delta_rule_p: "delta_steps",

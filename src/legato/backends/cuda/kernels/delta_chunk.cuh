@@ -1,4 +1,4 @@
-// What the kernels for chunks of the gated delta rule share. ops/delta_chunks.py has the mathematics.
+// What the kernels for chunks of the gated delta rule share. ops/nn/recurrent/gated_delta_chunked.py has the mathematics.
 //
 // Each has one group of four warps, whose sums have 64 rows.
 //

@@ -15,7 +15,7 @@ from legato.ir import dim, dtypes
 from legato.ir.dim import Size
 from legato.ir.graph import Node, TensorType
 from legato.loops.printer import c_type
-from legato.ops.fourier import circular_p, dft_p, is_bounded_power, real_idft_p
+from legato.ops.signal.dft import circular_p, dft_p, is_bounded_power, real_idft_p
 
 NAMES = {dft_p: "fft", real_idft_p: "real_ifft", circular_p: "circular"}
 # Threads that a block aims for. More rows in a block waste fewer threads, but wait for each other.

@@ -16,7 +16,7 @@ from legato.ir.dim import Shape, Size
 from legato.ir.graph import Node, Params, TensorType
 from legato.loops.index import Index
 from legato.loops.printer import c_type
-from legato.ops.core import with_absent
+from legato.ops.core.apply import with_absent
 
 # The rows of a block. On tensor cores a product may have several such bands, each of which reads
 # all the weights again, so a matrix must be small.

@@ -12,8 +12,8 @@ from legato.compiler.backend import Template
 from legato.compiler.costs import estimate
 from legato.ir import dim, dtypes
 from legato.ir.graph import Node, TensorType
-from legato.ops.graphs import types_of
-from legato.ops.mel import (
+from legato.ops.core.tracing import types_of
+from legato.ops.signal.mel import (
     MOST_TILE_FRAMES,
     frame_count,
     mel_energy_p,

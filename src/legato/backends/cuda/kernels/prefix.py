@@ -8,7 +8,7 @@ from legato.ir import dim
 from legato.ir.graph import Node
 from legato.loops.expr import COMBINE
 from legato.loops.printer import binary_function, c_type
-from legato.ops.cumulative import FEWEST_COLUMNS, in_order
+from legato.ops.reduce.cumulative import FEWEST_COLUMNS, in_order
 
 _THREADS = 128
 # Loads that a thread has in flight.

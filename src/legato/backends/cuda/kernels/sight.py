@@ -4,7 +4,7 @@ from legato.backends.cuda.codegen.functors import Io
 from legato.ir import dtypes
 from legato.loops.index import broadcast_index
 from legato.loops.printer import c_type
-from legato.ops.core import with_absent
+from legato.ops.core.apply import with_absent
 
 
 def operands(io: Io) -> list[int | None]:

@@ -6,7 +6,7 @@ from legato.backends.cuda.target import Target
 from legato.compiler.backend import Template
 from legato.ir import dim
 from legato.ir.graph import Node
-from legato.ops.words import TILE, sort_tiles_p
+from legato.ops.reduce.sort_keys import TILE, sort_tiles_p
 
 # A block of short rows holds at least this many words.
 _FEWEST_SLOTS = 512

@@ -12,7 +12,7 @@ from legato.ir import dtypes
 from legato.ir.dim import Size
 from legato.ir.dtypes import DType, HostArray
 from legato.loops.printer import c_type
-from legato.ops.fourier import roots_of_unity
+from legato.ops.signal.dft import roots_of_unity
 
 # A butterfly's values take up to this many bytes of a thread's registers.
 _BUTTERFLY_BYTES = 256

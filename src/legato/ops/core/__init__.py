@@ -1,0 +1,1 @@
+"""`Array`, and what defining, applying and tracing an op take. Imports no family of ops."""

@@ -1,0 +1,73 @@
+"""Nests of tuples, lists and dicts, whose leaves are arrays. None is an empty nest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import optree
+
+from legato.ir.errors import ArgumentError, DTypeError
+from legato.ops.core import array
+
+if TYPE_CHECKING:
+    from legato.ops.core.array import Array
+
+Structure: TypeAlias = optree.PyTreeSpec
+
+
+def flatten(nest: Any) -> tuple[list[Any], Structure]:
+    return optree.tree_flatten(nest)
+
+
+def flatten_as(name: str, nest: Any, wanted: Structure) -> list[Any]:
+    """The leaves of `nest`, which must have the structure `wanted`."""
+    leaves, found = flatten(nest)
+    if found != wanted:
+        raise DTypeError(
+            f"{name}: expected the structure {describe(wanted)}, not {describe(found)}"
+        )
+    return leaves
+
+
+def spread_prefix(name: str, prefix: Any, structure: Structure) -> list[Any]:
+    """For each leaf of `structure`, the leaf of `prefix` at or above it. None counts as a leaf."""
+    items, top = optree.tree_flatten(prefix, is_leaf=lambda x: x is None)
+    try:
+        branches = top.flatten_up_to(structure.unflatten(range(structure.num_leaves)))
+    except ValueError:
+        given, wanted = describe(top), describe(structure)
+        raise ArgumentError(f"{name}: the structure {given} does not fit {wanted}") from None
+    return [item for item, branch in zip(items, branches, strict=True) for _ in flatten(branch)[0]]
+
+
+class Holes:
+    """A nest whose arrays pass through a graph. Its other leaves stay as they are."""
+
+    def take(self, nest: Any) -> list[Array]:
+        """Remember `nest`, and give its arrays."""
+        leaves, self._structure = flatten(nest)
+        self._others = {n: x for n, x in enumerate(leaves) if not isinstance(x, array.Array)}
+        return [x for n, x in enumerate(leaves) if n not in self._others]
+
+    def fill(self, arrays: Iterable[Array]) -> Any:
+        rest, others = iter(arrays), self._others
+        count = self._structure.num_leaves
+        return self._structure.unflatten(
+            [others[n] if n in others else next(rest) for n in range(count)]
+        )
+
+
+def describe(structure: Structure) -> str:
+    """The nest with a star for each leaf."""
+    return str(structure).removeprefix("PyTreeSpec(").removesuffix(")")
+
+
+def named_leaves(tree: Any, prefix: str = "") -> list[tuple[str, Any]]:
+    """Each leaf with its dotted path after `prefix`, as "layers.0.weight", in its order."""
+    if not isinstance(tree, dict | list | tuple):
+        return [] if tree is None else [(prefix, tree)]
+    keys = tree if isinstance(tree, dict) else getattr(tree, "_fields", range(len(tree)))
+    items = zip(keys, tree.values() if isinstance(tree, dict) else tree, strict=True)
+    paths = ((f"{prefix}.{key}" if prefix else str(key), item) for key, item in items)
+    return [pair for path, item in paths for pair in named_leaves(item, path)]

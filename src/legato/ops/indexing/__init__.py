@@ -1,0 +1,1 @@
+"""Gather, scatter and NumPy's subscripts."""

@@ -1,0 +1,1 @@
+"""Matmul, einsum and triangular solves."""

@@ -1,0 +1,188 @@
+"""What convolutions and their gradients are made of, with channels last.
+
+That is the order in which a kernel wants them. The definitions work with channels first, so that
+where they are used, their transposes cancel with those of `conv`.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from legato.ir import dim, dtypes
+from legato.ir.dim import Shape, Size
+from legato.ir.graph import TensorType
+from legato.ops.core import rules
+from legato.ops.core.apply import composite
+from legato.ops.core.array import Array
+from legato.ops.core.conversion import astype, widen
+from legato.ops.core.definition import FREE, Given, Sample
+from legato.ops.linalg import matmul
+from legato.ops.nn.conv.conv_transpose import by_phases
+from legato.ops.nn.conv.im2col import Ints, Padding, patches
+from legato.ops.pointwise import arithmetic
+from legato.ops.reduce import reductions
+from legato.ops.shape import views
+
+#: A piece of a weight's gradient has a multiple of this many rows.
+GRAIN = 64
+# With fewer filters in a group, a product would not use its stored columns often enough.
+_FEWEST_FILTERS = 8
+# Rows of positions this many times longer than a depthwise kernel are summed first. That takes no
+# division to locate a term, and the sums to store are few.
+_LONG_ROW = 4
+
+
+def channels_last(x: Array) -> Array:
+    return views.moveaxis(x, 1, -1)
+
+
+def channels_first(x: Array) -> Array:
+    return views.moveaxis(x, -1, 1)
+
+
+def is_depthwise(inputs: Size, outputs: Size, groups: int) -> bool:
+    """Whether a plain reduction serves better than a product. `inputs` are those of a group."""
+    if groups == 1:
+        return dim.at_least(_FEWEST_FILTERS - 1, inputs * outputs)
+    return dim.at_least(_FEWEST_FILTERS * groups - 1, outputs)
+
+
+def _patches(x: Array, kernel: Shape, stride: Ints, padding: Padding, dilation: Ints) -> Array:
+    return patches(f"conv{len(kernel)}d", channels_first(x), kernel, stride, padding, dilation)
+
+
+def _transpose(cotangent: Array, x: Any, w: Any, **params: Any) -> list[Array | None]:
+    narrow = astype(cotangent, x.dtype)
+    if isinstance(x, TensorType):
+        filters = arithmetic.conjugate(w)
+        return [correlate_transposed(narrow, filters, x.shape[1:-1], **params), None]
+    whole = correlate_filters_p(
+        arithmetic.conjugate(x), narrow, kernel=w.shape[1:-1], pieces=1, **params
+    )
+    return [None, whole.reshape(w.shape)]
+
+
+_PLANE = {"stride": (2, 1), "padding": ((1, 1), (0, 2)), "dilation": (1, 2), "tf32": False}
+_LINE = {"stride": (1,), "padding": ((1, 1),), "dilation": (1,), "tf32": False}
+
+
+def _correlate_sample(x: Array, w: Array) -> Array:
+    window = _PLANE if x.ndim == 4 else _LINE
+    return correlate_p(x, w, groups=x.shape[-1] // w.shape[-1], **window)
+
+
+@composite(
+    samples=[
+        Sample(
+            _correlate_sample,
+            Given((FREE, 5, 6, 24), dtypes.float16),
+            Given((20, 3, 2, 24), dtypes.float16),
+        ),
+        Sample(_correlate_sample, Given((2, FREE, 6)), Given((18, 3, 3))),
+    ],
+    fixed_sizes=lambda x, w, **params: (x.shape[-1], *w.shape),
+    jvp=rules.bilinear,
+    transpose=_transpose,
+    batch=rules.folded(shared=1),
+)
+def correlate_p(
+    x: Array, w: Array, *, stride: Ints, padding: Padding, dilation: Ints, groups: int, tf32: bool
+) -> Array:
+    """[N, *space, C] with filters [O, *kernel, C / groups] gives [N, *positions, O], widened."""
+    batch, (outputs, *kernel, inputs) = x.shape[0], w.shape
+    seen = _patches(x, tuple(kernel), stride, padding, dilation)
+    positions = seen.shape[2 + len(kernel) :]
+    if is_depthwise(inputs, outputs, groups):
+        seen = seen.reshape(batch, groups, 1, inputs, *kernel, *positions)
+        filters = channels_first(w).reshape(
+            groups, outputs // groups, inputs, *kernel, *[1] * len(kernel)
+        )
+        terms = widen(seen) * widen(filters)
+        result = reductions.sum(terms, range(3, 4 + len(kernel)), dtype=terms.dtype)
+    else:
+        depth = inputs * dim.product(kernel)
+        columns = seen.reshape(batch, groups, depth, dim.product(positions))
+        filters = channels_first(w).reshape(groups, outputs // groups, depth)
+        result = matmul.product(filters, columns, dtypes.widened(x.dtype), tf32=tf32)
+    return channels_last(result.reshape(batch, outputs, *positions))
+
+
+def _filters_sample(x: Array, cotangent: Array) -> Array:
+    if x.ndim == 4:
+        return correlate_filters_p(x, cotangent, kernel=(3, 2), groups=1, pieces=3, **_PLANE)
+    return correlate_filters_p(x, cotangent, kernel=(3,), groups=2, pieces=1, **_LINE)
+
+
+@composite(
+    samples=[
+        Sample(
+            _filters_sample,
+            Given((FREE, 5, 6, 24), dtypes.float16),
+            Given((FREE, 3, 6, 20), dtypes.float16),
+        ),
+        Sample(_filters_sample, Given((2, FREE, 6)), Given((2, FREE, 18))),
+    ],
+    size_params=("kernel",),
+    fixed_sizes=lambda x, cotangent, *, kernel, **params: (
+        x.shape[-1],
+        cotangent.shape[-1],
+        *kernel,
+    ),
+)
+def correlate_filters_p(
+    x: Array,
+    cotangent: Array,
+    *,
+    kernel: Shape,
+    stride: Ints,
+    padding: Padding,
+    dilation: Ints,
+    groups: int,
+    pieces: int,
+    tf32: bool,
+) -> Array:
+    """The gradient of the filters of `correlate` in pieces: [pieces, O, *kernel, C / groups].
+
+    `cotangent` is [N, *positions, O]. Its rows are dealt out in order: each piece sums the least
+    multiple of `GRAIN` that leaves none over, so the last pieces may be empty.
+    """
+    batch, *positions, outputs = cotangent.shape
+    rank, inputs, filters = len(kernel), x.shape[-1] // groups, outputs // groups
+    rows, depth = batch * dim.product(positions), inputs * dim.product(kernel)
+    seen, wide = _patches(x, kernel, stride, padding, dilation), dtypes.widened(x.dtype)
+    if pieces > 1:
+        # With rows outermost, locating one takes no division in the innermost loop.
+        seen = seen.reshape(batch, groups, inputs, *kernel, *positions)
+        seen = views.permute_dims(seen, (0, *range(-rank, 0), 1, *range(3, 3 + rank), 2))
+        left = _cut(cotangent.reshape(rows, groups, filters), pieces)
+        right = _cut(seen.reshape(rows, groups, *kernel, inputs), pieces)
+        return matmul.product(left.mT, right, wide, tf32=tf32).reshape(
+            pieces, outputs, *kernel, inputs
+        )
+    cotangent = channels_first(cotangent)
+    if is_depthwise(inputs, outputs, groups):
+        seen = seen.reshape(batch, groups, 1, inputs, *kernel, *positions)
+        cotangent = cotangent.reshape(batch, groups, filters, 1, *[1] * rank, *positions)
+        terms = widen(seen) * widen(cotangent)
+        if not dim.at_least(_LONG_ROW * dim.product(kernel), positions[-1]):
+            terms = reductions.sum(terms, -1, dtype=wide, keepdims=True)
+        result = reductions.sum(terms, (0, *range(-rank, 0)), dtype=wide)
+    else:
+        left = views.moveaxis(cotangent, 0, 1).reshape(groups, filters, rows)
+        right = views.moveaxis(seen, 0, 1 + rank).reshape(groups, depth, rows)
+        result = matmul.product(left, right.mT, wide, tf32=tf32)
+    return channels_last(result.reshape(outputs, inputs, *kernel))[None]
+
+
+def _cut(x: Array, pieces: int) -> Array:
+    """[rows, groups, ...] as the matrices [pieces, groups, rows of a piece, the rest]."""
+    rows, groups, *rest = x.shape
+    chunk = dim.ceildiv(rows, GRAIN * pieces) * GRAIN
+    whole = views.spread(x, 0, 0, 1, pieces * chunk)
+    return views.moveaxis(whole.reshape(pieces, chunk, groups, dim.product(rest)), 1, 2)
+
+
+def correlate_transposed(x: Array, w: Array, space: Shape, *, tf32: bool, **params: Any) -> Array:
+    """The transpose of `correlate` with `w`: [N, *positions, O] to [N, *space, C], widened."""
+    return by_phases(functools.partial(correlate_p, tf32=tf32), x, w, space, **params)

@@ -1,0 +1,327 @@
+"""LSTM and GRU layers. Only the product with the previous step's output is inside the loop.
+
+Within this file time is the first axis. The gates and an LSTM's `c` are float32 or wider, and `h`
+is rounded at each step to the dtype of the weights that it meets.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from legato.ir import dim, dtypes
+from legato.ir.dim import Size
+from legato.ir.dtypes import DType
+from legato.ir.errors import ArgumentError, DTypeError
+from legato.ir.graph import TensorType
+from legato.ops.control.scan import scan
+from legato.ops.core import autocast
+from legato.ops.core.apply import composite
+from legato.ops.core.arguments import require_rank, require_shape
+from legato.ops.core.array import Array, ArrayLike
+from legato.ops.core.conversion import as_real, astype, promote, together, widen
+from legato.ops.core.definition import FREE, Given, Sample
+from legato.ops.linalg.matmul import linear_p, product
+from legato.ops.nn.activations import sigmoid
+from legato.ops.pointwise.logic import where
+from legato.ops.pointwise.transcendental import tanh
+from legato.ops.shape import views
+from legato.ops.shape.creation import arange, zeros, zeros_like
+from legato.ops.shape.manipulation import unstack
+
+#: `h`, and for an LSTM `c`.
+State: TypeAlias = list[Array]
+
+_GATES = {"lstm": 4, "gru": 3}
+
+
+def lstm(
+    x: ArrayLike,
+    w_ih: ArrayLike,
+    w_hh: ArrayLike,
+    b_ih: ArrayLike | None = None,
+    b_hh: ArrayLike | None = None,
+    *,
+    state: tuple[ArrayLike, ArrayLike] | None = None,
+    lengths: ArrayLike | None = None,
+    reverse: bool = False,
+) -> tuple[Array, tuple[Array, Array]]:
+    """One direction of one layer of PyTorch's LSTM: `y` [B, T, H], and the last `(h, c)`.
+
+    `x` is [B, T, F], `w_ih` [4H, F], `w_hh` [4H, H] and the biases [4H]. `state` is a pair of
+    [B, H], and zeros if not given. A row takes only its first `lengths` [B] steps, from the last of
+    them if `reverse`. Beyond them `x` has no effect and `y` is zero.
+    """
+    if not (state is None or (isinstance(state, tuple | list) and len(state) == 2)):
+        raise ArgumentError("lstm: the state must be a pair, (h, c)")
+    y, h, c = _layer("lstm", x, (w_ih, w_hh, b_ih, b_hh), state or (None, None), lengths, reverse)
+    return y, (h, c)
+
+
+def gru(
+    x: ArrayLike,
+    w_ih: ArrayLike,
+    w_hh: ArrayLike,
+    b_ih: ArrayLike | None = None,
+    b_hh: ArrayLike | None = None,
+    *,
+    state: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
+    reverse: bool = False,
+) -> tuple[Array, Array]:
+    """One direction of one layer of PyTorch's GRU: `y` [B, T, H], and the last `h`.
+
+    The arguments are those of `lstm`, with 3H for 4H, and `state` is one array.
+    """
+    y, h = _layer("gru", x, (w_ih, w_hh, b_ih, b_hh), (state,), lengths, reverse)
+    return y, h
+
+
+def _layer(
+    cell: str,
+    x: ArrayLike,
+    parameters: Sequence[ArrayLike | None],
+    state: Sequence[ArrayLike | None],
+    lengths: ArrayLike | None,
+    reverse: bool,
+) -> Sequence[Array]:
+    counts, *given = together(lengths, x, *parameters, *state)
+    given[:3] = promote(*given[:3], inexact=True)
+    operands = [a if a is None else as_real(cell, a) for a in given]
+    dtype, setting = given[0].dtype, autocast.current.get()
+    narrow = setting.dtype if dtype == dtypes.float32 else dtype
+    tf32 = "rnn" in setting.tf32 and narrow == dtypes.float32
+    return recurrent_layer_p.many(
+        *operands[:5],
+        counts,
+        *operands[5:],
+        cell=cell,
+        reverse=bool(reverse),
+        narrow=narrow,
+        tf32=tf32,
+    )
+
+
+def _split(gates: Array, cell: str) -> Sequence[Array]:
+    count = _GATES[cell]
+    size = dim.floordiv(gates.shape[-1], count)
+    return unstack(widen(gates).reshape(*gates.shape[:-1], count, size), axis=-2)
+
+
+def _lstm_gates(inputs: Array, hidden: Array) -> Sequence[Array]:
+    # Added whole, `inputs` would become the product's residual, which a kernel must first copy out.
+    i, f, g, o = map(Array.__add__, _split(inputs, "lstm"), _split(hidden, "lstm"))
+    return sigmoid(i), sigmoid(f), tanh(g), sigmoid(o)
+
+
+def _gru_gates(inputs: Array, hidden: Array) -> Sequence[Array]:
+    (x_r, x_z, x_n), (h_r, h_z, h_n) = _split(inputs, "gru"), _split(hidden, "gru")
+    r = sigmoid(x_r + h_r)
+    return r, sigmoid(x_z + h_z), tanh(x_n + r * h_n), h_n
+
+
+def _advance(cell: str, inputs: Array, hidden: Array, state: State, live: Array | None) -> State:
+    """The next state, from the projections of this step's input and of `h`."""
+    h, *rest = state
+    if cell == "gru":
+        _, z, n, _ = _gru_gates(inputs, hidden)
+        moved = n + z * (h - n)
+    else:
+        i, f, g, o = _lstm_gates(inputs, hidden)
+        rest = [_if_live(live, f * rest[0] + i * g, rest[0])]
+        moved = o * tanh(rest[0])
+    return [_if_live(live, astype(moved, h.dtype), h), *rest]
+
+
+class _Slopes(NamedTuple):
+    """The derivatives of `_advance`, which are all elementwise."""
+
+    #: For each gate, that of the part of the state which it drives, by the input's projection.
+    inputs: Array
+    #: The same by the projection of `h`.
+    hidden: Array
+    #: That of each part by its own earlier value.
+    kept: State
+    #: That of an LSTM's `h` by its `c`.
+    leak: Array | None
+
+
+def _slopes(cell: str, inputs: Array, hidden: Array, state: State, live: Array | None) -> _Slopes:
+    def joined(*gates: Array) -> Array:
+        return _if_live(live, views.concat(gates, axis=-1), 0)
+
+    if cell == "gru":
+        r, z, n, h_n = _gru_gates(inputs, hidden)
+        by_n = (1 - z) * (1 - n * n)
+        shared = by_n * h_n * r * (1 - r), (state[0] - n) * z * (1 - z)
+        kept = [_if_live(live, z, 1)]
+        return _Slopes(joined(*shared, by_n), joined(*shared, by_n * r), kept, None)
+    i, f, g, o = _lstm_gates(inputs, hidden)
+    out = tanh(f * state[1] + i * g)
+    gates = joined(g * i * (1 - i), state[1] * f * (1 - f), i * (1 - g * g), out * o * (1 - o))
+    kept = [_if_live(live, zeros_like(f[..., :1]), 1), _if_live(live, f, 1)]
+    return _Slopes(gates, gates, kept, _if_live(live, o * (1 - out * out), 0))
+
+
+def _driven(state: State) -> Array:
+    """Side by side for each gate, the part of the state that it drives."""
+    h, *c = state
+    return views.concat([*c * 3, h] if c else [h] * 3, axis=-1)
+
+
+def _project(h: Array, weight: Array, bias: Array | None, tf32: bool) -> Array:
+    result = product(astype(h, weight.dtype), weight.T, dtypes.widened(weight.dtype), tf32=tf32)
+    return result if bias is None else result + bias
+
+
+def _if_live(live: Array | None, x: Array, otherwise: ArrayLike) -> Array:
+    return x if live is None else where(live, x, otherwise)
+
+
+def _history(first: Array, states: Array, reverse: bool) -> tuple[Array, Array]:
+    """The state before each step, and that after them all."""
+    steps = states.shape[0]
+    joined = views.concat([states, first[None]] if reverse else [first[None], states])
+    last = views.narrow(joined, 0, 0 if reverse else steps, 1).reshape(first.shape)
+    return views.narrow(joined, 0, int(reverse), steps), last
+
+
+def _fixed_sizes(*operands: TensorType, **params: Any) -> list[Size]:
+    """The number of parts of a state, and the weights' sizes."""
+    return [2, *(size for x in operands if x.ndim == 2 for size in x.shape)]
+
+
+def _backward_sample(states: Array, inputs: Array, weight: Array) -> Any:
+    operands = (states, states, inputs, states[0], weight, None, None)
+    return recurrence_backward_p.many(*operands, cell="gru", reverse=False, tf32=False)
+
+
+@composite(
+    samples=[Sample(_backward_sample, *map(Given, [(1, 1, 1, 1), (1, 1, 3), (3, 1)]))],
+    fixed_sizes=_fixed_sizes,
+)
+def recurrence_backward_p(
+    cotangent: Array,
+    states: Array,
+    inputs: Array,
+    first: Array,
+    weight: Array,
+    bias: Array | None,
+    live: Array | None,
+    *,
+    cell: str,
+    reverse: bool,
+    tf32: bool,
+) -> list[Array]:
+    """The loop finds only the states' cotangents. The rest is computed for all steps at once."""
+    before = list(unstack(_history(first, states, reverse)[0], axis=1))
+    slopes = _slopes(cell, inputs, _project(before[0], weight, bias, tf32), before, live)
+
+    def step(following: State, row: Any) -> tuple[State, Array]:
+        own, gates, kept, leak = row
+        total = [a + b for a, b in zip(following, unstack(own), strict=True)]
+        if leak is not None:
+            total[1] = total[1] + total[0] * leak
+        dh, *dc = (a * b for a, b in zip(total, kept, strict=True))
+        return [dh + _project(_driven(total) * gates, weight.T, None, tf32), *dc], views.stack(
+            total
+        )
+
+    start, rows = list(unstack(zeros_like(first))), (cotangent, *slopes[1:])
+    of_first, totals = scan(step, start, rows, reverse=not reverse)
+    driven = _driven(list(unstack(totals, axis=1)))
+    of_inputs, of_hidden = driven * slopes.inputs, driven * slopes.hidden
+    left, right = (
+        astype(x, weight.dtype).reshape(dim.product(x.shape[:2]), x.shape[2])
+        for x in (of_hidden, before[0])
+    )
+    return [
+        astype(of_inputs, inputs.dtype),
+        views.stack(of_first),
+        product(left.T, right, tf32=tf32),
+        *([] if bias is None else [of_hidden.sum((0, 1))]),
+    ]
+
+
+_SAMPLE = Sample(lambda x, w: gru(x, w, w, reverse=True), Given((2, FREE, 2)), Given((6, 2)))
+
+
+@composite(
+    samples=[_SAMPLE],
+    backward=recurrence_backward_p,
+    keeps_result=True,
+    fixed_sizes=_fixed_sizes,
+)
+def recurrence_p(
+    inputs: Array,
+    first: Array,
+    weight: Array,
+    bias: Array | None,
+    live: Array | None,
+    *,
+    cell: str,
+    reverse: bool,
+    tf32: bool,
+) -> Array:
+    """The state after each step, [T, parts, B, H]. Where `live` [T, B, 1] is false it stays."""
+
+    def step(state: State, row: Any) -> tuple[State, Array]:
+        own, alive = row
+        following = _advance(cell, own, _project(state[0], weight, bias, tf32), state, alive)
+        return following, views.stack([widen(part) for part in following])
+
+    h, *c = unstack(first)
+    return scan(step, [astype(h, weight.dtype), *c], (inputs, live), reverse=reverse)[1]  # type: ignore[no-any-return]
+
+
+@composite(
+    samples=[_SAMPLE],
+    fixed_sizes=lambda x, w_ih, w_hh, *rest, **params: (*w_ih.shape, *w_hh.shape),
+)
+def recurrent_layer_p(
+    x: Array,
+    w_ih: Array,
+    w_hh: Array,
+    b_ih: Array | None,
+    b_hh: Array | None,
+    lengths: Array | None,
+    *state: Array | None,
+    cell: str,
+    reverse: bool,
+    narrow: DType,
+    tf32: bool,
+) -> list[Array]:
+    """`y` and the parts of the last state. The operands of products are rounded to `narrow`."""
+    require_rank(cell, "x", x.shape, 3)
+    require_rank(cell, "w_hh", w_hh.shape, 2)
+    (batch, steps, features), size = x.shape, w_hh.shape[1]
+    gates, wide = _GATES[cell] * size, dtypes.widened(narrow)
+    for what, operand, shape in (
+        ("w_hh", w_hh, (gates, size)),
+        ("w_ih", w_ih, (gates, features)),
+        ("b_ih", b_ih, (gates,)),
+        ("b_hh", b_hh, (gates,)),
+        ("lengths", lengths, (batch,)),
+        *(("the state", part, (batch, size)) for part in state),
+    ):
+        if operand is not None:
+            require_shape(cell, what, operand.shape, shape)
+    if lengths is not None and dtypes.kind(lengths.dtype) != "int":
+        raise DTypeError(f"{cell}: lengths must be integers, not {lengths.dtype}")
+
+    live = None
+    if lengths is not None:
+        live = arange(steps)[:, None, None] < astype(lengths, dtypes.int64)[:, None]
+    # A NaN in the padding would survive a cotangent of 0, and reach the weights' gradients.
+    cleared = _if_live(live, views.moveaxis(x, 0, 1), 0)
+    operands = (a if a is None else astype(a, narrow) for a in (cleared, w_ih, b_ih))
+    inputs = linear_p(*operands, tf32=tf32)
+    first = views.stack(
+        [zeros((batch, size), wide) if a is None else astype(a, wide) for a in state]
+    )
+    bias = None if b_hh is None else astype(b_hh, wide)
+    states = recurrence_p(
+        inputs, first, astype(w_hh, narrow), bias, live, cell=cell, reverse=reverse, tf32=tf32
+    )
+    y = views.moveaxis(_if_live(live, states[:, 0], 0), 0, 1)
+    return [astype(a, x.dtype) for a in (y, *unstack(_history(first, states, reverse)[1]))]

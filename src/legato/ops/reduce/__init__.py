@@ -1,0 +1,1 @@
+"""Reductions, prefix scans and sorts."""

@@ -1,0 +1,1 @@
+"""FFTs, spectrograms and resampling."""
