@@ -1,6 +1,5 @@
-"""`Array` and every op, one family a file, with all of an op's rules beside it."""
+"""`Array` and every op, with all of an op's rules beside it."""
 
-# `array` comes first: it imports the families behind its operators once the class exists.
-from legato.ops.core import array
+from legato.ops import methods
 
-__all__ = ["array"]
+__all__ = ["methods"]

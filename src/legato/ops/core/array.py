@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol, TypeAlias
 
 import numpy as np
 
@@ -14,11 +14,17 @@ from legato.ir.dim import Dim, Size
 from legato.ir.dtypes import DType, HostArray
 from legato.ir.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from legato.ir.graph import TensorType, Value
-from legato.ops.core import pytrees
 from legato.ops.core.storage import Storage
+
+if TYPE_CHECKING:
+    from legato.ops.indexing.subscripts import At
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 Axes: TypeAlias = int | Sequence[int] | None
+
+
+class _Reduction(Protocol):
+    def __call__(self, axis: Axes = None, *, keepdims: bool = False, **options: Any) -> Array: ...
 
 
 class Array:
@@ -73,31 +79,9 @@ class Array:
             raise ShapeError(f".T needs two axes, not {self._type}; use .mT or lg.permute_dims")
         return self.mT
 
-    @property
-    def mT(self) -> Array:
-        return views.matrix_transpose(self)
-
-    @property
-    def real(self) -> Array:
-        return arithmetic.real(self)
-
-    @property
-    def imag(self) -> Array:
-        return arithmetic.imag(self)
-
-    @property
-    def at(self) -> subscripts.At:
-        """`x.at[key].set(values)`, `.add`, `.min` and `.max` give `x` with `x[key]` updated."""
-        return subscripts.At(self)
-
     def is_ready(self) -> bool:
         """Whether the array can be read without waiting for the device."""
         return self._held().is_ready()
-
-    def to_device(self, device: str, /, *, stream: None = None) -> Array:
-        if stream is not None:
-            raise ArgumentError("to_device takes no stream: each device has one of its own")
-        return conversion.asarray(self, device=device)
 
     def item(self) -> Any:
         """The only element, as a Python number."""
@@ -133,32 +117,6 @@ class Array:
             )
         return sys.modules[__name__.partition(".")[0]]
 
-    def __dlpack__(
-        self,
-        /,
-        *,
-        stream: int | None = None,
-        max_version: tuple[int, int] | None = None,
-        dl_device: tuple[int, int] | None = None,
-        copy: bool | None = None,
-    ) -> Any:
-        return dlpack.export(self, stream, max_version, dl_device, copy)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.device_code(self._held().device_name)
-
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        """A NumPy function reads its arrays to the host. `np.copyto` reads into its target."""
-        if function is np.copyto and len(args) == 2 and not kwargs and self._fits(args[0]):
-            return self._held().read_into(args[0])
-        leaves, nest = pytrees.flatten((args, kwargs))
-        args, kwargs = nest.unflatten(np.asarray(x) if isinstance(x, Array) else x for x in leaves)
-        return function(*args, **kwargs)
-
-    def _fits(self, host: Any) -> bool:
-        writable = type(host) is np.ndarray and host.flags.writeable
-        return writable and (host.shape, host.dtype) == (self.shape, self.dtype)
-
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)
 
@@ -193,183 +151,76 @@ class Array:
         text = np.array2string(self.__array__(), separator=", ", prefix="Array(")
         return f"Array({text}, dtype={self.dtype}, device={self.device!r})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return conversion.asarray, (self.__array__(),)
-
-    def __copy__(self) -> Array:
-        return views.reshape(self, self.shape)
-
     def __deepcopy__(self, memo: object) -> Array:
         return self.__copy__()
-
-    def __getitem__(self, key: Any, /) -> Array:
-        return subscripts.getitem(self, key)
 
     def __setitem__(self, key: Any, value: Any, /) -> NoReturn:
         raise DTypeError("arrays never change; x.at[key].set(value) gives an updated one")
 
-    def astype(self, dtype: Any, /) -> Array:
-        return conversion.astype(self, dtype)
-
-    def reshape(self, *shape: Any) -> Array:
-        return views.reshape(self, shape[0] if len(shape) == 1 else shape)
-
-    def transpose(self, *axes: Any) -> Array:
-        order = axes[0] if len(axes) == 1 and isinstance(axes[0], Sequence) else axes
-        return views.permute_dims(self, order or range(self.ndim - 1, -1, -1))
-
-    def conj(self) -> Array:
-        return arithmetic.conj(self)
-
-    def sum(self, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
-        return reductions.sum(self, axis=axis, dtype=dtype, keepdims=keepdims)
-
-    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
-        return reductions.mean(self, axis=axis, keepdims=keepdims)
-
-    def max(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
-        return reductions.max(self, axis=axis, keepdims=keepdims)
-
-    def min(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
-        return reductions.min(self, axis=axis, keepdims=keepdims)
-
-    def prod(self, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
-        return reductions.prod(self, axis=axis, dtype=dtype, keepdims=keepdims)
-
-    def var(self, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False) -> Array:
-        return reductions.var(self, axis=axis, correction=correction, keepdims=keepdims)
-
-    def std(self, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False) -> Array:
-        return reductions.std(self, axis=axis, correction=correction, keepdims=keepdims)
-
-    def any(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
-        return reductions.any(self, axis=axis, keepdims=keepdims)
-
-    def all(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
-        return reductions.all(self, axis=axis, keepdims=keepdims)
-
-    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Array:
-        return reductions.argmax(self, axis=axis, keepdims=keepdims)
-
-    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Array:
-        return reductions.argmin(self, axis=axis, keepdims=keepdims)
-
-    def __neg__(self) -> Array:
-        return arithmetic.negative(self)
-
-    def __pos__(self) -> Array:
-        return self.__copy__()
-
-    def __abs__(self) -> Array:
-        return arithmetic.abs(self)
-
-    def __invert__(self) -> Array:
-        return logic.bitwise_invert(self)
-
-    def __add__(self, other: ArrayLike, /) -> Array:
-        return arithmetic.add(self, other)
-
-    def __radd__(self, other: ArrayLike, /) -> Array:
-        return arithmetic.add(other, self)
-
-    def __sub__(self, other: ArrayLike, /) -> Array:
-        return arithmetic.subtract(self, other)
-
-    def __rsub__(self, other: ArrayLike, /) -> Array:
-        return arithmetic.subtract(other, self)
-
-    def __mul__(self, other: ArrayLike, /) -> Array:
-        return arithmetic.multiply(self, other)
-
-    def __rmul__(self, other: ArrayLike, /) -> Array:
-        return arithmetic.multiply(other, self)
-
-    def __truediv__(self, other: ArrayLike, /) -> Array:
-        return arithmetic.divide(self, other)
-
-    def __rtruediv__(self, other: ArrayLike, /) -> Array:
-        return arithmetic.divide(other, self)
-
-    def __floordiv__(self, other: ArrayLike, /) -> Array:
-        return arithmetic.floor_divide(self, other)
-
-    def __rfloordiv__(self, other: ArrayLike, /) -> Array:
-        return arithmetic.floor_divide(other, self)
-
-    def __mod__(self, other: ArrayLike, /) -> Array:
-        return arithmetic.remainder(self, other)
-
-    def __rmod__(self, other: ArrayLike, /) -> Array:
-        return arithmetic.remainder(other, self)
-
-    def __pow__(self, other: ArrayLike, /) -> Array:
-        return arithmetic.pow(self, other)
-
-    def __rpow__(self, other: ArrayLike, /) -> Array:
-        return arithmetic.pow(other, self)
-
-    def __matmul__(self, other: ArrayLike, /) -> Array:
-        return matmul.matmul(self, other)
-
-    def __rmatmul__(self, other: ArrayLike, /) -> Array:
-        return matmul.matmul(other, self)
-
-    def __and__(self, other: ArrayLike, /) -> Array:
-        return logic.bitwise_and(self, other)
-
-    def __rand__(self, other: ArrayLike, /) -> Array:
-        return logic.bitwise_and(other, self)
-
-    def __or__(self, other: ArrayLike, /) -> Array:
-        return logic.bitwise_or(self, other)
-
-    def __ror__(self, other: ArrayLike, /) -> Array:
-        return logic.bitwise_or(other, self)
-
-    def __xor__(self, other: ArrayLike, /) -> Array:
-        return logic.bitwise_xor(self, other)
-
-    def __rxor__(self, other: ArrayLike, /) -> Array:
-        return logic.bitwise_xor(other, self)
-
-    def __lshift__(self, other: ArrayLike, /) -> Array:
-        return logic.bitwise_left_shift(self, other)
-
-    def __rlshift__(self, other: ArrayLike, /) -> Array:
-        return logic.bitwise_left_shift(other, self)
-
-    def __rshift__(self, other: ArrayLike, /) -> Array:
-        return logic.bitwise_right_shift(self, other)
-
-    def __rrshift__(self, other: ArrayLike, /) -> Array:
-        return logic.bitwise_right_shift(other, self)
-
-    def __lt__(self, other: ArrayLike, /) -> Array:
-        return logic.less(self, other)
-
-    def __le__(self, other: ArrayLike, /) -> Array:
-        return logic.less_equal(self, other)
-
-    def __gt__(self, other: ArrayLike, /) -> Array:
-        return logic.greater(self, other)
-
-    def __ge__(self, other: ArrayLike, /) -> Array:
-        return logic.greater_equal(self, other)
-
-    def __eq__(self, other: ArrayLike, /) -> Array:  # type: ignore[override]
-        return NotImplemented if other is None else logic.equal(self, other)
-
-    def __ne__(self, other: ArrayLike, /) -> Array:  # type: ignore[override]
-        return NotImplemented if other is None else logic.not_equal(self, other)
+    # `ops/methods.py` attaches the rest, which apply ops and so stand above this module.
+    mT: Array
+    real: Array
+    imag: Array
+    at: At
+    astype: Callable[[Any], Array]
+    reshape: Callable[..., Array]
+    transpose: Callable[..., Array]
+    conj: Callable[[], Array]
+    to_device: Callable[..., Array]
+    sum: _Reduction
+    prod: _Reduction
+    mean: _Reduction
+    var: _Reduction
+    std: _Reduction
+    max: _Reduction
+    min: _Reduction
+    any: _Reduction
+    all: _Reduction
+    argmax: _Reduction
+    argmin: _Reduction
+    _stack: ClassVar[Callable[..., Array]]
+    __dlpack__: ClassVar[Callable[..., Any]]
+    __dlpack_device__: ClassVar[Callable[[Array], tuple[int, int]]]
+    __copy__: ClassVar[Callable[[Array], Array]]
+    __getitem__: ClassVar[Callable[[Array, Any], Array]]
+    __neg__: ClassVar[Callable[[Array], Array]]
+    __pos__: ClassVar[Callable[[Array], Array]]
+    __abs__: ClassVar[Callable[[Array], Array]]
+    __invert__: ClassVar[Callable[[Array], Array]]
+    __add__: ClassVar[_Operator]
+    __radd__: ClassVar[_Operator]
+    __sub__: ClassVar[_Operator]
+    __rsub__: ClassVar[_Operator]
+    __mul__: ClassVar[_Operator]
+    __rmul__: ClassVar[_Operator]
+    __truediv__: ClassVar[_Operator]
+    __rtruediv__: ClassVar[_Operator]
+    __floordiv__: ClassVar[_Operator]
+    __rfloordiv__: ClassVar[_Operator]
+    __mod__: ClassVar[_Operator]
+    __rmod__: ClassVar[_Operator]
+    __pow__: ClassVar[_Operator]
+    __rpow__: ClassVar[_Operator]
+    __matmul__: ClassVar[_Operator]
+    __rmatmul__: ClassVar[_Operator]
+    __and__: ClassVar[_Operator]
+    __rand__: ClassVar[_Operator]
+    __or__: ClassVar[_Operator]
+    __ror__: ClassVar[_Operator]
+    __xor__: ClassVar[_Operator]
+    __rxor__: ClassVar[_Operator]
+    __lshift__: ClassVar[_Operator]
+    __rlshift__: ClassVar[_Operator]
+    __rshift__: ClassVar[_Operator]
+    __rrshift__: ClassVar[_Operator]
+    __lt__: ClassVar[_Operator]
+    __le__: ClassVar[_Operator]
+    __gt__: ClassVar[_Operator]
+    __ge__: ClassVar[_Operator]
+    __eq__: ClassVar[_Operator]  # type: ignore[assignment]
+    __ne__: ClassVar[_Operator]  # type: ignore[assignment]
 
 
 ArrayLike: TypeAlias = Array | HostArray | np.generic | Dim | complex | Sequence[Any]
 ShapeLike: TypeAlias = Size | Sequence[Size]
-
-# These modules need the class above, and its methods need them only when called.
-from legato.ops.core import conversion, dlpack
-from legato.ops.indexing import subscripts
-from legato.ops.linalg import matmul
-from legato.ops.pointwise import arithmetic, logic
-from legato.ops.reduce import reductions
-from legato.ops.shape import views
+_Operator: TypeAlias = Callable[[Array, ArrayLike], Array]

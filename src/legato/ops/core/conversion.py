@@ -165,11 +165,9 @@ def asarray(
             raise ArgumentError(f"the size {obj} has a value only inside jit")
         obj = as_number(apply(size_p, value=obj))
     elif isinstance(obj, list | tuple) and holds_arrays(obj):
-        from legato.ops.shape.views import stack
-
         leaves, _ = pytrees.flatten(obj)
         wanted, device = wanted or result_type(*leaves), device or device_of(leaves)
-        obj = stack([asarray(item, wanted, device) for item in obj])
+        obj = Array._stack([asarray(item, wanted, device) for item in obj])
     elif copy is not False:
         obj = readable(obj, device if builder is None else None)
     if isinstance(obj, Array):

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import optree
 
 from legato.ir.errors import ArgumentError, DTypeError
-from legato.ops.core import array
-
-if TYPE_CHECKING:
-    from legato.ops.core.array import Array
+from legato.ops.core.array import Array
 
 Structure: TypeAlias = optree.PyTreeSpec
 
@@ -47,7 +44,7 @@ class Holes:
     def take(self, nest: Any) -> list[Array]:
         """Remember `nest`, and give its arrays."""
         leaves, self._structure = flatten(nest)
-        self._others = {n: x for n, x in enumerate(leaves) if not isinstance(x, array.Array)}
+        self._others = {n: x for n, x in enumerate(leaves) if not isinstance(x, Array)}
         return [x for n, x in enumerate(leaves) if n not in self._others]
 
     def fill(self, arrays: Iterable[Array]) -> Any:
