@@ -13,7 +13,7 @@ from benchmarks.timing import Row, wall
 from legato.models import LanguageModel
 from legato.models.checkpoint import Checkpoint
 from legato.models.language.config import Config
-from legato.models.language.network import Network
+from legato.models.language.model import Network
 from legato.models.language.weights import prepare
 from legato.models.pretrained.generation_config import GenerationConfig
 from legato.models.pretrained.tokenizer import Tokenizer

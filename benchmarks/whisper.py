@@ -12,7 +12,7 @@ import legato as lg
 from benchmarks.timing import COMPILED, DEVICE, Row, Work, graphed, wall, weights_of
 from benchmarks.whisper_peer import Decoder, log_mel_function
 from legato.models import Whisper
-from legato.models.whisper.network import Network
+from legato.models.whisper.model import Network
 
 #: Width, heads and layers.
 SIZES = {"tiny": (384, 6, 4), "small": (768, 12, 12)}

@@ -87,7 +87,7 @@ def gpu(request):
 @pytest.fixture(params=["own", 86])
 def any_gpu(request, gpu):
     """Runs the test with the GPU's own kernels, and with those that an sm_86 would be given."""
-    from tests.backends.stand_ins import stand_in
+    from tests.backends.cuda.stand_ins import stand_in
 
     yield from on_device(gpu if request.param == "own" else stand_in(request.param))
 

@@ -5,9 +5,9 @@ kernels one by one, so that it can check them. Plans without control flow stay g
 """
 
 from legato.backends.cuda import executable
-from legato.backends.cuda.driver.launches import Conditional
-from legato.backends.cuda.driver.replay import replayer
-from legato.backends.cuda.driver.stepping import stretches
+from legato.backends.cuda.driver.launch.graph_cache import replayer
+from legato.backends.cuda.driver.launch.host_control_flow import stretches
+from legato.backends.cuda.driver.launch.launches import Conditional
 
 
 class HostControl:

@@ -1,8 +1,8 @@
 import torch
 
 from examples import distributed
-from tests.importers.torch_support import assert_agree
 from tests.support import ROOT, run_python
+from tests.torch.support import assert_agree
 
 STEPS = 3
 

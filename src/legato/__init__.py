@@ -6,7 +6,23 @@ from types import ModuleType as _ModuleType
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from legato import audio, extend, fft, linalg, nn, optim, random, signal, tree
-from legato.compiler.cache import compile_count
+from legato._util.errors import (
+    ArgumentError,
+    AxisError,
+    CompileError,
+    DependencyError,
+    DeviceError,
+    DTypeError,
+    Error,
+    FileError,
+    MissingFileError,
+    OutOfMemoryError,
+    OutOfRangeError,
+    ShapeError,
+    SharingError,
+    TraceError,
+)
+from legato.backends.common.kernel_cache import compile_count
 from legato.ir.dim import Dim
 from legato.ir.dtypes import (
     bfloat16,
@@ -25,22 +41,6 @@ from legato.ir.dtypes import (
     uint64,
 )
 from legato.ir.dtypes import bool_ as bool
-from legato.ir.errors import (
-    ArgumentError,
-    AxisError,
-    CompileError,
-    DependencyError,
-    DeviceError,
-    DTypeError,
-    Error,
-    FileError,
-    MissingFileError,
-    OutOfMemoryError,
-    OutOfRangeError,
-    ShapeError,
-    SharingError,
-    TraceError,
-)
 from legato.ops.control.scan import fori_loop, scan
 from legato.ops.control.while_cond import cond, while_loop
 from legato.ops.core.apply import install as _install
@@ -180,18 +180,18 @@ from legato.ops.shape.views import (
     squeeze,
     stack,
 )
-from legato.runtime.array_files import load_arrays, save_arrays
+from legato.runtime.array_api_info import __array_namespace_info__
 from legato.runtime.devices import default_device, devices, memory_stats, pinned_empty, synchronize
 from legato.runtime.eager import EagerEvaluator as _EagerEvaluator
-from legato.runtime.foreign import from_dlpack
-from legato.runtime.inspection import __array_namespace_info__
+from legato.runtime.interop.from_dlpack import from_dlpack
 from legato.runtime.jit import jit
 from legato.runtime.program import Program, load
+from legato.runtime.saved.arrays import load_arrays, save_arrays
 from legato.runtime.signature import Spec
-from legato.transforms.custom import custom_vjp
+from legato.transforms.custom_vjp import custom_vjp
 from legato.transforms.derivatives import grad, hvp, jvp, value_and_grad, vjp
 from legato.transforms.jacobians import hessian, jacfwd, jacrev
-from legato.transforms.mapping import vmap
+from legato.transforms.vmap import vmap
 
 __version__ = "0.1.0"
 

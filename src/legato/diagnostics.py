@@ -8,11 +8,11 @@ from importlib.util import find_spec
 
 import numpy as np
 
+from legato._util.errors import DependencyError, DeviceError, Error, FileError
+from legato.backends.common.kernel_cache import cache_folder
 from legato.backends.cpu.toolchain import find_compiler
 from legato.backends.cuda import nvrtc
 from legato.backends.cuda.probe import survey
-from legato.compiler.cache import cache_folder
-from legato.ir.errors import DependencyError, DeviceError, Error, FileError
 from legato.runtime.devices import NO_COMPILER, get_device
 from legato.runtime.jit import jit
 

@@ -1,7 +1,7 @@
 """Adding ops to legato, and importing models into it."""
 
+from legato._util.locks import Lock
 from legato.ir.dim import Dim
-from legato.ir.locks import Lock
 from legato.ops.core.custom import Kernel, custom_op
 from legato.ops.importer_api import (
     Named,
@@ -18,9 +18,9 @@ from legato.ops.importer_api import (
     untraced,
 )
 from legato.ops.pointwise.arithmetic import as_complex
-from legato.runtime.comparison import NodeCheck, difference
 from legato.runtime.devices import fast_dtypes, free_memory
-from legato.runtime.foreign_calls import Foreign, borrow
+from legato.runtime.interop.external_call import Foreign, borrow
+from legato.runtime.interop.node_check import NodeCheck, difference
 
 __all__ = [
     "Dim",

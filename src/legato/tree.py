@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import optree
 
-from legato.ir.errors import ArgumentError, DTypeError
+from legato._util.errors import ArgumentError, DTypeError
 from legato.ops.core.pytrees import Structure, describe, named_leaves
 
 __all__ = ["flatten", "leaves", "map", "named_leaves", "reduce", "structure", "unflatten"]

@@ -6,7 +6,7 @@ import json
 import pytest
 import soundfile
 
-from legato.cli import transcribe as module
+from legato.cli.commands import transcribe as module
 from legato.models import Recognizer, Transcript, Whisper
 from tests.cli.support import put
 from tests.speech.voices import RATE, channels, said

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from legato.cli import outputs
+from legato.cli.transcription import output_folder
 from legato.models import Whisper
 from tests.cli.support import WEATHER, put, written
 from tests.ffmpeg import ffmpeg, needs_ffmpeg
@@ -169,7 +169,7 @@ def test_formats_on_standard_output(transcribe):
 )
 def test_a_mistake_is_one_line(arguments, message, transcribe):
     put("x.wav")
-    with outputs.Outputs(Path("busy"), "txt", None, {}, [Path()]):
+    with output_folder.Outputs(Path("busy"), "txt", None, {}, [Path()]):
         status, out, errors = transcribe(*arguments)
     assert (status, out, errors.count("\n")) == (1, "", 1) and message in errors
 

@@ -2,10 +2,10 @@ import pytest
 
 import legato as lg
 from legato.backends.cpu.backend import CpuBackend
-from legato.compiler.arena import Layout, check_layout, lay_out
+from legato.compiler.fusion.tasks import Origin
+from legato.compiler.memory.arena import Layout, check_layout, lay_out
 from legato.compiler.pipeline import build_plan
 from legato.compiler.plan import Buffer, Loop, Run
-from legato.compiler.tasks import Origin
 
 ORIGIN = Origin(("test",), None)
 OUTSIDE = Buffer("input", 1)

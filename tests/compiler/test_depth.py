@@ -8,7 +8,7 @@ import pytest
 
 import legato as lg
 from legato.backends.cuda.backend import CudaBackend
-from legato.compiler.arena import lay_out
+from legato.compiler.memory.arena import lay_out
 from legato.compiler.pipeline import build_plan
 
 LAYERS = {

@@ -12,7 +12,7 @@ import legato as lg
 from legato.models import LanguageModel
 from legato.models.checkpoint import Checkpoint
 from legato.models.language.reply import Reply
-from legato.models.language.request import Limit
+from legato.models.language.sampling_params import Limit
 from legato.models.pretrained.detokenizer import decode_groups
 from legato.models.pretrained.tokenizer import Tokenizer
 from tests.models.test_language import CHAT, HYBRID, PROMPT, TOKENS, load, peer
@@ -63,7 +63,7 @@ def test_penalised_draws_follow_the_distribution_of_transformers(saved, compiled
 def test_with_no_limit_the_text_goes_on_and_the_cache_grows(
     saved, family, compiled_device, monkeypatch
 ):
-    monkeypatch.setattr("legato.models.language.model._ROOM", 8)
+    monkeypatch.setattr("legato.models.language.pipeline._ROOM", 8)
     prompts = [TOKENS[:100], TOKENS[:120]]
     results = load(saved(family), compiled_device).generate(prompts)
     assert [x.tokens for x in results] == [
@@ -73,7 +73,7 @@ def test_with_no_limit_the_text_goes_on_and_the_cache_grows(
 
 
 def test_a_stream_goes_on_across_a_growth_of_the_cache(saved, compiled_device, monkeypatch):
-    monkeypatch.setattr("legato.models.language.model._ROOM", 8)
+    monkeypatch.setattr("legato.models.language.pipeline._ROOM", 8)
     text = "".join(load(saved("llama"), compiled_device).stream(TOKENS[:110], 31))
     expected = peer_tokens(peer("llama"), TOKENS[:110], 31)
     assert text == make_tokenizer().decode(expected, skip_special_tokens=True)

@@ -102,13 +102,13 @@ def test_the_logits_of_a_batch_are_those_of_its_rows(saved):
 
 
 def test_a_prompt_is_read_in_pieces(llama, monkeypatch):
-    monkeypatch.setattr("legato.models.language.model._PIECE", 3)
+    monkeypatch.setattr("legato.models.language.pipeline._PIECE", 3)
     assert llama.generate(PROMPT, 5).tokens == peer_tokens(peer("llama"), PROMPT, 5)
 
 
 def test_new_lengths_trace_nothing(llama, monkeypatch):
     llama.generate(PROMPT, 3)
-    monkeypatch.delattr("legato.models.language.network.Network.forward")
+    monkeypatch.delattr("legato.models.language.model.Network.forward")
     assert len(llama.generate(TOKENS[:150], 7, stop=[0, 1]).tokens) == 7
 
 

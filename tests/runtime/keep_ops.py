@@ -10,7 +10,7 @@ import sys
 import numpy as np
 
 import legato as lg
-from legato.compiler.select import expand
+from legato.compiler.passes.select import expand
 from legato.ops.core.definition import REGISTRY
 from legato.ops.core.tracing import inline, stage, types_of
 from tests.ops.test_samples import draw

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import legato as lg
-from legato.compiler import modules
-from legato.ir.lru import Lru
+from legato._util.lru import Lru
+from legato.backends.common import module_cache
 from legato.runtime import runner
 from legato.runtime.devices import get_device
 from tests.support import assert_close, normal, run_python
@@ -120,7 +120,7 @@ def test_kernels_that_no_program_uses_are_unloaded_and_the_others_go_on(
     from legato.backends.cpu.toolchain import LIBRARIES
 
     device = get_device(compiled_device)
-    loaded: modules.Modules = device.context.modules if device.arch else LIBRARIES
+    loaded: module_cache.Modules = device.context.modules if device.arch else LIBRARIES
     monkeypatch.setattr(loaded, "_recent", Lru(1))
     kept = lg.jit(lambda x: x * 1.234).compile(lg.Spec([2]))
     sizes = []

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import legato as lg
-from legato.compiler.host import HostDevice
+from legato.backends.common.host_storage import HostDevice
 
 
 def profile_of(function, *args, **options):

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from legato.ir.errors import DependencyError
+from legato._util.errors import DependencyError
 
 Samples: TypeAlias = np.ndarray[Any, np.dtype[np.float32]]
 #: [frames, channels], and their rate. A decoder gives at least one, which may be empty.

@@ -14,11 +14,11 @@ from typing import IO
 
 import numpy as np
 
+from legato._util.errors import FileError, MissingFileError
+from legato._util.files import as_path, reporting
 from legato.audio.blocks import Block, Samples, Soundless, Span, Undecodable, package
 from legato.audio.decoders import decode
-from legato.ir.errors import FileError, MissingFileError
 from legato.ops.core.arguments import as_int
-from legato.runtime.files import as_path, reporting
 
 
 class NoSoundError(FileError):

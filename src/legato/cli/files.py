@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 import legato as lg
-from legato.runtime import files
-from legato.runtime.files import remove_abandoned_drafts, reporting
+from legato._util import files
+from legato._util.files import remove_abandoned_drafts, reporting
 
 __all__ = [
     "is_hopeless",

@@ -8,16 +8,16 @@ from typing import Annotated
 import typer
 
 import legato as lg
-from legato.cli.check import check
-from legato.cli.compile import compile
-from legato.cli.doctor import doctor
-from legato.cli.explain import explain
+from legato.cli.commands.check import check
+from legato.cli.commands.compile import compile
+from legato.cli.commands.doctor import doctor
+from legato.cli.commands.explain import explain
+from legato.cli.commands.generate import generate
+from legato.cli.commands.profile import profile
+from legato.cli.commands.run import run
+from legato.cli.commands.transcribe import transcribe
 from legato.cli.files import print_result
-from legato.cli.generate import generate
 from legato.cli.options import printable, report
-from legato.cli.profile import profile
-from legato.cli.run import run
-from legato.cli.transcribe import transcribe
 
 app = typer.Typer(
     help="Speech, audio and recurrent models as one CUDA graph.",

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias
 from legato.ir.graph import Node
 
 if TYPE_CHECKING:
-    from legato.compiler.tasks import Job
+    from legato.compiler.fusion.tasks import Job
 
 
 #: The size of a run that a template copies.

@@ -2,20 +2,20 @@
 
 from collections.abc import Container
 
-from legato.compiler.absorption import absorb_views
-from legato.compiler.arena import plan_stacking
-from legato.compiler.assemble import fuse_into_tasks
 from legato.compiler.backend import Backend
-from legato.compiler.buffers import Assigner
-from legato.compiler.epilogues import absorb_epilogues
-from legato.compiler.folding import fold_batch_norms
-from legato.compiler.layouts import choose_layouts
+from legato.compiler.fusion.build_tasks import fuse_into_tasks
+from legato.compiler.memory.arena import plan_stacking
+from legato.compiler.memory.buffer_assignment import Assigner
+from legato.compiler.passes.channels_last import choose_layouts
+from legato.compiler.passes.fold_batch_norm import fold_batch_norms
+from legato.compiler.passes.fold_transposes import absorb_views
+from legato.compiler.passes.gemm_epilogues import absorb_epilogues
+from legato.compiler.passes.horizontal_fusion import NORMS, join_products, merge_projections
+from legato.compiler.passes.select import select_kernels
+from legato.compiler.passes.simplify import remove_fences, simplify
+from legato.compiler.passes.split_reductions import split_long_reductions
+from legato.compiler.passes.weight_prepack import split_off_preparation
 from legato.compiler.plan import Plan
-from legato.compiler.preparation import split_off_preparation
-from legato.compiler.select import select_kernels
-from legato.compiler.siblings import NORMS, join_products, merge_projections
-from legato.compiler.simplify import remove_fences, simplify
-from legato.compiler.splitting import split_long_reductions
 from legato.ir.graph import Graph
 from legato.ir.verifier import verify
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+from legato._util.errors import OutOfRangeError
 from legato.compiler.backend import Call
-from legato.compiler.tasks import Job, Origin
+from legato.compiler.fusion.tasks import Job, Origin
 from legato.ir.dim import Size
-from legato.ir.errors import OutOfRangeError
 from legato.ir.graph import Graph
 from legato.ops.core.storage import Data
 

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 
+from legato._util.errors import Error, ShapeError, TraceError
+from legato._util.source import user_source
 from legato.ir import dim
 from legato.ir.dim import Dim, Size
-from legato.ir.errors import Error, ShapeError, TraceError
 from legato.ir.graph import Graph, Guard, Node, Op, Params, TensorType, Value
-from legato.ir.source import user_source
 
 current_builder: ContextVar[Builder | None] = ContextVar("legato_builder", default=None)
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Integral
 from typing import NoReturn, TypeAlias
 
-from legato.ir.errors import ArgumentError, ShapeError, TraceError
-from legato.ir.source import called_by_user
+from legato._util.errors import ArgumentError, ShapeError, TraceError
+from legato._util.source import called_by_user
 
 
 class Atom:

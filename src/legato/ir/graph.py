@@ -7,12 +7,12 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
+from legato._util.errors import Error
+from legato._util.interning import InternTable
+from legato._util.source import Source
 from legato.ir import dim, dtypes
 from legato.ir.dim import Dim, Shape, Size
 from legato.ir.dtypes import DType
-from legato.ir.errors import Error
-from legato.ir.interning import InternTable
-from legato.ir.source import Source
 
 Params: TypeAlias = Mapping[str, Any]
 

@@ -1,8 +1,8 @@
 """Checks that a graph is well formed. Runs between the compiler's stages."""
 
+from legato._util.errors import CompileError
 from legato.ir import dim
 from legato.ir.builder import Builder
-from legato.ir.errors import CompileError
 from legato.ir.graph import Graph, Node, TensorType
 
 

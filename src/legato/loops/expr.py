@@ -14,10 +14,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from legato._util.interning import InternTable
 from legato.ir import dim, dtypes
 from legato.ir.dim import Atom, Size
 from legato.ir.dtypes import DType
-from legato.ir.interning import InternTable
 from legato.loops.index import Variable
 
 Number: TypeAlias = bool | int | float | complex

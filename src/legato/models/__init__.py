@@ -1,10 +1,10 @@
 """Pretrained models, written in legato's public API. They need the extra "models"."""
 
-from legato.models.language.model import LanguageModel
+from legato.models.language.pipeline import LanguageModel
 from legato.models.language.reply import Generation
 from legato.models.recognizer import Recognizer
 from legato.models.voice_activity import VoiceActivity
-from legato.models.whisper.model import Whisper
+from legato.models.whisper.pipeline import Whisper
 from legato.speech.transcript import Segment, Transcript, Word
 
 __all__ = [

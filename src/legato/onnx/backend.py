@@ -9,7 +9,7 @@ from onnx import helper
 from onnx.backend.base import BackendRep, namedtupledict
 
 import legato as lg
-from legato.onnx import support
+from legato.onnx.importer import support
 from legato.onnx.model import Model, load, read_graph
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]

@@ -11,8 +11,9 @@ import onnx
 
 import legato as lg
 from legato.extend import NodeCheck, difference
-from legato.onnx import files, support
-from legato.onnx.graphs import Graph, Host, Node, Port
+from legato.onnx import files
+from legato.onnx.importer import support
+from legato.onnx.importer.graphs import Graph, Host, Node, Port
 from legato.onnx.inputs import Inputs
 from legato.onnx.model import Model, read_graph
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 import legato as lg
-from legato.onnx.graphs import Graph, Host, Port
-from legato.onnx.values import is_float
+from legato.onnx.importer.graphs import Graph, Host, Port
+from legato.onnx.importer.values import is_float
 
 
 def checked(port: Port, value: Any) -> Host | lg.Array:

@@ -12,8 +12,8 @@ import onnx
 
 import legato as lg
 from legato import extend
-from legato.onnx.graphs import FunctionKey, called_by, functions_of
-from legato.onnx.sizes import Size, provably
+from legato.onnx.importer.graphs import FunctionKey, called_by, functions_of
+from legato.onnx.shapes.sizes import Size, provably
 
 
 class LimitError(lg.CompileError):

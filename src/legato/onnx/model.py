@@ -13,12 +13,13 @@ import numpy as np
 
 import legato as lg
 from legato import extend
-from legato.onnx import files, graphs, support
-from legato.onnx.choosing import Traces
-from legato.onnx.graphs import DType, Graph
+from legato.onnx import files
+from legato.onnx.importer import graphs, support
+from legato.onnx.importer.graphs import DType, Graph
+from legato.onnx.importer.specialization import Traces
+from legato.onnx.importer.tracing import NeedsExample, Source, Trace
+from legato.onnx.importer.values import Weights
 from legato.onnx.inputs import Inputs, checked
-from legato.onnx.tracing import NeedsExample, Source, Trace
-from legato.onnx.values import Weights
 
 
 class Model:

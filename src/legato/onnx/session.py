@@ -9,7 +9,7 @@ import onnx
 
 import legato as lg
 from legato.onnx import files
-from legato.onnx.graphs import Host, Port
+from legato.onnx.importer.graphs import Host, Port
 from legato.onnx.model import load
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"

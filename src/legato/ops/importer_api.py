@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+from legato._util.errors import ArgumentError, OutOfRangeError
+from legato._util.source import Source, attributed_to
 from legato.ir import builder, dim, dtypes
 from legato.ir.dim import Size
-from legato.ir.errors import ArgumentError, OutOfRangeError
-from legato.ir.source import Source, attributed_to
 from legato.ops.core import pytrees
 from legato.ops.core.apply import apply
 from legato.ops.core.arguments import as_axis, as_int, as_shape, replaced, require_rank

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from legato.ir.errors import ArgumentError
+from legato._util.errors import ArgumentError
 from legato.ops.core import conversion, dlpack, pytrees
 from legato.ops.core.array import Array, ArrayLike, Axes
 from legato.ops.indexing import subscripts

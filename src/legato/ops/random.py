@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from legato._util.errors import ArgumentError, DTypeError
 from legato.ir import dim, dtypes
 from legato.ir.dim import Shape
 from legato.ir.dtypes import DType, HostArray
-from legato.ir.errors import ArgumentError, DTypeError
 from legato.loops.expr import call
 from legato.ops.core.apply import composite, unchanged
 from legato.ops.core.arguments import as_axis, as_shape, broadcast_shapes, require_shape

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from legato._util.errors import ArgumentError, DTypeError
 from legato.ir import dtypes
 from legato.ir.dtypes import DType
-from legato.ir.errors import ArgumentError, DTypeError
 from legato.ops.core import pytrees
 from legato.ops.core.arguments import require_rank, require_shape
 from legato.ops.core.array import Array, ArrayLike
@@ -18,7 +18,7 @@ from legato.ops.pointwise.transcendental import expm1, log, sqrt
 from legato.ops.reduce.reductions import root
 from legato.ops.shape.creation import zeros
 from legato.optim.schedules import Schedule
-from legato.runtime.nests import known_as
+from legato.runtime.saved.pytree_json import known_as
 
 LearningRate: TypeAlias = ArrayLike | Schedule
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from legato._util.errors import ArgumentError
 from legato.ir import dtypes
-from legato.ir.errors import ArgumentError
 from legato.ops.core.array import Array, ArrayLike
 from legato.ops.core.conversion import asarray
 from legato.ops.pointwise.arithmetic import clip, floor, maximum, minimum

@@ -4,12 +4,12 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from legato.compiler.device import Device
+from legato._util.lru import Lru
+from legato.backends.common.device import Device
 from legato.ir import dtypes
 from legato.ir.builder import current_builder
 from legato.ir.dtypes import HostArray
 from legato.ir.graph import TensorType
-from legato.ir.lru import Lru
 from legato.ops.core import autocast, pytrees
 from legato.ops.core.array import Array
 from legato.ops.core.conversion import to_host

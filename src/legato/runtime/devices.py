@@ -9,16 +9,16 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from legato._util.errors import ArgumentError, DeviceError
+from legato._util.locks import Lock
+from legato.backends.common.device import Device
 from legato.backends.cpu.device import CpuDevice
 from legato.backends.cpu.toolchain import find_compiler
 from legato.backends.cuda.backend import tensor_core_dtypes
 from legato.backends.cuda.probe import survey
 from legato.backends.reference.interpreter import ReferenceDevice
-from legato.compiler.device import Device
 from legato.ir.dtypes import DType, HostArray, as_dtype, float32
-from legato.ir.errors import ArgumentError, DeviceError
 from legato.ir.graph import TensorType
-from legato.ir.locks import Lock
 from legato.ops.core.arguments import as_int, as_sizes
 from legato.ops.core.array import ShapeLike
 

@@ -3,20 +3,20 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from legato.compiler.device import Device
-from legato.compiler.segments import split_into_segments
+from legato._util.errors import TraceError
+from legato._util.lru import Lru
+from legato.backends.common.device import Device
+from legato.compiler.passes.split_at_host_sync import split_into_segments
 from legato.ir.builder import Builder
 from legato.ir.dim import Dim, Size
 from legato.ir.dtypes import HostArray
-from legato.ir.errors import TraceError
 from legato.ir.graph import Graph, Params, TensorType
-from legato.ir.lru import Lru
 from legato.ops.core.apply import apply_many, trace, without_lines
 from legato.ops.core.array import Array
 from legato.ops.core.definition import Definition
 from legato.ops.shape.views import reshape_p
 from legato.runtime.devices import get_device
-from legato.runtime.foreign import from_dlpack
+from legato.runtime.interop.from_dlpack import from_dlpack
 from legato.runtime.runner import Binding, Runner, common_device
 from legato.runtime.segments import Segments
 

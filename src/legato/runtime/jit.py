@@ -9,13 +9,13 @@ import types
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, overload
 
+from legato._util.errors import ArgumentError, DTypeError
+from legato._util.lru import Lru
 from legato.backends.cuda.nvrtc import parse_target
 from legato.ir import dim
 from legato.ir.builder import Builder, current_builder, require_at_least
 from legato.ir.dim import Dim, Size
-from legato.ir.errors import ArgumentError, DTypeError
 from legato.ir.graph import Graph, TensorType
-from legato.ir.lru import Lru
 from legato.ops.core import autocast, conversion, pytrees
 from legato.ops.core.apply import trace
 from legato.ops.core.array import Array

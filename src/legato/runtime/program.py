@@ -11,33 +11,32 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from legato._util.errors import ArgumentError, DTypeError, Error, TraceError
+from legato._util.files import as_path
+from legato._util.locks import cached_property
+from legato._util.lru import Lru
+from legato.backends.common.device import NO_KERNELS
 from legato.backends.cuda.backend import CudaBackend
 from legato.backends.cuda.nvrtc import Nvrtc, all_sources
-from legato.compiler.costs import typical_sizes
-from legato.compiler.device import NO_KERNELS
+from legato.compiler.fusion.cost_model import typical_sizes
+from legato.compiler.passes.split_at_host_sync import Segment, split_into_segments
 from legato.compiler.pipeline import build_plan
 from legato.compiler.plan import Plan
-from legato.compiler.segments import Segment, split_into_segments
 from legato.ir.builder import current_builder
 from legato.ir.dim import Dim
-from legato.ir.errors import ArgumentError, DTypeError, Error, TraceError
-from legato.ir.locks import cached_property
-from legato.ir.lru import Lru
 from legato.ir.printer import format_graph
 from legato.ops.core import pytrees
 from legato.ops.core.arguments import as_int
 from legato.ops.core.array import Array
-from legato.runtime import nests
 from legato.runtime.calls import Call, Shortcuts, as_wanted
 from legato.runtime.devices import get_device
-from legato.runtime.files import as_path
-from legato.runtime.overlap import overlapped
-from legato.runtime.profile import Profile
-from legato.runtime.profiler import profile
+from legato.runtime.pipelined_map import overlapped
+from legato.runtime.profiling.explain import Report, explain
+from legato.runtime.profiling.profile import Profile
+from legato.runtime.profiling.profiler import profile
 from legato.runtime.random_state import Stochastic
-from legato.runtime.report import Report, explain
 from legato.runtime.runner import common_device, require_allowed, solve_sizes, symbol_of
-from legato.runtime.saved import files
+from legato.runtime.saved import programs, pytree_json
 from legato.runtime.segments import Segments
 from legato.runtime.signature import Arguments, Spec, Structures, concrete_type
 from legato.runtime.traced import Traced
@@ -173,7 +172,9 @@ class Program:
         binding = loaded.bind(solve_sizes(traced.owners, wanted, types))
         results = traced.results
         if arguments.structures != traced.structures:
-            results = nests.with_classes_of(results, (nest for _, nest in arguments.structures))
+            results = pytree_json.with_classes_of(
+                results, (nest for _, nest in arguments.structures)
+            )
         return Call(binding, traced.donated, results, loaded.device, types)
 
     def warmup(self) -> None:
@@ -200,7 +201,7 @@ class Program:
                 return dict(self._saved) if kernels else {}
             return _build(split_into_segments(traced.graph, traced.donated), arch, self._saved)[1]
 
-        files.write(as_path("save", path), self._traced, cubins)
+        programs.write(as_path("save", path), self._traced, cubins)
 
     def explain(self, /, **sizes: int) -> Report:
         """The program's launches and memory. It prints as a table.
@@ -255,8 +256,8 @@ def load(
     if not isinstance(kernels, bool):
         raise DTypeError(f"load: kernels must be True or False, not {kernels!r}")
     source, target = as_path("load", path), get_device(device)
-    traced, saved = files.read(source, target, kernels)
-    with files.blaming(source, Error, MemoryError, OSError):
+    traced, saved = programs.read(source, target, kernels)
+    with programs.blaming(source, Error, MemoryError, OSError):
         program = Program(traced, target.name, saved=saved)
         program._loaded  # noqa: B018
     program._warm_up_if_static()
@@ -278,7 +279,9 @@ def _build(
 
 def _require_alike(wanted: Structures, given: Structures) -> bool:
     """Named tuples go by their fields, since a saved program does not know their classes."""
-    if [(n, nests.outline(s)) for n, s in wanted] == [(n, nests.outline(s)) for n, s in given]:
+    if [(n, pytree_json.outline(s)) for n, s in wanted] == [
+        (n, pytree_json.outline(s)) for n, s in given
+    ]:
         return True
     first, second = (
         ", ".join(f"{name}={pytrees.describe(nest)}" for name, nest in structures)

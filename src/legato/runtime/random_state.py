@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from legato._util.errors import ArgumentError
 from legato.ir import dtypes
 from legato.ir.dtypes import HostArray
-from legato.ir.errors import ArgumentError
 from legato.ir.graph import TensorType
 from legato.ops.core import pytrees
 from legato.runtime.traced import Traced

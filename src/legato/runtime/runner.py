@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from legato.compiler.device import NO_KERNELS, Device, Executable, Launcher
+from legato._util.errors import ArgumentError, DTypeError, ShapeError
+from legato._util.lru import Lru
+from legato.backends.common.device import NO_KERNELS, Device, Executable, Launcher
+from legato.compiler.passes.weight_prepack import may_be_outdated
 from legato.compiler.plan import runs
-from legato.compiler.preparation import may_be_outdated
 from legato.ir import dim
-from legato.ir.errors import ArgumentError, DTypeError, ShapeError
 from legato.ir.graph import Graph, TensorType
-from legato.ir.lru import Lru
 from legato.ops.core.array import Array
 from legato.ops.core.storage import Storage
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from legato.compiler.device import NO_KERNELS, Device
-from legato.compiler.segments import Segment
+from legato.backends.common.device import NO_KERNELS, Device
+from legato.compiler.passes.split_at_host_sync import Segment
 from legato.ops.core.array import Array
 from legato.runtime.runner import Binding, Runner, symbol_of
 

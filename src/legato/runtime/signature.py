@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from legato._util.errors import ArgumentError, DTypeError, Error
 from legato.ir import dtypes
 from legato.ir.dim import Dim
 from legato.ir.dtypes import DType
-from legato.ir.errors import ArgumentError, DTypeError, Error
 from legato.ir.graph import TensorType
 from legato.ops.core import conversion, pytrees
 from legato.ops.core.arguments import as_axis, as_int, exact_key, is_hashable

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from legato._util.errors import ArgumentError
 from legato.ir.dim import names_in
-from legato.ir.errors import ArgumentError
 from legato.ir.graph import Graph
 from legato.ops.core import pytrees
 from legato.ops.core.definition import Definition

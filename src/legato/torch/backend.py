@@ -15,13 +15,13 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils.checkpoint import CheckpointPolicy
 
 import legato as lg
-from legato.torch.compiled import Compiled
-from legato.torch.decompositions import decompositions, require_support
-from legato.torch.interpreter import all_nodes, describe, is_random
-from legato.torch.peepholes import simplify_attention
-from legato.torch.python_numbers import guard_arithmetic
-from legato.torch.symbols import settle
-from legato.torch.whole import keeping_whole
+from legato.torch.dynamo.compiled import Compiled
+from legato.torch.dynamo.peepholes import simplify_attention
+from legato.torch.dynamo.preserved_ops import keeping_whole
+from legato.torch.dynamo.python_numbers import guard_arithmetic
+from legato.torch.dynamo.symbols import settle
+from legato.torch.lowering.decompositions import decompositions, require_support
+from legato.torch.lowering.interpreter import all_nodes, describe, is_random
 
 # The kinds of result that share no memory with an argument or another result.
 _FRESH = (OutputType.non_alias, OutputType.unsafe_view_alias)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import legato as lg
 from legato import Array, extend
-from legato.torch.sizes import require_equal, same
+from legato.torch.lowering.sizes import require_equal, same
 from legato.torch.tensors import (
     Precision,
     TensorProgram,

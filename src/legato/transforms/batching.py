@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from legato._util.errors import CompileError
 from legato.ir.dim import Size
-from legato.ir.errors import CompileError
 from legato.ir.graph import Graph, Node, Op, TensorType
 from legato.ops.core import autocast
 from legato.ops.core.apply import apply_many, expansion_graph, listed

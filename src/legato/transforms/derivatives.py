@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from legato._util.errors import DTypeError
 from legato.ir import dtypes
-from legato.ir.errors import DTypeError
 from legato.ir.graph import TensorType
 from legato.ops.control.while_cond import match_types
 from legato.ops.core import pytrees
@@ -18,10 +18,10 @@ from legato.ops.core.array import Array
 from legato.ops.core.tracing import inline, split, tracing, types_of
 from legato.ops.pointwise import arithmetic
 from legato.ops.shape import creation
-from legato.transforms.cotangents import linearize
 from legato.transforms.functions import Argnums, Staged, by_argnums, stage_call
+from legato.transforms.jvp import Tangent, or_zeros, place, push
 from legato.transforms.running import perform
-from legato.transforms.tangents import Tangent, or_zeros, place, push
+from legato.transforms.transpose import linearize
 
 
 def reverse(

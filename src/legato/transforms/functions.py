@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from legato._util.errors import ArgumentError, DTypeError
 from legato.ir import dtypes
-from legato.ir.errors import ArgumentError, DTypeError
 from legato.ops.core import conversion, pytrees
 from legato.ops.core.arguments import as_int
 from legato.ops.core.array import Array

@@ -14,9 +14,9 @@ from legato.ops.pointwise import arithmetic
 from legato.ops.shape import creation, views
 from legato.transforms.derivatives import require_kinds, reverse
 from legato.transforms.functions import Argnums, Staged, by_argnums, stage_call
-from legato.transforms.mapping import vmap
+from legato.transforms.jvp import or_zeros, push
 from legato.transforms.running import perform
-from legato.transforms.tangents import or_zeros, push
+from legato.transforms.vmap import vmap
 
 
 def _basis(type: TensorType) -> Array:

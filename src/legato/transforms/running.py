@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from legato._util.source import attributed_to
 from legato.ir.graph import Graph, Node
-from legato.ir.source import attributed_to
 from legato.ops.core import conversion
 from legato.ops.core.apply import apply_many, constant_p, evaluator, expansion_graph, unchanged
 from legato.ops.core.array import Array

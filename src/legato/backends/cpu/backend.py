@@ -6,7 +6,7 @@ from legato.backends.cpu.blas import PREFIXES
 from legato.backends.cpu.codegen import CKernel, generate
 from legato.backends.cpu.routines import ROUTINES
 from legato.compiler.backend import Costs, Dense, Library, Routine
-from legato.compiler.tasks import DenseCall, Job, LibraryProduct, ProductCall
+from legato.compiler.fusion.tasks import DenseCall, Job, LibraryProduct, ProductCall
 from legato.ir.graph import Node
 from legato.loops.nest import Nest
 from legato.ops.linalg.matmul import matmul_p

@@ -12,9 +12,9 @@ from importlib import resources, util
 from pathlib import Path
 from typing import Any
 
+from legato._util.errors import DependencyError
 from legato.ir import dtypes
 from legato.ir.dtypes import DType
-from legato.ir.errors import DependencyError
 from legato.loops.printer import c_type
 
 PREFIXES = {dtypes.float32: "s", dtypes.float64: "d", dtypes.complex64: "c", dtypes.complex128: "z"}

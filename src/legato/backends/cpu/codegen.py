@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from legato.compiler.tasks import Job
+from legato.compiler.fusion.tasks import Job
 from legato.ir import dim, dtypes
 from legato.ir.dim import Size
 from legato.loops import expr as ex

@@ -7,18 +7,18 @@ from collections.abc import Callable, Mapping, Sequence
 from importlib import resources
 from time import perf_counter
 
+from legato._util.threads import core_count
+from legato.backends.common.device import NO_KERNELS, Executable, Lap, Launcher, Ranges, Stepper
+from legato.backends.common.host_storage import HostDevice, HostStorage, allocate
+from legato.backends.common.module_cache import Module
 from legato.backends.cpu.backend import CpuBackend
 from legato.backends.cpu.blas import product_arguments, product_source
 from legato.backends.cpu.codegen import CKernel
 from legato.backends.cpu.toolchain import LIBRARIES, CCompiler, function_address, symbol
-from legato.compiler.arena import lay_out
-from legato.compiler.device import NO_KERNELS, Executable, Lap, Launcher, Ranges, Stepper
-from legato.compiler.host import HostDevice, HostStorage, allocate
-from legato.compiler.modules import Module
+from legato.compiler.fusion.tasks import LibraryProduct
+from legato.compiler.memory.arena import lay_out
 from legato.compiler.pipeline import build_plan
 from legato.compiler.plan import Branch, Buffer, Plan, Run, Step, fault_error, runs
-from legato.compiler.tasks import LibraryProduct
-from legato.compiler.threads import core_count
 from legato.ir import dim
 from legato.ir.graph import Graph
 

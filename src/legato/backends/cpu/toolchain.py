@@ -16,12 +16,12 @@ from importlib import resources
 from pathlib import Path
 from typing import TypeVar
 
-from legato.compiler.cache import cache_folder, compile_all
-from legato.compiler.modules import Module, Modules
-from legato.compiler.scratch import remove_abandoned, scratch_folder
-from legato.compiler.threads import core_count
-from legato.ir.errors import ArgumentError, CompileError
-from legato.ir.locks import no_fork
+from legato._util.errors import ArgumentError, CompileError
+from legato._util.locks import no_fork
+from legato._util.scratch import remove_abandoned, scratch_folder
+from legato._util.threads import core_count
+from legato.backends.common.kernel_cache import cache_folder, compile_all
+from legato.backends.common.module_cache import Module, Modules
 from legato.loops.printer import with_scalar_header
 
 T = TypeVar("T")

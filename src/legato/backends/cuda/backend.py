@@ -7,59 +7,52 @@ from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import Kernel, Variant, finish
 from legato.backends.cuda.codegen.maps import map_drafts
 from legato.backends.cuda.codegen.reductions import reduction_drafts
-from legato.backends.cuda.kernels import (
-    attention,
-    correlate,
-    decode_attention,
-    delta,
-    fft,
-    matvec,
-    mel,
-    prefix,
-    recurrence,
-    solve,
-    sort,
-    wide_attention,
-)
+from legato.backends.cuda.kernels.attention import decode_large_head, flash, flash_decode
+from legato.backends.cuda.kernels.conv import implicit_gemm
+from legato.backends.cuda.kernels.fft import fft, mel
+from legato.backends.cuda.kernels.gemm import gemv
+from legato.backends.cuda.kernels.linalg import trsm
+from legato.backends.cuda.kernels.recurrent import gated_delta, lstm_gru
+from legato.backends.cuda.kernels.scan_sort import scan, sort
 from legato.backends.cuda.target import PORTABLE_CLUSTER, Target
 from legato.compiler.backend import Costs, Dense, Library, Routine, Template
-from legato.compiler.tasks import DenseCall, Job, LibraryProduct, ProductCall, TemplateCall
+from legato.compiler.fusion.tasks import DenseCall, Job, LibraryProduct, ProductCall, TemplateCall
 from legato.ir import dim, dtypes
 from legato.ir.graph import Node, Op, Params
 from legato.loops.nest import normalize
 from legato.ops.core.custom import CustomOp
 from legato.ops.core.tracing import types_of
 from legato.ops.linalg.matmul import gemm_p, is_thin, matmul_p
-from legato.ops.linalg.norm_linear import projections_p
 from legato.ops.linalg.triangular import solve_lower_p
 from legato.ops.nn.attention import attention_forward_p, attention_gradient_p, attention_p
+from legato.ops.nn.norm_linear import projections_p
 from legato.ops.nn.recurrent.lstm_gru import recurrence_p
 from legato.ops.reduce.cumulative import prefix_p
 from legato.ops.reduce.sort_keys import merge_runs_p, sort_tiles_p
 
 OLDEST_ARCH = 75
 _ACCEPTORS: dict[Op, Callable[[Node], Template | None]] = {
-    prefix_p: prefix.accept,
+    prefix_p: scan.accept,
     sort_tiles_p: sort.accept,
     merge_runs_p: sort.accept,
 }
 _TEMPLATES = {
-    "matvec": matvec.draft,
+    "matvec": gemv.draft,
     **dict.fromkeys(mel.NAMES.values(), mel.draft),
-    **dict.fromkeys(delta.NAMES.values(), delta.draft),
-    "attention": attention.draft,
-    "attention_gradient": attention.draft,
-    "decode_attention": decode_attention.draft,
-    "prefix": prefix.draft,
-    "recurrence": recurrence.draft,
+    **dict.fromkeys(gated_delta.NAMES.values(), gated_delta.draft),
+    "attention": flash.draft,
+    "attention_gradient": flash.draft,
+    "decode_attention": flash_decode.draft,
+    "prefix": scan.draft,
+    "recurrence": lstm_gru.draft,
     "sort_tiles": sort.draft_tiles,
     "merge_runs": sort.draft_merge,
 }
 # These have variants for different sizes.
 _VARIED_TEMPLATES = {
-    **dict.fromkeys(correlate.NAMES.values(), correlate.drafts),
+    **dict.fromkeys(implicit_gemm.NAMES.values(), implicit_gemm.drafts),
     **dict.fromkeys(fft.NAMES.values(), fft.drafts),
-    "wide_attention": wide_attention.drafts,
+    "wide_attention": decode_large_head.drafts,
 }
 
 
@@ -93,9 +86,9 @@ class CudaBackend:
         if node.op is matmul_p:
             if not self._has_product(node):
                 return None
-            return matvec.accept(node, self.target) or self._library
+            return gemv.accept(node, self.target) or self._library
         if node.op is projections_p:
-            return matvec.accept(node, self.target)
+            return gemv.accept(node, self.target)
         if node.op is gemm_p:
             # cuBLASLt has its epilogues for all sizes only in these types.
             real = dtypes.widened(node.output.type.dtype) == dtypes.float32
@@ -106,15 +99,15 @@ class CudaBackend:
         if isinstance(node.op, CustomOp):
             return Dense() if node.op.kernel_for(types_of(node.inputs), node.params) else None
         if node.op is attention_p:
-            few = decode_attention.accept(node) or wide_attention.accept(node, self.target)
-            return few or attention.accept(node, self.target)
+            few = flash_decode.accept(node) or decode_large_head.accept(node, self.target)
+            return few or flash.accept(node, self.target)
         if node.op in (attention_forward_p, attention_gradient_p):
-            return attention.accept(node, self.target)
-        for family in (correlate, delta, fft, mel):
+            return flash.accept(node, self.target)
+        for family in (implicit_gemm, gated_delta, fft, mel):
             if node.op in family.NAMES:
                 return family.accept(node, self.target)  # type: ignore[no-any-return]
         if node.op is recurrence_p:
-            return recurrence.accept(node, self.target)
+            return lstm_gru.accept(node, self.target)
         if node.op is solve_lower_p:
             return Dense()
         return _ACCEPTORS[node.op](node) if node.op in _ACCEPTORS else None
@@ -146,7 +139,7 @@ class CudaBackend:
 
 def _dense(job: Job, op: Op, params: Params) -> Kernel:
     if not isinstance(op, CustomOp):
-        return finish(job, solve.drafts(job, **params))
+        return finish(job, trsm.drafts(job, **params))
     kernel = op.kernel_for(job.inputs, params)
     assert kernel is not None
     sizes = tuple(kernel.sizes)

@@ -5,19 +5,19 @@ from dataclasses import replace
 
 import numpy as np
 
+from legato.backends.common.device import NO_KERNELS, Device, Executable
 from legato.backends.cuda.backend import CudaBackend
 from legato.backends.cuda.driver.api import cu, ok
 from legato.backends.cuda.driver.context import Context, function_of
-from legato.backends.cuda.driver.launches import max_cluster_size
-from legato.backends.cuda.driver.memory import block_size
-from legato.backends.cuda.driver.staging import SMALL_BYTES, landed
-from legato.backends.cuda.driver.storage import CudaStorage, ForeignStorage
-from legato.backends.cuda.driver.timing import time_copy
+from legato.backends.cuda.driver.launch.launches import max_cluster_size
+from legato.backends.cuda.driver.launch.timing import time_copy
+from legato.backends.cuda.driver.memory.pool import block_size
+from legato.backends.cuda.driver.memory.staging import SMALL_BYTES, landed
+from legato.backends.cuda.driver.memory.storage import CudaStorage, ForeignStorage
 from legato.backends.cuda.executable import CudaExecutable
 from legato.backends.cuda.nvrtc import SET_CONDITION, largest_cluster
 from legato.backends.cuda.probe import Gpu
-from legato.compiler.arena import ALIGNMENT
-from legato.compiler.device import NO_KERNELS, Device, Executable
+from legato.compiler.memory.arena import ALIGNMENT
 from legato.compiler.pipeline import build_plan
 from legato.ir.dtypes import DType, HostArray
 from legato.ir.graph import Graph, TensorType

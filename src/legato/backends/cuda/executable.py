@@ -5,10 +5,21 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from legato._util.source import user_source
+from legato.backends.common.device import Constants, Executable, Lap, Launcher, Ranges, Stepper
+from legato.backends.common.module_cache import Module
 from legato.backends.cuda.codegen.kernel import Kernel
 from legato.backends.cuda.driver.context import Context, function_of
-from legato.backends.cuda.driver.faults import Checkpoint
-from legato.backends.cuda.driver.launches import (
+from legato.backends.cuda.driver.cublas_preload import preload
+from legato.backends.cuda.driver.launch.graph_cache import (
+    SHARED_GRAPHS_KEPT,
+    Direct,
+    Graphs,
+    Operand,
+    replayer,
+)
+from legato.backends.cuda.driver.launch.host_control_flow import stretches
+from legato.backends.cuda.driver.launch.launches import (
     Argument,
     Conditional,
     KernelLaunch,
@@ -18,21 +29,16 @@ from legato.backends.cuda.driver.launches import (
     PlainLaunch,
     check_parameters,
 )
-from legato.backends.cuda.driver.memory import block_size
-from legato.backends.cuda.driver.preloading import preload
-from legato.backends.cuda.driver.replay import SHARED_GRAPHS_KEPT, Direct, Graphs, Operand, replayer
-from legato.backends.cuda.driver.stepping import stretches
-from legato.backends.cuda.driver.storage import CudaStorage
-from legato.backends.cuda.driver.timing import time_launches
+from legato.backends.cuda.driver.launch.timing import time_launches
+from legato.backends.cuda.driver.memory.pool import block_size
+from legato.backends.cuda.driver.memory.storage import CudaStorage
+from legato.backends.cuda.driver.sync.error_flags import Checkpoint
 from legato.backends.cuda.nvrtc import SET_CONDITION, all_sources
-from legato.compiler.arena import lay_out
-from legato.compiler.device import Constants, Executable, Lap, Launcher, Ranges, Stepper
-from legato.compiler.hazards import Footprint
-from legato.compiler.modules import Module
+from legato.compiler.fusion.tasks import LibraryProduct
+from legato.compiler.memory.arena import lay_out
 from legato.compiler.plan import Buffer, Loop, Plan, Run, Step, has_loops, runs
-from legato.compiler.tasks import LibraryProduct
+from legato.compiler.schedule.dependencies import Footprint
 from legato.ir import dim
-from legato.ir.source import user_source
 
 
 class CudaExecutable(Executable):

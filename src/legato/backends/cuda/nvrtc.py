@@ -9,11 +9,11 @@ from importlib import resources
 from types import ModuleType
 from typing import Any
 
+from legato._util.errors import ArgumentError, CompileError, DependencyError
+from legato.backends.common.kernel_cache import compile_all
 from legato.backends.cuda.backend import OLDEST_ARCH
 from legato.backends.cuda.codegen.kernel import Kernel, Variant
-from legato.compiler.cache import compile_all
 from legato.compiler.plan import Plan, Run, runs
-from legato.ir.errors import ArgumentError, CompileError, DependencyError
 from legato.loops.printer import with_scalar_header
 
 INSTALL_HINT = 'install legato with its extra "cuda"'
@@ -21,7 +21,7 @@ _PRELUDE = with_scalar_header(
     resources.files("legato.backends.cuda.codegen").joinpath("prelude.cuh").read_text()
 )
 SET_CONDITION = (
-    resources.files("legato.backends.cuda.kernels").joinpath("set_condition.cuh").read_text()
+    resources.files("legato.backends.cuda.kernels.common").joinpath("set_condition.cuh").read_text()
 )
 # Contraction is off so that fusing two ops never changes a bit of their result. Templates call fma.
 _OPTIONS = ("--std=c++17", "--fmad=false")

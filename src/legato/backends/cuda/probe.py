@@ -5,9 +5,9 @@ import functools
 import importlib.util
 from dataclasses import dataclass
 
+from legato._util.errors import DependencyError
 from legato.backends.cuda.backend import OLDEST_ARCH
 from legato.backends.cuda.nvrtc import INSTALL_HINT, version
-from legato.ir.errors import DependencyError
 
 _OLDEST_DRIVER = 13000
 _USE_CPU = 'use the device "cpu"'

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from legato.compiler.device import NO_KERNELS, Executable, Launcher
-from legato.compiler.host import HostDevice, HostStorage
+from legato._util.source import attributed_to
+from legato.backends.common.device import NO_KERNELS, Executable, Launcher
+from legato.backends.common.host_storage import HostDevice, HostStorage
 from legato.ir import dim
 from legato.ir.dtypes import HostArray
 from legato.ir.graph import Graph, Node, TensorType, Value
-from legato.ir.source import attributed_to
 from legato.ops.core.apply import expansion_graph
 from legato.ops.core.definition import Definition, Primitive
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import legato as lg
 from legato import Array, nn
-from legato.models.language.network import Caches, Memories, Network, Place
+from legato.models.language.model import Caches, Memories, Network, Place
 from legato.models.logits import penalize_repetition
 
 #: Tokens for each launch, when the host follows the text. Fewer come sooner, with more waits.

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from legato.models.language.request import Limit
+from legato.models.language.sampling_params import Limit
 from legato.models.pretrained.detokenizer import Detokenizer
 from legato.models.pretrained.tokenizer import Tokenizer
 

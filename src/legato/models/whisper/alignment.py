@@ -10,7 +10,7 @@ import numpy as np
 
 import legato as lg
 from legato import Array
-from legato.models.whisper.network import Network
+from legato.models.whisper.model import Network
 from legato.speech.scripts import is_unspaced
 
 

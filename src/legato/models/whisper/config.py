@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from legato.models.checkpoint import Checkpoint
 from legato.models.pretrained.state_dict import Shapes
 from legato.models.settings import MAX_HEADS, MAX_LAYERS, MAX_VOCAB_SIZE, Settings
-from legato.models.whisper.network import ACTIVATIONS
+from legato.models.whisper.model import ACTIVATIONS
 from legato.models.whisper.window import WINDOW_FRAMES, WINDOW_SAMPLES
 from legato.speech.frames import SAMPLE_RATE
 

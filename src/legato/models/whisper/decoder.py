@@ -15,9 +15,9 @@ from legato.models.pretrained.detokenizer import decode_groups
 from legato.models.pretrained.tokenizer import Tokenizer
 from legato.models.whisper.alignment import Alignment, split_words
 from legato.models.whisper.decoding import Method
+from legato.models.whisper.logit_filters import Marks
 from legato.models.whisper.options import Options
 from legato.models.whisper.programs import Answer, Programs, Transcribed, Window
-from legato.models.whisper.rules import Marks
 from legato.models.whisper.vocabulary import Vocabulary
 from legato.models.whisper.window import WINDOW_FRAMES, phrases
 from legato.speech.decoder import Hypothesis, Languages, Request, Span

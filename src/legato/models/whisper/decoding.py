@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import legato as lg
 from legato import Array
-from legato.models.whisper.network import Heard, KeysValues, Network
-from legato.models.whisper.rules import Marks, Text, restrict
+from legato.models.whisper.logit_filters import Marks, Text, restrict
+from legato.models.whisper.model import Heard, KeysValues, Network
 from legato.models.whisper.search import Beams, OneBest, Search
 from legato.models.whisper.vocabulary import DETECT, Vocabulary
 

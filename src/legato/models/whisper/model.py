@@ -1,179 +1,194 @@
-"""Loading Whisper, and running it over recordings of any length."""
+"""Whisper's encoder and decoder. Weights have the names that transformers gives them."""
 
-from __future__ import annotations
-
-import os
-from collections.abc import Iterable, Sequence
-from typing import Any
-
-import numpy as np
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import legato as lg
-from legato.models.arguments import as_hotwords, model_dtype, require_count
-from legato.models.checkpoint import Checkpoint
-from legato.models.pretrained.state_dict import read_state_dict
-from legato.models.pretrained.tokenizer import Tokenizer
-from legato.models.recognizer import Recognizer
-from legato.models.whisper.config import Config
-from legato.models.whisper.decoder import WhisperDecoder
-from legato.models.whisper.decoding import Method
-from legato.models.whisper.generation_config import MAX_BEAMS, Defaults, read_generation_config
-from legato.models.whisper.network import Network
-from legato.models.whisper.options import Options, as_temperatures
-from legato.models.whisper.programs import Programs
-from legato.models.whisper.vocabulary import Vocabulary
-from legato.speech.frames import SAMPLE_RATE
-from legato.speech.transcript import Transcript
+from legato import Array, nn
 
-# A product whose rows are not a multiple of this many halves cannot use the tensor cores well.
-_ROW_MULTIPLE = 8
-_EMBEDDING, _OUTPUT = "decoder.embed_tokens.weight", "proj_out.weight"
+#: For each decoder layer, keys and values as [batch, time, width].
+KeysValues: TypeAlias = list[tuple[Array, Array]]
+#: What a decoder layer attends to: its keys and values, or the encoder's output itself.
+Heard: TypeAlias = tuple[Array, Array] | Array
+
+_TANH_GELU = functools.partial(nn.gelu, approximate="tanh")
+#: By transformers' names. The convolutions always have GELU.
+ACTIVATIONS: Mapping[str, Callable[[Array], Array]] = {
+    "gelu": nn.gelu,
+    "gelu_new": _TANH_GELU,
+    "gelu_pytorch_tanh": _TANH_GELU,
+    "relu": nn.relu,
+    "silu": nn.silu,
+    "swish": nn.silu,
+}
 
 
-class Whisper(Recognizer):
-    """A Whisper model on one device. Get one from `Whisper.load`."""
+@dataclass(frozen=True)
+class Network:
+    weights: Mapping[str, Array]
+    encoder_layers: int
+    encoder_heads: int
+    decoder_layers: int
+    decoder_heads: int
+    #: The embedding may have more rows, of zeros.
+    vocabulary_size: int
+    activation: str = "gelu"
 
-    _model_type = "whisper"
+    @property
+    def embedding(self) -> Array:
+        """[vocabulary, width]"""
+        return self.weights["decoder.embed_tokens.weight"]
 
-    def __init__(
-        self, programs: Programs, vocabulary: Vocabulary, tokenizer: Tokenizer, defaults: Defaults
-    ) -> None:
-        self._programs, self._vocabulary, self._tokenizer = programs, vocabulary, tokenizer
-        self._defaults, self._device = defaults, programs.device
+    @property
+    def positions(self) -> Array:
+        """[the most tokens in a window, width]"""
+        return self.weights["decoder.embed_positions.weight"]
 
-    @classmethod
-    def load(
-        cls, name_or_folder: str | os.PathLike[str], dtype: Any = None, device: str | None = None
-    ) -> Whisper:
-        with lg.default_device(device) as place:
-            precision = model_dtype("Whisper", dtype, place, lg.float16)
-            checkpoint = Checkpoint(name_or_folder)
-            config, tokenizer = Config.load(checkpoint), Tokenizer.load(checkpoint)
-            if tokenizer.backend is None:
-                problem = "it has no tokenizer.json, and no vocab.json with a merges.txt"
-                raise checkpoint.missing(problem)
-            vocabulary, defaults = read_generation_config(checkpoint, config, tokenizer)
-            tied, weights = {_OUTPUT: _EMBEDDING} if config.tie_word_embeddings else {}, {}
-            for name, tensor in read_state_dict(checkpoint, config.shapes(), ["model."], tied):
-                if name in (_EMBEDDING, _OUTPUT):
-                    tensor = np.pad(tensor, [(0, -len(tensor) % _ROW_MULTIPLE), (0, 0)])
-                weights[name] = lg.asarray(tensor, precision)
-        network = Network(
-            weights,
-            config.encoder_layers,
-            config.encoder_attention_heads,
-            config.decoder_layers,
-            config.decoder_attention_heads,
-            config.vocab_size,
-            config.activation_function,
-        )
-        heads, width = defaults.alignment_heads, config.median_filter_width
-        return cls(
-            Programs(network, vocabulary, heads, width, place), vocabulary, tokenizer, defaults
-        )
+    def encode(self, audio: Array) -> Array:
+        """The encoder's last hidden state, for 30 s of audio as [batch, samples]."""
+        mels = self.weights["encoder.conv1.weight"].shape[1]
+        features = lg.signal.whisper_log_mel(audio, mels).astype(self.embedding.dtype)
+        return self.encode_features(features)
 
-    def transcribe(
+    def project(self, encoded: Array) -> KeysValues:
+        return [
+            self._keys_values(f"decoder.layers.{n}.encoder_attn", encoded)
+            for n in range(self.decoder_layers)
+        ]
+
+    def encode_features(self, features: Array) -> Array:
+        """The encoder's last hidden state, for `features` as [batch, mels, frames]."""
+        x = nn.gelu(nn.conv1d(features, *self._affine("encoder.conv1"), padding=1))
+        x = nn.gelu(nn.conv1d(x, *self._affine("encoder.conv2"), stride=2, padding=1))
+        x = x.mT + self.weights["encoder.embed_positions.weight"]
+        for layer in (f"encoder.layers.{n}" for n in range(self.encoder_layers)):
+            name = f"{layer}.self_attn"
+            h = self._norm(f"{name}_layer_norm", x)
+            x = x + self._attend(name, self.encoder_heads, h, *self._keys_values(name, h))
+            x = x + self._feed_forward(layer, x)
+        return self._norm("encoder.layer_norm", x)
+
+    def empty_cache(self, batch: int | lg.Dim, length: int) -> KeysValues:
+        empty = lg.zeros((batch, length, self.positions.shape[1]), self.positions.dtype)
+        return [(empty, empty)] * self.decoder_layers
+
+    def decode(
         self,
-        audio: Any,
-        language: str | None = None,
-        task: str | None = None,
-        sample_rate: int = SAMPLE_RATE,
-        initial_prompt: str | None = None,
-        timestamps: bool = True,
-        word_timestamps: bool = False,
-        beam_size: int | None = None,
-        temperature: float | Sequence[float] | None = None,
-        min_tokens: int = 0,
-        max_tokens: int | None = None,
-        **options: Any,
-    ) -> Transcript:
-        """The text of `audio`: a path, or floats at `sample_rate` as [time] or [channels, time].
+        tokens: Array,
+        position: Array,
+        cache: KeysValues,
+        audio: Sequence[Heard],
+        seen: Array | None,
+    ) -> tuple[Array, KeysValues]:
+        """The last hidden state for `tokens` [batch, beams], and the cache with them at `position`.
 
-        `language` is a code such as "en". `task` is "transcribe", or "translate" into English. For
-        these and `beam_size`, None is the checkpoint's setting; if it has none, the language is
-        detected and transcribed with one beam. `initial_prompt` is text that the speech continues
-        from. Without `timestamps`, the model marks no segments within a chunk. `word_timestamps`
-        gives each segment its `words`. `beam_size` applies at a `temperature` of 0. Of a list of
-        temperatures, each is tried if the one before gave a loop; None stands for 0, 0.2 and so on
-        to 1. `min_tokens` and `max_tokens` bound what each chunk generates.
-
-        The other options are `vad=True`, `channels="auto"`, `hotwords=()` and `batch_size=None`.
+        The beams of a window lie side by side in its cache, and `seen` says which keys are whose.
         """
-        return super().transcribe(
-            audio,
-            language,
-            task=task,
-            sample_rate=sample_rate,
-            initial_prompt=initial_prompt,
-            timestamps=timestamps,
-            word_timestamps=word_timestamps,
-            beam_size=beam_size,
-            temperature=temperature,
-            min_tokens=min_tokens,
-            max_tokens=max_tokens,
-            **options,
+        x, beams = self.embedding[tokens] + self.positions[position], tokens.shape[1]
+        updated = []
+        for n, (past, heard) in enumerate(zip(cache, audio, strict=True)):
+            layer = f"decoder.layers.{n}"
+            name = f"{layer}.self_attn"
+            h = self._norm(f"{name}_layer_norm", x)
+            keys, values = (
+                lg.dynamic_update_slice(old, new, (0, position * beams, 0))
+                for old, new in zip(past, self._keys_values(name, h), strict=True)
+            )
+            updated.append((keys, values))
+            live = (position + 1) * beams
+            x = x + self._attend(
+                name, self.decoder_heads, h, keys, values, kv_length=live, mask=seen
+            )
+            x = self._listen(layer, x, heard)
+        return self._norm("decoder.layer_norm", x), updated
+
+    def attention_to_audio(
+        self, tokens: Array, audio: KeysValues, heads: Sequence[tuple[int, int]]
+    ) -> tuple[Array, Array]:
+        """For `tokens` [1, T]: the weights [heads, T, frames] of some (layer, head) pairs, and the
+        last hidden state.
+        """
+        x, found = self.embedding[tokens] + self.positions[: tokens.shape[1]], []
+        depth = x.shape[-1] // self.decoder_heads
+        for n, heard in enumerate(audio):
+            layer = f"decoder.layers.{n}"
+            name = f"{layer}.self_attn"
+            h = self._norm(f"{name}_layer_norm", x)
+            x = x + self._attend(
+                name, self.decoder_heads, h, *self._keys_values(name, h), causal=True
+            )
+            h = self._norm(f"{layer}.encoder_attn_layer_norm", x)
+            queries = nn.linear(h, *self._affine(f"{layer}.encoder_attn.q_proj"))
+            for head in (head for own, head in heads if own == n):
+                q, k = (
+                    t[0, :, head * depth :][:, :depth].astype(lg.float32)
+                    for t in (queries, heard[0])
+                )
+                found.append(nn.softmax(q @ k.T * depth**-0.5))
+            x = self._listen(layer, x, heard)
+        return lg.stack(found), self._norm("decoder.layer_norm", x)
+
+    def logits(self, hidden: Array, tokens: Sequence[int] | None = None) -> Array:
+        """Those of every token, or of `tokens`."""
+        output = self.weights.get("proj_out.weight", self.embedding)
+        if tokens is not None:
+            return nn.linear(hidden, output[lg.asarray(tokens)]).astype(lg.float32)
+        return nn.linear(hidden, output)[..., : self.vocabulary_size].astype(lg.float32)
+
+    def _listen(self, layer: str, x: Array, heard: Heard) -> Array:
+        """A decoder layer after its attention to the tokens."""
+        name = f"{layer}.encoder_attn"
+        h = self._norm(f"{name}_layer_norm", x)
+        if isinstance(heard, tuple):
+            x = x + self._attend(name, self.decoder_heads, h, *heard)
+        else:
+            x = x + self._attend_unprojected(name, h, heard)
+        return x + self._feed_forward(layer, x)
+
+    def _attend_unprojected(self, name: str, x: Array, encoded: Array) -> Array:
+        """`_attend` with the keys' projection moved to the queries, and the values' to the result.
+
+        That takes more arithmetic, but reads one array for two, and the same one in every layer.
+        """
+        (batch, count, width), heads = x.shape, self.decoder_heads
+        of_keys, of_values = (
+            self.weights[f"{name}.{part}_proj.weight"].reshape(heads, -1, width) for part in "kv"
         )
 
-    def explain(self, *, timestamps: bool = True, target: str | None = None) -> Any:
-        """`Program.explain` for one window, on this device or for the GPU `target`."""
-        return self._programs.decoder(Method(bool(timestamps)), 1, target).explain()
+        def by_head(rows: Array, matrices: Array) -> Array:
+            stacked = rows.reshape(batch * count, heads, matrices.shape[1]).transpose(1, 0, 2)
+            return (stacked @ matrices).transpose(1, 0, 2)
 
-    def _decoder(
-        self,
-        language: str | None = None,
-        task: str | None = None,
-        initial_prompt: str | None = None,
-        hotwords: str | Iterable[str] | None = (),
-        timestamps: bool = True,
-        word_timestamps: bool = False,
-        beam_size: int | None = None,
-        temperature: float | Sequence[float] | None = None,
-        min_tokens: int = 0,
-        max_tokens: int | None = None,
-    ) -> WhisperDecoder:
-        defaults = self._defaults
-        language, task = defaults.language_and_task(language, task)
-        self._vocabulary.prompt(language, task, timestamps)
-        beams = (
-            defaults.beam_size if beam_size is None else require_count("beam_size", beam_size, 1)
+        queries = by_head(nn.linear(x, *self._affine(f"{name}.q_proj")), of_keys)
+        queries, both = queries.reshape(batch, 1, count * heads, width), encoded[:, None]
+        mixed = nn.attention(queries, both, both, scale=(width // heads) ** -0.5)
+        # A query's weights add up to 1, so the values' bias passes through whole.
+        mixed = by_head(mixed, of_values.mT).reshape(x.shape) + self.weights[f"{name}.v_proj.bias"]
+        return nn.linear(mixed, *self._affine(f"{name}.out_proj"))
+
+    def _affine(self, name: str) -> tuple[Array, Array]:
+        return self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
+
+    def _norm(self, name: str, x: Array) -> Array:
+        return nn.layer_norm(x, x.shape[-1], *self._affine(name))
+
+    def _keys_values(self, name: str, x: Array) -> tuple[Array, Array]:
+        keys = nn.linear(x, self.weights[f"{name}.k_proj.weight"])
+        return keys, nn.linear(x, *self._affine(f"{name}.v_proj"))
+
+    def _attend(
+        self, name: str, heads: int, x: Array, keys: Array, values: Array, **options: Any
+    ) -> Array:
+        queries = nn.linear(x, *self._affine(f"{name}.q_proj"))
+        q, k, v = (
+            t.reshape(*t.shape[:2], heads, -1).transpose(0, 2, 1, 3)
+            for t in (queries, keys, values)
         )
-        if beams > MAX_BEAMS:
-            raise lg.ArgumentError(f"beam_size must be at most {MAX_BEAMS}, not {beam_size}")
-        if beams > 1:
-            defaults.require_usual_beam_search()
-        context, opening_context = self._contexts(hotwords, initial_prompt)
-        options = Options(
-            language=language,
-            task=task,
-            context=context,
-            opening_context=opening_context,
-            timestamps=bool(timestamps),
-            word_timestamps=bool(word_timestamps),
-            beam_size=beams,
-            temperatures=as_temperatures(temperature),
-            min_tokens=require_count("min_tokens", min_tokens, 0),
-            max_tokens=None if max_tokens is None else require_count("max_tokens", max_tokens, 1),
-            no_speech_threshold=defaults.no_speech_threshold,
-            logprob_threshold=defaults.logprob_threshold,
-        )
-        return WhisperDecoder(self._programs, self._vocabulary, self._tokenizer, options)
+        mixed = nn.attention(q, k, v, **options).transpose(0, 2, 1, 3).reshape(x.shape)
+        return nn.linear(mixed, *self._affine(f"{name}.out_proj"))
 
-    def _contexts(self, hotwords: Any, prompt: str | None) -> tuple[list[int], list[int]]:
-        """What the model is told came before each chunk, and before the first with speech."""
-        if not isinstance(prompt, str | None):
-            raise lg.DTypeError(f"initial_prompt must be text, not {type(prompt).__name__}")
-        room, listed = self._programs.capacity // 2 - 1, ", ".join(as_hotwords(hotwords))
-        # A token has fewer characters than this, so a longer list need not be encoded.
-        words = self._encode("hotwords", listed and listed[: 256 * room] + ".")
-        if len(words) > room:
-            raise lg.ArgumentError(f"the hotwords are over this model's limit of {room} tokens")
-        text = self._encode("initial_prompt", prompt or "")
-        both = [*words, *text[max(len(text) + len(words) - room, 0) :]]
-        marker = self._vocabulary.previous_text
-        return words and [marker, *words], both and [marker, *both]
-
-    def _encode(self, name: str, text: str) -> list[int]:
-        if any("\ud800" <= letter <= "\udfff" for letter in text):
-            raise lg.ArgumentError(f"{name} is not valid Unicode")
-        ids = self._tokenizer.encode(" " + text.strip(), add_specials=False) if text else []
-        return [token for token in ids if token < self._vocabulary.end]
+    def _feed_forward(self, layer: str, x: Array) -> Array:
+        h = nn.linear(self._norm(f"{layer}.final_layer_norm", x), *self._affine(f"{layer}.fc1"))
+        return nn.linear(ACTIVATIONS[self.activation](h), *self._affine(f"{layer}.fc2"))

@@ -13,8 +13,8 @@ import numpy as np
 import legato as lg
 from legato.models.whisper.alignment import Alignment, affinities, entry_frames
 from legato.models.whisper.decoding import Method, decode_windows
-from legato.models.whisper.network import Network
-from legato.models.whisper.rules import Marks
+from legato.models.whisper.logit_filters import Marks
+from legato.models.whisper.model import Network
 from legato.models.whisper.vocabulary import Vocabulary
 from legato.models.whisper.window import WINDOW_FRAMES, WINDOW_SAMPLES
 from legato.speech.frames import Floats

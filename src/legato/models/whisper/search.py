@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import legato as lg
 from legato import Array, nn
-from legato.models.whisper.rules import Marks, Text
+from legato.models.whisper.logit_filters import Marks, Text
 from legato.models.whisper.vocabulary import Vocabulary
 
 

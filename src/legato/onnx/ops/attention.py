@@ -9,10 +9,10 @@ from typing import Any
 
 import legato as lg
 from legato import Array, nn
-from legato.onnx import sizes
-from legato.onnx.graphs import Node
-from legato.onnx.registry import op
-from legato.onnx.values import Value, unrounded, widened
+from legato.onnx.importer.graphs import Node
+from legato.onnx.importer.registry import op
+from legato.onnx.importer.values import Value, unrounded, widened
+from legato.onnx.shapes import sizes
 
 
 def _heads(x: Array, count: int) -> Array:

@@ -12,14 +12,15 @@ import numpy as np
 
 import legato as lg
 from legato import Array, extend
-from legato.onnx import limits, sizes
-from legato.onnx.graphs import Graph
-from legato.onnx.registry import Ints, op
-from legato.onnx.sizes import Size
-from legato.onnx.values import Wire, is_float, is_known, to_array
+from legato.onnx import limits
+from legato.onnx.importer.graphs import Graph
+from legato.onnx.importer.registry import Ints, op
+from legato.onnx.importer.values import Wire, is_float, is_known, to_array
+from legato.onnx.shapes import sizes
+from legato.onnx.shapes.sizes import Size
 
 if TYPE_CHECKING:
-    from legato.onnx.importer import Scope
+    from legato.onnx.importer.walk import Scope
 
 # The most trips of a loop that are laid out one after another, when it cannot stay a loop.
 _MOST_UNROLLED = 1024

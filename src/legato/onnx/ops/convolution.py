@@ -9,13 +9,14 @@ from typing import Any
 
 import legato as lg
 from legato import Array, extend, nn
-from legato.onnx import limits, sizes
-from legato.onnx.graphs import Node
+from legato.onnx import limits
+from legato.onnx.importer.graphs import Node
+from legato.onnx.importer.registry import Ints, Sizes, op
+from legato.onnx.importer.values import is_float, widened
 from legato.onnx.ops.gathering import along
 from legato.onnx.ops.shapes import narrow, pad
-from legato.onnx.registry import Ints, Sizes, op
-from legato.onnx.sizes import Size
-from legato.onnx.values import is_float, widened
+from legato.onnx.shapes import sizes
+from legato.onnx.shapes.sizes import Size
 
 _RANKS = "1 to 3 spatial axes"
 

@@ -9,13 +9,13 @@ import numpy as np
 
 import legato as lg
 from legato import Array
-from legato.onnx import sizes
-from legato.onnx.graphs import Host, as_dtype
-from legato.onnx.registry import Sizes, op
-from legato.onnx.values import SMALL, Ratio, Value, Wire, elements_of, is_float, to_array
+from legato.onnx.importer.graphs import Host, as_dtype
+from legato.onnx.importer.registry import Sizes, op
+from legato.onnx.importer.values import SMALL, Ratio, Value, Wire, elements_of, is_float, to_array
+from legato.onnx.shapes import sizes
 
 if TYPE_CHECKING:
-    from legato.onnx.importer import Scope
+    from legato.onnx.importer.walk import Scope
 
 
 @op("Constant", folds=True, limits="no strings")

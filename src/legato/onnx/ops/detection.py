@@ -8,13 +8,14 @@ from typing import Any
 
 import legato as lg
 from legato import Array
-from legato.onnx import limits, sizes
-from legato.onnx.graphs import Node
+from legato.onnx import limits
+from legato.onnx.importer.graphs import Node
+from legato.onnx.importer.registry import Ints, op
+from legato.onnx.importer.values import widened
 from legato.onnx.ops.convolution import Windows
 from legato.onnx.ops.gathering import along
 from legato.onnx.ops.sampling import interpolate, read_or_zero, taps_at, within
-from legato.onnx.registry import Ints, op
-from legato.onnx.values import widened
+from legato.onnx.shapes import sizes
 
 
 @op("NonMaxSuppression", precision="wide", limits="a read-back")

@@ -10,13 +10,13 @@ import numpy as np
 
 import legato as lg
 from legato import Array, extend, nn
-from legato.onnx import sizes
-from legato.onnx.graphs import DType, as_dtype
-from legato.onnx.registry import Precision, op
-from legato.onnx.values import SMALL, Value, is_float, to_array, widened
+from legato.onnx.importer.graphs import DType, as_dtype
+from legato.onnx.importer.registry import Precision, op
+from legato.onnx.importer.values import SMALL, Value, is_float, to_array, widened
+from legato.onnx.shapes import sizes
 
 if TYPE_CHECKING:
-    from legato.onnx.importer import Scope
+    from legato.onnx.importer.walk import Scope
 
 #: The ops each of whose elements depends only on the matching ones of its operands.
 ELEMENTWISE: set[str] = set()

@@ -10,11 +10,12 @@ import numpy as np
 
 import legato as lg
 from legato import Array, extend
-from legato.onnx import limits, sizes
+from legato.onnx import limits
+from legato.onnx.importer.registry import Data, Sizes, op
+from legato.onnx.importer.values import SMALL, Symbolic, Value, is_float, to_array
 from legato.onnx.ops.shapes import narrow, on_device
-from legato.onnx.registry import Data, Sizes, op
-from legato.onnx.sizes import Size, as_axis
-from legato.onnx.values import SMALL, Symbolic, Value, is_float, to_array
+from legato.onnx.shapes import sizes
+from legato.onnx.shapes.sizes import Size, as_axis
 
 _UPDATES = {"none": "set", "add": "add", "max": "max", "min": "min"}
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import legato as lg
 from legato import Array, nn
-from legato.onnx import limits, sizes
-from legato.onnx.registry import op
-from legato.onnx.sizes import as_axis
-from legato.onnx.values import widened
+from legato.onnx import limits
+from legato.onnx.importer.registry import op
+from legato.onnx.importer.values import widened
+from legato.onnx.shapes import sizes
+from legato.onnx.shapes.sizes import as_axis
 
 
 def _fit(shape: tuple[Any, ...], *vectors: Array | None) -> bool:

@@ -6,9 +6,9 @@ import numpy as np
 
 import legato as lg
 from legato import Array, nn
-from legato.onnx import sizes
-from legato.onnx.registry import op
-from legato.onnx.values import Value, is_float, to_array, widened
+from legato.onnx.importer.registry import op
+from legato.onnx.importer.values import Value, is_float, to_array, widened
+from legato.onnx.shapes import sizes
 
 
 def multiply(a: Array, b: Array) -> Array:

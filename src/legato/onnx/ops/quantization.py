@@ -9,14 +9,15 @@ import numpy as np
 
 import legato as lg
 from legato import Array
-from legato.onnx import limits, sizes
-from legato.onnx.graphs import DType, as_dtype
+from legato.onnx import limits
+from legato.onnx.importer.graphs import DType, as_dtype
+from legato.onnx.importer.registry import op
+from legato.onnx.importer.values import Value, is_float, to_array, widened
 from legato.onnx.ops.convolution import conv
 from legato.onnx.ops.products import multiply
 from legato.onnx.ops.shapes import narrow
-from legato.onnx.registry import op
-from legato.onnx.sizes import as_axis
-from legato.onnx.values import Value, is_float, to_array, widened
+from legato.onnx.shapes import sizes
+from legato.onnx.shapes.sizes import as_axis
 
 # This many products of two differences of bytes add up exactly in float32.
 _EXACT_TERMS = 256

@@ -9,12 +9,12 @@ import numpy as np
 import legato as lg
 from legato import Array, extend
 from legato.onnx import limits
-from legato.onnx.graphs import Node, as_dtype
-from legato.onnx.registry import Ints, op
-from legato.onnx.values import Value, Wire, to_array
+from legato.onnx.importer.graphs import Node, as_dtype
+from legato.onnx.importer.registry import Ints, op
+from legato.onnx.importer.values import Value, Wire, to_array
 
 if TYPE_CHECKING:
-    from legato.onnx.importer import Scope
+    from legato.onnx.importer.walk import Scope
 
 _OWN_STREAM = "not ONNX Runtime's stream"
 

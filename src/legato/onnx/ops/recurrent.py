@@ -9,10 +9,10 @@ import numpy as np
 
 import legato as lg
 from legato import Array, nn
-from legato.onnx.graphs import Node
+from legato.onnx.importer.graphs import Node
+from legato.onnx.importer.registry import Data, op
+from legato.onnx.importer.values import Value, to_array
 from legato.onnx.ops.shapes import on_device
-from legato.onnx.registry import Data, op
-from legato.onnx.values import Value, to_array
 
 Activation = Callable[[Array], Array]
 State = tuple[Array, ...]

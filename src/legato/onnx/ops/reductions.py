@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 import legato as lg
 from legato import Array, extend, nn
-from legato.onnx import sizes
-from legato.onnx.graphs import Node
+from legato.onnx.importer.graphs import Node
+from legato.onnx.importer.registry import Ints, op
+from legato.onnx.importer.values import is_float, widened
 from legato.onnx.ops.gathering import along
 from legato.onnx.ops.shapes import narrow
-from legato.onnx.registry import Ints, op
-from legato.onnx.sizes import as_axis
-from legato.onnx.values import is_float, widened
+from legato.onnx.shapes import sizes
+from legato.onnx.shapes.sizes import as_axis
 
 Axes = tuple[int, ...]
 

@@ -13,13 +13,14 @@ import numpy as np
 
 import legato as lg
 from legato import Array, extend
-from legato.onnx import limits, sizes
-from legato.onnx.graphs import Host, Node
+from legato.onnx import limits
+from legato.onnx.importer.graphs import Host, Node
+from legato.onnx.importer.registry import Ints, Sizes, op
+from legato.onnx.importer.values import HARMLESS_ERROR, Ratio, excess, is_float, widened
 from legato.onnx.ops.gathering import along
 from legato.onnx.ops.shapes import reflected
-from legato.onnx.registry import Ints, Sizes, op
-from legato.onnx.sizes import Size, as_axis
-from legato.onnx.values import HARMLESS_ERROR, Ratio, excess, is_float, widened
+from legato.onnx.shapes import sizes
+from legato.onnx.shapes.sizes import Size, as_axis
 
 #: Whole places along one axis, each with its weight, or None if that is 1.
 Taps = list[tuple[Array, Array | None]]

@@ -9,15 +9,16 @@ import numpy as np
 
 import legato as lg
 from legato import Array
-from legato.onnx import limits, sizes
-from legato.onnx.graphs import Host
+from legato.onnx import limits
+from legato.onnx.importer.graphs import Host
+from legato.onnx.importer.registry import Ints, op
+from legato.onnx.importer.values import Value, Wire, to_array
 from legato.onnx.ops.shapes import narrow
-from legato.onnx.registry import Ints, op
-from legato.onnx.sizes import as_axis
-from legato.onnx.values import Value, Wire, to_array
+from legato.onnx.shapes import sizes
+from legato.onnx.shapes.sizes import as_axis
 
 if TYPE_CHECKING:
-    from legato.onnx.importer import Scope
+    from legato.onnx.importer.walk import Scope
 
 _INSIDE = "inside the model, with a fixed length"
 

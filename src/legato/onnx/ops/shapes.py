@@ -11,14 +11,14 @@ import numpy as np
 
 import legato as lg
 from legato import Array, extend
-from legato.onnx import sizes
-from legato.onnx.graphs import Node
-from legato.onnx.registry import Data, Ints, Sizes, op
-from legato.onnx.sizes import Size, as_axis
-from legato.onnx.values import SMALL, Value, Wire, from_elements, is_known, to_array
+from legato.onnx.importer.graphs import Node
+from legato.onnx.importer.registry import Data, Ints, Sizes, op
+from legato.onnx.importer.values import SMALL, Value, Wire, from_elements, is_known, to_array
+from legato.onnx.shapes import sizes
+from legato.onnx.shapes.sizes import Size, as_axis
 
 if TYPE_CHECKING:
-    from legato.onnx.importer import Scope
+    from legato.onnx.importer.walk import Scope
 
 
 def _xp(x: Data) -> Any:

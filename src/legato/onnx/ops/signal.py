@@ -6,11 +6,12 @@ import numpy as np
 
 import legato as lg
 from legato import Array
-from legato.onnx import limits, sizes
-from legato.onnx.graphs import Host, Node, as_dtype
-from legato.onnx.registry import Ints, Sizes, op
-from legato.onnx.sizes import as_axis
-from legato.onnx.values import widened
+from legato.onnx import limits
+from legato.onnx.importer.graphs import Host, Node, as_dtype
+from legato.onnx.importer.registry import Ints, Sizes, op
+from legato.onnx.importer.values import widened
+from legato.onnx.shapes import sizes
+from legato.onnx.shapes.sizes import as_axis
 
 
 def _numbers(x: Array) -> Array:

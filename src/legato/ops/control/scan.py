@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from legato._util.errors import ArgumentError, DTypeError, ShapeError
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_equal
 from legato.ir.dim import Size
 from legato.ir.dtypes import HostArray
-from legato.ir.errors import ArgumentError, DTypeError, ShapeError
 from legato.ir.graph import Graph, TensorType
 from legato.ops.control.while_cond import counted_loop, first_carry, match_types
 from legato.ops.core import conversion, pytrees

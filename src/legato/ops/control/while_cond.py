@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+from legato._util.errors import DTypeError
 from legato.ir import dtypes
 from legato.ir.builder import Builder, current_builder
 from legato.ir.dtypes import HostArray
-from legato.ir.errors import DTypeError
 from legato.ir.graph import TensorType
 from legato.ops.core import conversion, pytrees
 from legato.ops.core.apply import apply_many, to_value, traced

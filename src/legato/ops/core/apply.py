@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from legato._util.errors import Error
+from legato._util.lru import Lru
 from legato.ir.builder import Builder, current_builder, escaped
 from legato.ir.dtypes import HostArray
-from legato.ir.errors import Error
 from legato.ir.graph import Graph, Params, TensorType, Value
-from legato.ir.lru import Lru
 from legato.loops.expr import literal
 from legato.ops.core import autocast
 from legato.ops.core.array import Array

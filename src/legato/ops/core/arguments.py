@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from legato._util.errors import ArgumentError, AxisError, DTypeError, Error, ShapeError
 from legato.ir import dim
 from legato.ir.builder import require_at_least, require_equal
 from legato.ir.dim import Dim, Shape, Size
-from legato.ir.errors import ArgumentError, AxisError, DTypeError, Error, ShapeError
 
 
 def as_int(name: str, what: str, value: Any, least: int | None = None) -> int:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol, TypeAlias
 
 import numpy as np
 
+from legato._util.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from legato.ir.builder import Builder
 from legato.ir.dim import Dim, Size
 from legato.ir.dtypes import DType, HostArray
-from legato.ir.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from legato.ir.graph import TensorType, Value
 from legato.ops.core.storage import Storage
 

@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
 
+from legato._util.errors import DTypeError
 from legato.ir import dtypes
 from legato.ir.dtypes import DType
-from legato.ir.errors import DTypeError
 from legato.ops.core.arguments import as_choice, require_function
 
 if TYPE_CHECKING:

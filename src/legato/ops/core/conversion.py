@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from legato._util.errors import ArgumentError, DTypeError, Error, OutOfRangeError, ShapeError
 from legato.ir import dtypes
 from legato.ir.builder import current_builder
 from legato.ir.dim import Dim
 from legato.ir.dtypes import DType, HostArray, Kind
-from legato.ir.errors import ArgumentError, DTypeError, Error, OutOfRangeError, ShapeError
 from legato.ir.graph import TensorType
 from legato.loops import expr as ex
 from legato.ops.core import dlpack, pytrees, rules

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from legato._util.errors import ArgumentError, DTypeError
 from legato.ir.dim import Size
-from legato.ir.errors import ArgumentError, DTypeError
 from legato.ir.graph import Params, TensorType
 from legato.ops.core.apply import Composite, listed
 from legato.ops.core.arguments import (

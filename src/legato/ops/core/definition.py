@@ -9,12 +9,12 @@ from typing import Any, Literal, Protocol, TypeAlias
 import numpy as np
 import optree
 
+from legato._util.errors import CompileError
+from legato._util.source import Source
 from legato.ir import dtypes
 from legato.ir.dim import Shape, Size
 from legato.ir.dtypes import DType, HostArray
-from legato.ir.errors import CompileError
 from legato.ir.graph import Graph, Params, TensorType
-from legato.ir.source import Source
 from legato.loops.expr import TRUE, Expr
 from legato.loops.index import Index
 from legato.ops.core import pytrees

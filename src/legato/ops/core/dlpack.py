@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from legato._util.errors import ArgumentError, SharingError
 from legato.ir import dtypes
 from legato.ir.dtypes import DType, HostArray
-from legato.ir.errors import ArgumentError, SharingError
 from legato.ir.graph import TensorType
 from legato.ops.core import apply
 

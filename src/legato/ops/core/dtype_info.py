@@ -8,9 +8,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from legato._util.errors import ArgumentError, DTypeError
 from legato.ir import dtypes
 from legato.ir.dtypes import DType
-from legato.ir.errors import ArgumentError, DTypeError
 from legato.ops.core.array import Array
 
 # The standard's kinds, as NumPy's letters for them.

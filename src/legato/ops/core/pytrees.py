@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import optree
 
-from legato.ir.errors import ArgumentError, DTypeError
+from legato._util.errors import ArgumentError, DTypeError
 from legato.ops.core.array import Array
 
 Structure: TypeAlias = optree.PyTreeSpec

@@ -17,8 +17,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
+from legato._util.errors import TraceError
 from legato.ir.dim import Size
-from legato.ir.errors import TraceError
 from legato.ir.graph import TensorType
 
 if TYPE_CHECKING:

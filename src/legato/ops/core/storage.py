@@ -8,8 +8,8 @@ from typing import ClassVar
 
 import numpy as np
 
+from legato._util.errors import OutOfMemoryError
 from legato.ir.dtypes import HostArray
-from legato.ir.errors import OutOfMemoryError
 from legato.ir.graph import TensorType
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
+from legato._util.source import attributed_to
 from legato.ir.builder import Builder, current_builder
 from legato.ir.graph import Graph, Node, Op, Params, TensorType, Value
-from legato.ir.source import attributed_to
 from legato.ops.core.apply import to_value, trace, traced
 from legato.ops.core.array import Array
 

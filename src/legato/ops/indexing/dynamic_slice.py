@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from legato._util.errors import DTypeError, OutOfRangeError, ShapeError
 from legato.ir import dtypes
 from legato.ir.builder import require_at_least
 from legato.ir.dim import Shape, Size
 from legato.ir.dtypes import HostArray
-from legato.ir.errors import DTypeError, OutOfRangeError, ShapeError
 from legato.ir.graph import TensorType
 from legato.loops import expr as ex
 from legato.loops.expr import Expr

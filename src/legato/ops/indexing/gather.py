@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from legato._util.errors import DTypeError, OutOfRangeError
 from legato.ir import dim, dtypes
 from legato.ir.dim import Size
 from legato.ir.dtypes import HostArray
-from legato.ir.errors import DTypeError, OutOfRangeError
 from legato.ir.graph import TensorType
 from legato.loops import expr as ex
 from legato.loops.expr import Expr

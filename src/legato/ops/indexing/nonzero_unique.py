@@ -7,10 +7,10 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from legato._util.errors import ArgumentError, ShapeError
 from legato.ir import dim, dtypes
 from legato.ir.builder import current_builder, require_at_least
 from legato.ir.dim import Dim, Size
-from legato.ir.errors import ArgumentError, ShapeError
 from legato.ops.core.apply import apply_many, composite
 from legato.ops.core.arguments import as_axis, as_shape, as_size, replaced, require_rank
 from legato.ops.core.array import Array, ArrayLike

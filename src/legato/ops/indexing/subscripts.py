@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from legato._util.errors import ArgumentError, OutOfRangeError
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_at_least
 from legato.ir.dim import Shape, Size
-from legato.ir.errors import ArgumentError, OutOfRangeError
 from legato.ops.core.apply import apply
 from legato.ops.core.arguments import as_choice, as_int, as_size, broadcast_shapes
 from legato.ops.core.array import Array, ArrayLike

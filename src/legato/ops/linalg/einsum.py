@@ -10,10 +10,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from legato._util.errors import ArgumentError, AxisError, DTypeError, ShapeError
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_equal
 from legato.ir.dim import Shape, Size
-from legato.ir.errors import ArgumentError, AxisError, DTypeError, ShapeError
 from legato.ops.core.apply import unchanged
 from legato.ops.core.arguments import as_axes, as_axis, as_int, broadcast_shapes
 from legato.ops.core.array import Array, ArrayLike

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from legato._util.errors import DTypeError, ShapeError
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_equal
 from legato.ir.dtypes import DType, HostArray
-from legato.ir.errors import DTypeError, ShapeError
 from legato.ir.graph import TensorType
 from legato.ops.core import autocast, rules
 from legato.ops.core.apply import apply, composite

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from legato._util.errors import ArgumentError, ShapeError
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_equal
 from legato.ir.dtypes import HostArray
-from legato.ir.errors import ArgumentError, ShapeError
 from legato.ops.core import rules
 from legato.ops.core.apply import apply, composite
 from legato.ops.core.arguments import broadcast_shapes

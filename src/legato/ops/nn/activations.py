@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from legato._util.errors import ArgumentError
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_equal
-from legato.ir.errors import ArgumentError
 from legato.loops.expr import call
 from legato.ops.core import rules
 from legato.ops.core.apply import composite

@@ -8,9 +8,9 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from legato._util.errors import DTypeError
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_at_least, require_equal
-from legato.ir.errors import DTypeError
 from legato.ir.graph import TensorType
 from legato.ops.core import autocast, rules
 from legato.ops.core.apply import composite, listed, with_absent

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from legato._util.errors import OutOfRangeError
 from legato.ir.builder import require_at_least
-from legato.ir.errors import OutOfRangeError
 from legato.ops.core.arguments import as_int, require_rank
 from legato.ops.core.array import Array, ArrayLike
 from legato.ops.core.conversion import together

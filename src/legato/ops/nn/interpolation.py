@@ -12,11 +12,11 @@ from fractions import Fraction
 from numbers import Real
 from typing import Any
 
+from legato._util.errors import ArgumentError
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_at_least
 from legato.ir.dim import Shape, Size
 from legato.ir.dtypes import DType
-from legato.ir.errors import ArgumentError
 from legato.ir.graph import TensorType
 from legato.ops.core import rules
 from legato.ops.core.apply import composite

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import operator
 
+from legato._util.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
 from legato.ir import dtypes
 from legato.ir.builder import require_at_least
 from legato.ir.dim import Size
 from legato.ir.dtypes import HostArray
-from legato.ir.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
 from legato.loops import expr as ex
 from legato.ops.core import rules
 from legato.ops.core.apply import apply, composite

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from legato._util.errors import ShapeError
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_equal
 from legato.ir.dim import Shape
-from legato.ir.errors import ShapeError
 from legato.ops.core import rules
 from legato.ops.core.apply import composite
 from legato.ops.core.arguments import as_int, as_shape, require_shape

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+from legato._util.errors import ArgumentError, DTypeError
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_at_least
 from legato.ir.dim import Shape, Size
-from legato.ir.errors import ArgumentError, DTypeError
 from legato.ir.graph import TensorType
 from legato.loops import expr as ex
 from legato.ops.core import rules

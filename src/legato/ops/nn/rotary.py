@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from legato._util.errors import ArgumentError, DTypeError, ShapeError
 from legato.ir import dtypes
-from legato.ir.errors import ArgumentError, DTypeError, ShapeError
 from legato.ops.core.apply import composite
 from legato.ops.core.arguments import as_float, as_int, require_rank, require_shape
 from legato.ops.core.array import Array, ArrayLike

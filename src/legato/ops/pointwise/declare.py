@@ -8,9 +8,9 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from legato._util.errors import DTypeError
 from legato.ir import dtypes
 from legato.ir.dtypes import DType, HostArray, Kind
-from legato.ir.errors import DTypeError
 from legato.ir.graph import TensorType
 from legato.loops import expr as ex
 from legato.loops.expr import Expr

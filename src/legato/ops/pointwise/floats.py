@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from legato._util.errors import DTypeError
 from legato.ir import dtypes
 from legato.ir.dtypes import DType, HostArray
-from legato.ir.errors import DTypeError
 from legato.ir.graph import TensorType
 from legato.loops import expr as ex
 from legato.loops.expr import Expr, call

@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
+from legato._util.errors import DTypeError
 from legato.ir import dtypes
-from legato.ir.errors import DTypeError
 from legato.ir.graph import TensorType
 from legato.loops import expr as ex
 from legato.loops.expr import Expr, call

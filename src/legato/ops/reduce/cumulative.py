@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from legato._util.errors import AxisError
 from legato.ir import dim, dtypes
 from legato.ir.dtypes import DType, HostArray
-from legato.ir.errors import AxisError
 from legato.loops.expr import identity
 from legato.ops.core import rules
 from legato.ops.core.apply import apply, composite

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from legato._util.errors import DTypeError
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_at_least
-from legato.ir.errors import DTypeError
 from legato.ir.graph import TensorType
 from legato.loops import expr as ex
 from legato.ops.control import while_cond

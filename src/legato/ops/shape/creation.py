@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from legato._util.errors import ArgumentError, ShapeError
 from legato.ir import dim, dtypes
 from legato.ir.builder import current_builder
 from legato.ir.dim import Size
-from legato.ir.errors import ArgumentError, ShapeError
 from legato.ir.graph import TensorType
 from legato.loops import expr as ex
 from legato.ops.core.apply import apply_many

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from legato._util.errors import ArgumentError, DTypeError
 from legato.ir import dim, dtypes
 from legato.ir.dim import Size
-from legato.ir.errors import ArgumentError, DTypeError
 from legato.ops.core.apply import unchanged
 from legato.ops.core.arguments import (
     as_axis,

@@ -6,11 +6,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from legato._util.errors import ArgumentError
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_at_least
 from legato.ir.dim import Shape, Size
 from legato.ir.dtypes import HostArray
-from legato.ir.errors import ArgumentError
 from legato.ir.graph import TensorType
 from legato.loops import expr as ex
 from legato.loops.expr import Expr

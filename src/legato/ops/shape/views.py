@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from legato._util.errors import ArgumentError, AxisError, ShapeError
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_equal
 from legato.ir.dim import Shape, Size
 from legato.ir.dtypes import HostArray
-from legato.ir.errors import ArgumentError, AxisError, ShapeError
 from legato.ir.graph import TensorType
 from legato.loops import expr as ex
 from legato.loops.expr import Expr

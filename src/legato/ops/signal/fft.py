@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from legato._util.errors import ArgumentError, DTypeError
 from legato.ir import dtypes
 from legato.ir.builder import require_at_least
 from legato.ir.dim import Size
-from legato.ir.errors import ArgumentError, DTypeError
 from legato.ir.graph import TensorType
 from legato.ops.core import rules
 from legato.ops.core.apply import composite

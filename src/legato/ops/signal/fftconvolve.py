@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from legato._util.errors import ShapeError
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_at_least
 from legato.ir.dim import Size
-from legato.ir.errors import ShapeError
 from legato.ops.core.apply import composite
 from legato.ops.core.arguments import as_choice, broadcast_shapes
 from legato.ops.core.array import Array, ArrayLike

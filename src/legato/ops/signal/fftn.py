@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from legato._util.errors import ArgumentError, DTypeError
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_at_least
 from legato.ir.dim import Size
-from legato.ir.errors import ArgumentError, DTypeError
 from legato.ops.core.arguments import as_axes, as_choice, as_size, as_sizes
 from legato.ops.core.array import Array, ArrayLike
 from legato.ops.core.conversion import as_inexact, as_real, asarray

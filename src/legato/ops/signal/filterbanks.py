@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from legato._util.errors import ArgumentError
 from legato.ir.dtypes import HostArray
-from legato.ir.errors import ArgumentError
 from legato.ops.core.arguments import as_choice, as_int
 
 # Each window is a sum of cosines with these weights.

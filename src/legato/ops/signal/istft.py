@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from legato._util.errors import ArgumentError, DTypeError, ShapeError
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_at_least, require_equal
 from legato.ir.dim import Size
 from legato.ir.dtypes import HostArray
-from legato.ir.errors import ArgumentError, DTypeError, ShapeError
 from legato.ops.core import rules
 from legato.ops.core.apply import composite
 from legato.ops.core.arguments import as_size

@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Sequence
 
-from legato.ir.errors import ArgumentError
+from legato._util.errors import ArgumentError
 from legato.ops.core.arguments import as_choice, as_int, require_shape
 from legato.ops.core.array import Array, ArrayLike
 from legato.ops.core.conversion import promote

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from legato._util.errors import ArgumentError, DTypeError, ShapeError
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_at_least
-from legato.ir.errors import ArgumentError, DTypeError, ShapeError
 from legato.ops.core import rules
 from legato.ops.core.apply import composite
 from legato.ops.core.arguments import as_choice, as_int, require_rank, require_shape

@@ -7,9 +7,9 @@ from numbers import Real
 
 import numpy as np
 
+from legato._util.errors import ArgumentError
 from legato.ir import dtypes
 from legato.ir.builder import require_at_least
-from legato.ir.errors import ArgumentError
 from legato.ops.core import rules
 from legato.ops.core.apply import composite
 from legato.ops.core.arguments import as_int

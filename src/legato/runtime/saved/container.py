@@ -15,11 +15,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from legato.compiler.host import allocate
-from legato.compiler.threads import Crew, core_count
+from legato._util.files import replacing, require_file, too_new
+from legato._util.threads import Crew, core_count
+from legato.backends.common.host_storage import allocate
 from legato.ir import dtypes
 from legato.ir.dtypes import DType, HostArray
-from legato.runtime.files import replacing, require_file, too_new
 from legato.runtime.saved import limits
 
 T = TypeVar("T")

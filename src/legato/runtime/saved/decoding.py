@@ -12,11 +12,12 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from legato.ir import dim, dtypes, errors
+from legato._util import errors
+from legato._util.source import Source
+from legato.ir import dim, dtypes
 from legato.ir.dim import Atom, Dim, Size
 from legato.ir.dtypes import HostArray
 from legato.ir.graph import Graph, Guard, Node, Op, Params, TensorType, Value
-from legato.ir.source import Source
 from legato.ir.verifier import verify
 from legato.ops.core import pytrees
 from legato.ops.core.custom import CustomOp, Kernel
@@ -24,10 +25,9 @@ from legato.ops.core.definition import REGISTRY
 from legato.ops.core.storage import Data, Storage
 from legato.ops.core.tracing import inline
 from legato.ops.importer_api import AnyName
-from legato.runtime import nests
 from legato.runtime.random_state import Stochastic
 from legato.runtime.runner import symbol_of
-from legato.runtime.saved import limits
+from legato.runtime.saved import limits, pytree_json
 from legato.runtime.saved.encoding import CUSTOM
 from legato.runtime.signature import Signature
 from legato.runtime.traced import Traced
@@ -118,7 +118,7 @@ def _count_nodes(graph: Any, depth: int) -> int:
 
 
 def _structure(node: Any) -> pytrees.Structure:
-    return pytrees.flatten(nests.decode(node, lambda leaf: _exactly(int, leaf)))[1]
+    return pytrees.flatten(pytree_json.decode(node, lambda leaf: _exactly(int, leaf)))[1]
 
 
 def _size(node: Any, budget: list[int]) -> Size:

@@ -8,20 +8,20 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from legato.compiler.select import expand
+from legato._util.errors import DTypeError
+from legato._util.source import Source
+from legato.compiler.passes.select import expand
 from legato.ir import dim
 from legato.ir.dim import Atom, Dim, Size
-from legato.ir.errors import DTypeError
 from legato.ir.graph import Graph, Guard, Node, TensorType
-from legato.ir.source import Source
 from legato.ops.core import pytrees
 from legato.ops.core.apply import expansion_graph
 from legato.ops.core.custom import CustomOp
 from legato.ops.core.definition import Definition
 from legato.ops.core.storage import Data
 from legato.ops.core.tracing import types_of
-from legato.runtime import nests
 from legato.runtime.random_state import Stochastic
+from legato.runtime.saved import pytree_json
 from legato.runtime.traced import Traced
 
 T = TypeVar("T", bound=Hashable)
@@ -65,7 +65,7 @@ def _without_markers(graph: Graph) -> Graph:
 
 
 def _nest(structure: pytrees.Structure) -> Any:
-    def leaf(item: Any, keys: nests.Keys) -> int:
+    def leaf(item: Any, keys: pytree_json.Keys) -> int:
         if item is not ...:
             raise DTypeError(
                 f"save: a {type(item).__name__} among the arguments or results cannot be saved; "
@@ -73,7 +73,7 @@ def _nest(structure: pytrees.Structure) -> Any:
             )
         return 0
 
-    return nests.encode("save", structure.unflatten([...] * structure.num_leaves), leaf)
+    return pytree_json.encode("save", structure.unflatten([...] * structure.num_leaves), leaf)
 
 
 def _number(table: dict[T, int], item: T) -> int:

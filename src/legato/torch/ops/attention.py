@@ -7,10 +7,10 @@ from typing import Any
 
 import legato as lg
 from legato import Array, nn
-from legato.torch.interpreter import Site, cast, is_one, widen
+from legato.torch.lowering.interpreter import Site, cast, is_one, widen
+from legato.torch.lowering.registry import lowers
+from legato.torch.lowering.sizes import same
 from legato.torch.ops.random import dropout
-from legato.torch.registry import lowers
-from legato.torch.sizes import same
 
 # The kind of mask that is [batch, keys].
 _KEY_PADDING = 1

@@ -9,9 +9,9 @@ from torch import fx
 
 import legato as lg
 from legato import Array
-from legato.torch.interpreter import Site, all_nodes, cast, is_random
+from legato.torch.lowering.interpreter import Site, all_nodes, cast, is_random
+from legato.torch.lowering.registry import lowers
 from legato.torch.ops.numbers import as_array
-from legato.torch.registry import lowers
 
 
 def _run(body: fx.GraphModule, inputs: Sequence[Any], site: Site) -> list[Array]:

@@ -8,8 +8,8 @@ from typing import Any
 
 import legato as lg
 from legato import Array, nn
-from legato.torch.interpreter import widen
-from legato.torch.registry import lowers
+from legato.torch.lowering.interpreter import widen
+from legato.torch.lowering.registry import lowers
 
 _RESIZINGS = {
     "upsample_nearest{}d": ("nearest", (1, 2, 3)),

@@ -7,9 +7,9 @@ from typing import Any
 
 import legato as lg
 from legato import Array, extend
-from legato.torch.interpreter import Site, cast, fitted, is_one
-from legato.torch.registry import lowers
-from legato.torch.sizes import Size
+from legato.torch.lowering.interpreter import Site, cast, fitted, is_one
+from legato.torch.lowering.registry import lowers
+from legato.torch.lowering.sizes import Size
 
 
 @lowers("full.default")

@@ -11,8 +11,16 @@ import torch
 import legato as lg
 from legato import Array, nn
 from legato.extend import as_complex
-from legato.torch.interpreter import Site, cast, example_of, fitted, is_nonzero, provided, widen
-from legato.torch.registry import lowers
+from legato.torch.lowering.interpreter import (
+    Site,
+    cast,
+    example_of,
+    fitted,
+    is_nonzero,
+    provided,
+    widen,
+)
+from legato.torch.lowering.registry import lowers
 from legato.torch.tensors import DType, as_dtype
 
 _SAME_NAME = (

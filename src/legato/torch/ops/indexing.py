@@ -7,10 +7,10 @@ from typing import Any
 
 import legato as lg
 from legato import Array, extend, nn
-from legato.torch.interpreter import Site, cast, fitted, provided, widen
+from legato.torch.lowering.interpreter import Site, cast, fitted, provided, widen
+from legato.torch.lowering.registry import lowers
+from legato.torch.lowering.sizes import Size, same
 from legato.torch.ops.shapes import axis_of
-from legato.torch.registry import lowers
-from legato.torch.sizes import Size, same
 from legato.torch.tensors import InputError
 
 _UPDATES = {"sum": "add", "add": "add", "mean": "add", "amax": "max", "amin": "min"}

@@ -8,9 +8,9 @@ from typing import Any
 
 import legato as lg
 from legato import Array, nn
-from legato.torch.interpreter import cast, widen
-from legato.torch.registry import lowers
-from legato.torch.sizes import Size
+from legato.torch.lowering.interpreter import cast, widen
+from legato.torch.lowering.registry import lowers
+from legato.torch.lowering.sizes import Size
 
 _REDUCTIONS = ("none", "mean", "sum")
 

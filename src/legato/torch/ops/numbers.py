@@ -14,9 +14,17 @@ import torch
 
 import legato as lg
 from legato import Array, extend
-from legato.torch.interpreter import DIVISIONS, Scope, Site, cast, describe, is_nonzero, provided
-from legato.torch.registry import lowers
-from legato.torch.sizes import bounds, expression, require_equal
+from legato.torch.lowering.interpreter import (
+    DIVISIONS,
+    Scope,
+    Site,
+    cast,
+    describe,
+    is_nonzero,
+    provided,
+)
+from legato.torch.lowering.registry import lowers
+from legato.torch.lowering.sizes import bounds, expression, require_equal
 
 KINDS = {torch.SymInt: lg.int64, torch.SymFloat: lg.float64, torch.SymBool: lg.bool}
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)

@@ -6,9 +6,9 @@ from typing import Any
 
 import legato as lg
 from legato import Array, nn
-from legato.torch.interpreter import Site, cast, widen
+from legato.torch.lowering.interpreter import Site, cast, widen
+from legato.torch.lowering.registry import lowers
 from legato.torch.ops.reductions import vector_norm
-from legato.torch.registry import lowers
 from legato.torch.tensors import InputError
 
 

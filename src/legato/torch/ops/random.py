@@ -7,8 +7,8 @@ from typing import Any
 import legato as lg
 from legato import Array, nn
 from legato.extend import as_complex
-from legato.torch.interpreter import Site, cast, provided, require_fit, widen
-from legato.torch.registry import lowers
+from legato.torch.lowering.interpreter import Site, cast, provided, require_fit, widen
+from legato.torch.lowering.registry import lowers
 from legato.torch.tensors import InputError
 
 

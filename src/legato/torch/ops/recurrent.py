@@ -7,8 +7,8 @@ from typing import Any
 
 import legato as lg
 from legato import Array, nn
-from legato.torch.interpreter import Site
-from legato.torch.registry import lowers
+from legato.torch.lowering.interpreter import Site
+from legato.torch.lowering.registry import lowers
 
 
 def _stack(

@@ -12,9 +12,9 @@ from torch import fx
 
 import legato as lg
 from legato import Array, extend, nn
-from legato.torch.interpreter import Site, cast, example_of, fitted, is_one, require_fit
-from legato.torch.registry import lowers
-from legato.torch.sizes import Size, is_dense, memory_order, same
+from legato.torch.lowering.interpreter import Site, cast, example_of, fitted, is_one, require_fit
+from legato.torch.lowering.registry import lowers
+from legato.torch.lowering.sizes import Size, is_dense, memory_order, same
 from legato.torch.tensors import TORCH_DTYPES
 
 _PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}

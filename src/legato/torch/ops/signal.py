@@ -8,10 +8,10 @@ from typing import Any
 
 import legato as lg
 from legato import Array, fft
-from legato.torch.interpreter import Site, cast
+from legato.torch.lowering.interpreter import Site, cast
+from legato.torch.lowering.registry import lowers
+from legato.torch.lowering.sizes import Size
 from legato.torch.ops.shapes import pad, unfold, unfold_backward
-from legato.torch.registry import lowers
-from legato.torch.sizes import Size
 
 # ATen numbers its scalings: by 1, by the root of the length, by the length.
 _FORWARD_NORMS = ("backward", "ortho", "forward")

@@ -24,7 +24,7 @@ from importlib import resources
 
 from legato.backends.cuda.codegen.kernel import Draft, parameters
 from legato.backends.cuda.codegen.lanes import Lanes
-from legato.compiler.tasks import RESULT, Job, TemplateCall
+from legato.compiler.fusion.tasks import RESULT, Job, TemplateCall
 from legato.ir import dim, dtypes
 from legato.ir.dim import Shape, Size
 from legato.loops import expr as ex
@@ -182,15 +182,15 @@ class Io:
         blocks: Size,
         threads: int,
         *,
-        files: Sequence[str] = (),
+        files: Sequence[str],
         cluster: int = 1,
         tables: str = "",
         shared_bytes: int = 0,
         resident: int = 0,
         flops: Size = 0,
     ) -> Draft:
-        """The kernel that runs `lg_name`, from `name`.cuh or from `files`, on this `Io`."""
-        text = self._macros + "\n".join(map(template_text, files or [name]))
+        """The kernel that runs `lg_name`, of the `.cuh` `files` in `kernels/`, on this `Io`."""
+        text = self._macros + "\n".join(map(template_text, files))
         members = parameters(self.job, self._methods)
         fields = "".join(f"  {type} {member};\n" for type, member in members)
         preamble = f"{text}\n{tables}struct Io {{\n{fields}{self._methods.text()}\n}};\n"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from legato.compiler.tasks import Job
+from legato.compiler.fusion.tasks import Job
 from legato.ir import dim
 from legato.ir.dim import Size
 from legato.loops.printer import Writer, memory_type

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from legato.backends.cuda.codegen.kernel import Draft, next_power_of_two
 from legato.backends.cuda.codegen.lanes import Lanes, preferred_width
 from legato.backends.cuda.target import Target
-from legato.compiler.costs import estimate
+from legato.compiler.fusion.cost_model import estimate
 from legato.ir import dim
 from legato.loops import expr as ex
 from legato.loops.expr import Expr

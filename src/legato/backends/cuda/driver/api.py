@@ -4,7 +4,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from legato.ir.errors import DeviceError, OutOfMemoryError
+from legato._util.errors import DeviceError, OutOfMemoryError
 
 __all__ = ["cu", "new_event", "new_stream", "ok"]
 

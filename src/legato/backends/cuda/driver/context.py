@@ -7,20 +7,20 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from legato._util.errors import CompileError, DeviceError
+from legato.backends.common.module_cache import Module, Modules
 from legato.backends.cuda.driver.api import cu, new_event, new_stream, ok
-from legato.backends.cuda.driver.arena import new_arena
 from legato.backends.cuda.driver.cublas import WORKSPACE_BYTES, Cublas
-from legato.backends.cuda.driver.faults import FaultWords
-from legato.backends.cuda.driver.loans import Loans
-from legato.backends.cuda.driver.memory import Pool, block_size
-from legato.backends.cuda.driver.pinned import PinnedPool
-from legato.backends.cuda.driver.staging import Staging
-from legato.backends.cuda.driver.timeline import Timeline
-from legato.backends.cuda.driver.waiting import Waiter
+from legato.backends.cuda.driver.memory.arena import new_arena
+from legato.backends.cuda.driver.memory.pinned import PinnedPool
+from legato.backends.cuda.driver.memory.pool import Pool, block_size
+from legato.backends.cuda.driver.memory.staging import Staging
+from legato.backends.cuda.driver.sync.error_flags import FaultWords
+from legato.backends.cuda.driver.sync.external_streams import Loans
+from legato.backends.cuda.driver.sync.interrupts import Waiter
+from legato.backends.cuda.driver.sync.timeline import Timeline
 from legato.backends.cuda.nvrtc import Nvrtc
 from legato.backends.cuda.probe import Gpu
-from legato.compiler.modules import Module, Modules
-from legato.ir.errors import CompileError, DeviceError
 
 FORKED = (
     "a forked process cannot use the GPU once its parent has; "

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from legato._util.errors import DependencyError, DeviceError
 from legato.backends.cuda.cublas_bugs import Algorithm, Gemm, known_bug
 from legato.backends.cuda.driver.api import cu, ok
 from legato.backends.cuda.nvrtc import INSTALL_HINT
-from legato.compiler.arena import ALIGNMENT, aligned
-from legato.compiler.tasks import Matrix
+from legato.compiler.fusion.tasks import Matrix
+from legato.compiler.memory.arena import ALIGNMENT, aligned
 from legato.ir import dtypes
 from legato.ir.dtypes import DType, HostArray
-from legato.ir.errors import DependencyError, DeviceError
 
 #: What NVIDIA recommends for Hopper, and more than older GPUs use.
 WORKSPACE_BYTES = 32 << 20

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from legato._util.errors import ArgumentError, DTypeError
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_at_least, require_equal
 from legato.ir.dim import Size
-from legato.ir.errors import ArgumentError, DTypeError
 from legato.ops.core import autocast, rules
 from legato.ops.core.apply import Composite, composite
 from legato.ops.core.arguments import as_choice, as_int, as_ints, require_rank, require_shape

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from legato._util.errors import DTypeError
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_at_least, require_equal
-from legato.ir.errors import DTypeError
 from legato.ir.graph import TensorType
 from legato.ops.core import rules
 from legato.ops.core.apply import composite

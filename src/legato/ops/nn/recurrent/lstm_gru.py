@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from legato._util.errors import ArgumentError, DTypeError
 from legato.ir import dim, dtypes
 from legato.ir.dim import Size
 from legato.ir.dtypes import DType
-from legato.ir.errors import ArgumentError, DTypeError
 from legato.ir.graph import TensorType
 from legato.ops.control.scan import scan
 from legato.ops.core import autocast

@@ -1,0 +1,1 @@
+"""What the backends share: the interface of a device, host storage, and the caches of kernels."""

@@ -1,0 +1,1 @@
+"""Queueing launches, one by one or as a CUDA graph."""

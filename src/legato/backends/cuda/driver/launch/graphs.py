@@ -1,0 +1,120 @@
+"""Capturing launches as one CUDA graph, with loops and branches as conditional nodes."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from legato.backends.cuda.driver.api import cu, ok
+from legato.backends.cuda.driver.context import Context
+from legato.backends.cuda.driver.launch.launches import Conditional, KernelLaunch, Launch
+from legato.compiler.schedule.dependencies import Footprint, Order, in_line
+
+_KERNEL = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL
+_THREAD_LOCAL = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+
+
+@contextmanager
+def capturing(stream: Any, graph: Any) -> Iterator[Any]:
+    """Make what is queued on `stream` the nodes of `graph`."""
+    ok(cu.cuStreamBeginCaptureToGraph(stream, graph, None, None, 0, _THREAD_LOCAL))
+    try:
+        yield stream
+    finally:
+        ended = cu.cuStreamEndCapture(stream)
+    ok(ended)
+
+
+class CapturedGraph:
+    """Make and launch it under the device's lock."""
+
+    def __init__(
+        self, context: Context, launches: Sequence[Launch], addresses: Sequence[int], order: Order
+    ) -> None:
+        self._context = context
+        self._addresses = list(addresses)
+        # For each moving address, the nodes of our kernels that use it.
+        self._users: list[list[tuple[KernelLaunch, Any]]] = [[] for _ in addresses]
+        graph = ok(cu.cuGraphCreate(0))
+        weakref.finalize(self, context.discard, cu.cuGraphDestroy, graph)
+        self._record(graph, launches, order, depth=0)
+        self._executable = ok(cu.cuGraphInstantiate(graph, 0))
+        weakref.finalize(self, context.discard, cu.cuGraphExecDestroy, self._executable)
+        context.graphs += 1
+
+    def launch(self, addresses: list[int], stream: Any) -> None:
+        """Only addresses that no library call uses may differ from those it was captured with."""
+        if addresses != self._addresses:
+            moved = list(
+                itertools.compress(itertools.count(), map(operator.ne, addresses, self._addresses))
+            )
+            # If this is interrupted, the next launch must patch these again, whatever it is given.
+            for number in moved:
+                self._addresses[number] = 0
+            for launch, node in {id(user): user for n in moved for user in self._users[n]}.values():
+                launch.patch(self._executable, node, addresses)
+            self._addresses = addresses.copy()
+        ok(cu.cuGraphLaunch(self._executable, stream))
+
+    def _record(self, graph: Any, launches: Sequence[Launch], order: Order, depth: int) -> None:
+        with capturing(self._context.capture_stream(depth), graph) as stream:
+            ends: list[Any] = []
+            for launch, earlier in zip(launches, order, strict=True):
+                nodes = [ends[n] for n in earlier]
+                _follow(stream, nodes)
+                after_kernel = len(nodes) == 1 and ok(cu.cuGraphNodeGetType(nodes[0])) == _KERNEL
+                if isinstance(launch, KernelLaunch):
+                    self._kernel(launch, stream, after_kernel)
+                elif isinstance(launch, Conditional):
+                    self._conditional(launch, graph, stream, after_kernel, depth)
+                else:
+                    launch.issue(stream, self._addresses)
+                ends.append(_last_node(stream))
+
+    def _kernel(self, launch: KernelLaunch, stream: Any, after_kernel: bool) -> None:
+        early = after_kernel and launch.waits and self._context.gpu.arch >= 90
+        (launch.issue_early if early else launch.issue)(stream, self._addresses)
+        if launch.moving:
+            user = launch, _last_node(stream)
+            for _, number in launch.moving:
+                self._users[number].append(user)
+
+    def _conditional(
+        self, launch: Conditional, graph: Any, stream: Any, after_kernel: bool, depth: int
+    ) -> None:
+        context, looping = self._context, len(launch.bodies) == 1
+        handle = ok(cu.cuGraphConditionalHandleCreate(graph, context.handle, 0, 0))
+        arguments = [launch.predicate, int(handle), launch.fault]
+        decide = KernelLaunch(launch.decider, 1, 1, arguments, Footprint((), ()))
+        self._kernel(decide, stream, after_kernel)
+
+        kinds = cu.CUgraphConditionalNodeType
+        params = cu.CUgraphNodeParams()
+        params.type = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
+        params.conditional.handle, params.conditional.ctx = handle, context.handle
+        params.conditional.type = (
+            kinds.CU_GRAPH_COND_TYPE_WHILE if looping else kinds.CU_GRAPH_COND_TYPE_IF
+        )
+        params.conditional.size = len(launch.bodies)
+        node = ok(cu.cuGraphAddNode(graph, [_last_node(stream)], None, 1, params))
+        _follow(stream, [node])
+        for number, body in enumerate(launch.bodies):
+            steps = body + (decide,) * looping
+            self._record(
+                params.conditional.phGraph_out[number], steps, in_line(len(steps)), depth + 1
+            )
+
+
+def _follow(stream: Any, nodes: Sequence[Any]) -> None:
+    """Make what is captured next depend on `nodes` alone."""
+    replace = cu.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
+    ok(cu.cuStreamUpdateCaptureDependencies(stream, list(nodes), None, len(nodes), replace))
+
+
+def _last_node(stream: Any) -> Any:
+    (node,) = ok(cu.cuStreamGetCaptureInfo(stream))[3]
+    return cu.CUgraphNode(int(node))

@@ -1,0 +1,90 @@
+"""Timing launches and copies by the device's clock. All of it needs the device's lock.
+
+Python issues launches more slowly than small kernels run. So a straight run of them becomes a graph
+with an event between each two, which the device plays without waiting for Python.
+"""
+
+import itertools
+import statistics
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+from legato.backends.cuda.driver.api import cu, ok
+from legato.backends.cuda.driver.context import Context
+from legato.backends.cuda.driver.launch.graphs import capturing
+from legato.backends.cuda.driver.launch.host_control_flow import stretches
+from legato.backends.cuda.driver.launch.launches import Launch, PlainLaunch
+
+# Without this flag a captured event is only a dependency, and takes no time stamp.
+_AS_NODE = cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
+# The resolution of events, in seconds. No launch is said to take less.
+_FLOOR = 0.5e-6
+# How many times the cost of an event, and of a copy, is measured.
+_SAMPLES = 16
+
+
+def time_launches(
+    context: Context,
+    launches: Sequence[Launch],
+    addresses: Sequence[int],
+    ranges: Mapping[PlainLaunch, AbstractContextManager[Any]],
+) -> list[tuple[PlainLaunch, float]]:
+    """Make one call. Gives each launch that ran, with its seconds."""
+    with ExitStack() as cleanup:
+
+        def capture(stretch: Sequence[PlainLaunch | None]) -> tuple[Any, list[Any]]:
+            stream, events = context.capture_stream(0), _events(len(stretch) + 1, cleanup)
+            graph = ok(cu.cuGraphCreate(0))
+            cleanup.callback(cu.cuGraphDestroy, graph)
+            with capturing(stream, graph):
+                for launch, event in zip((None, *stretch), events, strict=True):
+                    if launch is not None:
+                        with ranges[launch]:
+                            launch.issue(stream, addresses)
+                    ok(cu.cuEventRecordWithFlags(event, stream, _AS_NODE))
+            executable = ok(cu.cuGraphInstantiate(graph, 0))
+            cleanup.callback(cu.cuGraphExecDestroy, executable)
+            ok(cu.cuGraphUpload(executable, context.stream))
+            return executable, events
+
+        def play(executable: Any, events: Sequence[Any]) -> list[float]:
+            ok(cu.cuGraphLaunch(executable, context.stream))
+            return _intervals(context, events)
+
+        empty = statistics.median(play(*capture([None] * _SAMPLES)))
+        graphs = {}
+        timed: list[tuple[PlainLaunch, float]] = []
+        for stretch in stretches(context, launches, addresses):
+            if stretch not in graphs:
+                graphs[stretch] = capture(stretch)
+            seconds = [max(interval - empty, _FLOOR) for interval in play(*graphs[stretch])]
+            timed += zip(stretch, seconds, strict=True)
+        return timed
+
+
+def time_copy(context: Context, nbytes: int) -> float:
+    """The least seconds that a copy of `nbytes` takes."""
+    with ExitStack() as cleanup:
+        # Not a block of the pool, which would keep it.
+        block = context.pool.make_room_for(2 * nbytes, lambda: ok(cu.cuMemAlloc(2 * nbytes)))
+        cleanup.callback(cu.cuMemFree, block)
+        events = _events(_SAMPLES + 1, cleanup)
+        for event in events:
+            ok(cu.cuMemcpyDtoDAsync(int(block) + nbytes, int(block), nbytes, context.stream))
+            ok(cu.cuEventRecord(event, context.stream))
+        return max(min(_intervals(context, events)), _FLOOR)
+
+
+def _events(count: int, cleanup: ExitStack) -> list[Any]:
+    events = []
+    for _ in range(count):
+        events.append(ok(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DEFAULT)))
+        cleanup.callback(cu.cuEventDestroy, events[-1])
+    return events
+
+
+def _intervals(context: Context, events: Sequence[Any]) -> list[float]:
+    """Wait for `events`, and give the seconds from each to the next."""
+    context.timeline.drain()
+    return [1e-3 * ok(cu.cuEventElapsedTime(*pair)) for pair in itertools.pairwise(events)]

@@ -1,0 +1,1 @@
+"""Device and pinned memory, and copies between them."""

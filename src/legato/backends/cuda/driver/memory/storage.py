@@ -1,0 +1,96 @@
+"""Arrays on the GPU."""
+
+from collections.abc import Callable
+
+from legato.backends.cuda.driver.context import Context
+from legato.backends.cuda.driver.sync.error_flags import FaultWord
+from legato.ir.dtypes import HostArray
+from legato.ops.core.storage import Storage
+
+
+class CudaStorage(Storage):
+    """A block of the pool."""
+
+    __slots__ = ("_lent", "_size", "address", "context", "faults", "ticket")
+
+    def __init__(self, context: Context, size: int, address: int) -> None:
+        self.context, self.address, self._size = context, address, size
+        self.shared = self._lent = False
+        #: The work on the timeline that last wrote it.
+        self.ticket = 0
+        #: The fault words of the calls that its values came through.
+        self.faults: tuple[FaultWord, ...] = ()
+
+    @classmethod
+    def new(cls, context: Context, size: int) -> "CudaStorage":
+        """For work on the compute stream. Call it under the device's lock."""
+        if context.loans.returned or context.loans.finished:
+            context.loans.settle()
+        return cls(context, size, context.pool.take(size))
+
+    def __del__(self) -> None:
+        if self._lent:
+            self.context.loans.returned.append((self._size, self.address, None))
+        else:
+            self.context.pool.give_back(self._size, self.address)
+
+    @property
+    def device_name(self) -> str:
+        return self.context.name
+
+    @property
+    def may_change(self) -> bool:
+        return self._lent
+
+    def is_ready(self) -> bool:
+        self.context.enter()
+        with self.context.lock:
+            return self.context.timeline.reached(self.ticket)
+
+    def read_into(self, host: HostArray) -> None:
+        self.start_reading(host)()
+
+    def start_reading(self, host: HostArray) -> Callable[[], None]:
+        """Wait for the elements, and start to copy them. Gives the wait for that."""
+        self.context.enter()
+        self.context.waiter.wait(self.ticket)
+        self.check_faults()
+        return self.context.staging.download(self.address, host, self)
+
+    def lend(self, stream: int | None) -> int:
+        self.check_faults()
+        if not self._lent:
+            self.shared = self._lent = True
+            Storage.last_loan = object()
+        self.context.enter()
+        with self.context.lock:
+            self.context.loans.hand_to(stream)
+        return self.address
+
+    def check_faults(self) -> None:
+        """Raise if a call that it came through met a bad index. Waits for those calls."""
+        for word in self.faults:
+            if word.ticket > self.context.timeline.completed:
+                self.context.enter()
+                self.context.waiter.wait(word.ticket)
+            word.check()
+
+
+class ForeignStorage(CudaStorage):
+    """Another library's memory, which lives as long as `owner`."""
+
+    __slots__ = ("_owner",)
+
+    def __init__(self, context: Context, address: int, owner: object) -> None:
+        super().__init__(context, 0, address)
+        self.shared, self._owner = True, owner
+
+    @property
+    def may_change(self) -> bool:
+        return True
+
+    def __del__(self) -> None:
+        if self._lent:
+            self.context.loans.returned.append((0, self.address, self._owner))
+        else:
+            self.context.loans.finished.append((self.context.timeline.queued, self._owner))

@@ -1,0 +1,1 @@
+"""Waiting for streams, and learning of errors on the device."""

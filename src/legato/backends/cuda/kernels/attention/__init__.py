@@ -1,0 +1,1 @@
+"""FlashAttention, forward and backward, and split-KV decoding."""

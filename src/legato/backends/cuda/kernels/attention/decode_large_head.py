@@ -1,0 +1,88 @@
+"""When the template for very wide heads serves an attention, and how its keys are shared out."""
+
+from collections.abc import Iterator
+
+from legato.backends.cuda.codegen.functors import Io
+from legato.backends.cuda.codegen.kernel import Draft
+from legato.backends.cuda.kernels.attention import flash, mask
+from legato.backends.cuda.kernels.common import tiles
+from legato.backends.cuda.target import Target
+from legato.compiler.backend import Template
+from legato.compiler.fusion.tasks import Job
+from legato.ir import dim, dtypes
+from legato.ir.graph import Node, TensorType
+
+_TILE = 16
+_WARPS = 8
+_MOST_ROWS = 24
+# The queries and the result are in registers, which hold this many rows times channels.
+_MOST_HELD = 24 * 1280
+# Tiles in flight are one fewer than the stages.
+_STAGES = range(6, 1, -1)
+# Clusters of two blocks can fill a device, but clusters of four only to about this many.
+_CLUSTERS_OF_FOUR = 28
+
+
+def _rows(q: TensorType, k: TensorType) -> int:
+    """The queries that share a key head."""
+    return int(q.shape[1]) // int(k.shape[1]) * int(q.shape[2])
+
+
+def _padded(rows: int) -> int:
+    return -(-rows // 8) * 8
+
+
+def _shared_bytes(rows: int, depth: int, stages: int, same: bool) -> int:
+    stage = 2 * _TILE * depth * (1 if same else 2)
+    exchange = _padded(rows) * (4 * _WARPS * _TILE + 2 * _TILE + 4)
+    return max(stages * stage + exchange, 4 * _padded(rows) * (depth + 4))
+
+
+def accept(node: Node, target: Target) -> Template | None:
+    q, k, v, *limits = (value.type for value in node.inputs)
+    if limits or node.params["causal"] or node.params["window"] or not dtypes.is_half(q.dtype):
+        return None
+    if target.max_cluster < 4 or not all(isinstance(n, int) for n in (*q.shape[1:], k.shape[1])):
+        return None
+    rows, depth = _rows(q, k), int(q.shape[3])
+    if depth <= flash.LARGEST_HEAD or depth % (16 * _WARPS) or not dim.same(v.shape[3], depth):
+        return None
+    if not 0 < rows <= _MOST_ROWS or _padded(rows) * depth > _MOST_HELD:
+        return None
+    if _shared_bytes(rows, depth, _STAGES[-1], same=False) > target.smem_per_block:
+        return None
+    return Template("wide_attention", reuse=(4, 1, 1), copied=(1, 2))
+
+
+def drafts(job: Job, target: Target) -> Iterator[Draft]:
+    io = Io(job)
+    few = _draft(io, target, splits=4)
+    few.conditions.append(_CLUSTERS_OF_FOUR - dim.product(io.call.operands[1].shape[:2]))
+    yield few
+    yield _draft(Io(job), target, splits=2)
+
+
+def _draft(io: Io, target: Target, splits: int) -> Draft:
+    q, k, _ = io.call.operands
+    rows, depth, same = _rows(q, k), int(q.shape[3]), io.call.loads[1] == io.call.loads[2]
+    stages = next(
+        n for n in _STAGES if _shared_bytes(rows, depth, n, same) <= target.smem_per_block
+    )
+    shape = (dim.product(k.shape[:2]), rows, depth)
+
+    mask.declare(io)
+    io.constants(ROWS=rows, DEPTH=depth, SPLITS=splits, STAGES=stages, SAME=same)
+    io.constants(STABLE=io.is_stable(1) and io.is_stable(2))
+    io.load("load_q", 0, shape, 2, widen=False)
+    flash.declare_copied(io, "k", 1)
+    flash.declare_copied(io, "v", 2)
+    tiles.output(io, 0, shape, 4)
+    return tiles.draft(
+        io,
+        ["attention/mask", "attention/decode_large_head"],
+        "mma",
+        blocks=shape[0] * splits,
+        groups=32 * _WARPS // tiles.GROUP_THREADS,
+        cluster=splits,
+        shared_bytes=_shared_bytes(rows, depth, stages, same),
+    )

@@ -1,0 +1,136 @@
+"""When the tensor-core templates serve an attention or its gradient, and with what tiles."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from legato.backends.cuda.codegen.functors import Io
+from legato.backends.cuda.codegen.kernel import Draft
+from legato.backends.cuda.kernels.attention import mask
+from legato.backends.cuda.kernels.common import tiles
+from legato.backends.cuda.target import Target
+from legato.compiler.backend import Template
+from legato.compiler.fusion.cost_model import estimate
+from legato.ir import dim, dtypes
+from legato.ir.graph import Node, Params, TensorType
+from legato.ops.core.tracing import types_of
+
+LARGEST_HEAD = 256
+# The channels of the keys' and the values' gradients that a block has registers for.
+_KEY_CHANNELS = 128
+# With the largest tile a processor has memory for this many blocks, and just registers for them.
+_MOST_RESIDENT = 3
+# From this many queries, in a head and in all, blocks of two groups still fill the device.
+_MANY_QUERIES = 512, 32768
+_SUMMARY_BYTES = 16
+# After q, k, v, the mask and the length, a gradient takes the cotangent and then these.
+_SUMMARIES = ("peak", "log_total", "mean")
+# The products of each pair of a query and a key: forward, and for each gradient.
+_PRODUCTS = {None: 2, "queries": 3, "keys": 4}
+
+
+class _Tiling(NamedTuple):
+    #: The rows of the other side that a block meets at a time.
+    tile: int
+    shared_bytes: int
+    #: For a gradient, the channels of the tiles, and those of the result that one block computes.
+    wide: int = 1
+    part: int = 1
+    #: Forward, the groups of warps in a block, and the tiles that it holds at once.
+    groups: int = 1
+    stages: int = 2
+
+
+def _tiling(operands: Sequence[TensorType], params: Params, target: Target) -> _Tiling | None:
+    """The largest that fits."""
+    depth, values = (-(-int(operands[n].shape[3]) // 64) * 64 for n in (0, 2))
+    wide, rows = max(depth, values), tiles.GROUP_ROWS
+
+    def forward(tile: int, groups: int = 1, stages: int = 2) -> _Tiling:
+        held = 2 * (groups * rows * depth + stages * tile * (depth + values))
+        return _Tiling(
+            tile, max(held, tiles.staging_bytes(groups, values)), groups=groups, stages=stages
+        )
+
+    def gradient(tile: int) -> _Tiling:
+        held = 4 * wide * (rows + 2 * tile) + 2 * tile * _SUMMARY_BYTES
+        part = math.gcd(wide, _KEY_CHANNELS) if params["of"] == "keys" else wide
+        return _Tiling(tile, held, wide, part)
+
+    choices = list(map(gradient if "of" in params else forward, (64, 32)))
+    # A mask's values take the registers that a larger tile would.
+    if target.arch == 90 and "of" not in params and 3 in params.get("absent", ()):
+        batch, heads, queries, _ = operands[0].shape
+        counts = map(estimate, (queries, batch * heads * queries))
+        if wide == 64:
+            choices.insert(0, forward(128))
+        elif wide == 128 and all(map(operator.ge, counts, _MANY_QUERIES)):
+            choices.insert(0, forward(128, groups=2, stages=3))
+    return next((t for t in choices if t.shared_bytes <= target.smem_per_block), None)
+
+
+def accept(node: Node, target: Target) -> Template | None:
+    q, _, v, *rest = operands = types_of(node.inputs)
+    sizes = (q.shape[3], v.shape[3])
+    if (
+        target.arch < tiles.OLDEST_ARCH
+        or not dtypes.is_half(q.dtype)
+        or node.params.get("of") == "scores"
+    ):
+        return None
+    if not all(isinstance(n, int) and 0 < n <= LARGEST_HEAD and n % 8 == 0 for n in sizes):
+        return None
+    if not _tiling(operands, node.params, target):
+        return None
+    reuse = (1, 1, 1, *(max(estimate(q.size) / max(estimate(x.size), 1), 1) for x in rest))
+    if "of" not in node.params:
+        return Template("attention", reuse, copied=(0, 1, 2))
+    cotangent = len(operands) - len(_SUMMARIES) - 1
+    return Template("attention_gradient", reuse, copied=(0, 1, 2, cotangent))
+
+
+def declare_copied(io: Io, name: str, operand: int) -> None:
+    """The address of an operand [B, H, T, D], and the distance between its rows."""
+    io.address(name, operand)
+    pitch = f"{name}(0, 0, 1, 0) - {name}(0, 0, 0, 0)"
+    io.line(f"LG_FN idx {name}_pitch() const {{ return {pitch}; }}")
+
+
+def draft(io: Io, target: Target) -> Draft:
+    call, params = io.call, dict(io.call.params)
+    (q, _, v, *_), of = call.operands, params.get("of")
+    tiling = _tiling(call.operands, params, target)
+    assert tiling is not None
+    mask.declare(io)
+    io.constants(TILE=tiling.tile, DEPTH=q.shape[3], VALUES=v.shape[3])
+    if of:
+        io.constants(OF_KEYS=of == "keys", WIDE=tiling.wide, PART=tiling.part)
+        for number, name in enumerate(_SUMMARIES, len(call.operands) - len(_SUMMARIES)):
+            io.load(f"load_{name}", number, q.shape[:3])
+    else:
+        io.constants(STAGES=tiling.stages, KEEPS_SUMS=len(call.results) > 1)
+    for name, operand in zip(("q", "k", "v", "cotangent"), call.template.copied, strict=False):
+        declare_copied(io, name, operand)
+    for number, result in enumerate(call.results):
+        shape = (result.shape[0] * result.shape[1], *result.shape[2:])
+        if result.ndim == 4:
+            tiles.output(io, number, shape, 8)
+        else:
+            io.output(number, shape)
+
+    batch, heads, rows, _ = call.results[0].shape
+    pairs = dim.product(q.shape[:3]) * v.shape[2] // (1 + params["causal"])
+    return tiles.draft(
+        io,
+        ["attention/mask", "attention/flash_bwd" if of else "attention/flash_fwd"],
+        tiles.unit(q.dtype, target),
+        blocks=batch
+        * heads
+        * dim.ceildiv(rows, tiling.groups * tiles.GROUP_ROWS)
+        * (tiling.wide // tiling.part),
+        groups=tiling.groups,
+        shared_bytes=tiling.shared_bytes,
+        resident=_MOST_RESIDENT if (tiling.tile, tiling.groups) == (128, 1) else 1,
+        flops=_PRODUCTS[of] * pairs * (q.shape[3] + v.shape[3]),
+    )

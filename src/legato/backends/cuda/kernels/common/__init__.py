@@ -1,0 +1,1 @@
+"""What templates share: tiles in shared memory, their GEMMs by FMA, mma or wgmma, and epilogues."""

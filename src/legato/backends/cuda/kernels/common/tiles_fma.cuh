@@ -1,0 +1,37 @@
+// The products of smem_tile.cuh in true float32, without tensor cores.
+
+template <int DEPTH, int COUNT, int A, int B>
+LG_FN void lg_rows_by_rows(f32 (&sums)[COUNT], Tile<A> a, Tile<B> b, bool add) {
+#pragma unroll
+  for (f32& sum : sums) sum = add ? sum : 0;
+#pragma unroll 2
+  for (int k = 0; k < DEPTH; k += RUN) {
+    const float4 left[2] = {a.template read<float4>(lg_my_row(), k), a.template read<float4>(lg_my_row() + 8, k)};
+#pragma unroll
+    for (int n = 0; n < COUNT / 4; ++n)
+#pragma unroll
+      for (int e = 0; e < 2; ++e) {
+        const float4 y = b.from_row(8 * n).template read<float4>(lg_my_column() + e, k);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const float4 x = left[half];
+          f32& sum = sums[4 * n + 2 * half + e];
+          sum = fmaf(x.w, y.w, fmaf(x.z, y.z, fmaf(x.y, y.y, fmaf(x.x, y.x, sum))));
+        }
+      }
+  }
+}
+
+template <int DEPTH, int COUNT, int A, int B>
+LG_FN void lg_columns_by_columns(f32 (&sums)[COUNT], Tile<A> a, Tile<B> b) {
+#pragma unroll 8
+  for (int k = 0; k < DEPTH; ++k) {
+    const f32 left[2] = {a.template read<f32>(k, lg_my_row()), a.template read<f32>(k, lg_my_row() + 8)};
+#pragma unroll
+    for (int n = 0; n < COUNT / 4; ++n) {
+      const float2 y = b.from_column(8 * n).template read<float2>(k, 8 * n % PANEL + lg_my_column());
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[4 * n + i] = fmaf(left[i / 2], i % 2 ? y.y : y.x, sums[4 * n + i]);
+    }
+  }
+}

@@ -1,0 +1,76 @@
+// The products of smem_tile.cuh by Hopper's wgmma, for N of 32, 64, 128, 192 or 256.
+
+// Describes a swizzled tile from `offset` bytes on: its address, the distance between its panels, and
+// that between its groups of eight rows.
+template <int ROWS>
+LG_FN u64 lg_describe(Tile<ROWS> tile, int offset) {
+  const u32 low = ((lg_shared_address(tile.start) & 0x3ffff) >> 4) + (offset >> 4) + (ROWS * 128 >> 4 << 16);
+  return (u64)(1 << 30 | 1024 >> 4) << 32 | low;
+}
+
+#define LG_SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define LG_SUMS_16(i) LG_SUMS_4(i), LG_SUMS_4(i + 4), LG_SUMS_4(i + 8), LG_SUMS_4(i + 12)
+#define LG_SUMS_32(i) LG_SUMS_16(i), LG_SUMS_16(i + 16)
+#define LG_SUMS_64(i) LG_SUMS_32(i), LG_SUMS_32(i + 32)
+#define LG_SUMS_96(i) LG_SUMS_64(i), LG_SUMS_32(i + 64)
+#define LG_SUMS_128(i) LG_SUMS_64(i), LG_SUMS_64(i + 64)
+
+// The names of the first so many operands.
+#define LG_TEN(t) "%" t "0,%" t "1,%" t "2,%" t "3,%" t "4,%" t "5,%" t "6,%" t "7,%" t "8,%" t "9,"
+#define LG_THIRTY(a, b, c) LG_TEN(a) LG_TEN(b) LG_TEN(c)
+#define LG_NINETY LG_THIRTY("", "1", "2") LG_THIRTY("3", "4", "5") LG_THIRTY("6", "7", "8")
+#define LG_NAMES_16 LG_TEN("") "%10,%11,%12,%13,%14,%15"
+#define LG_NAMES_32 LG_THIRTY("", "1", "2") "%30,%31"
+#define LG_NAMES_64 LG_THIRTY("", "1", "2") LG_THIRTY("3", "4", "5") "%60,%61,%62,%63"
+#define LG_NAMES_96 LG_NINETY "%90,%91,%92,%93,%94,%95"
+#define LG_NAMES_128 LG_NINETY LG_THIRTY("9", "10", "11") "%120,%121,%122,%123,%124,%125,%126,%127"
+
+#define LG_INSTRUCTION(N, COUNT) \
+  "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." LG_TYPE "." LG_TYPE " {" LG_NAMES_##COUNT "}, "
+
+// One step of 16, with the left operand in shared memory or in registers. p0 to p5 are the numbers of
+// the operands after the sums.
+#define LG_STEPS(N, COUNT, p0, p1, p2, p3, p4, p5)                                                    \
+  template <int TURNED>                                                                               \
+  LG_FN void lg_step(f32(&d)[COUNT], u64 a, u64 b, int add) {                                         \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #p2 ", 0;" LG_INSTRUCTION(N, COUNT)           \
+                 "%" #p0 ", %" #p1 ", add, 1, 1, %" #p3 ", %" #p3 "; }"                               \
+                 : LG_SUMS_##COUNT(0) : "l"(a), "l"(b), "r"(add), "n"(TURNED));                       \
+  }                                                                                                   \
+  template <int TURNED>                                                                               \
+  LG_FN void lg_step(f32(&d)[COUNT], const u32* a, u64 b) {                                           \
+    asm volatile(LG_INSTRUCTION(N, COUNT) "{%" #p0 ",%" #p1 ",%" #p2 ",%" #p3 "}, %" #p4 ", 1, 1, 1, %" #p5 ";" \
+                 : LG_SUMS_##COUNT(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(TURNED)); \
+  }
+LG_STEPS(32, 16, 16, 17, 18, 19, 20, 21)
+LG_STEPS(64, 32, 32, 33, 34, 35, 36, 37)
+LG_STEPS(128, 64, 64, 65, 66, 67, 68, 69)
+LG_STEPS(192, 96, 96, 97, 98, 99, 100, 101)
+LG_STEPS(256, 128, 128, 129, 130, 131, 132, 133)
+
+template <int DEPTH, int COUNT, int A, int B>
+LG_FN void lg_rows_by_rows(f32 (&sums)[COUNT], Tile<A> a, Tile<B> b, bool add) {
+#pragma unroll
+  for (int k = 0; k < DEPTH; k += 16) {
+    const int panel = k / PANEL * 128, within = k % PANEL * 2;
+    lg_step<0>(sums, lg_describe(a, panel * A + within), lg_describe(b, panel * B + within), add || k);
+  }
+}
+
+template <int DEPTH, int COUNT, int A, int B>
+LG_FN void lg_columns_by_columns(f32 (&sums)[COUNT], Tile<A> a, Tile<B> b) {
+#pragma unroll
+  for (int k = 0; k < DEPTH; k += 16) lg_step<1>(sums, lg_describe(a, k * 128), lg_describe(b, k * 128), true);
+}
+
+template <int COUNT, int PAIRS, int B>
+LG_FN void lg_registers_by_columns(f32 (&sums)[COUNT], const u32 (&pairs)[PAIRS], Tile<B> b) {
+#pragma unroll
+  for (int k = 0; k < PAIRS / 4; ++k) lg_step<1>(sums, &pairs[4 * k], lg_describe(b, k * 16 * 128));
+}
+
+template <int COUNT, int PAIRS, int B>
+LG_FN void lg_registers_by_rows(f32 (&sums)[COUNT], const u32 (&pairs)[PAIRS], Tile<B> b) {
+#pragma unroll
+  for (int k = 0; k < PAIRS / 4; ++k) lg_step<0>(sums, &pairs[4 * k], lg_describe(b, k / 4 * B * 128 + k % 4 * 32));
+}

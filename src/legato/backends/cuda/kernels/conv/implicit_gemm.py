@@ -1,0 +1,166 @@
+"""When the tiled templates serve a convolution or its filters' gradient, and with what tiles."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from legato.backends.cuda.codegen.functors import Io
+from legato.backends.cuda.codegen.kernel import Draft
+from legato.backends.cuda.kernels.common import tiles
+from legato.backends.cuda.target import Target
+from legato.compiler.backend import Template
+from legato.compiler.fusion.tasks import Job
+from legato.ir import dim, dtypes
+from legato.ir.dim import Shape, Size
+from legato.ir.graph import Node, Op
+from legato.ops.nn.conv.conv_nhwc import GRAIN, correlate_filters_p, correlate_p, is_depthwise
+
+NAMES: dict[Op, str] = {correlate_p: "correlate", correlate_filters_p: "correlate_filters"}
+
+# A larger tile is taken only if there are still this many, which nearly fills the device.
+_ENOUGH_BLOCKS = 96
+# The least work for each block of a cluster.
+_FEWEST_STEPS = 4
+# With few rows latency sets the time, so a block fetches up to this many steps at once.
+_MOST_STAGES = 6
+# The kernels compute with strides, paddings and a filter's length as 32-bit constants.
+_LARGEST = 2**29
+
+
+class _Tiling(NamedTuple):
+    groups: int
+    columns: int
+    stages: int
+    splits: int = 1
+    #: Whether a product runs on into the next step, for a block that has a processor to itself.
+    lag: int = 0
+
+    @property
+    def rows(self) -> int:
+        return self.groups * tiles.GROUP_ROWS
+
+    @property
+    def shared_bytes(self) -> int:
+        ring = self.stages * (self.rows + self.columns) * tiles.PANEL_BYTES
+        return max(ring, tiles.staging_bytes(self.groups, self.columns))
+
+
+def accept(node: Node, target: Target) -> Template | None:
+    """The compiler pads the channels to whole runs."""
+    x, params = node.inputs[0].type, node.params
+    filters = node.inputs[1].type.shape if node.op is correlate_p else node.output.type.shape[1:]
+    if target.arch < tiles.OLDEST_ARCH or dtypes.widened(x.dtype) != dtypes.float32 or x.ndim > 5:
+        return None
+    constants = (dim.product(filters), *params["stride"], *params["dilation"])
+    constants += tuple(1 + before + after for before, after in params["padding"])
+    if not all(isinstance(n, int) and 0 < n < _LARGEST for n in constants):
+        return None
+    if is_depthwise(filters[-1], filters[0], params["groups"]) or not isinstance(x.shape[-1], int):
+        return None
+    return Template(NAMES[node.op], reuse=(1, 1), copied=(0, 1))
+
+
+def _three_axes(shape: Shape) -> Shape:
+    return (shape[0], *[1] * (5 - len(shape)), *shape[1:])
+
+
+def _draft(
+    io: Io, filters: Shape, result: Shape, tiling: _Tiling, blocks: Size, target: Target
+) -> Draft:
+    """`filters` and `result` are the shapes of those of the convolution itself."""
+    name, params, (x, other) = io.call.template.name, dict(io.call.params), io.call.operands
+    lead = 5 - x.ndim
+    for axis, (size, count, taps, stride, gap, (before, after)) in enumerate(
+        zip(
+            *(_three_axes(shape)[1:-1] for shape in (x.shape, result, filters)),
+            *((1,) * lead + params[key] for key in ("stride", "dilation")),
+            ((0, 0),) * lead + params["padding"],
+            strict=True,
+        )
+    ):
+        known = {
+            "TAPS": taps,
+            "STRIDE": stride,
+            "GAP": gap,
+            "BEFORE": before,
+            "PADDED": before + after > 0,
+        }
+        io.constants(**{f"{key}{axis}": value for key, value in known.items()})
+        io.sizes(**{f"size{axis}": size, f"count{axis}": count})
+    io.constants(
+        PARTS=params["groups"], FILTERS=filters[0] // params["groups"], CHANNELS=filters[-1]
+    )
+    io.constants(N=tiling.columns, STAGES=tiling.stages, SPLITS=tiling.splits, LAG=tiling.lag)
+    io.constants(STABLE=io.is_stable(1))
+    io.sizes(rows=dim.product(result[:-1]))
+    io.address("x", 0, _three_axes(x.shape))
+    io.address("w", 1, _three_axes(other.shape))
+    # Transposing loads of float32 tiles would have to be scalar, so TF32 would gain little.
+    unit = tiles.unit(x.dtype, target, params["tf32"] and name == "correlate")
+    draft = tiles.draft(
+        io,
+        ["conv/implicit_gemm"],
+        unit,
+        blocks,
+        tiling.groups,
+        shared_bytes=tiling.shared_bytes,
+        cluster=tiling.splits,
+        flops=2 * dim.product(result) * dim.product(filters[1:]),
+    )
+    padded = (size + sum(ends) for size, ends in zip(x.shape[1:], params["padding"], strict=False))
+    draft.span = x.shape[0] * dim.product(padded) * x.shape[-1]
+    return draft
+
+
+def _tilings(filters: int, steps: int, half: bool, target: Target) -> Iterator[_Tiling]:
+    """From the one for the most rows to the one for the fewest."""
+    narrow = 32 if filters <= 32 else 64
+    if half and target.arch == 90 and filters % 256 == 0 and steps > 8:
+        yield _Tiling(2, 256, 4, lag=1)
+    if half and -filters % 128 <= filters // 4:
+        yield _Tiling(2, 128, 3)
+    yield _Tiling(2, narrow, 3)
+    for splits in (1, 2, 4, 8):
+        if splits == 1 or splits <= min(target.max_cluster, steps // _FEWEST_STEPS):
+            yield _Tiling(1, narrow, min(max(-(-steps // splits), 2), _MOST_STAGES), splits)
+
+
+def _forward_drafts(job: Job, target: Target) -> Iterator[Draft]:
+    call = Io(job).call
+    (x, w), result, parts = call.operands, call.result.shape, dict(call.params)["groups"]
+    rows, filters = dim.product(result[:-1]), int(w.shape[0]) // parts
+    steps = -(-int(w.nbytes // w.shape[0]) // tiles.PANEL_BYTES)
+    tilings = list(_tilings(filters, steps, dtypes.is_half(x.dtype), target))
+    if not isinstance(rows, int):
+        # Each would be one more kernel to compile.
+        tilings = [tilings[0], next((t for t in tilings if t.splits == 4), tilings[-1])]
+    for tiling in tilings:
+        assert tiling.shared_bytes <= target.smem_per_block
+        abreast = parts * -(-filters // tiling.columns) * tiling.splits
+        blocks = abreast * dim.ceildiv(rows, tiling.rows)
+        spare = 0 if tiling is tilings[-1] else blocks - _ENOUGH_BLOCKS
+        if not dim.at_least(-1, spare):
+            io = Io(job)
+            tiles.output(io, 0, (1, rows, result[-1]), filters)
+            draft = _draft(io, w.shape, result, tiling, blocks, target)
+            draft.conditions.append(spare)
+            yield draft
+
+
+def _filters_draft(io: Io, target: Target) -> Draft:
+    (x, cotangent), (pieces, *shape) = io.call.operands, io.call.result.static_shape
+    parts, columns = dict(io.call.params)["groups"], math.prod(shape[1:])
+    filters, half = shape[0] // parts, dtypes.is_half(x.dtype)
+    tiling = _Tiling(1 + (half and filters > 64), 128 if half and columns > 64 else 64, 3)
+    io.sizes(chunk=dim.ceildiv(dim.product(cotangent.shape[:-1]), GRAIN * pieces) * GRAIN)
+    tiles.output(io, 0, (pieces, shape[0], columns), columns)
+    blocks = pieces * parts * -(-filters // tiling.rows) * -(-columns // tiling.columns)
+    return _draft(io, tuple(shape), cotangent.shape, tiling, blocks, target)
+
+
+def drafts(job: Job, target: Target) -> Iterator[Draft]:
+    io = Io(job)
+    if io.call.template.name == "correlate":
+        yield from _forward_drafts(job, target)
+    else:
+        yield _filters_draft(io, target)

@@ -1,0 +1,108 @@
+"""When a transform or a circular convolution stays on the chip, and how many rows share a block."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from legato.backends.cuda.codegen.functors import Io
+from legato.backends.cuda.codegen.kernel import Draft
+from legato.backends.cuda.kernels.fft import stockham
+from legato.backends.cuda.kernels.fft.stockham import BlockPlan
+from legato.backends.cuda.target import Target
+from legato.compiler.backend import Template
+from legato.compiler.fusion.cost_model import estimate
+from legato.compiler.fusion.tasks import Job, TemplateCall
+from legato.ir import dim, dtypes
+from legato.ir.dim import Size
+from legato.ir.graph import Node, TensorType
+from legato.loops.printer import c_type
+from legato.ops.signal.dft import circular_p, dft_p, is_bounded_power, real_idft_p
+
+NAMES = {dft_p: "fft", real_idft_p: "real_ifft", circular_p: "circular"}
+# Threads that a block aims for. More rows in a block waste fewer threads, but wait for each other.
+_THREADS = 128
+# Where rows lie side by side, a block takes this many bytes of neighbours if it can, within a size
+# that lets several blocks share a multiprocessor.
+_ACROSS_BYTES = 128
+_ACROSS_BLOCK_BYTES = 64 << 10
+
+
+def _length(name: str, x: TensorType, params: Mapping[str, Any]) -> Size:
+    return params["n"] if name == "real_ifft" else x.shape[-1]
+
+
+def _plan(
+    name: str,
+    x: TensorType,
+    n: int,
+    target: Target,
+    reads_across: bool = False,
+    writes_across: bool = False,
+) -> BlockPlan | None:
+    halved = name == "real_ifft" or (dtypes.kind(x.dtype) == "float" and n % 2 == 0)
+    if n % 2 and (halved or (name == "circular" and dtypes.kind(x.dtype) == "float")):
+        return None
+    n, dtype = n // (1 + halved), dtypes.complex_of(x.dtype)
+    # With one pass a thread has a whole row, and its neighbours' accesses lie far apart.
+    passes = stockham.radices(n, dtype, 1 if n < 16 or (reads_across and writes_across) else 2)
+    if passes is None:
+        return None
+    team = n // max(passes)
+    rows = min(
+        range(-(-_THREADS // team), 5 * _THREADS // 2 // team + 1) or [1],
+        key=lambda count: round(stockham.idle_share(n, count, passes), 1),
+    )
+    if reads_across or writes_across:
+        neighbours = min(_ACROSS_BYTES, _ACROSS_BLOCK_BYTES // n) // dtype.itemsize
+        rows = int(dim.power_of_two(max(neighbours, _THREADS // team)))
+    rows = max(min(rows, estimate(dim.product(x.shape[:-1]))), 1)
+
+    # What goes through pairs of bins meets global memory there, and not in a pass.
+    layout = {"reads_across": reads_across, "writes_across": writes_across}
+    if halved and name != "circular":
+        side = "writes_across" if name == "fft" else "reads_across"
+        layout |= {"pairs_across": layout[side], side: False}
+    kept, room = halved or name == "circular", target.smem_per_block
+    plans = (
+        stockham.plan_block(n, dtype, passes, rows >> k, room, kept=kept, **layout)
+        for k in range(rows.bit_length())
+    )
+    return next(filter(None, plans), None)
+
+
+def accept(node: Node, target: Target) -> Template | None:
+    name, x = NAMES[node.op], node.inputs[0].type  # type: ignore[index]
+    n = _length(name, x, node.params)
+    fits = _plan(name, x, n, target) if isinstance(n, int) else is_bounded_power(node)
+    return Template(name, reuse=(1,) * len(node.inputs)) if fits else None
+
+
+def drafts(job: Job, target: Target) -> Iterator[Draft]:
+    """One kernel or, for a dynamic length, one for each power of two."""
+    call = job.work
+    assert isinstance(call, TemplateCall)
+    n = _length(call.template.name, call.operands[0], dict(call.params))
+    least, most = (int(x).bit_length() - 1 for x in dim.bounds(n))
+    for length in [n] if isinstance(n, int) else (1 << level for level in range(least, most + 1)):
+        draft = _draft(Io(job), length, target)
+        draft.conditions.append(length - n)
+        yield draft
+
+
+def _draft(io: Io, n: int, target: Target) -> Draft:
+    name, params, result = io.call.template.name, dict(io.call.params), io.call.result
+    x, *spectrum = io.call.operands
+    plan = _plan(name, x, n, target, io.loads_across(0), io.stores_across())
+    plan = plan or _plan(name, x, n, target)
+    assert plan is not None
+    rows, paired = dim.product(x.shape[:-1]), name != "real_ifft" and plan.n < n
+    start, count = params.get("start", 0), result.shape[-1]
+    kept = count if isinstance(count, int) else n
+    whole = kept == n or (name == "fft" and paired and kept == plan.n + 1)
+    io.constants(PAIRED=paired, WHOLE=whole, START=start, COUNT=kept)
+    io.line(f"typedef {c_type(x.dtype)} Input;")
+    io.sizes(rows=rows)
+    io.load("load", 0, (rows, x.shape[-1]), 1 + paired)
+    for operand in spectrum:
+        io.load("load_spectrum", 1, (rows, operand.shape[-1]))
+    io.store((rows, count))
+    return plan.draft(io, name, "fft", dim.ceildiv(rows, plan.rows))

@@ -1,0 +1,1 @@
+"""GEMV and small-M GEMM. Larger GEMMs go to cuBLASLt."""

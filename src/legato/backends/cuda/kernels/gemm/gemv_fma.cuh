@@ -1,0 +1,55 @@
+// The columns of gemv.cuh by multiply-adds in float32.
+//
+// A group of GROUP neighbouring threads takes one column, and each thread STEPS runs of its weights.
+// All of those are fetched before any is used and, if they are stable, before the previous kernel has
+// finished.
+//
+// Requires: RUNS <= GROUP * STEPS, and GROUP is a power of two.
+
+template <class Out, class Io>
+LG_FN void lg_columns(const Io& io, idx first) {
+  constexpr int M = Io::M, WIDTH = Io::WIDTH, STEPS = Io::STEPS, GROUP = Io::GROUP, RUNS = Io::RUNS;
+  // A thread stores rows member, member + GROUP and so on.
+  constexpr int MINE = (M + GROUP - 1) / GROUP;
+  const int member = threadIdx.x % GROUP;
+  Out outs[MINE];
+  const idx n = first + threadIdx.x / GROUP, columns = io.columns(outs[0]);
+  const auto stores = [&](int i) { return n < columns && member + i * GROUP < io.rows(); };
+
+  Element w[STEPS][WIDTH];
+  if (!Io::STABLE) lg_wait();
+#pragma unroll
+  for (int s = 0; s < STEPS; ++s) io.load_w(outs[0], lg_min(n, columns - 1), lg_min(s * GROUP + member, RUNS - 1), w[s]);
+#pragma unroll
+  for (int i = 0; i < MINE; ++i)
+    if (stores(i)) io.fetch_early(outs[i], member + i * GROUP, n);
+  const Rows<Io> rows(io);
+#pragma unroll
+  for (int i = 0; i < MINE; ++i)
+    if (stores(i)) io.fetch(outs[i], member + i * GROUP, n);
+  rows.prepare();
+
+  struct Sums { f32 at[M]; } sums = {};
+#pragma unroll
+  for (int m = 0; m < M; ++m)
+#pragma unroll
+    for (int s = 0; s < STEPS; ++s) {
+      const auto x = rows.load(m, s * GROUP + member);
+      f32 part = 0;
+#pragma unroll
+      for (int i = 0; i < WIDTH; ++i) part = fmaf(lg_widen(x.at[i]), lg_widen(w[s][i]), part);
+      if (s * GROUP + member < RUNS) sums.at[m] += part;
+    }
+  sums = lg_reduce_group<GROUP, Io::THREADS>(sums, [](Sums a, Sums b) {
+#pragma unroll
+    for (int m = 0; m < M; ++m) a.at[m] += b.at[m];
+    return a;
+  });
+#pragma unroll
+  for (int i = 0; i < MINE; ++i) {
+    f32 sum[1] = {};
+#pragma unroll
+    for (int m = i * GROUP; m < M && m < (i + 1) * GROUP; ++m) sum[0] = m % GROUP == member ? sums.at[m] : sum[0];
+    if (stores(i)) io.store(outs[i], member + i * GROUP, n, sum);
+  }
+}

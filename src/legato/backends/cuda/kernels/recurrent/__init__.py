@@ -1,0 +1,1 @@
+"""LSTM, GRU and the gated delta rule."""

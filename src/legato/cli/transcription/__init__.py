@@ -1,0 +1,1 @@
+"""What `legato transcribe` needs for many files: finding, sharing out and writing them."""

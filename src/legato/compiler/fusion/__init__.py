@@ -1,0 +1,1 @@
+"""Deciding which ops share a kernel, and building its loop nest."""

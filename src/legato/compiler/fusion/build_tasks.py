@@ -1,0 +1,220 @@
+"""Turning fusion's regions into tasks, by substituting producers into their consumers."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from legato._util.source import Source
+from legato.compiler.backend import Backend, Library, Template
+from legato.compiler.fusion.elements import element, is_literal, role
+from legato.compiler.fusion.fuse import fuse
+from legato.compiler.fusion.merge_small_kernels import bundles, side_by_side
+from legato.compiler.fusion.regions import Access, Region, Routed
+from legato.compiler.fusion.strided import as_matrix, as_runs
+from legato.compiler.fusion.tasks import (
+    RESULT,
+    Block,
+    Choose,
+    DenseCall,
+    Job,
+    Origin,
+    ProductCall,
+    Repeat,
+    Task,
+    TemplateCall,
+    input_slot,
+    output_slot,
+)
+from legato.ir import dim, dtypes
+from legato.ir.dim import Size
+from legato.ir.graph import Graph, Node, Value
+from legato.loops import expr as ex
+from legato.loops.expr import TRUE, Expr
+from legato.loops.index import Index, flatten, iterate, reshape_index
+from legato.loops.nest import Nest, Store
+from legato.ops.control.while_cond import while_p
+from legato.ops.core.apply import constant_p
+from legato.ops.core.tracing import types_of
+from legato.ops.linalg.matmul import gemm_p
+
+
+def fuse_into_tasks(graph: Graph, backend: Backend, repeated: bool = False) -> Block:
+    fusion = fuse(graph, backend)
+    owners: dict[Value, Value] = {}
+    for node in graph.nodes:
+        for value in node.outputs:
+            if value in fusion.aliases:
+                owners[value] = owners.get(fusion.aliases[value], fusion.aliases[value])
+
+    tasks = [_TaskWriter(owners, backend).write(unit) for unit in fusion.units]
+    if repeated:
+        tasks = [
+            _TaskWriter(owners, backend).bundle([fusion.units[n] for n in run])
+            if len(run) > 1
+            else tasks[run[0]]
+            for run in bundles(tasks, backend.costs)
+        ]
+    buffered = (n for n in graph.nodes if n.op is constant_p and not is_literal(n))
+    constants = {node.output: node.params["data"] for node in buffered}
+    return Block(
+        graph.inputs, constants, tuple(tasks), tuple(owners.get(v, v) for v in graph.outputs)
+    )
+
+
+class _TaskWriter:
+    """Builds one task, numbering the buffers as it meets them."""
+
+    def __init__(self, owners: dict[Value, Value], backend: Backend) -> None:
+        self.owners = owners
+        self.backend = backend
+        self.reads: dict[Value, int] = {}
+        self.writes: list[Value] = []
+        self.starts_as: dict[Value, Value] = {}
+        self.nodes: dict[Node, None] = {}
+        self.checks: dict[tuple[str, Source | None], None] = {}
+        self.known: dict[Hashable, Expr] = {}
+
+    def buffers(self, values: Iterable[Value]) -> tuple[Value, ...]:
+        return tuple(self.owners.get(value, value) for value in values)
+
+    def write(self, unit: Region | Routed) -> Task:
+        if isinstance(unit, Region):
+            return self.finish(Nest(unit.rows, unit.columns, self.stores(unit)), unit.unfused)
+        if isinstance(unit.routine, Template):
+            return self.template(unit, unit.routine)
+        if isinstance(unit.routine, Library):
+            return self.product(unit.node, unit.routine)
+        return self.dense(unit.node) if unit.routine else self.control(unit.node)
+
+    def bundle(self, units: Iterable[Region | Routed]) -> Task:
+        regions = [unit for unit in units if isinstance(unit, Region)]
+        nests = [Nest(region.rows, (), self.stores(region)) for region in regions]
+        task = self.finish(side_by_side(nests), regions[-1].unfused)
+        assert isinstance(task.work, Job)
+        return replace(task, work=replace(task.work, bundled=True))
+
+    def read(self, region: Region, value: Value, index: Index, mask: Expr) -> Expr:
+        key = (region, value, index, mask)
+        if key not in self.known:
+            if value.node and value in region.computed and role(value.node) != "update":
+                self.known[key] = self.compute(region, value.node, index, mask)
+            else:
+                self.known[key] = self.load(value, flatten(index, value.type.shape), mask)
+        return self.known[key]
+
+    def load(self, value: Value, offset: Size, mask: Expr = TRUE) -> Expr:
+        (owner,) = self.buffers([value])
+        slot = input_slot(self.reads.setdefault(owner, len(self.reads)), owner.type)
+        return ex.load(slot, offset, mask)
+
+    def compute(self, region: Region, node: Node, index: Index, mask: Expr) -> Any:
+        result = element(
+            node,
+            index,
+            mask,
+            region.columns,
+            lambda *place: self.read(region, *place),
+            lambda message: self.checks.setdefault((message, node.source)),
+        )
+        self.nodes.setdefault(node)
+        return result
+
+    def stores(self, region: Region) -> tuple[Store, ...]:
+        stores = []
+        for value, index in [*reversed(region.also_stores), (region.root, region.index)]:
+            slot, mask = output_slot(len(self.writes), value.type), TRUE
+            self.writes.append(value)
+            if value.node and role(value.node) == "update":
+                index, mask, content = self.compute(region, value.node, index, TRUE)
+                (self.starts_as[value],) = self.buffers(value.node.inputs[:1])
+            else:
+                content = self.read(region, value, index, TRUE)
+            stores.append(Store(slot, flatten(index, value.type.shape), content, mask))
+        return tuple(stores)
+
+    def template(self, unit: Routed, template: Template) -> Task:
+        node = unit.node
+        loads = tuple(
+            self.read(load, value, load.index, TRUE) if load else self.load(*as_runs(value))
+            for value, load in zip(node.inputs, unit.loads, strict=True)
+        )
+        self.nodes.setdefault(node)
+        stores = tuple(map(self.result_stores, node.outputs, unit.results))
+        operands, results = tuple(types_of(node.inputs)), tuple(types_of(node.outputs))
+        call = TemplateCall(template, tuple(node.params.items()), operands, results, loads, stores)
+        return self.finish(call, unit.results[0].region.unfused, node)
+
+    def result_stores(self, value: Value, access: Access) -> tuple[Store, ...]:
+        region, type = access.region, value.type
+        result = ex.cast(ex.named(RESULT, dtypes.widened(type.dtype)), type.dtype)
+        self.known[region, value, access.index, TRUE] = result
+        # The stores are over the consumer's variables. Express those in the template's.
+        order = access.covers(value, region.rows) or ()
+        rows, index = iterate(type.shape, "i")
+        parts = reshape_index(index, type.shape, tuple(v.extent for v in order))
+        nest = Nest(region.rows, (), self.stores(region))
+        return nest.substitute(dict(zip(order, parts, strict=True)), rows, ()).stores
+
+    def finish(self, work: Nest | TemplateCall, unfused: str, main: Node | None = None) -> Task:
+        nodes = list(self.nodes)
+        values = [
+            *self.reads,
+            *(value for node in nodes for value in (*node.inputs, *node.outputs)),
+        ]
+        job = Job(
+            work,
+            tuple(value.type for value in self.reads),
+            tuple(value.type for value in self.writes),
+            tuple(dict.fromkeys(value.type.size for value in values)),
+            bool(self.checks),
+        )
+        working = [node for node in nodes if role(node) != "view"] or nodes
+        origin = Origin(
+            tuple(dict.fromkeys(node.params.get("kind", node.op.name) for node in working)),
+            (main or working[-1]).source,
+            tuple(self.checks),
+            unfused,
+        )
+        return Task(job, tuple(self.reads), tuple(self.writes), origin, self.starts_as)
+
+    def product(self, node: Node, library: Library) -> Task:
+        (left, a), (right, b) = (
+            as_matrix(x, library.min_overlapping_bytes) for x in node.inputs[:2]
+        )
+        absent = node.params.get("absent", ()) if node.op is gemm_p else (2, 3)
+        extras = {"bias": 2 not in absent, "residual": 3 not in absent}
+        *batch, m, n = node.output.type.shape
+        call = ProductCall(
+            dim.product(batch),
+            m,
+            n,
+            node.inputs[0].type.shape[-1],
+            a,
+            b,
+            tf32=node.params["tf32"],
+            **extras,
+        )
+        reads = self.buffers([left, right, *node.inputs[2:]])
+        job = Job(call, tuple(value.type for value in reads), (node.output.type,))
+        ops = ("matmul", *(name for name, present in extras.items() if present))
+        return Task(job, reads, node.outputs, Origin(ops, node.source))
+
+    def dense(self, node: Node) -> Task:
+        inputs, outputs = tuple(types_of(node.inputs)), tuple(types_of(node.outputs))
+        call = DenseCall(node.op, tuple(node.params.items()))
+        job = Job(call, inputs, outputs, tuple(type.size for type in inputs + outputs))
+        return Task(
+            job, self.buffers(node.inputs), node.outputs, Origin((node.op.name,), node.source)
+        )
+
+    def control(self, node: Node) -> Task:
+        blocks = {
+            name: fuse_into_tasks(sub, self.backend, node.op is while_p)
+            for name, sub in node.subgraphs.items()
+        }
+        operands = self.buffers(node.inputs)
+        origin = Origin((node.op.name,), node.source)
+        if node.op is not while_p:
+            return Task(Choose(**blocks), operands, node.outputs, origin)
+        carries = dict(zip(node.outputs, operands, strict=False))
+        return Task(Repeat(**blocks), operands[len(carries) :], node.outputs, origin, carries)

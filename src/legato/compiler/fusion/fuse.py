@@ -1,0 +1,301 @@
+"""Deciding which ops share a kernel.
+
+The graph is walked from its outputs. By the time a node is reached, every place where its result is
+needed is known, as an index in some region. The node is then computed in those places, or computed
+and stored by the first of them, or given a region of its own.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable
+from dataclasses import dataclass, replace
+
+from legato._util.errors import CompileError
+from legato.compiler.backend import Backend, Library, Template
+from legato.compiler.fusion.cost_model import estimate, reason_to_store, summarize
+from legato.compiler.fusion.elements import operand_reads, role
+from legato.compiler.fusion.regions import Access, Region, Routed, reduced_shape
+from legato.compiler.fusion.strided import as_matrix, as_runs
+from legato.ir import dim
+from legato.ir.graph import Graph, Node, Value
+from legato.loops.expr import TRUE
+from legato.loops.index import iterate
+from legato.ops.core.apply import constant_p
+from legato.ops.core.markers import stored_p
+from legato.ops.shape.views import reshape_p
+
+# These bound one kernel's code, compile time and argument count, and our own recursion.
+_MAX_DEPTH = 64
+_MAX_READS = 300
+_MAX_PLACES = 16
+# Each reshape of a transpose can double an index expression. This is in characters.
+_MAX_INDEX = 2000
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """The regions and routed nodes of a graph, in running order."""
+
+    units: list[Region | Routed]
+    #: Reshapes that are only another name for their operand's buffer.
+    aliases: dict[Value, Value]
+
+
+def fuse(graph: Graph, backend: Backend) -> Fusion:
+    return _Fuser(graph, backend).run()
+
+
+class _Fuser:
+    def __init__(self, graph: Graph, backend: Backend) -> None:
+        self.graph = graph
+        self.costs = backend.costs
+        opaque = (n for n in graph.nodes if role(n) == "opaque" and n.op is not constant_p)
+        self.routines = {n: None if n.subgraphs else backend.select(n) for n in opaque}
+        templates = {
+            node for node, routine in self.routines.items() if isinstance(routine, Template)
+        }
+        self.chains = summarize(graph, templates)
+        # For each value: where it is read, each with its depth below the region's root.
+        self.accesses: defaultdict[Value, dict[Access, int]] = defaultdict(dict)
+        # For each value that must be in memory: the first position that needs it there.
+        self.pinned = dict.fromkeys(graph.outputs, len(graph.nodes))
+        # For each value that an update or a loop would like to overwrite: the position of that.
+        self.overwritten = {v: n for n, node in enumerate(graph.nodes) for v in _overwrites(node)}
+        self.units: dict[int, Region | Routed] = {}
+        self.aliases: dict[Value, Value] = {}
+        # The regions that were opened for a reduction, by its shape and axes.
+        self.reductions: defaultdict[Hashable, list[tuple[Node, Region]]] = defaultdict(list)
+
+    def run(self) -> Fusion:
+        for position, node in reversed(list(enumerate(self.graph.nodes))):
+            if node in self.routines:
+                self.route(node, position)
+            elif role(node) != "opaque":
+                self.place(node, position)
+        return Fusion([self.units[position] for position in sorted(self.units)], self.aliases)
+
+    def pin(self, value: Value, position: int) -> None:
+        self.pinned[value] = min(position, self.pinned.get(value, position))
+
+    def first_use(self, value: Value, accesses: Iterable[Access]) -> float:
+        return min([self.pinned.get(value, math.inf), *(a.region.position for a in accesses)])
+
+    def place(self, node: Node, position: int) -> None:
+        value = node.output
+        accesses = self.accesses.pop(value, {})
+        if node.op is reshape_p and value in self.pinned:
+            self.aliases[value] = node.inputs[0]
+            self.pin(node.inputs[0], self.pinned[value])
+        elif reason := self.obstacle(node, accesses):
+            host = self.storing_access(node, accesses) or self.sibling_access(node, accesses)
+            if host is None:
+                self.open_region(node, position, reason).needed = self.first_use(value, accesses)
+                return
+            others = [a for a in accesses if a.region is not host.region]
+            host.region.needed = min(host.region.needed, self.first_use(value, others))
+            host.region.also_stores.append((value, host.index))
+            accesses = {host: 0} | {a: n for a, n in accesses.items() if a.region is host.region}
+        for access, depth in accesses.items():
+            self.compute(node, access, depth)
+
+    def obstacle(self, node: Node, accesses: dict[Access, int]) -> str:
+        """Why `node` cannot simply be computed wherever it is read, or ""."""
+        value = node.output
+        if value in self.pinned:
+            result = self.pinned[value] == len(self.graph.nodes)
+            return (
+                "it is a result" if result else "a library call, update or loop needs it in memory"
+            )
+        if not accesses:
+            return ""
+        if node.op is stored_p:
+            return "it is a table that many kernels read"
+        if not _fits(node, accesses):
+            return "the kernel that reads it is full"
+        if role(node) == "update":
+            return "it is written in place"
+        if max(access.region.position for access in accesses) >= self.deadline(node):
+            return "its operand is overwritten before it is used"
+        if role(node) == "reduce":
+            return "" if _can_reduce(node, accesses) else "what reads it runs over other rows"
+        if role(node) == "map":
+            # What every one of these kernels reads anyway costs them nothing more.
+            chain, regions = self.chains[value], {access.region for access in accesses}
+            further = (
+                v
+                for v in chain.sources
+                if not regions <= {a.region for a in self.accesses.get(v, ())}
+            )
+            return reason_to_store(
+                value, replace(chain, sources=frozenset(further)), accesses, self.costs
+            )
+        return ""
+
+    def deadline(self, node: Node) -> int:
+        """The position by which computing `node` saves copying a larger operand."""
+        size = estimate(node.output.type.size)
+        larger = (value for value in node.inputs if estimate(value.type.size) > size)
+        never = len(self.graph.nodes)
+        return min((self.overwritten.get(value, never) for value in larger), default=never)
+
+    def storing_access(self, node: Node, accesses: dict[Access, int]) -> Access | None:
+        """An access at which the first kernel to read `node` could store it for the others."""
+        value = node.output
+        if not accesses or role(node) == "update" or self.chains[value].after_template:
+            return None
+        first = min(accesses, key=lambda access: access.region.position)
+        own = {a: depth for a, depth in accesses.items() if a.region is first.region}
+        later = self.first_use(value, (a for a in accesses if a not in own))
+        if min(self.deadline(node), later) <= first.region.position:
+            return None
+        if not _fits(node, own) or (role(node) == "reduce" and not _can_reduce(node, own)):
+            return None
+        chain = self.chains[value]
+        if chain.spread_length is not None and not first.runs_along(value, chain.spread_length):
+            return None
+        if all(access.can_store(value) for access in own):
+            return first
+        # A value of each row can be stored once the region is cut into those rows.
+        split = (
+            len(own) == 1
+            and chain.row_length is not None
+            and first.row_split(value, chain.row_length)
+        )
+        if not split:
+            return None
+        first.region.rows, first.region.columns = split
+        return first
+
+    def sibling_access(self, node: Node, accesses: dict[Access, int]) -> Access | None:
+        """A place in a later kernel that reduces alike an array that this one reads."""
+        if role(node) != "reduce":
+            return None
+        value, sources = node.output, self.chains[node.inputs[0]].sources
+        needed = min(self.deadline(node), self.first_use(value, accesses))
+        for other, region in reversed(self.reductions[_reduction_kind(node)]):
+            access = Access(region, region.index, TRUE)
+            shares = not sources.isdisjoint(self.chains[other.inputs[0]].sources)
+            if region.position < needed and shares and _fits(node, {access: 0}):
+                return access
+        return None
+
+    def open_region(self, node: Node, position: int, reason: str) -> Region:
+        updating = role(node) == "update"
+        if updating:
+            self.pin(node.inputs[0], position)
+        shape = (node.inputs[1] if updating else node.output).type.shape
+        region = self.units[position] = Region.over("loops", position, node.output, shape)
+        region.unfused = reason
+        if role(node) == "reduce":
+            self.reductions[_reduction_kind(node)].append((node, region))
+        self.compute(node, Access(region, region.index, TRUE), 0)
+        return region
+
+    def compute(self, node: Node, access: Access, depth: int) -> None:
+        """Make `node` part of the access's region, and note where that reads its operands."""
+        region = access.region
+        if role(node) == "reduce" and not region.columns:
+            extents = reduced_shape(node)
+            split = access.row_split(node.output, dim.product(extents))
+            region.rows, columns = split or (region.rows, ())
+            region.columns = columns or iterate(extents, "j")[0]
+        region.computed.add(node.output)
+        for value, index, mask in operand_reads(node, access.index, access.mask, region.columns):
+            region.reads += 1
+            places, place = self.accesses[value], Access(region, index, mask)
+            places[place] = max(depth + 1, places.get(place, 0))
+
+    def route(self, node: Node, position: int) -> None:
+        routine = self.routines[node]
+        if isinstance(routine, Template):
+            self.route_template(node, position, routine)
+            return
+        operands = list(node.inputs)
+        if isinstance(routine, Library):
+            operands[:2] = (as_matrix(x, routine.min_overlapping_bytes)[0] for x in operands[:2])
+        elif routine is None and not node.subgraphs:
+            raise CompileError(f"this device has no kernel for {node.op.name}", source=node.source)
+        for value in operands:
+            self.pin(value, position)
+        self.units[position] = Routed(node, position, routine)
+
+    def route_template(self, node: Node, position: int, template: Template) -> None:
+        readers = self.sole_readers(node)
+        position = max([position, *(access.region.position for access in readers.values())])
+        results = []
+        for value in node.outputs:
+            if value in readers:
+                results.append(readers[value])
+                del self.units[readers[value].region.position]
+            else:
+                store = Region.over("store", position, value, value.type.shape)
+                results.append(Access(store, store.index, TRUE))
+            results[-1].region.kind, results[-1].region.position = "store", position
+
+        loads: list[Region | None] = []
+        for number, (operand, reuse) in enumerate(zip(node.inputs, template.reuse, strict=True)):
+            load = None
+            if number in template.copied:
+                self.pin(as_runs(operand)[0], position)
+            else:
+                load = Region.over("load", position, operand, operand.type.shape)
+                load.reuse = reuse
+                self.accesses[operand][Access(load, load.index, TRUE)] = 0
+            loads.append(load)
+        self.units[position] = Routed(node, position, template, tuple(loads), tuple(results))
+
+    def sole_readers(self, node: Node) -> dict[Value, Access]:
+        """The maps that can become the store functors of a template.
+
+        The template then runs where the last of them would have, and nothing may need any before.
+        """
+        accesses = {value: list(self.accesses.pop(value, {})) for value in node.outputs}
+        sources = {source for value in node.inputs for source in self.chains[value].sources}
+        sharers = Counter(access.region for places in accesses.values() for access in places)
+        readers = {
+            value: places[0]
+            for value, places in accesses.items()
+            if value not in self.pinned and len(places) == 1 and sharers[places[0].region] == 1
+            if _maps_each_element(places[0], value) and not self.updates(places[0].region, sources)
+        }
+        needed = min(
+            readers[value].region.needed if value in readers else self.first_use(value, places)
+            for value, places in accesses.items()
+        )
+        return {v: access for v, access in readers.items() if access.region.position < needed}
+
+    def updates(self, region: Region, values: Collection[Value]) -> bool:
+        """Whether `region` writes over one of `values`. A kernel that read it would need a copy."""
+        targets = _overwrites(region.root.node) if region.root.node else ()
+        return any(not self.chains[target].sources.isdisjoint(values) for target in targets)
+
+
+def _maps_each_element(access: Access, value: Value) -> bool:
+    region = access.region
+    plain = region.kind == "loops" and not region.columns
+    return plain and access.covers(value, region.rows) is not None
+
+
+def _reduction_kind(node: Node) -> Hashable:
+    return tuple(map(dim.key, node.inputs[0].type.shape)), node.params["axes"]
+
+
+def _overwrites(node: Node) -> tuple[Value, ...]:
+    return node.inputs[: 1 if role(node) == "update" else node.params.get("carried", 0)]
+
+
+def _fits(node: Node, accesses: dict[Access, int]) -> bool:
+    places = Counter(access.region for access in accesses)
+    return not node.inputs or (
+        max(accesses.values()) < _MAX_DEPTH
+        and all(sum(len(dim.key(i)) for i in access.index) <= _MAX_INDEX for access in accesses)
+        and all(
+            count <= _MAX_PLACES and region.reads + count * len(node.inputs) <= _MAX_READS
+            for region, count in places.items()
+        )
+    )
+
+
+def _can_reduce(node: Node, accesses: Collection[Access]) -> bool:
+    length = dim.product(reduced_shape(node))
+    return len(accesses) == 1 and all(a.row_split(node.output, length) for a in accesses)

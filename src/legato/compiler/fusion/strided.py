@@ -1,0 +1,97 @@
+"""Seeing a chain of views as a strided array, which a routine can read where it lies."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from legato.compiler.backend import RUN_BYTES
+from legato.compiler.fusion.elements import is_literal, operand_reads
+from legato.compiler.fusion.tasks import Matrix
+from legato.ir import dim
+from legato.ir.dim import Size
+from legato.ir.graph import Value
+from legato.loops.index import Variable, flatten, iterate, stride
+from legato.ops.shape.views import broadcast_p, reshape_p, slice_p, transpose_p
+
+_VIEWS = (reshape_p, transpose_p, slice_p, broadcast_p)
+
+
+class _Strided(NamedTuple):
+    """Where a value's elements lie in the buffer of `source`."""
+
+    source: Value
+    #: Over the variables of `iterate(shape, "i")`.
+    offset: Size
+    start: Size
+    steps: list[Size]
+
+
+def _strided_sources(value: Value) -> Iterator[_Strided]:
+    """Those values up the chain of views, from `value` itself, in which it has strides."""
+    variables = [Variable(f"i{axis}", size) for axis, size in enumerate(value.type.shape)]
+    index = iterate(value.type.shape, "i")[1]
+    while True:
+        offset = flatten(index, value.type.shape)
+        steps = [step for v in variables if (step := stride(offset, v)) is not None]
+        if len(steps) == len(variables):
+            moved = sum(step * v.value for step, v in zip(steps, variables, strict=True))
+            yield _Strided(value, offset, offset - moved, steps)
+        node = value.node
+        if not node or node.op not in _VIEWS or is_literal(node.inputs[0].node):
+            return
+        ((value, index, _),) = operand_reads(node, index)
+
+
+def as_runs(value: Value) -> tuple[Value, Size]:
+    """The furthest value up the chain of views in which the rows of `value` are aligned runs, and
+    the offset of an element there. The rows must be whole runs.
+    """
+    run = RUN_BYTES // value.type.dtype.itemsize
+    best, *further = _strided_sources(value)
+    for found in further:
+        *outer, inner = found.steps
+        if dim.same(inner, 1) and all(dim.same(n % run, 0) for n in (found.start, *outer)):
+            best = found
+    return best.source, best.offset
+
+
+def as_matrix(value: Value, min_overlapping_bytes: int = 0) -> tuple[Value, Matrix]:
+    """The furthest value up the chain of views in whose buffer `value` is a matrix, and how.
+
+    A matrix of fewer than `min_overlapping_bytes` must end before the next of its batch starts.
+    """
+    *batch, rows, columns = shape = value.type.shape
+    least = max(dim.bounds(rows * columns)[0], 0) * value.type.dtype.itemsize
+    may_overlap = least >= min_overlapping_bytes or dim.same(dim.product(batch), 1)
+    best = value, Matrix(0, rows * columns, columns, transposed=False)
+    for found in _strided_sources(value):
+        layout = _layout(found.start, list(zip(shape, found.steps, strict=True)))
+        if layout is None or found.source is value:
+            continue
+        span = layout.leading * (columns if layout.transposed else rows)
+        if may_overlap or dim.at_least(layout.batch_stride, span):
+            best = found.source, layout
+    return best
+
+
+def _layout(start: Size, axes: list[tuple[Size, Size]]) -> Matrix | None:
+    """`axes` has the extent and the step of each."""
+    *batch, row, column = axes
+    batch = [(extent, step) for extent, step in batch if not dim.same(extent, 1)]
+    for (_, outer_step), (extent, step) in itertools.pairwise(batch):
+        if not dim.same(outer_step, step * extent):
+            return None
+    batch_stride = batch[-1][1] if batch else 0
+
+    for transposed, (count, apart), (extent, step) in ((False, row, column), (True, column, row)):
+        leading = extent if dim.same(count, 1) else apart
+        dense = dim.same(extent, 1) or dim.same(step, 1)
+        if dense and dim.at_least(leading, extent) and dim.at_least(batch_stride, 0):
+            return Matrix(start, batch_stride, leading, transposed)
+    return None
+
+
+def unreshaped(value: Value) -> Value:
+    while value.node and value.node.op is reshape_p:
+        (value,) = value.node.inputs
+    return value

@@ -1,0 +1,163 @@
+"""Packing intermediates into one arena by lifetime, and proving the packing right."""
+
+import bisect
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from legato._util.errors import CompileError
+from legato.compiler.fusion.cost_model import estimate
+from legato.compiler.plan import Branch, Buffer, Loop, Plan, Run, Step
+from legato.ir import dim
+
+#: Every buffer starts at a multiple of this, which is the most that cuBLASLt makes use of.
+ALIGNMENT = 256
+# Larger estimates count as this, so that their sums fit in 64 bits.
+_LARGEST_TYPICAL = 1 << 44
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def lifetimes(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
+    """The first and last time at which each arena buffer matters, counting launches in order."""
+    spans: dict[Buffer, tuple[int, int]] = {}
+    clock = itertools.count()
+
+    def touch(buffers: Iterable[Buffer]) -> set[Buffer]:
+        time = next(clock)
+        touched = [buffer for buffer in buffers if buffer.home == "arena"]
+        spans.update({buffer: (spans.get(buffer, (time,))[0], time) for buffer in touched})
+        return set(touched)
+
+    def visit(block: Sequence[Step]) -> set[Buffer]:
+        touched: set[Buffer] = set()
+        for step in block:
+            if isinstance(step, Run):
+                touched |= touch(step.buffers)
+            elif isinstance(step, Branch):
+                touched |= touch([step.predicate]) | visit(step.then) | visit(step.otherwise)
+            else:
+                start = next(clock)
+                inside = touch([step.predicate]) | visit(step.body)
+                # What came from before the loop is needed again by its next trip.
+                touch(buffer for buffer in inside if spans[buffer][0] < start)
+                touched |= inside
+        return touched
+
+    visit(steps)
+    return spans
+
+
+def plan_stacking(steps: Sequence[Step]) -> dict[Buffer, tuple[Buffer, ...]]:
+    """Decide, for typical sizes, which of any two buffers that are live together lies lower.
+
+    Only neighbours are listed. The rest follows from them.
+    """
+    spans = lifetimes(steps)
+    offsets = _first_fit(spans)
+    below: dict[Buffer, list[Buffer]] = {buffer: [] for buffer in spans}
+    live: list[Buffer] = []
+    by_end = sorted(spans, key=lambda buffer: -spans[buffer][1])
+    for buffer, (start, _) in spans.items():
+        while spans[by_end[-1]][1] < start:
+            del live[bisect.bisect_left(live, offsets[by_end.pop()], key=offsets.__getitem__)]
+        place = bisect.bisect_left(live, offsets[buffer], key=offsets.__getitem__)
+        below[buffer] += live[max(place - 1, 0) : place]
+        for above in live[place : place + 1]:
+            below[above].append(buffer)
+        live.insert(place, buffer)
+    return {buffer: tuple(below[buffer]) for buffer in sorted(spans, key=offsets.__getitem__)}
+
+
+def _first_fit(spans: Mapping[Buffer, tuple[int, int]]) -> dict[Buffer, int]:
+    """Offsets for typical sizes: the largest buffer first, each in the lowest gap that holds it."""
+    sizes = {b: aligned(min(max(estimate(b.nbytes), 1), _LARGEST_TYPICAL)) for b in spans}
+    # The first and last time, and the start and end, of those placed so far, from the bottom up.
+    placed = np.zeros((4, len(spans)), np.int64)
+    offsets: dict[Buffer, int] = {}
+    for count, buffer in enumerate(sorted(spans, key=lambda b: -sizes[b])):
+        (first, last), size = spans[buffer], sizes[buffer]
+        firsts, lasts, starts, ends = placed[:, :count]
+        rivals = (firsts <= last) & (lasts >= first)
+        floors = np.maximum.accumulate(np.concatenate([[0], ends[rivals]]))
+        fits = np.append(floors[:-1] + size <= starts[rivals], True)
+        offsets[buffer] = offset = int(floors[fits.argmax()])
+        place = starts.searchsorted(offset, "right")
+        placed[:, place + 1 : count + 1] = placed[:, place:count]
+        placed[:, place] = first, last, offset, offset + size
+    return offsets
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The byte range of each arena buffer for particular sizes."""
+
+    ranges: Mapping[Buffer, range]
+
+    @property
+    def nbytes(self) -> int:
+        return max((span.stop for span in self.ranges.values()), default=0)
+
+
+def lay_out(plan: Plan, sizes: Mapping[str, int]) -> Layout:
+    ranges: dict[Buffer, range] = {}
+    evaluate = dim.evaluator(sizes)
+    for buffer, below in plan.stacking.items():
+        start = aligned(max([ranges[other].stop for other in below], default=0))
+        ranges[buffer] = range(start, start + evaluate(buffer.nbytes))
+    layout = Layout(ranges)
+    check_layout(plan.steps, layout)
+    return layout
+
+
+def check_layout(steps: Sequence[Step], layout: Layout) -> None:
+    """Raise if any launch could read bytes that another buffer has overwritten.
+
+    This plays the steps through, each loop until a trip spoils nothing more, and
+    does not rely on `lifetimes`.
+    """
+    ranges = {buffer: span for buffer, span in layout.ranges.items() if span}
+
+    def start(buffer: Buffer) -> int:
+        return ranges[buffer].start
+
+    def stop(buffer: Buffer) -> int:
+        return ranges[buffer].stop
+
+    # `intact` holds buffers that do not overlap, from the bottom up.
+    def overlapping(buffer: Buffer, intact: list[Buffer]) -> slice:
+        first = bisect.bisect_right(intact, start(buffer), key=stop)
+        return slice(first, bisect.bisect_left(intact, stop(buffer), first, key=start))
+
+    def need(buffers: Iterable[Buffer], intact: list[Buffer], step: Step) -> None:
+        for buffer in buffers:
+            if buffer in ranges and intact[overlapping(buffer, intact)] != [buffer]:
+                ops = ", ".join(step.origin.ops)
+                raise CompileError(f"invalid memory plan: live buffers overlap at {ops}")
+
+    def common(some: list[Buffer], others: list[Buffer]) -> list[Buffer]:
+        return list(filter(set(others).__contains__, some))
+
+    def play(block: Sequence[Step], before: list[Buffer]) -> list[Buffer]:
+        intact = before.copy()
+        for step in block:
+            if isinstance(step, Run):
+                need(step.reads + step.updates, intact, step)
+                for written in filter(ranges.__contains__, step.writes):
+                    intact[overlapping(written, intact)] = [written]
+                need(step.buffers, intact, step)
+                continue
+            need([step.predicate], intact, step)
+            if isinstance(step, Loop):
+                while (kept := common(intact, play(step.body, intact))) != intact:
+                    intact = kept
+                    need([step.predicate], intact, step)
+            else:
+                intact = common(play(step.then, intact), play(step.otherwise, intact))
+        return intact
+
+    play(steps, [])

@@ -1,0 +1,252 @@
+"""Giving each value a buffer: updates in place, loop carries, donation, and copies."""
+
+import functools
+import itertools
+import math
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from legato.compiler.backend import Backend
+from legato.compiler.fusion.tasks import (
+    Block,
+    Job,
+    Origin,
+    Repeat,
+    Task,
+    TemplateCall,
+    input_slot,
+    output_slot,
+)
+from legato.compiler.plan import Branch, Buffer, Loop, Run, Step
+from legato.ir import dim
+from legato.ir.graph import TensorType, Value
+from legato.loops import expr as ex
+from legato.loops.expr import Expr, Slot
+from legato.loops.index import iterate
+from legato.loops.nest import Nest, Store
+from legato.ops.core.storage import Data
+
+# Copies of up to this many elements cost only their launch, so this many of them share one.
+_SMALL_COPY = 4096
+_COPIES_AT_ONCE = 16
+
+
+class _Move(NamedTuple):
+    type: TensorType
+    source: Buffer
+    target: Buffer
+
+
+class Assigner:
+    """Turns a program's blocks into steps."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.lower = functools.cache(backend.lower)
+        self.constants: dict[Data, Buffer] = {}
+        self.sites = itertools.count(1)
+
+    def program(
+        self, block: Block, donated: Container[int]
+    ) -> tuple[list[Buffer], list[Step], list[Buffer]]:
+        """The inputs, steps and outputs of the outermost block."""
+        inputs = [Buffer("input", value.type.nbytes) for value in block.inputs]
+        owned = [buffer for n, buffer in enumerate(inputs) if n in donated]
+        scope = _Scope(self, block, inputs, set(owned))
+        outputs: list[Buffer] = []
+        taken: set[Buffer] = set()
+        for value in block.outputs:
+            # A state that keeps its own buffer keeps its address, so graphs need no patching.
+            near = scope.read_by_maker(value)
+            spare = [b for b in owned if b not in taken and dim.same(b.nbytes, value.type.nbytes)]
+            spare.sort(key=lambda buffer: buffer not in near)
+            output = next((b for b in spare if scope.settle(value, b)), None)
+            outputs.append(output or Buffer("output", value.type.nbytes))
+            taken.add(outputs[-1])
+        return inputs, list(scope.steps(outputs)), outputs
+
+    def copies(self, moves: Sequence[_Move], origin: Origin) -> Iterator[Run]:
+        """Make `moves`, none of which writes what another reads. Small ones share a launch."""
+        small: list[_Move] = []
+        large: list[_Move] = []
+        for move in moves:
+            (small if dim.at_least(_SMALL_COPY, move.type.size) else large).append(move)
+        groups = [small[n : n + _COPIES_AT_ONCE] for n in range(0, len(small), _COPIES_AT_ONCE)]
+        for group in groups + [[move] for move in large]:
+            types = tuple(TensorType((move.type.size,), move.type.dtype) for move in group)
+            longest = functools.reduce(dim.maximum, (type.size for type in types))
+            rows, (at,) = iterate((longest,), "i")
+            stores = []
+            for n, type in enumerate(types):
+                live = ex.within(at, type.size)
+                stores.append(
+                    Store(output_slot(n, type), at, ex.load(input_slot(n, type), at, live), live)
+                )
+            job = Job(Nest(rows, (), tuple(stores)), types, types, (longest,))
+            sources, targets = tuple(m.source for m in group), tuple(m.target for m in group)
+            yield Run(self.lower(job), sources, targets, origin, job=job)
+
+
+def _reads_only_what_it_writes(task: Task, operands: Container[Value], result: Value) -> bool:
+    """Whether each element of `operands` is read only by the thread that stores it of `result`."""
+    job = task.work
+    if not isinstance(job, Job):
+        return False
+    slots = [s for s, v in zip(job.input_slots, task.reads, strict=True) if v in operands]
+    if isinstance(job.work, TemplateCall):
+        return _overwrites_safely(job.work, slots, job.output_slots[task.writes.index(result)])
+    if not isinstance(job.work, Nest):
+        return False
+    nest = job.work
+    store = nest.stores[task.writes.index(result)]
+    if job.bundled and slots and store.mask is not ex.TRUE:
+        return False
+    # One thread stores a row's value while the others may still need it for their elements.
+    if nest.columns and nest.is_per_row(store) and not all(map(nest.is_per_row, nest.stores)):
+        return False
+    return _loads_at(store, slots, nest.loads())
+
+
+def _loads_at(store: Store, slots: Container[Slot], loads: Iterable[Expr]) -> bool:
+    """Whether those of `loads` that are from `slots` are all of the element that `store` writes."""
+    return all(
+        dim.same(x.position, store.offset) and x.detail.dtype == store.slot.dtype
+        for x in loads
+        if x.op == "load" and x.detail in slots
+    )
+
+
+def _overwrites_safely(call: TemplateCall, slots: Container[Slot], target: Slot) -> bool:
+    roots = [root for group in call.stores for store in group for root in store.roots]
+    for operand, result in call.template.in_place:
+        others = ex.walk([*call.loads[:operand], *call.loads[operand + 1 :], *roots])
+        if not any(x.op == "load" and x.detail in slots for x in others):
+            own = ex.walk([call.loads[operand]])
+            if any(s.slot == target and _loads_at(s, slots, own) for s in call.stores[result]):
+                return True
+    return False
+
+
+class _Scope:
+    """One block. Values that follow each other in place form a chain, named by its first."""
+
+    def __init__(
+        self, assigner: Assigner, block: Block, inputs: Sequence[Buffer], owned: Container[Buffer]
+    ) -> None:
+        self.assigner = assigner
+        self.block = block
+        self.buffers = dict(zip(block.inputs, inputs, strict=True))
+        for value, data in block.constants.items():
+            self.buffers[value] = assigner.constants.setdefault(
+                data, Buffer("constant", data.type.nbytes)
+            )
+        self.read_only = {value for value, buffer in self.buffers.items() if buffer not in owned}
+        self.heads: dict[Value, Value] = {}
+        self.born: dict[Value, int] = {}
+        self.dies: dict[Value, float] = {}
+        self._form_chains()
+
+    def _form_chains(self) -> None:
+        last_use: dict[Value, float] = {}
+        for time, task in enumerate(self.block.tasks):
+            last_use.update(dict.fromkeys((*task.reads, *task.starts_as.values()), time))
+        last_use.update(dict.fromkeys(self.block.outputs, math.inf))
+        self.dies = dict(last_use)
+        for time, task in enumerate(self.block.tasks):
+            taken = set()
+            for value in task.writes:
+                source = task.starts_as.get(value)
+                free = source and source not in taken and source not in self.read_only
+                if (
+                    source
+                    and free
+                    and last_use[source] == time
+                    and (
+                        source not in task.reads
+                        or _reads_only_what_it_writes(task, [source], value)
+                    )
+                ):
+                    taken.add(source)
+                    self.heads[value] = self.head(source)
+                else:
+                    self.born[value] = time
+                self.dies[self.head(value)] = last_use.get(value, time)
+
+    def head(self, value: Value) -> Value:
+        return self.heads.get(value, value)
+
+    def buffer(self, value: Value) -> Buffer:
+        head = self.head(value)
+        return self.buffers.setdefault(head, Buffer("arena", head.type.nbytes))
+
+    def settle(self, value: Value, target: Buffer) -> bool:
+        """Have `value` computed straight into `target` if that is safe, and say if it will be."""
+        head = self.head(value)
+        if head not in self.buffers:
+            occupants = (v for v, buffer in self.buffers.items() if buffer is target)
+            if all(self._gives_way(occupant, head) for occupant in occupants):
+                self.buffers[head] = target
+        return self.buffers.get(head) is target
+
+    def _gives_way(self, occupant: Value, newcomer: Value) -> bool:
+        """Whether the chain of `occupant` is last read before `newcomer` replaces it."""
+        dies, time = self.dies.get(occupant, -1), self.born[newcomer]
+        if dies != time:
+            return dies < time
+        task = self.block.tasks[time]
+        readers = [value for value in task.reads if self.head(value) is occupant]
+        return not task.starts_as and _reads_only_what_it_writes(task, readers, newcomer)
+
+    def read_by_maker(self, value: Value) -> set[Buffer]:
+        """The buffers, of those settled so far, that the task which starts `value` reads."""
+        time = self.born.get(self.head(value))
+        reads = () if time is None else map(self.head, self.block.tasks[time].reads)
+        return {self.buffers[head] for head in reads if head in self.buffers}
+
+    def steps(self, targets: Sequence[Buffer]) -> Iterator[Step]:
+        """The block's steps, which leave its outputs in `targets`."""
+        pairs = zip(self.block.outputs, targets, strict=True)
+        unsettled = [(value, target) for value, target in pairs if not self.settle(value, target)]
+        for task in self.block.tasks:
+            yield from self._task_steps(task)
+
+        # A source that is also a target, as in a swap, is set aside first.
+        overwritten = {target for _, target in unsettled}
+        first, last = [], []
+        for value, target in unsettled:
+            source = self.buffer(value)
+            if source in overwritten:
+                first.append(_Move(value.type, source, Buffer("arena", value.type.nbytes)))
+                source = first[-1].target
+            last.append(_Move(value.type, source, target))
+        origin = Origin(("copy",), None, unfused="a result needs a buffer of its own")
+        yield from self.assigner.copies(first, origin)
+        yield from self.assigner.copies(last, origin)
+
+    def _task_steps(self, task: Task) -> Iterator[Step]:
+        assigner, work = self.assigner, task.work
+        reads, writes = (tuple(map(self.buffer, values)) for values in (task.reads, task.writes))
+        moves = [
+            _Move(value.type, self.buffer(source), self.buffer(value))
+            for value, source in task.starts_as.items()
+            if value not in self.heads
+        ]
+        reason = "what it changes is still needed, or was not donated"
+        yield from assigner.copies(moves, Origin(("copy",), task.origin.source, unfused=reason))
+
+        if isinstance(work, Job):
+            if not isinstance(work.work, Nest):
+                slots = zip(work.input_slots, task.reads, strict=True)
+                work = replace(work, stable=frozenset(s for s, v in slots if v in self.read_only))
+            updates = tuple(map(self.buffer, task.starts_as))
+            site = next(assigner.sites) if work.checks else 0
+            yield Run(assigner.lower(work), reads, writes, task.origin, updates, site, job=work)
+        elif isinstance(work, Repeat):
+            body = _Scope(assigner, work.body, writes + reads, writes).steps(writes)
+            yield Loop(writes[0], tuple(body), task.origin)
+        else:
+            then, otherwise = (
+                tuple(_Scope(assigner, block, reads[1:], ()).steps(writes))
+                for block in (work.then, work.otherwise)
+            )
+            yield Branch(reads[0], then, otherwise, task.origin)

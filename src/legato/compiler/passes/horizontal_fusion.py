@@ -1,0 +1,197 @@
+"""Merging products that share their left operand, such as those for queries, keys and values."""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from legato.compiler.backend import RUN_BYTES, Backend, Library, Template
+from legato.compiler.fusion.elements import role
+from legato.compiler.fusion.strided import as_matrix, unreshaped
+from legato.compiler.passes.rewrite import rewrite
+from legato.compiler.passes.weight_prepack import fixed_values
+from legato.ir import dim, dtypes
+from legato.ir.builder import Builder
+from legato.ir.graph import Graph, Node, Op, Value
+from legato.ops.core.apply import constant_p, to_value, traced, with_absent
+from legato.ops.core.array import Array
+from legato.ops.core.markers import ahead
+from legato.ops.core.tracing import types_of
+from legato.ops.linalg.matmul import gemm_p, matmul_p, product
+from legato.ops.nn.norm_linear import projections_p
+from legato.ops.nn.norms import layer_norm_p, rms_norm_p
+from legato.ops.shape.creation import zeros
+from legato.ops.shape.views import concat, reshape_p
+
+#: The norms that projections can include.
+NORMS: dict[Op, str] = {layer_norm_p: "layer", rms_norm_p: "rms"}
+# Each is one more copy of the template's code.
+_MOST_PROJECTIONS = 4
+# The bytes of weights that may be copied to join them. Larger products fill the device alone.
+_MOST_JOINED = 16 << 20
+
+
+@dataclass(frozen=True)
+class _Merge:
+    """`function` of `operands` gives the results of all the `siblings`, where the first stood."""
+
+    siblings: Sequence[Node]
+    operands: Sequence[Value | None]
+    function: Callable[..., Sequence[Array]]
+
+
+def merge_projections(graph: Graph, backend: Backend) -> Graph:
+    """Give products of a few rows, with the norm that only they read, to one template."""
+
+    def merges(graph: Graph) -> Iterator[_Merge]:
+        users = _users(graph)
+        for family in _families(graph, lambda n: isinstance(backend.select(n), Template)):
+            norm = unreshaped(family[0].inputs[0]).node
+            norms = [norm] if norm and _only_feeds(norm, family, users) else []
+            for first in range(0, len(family), _MOST_PROJECTIONS):
+                siblings = family[first : first + _MOST_PROJECTIONS]
+                choices = (
+                    _projections(siblings, n, backend)
+                    for n in [*norms, *[None] * (len(siblings) > 1)]
+                )
+                yield from itertools.islice(filter(None, choices), 1)
+
+    return _apply(graph, merges)
+
+
+def _projections(siblings: Sequence[Node], norm: Node | None, backend: Backend) -> _Merge | None:
+    """Their merge, if the backend has a routine for it."""
+    x, weights = siblings[0].inputs[0], [node.inputs[1] for node in siblings]
+    given = with_absent(norm.inputs, norm.params.get("absent", ())) if norm else [x]
+    source, *vectors = [*given, None, None][:3]
+    params: dict[str, Any] = {
+        "norm": norm and NORMS[norm.op],
+        "eps": norm.params["eps"] if norm else 0.0,
+    }
+    absent = tuple(n for n, vector in enumerate(vectors, 1) if vector is None)
+    inputs, types = filter(None, [x, *vectors, *weights]), types_of(n.output for n in siblings)
+    if not backend.select(Node(projections_p, inputs, {**params, "absent": absent}, types, None)):
+        return None
+    function = functools.partial(_project, shape=x.type.shape, **params)
+    return _Merge(siblings, [source, *vectors, *weights], function)
+
+
+def _project(x: Array, *rest: Array | None, shape: dim.Shape, **params: Any) -> Sequence[Array]:
+    return projections_p.many(x.reshape(shape), *rest, **params)
+
+
+def _only_feeds(norm: Node, siblings: Sequence[Node], users: dict[Value, set[Node | None]]) -> bool:
+    if norm.op not in NORMS or norm.params["rank"] != 1 or users[norm.output] != set(siblings):
+        return False
+    same_rows = dim.same(norm.output.type.shape[-1], siblings[0].inputs[0].type.shape[-1])
+    return same_rows and all(dtypes.widened(v.type.dtype) == dtypes.float32 for v in norm.inputs)
+
+
+def join_products(graph: Graph, backend: Backend) -> Graph:
+    """Make one library product of those with fixed weights whose results are read through views."""
+
+    def merges(graph: Graph) -> Iterator[_Merge]:
+        users, fixed = _users(graph), fixed_values(graph)
+
+        def joins(node: Node) -> bool:
+            routine = backend.select(node)
+            if not (isinstance(routine, Library) and routine.joins):
+                return False
+            no_residual = node.op is matmul_p or 3 in node.params.get("absent", ())
+            fusing = all(n and role(n) not in ("opaque", "update") for n in users[node.output])
+            # Any other width would leave the joined rows unaligned.
+            type = node.output.type
+            aligned = dim.same(type.shape[-1] * type.dtype.itemsize % RUN_BYTES, 0)
+            held = fixed.issuperset(node.inputs[1:]) and _is_stored(node.inputs[1])
+            return no_residual and fusing and aligned and held
+
+        for siblings in _families(graph, joins):
+            x, weights = siblings[0].inputs[0], [node.inputs[1] for node in siblings]
+            if len(siblings) > 1 and sum(w.type.nbytes for w in weights) <= _MOST_JOINED:
+                biases = [(*node.inputs, None)[2] for node in siblings]
+                function = functools.partial(_joined, tf32=siblings[0].params["tf32"])
+                yield _Merge(siblings, [x, *weights, *biases], function)
+
+    return _apply(graph, merges)
+
+
+def _is_stored(weight: Value) -> bool:
+    """Whether it is a view of a constant. Weights that are packed must stay so."""
+    node = as_matrix(weight)[0].node
+    return node is not None and node.op is constant_p
+
+
+def _joined(x: Array, *rest: Any, tf32: bool) -> list[Array]:
+    weights, biases = rest[: len(rest) // 2], rest[len(rest) // 2 :]
+    weight = ahead(concat([w.T for w in weights])).T
+    if all(bias is None for bias in biases):
+        whole = product(x, weight, tf32=tf32)
+    else:
+        pairs = zip(weights, biases, strict=True)
+        bias = concat([zeros(w.shape[1], x.dtype) if b is None else b for w, b in pairs])
+        whole = gemm_p(x, weight, ahead(bias), None, tf32=tf32)
+    edges = itertools.accumulate((w.shape[1] for w in weights), initial=0)
+    return [whole[:, start:end] for start, end in itertools.pairwise(edges)]
+
+
+def _users(graph: Graph) -> dict[Value, set[Node | None]]:
+    """For each value the nodes that use it, looking through reshapes, and None for a result."""
+    users = defaultdict[Value, set[Node | None]](set, {value: {None} for value in graph.outputs})
+    for node in reversed(graph.nodes):
+        for value in node.inputs:
+            users[value] |= users[node.output] if node.op is reshape_p else {node}
+    return users
+
+
+def _at_hand(graph: Graph) -> set[Value]:
+    """What elementwise ops make of inputs and constants, as when they unpack weights. Those fuse
+    into what reads them, so their place in the graph does not matter.
+    """
+    found = set(graph.inputs)
+    for node in graph.nodes:
+        if (node.op is constant_p or role(node) in ("view", "map")) and found.issuperset(
+            node.inputs
+        ):
+            found.add(node.output)
+    return found
+
+
+def _families(graph: Graph, wanted: Callable[[Node], bool]) -> list[list[Node]]:
+    """The products of matrices that could all be computed where the first of them is."""
+    families = defaultdict[object, list[Node]](list)
+    at_hand = _at_hand(graph)
+    for node in graph.nodes:
+        if node.op not in (matmul_p, gemm_p):
+            continue
+        x, *rest = node.inputs
+        if x.type.ndim == 2 and x.type.dtype == node.output.type.dtype and wanted(node):
+            families[(x, node.params["tf32"]) if at_hand.issuperset(rest) else node].append(node)
+    return list(families.values())
+
+
+def _apply(graph: Graph, find: Callable[[Graph], Iterator[_Merge]]) -> Graph:
+    merges = {merge.siblings[0]: merge for merge in find(graph)}
+    if not merges and not any(node.subgraphs for node in graph.nodes):
+        return graph
+    at_hand = _at_hand(graph)
+    wanted = (v for merge in merges.values() for n in merge.siblings[1:] for v in n.inputs[1:])
+    early = set(graph.nodes_for(at_hand.intersection(wanted)))
+    nodes = sorted(graph.nodes, key=lambda node: node not in early)
+    originals, values = iter(nodes), dict[Value, Value]()
+
+    def rule(node: Node, builder: Builder) -> Sequence[Value] | None:
+        original = next(originals)
+        if not values:
+            values.update(zip(graph.inputs, builder.inputs, strict=True))
+        if merge := merges.get(original):
+            results = merge.function(*(v and traced(values[v], builder) for v in merge.operands))
+            for sibling, result in zip(merge.siblings, results, strict=True):
+                values[sibling.output] = to_value(result, builder)
+        if original.outputs and original.outputs[0] in values:
+            return [values[original.output]]
+        values.update(zip(original.outputs, node.outputs, strict=True))
+        return None
+
+    return rewrite(replace(graph, nodes=tuple(nodes)), rule, lambda inner: _apply(inner, find))

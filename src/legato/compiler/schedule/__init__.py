@@ -1,0 +1,1 @@
+"""What each launch reads and writes, and so which must wait for which."""

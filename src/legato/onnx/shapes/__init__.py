@@ -1,0 +1,1 @@
+"""Dynamic sizes, and the small tensors that hold them."""

@@ -1,0 +1,1 @@
+"""Arrays and calls that cross to other libraries."""

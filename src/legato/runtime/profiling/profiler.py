@@ -1,0 +1,120 @@
+"""Running a program launch by launch to make its profile."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+from legato._util.errors import ArgumentError, DependencyError
+from legato.backends.common.device import Device, Lap, Ranges
+from legato.backends.common.host_storage import HostDevice
+from legato.backends.cuda.codegen.kernel import Kernel
+from legato.backends.cuda.nvrtc import INSTALL_HINT
+from legato.compiler.fusion.tasks import LibraryProduct
+from legato.compiler.plan import Run
+from legato.compiler.schedule.bytes_moved import bytes_touched
+from legato.ir import dim, dtypes
+from legato.ops.core.array import Array
+from legato.ops.core.storage import Storage
+from legato.runtime.profiling.explain import scoped_runs
+from legato.runtime.profiling.profile import KernelProfile, Profile
+from legato.runtime.runner import Runner
+from legato.runtime.segments import Segments
+
+# More give a steadier median, and take longer.
+_TIMED_CALLS = 5
+
+
+def profile(loaded: Segments, arrays: Sequence[Array], sizes: Mapping[str, int]) -> Profile:
+    device = loaded.device
+    scopes: dict[Run, tuple[str, ...]] = {}
+    laps: list[Lap] = []
+    known = dict(sizes)
+
+    def play(
+        runner: Runner, sizes: Mapping[str, int], operands: Sequence[Array], donated: frozenset[int]
+    ) -> list[Array]:
+        def inputs() -> list[Storage]:
+            return [
+                device.copy(x._held(), x._type) if n in donated else x._held()
+                for n, x in enumerate(operands)
+            ]
+
+        plan = runner.executable.plan
+        if plan is None:
+            raise ArgumentError(
+                f"{device.name} interprets programs, so there are no kernels to profile"
+            )
+        types = runner.bind(sizes).output_types
+        own = dict(scoped_runs(plan.steps))
+        stepper, ranges = runner.executable.stepper(sizes), _ranges(device, list(own), sizes)
+        results = list(map(Array, types, stepper.rehearse(inputs(), ranges)))
+        laps.extend(_medians([stepper.time(inputs(), ranges) for _ in range(_TIMED_CALLS)]))
+        scopes.update(own)
+        known.update(sizes)
+        return results
+
+    loaded.play(arrays, sizes, play)
+    times = defaultdict(list)
+    for run, seconds in laps:
+        times[run].append(seconds)
+    ceiling, rows = device.copy_rate, {run: n for n, run in enumerate(scopes)}
+    kernels = tuple(_row(run, scopes[run], times[run], known, ceiling) for run in rows)
+    return Profile(device.name, kernels, ceiling, known, tuple((rows[r], s) for r, s in laps))
+
+
+def _ranges(device: Device, runs: Sequence[Run], sizes: Mapping[str, int]) -> Ranges:
+    try:
+        import nvtx
+    except ImportError as error:
+        if isinstance(device, HostDevice):
+            return dict.fromkeys(runs, nullcontext())
+        raise DependencyError(f"profiling on a GPU needs nvtx; {INSTALL_HINT}") from error
+
+    def named(run: Run) -> Any:
+        name, source = run.call.name_at(sizes), run.origin.source
+        return nvtx.annotate(f"{name} at {source}" if source else name, domain="legato")
+
+    return {run: named(run) for run in runs}
+
+
+def _medians(calls: Sequence[Sequence[Lap]]) -> list[Lap]:
+    # A user's kernel need not give the same bits each time, and so may change what runs.
+    order = [lap.run for lap in calls[0]]
+    alike = [laps for laps in calls if [lap.run for lap in laps] == order]
+    return [
+        Lap(run, statistics.median(laps[n].seconds for laps in alike))
+        for n, run in enumerate(order)
+    ]
+
+
+def _row(
+    run: Run,
+    within: tuple[str, ...],
+    times: Sequence[float],
+    sizes: Mapping[str, int],
+    ceiling: float,
+) -> KernelProfile:
+    seconds = statistics.fmean(times) if times else 0.0
+    rate = 1 / seconds if times else 0.0
+    nbytes = bytes_touched(run.job, sizes)
+    return KernelProfile(
+        name=run.call.name_at(sizes),
+        ops=run.origin.ops,
+        source=str(run.origin.source or ""),
+        within=within,
+        count=len(times),
+        seconds=seconds,
+        nbytes=nbytes,
+        share=nbytes * rate / ceiling,
+        flop_rate=dim.evaluate(_flops(run), sizes) * rate,
+    )
+
+
+def _flops(run: Run) -> dim.Size:
+    if isinstance(run.call, LibraryProduct):
+        product = run.call.call
+        each = 8 if dtypes.kind(run.call.operand_dtype) == "complex" else 2
+        return each * product.batch * product.m * product.n * product.k
+    return run.call.flops if isinstance(run.call, Kernel) else 0

@@ -1,0 +1,1 @@
+"""What `torch.compile` needs beyond lowering."""

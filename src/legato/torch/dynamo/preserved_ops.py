@@ -1,0 +1,199 @@
+"""Keeping ops whole through AOTAutograd, which would spell them out or pick a library's kernel.
+
+While a graph is traced, each stands in for an op of our own, `legato::NAME`. Its gradient is
+`legato::NAME_backward`, which is lowered by differentiating the lowering of the forward.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch.autograd import forward_ad
+from torch.utils import _pytree as pytree
+
+import legato as lg
+from legato import Array
+from legato.torch.lowering.interpreter import Site, example_of, has_dropout, named_arguments
+from legato.torch.lowering.registry import lowers
+from legato.torch.lowering.validation import COMPOSITE, checked
+from legato.torch.ops.convolution import RESIZINGS
+
+WHOLE = [
+    "scaled_dot_product_attention.default",
+    "stft.default",
+    "stft.center",
+    "istft.default",
+    "layer_norm.default",
+    "group_norm.default",
+    "rms_norm.default",
+    "_weight_norm.default",
+    "cross_entropy_loss.default",
+    "nll_loss_nd.default",
+    "lstm.input",
+    "gru.input",
+    "pad.default",
+    *(f"{pool}_pool{n}d.default" for pool in ("avg", "max", "adaptive_avg") for n in (1, 2, 3)),
+    *RESIZINGS,
+]
+# Every tensor passes one of these, whether or not it needs a gradient.
+_KEYS = (DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA)
+_DEFAULTS = re.compile(r"=(\[[^\]]*\]|[^,]+)|\*, ")
+_library = torch.library.Library("legato", "DEF")
+
+
+class _WholeOp:
+    """Our two ops for one of ATen's. They take all its arguments by position, and then a seed."""
+
+    def __init__(self, full_name: str) -> None:
+        family, overload = full_name.split(".")
+        self.original = getattr(getattr(torch.ops.aten, family), overload)
+        name = family if overload == "default" else f"{family}_{overload}"
+        listed, results = str(self.original._schema).partition("(")[2].rsplit(") -> ", 1)
+        parameters = f"{_DEFAULTS.sub('', listed)}, Tensor? seed"
+        self.forward = _define(f"{name}({parameters}) -> {results}", self._fake, self._lower)
+        self.backward = _define(
+            f"{name}_backward(Tensor[] grads, bool[] needed, {parameters}) -> Tensor[]",
+            _fake_gradients,
+            self._lower_backward,
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+            # Our ops have no rules for these transformations.
+            results = self.original.decompose(*args, **kwargs)
+            key = _KEYS[args[0].is_cuda]
+            return (
+                self.original._op_dk(key, *args, **kwargs) if results is NotImplemented else results
+            )
+        given = named_arguments(self.original, args, kwargs)
+        seed = torch.randint(2**62, (), device=args[0].device) if has_dropout(given) else None
+        values = [*given.values(), seed]
+        return _Differentiable.apply(self, values, *_tensors(values))
+
+    def _split(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Our arguments as the original takes them."""
+        pairs = list(zip(self.original._schema.arguments, values, strict=False))
+        by_name = {argument.name: x for argument, x in pairs if argument.kwarg_only}
+        return [x for argument, x in pairs if not argument.kwarg_only], by_name
+
+    def _fake(self, *values: Any) -> Any:
+        # The original gives the strides that the user's code was traced with.
+        args, kwargs = self._split(values)
+        results = self.original.decompose(*args, **kwargs)
+        results = self.original(*args, **kwargs) if results is NotImplemented else results
+        return pytree.tree_map(torch.empty_like, results)
+
+    def _lower(self, *values: Any, site: Site) -> Any:
+        key = None if values[-1] is None else lg.random.key(values[-1])
+        own = dataclasses.replace(site, own_key=key)
+        return site.scope.call(self.original, *self._split(values), own)
+
+    def _lower_backward(
+        self, grads: Sequence[Array], needed: Sequence[bool], *values: Any, site: Site
+    ) -> Any:
+        leaves, structure = lg.tree.flatten(values)
+        places = [n for n, x in enumerate(leaves) if isinstance(x, Array)]
+        places = [n for n, wanted in zip(places, needed, strict=True) if wanted]
+        examples = list(map(example_of, site.node.args[0]))
+
+        def forward(*arrays: Array) -> list[Array]:
+            varied = dict(zip(places, arrays, strict=True))
+            given = lg.tree.unflatten(structure, [varied.get(n, x) for n, x in enumerate(leaves)])
+            results = self._lower(*given, site=dataclasses.replace(site, example=examples))
+            return list(site.scope.conform(lg.tree.leaves(results), examples))
+
+        return lg.vjp(forward, *(leaves[n] for n in places))[1](list(grads))
+
+
+def _define(schema: str, fake: Any, lowering: Any) -> Any:
+    name = _library.define(schema)
+    torch.library.register_fake(f"legato::{name}", fake, lib=_library)
+    lowers(f"legato::{name}")(lowering)
+    return getattr(torch.ops.legato, name).default
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [x for x in pytree.tree_leaves(values) if isinstance(x, Tensor)]
+
+
+def _fake_gradients(grads: Sequence[Tensor], needed: Sequence[bool], *values: Any) -> list[Tensor]:
+    return [
+        torch.empty_like(x) for x, wanted in zip(_tensors(values), needed, strict=True) if wanted
+    ]
+
+
+class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, op: _WholeOp, values: Sequence[Any], *tensors: Tensor) -> Any:
+        ctx.op, ctx.values = op, values
+        ctx.save_for_backward(*tensors)
+        return op.forward(*values)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        saved, needed = iter(ctx.saved_tensors), ctx.needs_input_grad[2:]
+        values = pytree.tree_map_only(Tensor, lambda _: next(saved), ctx.values)
+        found = iter(ctx.op.backward(list(grads), list(needed), *values))
+        return None, None, *(next(found) if wanted else None for wanted in needed)
+
+
+@functools.cache
+def _whole_ops() -> list[_WholeOp]:
+    return list(map(_WholeOp, WHOLE))
+
+
+@contextlib.contextmanager
+def _replaced(op: Any, keys: Sequence[Any], kernel: Any) -> Iterator[None]:
+    """Only PyTorch's Python dispatcher is changed, which eager code in other threads never uses."""
+    before = dict(op.py_kernels)
+    op.py_kernels.update(dict.fromkeys(keys, kernel))
+    op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        op.py_kernels.clear()
+        op.py_kernels.update(before)
+        op._dispatch_cache.clear()
+
+
+def _recurrent_shapes(x: Tensor, state: Any, weights: Any, *options: Any) -> tuple[Tensor, ...]:
+    *_, both_ways, batch_first = options
+    states = [state] if isinstance(state, Tensor) else state
+    steps = x.transpose(0, 1) if batch_first else x
+    y = x.new_empty(*steps.shape[:2], states[0].shape[-1] * (1 + both_ways))
+    return y.transpose(0, 1) if batch_first else y, *(x.new_empty(h.shape) for h in states)
+
+
+@contextlib.contextmanager
+def recurrences_by_shape() -> Iterator[None]:
+    """PyTorch finds their shapes by unrolling them, and 2.11 gets an LSTM's states wrong."""
+    keys = [DispatchKey.CompositeImplicitAutograd]
+    with contextlib.ExitStack() as stack:
+        for op in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
+            stack.enter_context(_replaced(op, keys, _recurrent_shapes))
+            # With symbolic sizes, fake tensors look in this table first.
+            stack.callback(decomposition_table.__setitem__, op, decomposition_table[op])
+            decomposition_table[op] = _recurrent_shapes
+        yield
+
+
+@contextlib.contextmanager
+def keeping_whole() -> Iterator[None]:
+    with recurrences_by_shape(), enable_python_dispatcher(), contextlib.ExitStack() as stack:
+        for op in _whole_ops():
+            stack.enter_context(_replaced(op.original, _KEYS, op))
+        key = DispatchKey.CompositeImplicitAutograd
+        for aten_op in COMPOSITE:
+            kernel = aten_op.py_kernels.get(key) or functools.partial(aten_op._op_dk, key)
+            stack.enter_context(_replaced(aten_op, [key], checked(aten_op, kernel)))
+        yield

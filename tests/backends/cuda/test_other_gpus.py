@@ -1,0 +1,157 @@
+"""What other models of GPU, MIG slices and vGPUs are given: compiled here, and run on any GPU."""
+
+import numpy as np
+import pytest
+
+import legato as lg
+from legato.backends.cuda.backend import CudaBackend
+from legato.backends.cuda.nvrtc import largest_cluster, variants
+from legato.backends.cuda.target import Target
+from legato.compiler.fusion.tasks import LibraryProduct
+from legato.compiler.pipeline import build_plan
+from legato.compiler.plan import runs
+from legato.runtime.devices import get_device
+from tests.ops.test_samples import OPS, all_samples, expected, inputs_of
+from tests.support import assert_close, normal
+
+ARCHS = pytest.mark.parametrize("arch", [75, 86, 100, 120])
+MIB = 1 << 20
+
+
+def plan_of(function, *args, backend):
+    graph = lg.jit(function, device="reference").compile(*args)._traced.graph
+    return build_plan(graph, backend)
+
+
+@OPS
+@ARCHS
+@pytest.mark.sampled(23)
+def test_the_samples_compile_within_each_models_limits(op, arch):
+    program = lg.jit(all_samples(op)).compile(inputs_of(op), target=f"sm_{arch}")
+    target = Target.of(arch)
+    assert program.explain().kernels
+    for variant in (x for plan in program._target_plans for x in variants(plan)):
+        assert variant.shared_bytes <= target.smem_per_block
+        assert variant.cluster <= target.max_cluster
+
+
+@pytest.mark.gpu
+@OPS
+@ARCHS
+def test_each_models_plans_agree_with_the_reference(op, arch):
+    from legato.backends.cuda.driver.api import cu, ok
+    from legato.backends.cuda.driver.context import function_of
+    from tests.backends.cuda.stand_ins import stand_in
+
+    inputs = inputs_of(op)
+    program = lg.jit(all_samples(op), device=stand_in(arch)).compile(inputs)
+    assert_close(program(inputs), expected(op, inputs))
+
+    # The GPU at hand may have more shared memory than that model.
+    static = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
+    for executable in (runner.executable for runner in program._loaded.runners):
+        for variant in variants(executable.plan):
+            if module := executable.modules.get(variant.source):
+                declared = ok(cu.cuFuncGetAttribute(static, function_of(module, variant.name)))
+                assert declared + variant.shared_bytes <= Target.of(arch).smem_per_block
+
+
+def clustered(row, q, k, image, filters):
+    """A long reduction, split-KV attention and a split-K convolution."""
+    return lg.nn.softmax(row), lg.nn.attention(q, k, k), lg.nn.conv2d(image, filters, padding=1)
+
+
+CLUSTERED = [
+    normal(1, 60_000),
+    normal(1, 2, 1, 64, dtype=np.float16),
+    normal(1, 2, 6000, 64, dtype=np.float16),
+    normal(1, 512, 7, 7, dtype=np.float16),
+    normal(64, 512, 3, 3, dtype=np.float16),
+]
+
+
+@pytest.mark.parametrize("size", [1, 2, 4, 8])
+def test_a_plan_keeps_to_the_largest_cluster(size):
+    assert largest_cluster(plan_of(clustered, *CLUSTERED, backend=CudaBackend(90, size))) == size
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("reported", "used"), [(1, 1), (3, 2), (7, 4), (16, 8)])
+def test_a_mig_slice_gets_the_clusters_that_the_driver_reports(reported, used):
+    from tests.backends.cuda.stand_ins import stand_in
+
+    program = lg.jit(clustered, device=stand_in(90, reported)).compile(*CLUSTERED)
+    assert_close(program(*CLUSTERED), lg.jit(clustered, device="reference")(*CLUSTERED))
+    assert largest_cluster(program._loaded.runners[0].executable.plan) == used
+
+
+def test_a_whole_gpu_gets_the_largest_portable_cluster(gpu):
+    plan = lg.jit(clustered).compile(*CLUSTERED)._loaded.runners[0].executable.plan
+    assert largest_cluster(plan) == (8 if get_device(gpu).arch >= 90 else 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "function", ["cuMemGetAllocationGranularity", "cuMemAddressReserve", "cuMemCreate"]
+)
+def test_without_virtual_memory_programs_outlive_the_arenas_moves(function):
+    from legato.backends.cuda.driver.memory.arena import PlainArena
+    from tests.backends.cuda.stand_ins import refusing
+
+    def f(x):
+        y = x @ x.T
+        return (y @ y).sum(0) + (y @ x)[:, 0]
+
+    name = refusing(function)
+    assert isinstance(get_device(name).context.arena, PlainArena)
+    looped = lg.jit(lambda x: lg.fori_loop(0, 2, lambda _, y: y + f(x), x[:, 0]), device=name)
+    grown = lg.jit(f, dynamic={"x": {0: "n"}}, device=name)
+    small, found = np.sign(normal(32, 2)), []
+    for rows in (40, 300, 1000, 40):
+        x = np.sign(normal(rows, 2))
+        # Nothing is read until the end, so the arena moves with calls still queued.
+        found += [(grown(x), f(x)), (looped(small), small[:, 0] + 2 * f(small))]
+    for result, wanted in found:
+        np.testing.assert_array_equal(result, wanted)
+    assert 4 * MIB < lg.memory_stats(name)["arena_bytes"] < 16 * MIB
+    assert grown.compile(small).profile(np.sign(normal(2000, 2))).kernels
+
+    with pytest.raises(lg.OutOfMemoryError):
+        lg.zeros(1 << 40, lg.uint8, device=name)
+    assert lg.memory_stats(name)["arena_bytes"] == 0
+    np.testing.assert_array_equal(grown(small), f(small))
+
+
+def batch_strides(function, *shapes, arch):
+    plan = plan_of(function, *map(lg.Spec, shapes), backend=CudaBackend(arch))
+    (call,) = (run.call.call for run in runs(plan.steps) if isinstance(run.call, LibraryProduct))
+    return call.a.batch_stride, call.b.batch_stride
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "in_place", "apart"),
+    [
+        (lg.matmul, [(32, 64), (5, 64, 48)], (0, 3072), (2048, 3072)),
+        (
+            lambda a, b: a.transpose(1, 0, 2) @ b,
+            [(32, 5, 64), (5, 64, 48)],
+            (64, 3072),
+            (2048, 3072),
+        ),
+        (lambda a, b: a[:, :32] @ b, [(5, 40, 64), (5, 64, 48)], (2560, 3072), (2560, 3072)),
+        (lg.matmul, [(512, 512), (5, 512, 48)], (0, 24576), (0, 24576)),
+    ],
+    ids=["broadcast", "heads", "sliced", "large"],
+)
+def test_sm_120_gives_cublas_no_small_matrices_that_overlap(function, shapes, in_place, apart):
+    """NVIDIA's bug 6040940."""
+    assert batch_strides(function, *shapes, arch=90) == in_place
+    assert batch_strides(function, *shapes, arch=120) == apart
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtypes"), [(None, ()), (75, (lg.float16,)), (80, (lg.bfloat16, lg.float16))]
+)
+def test_the_fast_dtypes_are_those_of_the_tensor_cores(cpu, monkeypatch, arch, dtypes):
+    monkeypatch.setattr(get_device("cpu"), "arch", arch)
+    assert lg.extend.fast_dtypes() == dtypes
