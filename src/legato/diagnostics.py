@@ -54,8 +54,8 @@ def check(device: str | None = None) -> Iterator[Finding]:
 
 def _gpu() -> str:
     found = survey()
-    if objection := found.objection(0):
-        raise DeviceError(objection)
+    if unsupported_reason := found.unsupported_reason(0):
+        raise DeviceError(unsupported_reason)
     gpus = ", ".join(f"{gpu.name} (sm_{gpu.arch})" for gpu in found.gpus)
     return f"{gpus}; the driver supports CUDA {found.driver // 1000}.{found.driver % 1000 // 10}"
 

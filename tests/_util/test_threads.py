@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from legato._util.threads import Crew
+from legato._util.threads import ThreadPool
 
 
 def test_ctrl_c_leaves_no_helper_at_work():
@@ -24,7 +24,7 @@ def test_ctrl_c_leaves_no_helper_at_work():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            Crew(2).each(work, [0, 1])
+            ThreadPool(2).each(work, [0, 1])
     finally:
         signal.signal(signal.SIGINT, previous)
     assert sorted(finished) == [0, 1]

@@ -49,7 +49,7 @@ def test_what_follows_a_small_product_fuses_into_it():
 
     square = lg.Spec((4096, 4096), lg.float16)
     names = kernel_names(layer, VECTOR, square, MATRIX, 3, donate_argnames="cache")
-    assert names == ["matvec"]
+    assert names == ["gemv"]
 
 
 def test_a_library_product_takes_views_bias_and_residual(compiled_device):

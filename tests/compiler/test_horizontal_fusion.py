@@ -34,13 +34,13 @@ def check(f, arguments, **options):
 @pytest.mark.parametrize(("rows", "norm"), [(1, "layer"), (4, None), (16, "rms"), (64, "layer")])
 def test_a_norm_its_projections_and_a_cache_update_are_one_kernel(rows, norm):
     f, arguments = layer(rows, 384, lg.float16, norm)
-    assert kernel_names(f, *arguments, donate_argnames="cache") == ["matvec"]
+    assert kernel_names(f, *arguments, donate_argnames="cache") == ["gemv"]
 
 
 @pytest.mark.parametrize(
     ("rows", "depth", "dtype", "names"),
     [
-        (64, 768, lg.float16, ["row_reduce", "matvec"]),
+        (64, 768, lg.float16, ["row_reduce", "gemv"]),
         (65, 768, lg.float16, ["row_reduce", "cublaslt"]),
         (17, 2048, lg.float16, ["row_reduce", "cublaslt"]),
         (17, 768, lg.float32, ["row_reduce", "cublaslt"]),
@@ -123,7 +123,7 @@ def test_many_projections_are_merged_in_fours(compiled_device):
         return [lg.nn.linear(lg.nn.rms_norm(x, 16), w) for w in weights]
 
     arguments = normal(1, 16), [normal(n, 16) for n in range(2, 7)]
-    assert kernel_names(f, *arguments) == ["matvec"] * 2
+    assert kernel_names(f, *arguments) == ["gemv"] * 2
     check(f, arguments)
 
 
@@ -165,7 +165,7 @@ def test_nibbles_are_unpacked_in_pairs_and_never_stored():
         *packed_arguments(16, 8, 64, lg.bfloat16), target="sm_80"
     )
     (step,) = program._target_plans[0].steps
-    assert step.call.variants[0].source.count("lg_unpack_nibbles(") == 2
+    assert step.call.variants[0].source.count("lg_dequantize_int4(") == 2
 
 
 def test_a_large_product_of_one_row(gpu):

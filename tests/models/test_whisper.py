@@ -326,7 +326,7 @@ def test_every_kernel_compiles_without_a_gpu(target, dtype):
         report = load("cpu", dtype).explain(timestamps=timestamps, target=target)
         looped = {kernel.name for kernel in report.kernels if kernel.within}
         assert (report.target, report.host_syncs) == (target, 0)
-        assert {"matvec", "decode_attention"} <= looped
+        assert {"gemv", "decode_attention"} <= looped
         assert "cublaslt" not in looped
         # The cache is written in place: nothing of its size is copied in the loop.
         assert all(k.nbytes < 100 for k in report.kernels if k.within and k.ops == ("copy",))

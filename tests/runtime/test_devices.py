@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import legato as lg
-from legato.backends.cuda.probe import Gpu, Survey
+from legato.backends.cuda.probe import DeviceInfo, Gpu
 from legato.runtime import devices
 from tests.support import run_python
 
@@ -30,8 +30,11 @@ def test_importing_loads_no_optional_package():
 @pytest.mark.parametrize(
     ("found", "cure"),
     [
-        (Survey((Gpu(0, "Tesla P100", 60),), 13000), "sm_75 is the least"),
-        (Survey((Gpu(0, "H100", 90),), 12040, "install driver 580 or later"), "install driver 580"),
+        (DeviceInfo((Gpu(0, "Tesla P100", 60),), 13000), "sm_75 is the least"),
+        (
+            DeviceInfo((Gpu(0, "H100", 90),), 12040, "install driver 580 or later"),
+            "install driver 580",
+        ),
     ],
 )
 def test_a_gpu_that_cannot_be_used_gives_a_warning_with_the_cure(monkeypatch, found, cure):

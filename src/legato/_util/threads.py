@@ -14,7 +14,7 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0))
 
 
-class Crew:
+class ThreadPool:
     """The calling thread and up to `size - 1` others, which start when first needed."""
 
     def __init__(self, size: int, prepare: Callable[[], None] | None = None) -> None:

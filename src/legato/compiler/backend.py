@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 #: The size of a run that a template copies.
-RUN_BYTES = 16
+VECTOR_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -53,11 +53,11 @@ class Library:
 
 
 @dataclass(frozen=True)
-class Dense:
+class UnfusedKernel:
     """A hand-written kernel into which nothing fuses. It takes whole arrays in memory."""
 
 
-Routine: TypeAlias = Template | Library | Dense
+Implementation: TypeAlias = Template | Library | UnfusedKernel
 
 
 class Call(Protocol):
@@ -74,7 +74,7 @@ class Backend(Protocol):
     @property
     def costs(self) -> Costs: ...
 
-    def select(self, node: Node) -> Routine | None:
+    def select(self, node: Node) -> Implementation | None:
         """The routine for a composite or an opaque primitive, or None to have it expanded.
 
         Whether there is one may depend only on the node's types and parameters.

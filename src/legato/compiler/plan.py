@@ -30,7 +30,7 @@ class Run:
     origin: Origin
     #: Those of `writes` that it changes only in part.
     updates: tuple[Buffer, ...] = ()
-    #: What it sets the fault word to at a bad index, or 0 if it checks none.
+    #: What it sets the error flag to at a bad index, or 0 if it checks none.
     site: int = 0
     #: What `call` was lowered from.
     job: Job = field(kw_only=True)
@@ -92,7 +92,7 @@ class Plan:
 
 
 def fault_error(origin: Origin) -> OutOfRangeError:
-    """The error for a fault word that the launch from `origin` has set."""
+    """The error for an error flag that the launch from `origin` has set."""
     (message, source), *others = origin.checks
     detail = "\n  ".join(
         f"or at {line}: {other}" if line else f"or {other}" for other, line in others

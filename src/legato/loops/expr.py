@@ -197,7 +197,7 @@ def load(slot: Slot, offset: Size, mask: Expr = TRUE) -> Expr:
 
 
 def checked(valid: Expr, mask: Expr) -> Expr:
-    """`valid`. Evaluating it sets the fault word where it is false and `mask` is true."""
+    """`valid`. Evaluating it sets the error flag where it is false and `mask` is true."""
     return Expr("check", dtypes.bool_, valid, mask)
 
 

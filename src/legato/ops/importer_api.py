@@ -18,7 +18,7 @@ from legato.ops.indexing import gather, nonzero_unique
 from legato.ops.pointwise import logic
 from legato.ops.shape import creation, views
 
-_LARGEST_SIZE = 2**48
+_MAX_SIZE = 2**48
 
 
 def min_size(a: Size, b: Size) -> Size:
@@ -68,7 +68,7 @@ def measure(count: ArrayLike, name: str = "size") -> Size:
     gather.require_integers("measure", array._type)
     require_rank("measure", "the count", array.shape, 0)
     message = f"{name} is negative or huge, and so cannot be a size"
-    checked = require_within(astype(array, dtypes.int64), 0, _LARGEST_SIZE, message)
+    checked = require_within(astype(array, dtypes.int64), 0, _MAX_SIZE, message)
     return nonzero_unique.measured(name, lambda: checked, None)
 
 

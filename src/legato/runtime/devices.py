@@ -66,8 +66,8 @@ def _open(name: str) -> Device:
     match = re.fullmatch(r"cuda:(0|[1-9][0-9]*)", name) if isinstance(name, str) else None
     if not match:
         raise ArgumentError(f'unknown device {name!r}; use "cuda", "cuda:N", "cpu" or "reference"')
-    if objection := survey().objection(int(match[1])):
-        raise DeviceError(f"cannot use {name}: {objection}")
+    if unsupported_reason := survey().unsupported_reason(int(match[1])):
+        raise DeviceError(f"cannot use {name}: {unsupported_reason}")
     from legato.backends.cuda.device import CudaDevice
 
     return CudaDevice(survey().gpus[int(match[1])])
@@ -77,14 +77,16 @@ def _open(name: str) -> Device:
 def _best_device() -> str:
     best, found = devices()[0], survey()
     if best == "cpu" and (found.gpus or found.problem):
-        warnings.warn(f"running on the CPU: {found.objection(0)}", RuntimeWarning, stacklevel=2)
+        warnings.warn(
+            f"running on the CPU: {found.unsupported_reason(0)}", RuntimeWarning, stacklevel=2
+        )
     return best
 
 
 def devices() -> list[str]:
     """The names of the devices that can be used, the fastest first."""
     found = survey()
-    usable = (gpu.ordinal for gpu in found.gpus if not found.objection(gpu.ordinal))
+    usable = (gpu.ordinal for gpu in found.gpus if not found.unsupported_reason(gpu.ordinal))
     return [*(f"cuda:{ordinal}" for ordinal in usable), "cpu", "reference"]
 
 

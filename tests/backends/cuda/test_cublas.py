@@ -88,14 +88,14 @@ def test_weight_gradients_with_an_epilogue_are_exact(gpu, dtype, arch):
 
 def test_split_k_is_kept_where_it_is_right(gpu):
     from legato.backends.cuda.driver.cublas import _describe
-    from legato.compiler.fusion.tasks import Matrix, ProductCall
+    from legato.compiler.fusion.tasks import GemmCall, Matrix
     from legato.runtime.devices import get_device
 
     context = get_device(gpu).context
     context.enter()
     for (m, n), k in itertools.product([(64, 64), (1024, 512)], (49152, 49153)):
         operands = Matrix(0, 0, m, transposed=True), Matrix(0, 0, n, transposed=False)
-        call = ProductCall(1, m, n, k, *operands, bias=False, residual=False, tf32=False)
+        call = GemmCall(1, m, n, k, *operands, bias=False, residual=False, tf32=False)
         with context.lock:
             product = context.cublas.product(call, lg.float16, lg.float16)
         assert _describe(product._choice).split_k > 1

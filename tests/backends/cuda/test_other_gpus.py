@@ -7,7 +7,7 @@ import legato as lg
 from legato.backends.cuda.backend import CudaBackend
 from legato.backends.cuda.nvrtc import largest_cluster, variants
 from legato.backends.cuda.target import Target
-from legato.compiler.fusion.tasks import LibraryProduct
+from legato.compiler.fusion.tasks import LibraryGemm
 from legato.compiler.pipeline import build_plan
 from legato.compiler.plan import runs
 from legato.runtime.devices import get_device
@@ -124,7 +124,7 @@ def test_without_virtual_memory_programs_outlive_the_arenas_moves(function):
 
 def batch_strides(function, *shapes, arch):
     plan = plan_of(function, *map(lg.Spec, shapes), backend=CudaBackend(arch))
-    (call,) = (run.call.call for run in runs(plan.steps) if isinstance(run.call, LibraryProduct))
+    (call,) = (run.call.call for run in runs(plan.steps) if isinstance(run.call, LibraryGemm))
     return call.a.batch_stride, call.b.batch_stride
 
 

@@ -24,7 +24,7 @@ NO_KERNELS: Mapping[str, bytes] = MappingProxyType({})
 _COPY_BYTES = [1 << bits for bits in range(28, 19, -1)]
 
 
-class Lap(NamedTuple):
+class KernelTime(NamedTuple):
     """One launch that ran."""
 
     run: Run
@@ -50,7 +50,7 @@ class Stepper(Protocol):
     def rehearse(self, inputs: Sequence[Any], ranges: Ranges) -> Sequence[Storage]:
         """The outputs."""
 
-    def time(self, inputs: Sequence[Any], ranges: Ranges) -> list[Lap]:
+    def time(self, inputs: Sequence[Any], ranges: Ranges) -> list[KernelTime]:
         """The launches in the order in which they ran."""
 
 

@@ -18,11 +18,11 @@ import platformdirs
 from legato._util.locks import Lock
 from legato._util.scratch import remove_abandoned, scratch_folder
 from legato._util.source import attributed_to, user_source
-from legato._util.threads import Crew, core_count
+from legato._util.threads import ThreadPool, core_count
 from legato.backends.common.settings import limit_in_bytes
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_MOST_BYTES = 1 << 30
+_MAX_BYTES = 1 << 30
 # The folder is measured at a process's first write, and again whenever it has written this share
 # of the limit. That much room is left each time.
 _SLACK = 1 / 16
@@ -65,7 +65,7 @@ def compile_all(
     `join` is given those that are not in the cache. It returns the texts to compile, each with the
     sources that its binary serves.
     """
-    folder, limit = cache_folder() / "kernels", limit_in_bytes("LEGATO_CACHE_MIB", _MOST_BYTES)
+    folder, limit = cache_folder() / "kernels", limit_in_bytes("LEGATO_CACHE_MIB", _MAX_BYTES)
     remove_abandoned(folder)
     identity = toolchain.identity
     paths = {s: folder / hashlib.sha256(f"{identity}\0{s}".encode()).hexdigest() for s in sources}
@@ -91,7 +91,7 @@ def compile_all(
 
     caller, texts = user_source(), join([source for source in paths if source not in binaries])
     # The longest first, so that the threads finish together.
-    Crew(core_count()).each(build, sorted(texts, key=len, reverse=True))
+    ThreadPool(core_count()).each(build, sorted(texts, key=len, reverse=True))
     return binaries
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from legato.backends.cpu.blas import PREFIXES
 from legato.backends.cpu.codegen import CKernel, generate
 from legato.backends.cpu.routines import ROUTINES
-from legato.compiler.backend import Costs, Dense, Library, Routine
-from legato.compiler.fusion.tasks import DenseCall, Job, LibraryProduct, ProductCall
+from legato.compiler.backend import Costs, Implementation, Library, UnfusedKernel
+from legato.compiler.fusion.tasks import GemmCall, Job, LibraryGemm, UnfusedCall
 from legato.ir.graph import Node
 from legato.loops.nest import Nest
 from legato.ops.linalg.matmul import matmul_p
@@ -18,17 +18,17 @@ class CpuBackend:
     name: str = "cpu"
     costs: Costs = Costs(launch=5e4, byte=2)  # noqa: RUF009
 
-    def select(self, node: Node) -> Routine | None:
+    def select(self, node: Node) -> Implementation | None:
         # A transform of fixed length is faster as products.
         if node.op in ROUTINES and (node.op is not dft_p or is_bounded_power(node)):
-            return Dense()
+            return UnfusedKernel()
         blas = node.op is matmul_p and node.inputs[0].type.dtype in PREFIXES
         return Library() if blas else None
 
-    def lower(self, job: Job) -> CKernel | LibraryProduct:
-        if isinstance(job.work, ProductCall):
-            return LibraryProduct("blas", job.work, job.inputs[0].dtype, job.outputs[0].dtype)
-        if isinstance(job.work, DenseCall):
+    def lower(self, job: Job) -> CKernel | LibraryGemm:
+        if isinstance(job.work, GemmCall):
+            return LibraryGemm("blas", job.work, job.inputs[0].dtype, job.outputs[0].dtype)
+        if isinstance(job.work, UnfusedCall):
             return ROUTINES[job.work.op](*job.inputs, **dict(job.work.params))
         assert isinstance(job.work, Nest)
         return generate(job, job.work)

@@ -8,14 +8,21 @@ from importlib import resources
 from time import perf_counter
 
 from legato._util.threads import core_count
-from legato.backends.common.device import NO_KERNELS, Executable, Lap, Launcher, Ranges, Stepper
+from legato.backends.common.device import (
+    NO_KERNELS,
+    Executable,
+    KernelTime,
+    Launcher,
+    Ranges,
+    Stepper,
+)
 from legato.backends.common.host_storage import HostDevice, HostStorage, allocate
 from legato.backends.common.module_cache import Module
 from legato.backends.cpu.backend import CpuBackend
 from legato.backends.cpu.blas import product_arguments, product_source
 from legato.backends.cpu.codegen import CKernel
 from legato.backends.cpu.toolchain import LIBRARIES, CCompiler, function_address, symbol
-from legato.compiler.fusion.tasks import LibraryProduct
+from legato.compiler.fusion.tasks import LibraryGemm
 from legato.compiler.memory.arena import lay_out
 from legato.compiler.pipeline import build_plan
 from legato.compiler.plan import Branch, Buffer, Plan, Run, Step, fault_error, runs
@@ -69,7 +76,7 @@ class CpuDevice(HostDevice):
 
 
 def _source(run: Run) -> str:
-    if isinstance(run.call, LibraryProduct):
+    if isinstance(run.call, LibraryGemm):
         return product_source(run.call.operand_dtype)
     assert isinstance(run.call, CKernel)
     return run.call.source
@@ -100,7 +107,7 @@ class _Launch:
         self, run: Run, library: Module, sizes: Mapping[str, int], fault: int, threads: int
     ) -> None:
         call = run.call
-        if isinstance(call, LibraryProduct):
+        if isinstance(call, LibraryGemm):
             arguments, units = product_arguments(
                 call.call.bound(sizes), call.operand_dtype, threads
             )
@@ -147,7 +154,7 @@ class _Binding:
 
         return self._call(inputs, issue)
 
-    def time(self, inputs: Sequence[HostStorage], ranges: Ranges) -> list[Lap]:
+    def time(self, inputs: Sequence[HostStorage], ranges: Ranges) -> list[KernelTime]:
         laps = []
 
         def issue(run: Run) -> None:
@@ -155,7 +162,7 @@ class _Binding:
                 start = perf_counter()
                 self._issue(run)
                 seconds = perf_counter() - start
-            laps.append(Lap(run, seconds))
+            laps.append(KernelTime(run, seconds))
 
         self._call(inputs, issue)
         return laps

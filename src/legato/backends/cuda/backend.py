@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import Kernel, Variant, finish
-from legato.backends.cuda.codegen.maps import map_drafts
-from legato.backends.cuda.codegen.reductions import reduction_drafts
+from legato.backends.cuda.codegen.maps import map_specs
+from legato.backends.cuda.codegen.reductions import reduction_specs
 from legato.backends.cuda.kernels.attention import decode_large_head, flash, flash_decode
 from legato.backends.cuda.kernels.conv import implicit_gemm
 from legato.backends.cuda.kernels.fft import fft, mel
@@ -15,8 +15,8 @@ from legato.backends.cuda.kernels.linalg import trsm
 from legato.backends.cuda.kernels.recurrent import gated_delta, lstm_gru
 from legato.backends.cuda.kernels.scan_sort import scan, sort
 from legato.backends.cuda.target import PORTABLE_CLUSTER, Target
-from legato.compiler.backend import Costs, Dense, Library, Routine, Template
-from legato.compiler.fusion.tasks import DenseCall, Job, LibraryProduct, ProductCall, TemplateCall
+from legato.compiler.backend import Costs, Implementation, Library, Template, UnfusedKernel
+from legato.compiler.fusion.tasks import GemmCall, Job, LibraryGemm, TemplateCall, UnfusedCall
 from legato.ir import dim, dtypes
 from legato.ir.graph import Node, Op, Params
 from legato.loops.nest import normalize
@@ -37,22 +37,22 @@ _ACCEPTORS: dict[Op, Callable[[Node], Template | None]] = {
     merge_runs_p: sort.accept,
 }
 _TEMPLATES = {
-    "matvec": gemv.draft,
-    **dict.fromkeys(mel.NAMES.values(), mel.draft),
-    **dict.fromkeys(gated_delta.NAMES.values(), gated_delta.draft),
-    "attention": flash.draft,
-    "attention_gradient": flash.draft,
-    "decode_attention": flash_decode.draft,
-    "prefix": scan.draft,
-    "recurrence": lstm_gru.draft,
-    "sort_tiles": sort.draft_tiles,
-    "merge_runs": sort.draft_merge,
+    "gemv": gemv.spec,
+    **dict.fromkeys(mel.NAMES.values(), mel.spec),
+    **dict.fromkeys(gated_delta.NAMES.values(), gated_delta.spec),
+    "attention": flash.spec,
+    "attention_gradient": flash.spec,
+    "decode_attention": flash_decode.spec,
+    "prefix": scan.spec,
+    "recurrence": lstm_gru.spec,
+    "sort_tiles": sort.spec_tiles,
+    "merge_runs": sort.spec_merge,
 }
 # These have variants for different sizes.
 _VARIED_TEMPLATES = {
-    **dict.fromkeys(implicit_gemm.NAMES.values(), implicit_gemm.drafts),
-    **dict.fromkeys(fft.NAMES.values(), fft.drafts),
-    "wide_attention": decode_large_head.drafts,
+    **dict.fromkeys(implicit_gemm.NAMES.values(), implicit_gemm.specs),
+    **dict.fromkeys(fft.NAMES.values(), fft.specs),
+    "wide_attention": decode_large_head.specs,
 }
 
 
@@ -82,7 +82,7 @@ class CudaBackend:
         # serves any version of the library, so this does not depend on the one installed.
         return Library(joins=True, min_overlapping_bytes=(1 << 20) * (self.arch in (120, 121)))
 
-    def select(self, node: Node) -> Routine | None:
+    def select(self, node: Node) -> Implementation | None:
         if node.op is matmul_p:
             if not self._has_product(node):
                 return None
@@ -97,7 +97,9 @@ class CudaBackend:
             served = real and unbatched and summed and self._has_product(node)
             return self._library if served else None
         if isinstance(node.op, CustomOp):
-            return Dense() if node.op.kernel_for(types_of(node.inputs), node.params) else None
+            return (
+                UnfusedKernel() if node.op.kernel_for(types_of(node.inputs), node.params) else None
+            )
         if node.op is attention_p:
             few = flash_decode.accept(node) or decode_large_head.accept(node, self.target)
             return few or flash.accept(node, self.target)
@@ -109,7 +111,7 @@ class CudaBackend:
         if node.op is recurrence_p:
             return lstm_gru.accept(node, self.target)
         if node.op is solve_lower_p:
-            return Dense()
+            return UnfusedKernel()
         return _ACCEPTORS[node.op](node) if node.op in _ACCEPTORS else None
 
     def _has_product(self, node: Node) -> bool:
@@ -121,25 +123,23 @@ class CudaBackend:
         # A batch of vector products is a reduction, and fuses as one.
         return not is_thin(a, b) or dim.same(dim.product(a.shape[:-2]), 1)
 
-    def lower(self, job: Job) -> Kernel | LibraryProduct:
+    def lower(self, job: Job) -> Kernel | LibraryGemm:
         work = job.work
-        if isinstance(work, ProductCall):
-            return LibraryProduct("cublaslt", work, job.inputs[0].dtype, job.outputs[0].dtype)
+        if isinstance(work, GemmCall):
+            return LibraryGemm("cublaslt", work, job.inputs[0].dtype, job.outputs[0].dtype)
         if isinstance(work, TemplateCall):
-            if drafts := _VARIED_TEMPLATES.get(work.template.name):
-                return finish(job, drafts(job, self.target))
+            if specs := _VARIED_TEMPLATES.get(work.template.name):
+                return finish(job, specs(job, self.target))
             return finish(job, [_TEMPLATES[work.template.name](Io(job), self.target)])
-        if isinstance(work, DenseCall):
+        if isinstance(work, UnfusedCall):
             return _dense(job, work.op, dict(work.params))
         nest = normalize(work)
-        return finish(
-            job, reduction_drafts(nest, self.target) if nest.columns else map_drafts(nest)
-        )
+        return finish(job, reduction_specs(nest, self.target) if nest.columns else map_specs(nest))
 
 
 def _dense(job: Job, op: Op, params: Params) -> Kernel:
     if not isinstance(op, CustomOp):
-        return finish(job, trsm.drafts(job, **params))
+        return finish(job, trsm.specs(job, **params))
     kernel = op.kernel_for(job.inputs, params)
     assert kernel is not None
     sizes = tuple(kernel.sizes)

@@ -25,7 +25,7 @@ from legato.ops.core.storage import Storage
 
 # Results are received in pinned memory while the caller holds less than this of such results.
 # One who keeps them all is better served by pageable memory, which costs less to get.
-_MOST_PINNED_RESULTS = 1 << 30
+_MAX_PINNED_RESULTS = 1 << 30
 
 
 class CudaDevice(Device):
@@ -63,7 +63,7 @@ class CudaDevice(Device):
         context.enter()
         with context.lock:
             context.arena.reserve(0)
-            context.loans.settle()
+            context.external_streams.settle()
             free_after, address = context.pool.take_for_upload(block_size(nbytes))
             storage = CudaStorage(context, block_size(nbytes), address)
         context.waiter.wait(free_after)
@@ -75,7 +75,7 @@ class CudaDevice(Device):
     def receive(self, storage: Storage, type: TensorType) -> Callable[[], HostArray]:
         assert isinstance(storage, CudaStorage)
         held = self.context.pinned.stats()["pinned_result_bytes"]
-        if int(type.nbytes) <= SMALL_BYTES or held >= _MOST_PINNED_RESULTS:
+        if int(type.nbytes) <= SMALL_BYTES or held >= _MAX_PINNED_RESULTS:
             return super().receive(storage, type)
         host = self._pinned(type, "result")
         wait = storage.start_reading(host)
@@ -127,9 +127,13 @@ class CudaDevice(Device):
         context.enter()
         context.waiter.wait(context.timeline.queued)
         pool = context.pool
-        if context.loans.finished or pool.reserved > pool.most_cached or context.pinned.is_large:
+        if (
+            context.external_streams.finished
+            or pool.reserved > pool.most_cached
+            or context.pinned.is_large
+        ):
             with context.lock:
-                context.loans.settle()
+                context.external_streams.settle()
                 pool.trim()
                 context.pinned.trim()
 
@@ -140,13 +144,13 @@ class CudaDevice(Device):
     def follow(self, stream: int | None) -> None:
         self.context.enter()
         with self.context.lock:
-            self.context.loans.follow(stream)
+            self.context.external_streams.follow(stream)
 
     def adopt(self, address: int, nbytes: int, owner: object) -> Storage:
         context, storage = self.context, ForeignStorage(self.context, address, owner)
         context.enter()
         with context.lock:
-            context.loans.settle()
+            context.external_streams.settle()
             context.timeline.mark()
             storage.ticket = context.timeline.advance()
         return storage

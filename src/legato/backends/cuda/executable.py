@@ -6,7 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from legato._util.source import user_source
-from legato.backends.common.device import Constants, Executable, Lap, Launcher, Ranges, Stepper
+from legato.backends.common.device import (
+    Constants,
+    Executable,
+    KernelTime,
+    Launcher,
+    Ranges,
+    Stepper,
+)
 from legato.backends.common.module_cache import Module
 from legato.backends.cuda.codegen.kernel import Kernel
 from legato.backends.cuda.driver.context import Context, function_of
@@ -25,8 +32,8 @@ from legato.backends.cuda.driver.launch.launches import (
     KernelLaunch,
     Launch,
     LibraryLaunch,
-    Moving,
     PlainLaunch,
+    RuntimeArgument,
     check_parameters,
 )
 from legato.backends.cuda.driver.launch.timing import time_launches
@@ -34,7 +41,7 @@ from legato.backends.cuda.driver.memory.pool import block_size
 from legato.backends.cuda.driver.memory.storage import CudaStorage
 from legato.backends.cuda.driver.sync.error_flags import Checkpoint
 from legato.backends.cuda.nvrtc import SET_CONDITION, all_sources
-from legato.compiler.fusion.tasks import LibraryProduct
+from legato.compiler.fusion.tasks import LibraryGemm
 from legato.compiler.memory.arena import lay_out
 from legato.compiler.plan import Buffer, Loop, Plan, Run, Step, has_loops, runs
 from legato.compiler.schedule.dependencies import Footprint
@@ -62,7 +69,7 @@ class CudaExecutable(Executable):
     def warmup(self) -> None:
         self.load(all_sources(self.plan))
         products = (run.call for run in runs(self.plan.steps))
-        preload(self.context, [call for call in products if isinstance(call, LibraryProduct)])
+        preload(self.context, [call for call in products if isinstance(call, LibraryGemm)])
 
     def bind(self, sizes: Mapping[str, int]) -> Launcher:
         return _Binding(self, sizes)
@@ -72,7 +79,7 @@ class CudaExecutable(Executable):
 
 
 class _Binding:
-    """A plan with its sizes resolved. Inputs, new outputs and the fault word move between calls."""
+    """A plan with its sizes resolved. Inputs, new outputs and the error flag move between calls."""
 
     def __init__(self, executable: CudaExecutable, sizes: Mapping[str, int]) -> None:
         plan, context = executable.plan, executable.context
@@ -82,7 +89,7 @@ class _Binding:
         calls = {id(run.call): run.call for run in runs(plan.steps)}
         self._variants = {n: x.choose(sizes) for n, x in calls.items() if isinstance(x, Kernel)}
         self._products = {
-            n: x.call.bound(sizes) for n, x in calls.items() if isinstance(x, LibraryProduct)
+            n: x.call.bound(sizes) for n, x in calls.items() if isinstance(x, LibraryGemm)
         }
         # An eager op is shared by all the lines that use it.
         self._lineless = any(origin.source is None for origin in self._sites.values())
@@ -93,11 +100,11 @@ class _Binding:
         numbers = {buffer: n for n, buffer in enumerate([*plan.inputs, *fresh])}
         self._fresh_blocks = [block_size(self._evaluate(buffer.nbytes)) for buffer in fresh]
         self._results = [numbers[buffer] for buffer in plan.outputs]
-        self._fault = Moving(len(numbers))
+        self._fault = RuntimeArgument(len(numbers))
 
         self._plan, self._layout = plan, lay_out(plan, sizes)
         self._addresses: dict[Buffer, Argument] = {
-            **{buffer: Moving(number) for buffer, number in numbers.items()},
+            **{buffer: RuntimeArgument(number) for buffer, number in numbers.items()},
             **{buffer: storage.address for buffer, storage in self._constants.items()},
         }
         control = [SET_CONDITION for step in plan.steps if not isinstance(step, Run)]
@@ -107,7 +114,7 @@ class _Binding:
             Operand(self._evaluate(b.nbytes), b.home == "input", b in outputs) for b in numbers
         ]
         with context.lock:
-            context.loans.settle()
+            context.external_streams.settle()
             self._place()
 
     def _place(self) -> None:
@@ -152,7 +159,7 @@ class _Binding:
         def span(buffer: Buffer) -> range:
             address = self._addresses[buffer]
             # A call's own arrays, which never overlap one that is written, count as far below 0.
-            start = -(address.number + 1) << 48 if isinstance(address, Moving) else address
+            start = -(address.number + 1) << 48 if isinstance(address, RuntimeArgument) else address
             return range(start, start + self._evaluate(buffer.nbytes))
 
         return Footprint(list(map(span, run.reads)), [*map(span, run.writes), *scratch])
@@ -173,7 +180,7 @@ class _Binding:
     def _launch(self, run: Run) -> Iterator[PlainLaunch]:
         """The launch for `run`, unless it has nothing to write."""
         arguments = [self._addresses[buffer] for buffer in run.buffers]
-        if isinstance(run.call, LibraryProduct):
+        if isinstance(run.call, LibraryGemm):
             call = self._products[id(run.call)]
             if call.batch * call.m * call.n:
                 product = self._context.cublas.product(
@@ -244,11 +251,11 @@ class _Binding:
             self._reserve_arena()
             replay, checkpoint = self._for_others
             word = context.fault_words.take(self._sites) if self._sites or self._loops else None
-            host = context.loans.visit(stream)
+            host = context.external_streams.visit(stream)
             try:
                 replay.queue([*addresses, word.address] if word else addresses, host)
             finally:
-                ticket = context.loans.leave(stream)
+                ticket = context.external_streams.leave(stream)
                 if word:
                     word.ticket = ticket
         if word and checkpoint:
@@ -265,13 +272,13 @@ class _Binding:
 
         return self._finish(inputs, queue)
 
-    def time(self, inputs: Sequence[CudaStorage], ranges: Ranges) -> list[Lap]:
-        laps: list[Lap] = []
+    def time(self, inputs: Sequence[CudaStorage], ranges: Ranges) -> list[KernelTime]:
+        laps: list[KernelTime] = []
 
         def queue(addresses: list[int], stream: Any) -> None:
             around = {launch: ranges[run] for launch, run in self._runs.items()}
             timed = time_launches(self._context, self._steps, addresses, around)
-            laps.extend(Lap(self._runs[launch], seconds) for launch, seconds in timed)
+            laps.extend(KernelTime(self._runs[launch], seconds) for launch, seconds in timed)
 
         self._finish(inputs, queue)
         return laps

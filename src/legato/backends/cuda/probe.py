@@ -23,14 +23,14 @@ class Gpu:
 
 
 @dataclass(frozen=True)
-class Survey:
+class DeviceInfo:
     gpus: tuple[Gpu, ...] = ()
     #: The newest CUDA that the driver supports, as 13000 for 13.0.
     driver: int = 0
     #: If there is NVIDIA hardware that cannot be used: why, with the cure.
     problem: str = ""
 
-    def objection(self, ordinal: int) -> str:
+    def unsupported_reason(self, ordinal: int) -> str:
         """Why the GPU numbered `ordinal` cannot be used, or ""."""
         if self.problem:
             return self.problem
@@ -45,16 +45,18 @@ class Survey:
 
 
 @functools.cache
-def survey() -> Survey:
+def survey() -> DeviceInfo:
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return Survey()
+        return DeviceInfo()
     status = driver.cuInit(0)
     if status in _NO_DEVICE:
-        return Survey()
+        return DeviceInfo()
     if status:
-        return Survey(problem=f"the NVIDIA driver did not start (error {status}); check nvidia-smi")
+        return DeviceInfo(
+            problem=f"the NVIDIA driver did not start (error {status}); check nvidia-smi"
+        )
 
     def ask(function: str, *arguments: int) -> int:
         answer = ctypes.c_int()
@@ -70,7 +72,7 @@ def survey() -> Survey:
         )
         gpus.append(Gpu(ordinal, name.value.decode(), major * 10 + minor))
     supported = ask("cuDriverGetVersion")
-    return Survey(tuple(gpus), supported, _software_problem(supported) if gpus else "")
+    return DeviceInfo(tuple(gpus), supported, _software_problem(supported) if gpus else "")
 
 
 def _software_problem(driver: int) -> str:

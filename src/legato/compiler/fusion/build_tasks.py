@@ -9,19 +9,19 @@ from legato.compiler.backend import Backend, Library, Template
 from legato.compiler.fusion.elements import element, is_literal, role
 from legato.compiler.fusion.fuse import fuse
 from legato.compiler.fusion.merge_small_kernels import bundles, side_by_side
-from legato.compiler.fusion.regions import Access, Region, Routed
+from legato.compiler.fusion.regions import Access, ExternNode, Region
 from legato.compiler.fusion.strided import as_matrix, as_runs
 from legato.compiler.fusion.tasks import (
     RESULT,
     Block,
     Choose,
-    DenseCall,
+    GemmCall,
     Job,
     Origin,
-    ProductCall,
     Repeat,
     Task,
     TemplateCall,
+    UnfusedCall,
     input_slot,
     output_slot,
 )
@@ -77,7 +77,7 @@ class _TaskWriter:
     def buffers(self, values: Iterable[Value]) -> tuple[Value, ...]:
         return tuple(self.owners.get(value, value) for value in values)
 
-    def write(self, unit: Region | Routed) -> Task:
+    def write(self, unit: Region | ExternNode) -> Task:
         if isinstance(unit, Region):
             return self.finish(Nest(unit.rows, unit.columns, self.stores(unit)), unit.unfused)
         if isinstance(unit.routine, Template):
@@ -86,7 +86,7 @@ class _TaskWriter:
             return self.product(unit.node, unit.routine)
         return self.dense(unit.node) if unit.routine else self.control(unit.node)
 
-    def bundle(self, units: Iterable[Region | Routed]) -> Task:
+    def bundle(self, units: Iterable[Region | ExternNode]) -> Task:
         regions = [unit for unit in units if isinstance(unit, Region)]
         nests = [Nest(region.rows, (), self.stores(region)) for region in regions]
         task = self.finish(side_by_side(nests), regions[-1].unfused)
@@ -132,7 +132,7 @@ class _TaskWriter:
             stores.append(Store(slot, flatten(index, value.type.shape), content, mask))
         return tuple(stores)
 
-    def template(self, unit: Routed, template: Template) -> Task:
+    def template(self, unit: ExternNode, template: Template) -> Task:
         node = unit.node
         loads = tuple(
             self.read(load, value, load.index, TRUE) if load else self.load(*as_runs(value))
@@ -184,7 +184,7 @@ class _TaskWriter:
         absent = node.params.get("absent", ()) if node.op is gemm_p else (2, 3)
         extras = {"bias": 2 not in absent, "residual": 3 not in absent}
         *batch, m, n = node.output.type.shape
-        call = ProductCall(
+        call = GemmCall(
             dim.product(batch),
             m,
             n,
@@ -201,7 +201,7 @@ class _TaskWriter:
 
     def dense(self, node: Node) -> Task:
         inputs, outputs = tuple(types_of(node.inputs)), tuple(types_of(node.outputs))
-        call = DenseCall(node.op, tuple(node.params.items()))
+        call = UnfusedCall(node.op, tuple(node.params.items()))
         job = Job(call, inputs, outputs, tuple(type.size for type in inputs + outputs))
         return Task(
             job, self.buffers(node.inputs), node.outputs, Origin((node.op.name,), node.source)

@@ -22,7 +22,7 @@ _CHEAP_INSTRUCTIONS = 48
 _SMALL = 16
 # A chain that reads more arrays than this is taken to be stored somewhere. Without a bound, compile
 # time would grow with the square of a backward pass's length.
-_MOST_SOURCES = 32
+_MAX_SOURCES = 32
 
 
 def typical_sizes(sizes: Iterable[Size]) -> dict[str, int]:
@@ -113,7 +113,7 @@ def _extend(node: Node, chains: Mapping[Value, Chain], uses: Mapping[Value, int]
     sources = frozenset().union(*(chain.sources for chain in own))
     return Chain(
         node.op.cost + sum(chain.instructions for chain in own),
-        sources if len(sources) <= _MOST_SOURCES else _leaf(node.output).sources,
+        sources if len(sources) <= _MAX_SOURCES else _leaf(node.output).sources,
         any(chains[value].after_reduction for value in operands),
         any(chain.after_template for chain in alike),
         any(chain.after_stored for chain in own),

@@ -14,7 +14,7 @@ from legato._util.errors import CompileError
 from legato.compiler.backend import Backend, Library, Template
 from legato.compiler.fusion.cost_model import estimate, reason_to_store, summarize
 from legato.compiler.fusion.elements import operand_reads, role
-from legato.compiler.fusion.regions import Access, Region, Routed, reduced_shape
+from legato.compiler.fusion.regions import Access, ExternNode, Region, reduced_shape
 from legato.compiler.fusion.strided import as_matrix, as_runs
 from legato.ir import dim
 from legato.ir.graph import Graph, Node, Value
@@ -36,7 +36,7 @@ _MAX_INDEX = 2000
 class Fusion:
     """The regions and routed nodes of a graph, in running order."""
 
-    units: list[Region | Routed]
+    units: list[Region | ExternNode]
     #: Reshapes that are only another name for their operand's buffer.
     aliases: dict[Value, Value]
 
@@ -61,7 +61,7 @@ class _Fuser:
         self.pinned = dict.fromkeys(graph.outputs, len(graph.nodes))
         # For each value that an update or a loop would like to overwrite: the position of that.
         self.overwritten = {v: n for n, node in enumerate(graph.nodes) for v in _overwrites(node)}
-        self.units: dict[int, Region | Routed] = {}
+        self.units: dict[int, Region | ExternNode] = {}
         self.aliases: dict[Value, Value] = {}
         # The regions that were opened for a reduction, by its shape and axes.
         self.reductions: defaultdict[Hashable, list[tuple[Node, Region]]] = defaultdict(list)
@@ -217,7 +217,7 @@ class _Fuser:
             raise CompileError(f"this device has no kernel for {node.op.name}", source=node.source)
         for value in operands:
             self.pin(value, position)
-        self.units[position] = Routed(node, position, routine)
+        self.units[position] = ExternNode(node, position, routine)
 
     def route_template(self, node: Node, position: int, template: Template) -> None:
         readers = self.sole_readers(node)
@@ -242,7 +242,7 @@ class _Fuser:
                 load.reuse = reuse
                 self.accesses[operand][Access(load, load.index, TRUE)] = 0
             loads.append(load)
-        self.units[position] = Routed(node, position, template, tuple(loads), tuple(results))
+        self.units[position] = ExternNode(node, position, template, tuple(loads), tuple(results))
 
     def sole_readers(self, node: Node) -> dict[Value, Access]:
         """The maps that can become the store functors of a template.

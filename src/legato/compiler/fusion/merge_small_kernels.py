@@ -15,16 +15,16 @@ from legato.loops.nest import Nest, Store
 
 # Every map of a bundle is computed at each point of the longest, with about this many instructions.
 _INSTRUCTIONS = 1000
-_MOST_POINTS = 4096
-_MOST_MAPS = 8
+_MAX_POINTS = 4096
+_MAX_MAPS = 8
 
 
 def bundles(tasks: Sequence[Task], costs: Costs) -> Iterator[range]:
     """The numbers of the tasks, in runs that can each be one."""
-    limit, first = min(_MOST_POINTS, int(costs.launch) // _INSTRUCTIONS), 0
+    limit, first = min(_MAX_POINTS, int(costs.launch) // _INSTRUCTIONS), 0
     for number, task in enumerate(tasks):
         bundle = tasks[first:number]
-        joins = all(_is_small(t, limit) for t in (task, *bundle)) and len(bundle) < _MOST_MAPS
+        joins = all(_is_small(t, limit) for t in (task, *bundle)) and len(bundle) < _MAX_MAPS
         if bundle and not (joins and all(_independent(earlier, task) for earlier in bundle)):
             yield range(first, number)
             first = number

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-from legato.compiler.backend import Routine
+from legato.compiler.backend import Implementation
 from legato.ir import dim
 from legato.ir.dim import Shape, Size
 from legato.ir.graph import Node, Value
@@ -92,12 +92,12 @@ class Access:
 
 
 @dataclass(frozen=True, eq=False)
-class Routed:
+class ExternNode:
     """A node that runs as a backend's routine or as control flow, with a template's functors."""
 
     node: Node
     position: int
-    routine: Routine | None = None
+    routine: Implementation | None = None
     #: For each operand its load functor, or None if it is copied from memory.
     loads: tuple[Region | None, ...] = ()
     #: For each result, where its store functor reads it.

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from legato.compiler.backend import RUN_BYTES
+from legato.compiler.backend import VECTOR_BYTES
 from legato.compiler.fusion.elements import is_literal, operand_reads
 from legato.compiler.fusion.tasks import Matrix
 from legato.ir import dim
@@ -46,7 +46,7 @@ def as_runs(value: Value) -> tuple[Value, Size]:
     """The furthest value up the chain of views in which the rows of `value` are aligned runs, and
     the offset of an element there. The rows must be whole runs.
     """
-    run = RUN_BYTES // value.type.dtype.itemsize
+    run = VECTOR_BYTES // value.type.dtype.itemsize
     best, *further = _strided_sources(value)
     for found in further:
         *outer, inner = found.steps

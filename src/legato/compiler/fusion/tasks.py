@@ -43,8 +43,8 @@ class TemplateCall:
 
 
 @dataclass(frozen=True)
-class DenseCall:
-    """An op for a `Dense` routine. The job has a buffer for each operand and each result."""
+class UnfusedCall:
+    """An op for an `UnfusedKernel`. The job has a buffer for each operand and each result."""
 
     op: Op
     params: tuple[tuple[str, Any], ...]
@@ -62,7 +62,7 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class ProductCall:
+class GemmCall:
     """`a @ b + bias + residual`, [batch, m, k] by [batch, k, n]. Inputs are in that order."""
 
     batch: Size
@@ -88,7 +88,7 @@ class ProductCall:
         """The same call with an int for each size."""
 
         def evaluated(item: Any) -> Any:
-            if not isinstance(item, ProductCall | Matrix):
+            if not isinstance(item, GemmCall | Matrix):
                 return dim.evaluate(item, sizes)
             return replace(item, **{f.name: evaluated(getattr(item, f.name)) for f in fields(item)})
 
@@ -96,11 +96,11 @@ class ProductCall:
 
 
 @dataclass(frozen=True)
-class LibraryProduct:
+class LibraryGemm:
     """A product as a plan holds it."""
 
     name: str
-    call: ProductCall
+    call: GemmCall
     operand_dtype: DType
     result_dtype: DType
 
@@ -112,12 +112,12 @@ class LibraryProduct:
 class Job:
     """One launch, with no tie to particular values: identical layers give equal jobs."""
 
-    work: Nest | TemplateCall | ProductCall | DenseCall
+    work: Nest | TemplateCall | GemmCall | UnfusedCall
     inputs: tuple[TensorType, ...]
     outputs: tuple[TensorType, ...]
     #: The sizes of everything fused in. Index arithmetic stays within a small multiple of them.
     spans: tuple[Size, ...] = ()
-    #: Whether it checks indices, and so takes the fault word and its site number.
+    #: Whether it checks indices, and so takes the error flag and its site number.
     checks: bool = False
     #: The inputs that no launch near this one writes, which it may read before they finish.
     stable: frozenset[Slot] = frozenset()

@@ -15,7 +15,7 @@ from legato.ir import dim
 #: Every buffer starts at a multiple of this, which is the most that cuBLASLt makes use of.
 ALIGNMENT = 256
 # Larger estimates count as this, so that their sums fit in 64 bits.
-_LARGEST_TYPICAL = 1 << 44
+_MAX_TYPICAL = 1 << 44
 
 
 def aligned(nbytes: int) -> int:
@@ -75,7 +75,7 @@ def plan_stacking(steps: Sequence[Step]) -> dict[Buffer, tuple[Buffer, ...]]:
 
 def _first_fit(spans: Mapping[Buffer, tuple[int, int]]) -> dict[Buffer, int]:
     """Offsets for typical sizes: the largest buffer first, each in the lowest gap that holds it."""
-    sizes = {b: aligned(min(max(estimate(b.nbytes), 1), _LARGEST_TYPICAL)) for b in spans}
+    sizes = {b: aligned(min(max(estimate(b.nbytes), 1), _MAX_TYPICAL)) for b in spans}
     # The first and last time, and the start and end, of those placed so far, from the bottom up.
     placed = np.zeros((4, len(spans)), np.int64)
     offsets: dict[Buffer, int] = {}

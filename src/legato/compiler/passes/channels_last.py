@@ -8,7 +8,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from legato.compiler.backend import RUN_BYTES
+from legato.compiler.backend import VECTOR_BYTES
 from legato.compiler.fusion.elements import role
 from legato.compiler.passes.rewrite import build, rewrite
 from legato.ir import dim
@@ -31,8 +31,8 @@ from legato.ops.shape.views import transpose_p
 _PARTIAL_SUMS = 1 << 22
 # A piece with fewer rows costs more to store and add than to compute. With a dynamic number, some
 # pieces may be empty, so there are fewer.
-_FEWEST_ROWS = 512
-_MOST_DYNAMIC = 64
+_MIN_ROWS = 512
+_MAX_DYNAMIC = 64
 
 
 def choose_layouts(graph: Graph) -> Graph:
@@ -82,7 +82,7 @@ def _with_channels_last(node: Node, builder: Builder) -> Value:
 def _in_runs(x: Array, groups: int) -> Array:
     """`x` with zeros after each group of its last axis, up to a whole run."""
     *outer, channels = x.shape
-    missing = -(channels // groups) % (RUN_BYTES // x.dtype.itemsize)
+    missing = -(channels // groups) % (VECTOR_BYTES // x.dtype.itemsize)
     if not missing:
         return x
     x = pad_axis(x.reshape(*outer, groups, channels // groups), x.ndim, 0, missing)
@@ -113,4 +113,4 @@ def _filters(x: Array, cotangent: Array, *, groups: int, pieces: int, **params: 
 def _count_pieces(rows: Size, sums: int) -> int:
     """Into how many to cut the rows, so that a gradient of few elements fills the device."""
     pieces = _PARTIAL_SUMS // sums
-    return max(min(pieces, rows // _FEWEST_ROWS if isinstance(rows, int) else _MOST_DYNAMIC), 1)
+    return max(min(pieces, rows // _MIN_ROWS if isinstance(rows, int) else _MAX_DYNAMIC), 1)

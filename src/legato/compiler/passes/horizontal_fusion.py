@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from legato.compiler.backend import RUN_BYTES, Backend, Library, Template
+from legato.compiler.backend import VECTOR_BYTES, Backend, Library, Template
 from legato.compiler.fusion.elements import role
 from legato.compiler.fusion.strided import as_matrix, unreshaped
 from legato.compiler.passes.rewrite import rewrite
@@ -28,9 +28,9 @@ from legato.ops.shape.views import concat, reshape_p
 #: The norms that projections can include.
 NORMS: dict[Op, str] = {layer_norm_p: "layer", rms_norm_p: "rms"}
 # Each is one more copy of the template's code.
-_MOST_PROJECTIONS = 4
+_MAX_PROJECTIONS = 4
 # The bytes of weights that may be copied to join them. Larger products fill the device alone.
-_MOST_JOINED = 16 << 20
+_MAX_JOINED = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ def merge_projections(graph: Graph, backend: Backend) -> Graph:
         for family in _families(graph, lambda n: isinstance(backend.select(n), Template)):
             norm = unreshaped(family[0].inputs[0]).node
             norms = [norm] if norm and _only_feeds(norm, family, users) else []
-            for first in range(0, len(family), _MOST_PROJECTIONS):
-                siblings = family[first : first + _MOST_PROJECTIONS]
+            for first in range(0, len(family), _MAX_PROJECTIONS):
+                siblings = family[first : first + _MAX_PROJECTIONS]
                 choices = (
                     _projections(siblings, n, backend)
                     for n in [*norms, *[None] * (len(siblings) > 1)]
@@ -103,13 +103,13 @@ def join_products(graph: Graph, backend: Backend) -> Graph:
             fusing = all(n and role(n) not in ("opaque", "update") for n in users[node.output])
             # Any other width would leave the joined rows unaligned.
             type = node.output.type
-            aligned = dim.same(type.shape[-1] * type.dtype.itemsize % RUN_BYTES, 0)
+            aligned = dim.same(type.shape[-1] * type.dtype.itemsize % VECTOR_BYTES, 0)
             held = fixed.issuperset(node.inputs[1:]) and _is_stored(node.inputs[1])
             return no_residual and fusing and aligned and held
 
         for siblings in _families(graph, joins):
             x, weights = siblings[0].inputs[0], [node.inputs[1] for node in siblings]
-            if len(siblings) > 1 and sum(w.type.nbytes for w in weights) <= _MOST_JOINED:
+            if len(siblings) > 1 and sum(w.type.nbytes for w in weights) <= _MAX_JOINED:
                 biases = [(*node.inputs, None)[2] for node in siblings]
                 function = functools.partial(_joined, tf32=siblings[0].params["tf32"])
                 yield _Merge(siblings, [x, *weights, *biases], function)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from legato.compiler.fusion.tasks import Job, ProductCall, TemplateCall
+from legato.compiler.fusion.tasks import GemmCall, Job, TemplateCall
 from legato.ir import dim
 from legato.loops import expr as ex
 from legato.loops.expr import Expr, Slot
@@ -29,7 +29,7 @@ def _elements_reached(job: Job, sizes: Mapping[str, int]) -> Mapping[Slot, int]:
         return _indexed((), work.stores, sizes)
     if isinstance(work, TemplateCall):
         return _indexed(work.loads, [store for group in work.stores for store in group], sizes)
-    if isinstance(work, ProductCall):
+    if isinstance(work, GemmCall):
         call = work.bound(sizes)
         a, b, *_ = job.input_slots
         return {

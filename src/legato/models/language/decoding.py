@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import legato as lg
 from legato import Array, nn
-from legato.models.language.model import Caches, Memories, Network, Place
+from legato.models.language.model import KVCaches, Network, Positions, RecurrentStates
 from legato.models.logits import penalize_repetition
 
 #: Tokens for each launch, when the host follows the text. Fewer come sooner, with more waits.
@@ -44,7 +44,7 @@ class Progress(NamedTuple):
     slot: Array
     #: For each row, whether it has had a stop token. It goes on for as long as the others do.
     stopped: Array
-    memories: Memories
+    states: RecurrentStates
     #: [batch, vocabulary]: the tokens of the text so far. None without a repetition penalty.
     seen: Array | None
 
@@ -52,14 +52,14 @@ class Progress(NamedTuple):
 class Decoding(NamedTuple):
     #: [batch, slots]
     tokens: Array
-    caches: Caches
+    caches: KVCaches
     progress: Progress
 
 
 def decode(
     network: Network,
     tokens: Array,
-    caches: Caches,
+    caches: KVCaches,
     progress: Progress,
     until: Array,
     stops: Array,
@@ -74,14 +74,14 @@ def decode(
     batch, slots = tokens.shape
 
     def step(state: Decoding) -> Decoding:
-        slot, stopped, memories, seen = state.progress
+        slot, stopped, states, seen = state.progress
         count = slot - controls.origin
-        place = Place(slot[None], slot, count)
+        place = Positions(slot[None], slot, count)
         if batch > 1:
             mask = lg.arange(slots, dtype=lg.int32) >= controls.starts[:, None, None, None]
-            place = Place(slot - controls.starts[:, None], slot, count, mask)
+            place = Positions(slot - controls.starts[:, None], slot, count, mask)
         latest = lg.dynamic_slice(state.tokens, (0, slot), (batch, 1))
-        hidden, caches, memories = network.forward(latest, place, state.caches, memories)
+        hidden, caches, states = network.forward(latest, place, state.caches, states)
         logits = network.logits(hidden)[:, 0]
         if seen is not None:
             logits = penalize_repetition(logits, seen, controls.repetition_penalty)
@@ -93,7 +93,7 @@ def decode(
         return Decoding(
             lg.dynamic_update_slice(state.tokens, chosen, (0, slot + 1)),
             caches,
-            Progress(slot + 1, stopped | stops[chosen[:, 0]], memories, seen),
+            Progress(slot + 1, stopped | stops[chosen[:, 0]], states, seen),
         )
 
     def running(state: Decoding) -> Array:

@@ -10,17 +10,17 @@ import numpy as np
 import legato as lg
 from legato import Array, nn
 from legato.models.language.config import FULL, LINEAR, Config
-from legato.models.language.quantization import Packed
+from legato.models.language.quantization import QuantizedWeight
 
 Pair: TypeAlias = tuple[Array, Array]
 #: For each layer of full attention, keys and values as [batch, heads, slots, size].
-Caches: TypeAlias = list[Pair]
+KVCaches: TypeAlias = list[Pair]
 #: For each layer of linear attention, its convolution's last inputs as [batch, time, channels],
 #: and the state of its recurrence.
-Memories: TypeAlias = list[Pair]
+RecurrentStates: TypeAlias = list[Pair]
 
 
-class Place(NamedTuple):
+class Positions(NamedTuple):
     """Where new tokens stand."""
 
     #: In their texts, as [time] or [batch, time].
@@ -36,11 +36,11 @@ class Place(NamedTuple):
 @dataclass(frozen=True)
 class Network:
     config: Config
-    #: Arrays, and matrices that may be `Packed`.
+    #: Arrays, and matrices that may be `QuantizedWeight`.
     weights: Mapping[str, Any]
     dtype: Any
 
-    def empty_state(self, batch: int) -> tuple[Caches, Memories]:
+    def empty_state(self, batch: int) -> tuple[KVCaches, RecurrentStates]:
         config, delta = self.config, self.config.delta
         cache = (batch, config.kv_heads, 0, config.head_size)
         window = (batch, delta.conv_kernel_dim - 1, delta.channels)
@@ -49,42 +49,46 @@ class Network:
             (lg.zeros(cache, self.dtype), lg.zeros(cache, self.dtype))
             for _ in range(config.layers.count(FULL))
         ]
-        memories = [
+        states = [
             (lg.zeros(window, self.dtype), lg.zeros(matrix, lg.float32))
             for _ in range(config.layers.count(LINEAR))
         ]
-        return caches, memories
+        return caches, states
 
     def read(
-        self, tokens: Array, start: Array, caches: Caches, memories: Memories
-    ) -> tuple[Array, Caches, Memories]:
+        self, tokens: Array, start: Array, caches: KVCaches, states: RecurrentStates
+    ) -> tuple[Array, KVCaches, RecurrentStates]:
         """`forward` for `tokens` that follow `start` others, which fill the caches."""
-        place = Place(start + lg.arange(tokens.shape[1], dtype=lg.int32))
-        return self.forward(tokens, place, caches, memories)
+        place = Positions(start + lg.arange(tokens.shape[1], dtype=lg.int32))
+        return self.forward(tokens, place, caches, states)
 
     def forward(
-        self, tokens: Array, place: Place, caches: Caches, memories: Memories
-    ) -> tuple[Array, Caches, Memories]:
+        self, tokens: Array, place: Positions, caches: KVCaches, states: RecurrentStates
+    ) -> tuple[Array, KVCaches, RecurrentStates]:
         """The last hidden state for `tokens` [batch, time], and the states after them."""
         table = self.weights["embed_tokens.weight"]
-        x = table.rows(tokens).unpack(self.dtype) if isinstance(table, Packed) else table[tokens]
-        new_caches: Caches = []
-        new_memories: Memories = []
+        x = (
+            table.rows(tokens).unpack(self.dtype)
+            if isinstance(table, QuantizedWeight)
+            else table[tokens]
+        )
+        new_caches: KVCaches = []
+        new_states: RecurrentStates = []
         for n, kind in enumerate(self.config.layers):
             layer = f"layers.{n}"
             h = self._norm(f"{layer}.input_layernorm", x)
             if kind == FULL:
                 cache = caches[len(new_caches)]
-                h, cache = self._attend(f"{layer}.self_attn", h, place, cache)
+                h, cache = self._attention(f"{layer}.self_attn", h, place, cache)
                 new_caches.append(cache)
             else:
-                memory = memories[len(new_memories)]
-                h, memory = self._recur(f"{layer}.linear_attn", h, place, memory)
-                new_memories.append(memory)
+                memory = states[len(new_states)]
+                h, memory = self._linear_attention(f"{layer}.linear_attn", h, place, memory)
+                new_states.append(memory)
             x = x + h
             h = self._norm(f"{layer}.post_attention_layernorm", x)
             x = x + self._feed_forward(f"{layer}.mlp", h)
-        return x, new_caches, new_memories
+        return x, new_caches, new_states
 
     def logits(self, hidden: Array) -> Array:
         output = "lm_head" if "lm_head.weight" in self.weights else "embed_tokens"
@@ -92,7 +96,7 @@ class Network:
 
     def _linear(self, name: str, x: Array) -> Array:
         weight = self.weights[f"{name}.weight"]
-        matrix = weight.unpack(self.dtype) if isinstance(weight, Packed) else weight
+        matrix = weight.unpack(self.dtype) if isinstance(weight, QuantizedWeight) else weight
         return nn.linear(x, matrix, self.weights.get(f"{name}.bias"))
 
     def _norm(self, name: str, x: Array) -> Array:
@@ -102,16 +106,18 @@ class Network:
         gate, up = self._linear(f"{name}.gate_proj", x), self._linear(f"{name}.up_proj", x)
         return self._linear(f"{name}.down_proj", nn.silu(gate) * up)
 
-    def _attend(self, name: str, x: Array, place: Place, cache: Pair) -> tuple[Array, Pair]:
+    def _attention(self, name: str, x: Array, place: Positions, cache: Pair) -> tuple[Array, Pair]:
         config = self.config
         q = _split(self._linear(f"{name}.q_proj", x), config.heads)
         k, v = (_split(self._linear(f"{name}.{n}_proj", x), config.kv_heads) for n in "kv")
         q, k, v = (t.transpose(0, 2, 1, 3) for t in (q, k, v))
         q, gate = q[..., : config.head_size], q[..., config.head_size :]
         # The values come first, so that their product can store them straight into the cache.
-        values = _remember(cache[1], v, place.slot)
+        values = update_kv_cache(cache[1], v, place.slot)
         q = self._rotate(f"{name}.q_norm", q, place.positions)
-        keys = _remember(cache[0], self._rotate(f"{name}.k_norm", k, place.positions), place.slot)
+        keys = update_kv_cache(
+            cache[0], self._rotate(f"{name}.k_norm", k, place.positions), place.slot
+        )
         if place.slot is None:
             mixed = nn.attention(q, keys, values, causal=True)
         else:
@@ -131,7 +137,9 @@ class Network:
         scale = lg.rsqrt(lg.mean(wide * wide, axis=-1, keepdims=True) + self.config.eps)
         return (rope(wide * self.weights[f"{norm}.weight"], positions) * scale).astype(x.dtype)
 
-    def _recur(self, name: str, x: Array, place: Place, memory: Pair) -> tuple[Array, Pair]:
+    def _linear_attention(
+        self, name: str, x: Array, place: Positions, memory: Pair
+    ) -> tuple[Array, Pair]:
         delta, (window, matrix) = self.config.delta, memory
         qkv, z, a, b = (self._linear(f"{name}.in_proj_{n}", x) for n in ("qkv", "z", "a", "b"))
         # Before the convolution, so that the products can do this as they store.
@@ -158,7 +166,7 @@ def _join(x: Array) -> Array:
     return x.reshape(*x.shape[:2], x.shape[2] * x.shape[3])
 
 
-def _remember(old: Array, new: Array, slot: Array | None) -> Array:
+def update_kv_cache(old: Array, new: Array, slot: Array | None) -> Array:
     if slot is None:
         return lg.concat([old, new], axis=2)
     return lg.dynamic_update_slice(old, new, (0, 0, slot, 0))

@@ -17,7 +17,7 @@ from legato.models.checkpoint import Checkpoint
 from legato.models.language import quantization, weights
 from legato.models.language.config import Config
 from legato.models.language.decoding import STEPS_PER_LAUNCH, Controls, Decoding, Progress, decode
-from legato.models.language.model import Caches, Memories, Network
+from legato.models.language.model import KVCaches, Network, RecurrentStates
 from legato.models.language.reply import Reply
 from legato.models.language.sampling_params import (
     Ids,
@@ -32,7 +32,7 @@ from legato.models.pretrained.tokenizer import Tokenizer
 
 # A prompt is read in pieces of this many tokens, which bounds the arena.
 _PIECE = 2048
-# Caches are a multiple of this long, so that calls of about the same length share a binding.
+# KV caches are a multiple of this long, so that calls of about the same length share a binding.
 _SLOTS = 128
 # A cache starts with room for this many new tokens. When full, it grows by that or by half.
 _ROOM = 1024
@@ -45,8 +45,8 @@ class State:
     batch: int
     length: int
     _network: Network = field(repr=False)
-    _caches: Caches = field(repr=False)
-    _memories: Memories = field(repr=False)
+    _caches: KVCaches = field(repr=False)
+    _recurrent_states: RecurrentStates = field(repr=False)
 
 
 class LanguageModel:
@@ -193,7 +193,7 @@ class LanguageModel:
 
     def _advance(self, rows: Ids, state: State) -> tuple[Array, State]:
         start = np.array(state.length, np.int32)
-        hidden, *after = self._read(rows, start, state._caches, state._memories)
+        hidden, *after = self._read(rows, start, state._caches, state._recurrent_states)
         return hidden, State(state.batch, state.length + rows.shape[1], self._network, *after)
 
     def _reply(self, prompt: Prompt, request: Request, *, streams: bool) -> Reply:
@@ -244,16 +244,18 @@ class LanguageModel:
         starts = np.array([longest - row.size for row in rows], np.int32)
 
         # Each prompt is read alone, so no padding enters a recurrent state.
-        states = []
+        each = []
         for row, start in zip(rows, starts.tolist(), strict=True):
             state = self._start(1)
             for first in range(0, row.size - 1, _PIECE):
                 _, state = self._advance(row[None, :-1][:, first : first + _PIECE], state)
             margins = ((0, 0), (0, 0), (start, slots - start - state.length), (0, 0))
             padded = [(lg.pad(k, margins), lg.pad(v, margins)) for k, v in state._caches]
-            rings = [(lg.pad(x, ((0, 0), (0, 1), (0, 0))), rest) for x, rest in state._memories]
-            states.append((padded, rings))
-        caches, memories = lg.tree.map(lambda *x: lg.concat(x) if x[1:] else x[0], *states)
+            rings = [
+                (lg.pad(x, ((0, 0), (0, 1), (0, 0))), rest) for x, rest in state._recurrent_states
+            ]
+            each.append((padded, rings))
+        caches, states = lg.tree.map(lambda *x: lg.concat(x) if x[1:] else x[0], *each)
 
         put = functools.partial(lg.asarray, device=self._device)
         allowed_from = request.allowed_from(rows, vocabulary)
@@ -268,7 +270,7 @@ class LanguageModel:
         )
         penalizes = request.repetition_penalty != 1
         seen = put(np.stack([_mask(row, vocabulary) for row in rows])) if penalizes else None
-        progress = Progress(put(longest - 1, lg.int32), put([False] * len(rows)), memories, seen)
+        progress = Progress(put(longest - 1, lg.int32), put([False] * len(rows)), states, seen)
         return Decoding(put(tokens), caches, progress), controls
 
 

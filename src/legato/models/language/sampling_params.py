@@ -19,7 +19,7 @@ from legato.models.pretrained.tokenizer import Tokenizer
 Ids: TypeAlias = np.ndarray[Any, np.dtype[np.int32]]
 
 # Dividing by less could overflow, and would choose the same tokens.
-_LEAST_TEMPERATURE = 1e-20
+_MIN_TEMPERATURE = 1e-20
 
 
 class Prompt(NamedTuple):
@@ -80,7 +80,7 @@ class Request:
             generation=generation,
             max_tokens=None if max_tokens is None else require_count("max_tokens", max_tokens, 0),
             method=Method(greedy, most if sorts and not greedy else None),
-            temperature=max(float(temperature), _LEAST_TEMPERATURE),
+            temperature=max(float(temperature), _MIN_TEMPERATURE),
             top_p=float(top_p),
             seed=None if seed is None else require_count("seed", seed, 0) % 2**63,
             repetition_penalty=float(penalty),

@@ -9,7 +9,7 @@ import legato as lg
 from legato import Array
 from legato.models.checkpoint import Checkpoint
 from legato.models.language.config import Config
-from legato.models.language.quantization import GROUP, Packed, pack
+from legato.models.language.quantization import GROUP, QuantizedWeight, pack
 from legato.models.pretrained.state_dict import Tensor, read_state_dict
 
 # A recurrent state compounds the errors of its gates, whose weights are few.
@@ -24,7 +24,7 @@ def read(checkpoint: Checkpoint, config: Config) -> Iterator[tuple[str, Tensor]]
 
 def prepare(
     config: Config, name: str, tensor: Any, dtype: Any, quantize: str | None
-) -> Array | Packed:
+) -> Array | QuantizedWeight:
     if name.endswith(_FLOAT32):
         return lg.asarray(tensor, lg.float32)
     if name.endswith("conv1d.weight"):

@@ -36,8 +36,8 @@ def affinities(
     `marks` has the row of `encoded`, the range of the tokens that count, and the frames that do.
     """
     row, first, end, frames = marks
-    heard = network.project(encoded[row][None])
-    weights, hidden = network.attention_to_audio(tokens[None], heard, heads)
+    encoder_kv = network.project(encoded[row][None])
+    weights, hidden = network.attention_to_audio(tokens[None], encoder_kv, heads)
     places = lg.arange(tokens.shape[0])
     counted = ((places >= first) & (places < end))[:, None]
     following = lg.minimum(tokens[lg.minimum(places + 1, end - 1)], text_tokens - 1)

@@ -15,7 +15,7 @@ from legato.models.pretrained.detokenizer import decode_groups
 from legato.models.pretrained.tokenizer import Tokenizer
 from legato.models.whisper.alignment import Alignment, split_words
 from legato.models.whisper.decoding import Method
-from legato.models.whisper.logit_filters import Marks
+from legato.models.whisper.logit_filters import DecodeLimits
 from legato.models.whisper.options import Options
 from legato.models.whisper.programs import Answer, Programs, Transcribed, Window
 from legato.models.whisper.vocabulary import Vocabulary
@@ -104,7 +104,7 @@ class WhisperDecoder:
         most = options.max_tokens or (capacity if options.min_tokens else sayable)
         most = 1 if request.language_only else most
         limit = min(first + most, capacity)
-        marks = Marks(len(context), first, min(first + options.min_tokens, limit), limit)
+        marks = DecodeLimits(len(context), first, min(first + options.min_tokens, limit), limit)
         prompt = [*context, *opening]
         return Window(request.samples, request.prepare, prompt, marks, request.temperature)
 

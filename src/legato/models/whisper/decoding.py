@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import legato as lg
 from legato import Array
-from legato.models.whisper.logit_filters import Marks, Text, restrict
-from legato.models.whisper.model import Heard, KeysValues, Network
+from legato.models.whisper.logit_filters import DecodeLimits, Text, restrict
+from legato.models.whisper.model import EncoderKV, KVCache, Network
 from legato.models.whisper.search import Beams, OneBest, Search
 from legato.models.whisper.vocabulary import DETECT, Vocabulary
 
@@ -29,7 +29,7 @@ class Method(NamedTuple):
 class _State(NamedTuple):
     position: Array
     text: Text
-    cache: KeysValues
+    cache: KVCache
     #: The hidden state at the start token, which says whether there is speech.
     opening: Array
     search: Any
@@ -48,13 +48,13 @@ def decode_windows(
     """For each window: its tokens; their summed log-probability beside the probability of no
     speech; the probabilities of the languages, for it and any stretches; and the encoder's output.
 
-    `prompts` are padded with end tokens, as the results are. `marks` has the `Marks` of each.
+    `prompts` are padded with end tokens, as the results are. `marks` has their `DecodeLimits`.
     `projected` says whether each layer's keys and values of the audio are stored.
     """
     windows, places = prompts.shape
-    limits = Marks(*(marks[:, n, None] for n in range(len(Marks._fields))))
+    limits = DecodeLimits(*(marks[:, n, None] for n in range(len(DecodeLimits._fields))))
     encoded = network.encode(audio)
-    heard = network.project(encoded) if projected else [encoded] * network.decoder_layers
+    encoder_kv = network.project(encoded) if projected else [encoded] * network.decoder_layers
     search: Search = (
         Beams(vocabulary, limits, method.beams)
         if method.beams > 1
@@ -64,7 +64,9 @@ def decode_windows(
     def step(state: _State) -> _State:
         position, place = state.position, state.position + 1
         seen = search.visible(state.search, position)
-        hidden, cache = network.decode(state.text.at(position), position, state.cache, heard, seen)
+        hidden, cache = network.decode(
+            state.text.at(position), position, state.cache, encoder_kv, seen
+        )
         scores = search.prepare(network.logits(hidden))
         scores = restrict(vocabulary, scores, state.text, place, limits, method.timestamps)
         given = state.text.at(place)
@@ -88,7 +90,7 @@ def decode_windows(
     openings = state.opening[:, None]
     if method.tracks_language:
         openings = lg.concat(
-            [openings, _stretch_openings(network, vocabulary, heard, windows)], axis=1
+            [openings, _stretch_openings(network, vocabulary, encoder_kv, windows)], axis=1
         )
     ids = list(vocabulary.languages.values())
     languages = lg.nn.softmax(network.logits(openings, ids)) if ids else lg.zeros((windows, 1, 0))
@@ -96,14 +98,14 @@ def decode_windows(
 
 
 def _stretch_openings(
-    network: Network, vocabulary: Vocabulary, heard: Sequence[Heard], windows: Any
+    network: Network, vocabulary: Vocabulary, encoder_kv: Sequence[EncoderKV], windows: Any
 ) -> Array:
     """The hidden state at the start token, were the decoder to attend to one stretch alone.
 
     That costs one step, where hearing each stretch would cost the encoder again.
     """
     rows = windows * _STRETCHES
-    parts = lg.tree.map(lambda x: x.reshape(rows, x.shape[1] // _STRETCHES, x.shape[2]), heard)
+    parts = lg.tree.map(lambda x: x.reshape(rows, x.shape[1] // _STRETCHES, x.shape[2]), encoder_kv)
     tokens = lg.full((rows, 1), vocabulary.start, dtype=lg.int32)
     hidden, _ = network.decode(tokens, lg.asarray(0), network.empty_cache(rows, 1), parts, None)
     return hidden.reshape(windows, _STRETCHES, hidden.shape[-1])

@@ -8,7 +8,7 @@ from legato.models.logits import penalize_repetition
 from legato.models.whisper.vocabulary import FIRST, LANGUAGE, LATER, Vocabulary
 
 
-class Marks(NamedTuple):
+class DecodeLimits(NamedTuple):
     """Places among a window's tokens."""
 
     #: The start token.
@@ -43,7 +43,12 @@ class Text(NamedTuple):
 
 
 def restrict(
-    vocabulary: Vocabulary, scores: Array, text: Text, place: Array, marks: Marks, timestamps: bool
+    vocabulary: Vocabulary,
+    scores: Array,
+    text: Text,
+    place: Array,
+    marks: DecodeLimits,
+    timestamps: bool,
 ) -> Array:
     """`scores` [windows, hypotheses, vocabulary], with -inf for what cannot stand at `place`.
 

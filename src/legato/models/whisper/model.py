@@ -8,10 +8,12 @@ from typing import Any, TypeAlias
 import legato as lg
 from legato import Array, nn
 
-#: For each decoder layer, keys and values as [batch, time, width].
-KeysValues: TypeAlias = list[tuple[Array, Array]]
+#: [batch, time, width] each.
+KeysValues: TypeAlias = tuple[Array, Array]
+#: For each decoder layer.
+KVCache: TypeAlias = list[KeysValues]
 #: What a decoder layer attends to: its keys and values, or the encoder's output itself.
-Heard: TypeAlias = tuple[Array, Array] | Array
+EncoderKV: TypeAlias = KeysValues | Array
 
 _TANH_GELU = functools.partial(nn.gelu, approximate="tanh")
 #: By transformers' names. The convolutions always have GELU.
@@ -23,6 +25,13 @@ ACTIVATIONS: Mapping[str, Callable[[Array], Array]] = {
     "silu": nn.silu,
     "swish": nn.silu,
 }
+
+
+def update_kv_cache(cache: KeysValues, new: KeysValues, position: Array) -> KeysValues:
+    keys, values = (
+        lg.dynamic_update_slice(old, x, (0, position, 0)) for old, x in zip(cache, new, strict=True)
+    )
+    return keys, values
 
 
 @dataclass(frozen=True)
@@ -52,7 +61,7 @@ class Network:
         features = lg.signal.whisper_log_mel(audio, mels).astype(self.embedding.dtype)
         return self.encode_features(features)
 
-    def project(self, encoded: Array) -> KeysValues:
+    def project(self, encoded: Array) -> KVCache:
         return [
             self._keys_values(f"decoder.layers.{n}.encoder_attn", encoded)
             for n in range(self.decoder_layers)
@@ -70,7 +79,7 @@ class Network:
             x = x + self._feed_forward(layer, x)
         return self._norm("encoder.layer_norm", x)
 
-    def empty_cache(self, batch: int | lg.Dim, length: int) -> KeysValues:
+    def empty_cache(self, batch: int | lg.Dim, length: int) -> KVCache:
         empty = lg.zeros((batch, length, self.positions.shape[1]), self.positions.dtype)
         return [(empty, empty)] * self.decoder_layers
 
@@ -78,41 +87,38 @@ class Network:
         self,
         tokens: Array,
         position: Array,
-        cache: KeysValues,
-        audio: Sequence[Heard],
+        cache: KVCache,
+        audio: Sequence[EncoderKV],
         seen: Array | None,
-    ) -> tuple[Array, KeysValues]:
+    ) -> tuple[Array, KVCache]:
         """The last hidden state for `tokens` [batch, beams], and the cache with them at `position`.
 
         The beams of a window lie side by side in its cache, and `seen` says which keys are whose.
         """
         x, beams = self.embedding[tokens] + self.positions[position], tokens.shape[1]
         updated = []
-        for n, (past, heard) in enumerate(zip(cache, audio, strict=True)):
+        for n, (past, encoder_kv) in enumerate(zip(cache, audio, strict=True)):
             layer = f"decoder.layers.{n}"
             name = f"{layer}.self_attn"
             h = self._norm(f"{name}_layer_norm", x)
-            keys, values = (
-                lg.dynamic_update_slice(old, new, (0, position * beams, 0))
-                for old, new in zip(past, self._keys_values(name, h), strict=True)
-            )
+            keys, values = update_kv_cache(past, self._keys_values(name, h), position * beams)
             updated.append((keys, values))
             live = (position + 1) * beams
             x = x + self._attend(
                 name, self.decoder_heads, h, keys, values, kv_length=live, mask=seen
             )
-            x = self._listen(layer, x, heard)
+            x = self._cross_attention_and_mlp(layer, x, encoder_kv)
         return self._norm("decoder.layer_norm", x), updated
 
     def attention_to_audio(
-        self, tokens: Array, audio: KeysValues, heads: Sequence[tuple[int, int]]
+        self, tokens: Array, audio: KVCache, heads: Sequence[tuple[int, int]]
     ) -> tuple[Array, Array]:
         """For `tokens` [1, T]: the weights [heads, T, frames] of some (layer, head) pairs, and the
         last hidden state.
         """
         x, found = self.embedding[tokens] + self.positions[: tokens.shape[1]], []
         depth = x.shape[-1] // self.decoder_heads
-        for n, heard in enumerate(audio):
+        for n, encoder_kv in enumerate(audio):
             layer = f"decoder.layers.{n}"
             name = f"{layer}.self_attn"
             h = self._norm(f"{name}_layer_norm", x)
@@ -124,10 +130,10 @@ class Network:
             for head in (head for own, head in heads if own == n):
                 q, k = (
                     t[0, :, head * depth :][:, :depth].astype(lg.float32)
-                    for t in (queries, heard[0])
+                    for t in (queries, encoder_kv[0])
                 )
                 found.append(nn.softmax(q @ k.T * depth**-0.5))
-            x = self._listen(layer, x, heard)
+            x = self._cross_attention_and_mlp(layer, x, encoder_kv)
         return lg.stack(found), self._norm("decoder.layer_norm", x)
 
     def logits(self, hidden: Array, tokens: Sequence[int] | None = None) -> Array:
@@ -137,14 +143,14 @@ class Network:
             return nn.linear(hidden, output[lg.asarray(tokens)]).astype(lg.float32)
         return nn.linear(hidden, output)[..., : self.vocabulary_size].astype(lg.float32)
 
-    def _listen(self, layer: str, x: Array, heard: Heard) -> Array:
+    def _cross_attention_and_mlp(self, layer: str, x: Array, encoder_kv: EncoderKV) -> Array:
         """A decoder layer after its attention to the tokens."""
         name = f"{layer}.encoder_attn"
         h = self._norm(f"{name}_layer_norm", x)
-        if isinstance(heard, tuple):
-            x = x + self._attend(name, self.decoder_heads, h, *heard)
+        if isinstance(encoder_kv, tuple):
+            x = x + self._attend(name, self.decoder_heads, h, *encoder_kv)
         else:
-            x = x + self._attend_unprojected(name, h, heard)
+            x = x + self._attend_unprojected(name, h, encoder_kv)
         return x + self._feed_forward(layer, x)
 
     def _attend_unprojected(self, name: str, x: Array, encoded: Array) -> Array:

@@ -25,7 +25,7 @@ from legato.models.whisper.vocabulary import Vocabulary
 from legato.speech.frames import SAMPLE_RATE
 from legato.speech.transcript import Transcript
 
-# A product whose rows are not a multiple of this many halves cannot use the tensor cores well.
+# An fp16 GEMM whose rows are not a multiple of this many elements cannot use the tensor cores well.
 _ROW_MULTIPLE = 8
 _EMBEDDING, _OUTPUT = "decoder.embed_tokens.weight", "proj_out.weight"
 

@@ -13,15 +13,14 @@ import numpy as np
 import legato as lg
 from legato.models.whisper.alignment import Alignment, affinities, entry_frames
 from legato.models.whisper.decoding import Method, decode_windows
-from legato.models.whisper.logit_filters import Marks
+from legato.models.whisper.logit_filters import DecodeLimits
 from legato.models.whisper.model import Network
 from legato.models.whisper.vocabulary import Vocabulary
 from legato.models.whisper.window import WINDOW_FRAMES, WINDOW_SAMPLES
 from legato.speech.frames import Floats
 from legato.speech.staging import staged
 
-# Products have a kernel of ours that is quicker than the library's: for a few rows, and in halves
-# for some more.
+# Our GEMV is quicker than cuBLASLt for a few rows, and in fp16 or bf16 for some more.
 _FEW_ROWS = 16
 _SOME_ROWS = 64
 # Tokens are aligned in multiples of this many, so that a few graphs serve every length.
@@ -34,7 +33,7 @@ class Window:
     samples: Floats
     prepare: Callable[[Floats], Floats] | None
     prompt: Sequence[int]
-    marks: Marks
+    marks: DecodeLimits
     temperature: float
 
 
@@ -130,7 +129,7 @@ class Programs:
         specs = (
             lg.Spec([count, WINDOW_SAMPLES]),
             lg.Spec([count, self.capacity], lg.int32),
-            lg.Spec([count, len(Marks._fields)], lg.int32),
+            lg.Spec([count, len(DecodeLimits._fields)], lg.int32),
             lg.Spec([count]),
         )
         return self._for(method, count, target).compile(*specs, method=method, target=target)

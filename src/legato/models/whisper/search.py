@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import legato as lg
 from legato import Array, nn
-from legato.models.whisper.logit_filters import Marks, Text
+from legato.models.whisper.logit_filters import DecodeLimits, Text
 from legato.models.whisper.vocabulary import Vocabulary
 
 
@@ -23,7 +23,7 @@ class _Progress(NamedTuple):
 @dataclass(frozen=True)
 class OneBest:
     vocabulary: Vocabulary
-    marks: Marks
+    marks: DecodeLimits
     #: Each window's, or None for the likeliest token.
     temperatures: Array | None
 
@@ -80,7 +80,7 @@ class Beams:
     """The search of transformers' `generate`, with its default length penalty and way to stop."""
 
     vocabulary: Vocabulary
-    marks: Marks
+    marks: DecodeLimits
     width: int
 
     def begin(self, text: Text) -> _Beams:

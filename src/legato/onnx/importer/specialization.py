@@ -15,7 +15,7 @@ from legato.onnx.shapes.sizes import Specialize
 _CALLS_KEPT = 1024
 _TRACES_KEPT = 64
 # An input that has been specialised on for this many values is read from the device, if it can be.
-_MOST_VALUES = 4
+_MAX_VALUES = 4
 _NONE = frozenset[str]()
 
 
@@ -116,7 +116,7 @@ class Traces:
 
     def _varying(self) -> frozenset[str]:
         with self._lock:
-            return frozenset(x for x, met in self._values_met.items() if len(met) >= _MOST_VALUES)
+            return frozenset(x for x, met in self._values_met.items() if len(met) >= _MAX_VALUES)
 
     def _matching(self, given: Mapping[str, Any], free: frozenset[str]) -> list[Trace]:
         with self._lock:

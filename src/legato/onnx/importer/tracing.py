@@ -18,7 +18,7 @@ from legato.onnx.shapes import sizes
 from legato.onnx.shapes.sizes import Assumptions, Specialize
 
 # An input of up to this many elements may be specialised on.
-_MOST_SPECIALIZED = 64
+_MAX_SPECIALIZED = 64
 # Constants computed on the host may take this many bytes, and this many more for each of the
 # file's. That lets every quantised weight become a float one, and be laid out anew.
 _FOLDED_BYTES, _FOLDED_PER_BYTE = 64 << 20, 8
@@ -126,4 +126,4 @@ class Trace:
 
 def _is_small(spec: lg.Spec) -> bool:
     static = [size for size in spec.shape if isinstance(size, int)]
-    return len(static) == len(spec.shape) and math.prod(static) <= _MOST_SPECIALIZED
+    return len(static) == len(spec.shape) and math.prod(static) <= _MAX_SPECIALIZED

@@ -19,9 +19,9 @@ from legato.onnx.shapes.sizes import Size
 #: Constants of up to this many elements are computed with at import.
 SMALL = 1024
 # A float is taken for a fraction with a denominator up to this, if that rounds to it.
-_LARGEST_DENOMINATOR = 10_000
+_MAX_DENOMINATOR = 10_000
 # Sizes are scaled only by fractions whose parts are within this, so that none overflows.
-_LARGEST_PART = 2**20
+_MAX_PART = 2**20
 #: A relative error that never moves a product in float32 off a whole number.
 HARMLESS_ERROR = 2**-25
 
@@ -39,14 +39,14 @@ class Ratio:
             return number
         if not isinstance(number, float):
             return Ratio(number)
-        simple = Fraction(number).limit_denominator(_LARGEST_DENOMINATOR)
+        simple = Fraction(number).limit_denominator(_MAX_DENOMINATOR)
         exact = simple if np.float32(simple) == np.float32(number) else Fraction(number)
         return Ratio(exact.numerator, exact.denominator)
 
     @property
     def is_simple(self) -> bool:
         ones = dict.fromkeys(extend.size_names(self.top), 1)
-        return max(abs(extend.size_at(self.top, ones)), self.bottom) <= _LARGEST_PART
+        return max(abs(extend.size_at(self.top, ones)), self.bottom) <= _MAX_PART
 
 
 def excess(number: float) -> float:

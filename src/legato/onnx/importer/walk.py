@@ -41,7 +41,7 @@ _BLIND = {"Shape": 0, "Size": 0, "CastLike": 1}
 _GROWING = {"Col2Im", "ConstantOfShape", "DFT", "Expand", "MaxUnpool", "OneHot", "Pad", "Range"}
 _GROWING |= {"Resize", "Tile", "Upsample"}
 # The most elements of a tensor that are read from the device to serve as sizes.
-_MOST_MEASURED = 8
+_MAX_MEASURED = 8
 
 
 @dataclass
@@ -236,7 +236,7 @@ class Scope:
     def resolved(self, wire: Wire) -> Wire:
         """`wire` as a known value. What depends on data is read from the device, as sizes."""
         value, node = wire.value, wire.node
-        small = isinstance(value, lg.Array) and sizes.provably(_MOST_MEASURED, value.size)
+        small = isinstance(value, lg.Array) and sizes.provably(_MAX_MEASURED, value.size)
         if not small or wire.roots or self.trips:
             self.known(wire)
             return wire

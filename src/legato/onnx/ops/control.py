@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from legato.onnx.importer.walk import Scope
 
 # The most trips of a loop that are laid out one after another, when it cannot stay a loop.
-_MOST_UNROLLED = 1024
+_MAX_UNROLLED = 1024
 
 
 class _UnfitBranch(Exception):
@@ -79,7 +79,7 @@ def branch(
 @op(
     "Loop",
     precision="own",
-    limits=f"unrolled, up to {_MOST_UNROLLED} trips, if its values change shape or are sequences",
+    limits=f"unrolled, up to {_MAX_UNROLLED} trips, if its values change shape or are sequences",
 )
 def loop(
     limit: Wire | None = None, going: Wire | None = None, *start: Wire, body: Graph, scope: Scope
@@ -149,13 +149,13 @@ def _unrolled(
     for number in itertools.count():
         if (most is not None and number >= most) or not scope.host(again).item():
             break
-        if number == _MOST_UNROLLED:
+        if number == _MAX_UNROLLED:
             raise ValueError("too many trips")
         inputs, before = [Wire(np.array(number), frozenset()), again, *carry], budget.nodes
         again, *results = replace(scope, unrolled=(*scope.unrolled, number)).run(body, inputs)
         if most is not None and (again is inputs[1] or _is_true_constant(again)):
             # Nothing ends the loop early, so the trips to come can be counted now.
-            left = min(most, _MOST_UNROLLED) - number - 1
+            left = min(most, _MAX_UNROLLED) - number - 1
             limits.NODES.check(budget.nodes + left * (budget.nodes - before))
         carry = results[: len(start)]
         rows.append(_arrays(results[len(start) :]))

@@ -22,7 +22,7 @@ from legato.ops.core.arguments import (
 from legato.ops.core.array import Array
 from legato.ops.core.conversion import asarray, beside, device_of
 
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,9 @@ class Kernel:
             raise DTypeError("Kernel takes the source, and then the name of the kernel in it")
         object.__setattr__(self, "blocks", as_size("Kernel", "blocks", self.blocks))
         object.__setattr__(self, "sizes", as_sizes("Kernel", self.sizes))
-        if as_int("Kernel", "threads", self.threads, 1) > _MOST_THREADS:
+        if as_int("Kernel", "threads", self.threads, 1) > _MAX_THREADS:
             raise ArgumentError(
-                f"Kernel: a block has at most {_MOST_THREADS} threads, not {self.threads}"
+                f"Kernel: a block has at most {_MAX_THREADS} threads, not {self.threads}"
             )
 
 

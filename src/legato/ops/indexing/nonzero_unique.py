@@ -31,7 +31,7 @@ from legato.ops.shape import creation, padding, views
 
 _SERIALS = itertools.count(1)
 # More than any memory holds, and few enough that the sum of the counts does not wrap.
-_MOST_REPEATS = 2**40
+_MAX_REPEATS = 2**40
 
 #: Gives the size `defines` the value of a scalar. The runtime ends a segment here, to read it.
 measure_p = Primitive(
@@ -124,7 +124,7 @@ def repeat(
     gather.require_integers("repeat", counts._type)
     require_rank("repeat", "repeats", counts.shape, 0, 1)
     counts = require_within(
-        astype(counts, dtypes.int64), 0, _MOST_REPEATS, "repeat: a count is negative or huge"
+        astype(counts, dtypes.int64), 0, _MAX_REPEATS, "repeat: a count is negative or huge"
     )
     counts = views.broadcast_to(counts, length)
     if size is None and not isinstance(repeats, Array) and not holds_arrays(repeats):

@@ -44,9 +44,9 @@ _MODES = {
 # Rounding positions to float32 moves a result by under half a place in this many.
 _PLACES_PER_SLIP = 2**19
 # A bound on that shows the compiler that the transpose's sums are short, so it does not split them.
-_MOST_SLIP = 2**10
+_MAX_SLIP = 2**10
 # A scale factor is read as a fraction with at most this denominator, to scale a dynamic length.
-_MOST_DENOMINATOR = 2**20
+_MAX_DENOMINATOR = 2**20
 
 
 def _cubic(distance: Array, slope: float) -> Array:
@@ -141,7 +141,7 @@ class _Axis:
             width = -(-self.taps * results // inputs)
         else:
             width = math.ceil(self.taps * self.scale)
-        margin = 1 + dim.minimum(self.size // _PLACES_PER_SLIP, _MOST_SLIP)
+        margin = 1 + dim.minimum(self.size // _PLACES_PER_SLIP, _MAX_SLIP)
         width = dim.minimum(dim.maximum(width, self.taps * self.antialias) + margin, self.size)
 
         own = arange(self.length)[:, None]
@@ -206,7 +206,7 @@ def _scaled(length: Size, scale: float) -> Size:
     """`int(length * scale)`, for a length that may be dynamic."""
     if isinstance(length, int):
         return int(length * scale)
-    ratio = Fraction(scale).limit_denominator(_MOST_DENOMINATOR)
+    ratio = Fraction(scale).limit_denominator(_MAX_DENOMINATOR)
     top, bottom = length * ratio.numerator, ratio.denominator
     # 100 * 0.29 is just under 29. A product falls short of a whole number when the error of
     # `scale` comes to over half the spacing of the doubles there.

@@ -22,12 +22,12 @@ from legato.ops.reduce import reductions
 from legato.ops.shape import creation, padding, views
 
 #: With fewer lines side by side than this, a warp shares each line. With more, a thread has one.
-FEWEST_COLUMNS = 8
+MIN_COLUMNS = 8
 # (elements in a piece at least, pieces of all lines to aim for), with a warp and with a thread.
 _SHARED = (2048, 8192)
 _ALONE = (32, 262144)
 # The pieces of one line are joined one after another, so there may not be very many.
-_MOST_PIECES = 2048
+_MAX_PIECES = 2048
 
 
 def in_order(kind: str, dtype: DType) -> bool:
@@ -112,8 +112,8 @@ def running(kind: str, x: Array, keys: Array | None = None) -> Array:
         return astype(running("max" if either else "min", astype(x, dtypes.uint8), keys), bool)
     outer, length, inner = x.shape
     operands = [x] if keys is None else [x, keys]
-    least, wanted = _SHARED if dim.at_least(FEWEST_COLUMNS - 1, inner) else _ALONE
-    room = dim.minimum(dim.floordiv(wanted, outer * inner), _MOST_PIECES)
+    least, wanted = _SHARED if dim.at_least(MIN_COLUMNS - 1, inner) else _ALONE
+    room = dim.minimum(dim.floordiv(wanted, outer * inner), _MAX_PIECES)
     pieces = dim.maximum(dim.minimum(length // least, room), 1)
     if dim.same(pieces, 1) or in_order(kind, x.dtype):
         return apply(prefix_p, *operands, kind=kind)

@@ -30,7 +30,7 @@ from legato.ops.shape import views
 from legato.ops.shape.creation import arange
 
 # Up to this many terms are added one by one, which fuses as any map does, at the cost of code.
-_MOST_TERMS = 4
+_MAX_TERMS = 4
 
 UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,
@@ -309,7 +309,7 @@ def unbroadcast(x: Array, shape: Shape) -> Array:
 def add_terms(x: Array, axis: int) -> Array:
     """The sum along an axis that is often short."""
     count = x.shape[axis]
-    if not (isinstance(count, int) and 0 < count <= _MOST_TERMS):
+    if not (isinstance(count, int) and 0 < count <= _MAX_TERMS):
         return x.sum(axis)
     terms = (views.narrow(x, axis, n, 1) for n in range(count))
     return views.squeeze(functools.reduce(operator.add, terms), axis)

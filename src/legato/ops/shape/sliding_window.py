@@ -20,7 +20,7 @@ from legato.ops.core.definition import FREE, Given, Primitive, Sample
 from legato.ops.shape.views import moveaxis, narrow, spread
 
 # Up to this many windows over one element are added term by term, which fuses as any map does.
-_MOST_TERMS = 8
+_MAX_TERMS = 8
 
 
 def _host_windows(
@@ -49,7 +49,7 @@ def overlap_add(frames: Array, step: int, length: Size) -> Array:
     # Cut each frame into `depth` pieces of one step. Piece r of frame f belongs at step f + r.
     pieces = spread(widen(frames), last + 1, 0, 1, depth * step).reshape(*batch, count, depth, step)
     rows = count + depth
-    if isinstance(depth, int) and 0 < depth <= _MOST_TERMS:
+    if isinstance(depth, int) and 0 < depth <= _MAX_TERMS:
         terms = (spread(pieces[..., r, :], last, r, 1, rows) for r in range(depth))
         total = functools.reduce(operator.add, terms)
     else:

@@ -23,7 +23,7 @@ from legato.ops.signal.filterbanks import periodic_window
 from legato.ops.signal.stft import as_framing
 
 # A sample whose squared windows add up to less than this is lost. The bound is PyTorch's.
-_LEAST_OVERLAP = 1e-11
+_MIN_OVERLAP = 1e-11
 _NO_OVERLAP = "istft: the window's overlap is zero"
 
 
@@ -35,11 +35,11 @@ def _require_overlap(
     before = (n_fft - len(window)) // 2
     squares.reshape(-1)[before : before + len(window)] = window.astype(np.float64) ** 2
     # From the first frame's start, were there no last frame. Its last row repeats for ever.
-    rising = squares.cumsum(0) < _LEAST_OVERLAP
+    rising = squares.cumsum(0) < _MIN_OVERLAP
     for gap in np.flatnonzero(rising.ravel()[start:])[:1].tolist():
         require_at_least(start + gap, stop, f"{_NO_OVERLAP} at sample {gap}", ArgumentError)
     # From the last frame's start, were there no first, and without the gaps that repeat.
-    falling = (squares[::-1].cumsum(0)[::-1] < _LEAST_OVERLAP) & ~rising[-1]
+    falling = (squares[::-1].cumsum(0)[::-1] < _MIN_OVERLAP) & ~rising[-1]
     for gap in np.flatnonzero(falling)[:1].tolist():
         place = (frames - 1) * hop + gap
         require_at_least(place, stop, f"{_NO_OVERLAP} at sample {place - start}", ArgumentError)
@@ -109,7 +109,7 @@ def istft_p(z: Array, window: Array, *, n_fft: int, hop: int, start: int, length
         return views.narrow(overlap_add(pieces, hop, end), pieces.ndim - 2, start, kept)
 
     overlap = added(views.broadcast_to(window * window, (frames, n_fft)))
-    lost = require_within((overlap < _LEAST_OVERLAP).astype(dtypes.int32), 0, 0, _NO_OVERLAP)
+    lost = require_within((overlap < _MIN_OVERLAP).astype(dtypes.int32), 0, 0, _NO_OVERLAP)
     # `lost` is all zeros. It is added because only a value that is used is checked.
     wave = added(fft.irfft(z.mT, n_fft) * window) / (overlap + lost)
     return pad_axis(wave, -1, 0, dim.maximum(length - kept, 0))

@@ -27,12 +27,12 @@ from legato.ops.shape.padding import pad_axis
 from legato.ops.shape.sliding_window import overlap_add, windows
 from legato.ops.signal import dft
 
-# The frames of a tile take about this many bytes, so that several tiles share a multiprocessor.
+# The frames of a tile take about this many bytes, so that several tiles share an SM.
 _TILE_BYTES = 32 << 10
-MOST_TILE_FRAMES = 128
+MAX_TILE_FRAMES = 128
 # The filters' gradient is summed in at most this many parts, of this many elements in all.
-_MOST_GROUPS = 256
-_MOST_PARTIAL = 1 << 22
+_MAX_GROUPS = 256
+_MAX_PARTIAL = 1 << 22
 
 
 def frame_count(x: Array | TensorType, window: Array | TensorType, hop: int) -> Size:
@@ -42,7 +42,7 @@ def frame_count(x: Array | TensorType, window: Array | TensorType, hop: int) -> 
 def tile_frames(window: Array | TensorType) -> int:
     """How many consecutive frames are handled together."""
     fitting = _TILE_BYTES // (int(window.shape[0]) * window.dtype.itemsize)
-    return min(1 << max(fitting.bit_length() - 1, 0), MOST_TILE_FRAMES)
+    return min(1 << max(fitting.bit_length() - 1, 0), MAX_TILE_FRAMES)
 
 
 def host_bands(filters: HostArray) -> HostArray:
@@ -165,7 +165,7 @@ def mel_to_filters_p(
     """The gradient of the filters from each group of consecutive tiles: [groups, mels, bins]."""
     (clips, _, count), tile = cotangent.shape, tile_frames(window)
     tiles = dim.ceildiv(count, tile)
-    most = dim.minimum(dim.floordiv(_MOST_PARTIAL, dim.maximum(filters.size, 1)), _MOST_GROUPS)
+    most = dim.minimum(dim.floordiv(_MAX_PARTIAL, dim.maximum(filters.size, 1)), _MAX_GROUPS)
     groups = dim.maximum(dim.minimum(clips * tiles, most), 1)
     each = dim.ceildiv(clips * tiles, groups)
 

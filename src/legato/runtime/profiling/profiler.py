@@ -7,11 +7,11 @@ from contextlib import nullcontext
 from typing import Any
 
 from legato._util.errors import ArgumentError, DependencyError
-from legato.backends.common.device import Device, Lap, Ranges
+from legato.backends.common.device import Device, KernelTime, Ranges
 from legato.backends.common.host_storage import HostDevice
 from legato.backends.cuda.codegen.kernel import Kernel
 from legato.backends.cuda.nvrtc import INSTALL_HINT
-from legato.compiler.fusion.tasks import LibraryProduct
+from legato.compiler.fusion.tasks import LibraryGemm
 from legato.compiler.plan import Run
 from legato.compiler.schedule.bytes_moved import bytes_touched
 from legato.ir import dim, dtypes
@@ -29,7 +29,7 @@ _TIMED_CALLS = 5
 def profile(loaded: Segments, arrays: Sequence[Array], sizes: Mapping[str, int]) -> Profile:
     device = loaded.device
     scopes: dict[Run, tuple[str, ...]] = {}
-    laps: list[Lap] = []
+    laps: list[KernelTime] = []
     known = dict(sizes)
 
     def play(
@@ -79,12 +79,12 @@ def _ranges(device: Device, runs: Sequence[Run], sizes: Mapping[str, int]) -> Ra
     return {run: named(run) for run in runs}
 
 
-def _medians(calls: Sequence[Sequence[Lap]]) -> list[Lap]:
+def _medians(calls: Sequence[Sequence[KernelTime]]) -> list[KernelTime]:
     # A user's kernel need not give the same bits each time, and so may change what runs.
     order = [lap.run for lap in calls[0]]
     alike = [laps for laps in calls if [lap.run for lap in laps] == order]
     return [
-        Lap(run, statistics.median(laps[n].seconds for laps in alike))
+        KernelTime(run, statistics.median(laps[n].seconds for laps in alike))
         for n, run in enumerate(order)
     ]
 
@@ -113,7 +113,7 @@ def _row(
 
 
 def _flops(run: Run) -> dim.Size:
-    if isinstance(run.call, LibraryProduct):
+    if isinstance(run.call, LibraryGemm):
         product = run.call.call
         each = 8 if dtypes.kind(run.call.operand_dtype) == "complex" else 2
         return each * product.batch * product.m * product.n * product.k

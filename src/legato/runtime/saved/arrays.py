@@ -1,8 +1,8 @@
 """Saving and loading nests of arrays as safetensors files.
 
 Each array is a tensor, named by its dotted path. A complex one is real, with a last axis of 2. The
-metadata entry "legato" is the JSON `{"version": 1, "nest": NEST}`. `pytree_json.py` gives the form of a
-nest, and here a leaf is one of:
+metadata entry "legato" is the JSON `{"version": 1, "nest": NEST}`. `pytree_json.py` gives the
+form of NEST, and here a leaf is one of:
 
     true, false or an integer
     {"float": TEXT}    {"complex": [TEXT, TEXT]}    as text, since JSON has no inf or nan

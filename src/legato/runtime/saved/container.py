@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from legato._util.files import replacing, require_file, too_new
-from legato._util.threads import Crew, core_count
+from legato._util.threads import ThreadPool, core_count
 from legato.backends.common.host_storage import allocate
 from legato.ir import dtypes
 from legato.ir.dtypes import DType, HostArray
@@ -32,7 +32,7 @@ _CHECKSUM = "checksum"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _LENGTH_BYTES = 8
 # More read faster, and each holds a tensor.
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 _NOT_A_PROGRAM = "it is not a program that legato saved, or its start is damaged"
 
 
@@ -90,7 +90,7 @@ def read(path: Path, take: Callable[[str, HostArray], T]) -> dict[str, T]:
             digests[name], taken[name] = hashlib.sha256(data.data).digest(), take(name, data)
 
         largest_first = sorted(spans, key=lambda name: -len(spans[name]))
-        Crew(min(core_count(), _MOST_THREADS)).each(fetch, largest_first)
+        ThreadPool(min(core_count(), _MAX_THREADS)).each(fetch, largest_first)
     if _checksum(head, map(digests.__getitem__, spans)) != stored:
         raise ValueError("it is damaged: its checksum does not match")
     return taken

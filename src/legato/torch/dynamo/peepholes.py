@@ -20,7 +20,7 @@ aten = torch.ops.aten
 _ATTENTION = ("aten::scaled_dot_product_attention", "legato::scaled_dot_product_attention")
 _MOVES = (aten.view, aten._unsafe_view, aten.transpose, aten.permute, aten.clone, aten.alias)
 # A larger mask takes too long to compute while compiling.
-_LARGEST_MASK = 1 << 26
+_MAX_MASK = 1 << 26
 
 
 def simplify_attention(module: fx.GraphModule) -> None:
@@ -73,7 +73,7 @@ def _pattern(module: fx.GraphModule, mask: fx.Node) -> str | None:
             if node.op == "placeholder" or is_random(node) or free_symbols(example_of(node)):
                 return None
             needed.update(node.all_input_nodes)
-    if example_of(mask).numel() > _LARGEST_MASK or example_of(mask).ndim < 2:
+    if example_of(mask).numel() > _MAX_MASK or example_of(mask).ndim < 2:
         return None
     with _disable_current_modes(), extend.untraced(), lg.default_device("reference"):
         scope = Scope(Sizes())

@@ -62,7 +62,7 @@ def _overload(site: Site) -> str:
 
 
 def _parameter(number: Any, site: Site) -> Any:
-    """`number`, if it fits the dtype of eager's kernel. A GPU's takes it as float32 for halves."""
+    """`number`, if it fits the dtype of eager's kernel. A GPU's takes it as float32 for 16 bits."""
     on_gpu = site.example.device.type != "cpu" and site.dtype in (lg.float16, lg.bfloat16)
     checked = fitted(number, lg.float32 if on_gpu else site.dtype)
     return checked if isinstance(number, Array | lg.Dim) else number

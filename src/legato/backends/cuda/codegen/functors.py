@@ -14,7 +14,7 @@ Result number R may be an *output* instead. What its store reads (a bias, a resi
 fetched first, so that the template can have that under way while it computes:
 
     struct OutR;
-    void fetch_early(OutR&, idx a0, ...) const;  // may come before lg_wait
+    void fetch_early(OutR&, idx a0, ...) const;  // may come before lg_grid_dep_wait
     void fetch(OutR&, idx a0, ...) const;
     void store(const OutR&, idx a0, ..., const f32 (&result)[OutR::WIDTH]) const;
 """
@@ -22,7 +22,7 @@ fetched first, so that the template can have that under way while it computes:
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import resources
 
-from legato.backends.cuda.codegen.kernel import Draft, parameters
+from legato.backends.cuda.codegen.kernel import KernelSpec, parameters
 from legato.backends.cuda.codegen.lanes import Lanes
 from legato.compiler.fusion.tasks import RESULT, Job, TemplateCall
 from legato.ir import dim, dtypes
@@ -65,7 +65,7 @@ class Io:
         self._methods.line(text)
 
     def is_stable(self, operand: int) -> bool:
-        """Whether the operand may be loaded before `lg_wait`."""
+        """Whether the operand may be loaded before `lg_grid_dep_wait`."""
         return self._stable(self.call.loads[operand])
 
     def _stable(self, root: Expr) -> bool:
@@ -176,7 +176,7 @@ class Io:
         offsets = [store.offset for store in self.call.stores[number]]
         return _across(self.call.results[number].shape, offsets)
 
-    def draft(
+    def spec(
         self,
         name: str,
         blocks: Size,
@@ -188,7 +188,7 @@ class Io:
         shared_bytes: int = 0,
         resident: int = 0,
         flops: Size = 0,
-    ) -> Draft:
+    ) -> KernelSpec:
         """The kernel that runs `lg_name`, of the `.cuh` `files` in `kernels/`, on this `Io`."""
         text = self._macros + "\n".join(map(template_text, files))
         members = parameters(self.job, self._methods)
@@ -197,7 +197,7 @@ class Io:
         body = Writer()
         body.sizes = self._methods.sizes
         body.line(f"lg_{name}(Io{{{', '.join(member for _, member in members)}}});")
-        return Draft(
+        return KernelSpec(
             name,
             body,
             blocks,

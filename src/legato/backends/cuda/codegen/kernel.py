@@ -18,7 +18,7 @@ _NARROW_INDEX_LIMIT = 2**30
 class Variant:
     """One compiled form of a kernel.
 
-    Its arguments are the job's buffers, then `sizes`, then the fault word and site if it checks.
+    Its arguments are the job's buffers, then `sizes`, then the error flag and site if it checks.
     """
 
     name: str
@@ -28,7 +28,7 @@ class Variant:
     threads: int
     #: It applies where none of these is negative.
     conditions: tuple[Size, ...] = ()
-    #: False for a user's kernel, which does not call `lg_wait` and so must not start early.
+    #: False for a user's kernel, which does not call `lg_grid_dep_wait` and so gets no PDL.
     ours: bool = True
     #: The bytes of its `extern __shared__` array.
     shared_bytes: int = 0
@@ -56,7 +56,7 @@ class Kernel:
 
 
 @dataclass
-class Draft:
+class KernelSpec:
     """What a schedule or a template produces."""
 
     name: str
@@ -68,7 +68,7 @@ class Draft:
     preamble: str = ""
     #: The blocks in a cluster.
     cluster: int = 1
-    #: The blocks that a multiprocessor should have registers for, or 0 to leave that open.
+    #: The blocks that an SM should have registers for, or 0 to leave that open.
     resident: int = 0
     shared_bytes: int = 0
     flops: Size = 0
@@ -91,21 +91,21 @@ def parameters(job: Job, writer: Writer) -> list[tuple[str, str]]:
     ]
 
 
-def finish(job: Job, drafts: Iterable[Draft]) -> Kernel:
-    """The kernel of the drafts that can apply, up to the first that always does."""
+def finish(job: Job, specs: Iterable[KernelSpec]) -> Kernel:
+    """The kernel of the specs that can apply, up to the first that always does."""
     variants = []
-    for draft in drafts:
-        narrow = [_NARROW_INDEX_LIMIT - span for span in (*job.spans, draft.span)]
-        if _refuted(draft.conditions):
+    for spec in specs:
+        narrow = [_NARROW_INDEX_LIMIT - span for span in (*job.spans, spec.span)]
+        if _refuted(spec.conditions):
             continue
-        always = not _open(draft.conditions)
+        always = not _open(spec.conditions)
         if not _refuted(narrow):
-            variants.append(_variant(job, draft, 32, _open(draft.conditions + narrow)))
+            variants.append(_variant(job, spec, 32, _open(spec.conditions + narrow)))
         if _refuted(narrow) or (always and _open(narrow)):
-            variants.append(_variant(job, draft, 64, _open(draft.conditions)))
+            variants.append(_variant(job, spec, 64, _open(spec.conditions)))
         if always:
-            return Kernel(tuple(variants), draft.flops)
-    raise AssertionError("the last draft of a kernel must accept every size")
+            return Kernel(tuple(variants), spec.flops)
+    raise AssertionError("the last spec of a kernel must accept every size")
 
 
 def _refuted(conditions: Sequence[Size]) -> bool:
@@ -116,30 +116,30 @@ def _open(conditions: Sequence[Size]) -> tuple[Size, ...]:
     return tuple(dict.fromkeys(c for c in conditions if not dim.at_least(c, 0)))
 
 
-def _variant(job: Job, draft: Draft, bits: int, conditions: tuple[Size, ...]) -> Variant:
+def _variant(job: Job, spec: KernelSpec, bits: int, conditions: tuple[Size, ...]) -> Variant:
     def lines() -> Iterator[str]:
         index = "int" if bits == 32 else "long long"
         yield f"typedef {index} idx;\ntypedef unsigned {index} uidx;"
         yield '#include "prelude.cuh"'
-        yield draft.preamble
-        bounds = f"{draft.threads}, {draft.resident}" if draft.resident else draft.threads
-        cluster = f"__cluster_dims__({draft.cluster}, 1, 1)" * (draft.cluster > 1)
+        yield spec.preamble
+        bounds = f"{spec.threads}, {spec.resident}" if spec.resident else spec.threads
+        cluster = f"__cluster_dims__({spec.cluster}, 1, 1)" * (spec.cluster > 1)
         yield f'extern "C" __global__ void __launch_bounds__({bounds}) {cluster}'
-        yield f"{draft.name}({', '.join(map(' '.join, parameters(job, draft.writer)))}) {{"
-        yield "  lg_let_next_start();"
-        yield draft.writer.text()
+        yield f"{spec.name}({', '.join(map(' '.join, parameters(job, spec.writer)))}) {{"
+        yield "  lg_grid_dep_launch();"
+        yield spec.writer.text()
         yield "}\n"
 
-    sizes = tuple(draft.writer.sizes)
+    sizes = tuple(spec.writer.sizes)
     return Variant(
-        draft.name,
+        spec.name,
         "\n".join(lines()),
         sizes,
-        draft.blocks,
-        draft.threads,
+        spec.blocks,
+        spec.threads,
         conditions,
-        shared_bytes=draft.shared_bytes,
-        cluster=draft.cluster,
+        shared_bytes=spec.shared_bytes,
+        cluster=spec.cluster,
     )
 
 

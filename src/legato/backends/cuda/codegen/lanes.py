@@ -17,7 +17,7 @@ from legato.loops.printer import Writer, from_memory, memory_type
 
 _WIDEST_ACCESS = 16
 # Of any one buffer, a thread takes at most this many bytes at a time.
-_MOST_BYTES = 32
+_MAX_BYTES = 32
 
 
 def preferred_width(nest: Nest, variable: Variable) -> int:
@@ -26,7 +26,7 @@ def preferred_width(nest: Nest, variable: Variable) -> int:
         (s.slot, s.offset) for s in nest.stores
     ]
     sizes = [slot.dtype.itemsize for slot, offset in accesses if is_dense_along(offset, variable)]
-    width = min(_WIDEST_ACCESS // min(sizes), _MOST_BYTES // max(sizes)) if sizes else 1
+    width = min(_WIDEST_ACCESS // min(sizes), _MAX_BYTES // max(sizes)) if sizes else 1
     longest = dim.bounds(variable.extent)[1]
     while width > 1 and (
         width > longest or (isinstance(variable.extent, int) and variable.extent % width)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from legato.backends.cuda.codegen.kernel import Draft
+from legato.backends.cuda.codegen.kernel import KernelSpec
 from legato.backends.cuda.codegen.lanes import Lanes, preferred_width
 from legato.ir import dim
 from legato.ir.dim import Size
@@ -20,11 +20,11 @@ _SMALL = 65536
 
 _TILE = 64
 # An axis shorter than this wastes most of a tile, and is served well enough by the cache.
-_LEAST_TILED = 16
+_MIN_TILED = 16
 _SHARED_BYTES = 48 * 1024
 
 
-def map_drafts(nest: Nest) -> Iterator[Draft]:
+def map_specs(nest: Nest) -> Iterator[KernelSpec]:
     if nest.rows:
         yield from _tiled(_without_short_end(nest))
         width = preferred_width(nest, nest.rows[-1])
@@ -33,26 +33,26 @@ def map_drafts(nest: Nest) -> Iterator[Draft]:
     yield _scalar(nest)
 
 
-def _wide(nest: Nest, lanes: Lanes) -> Draft:
+def _wide(nest: Nest, lanes: Lanes) -> KernelSpec:
     nest = lanes.split(nest)
     writer = Writer()
     total = points(nest.rows)
     writer.line(f"const idx item = (idx)blockIdx.x * {_THREADS} + threadIdx.x;")
-    writer.line("lg_wait();")
+    writer.line("lg_grid_dep_wait();")
     writer.line(f"if (item >= {writer.index(total)}) return;")
     writer.locate("item", nest.rows)
     lanes.store_all(writer, nest.stores)
-    return Draft("map", writer, dim.ceildiv(total, _THREADS), _THREADS, lanes.conditions)
+    return KernelSpec("map", writer, dim.ceildiv(total, _THREADS), _THREADS, lanes.conditions)
 
 
-def _scalar(nest: Nest) -> Draft:
+def _scalar(nest: Nest) -> KernelSpec:
     writer = Writer()
     total = points(nest.rows)
     items = 1 if dim.at_least(_SMALL, total) else _SCALAR_ITEMS
     end = writer.index(total)
     each = f"for (int k = 0; k < {items}; ++k)"
     writer.line(f"const idx first = (idx)blockIdx.x * {_THREADS * items} + threadIdx.x;")
-    writer.line("lg_wait();")
+    writer.line("lg_grid_dep_wait();")
     writer.line(f"if (first >= {end}) return;")
     for store in nest.stores:
         writer.line(f"{memory_type(store.slot.dtype)} {store.slot.name}_value[{items}];")
@@ -73,7 +73,7 @@ def _scalar(nest: Nest) -> Draft:
     with writer.block(f"{each} if (first + k * {_THREADS} < {end})"):
         for name in (store.slot.name for store in nest.stores):
             writer.line(f"if ({name}_live[k]) {name}[{name}_at[k]] = {name}_value[k];")
-    return Draft("map", writer, dim.ceildiv(total, _THREADS * items), _THREADS)
+    return KernelSpec("map", writer, dim.ceildiv(total, _THREADS * items), _THREADS)
 
 
 def _without_short_end(nest: Nest) -> Nest:
@@ -84,7 +84,7 @@ def _without_short_end(nest: Nest) -> Nest:
         return nest
     for cut in reversed(range(1, len(nest.rows) - 1)):
         down = nest.rows[cut - 1]
-        long = not dim.at_least(_LEAST_TILED - 1, down.extent)
+        long = not dim.at_least(_MIN_TILED - 1, down.extent)
         if long and any(is_dense_along(x.position, down, LONG_RUN) for x in nest.loads()):
             parts, values = (nest.rows[:cut], nest.rows[cut:]), dict[Variable, Size]()
             matrix = tuple(Variable(f"i{n}", points(part)) for n, part in enumerate(parts))
@@ -96,8 +96,8 @@ def _without_short_end(nest: Nest) -> Nest:
     return nest
 
 
-def _tiled(nest: Nest) -> Iterator[Draft]:
-    """If some loads run across the stores, a draft that turns them on the chip."""
+def _tiled(nest: Nest) -> Iterator[KernelSpec]:
+    """If some loads run across the stores, a spec that turns them on the chip."""
     *others, across = nest.rows
     crossed = [
         x
@@ -119,7 +119,9 @@ def _tiled(nest: Nest) -> Iterator[Draft]:
             return
 
 
-def _transpose(nest: Nest, reading: Lanes, writing: Lanes, staged: list[Expr], tile: int) -> Draft:
+def _transpose(
+    nest: Nest, reading: Lanes, writing: Lanes, staged: list[Expr], tile: int
+) -> KernelSpec:
     """A block reads a tile along one axis, and after a barrier writes it along the other."""
     writer = Writer()
     down, across, width = reading.original, writing.original, reading.width
@@ -133,7 +135,7 @@ def _transpose(nest: Nest, reading: Lanes, writing: Lanes, staged: list[Expr], t
     writer.locate("(idx)blockIdx.x", grid)
     abreast = tile // width
     writer.line(f"const int near = threadIdx.x % {abreast};")
-    writer.line("lg_wait();")
+    writer.line("lg_grid_dep_wait();")
 
     @contextmanager
     def each_access(lanes: Lanes, other: Variable) -> Iterator[dict[Variable, str]]:
@@ -164,6 +166,6 @@ def _transpose(nest: Nest, reading: Lanes, writing: Lanes, staged: list[Expr], t
                 lane = " + lane" * (writing.lane in x.variables)
                 writer.known[x] = f"{name}[near * {width}{lane}][far]"
             writing.store_all(writer, writing.split(nest).stores)
-    large = [v.extent - _LEAST_TILED for v in (down, across)]
+    large = [v.extent - _MIN_TILED for v in (down, across)]
     conditions = large + reading.conditions + writing.conditions
-    return Draft("transpose", writer, points(grid), _THREADS, conditions)
+    return KernelSpec("transpose", writer, points(grid), _THREADS, conditions)

@@ -42,13 +42,13 @@ LG_HALF_BY_F32(bf16, multiply, *)
 #endif
 
 // Programmatic dependent launch. A kernel may start while the one before it still runs, so until
-// lg_wait returns it may read only what no nearby kernel writes, and may write nothing.
-LG_FN void lg_let_next_start() {
+// lg_grid_dep_wait returns it may read only what no nearby kernel writes, and may write nothing.
+LG_FN void lg_grid_dep_launch() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
-LG_FN void lg_wait() {
+LG_FN void lg_grid_dep_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from legato.backends.cuda.codegen.kernel import Draft, next_power_of_two
+from legato.backends.cuda.codegen.kernel import KernelSpec, next_power_of_two
 from legato.backends.cuda.codegen.lanes import Lanes, preferred_width
 from legato.backends.cuda.target import Target
 from legato.compiler.fusion.cost_model import estimate
@@ -24,7 +24,7 @@ from legato.loops.nest import LONG_RUN, Nest, is_dense_along
 from legato.loops.printer import Writer, c_type, from_memory
 
 _BLOCK = 256
-_LARGEST_BLOCK = 1024
+_MAX_BLOCK = 1024
 # Accesses for each thread in a pass. More keep more loads in flight; fewer spread a row wider.
 _ACCESSES = 4
 # With fewer threads than this the device is not full, so a row is spread as wide as it can be.
@@ -80,7 +80,7 @@ class Team:
         return f"lg_reduce_group<{self.group}, {self.threads}>"
 
 
-def reduction_drafts(nest: Nest, target: Target) -> Iterator[Draft]:
+def reduction_specs(nest: Nest, target: Target) -> Iterator[KernelSpec]:
     (column,) = nest.columns
     length, rows = column.extent, estimate(points(nest.rows))
     if _prefers_columns(nest):
@@ -88,26 +88,26 @@ def reduction_drafts(nest: Nest, target: Target) -> Iterator[Draft]:
         if isinstance(length, int):
             alone = length <= _SHORT_WINDOW and rows >= _ENOUGH_THREADS
             group = 1 if alone else min(group, next_power_of_two(-(-length // 16)))
-        yield _draft(nest, Team(group, max(32 * group, _BLOCK), strided=True), Lanes(column, 1))
+        yield _spec(nest, Team(group, max(32 * group, _BLOCK), strided=True), Lanes(column, 1))
         return
 
     few = dim.at_least(_CLUSTERED_ROWS, points(nest.rows))
     for width in dict.fromkeys([preferred_width(nest, column), 1]):
         if isinstance(length, int) and length >= _CLUSTERED_LENGTH and few:
-            team = Team(target.max_cluster * _LARGEST_BLOCK, _LARGEST_BLOCK)
-            yield _draft(nest, team, Lanes(column, width))
+            team = Team(target.max_cluster * _MAX_BLOCK, _MAX_BLOCK)
+            yield _spec(nest, team, Lanes(column, width))
             continue
         if isinstance(length, int):
             accesses = _ACCESSES if rows * length >= _ENOUGH_THREADS * width else 1
-            group = min(next_power_of_two(-(-length // (width * accesses))), _LARGEST_BLOCK)
+            group = min(next_power_of_two(-(-length // (width * accesses))), _MAX_BLOCK)
             threads = max(group, 32, min(_BLOCK, next_power_of_two(rows * group)))
-            yield _draft(nest, Team(group, threads), Lanes(column, width))
+            yield _spec(nest, Team(group, threads), Lanes(column, width))
             continue
         for longest, group in _DYNAMIC_GROUPS:
-            draft = _draft(nest, Team(group, _BLOCK), Lanes(column, width))
-            draft.conditions.append(longest - length)
-            yield draft
-        yield _draft(nest, Team(_LARGEST_BLOCK, _LARGEST_BLOCK), Lanes(column, width))
+            spec = _spec(nest, Team(group, _BLOCK), Lanes(column, width))
+            spec.conditions.append(longest - length)
+            yield spec
+        yield _spec(nest, Team(_MAX_BLOCK, _MAX_BLOCK), Lanes(column, width))
 
 
 def _prefers_columns(nest: Nest) -> bool:
@@ -123,7 +123,7 @@ def _prefers_columns(nest: Nest) -> bool:
     return lead > 0 or (lead == 0 and bool(loads) and dim.at_least(_SHORT_WINDOW, column.extent))
 
 
-def _draft(nest: Nest, team: Team, lanes: Lanes) -> Draft:
+def _spec(nest: Nest, team: Team, lanes: Lanes) -> KernelSpec:
     nest = lanes.split(nest)
     writer = Writer()
     total = points(nest.rows)
@@ -132,7 +132,7 @@ def _draft(nest: Nest, team: Team, lanes: Lanes) -> Draft:
     # Threads past the last row repeat it, since their neighbours need them to reduce.
     writer.line(f"const idx source_row = lg_min(row, {writer.index(total - 1)});")
     writer.locate("source_row", nest.rows)
-    writer.line("lg_wait();")
+    writer.line("lg_grid_dep_wait();")
 
     row = RowWriter(writer, nest, team, lanes)
     row.reduce()
@@ -146,7 +146,7 @@ def _draft(nest: Nest, team: Team, lanes: Lanes) -> Draft:
                 lanes.store_all(writer, row.element_stores)
     name = "column_reduce" if team.strided else "row_reduce"
     blocks = dim.ceildiv(total, team.rows) * team.blocks
-    return Draft(name, writer, blocks, team.threads, lanes.conditions, cluster=team.blocks)
+    return KernelSpec(name, writer, blocks, team.threads, lanes.conditions, cluster=team.blocks)
 
 
 class RowWriter:
@@ -214,7 +214,7 @@ class RowWriter:
             if count > 1 and lanes.outer in x.variables and reductions.isdisjoint(ex.walk([x]))
         ]
         nbytes = steps * lanes.width * sum(x.detail.dtype.itemsize for x in loads)
-        budget = _REGISTER_BYTES * (1 if self.team.threads < _LARGEST_BLOCK else 2 / 3)
+        budget = _REGISTER_BYTES * (1 if self.team.threads < _MAX_BLOCK else 2 / 3)
         if not loads or not isinstance(nbytes, int) or not 0 < nbytes <= budget:
             return
 

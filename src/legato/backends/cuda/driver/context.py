@@ -15,8 +15,8 @@ from legato.backends.cuda.driver.memory.arena import new_arena
 from legato.backends.cuda.driver.memory.pinned import PinnedPool
 from legato.backends.cuda.driver.memory.pool import Pool, block_size
 from legato.backends.cuda.driver.memory.staging import Staging
-from legato.backends.cuda.driver.sync.error_flags import FaultWords
-from legato.backends.cuda.driver.sync.external_streams import Loans
+from legato.backends.cuda.driver.sync.error_flags import ErrorFlags
+from legato.backends.cuda.driver.sync.external_streams import ExternalStreams
 from legato.backends.cuda.driver.sync.interrupts import Waiter
 from legato.backends.cuda.driver.sync.timeline import Timeline
 from legato.backends.cuda.nvrtc import Nvrtc
@@ -43,10 +43,10 @@ class Context:
         self.stream = new_stream()
         self.timeline = Timeline(self.stream)
         self.waiter = Waiter(self.timeline, self.lock)
-        self.fault_words = FaultWords(self.timeline)
+        self.fault_words = ErrorFlags(self.timeline)
         self.pool = Pool(self.timeline)
         self.arena = new_arena(gpu.ordinal, self.pool)
-        self.loans = Loans(self.handle, self.stream, self.timeline, self.pool)
+        self.external_streams = ExternalStreams(self.handle, self.stream, self.timeline, self.pool)
         self.pool.reliefs.append(self.collect)
         self.pinned = PinnedPool(self.lock)
         self.staging = Staging(self.pinned, self.enter)

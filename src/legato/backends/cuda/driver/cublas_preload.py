@@ -13,24 +13,24 @@ from legato.backends.cuda.driver.api import cu, ok
 from legato.backends.cuda.driver.context import Context
 from legato.backends.cuda.driver.cublas import Product
 from legato.backends.cuda.driver.launch.graphs import capturing
-from legato.compiler.fusion.tasks import LibraryProduct
+from legato.compiler.fusion.tasks import LibraryGemm
 from legato.ir import dim
 
 # The rungs: every small size, then steps that meet every tile and alignment, then ever longer ones.
 _LADDER = (*range(1, 32), *range(32, 1024, 7), *(round(1024 * 1.05**n) for n in range(86)))
 # The most products that are tried for one program. Each takes about 0.1 ms.
-_MOST_TRIED = 4096
+_MAX_TRIED = 4096
 # No product has a larger side.
 _LARGEST = 2**31 - 1
 
 
-def preload(context: Context, products: Iterable[LibraryProduct]) -> None:
+def preload(context: Context, products: Iterable[LibraryGemm]) -> None:
     distinct = list({id(product): product for product in products}.values())
     seen: set[Hashable] = set()
     for product in distinct:
         calls = list(dict.fromkeys(map(product.call.bound, _ladder(product.call.sizes))))
         dtypes = product.operand_dtype, product.result_dtype
-        for call in calls[:: -(-len(calls) * len(distinct) // _MOST_TRIED)]:
+        for call in calls[:: -(-len(calls) * len(distinct) // _MAX_TRIED)]:
             if all(0 < extent <= _LARGEST for extent in call.extents):
                 # Sizes that the program's guards forbid may have no algorithm.
                 with context.lock, contextlib.suppress(DeviceError):

@@ -27,7 +27,7 @@ from legato.ops.shape import views
 #: A piece of a weight's gradient has a multiple of this many rows.
 GRAIN = 64
 # With fewer filters in a group, a product would not use its stored columns often enough.
-_FEWEST_FILTERS = 8
+_MIN_FILTERS = 8
 # Rows of positions this many times longer than a depthwise kernel are summed first. That takes no
 # division to locate a term, and the sums to store are few.
 _LONG_ROW = 4
@@ -44,8 +44,8 @@ def channels_first(x: Array) -> Array:
 def is_depthwise(inputs: Size, outputs: Size, groups: int) -> bool:
     """Whether a plain reduction serves better than a product. `inputs` are those of a group."""
     if groups == 1:
-        return dim.at_least(_FEWEST_FILTERS - 1, inputs * outputs)
-    return dim.at_least(_FEWEST_FILTERS * groups - 1, outputs)
+        return dim.at_least(_MIN_FILTERS - 1, inputs * outputs)
+    return dim.at_least(_MIN_FILTERS * groups - 1, outputs)
 
 
 def _patches(x: Array, kernel: Shape, stride: Ints, padding: Padding, dilation: Ints) -> Array:

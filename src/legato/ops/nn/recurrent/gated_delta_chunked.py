@@ -41,7 +41,7 @@ PART = 64
 #: The rows of a chunk's factors: exp(G), exp(G[-1] - G), beta, and G as the sum of two floats.
 SINCE, UNTIL, BETA, HIGH, LOW = range(5)
 # Below these exp is 0, and a larger sum would only lose the differences within it.
-_LEAST_LOG = {dtypes.float32: -104.0, dtypes.float64: -746.0}
+_MIN_LOG = {dtypes.float32: -104.0, dtypes.float64: -746.0}
 
 
 def in_chunks(x: Array, heads: Size, chunk: int) -> Array:
@@ -63,7 +63,7 @@ def as_tokens(x: Array, length: Size) -> Array:
 def chunk_factors(g: Array, beta: Array, chunk: int) -> Array:
     """[B, HV, chunks, 5, chunk]"""
     g, beta = (in_chunks(x[..., None], x.shape[2], chunk)[..., 0] for x in (g, beta))
-    exact = astype(arithmetic.maximum(g, _LEAST_LOG[g.dtype]), dtypes.float64)
+    exact = astype(arithmetic.maximum(g, _MIN_LOG[g.dtype]), dtypes.float64)
     exact = cumulative_sum(exact, axis=-1) if chunk > 1 else exact
     high, rest = astype(exact, g.dtype), astype(exact[..., -1:] - exact, g.dtype)
     return views.stack([exp(high), exp(rest), beta, high, astype(exact - high, g.dtype)], axis=-2)

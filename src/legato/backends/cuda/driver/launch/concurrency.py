@@ -12,7 +12,7 @@ _BYTE = 1 / 3e12
 # to launch, and its launches do not follow each other closely.
 _LANES = 4
 # A line is the quickest to launch, and each of its kernels can start early.
-_LEAST_SAVING = 50e-6
+_MIN_SAVING = 50e-6
 
 
 def choose_order(launches: Sequence[Launch]) -> Order:
@@ -21,8 +21,8 @@ def choose_order(launches: Sequence[Launch]) -> Order:
     costs = [_LAUNCH + _BYTE * sum(map(len, (*f.reads, *f.writes))) for f in touched]
     # Laying out lanes takes longer than all the rest of binding, and most plans are one chain.
     at_most = sum(costs) - sum(costs[n] for n in chained(touched))
-    if len(touched) == len(launches) and at_most > _LEAST_SAVING:
+    if len(touched) == len(launches) and at_most > _MIN_SAVING:
         order, duration = in_lanes(touched, costs, _LANES)
-        if sum(costs) - duration > _LEAST_SAVING:
+        if sum(costs) - duration > _MIN_SAVING:
             return order
     return in_line(len(launches))

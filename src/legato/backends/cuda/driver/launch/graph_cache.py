@@ -14,15 +14,15 @@ from legato.backends.cuda.driver.launch.launches import (
     KernelLaunch,
     Launch,
     LibraryLaunch,
-    Moving,
+    RuntimeArgument,
 )
 from legato.backends.cuda.driver.memory.pool import block_size
 from legato.backends.cuda.driver.memory.storage import CudaStorage
 
 # Up to this many launches cost less from Python than keeping a graph's addresses current.
-_MOST_DIRECT = 2
+_MAX_DIRECT = 2
 # A library operand that moves between calls is copied if it is no larger than this.
-_LARGEST_RELAYED = 4 << 20
+_MAX_RELAYED = 4 << 20
 _GRAPHS_KEPT = 8
 #: Another library may take one program through all the layers of a model, each with its weights.
 SHARED_GRAPHS_KEPT = 128
@@ -64,7 +64,9 @@ class Graphs:
         if key not in self._graphs:
             self._relay_what_moved(key)
             if stream is not self._context.stream:
-                self._context.loans.hand_to(int(stream))  # The pool is in our stream's order.
+                self._context.external_streams.hand_to(
+                    int(stream)
+                )  # The pool is in our stream's order.
             seen, key = self._view(addresses)
         if key not in self._graphs:
             context = self._context
@@ -95,7 +97,7 @@ class Graphs:
         previous = next(reversed(self._graphs), key)
         for number, new, old in zip(self._keyed, key, previous, strict=True):
             nbytes = self._operands[number].nbytes
-            if new != old and nbytes <= _LARGEST_RELAYED and number not in self._relays:
+            if new != old and nbytes <= _MAX_RELAYED and number not in self._relays:
                 self._relays[number] = CudaStorage.new(self._context, block_size(nbytes))
                 self._graphs.clear()
 
@@ -106,7 +108,7 @@ class Graphs:
 def _library_operands(launches: Sequence[Launch]) -> Iterator[int]:
     for launch in launches:
         if isinstance(launch, LibraryLaunch):
-            yield from (x.number for x in launch.arguments if isinstance(x, Moving))
+            yield from (x.number for x in launch.arguments if isinstance(x, RuntimeArgument))
         elif isinstance(launch, Conditional):
             for body in launch.bodies:
                 yield from _library_operands(body)
@@ -119,6 +121,6 @@ def replayer(
     kept: int = _GRAPHS_KEPT,
 ) -> Direct | Graphs:
     plain = [launch for launch in launches if not isinstance(launch, Conditional)]
-    if len(plain) == len(launches) <= _MOST_DIRECT:
+    if len(plain) == len(launches) <= _MAX_DIRECT:
         return Direct(plain)
     return Graphs(context, launches, operands, kept)

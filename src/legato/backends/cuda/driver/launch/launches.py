@@ -14,21 +14,21 @@ from legato.backends.cuda.target import PORTABLE_CLUSTER
 from legato.compiler.schedule.dependencies import Footprint
 
 _MAX_THREADS = 1024
-_MOST_SHARED = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_MAX_SHARED = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 
 
 @dataclass(frozen=True)
-class Moving:
+class RuntimeArgument:
     """An address that each call supplies: entry `number` of its list."""
 
     number: int
 
 
-Argument: TypeAlias = int | Moving
+Argument: TypeAlias = int | RuntimeArgument
 
 
 def resolve(argument: Argument, addresses: Sequence[int]) -> int:
-    return addresses[argument.number] if isinstance(argument, Moving) else argument
+    return addresses[argument.number] if isinstance(argument, RuntimeArgument) else argument
 
 
 class KernelLaunch:
@@ -44,15 +44,17 @@ class KernelLaunch:
     ) -> None:
         self._shared_bytes = shared_bytes
         if shared_bytes:
-            ok(cu.cuFuncSetAttribute(function, _MOST_SHARED, shared_bytes))
+            ok(cu.cuFuncSetAttribute(function, _MAX_SHARED, shared_bytes))
         self.footprint = footprint
         #: Whether it waits for the kernel before it, and so may be started early.
         self.waits = waits
         self._function, self._blocks, self._threads = function, blocks, threads
         #: (argument position, address number)
-        self.moving = [(n, x.number) for n, x in enumerate(arguments) if isinstance(x, Moving)]
+        self.moving = [
+            (n, x.number) for n, x in enumerate(arguments) if isinstance(x, RuntimeArgument)
+        ]
         # Each argument has 8 bytes. A narrower one is the low end of them.
-        fixed = [0 if isinstance(x, Moving) else x for x in arguments]
+        fixed = [0 if isinstance(x, RuntimeArgument) else x for x in arguments]
         self._values = (ctypes.c_int64 * len(fixed))(*fixed)
         first = ctypes.addressof(self._values)
         self._pointers = (ctypes.c_void_p * len(fixed))(*range(first, first + 8 * len(fixed), 8))
@@ -112,13 +114,13 @@ def max_cluster_size(function: Any, shared_bytes: int) -> int:
 
     `function` is any kernel with no shared memory or cluster size of its own.
     """
-    ok(cu.cuFuncSetAttribute(function, _MOST_SHARED, shared_bytes))
+    ok(cu.cuFuncSetAttribute(function, _MAX_SHARED, shared_bytes))
     config = cu.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = PORTABLE_CLUSTER, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = _MAX_THREADS, 1, 1
     config.sharedMemBytes = shared_bytes
     size = int(ok(cu.cuOccupancyMaxPotentialClusterSize(function, config)))
-    ok(cu.cuFuncSetAttribute(function, _MOST_SHARED, 0))
+    ok(cu.cuFuncSetAttribute(function, _MAX_SHARED, 0))
     return min(1 << max(size.bit_length() - 1, 0), PORTABLE_CLUSTER)
 
 
@@ -151,7 +153,7 @@ class Conditional:
 
     predicate: Argument
     bodies: tuple[tuple[Launch, ...], ...]
-    #: A fault word that ends the loop, or 0.
+    #: An error flag that ends the loop, or 0.
     fault: Argument
     #: The kernel of `set_condition.cuh`.
     decider: Any

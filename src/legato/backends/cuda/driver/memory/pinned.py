@@ -14,7 +14,7 @@ from legato.ops.core.dlpack import view_at
 # Unless the user says otherwise, this share of the machine's memory may be pinned.
 _SHARE_OF_MEMORY = 1 / 4
 # Pinning takes longer than several copies, so freed blocks of up to this total are kept.
-_MOST_CACHED = 1 << 30
+_MAX_CACHED = 1 << 30
 _MEMORY_TYPE = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
 
 
@@ -91,11 +91,11 @@ class PinnedPool:
 
     @property
     def is_large(self) -> bool:
-        return self._pinned > _MOST_CACHED
+        return self._pinned > _MAX_CACHED
 
-    def trim(self, kept: int = _MOST_CACHED) -> None:
+    def trim(self, kept: int = _MAX_CACHED) -> None:
         """Unpin the oldest freed blocks, but for `kept` bytes. Call it under the device's lock."""
-        excess = self._cached - min(kept, _MOST_CACHED)
+        excess = self._cached - min(kept, _MAX_CACHED)
         while excess > 0:
             size, address = self.free.popleft()
             self._pinned, excess = self._pinned - size, excess - size

@@ -11,7 +11,7 @@ from legato.backends.cuda.driver.sync.timeline import Timeline
 
 T = TypeVar("T")
 
-_SMALLEST_BLOCK = 512
+_MIN_BLOCK = 512
 # Block sizes between two powers of two. More waste less memory; fewer are reused more often.
 _STEPS_PER_DOUBLING = 8
 # The share of the device's memory that freed blocks may keep from other libraries.
@@ -21,7 +21,7 @@ _UPLOADED_AHEAD = 64 << 20
 
 
 def block_size(nbytes: int) -> int:
-    step = max((1 << nbytes.bit_length()) // (2 * _STEPS_PER_DOUBLING), _SMALLEST_BLOCK)
+    step = max((1 << nbytes.bit_length()) // (2 * _STEPS_PER_DOUBLING), _MIN_BLOCK)
     return max(-(-nbytes // step), 1) * step
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from legato._util.threads import Crew, core_count
+from legato._util.threads import ThreadPool, core_count
 from legato.backends.cuda.driver.api import cu, new_event, new_stream, ok
 from legato.backends.cuda.driver.memory.pinned import PinnedPool, is_pinned
 from legato.ir.dtypes import HostArray
@@ -23,7 +23,7 @@ SMALL_BYTES = 64 << 10
 # Larger slots cost fewer driver calls; smaller ones let filling and sending overlap sooner.
 _SLOT_BYTES = 4 << 20
 # One thread copies at a fraction of the link's rate.
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 
 
 class _Slot:
@@ -59,7 +59,7 @@ class Staging:
     def __init__(self, pool: PinnedPool, enter: Callable[[], None]) -> None:
         self._pool = pool
         self.up, self._down = new_stream(), new_stream()
-        self._crew = Crew(min(core_count(), _MOST_THREADS), enter)
+        self._crew = ThreadPool(min(core_count(), _MAX_THREADS), enter)
         # Each thread fills one slot while another crosses.
         self._most_slots = 2 * self._crew.size
         self._permits = threading.Semaphore(self._most_slots)

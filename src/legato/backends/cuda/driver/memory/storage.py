@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from legato.backends.cuda.driver.context import Context
-from legato.backends.cuda.driver.sync.error_flags import FaultWord
+from legato.backends.cuda.driver.sync.error_flags import ErrorFlag
 from legato.ir.dtypes import HostArray
 from legato.ops.core.storage import Storage
 
@@ -18,19 +18,19 @@ class CudaStorage(Storage):
         self.shared = self._lent = False
         #: The work on the timeline that last wrote it.
         self.ticket = 0
-        #: The fault words of the calls that its values came through.
-        self.faults: tuple[FaultWord, ...] = ()
+        #: The error flags of the calls that its values came through.
+        self.faults: tuple[ErrorFlag, ...] = ()
 
     @classmethod
     def new(cls, context: Context, size: int) -> "CudaStorage":
         """For work on the compute stream. Call it under the device's lock."""
-        if context.loans.returned or context.loans.finished:
-            context.loans.settle()
+        if context.external_streams.returned or context.external_streams.finished:
+            context.external_streams.settle()
         return cls(context, size, context.pool.take(size))
 
     def __del__(self) -> None:
         if self._lent:
-            self.context.loans.returned.append((self._size, self.address, None))
+            self.context.external_streams.returned.append((self._size, self.address, None))
         else:
             self.context.pool.give_back(self._size, self.address)
 
@@ -64,7 +64,7 @@ class CudaStorage(Storage):
             Storage.last_loan = object()
         self.context.enter()
         with self.context.lock:
-            self.context.loans.hand_to(stream)
+            self.context.external_streams.hand_to(stream)
         return self.address
 
     def check_faults(self) -> None:
@@ -91,6 +91,8 @@ class ForeignStorage(CudaStorage):
 
     def __del__(self) -> None:
         if self._lent:
-            self.context.loans.returned.append((0, self.address, self._owner))
+            self.context.external_streams.returned.append((0, self.address, self._owner))
         else:
-            self.context.loans.finished.append((self.context.timeline.queued, self._owner))
+            self.context.external_streams.finished.append(
+                (self.context.timeline.queued, self._owner)
+            )

@@ -20,7 +20,7 @@ _STOPPED = -1
 _AS_A_NODE = cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL.value
 
 
-class FaultWord:
+class ErrorFlag:
     """Pinned host memory in which one call's kernels note a bad index. Once set, loops end."""
 
     __slots__ = ("_retired", "address", "caller", "sites", "spared", "ticket")
@@ -71,23 +71,23 @@ class Checkpoint:
         ok(cu.cuEventSynchronize(self._event))
 
 
-class FaultWords:
-    """Hands out fault words. Use it under the device's lock."""
+class ErrorFlags:
+    """Hands out error flags. Use it under the device's lock."""
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
         self._fresh: list[int] = []
         self._retired: deque[tuple[int, int]] = deque()
 
-    def take(self, sites: Mapping[int, Origin]) -> FaultWord:
+    def take(self, sites: Mapping[int, Origin]) -> ErrorFlag:
         if self._retired and self._retired[0][0] <= self._timeline.completed:
-            return FaultWord(self._retired.popleft()[1], sites, self._retired)
+            return ErrorFlag(self._retired.popleft()[1], sites, self._retired)
         if not self._fresh:
             page = int(ok(cu.cuMemHostAlloc(4 * _WORDS_PER_PAGE, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
             self._fresh = [page + 4 * n for n in range(_WORDS_PER_PAGE)]
-        return FaultWord(self._fresh.pop(), sites, self._retired)
+        return ErrorFlag(self._fresh.pop(), sites, self._retired)
 
-    def unresolved(self, words: Iterable[FaultWord]) -> tuple[FaultWord, ...]:
+    def unresolved(self, words: Iterable[ErrorFlag]) -> tuple[ErrorFlag, ...]:
         """Those of `words` that a result computed from them must still answer for."""
         self._timeline.poll()
         completed = self._timeline.completed

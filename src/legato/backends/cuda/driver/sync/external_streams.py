@@ -13,7 +13,7 @@ _LEGACY_STREAM = 1
 _THREADS_STREAM = 2
 
 
-class Loans:
+class ExternalStreams:
     """Finalizers append to the two queues. Call the methods under the device's lock."""
 
     def __init__(self, context: Any, stream: Any, timeline: Timeline, pool: Pool) -> None:

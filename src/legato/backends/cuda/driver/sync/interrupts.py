@@ -8,7 +8,7 @@ import time
 from collections import deque
 
 from legato.backends.cuda.driver.api import cu, ok
-from legato.backends.cuda.driver.sync.error_flags import FaultWord
+from legato.backends.cuda.driver.sync.error_flags import ErrorFlag
 from legato.backends.cuda.driver.sync.timeline import Timeline, has_finished
 
 # A poll spins for this many seconds. Then it naps for a share of the time that it has waited.
@@ -23,11 +23,11 @@ _STUCK = 1.0
 class Waiter:
     def __init__(self, timeline: Timeline, lock: threading.Lock) -> None:
         self._timeline, self._lock = timeline, lock
-        self._looping: deque[FaultWord] = deque()
+        self._looping: deque[ErrorFlag] = deque()
         #: The ticket that the device had reached when it was last seen to move, and when that was.
         self._progress = (-1, 0.0)
 
-    def watch(self, word: FaultWord) -> None:
+    def watch(self, word: ErrorFlag) -> None:
         """Note a call with loops that this thread is queueing, under the device's lock."""
         while self._looping and self._looping[0].ticket <= self._timeline.completed:
             self._looping.popleft()

@@ -1,21 +1,21 @@
 // Attention of a few queries with very wide heads, on tensor cores. If the keys are also the values
 // (SAME), they are read once.
 //
-// A cluster of SPLITS blocks takes the ROWS queries that share a key head. Its blocks take tiles of 16
+// A cluster of KV_SPLITS blocks takes the ROWS queries that share a key head. Its blocks take tiles of 16
 // keys in turn, and a block's eight warps divide the channels. For each eight queries, one warp adds up
-// the parts of their scores and keeps their running softmax. The products are transposed, with the
+// the parts of their scores and keeps their online softmax. The products are transposed, with the
 // queries as columns, since those come in eights rather than sixteens.
 //
-// Requires: sm_90, halves, no key hidden, at most 32 ROWS, and a DEPTH that is a multiple of 128.
+// Requires: sm_90, fp16/bf16, no key hidden, at most 32 ROWS, and a HEAD_DIM that is a multiple of 128.
 
 template <class Io>
 struct Wide {
-  static constexpr int TILE = 16, DEPTH = Io::DEPTH, WARPS = 8, THREADS = 32 * WARPS;
+  static constexpr int TILE = 16, HEAD_DIM = Io::HEAD_DIM, WARPS = 8, THREADS = 32 * WARPS;
   // Queries come in EIGHTS, and a warp's channels in STEPS of 16.
-  static constexpr int EIGHTS = (Io::ROWS + 7) / 8, STEPS = DEPTH / WARPS / 16;
+  static constexpr int EIGHTS = (Io::ROWS + 7) / 8, STEPS = HEAD_DIM / WARPS / 16;
   // A block's result in shared memory: for each query its channels, and then its peak and total.
-  static constexpr int PITCH = DEPTH + 4;
-  static constexpr int STAGE_BYTES = 2 * TILE * DEPTH * (Io::SAME ? 1 : 2);
+  static constexpr int PITCH = HEAD_DIM + 4;
+  static constexpr int STAGE_BYTES = 2 * TILE * HEAD_DIM * (Io::SAME ? 1 : 2);
 
   // What the warps tell each other of a tile. It follows the stages.
   struct Exchange {
@@ -33,7 +33,7 @@ struct Wide {
   f32 peak = -LG_INFINITY, total = 0;
 
   static LG_FN Tile<TILE> keys(idx step) { return {(int)((uidx)step % Io::STAGES) * STAGE_BYTES}; }
-  static LG_FN Tile<TILE> values(idx step) { return keys(step).from_column(Io::SAME ? 0 : DEPTH); }
+  static LG_FN Tile<TILE> values(idx step) { return keys(step).from_column(Io::SAME ? 0 : HEAD_DIM); }
   static LG_FN Exchange& exchange() { return *(Exchange*)(lg_shared() + Io::STAGES * STAGE_BYTES); }
 
   LG_FN void begin(const Io& io, idx item) {
@@ -53,7 +53,7 @@ struct Wide {
 #pragma unroll
     for (int s = 0; s < STEPS; ++s) {
       u32 left[4];
-      lg_square<false, true>(left, tile, 0, 2 * (STEPS * warp + s));
+      lg_ldmatrix_tile<false, true>(left, tile, 0, 2 * (STEPS * warp + s));
 #pragma unroll
       for (int n = 0; n < EIGHTS; ++n) lg_mma(sums[n][s % 2], left, q[n][s][0], q[n][s][1]);
     }
@@ -101,7 +101,7 @@ struct Wide {
 #pragma unroll
     for (int s = 0; s < STEPS; ++s) {
       u32 left[4];
-      lg_square<true, false>(left, tile, 0, 2 * (STEPS * warp + s));
+      lg_ldmatrix_tile<true, false>(left, tile, 0, 2 * (STEPS * warp + s));
 #pragma unroll
       for (int n = 0; n < EIGHTS; ++n) {
 #pragma unroll
@@ -120,26 +120,26 @@ struct Wide {
 #pragma unroll
         for (int i = 0; i < 4; ++i) result(8 * n + 2 * quarter + i % 2)[16 * (STEPS * warp + s) + line + i / 2 * 8] = out[n][s][i];
     const f32 sum = lg_reduce_group<4, THREADS>(total, [](f32 a, f32 b) { return a + b; });
-    if (kept < EIGHTS && quarter == 0) *(float2*)(result(8 * kept + line) + DEPTH) = make_float2(peak, sum);
+    if (kept < EIGHTS && quarter == 0) *(float2*)(result(8 * kept + line) + HEAD_DIM) = make_float2(peak, sum);
   }
 
   // Joins the blocks' results, of which this one stores its share.
   static LG_FN void merge(const Io& io, idx item) {
     typedef typename Io::Out0 Out;
-    constexpr int SPLITS = Io::SPLITS, WIDTH = Out::WIDTH, RUNS = DEPTH / WIDTH;
-    for (int at = blockIdx.x % SPLITS * THREADS + threadIdx.x; at < Io::ROWS * RUNS; at += SPLITS * THREADS) {
-      const int query = at / RUNS, run = at % RUNS;
-      Pack<f32, 2> summaries[SPLITS];
-      Pack<f32, WIDTH> channels[SPLITS];
+    constexpr int KV_SPLITS = Io::KV_SPLITS, WIDTH = Out::WIDTH, VECS = HEAD_DIM / WIDTH;
+    for (int at = blockIdx.x % KV_SPLITS * THREADS + threadIdx.x; at < Io::ROWS * VECS; at += KV_SPLITS * THREADS) {
+      const int query = at / VECS, run = at % VECS;
+      Pack<f32, 2> summaries[KV_SPLITS];
+      Pack<f32, WIDTH> channels[KV_SPLITS];
       f32 highest = -LG_INFINITY, sum = 0, mixed[WIDTH] = {};
 #pragma unroll
-      for (int b = 0; b < SPLITS; ++b) {
+      for (int b = 0; b < KV_SPLITS; ++b) {
         const f32* theirs = lg_in_block(result(query), b);
-        summaries[b] = lg_load<f32, 2>(theirs + DEPTH), channels[b] = lg_load<f32, WIDTH>(theirs + run * WIDTH);
+        summaries[b] = lg_load<f32, 2>(theirs + HEAD_DIM), channels[b] = lg_load<f32, WIDTH>(theirs + run * WIDTH);
         highest = fmaxf(highest, summaries[b].at[0]);
       }
 #pragma unroll
-      for (int b = 0; b < SPLITS; ++b) {
+      for (int b = 0; b < KV_SPLITS; ++b) {
         const f32 factor = weight(summaries[b].at[0], highest);
         sum = fmaf(factor, summaries[b].at[1], sum);
 #pragma unroll
@@ -156,25 +156,25 @@ struct Wide {
 template <class Io>
 LG_FN void lg_wide_attention(const Io io) {
   typedef Wide<Io> My;
-  constexpr int TILE = My::TILE, DEPTH = Io::DEPTH, STAGES = Io::STAGES;
-  const idx item = blockIdx.x / Io::SPLITS, batch = item / io.key_heads(), head = item % io.key_heads();
-  const auto key_at = [](idx step) { return (step * Io::SPLITS + (idx)(blockIdx.x % Io::SPLITS)) * TILE; };
+  constexpr int TILE = My::TILE, HEAD_DIM = Io::HEAD_DIM, STAGES = Io::STAGES;
+  const idx item = blockIdx.x / Io::KV_SPLITS, batch = item / io.key_heads(), head = item % io.key_heads();
+  const auto key_at = [](idx step) { return (step * Io::KV_SPLITS + (idx)(blockIdx.x % Io::KV_SPLITS)) * TILE; };
   const auto fetch = [&](idx step) {
     if (const idx key = key_at(step), live = io.keys() - key; live > 0) {
-      lg_fill<DEPTH, DEPTH, My::THREADS>(My::keys(step), io.k() + io.k(batch, head, key, 0), io.k_pitch(), live);
-      if (!Io::SAME) lg_fill<DEPTH, DEPTH, My::THREADS>(My::values(step), io.v() + io.v(batch, head, key, 0), io.v_pitch(), live);
+      lg_cp_async_tile<HEAD_DIM, HEAD_DIM, My::THREADS>(My::keys(step), io.k() + io.k(batch, head, key, 0), io.k_pitch(), live);
+      if (!Io::SAME) lg_cp_async_tile<HEAD_DIM, HEAD_DIM, My::THREADS>(My::values(step), io.v() + io.v(batch, head, key, 0), io.v_pitch(), live);
     }
-    lg_end_copies();
+    lg_cp_async_commit();
   };
-  if (!Io::STABLE) lg_wait();
+  if (!Io::STABLE) lg_grid_dep_wait();
 #pragma unroll
   for (int step = 0; step < STAGES - 1; ++step) fetch(step);
-  if (Io::STABLE) lg_wait();
+  if (Io::STABLE) lg_grid_dep_wait();
 
   My my;
   my.begin(io, item);
   for (idx step = 0; key_at(step) < io.keys(); ++step) {
-    lg_await_copies<STAGES - 2>();
+    lg_cp_async_wait<STAGES - 2>();
     my.score(My::keys(step));
     __syncthreads();
     fetch(step + STAGES - 1);
@@ -183,7 +183,7 @@ LG_FN void lg_wide_attention(const Io io) {
     my.mix(My::values(step));
   }
 
-  lg_await_copies<0>();
+  lg_cp_async_wait<0>();
   my.publish();
   lg_sync_cluster();
   My::merge(io, item);

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from legato.backends.cuda.codegen.functors import Io
-from legato.backends.cuda.codegen.kernel import Draft
+from legato.backends.cuda.codegen.kernel import KernelSpec
 from legato.backends.cuda.kernels.attention import flash, mask
 from legato.backends.cuda.kernels.common import tiles
 from legato.backends.cuda.target import Target
@@ -14,9 +14,9 @@ from legato.ir.graph import Node, TensorType
 
 _TILE = 16
 _WARPS = 8
-_MOST_ROWS = 24
+_MAX_ROWS = 24
 # The queries and the result are in registers, which hold this many rows times channels.
-_MOST_HELD = 24 * 1280
+_MAX_HELD = 24 * 1280
 # Tiles in flight are one fewer than the stages.
 _STAGES = range(6, 1, -1)
 # Clusters of two blocks can fill a device, but clusters of four only to about this many.
@@ -45,24 +45,24 @@ def accept(node: Node, target: Target) -> Template | None:
     if target.max_cluster < 4 or not all(isinstance(n, int) for n in (*q.shape[1:], k.shape[1])):
         return None
     rows, depth = _rows(q, k), int(q.shape[3])
-    if depth <= flash.LARGEST_HEAD or depth % (16 * _WARPS) or not dim.same(v.shape[3], depth):
+    if depth <= flash.MAX_HEAD or depth % (16 * _WARPS) or not dim.same(v.shape[3], depth):
         return None
-    if not 0 < rows <= _MOST_ROWS or _padded(rows) * depth > _MOST_HELD:
+    if not 0 < rows <= _MAX_ROWS or _padded(rows) * depth > _MAX_HELD:
         return None
     if _shared_bytes(rows, depth, _STAGES[-1], same=False) > target.smem_per_block:
         return None
     return Template("wide_attention", reuse=(4, 1, 1), copied=(1, 2))
 
 
-def drafts(job: Job, target: Target) -> Iterator[Draft]:
+def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
     io = Io(job)
-    few = _draft(io, target, splits=4)
+    few = _spec(io, target, splits=4)
     few.conditions.append(_CLUSTERS_OF_FOUR - dim.product(io.call.operands[1].shape[:2]))
     yield few
-    yield _draft(Io(job), target, splits=2)
+    yield _spec(Io(job), target, splits=2)
 
 
-def _draft(io: Io, target: Target, splits: int) -> Draft:
+def _spec(io: Io, target: Target, splits: int) -> KernelSpec:
     q, k, _ = io.call.operands
     rows, depth, same = _rows(q, k), int(q.shape[3]), io.call.loads[1] == io.call.loads[2]
     stages = next(
@@ -71,18 +71,18 @@ def _draft(io: Io, target: Target, splits: int) -> Draft:
     shape = (dim.product(k.shape[:2]), rows, depth)
 
     mask.declare(io)
-    io.constants(ROWS=rows, DEPTH=depth, SPLITS=splits, STAGES=stages, SAME=same)
+    io.constants(ROWS=rows, HEAD_DIM=depth, KV_SPLITS=splits, STAGES=stages, SAME=same)
     io.constants(STABLE=io.is_stable(1) and io.is_stable(2))
     io.load("load_q", 0, shape, 2, widen=False)
     flash.declare_copied(io, "k", 1)
     flash.declare_copied(io, "v", 2)
     tiles.output(io, 0, shape, 4)
-    return tiles.draft(
+    return tiles.spec(
         io,
         ["attention/mask", "attention/decode_large_head"],
         "mma",
         blocks=shape[0] * splits,
-        groups=32 * _WARPS // tiles.GROUP_THREADS,
+        groups=32 * _WARPS // tiles.WARPGROUP_THREADS,
         cluster=splits,
         shared_bytes=_shared_bytes(rows, depth, stages, same),
     )

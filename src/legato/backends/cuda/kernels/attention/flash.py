@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from legato.backends.cuda.codegen.functors import Io
-from legato.backends.cuda.codegen.kernel import Draft
+from legato.backends.cuda.codegen.kernel import KernelSpec
 from legato.backends.cuda.kernels.attention import mask
 from legato.backends.cuda.kernels.common import tiles
 from legato.backends.cuda.target import Target
@@ -16,16 +16,16 @@ from legato.ir import dim, dtypes
 from legato.ir.graph import Node, Params, TensorType
 from legato.ops.core.tracing import types_of
 
-LARGEST_HEAD = 256
+MAX_HEAD = 256
 # The channels of the keys' and the values' gradients that a block has registers for.
 _KEY_CHANNELS = 128
-# With the largest tile a processor has memory for this many blocks, and just registers for them.
-_MOST_RESIDENT = 3
+# With the largest tile an SM has memory for this many blocks, and just registers for them.
+_MAX_RESIDENT = 3
 # From this many queries, in a head and in all, blocks of two groups still fill the device.
 _MANY_QUERIES = 512, 32768
 _SUMMARY_BYTES = 16
 # After q, k, v, the mask and the length, a gradient takes the cotangent and then these.
-_SUMMARIES = ("peak", "log_total", "mean")
+_SUMMARIES = ("row_max", "log_sum", "mean")
 # The products of each pair of a query and a key: forward, and for each gradient.
 _PRODUCTS = {None: 2, "queries": 3, "keys": 4}
 
@@ -37,7 +37,7 @@ class _Tiling(NamedTuple):
     #: For a gradient, the channels of the tiles, and those of the result that one block computes.
     wide: int = 1
     part: int = 1
-    #: Forward, the groups of warps in a block, and the tiles that it holds at once.
+    #: Forward, the warpgroups in a block, and the tiles that it holds at once.
     groups: int = 1
     stages: int = 2
 
@@ -45,7 +45,7 @@ class _Tiling(NamedTuple):
 def _tiling(operands: Sequence[TensorType], params: Params, target: Target) -> _Tiling | None:
     """The largest that fits."""
     depth, values = (-(-int(operands[n].shape[3]) // 64) * 64 for n in (0, 2))
-    wide, rows = max(depth, values), tiles.GROUP_ROWS
+    wide, rows = max(depth, values), tiles.WARPGROUP_ROWS
 
     def forward(tile: int, groups: int = 1, stages: int = 2) -> _Tiling:
         held = 2 * (groups * rows * depth + stages * tile * (depth + values))
@@ -79,7 +79,7 @@ def accept(node: Node, target: Target) -> Template | None:
         or node.params.get("of") == "scores"
     ):
         return None
-    if not all(isinstance(n, int) and 0 < n <= LARGEST_HEAD and n % 8 == 0 for n in sizes):
+    if not all(isinstance(n, int) and 0 < n <= MAX_HEAD and n % 8 == 0 for n in sizes):
         return None
     if not _tiling(operands, node.params, target):
         return None
@@ -97,13 +97,13 @@ def declare_copied(io: Io, name: str, operand: int) -> None:
     io.line(f"LG_FN idx {name}_pitch() const {{ return {pitch}; }}")
 
 
-def draft(io: Io, target: Target) -> Draft:
+def spec(io: Io, target: Target) -> KernelSpec:
     call, params = io.call, dict(io.call.params)
     (q, _, v, *_), of = call.operands, params.get("of")
     tiling = _tiling(call.operands, params, target)
     assert tiling is not None
     mask.declare(io)
-    io.constants(TILE=tiling.tile, DEPTH=q.shape[3], VALUES=v.shape[3])
+    io.constants(TILE=tiling.tile, HEAD_DIM=q.shape[3], VALUE_DIM=v.shape[3])
     if of:
         io.constants(OF_KEYS=of == "keys", WIDE=tiling.wide, PART=tiling.part)
         for number, name in enumerate(_SUMMARIES, len(call.operands) - len(_SUMMARIES)):
@@ -121,16 +121,16 @@ def draft(io: Io, target: Target) -> Draft:
 
     batch, heads, rows, _ = call.results[0].shape
     pairs = dim.product(q.shape[:3]) * v.shape[2] // (1 + params["causal"])
-    return tiles.draft(
+    return tiles.spec(
         io,
         ["attention/mask", "attention/flash_bwd" if of else "attention/flash_fwd"],
         tiles.unit(q.dtype, target),
         blocks=batch
         * heads
-        * dim.ceildiv(rows, tiling.groups * tiles.GROUP_ROWS)
+        * dim.ceildiv(rows, tiling.groups * tiles.WARPGROUP_ROWS)
         * (tiling.wide // tiling.part),
         groups=tiling.groups,
         shared_bytes=tiling.shared_bytes,
-        resident=_MOST_RESIDENT if (tiling.tile, tiling.groups) == (128, 1) else 1,
+        resident=_MAX_RESIDENT if (tiling.tile, tiling.groups) == (128, 1) else 1,
         flops=_PRODUCTS[of] * pairs * (q.shape[3] + v.shape[3]),
     )

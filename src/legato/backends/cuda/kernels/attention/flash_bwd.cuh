@@ -1,4 +1,4 @@
-// The gradient of attention's queries or, with OF_KEYS, of its keys and values, on tensor cores.
+// FlashAttention, backward: the gradient of the queries or, with OF_KEYS, of the keys and values.
 //
 // A block of four warps owns 64 queries, or keys. It meets those of the other side TILE at a time and
 // computes their weights again, so no two blocks add to one sum. Keys meet the queries of every head
@@ -7,15 +7,15 @@
 // Each side has two arrays. The product of the first ones (q, k) gives the scores, and that of the
 // second (the cotangent, v) the cotangents of the weights.
 //
-// Requires: halves, and head sizes DEPTH and VALUES that are multiples of 8, padded to WIDE.
+// Requires: fp16/bf16, and head sizes HEAD_DIM and VALUE_DIM that are multiples of 8, padded to WIDE.
 
 // Starts to fill a tile with the two arrays of a side, one beside the other, from row `top` to `end`.
 template <bool KEYS, int THREADS, class Io, int ROWS>
 LG_FN void lg_fill_side(const Io& io, Tile<ROWS> tile, idx batch, idx head, idx top, idx end) {
   const Element* first = KEYS ? io.k() + io.k(batch, head, top, 0) : io.q() + io.q(batch, head, top, 0);
   const Element* second = KEYS ? io.v() + io.v(batch, head, top, 0) : io.cotangent() + io.cotangent(batch, head, top, 0);
-  lg_fill<Io::DEPTH, Io::WIDE, THREADS>(tile, first, KEYS ? io.k_pitch() : io.q_pitch(), end - top);
-  lg_fill<Io::VALUES, Io::WIDE, THREADS>(tile.from_column(Io::WIDE), second, KEYS ? io.v_pitch() : io.cotangent_pitch(), end - top);
+  lg_cp_async_tile<Io::HEAD_DIM, Io::WIDE, THREADS>(tile, first, KEYS ? io.k_pitch() : io.q_pitch(), end - top);
+  lg_cp_async_tile<Io::VALUE_DIM, Io::WIDE, THREADS>(tile.from_column(Io::WIDE), second, KEYS ? io.v_pitch() : io.cotangent_pitch(), end - top);
 }
 
 template <class Io>
@@ -34,22 +34,22 @@ LG_FN void lg_attention_gradient(const Io io) {
   const idx top = (OF_KEYS ? tile / PARTS : tiles - 1 - tile / PARTS) * ROWS;
   const idx own = top + lg_my_row();
 
-  lg_wait();
-  const Sight<Io> sight(io, batch);
-  const auto first_seen = [&](idx row) { return OF_KEYS ? sight.first_query(row) : sight.first_key(row); };
-  const auto end_seen = [&](idx row) { return OF_KEYS ? sight.end_query(row) : sight.end_key(row); };
-  const idx own_end = OF_KEYS ? sight.live : rows, bottom = lg_min(top + ROWS, own_end) - 1;
+  lg_grid_dep_wait();
+  const AttentionMask<Io> attn_mask(io, batch);
+  const auto first_seen = [&](idx row) { return OF_KEYS ? attn_mask.first_query(row) : attn_mask.first_key(row); };
+  const auto end_seen = [&](idx row) { return OF_KEYS ? attn_mask.end_query(row) : attn_mask.end_key(row); };
+  const idx own_end = OF_KEYS ? attn_mask.live : rows, bottom = lg_min(top + ROWS, own_end) - 1;
   const idx first = first_seen(top), end = bottom < top ? first : end_seen(bottom);
   const idx steps = lg_max(end - first + TILE - 1, 0) / TILE * (OF_KEYS ? sharers : 1);
 
-  // What the softmax found for a query: its peak, log2 of its total, and the mean cotangent of its weights.
+  // What the softmax found for a query: its row max, log2 of its row sum, and the mean cotangent of its weights.
   const auto summary = [&](idx head, idx query) {
-    f32 peak[1], log_total[1], mean[1];
+    f32 row_max[1], log_sum[1], mean[1];
     query = lg_min(query, io.queries() - 1);
-    io.load_peak(batch, head, query, peak);
-    io.load_log_total(batch, head, query, log_total);
+    io.load_row_max(batch, head, query, row_max);
+    io.load_log_sum(batch, head, query, log_sum);
     io.load_mean(batch, head, query, mean);
-    return make_float4(peak[0], log_total[0] * LOG2_E, mean[0], 0);
+    return make_float4(row_max[0], log_sum[0] * LOG2_E, mean[0], 0);
   };
   const Tile<ROWS> mine{0};
   const auto theirs = [](idx step) { return Tile<TILE>{4 * WIDE * (ROWS + (int)(step & 1) * TILE)}; };
@@ -62,7 +62,7 @@ LG_FN void lg_attention_gradient(const Io io) {
   float4 kept[2];
   const auto fetch = [&](idx step, Place at) {
     lg_fill_side<!OF_KEYS, THREADS>(io, theirs(step), batch, at.head, at.start, end);
-    lg_end_copies();
+    lg_cp_async_commit();
     if (OF_KEYS && threadIdx.x < TILE) kept[0] = summary(at.head, at.start + threadIdx.x);
   };
   const auto publish = [&](idx step) {
@@ -80,21 +80,21 @@ LG_FN void lg_attention_gradient(const Io io) {
     f32 weights[TILE / 2], slopes[TILE / 2];
     u32 narrow_weights[TILE / 4], narrow_slopes[TILE / 4];
     const Tile<TILE> other = theirs(step);
-    lg_await_copies<0>();
-    lg_begin_products();
-    lg_rows_by_rows<Io::DEPTH>(weights, mine, other, false);
-    lg_rows_by_rows<Io::VALUES>(slopes, mine.from_column(WIDE), other.from_column(WIDE), false);
-    lg_end_products();
+    lg_cp_async_wait<0>();
+    lg_wgmma_fence();
+    lg_mma_ABt<Io::HEAD_DIM>(weights, mine, other, false);
+    lg_mma_ABt<Io::VALUE_DIM>(slopes, mine.from_column(WIDE), other.from_column(WIDE), false);
+    lg_wgmma_commit();
     if (step + 1 < steps) fetch(step + 1, after(at));
-    lg_await_products();
-    lg_settle(weights), lg_settle(slopes);
+    lg_wgmma_wait();
+    lg_fence_regs(weights), lg_fence_regs(slopes);
 
     const idx near = at.start + lg_my_column();
 #pragma unroll
     for (int i = 0; i < TILE / 2; ++i) {
       const idx row = own + i / 2 % 2 * 8, column = near + i / 4 * 8 + i % 2;
       weights[i] *= io.scale();
-      weights[i] = OF_KEYS ? sight.masked(weights[i], at.head, column, row) : sight.masked(weights[i], head, row, column);
+      weights[i] = OF_KEYS ? attn_mask.masked(weights[i], at.head, column, row) : attn_mask.masked(weights[i], head, row, column);
     }
     if (top + ROWS > own_end || at.start < first_seen(bottom) || at.start + TILE > end_seen(top)) {
 #pragma unroll
@@ -111,25 +111,25 @@ LG_FN void lg_attention_gradient(const Io io) {
     }
     lg_narrow(weights, narrow_weights), lg_narrow(slopes, narrow_slopes);
 
-    lg_settle(narrow_slopes), lg_settle(of_first);
-    if constexpr (OF_KEYS) lg_settle(narrow_weights), lg_settle(of_second);
-    lg_begin_products();
-    lg_registers_by_columns(of_first, narrow_slopes, other.from_column(channel));
-    if constexpr (OF_KEYS) lg_registers_by_columns(of_second, narrow_weights, other.from_column(WIDE + channel));
-    lg_end_products();
+    lg_fence_regs(narrow_slopes), lg_fence_regs(of_first);
+    if constexpr (OF_KEYS) lg_fence_regs(narrow_weights), lg_fence_regs(of_second);
+    lg_wgmma_fence();
+    lg_mma_rs_AB(of_first, narrow_slopes, other.from_column(channel));
+    if constexpr (OF_KEYS) lg_mma_rs_AB(of_second, narrow_weights, other.from_column(WIDE + channel));
+    lg_wgmma_commit();
     publish(step + 1);
-    lg_await_products();
-    lg_settle(narrow_slopes), lg_settle(of_first);
-    if constexpr (OF_KEYS) lg_settle(narrow_weights), lg_settle(of_second);
+    lg_wgmma_wait();
+    lg_fence_regs(narrow_slopes), lg_fence_regs(of_first);
+    if constexpr (OF_KEYS) lg_fence_regs(narrow_weights), lg_fence_regs(of_second);
   }
 
 #pragma unroll
   for (f32& sum : of_first) sum *= io.scale();
-  TileWriter<typename Io::Out0, ROWS, PART, THREADS> writer{item, top, rows, channel, Io::DEPTH};
+  TileWriter<typename Io::Out0, ROWS, PART, THREADS> writer{item, top, rows, channel, Io::HEAD_DIM};
   writer.fetch(io);
   writer.write(io, of_first);
   if constexpr (OF_KEYS) {
-    TileWriter<typename Io::Out1, ROWS, PART, THREADS> writer{item, top, rows, channel, Io::VALUES};
+    TileWriter<typename Io::Out1, ROWS, PART, THREADS> writer{item, top, rows, channel, Io::VALUE_DIM};
     writer.fetch(io);
     writer.write(io, of_second);
   }

@@ -1,12 +1,12 @@
-// Attention for a few queries over many keys, which never stores the scores.
+// Flash-Decoding: split-KV attention for a few queries over many keys.
 //
-// SPLITS blocks take one query of one head. LANES neighbouring threads take one key, WIDTH of its
-// channels each, and such a group keeps a running softmax over its share of the keys, AHEAD of them
-// at a time. The groups' results are merged in shared memory and, if SPLITS > 1, the blocks' results
+// KV_SPLITS blocks take one query of one head. LANES neighbouring threads take one key, WIDTH of its
+// channels each, and such a group keeps an online softmax over its share of the keys, AHEAD of them
+// at a time. The groups' results are merged in shared memory and, if KV_SPLITS > 1, the blocks' results
 // through the shared memory of their cluster. Only live keys are used, and sums are in float32.
 //
 // Requires: keys and values have LANES * WIDTH channels, LANES is a power of two up to 32, and
-// SPLITS > 1 only from sm_90, in clusters of that size.
+// KV_SPLITS > 1 only from sm_90, in clusters of that size.
 
 template <class Io>
 struct Partial {
@@ -33,18 +33,18 @@ LG_FN void lg_merge(Get part, int channel, f32& peak, f32& total, f32& out) {
 
 template <class Io>
 LG_FN void lg_decode_attention(const Io io) {
-  constexpr int LANES = Io::LANES, WIDTH = Io::WIDTH, AHEAD = Io::AHEAD, SPLITS = Io::SPLITS;
+  constexpr int LANES = Io::LANES, WIDTH = Io::WIDTH, AHEAD = Io::AHEAD, KV_SPLITS = Io::KV_SPLITS;
   constexpr int CHANNELS = LANES * WIDTH, WARPS = Io::THREADS / 32, GROUPS = Io::THREADS / LANES;
-  const idx item = blockIdx.x / SPLITS;
+  const idx item = blockIdx.x / KV_SPLITS;
   const idx query = item % io.queries(), head = item / io.queries() % io.heads();
   const idx batch = item / io.queries() / io.heads(), key_head = head / (io.heads() / io.key_heads());
-  const int lane = threadIdx.x % LANES, group = threadIdx.x / LANES, split = blockIdx.x % SPLITS;
+  const int lane = threadIdx.x % LANES, group = threadIdx.x / LANES, split = blockIdx.x % KV_SPLITS;
 
   // Says early that this block has started, which the others must know before they write to it.
-  if constexpr (SPLITS > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  if constexpr (KV_SPLITS > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 
   f32 q[WIDTH], k[AHEAD][WIDTH], v[AHEAD][WIDTH];
-  const auto key_at = [&](idx start, int a) { return start + (a * SPLITS + split) * GROUPS + group; };
+  const auto key_at = [&](idx start, int a) { return start + (a * KV_SPLITS + split) * GROUPS + group; };
   const auto fetch = [&](idx start, idx end) {
 #pragma unroll
     for (int a = 0; a < AHEAD; ++a) {
@@ -54,17 +54,17 @@ LG_FN void lg_decode_attention(const Io io) {
   };
   // The first keys are fetched before it is known whether they are live.
   constexpr bool EAGER = !Io::WINDOW;
-  if (!Io::STABLE) lg_wait();
+  if (!Io::STABLE) lg_grid_dep_wait();
   if (EAGER && io.keys() > 0) fetch(0, io.keys());
-  if (Io::STABLE) lg_wait();
+  if (Io::STABLE) lg_grid_dep_wait();
   io.load_q(batch, head, query, lane, q);
 
   // The keys from `first` up to `end` are seen, unless the mask hides them.
-  const Sight<Io> sight(io, batch);
-  const idx first = sight.first_key(query), end = sight.end_key(query);
+  const AttentionMask<Io> attn_mask(io, batch);
+  const idx first = attn_mask.first_key(query), end = attn_mask.end_key(query);
 
   f32 peak = -LG_INFINITY, total = 0, out[WIDTH] = {};
-  for (idx start = first; start < end; start += AHEAD * SPLITS * GROUPS) {
+  for (idx start = first; start < end; start += AHEAD * KV_SPLITS * GROUPS) {
     if (!EAGER || start > 0) fetch(start, end);
     f32 scores[AHEAD], next_peak = peak;
 #pragma unroll
@@ -73,7 +73,7 @@ LG_FN void lg_decode_attention(const Io io) {
 #pragma unroll
       for (int i = 0; i < WIDTH; ++i) score = fmaf(q[i], k[a][i], score);
       score = lg_reduce_group<LANES, Io::THREADS>(score, [](f32 x, f32 y) { return x + y; }) * io.scale();
-      score = sight.masked(score, head, query, key_at(start, a));
+      score = attn_mask.masked(score, head, query, key_at(start, a));
       scores[a] = key_at(start, a) < end ? score : -LG_INFINITY;
       next_peak = lg_peak(next_peak, scores[a]);
     }
@@ -118,9 +118,9 @@ LG_FN void lg_decode_attention(const Io io) {
   f32 result;
   if (channel < CHANNELS) lg_merge<WARPS>([&](int w) { return &warps[w]; }, channel, peak, total, result);
 
-  if constexpr (SPLITS > 1) {
+  if constexpr (KV_SPLITS > 1) {
     // Every block writes its part to the first.
-    __shared__ Partial<Io> blocks[SPLITS];
+    __shared__ Partial<Io> blocks[KV_SPLITS];
     asm volatile("barrier.cluster.wait;" ::: "memory");
     if (channel < CHANNELS) {
       Partial<Io>* part = lg_in_block(&blocks[split], 0);
@@ -129,7 +129,7 @@ LG_FN void lg_decode_attention(const Io io) {
     }
     lg_sync_cluster();
     if (split > 0) return;
-    if (channel < CHANNELS) lg_merge<SPLITS>([&](int b) { return &blocks[b]; }, channel, peak, total, result);
+    if (channel < CHANNELS) lg_merge<KV_SPLITS>([&](int b) { return &blocks[b]; }, channel, peak, total, result);
   }
   if (channel < CHANNELS) io.store(batch, head, query, channel, total == 0 ? 0 : result / total);
 }

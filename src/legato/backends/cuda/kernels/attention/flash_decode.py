@@ -1,7 +1,7 @@
 """When the decoding template serves an attention, and how its keys are shared out."""
 
 from legato.backends.cuda.codegen.functors import Io
-from legato.backends.cuda.codegen.kernel import Draft, next_power_of_two
+from legato.backends.cuda.codegen.kernel import KernelSpec, next_power_of_two
 from legato.backends.cuda.kernels.attention import mask
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import Template
@@ -10,11 +10,11 @@ from legato.ir import dim, dtypes
 from legato.ir.graph import Node, TensorType
 
 # Each query reads all the keys again, so beyond this many the products of the definition win.
-_MOST_QUERIES = 4
+_MAX_QUERIES = 4
 _THREADS = 256
 # Keys that a group of threads has in flight: as a rule, and at most.
 _AHEAD = 4
-_MOST_AHEAD = 8
+_MAX_AHEAD = 8
 # A head's keys are split only while the launch has fewer blocks than this.
 _ENOUGH_BLOCKS = 264
 
@@ -30,7 +30,7 @@ def _layout(q: TensorType) -> tuple[int, int] | None:
 
 def accept(node: Node) -> Template | None:
     q, k, v = (value.type for value in node.inputs[:3])
-    if dtypes.widened(q.dtype) != dtypes.float32 or not dim.at_least(_MOST_QUERIES, q.shape[2]):
+    if dtypes.widened(q.dtype) != dtypes.float32 or not dim.at_least(_MAX_QUERIES, q.shape[2]):
         return None
     if not (_layout(q) and dim.same(q.shape[3], v.shape[3])):
         return None
@@ -38,7 +38,7 @@ def accept(node: Node) -> Template | None:
     return Template("decode_attention", reuse=(32, sharers, sharers, *[32] * len(node.inputs[3:])))
 
 
-def draft(io: Io, target: Target) -> Draft:
+def spec(io: Io, target: Target) -> KernelSpec:
     q, k, *_ = io.call.operands
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
     lanes, width = _layout(q) or (0, 0)
@@ -51,13 +51,13 @@ def draft(io: Io, target: Target) -> Draft:
 
     # If a few more would be all the keys, one round beats two.
     each = -(-estimate(keys) * lanes // (splits * _THREADS))
-    ahead = each if _AHEAD < each <= _MOST_AHEAD and splits > 1 else _AHEAD
+    ahead = each if _AHEAD < each <= _MAX_AHEAD and splits > 1 else _AHEAD
 
     mask.declare(io)
-    io.constants(LANES=lanes, WIDTH=width, AHEAD=ahead, SPLITS=splits, THREADS=_THREADS)
+    io.constants(LANES=lanes, WIDTH=width, AHEAD=ahead, KV_SPLITS=splits, THREADS=_THREADS)
     io.constants(STABLE=io.is_stable(1) and io.is_stable(2))
     for operand, name in enumerate("qkv"):
         io.load(f"load_{name}", operand, io.call.operands[operand].shape, width)
     io.store(q.shape)
     files = ["attention/mask", "attention/flash_decode"]
-    return io.draft("decode_attention", items * splits, _THREADS, files=files, cluster=splits)
+    return io.spec("decode_attention", items * splits, _THREADS, files=files, cluster=splits)

@@ -1,34 +1,34 @@
-// Attention on tensor cores, which never stores the scores.
+// FlashAttention, forward: attention on tensor cores that never stores the scores.
 //
-// A block takes 64 queries of one head for each of its GROUPS of four warps, and meets their keys TILE
-// at a time, with a running softmax. Step j scores the keys of tile j and adds in the values of tile
+// A block takes 64 queries of one head for each of its WARPGROUPS, and meets their keys TILE
+// at a time, with an online softmax. Step j scores the keys of tile j and adds in the values of tile
 // j - 1, so it waits for the tensor cores once. Other blocks use them during its softmax, or else a
 // second group does, which meets the block's barrier before its softmax rather than after. Tiles that
 // no query of the block sees are skipped, and nothing beyond the live keys is read.
 //
-// Requires: halves, and head sizes DEPTH and VALUES that are multiples of 8 up to 256.
+// Requires: fp16/bf16, and head sizes HEAD_DIM and VALUE_DIM that are multiples of 8 up to 256.
 
 // One query's result again, by a warp, from the keys that it sees alone. It replaces what is not finite
 // in `result`.
 template <class Io>
-LG_FN void lg_redo_query(const Io& io, const Sight<Io>& sight, idx head, idx query, f32* result) {
-  constexpr int EACH = (Io::VALUES + 31) / 32;
+LG_FN void lg_redo_query(const Io& io, const AttentionMask<Io>& attn_mask, idx head, idx query, f32* result) {
+  constexpr int EACH = (Io::VALUE_DIM + 31) / 32;
   const int lane = threadIdx.x % 32;
-  const idx key_head = head / (io.heads() / io.key_heads()), end = sight.end_key(query);
+  const idx key_head = head / (io.heads() / io.key_heads()), end = attn_mask.end_key(query);
   const auto widen = [](Element x) { return LG_JOIN(lg_from_, LG_ELEMENT)(x); };
   f32 row_max = -LG_INFINITY, row_sum = 0, sums[EACH] = {};
 #pragma unroll 1
-  for (idx start = sight.first_key(query); start < end; start += 32) {
+  for (idx start = attn_mask.first_key(query); start < end; start += 32) {
     const idx key = lg_min(start + lane, end - 1);
     f32 score = 0;
 #pragma unroll 1
-    for (int d = 0; d < Io::DEPTH; d += RUN) {
-      const auto q = lg_load<Element, RUN>(io.q() + io.q(sight.batch, head, query, 0) + d);
-      const auto k = lg_load<Element, RUN>(io.k() + io.k(sight.batch, key_head, key, 0) + d);
+    for (int d = 0; d < Io::HEAD_DIM; d += VEC) {
+      const auto q = lg_load<Element, VEC>(io.q() + io.q(attn_mask.batch, head, query, 0) + d);
+      const auto k = lg_load<Element, VEC>(io.k() + io.k(attn_mask.batch, key_head, key, 0) + d);
 #pragma unroll
-      for (int i = 0; i < RUN; ++i) score = fmaf(widen(q.at[i]), widen(k.at[i]), score);
+      for (int i = 0; i < VEC; ++i) score = fmaf(widen(q.at[i]), widen(k.at[i]), score);
     }
-    score = start + lane < end ? sight.masked(score * io.scale(), head, query, key) : -LG_INFINITY;
+    score = start + lane < end ? attn_mask.masked(score * io.scale(), head, query, key) : -LG_INFINITY;
     const f32 highest = lg_reduce_group<32, 32>(fmaxf(score, row_max), [](f32 a, f32 b) { return fmaxf(a, b); });
     if (highest == -LG_INFINITY) continue;
     const f32 weight = lg_exp2((score - highest) * LOG2_E), decay = lg_exp2((row_max - highest) * LOG2_E);
@@ -40,20 +40,20 @@ LG_FN void lg_redo_query(const Io& io, const Sight<Io>& sight, idx head, idx que
     for (u32 seen = __ballot_sync(0xffffffff, score != -LG_INFINITY); seen; seen &= seen - 1) {
       const int next = __ffs(seen) - 1;
       const f32 share = __shfl_sync(0xffffffff, weight, next);
-      const Element* value = io.v() + io.v(sight.batch, key_head, start + next, 0);
+      const Element* value = io.v() + io.v(attn_mask.batch, key_head, start + next, 0);
 #pragma unroll
-      for (int i = 0; i < EACH; ++i) sums[i] = fmaf(share, widen(value[min(32 * i + lane, Io::VALUES - 1)]), sums[i]);
+      for (int i = 0; i < EACH; ++i) sums[i] = fmaf(share, widen(value[min(32 * i + lane, Io::VALUE_DIM - 1)]), sums[i]);
     }
   }
 #pragma unroll
   for (int i = 0; i < EACH; ++i)
-    if (32 * i + lane < Io::VALUES && !isfinite(result[32 * i + lane])) result[32 * i + lane] = row_sum == 0 ? 0 : sums[i] / row_sum;
+    if (32 * i + lane < Io::VALUE_DIM && !isfinite(result[32 * i + lane])) result[32 * i + lane] = row_sum == 0 ? 0 : sums[i] / row_sum;
 }
 
 template <class Io>
 LG_FN void lg_attention(const Io io) {
-  constexpr int ROWS = 64 * Io::GROUPS, THREADS = 2 * ROWS, TILE = Io::TILE, STAGES = Io::STAGES;
-  constexpr int DEPTH = Io::DEPTH, WIDE_K = (DEPTH + 63) / 64 * 64, WIDE_V = (Io::VALUES + 63) / 64 * 64;
+  constexpr int ROWS = 64 * Io::WARPGROUPS, THREADS = 2 * ROWS, TILE = Io::TILE, STAGES = Io::STAGES;
+  constexpr int HEAD_DIM = Io::HEAD_DIM, WIDE_K = (HEAD_DIM + 63) / 64 * 64, WIDE_V = (Io::VALUE_DIM + 63) / 64 * 64;
   // Scores are left unscaled where that keeps their order, which saves a multiply for each.
   constexpr bool UNSCALED = Io::RISING && !Io::ADDS_MASK;
   const f32 unit = UNSCALED ? io.scale() : 1, to_exponent = unit * LOG2_E;
@@ -63,13 +63,13 @@ LG_FN void lg_attention(const Io io) {
   lg_head_and_tile(io.batch() * io.heads(), tiles, item, tile);
   const idx batch = item / io.heads(), head = item % io.heads(), key_head = head / (io.heads() / io.key_heads());
   const idx top = (tiles - 1 - tile) * ROWS, bottom = lg_min(top + ROWS, io.queries()) - 1;
-  const int group = Io::GROUPS > 1 ? lg_my_group() : 0;
+  const int group = Io::WARPGROUPS > 1 ? lg_warpgroup() : 0;
   const bool late = group > 0;
   const idx query = top + 64 * group + lg_my_row();
 
-  lg_wait();
-  const Sight<Io> sight(io, batch);
-  const idx first = sight.first_key(top), end = sight.end_key(bottom);
+  lg_grid_dep_wait();
+  const AttentionMask<Io> attn_mask(io, batch);
+  const idx first = attn_mask.first_key(top), end = attn_mask.end_key(bottom);
   const idx count = lg_max(end - first + TILE - 1, 0) / TILE;
 
   const Tile<ROWS> queries{0};
@@ -78,52 +78,52 @@ LG_FN void lg_attention(const Io io) {
   const auto fetch = [&](idx step) {
     const idx key = first + step * TILE, before = key - TILE;
     if (step < count)
-      lg_fill<DEPTH, WIDE_K, THREADS>(keys(step), io.k() + io.k(batch, key_head, key, 0), io.k_pitch(), end - key);
+      lg_cp_async_tile<HEAD_DIM, WIDE_K, THREADS>(keys(step), io.k() + io.k(batch, key_head, key, 0), io.k_pitch(), end - key);
     if (0 < step && step <= count)
-      lg_fill<Io::VALUES, WIDE_V, THREADS>(values(step), io.v() + io.v(batch, key_head, before, 0), io.v_pitch(), end - before);
-    lg_end_copies();
+      lg_cp_async_tile<Io::VALUE_DIM, WIDE_V, THREADS>(values(step), io.v() + io.v(batch, key_head, before, 0), io.v_pitch(), end - before);
+    lg_cp_async_commit();
   };
-  lg_fill<DEPTH, WIDE_K, THREADS>(queries, io.q() + io.q(batch, head, top, 0), io.q_pitch(), io.queries() - top);
+  lg_cp_async_tile<HEAD_DIM, WIDE_K, THREADS>(queries, io.q() + io.q(batch, head, top, 0), io.q_pitch(), io.queries() - top);
 #pragma unroll
   for (int step = 0; step < STAGES; ++step) fetch(step);
 
   f32 scores[TILE / 2], out[WIDE_V / 2] = {};
-  f32 peak[2] = {-LG_INFINITY, -LG_INFINITY}, total[2] = {}, decay[2];
+  f32 row_max[2] = {-LG_INFINITY, -LG_INFINITY}, row_sum[2] = {}, decay[2];
   u32 weights[TILE / 4];
   const auto score = [&](idx step) {
-    lg_begin_products();
-    lg_rows_by_rows<DEPTH>(scores, queries.from_row(64 * group), keys(step), false);
-    lg_end_products();
+    lg_wgmma_fence();
+    lg_mma_ABt<HEAD_DIM>(scores, queries.from_row(64 * group), keys(step), false);
+    lg_wgmma_commit();
   };
   const auto mix = [&](idx step) {
-    lg_begin_products();
-    lg_registers_by_columns(out, weights, values(step));
-    lg_end_products();
+    lg_wgmma_fence();
+    lg_mma_rs_AB(out, weights, values(step));
+    lg_wgmma_commit();
   };
   // Turns the scores into weights, relative to the highest so far.
   const auto weigh = [&](idx step) {
     const idx start = first + step * TILE, key = start + lg_my_column();
-    lg_settle(scores);
+    lg_fence_regs(scores);
 #pragma unroll
     for (int i = 0; i < TILE / 2; ++i)
-      scores[i] = sight.masked(UNSCALED ? scores[i] : scores[i] * io.scale(), head, query + i / 2 % 2 * 8, key + i / 4 * 8 + i % 2);
-    if (start < sight.first_key(bottom) || start + TILE > sight.end_key(top + 64 * group)) {
+      scores[i] = attn_mask.masked(UNSCALED ? scores[i] : scores[i] * io.scale(), head, query + i / 2 % 2 * 8, key + i / 4 * 8 + i % 2);
+    if (start < attn_mask.first_key(bottom) || start + TILE > attn_mask.end_key(top + 64 * group)) {
 #pragma unroll
       for (int i = 0; i < TILE / 2; ++i) {
         const idx row = query + i / 2 % 2 * 8, column = i / 4 * 8 + i % 2;
-        if ((Io::WINDOW && column < sight.first_key(row) - key) || column >= sight.end_key(row) - key) scores[i] = -LG_INFINITY;
+        if ((Io::WINDOW && column < attn_mask.first_key(row) - key) || column >= attn_mask.end_key(row) - key) scores[i] = -LG_INFINITY;
       }
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       // fmaxf passes over a NaN, but its weight is NaN all the same.
-      f32 high[2] = {peak[half], peak[half]}, sum[2] = {};
+      f32 high[2] = {row_max[half], row_max[half]}, sum[2] = {};
 #pragma unroll
       for (int n = 0; n < TILE / 4; ++n) high[n % 2] = fmaxf(high[n % 2], scores[n / 2 * 4 + 2 * half + n % 2]);
       const f32 highest = lg_reduce_group<4, THREADS>(fmaxf(high[0], high[1]), [](f32 a, f32 b) { return fmaxf(a, b); });
       const f32 base = highest == -LG_INFINITY ? 0 : highest;
-      decay[half] = lg_exp2((peak[half] - base) * to_exponent);
-      peak[half] = highest;
+      decay[half] = lg_exp2((row_max[half] - base) * to_exponent);
+      row_max[half] = highest;
       // One multiply-add would be quicker, but would overflow for huge scores.
 #pragma unroll
       for (int n = 0; n < TILE / 4; ++n) {
@@ -131,53 +131,53 @@ LG_FN void lg_attention(const Io io) {
         x = lg_exp2((x - base) * to_exponent);
         sum[n % 2] += x;
       }
-      total[half] = fmaf(total[half], decay[half], sum[0] + sum[1]);
+      row_sum[half] = fmaf(row_sum[half], decay[half], sum[0] + sum[1]);
     }
   };
 
   if (count > 0) {
-    lg_await_copies<STAGES - 1>();
+    lg_cp_async_wait<STAGES - 1>();
     score(0);
-    lg_await_products();
-    if (late) lg_await_copies<STAGES - 2>();
+    lg_wgmma_wait();
+    if (late) lg_cp_async_wait<STAGES - 2>();
     weigh(0);
     lg_narrow(scores, weights);
     for (idx step = 1; step < count; ++step) {
-      lg_settle(out), lg_settle(weights);
-      if (!late) lg_await_copies<STAGES - 2>();
+      lg_fence_regs(out), lg_fence_regs(weights);
+      if (!late) lg_cp_async_wait<STAGES - 2>();
       score(step);
       mix(step);
       fetch(step + STAGES - 1);
-      lg_await_products();
-      if (late) lg_await_copies<STAGES - 2>();
-      lg_settle(out), lg_settle(weights);
+      lg_wgmma_wait();
+      if (late) lg_cp_async_wait<STAGES - 2>();
+      lg_fence_regs(out), lg_fence_regs(weights);
       weigh(step);
 #pragma unroll
       for (int i = 0; i < WIDE_V / 2; ++i) out[i] *= decay[i / 2 % 2];
       lg_narrow(scores, weights);
     }
-    lg_settle(out), lg_settle(weights);
-    if (!late) lg_await_copies<STAGES - 2>();
+    lg_fence_regs(out), lg_fence_regs(weights);
+    if (!late) lg_cp_async_wait<STAGES - 2>();
     mix(count);
-    lg_await_products();
-    lg_settle(out), lg_settle(weights);
+    lg_wgmma_wait();
+    lg_fence_regs(out), lg_fence_regs(weights);
   }
 
-  TileWriter<typename Io::Out0, ROWS, WIDE_V, THREADS> writer{item, top, io.queries(), 0, Io::VALUES};
+  TileWriter<typename Io::Out0, ROWS, WIDE_V, THREADS> writer{item, top, io.queries(), 0, Io::VALUE_DIM};
   writer.fetch(io);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const f32 sum = lg_reduce_group<4, THREADS>(total[half], [](f32 a, f32 b) { return a + b; });
-    total[half] = sum == 0 ? 1 : sum;
+    const f32 sum = lg_reduce_group<4, THREADS>(row_sum[half], [](f32 a, f32 b) { return a + b; });
+    row_sum[half] = sum == 0 ? 1 : sum;
     if constexpr (Io::KEEPS_SUMS)
       if (threadIdx.x % 4 == 0 && query + 8 * half <= bottom) {
-        lg_put<typename Io::Out1>(io, {peak[half] == -LG_INFINITY ? 0 : peak[half] * unit}, item, query + 8 * half);
-        lg_put<typename Io::Out2>(io, {logf(total[half])}, item, query + 8 * half);
+        lg_put<typename Io::Out1>(io, {row_max[half] == -LG_INFINITY ? 0 : row_max[half] * unit}, item, query + 8 * half);
+        lg_put<typename Io::Out2>(io, {logf(row_sum[half])}, item, query + 8 * half);
       }
-    total[half] = 1 / total[half];
+    row_sum[half] = 1 / row_sum[half];
   }
 #pragma unroll
-  for (int i = 0; i < WIDE_V / 2; ++i) out[i] *= total[i / 2 % 2];
+  for (int i = 0; i < WIDE_V / 2; ++i) out[i] *= row_sum[i / 2 % 2];
   writer.stage(out);
   if constexpr (Io::HAS_MASK || Io::CAUSAL || Io::WINDOW) {
     // A weight of 0 does not stop a value that is not finite, which thus shows in every row.
@@ -190,8 +190,8 @@ LG_FN void lg_attention(const Io io) {
 #pragma unroll 1
       for (int row = 0; row < 16 && top + first_row + row <= bottom; ++row) {
         // With a NaN among its own scores, a row is right as it is.
-        if (isnan(__shfl_sync(0xffffffff, row < 8 ? total[0] : total[1], row % 8 * 4))) continue;
-        lg_redo_query(io, sight, head, top + first_row + row, writer.staged_row(first_row + row));
+        if (isnan(__shfl_sync(0xffffffff, row < 8 ? row_sum[0] : row_sum[1], row % 8 * 4))) continue;
+        lg_redo_query(io, attn_mask, head, top + first_row + row, writer.staged_row(first_row + row));
       }
     }
   }

@@ -1,4 +1,5 @@
-// Which keys a query sees, and their scores: what the attention kernels share. Make one after lg_wait.
+// The mask of FlashAttention and Flash-Decoding: causal, sliding window, KV length, and a user's own.
+// Make an AttentionMask only after lg_grid_dep_wait.
 
 constexpr f32 LOG2_E = 1.44269504f;
 
@@ -8,11 +9,11 @@ LG_FN f32 lg_exp2(f32 x) {
 }
 
 template <class Io>
-struct Sight {
+struct AttentionMask {
   const Io& io;
   idx batch, live;
 
-  LG_FN Sight(const Io& io, idx batch) : io(io), batch(batch), live(io.keys()) {
+  LG_FN AttentionMask(const Io& io, idx batch) : io(io), batch(batch), live(io.keys()) {
     if constexpr (Io::HAS_LENGTH) {
       typename Io::Length length[1];
       io.load_length(batch, length);

@@ -5,9 +5,9 @@
 
 template <class Out, int ROWS, int N, int THREADS, int SPLITS = 1>
 struct TileWriter {
-  static constexpr int WIDTH = Out::WIDTH, MINE = ROWS / SPLITS, RUNS = N / WIDTH;
+  static constexpr int WIDTH = Out::WIDTH, MINE = ROWS / SPLITS, VECS = N / WIDTH;
   static constexpr int PITCH = N + (Out::ACROSS ? 1 : 8);
-  static constexpr int ITEMS = (MINE * RUNS + THREADS - 1) / THREADS, BATCH = ITEMS < 4 ? ITEMS : 4;
+  static constexpr int ITEMS = (MINE * VECS + THREADS - 1) / THREADS, BATCH = ITEMS < 4 ? ITEMS : 4;
 
   // Where the tile starts, and where the output ends.
   idx outer, first_row, rows, first_column, columns;
@@ -15,9 +15,9 @@ struct TileWriter {
 
   LG_FN bool place(int item, int& row, int& run) const {
     const u32 at = item * THREADS + threadIdx.x;
-    row = blockIdx.x % SPLITS * MINE + (Out::ACROSS ? at % MINE : at / RUNS);
-    run = Out::ACROSS ? at / MINE : at % RUNS;
-    return at < MINE * RUNS && first_row + row < rows && first_column + run * WIDTH < columns;
+    row = blockIdx.x % SPLITS * MINE + (Out::ACROSS ? at % MINE : at / VECS);
+    run = Out::ACROSS ? at / MINE : at % VECS;
+    return at < MINE * VECS && first_row + row < rows && first_column + run * WIDTH < columns;
   }
 
   // Fetches what the stores of a batch read. It must be called for the first batch before `write`.
@@ -45,7 +45,7 @@ struct TileWriter {
 
   static LG_FN void stage(const f32 (&sums)[N / 2]) {
     f32* const mine = staged_row(threadIdx.x / 128 * 64 + lg_my_row()) + lg_my_column();
-    lg_await_copies<0>();
+    lg_cp_async_wait<0>();
 #pragma unroll
     for (int i = 0; i < N / 2; i += 2) {
       f32* const to = mine + i / 2 % 2 * 8 * PITCH + i / 4 * 8;

@@ -10,6 +10,6 @@ extern "C" __global__ void set_condition(const u8* predicate, u64 handle, const 
   // host memory, so it is read while the kernels before this one run; a fault of theirs is then seen
   // on the next trip.
   const bool failed = fault && *fault;
-  lg_wait();
+  lg_grid_dep_wait();
   cudaGraphSetConditional(handle, *predicate != 0 && !failed);
 }

@@ -4,9 +4,9 @@ import math
 from typing import Any, Literal
 
 from legato.backends.cuda.codegen.functors import Io
-from legato.backends.cuda.codegen.kernel import Draft
+from legato.backends.cuda.codegen.kernel import KernelSpec
 from legato.backends.cuda.target import Target
-from legato.compiler.backend import RUN_BYTES
+from legato.compiler.backend import VECTOR_BYTES
 from legato.ir import dtypes
 from legato.ir.dim import Shape, Size
 from legato.ir.dtypes import DType
@@ -14,9 +14,9 @@ from legato.loops.printer import c_type
 
 #: The first with cp.async, and with mma.sync for both half types.
 OLDEST_ARCH = 80
-#: Rows of sums for a group of four warps, and its threads.
-GROUP_ROWS = 64
-GROUP_THREADS = 128
+#: Rows of sums for a warpgroup, and its threads.
+WARPGROUP_ROWS = 64
+WARPGROUP_THREADS = 128
 PANEL_BYTES = 128
 # A staged row of sums has this many more, which spreads a column over the banks.
 _STAGING_PAD = 8
@@ -30,13 +30,13 @@ def unit(dtype: DType, target: Target, tf32: bool = False) -> Unit:
     return "mma" if tf32 else "fma"
 
 
-def run_length(dtype: DType) -> int:
-    return RUN_BYTES // dtype.itemsize
+def vector_length(dtype: DType) -> int:
+    return VECTOR_BYTES // dtype.itemsize
 
 
 def staging_bytes(groups: int, columns: int) -> int:
     """The shared memory through which a block's sums are stored."""
-    return groups * GROUP_ROWS * (columns + _STAGING_PAD) * 4
+    return groups * WARPGROUP_ROWS * (columns + _STAGING_PAD) * 4
 
 
 def output(io: Io, number: int, shape: Shape, grain: int) -> None:
@@ -49,13 +49,17 @@ def mma_macros(io: Io, dtype: DType) -> None:
     io.macros(LG_OPERANDS=f'"{operands}"', LG_SHAPE=f'"m16n8k{depth}"')
 
 
-def draft(io: Io, files: list[str], unit: Unit, blocks: Size, groups: int, **options: Any) -> Draft:
+def spec(
+    io: Io, files: list[str], unit: Unit, blocks: Size, groups: int, **options: Any
+) -> KernelSpec:
     """The kernel for tiles of the first operand's dtype."""
     dtype = io.call.operands[0].dtype
-    io.constants(GROUPS=groups)
+    io.constants(WARPGROUPS=groups)
     io.macros(LG_ELEMENT=c_type(dtype), LG_UNIT=f"LG_{unit.upper()}")
     if unit == "mma":
         mma_macros(io, dtype)
     common = ["smem_tile", *["mma"] * (unit == "mma"), f"tiles_{unit}", "epilogue"]
     files = [*(f"common/{name}" for name in common), *files]
-    return io.draft(io.call.template.name, blocks, groups * GROUP_THREADS, files=files, **options)
+    return io.spec(
+        io.call.template.name, blocks, groups * WARPGROUP_THREADS, files=files, **options
+    )

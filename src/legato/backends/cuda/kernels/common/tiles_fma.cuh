@@ -1,11 +1,11 @@
 // The products of smem_tile.cuh in true float32, without tensor cores.
 
 template <int DEPTH, int COUNT, int A, int B>
-LG_FN void lg_rows_by_rows(f32 (&sums)[COUNT], Tile<A> a, Tile<B> b, bool add) {
+LG_FN void lg_mma_ABt(f32 (&sums)[COUNT], Tile<A> a, Tile<B> b, bool add) {
 #pragma unroll
   for (f32& sum : sums) sum = add ? sum : 0;
 #pragma unroll 2
-  for (int k = 0; k < DEPTH; k += RUN) {
+  for (int k = 0; k < DEPTH; k += VEC) {
     const float4 left[2] = {a.template read<float4>(lg_my_row(), k), a.template read<float4>(lg_my_row() + 8, k)};
 #pragma unroll
     for (int n = 0; n < COUNT / 4; ++n)
@@ -23,7 +23,7 @@ LG_FN void lg_rows_by_rows(f32 (&sums)[COUNT], Tile<A> a, Tile<B> b, bool add) {
 }
 
 template <int DEPTH, int COUNT, int A, int B>
-LG_FN void lg_columns_by_columns(f32 (&sums)[COUNT], Tile<A> a, Tile<B> b) {
+LG_FN void lg_mma_AtB(f32 (&sums)[COUNT], Tile<A> a, Tile<B> b) {
 #pragma unroll 8
   for (int k = 0; k < DEPTH; ++k) {
     const f32 left[2] = {a.template read<f32>(k, lg_my_row()), a.template read<f32>(k, lg_my_row() + 8)};

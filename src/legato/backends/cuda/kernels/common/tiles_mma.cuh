@@ -1,48 +1,48 @@
 // The products of smem_tile.cuh by mma.sync, in which each warp multiplies its own 16 rows.
 
-// Step k of two runs along the depth, which in `b` goes down the rows if TURNED.
-template <bool TURNED, int COUNT, int B>
-LG_FN void lg_step(f32 (&sums)[COUNT], const u32* left, Tile<B> b, int k) {
+// Step k of two runs along the depth, which in `b` goes down the rows if TRANSPOSED.
+template <bool TRANSPOSED, int COUNT, int B>
+LG_FN void lg_mma_step(f32 (&sums)[COUNT], const u32* left, Tile<B> b, int k) {
 #pragma unroll
   for (int n = 0; n < COUNT / 8; ++n) {
     u32 right[4];
-    lg_square<TURNED, TURNED>(right, b, 16 * (TURNED ? k : n), 2 * (TURNED ? n : k));
+    lg_ldmatrix_tile<TRANSPOSED, TRANSPOSED>(right, b, 16 * (TRANSPOSED ? k : n), 2 * (TRANSPOSED ? n : k));
     lg_mma(&sums[8 * n], left, right[0], right[1]);
     lg_mma(&sums[8 * n + 4], left, right[2], right[3]);
   }
 }
 
 template <int DEPTH, int COUNT, int A, int B>
-LG_FN void lg_rows_by_rows(f32 (&sums)[COUNT], Tile<A> a, Tile<B> b, bool add) {
+LG_FN void lg_mma_ABt(f32 (&sums)[COUNT], Tile<A> a, Tile<B> b, bool add) {
 #pragma unroll
   for (f32& sum : sums) sum = add ? sum : 0;
 #pragma unroll
-  for (int k = 0; 2 * k * RUN < DEPTH; ++k) {
+  for (int k = 0; 2 * k * VEC < DEPTH; ++k) {
     u32 left[4];
-    lg_square<false, true>(left, a, threadIdx.x / 32 % 4 * 16, 2 * k);
-    lg_step<false>(sums, left, b, k);
+    lg_ldmatrix_tile<false, true>(left, a, threadIdx.x / 32 % 4 * 16, 2 * k);
+    lg_mma_step<false>(sums, left, b, k);
   }
 }
 
 template <int COUNT, int PAIRS, int B>
-LG_FN void lg_registers_by_columns(f32 (&sums)[COUNT], const u32 (&pairs)[PAIRS], Tile<B> b) {
+LG_FN void lg_mma_rs_AB(f32 (&sums)[COUNT], const u32 (&pairs)[PAIRS], Tile<B> b) {
 #pragma unroll
-  for (int k = 0; k < PAIRS / 4; ++k) lg_step<true>(sums, &pairs[4 * k], b, k);
+  for (int k = 0; k < PAIRS / 4; ++k) lg_mma_step<true>(sums, &pairs[4 * k], b, k);
 }
 
-// For halves only.
+// For fp16/bf16 only.
 template <int DEPTH, int COUNT, int A, int B>
-LG_FN void lg_columns_by_columns(f32 (&sums)[COUNT], Tile<A> a, Tile<B> b) {
+LG_FN void lg_mma_AtB(f32 (&sums)[COUNT], Tile<A> a, Tile<B> b) {
 #pragma unroll
   for (int k = 0; k < DEPTH; k += 16) {
     u32 left[4];
-    lg_square<true, false>(left, a, k, threadIdx.x / 32 % 4 * 2);
-    lg_registers_by_columns(sums, left, b.from_row(k));
+    lg_ldmatrix_tile<true, false>(left, a, k, threadIdx.x / 32 % 4 * 2);
+    lg_mma_rs_AB(sums, left, b.from_row(k));
   }
 }
 
 template <int COUNT, int PAIRS, int B>
-LG_FN void lg_registers_by_rows(f32 (&sums)[COUNT], const u32 (&pairs)[PAIRS], Tile<B> b) {
+LG_FN void lg_mma_rs_ABt(f32 (&sums)[COUNT], const u32 (&pairs)[PAIRS], Tile<B> b) {
 #pragma unroll
-  for (int k = 0; k < PAIRS / 4; ++k) lg_step<false>(sums, &pairs[4 * k], b, k);
+  for (int k = 0; k < PAIRS / 4; ++k) lg_mma_step<false>(sums, &pairs[4 * k], b, k);
 }

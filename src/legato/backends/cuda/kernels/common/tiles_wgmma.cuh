@@ -3,7 +3,7 @@
 // Describes a swizzled tile from `offset` bytes on: its address, the distance between its panels, and
 // that between its groups of eight rows.
 template <int ROWS>
-LG_FN u64 lg_describe(Tile<ROWS> tile, int offset) {
+LG_FN u64 lg_smem_desc(Tile<ROWS> tile, int offset) {
   const u32 low = ((lg_shared_address(tile.start) & 0x3ffff) >> 4) + (offset >> 4) + (ROWS * 128 >> 4 << 16);
   return (u64)(1 << 30 | 1024 >> 4) << 32 | low;
 }
@@ -30,47 +30,47 @@ LG_FN u64 lg_describe(Tile<ROWS> tile, int offset) {
 
 // One step of 16, with the left operand in shared memory or in registers. p0 to p5 are the numbers of
 // the operands after the sums.
-#define LG_STEPS(N, COUNT, p0, p1, p2, p3, p4, p5)                                                    \
-  template <int TURNED>                                                                               \
-  LG_FN void lg_step(f32(&d)[COUNT], u64 a, u64 b, int add) {                                         \
+#define LG_DEFINE_WGMMA(N, COUNT, p0, p1, p2, p3, p4, p5)                                                    \
+  template <int TRANSPOSED>                                                                               \
+  LG_FN void lg_wgmma(f32(&d)[COUNT], u64 a, u64 b, int add) {                                         \
     asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #p2 ", 0;" LG_INSTRUCTION(N, COUNT)           \
                  "%" #p0 ", %" #p1 ", add, 1, 1, %" #p3 ", %" #p3 "; }"                               \
-                 : LG_SUMS_##COUNT(0) : "l"(a), "l"(b), "r"(add), "n"(TURNED));                       \
+                 : LG_SUMS_##COUNT(0) : "l"(a), "l"(b), "r"(add), "n"(TRANSPOSED));                       \
   }                                                                                                   \
-  template <int TURNED>                                                                               \
-  LG_FN void lg_step(f32(&d)[COUNT], const u32* a, u64 b) {                                           \
+  template <int TRANSPOSED>                                                                               \
+  LG_FN void lg_wgmma(f32(&d)[COUNT], const u32* a, u64 b) {                                           \
     asm volatile(LG_INSTRUCTION(N, COUNT) "{%" #p0 ",%" #p1 ",%" #p2 ",%" #p3 "}, %" #p4 ", 1, 1, 1, %" #p5 ";" \
-                 : LG_SUMS_##COUNT(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(TURNED)); \
+                 : LG_SUMS_##COUNT(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(TRANSPOSED)); \
   }
-LG_STEPS(32, 16, 16, 17, 18, 19, 20, 21)
-LG_STEPS(64, 32, 32, 33, 34, 35, 36, 37)
-LG_STEPS(128, 64, 64, 65, 66, 67, 68, 69)
-LG_STEPS(192, 96, 96, 97, 98, 99, 100, 101)
-LG_STEPS(256, 128, 128, 129, 130, 131, 132, 133)
+LG_DEFINE_WGMMA(32, 16, 16, 17, 18, 19, 20, 21)
+LG_DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37)
+LG_DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69)
+LG_DEFINE_WGMMA(192, 96, 96, 97, 98, 99, 100, 101)
+LG_DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133)
 
 template <int DEPTH, int COUNT, int A, int B>
-LG_FN void lg_rows_by_rows(f32 (&sums)[COUNT], Tile<A> a, Tile<B> b, bool add) {
+LG_FN void lg_mma_ABt(f32 (&sums)[COUNT], Tile<A> a, Tile<B> b, bool add) {
 #pragma unroll
   for (int k = 0; k < DEPTH; k += 16) {
     const int panel = k / PANEL * 128, within = k % PANEL * 2;
-    lg_step<0>(sums, lg_describe(a, panel * A + within), lg_describe(b, panel * B + within), add || k);
+    lg_wgmma<0>(sums, lg_smem_desc(a, panel * A + within), lg_smem_desc(b, panel * B + within), add || k);
   }
 }
 
 template <int DEPTH, int COUNT, int A, int B>
-LG_FN void lg_columns_by_columns(f32 (&sums)[COUNT], Tile<A> a, Tile<B> b) {
+LG_FN void lg_mma_AtB(f32 (&sums)[COUNT], Tile<A> a, Tile<B> b) {
 #pragma unroll
-  for (int k = 0; k < DEPTH; k += 16) lg_step<1>(sums, lg_describe(a, k * 128), lg_describe(b, k * 128), true);
+  for (int k = 0; k < DEPTH; k += 16) lg_wgmma<1>(sums, lg_smem_desc(a, k * 128), lg_smem_desc(b, k * 128), true);
 }
 
 template <int COUNT, int PAIRS, int B>
-LG_FN void lg_registers_by_columns(f32 (&sums)[COUNT], const u32 (&pairs)[PAIRS], Tile<B> b) {
+LG_FN void lg_mma_rs_AB(f32 (&sums)[COUNT], const u32 (&pairs)[PAIRS], Tile<B> b) {
 #pragma unroll
-  for (int k = 0; k < PAIRS / 4; ++k) lg_step<1>(sums, &pairs[4 * k], lg_describe(b, k * 16 * 128));
+  for (int k = 0; k < PAIRS / 4; ++k) lg_wgmma<1>(sums, &pairs[4 * k], lg_smem_desc(b, k * 16 * 128));
 }
 
 template <int COUNT, int PAIRS, int B>
-LG_FN void lg_registers_by_rows(f32 (&sums)[COUNT], const u32 (&pairs)[PAIRS], Tile<B> b) {
+LG_FN void lg_mma_rs_ABt(f32 (&sums)[COUNT], const u32 (&pairs)[PAIRS], Tile<B> b) {
 #pragma unroll
-  for (int k = 0; k < PAIRS / 4; ++k) lg_step<0>(sums, &pairs[4 * k], lg_describe(b, k / 4 * B * 128 + k % 4 * 32));
+  for (int k = 0; k < PAIRS / 4; ++k) lg_wgmma<0>(sums, &pairs[4 * k], lg_smem_desc(b, k / 4 * B * 128 + k % 4 * 32));
 }

@@ -1,4 +1,4 @@
-// Convolution with channels last, and the gradient of its filters, as products of tiles.
+// Implicit-GEMM convolution in NHWC, and the gradient of its filters.
 //
 // The matrix of patches has a row for each position of the result, and a column for each tap and
 // channel of a group. It is never stored: each run of a tile is copied from where it lies in the
@@ -44,7 +44,7 @@ struct Column {
     if (Io::PADDED0) wanted &= (uidx)(patch.at[0] + move.at[0]) < (uidx)io.size0();
     if (Io::PADDED1) wanted &= (uidx)(patch.at[1] + move.at[1]) < (uidx)io.size1();
     if (Io::PADDED2) wanted &= (uidx)(patch.at[2] + move.at[2]) < (uidx)io.size2();
-    lg_copy(to, io.x() + (patch.offset + move.offset), wanted);
+    lg_cp_async(to, io.x() + (patch.offset + move.offset), wanted);
   }
 };
 
@@ -52,42 +52,42 @@ struct Column {
 // STAGES must be under way, a batch each. With LAG, a product runs on into the next step.
 template <int STAGES, int LAG, int COUNT, class Fetch, class Multiply>
 LG_FN void lg_pipeline(idx steps, f32 (&sums)[COUNT], Fetch fetch, Multiply multiply) {
-  lg_settle(sums);
+  lg_fence_regs(sums);
   for (idx step = 0; step < steps; ++step) {
-    if (step == 0) lg_await_copies<STAGES - 1>();
-    else lg_await_copies<STAGES - 2 - LAG>();
-    lg_begin_products();
+    if (step == 0) lg_cp_async_wait<STAGES - 1>();
+    else lg_cp_async_wait<STAGES - 2 - LAG>();
+    lg_wgmma_fence();
     multiply((int)((uidx)step % STAGES));
-    lg_end_products();
+    lg_wgmma_commit();
     const idx next = step + STAGES - 1 - LAG;
     if (step > LAG) {
       if (next < steps) fetch(next, (int)((uidx)next % STAGES));
-      lg_end_copies();
+      lg_cp_async_commit();
     }
-    lg_await_products<LAG>();
+    lg_wgmma_wait<LAG>();
   }
-  lg_await_products();
-  lg_settle(sums);
+  lg_wgmma_wait();
+  lg_fence_regs(sums);
 }
 
-// A block takes 64 rows for each of its GROUPS of warps, and N filters. The SPLITS blocks of a cluster
+// A block takes 64 rows for each of its WARPGROUPS, and N filters. The K_SPLITS blocks of a cluster
 // share the columns. Filters that are stable are fetched before the previous kernel has finished.
 template <class Io>
 LG_FN void lg_correlate(const Io io) {
-  constexpr int ROWS = 64 * Io::GROUPS, THREADS = 2 * ROWS, N = Io::N, STAGES = Io::STAGES, SPLITS = Io::SPLITS;
+  constexpr int ROWS = 64 * Io::WARPGROUPS, THREADS = 2 * ROWS, N = Io::N, STAGES = Io::STAGES, K_SPLITS = Io::K_SPLITS;
   constexpr int ABREAST = (Io::FILTERS + N - 1) / N;
   constexpr int ALL_STEPS = (Io::TAPS0 * Io::TAPS1 * Io::TAPS2 * Io::CHANNELS + PANEL - 1) / PANEL;
   typedef Share<ROWS, THREADS> Rows;
   typedef Share<N, THREADS> Filters;
 
-  const uidx tile = blockIdx.x / SPLITS, split = blockIdx.x % SPLITS;
+  const uidx tile = blockIdx.x / K_SPLITS, split = blockIdx.x % K_SPLITS;
   const idx group = tile / ABREAST % Io::PARTS, top = tile / ABREAST / Io::PARTS * ROWS;
   const idx left = group * Io::FILTERS + tile % ABREAST * N, right = (group + 1) * Io::FILTERS;
-  const int first = split * ALL_STEPS / SPLITS, steps = (split + 1) * ALL_STEPS / SPLITS - first;
+  const int first = split * ALL_STEPS / K_SPLITS, steps = (split + 1) * ALL_STEPS / K_SPLITS - first;
 
   const auto patches = [](int stage) { return Tile<ROWS>{stage * (ROWS + N) * 128}; };
   const auto filters = [](int stage) { return Tile<N>{(stage * (ROWS + N) + ROWS) * 128}; };
-  const auto column_at = [&](int step) { return Column<Io>(io, group, (first + step) * PANEL + Rows::run() * RUN); };
+  const auto column_at = [&](int step) { return Column<Io>(io, group, (first + step) * PANEL + Rows::run() * VEC); };
   // Rows and filters beyond the last repeat it, and are not stored.
   Spot mine[Rows::COUNT];
 #pragma unroll
@@ -104,44 +104,44 @@ LG_FN void lg_correlate(const Io io) {
     for (int i = 0; i < Filters::COUNT; ++i) {
       const idx filter = Io::FILTERS % N ? lg_min(left + Filters::row(i), right - 1) : left + Filters::row(i);
       const Element* from = io.w() + io.w(filter, column.tap[0], column.tap[1], column.tap[2], column.channel);
-      if (Filters::has(i)) lg_copy(Filters::place(filters(stage), i), from, column.live);
+      if (Filters::has(i)) lg_cp_async(Filters::place(filters(stage), i), from, column.live);
     }
   };
 
-  if (!Io::STABLE) lg_wait();
+  if (!Io::STABLE) lg_grid_dep_wait();
 #pragma unroll
   for (int step = 0; step < STAGES; ++step)
     if (Io::STABLE && step < steps) fetch_filters(column_at(step), step);
-  if (Io::STABLE) lg_wait();
+  if (Io::STABLE) lg_grid_dep_wait();
 #pragma unroll
   for (int step = 0; step < STAGES; ++step) {
     if (!Io::STABLE && step < steps) fetch_filters(column_at(step), step);
     if (step < steps) fetch_patches(column_at(step), step);
-    lg_end_copies();
+    lg_cp_async_commit();
   }
-  typedef TileWriter<typename Io::Out0, ROWS, N, THREADS, SPLITS> Writer;
+  typedef TileWriter<typename Io::Out0, ROWS, N, THREADS, K_SPLITS> Writer;
   Writer writer{0, top, io.rows(), left, right};
   // Small tiles are bound by latency, and have registers to spare.
   if (N <= 64) writer.fetch(io);
 
   f32 sums[N / 2] = {};
-  const int row = 64 * lg_my_group();
+  const int row = 64 * lg_warpgroup();
   lg_pipeline<STAGES, Io::LAG>(
       steps, sums,
       [&](idx step, int stage) {
         const Column<Io> column = column_at(step);
         fetch_patches(column, stage), fetch_filters(column, stage);
       },
-      [&](int stage) { lg_rows_by_rows<PANEL>(sums, patches(stage).from_row(row), filters(stage), true); });
+      [&](int stage) { lg_mma_ABt<PANEL>(sums, patches(stage).from_row(row), filters(stage), true); });
   if (N > 64) writer.fetch(io);
   writer.write(io, sums);
 }
 
-// A block takes 64 filters for each of its GROUPS of warps and N columns, and sums over the rows of
+// A block takes 64 filters for each of its WARPGROUPS and N columns, and sums over the rows of
 // one piece, DEPTH at a time.
 template <class Io>
 LG_FN void lg_correlate_filters(const Io io) {
-  constexpr int ROWS = 64 * Io::GROUPS, THREADS = 2 * ROWS, N = Io::N, STAGES = Io::STAGES, DEPTH = PANEL;
+  constexpr int ROWS = 64 * Io::WARPGROUPS, THREADS = 2 * ROWS, N = Io::N, STAGES = Io::STAGES, DEPTH = PANEL;
   constexpr int COLUMNS = Io::TAPS0 * Io::TAPS1 * Io::TAPS2 * Io::CHANNELS;
   constexpr int ABREAST = (COLUMNS + N - 1) / N, DOWN = (Io::FILTERS + ROWS - 1) / ROWS;
   typedef Share<DEPTH, THREADS> My;
@@ -156,7 +156,7 @@ LG_FN void lg_correlate_filters(const Io io) {
   const auto patches = [&](int stage) { return cotangents(stage).from_column(ROWS); };
   Column<Io> columns[N / PANEL];
 #pragma unroll
-  for (int panel = 0; panel < N / PANEL; ++panel) columns[panel] = Column<Io>(io, group, left + panel * PANEL + My::run() * RUN);
+  for (int panel = 0; panel < N / PANEL; ++panel) columns[panel] = Column<Io>(io, group, left + panel * PANEL + My::run() * VEC);
   const auto fetch = [&](idx step, int stage) {
 #pragma unroll
     for (int i = 0; i < My::COUNT; ++i) {
@@ -165,25 +165,25 @@ LG_FN void lg_correlate_filters(const Io io) {
       const Spot patch = lg_patch(io, row, image, at);
 #pragma unroll
       for (int panel = 0; panel < ROWS / PANEL; ++panel) {
-        const idx filter = top + panel * PANEL + My::run() * RUN;
+        const idx filter = top + panel * PANEL + My::run() * VEC;
         const Element* from = io.w() + io.w(image, at[0], at[1], at[2], filter);
-        lg_copy(My::place(cotangents(stage), i, panel), from, row < end && filter < bottom);
+        lg_cp_async(My::place(cotangents(stage), i, panel), from, row < end && filter < bottom);
       }
 #pragma unroll
       for (int panel = 0; panel < N / PANEL; ++panel) columns[panel].copy(io, My::place(patches(stage), i, panel), patch, row < end);
     }
   };
-  lg_wait();
+  lg_grid_dep_wait();
 #pragma unroll 1
   for (int step = 0; step < STAGES; ++step) {
     if (step < steps) fetch(step, step);
-    lg_end_copies();
+    lg_cp_async_commit();
   }
 
   f32 sums[N / 2] = {};
-  const int row = 64 * lg_my_group();
+  const int row = 64 * lg_warpgroup();
   lg_pipeline<STAGES, Io::LAG>(steps, sums, fetch, [&](int stage) {
-    lg_columns_by_columns<DEPTH>(sums, cotangents(stage).from_column(row), patches(stage));
+    lg_mma_AtB<DEPTH>(sums, cotangents(stage).from_column(row), patches(stage));
   });
   TileWriter<typename Io::Out0, ROWS, N, THREADS> writer{piece, top, bottom, left, COLUMNS};
   writer.fetch(io);

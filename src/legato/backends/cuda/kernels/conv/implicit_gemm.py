@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from legato.backends.cuda.codegen.functors import Io
-from legato.backends.cuda.codegen.kernel import Draft
+from legato.backends.cuda.codegen.kernel import KernelSpec
 from legato.backends.cuda.kernels.common import tiles
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import Template
@@ -20,9 +20,9 @@ NAMES: dict[Op, str] = {correlate_p: "correlate", correlate_filters_p: "correlat
 # A larger tile is taken only if there are still this many, which nearly fills the device.
 _ENOUGH_BLOCKS = 96
 # The least work for each block of a cluster.
-_FEWEST_STEPS = 4
+_MIN_STEPS = 4
 # With few rows latency sets the time, so a block fetches up to this many steps at once.
-_MOST_STAGES = 6
+_MAX_STAGES = 6
 # The kernels compute with strides, paddings and a filter's length as 32-bit constants.
 _LARGEST = 2**29
 
@@ -31,13 +31,14 @@ class _Tiling(NamedTuple):
     groups: int
     columns: int
     stages: int
-    splits: int = 1
-    #: Whether a product runs on into the next step, for a block that has a processor to itself.
+    #: Split-K: the blocks of a cluster that share a tile's sum.
+    k_splits: int = 1
+    #: Whether a product runs on into the next step, for a block that has an SM to itself.
     lag: int = 0
 
     @property
     def rows(self) -> int:
-        return self.groups * tiles.GROUP_ROWS
+        return self.groups * tiles.WARPGROUP_ROWS
 
     @property
     def shared_bytes(self) -> int:
@@ -64,9 +65,9 @@ def _three_axes(shape: Shape) -> Shape:
     return (shape[0], *[1] * (5 - len(shape)), *shape[1:])
 
 
-def _draft(
+def _spec(
     io: Io, filters: Shape, result: Shape, tiling: _Tiling, blocks: Size, target: Target
-) -> Draft:
+) -> KernelSpec:
     """`filters` and `result` are the shapes of those of the convolution itself."""
     name, params, (x, other) = io.call.template.name, dict(io.call.params), io.call.operands
     lead = 5 - x.ndim
@@ -90,30 +91,30 @@ def _draft(
     io.constants(
         PARTS=params["groups"], FILTERS=filters[0] // params["groups"], CHANNELS=filters[-1]
     )
-    io.constants(N=tiling.columns, STAGES=tiling.stages, SPLITS=tiling.splits, LAG=tiling.lag)
+    io.constants(N=tiling.columns, STAGES=tiling.stages, K_SPLITS=tiling.k_splits, LAG=tiling.lag)
     io.constants(STABLE=io.is_stable(1))
     io.sizes(rows=dim.product(result[:-1]))
     io.address("x", 0, _three_axes(x.shape))
     io.address("w", 1, _three_axes(other.shape))
     # Transposing loads of float32 tiles would have to be scalar, so TF32 would gain little.
     unit = tiles.unit(x.dtype, target, params["tf32"] and name == "correlate")
-    draft = tiles.draft(
+    spec = tiles.spec(
         io,
         ["conv/implicit_gemm"],
         unit,
         blocks,
         tiling.groups,
         shared_bytes=tiling.shared_bytes,
-        cluster=tiling.splits,
+        cluster=tiling.k_splits,
         flops=2 * dim.product(result) * dim.product(filters[1:]),
     )
     padded = (size + sum(ends) for size, ends in zip(x.shape[1:], params["padding"], strict=False))
-    draft.span = x.shape[0] * dim.product(padded) * x.shape[-1]
-    return draft
+    spec.span = x.shape[0] * dim.product(padded) * x.shape[-1]
+    return spec
 
 
 def _tilings(filters: int, steps: int, half: bool, target: Target) -> Iterator[_Tiling]:
-    """From the one for the most rows to the one for the fewest."""
+    """From the one for the most rows to the one for the fewest, which has the most split-K."""
     narrow = 32 if filters <= 32 else 64
     if half and target.arch == 90 and filters % 256 == 0 and steps > 8:
         yield _Tiling(2, 256, 4, lag=1)
@@ -121,11 +122,11 @@ def _tilings(filters: int, steps: int, half: bool, target: Target) -> Iterator[_
         yield _Tiling(2, 128, 3)
     yield _Tiling(2, narrow, 3)
     for splits in (1, 2, 4, 8):
-        if splits == 1 or splits <= min(target.max_cluster, steps // _FEWEST_STEPS):
-            yield _Tiling(1, narrow, min(max(-(-steps // splits), 2), _MOST_STAGES), splits)
+        if splits == 1 or splits <= min(target.max_cluster, steps // _MIN_STEPS):
+            yield _Tiling(1, narrow, min(max(-(-steps // splits), 2), _MAX_STAGES), splits)
 
 
-def _forward_drafts(job: Job, target: Target) -> Iterator[Draft]:
+def _forward_specs(job: Job, target: Target) -> Iterator[KernelSpec]:
     call = Io(job).call
     (x, w), result, parts = call.operands, call.result.shape, dict(call.params)["groups"]
     rows, filters = dim.product(result[:-1]), int(w.shape[0]) // parts
@@ -133,21 +134,21 @@ def _forward_drafts(job: Job, target: Target) -> Iterator[Draft]:
     tilings = list(_tilings(filters, steps, dtypes.is_half(x.dtype), target))
     if not isinstance(rows, int):
         # Each would be one more kernel to compile.
-        tilings = [tilings[0], next((t for t in tilings if t.splits == 4), tilings[-1])]
+        tilings = [tilings[0], next((t for t in tilings if t.k_splits == 4), tilings[-1])]
     for tiling in tilings:
         assert tiling.shared_bytes <= target.smem_per_block
-        abreast = parts * -(-filters // tiling.columns) * tiling.splits
+        abreast = parts * -(-filters // tiling.columns) * tiling.k_splits
         blocks = abreast * dim.ceildiv(rows, tiling.rows)
         spare = 0 if tiling is tilings[-1] else blocks - _ENOUGH_BLOCKS
         if not dim.at_least(-1, spare):
             io = Io(job)
             tiles.output(io, 0, (1, rows, result[-1]), filters)
-            draft = _draft(io, w.shape, result, tiling, blocks, target)
-            draft.conditions.append(spare)
-            yield draft
+            spec = _spec(io, w.shape, result, tiling, blocks, target)
+            spec.conditions.append(spare)
+            yield spec
 
 
-def _filters_draft(io: Io, target: Target) -> Draft:
+def _filters_spec(io: Io, target: Target) -> KernelSpec:
     (x, cotangent), (pieces, *shape) = io.call.operands, io.call.result.static_shape
     parts, columns = dict(io.call.params)["groups"], math.prod(shape[1:])
     filters, half = shape[0] // parts, dtypes.is_half(x.dtype)
@@ -155,12 +156,12 @@ def _filters_draft(io: Io, target: Target) -> Draft:
     io.sizes(chunk=dim.ceildiv(dim.product(cotangent.shape[:-1]), GRAIN * pieces) * GRAIN)
     tiles.output(io, 0, (pieces, shape[0], columns), columns)
     blocks = pieces * parts * -(-filters // tiling.rows) * -(-columns // tiling.columns)
-    return _draft(io, tuple(shape), cotangent.shape, tiling, blocks, target)
+    return _spec(io, tuple(shape), cotangent.shape, tiling, blocks, target)
 
 
-def drafts(job: Job, target: Target) -> Iterator[Draft]:
+def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
     io = Io(job)
     if io.call.template.name == "correlate":
-        yield from _forward_drafts(job, target)
+        yield from _forward_specs(job, target)
     else:
-        yield _filters_draft(io, target)
+        yield _filters_spec(io, target)

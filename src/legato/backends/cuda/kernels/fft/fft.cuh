@@ -36,7 +36,7 @@ template <class Io>
 LG_FN void lg_fft(const Io io) {
   typedef typename Io::C C;
   const Rows<Io> rows{io};
-  lg_wait();
+  lg_grid_dep_wait();
   if constexpr (Io::PAIRED) {
     lg_transform_and_keep<Io, false>(rows);
     lg_each_pair<Io>([&](u32 row, u32 k) {
@@ -57,7 +57,7 @@ LG_FN void lg_fft(const Io io) {
 template <class Io>
 LG_FN void lg_real_ifft(const Io io) {
   const Rows<Io> rows{io};
-  lg_wait();
+  lg_grid_dep_wait();
   lg_each_pair<Io>([&](u32 row, u32 k) { lg_tangle<Io>(row, k, {rows(row, k), rows(row, Io::N - k)}); });
   lg_invert_kept<Io, false>([&](u32 row, u32 j, typename Io::C value) { rows.store_reals(row, j, value); });
 }
@@ -72,7 +72,7 @@ LG_FN void lg_circular(const Io io) {
     io.load_spectrum(rows.source(row), k, gain);
     return lg_cmul(bin, gain[0]);
   };
-  lg_wait();
+  lg_grid_dep_wait();
   if constexpr (Io::PAIRED) {
     lg_transform_and_keep<Io, false>(rows);
     lg_each_pair<Io>([&](u32 row, u32 k) {

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from legato.backends.cuda.codegen.functors import Io
-from legato.backends.cuda.codegen.kernel import Draft
+from legato.backends.cuda.codegen.kernel import KernelSpec
 from legato.backends.cuda.kernels.fft import stockham
 from legato.backends.cuda.kernels.fft.stockham import BlockPlan
 from legato.backends.cuda.target import Target
@@ -21,7 +21,7 @@ NAMES = {dft_p: "fft", real_idft_p: "real_ifft", circular_p: "circular"}
 # Threads that a block aims for. More rows in a block waste fewer threads, but wait for each other.
 _THREADS = 128
 # Where rows lie side by side, a block takes this many bytes of neighbours if it can, within a size
-# that lets several blocks share a multiprocessor.
+# that lets several blocks share an SM.
 _ACROSS_BYTES = 128
 _ACROSS_BLOCK_BYTES = 64 << 10
 
@@ -76,19 +76,19 @@ def accept(node: Node, target: Target) -> Template | None:
     return Template(name, reuse=(1,) * len(node.inputs)) if fits else None
 
 
-def drafts(job: Job, target: Target) -> Iterator[Draft]:
+def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
     """One kernel or, for a dynamic length, one for each power of two."""
     call = job.work
     assert isinstance(call, TemplateCall)
     n = _length(call.template.name, call.operands[0], dict(call.params))
     least, most = (int(x).bit_length() - 1 for x in dim.bounds(n))
     for length in [n] if isinstance(n, int) else (1 << level for level in range(least, most + 1)):
-        draft = _draft(Io(job), length, target)
-        draft.conditions.append(length - n)
-        yield draft
+        spec = _spec(Io(job), length, target)
+        spec.conditions.append(length - n)
+        yield spec
 
 
-def _draft(io: Io, n: int, target: Target) -> Draft:
+def _spec(io: Io, n: int, target: Target) -> KernelSpec:
     name, params, result = io.call.template.name, dict(io.call.params), io.call.result
     x, *spectrum = io.call.operands
     plan = _plan(name, x, n, target, io.loads_across(0), io.stores_across())
@@ -105,4 +105,4 @@ def _draft(io: Io, n: int, target: Target) -> Draft:
     for operand in spectrum:
         io.load("load_spectrum", 1, (rows, operand.shape[-1]))
     io.store((rows, count))
-    return plan.draft(io, name, "fft", dim.ceildiv(rows, plan.rows))
+    return plan.spec(io, name, "fft", dim.ceildiv(rows, plan.rows))

@@ -92,11 +92,11 @@ struct Tile {
   // take(band, row, sums) with the sums over the band of weight(band, i) * values[i][frame].
   template <int COUNT, int AHEAD, class Weight, class Take>
   LG_FN void sum_bands(int first, const T* values, Weight weight, Take take) const {
-    constexpr int RUNS = Io::ROWS / WIDTH, ROUNDS = (COUNT * RUNS + Io::THREADS - 1) / Io::THREADS;
-    const u32 row = threadIdx.x % RUNS * WIDTH;
+    constexpr int VECS = Io::ROWS / WIDTH, ROUNDS = (COUNT * VECS + Io::THREADS - 1) / Io::THREADS;
+    const u32 row = threadIdx.x % VECS * WIDTH;
 #pragma unroll(ROUNDS > 6 ? 2 : ROUNDS)
     for (int round = 0; round < ROUNDS; ++round) {
-      const u32 band = (round * Io::THREADS + threadIdx.x) / RUNS;
+      const u32 band = (round * Io::THREADS + threadIdx.x) / VECS;
       i32 ends[2];
       io.load_band(first + min(band, COUNT - 1u), 0, ends);
       Pack<T, WIDTH> sums = {};
@@ -128,7 +128,7 @@ struct Tile {
 template <class Io>
 LG_FN void lg_mel(const Io io) {
   const Tile<Io> tile(io, blockIdx.x);
-  lg_wait();
+  lg_grid_dep_wait();
   tile.template sum_bands<Io::MELS, 4>(
       0, tile.find_powers(), [&](u32 mel, int k) { return tile.weight(mel, k); },
       [&](u32 mel, u32 row, const Pack<typename Tile<Io>::T, Tile<Io>::WIDTH>& sums) {
@@ -144,7 +144,7 @@ LG_FN void lg_mel_to_samples(const Io io) {
   typedef typename Io::C C;
   typedef typename Tile<Io>::T T;
   const Tile<Io> tile(io, blockIdx.x);
-  lg_wait();
+  lg_grid_dep_wait();
   const auto samples = tile.fetch();
   T *const cotangents = lg_shared<T>(), *const of_powers = cotangents + Io::SPARE;
   tile.template stage_cotangents<Io::MELS>(cotangents, 0);
@@ -195,7 +195,7 @@ LG_FN void lg_mel_to_filters(const Io io) {
   const int first = blockIdx.x % CHUNKS * CHUNK;
   T* const cotangents = lg_shared<T>() + Io::SPARE;
   T sums[CHUNK][BINS] = {};
-  lg_wait();
+  lg_grid_dep_wait();
   for (idx number = group * io.each(); number < lg_min((group + 1) * io.each(), io.all_tiles()); ++number) {
     const Tile<Io> tile(io, number);
     __syncthreads();

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from legato.backends.cuda.codegen.functors import Io
-from legato.backends.cuda.codegen.kernel import Draft
+from legato.backends.cuda.codegen.kernel import KernelSpec
 from legato.backends.cuda.kernels.fft import stockham
 from legato.backends.cuda.kernels.fft.stockham import BlockPlan
 from legato.backends.cuda.target import Target
@@ -14,7 +14,7 @@ from legato.ir import dim, dtypes
 from legato.ir.graph import Node, TensorType
 from legato.ops.core.tracing import types_of
 from legato.ops.signal.mel import (
-    MOST_TILE_FRAMES,
+    MAX_TILE_FRAMES,
     frame_count,
     mel_energy_p,
     mel_to_filters_p,
@@ -29,7 +29,7 @@ NAMES = {
 }
 # A short input is bound by latency, and is done soonest if no SM has two blocks.
 _WAVE = 128
-_FEWEST_ROWS = 8
+_MIN_ROWS = 8
 # Sums of the filters' gradient that a thread holds.
 _SUMS = 48
 # Values that a thread moves at once in shared memory.
@@ -49,9 +49,9 @@ def _plan(
         return None
     tile, passes = tile_frames(window), stockham.radices(n_fft // 2, dtype)
     frames = estimate(x.shape[0] * frame_count(x, window, params["hop"]))
-    one_wave = max(int(dim.power_of_two(-(-frames // _WAVE))), min(_FEWEST_ROWS, tile))
+    one_wave = max(int(dim.power_of_two(-(-frames // _WAVE))), min(_MIN_ROWS, tile))
     # Only the forward kernel's result does not depend on the size of a tile.
-    choices = [one_wave] * (name == "mel" and one_wave <= min(2 * tile, MOST_TILE_FRAMES)) + [tile]
+    choices = [one_wave] * (name == "mel" and one_wave <= min(2 * tile, MAX_TILE_FRAMES)) + [tile]
     staged = {"mel": 0, "mel_to_samples": n_fft // 2 + 1 + mels, "mel_to_filters": mels}[name]
     for rows in choices:
         room = target.smem_per_block - (staged * rows + _ALIGNED) * x.dtype.itemsize
@@ -69,7 +69,7 @@ def accept(node: Node, target: Target) -> Template | None:
     return Template(name, reuse=(1, 1, *[_OFTEN] * 3)[-len(node.inputs) :]) if fits else None
 
 
-def draft(io: Io, target: Target) -> Draft:
+def spec(io: Io, target: Target) -> KernelSpec:
     name, params, operands = io.call.template.name, dict(io.call.params), io.call.operands
     plan = _plan(name, operands, params, target)
     assert plan is not None
@@ -95,4 +95,4 @@ def draft(io: Io, target: Target) -> Draft:
         blocks = io.call.result.shape[0] * -(-mels // staged)
     spare += -spare % _ALIGNED
     io.constants(SPARE=spare)
-    return plan.draft(io, name, "mel", blocks, (spare + staged * plan.rows) * x.dtype.itemsize)
+    return plan.spec(io, name, "mel", blocks, (spare + staged * plan.rows) * x.dtype.itemsize)

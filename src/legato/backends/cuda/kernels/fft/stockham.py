@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from legato.backends.cuda.codegen.functors import Io
-from legato.backends.cuda.codegen.kernel import Draft
+from legato.backends.cuda.codegen.kernel import KernelSpec
 from legato.ir import dtypes
 from legato.ir.dim import Size
 from legato.ir.dtypes import DType, HostArray
@@ -17,7 +17,7 @@ from legato.ops.signal.dft import roots_of_unity
 # A butterfly's values take up to this many bytes of a thread's registers.
 _BUTTERFLY_BYTES = 256
 # Beyond this, a block's threads have too few registers each.
-_MOST_THREADS = 512
+_MAX_THREADS = 512
 _REGISTER_FILE = 65536
 # Registers for a thread beyond its butterflies. With more, too few blocks hide each other's waits.
 _SPARE_REGISTERS = 32
@@ -37,12 +37,12 @@ def _factorings(n: int, count: int, largest: int) -> Iterator[tuple[int, ...]]:
 def radices(n: int, dtype: DType, fewest: int = 1) -> tuple[int, ...] | None:
     """The fewest and most even radices for `n`, if a block can take a row with them."""
     largest = _BUTTERFLY_BYTES // dtype.itemsize
-    if n > largest * _MOST_THREADS:
+    if n > largest * _MAX_THREADS:
         return None
     counts = (*range(fewest, 6), 1)
     found = next((x for count in counts for x in _factorings(n, count, largest)), None)
     # With the largest first, each later pass writes long runs.
-    return found[::-1] if found and n // found[-1] <= _MOST_THREADS else None
+    return found[::-1] if found and n // found[-1] <= _MAX_THREADS else None
 
 
 def _threads(n: int, rows: int, passes: Sequence[int]) -> int:
@@ -87,7 +87,7 @@ class BlockPlan:
     def buffer(self) -> int:
         return self.rows * max(self.pitch, *(pitch for *_, pitch in self.passes))
 
-    def draft(self, io: Io, name: str, file: str, blocks: Size, shared_bytes: int = 0) -> Draft:
+    def spec(self, io: Io, name: str, file: str, blocks: Size, shared_bytes: int = 0) -> KernelSpec:
         """The kernel `name` of `file`.cuh, once `io` has all else that it needs."""
         tables, done = [], 1
         for radix, *_ in self.passes:
@@ -110,7 +110,7 @@ class BlockPlan:
             -(-self.rows * self.n // radix // self.threads) * radix for radix, *_ in self.passes
         )
         registers = held * self.dtype.itemsize // 4 + _SPARE_REGISTERS
-        return io.draft(
+        return io.spec(
             name,
             blocks,
             self.threads,
@@ -136,7 +136,7 @@ def plan_block(
 ) -> BlockPlan | None:
     """The plan for `rows` rows in `room` bytes of shared memory, if they fit."""
     threads, places = _threads(n, rows, passes), room // dtype.itemsize // rows
-    if threads > _MOST_THREADS or n + kept > places:
+    if threads > _MAX_THREADS or n + kept > places:
         return None
     last = len(passes) - 1
     steps = [

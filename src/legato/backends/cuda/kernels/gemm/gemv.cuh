@@ -1,4 +1,4 @@
-// Products of a few rows x with one or more matrices of weights: the products of decoding.
+// GEMV and small-M GEMM: a few rows x times one or more matrices of weights, as in a decode step.
 //
 // A block computes SHARE columns of one output. With NORM it first normalises x into shared memory,
 // which every block repeats, as that costs less than a launch. The file that follows this one
@@ -16,9 +16,9 @@ struct Outputs {};
 
 template <class Io>
 struct Rows {
-  static constexpr int WIDTH = Io::WIDTH, RUNS = Io::RUNS, THREADS = Io::THREADS;
+  static constexpr int WIDTH = Io::WIDTH, VECS = Io::VECS, THREADS = Io::THREADS;
   // A TEAM of threads normalises a row, each of them EACH runs of it.
-  static constexpr int TEAM = Io::TEAM, EACH = (RUNS + TEAM - 1) / TEAM;
+  static constexpr int TEAM = Io::TEAM, EACH = (VECS + TEAM - 1) / TEAM;
   typedef Pack<Element, WIDTH> Run;
 
   const Io& io;
@@ -33,15 +33,15 @@ struct Rows {
   LG_FN void fetch_norm() {
 #pragma unroll
     for (int i = 0; i < EACH; ++i) {
-      if constexpr (Io::HAS_GAIN) io.load_gain(lg_min(run_of(i), RUNS - 1), gain[i]);
-      if constexpr (Io::HAS_SHIFT) io.load_shift(lg_min(run_of(i), RUNS - 1), shift[i]);
+      if constexpr (Io::HAS_GAIN) io.load_gain(lg_min(run_of(i), VECS - 1), gain[i]);
+      if constexpr (Io::HAS_SHIFT) io.load_shift(lg_min(run_of(i), VECS - 1), shift[i]);
     }
   }
 
   // Waits for the previous kernel, having fetched what can be before that.
   LG_FN Rows(const Io& io) : io(io) {
     if (Io::STABLE_NORM) fetch_norm();
-    lg_wait();
+    lg_grid_dep_wait();
     if (!Io::STABLE_NORM) fetch_norm();
   }
 
@@ -51,8 +51,8 @@ struct Rows {
 #pragma unroll
     for (int i = 0; i < EACH; ++i)
 #pragma unroll
-      for (int e = 0; e < WIDTH; ++e) sums[e % 2] += run_of(i) < RUNS ? term(i, e) : 0;
-    return lg_reduce_group<TEAM, THREADS>(sums[0] + sums[1], [](f32 a, f32 b) { return a + b; }) * (1.0f / (RUNS * WIDTH));
+      for (int e = 0; e < WIDTH; ++e) sums[e % 2] += run_of(i) < VECS ? term(i, e) : 0;
+    return lg_reduce_group<TEAM, THREADS>(sums[0] + sums[1], [](f32 a, f32 b) { return a + b; }) * (1.0f / (VECS * WIDTH));
   }
 
   // Every thread calls it before `load`.
@@ -63,7 +63,7 @@ struct Rows {
       if (TEAM > 32 || threadIdx.x / 32 * 32 / TEAM < io.rows()) {
         Run x[EACH];
 #pragma unroll
-        for (int i = 0; i < EACH; ++i) io.load_x(lg_min(row, io.rows() - 1), lg_min(run_of(i), RUNS - 1), x[i].at);
+        for (int i = 0; i < EACH; ++i) io.load_x(lg_min(row, io.rows() - 1), lg_min(run_of(i), VECS - 1), x[i].at);
         const f32 centre = Io::CENTRED ? mean([&](int i, int e) { return lg_widen(x[i].at[e]); }) : 0;
         const auto centred = [&](int i, int e) { return lg_widen(x[i].at[e]) - centre; };
         const f32 scale = rsqrtf(mean([&](int i, int e) { return centred(i, e) * centred(i, e); }) + io.eps());
@@ -76,7 +76,7 @@ struct Rows {
             if (Io::HAS_SHIFT) y += shift[i][e];
             x[i].at[e] = LG_NARROW(y);
           }
-          if (row < io.rows() && run_of(i) < RUNS) lg_store(staged(row, run_of(i)), x[i]);
+          if (row < io.rows() && run_of(i) < VECS) lg_store(staged(row, run_of(i)), x[i]);
         }
       }
       __syncthreads();
@@ -85,7 +85,7 @@ struct Rows {
 
   // Beyond an end it repeats the last row or run, so that no branch separates the loads.
   LG_FN Run load(int row, int run) const {
-    row = lg_min(row, io.rows() - 1), run = lg_min(run, RUNS - 1);
+    row = lg_min(row, io.rows() - 1), run = lg_min(run, VECS - 1);
     if constexpr (Io::NORM) return lg_load<Element, WIDTH>(staged(row, run));
     Run x;
     io.load_x(row, run, x.at);
@@ -119,7 +119,7 @@ struct Band : Io {
 };
 
 template <class Io>
-LG_FN void lg_matvec(const Io io) {
+LG_FN void lg_gemv(const Io io) {
   if constexpr (Io::BANDS) {
     const u32 bands = (io.rows() + Io::M - 1) / Io::M;
     lg_share_out(Band<Io>{io, (idx)(blockIdx.x % bands * Io::M)}, blockIdx.x / bands, typename Io::All{});

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from legato.backends.cuda.codegen.functors import Io
-from legato.backends.cuda.codegen.kernel import Draft, next_power_of_two
+from legato.backends.cuda.codegen.kernel import KernelSpec, next_power_of_two
 from legato.backends.cuda.kernels.common import tiles
 from legato.backends.cuda.kernels.gemm import int4_dequant
 from legato.backends.cuda.target import Target
@@ -22,12 +22,12 @@ from legato.ops.core.apply import with_absent
 # The rows of a block. On tensor cores a product may have several such bands, each of which reads
 # all the weights again, so a matrix must be small.
 _BAND_ROWS = 16
-_MOST_BANDS = 4
-_MOST_BANDED_WEIGHTS = 3 << 20
+_MAX_BANDS = 4
+_MAX_BANDED_WEIGHTS = 3 << 20
 # From this many rows on, multiply-adds would take longer than reading the weights does.
 _TENSOR_ROWS = 3
 # Without tensor cores, more rows than this are left to the library unless the weights are few.
-_MOST_SCALAR_ROWS = 8
+_MAX_SCALAR_ROWS = 8
 _FEW_WEIGHTS = 1 << 20
 _THREADS = 256
 # On tensor cores, fewer blocks hold more weights. That pays for packed ones, and for this many if
@@ -38,18 +38,18 @@ _ONE_WAVE = 8448
 # columns for a block, and the blocks below which it takes fewer.
 _TENSOR_RUNS = 16
 _PACKED_SPAN = 4
-_MOST_SHARE = 32
+_MAX_SHARE = 32
 _TENSOR_BLOCKS = 192
 # Runs of weights that a thread holds in registers: what it aims for, and the most.
 _STEPS = 4
-_MOST_STEPS = 8
+_MAX_STEPS = 8
 # With fewer blocks than this, each column is spread over more threads.
 _ENOUGH_BLOCKS = 96
 # Of a row that is normalised, the most runs for a thread: if one warp takes it, and at all.
 _NORM_RUNS = 3
-_MOST_NORM_RUNS = 8
+_MAX_NORM_RUNS = 8
 # Normalising more elements than this, over all blocks, takes longer than a kernel of its own.
-_MOST_NORMALISED = 1 << 22
+_MAX_NORMALISED = 1 << 22
 # With more rows than this a block normalises slowly, so the limit is a quarter of that.
 _QUICK_NORM_ROWS = 8
 
@@ -96,7 +96,7 @@ def _layout(
         rows >= _TENSOR_ROWS or packed or (total * depth >= _MANY_WEIGHTS and total <= _ONE_WAVE)
     )
     if wanted and width == 8 and target.arch >= tiles.OLDEST_ARCH:
-        share = next((n for n in (_MOST_SHARE, 16) if total * bands >= n * _TENSOR_BLOCKS), 8)
+        share = next((n for n in (_MAX_SHARE, 16) if total * bands >= n * _TENSOR_BLOCKS), 8)
         span = math.gcd(runs, _PACKED_SPAN) if packed else 1
         steps = max(min(-(-runs * 8 // (span * _THREADS)), _TENSOR_RUNS * 8 // (share * span)), 1)
         return _Layout(rows, runs, width, True, share, steps, team, span, bands)
@@ -112,8 +112,8 @@ def _blocks(columns: Sequence[Size], layout: _Layout) -> Size:
 
 def _norm_pays(layout: _Layout, blocks: int) -> bool:
     rows = layout.bands * layout.rows
-    limit = _MOST_NORMALISED // (1 if rows <= _QUICK_NORM_ROWS else 4)
-    fits = layout.runs <= layout.team * _MOST_NORM_RUNS
+    limit = _MAX_NORMALISED // (1 if rows <= _QUICK_NORM_ROWS else 4)
+    fits = layout.runs <= layout.team * _MAX_NORM_RUNS
     return fits and blocks * rows * layout.runs * layout.width <= limit
 
 
@@ -123,17 +123,17 @@ def accept(node: Node, target: Target) -> Template | None:
     *batch, rows, depth = x.shape
     if not (isinstance(depth, int) and depth and dim.same(dim.product(batch), 1)):
         return None
-    if not 0 < dim.bounds(rows)[1] <= _BAND_ROWS * _MOST_BANDS:
+    if not 0 < dim.bounds(rows)[1] <= _BAND_ROWS * _MAX_BANDS:
         return None
     if dtypes.widened(x.dtype) != dtypes.float32:
         return None
     weights = [node.inputs[n] for n in _roles(len(node.inputs), node.params)[2]]
     columns = [w.type.shape[-1] for w in weights]
     layout, total = _layout(x, columns, target), sum(map(estimate, columns))
-    too_many = layout.rows > _MOST_SCALAR_ROWS and total * depth > _FEW_WEIGHTS * len(weights)
-    if not layout.tensor and (too_many or layout.steps > _MOST_STEPS):
+    too_many = layout.rows > _MAX_SCALAR_ROWS and total * depth > _FEW_WEIGHTS * len(weights)
+    if not layout.tensor and (too_many or layout.steps > _MAX_STEPS):
         return None
-    small = all(estimate(count) * depth <= _MOST_BANDED_WEIGHTS for count in columns)
+    small = all(estimate(count) * depth <= _MAX_BANDED_WEIGHTS for count in columns)
     if dim.bounds(rows)[1] > _BAND_ROWS and not (layout.tensor and small):
         return None
     if not all(as_matrix(w)[1].transposed for w in weights):
@@ -145,10 +145,10 @@ def accept(node: Node, target: Target) -> Template | None:
         return None
     vectors = len(node.inputs) - len(weights) - 1
     again = [*[blocks] * vectors, *[1] * len(weights)]
-    return Template("matvec", reuse=(readers, *(count * layout.bands for count in again)))
+    return Template("gemv", reuse=(readers, *(count * layout.bands for count in again)))
 
 
-def draft(io: Io, target: Target) -> Draft:
+def spec(io: Io, target: Target) -> KernelSpec:
     (x, *_), params = io.call.operands, dict(io.call.params)
     gain, shift, weights = _roles(len(io.call.operands), params)
     rows, depth = x.shape[-2:]
@@ -160,7 +160,7 @@ def draft(io: Io, target: Target) -> Draft:
 
     type, half = c_type(x.dtype), dtypes.is_half(x.dtype)
     io.macros(LG_ELEMENT=type, LG_WIDEN=f"lg_from_{type}" * half, LG_NARROW=f"lg_to_{type}" * half)
-    io.constants(M=layout.rows, WIDTH=layout.width, RUNS=layout.runs, STEPS=layout.steps)
+    io.constants(M=layout.rows, WIDTH=layout.width, VECS=layout.runs, STEPS=layout.steps)
     io.constants(THREADS=_THREADS, SPAN=layout.span, GROUP=_THREADS // layout.share)
     io.constants(BANDS=layout.bands > 1)
     io.constants(NORM=bool(norm), CENTRED=norm == "layer", TEAM=layout.team, PITCH=pitch)
@@ -190,8 +190,8 @@ def draft(io: Io, target: Target) -> Draft:
     if layout.tensor:
         tiles.mma_macros(io, x.dtype)
     unit = ["common/mma", "gemm/gemv_mma"] if layout.tensor else ["gemm/gemv_fma"]
-    return io.draft(
-        "matvec",
+    return io.spec(
+        "gemv",
         _blocks(columns, layout) * dim.ceildiv(rows, _BAND_ROWS),
         _THREADS,
         files=["gemm/gemv", *unit],

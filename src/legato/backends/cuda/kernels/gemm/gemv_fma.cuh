@@ -4,11 +4,11 @@
 // All of those are fetched before any is used and, if they are stable, before the previous kernel has
 // finished.
 //
-// Requires: RUNS <= GROUP * STEPS, and GROUP is a power of two.
+// Requires: VECS <= GROUP * STEPS, and GROUP is a power of two.
 
 template <class Out, class Io>
 LG_FN void lg_columns(const Io& io, idx first) {
-  constexpr int M = Io::M, WIDTH = Io::WIDTH, STEPS = Io::STEPS, GROUP = Io::GROUP, RUNS = Io::RUNS;
+  constexpr int M = Io::M, WIDTH = Io::WIDTH, STEPS = Io::STEPS, GROUP = Io::GROUP, VECS = Io::VECS;
   // A thread stores rows member, member + GROUP and so on.
   constexpr int MINE = (M + GROUP - 1) / GROUP;
   const int member = threadIdx.x % GROUP;
@@ -17,9 +17,9 @@ LG_FN void lg_columns(const Io& io, idx first) {
   const auto stores = [&](int i) { return n < columns && member + i * GROUP < io.rows(); };
 
   Element w[STEPS][WIDTH];
-  if (!Io::STABLE) lg_wait();
+  if (!Io::STABLE) lg_grid_dep_wait();
 #pragma unroll
-  for (int s = 0; s < STEPS; ++s) io.load_w(outs[0], lg_min(n, columns - 1), lg_min(s * GROUP + member, RUNS - 1), w[s]);
+  for (int s = 0; s < STEPS; ++s) io.load_w(outs[0], lg_min(n, columns - 1), lg_min(s * GROUP + member, VECS - 1), w[s]);
 #pragma unroll
   for (int i = 0; i < MINE; ++i)
     if (stores(i)) io.fetch_early(outs[i], member + i * GROUP, n);
@@ -38,7 +38,7 @@ LG_FN void lg_columns(const Io& io, idx first) {
       f32 part = 0;
 #pragma unroll
       for (int i = 0; i < WIDTH; ++i) part = fmaf(lg_widen(x.at[i]), lg_widen(w[s][i]), part);
-      if (s * GROUP + member < RUNS) sums.at[m] += part;
+      if (s * GROUP + member < VECS) sums.at[m] += part;
     }
   sums = lg_reduce_group<GROUP, Io::THREADS>(sums, [](Sums a, Sums b) {
 #pragma unroll

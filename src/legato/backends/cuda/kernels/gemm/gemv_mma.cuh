@@ -1,4 +1,4 @@
-// The columns of gemv.cuh on tensor cores, for up to 16 rows of halves.
+// The columns of gemv.cuh on tensor cores, for up to 16 rows of fp16/bf16.
 //
 // Four neighbouring threads take one column of each tile of eight, and SPAN runs each in a step. The
 // warps take turns along the depth, and their sums are added in shared memory. A sum does not depend
@@ -6,11 +6,11 @@
 // steps of weights in flight, and fetches the first before the previous kernel has finished if they
 // are stable. For weights that are packed, a span shares its scales.
 //
-// Requires: sm_80, a WIDTH of 8, and SPAN divides RUNS.
+// Requires: sm_80, a WIDTH of 8, and SPAN divides VECS.
 
 // out[i] = nibble i of `word` * scale + offset, rounded once. A nibble put in the last bits of BASE, a
 // half whose last bit counts 1, is BASE + nibble.
-LG_FN void lg_unpack_nibbles(u32 word, Element scale, Element offset, Element (&out)[8]) {
+LG_FN void lg_dequantize_int4(u32 word, Element scale, Element offset, Element (&out)[8]) {
   constexpr bool BRAIN = LG_OPERANDS[0] == 'b';
   constexpr u32 BOTH = 0x10001, BASE = (BRAIN ? 0x4300 : 0x6400) * BOTH, ONE = (BRAIN ? 0x3f80 : 0x3c00) * BOTH;
   const auto multiply_add = [](u32 a, u32 b, u32 c) {
@@ -29,7 +29,7 @@ LG_FN void lg_unpack_nibbles(u32 word, Element scale, Element offset, Element (&
 
 template <class Out, class Io>
 LG_FN void lg_columns(const Io& io, idx first) {
-  constexpr int STEPS = Io::STEPS, SPAN = Io::SPAN, SPANS = Io::RUNS / SPAN;
+  constexpr int STEPS = Io::STEPS, SPAN = Io::SPAN, SPANS = Io::VECS / SPAN;
   constexpr int SHARE = Out::SHARE, TILES = SHARE / 8, WARPS = Io::THREADS / 32;
   constexpr int MINE = (Io::M * SHARE + Io::THREADS - 1) / Io::THREADS, STRIDE = 4 * WARPS;
   typedef Pack<Element, 8> Run;
@@ -47,7 +47,7 @@ LG_FN void lg_columns(const Io& io, idx first) {
 #pragma unroll
       for (int i = 0; i < SPAN; ++i) io.load_w(outs[0], lg_min(first + 8 * t + line, columns - 1), run_at(span, i), w[step][t][i].at);
   };
-  if (!Io::STABLE) lg_wait();
+  if (!Io::STABLE) lg_grid_dep_wait();
 #pragma unroll
   for (int s = 0; s < STEPS; ++s) fetch(s, s * STRIDE + near);
 #pragma unroll

@@ -9,7 +9,7 @@ template <int GROUP, int THREADS, bool UNIT>
 LG_FN void lg_solve(const T* a, const T* b, T* x, idx columns, idx n, idx m) {
   const idx column = (idx)blockIdx.x * (THREADS / GROUP) + threadIdx.x / GROUP;
   const int member = threadIdx.x % GROUP;
-  lg_wait();
+  lg_grid_dep_wait();
   if (column >= columns) return;
   const idx start = column / m * n * m + column % m;
   a += column / m * n * n;

@@ -3,29 +3,29 @@
 from collections.abc import Iterator
 
 from legato.backends.cuda.codegen.functors import template_text
-from legato.backends.cuda.codegen.kernel import Draft
+from legato.backends.cuda.codegen.kernel import KernelSpec
 from legato.compiler.fusion.tasks import Job
 from legato.ir import dim
 from legato.loops.printer import Writer, arithmetic_functions
 
 _THREADS = 128
 # A warp for each column pays while columns are too few to fill the device, and rows are long.
-_MOST_SHARED_COLUMNS = 8192
+_MAX_SHARED_COLUMNS = 8192
 _SHORTEST_SHARED = 32
 
 
-def drafts(job: Job, *, unit: bool) -> Iterator[Draft]:
+def specs(job: Job, *, unit: bool) -> Iterator[KernelSpec]:
     (b,) = job.outputs
     batch, n, m = b.shape
     preamble = arithmetic_functions(b.dtype) + template_text("linalg/trsm")
     for group, conditions in (
-        (32, [_MOST_SHARED_COLUMNS - batch * m, n - _SHORTEST_SHARED]),
+        (32, [_MAX_SHARED_COLUMNS - batch * m, n - _SHORTEST_SHARED]),
         (1, []),
     ):
         writer = Writer()
         sizes = ", ".join(map(writer.index, (batch * m, n, m)))
         writer.line(f"lg_solve<{group}, {_THREADS}, {int(unit)}>(in0, in1, out0, {sizes});")
-        yield Draft(
+        yield KernelSpec(
             "solve",
             writer,
             dim.ceildiv(batch * m, _THREADS // group),

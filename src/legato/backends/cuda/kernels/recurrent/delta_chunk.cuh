@@ -1,8 +1,8 @@
 // What the kernels for chunks of the gated delta rule share. ops/nn/recurrent/gated_delta_chunked.py has the mathematics.
 //
-// Each has one group of four warps, whose sums have 64 rows.
+// Each has one warpgroup, whose sums have 64 rows.
 //
-// Requires: halves, chunks of 64, and DEPTH and VALUES that are multiples of 8, with DEPTH up to WIDE.
+// Requires: fp16/bf16, chunks of 64, and DEPTH and VALUES that are multiples of 8, with DEPTH up to WIDE.
 
 enum Factor { SINCE, UNTIL, BETA, HIGH, LOW, FACTORS };
 constexpr int CHUNK = 64, THREADS = 128, TILE_BYTES = CHUNK * 128, FACTOR_BYTES = FACTORS * CHUNK * 4;
@@ -22,9 +22,9 @@ struct Factors {
 
   template <class Io>
   LG_FN void fetch(const Io& io, Chunk at) const {
-    constexpr int RUNS = CHUNK / 4;
-    const f32* from = io.factors() + io.factors(at.batch, at.head, at.number, threadIdx.x / RUNS, threadIdx.x % RUNS * 4);
-    if (threadIdx.x < FACTORS * RUNS) lg_copy(start + 16 * threadIdx.x, (const Element*)from, true);
+    constexpr int VECS = CHUNK / 4;
+    const f32* from = io.factors() + io.factors(at.batch, at.head, at.number, threadIdx.x / VECS, threadIdx.x % VECS * 4);
+    if (threadIdx.x < FACTORS * VECS) lg_cp_async(start + 16 * threadIdx.x, (const Element*)from, true);
   }
   LG_FN f32 of(Factor which, int token) const { return ((const f32*)(lg_shared() + start))[which * CHUNK + token]; }
   LG_FN f32 of_row(Factor which, int i) const { return of(which, lg_row_of(i)); }
@@ -33,12 +33,12 @@ struct Factors {
     return i % 2 ? pair.y : pair.x;
   }
   // `x` times the decay between the tokens of sum i, or 0 unless the row is `gap` or more after the
-  // column. With TURNED the two change places.
-  template <bool TURNED = false>
+  // column. With TRANSPOSED the two change places.
+  template <bool TRANSPOSED = false>
   LG_FN f32 decayed(f32 x, int i, int gap) const {
     const f32 span = (of_row(HIGH, i) - of_column(HIGH, i)) + (of_row(LOW, i) - of_column(LOW, i));
     const int later = lg_row_of(i) - lg_column_of(i);
-    return (TURNED ? -later : later) >= gap ? x * __expf(TURNED ? -span : span) : 0;
+    return (TRANSPOSED ? -later : later) >= gap ? x * __expf(TRANSPOSED ? -span : span) : 0;
   }
 };
 
@@ -46,29 +46,29 @@ struct Factors {
 template <class Io>
 LG_FN void lg_fetch_queries_and_keys(const Io& io, Tile<CHUNK> queries, Chunk at) {
   const idx head = at.head / Io::SHARERS, first = at.first(), left = io.tokens() - first;
-  lg_fill<Io::DEPTH, Io::WIDE, THREADS>(queries, io.q() + io.q(at.batch, first, head, 0), io.q(0, 1, 0, 0) - io.q(0, 0, 0, 0), left);
-  lg_fill<Io::DEPTH, Io::WIDE, THREADS>(queries.from_column(Io::WIDE), io.k() + io.k(at.batch, first, head, 0),
+  lg_cp_async_tile<Io::DEPTH, Io::WIDE, THREADS>(queries, io.q() + io.q(at.batch, first, head, 0), io.q(0, 1, 0, 0) - io.q(0, 0, 0, 0), left);
+  lg_cp_async_tile<Io::DEPTH, Io::WIDE, THREADS>(queries.from_column(Io::WIDE), io.k() + io.k(at.batch, first, head, 0),
                                         io.k(0, 1, 0, 0) - io.k(0, 0, 0, 0), left);
 }
 
 // Starts to fill a tile with 64 channels, from `channel`, of a chunk of the array `name`.
 #define LG_FETCH_VALUES(name, tile, at, channel)                                                          \
-  lg_fill<CHUNK, CHUNK, THREADS>(tile, io.name() + io.name(at.batch, at.first(), at.head, channel),       \
+  lg_cp_async_tile<CHUNK, CHUNK, THREADS>(tile, io.name() + io.name(at.batch, at.first(), at.head, channel),       \
                                  io.name(0, 1, 0, 0) - io.name(0, 0, 0, 0),                               \
-                                 channel + threadIdx.x % 8 * RUN < Io::VALUES ? io.tokens() - at.first() : 0)
+                                 channel + threadIdx.x % 8 * VEC < Io::VALUES ? io.tokens() - at.first() : 0)
 
 // Starts to fill a tile from row `row` of a chunk's own matrix in the array `name`.
 #define LG_FETCH_MATRIX(name, COLUMNS, PADDED, tile, at, row, rows)                                       \
-  lg_fill<COLUMNS, PADDED, THREADS>(tile, io.name() + io.name(at.batch, at.head, at.number, row, 0),      \
+  lg_cp_async_tile<COLUMNS, PADDED, THREADS>(tile, io.name() + io.name(at.batch, at.head, at.number, row, 0),      \
                                     io.name(0, 0, 0, 1, 0) - io.name(0, 0, 0, 0, 0), rows)
 
 // A tile, or its transpose, as the left operand of a product.
-template <bool TURNED>
+template <bool TRANSPOSED>
 LG_FN void lg_take(u32 (&pairs)[CHUNK / 4], Tile<CHUNK> tile) {
   const int warp = threadIdx.x / 32;
 #pragma unroll
   for (int k = 0; k < CHUNK / 16; ++k)
-    lg_square<TURNED, !TURNED>(*(u32(*)[4])&pairs[4 * k], tile, TURNED ? 16 * k : 16 * warp, TURNED ? 2 * warp : 2 * k);
+    lg_ldmatrix_tile<TRANSPOSED, !TRANSPOSED>(*(u32(*)[4])&pairs[4 * k], tile, TRANSPOSED ? 16 * k : 16 * warp, TRANSPOSED ? 2 * warp : 2 * k);
 }
 
 LG_FN f32 lg_half_of(u32 pair, int which) { return LG_JOIN(lg_from_, LG_ELEMENT)((Element)(pair >> 16 * which)); }
@@ -97,10 +97,10 @@ LG_FN void lg_take_out_non_finite(u32 (&pairs)[CHUNK / 4], int (&first)[2]) {
 // Runs the products that `issue` starts, and waits for them. They use the arrays in `registers`.
 template <class Issue, class... Arrays>
 LG_FN void lg_multiply(Issue issue, Arrays&... registers) {
-  (lg_settle(registers), ...);
-  lg_begin_products();
+  (lg_fence_regs(registers), ...);
+  lg_wgmma_fence();
   issue();
-  lg_end_products();
-  lg_await_products();
-  (lg_settle(registers), ...);
+  lg_wgmma_commit();
+  lg_wgmma_wait();
+  (lg_fence_regs(registers), ...);
 }

@@ -10,7 +10,7 @@ LG_FN void lg_delta_gradients(const Io io) {
   const Tile<CHUNK> cotangents = later.from_column(WIDE), u = cotangents.from_column(CHUNK), y = u.from_column(CHUNK);
   const Factors factors{y.from_column(CHUNK).start};
 
-  lg_wait();
+  lg_grid_dep_wait();
   lg_fetch_queries_and_keys(io, queries, at);
   LG_FETCH_MATRIX(states, Io::DEPTH, WIDE, states, at, channel, Io::VALUES - channel);
   LG_FETCH_MATRIX(later, Io::DEPTH, WIDE, later, at, channel, Io::VALUES - channel);
@@ -18,8 +18,8 @@ LG_FN void lg_delta_gradients(const Io io) {
   LG_FETCH_VALUES(u, u, at, channel);
   LG_FETCH_VALUES(y, y, at, channel);
   factors.fetch(io, at);
-  lg_end_copies();
-  lg_await_copies<0>();
+  lg_cp_async_commit();
+  lg_cp_async_wait<0>();
 
   typedef f32 Sums[WIDE / 2];
   u32 pairs[CHUNK / 4];
@@ -28,7 +28,7 @@ LG_FN void lg_delta_gradients(const Io io) {
 #pragma unroll
     for (f32& sum : sums) sum = 0;
     lg_take<false>(pairs, left);
-    lg_multiply([&] { lg_registers_by_columns(sums, pairs, right); }, sums, pairs);
+    lg_multiply([&] { lg_mma_rs_AB(sums, pairs, right); }, sums, pairs);
 #pragma unroll
     for (int i = 0; i < WIDE / 2; ++i) sums[i] *= factor * factors.of_row(which, i);
   };
@@ -36,7 +36,7 @@ LG_FN void lg_delta_gradients(const Io io) {
   enum Of { SCORES, SYSTEM, SYSTEM_WITHOUT_BETA };
   const auto add = [&](Sums& sums, Tile<CHUNK> a, Tile<CHUNK> b, Tile<CHUNK> right, Of of, bool turned) {
     f32 weights[CHUNK / 2] = {};
-    lg_multiply([&] { lg_rows_by_rows<CHUNK>(weights, a, b, true); }, weights);
+    lg_multiply([&] { lg_mma_ABt<CHUNK>(weights, a, b, true); }, weights);
 #pragma unroll
     for (int i = 0; i < CHUNK / 2; ++i) {
       f32 x = weights[i] * (of == SCORES ? io.scale() : -1);
@@ -44,7 +44,7 @@ LG_FN void lg_delta_gradients(const Io io) {
       weights[i] = turned ? factors.decayed<true>(x, i, of != SCORES) : factors.decayed(x, i, of != SCORES);
     }
     lg_narrow(weights, pairs);
-    lg_multiply([&] { lg_registers_by_columns(sums, pairs, right); }, sums, pairs);
+    lg_multiply([&] { lg_mma_rs_AB(sums, pairs, right); }, sums, pairs);
   };
   const auto dot = [&](const Sums& sums, Tile<CHUNK> tile, int half) {
     f32 sum = 0;

@@ -10,16 +10,16 @@ LG_FN void lg_delta_prepare(const Io io) {
   const Chunk at{(idx)(item / io.chunks()), (idx)(blockIdx.x % Io::VALUE_HEADS), (idx)(item % io.chunks())};
   const Factors factors{0};
   const Tile<CHUNK> queries{2048}, keys = queries.from_column(Io::WIDE);
-  lg_wait();
+  lg_grid_dep_wait();
   lg_fetch_queries_and_keys(io, queries, at);
   factors.fetch(io, at);
-  lg_end_copies();
-  lg_await_copies<0>();
+  lg_cp_async_commit();
+  lg_cp_async_wait<0>();
 
   f32 overlaps[CHUNK / 2] = {}, scores[CHUNK / 2] = {};
   lg_multiply([&] {
-    lg_rows_by_rows<Io::DEPTH>(overlaps, keys, keys, true);
-    lg_rows_by_rows<Io::DEPTH>(scores, queries, keys, true);
+    lg_mma_ABt<Io::DEPTH>(overlaps, keys, keys, true);
+    lg_mma_ABt<Io::DEPTH>(scores, queries, keys, true);
   }, overlaps, scores);
   __syncthreads();
 

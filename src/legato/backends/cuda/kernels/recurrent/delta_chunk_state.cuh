@@ -15,7 +15,7 @@ LG_FN void lg_delta_sweep(const Io io) {
   const idx head = blockIdx.x / PARTS % Io::VALUE_HEADS, sequence = blockIdx.x / PARTS / Io::VALUE_HEADS;
   const auto in_state = [&](int i) { return lg_column_of(i) < Io::DEPTH && channel + lg_row_of(i) < Io::VALUES; };
 
-  lg_wait();
+  lg_grid_dep_wait();
   idx batch = sequence, first = 0, count = io.chunks();
   if constexpr (Io::PACKED) {
     i64 from[1], to[1];
@@ -33,7 +33,7 @@ LG_FN void lg_delta_sweep(const Io io) {
     LG_FETCH_MATRIX(inverse, CHUNK, CHUNK, tile(step, 2 * WIDE + CHUNK), at, 0, CHUNK);
     if (Io::GIVES != STATES) LG_FETCH_MATRIX(scores, CHUNK, CHUNK, tile(step, 2 * WIDE + 2 * CHUNK), at, 0, CHUNK);
     factors_of(step).fetch(io, at);
-    lg_end_copies();
+    lg_cp_async_commit();
   };
   // Stores [channel, token] as [token, channel].
   const auto put_tokens = [&](const u32(&pairs)[CHUNK / 4], Chunk at) {
@@ -67,14 +67,14 @@ LG_FN void lg_delta_sweep(const Io io) {
     int first_bad[2] = {CHUNK, CHUNK};
     lg_narrow(state, narrow_state);
     if (STAGES == 1 && step > 0) __syncthreads(), fetch(step);
-    lg_await_copies<0>();
+    lg_cp_async_wait<0>();
 
-    lg_settle(narrow_state), lg_settle(recalled);
-    if (Io::GIVES == OUTPUTS) lg_settle(read);
-    lg_begin_products();
-    lg_registers_by_rows(recalled, narrow_state, keys);
-    if (Io::GIVES == OUTPUTS) lg_registers_by_rows(read, narrow_state, queries);
-    lg_end_products();
+    lg_fence_regs(narrow_state), lg_fence_regs(recalled);
+    if (Io::GIVES == OUTPUTS) lg_fence_regs(read);
+    lg_wgmma_fence();
+    lg_mma_rs_ABt(recalled, narrow_state, keys);
+    if (Io::GIVES == OUTPUTS) lg_mma_rs_ABt(read, narrow_state, queries);
+    lg_wgmma_commit();
     if (STAGES > 1 && step + 1 < count) fetch(step + 1);
     lg_take<true>(given, values);
     const f32 kept = factors.of(SINCE, CHUNK - 1);
@@ -86,9 +86,9 @@ LG_FN void lg_delta_sweep(const Io io) {
       }
       state[i] *= kept, state[i + 1] *= kept;
     }
-    lg_await_products();
-    lg_settle(narrow_state), lg_settle(recalled);
-    if (Io::GIVES == OUTPUTS) lg_settle(read);
+    lg_wgmma_wait();
+    lg_fence_regs(narrow_state), lg_fence_regs(recalled);
+    if (Io::GIVES == OUTPUTS) lg_fence_regs(read);
 
     if constexpr (BACKWARD) {
 #pragma unroll
@@ -97,11 +97,11 @@ LG_FN void lg_delta_sweep(const Io io) {
         read[i] = lg_half_of(given[i / 2], i % 2) * (io.scale() * factors.of_column(SINCE, i));
       }
       lg_narrow(read, weighted);
-      lg_multiply([&] { lg_registers_by_columns(recalled, given, scores); }, recalled, given);
+      lg_multiply([&] { lg_mma_rs_AB(recalled, given, scores); }, recalled, given);
       lg_narrow(recalled, pairs);
       lg_multiply([&] {
-        lg_registers_by_columns(solved, pairs, inverse);
-        lg_registers_by_columns(state, weighted, queries);
+        lg_mma_rs_AB(solved, pairs, inverse);
+        lg_mma_rs_AB(state, weighted, queries);
       }, solved, pairs, state, weighted);
       lg_narrow(solved, pairs);
 #pragma unroll
@@ -115,20 +115,20 @@ LG_FN void lg_delta_sweep(const Io io) {
       }
       lg_narrow(recalled, pairs);
       if (Io::GIVES == OUTPUTS) lg_take_out_non_finite(pairs, first_bad);
-      lg_multiply([&] { lg_registers_by_rows(solved, pairs, inverse); }, solved, pairs);
+      lg_multiply([&] { lg_mma_rs_ABt(solved, pairs, inverse); }, solved, pairs);
       lg_narrow(solved, pairs);
 #pragma unroll
       for (int i = 0; i < CHUNK / 2; ++i) solved[i] *= factors.of_column(UNTIL, i);
     }
     lg_narrow(solved, weighted);
     if constexpr (Io::GIVES == OUTPUTS) {
-      lg_settle(state), lg_settle(weighted);
-      lg_begin_products();
-      lg_registers_by_columns(state, weighted, keys);
-      lg_end_products();
+      lg_fence_regs(state), lg_fence_regs(weighted);
+      lg_wgmma_fence();
+      lg_mma_rs_AB(state, weighted, keys);
+      lg_wgmma_commit();
       lg_take_out_non_finite(pairs, first_bad);
-      lg_multiply([&] { lg_registers_by_rows(read, pairs, scores); }, read, pairs);
-      lg_settle(state), lg_settle(weighted);
+      lg_multiply([&] { lg_mma_rs_ABt(read, pairs, scores); }, read, pairs);
+      lg_fence_regs(state), lg_fence_regs(weighted);
       // What was taken out spoils its channel from its token on.
       if (__any_sync(0xffffffff, min(first_bad[0], first_bad[1]) < CHUNK)) {
 #pragma unroll
@@ -140,7 +140,7 @@ LG_FN void lg_delta_sweep(const Io io) {
       }
       lg_narrow(read, pairs);
     } else {
-      lg_multiply([&] { lg_registers_by_columns(state, weighted, keys); }, state, weighted);
+      lg_multiply([&] { lg_mma_rs_AB(state, weighted, keys); }, state, weighted);
     }
     put_tokens(pairs, at);
   }

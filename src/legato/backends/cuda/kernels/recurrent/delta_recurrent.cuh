@@ -4,17 +4,17 @@
 // each thread holds EACH neighbouring rows, so sums over the rows need only shuffles. A token is
 // fetched while the one before it is computed. A thread stores just the elements that it loaded.
 //
-// Requires: WIDTH divides the columns, RUN divides both EACH and the rows, and 32 / LANES * EACH rows
+// Requires: WIDTH divides the columns, VEC divides both EACH and the rows, and 32 / LANES * EACH rows
 // cover them.
 
 template <class Io>
 LG_FN void lg_delta_steps(const Io io) {
-  constexpr int LANES = Io::LANES, WIDTH = Io::WIDTH, EACH = Io::EACH, RUN = Io::RUN, DEPTH = Io::DEPTH;
-  constexpr int RUNS = Io::VALUES / WIDTH, ABREAST = (RUNS + LANES - 1) / LANES;
+  constexpr int LANES = Io::LANES, WIDTH = Io::WIDTH, EACH = Io::EACH, VEC = Io::VEC, DEPTH = Io::DEPTH;
+  constexpr int VECS = Io::VALUES / WIDTH, ABREAST = (VECS + LANES - 1) / LANES;
   constexpr bool WHOLE = 32 / LANES * EACH == DEPTH;
   const uidx warp = (uidx)blockIdx.x * (Io::THREADS / 32) + threadIdx.x / 32;
   const idx sequence = warp / ABREAST / Io::VALUE_HEADS, head = warp / ABREAST % Io::VALUE_HEADS;
-  const idx wanted = warp % ABREAST * LANES + threadIdx.x % LANES, column = lg_min(wanted, RUNS - 1);
+  const idx wanted = warp % ABREAST * LANES + threadIdx.x % LANES, column = lg_min(wanted, VECS - 1);
   const int top = threadIdx.x % 32 / LANES * EACH;
   const auto over_rows = [](f32 x) {
 #pragma unroll
@@ -22,7 +22,7 @@ LG_FN void lg_delta_steps(const Io io) {
     return x;
   };
 
-  lg_wait();
+  lg_grid_dep_wait();
   if (sequence >= io.sequences()) return;
   f32 state[EACH][WIDTH];
 #pragma unroll
@@ -34,11 +34,11 @@ LG_FN void lg_delta_steps(const Io io) {
     batch = 0, first = from[0], end = to[0];
   }
 
-  struct Token { f32 q[EACH / RUN][RUN], k[EACH / RUN][RUN], v[WIDTH], g[1], beta[1]; } next;
+  struct Token { f32 q[EACH / VEC][VEC], k[EACH / VEC][VEC], v[WIDTH], g[1], beta[1]; } next;
   const auto fetch = [&](idx t) {
 #pragma unroll
-    for (int i = 0; i < EACH / RUN; ++i) {
-      const int run = lg_min(top / RUN + i, DEPTH / RUN - 1);
+    for (int i = 0; i < EACH / VEC; ++i) {
+      const int run = lg_min(top / VEC + i, DEPTH / VEC - 1);
       io.load_q(batch, t, head / Io::SHARERS, run, next.q[i]);
       io.load_k(batch, t, head / Io::SHARERS, run, next.k[i]);
     }
@@ -52,8 +52,8 @@ LG_FN void lg_delta_steps(const Io io) {
     if (!Io::SINGLE && t + 1 < end) fetch(t + 1);
     // Rows beyond the last repeat it, and are left out of every sum.
     const auto live = [&](int r) { return WHOLE || top + r < DEPTH; };
-    const auto q = [&](int r) { return token.q[r / RUN][r % RUN]; };
-    const auto k = [&](int r) { return token.k[r / RUN][r % RUN]; };
+    const auto q = [&](int r) { return token.q[r / VEC][r % VEC]; };
+    const auto k = [&](int r) { return token.k[r / VEC][r % VEC]; };
     f32 q_factor = io.scale(), k_factor = 1;
     if (Io::L2NORM) {
       f32 qq = 0, kk = 0;
@@ -80,9 +80,9 @@ LG_FN void lg_delta_steps(const Io io) {
       }
       out[c] = q_factor * over_rows(read);
     }
-    if (top == 0 && wanted < RUNS) lg_put<typename Io::Out0>(io, out, batch, t, head, column);
+    if (top == 0 && wanted < VECS) lg_put<typename Io::Out0>(io, out, batch, t, head, column);
   }
 #pragma unroll
   for (int r = 0; r < EACH; ++r)
-    if (top + r < DEPTH && wanted < RUNS) lg_put<typename Io::Out1>(io, state[r], sequence, head, top + r, column);
+    if (top + r < DEPTH && wanted < VECS) lg_put<typename Io::Out1>(io, state[r], sequence, head, top + r, column);
 }

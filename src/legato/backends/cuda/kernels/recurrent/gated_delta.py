@@ -3,7 +3,7 @@
 import math
 
 from legato.backends.cuda.codegen.functors import Io
-from legato.backends.cuda.codegen.kernel import Draft, next_power_of_two
+from legato.backends.cuda.codegen.kernel import KernelSpec, next_power_of_two
 from legato.backends.cuda.kernels.common import tiles
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import Template
@@ -42,18 +42,18 @@ _GIVES = ("outputs", "states", "cotangents")
 
 # The rows of the state that a thread has registers for: what it aims for, and the most.
 _ROWS = 16
-_MOST_ROWS = 32
+_MAX_ROWS = 32
 # Small blocks spread one sequence's heads over the device.
 _STEP_THREADS = 64
 # The key channels for which a block has registers in the chunked templates.
-_LARGEST_DEPTH = 128
+_MAX_DEPTH = 128
 _TILE_BYTES = CHUNK * tiles.PANEL_BYTES
 _FACTOR_BYTES = 5 * CHUNK * 4
 
 
 def _has_tiles(q: TensorType, others: list[Size], target: Target) -> bool:
     whole_runs = all(isinstance(n, int) and n > 0 and n % 8 == 0 for n in (q.shape[3], *others))
-    fits = whole_runs and q.shape[3] <= _LARGEST_DEPTH
+    fits = whole_runs and q.shape[3] <= _MAX_DEPTH
     return fits and target.arch >= tiles.OLDEST_ARCH and dtypes.is_half(q.dtype)
 
 
@@ -79,7 +79,7 @@ def _accept_steps(operands: list[TensorType], target: Target) -> Template | None
     ):
         return None
     few = dim.at_least(FEW_TOKENS * (state.shape[0] if bounds else 1), q.shape[1])
-    if q.shape[3] > 32 * _MOST_ROWS or (not few and _has_tiles(q, [v.shape[3]], target)):
+    if q.shape[3] > 32 * _MAX_ROWS or (not few and _has_tiles(q, [v.shape[3]], target)):
         return None
     shared = estimate(v.size) / max(estimate(q.size), 1) * estimate(q.shape[3]) / 4
     return Template(
@@ -87,15 +87,15 @@ def _accept_steps(operands: list[TensorType], target: Target) -> Template | None
     )
 
 
-def _draft_steps(io: Io) -> Draft:
+def _spec_steps(io: Io) -> KernelSpec:
     (q, _, v, _, _, state, *bounds), params = io.call.operands, dict(io.call.params)
     sequences, heads, depth, values = state.shape[0], *map(int, state.shape[1:])
     width = math.gcd(values, 4)
     lanes = next(n for n in (4, 2, 1) if n == 1 or depth <= 32 // n * _ROWS)
     lanes = min(lanes, next_power_of_two(values // width))
     each = next_power_of_two(-(-depth * lanes // 32))
-    run = math.gcd(depth, each, tiles.run_length(q.dtype))
-    io.constants(LANES=lanes, WIDTH=width, EACH=each, RUN=run, DEPTH=depth, VALUES=values)
+    run = math.gcd(depth, each, tiles.vector_length(q.dtype))
+    io.constants(LANES=lanes, WIDTH=width, EACH=each, VEC=run, DEPTH=depth, VALUES=values)
     io.constants(THREADS=_STEP_THREADS, VALUE_HEADS=heads, SHARERS=heads // q.shape[2])
     io.constants(PACKED=bool(bounds), L2NORM=params["l2norm"], SINGLE=dim.same(q.shape[1], 1))
     io.sizes(sequences=sequences, tokens=q.shape[1])
@@ -108,13 +108,13 @@ def _draft_steps(io: Io) -> Draft:
     io.output(1, state.shape, width)
     warps = sequences * heads * -(-values // (width * lanes))
     blocks = dim.ceildiv(warps, _STEP_THREADS // 32)
-    return io.draft("delta_steps", blocks, _STEP_THREADS, files=["recurrent/delta_recurrent"])
+    return io.spec("delta_steps", blocks, _STEP_THREADS, files=["recurrent/delta_recurrent"])
 
 
-def draft(io: Io, target: Target) -> Draft:
+def spec(io: Io, target: Target) -> KernelSpec:
     call, name, params = io.call, io.call.template.name, dict(io.call.params)
     if name == "delta_steps":
-        return _draft_steps(io)
+        return _spec_steps(io)
     operands = dict(zip(_COPIED[name], call.operands, strict=False))
     q, (batch, heads, chunks, *_) = call.operands[0], operands["factors"].shape
     panels = -(-int(q.shape[3]) // 64)
@@ -145,7 +145,7 @@ def draft(io: Io, target: Target) -> Draft:
     io.line(f"typedef Out{len(call.results) - 1} Last;")
     unit = tiles.unit(q.dtype, target)
     files = ["recurrent/delta_chunk", f"recurrent/{_FILES[name]}"]
-    return tiles.draft(io, files, unit, blocks, 1, shared_bytes=shared_bytes)
+    return tiles.spec(io, files, unit, blocks, 1, shared_bytes=shared_bytes)
 
 
 def _declare_sweep(io: Io, stage_bytes: int, target: Target) -> int:

@@ -22,7 +22,7 @@ LG_FN void lg_recurrence(const Io io) {
   const auto of = [](f32 x, int gate) { return __shfl_sync(0xffffffff, x, gate, 4); };
   const auto sigmoid = [](f32 x) { return 1 / (1 + expf(-x)); };
 
-  lg_wait();
+  lg_grid_dep_wait();
   if (row >= io.rows() || steps == 0) return;
   float4 weights[IN_REGISTERS];
 #pragma unroll

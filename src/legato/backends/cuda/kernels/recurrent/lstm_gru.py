@@ -1,7 +1,7 @@
 """When the weights of an LSTM or a GRU fit one SM, and how they lie in it."""
 
 from legato.backends.cuda.codegen.functors import Io
-from legato.backends.cuda.codegen.kernel import Draft
+from legato.backends.cuda.codegen.kernel import KernelSpec
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import Template
 from legato.ir import dim, dtypes
@@ -39,7 +39,7 @@ def accept(node: Node, target: Target) -> Template | None:
     return Template("recurrence", (1, 4, 32, 32, 32)[: len(node.inputs)])
 
 
-def draft(io: Io, target: Target) -> Draft:
+def spec(io: Io, target: Target) -> KernelSpec:
     params = dict(io.call.params)
     names = [name for n, name in enumerate(_OPERANDS) if n not in params.get("absent", ())]
     inputs, _, weight = io.call.operands[:3]
@@ -54,7 +54,7 @@ def draft(io: Io, target: Target) -> Draft:
     for number, (name, operand) in enumerate(zip(names, io.call.operands, strict=False)):
         io.load(f"load_{name}", number, (steps, batch) if name == "live" else operand.shape)
     io.store(io.call.result.shape)
-    return io.draft(
+    return io.spec(
         "recurrence",
         batch,
         threads,

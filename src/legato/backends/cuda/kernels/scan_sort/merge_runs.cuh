@@ -34,7 +34,7 @@ LG_FN void lg_merge_runs(const Io io) {
     return value[0];
   };
 
-  lg_wait();
+  lg_grid_dep_wait();
   i64 run[1];
   io.load_run(0, run);
   const idx a = first / (2 * run[0]) * (2 * run[0]), done = first - a;

@@ -25,7 +25,7 @@ LG_FN void lg_prefix(const Io io) {
   const idx line = (idx)blockIdx.x * (Io::THREADS / GROUP) + threadIdx.x / GROUP;
   // Threads past the last line repeat it, since the shuffles need the whole warp.
   const idx source = lg_min(line, lines - 1), outer = source / io.inner(), inner = source % io.inner();
-  lg_wait();
+  lg_grid_dep_wait();
 
   T carry = {};
   i64 carry_key = 0;

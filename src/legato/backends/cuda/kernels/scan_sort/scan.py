@@ -1,14 +1,14 @@
 """How the threads of a prefix scan are laid over its lines."""
 
 from legato.backends.cuda.codegen.functors import Io
-from legato.backends.cuda.codegen.kernel import Draft, next_power_of_two
+from legato.backends.cuda.codegen.kernel import KernelSpec, next_power_of_two
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import Template
 from legato.ir import dim
 from legato.ir.graph import Node
 from legato.loops.expr import COMBINE
 from legato.loops.printer import binary_function, c_type
-from legato.ops.reduce.cumulative import FEWEST_COLUMNS, in_order
+from legato.ops.reduce.cumulative import MIN_COLUMNS, in_order
 
 _THREADS = 128
 # Loads that a thread has in flight.
@@ -19,12 +19,12 @@ def accept(node: Node) -> Template:
     return Template("prefix", reuse=(1, 32)[: len(node.inputs)])
 
 
-def draft(io: Io, target: Target) -> Draft:
+def spec(io: Io, target: Target) -> KernelSpec:
     x, *keys = io.call.operands
     outer, length, inner = x.shape
     longest = next_power_of_two(int(min(dim.bounds(length)[1], 32 * _AHEAD)))
     kind = dict(io.call.params)["kind"]
-    shared = dim.at_least(FEWEST_COLUMNS - 1, inner) and not in_order(kind, x.dtype)
+    shared = dim.at_least(MIN_COLUMNS - 1, inner) and not in_order(kind, x.dtype)
     group = min(longest, 32) if shared else 1
     io.constants(
         GROUP=group, AHEAD=min(longest // group, _AHEAD), THREADS=_THREADS, KEYED=bool(keys)
@@ -36,6 +36,6 @@ def draft(io: Io, target: Target) -> Draft:
     if keys:
         io.load("load_key", 1, (outer, length))
     io.store(x.shape)
-    return io.draft(
+    return io.spec(
         "prefix", dim.ceildiv(outer * inner, _THREADS // group), _THREADS, files=["scan_sort/scan"]
     )

@@ -1,7 +1,7 @@
 """How the two steps of a sort share out their words."""
 
 from legato.backends.cuda.codegen.functors import Io
-from legato.backends.cuda.codegen.kernel import Draft, next_power_of_two
+from legato.backends.cuda.codegen.kernel import KernelSpec, next_power_of_two
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import Template
 from legato.ir import dim
@@ -9,8 +9,8 @@ from legato.ir.graph import Node
 from legato.ops.reduce.sort_keys import TILE, sort_tiles_p
 
 # A block of short rows holds at least this many words.
-_FEWEST_SLOTS = 512
-_MOST_THREADS = 1024
+_MIN_SLOTS = 512
+_MAX_THREADS = 1024
 _MERGE_THREADS = 256
 _MERGE_ITEMS = 8
 
@@ -20,26 +20,26 @@ def accept(node: Node) -> Template:
     return Template(node.op.name, reuse=(1,) if node.op is sort_tiles_p else (2, 2**20))
 
 
-def draft_tiles(io: Io, target: Target) -> Draft:
+def spec_tiles(io: Io, target: Target) -> KernelSpec:
     rows, length = shape = io.call.result.shape
     width = next_power_of_two(int(min(dim.bounds(length)[1], TILE)))
-    slots = max(width, _FEWEST_SLOTS)
+    slots = max(width, _MIN_SLOTS)
     # Padding a dynamic length to a power of two at most doubles it.
     share = (
         slots // width
         if isinstance(length, int)
         else dim.maximum(dim.floordiv(slots, 2 * length), 1)
     )
-    threads = min(slots // 2, _MOST_THREADS)
+    threads = min(slots // 2, _MAX_THREADS)
     io.constants(SLOTS=slots, THREADS=threads, TILE=TILE)
     io.sizes(rows=rows, length=length, share=share)
     io.load("load", 0, shape)
     io.store(shape)
     blocks = dim.ceildiv(rows * dim.ceildiv(length, TILE), share)
-    return io.draft("sort_tiles", blocks, threads, files=["scan_sort/sort_tiles"])
+    return io.spec("sort_tiles", blocks, threads, files=["scan_sort/sort_tiles"])
 
 
-def draft_merge(io: Io, target: Target) -> Draft:
+def spec_merge(io: Io, target: Target) -> KernelSpec:
     rows, length = shape = io.call.result.shape
     io.constants(THREADS=_MERGE_THREADS, ITEMS=_MERGE_ITEMS)
     io.sizes(length=length)
@@ -47,4 +47,4 @@ def draft_merge(io: Io, target: Target) -> Draft:
     io.load("load_run", 1, (1,))
     io.store(shape)
     blocks = rows * dim.ceildiv(length, _MERGE_THREADS * _MERGE_ITEMS)
-    return io.draft("merge_runs", blocks, _MERGE_THREADS, files=["scan_sort/merge_runs"])
+    return io.spec("merge_runs", blocks, _MERGE_THREADS, files=["scan_sort/merge_runs"])

@@ -22,7 +22,7 @@ LG_FN void lg_sort_tiles(const Io io) {
   };
   idx row, at;
 
-  lg_wait();
+  lg_grid_dep_wait();
 #pragma unroll
   for (int k = 0; k < SLOTS / THREADS; ++k) {
     u64 word[1] = {~0ull};
