@@ -45,15 +45,16 @@ def pytest_collection_modifyitems(items):
     """Marks as slow all but one in n of the cases of a test marked `sampled(n)`, apart from those
     on the reference or a GPU.
 
-    The test's name says where its sample starts, so sweeps of the same ops take different ones.
+    The test's name and LEGATO_TEST_SAMPLE say where its sample starts, so sweeps of the same ops
+    take different ones, and so do different commits in CI.
     """
-    seen = Counter()
+    seen, seed = Counter(), os.environ.get("LEGATO_TEST_SAMPLE", "")
     for item in items:
         sampled = item.get_closest_marker("sampled")
         if sampled and device_of(item) == "cpu":
             name = item.originalname
             seen[name] += 1
-            if (seen[name] + zlib.crc32(name.encode())) % sampled.args[0]:
+            if (seen[name] + zlib.crc32(f"{name}{seed}".encode())) % sampled.args[0]:
                 item.add_marker(pytest.mark.slow)
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import legato as lg
 from legato.backends.cuda.backend import CudaBackend
+from legato.backends.cuda.target import Target
 from legato.compiler.memory.arena import lay_out
 from legato.compiler.pipeline import build_plan
 
@@ -28,7 +29,7 @@ def stacked(layer, depth):
 
 def plan_of(function, *specs):
     graph = lg.jit(function, device="reference").compile(*specs)._traced.graph
-    return build_plan(graph, CudaBackend(90))
+    return build_plan(graph, CudaBackend(Target.of(90)))
 
 
 @pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)

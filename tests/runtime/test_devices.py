@@ -30,9 +30,9 @@ def test_importing_loads_no_optional_package():
 @pytest.mark.parametrize(
     ("found", "cure"),
     [
-        (DeviceInfo((Gpu(0, "Tesla P100", 60),), 13000), "sm_75 is the least"),
+        (DeviceInfo((Gpu(0, "Tesla P100", 60, 56),), 13000), "sm_75 is the least"),
         (
-            DeviceInfo((Gpu(0, "H100", 90),), 12040, "install driver 580 or later"),
+            DeviceInfo((Gpu(0, "H100", 90, 132),), 12040, "install driver 580 or later"),
             "install driver 580",
         ),
     ],

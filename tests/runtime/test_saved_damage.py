@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import legato as lg
 from legato.backends.cpu.backend import CpuBackend
 from legato.backends.cuda.backend import CudaBackend
+from legato.backends.cuda.target import Target
 from legato.compiler.pipeline import build_plan
 from legato.compiler.plan import runs
 from legato.ops.core.definition import REGISTRY
@@ -185,7 +186,9 @@ def generated(text, tensors):
     """The C and CUDA of a program, or "" if it is refused."""
     try:
         graph = decoding.decode(text, tensors, kernels=False).graph
-        plans = [build_plan(graph, backend) for backend in (CpuBackend(), CudaBackend(90))]
+        plans = [
+            build_plan(graph, backend) for backend in (CpuBackend(), CudaBackend(Target.of(90)))
+        ]
     except (lg.Error, KeyError, ValueError, AssertionError, AttributeError, StopIteration):
         return ""
     return "".join(repr(run.call) for plan in plans for run in runs(plan.steps))

@@ -80,4 +80,7 @@ class Backend(Protocol):
         Whether there is one may depend only on the node's types and parameters.
         """
 
+    def why_expanded(self, node: Node) -> str:
+        """If `select` gave None for an op that has kernels, why they declined. Otherwise ""."""
+
     def lower(self, job: Job) -> Call: ...

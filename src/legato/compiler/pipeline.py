@@ -20,12 +20,12 @@ from legato.ir.graph import Graph
 from legato.ir.verifier import verify
 
 
-def optimize(graph: Graph, backend: Backend) -> Graph:
+def optimize(graph: Graph, backend: Backend, declined: list[str]) -> Graph:
     """The graph that fusion sees: only ops that fuse, or that `backend` has a routine for."""
-    graph = simplify(choose_layouts(select_kernels(fold_batch_norms(graph), backend, NORMS)))
-    graph = merge_projections(graph, backend)
+    graph = select_kernels(fold_batch_norms(graph), backend, declined, NORMS)
+    graph = merge_projections(simplify(choose_layouts(graph)), backend)
     if any(node.op in NORMS for node in graph.all_nodes()):
-        graph = simplify(select_kernels(graph, backend))
+        graph = simplify(select_kernels(graph, backend, declined))
     graph = join_products(absorb_epilogues(absorb_views(graph, backend), backend), backend)
     graph = remove_fences(simplify(split_long_reductions(graph)))
     verify(graph)
@@ -34,9 +34,18 @@ def optimize(graph: Graph, backend: Backend) -> Graph:
 
 def build_plan(graph: Graph, backend: Backend, donated: Container[int] = ()) -> Plan:
     """The plan for `graph`, which may overwrite the inputs numbered in `donated`."""
-    graph, preparation = split_off_preparation(optimize(graph, backend))
+    declined: list[str] = []
+    graph, preparation = split_off_preparation(optimize(graph, backend, declined))
     assigner = Assigner(backend)
     inputs, steps, outputs = assigner.program(fuse_into_tasks(graph, backend), donated)
     constants = {buffer: data for data, buffer in assigner.constants.items()}
     stacking = plan_stacking(steps)
-    return Plan(tuple(inputs), tuple(outputs), constants, tuple(steps), stacking, preparation)
+    return Plan(
+        tuple(inputs),
+        tuple(outputs),
+        constants,
+        tuple(steps),
+        stacking,
+        preparation,
+        tuple(declined),
+    )

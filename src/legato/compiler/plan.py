@@ -85,6 +85,8 @@ class Plan:
     stacking: Mapping[Buffer, tuple[Buffer, ...]]
     #: What to run once, as the plan is loaded, for the constants that are `Prepared`.
     preparation: Graph | None = None
+    #: For `explain()`: the ops whose kernels declined them, and why.
+    declined: tuple[str, ...] = ()
 
     @property
     def sites(self) -> dict[int, Origin]:

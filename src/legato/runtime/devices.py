@@ -14,8 +14,8 @@ from legato._util.locks import Lock
 from legato.backends.common.device import Device
 from legato.backends.cpu.device import CpuDevice
 from legato.backends.cpu.toolchain import find_compiler
-from legato.backends.cuda.backend import tensor_core_dtypes
 from legato.backends.cuda.probe import survey
+from legato.backends.cuda.target import Target
 from legato.backends.reference.interpreter import ReferenceDevice
 from legato.ir.dtypes import DType, HostArray, as_dtype, float32
 from legato.ir.graph import TensorType
@@ -110,7 +110,7 @@ def fast_dtypes(device: str | None = None) -> tuple[DType, ...]:
     bfloat16 comes first if it is among them. Any other dtype works too, but more slowly.
     """
     arch = get_device(device).arch
-    return () if arch is None else tensor_core_dtypes(arch)
+    return () if arch is None else Target.of(arch).tensor_core_dtypes
 
 
 def free_memory(device: str | None = None) -> int:

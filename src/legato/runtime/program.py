@@ -18,6 +18,7 @@ from legato._util.lru import Lru
 from legato.backends.common.device import NO_KERNELS
 from legato.backends.cuda.backend import CudaBackend
 from legato.backends.cuda.nvrtc import Nvrtc, all_sources
+from legato.backends.cuda.target import Target
 from legato.compiler.fusion.cost_model import typical_sizes
 from legato.compiler.passes.split_at_host_sync import Segment, split_into_segments
 from legato.compiler.pipeline import build_plan
@@ -63,8 +64,8 @@ class Program:
         self._calls = itertools.count() if isinstance(traced, Stochastic) else None
         self._accepted: Lru[bool] = Lru(_NESTS_KEPT)
         self._segments = split_into_segments(traced.graph, traced.donated)
-        self._target = None if arch is None else CudaBackend(arch)
-        self._target_plans = _build(self._segments, arch, saved)[0] if arch else []
+        self._target = None if arch is None else Target.of(arch)
+        self._target_plans = _build(self._segments, self._target, saved)[0] if self._target else []
 
     @cached_property
     def _loaded(self) -> Segments:
@@ -194,12 +195,15 @@ class Program:
         With `kernels`, a program for a GPU takes every variant of its kernels along. An existing
         file is replaced only once the new one is whole.
         """
-        arch = self._target.arch if self._target else get_device(self._device).arch
+        card = self._target or get_device(self._device)
+        targets = {Target.of(card.arch, n) for n in (card.sm_count, None)} if card.arch else set()
 
         def cubins(traced: Traced) -> dict[str, bytes]:
-            if not (kernels and arch):
+            if not (kernels and targets):
                 return dict(self._saved) if kernels else {}
-            return _build(split_into_segments(traced.graph, traced.donated), arch, self._saved)[1]
+            segments = split_into_segments(traced.graph, traced.donated)
+            each = (_build(segments, target, self._saved)[1] for target in targets)
+            return dict(sorted(item for found in each for item in found.items()))
 
         programs.write(as_path("save", path), self._traced, cubins)
 
@@ -265,10 +269,10 @@ def load(
 
 
 def _build(
-    segments: Iterable[Segment], arch: int, saved: Mapping[str, bytes]
+    segments: Iterable[Segment], target: Target, saved: Mapping[str, bytes]
 ) -> tuple[list[Plan], dict[str, bytes]]:
     """The plans for a model of GPU, and every cubin that loading or running them can need."""
-    backend, nvrtc = CudaBackend(arch), Nvrtc(arch)
+    backend, nvrtc = CudaBackend(target), Nvrtc(target.arch)
     plans = [build_plan(segment.graph, backend, segment.donated) for segment in segments]
     every = list(plans)
     for plan in every:

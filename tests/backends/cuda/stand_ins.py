@@ -10,6 +10,7 @@ from legato.backends.cuda import device
 from legato.backends.cuda.driver import context
 from legato.backends.cuda.driver.api import cu
 from legato.backends.cuda.nvrtc import Nvrtc
+from legato.backends.cuda.target import Target
 from legato.runtime import devices
 
 
@@ -50,7 +51,7 @@ def register(made):
 
 
 @functools.cache
-def stand_in(arch, max_cluster=None):
+def stand_in(arch, max_cluster=None, sm_count=None):
     """It has that model's plans, kernel sources and launches.
 
     `max_cluster` stands for the driver's answer, as on a MIG slice.
@@ -61,7 +62,9 @@ def stand_in(arch, max_cluster=None):
     with mock.patch.object(
         device, "Context", CrossContext if arch != gpu.arch else context.Context
     ):
-        made = device.CudaDevice(replace(gpu, arch=arch))
+        made = device.CudaDevice(
+            replace(gpu, arch=arch, sm_count=Target.of(arch, sm_count).sm_count)
+        )
     if max_cluster:
         with mock.patch.object(
             cu, "cuOccupancyMaxPotentialClusterSize", return_value=(0, max_cluster)

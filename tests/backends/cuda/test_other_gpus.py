@@ -14,7 +14,6 @@ from legato.runtime.devices import get_device
 from tests.ops.test_samples import OPS, all_samples, expected, inputs_of
 from tests.support import assert_close, normal
 
-ARCHS = pytest.mark.parametrize("arch", [75, 86, 100, 120])
 MIB = 1 << 20
 
 
@@ -24,8 +23,8 @@ def plan_of(function, *args, backend):
 
 
 @OPS
-@ARCHS
-@pytest.mark.sampled(23)
+@pytest.mark.parametrize("arch", [75, 80, 86, 89, 90, 100, 120])
+@pytest.mark.sampled(41)
 def test_the_samples_compile_within_each_models_limits(op, arch):
     program = lg.jit(all_samples(op)).compile(inputs_of(op), target=f"sm_{arch}")
     target = Target.of(arch)
@@ -37,7 +36,7 @@ def test_the_samples_compile_within_each_models_limits(op, arch):
 
 @pytest.mark.gpu
 @OPS
-@ARCHS
+@pytest.mark.parametrize("arch", [75, 86, 100, 120])
 def test_each_models_plans_agree_with_the_reference(op, arch):
     from legato.backends.cuda.driver.api import cu, ok
     from legato.backends.cuda.driver.context import function_of
@@ -72,7 +71,12 @@ CLUSTERED = [
 
 @pytest.mark.parametrize("size", [1, 2, 4, 8])
 def test_a_plan_keeps_to_the_largest_cluster(size):
-    assert largest_cluster(plan_of(clustered, *CLUSTERED, backend=CudaBackend(90, size))) == size
+    assert (
+        largest_cluster(
+            plan_of(clustered, *CLUSTERED, backend=CudaBackend(Target.of(90, max_cluster=size)))
+        )
+        == size
+    )
 
 
 @pytest.mark.gpu
@@ -83,6 +87,59 @@ def test_a_mig_slice_gets_the_clusters_that_the_driver_reports(reported, used):
     program = lg.jit(clustered, device=stand_in(90, reported)).compile(*CLUSTERED)
     assert_close(program(*CLUSTERED), lg.jit(clustered, device="reference")(*CLUSTERED))
     assert largest_cluster(program._loaded.runners[0].executable.plan) == used
+
+
+DECODING = normal(1, 16, 1, 64, dtype=np.float16), normal(1, 16, 6000, 64, dtype=np.float16)
+
+
+def decode_step(q, k):
+    return lg.nn.attention(q, k, k)
+
+
+@pytest.mark.parametrize(("sm_count", "splits"), [(132, 8), (32, 4), (16, 2), (8, 1)])
+def test_split_kv_goes_only_as_far_as_there_are_sms_for(sm_count, splits):
+    backend = CudaBackend(Target.of(90, sm_count))
+    assert largest_cluster(plan_of(decode_step, *DECODING, backend=backend)) == splits
+
+
+@pytest.mark.gpu
+def test_a_saved_program_needs_no_compile_on_another_card_of_its_architecture(
+    tmp_path, monkeypatch
+):
+    from tests.backends.cuda.stand_ins import stand_in
+
+    program = lg.jit(decode_step, device=stand_in(90, sm_count=16)).compile(*DECODING)
+    wanted = np.asarray(program(*DECODING))
+    assert_close(wanted, lg.jit(decode_step, device="reference")(*DECODING))
+    program.save(tmp_path / "a.legato")
+    monkeypatch.setenv("LEGATO_CACHE_DIR", str(tmp_path))
+    before = lg.compile_count()
+    same, other = (
+        lg.load(tmp_path / "a.legato", device=stand_in(90, sm_count=n)) for n in (16, 32)
+    )
+    np.testing.assert_array_equal(same(*DECODING), wanted)
+    assert_close(other(*DECODING), wanted)
+    assert lg.compile_count() == before
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "target", "reason"),
+    [
+        (lg.float32, 64, "sm_90", "attention needs fp16 or bf16, and sm_80"),
+        (lg.float16, 64, "sm_75", "attention needs fp16 or bf16, and sm_80"),
+        (lg.float16, 20, "sm_90", "attention needs fixed head sizes that are multiples of 8"),
+    ],
+)
+def test_explain_says_why_an_op_got_no_tuned_kernel(dtype, size, target, reason):
+    spec = lg.Spec((1, 2, 32, size), dtype)
+    report = lg.jit(decode_step).compile(spec, spec, target=target).explain()
+    (line,) = report.declined
+    assert line.startswith("attention at test_other_gpus.py:") and line in str(report)
+    assert reason in line and "decode_attention takes up to 4 queries" in line
+
+
+def test_explain_has_no_such_line_for_an_op_that_got_its_kernel():
+    assert lg.jit(decode_step).compile(*DECODING, target="sm_90").explain().declined == ()
 
 
 def test_a_whole_gpu_gets_the_largest_portable_cluster(gpu):
@@ -123,7 +180,7 @@ def test_without_virtual_memory_programs_outlive_the_arenas_moves(function):
 
 
 def batch_strides(function, *shapes, arch):
-    plan = plan_of(function, *map(lg.Spec, shapes), backend=CudaBackend(arch))
+    plan = plan_of(function, *map(lg.Spec, shapes), backend=CudaBackend(Target.of(arch)))
     (call,) = (run.call.call for run in runs(plan.steps) if isinstance(run.call, LibraryGemm))
     return call.a.batch_stride, call.b.batch_stride
 

@@ -85,8 +85,9 @@ class _Preparation:
 
 
 class Device(ABC):
-    #: The compute capability, if it is a GPU.
+    #: The compute capability and the number of SMs, if it is a GPU.
     arch: int | None = None
+    sm_count: int | None = None
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -25,6 +25,9 @@ class CpuBackend:
         blas = node.op is matmul_p and node.inputs[0].type.dtype in PREFIXES
         return Library() if blas else None
 
+    def why_expanded(self, node: Node) -> str:
+        return ""
+
     def lower(self, job: Job) -> CKernel | LibraryGemm:
         if isinstance(job.work, GemmCall):
             return LibraryGemm("blas", job.work, job.inputs[0].dtype, job.outputs[0].dtype)

@@ -15,10 +15,12 @@ from legato.backends.cuda.driver.memory.pool import block_size
 from legato.backends.cuda.driver.memory.staging import SMALL_BYTES, landed
 from legato.backends.cuda.driver.memory.storage import CudaStorage, ForeignStorage
 from legato.backends.cuda.executable import CudaExecutable
-from legato.backends.cuda.nvrtc import SET_CONDITION, largest_cluster
+from legato.backends.cuda.nvrtc import SET_CONDITION, Nvrtc, all_sources, largest_cluster
 from legato.backends.cuda.probe import Gpu
+from legato.backends.cuda.target import Target
 from legato.compiler.memory.arena import ALIGNMENT
 from legato.compiler.pipeline import build_plan
+from legato.compiler.plan import Plan
 from legato.ir.dtypes import DType, HostArray
 from legato.ir.graph import Graph, TensorType
 from legato.ops.core.storage import Storage
@@ -32,8 +34,8 @@ class CudaDevice(Device):
     def __init__(self, gpu: Gpu) -> None:
         self.context = Context(gpu)
         super().__init__(self.context.name)
-        self.arch = gpu.arch
-        self._backend, self._asked_max_cluster = CudaBackend(gpu.arch), False
+        self.arch, self.sm_count = gpu.arch, gpu.sm_count
+        self._target, self._asked_max_cluster = Target.of(gpu.arch, gpu.sm_count), False
 
     def _filled(self, nbytes: int, fill: Callable[[int], object]) -> CudaStorage:
         """New storage, to whose address `fill` queues a write on the compute stream."""
@@ -105,9 +107,19 @@ class CudaDevice(Device):
     def load(
         self, graph: Graph, donated: frozenset[int], saved: Mapping[str, bytes] = NO_KERNELS
     ) -> Executable:
-        plan = build_plan(graph, self._backend, donated)
+        def plan_for(sm_count: int) -> Plan:
+            return build_plan(graph, CudaBackend(replace(self._target, sm_count=sm_count)), donated)
+
+        def is_saved(plan: Plan) -> bool:
+            return all(Nvrtc(self._target.arch).fingerprint(x) in saved for x in all_sources(plan))
+
+        own, usual = self._target.sm_count, Target.of(self._target.arch).sm_count
+        plan = plan_for(own)
         if (cluster := largest_cluster(plan)) > 1 and cluster > self._max_cluster(saved):
-            plan = build_plan(graph, self._backend, donated)
+            plan = plan_for(own)
+        # A saved program has the kernels for its architecture's usual card, which spare a compile.
+        if saved and own != usual and not is_saved(plan) and is_saved(other := plan_for(usual)):
+            plan = other
         return CudaExecutable(self.context, plan, self.constants(plan, saved), saved)
 
     def _max_cluster(self, saved: Mapping[str, bytes]) -> int:
@@ -117,10 +129,10 @@ class CudaDevice(Device):
         if not self._asked_max_cluster:
             module = self.context.load([SET_CONDITION], saved)[SET_CONDITION]
             function = function_of(module, "set_condition")
-            size = max_cluster_size(function, self._backend.target.smem_per_block)
-            self._backend = replace(self._backend, max_cluster=size)
+            size = max_cluster_size(function, self._target.smem_per_block)
+            self._target = Target.of(self._target.arch, self._target.sm_count, size)
             self._asked_max_cluster = True
-        return self._backend.max_cluster
+        return self._target.max_cluster
 
     def synchronize(self) -> None:
         context = self.context

@@ -11,8 +11,8 @@ from typing import Any
 
 from legato._util.errors import ArgumentError, CompileError, DependencyError
 from legato.backends.common.kernel_cache import compile_all
-from legato.backends.cuda.backend import OLDEST_ARCH
 from legato.backends.cuda.codegen.kernel import Kernel, Variant
+from legato.backends.cuda.target import OLDEST_ARCH
 from legato.compiler.plan import Plan, Run, runs
 from legato.loops.printer import with_scalar_header
 

@@ -6,13 +6,14 @@ import importlib.util
 from dataclasses import dataclass
 
 from legato._util.errors import DependencyError
-from legato.backends.cuda.backend import OLDEST_ARCH
 from legato.backends.cuda.nvrtc import INSTALL_HINT, version
+from legato.backends.cuda.target import OLDEST_ARCH
 
 _OLDEST_DRIVER = 13000
 _USE_CPU = 'use the device "cpu"'
 _NO_DEVICE = (100, 34)  # CUDA_ERROR_NO_DEVICE, and the toolkit's stub in place of a driver
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+# CUdevice_attribute: the compute capability's major and minor numbers, and the SM count.
+_ATTRIBUTES = 75, 76, 16
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Gpu:
     ordinal: int
     name: str
     arch: int
+    sm_count: int
 
 
 @dataclass(frozen=True)
@@ -67,10 +69,8 @@ def survey() -> DeviceInfo:
     for ordinal in range(ask("cuDeviceGetCount")):
         handle, name = ask("cuDeviceGet", ordinal), ctypes.create_string_buffer(256)
         driver.cuDeviceGetName(name, len(name), handle)
-        major, minor = (
-            ask("cuDeviceGetAttribute", a, handle) for a in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR)
-        )
-        gpus.append(Gpu(ordinal, name.value.decode(), major * 10 + minor))
+        major, minor, sm_count = (ask("cuDeviceGetAttribute", a, handle) for a in _ATTRIBUTES)
+        gpus.append(Gpu(ordinal, name.value.decode(), major * 10 + minor, sm_count))
     supported = ask("cuDriverGetVersion")
     return DeviceInfo(tuple(gpus), supported, _software_problem(supported) if gpus else "")
 

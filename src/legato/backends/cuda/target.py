@@ -1,23 +1,60 @@
-"""What the compiler knows of the GPU that it compiles for."""
+"""What the compiler knows of the GPU that it compiles for. No kernel has a card's own numbers."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
+from legato.ir import dtypes
+
+OLDEST_ARCH = 75
 #: The largest cluster that CUDA calls portable. Only a part of a GPU, as in MIG, may lack it.
 PORTABLE_CLUSTER = 8
 # The shared memory that a block may ask for, where that differs from the 99 KiB of the others.
 _SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
+# Where only the architecture is named: T4, A100, A10, AGX Orin, L40S, H100 SXM, B200, RTX 5090.
+_USUAL_SM_COUNTS = {75: 40, 80: 108, 86: 72, 87: 16, 89: 142, 90: 132, 100: 148, 120: 170}
 
 
 @dataclass(frozen=True)
 class Target:
     #: The compute capability, as 90 for sm_90.
     arch: int
+    sm_count: int
     smem_per_block: int
     #: The most blocks that can share their memory: a power of two, and 1 without clusters.
     max_cluster: int
 
     @classmethod
-    def of(cls, arch: int, max_cluster: int = PORTABLE_CLUSTER) -> Target:
-        return cls(arch, _SHARED_KIB.get(arch, 99) << 10, max_cluster if arch >= 90 else 1)
+    def of(
+        cls, arch: int, sm_count: int | None = None, max_cluster: int = PORTABLE_CLUSTER
+    ) -> Target:
+        """The default `sm_count` is a usual card's, of this architecture or the nearest."""
+        nearest = min(_USUAL_SM_COUNTS, key=lambda known: abs(known - arch))
+        return cls(
+            arch,
+            sm_count or _USUAL_SM_COUNTS[nearest],
+            _SHARED_KIB.get(arch, 99) << 10,
+            max_cluster if arch >= 90 else 1,
+        )
+
+    @property
+    def name(self) -> str:
+        return f"sm_{self.arch}"
+
+    @property
+    def has_cp_async(self) -> bool:
+        """That came with `mma.sync` for bf16 and TF32."""
+        return self.arch >= 80
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.arch == 90
+
+    @property
+    def tensor_core_dtypes(self) -> tuple[dtypes.DType, ...]:
+        return (dtypes.bfloat16, dtypes.float16) if self.has_cp_async else (dtypes.float16,)
+
+    @property
+    def enough_blocks(self) -> int:
+        """So many nearly fill the SMs. Larger tiles gain more than a few idle SMs lose."""
+        return max(self.sm_count * 8 // 11, 1)

@@ -10,9 +10,23 @@ from legato.ops.core.apply import expansion_graph
 from legato.ops.core.definition import Definition
 
 
-def select_kernels(graph: Graph, backend: Backend, spared: Container[Op] = ()) -> Graph:
-    """The ops in `spared` stay whole, for a pass that looks for them."""
-    return expand(graph, lambda node: node.op in spared or backend.select(node) is not None)
+def select_kernels(
+    graph: Graph, backend: Backend, declined: list[str], spared: Container[Op] = ()
+) -> Graph:
+    """The ops in `spared` stay whole, for a pass that looks for them.
+
+    `declined` gains a line for each op that is expanded although the backend has kernels for it.
+    """
+
+    def keep(node: Node) -> bool:
+        if node.op in spared or backend.select(node) is not None:
+            return True
+        if reasons := backend.why_expanded(node):
+            place = f" at {node.source}" if node.source else ""
+            declined.append(f"{node.op.name}{place} is expanded: {reasons}")
+        return False
+
+    return expand(graph, keep)
 
 
 def expand(graph: Graph, keep: Callable[[Node], bool]) -> Graph:

@@ -39,6 +39,8 @@ class Report:
     arena_bytes: int
     #: The values of the dynamic sizes that these figures are for.
     sizes: Mapping[str, int]
+    #: For each op that has tuned kernels and got none of them, a line that says why.
+    declined: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         rows = [("#", "kernel", "ops", "bytes", "source", "stored because")]
@@ -49,7 +51,7 @@ class Report:
             f"{self.target}: {len(self.kernels)} launches, {self.host_syncs} host syncs, "
             f"an arena of {self.arena_bytes:,} bytes"
         )
-        return format_table(rows, summary, self.sizes)
+        return format_table(rows, "\n".join([*self.declined, summary]), self.sizes)
 
 
 def explain(segments: Sequence[Plan | None], target: str, sizes: Mapping[str, int]) -> Report:
@@ -61,7 +63,8 @@ def explain(segments: Sequence[Plan | None], target: str, sizes: Mapping[str, in
         _kernel(run, within, sizes) for plan in plans for run, within in scoped_runs(plan.steps)
     )
     arena_bytes = max(lay_out(plan, sizes).nbytes for plan in plans)
-    return Report(target, kernels, len(plans) - 1, arena_bytes, sizes)
+    declined = tuple(dict.fromkeys(line for plan in plans for line in plan.declined))
+    return Report(target, kernels, len(plans) - 1, arena_bytes, sizes, declined)
 
 
 def _kernel(run: Run, within: tuple[str, ...], sizes: Mapping[str, int]) -> KernelReport:

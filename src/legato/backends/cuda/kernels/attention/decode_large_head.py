@@ -19,8 +19,8 @@ _MAX_ROWS = 24
 _MAX_HELD = 24 * 1280
 # Tiles in flight are one fewer than the stages.
 _STAGES = range(6, 1, -1)
-# Clusters of two blocks can fill a device, but clusters of four only to about this many.
-_CLUSTERS_OF_FOUR = 28
+# Clusters of two blocks can fill a device, but clusters of four only this share of its SMs.
+_FILLED_BY_FOURS = 0.85
 
 
 def _rows(q: TensorType, k: TensorType) -> int:
@@ -38,26 +38,27 @@ def _shared_bytes(rows: int, depth: int, stages: int, same: bool) -> int:
     return max(stages * stage + exchange, 4 * _padded(rows) * (depth + 4))
 
 
-def accept(node: Node, target: Target) -> Template | None:
+def accept(node: Node, target: Target) -> Template | str:
     q, k, v, *limits = (value.type for value in node.inputs)
     if limits or node.params["causal"] or node.params["window"] or not dtypes.is_half(q.dtype):
-        return None
+        return "needs fp16 or bf16, with no key masked"
     if target.max_cluster < 4 or not all(isinstance(n, int) for n in (*q.shape[1:], k.shape[1])):
-        return None
+        return "needs clusters of 4, and fixed heads and queries"
     rows, depth = _rows(q, k), int(q.shape[3])
     if depth <= flash.MAX_HEAD or depth % (16 * _WARPS) or not dim.same(v.shape[3], depth):
-        return None
+        return f"takes head sizes over {flash.MAX_HEAD} that are multiples of {16 * _WARPS}"
     if not 0 < rows <= _MAX_ROWS or _padded(rows) * depth > _MAX_HELD:
-        return None
+        return f"has no registers for {rows} queries of that size"
     if _shared_bytes(rows, depth, _STAGES[-1], same=False) > target.smem_per_block:
-        return None
+        return "has no tile that fits the shared memory"
     return Template("wide_attention", reuse=(4, 1, 1), copied=(1, 2))
 
 
 def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
     io = Io(job)
     few = _spec(io, target, splits=4)
-    few.conditions.append(_CLUSTERS_OF_FOUR - dim.product(io.call.operands[1].shape[:2]))
+    clusters = int(_FILLED_BY_FOURS * target.sm_count) // 4
+    few.conditions.append(clusters - dim.product(io.call.operands[1].shape[:2]))
     yield few
     yield _spec(Io(job), target, splits=2)
 

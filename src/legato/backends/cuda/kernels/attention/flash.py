@@ -1,7 +1,6 @@
 """When the tensor-core templates serve an attention or its gradient, and with what tiles."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,8 +20,8 @@ MAX_HEAD = 256
 _KEY_CHANNELS = 128
 # With the largest tile an SM has memory for this many blocks, and just registers for them.
 _MAX_RESIDENT = 3
-# From this many queries, in a head and in all, blocks of two groups still fill the device.
-_MANY_QUERIES = 512, 32768
+# From this many queries, in a head and for each SM, blocks of two warpgroups still fill the device.
+_MANY_IN_HEAD, _MANY_PER_SM = 512, 248
 _SUMMARY_BYTES = 16
 # After q, k, v, the mask and the length, a gradient takes the cotangent and then these.
 _SUMMARIES = ("row_max", "log_sum", "mean")
@@ -60,29 +59,27 @@ def _tiling(operands: Sequence[TensorType], params: Params, target: Target) -> _
 
     choices = list(map(gradient if "of" in params else forward, (64, 32)))
     # A mask's values take the registers that a larger tile would.
-    if target.arch == 90 and "of" not in params and 3 in params.get("absent", ()):
+    if target.has_wgmma and "of" not in params and 3 in params.get("absent", ()):
         batch, heads, queries, _ = operands[0].shape
-        counts = map(estimate, (queries, batch * heads * queries))
+        fills = estimate(batch * heads * queries) >= _MANY_PER_SM * target.sm_count
         if wide == 64:
             choices.insert(0, forward(128))
-        elif wide == 128 and all(map(operator.ge, counts, _MANY_QUERIES)):
+        elif wide == 128 and estimate(queries) >= _MANY_IN_HEAD and fills:
             choices.insert(0, forward(128, groups=2, stages=3))
     return next((t for t in choices if t.shared_bytes <= target.smem_per_block), None)
 
 
-def accept(node: Node, target: Target) -> Template | None:
+def accept(node: Node, target: Target) -> Template | str:
     q, _, v, *rest = operands = types_of(node.inputs)
     sizes = (q.shape[3], v.shape[3])
-    if (
-        target.arch < tiles.OLDEST_ARCH
-        or not dtypes.is_half(q.dtype)
-        or node.params.get("of") == "scores"
-    ):
-        return None
+    if not (target.has_cp_async and dtypes.is_half(q.dtype)):
+        return "needs fp16 or bf16, and sm_80"
+    if node.params.get("of") == "scores":
+        return "gives no gradient for a mask"
     if not all(isinstance(n, int) and 0 < n <= MAX_HEAD and n % 8 == 0 for n in sizes):
-        return None
+        return f"needs fixed head sizes that are multiples of 8, up to {MAX_HEAD}"
     if not _tiling(operands, node.params, target):
-        return None
+        return "has no tile that fits the shared memory"
     reuse = (1, 1, 1, *(max(estimate(q.size) / max(estimate(x.size), 1), 1) for x in rest))
     if "of" not in node.params:
         return Template("attention", reuse, copied=(0, 1, 2))

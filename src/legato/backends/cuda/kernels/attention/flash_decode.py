@@ -15,8 +15,8 @@ _THREADS = 256
 # Keys that a group of threads has in flight: as a rule, and at most.
 _AHEAD = 4
 _MAX_AHEAD = 8
-# A head's keys are split only while the launch has fewer blocks than this.
-_ENOUGH_BLOCKS = 264
+# A head's keys are split only while the launch has fewer blocks than this for each SM.
+_BLOCKS_PER_SM = 2
 
 
 def _layout(q: TensorType) -> tuple[int, int] | None:
@@ -28,12 +28,12 @@ def _layout(q: TensorType) -> tuple[int, int] | None:
     return (depth // width, width) if depth == next_power_of_two(depth) else None
 
 
-def accept(node: Node) -> Template | None:
+def accept(node: Node, target: Target) -> Template | str:
     q, k, v = (value.type for value in node.inputs[:3])
     if dtypes.widened(q.dtype) != dtypes.float32 or not dim.at_least(_MAX_QUERIES, q.shape[2]):
-        return None
+        return f"takes up to {_MAX_QUERIES} queries, of up to 32 bits"
     if not (_layout(q) and dim.same(q.shape[3], v.shape[3])):
-        return None
+        return f"needs one head size, which is a power of two up to {_THREADS}"
     sharers = estimate(q.shape[1] * q.shape[2]) / max(estimate(k.shape[1]), 1)
     return Template("decode_attention", reuse=(32, sharers, sharers, *[32] * len(node.inputs[3:])))
 
@@ -46,7 +46,7 @@ def spec(io: Io, target: Target) -> KernelSpec:
 
     # A cluster's barriers cost about as much as a round of loads, so a few rounds are not split.
     rounds = -(-estimate(keys) * lanes // (_AHEAD * _THREADS))
-    room = _ENOUGH_BLOCKS // max(estimate(items), 1)
+    room = _BLOCKS_PER_SM * target.sm_count // max(estimate(items), 1)
     splits = next_power_of_two(min(rounds, room, target.max_cluster)) if rounds > 4 else 1
 
     # If a few more would be all the keys, one round beats two.

@@ -12,8 +12,6 @@ from legato.ir.dim import Shape, Size
 from legato.ir.dtypes import DType
 from legato.loops.printer import c_type
 
-#: The first with cp.async, and with mma.sync for both half types.
-OLDEST_ARCH = 80
 #: Rows of sums for a warpgroup, and its threads.
 WARPGROUP_ROWS = 64
 WARPGROUP_THREADS = 128
@@ -26,7 +24,7 @@ Unit = Literal["wgmma", "mma", "fma"]
 
 def unit(dtype: DType, target: Target, tf32: bool = False) -> Unit:
     if dtypes.is_half(dtype):
-        return "wgmma" if target.arch == 90 else "mma"
+        return "wgmma" if target.has_wgmma else "mma"
     return "mma" if tf32 else "fma"
 
 

@@ -17,8 +17,6 @@ from legato.ops.nn.conv.conv_nhwc import GRAIN, correlate_filters_p, correlate_p
 
 NAMES: dict[Op, str] = {correlate_p: "correlate", correlate_filters_p: "correlate_filters"}
 
-# A larger tile is taken only if there are still this many, which nearly fills the device.
-_ENOUGH_BLOCKS = 96
 # The least work for each block of a cluster.
 _MIN_STEPS = 4
 # With few rows latency sets the time, so a block fetches up to this many steps at once.
@@ -46,18 +44,18 @@ class _Tiling(NamedTuple):
         return max(ring, tiles.staging_bytes(self.groups, self.columns))
 
 
-def accept(node: Node, target: Target) -> Template | None:
+def accept(node: Node, target: Target) -> Template | str:
     """The compiler pads the channels to whole runs."""
     x, params = node.inputs[0].type, node.params
     filters = node.inputs[1].type.shape if node.op is correlate_p else node.output.type.shape[1:]
-    if target.arch < tiles.OLDEST_ARCH or dtypes.widened(x.dtype) != dtypes.float32 or x.ndim > 5:
-        return None
+    if not target.has_cp_async or dtypes.widened(x.dtype) != dtypes.float32 or x.ndim > 5:
+        return "needs sm_80, floats of up to 32 bits, and up to three spatial axes"
     constants = (dim.product(filters), *params["stride"], *params["dilation"])
     constants += tuple(1 + before + after for before, after in params["padding"])
     if not all(isinstance(n, int) and 0 < n < _LARGEST for n in constants):
-        return None
+        return "needs fixed filters, strides and paddings"
     if is_depthwise(filters[-1], filters[0], params["groups"]) or not isinstance(x.shape[-1], int):
-        return None
+        return "needs fixed channels, and is slower for a depthwise convolution"
     return Template(NAMES[node.op], reuse=(1, 1), copied=(0, 1))
 
 
@@ -116,7 +114,7 @@ def _spec(
 def _tilings(filters: int, steps: int, half: bool, target: Target) -> Iterator[_Tiling]:
     """From the one for the most rows to the one for the fewest, which has the most split-K."""
     narrow = 32 if filters <= 32 else 64
-    if half and target.arch == 90 and filters % 256 == 0 and steps > 8:
+    if half and target.has_wgmma and filters % 256 == 0 and steps > 8:
         yield _Tiling(2, 256, 4, lag=1)
     if half and -filters % 128 <= filters // 4:
         yield _Tiling(2, 128, 3)
@@ -139,7 +137,7 @@ def _forward_specs(job: Job, target: Target) -> Iterator[KernelSpec]:
         assert tiling.shared_bytes <= target.smem_per_block
         abreast = parts * -(-filters // tiling.columns) * tiling.k_splits
         blocks = abreast * dim.ceildiv(rows, tiling.rows)
-        spare = 0 if tiling is tilings[-1] else blocks - _ENOUGH_BLOCKS
+        spare = 0 if tiling is tilings[-1] else blocks - target.enough_blocks
         if not dim.at_least(-1, spare):
             io = Io(job)
             tiles.output(io, 0, (1, rows, result[-1]), filters)

@@ -69,11 +69,15 @@ def _plan(
     return next(filter(None, plans), None)
 
 
-def accept(node: Node, target: Target) -> Template | None:
+def accept(node: Node, target: Target) -> Template | str:
     name, x = NAMES[node.op], node.inputs[0].type  # type: ignore[index]
     n = _length(name, x, node.params)
     fits = _plan(name, x, n, target) if isinstance(n, int) else is_bounded_power(node)
-    return Template(name, reuse=(1,) * len(node.inputs)) if fits else None
+    return (
+        Template(name, reuse=(1,) * len(node.inputs))
+        if fits
+        else "takes rows that fit one block, with only small prime factors"
+    )
 
 
 def specs(job: Job, target: Target) -> Iterator[KernelSpec]:

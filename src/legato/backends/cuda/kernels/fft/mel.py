@@ -27,8 +27,6 @@ NAMES = {
     mel_to_samples_p: "mel_to_samples",
     mel_to_filters_p: "mel_to_filters",
 }
-# A short input is bound by latency, and is done soonest if no SM has two blocks.
-_WAVE = 128
 _MIN_ROWS = 8
 # Sums of the filters' gradient that a thread holds.
 _SUMS = 48
@@ -49,7 +47,8 @@ def _plan(
         return None
     tile, passes = tile_frames(window), stockham.radices(n_fft // 2, dtype)
     frames = estimate(x.shape[0] * frame_count(x, window, params["hop"]))
-    one_wave = max(int(dim.power_of_two(-(-frames // _WAVE))), min(_MIN_ROWS, tile))
+    # A short input is bound by latency, and is done soonest if no SM has two blocks.
+    one_wave = max(int(dim.power_of_two(-(-frames // target.sm_count))), min(_MIN_ROWS, tile))
     # Only the forward kernel's result does not depend on the size of a tile.
     choices = [one_wave] * (name == "mel" and one_wave <= min(2 * tile, MAX_TILE_FRAMES)) + [tile]
     staged = {"mel": 0, "mel_to_samples": n_fft // 2 + 1 + mels, "mel_to_filters": mels}[name]
@@ -63,10 +62,12 @@ def _plan(
     return None
 
 
-def accept(node: Node, target: Target) -> Template | None:
+def accept(node: Node, target: Target) -> Template | str:
     name = NAMES[node.op]  # type: ignore[index]
     fits = _plan(name, types_of(node.inputs), node.params, target)
-    return Template(name, reuse=(1, 1, *[_OFTEN] * 3)[-len(node.inputs) :]) if fits else None
+    if not fits:
+        return "needs an even n_fft that fits one block, a hop no longer, and a power of at least 1"
+    return Template(name, reuse=(1, 1, *[_OFTEN] * 3)[-len(node.inputs) :])
 
 
 def spec(io: Io, target: Target) -> KernelSpec:

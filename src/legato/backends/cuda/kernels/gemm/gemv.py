@@ -33,18 +33,15 @@ _THREADS = 256
 # On tensor cores, fewer blocks hold more weights. That pays for packed ones, and for this many if
 # their columns are few enough for all the blocks to run at once.
 _MANY_WEIGHTS = 3 << 20
-_ONE_WAVE = 8448
-# There: the runs that a thread holds, the runs of packed weights that it takes together, the most
-# columns for a block, and the blocks below which it takes fewer.
+_COLUMNS_PER_SM = 64
+# There: the vectors that a thread holds, the vectors of packed weights that it takes together, and
+# the most columns for a block.
 _TENSOR_RUNS = 16
 _PACKED_SPAN = 4
 _MAX_SHARE = 32
-_TENSOR_BLOCKS = 192
 # Runs of weights that a thread holds in registers: what it aims for, and the most.
 _STEPS = 4
 _MAX_STEPS = 8
-# With fewer blocks than this, each column is spread over more threads.
-_ENOUGH_BLOCKS = 96
 # Of a row that is normalised, the most runs for a thread: if one warp takes it, and at all.
 _NORM_RUNS = 3
 _MAX_NORM_RUNS = 8
@@ -92,16 +89,17 @@ def _layout(
     # A team of several warps holds up all of them, so it may as well be as large as it can.
     team = _THREADS // next_power_of_two(rows)
     team = min(team, 32) if runs <= 32 * _NORM_RUNS else team
-    wanted = (
-        rows >= _TENSOR_ROWS or packed or (total * depth >= _MANY_WEIGHTS and total <= _ONE_WAVE)
-    )
-    if wanted and width == 8 and target.arch >= tiles.OLDEST_ARCH:
-        share = next((n for n in (_MAX_SHARE, 16) if total * bands >= n * _TENSOR_BLOCKS), 8)
+    is_one_wave = total <= _COLUMNS_PER_SM * target.sm_count
+    wanted = rows >= _TENSOR_ROWS or packed or (total * depth >= _MANY_WEIGHTS and is_one_wave)
+    if wanted and width == 8 and target.has_cp_async:
+        blocks = 2 * target.enough_blocks
+        share = next((n for n in (_MAX_SHARE, 16) if total * bands >= n * blocks), 8)
         span = math.gcd(runs, _PACKED_SPAN) if packed else 1
         steps = max(min(-(-runs * 8 // (span * _THREADS)), _TENSOR_RUNS * 8 // (share * span)), 1)
         return _Layout(rows, runs, width, True, share, steps, team, span, bands)
     group = min(next_power_of_two(-(-runs // _STEPS)), _THREADS)
-    while group < min(runs, _THREADS) and total * group < _ENOUGH_BLOCKS * _THREADS:
+    # Split-K within a block: with too few blocks, each column is spread over more threads.
+    while group < min(runs, _THREADS) and total * group < target.enough_blocks * _THREADS:
         group *= 2
     return _Layout(rows, runs, width, False, _THREADS // group, -(-runs // group), team)
 
@@ -117,32 +115,32 @@ def _norm_pays(layout: _Layout, blocks: int) -> bool:
     return fits and blocks * rows * layout.runs * layout.width <= limit
 
 
-def accept(node: Node, target: Target) -> Template | None:
+def accept(node: Node, target: Target) -> Template | str:
     """For a product, or for projections."""
     x = node.inputs[0].type
     *batch, rows, depth = x.shape
     if not (isinstance(depth, int) and depth and dim.same(dim.product(batch), 1)):
-        return None
+        return "needs a fixed K and no batch"
     if not 0 < dim.bounds(rows)[1] <= _BAND_ROWS * _MAX_BANDS:
-        return None
+        return f"takes up to {_BAND_ROWS * _MAX_BANDS} rows"
     if dtypes.widened(x.dtype) != dtypes.float32:
-        return None
+        return "takes floats of up to 32 bits"
     weights = [node.inputs[n] for n in _roles(len(node.inputs), node.params)[2]]
     columns = [w.type.shape[-1] for w in weights]
     layout, total = _layout(x, columns, target), sum(map(estimate, columns))
     too_many = layout.rows > _MAX_SCALAR_ROWS and total * depth > _FEW_WEIGHTS * len(weights)
     if not layout.tensor and (too_many or layout.steps > _MAX_STEPS):
-        return None
+        return "needs tensor cores for this size"
     small = all(estimate(count) * depth <= _MAX_BANDED_WEIGHTS for count in columns)
     if dim.bounds(rows)[1] > _BAND_ROWS and not (layout.tensor and small):
-        return None
+        return f"takes over {_BAND_ROWS} rows only with small weights, on tensor cores"
     if not all(as_matrix(w)[1].transposed for w in weights):
-        return None
+        return "needs weights that are contiguous along K"
     readers = blocks = estimate(_blocks(columns, layout))
     if not node.params.get("norm"):
         readers = blocks if layout.tensor else total
     elif not _norm_pays(layout, blocks):
-        return None
+        return "would be slower with the norm than without"
     vectors = len(node.inputs) - len(weights) - 1
     again = [*[blocks] * vectors, *[1] * len(weights)]
     return Template("gemv", reuse=(readers, *(count * layout.bands for count in again)))

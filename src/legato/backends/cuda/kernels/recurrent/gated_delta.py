@@ -54,10 +54,10 @@ _FACTOR_BYTES = 5 * CHUNK * 4
 def _has_tiles(q: TensorType, others: list[Size], target: Target) -> bool:
     whole_runs = all(isinstance(n, int) and n > 0 and n % 8 == 0 for n in (q.shape[3], *others))
     fits = whole_runs and q.shape[3] <= _MAX_DEPTH
-    return fits and target.arch >= tiles.OLDEST_ARCH and dtypes.is_half(q.dtype)
+    return fits and target.has_cp_async and dtypes.is_half(q.dtype)
 
 
-def accept(node: Node, target: Target) -> Template | None:
+def accept(node: Node, target: Target) -> Template | str:
     name, operands = NAMES[node.op], types_of(node.inputs)
     q = operands[0]
     if name == "delta_steps":
@@ -66,21 +66,23 @@ def accept(node: Node, target: Target) -> Template | None:
     factors, values = operands[copied.index("factors")], operands[2].shape[3:4] * (len(copied) > 3)
     fixed = all(isinstance(n, int) and n > 0 for n in (q.shape[2], factors.shape[1]))
     if not (fixed and _has_tiles(q, list(values), target) and dim.same(factors.shape[-1], CHUNK)):
-        return None
+        return f"needs sm_80, fp16 or bf16, channels in eights, and keys of up to {_MAX_DEPTH}"
     # A block reads its part of the first state before it writes that of the last.
     in_place = ((len(copied), len(node.outputs) - 1),) * (node.params.get("gives") == "outputs")
     return Template(name, (1,) * len(operands), tuple(range(len(copied))), in_place)
 
 
-def _accept_steps(operands: list[TensorType], target: Target) -> Template | None:
+def _accept_steps(operands: list[TensorType], target: Target) -> Template | str:
     q, _, v, _, _, state, *bounds = operands
     if state.dtype != dtypes.float32 or not all(
         isinstance(n, int) and n > 0 for n in (q.shape[2], *state.shape[1:])
     ):
-        return None
+        return "needs a float32 state of a fixed size"
     few = dim.at_least(FEW_TOKENS * (state.shape[0] if bounds else 1), q.shape[1])
-    if q.shape[3] > 32 * _MAX_ROWS or (not few and _has_tiles(q, [v.shape[3]], target)):
-        return None
+    if q.shape[3] > 32 * _MAX_ROWS:
+        return f"takes up to {32 * _MAX_ROWS} key channels"
+    if not few and _has_tiles(q, [v.shape[3]], target):
+        return "leaves a long sequence to the chunked kernels"
     shared = estimate(v.size) / max(estimate(q.size), 1) * estimate(q.shape[3]) / 4
     return Template(
         "delta_steps", (shared, shared, 8, *[32] * 2, *[1] * (1 + len(bounds))), in_place=((5, 1),)

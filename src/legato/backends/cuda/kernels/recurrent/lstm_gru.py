@@ -8,8 +8,8 @@ from legato.ir import dim, dtypes
 from legato.ir.graph import Node, TensorType
 
 _MAX_HIDDEN = 128
-# A block for each row takes them a wave at a time. From here on a GEMM for each step is quicker.
-_MAX_BATCH = 1024
+# Each row is a block, and they run in waves. Beyond so many, a GEMM for each step is quicker.
+_MAX_WAVES = 8
 # Fewer steps do not pay for loading the weights into each block.
 _MIN_STEPS = 4
 _REGISTERS_PER_SM = 1 << 16
@@ -28,14 +28,16 @@ def _layout(weight: TensorType) -> tuple[int, int, int]:
     return threads, kept, (vectors - kept) * threads * _VECTOR_BYTES
 
 
-def accept(node: Node, target: Target) -> Template | None:
+def accept(node: Node, target: Target) -> Template | str:
     inputs, first, weight = (value.type for value in node.inputs[:3])
     (steps, batch, _), hidden = inputs.shape, weight.shape[1]
     fits = isinstance(hidden, int) and 0 < hidden <= _MAX_HIDDEN and first.dtype == dtypes.float32
-    if not fits or dim.at_least(batch, _MAX_BATCH + 1) or dim.at_least(_MIN_STEPS - 1, steps):
-        return None
+    if not fits:
+        return f"takes up to {_MAX_HIDDEN} units, of up to 32 bits"
+    if dim.at_least(batch - 1, _MAX_WAVES * target.sm_count) or dim.at_least(_MIN_STEPS - 1, steps):
+        return "is slower for so large a batch, or so few steps"
     if _layout(weight)[2] >= target.smem_per_block:
-        return None
+        return "has no room for the weights on an SM"
     return Template("recurrence", (1, 4, 32, 32, 32)[: len(node.inputs)])
 
 

@@ -15,7 +15,7 @@ _THREADS = 128
 _AHEAD = 8
 
 
-def accept(node: Node) -> Template:
+def accept(node: Node, target: Target) -> Template:
     return Template("prefix", reuse=(1, 32)[: len(node.inputs)])
 
 

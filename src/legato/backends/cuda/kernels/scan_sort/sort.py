@@ -15,7 +15,7 @@ _MERGE_THREADS = 256
 _MERGE_ITEMS = 8
 
 
-def accept(node: Node) -> Template:
+def accept(node: Node, target: Target) -> Template:
     # The searches of a merge read a few words again, and every thread reads the length of a run.
     return Template(node.op.name, reuse=(1,) if node.op is sort_tiles_p else (2, 2**20))
 

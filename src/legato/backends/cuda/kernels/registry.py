@@ -1,0 +1,84 @@
+"""The table from each op to its kernel templates, in order of preference."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+from legato.backends.cuda.codegen.functors import Io
+from legato.backends.cuda.codegen.kernel import KernelSpec
+from legato.backends.cuda.kernels.attention import decode_large_head, flash, flash_decode
+from legato.backends.cuda.kernels.conv import implicit_gemm
+from legato.backends.cuda.kernels.fft import fft, mel
+from legato.backends.cuda.kernels.gemm import gemv
+from legato.backends.cuda.kernels.recurrent import gated_delta, lstm_gru
+from legato.backends.cuda.kernels.scan_sort import scan, sort
+from legato.backends.cuda.target import Target
+from legato.compiler.backend import Template
+from legato.compiler.fusion.tasks import Job, TemplateCall
+from legato.ir.graph import Node, Op
+from legato.ops.linalg.matmul import matmul_p
+from legato.ops.nn.attention import attention_forward_p, attention_gradient_p, attention_p
+from legato.ops.nn.norm_linear import projections_p
+from legato.ops.nn.recurrent.lstm_gru import recurrence_p
+from legato.ops.reduce.cumulative import prefix_p
+from legato.ops.reduce.sort_keys import merge_runs_p, sort_tiles_p
+
+
+@dataclass(frozen=True)
+class KernelTemplate:
+    #: That of the `Template` which `accept` gives, and of the kernel in `explain()`.
+    name: str
+    #: How it serves a node, or why it cannot.
+    accept: Callable[[Node, Target], Template | str]
+    #: Its variants for different sizes. Bind takes the first whose conditions hold.
+    variants: Callable[[Job, Target], Iterable[KernelSpec]]
+
+
+def _one(spec: Callable[[Io, Target], KernelSpec]) -> Callable[[Job, Target], list[KernelSpec]]:
+    return lambda job, target: [spec(Io(job), target)]
+
+
+_GEMV = KernelTemplate("gemv", gemv.accept, _one(gemv.spec))
+_FLASH = KernelTemplate("attention", flash.accept, _one(flash.spec))
+
+TEMPLATES: Mapping[Op, list[KernelTemplate]] = {
+    matmul_p: [_GEMV],
+    projections_p: [_GEMV],
+    attention_p: [
+        KernelTemplate("decode_attention", flash_decode.accept, _one(flash_decode.spec)),
+        KernelTemplate("wide_attention", decode_large_head.accept, decode_large_head.specs),
+        _FLASH,
+    ],
+    attention_forward_p: [_FLASH],
+    attention_gradient_p: [KernelTemplate("attention_gradient", flash.accept, _one(flash.spec))],
+    recurrence_p: [KernelTemplate("recurrence", lstm_gru.accept, _one(lstm_gru.spec))],
+    prefix_p: [KernelTemplate("prefix", scan.accept, _one(scan.spec))],
+    sort_tiles_p: [KernelTemplate("sort_tiles", sort.accept, _one(sort.spec_tiles))],
+    merge_runs_p: [KernelTemplate("merge_runs", sort.accept, _one(sort.spec_merge))],
+    **{
+        op: [KernelTemplate(name, accept, variants)]
+        for names, accept, variants in (
+            (implicit_gemm.NAMES, implicit_gemm.accept, implicit_gemm.specs),
+            (fft.NAMES, fft.accept, fft.specs),
+            (mel.NAMES, mel.accept, _one(mel.spec)),
+            (gated_delta.NAMES, gated_delta.accept, _one(gated_delta.spec)),
+        )
+        for op, name in names.items()
+    },
+}
+_BY_NAME = {template.name: template for each in TEMPLATES.values() for template in each}
+
+
+def select(node: Node, target: Target) -> Template | None:
+    answers = (template.accept(node, target) for template in TEMPLATES.get(node.op, ()))
+    return next((answer for answer in answers if isinstance(answer, Template)), None)
+
+
+def reasons(node: Node, target: Target) -> list[str]:
+    """Why each template that does not serve `node` declines."""
+    answers = ((x.name, x.accept(node, target)) for x in TEMPLATES.get(node.op, ()))
+    return [f"{name} {answer}" for name, answer in answers if isinstance(answer, str)]
+
+
+def variants(job: Job, target: Target) -> Iterable[KernelSpec]:
+    assert isinstance(job.work, TemplateCall)
+    return _BY_NAME[job.work.template.name].variants(job, target)
