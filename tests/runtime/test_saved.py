@@ -83,9 +83,10 @@ def test_a_file_runs_without_compiling_on_the_gpu_that_it_was_built_for(gpu, pat
 
 FINGERPRINTS = """
 import sys, legato as lg
-from legato.runtime.program import _build
+from legato.runtime.program import Target, _build
 program = lg.load(sys.argv[1], device="reference")
-print(_build(program._segments, 90, program._saved)[1] == program._saved, lg.compile_count())
+_, cubins = _build(program._segments, Target.of(90), program._saved)
+print(cubins == program._saved, lg.compile_count())
 """
 
 

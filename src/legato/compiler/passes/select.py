@@ -23,7 +23,9 @@ def select_kernels(
             return True
         if reasons := backend.why_expanded(node):
             place = f" at {node.source}" if node.source else ""
-            declined.append(f"{node.op.name}{place} is expanded: {reasons}")
+            # An op may expand to another that has the same kernel.
+            if not (declined and place in declined[-1] and declined[-1].endswith(reasons)):
+                declined.append(f"{node.op.name}{place} is expanded: {reasons}")
         return False
 
     return expand(graph, keep)
