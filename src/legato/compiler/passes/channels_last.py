@@ -44,7 +44,7 @@ def choose_layouts(graph: Graph) -> Graph:
     # The values with channels first that are a transpose of one with channels last.
     turned: set[Value] = set()
 
-    def rule(node: Node, builder: Builder) -> Sequence[Value] | None:
+    def rule(node: Node, original: Node, builder: Builder) -> Sequence[Value] | None:
         if node.op in (correlate_p, correlate_filters_p):
             padded = _correlate if node.op is correlate_p else _filters
             found = build(builder, functools.partial(padded, **node.params), *node.inputs)

@@ -31,7 +31,7 @@ def fold_batch_norms(graph: Graph) -> Graph:
     if not any(node.op is batch_norm_p for node in graph.all_nodes()):
         return graph
     folded, tabled = _choose(graph)
-    originals, factors = iter(graph.nodes), dict[Node, Sequence[Value]]()
+    factors: dict[Node, Sequence[Value]] = {}
 
     def add_table(builder: Builder) -> None:
         norms = list(tabled.values())[len(factors) :][:_NORMS_IN_A_TABLE]
@@ -44,8 +44,7 @@ def fold_batch_norms(graph: Graph) -> Graph:
         for norm, pair in zip(norms, _table(norms, vectors), strict=True):
             factors[norm] = [to_value(x, builder) for x in pair]
 
-    def rule(node: Node, builder: Builder) -> Sequence[Value] | None:
-        original = next(originals)
+    def rule(node: Node, original: Node, builder: Builder) -> Sequence[Value] | None:
         if original in tabled and tabled[original] not in factors:
             add_table(builder)  # It must be ready before the convolution whose store reads it.
         if original in factors:

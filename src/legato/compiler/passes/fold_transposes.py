@@ -20,10 +20,8 @@ from legato.ops.signal.dft import circular_p
 
 def absorb_views(graph: Graph, backend: Backend) -> Graph:
     uses = graph.use_counts()
-    originals = iter(graph.nodes)
 
-    def rule(node: Node, builder: Builder) -> Sequence[Value] | None:
-        original = next(originals)
+    def rule(node: Node, original: Node, builder: Builder) -> Sequence[Value] | None:
         if node.op not in (transpose_p, slice_p) or uses[original.inputs[0]] > 1:
             return None
         if node.op is slice_p:

@@ -27,12 +27,10 @@ class _Product:
 
 def absorb_epilogues(graph: Graph, backend: Backend) -> Graph:
     uses = graph.use_counts()
-    originals = iter(graph.nodes)
     # The values that are such a product, perhaps reshaped, and that have no second use.
     open_products: dict[Value, _Product] = {}
 
-    def rule(node: Node, builder: Builder) -> Sequence[Value] | None:
-        original = next(originals)
+    def rule(node: Node, original: Node, builder: Builder) -> Sequence[Value] | None:
         product, results = None, None
         if node.op is matmul_p and isinstance(backend.select(node), Library):
             if node.output.type.dtype == node.inputs[0].type.dtype:

@@ -179,10 +179,9 @@ def _apply(graph: Graph, find: Callable[[Graph], Iterator[_Merge]]) -> Graph:
     wanted = (v for merge in merges.values() for n in merge.siblings[1:] for v in n.inputs[1:])
     early = set(graph.nodes_for(at_hand.intersection(wanted)))
     nodes = sorted(graph.nodes, key=lambda node: node not in early)
-    originals, values = iter(nodes), dict[Value, Value]()
+    values: dict[Value, Value] = {}
 
-    def rule(node: Node, builder: Builder) -> Sequence[Value] | None:
-        original = next(originals)
+    def rule(node: Node, original: Node, builder: Builder) -> Sequence[Value] | None:
         if not values:
             values.update(zip(graph.inputs, builder.inputs, strict=True))
         if merge := merges.get(original):

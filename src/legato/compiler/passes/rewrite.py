@@ -9,8 +9,9 @@ from legato.ir.graph import Graph, Node, Value
 from legato.ops.core.apply import to_value, traced
 from legato.ops.core.array import Array
 
-#: Given a node whose inputs are already in the new graph: its replacement, or None to keep it.
-Rule: TypeAlias = Callable[[Node, Builder], Sequence[Value] | None]
+#: Given a node whose inputs are already in the new graph, and the one of the old graph that it
+#: copies: its replacement, or None to keep it.
+Rule: TypeAlias = Callable[[Node, Node, Builder], Sequence[Value] | None]
 
 
 def rewrite(graph: Graph, rule: Rule, recurse: Callable[[Graph], Graph]) -> Graph:
@@ -36,7 +37,7 @@ def replay(
             params = {**old.params, **{name: recurse(sub) for name, sub in old.subgraphs.items()}}
             types = [value.type for value in old.outputs]
             node = Node(old.op, (values[v] for v in old.inputs), params, types, replayed_source())
-            results = rule(node, builder)
+            results = rule(node, old, builder)
         if results is None:
             builder.nodes.append(node)
             results = node.outputs

@@ -37,7 +37,7 @@ def expand(graph: Graph, keep: Callable[[Node], bool]) -> Graph:
     def recurse(subgraph: Graph) -> Graph:
         return expand(subgraph, keep)
 
-    def rule(node: Node, builder: Builder) -> Sequence[Value] | None:
+    def rule(node: Node, original: Node, builder: Builder) -> Sequence[Value] | None:
         op = node.op
         if not isinstance(op, Definition) or op.expansion is None or keep(node):
             return None

@@ -29,7 +29,7 @@ _WHOLE_VIEWS = (reshape_p, transpose_p, broadcast_p)
 def simplify(graph: Graph) -> Graph:
     seen: dict[object, Sequence[Value]] = {}
 
-    def rule(node: Node, builder: Builder) -> Sequence[Value] | None:
+    def rule(node: Node, original: Node, builder: Builder) -> Sequence[Value] | None:
         key = (node.op, node.inputs, tuple(node.params.items()))
         if key in seen:
             return seen[key]
@@ -41,7 +41,7 @@ def simplify(graph: Graph) -> Graph:
         return simpler
 
     def add(node: Node, builder: Builder) -> Sequence[Value]:
-        return rule(node, builder) or _keep(node, builder)
+        return rule(node, node, builder) or _keep(node, builder)
 
     return rewrite(graph, rule, simplify)
 
@@ -51,7 +51,7 @@ def remove_fences(graph: Graph) -> Graph:
     if not any(node.op is fence_p for node in graph.all_nodes()):
         return graph
     return rewrite(
-        graph, lambda node, _: node.inputs if node.op is fence_p else None, remove_fences
+        graph, lambda node, *_: node.inputs if node.op is fence_p else None, remove_fences
     )
 
 

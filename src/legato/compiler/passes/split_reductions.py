@@ -27,10 +27,8 @@ _GRAIN = 16
 
 def split_long_reductions(graph: Graph) -> Graph:
     rowwise = _rowwise_reductions(graph)
-    originals = iter(graph.nodes)
 
-    def rule(node: Node, builder: Builder) -> Sequence[Value] | None:
-        original = next(originals)
+    def rule(node: Node, original: Node, builder: Builder) -> Sequence[Value] | None:
         if node.op is not reduce_p:
             return None
         shape, axes, results = node.inputs[0].type.shape, node.params["axes"], node.output.type.size

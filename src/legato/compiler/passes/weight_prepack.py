@@ -82,16 +82,14 @@ def split_off_preparation(graph: Graph) -> tuple[Graph, Graph | None]:
         wanted = [value for value in ready if value in used]
         part = Graph((), tuple(graph.nodes_for(wanted)), tuple(wanted))
         values = replay(
-            part, (), preparation, lambda n, _: n.inputs if n.op is ahead_p else None, split
+            part, (), preparation, lambda n, *_: n.inputs if n.op is ahead_p else None, split
         )
         found = {
             old: outputs.setdefault(new, Prepared(new.type, len(outputs)))
             for old, new in zip(wanted, values, strict=True)
         }
-        originals = iter(graph.nodes)
 
-        def rule(node: Node, builder: Builder) -> Sequence[Value] | None:
-            original = next(originals)
+        def rule(node: Node, original: Node, builder: Builder) -> Sequence[Value] | None:
             if node.op is not ahead_p:
                 return None
             data = found.get(original.output)
