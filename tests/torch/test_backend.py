@@ -314,7 +314,7 @@ def test_unsupported_ops_are_listed_at_once_with_those_of_the_backward():
     ours = compiled(lambda x: x.lgamma() + x.erfinv())
     with pytest.raises(RuntimeError, match="does not support") as raised:
         ours(torch.rand(3, requires_grad=True))
-    for name in ("aten.lgamma", "aten.erfinv", "aten.digamma", "test_torch_backend.py"):
+    for name in ("aten.lgamma", "aten.erfinv", "aten.digamma", "test_backend.py"):
         assert name in str(raised.value)
 
 
