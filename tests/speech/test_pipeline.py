@@ -48,6 +48,7 @@ class Model:
 
     def __init__(self, distort=lambda words, request: words, logprob=lambda request: -0.2):
         self.distort, self.logprob, self.batches = distort, logprob, []
+        self.languages = {"en": 1}
         self._stage = Stage(lambda requests: self.batches.append(requests) or (lambda: requests))
 
     async def decode(self, request, tasks, pool):
@@ -59,7 +60,7 @@ class Model:
         return Hypothesis(
             phrases=[Span.of(words)] if words else [],
             language="en",
-            languages={"en": 1},
+            languages=self.languages,
             language_track=[],
             avg_logprob=self.logprob(request),
             no_speech_prob=0,
@@ -156,3 +157,10 @@ def test_a_loop_with_no_pause_takes_only_a_draw_that_the_model_believes(
     model = Model(distort, lambda request: -0.2 if request.temperature in (0, believed) else -3)
     (segment,) = transcribe(speak([7], [0])[0], model).segments
     assert (segment.text, segment.temperature) == (name(word), temperature)
+
+
+@pytest.mark.parametrize(("languages", "text"), [({}, name(7).strip()), ({"en": 0.5}, "")])
+def test_a_loop_of_one_word_is_a_cry_only_if_the_model_doubts_its_language(languages, text):
+    model = Model(lambda words, _: words * 60)
+    model.languages = languages
+    assert transcribe(speak([7], [0])[0], model).text == text

@@ -118,7 +118,8 @@ def without_loop(chunk: Chunk, found: Hypothesis) -> Hypothesis:
     A word or two over and over, in no clear language, is how a model writes a cry.
     """
     words = found.words
-    if len({letters(word.text) for word in words}) <= 2 and not knows_language(found):
+    is_unclear = bool(found.languages) and not knows_language(found)
+    if is_unclear and len({letters(word.text) for word in words}) <= 2:
         return replace(found, phrases=[])
     dropped = {n for n, word in enumerate(words) if compresses(word.text)}
     if repeat := longest_repeat(words):
