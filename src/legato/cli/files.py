@@ -11,16 +11,7 @@ from typing import BinaryIO
 
 import legato as lg
 from legato._util import files
-from legato._util.files import remove_abandoned_drafts, reporting
-
-__all__ = [
-    "is_hopeless",
-    "print_in_utf8",
-    "print_result",
-    "remove_abandoned_drafts",
-    "replacing",
-    "reporting",
-]
+from legato._util.files import reporting
 
 
 def is_hopeless(error: lg.Error) -> bool:

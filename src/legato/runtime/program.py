@@ -283,9 +283,8 @@ def _build(
 
 def _require_alike(wanted: Structures, given: Structures) -> bool:
     """Named tuples go by their fields, since a saved program does not know their classes."""
-    if [(n, pytree_json.outline(s)) for n, s in wanted] == [
-        (n, pytree_json.outline(s)) for n, s in given
-    ]:
+    old, new = ([(n, pytree_json.outline(s)) for n, s in side] for side in (wanted, given))
+    if old == new:
         return True
     first, second = (
         ", ".join(f"{name}={pytrees.describe(nest)}" for name, nest in structures)

@@ -6,7 +6,7 @@ import os
 import stat
 from pathlib import Path
 
-from legato.cli.files import reporting
+from legato._util.files import reporting
 from legato.models.checkpoint import Checkpoint
 
 # The endings of weights, configs and tokenizers. A model card or a log decides nothing.

@@ -21,7 +21,8 @@ from pathlib import Path
 from typing import Any
 
 import legato as lg
-from legato.cli.files import remove_abandoned_drafts, replacing, reporting
+from legato._util.files import remove_abandoned_drafts, reporting
+from legato.cli.files import replacing
 from legato.cli.options import tell
 from legato.cli.transcription.fingerprints import Model, sample_hash, status_of
 

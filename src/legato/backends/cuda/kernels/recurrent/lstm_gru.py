@@ -3,7 +3,7 @@
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import KernelSpec
 from legato.backends.cuda.target import Target
-from legato.compiler.backend import Template
+from legato.compiler.backend import VECTOR_BYTES, Template
 from legato.ir import dim, dtypes
 from legato.ir.graph import Node, TensorType
 
@@ -15,7 +15,6 @@ _MIN_STEPS = 4
 _REGISTERS_PER_SM = 1 << 16
 # What a thread needs beside its weights.
 _WORKING_REGISTERS = 40
-_VECTOR_BYTES = 16
 _OPERANDS = ("inputs", "first", "weight", "bias", "live")
 
 
@@ -25,7 +24,7 @@ def _layout(weight: TensorType) -> tuple[int, int, int]:
     threads = -(-hidden // 16) * 64
     vectors = rows // hidden * threads // 64
     kept = min(vectors, (_REGISTERS_PER_SM // threads - _WORKING_REGISTERS) // 4)
-    return threads, kept, (vectors - kept) * threads * _VECTOR_BYTES
+    return threads, kept, (vectors - kept) * threads * VECTOR_BYTES
 
 
 def accept(node: Node, target: Target) -> Template | str:
