@@ -167,7 +167,7 @@ def script(model, monkeypatch, say):
     """In place of the network: `say` gives the tokens for a window's samples, evenly spread."""
 
     def launch(method, pool, windows):
-        rows = [[*x.prompt, *say(x.samples.ravel()), *[END] * 448][:448] for x in windows]
+        rows = [[*x.prompt, *say(x.samples.dense().ravel()), *[END] * 448][:448] for x in windows]
         return lambda: [Answer(row, -1.0, 0.0, [[1, 0, 0]], None, 0) for row in rows]
 
     def align(items):

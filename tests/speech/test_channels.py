@@ -80,6 +80,30 @@ def test_a_quiet_speaker_under_a_loud_one_keeps_every_frame():
         np.testing.assert_array_equal(track.sound.samples, found.channels[number].samples)
 
 
+@pytest.mark.parametrize("gains", [(0.5, 0.5), (0.8, 0.7), (1, 0.3), (-0.6, 0.6), (0, 0.9)])
+def test_panned_voices_are_parted(gains):
+    a, b = (joined(said(voice))[: 12 * RATE] for voice in ("de", "en-us"))
+    audio = channels(a + gains[1] * b + noise(12, 1e-4), b + gains[0] * a)
+    voices = candidates(next(sections(audio, RATE)).samples, "auto").voices.channels
+    for voice, truth in zip(voices.values(), (a, b), strict=True):
+        assert abs(np.corrcoef(voice.samples.ravel(), truth)[0, 1]) > 0.995
+
+
+def test_microphones_in_a_room_and_channels_that_are_apart_already_are_not_unmixed():
+    a, b = (joined(said(voice))[: 12 * RATE] for voice in ("de", "en-us"))
+    rooms = [in_a_room(a, n) + in_a_room(b, n + 2) for n in (0, 1)]
+    for audio in (channels(*rooms), channels(a, b), channels(a, np.roll(a, 40))):
+        assert candidates(next(sections(audio, RATE)).samples, "auto").voices is None
+
+
+def test_two_who_talk_at_once_in_both_channels_are_both_heard(cpu_asr):
+    a, b = (placed(np.zeros(8 * RATE, "f"), (0.5, x)) for x in (said("en-us")[1], SECOND))
+    segments = cpu_asr.transcribe(channels(a + 0.7 * b, b + 0.7 * a)).segments
+    for channel, clip in enumerate((said("en-us")[1], SECOND)):
+        heard = "".join(x.text for x in segments if x.channel == channel)
+        assert word_error_rate(heard, clip.text) < 0.35
+
+
 def test_silent_channels_and_copies_are_not_searched():
     samples = next(sections(channels(0 * A, A, -A / 2, B, 0 * A + 0.1), RATE)).samples
     assert sorted(candidates(samples, "auto").channels) == [1, 3]

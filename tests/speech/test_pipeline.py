@@ -53,7 +53,7 @@ class Model:
 
     async def decode(self, request, tasks, pool):
         await tasks.submit(self._stage, request)
-        frames = request.samples
+        frames = request.samples.dense()
         spans = runs(power(frames) > 0)
         words = [Span(name(round(frames[a, 2] * 2000)), [], a, b, 0.9) for a, b in spans]
         words = self.distort(words, request)

@@ -22,7 +22,7 @@ from legato.audio.blocks import Block, Samples, Span, package
 
 _THREADS = min(len(os.sched_getaffinity(0)), 8)
 # Over all channels. Longer stretches take fewer seeks, and more memory.
-_STRETCH_SAMPLES = 1 << 19
+_STRETCH_SAMPLES = 1 << 18
 _OVERLAP = 1024
 
 

@@ -20,6 +20,7 @@ from legato.speech.frames import (
     smoothed,
     without_short,
 )
+from legato.speech.unmixing import unmixed
 from legato.speech.vad import is_speech
 
 MODES = ("auto", "mix", "each")
@@ -43,6 +44,8 @@ _AUDIBLE = 4
 # What the loudest channel is given, so that a voice does not hop between equal ones.
 _HEAD_START = 4
 _SHORTEST_TURN = frames_in(0.3)
+# A model follows a shorter overlap of two voices.
+_SHORTEST_OVERLAP = frames_in(0.8)
 # Channels whose samples correlate this well are averaged, which lowers their noise.
 _IN_PHASE = 0.7
 
@@ -92,6 +95,8 @@ class Candidates:
     channels: Mapping[int, Channel]
     #: Whether they stand for all the channels as one.
     is_mixed: bool
+    #: Two voices that were panned into them, to be heard in their place if they `talk_at_once`.
+    voices: Candidates | None = None
 
 
 def candidates(samples: Floats, mode: str) -> Candidates:
@@ -112,7 +117,15 @@ def candidates(samples: Floats, mode: str) -> Candidates:
     if len(kept) > 1:
         for channel in kept.values():
             _ = channel.spectrogram  # Here it is on a reading thread.
-    return Candidates(kept, len(kept) == 1 < len(live))
+    voices, numbers = None, sorted(kept)
+    if len(kept) == 2 and (parts := unmixed(*(kept[n].samples for n in numbers))) is not None:
+        voices = Candidates(dict(zip(numbers, map(Channel.of, parts), strict=True)), False)
+    return Candidates(kept, len(kept) == 1 < len(live), voices)
+
+
+def talk_at_once(probabilities: Mapping[int, Floats]) -> bool:
+    both = np.all([is_speech(x) for x in probabilities.values()], axis=0)
+    return bool(without_short(both, _SHORTEST_OVERLAP).any())
 
 
 def _is_scaled_copy(copy: Channel, original: Channel) -> bool:

@@ -15,6 +15,7 @@ from legato.speech.frames import (
     SILENCE,
     Floats,
     Mask,
+    Spliced,
     decibels,
     frames_in,
     runs,
@@ -39,6 +40,8 @@ _PAUSE_COST = 1.3
 _PAUSE = frames_in(0.25)
 # A chunk is closed when it is this old, so that sparse speech does not hold back what follows.
 _MAX_SPAN = frames_in(300)
+# A view keeps its whole section in memory, so under this share of a section is copied out of it.
+_DENSE = 0.8
 #: In `Chunk.labels`, for channels that are heard as one.
 MIXED = -1
 
@@ -47,8 +50,7 @@ MIXED = -1
 class Chunk:
     """Frames of one track, in order but not always adjacent. Each field has an entry for each."""
 
-    #: [frames, samples]
-    samples: Floats
+    samples: Spliced
     #: Its number in the recording.
     source: np.ndarray[Any, np.dtype[np.int64]]
     powers: Floats
@@ -60,20 +62,23 @@ class Chunk:
     def __len__(self) -> int:
         return len(self.source)
 
-    def __getitem__(self, frames: slice | Mask) -> Chunk:
+    def __getitem__(self, frames: slice) -> Chunk:
         return Chunk(*(getattr(self, field.name)[frames] for field in fields(self)))
 
     @classmethod
     def of(cls, track: Track, first: int) -> Chunk:
         sound, count = track.sound, len(track.probability)
         labels = np.full(count, MIXED if track.label is None else track.label)
-        return cls(sound.samples, first + np.arange(count), sound.powers, track.probability, labels)
+        samples = Spliced((sound.samples,))
+        return cls(samples, first + np.arange(count), sound.powers, track.probability, labels)
 
     @classmethod
     def joined(cls, parts: Sequence[Chunk]) -> Chunk:
         if len(parts) == 1:
             return parts[0]
-        return cls(*(np.concatenate([getattr(x, f.name) for x in parts]) for f in fields(cls)))
+        samples = Spliced(tuple(piece for x in parts for piece in x.samples.pieces))
+        rest = (np.concatenate([getattr(x, f.name) for x in parts]) for f in fields(cls)[1:])
+        return cls(samples, *rest)
 
     @functools.cached_property
     def speech(self) -> Mask:
@@ -136,10 +141,13 @@ class Chunker:
 
     def add(self, section: Chunk, own: slice) -> Iterator[Chunk]:
         wanted = _wanted(section, self._is_detected)[own]
-        self._parts += [section[own][start:end] for start, end in runs(wanted)]
+        parts = [section[own][start:end] for start, end in runs(wanted)]
+        if wanted.sum() < _DENSE * len(wanted):
+            parts = [replace(x, samples=Spliced((x.samples.dense(),))) for x in parts]
+        self._parts += parts
         while sum(map(len, self._parts)) > self._window:
             first = round(self._fill * (1 - _CUT_WITHIN))
-            costs = self._peek(self._window + 1).cut_costs[first : self._fill + 1]
+            costs = Chunk.joined(self._parts)[: self._window + 1].cut_costs[first : self._fill + 1]
             costs = costs + np.linspace(_EARLY_CUT, 0, len(costs))
             yield from self._if_heard(self._take(first + int(np.argmin(costs))))
 
@@ -150,14 +158,6 @@ class Chunker:
         is_open = now is not None and self._parts[-1].source[-1] + 1 == now
         if now is None or (now - self.start > _MAX_SPAN and not is_open):
             yield from self._if_heard(self._take(self._window))
-        elif not is_open:
-            # It may wait for minutes, and a view would keep its whole section in memory.
-            held = self._take(self._window)
-            self._parts = [held[np.ones(len(held), bool)]]
-
-    def _peek(self, count: int) -> Chunk:
-        """The first frames without their samples, which are too many to copy for a look."""
-        return Chunk.joined([replace(x, samples=x.samples[:, :0]) for x in self._parts])[:count]
 
     def _take(self, count: int) -> Chunk:
         taken = []

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from legato.speech.chunks import Chunk
-from legato.speech.frames import FRAME_SAMPLES, Floats, frames_in
+from legato.speech.frames import FRAME_SAMPLES, Floats, Spliced, frames_in
 
 # A chunk whose loudest frame is under the first RMS is raised to the second.
 _QUIET, _USUAL_LEVEL = 0.02, 0.2
@@ -25,7 +25,7 @@ _WINDOW = np.sin(np.pi * (np.arange(2 * FRAME_SAMPLES) + 0.5) / (2 * FRAME_SAMPL
 )
 
 
-def conditioner(chunk: Chunk) -> Callable[[Floats], Floats] | None:
+def conditioner(chunk: Chunk) -> Callable[[Spliced], Spliced] | None:
     """What to do to its samples, if anything."""
     powers = np.sort(chunk.powers)
     peak = float(np.sqrt(powers[-1]))
@@ -34,9 +34,10 @@ def conditioner(chunk: Chunk) -> Callable[[Floats], Floats] | None:
     return functools.partial(_conditioned, gain, is_noisy) if gain > 1 or is_noisy else None
 
 
-def _conditioned(gain: float, is_noisy: bool, samples: Floats) -> Floats:
+def _conditioned(gain: float, is_noisy: bool, spliced: Spliced) -> Spliced:
+    samples = spliced.dense()
     samples = (samples - samples.mean()) * np.float32(gain)
-    return _denoised(samples) if is_noisy else samples
+    return Spliced((_denoised(samples) if is_noisy else samples,))
 
 
 def _denoised(samples: Floats) -> Floats:

@@ -7,7 +7,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
-from legato.speech.frames import Floats
+from legato.speech.frames import Spliced
 from legato.speech.scheduler import TaskGroup
 
 #: The probability of each language, by its code. Unlikely ones may be left out.
@@ -61,10 +61,9 @@ class Hypothesis:
 
 @dataclass(frozen=True)
 class Request:
-    #: [frames, samples]
-    samples: Floats
+    samples: Spliced
     #: What is first to be done to them. It may be slow, and is best left to a thread.
-    prepare: Callable[[Floats], Floats] | None
+    prepare: Callable[[Spliced], Spliced] | None
     #: None has it detected.
     language: str | None
     temperature: float

@@ -1,5 +1,8 @@
 """The 20 ms frames in which this package counts time, and filters over a value for each frame."""
 
+from __future__ import annotations
+
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +16,27 @@ Mask: TypeAlias = np.ndarray[Any, np.dtype[np.bool_]]
 
 #: A frame with less power is digital silence: it is under half a step of 24-bit samples.
 SILENCE = 1e-15
+
+
+@dataclass(frozen=True)
+class Spliced:
+    """[frames, samples] as views of the sections that they are from, so that none is held twice."""
+
+    pieces: tuple[Floats, ...]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.pieces))
+
+    def __getitem__(self, frames: slice) -> Spliced:
+        (start, end, _), kept = frames.indices(len(self)), []
+        for piece in self.pieces:
+            if start < len(piece) and end > 0:
+                kept.append(piece[max(start, 0) : end])
+            start, end = start - len(piece), end - len(piece)
+        return Spliced(tuple(kept))
+
+    def dense(self) -> Floats:
+        return np.concatenate(self.pieces)
 
 
 def frames_in(seconds: float) -> int:

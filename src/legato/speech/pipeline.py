@@ -2,6 +2,7 @@
 
     source        reads a recording in sections, on a thread
     channels      drops silent channels and copies, and later routes the rest into tracks
+    unmixing      parts two voices that were panned into both channels
     vad           finds the speech in each channel, on the device
     chunks        cuts each track at pauses, and takes out the long gaps
     conditioning  amplifies a quiet chunk, and lowers steady noise

@@ -13,7 +13,7 @@ from typing import Any
 
 import legato as lg
 from legato.speech import languages, vad
-from legato.speech.channels import Candidates, Channel, Router, candidates
+from legato.speech.channels import Candidates, Channel, Router, candidates, talk_at_once
 from legato.speech.chunks import Chunk, Chunker
 from legato.speech.decoder import Decoder, Hypothesis
 from legato.speech.frames import FRAME_RATE, Floats
@@ -109,9 +109,9 @@ class Recording:
         section, found = self._reading.result()
         is_last = section.duration is not None
         self._reading = None if is_last else self._shared.readers.submit(self._read)
-        probabilities = await self._tasks.gather(map(self._detect, found.channels.values()))
+        found, probabilities = await self._find_speech(found)
         await previous
-        tracks = self._router.route(found, dict(zip(found.channels, probabilities, strict=True)))
+        tracks = self._router.route(found, probabilities)
         end, chunks = section.first + section.own.stop, list[tuple[int, Chunk]]()
         for stream, track in tracks.items():
             cut = self._chunkers[stream].add(Chunk.of(track, section.first), section.own)
@@ -128,6 +128,14 @@ class Recording:
             for number in range(self._count, self._count + _AFTER):
                 self._evidence[number].set(None)
         self._deliver()
+
+    async def _find_speech(self, found: Candidates) -> tuple[Candidates, dict[int, Floats]]:
+        if found.voices and self._is_detected:
+            voices, probabilities = await self._find_speech(found.voices)
+            if talk_at_once(probabilities):
+                return voices, probabilities
+        each = await self._tasks.gather(map(self._detect, found.channels.values()))
+        return found, dict(zip(found.channels, each, strict=True))
 
     async def _detect(self, channel: Channel) -> Floats:
         if self._shared.detection is None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import legato as lg
-from legato.speech.frames import Floats
+from legato.speech.frames import Floats, Spliced
 
 _COPYING_THREADS = 4
 
@@ -24,7 +24,7 @@ class Inline(Executor):
         return future
 
 
-def staged(windows: Sequence[Floats], length: int, pool: Executor, device: str) -> Floats:
+def staged(windows: Sequence[Spliced], length: int, pool: Executor, device: str) -> Floats:
     """[windows, length], padded with zeros."""
     # Sizes are rounded up so that the pool of pinned memory has a block to give again.
     rows = 1 << (len(windows) - 1).bit_length()
@@ -32,7 +32,11 @@ def staged(windows: Sequence[Floats], length: int, pool: Executor, device: str) 
 
     def fill(first: int) -> None:
         for row, window in zip(batch[first::shares], windows[first::shares], strict=True):
-            row[: window.size], row[window.size :] = window.ravel(), 0
+            end = 0
+            for piece in window.pieces:
+                row[end : end + piece.size] = piece.ravel()
+                end += piece.size
+            row[end:] = 0
 
     shares = min(len(windows), _COPYING_THREADS)
     list((pool.map if shares > 1 else map)(fill, range(shares)))

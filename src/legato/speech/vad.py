@@ -15,6 +15,7 @@ from legato.speech.frames import (
     SILENCE,
     Floats,
     Mask,
+    Spliced,
     frames_in,
     smoothed,
     without_short,
@@ -53,7 +54,7 @@ class Detector:
 
     def launch(self, windows: Sequence[Floats], pool: Executor) -> Callable[[], list[Floats]]:
         """Queue windows of [frames, samples]. Gives what waits for each frame's probability."""
-        batch = staged(windows, WINDOW * FRAME_SAMPLES, pool, self.device)
+        batch = staged([Spliced((x,)) for x in windows], WINDOW * FRAME_SAMPLES, pool, self.device)
         scores = self._model(self._level(batch))
         if scores.shape[1:] != _OUTPUT_SHAPE:
             raise lg.FileError(f"{self._path} is not pyannote's segmentation model")

@@ -17,7 +17,7 @@ from legato.models.whisper.logit_filters import DecodeLimits
 from legato.models.whisper.model import Network
 from legato.models.whisper.vocabulary import Vocabulary
 from legato.models.whisper.window import WINDOW_FRAMES, WINDOW_SAMPLES
-from legato.speech.frames import Floats
+from legato.speech.frames import Spliced
 from legato.speech.staging import staged
 
 # Our GEMV is quicker than cuBLASLt for a few rows, and in fp16 or bf16 for some more.
@@ -29,9 +29,8 @@ _TOKEN_MULTIPLE = 32
 
 @dataclass(frozen=True)
 class Window:
-    #: [frames, samples]
-    samples: Floats
-    prepare: Callable[[Floats], Floats] | None
+    samples: Spliced
+    prepare: Callable[[Spliced], Spliced] | None
     prompt: Sequence[int]
     marks: DecodeLimits
     temperature: float
