@@ -48,7 +48,24 @@ class Recognizer(abc.ABC):
         return family.load(name_or_folder, dtype, device)  # type: ignore[no-any-return]
 
     def transcribe(self, audio: Any, language: str | None = None, **options: Any) -> Transcript:
-        """The text of `audio`: a path, or floats as [time] or [channels, time]."""
+        """The text of `audio`: a path, or floats from -1 to 1 as [time] or [channels, time].
+
+        A peak over 100 is an error. Besides its own options, every family takes these:
+
+        `vad` says whether to skip what the voice activity detector takes for no speech. It may also
+        be a folder with the detector, or a `VoiceActivity`. Without one, only digital silence of
+        over 2.8 s is taken out, pauses are found by level, and only the model's `no_speech_prob`
+        tells that a chunk has no speech.
+
+        `channels` is "mix" for their mean, or "each" for every one that is not silent. With "auto",
+        those that carry the same speech, in any phase, up to 1.2 s apart or up to 9 dB louder, are
+        transcribed once. From the two minutes in which they first differ, each is transcribed
+        apart, without the others' crosstalk. So are two panned voices that talk at once.
+
+        `batch_size` is the most chunks in a batch. None is 64 on a GPU and 8 on the CPU, halved
+        until it fits half of the free memory, and at most 16 for each recording under way. It
+        changes roundings, and so can settle a near tie between tokens otherwise.
+        """
         (transcript,) = self.transcribe_many([audio], language=language, **options)
         assert isinstance(transcript, Transcript)
         return transcript
@@ -73,7 +90,8 @@ class Recognizer(abc.ABC):
         Their chunks share batches of up to `batch_size`, by default what suits the device. One that
         cannot be read raises in its turn or, with `return_errors`, yields its `lg.Error`. With
         `as_completed`, each comes as soon as it is finished, in a pair after its number. The option
-        `progress` is told a recording's number and how many of its seconds are done.
+        `progress` is told a recording's number and how many of its seconds are done. Up to four
+        batches of recordings are taken ahead from `audios`. Each row of an array is a recording.
         """
         if isinstance(audios, str | os.PathLike) or not isinstance(audios, Iterable):
             raise lg.DTypeError(f"transcribe_many takes a list of recordings, not {audios!r}")

@@ -17,7 +17,8 @@ class Word:
     #: Seconds from the start of the audio.
     start: float
     end: float
-    #: With the space before it and its punctuation.
+    #: With the space before it and its punctuation. A token or a character where a script has no
+    #: spaces.
     text: str
     #: The mean of the model's probabilities for its tokens.
     probability: float = 1.0
@@ -62,7 +63,17 @@ class Transcript:
     def format(
         self, kind: str, *, max_line_width: int = 42, max_lines: int = 2, max_seconds: float = 7
     ) -> str:
-        """The content of a "txt", "json", "srt" or "vtt" file. The limits are a subtitle's."""
+        """The content of a "txt", "json", "srt" or "vtt" file. The limits are a subtitle's.
+
+        A Chinese, Japanese or Korean character counts as two. Cues are timed by their words; in a
+        segment whose text or times were changed, the characters share its time evenly. If several
+        channels have speech, each cue, and each turn in "txt", starts with a label such as [ch 1].
+
+        SRT has no escapes, so an invisible word joiner (U+2060) breaks up text that would be
+        markup. An opening brace with a closing one after it also gets a backslash, which libass
+        needs and other players may show. VTT has its own escapes, and the joiner after an opening
+        brace or a backslash.
+        """
         if kind not in FORMATS:
             raise lg.ArgumentError(f"unknown format {kind!r}; there are {', '.join(FORMATS)}")
         return FORMATS[kind](self, Layout(max_line_width, max_lines, max_seconds))

@@ -84,7 +84,10 @@ class LanguageModel:
 
         `dtype` is float32, float16 or bfloat16. The default is bfloat16 on a GPU, float16 on one
         without bfloat16 (sm_75), and float32 on the CPU.
-        `quantize` may be "int8" or "int4", to keep the matrices in that many bits.
+        `quantize` may be "int8" or "int4", to keep the matrices in that many bits, the embedding
+        too. One whose rows are not a multiple of 32 long stays as it is. A decode step for up to 16
+        sequences (64 with small matrices) dequantises as it loads; other matmuls first dequantise a
+        matrix into the arena.
         """
         if quantize not in (None, *quantization.KINDS):
             raise lg.ArgumentError(f'quantize must be "int8", "int4" or None, not {quantize!r}')
@@ -126,6 +129,11 @@ class LanguageModel:
         hold `top_p` of the probability. Without a `seed`, each call and row draws afresh. `stop`
         has strings and token ids that end the text. For `max_tokens` and `repetition_penalty`,
         None is the checkpoint's setting, if it has one.
+
+        Each row gives what it would alone, rounding aside, and so with a `seed` the same draws.
+        Prompts are prefilled one after another, and a batch runs until its last row ends. A full
+        context ends the text, and a longer prompt is an error. The decode loop is traced once for
+        each batch size and way of choosing tokens (each `top_k` is one), never for a new length.
         """
         request = self._request(
             max_tokens, temperature, top_p, top_k, seed, stop, repetition_penalty
@@ -150,7 +158,8 @@ class LanguageModel:
     ) -> Generator[Any, None, Any]:
         """The text of `generate`, in pieces as it comes. A batch gives lists of pieces.
 
-        The generator's return value is what `generate` gives.
+        The generator's return value is what `generate` gives. It holds back what a later token
+        could change: half a character, byte-fallback tokens, and what may start a stop string.
         """
         self._tokenizer.require("stream")
         request = self._request(
@@ -170,7 +179,8 @@ class LanguageModel:
     def logits(self, tokens: Any, state: State | None = None) -> tuple[Array, State]:
         """float32 scores for the token after each of `tokens`, which are [time] or [batch, time].
 
-        The second result may be given as `state`, any number of times, to go on from there.
+        The second result may be given as `state`, any number of times, to go on from there. Each
+        call therefore copies the KV cache.
         """
         ids = token_ids(tokens, self._config.vocabulary)
         if ids.ndim not in (1, 2) or not ids.size:

@@ -91,13 +91,20 @@ class Whisper(Recognizer):
 
         `language` is a code such as "en". `task` is "transcribe", or "translate" into English. For
         these and `beam_size`, None is the checkpoint's setting; if it has none, the language is
-        detected and transcribed with one beam. `initial_prompt` is text that the speech continues
-        from. Without `timestamps`, the model marks no segments within a chunk. `word_timestamps`
-        gives each segment its `words`. `beam_size` applies at a `temperature` of 0. Of a list of
-        temperatures, each is tried if the one before gave a loop; None stands for 0, 0.2 and so on
-        to 1. `min_tokens` and `max_tokens` bound what each chunk generates.
+        detected and transcribed with one beam. Without `timestamps`, a segment is a chunk's speech
+        up to a long gap. `word_timestamps` gives each segment its `words`.
 
-        The other options are `vad=True`, `channels="auto"`, `hotwords=()` and `batch_size=None`.
+        `hotwords`, of up to 223 tokens in all, are the prompt of every chunk. `initial_prompt` is
+        text that the first chunk with speech continues from. Only its last 223 tokens count, less
+        those of the hotwords.
+
+        Beam search is that of transformers, with up to 64 beams, and applies at a `temperature` of
+        0. Of a list of temperatures, the later ones are tried on a repetition that cutting the
+        chunk does not cure; None stands for 0, 0.2 and so on to 1. Draws are the same in every run.
+        `min_tokens` and `max_tokens` bound what each chunk generates. With the first, or where the
+        second cuts the text short, a chunk is not tried again in parts.
+
+        `Recognizer.transcribe` describes `vad=True`, `channels="auto"` and `batch_size=None`.
         """
         return super().transcribe(
             audio,
