@@ -15,7 +15,7 @@ from legato.ir.graph import Node, Op, Params
 from legato.loops.nest import normalize
 from legato.ops.core.custom import CustomOp
 from legato.ops.core.tracing import types_of
-from legato.ops.linalg.matmul import gemm_p, is_thin, matmul_p
+from legato.ops.linalg.matmul import gemm_p, is_gemv, matmul_p
 from legato.ops.linalg.triangular import solve_lower_p
 
 
@@ -67,7 +67,7 @@ class CudaBackend:
         if dtypes.is_half(a.dtype) and a.dtype not in self.target.tensor_core_dtypes:
             return False
         # A batch of vector products is a reduction, and fuses as one.
-        return not is_thin(a, b) or dim.same(dim.product(a.shape[:-2]), 1)
+        return not is_gemv(a, b) or dim.same(dim.product(a.shape[:-2]), 1)
 
     def lower(self, job: Job) -> Kernel | LibraryGemm:
         work = job.work

@@ -19,7 +19,7 @@ from legato.ops.core.apply import constant_p, to_value, traced, with_absent
 from legato.ops.core.array import Array
 from legato.ops.core.markers import ahead
 from legato.ops.core.tracing import types_of
-from legato.ops.linalg.matmul import gemm_p, matmul_p, product
+from legato.ops.linalg.matmul import bmm, gemm_p, matmul_p
 from legato.ops.nn.norm_linear import projections_p
 from legato.ops.nn.norms import layer_norm_p, rms_norm_p
 from legato.ops.shape.creation import zeros
@@ -127,7 +127,7 @@ def _joined(x: Array, *rest: Any, tf32: bool) -> list[Array]:
     weights, biases = rest[: len(rest) // 2], rest[len(rest) // 2 :]
     weight = ahead(concat([w.T for w in weights])).T
     if all(bias is None for bias in biases):
-        whole = product(x, weight, tf32=tf32)
+        whole = bmm(x, weight, tf32=tf32)
     else:
         pairs = zip(weights, biases, strict=True)
         bias = concat([zeros(w.shape[1], x.dtype) if b is None else b for w, b in pairs])

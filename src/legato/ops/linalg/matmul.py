@@ -38,25 +38,25 @@ def _reference(a: HostArray, b: HostArray, *, dtype: DType, tf32: bool) -> Any:
     return np.matmul(a.astype(wide, copy=False), b.astype(wide, copy=False))
 
 
-def is_thin(a: TensorType, b: TensorType) -> bool:
+def is_gemv(a: TensorType, b: TensorType) -> bool:
     """Whether the product is of a vector, so that no element of the other operand is used twice."""
     return dim.same(a.shape[-2], 1) or dim.same(b.shape[-1], 1)
 
 
 def _expand(a: Array, b: Array, *, dtype: DType, tf32: bool) -> Array:
-    if dtypes.is_half(a.dtype) and not is_thin(a._type, b._type):
-        return astype(product(widen(a), widen(b)), dtype)
+    if dtypes.is_half(a.dtype) and not is_gemv(a._type, b._type):
+        return astype(bmm(widen(a), widen(b)), dtype)
     terms = widen(a)[..., :, None, :] * widen(b).mT[..., None, :, :]
     return astype(reductions.sum(terms, -1, dtype=terms.dtype), dtype)
 
 
-def product(a: Array, b: Array, dtype: DType | None = None, *, tf32: bool = False) -> Array:
+def bmm(a: Array, b: Array, dtype: DType | None = None, *, tf32: bool = False) -> Array:
     """`a @ b` for arrays of one dtype and two axes or more. Half types may give float32."""
     dtype = dtype or a.dtype
     if a.ndim > 2 and b.ndim == 2:
         # One tall product reads `b` once, where a batch of them would read it for each.
         tall = views.reshape(a, (dim.product(a.shape[:-1]), a.shape[-1]))
-        return views.reshape(product(tall, b, dtype, tf32=tf32), (*a.shape[:-1], b.shape[-1]))
+        return views.reshape(bmm(tall, b, dtype, tf32=tf32), (*a.shape[:-1], b.shape[-1]))
     batch = broadcast_shapes("matmul", a.shape[:-2], b.shape[:-2])
     a, b = (views.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
     return apply(matmul_p, a, b, dtype=dtype, tf32=tf32)
@@ -70,7 +70,7 @@ def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 def _matmul(a: Array, b: Array, *, tf32: bool) -> Array:
     if not (a.ndim and b.ndim):
         raise ShapeError("matmul takes vectors and matrices, not scalars; use *")
-    result = product(a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b, tf32=tf32)
+    result = bmm(a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b, tf32=tf32)
     vectors = [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1]
     return views.squeeze(result, vectors) if vectors else result
 
@@ -78,15 +78,15 @@ def _matmul(a: Array, b: Array, *, tf32: bool) -> Array:
 def _transpose(cotangent: Array, a: Any, b: Any, *, dtype: DType, tf32: bool) -> list[Array | None]:
     narrow = astype(cotangent, a.dtype)
     if isinstance(a, TensorType):
-        return [product(narrow, arithmetic.conjugate(b).mT, tf32=tf32), None]
-    return [None, product(arithmetic.conjugate(a).mT, narrow, tf32=tf32)]
+        return [bmm(narrow, arithmetic.conjugate(b).mT, tf32=tf32), None]
+    return [None, bmm(arithmetic.conjugate(a).mT, narrow, tf32=tf32)]
 
 
 def _batch(at: rules.Batch, a: Array, b: Array, *, dtype: DType, tf32: bool) -> Array:
     if a.ndim == 2 and dim.same(b.shape[-1], 1):
         # One matrix times a batch of vectors is one product.
-        return product(b.mT, a.mT, dtype, tf32=tf32).mT
-    return product(a, b, dtype, tf32=tf32)
+        return bmm(b.mT, a.mT, dtype, tf32=tf32).mT
+    return bmm(a, b, dtype, tf32=tf32)
 
 
 #: [..., M, K] times [..., K, N], with equal batches, summed in float32 or wider.
@@ -137,7 +137,7 @@ def _gemm_sample(a: Array, b: Array, bias: Array, residual: Array) -> list[Array
 )
 def gemm_p(a: Array, b: Array, bias: Array | None, residual: Array | None, *, tf32: bool) -> Array:
     """A product with what libraries can add to its result. The compiler finds these."""
-    result = product(a, b, dtypes.widened(a.dtype), tf32=tf32)
+    result = bmm(a, b, dtypes.widened(a.dtype), tf32=tf32)
     for term in (bias, residual):
         result = result if term is None else result + term
     return astype(result, a.dtype)

@@ -34,7 +34,7 @@ def _solve_upper(a: Array, b: Array, unit: bool) -> Array:
 def _jvp(at: rules.Tangents, a: Array, b: Array, *, unit: bool) -> Array:
     of_a, of_b = at.of[0], at.filled[1]
     if of_a is not None:
-        of_b = of_b - matmul.product(creation.tril(of_a, k=-unit), at.result)
+        of_b = of_b - matmul.bmm(creation.tril(of_a, k=-unit), at.result)
     return at.again(a, of_b)
 
 

@@ -153,7 +153,7 @@ def _stacked(x: Array, k: Array) -> Array:
 
 def _times(x: Array, y: Array, dtype: dtypes.DType, tf32: bool) -> Array:
     """`x @ y`, for an `x` with the heads of the queries and a `y` with those of the keys."""
-    return matmul.product(_stacked(x, y), y, dtype, tf32=tf32).reshape(*x.shape[:3], y.shape[3])
+    return matmul.bmm(_stacked(x, y), y, dtype, tf32=tf32).reshape(*x.shape[:3], y.shape[3])
 
 
 def _scale(q: Array, scale: float | None) -> Array | float:
@@ -316,7 +316,7 @@ def attention_gradient_p(
     if of == "queries":
         return [astype(_times(slopes, _cleared(k, kv_length), wide, tf32) * scale, q.dtype)]
     of_k, of_v = (
-        matmul.product(_stacked(x, k).mT, _stacked(y, k), dtype, tf32=tf32)
+        matmul.bmm(_stacked(x, k).mT, _stacked(y, k), dtype, tf32=tf32)
         for x, y, dtype in ((slopes, q, wide), (weights, cotangent, q.dtype))
     )
     return [astype(of_k * scale, q.dtype), of_v]

@@ -6,7 +6,7 @@ from legato.ir import dtypes
 from legato.ops.core.apply import composite
 from legato.ops.core.array import Array
 from legato.ops.core.definition import FREE, Given, Sample
-from legato.ops.linalg.matmul import product
+from legato.ops.linalg.matmul import bmm
 from legato.ops.nn.norms import layer_norm_p, rms_norm_p
 
 
@@ -31,4 +31,4 @@ def projections_p(
         x = layer_norm_p(x, gain, shift, rank=1, eps=eps)
     elif norm == "rms":
         x = rms_norm_p(x, gain, rank=1, eps=eps)
-    return [product(x, weight) for weight in weights]
+    return [bmm(x, weight) for weight in weights]

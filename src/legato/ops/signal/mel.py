@@ -96,7 +96,7 @@ def _to_frames(
 ) -> Array:
     """The cotangent of the frames after the window."""
     spectra = _spectra(x, window, hop)
-    slope = matmul.product(cotangent.mT, filters) * power
+    slope = matmul.bmm(cotangent.mT, filters) * power
     if power < 1:
         spectra, slope = arithmetic.sign(spectra), slope * reductions.root(abs(spectra), power - 1)
     elif power != 2:
@@ -175,9 +175,7 @@ def mel_to_filters_p(
             groups, each * tile, y.shape[2]
         )
 
-    return matmul.product(
-        grouped(cotangent.mT).mT, grouped(_powers(_spectra(x, window, hop), power))
-    )
+    return matmul.bmm(grouped(cotangent.mT).mT, grouped(_powers(_spectra(x, window, hop), power)))
 
 
 @composite(samples=_samples("mel_backward"), transparent=True)
@@ -212,4 +210,4 @@ def mel_energy_p(
     x: Array, window: Array, filters: Array, bands: Array, *, hop: int, power: float
 ) -> Array:
     """`filters @ |spectrum| ** power` for each frame of [clips, samples]: [clips, mels, frames]."""
-    return matmul.product(filters, _powers(_spectra(x, window, hop), power).mT)
+    return matmul.bmm(filters, _powers(_spectra(x, window, hop), power).mT)

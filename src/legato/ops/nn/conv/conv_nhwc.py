@@ -104,7 +104,7 @@ def correlate_p(
         depth = inputs * dim.product(kernel)
         columns = seen.reshape(batch, groups, depth, dim.product(positions))
         filters = channels_first(w).reshape(groups, outputs // groups, depth)
-        result = matmul.product(filters, columns, dtypes.widened(x.dtype), tf32=tf32)
+        result = matmul.bmm(filters, columns, dtypes.widened(x.dtype), tf32=tf32)
     return channels_last(result.reshape(batch, outputs, *positions))
 
 
@@ -157,9 +157,7 @@ def correlate_filters_p(
         seen = views.permute_dims(seen, (0, *range(-rank, 0), 1, *range(3, 3 + rank), 2))
         left = _cut(cotangent.reshape(rows, groups, filters), pieces)
         right = _cut(seen.reshape(rows, groups, *kernel, inputs), pieces)
-        return matmul.product(left.mT, right, wide, tf32=tf32).reshape(
-            pieces, outputs, *kernel, inputs
-        )
+        return matmul.bmm(left.mT, right, wide, tf32=tf32).reshape(pieces, outputs, *kernel, inputs)
     cotangent = channels_first(cotangent)
     if is_depthwise(inputs, outputs, groups):
         seen = seen.reshape(batch, groups, 1, inputs, *kernel, *positions)
@@ -171,7 +169,7 @@ def correlate_filters_p(
     else:
         left = views.moveaxis(cotangent, 0, 1).reshape(groups, filters, rows)
         right = views.moveaxis(seen, 0, 1 + rank).reshape(groups, depth, rows)
-        result = matmul.product(left, right.mT, wide, tf32=tf32)
+        result = matmul.bmm(left, right.mT, wide, tf32=tf32)
     return channels_last(result.reshape(outputs, inputs, *kernel))[None]
 
 

@@ -23,7 +23,7 @@ from legato.ops.core.apply import composite
 from legato.ops.core.array import Array
 from legato.ops.core.conversion import astype, widen
 from legato.ops.core.definition import FREE, Given, Sample
-from legato.ops.linalg.matmul import product
+from legato.ops.linalg.matmul import bmm
 from legato.ops.linalg.triangular import solve_triangular
 from legato.ops.nn.recurrent import varlen
 from legato.ops.pointwise import arithmetic
@@ -89,10 +89,10 @@ def _lower_product(lower: Array, x: Array) -> Array:
     The zeros above the diagonal would carry it to the earlier rows too.
     """
     if dim.same(x.shape[-2], 1):
-        return product(lower, x)
+        return bmm(lower, x)
     rows, finite = arange(x.shape[-2], dtype=dtypes.int32)[:, None], isfinite(x)
     first = reductions.reduce("min", where(finite, x.shape[-2], rows), -2, keepdims=True)
-    return where(rows < first, product(lower, where(finite, x, 0)), math.nan)
+    return where(rows < first, bmm(lower, where(finite, x, 0)), math.nan)
 
 
 def _over_chunks(
@@ -154,9 +154,9 @@ def delta_prepare_p(q: Array, k: Array, factors: Array, *, scale: float) -> list
     (queries, keys), decays = _wide_chunks(factors, q, k), _decays(factors)
     inverse = views.broadcast_to(eye(factors.shape[-1], dtype=factors.dtype), decays.shape)
     if not dim.same(factors.shape[-1], 1):
-        system = _column(factors, BETA) * product(keys, keys.mT) * decays
+        system = _column(factors, BETA) * bmm(keys, keys.mT) * decays
         inverse = solve_triangular(system, inverse, lower=True, unit_diagonal=True)
-    scores = tril(product(queries, keys.mT) * decays * scale)
+    scores = tril(bmm(queries, keys.mT) * decays * scale)
     return [astype(x, q.dtype) for x in (inverse, scores)]
 
 
@@ -187,18 +187,18 @@ def delta_sweep_p(
         state: Array, q: Array, k: Array, v: Array, factors: Array, inverse: Array, scores: Array
     ) -> Any:
         since, until, beta = (_column(factors, row) for row in (SINCE, UNTIL, BETA))
-        u = _lower_product(inverse, beta * (v - since * product(k, state)))
-        after = since[..., -1:, :] * state + product(k.mT, until * u)
+        u = _lower_product(inverse, beta * (v - since * bmm(k, state)))
+        after = since[..., -1:, :] * state + bmm(k.mT, until * u)
         if gives == "states":
             return after, [u, state.mT]
-        return after, [scale * since * product(q, state) + _lower_product(scores, u)]
+        return after, [scale * since * bmm(q, state) + _lower_product(scores, u)]
 
     def backward(
         state: Array, q: Array, k: Array, v: Array, factors: Array, inverse: Array, scores: Array
     ) -> Any:
         since, until, beta = (_column(factors, row) for row in (SINCE, UNTIL, BETA))
-        y = product(inverse.mT, product(scores.mT, v) + until * product(k, state))
-        change = product(q.mT, scale * since * v) - product(k.mT, since * beta * y)
+        y = bmm(inverse.mT, bmm(scores.mT, v) + until * bmm(k, state))
+        change = bmm(q.mT, scale * since * v) - bmm(k.mT, since * beta * y)
         return since[..., -1:, :] * state + change, [y, state.mT]
 
     reverse = gives == "cotangents"
@@ -242,14 +242,14 @@ def delta_gradients_p(
     cotangent, u, y = (cut(x.mT).mT for x in _wide_chunks(factors, cotangent, u, y))
     states, later, factors = cut(widen(states)), cut(widen(later)), factors[:, :, :, None]
     since, until, beta = (_column(factors, row) for row in (SINCE, UNTIL, BETA))
-    of_scores = product(cotangent, u.mT) * _decays(factors) * scale
-    of_system = -tril(product(y, u.mT) * _decays(factors), k=-1)
+    of_scores = bmm(cotangent, u.mT) * _decays(factors) * scale
+    of_system = -tril(bmm(y, u.mT) * _decays(factors), k=-1)
 
-    of_q = scale * since * product(cotangent, states) + product(of_scores, k)
+    of_q = scale * since * bmm(cotangent, states) + bmm(of_scores, k)
     # A key reads the state and the keys before it, and is written for those after it.
-    reading = product(of_system, k) - since * product(y, states)
-    carried = until * product(u, later)
-    written = carried + product(of_scores.mT, q) + product((beta * of_system).mT, k)
+    reading = bmm(of_system, k) - since * bmm(y, states)
+    carried = until * bmm(u, later)
+    written = carried + bmm(of_scores.mT, q) + bmm((beta * of_system).mT, k)
     of_k = beta * reading + written
     sums = [(q * of_q + k * (beta * reading - written)), k * reading, k * carried]
     found = (of_q, of_k, views.stack([x.sum(-1) for x in sums], axis=-1))

@@ -21,7 +21,7 @@ from legato.ops.core.arguments import require_rank, require_shape
 from legato.ops.core.array import Array, ArrayLike
 from legato.ops.core.conversion import as_real, astype, promote, together, widen
 from legato.ops.core.definition import FREE, Given, Sample
-from legato.ops.linalg.matmul import linear_p, product
+from legato.ops.linalg.matmul import bmm, linear_p
 from legato.ops.nn.activations import sigmoid
 from legato.ops.pointwise.logic import where
 from legato.ops.pointwise.transcendental import tanh
@@ -170,7 +170,7 @@ def _driven(state: State) -> Array:
 
 
 def _project(h: Array, weight: Array, bias: Array | None, tf32: bool) -> Array:
-    result = product(astype(h, weight.dtype), weight.T, dtypes.widened(weight.dtype), tf32=tf32)
+    result = bmm(astype(h, weight.dtype), weight.T, dtypes.widened(weight.dtype), tf32=tf32)
     return result if bias is None else result + bias
 
 
@@ -238,7 +238,7 @@ def recurrence_backward_p(
     return [
         astype(of_inputs, inputs.dtype),
         views.stack(of_first),
-        product(left.T, right, tf32=tf32),
+        bmm(left.T, right, tf32=tf32),
         *([] if bias is None else [of_hidden.sum((0, 1))]),
     ]
 
