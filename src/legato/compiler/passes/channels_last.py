@@ -17,7 +17,7 @@ from legato.ir.dim import Size
 from legato.ir.graph import Graph, Node, TensorType, Value
 from legato.ops.core.apply import to_value, traced
 from legato.ops.core.array import Array
-from legato.ops.core.markers import ahead
+from legato.ops.core.markers import prepack
 from legato.ops.nn.conv.conv_nhwc import (
     channels_first,
     channels_last,
@@ -90,7 +90,7 @@ def _in_runs(x: Array, groups: int) -> Array:
 
 
 def _correlate(x: Array, w: Array, *, groups: int, **params: Any) -> Array:
-    return correlate_p(_in_runs(x, groups), ahead(_in_runs(w, 1)), groups=groups, **params)
+    return correlate_p(_in_runs(x, groups), prepack(_in_runs(w, 1)), groups=groups, **params)
 
 
 def _filters(x: Array, cotangent: Array, *, groups: int, pieces: int, **params: Any) -> Array:

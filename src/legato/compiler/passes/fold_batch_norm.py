@@ -15,7 +15,7 @@ from legato.ir.graph import Graph, Node, Value
 from legato.ops.core.apply import constant_p, to_value, traced, with_absent
 from legato.ops.core.array import Array
 from legato.ops.core.conversion import astype, widen
-from legato.ops.core.markers import ahead, stored
+from legato.ops.core.markers import prepack, stored
 from legato.ops.nn.conv.convolution import conv_p
 from legato.ops.nn.norms import batch_norm_p
 from legato.ops.pointwise.logic import where
@@ -111,8 +111,8 @@ def _folded(conv: Node, norm: Node, arrays: Sequence[Array]) -> Array:
     if weight.dtype == dtypes.float16:
         # Scaled weights could leave its narrow range, so the kernel's store does the scaling.
         offset = -widen(mean) * scale if shift is None else shift - widen(mean) * scale
-        return _scaled(conv_p(x, weight, bias, **params), ahead(scale), ahead(offset))
+        return _scaled(conv_p(x, weight, bias, **params), prepack(scale), prepack(offset))
     bias = (-widen(mean) if bias is None else widen(bias) - mean) * scale
     bias = astype(bias if shift is None else bias + shift, widen(weight).dtype)
     weight = astype(widen(weight) * scale.reshape(-1, *[1] * (weight.ndim - 1)), weight.dtype)
-    return conv_p(x, ahead(weight), ahead(bias), **params)
+    return conv_p(x, prepack(weight), prepack(bias), **params)

@@ -17,7 +17,7 @@ from legato.ir.builder import Builder
 from legato.ir.graph import Graph, Node, Op, Value
 from legato.ops.core.apply import constant_p, to_value, traced, with_absent
 from legato.ops.core.array import Array
-from legato.ops.core.markers import ahead
+from legato.ops.core.markers import prepack
 from legato.ops.core.tracing import types_of
 from legato.ops.linalg.matmul import bmm, gemm_p, matmul_p
 from legato.ops.nn.norm_linear import projections_p
@@ -125,13 +125,13 @@ def _is_stored(weight: Value) -> bool:
 
 def _joined(x: Array, *rest: Any, tf32: bool) -> list[Array]:
     weights, biases = rest[: len(rest) // 2], rest[len(rest) // 2 :]
-    weight = ahead(concat([w.T for w in weights])).T
+    weight = prepack(concat([w.T for w in weights])).T
     if all(bias is None for bias in biases):
         whole = bmm(x, weight, tf32=tf32)
     else:
         pairs = zip(weights, biases, strict=True)
         bias = concat([zeros(w.shape[1], x.dtype) if b is None else b for w, b in pairs])
-        whole = gemm_p(x, weight, ahead(bias), None, tf32=tf32)
+        whole = gemm_p(x, weight, prepack(bias), None, tf32=tf32)
     edges = itertools.accumulate((w.shape[1] for w in weights), initial=0)
     return [whole[:, start:end] for start, end in itertools.pairwise(edges)]
 

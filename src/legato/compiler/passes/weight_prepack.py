@@ -13,7 +13,7 @@ from legato.ir.graph import Graph, Node, TensorType, Value
 from legato.ops.core.apply import constant_p
 from legato.ops.core.custom import CustomOp
 from legato.ops.core.definition import Definition
-from legato.ops.core.markers import ahead_p
+from legato.ops.core.markers import prepack_p
 from legato.ops.core.storage import Data, Storage
 
 
@@ -74,7 +74,7 @@ def split_off_preparation(graph: Graph) -> tuple[Graph, Graph | None]:
     preparation, outputs = Builder(), dict[Value, Data]()
 
     def split(graph: Graph) -> Graph:
-        marks = [node for node in graph.nodes if node.op is ahead_p]
+        marks = [node for node in graph.nodes if node.op is prepack_p]
         fixed = fixed_values(graph) if marks else set()
         ready = [n.output for n in marks if n.output in fixed and not _is_constant(n.inputs[0])]
         rest = graph.nodes_for(graph.outputs, set(ready))
@@ -82,7 +82,7 @@ def split_off_preparation(graph: Graph) -> tuple[Graph, Graph | None]:
         wanted = [value for value in ready if value in used]
         part = Graph((), tuple(graph.nodes_for(wanted)), tuple(wanted))
         values = replay(
-            part, (), preparation, lambda n, *_: n.inputs if n.op is ahead_p else None, split
+            part, (), preparation, lambda n, *_: n.inputs if n.op is prepack_p else None, split
         )
         found = {
             old: outputs.setdefault(new, Prepared(new.type, len(outputs)))
@@ -90,14 +90,14 @@ def split_off_preparation(graph: Graph) -> tuple[Graph, Graph | None]:
         }
 
         def rule(node: Node, original: Node, builder: Builder) -> Sequence[Value] | None:
-            if node.op is not ahead_p:
+            if node.op is not prepack_p:
                 return None
             data = found.get(original.output)
             return builder.emit(constant_p, (), {"data": data}) if data else node.inputs
 
         return rewrite(graph, rule, split)
 
-    if not any(node.op is ahead_p for node in graph.all_nodes()):
+    if not any(node.op is prepack_p for node in graph.all_nodes()):
         return graph, None
     graph = split(graph)
     return graph, Graph((), tuple(preparation.nodes), tuple(outputs)) if outputs else None

@@ -127,13 +127,14 @@ def _identity(name: str, sample: Sample) -> Primitive:
 fence_p = _identity("fence", Sample(lambda x: x * x + fence(x) * x, Given((FREE,))))
 
 
-def ahead(x: Array) -> Array:
-    """`x`, computed once as the program loads if it depends only on constants."""
-    return apply(ahead_p, x)
+def prepack(x: Array) -> Array:
+    """Weight prepacking: `x`, computed once at load if it depends only on constants."""
+    return apply(prepack_p, x)
 
 
-ahead_p = _identity(
-    "ahead", Sample(lambda x: x * ahead(asarray([1.0, 2.0], x.dtype) + 1), Given((FREE, 2)))
+# Saved programs know it as "ahead".
+prepack_p = _identity(
+    "ahead", Sample(lambda x: x * prepack(asarray([1.0, 2.0], x.dtype) + 1), Given((FREE, 2)))
 )
 
 
