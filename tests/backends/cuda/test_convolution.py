@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import legato as lg
-from legato.ops.nn.conv.conv_nhwc import correlate_filters_p
+from legato.ops.nn.conv.conv_nhwc import conv_wgrad_p
 from legato.ops.nn.conv.convolution import conv_p
 from tests.support import assert_close, kernel_names, normal
 
@@ -221,7 +221,7 @@ def test_tf32_is_used_when_asked_for(gpu):
 def test_each_piece_of_the_filters_gradient_sums_its_own_rows(device):
     x, cotangent = normal(3, 50, 4), normal(3, 50, 9)
     window = {"kernel": (3,), "stride": (1,), "padding": ((1, 1),), "dilation": (1,)}
-    run = lg.jit(lambda *xs: correlate_filters_p(*xs, **window, groups=1, pieces=4, tf32=False))
+    run = lg.jit(lambda *xs: conv_wgrad_p(*xs, **window, groups=1, pieces=4, tf32=False))
     padded = np.pad(x, ((0, 0), (1, 1), (0, 0)))
     rows = np.stack([padded[:, k : k + 50] for k in range(3)], 2).reshape(150, 3, 4)
     terms = cotangent.reshape(150, 9, 1, 1) * rows[:, None]

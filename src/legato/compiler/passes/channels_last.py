@@ -21,8 +21,8 @@ from legato.ops.core.markers import prepack
 from legato.ops.nn.conv.conv_nhwc import (
     channels_first,
     channels_last,
-    correlate_filters_p,
-    correlate_p,
+    conv_fprop_p,
+    conv_wgrad_p,
 )
 from legato.ops.shape.padding import pad_axis
 from legato.ops.shape.views import transpose_p
@@ -37,7 +37,7 @@ _MAX_DYNAMIC = 64
 
 def choose_layouts(graph: Graph) -> Graph:
     """Kernels must be selected already, so that each convolution that is left has a template."""
-    if not any(node.op in (correlate_p, correlate_filters_p) for node in graph.all_nodes()):
+    if not any(node.op in (conv_fprop_p, conv_wgrad_p) for node in graph.all_nodes()):
         return graph
     # The results of convolutions, and their views with channels still last.
     results: set[Value] = set()
@@ -45,8 +45,8 @@ def choose_layouts(graph: Graph) -> Graph:
     turned: set[Value] = set()
 
     def rule(node: Node, original: Node, builder: Builder) -> Sequence[Value] | None:
-        if node.op in (correlate_p, correlate_filters_p):
-            padded = _correlate if node.op is correlate_p else _filters
+        if node.op in (conv_fprop_p, conv_wgrad_p):
+            padded = _correlate if node.op is conv_fprop_p else _filters
             found = build(builder, functools.partial(padded, **node.params), *node.inputs)
             results.update(found)
             return found
@@ -90,7 +90,7 @@ def _in_runs(x: Array, groups: int) -> Array:
 
 
 def _correlate(x: Array, w: Array, *, groups: int, **params: Any) -> Array:
-    return correlate_p(_in_runs(x, groups), prepack(_in_runs(w, 1)), groups=groups, **params)
+    return conv_fprop_p(_in_runs(x, groups), prepack(_in_runs(w, 1)), groups=groups, **params)
 
 
 def _filters(x: Array, cotangent: Array, *, groups: int, pieces: int, **params: Any) -> Array:
@@ -100,7 +100,7 @@ def _filters(x: Array, cotangent: Array, *, groups: int, pieces: int, **params: 
     if pieces == 1:
         sums = int(cotangent.shape[-1] * channels * dim.product(params["kernel"]))
         split = _count_pieces(dim.product(cotangent.shape[:-1]), sums)
-    result = correlate_filters_p(*operands, groups=groups, pieces=split, **params)
+    result = conv_wgrad_p(*operands, groups=groups, pieces=split, **params)
     _, outputs, *kernel, width = result.shape
     if split > pieces:
         result = result.sum(0)

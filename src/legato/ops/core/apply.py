@@ -154,11 +154,12 @@ def with_absent(operands: Sequence[Any], absent: Sequence[int]) -> list[Any]:
 
 
 def composite(
-    *, samples: Sequence[Sample], **fields: Any
+    *, samples: Sequence[Sample], name: str | None = None, **fields: Any
 ) -> Callable[[Callable[..., Any]], Composite]:
     """Make an op of a function with arrays (or None) by position, and parameters by name.
 
-    It returns an array or a list of them. `fields` are those of `Composite`.
+    It returns an array or a list of them. `fields` are those of `Composite`. Saved programs hold
+    the op's `name`, which by default is the function's.
     """
 
     def define(function: Callable[..., Any]) -> Composite:
@@ -166,7 +167,7 @@ def composite(
             return function(*with_absent(operands, absent), **params)
 
         return Composite(
-            name=function.__name__.removesuffix("_p"),
+            name=name or function.__name__.removesuffix("_p"),
             expansion=expansion,
             samples=samples,
             **fields,

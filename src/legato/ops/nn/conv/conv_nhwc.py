@@ -24,8 +24,8 @@ from legato.ops.pointwise import arithmetic
 from legato.ops.reduce import reductions
 from legato.ops.shape import views
 
-#: A piece of a weight's gradient has a multiple of this many rows.
-GRAIN = 64
+#: Each split-K slice of a weight's gradient sums a multiple of this many rows.
+SPLIT_K_MULTIPLE = 64
 # With fewer filters in a group, a product would not use its stored columns often enough.
 _MIN_FILTERS = 8
 # Rows of positions this many times longer than a depthwise kernel are summed first. That takes no
@@ -56,10 +56,8 @@ def _transpose(cotangent: Array, x: Any, w: Any, **params: Any) -> list[Array | 
     narrow = astype(cotangent, x.dtype)
     if isinstance(x, TensorType):
         filters = arithmetic.conjugate(w)
-        return [correlate_transposed(narrow, filters, x.shape[1:-1], **params), None]
-    whole = correlate_filters_p(
-        arithmetic.conjugate(x), narrow, kernel=w.shape[1:-1], pieces=1, **params
-    )
+        return [conv_dgrad(narrow, filters, x.shape[1:-1], **params), None]
+    whole = conv_wgrad_p(arithmetic.conjugate(x), narrow, kernel=w.shape[1:-1], pieces=1, **params)
     return [None, whole.reshape(w.shape)]
 
 
@@ -69,10 +67,11 @@ _LINE = {"stride": (1,), "padding": ((1, 1),), "dilation": (1,), "tf32": False}
 
 def _correlate_sample(x: Array, w: Array) -> Array:
     window = _PLANE if x.ndim == 4 else _LINE
-    return correlate_p(x, w, groups=x.shape[-1] // w.shape[-1], **window)
+    return conv_fprop_p(x, w, groups=x.shape[-1] // w.shape[-1], **window)
 
 
 @composite(
+    name="correlate",
     samples=[
         Sample(
             _correlate_sample,
@@ -86,7 +85,7 @@ def _correlate_sample(x: Array, w: Array) -> Array:
     transpose=_transpose,
     batch=rules.folded(shared=1),
 )
-def correlate_p(
+def conv_fprop_p(
     x: Array, w: Array, *, stride: Ints, padding: Padding, dilation: Ints, groups: int, tf32: bool
 ) -> Array:
     """[N, *space, C] with filters [O, *kernel, C / groups] gives [N, *positions, O], widened."""
@@ -110,11 +109,12 @@ def correlate_p(
 
 def _filters_sample(x: Array, cotangent: Array) -> Array:
     if x.ndim == 4:
-        return correlate_filters_p(x, cotangent, kernel=(3, 2), groups=1, pieces=3, **_PLANE)
-    return correlate_filters_p(x, cotangent, kernel=(3,), groups=2, pieces=1, **_LINE)
+        return conv_wgrad_p(x, cotangent, kernel=(3, 2), groups=1, pieces=3, **_PLANE)
+    return conv_wgrad_p(x, cotangent, kernel=(3,), groups=2, pieces=1, **_LINE)
 
 
 @composite(
+    name="correlate_filters",
     samples=[
         Sample(
             _filters_sample,
@@ -130,7 +130,7 @@ def _filters_sample(x: Array, cotangent: Array) -> Array:
         *kernel,
     ),
 )
-def correlate_filters_p(
+def conv_wgrad_p(
     x: Array,
     cotangent: Array,
     *,
@@ -145,7 +145,7 @@ def correlate_filters_p(
     """The gradient of the filters of `correlate` in pieces: [pieces, O, *kernel, C / groups].
 
     `cotangent` is [N, *positions, O]. Its rows are dealt out in order: each piece sums the least
-    multiple of `GRAIN` that leaves none over, so the last pieces may be empty.
+    multiple of `SPLIT_K_MULTIPLE` that leaves none over, so the last may be empty.
     """
     batch, *positions, outputs = cotangent.shape
     rank, inputs, filters = len(kernel), x.shape[-1] // groups, outputs // groups
@@ -176,11 +176,11 @@ def correlate_filters_p(
 def _cut(x: Array, pieces: int) -> Array:
     """[rows, groups, ...] as the matrices [pieces, groups, rows of a piece, the rest]."""
     rows, groups, *rest = x.shape
-    chunk = dim.ceildiv(rows, GRAIN * pieces) * GRAIN
+    chunk = dim.ceildiv(rows, SPLIT_K_MULTIPLE * pieces) * SPLIT_K_MULTIPLE
     whole = views.spread(x, 0, 0, 1, pieces * chunk)
     return views.moveaxis(whole.reshape(pieces, chunk, groups, dim.product(rest)), 1, 2)
 
 
-def correlate_transposed(x: Array, w: Array, space: Shape, *, tf32: bool, **params: Any) -> Array:
+def conv_dgrad(x: Array, w: Array, space: Shape, *, tf32: bool, **params: Any) -> Array:
     """The transpose of `correlate` with `w`: [N, *positions, O] to [N, *space, C], widened."""
-    return by_phases(functools.partial(correlate_p, tf32=tf32), x, w, space, **params)
+    return by_phases(functools.partial(conv_fprop_p, tf32=tf32), x, w, space, **params)

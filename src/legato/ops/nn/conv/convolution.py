@@ -17,8 +17,8 @@ from legato.ops.core.definition import FREE, Given, Sample
 from legato.ops.nn.conv.conv_nhwc import (
     channels_first,
     channels_last,
-    correlate_p,
-    correlate_transposed,
+    conv_dgrad,
+    conv_fprop_p,
 )
 from legato.ops.nn.conv.im2col import Ints, Padding, PerAxis, span_of
 
@@ -167,7 +167,7 @@ def conv_p(
     """The bias of a half input may be float32."""
     name = f"conv{len(stride)}d"
     _check(name, x, weight, weight.shape[1] * groups, groups)
-    sums = correlate_p(
+    sums = conv_fprop_p(
         channels_last(x),
         channels_last(weight),
         stride=stride,
@@ -301,7 +301,7 @@ def conv_transpose_p(
         require_at_least(count, 1, f"{name}: the input has a length of 0")
         require_at_least(size, 1, f"{name}: the padding leaves a result of length {size}")
         space.append(size)
-    sums = correlate_transposed(
+    sums = conv_dgrad(
         channels_last(x),
         channels_last(weight),
         tuple(space),

@@ -13,9 +13,9 @@ from legato.compiler.fusion.tasks import Job
 from legato.ir import dim, dtypes
 from legato.ir.dim import Shape, Size
 from legato.ir.graph import Node, Op
-from legato.ops.nn.conv.conv_nhwc import GRAIN, correlate_filters_p, correlate_p, is_depthwise
+from legato.ops.nn.conv.conv_nhwc import SPLIT_K_MULTIPLE, conv_fprop_p, conv_wgrad_p, is_depthwise
 
-NAMES: dict[Op, str] = {correlate_p: "correlate", correlate_filters_p: "correlate_filters"}
+NAMES: dict[Op, str] = {conv_fprop_p: "correlate", conv_wgrad_p: "correlate_filters"}
 
 # The least work for each block of a cluster.
 _MIN_STEPS = 4
@@ -47,7 +47,7 @@ class _Tiling(NamedTuple):
 def accept(node: Node, target: Target) -> Template | str:
     """The compiler pads the channels to whole runs."""
     x, params = node.inputs[0].type, node.params
-    filters = node.inputs[1].type.shape if node.op is correlate_p else node.output.type.shape[1:]
+    filters = node.inputs[1].type.shape if node.op is conv_fprop_p else node.output.type.shape[1:]
     if not target.has_cp_async or dtypes.widened(x.dtype) != dtypes.float32 or x.ndim > 5:
         return "needs sm_80, floats of up to 32 bits, and up to three spatial axes"
     constants = (dim.product(filters), *params["stride"], *params["dilation"])
@@ -151,7 +151,10 @@ def _filters_spec(io: Io, target: Target) -> KernelSpec:
     parts, columns = dict(io.call.params)["groups"], math.prod(shape[1:])
     filters, half = shape[0] // parts, dtypes.is_half(x.dtype)
     tiling = _Tiling(1 + (half and filters > 64), 128 if half and columns > 64 else 64, 3)
-    io.sizes(chunk=dim.ceildiv(dim.product(cotangent.shape[:-1]), GRAIN * pieces) * GRAIN)
+    io.sizes(
+        chunk=dim.ceildiv(dim.product(cotangent.shape[:-1]), SPLIT_K_MULTIPLE * pieces)
+        * SPLIT_K_MULTIPLE
+    )
     tiles.output(io, 0, (pieces, shape[0], columns), columns)
     blocks = pieces * parts * -(-filters // tiling.rows) * -(-columns // tiling.columns)
     return _spec(io, tuple(shape), cotangent.shape, tiling, blocks, target)
