@@ -13,7 +13,7 @@ from legato.loops.expr import TRUE, Expr, Slot, Substitution
 from legato.loops.index import Variable, points, stride, unflatten
 
 #: Fewer neighbours than this, as in a row of a patch, fill too little of a line of the cache.
-LONG_RUN = 8
+MIN_CONTIGUOUS = 8
 
 
 @dataclass(frozen=True)

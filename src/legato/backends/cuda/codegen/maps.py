@@ -9,7 +9,7 @@ from legato.ir import dim
 from legato.ir.dim import Size
 from legato.loops.expr import Expr
 from legato.loops.index import Variable, points, stride, unflatten
-from legato.loops.nest import LONG_RUN, Nest, is_dense_along
+from legato.loops.nest import MIN_CONTIGUOUS, Nest, is_dense_along
 from legato.loops.printer import Writer, c_type, memory_type
 
 _THREADS = 256
@@ -80,12 +80,12 @@ def _without_short_end(nest: Nest) -> Nest:
     """If the last axes are too short to tile, as im2col's are, the nest over a matrix whose rows
     end with the axis along which it loads.
     """
-    if not dim.at_least(LONG_RUN - 1, nest.rows[-1].extent):
+    if not dim.at_least(MIN_CONTIGUOUS - 1, nest.rows[-1].extent):
         return nest
     for cut in reversed(range(1, len(nest.rows) - 1)):
         down = nest.rows[cut - 1]
         long = not dim.at_least(_MIN_TILED - 1, down.extent)
-        if long and any(is_dense_along(x.position, down, LONG_RUN) for x in nest.loads()):
+        if long and any(is_dense_along(x.position, down, MIN_CONTIGUOUS) for x in nest.loads()):
             parts, values = (nest.rows[:cut], nest.rows[cut:]), dict[Variable, Size]()
             matrix = tuple(Variable(f"i{n}", points(part)) for n, part in enumerate(parts))
             for whole, part in zip(matrix, parts, strict=True):
@@ -102,7 +102,7 @@ def _tiled(nest: Nest) -> Iterator[KernelSpec]:
     crossed = [
         x
         for x in nest.loads()
-        if across in x.variables and not is_dense_along(x.position, across, LONG_RUN)
+        if across in x.variables and not is_dense_along(x.position, across, MIN_CONTIGUOUS)
     ]
     for down in reversed(others):
         staged = [x for x in crossed if is_dense_along(x.position, down)]

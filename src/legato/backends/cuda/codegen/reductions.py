@@ -20,7 +20,7 @@ from legato.ir import dim
 from legato.loops import expr as ex
 from legato.loops.expr import Expr
 from legato.loops.index import points
-from legato.loops.nest import LONG_RUN, Nest, is_dense_along
+from legato.loops.nest import MIN_CONTIGUOUS, Nest, is_dense_along
 from legato.loops.printer import Writer, c_type, from_memory
 
 _BLOCK = 256
@@ -116,7 +116,7 @@ def _prefers_columns(nest: Nest) -> bool:
     (column,), row = nest.columns, nest.rows[-1]
     loads = [x for x in nest.loads() if {column, row} <= x.variables]
     lead = sum(
-        is_dense_along(x.position, row) - is_dense_along(x.position, column, LONG_RUN)
+        is_dense_along(x.position, row) - is_dense_along(x.position, column, MIN_CONTIGUOUS)
         for x in loads
     )
     # Short windows overlap or interleave, so neighbouring rows read the same lines.
