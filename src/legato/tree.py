@@ -1,4 +1,4 @@
-"""Nests of tuples, named tuples, lists and dicts, with the signatures of `jax.tree`.
+"""Nests of tuples, named tuples, lists, dicts and modules, with the signatures of `jax.tree`.
 
 None is an empty nest, and a dict's leaves come in the order of its sorted keys.
 """
@@ -7,9 +7,8 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
-import optree
-
 from legato._util.errors import ArgumentError, DTypeError
+from legato.ops.core import pytrees
 from legato.ops.core.pytrees import Structure, describe, named_leaves
 
 __all__ = ["flatten", "leaves", "map", "named_leaves", "reduce", "structure", "unflatten"]
@@ -20,7 +19,7 @@ _NOT_GIVEN: Any = object()
 
 def flatten(tree: Any, is_leaf: _IsLeaf = None) -> tuple[list[Any], Structure]:
     """The leaves of `tree` and its structure. Whatever `is_leaf` accepts is not looked into."""
-    return optree.tree_flatten(tree, is_leaf)
+    return pytrees.flatten(tree, is_leaf)
 
 
 def leaves(tree: Any, is_leaf: _IsLeaf = None) -> list[Any]:

@@ -1,5 +1,7 @@
-"""Neural network functions, with the meanings of `torch.nn.functional` where it has them."""
+"""Neural network functions and modules, with the meanings of `torch.nn` where it has them."""
 
+from legato.nn.layers import LSTM, Conv1d, Conv2d, Embedding, LayerNorm, Linear, RMSNorm
+from legato.nn.module import Module, skip_init
 from legato.ops.linalg.matmul import linear
 from legato.ops.nn.activations import (
     celu,
@@ -69,6 +71,14 @@ from legato.ops.pointwise.transcendental import tanh
 from legato.ops.random import dropout
 
 __all__ = [
+    "LSTM",
+    "Conv1d",
+    "Conv2d",
+    "Embedding",
+    "LayerNorm",
+    "Linear",
+    "Module",
+    "RMSNorm",
     "adaptive_avg_pool1d",
     "adaptive_avg_pool2d",
     "adaptive_avg_pool3d",
@@ -129,6 +139,7 @@ __all__ = [
     "selu",
     "sigmoid",
     "silu",
+    "skip_init",
     "smooth_l1_loss",
     "softmax",
     "softplus",

@@ -96,6 +96,8 @@ def _orders(nests: list[Any]) -> tuple[tuple[Any, ...], ...]:
             nests.extend(nest.values())
         elif isinstance(nest, tuple | list):
             nests.extend(nest)
+        elif isinstance(nest, pytrees.Record):
+            nests.extend(nest._children().values())
     return tuple(found)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import optree
@@ -12,9 +12,31 @@ from legato.ops.core.array import Array
 
 Structure: TypeAlias = optree.PyTreeSpec
 
+_NAMESPACE = "legato"
 
-def flatten(nest: Any) -> tuple[list[Any], Structure]:
-    return optree.tree_flatten(nest)
+
+class Record:
+    """A node of a pytree whose children have names, beside static data. `nn.Module` is one."""
+
+    def _children(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _with_children(self, children: Iterable[Any]) -> Record:
+        raise NotImplementedError
+
+
+def register(cls: type[Record], flatten: Callable[..., Any], unflatten: Callable[..., Any]) -> None:
+    optree.register_pytree_node(cls, flatten, unflatten, namespace=_NAMESPACE)  # type: ignore[arg-type]
+
+
+def flatten(nest: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
+    return optree.tree_flatten(nest, is_leaf, namespace=_NAMESPACE)
+
+
+def map_named(function: Callable[[str, Any], Any], nest: Any) -> Any:
+    """`nest` with `function` applied to each leaf's dotted path and the leaf."""
+    paths, leaves, structure = optree.tree_flatten_with_path(nest, namespace=_NAMESPACE)
+    return structure.unflatten(map(function, (".".join(map(str, x)) for x in paths), leaves))
 
 
 def flatten_as(name: str, nest: Any, wanted: Structure) -> list[Any]:
@@ -29,7 +51,7 @@ def flatten_as(name: str, nest: Any, wanted: Structure) -> list[Any]:
 
 def spread_prefix(name: str, prefix: Any, structure: Structure) -> list[Any]:
     """For each leaf of `structure`, the leaf of `prefix` at or above it. None counts as a leaf."""
-    items, top = optree.tree_flatten(prefix, is_leaf=lambda x: x is None)
+    items, top = flatten(prefix, lambda x: x is None)
     try:
         branches = top.flatten_up_to(structure.unflatten(range(structure.num_leaves)))
     except ValueError:
@@ -57,11 +79,13 @@ class Holes:
 
 def describe(structure: Structure) -> str:
     """The nest with a star for each leaf."""
-    return str(structure).removeprefix("PyTreeSpec(").removesuffix(")")
+    text = str(structure).removeprefix("PyTreeSpec(").removesuffix(")")
+    return text.removesuffix(f", namespace={_NAMESPACE!r}").replace("CustomTreeNode", "")
 
 
 def named_leaves(tree: Any, prefix: str = "") -> list[tuple[str, Any]]:
     """Each leaf with its dotted path after `prefix`, as "layers.0.weight", in its order."""
+    tree = tree._children() if isinstance(tree, Record) else tree
     if not isinstance(tree, dict | list | tuple):
         return [] if tree is None else [(prefix, tree)]
     keys = tree if isinstance(tree, dict) else getattr(tree, "_fields", range(len(tree)))

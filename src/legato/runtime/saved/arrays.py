@@ -30,6 +30,7 @@ from legato._util.errors import DTypeError, Error, FileError, ShapeError
 from legato._util.files import as_path, replacing, reporting, require_file, too_new
 from legato.ir import dtypes
 from legato.ir.dtypes import DType, HostArray
+from legato.ops.core import pytrees
 from legato.ops.core.array import Array
 from legato.ops.core.conversion import asarray, to_host
 from legato.runtime.devices import get_device
@@ -45,7 +46,8 @@ def save_arrays(path: str | os.PathLike[str], nest: Any) -> None:
     """Write `nest` to a safetensors file, which is replaced only once the new one is whole.
 
     It holds arrays, Python numbers and None, in tuples, named tuples, lists, and dicts whose keys
-    are strings or integers. Other tools see each array under its dotted path.
+    are strings or integers. A module is written as a dict of its children. Other tools see each
+    array under its dotted path.
     """
     from safetensors.numpy import save_file
 
@@ -81,7 +83,8 @@ def load_arrays(
             stored = _contents(file)
             if like is not None:
                 stored = _conform(stored, like, f"{source}: like")
-            return optree.tree_map(lambda leaf: _read(file, leaf, device), stored)
+            leaves, structure = pytrees.flatten(stored)
+            return structure.unflatten([_read(file, leaf, device) for leaf in leaves])
 
 
 @contextmanager
@@ -107,6 +110,9 @@ class _Found:
 
 def _encode(found: list[_Found], nest: Any, keys: pytree_json.Keys) -> Any:
     place = pytree_json.place(keys)
+    if isinstance(nest, pytrees.Record):
+        leaf = functools.partial(_encode, found)
+        return pytree_json.encode("save_arrays", nest._children(), leaf, keys)
     if type(nest) in (bool, int):
         return nest
     if type(nest) is float:
@@ -226,6 +232,8 @@ def _outline(nest: Any) -> str:
 
 def _conform(stored: Any, like: Any, place: str) -> Any:
     """`stored` in the containers of `like`, and bound for its devices."""
+    if isinstance(like, pytrees.Record):
+        return like._with_children(_conform(stored, like._children(), place).values())
     if _outline(stored) != _outline(like):
         raise DTypeError(f"{place} is {_outline(like)}, but the file has {_outline(stored)}")
     if isinstance(like, dict):

@@ -69,7 +69,7 @@ def _nest(structure: pytrees.Structure) -> Any:
         if item is not ...:
             raise DTypeError(
                 f"save: a {type(item).__name__} among the arguments or results cannot be saved; "
-                "use tuples, lists and dicts"
+                "use tuples, lists and dicts, and close over a module"
             )
         return 0
 

@@ -88,7 +88,9 @@ def decode(node: Any, leaf: Callable[[Any], Any]) -> Any:
 
 
 def outline(structure: pytrees.Structure) -> Hashable:
-    """What `encode` keeps of a structure."""
+    """What `encode` keeps of a structure. A module must be the same down to its static fields."""
+    if structure.type and issubclass(structure.type, pytrees.Record):
+        return structure
     kind = getattr(structure.type, "_fields", structure.type)
     kind = dict if kind is collections.defaultdict else kind
     return kind, tuple(structure.entries()), tuple(map(outline, structure.children()))
