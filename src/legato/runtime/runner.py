@@ -68,7 +68,7 @@ class Runner:
         self.graph = graph
         self.device = device
         self._load = functools.partial(device.load, graph, donated, saved)
-        self._checked = Storage.last_loan
+        self._checked = Storage.last_export
         self._executable = self._load()
         plan = self._executable.plan
         self.constant_bytes = sum(int(buffer.nbytes) for buffer in plan.constants) if plan else 0
@@ -77,12 +77,12 @@ class Runner:
 
     @property
     def executable(self) -> Executable:
-        """Compiled again if weights that it derived others from have since been lent."""
-        loan, plan = Storage.last_loan, self._executable.plan
-        if loan is not self._checked:
+        """Compiled again if weights that it derived others from have since been exported."""
+        export, plan = Storage.last_export, self._executable.plan
+        if export is not self._checked:
             if plan and plan.preparation and may_be_outdated(plan.preparation):
                 self._executable = self._load()
-            self._checked = loan
+            self._checked = export
         return self._executable
 
     def _launcher(self, sizes: Mapping[str, int]) -> Launcher:

@@ -59,10 +59,10 @@ class HostStorage(Storage):
     def read_into(self, host: HostArray) -> None:
         np.copyto(host, self.view(host.shape, host.dtype))
 
-    def lend(self, stream: int | None) -> int:
+    def export(self, stream: int | None) -> int:
         if not self._lent:
             self.shared = self._lent = True
-            Storage.last_loan = object()
+            Storage.last_export = object()
         return self.address
 
 

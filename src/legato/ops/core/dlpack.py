@@ -142,7 +142,7 @@ def export(
 
     # NumPy makes the capsule, since its deleter is C code that is safe in any thread and at exit.
     size = x.dtype.itemsize
-    view = view_at(storage.lend(stream), x.shape, "c16" if size == 16 else f"u{size}", storage)
+    view = view_at(storage.export(stream), x.shape, "c16" if size == 16 else f"u{size}", storage)
     capsule = view.__dlpack__(max_version=max_version)
     managed, _ = _open(capsule)
     managed.tensor.device_type, managed.tensor.device_id = code

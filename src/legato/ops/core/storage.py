@@ -20,8 +20,8 @@ class Storage(ABC):
     #: Whether more than one array or program refers to it. Donating it then donates a copy.
     shared: bool
     address: int
-    #: Takes a new value whenever any storage is first lent.
-    last_loan: ClassVar[object] = object()
+    #: Takes a new value whenever any storage is first exported.
+    last_export: ClassVar[object] = object()
 
     @property
     @abstractmethod
@@ -40,7 +40,7 @@ class Storage(ABC):
         return host
 
     @abstractmethod
-    def lend(self, stream: int | None) -> int:
+    def export(self, stream: int | None) -> int:
         """The address, for another library that will use it on `stream`, as DLPack numbers them."""
 
     @property

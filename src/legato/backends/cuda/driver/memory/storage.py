@@ -57,11 +57,11 @@ class CudaStorage(Storage):
         self.check_faults()
         return self.context.staging.download(self.address, host, self)
 
-    def lend(self, stream: int | None) -> int:
+    def export(self, stream: int | None) -> int:
         self.check_faults()
         if not self._lent:
             self.shared = self._lent = True
-            Storage.last_loan = object()
+            Storage.last_export = object()
         self.context.enter()
         with self.context.lock:
             self.context.external_streams.hand_to(stream)
