@@ -14,7 +14,7 @@ from legato.onnx.importer.graphs import DType, as_dtype
 from legato.onnx.importer.registry import op
 from legato.onnx.importer.values import Value, is_float, to_array, widened
 from legato.onnx.ops.convolution import conv
-from legato.onnx.ops.products import multiply
+from legato.onnx.ops.linalg import multiply
 from legato.onnx.ops.shapes import narrow
 from legato.onnx.shapes import sizes
 from legato.onnx.shapes.sizes import as_axis
