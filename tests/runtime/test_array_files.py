@@ -65,7 +65,7 @@ def test_big_endian_values_are_kept(path):
         {"a": {"b": X}, "a.b": Y, "a.b#2": -Y, "__metadata__": -X},
     ],
 )
-def test_a_nest_comes_back_as_it_was(path, nest):
+def test_a_pytree_comes_back_as_it_was(path, nest):
     assert shown(round_trip(path, nest)) == shown(nest)
 
 
@@ -156,12 +156,12 @@ def version_1(node):
         ('{"version": 2}', "version 2.* upgrade"),
         ("{", "not JSON"),
         ("null", "lacks a version"),
-        ('{"version": 1}', "lacks a version or a nest"),
+        ('{"version": 1}', "lacks a version or a pytree"),
         ("[" * 100_000, "recursion"),
         (version_1({"array": "y"}), "'y', which is not there"),
-        (version_1({"complex_array": "x"}), "not part of a nest"),
-        (version_1({"set": []}), "not part of a nest"),
-        (version_1({"dict": [[[], 1]]}), "not part of a nest"),
+        (version_1({"complex_array": "x"}), "not part of a pytree"),
+        (version_1({"set": []}), "not part of a pytree"),
+        (version_1({"dict": [[[], 1]]}), "not part of a pytree"),
         (version_1({"float": "many"}), "many"),
         (version_1({"namedtuple": [], "name": "a.b"}), "identifiers"),
     ],

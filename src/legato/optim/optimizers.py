@@ -1,4 +1,4 @@
-"""Gradient transformations. Moments and updates are float32 for a parameter of a half type."""
+"""Gradient transformations. Moments and updates are float32 for an fp16 or bf16 parameter."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -59,10 +59,10 @@ class AdamState(NamedTuple):
     nu: Any
 
 
-def _beside(name: str, what: str, nest: Any, template: Any) -> list[Array]:
-    """The leaves of `nest`, which must match those of `template`, on their devices."""
+def _beside(name: str, what: str, tree: Any, template: Any) -> list[Array]:
+    """The leaves of `tree`, which must match those of `template`, on their devices."""
     wanted, structure = pytrees.flatten(template)
-    leaves = pytrees.flatten_as(f"{name}: {what}", nest, structure)
+    leaves = pytrees.flatten_as(f"{name}: {what}", tree, structure)
     arrays = []
     for path, leaf, model in zip(structure.paths(), leaves, wanted, strict=True):
         array = together(leaf, model)[0]
@@ -72,13 +72,13 @@ def _beside(name: str, what: str, nest: Any, template: Any) -> list[Array]:
     return arrays
 
 
-def _arrays(nest: Any) -> Any:
-    leaves, structure = pytrees.flatten(nest)
+def _arrays(tree: Any) -> Any:
+    leaves, structure = pytrees.flatten(tree)
     return structure.unflatten(together(*leaves))
 
 
-def _like(nest: Any, leaves: Sequence[Array]) -> Any:
-    return pytrees.flatten(nest)[1].unflatten(leaves)
+def _like(tree: Any, leaves: Sequence[Array]) -> Any:
+    return pytrees.flatten(tree)[1].unflatten(leaves)
 
 
 def _moments(name: str, params: Any, dtype_for: Callable[[DType], DType]) -> Any:
@@ -197,8 +197,8 @@ def adamw(
 ) -> GradientTransformation:
     """`adam` that also takes `learning_rate * weight_decay` of each parameter away.
 
-    `mask` says which decay: a nest of bools, one of which may stand for a whole branch, or a
-    function from the parameters to such a nest. `update` needs `params`.
+    `mask` says which decay: a pytree of bools, one of which may stand for a whole branch, or a
+    function from the parameters to such a pytree. `update` needs `params`.
     """
 
     def decay(directions: list[Array], template: Any, params: Any) -> list[Array]:
@@ -243,7 +243,7 @@ def _adam(
     mu_dtype: Any,
     adjust: Callable[[list[Array], Any, Any], list[Array]],
 ) -> GradientTransformation:
-    """`adjust` takes the directions, a nest of their shapes, and the parameters."""
+    """`adjust` takes the directions, a pytree of their shapes, and the parameters."""
     for what, decay in (("b1", b1), ("b2", b2)):
         if not isinstance(decay, Array) and not 0 <= decay < 1:
             raise ArgumentError(f"{name}: {what} must be at least 0 and below 1, not {decay}")
@@ -273,7 +273,7 @@ def _adam(
 
 
 def global_norm(updates: Any) -> Array:
-    """The Euclidean norm of all the leaves together. Half types give float32."""
+    """The Euclidean norm of all the leaves together. fp16 and bf16 give float32."""
     leaves = together(*pytrees.flatten(updates)[0])
     totals = [squared_magnitude(widen(as_inexact(x))).sum() for x in leaves] or [asarray(0.0)]
     return root(sum(totals[1:], totals[0]))

@@ -41,7 +41,7 @@ class NamespaceInfo:
         }
 
     def dtypes(self, *, device: str | None = None, kind: Any = None) -> dict[str, DType]:
-        """The standard's dtypes of `kind`, by name. The half types are not among them."""
+        """The standard's dtypes of `kind`, by name. float16 and bfloat16 are not among them."""
         get_device(device)
         return {
             dtype.name: dtype

@@ -16,7 +16,7 @@ from legato.ops.core.conversion import to_host
 from legato.ops.core.storage import Storage
 from legato.runtime.devices import default_device_key
 from legato.runtime.runner import Binding
-from legato.runtime.segments import Relay
+from legato.runtime.segments import DeferredBinding
 from legato.runtime.signature import Arguments
 
 _SHORTCUTS_KEPT = 256
@@ -26,7 +26,7 @@ _SHORTCUTS_KEPT = 256
 class Call:
     """All that is left to do once the types of the arguments are known."""
 
-    binding: Binding | Relay
+    binding: Binding | DeferredBinding
     donated: frozenset[int]
     results: pytrees.Structure
     device: Device

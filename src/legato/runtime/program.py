@@ -42,7 +42,7 @@ from legato.runtime.segments import Segments
 from legato.runtime.signature import Arguments, Spec, Structures, concrete_type
 from legato.runtime.traced import Traced
 
-_NESTS_KEPT = 16
+_STRUCTURES_KEPT = 16
 
 
 class Program:
@@ -62,7 +62,7 @@ class Program:
         self._shortcuts = Shortcuts()
         #: Numbers the calls of a program that draws random numbers.
         self._calls = itertools.count() if isinstance(traced, Stochastic) else None
-        self._accepted: Lru[bool] = Lru(_NESTS_KEPT)
+        self._accepted: Lru[bool] = Lru(_STRUCTURES_KEPT)
         self._segments = split_into_segments(traced.graph, traced.donated)
         self._target = None if arch is None else Target.of(arch)
         self._target_plans = _build(self._segments, self._target, saved)[0] if self._target else []
@@ -84,7 +84,7 @@ class Program:
 
     @property
     def inputs(self) -> dict[str, Any]:
-        """For each parameter that a call must give, its nest with an `lg.Spec` for each array."""
+        """For each parameter that a call must give, a pytree with an `lg.Spec` for each array."""
         specs = (Spec(x.type.shape, x.type.dtype) for x in self._traced.graph.inputs)
         return {
             name: structure.unflatten([next(specs) for _ in range(structure.num_leaves)])
@@ -174,7 +174,7 @@ class Program:
         results = traced.results
         if arguments.structures != traced.structures:
             results = pytree_json.with_classes_of(
-                results, (nest for _, nest in arguments.structures)
+                results, (tree for _, tree in arguments.structures)
             )
         return Call(binding, traced.donated, results, loaded.device, types)
 
@@ -287,7 +287,7 @@ def _require_alike(wanted: Structures, given: Structures) -> bool:
     if old == new:
         return True
     first, second = (
-        ", ".join(f"{name}={pytrees.describe(nest)}" for name, nest in structures)
+        ", ".join(f"{name}={pytrees.describe(tree)}" for name, tree in structures)
         for structures in (wanted, given)
     )
     raise DTypeError(f"the program takes the arguments ({first}), not ({second})")

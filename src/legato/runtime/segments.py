@@ -10,7 +10,7 @@ from legato.ops.core.array import Array
 from legato.runtime.runner import Binding, Runner, symbol_of
 
 #: Runs one segment, given the sizes known so far, its operands, and which of them it may overwrite.
-Player: TypeAlias = Callable[
+RunSegment: TypeAlias = Callable[
     [Runner, Mapping[str, int], Sequence[Array], frozenset[int]], list[Array]
 ]
 
@@ -24,17 +24,17 @@ class Segments:
         self.segments, self.device = segments, device
         self.runners = [Runner(s.graph, device, s.donated, saved) for s in segments]
 
-    def bind(self, sizes: Mapping[str, int]) -> "Binding | Relay":
+    def bind(self, sizes: Mapping[str, int]) -> "Binding | DeferredBinding":
         first = self.runners[0].bind(sizes)
-        return first if len(self.runners) == 1 else Relay(self, sizes)
+        return first if len(self.runners) == 1 else DeferredBinding(self, sizes)
 
-    def play(
-        self, arrays: Sequence[Array], sizes: Mapping[str, int], player: Player
+    def run_with(
+        self, arrays: Sequence[Array], sizes: Mapping[str, int], run_segment: RunSegment
     ) -> list[Array]:
         values = dict(zip(self.segments[-1].graph.inputs, arrays, strict=False))
         for segment, runner in zip(self.segments, self.runners, strict=True):
             operands = [values[value] for value in segment.graph.inputs]
-            results = player(runner, sizes, operands, segment.donated)
+            results = run_segment(runner, sizes, operands, segment.donated)
             if segment.measures is not None:
                 values.update(zip(segment.graph.outputs, results, strict=True))
                 sizes = {**sizes, symbol_of(segment.measures).name: int(results[-1])}
@@ -42,20 +42,20 @@ class Segments:
 
 
 @dataclass(frozen=True)
-class Relay:
+class DeferredBinding:
     """Stands for a `Binding` while only the inputs' sizes are known."""
 
     loaded: Segments
     sizes: Mapping[str, int]
 
     def run(self, arrays: Sequence[Array], donated: frozenset[int] = frozenset()) -> list[Array]:
-        return self.loaded.play(arrays, self.sizes, _call)
+        return self.loaded.run_with(arrays, self.sizes, _call)
 
     def run_up_to_last(self, arrays: Sequence[Array]) -> tuple[Binding, Sequence[Array]]:
         """The last segment's binding and its operands, for the caller to run."""
         last = []
 
-        def player(
+        def run_segment(
             runner: Runner,
             sizes: Mapping[str, int],
             operands: Sequence[Array],
@@ -66,7 +66,7 @@ class Relay:
             last.append((runner.bind(sizes), operands))
             return []
 
-        self.loaded.play(arrays, self.sizes, player)
+        self.loaded.run_with(arrays, self.sizes, run_segment)
         return last[0]
 
 

@@ -18,7 +18,7 @@ from legato.ops.core.array import Array
 from legato.runtime.runner import symbol_of
 
 DynamicAxes: TypeAlias = Mapping[str, Mapping[int, str | Dim]]
-#: For each traced parameter, the nest that it holds.
+#: For each traced parameter, the pytree that it holds.
 Structures: TypeAlias = tuple[tuple[str, pytrees.Structure], ...]
 
 
@@ -67,11 +67,11 @@ class Arguments:
     def rebuild(self, leaves: Iterable[Any]) -> dict[str, Any]:
         """The value of each parameter, with other leaves."""
         rest = iter(leaves)
-        nests = {
+        trees = {
             name: s.unflatten([next(rest) for _ in range(s.num_leaves)])
             for name, s in self.structures
         }
-        return {**nests, **self.static}
+        return {**trees, **self.static}
 
 
 def owners_of(structures: Structures) -> list[str]:
@@ -85,19 +85,19 @@ def _static_key(name: str, value: Any) -> object:
     return exact_key(value)
 
 
-def _orders(nests: list[Any]) -> tuple[tuple[Any, ...], ...]:
-    """The keys of every dict in `nests`. The list is used up."""
+def _orders(trees: list[Any]) -> tuple[tuple[Any, ...], ...]:
+    """The keys of every dict in `trees`. The list is used up."""
     found = []
-    for nest in nests:
-        if isinstance(nest, Array):
+    for tree in trees:
+        if isinstance(tree, Array):
             continue
-        if isinstance(nest, dict):
-            found.append(tuple(nest))
-            nests.extend(nest.values())
-        elif isinstance(nest, tuple | list):
-            nests.extend(nest)
-        elif isinstance(nest, pytrees.Record):
-            nests.extend(nest._children().values())
+        if isinstance(tree, dict):
+            found.append(tuple(tree))
+            trees.extend(tree.values())
+        elif isinstance(tree, tuple | list):
+            trees.extend(tree)
+        elif isinstance(tree, pytrees.Record):
+            trees.extend(tree._children().values())
     return tuple(found)
 
 

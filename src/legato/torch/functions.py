@@ -51,7 +51,7 @@ def mel_loss(
 ) -> Tensor:
     """`lg.signal.mel_loss` of two tensors."""
     rank = min(_rank("mel_loss", x), _rank("mel_loss", y))
-    # In a half type, a gradient computed before the loss is scaled could underflow.
+    # In fp16 or bf16, a gradient computed before the loss is scaled could underflow.
     at_once = reduction != "none" and min(x.itemsize, y.itemsize) >= torch.float32.itemsize
     wrapped = _over_waveforms(lg.signal.mel_loss, "xy", rank, at_once)
     return wrapped(x, y, sample_rate, n_ffts=n_ffts, n_mels=n_mels, reduction=reduction)

@@ -144,7 +144,7 @@ def transcribe(
             worker = None if ray else Worker(job)
             bar = stack.enter_context(Bar(len(paths)))
             results = (
-                worker.transcribe(paths, bar.heard)
+                worker.transcribe(paths, bar.reached)
                 if worker
                 else on_ray(job, paths, ray or "", workers)
             )

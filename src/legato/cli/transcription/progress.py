@@ -29,7 +29,7 @@ class Bar(contextlib.AbstractContextManager["Bar"]):
         if not self._display.disable:
             self._display.stop()
 
-    def heard(self, number: int, seconds: float) -> None:
+    def reached(self, number: int, seconds: float) -> None:
         self._total += seconds - self._seconds.get(number, 0)
         self._seconds[number] = seconds
         length = datetime.timedelta(seconds=round(self._total))

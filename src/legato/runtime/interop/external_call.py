@@ -16,7 +16,7 @@ from legato.ops.core.array import Array
 from legato.runtime.devices import get_device
 from legato.runtime.program import Program
 from legato.runtime.runner import Binding, solve_sizes
-from legato.runtime.segments import Relay
+from legato.runtime.segments import DeferredBinding
 from legato.runtime.signature import Spec
 
 _CALLS_KEPT = 256
@@ -37,7 +37,7 @@ def borrow(capsule: Any, /, *, device: str | None = None) -> Array:
 
 @dataclass(frozen=True)
 class _Call:
-    binding: Binding | Relay
+    binding: Binding | DeferredBinding
     types: Sequence[TensorType]
 
 
@@ -79,7 +79,7 @@ class Foreign:
         call = self._calls.find(outlines) or self._calls.keep(outlines, self._prepare(outlines))
         _require_aligned(device, addresses, call.types)
         binding = call.binding
-        if isinstance(binding, Relay):
+        if isinstance(binding, DeferredBinding):
             device.follow(stream)
             pairs = zip(addresses, call.types, strict=True)
             arrays = [Array(t, device.adopt(at, int(t.nbytes), None)) for at, t in pairs]

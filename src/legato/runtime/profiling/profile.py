@@ -49,12 +49,12 @@ class Profile:
     #: The values of the dynamic sizes.
     sizes: Mapping[str, int]
     #: The row and seconds of each launch, in the order in which they ran.
-    _laps: tuple[tuple[int, float], ...] = field(repr=False)
+    _timings: tuple[tuple[int, float], ...] = field(repr=False)
 
     @property
     def seconds(self) -> float:
         """The time of all the launches together."""
-        return sum(seconds for _, seconds in self._laps)
+        return sum(seconds for _, seconds in self._timings)
 
     def __str__(self) -> str:
         rows, total = [_COLUMNS], self.seconds
@@ -66,7 +66,7 @@ class Profile:
             what = [str(n), ": ".join((*k.within, k.name)), ", ".join(k.ops), str(k.count)]
             rows.append([*what, *times, f"{k.nbytes:,}", *rates, k.source])
         summary = (
-            f"{self.device}: {len(self._laps)} launches ran in {total * 1e6:,.1f} us, "
+            f"{self.device}: {len(self._timings)} launches ran in {total * 1e6:,.1f} us, "
             f"under a ceiling of {self.ceiling / 1e9:,.1f} GB/s"
         )
         return format_table(rows, summary, self.sizes)
@@ -86,16 +86,16 @@ class Profile:
         track = {"pid": 1, "tid": 1}
         yield {"ph": "M", "name": "process_name", **track, "args": {"name": self.device}}
         start = 0.0
-        for row, seconds in self._laps:
+        for row, seconds in self._timings:
             kernel = self.kernels[row]
             pace = kernel.seconds / seconds
-            lap = replace(
+            launch = replace(
                 kernel,
                 seconds=seconds,
                 share=kernel.share * pace,
                 flop_rate=kernel.flop_rate * pace,
             )
             span = {"ts": round(start, 3), "dur": round(seconds * 1e6, 3)}
-            args = {"row": row, **asdict(lap)}
+            args = {"row": row, **asdict(launch)}
             yield {"ph": "X", "name": kernel.name, "cat": "kernel", **track, **span, "args": args}
             start += span["dur"] + _GAP

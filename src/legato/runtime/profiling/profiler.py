@@ -29,10 +29,10 @@ _TIMED_CALLS = 5
 def profile(loaded: Segments, arrays: Sequence[Array], sizes: Mapping[str, int]) -> Profile:
     device = loaded.device
     scopes: dict[Run, tuple[str, ...]] = {}
-    laps: list[KernelTime] = []
+    timings: list[KernelTime] = []
     known = dict(sizes)
 
-    def play(
+    def time_segment(
         runner: Runner, sizes: Mapping[str, int], operands: Sequence[Array], donated: frozenset[int]
     ) -> list[Array]:
         def inputs() -> list[Storage]:
@@ -50,18 +50,18 @@ def profile(loaded: Segments, arrays: Sequence[Array], sizes: Mapping[str, int])
         own = dict(scoped_runs(plan.steps))
         stepper, ranges = runner.executable.stepper(sizes), _ranges(device, list(own), sizes)
         results = list(map(Array, types, stepper.rehearse(inputs(), ranges)))
-        laps.extend(_medians([stepper.time(inputs(), ranges) for _ in range(_TIMED_CALLS)]))
+        timings.extend(_medians([stepper.time(inputs(), ranges) for _ in range(_TIMED_CALLS)]))
         scopes.update(own)
         known.update(sizes)
         return results
 
-    loaded.play(arrays, sizes, play)
+    loaded.run_with(arrays, sizes, time_segment)
     times = defaultdict(list)
-    for run, seconds in laps:
+    for run, seconds in timings:
         times[run].append(seconds)
     ceiling, rows = device.copy_rate, {run: n for n, run in enumerate(scopes)}
     kernels = tuple(_row(run, scopes[run], times[run], known, ceiling) for run in rows)
-    return Profile(device.name, kernels, ceiling, known, tuple((rows[r], s) for r, s in laps))
+    return Profile(device.name, kernels, ceiling, known, tuple((rows[r], s) for r, s in timings))
 
 
 def _ranges(device: Device, runs: Sequence[Run], sizes: Mapping[str, int]) -> Ranges:
@@ -81,10 +81,10 @@ def _ranges(device: Device, runs: Sequence[Run], sizes: Mapping[str, int]) -> Ra
 
 def _medians(calls: Sequence[Sequence[KernelTime]]) -> list[KernelTime]:
     # A user's kernel need not give the same bits each time, and so may change what runs.
-    order = [lap.run for lap in calls[0]]
-    alike = [laps for laps in calls if [lap.run for lap in laps] == order]
+    order = [timing.run for timing in calls[0]]
+    alike = [timings for timings in calls if [timing.run for timing in timings] == order]
     return [
-        KernelTime(run, statistics.median(laps[n].seconds for laps in alike))
+        KernelTime(run, statistics.median(timings[n].seconds for timings in alike))
         for n, run in enumerate(order)
     ]
 
@@ -114,7 +114,7 @@ def _row(
 
 def _flops(run: Run) -> dim.Size:
     if isinstance(run.call, LibraryGemm):
-        product = run.call.call
+        gemm = run.call.call
         each = 8 if dtypes.kind(run.call.operand_dtype) == "complex" else 2
-        return each * product.batch * product.m * product.n * product.k
+        return each * gemm.batch * gemm.m * gemm.n * gemm.k
     return run.call.flops if isinstance(run.call, Kernel) else 0

@@ -1,8 +1,8 @@
-"""Saving and loading nests of arrays as safetensors files.
+"""Saving and loading pytrees of arrays as safetensors files.
 
 Each array is a tensor, named by its dotted path. A complex one is real, with a last axis of 2. The
-metadata entry "legato" is the JSON `{"version": 1, "nest": NEST}`. `pytree_json.py` gives the
-form of NEST, and here a leaf is one of:
+metadata entry "legato" is the JSON `{"version": 1, "nest": PYTREE}`. `pytree_json.py` gives the
+form of PYTREE, and here a leaf is one of:
 
     true, false or an integer
     {"float": TEXT}    {"complex": [TEXT, TEXT]}    as text, since JSON has no inf or nan
@@ -65,9 +65,9 @@ def save_arrays(path: str | os.PathLike[str], nest: Any) -> None:
 def load_arrays(
     path: str | os.PathLike[str], *, like: Any = None, device: str | None = None
 ) -> Any:
-    """The nest that `save_arrays` wrote, or a dict of the tensors in another safetensors file.
+    """The pytree that `save_arrays` wrote, or a dict of the tensors in another safetensors file.
 
-    With `like`, a nest of arrays or `lg.Spec`s, the file must have its structure, shapes and
+    With `like`, a pytree of arrays or `lg.Spec`s, the file must have its structure, shapes and
     dtypes, and the result has its classes. Arrays go to `device`, or else where those of `like`
     are, or else to the default device. Nothing that the file names is imported or run.
     """
@@ -108,21 +108,21 @@ class _Found:
     node: dict[str, str]
 
 
-def _encode(found: list[_Found], nest: Any, keys: pytree_json.Keys) -> Any:
+def _encode(found: list[_Found], leaf: Any, keys: pytree_json.Keys) -> Any:
     place = pytree_json.place(keys)
-    if isinstance(nest, pytrees.Record):
-        leaf = functools.partial(_encode, found)
-        return pytree_json.encode("save_arrays", nest._children(), leaf, keys)
-    if type(nest) in (bool, int):
-        return nest
-    if type(nest) is float:
-        return {"float": repr(nest)}
-    if type(nest) is complex:
-        return {"complex": [repr(nest.real), repr(nest.imag)]}
-    if not hasattr(nest, "__array__"):
-        raise DTypeError(f"save_arrays: {place} is a {type(nest).__name__}, not an array or number")
+    if isinstance(leaf, pytrees.Record):
+        encode_leaf = functools.partial(_encode, found)
+        return pytree_json.encode("save_arrays", leaf._children(), encode_leaf, keys)
+    if type(leaf) in (bool, int):
+        return leaf
+    if type(leaf) is float:
+        return {"float": repr(leaf)}
+    if type(leaf) is complex:
+        return {"complex": [repr(leaf.real), repr(leaf.imag)]}
+    if not hasattr(leaf, "__array__"):
+        raise DTypeError(f"save_arrays: {place} is a {type(leaf).__name__}, not an array or number")
     try:
-        found.append(_Found(keys, to_host(nest), {}))
+        found.append(_Found(keys, to_host(leaf), {}))
     except Error as error:
         raise type(error)(f"save_arrays: {place}: {error.message}") from None
     return found[-1].node
@@ -168,7 +168,7 @@ def _read(file: Any, leaf: Any, device: str | None) -> Any:
 
 
 def _contents(file: Any) -> Any:
-    """The file's nest, with a `_Stored` for each array."""
+    """The file's pytree, with a `_Stored` for each array."""
     text = (file.metadata() or {}).get(_ENTRY)
     try:
         header = None if text is None else json.loads(text)
@@ -180,7 +180,7 @@ def _contents(file: Any) -> Any:
         case {"version": 1, "nest": node}:
             return pytree_json.decode(node, functools.partial(_decode, _tensors(file)))
     if text is not None:
-        raise _damaged("it lacks a version or a nest")
+        raise _damaged("it lacks a version or a pytree")
     return _tensors(file)
 
 
@@ -214,20 +214,20 @@ def _decode(tensors: dict[str, _Stored], node: Any) -> Any:
             parts = tensors[name]
             if parts.shape[-1:] == (2,) and parts.dtype in (dtypes.float32, dtypes.float64):
                 return _Stored(name, parts.shape[:-1], dtypes.complex_of(parts.dtype))
-    raise _damaged(f"{json.dumps(node):.60} is not part of a nest")
+    raise _damaged(f"{json.dumps(node):.60} is not part of a pytree")
 
 
-def _outline(nest: Any) -> str:
+def _outline(tree: Any) -> str:
     """What must be the same at this level of a file and of `like`."""
-    if isinstance(nest, dict):
+    if isinstance(tree, dict):
         return "a dict"
-    if optree.is_namedtuple_instance(nest):
-        return f"a named tuple of ({', '.join(nest._fields)})"
-    if isinstance(nest, list | tuple):
-        return f"a {'list' if isinstance(nest, list) else 'tuple'} of {len(nest)}"
-    if isinstance(nest, _Stored | Array | Spec | np.ndarray | np.generic):
-        return f"an array of {nest.dtype.name}"
-    return "None" if nest is None else f"a Python {type(nest).__name__}"
+    if optree.is_namedtuple_instance(tree):
+        return f"a named tuple of ({', '.join(tree._fields)})"
+    if isinstance(tree, list | tuple):
+        return f"a {'list' if isinstance(tree, list) else 'tuple'} of {len(tree)}"
+    if isinstance(tree, _Stored | Array | Spec | np.ndarray | np.generic):
+        return f"an array of {tree.dtype.name}"
+    return "None" if tree is None else f"a Python {type(tree).__name__}"
 
 
 def _conform(stored: Any, like: Any, place: str) -> Any:

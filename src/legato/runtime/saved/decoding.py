@@ -1,6 +1,6 @@
 """A traced function from JSON. Nothing that the text names is imported or run.
 
-Whatever is wrong raises, in one way or another. `files.blaming` makes one error of them all.
+Whatever is wrong raises, in one way or another. `programs.blaming` makes one error of them all.
 """
 
 import inspect

@@ -39,7 +39,7 @@ def encode(traced: Traced) -> tuple[dict[str, Any], dict[str, Data]]:
             "kind": parameter.kind.name.lower(),
             "optional": parameter.default is not inspect.Parameter.empty,
             "donated": name in traced.donors,
-            **({"nest": _nest(structures[name])} if name in structures else {}),
+            **({"nest": _pytree(structures[name])} if name in structures else {}),
         }
         for name, parameter in traced.signature.parameters.parameters.items()
     ]
@@ -48,7 +48,7 @@ def encode(traced: Traced) -> tuple[dict[str, Any], dict[str, Data]]:
     document = {
         "name": str(traced.signature.name),
         "parameters": parameters,
-        "results": _nest(traced.results),
+        "results": _pytree(traced.results),
         **({"output_names": traced.output_names} if traced.output_names else {}),
         **({"random": {"seed": traced.seed}} if isinstance(traced, Stochastic) else {}),
         "sizes": [_size(size) for _, size in encoder.sizes.values()],
@@ -64,7 +64,7 @@ def _without_markers(graph: Graph) -> Graph:
     return expand(graph, lambda node: isinstance(node.op, Definition) and not node.op.transparent)
 
 
-def _nest(structure: pytrees.Structure) -> Any:
+def _pytree(structure: pytrees.Structure) -> Any:
     def leaf(item: Any, keys: pytree_json.Keys) -> int:
         if item is not ...:
             raise DTypeError(

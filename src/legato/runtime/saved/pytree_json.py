@@ -1,8 +1,8 @@
-"""Nests as JSON, for saved arrays and saved programs. A nest is a leaf, or one of:
+"""Pytrees as JSON, for saved arrays and saved programs. A PYTREE is a leaf, or one of:
 
-    null    {"list": [NEST, ...]}    {"tuple": [NEST, ...]}
-    {"dict": [[KEY, NEST], ...]}    with "ordered": true for an `OrderedDict`
-    {"namedtuple": [[FIELD, NEST], ...], "name": TEXT}    with "known_as" if it is legato's own
+    null    {"list": [PYTREE, ...]}    {"tuple": [PYTREE, ...]}
+    {"dict": [[KEY, PYTREE], ...]}    with "ordered": true for an `OrderedDict`
+    {"namedtuple": [[FIELD, PYTREE], ...], "name": TEXT}    with "known_as" if it is legato's own
 
 Every later release must read these.
 """
@@ -18,7 +18,7 @@ from legato._util.errors import DTypeError
 from legato.ops.core import pytrees
 from legato.ops.indexing.nonzero_unique import UniqueAll, UniqueCounts, UniqueInverse
 
-#: The way from the top of a nest to a part of it.
+#: The way from the top of a pytree to a part of it.
 Keys: TypeAlias = tuple[str | int, ...]
 _Class = TypeVar("_Class", bound=type)
 
@@ -44,26 +44,26 @@ def place(keys: Keys) -> str:
     return "nest" + "".join(f"[{key!r}]" for key in keys)
 
 
-def encode(name: str, nest: Any, leaf: Callable[[Any, Keys], Any], keys: Keys = ()) -> Any:
+def encode(name: str, tree: Any, leaf: Callable[[Any, Keys], Any], keys: Keys = ()) -> Any:
     """`leaf` encodes whatever is not None, a dict, a list or a tuple."""
 
     def pairs(names: Any, items: Any) -> list[list[Any]]:
         return [[k, encode(name, x, leaf, (*keys, k))] for k, x in zip(names, items, strict=True)]
 
-    if isinstance(nest, dict):
-        for key in nest:
+    if isinstance(tree, dict):
+        for key in tree:
             if type(key) not in (str, int):
                 raise DTypeError(f"{name}: {place(keys)} has the key {key!r}; use a str or an int")
-        ordered = {"ordered": True} if type(nest) is collections.OrderedDict else {}
-        return {"dict": pairs(nest, nest.values()), **ordered}
-    if optree.is_namedtuple_instance(nest):
-        node = {"namedtuple": pairs(nest._fields, nest), "name": type(nest).__name__}
-        label = next((label for label, cls in _KNOWN.items() if cls is type(nest)), None)
+        ordered = {"ordered": True} if type(tree) is collections.OrderedDict else {}
+        return {"dict": pairs(tree, tree.values()), **ordered}
+    if optree.is_namedtuple_instance(tree):
+        node = {"namedtuple": pairs(tree._fields, tree), "name": type(tree).__name__}
+        label = next((label for label, cls in _KNOWN.items() if cls is type(tree)), None)
         return node if label is None else {**node, "known_as": label}
-    if isinstance(nest, list | tuple):
-        items = [item for _, item in pairs(range(len(nest)), nest)]
-        return {"list" if isinstance(nest, list) else "tuple": items}
-    return None if nest is None else leaf(nest, keys)
+    if isinstance(tree, list | tuple):
+        items = [item for _, item in pairs(range(len(tree)), tree)]
+        return {"list" if isinstance(tree, list) else "tuple": items}
+    return None if tree is None else leaf(tree, keys)
 
 
 def decode(node: Any, leaf: Callable[[Any], Any]) -> Any:
