@@ -1,4 +1,8 @@
-"""Attention and its gradients, against FlashAttention 2 and cuDNN."""
+"""Attention and its gradients, against FlashAttention 2 and cuDNN.
+
+Short work is repeated in one graph on both sides, each repetition taking the results of the one
+before, so that none overlap.
+"""
 
 from functools import partial
 from typing import NamedTuple

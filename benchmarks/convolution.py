@@ -1,4 +1,8 @@
-"""im2col against PyTorch's unfold, and convolutions against cuDNN."""
+"""im2col against PyTorch's unfold, and convolutions against cuDNN.
+
+For im2col each side writes its own layout. Convolutions are chained 20 times in one graph on both
+sides, so that none overlap.
+"""
 
 import torch
 import torch.nn.functional as F

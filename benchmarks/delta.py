@@ -1,4 +1,8 @@
-"""The gated delta rule, against flash-linear-attention."""
+"""The gated delta rule, against flash-linear-attention.
+
+It needs the package fla-core. A call has 20 steps at batch 1 and 4 at batch 64, each from the state
+before it.
+"""
 
 import os
 import subprocess

@@ -1,4 +1,8 @@
-"""BERT and ResNet with real shapes and random weights, against torch.compile."""
+"""BERT and ResNet with real shapes and random weights, against torch.compile.
+
+The peers are transformers' `BertModel` without its pooler, and torchvision's ResNet-50 in
+channels-last. legato is called from Python, with NCHW images.
+"""
 
 import torch
 import transformers

@@ -1,4 +1,9 @@
-"""Transforms, convolution and log-mel features, against cuFFT and torch.compile."""
+"""Transforms, convolution and log-mel features, against cuFFT and torch.compile.
+
+`torch.compile` leaves complex ops to PyTorch's eager kernels. One clip takes less time than a call
+from Python, so both sides run five in a row in one graph. Memory is legato's arena and results,
+against the peak of PyTorch's tensors beyond its inputs.
+"""
 
 import torch
 

@@ -1,4 +1,9 @@
-"""How long BERT-base takes to give a first result, in a new process and at a new length."""
+"""How long BERT-base takes to give a first result, in a new process and at a new length.
+
+The weights are in a file that the system has cached, and Python's bytecode is compiled on both
+sides. The peer loads transformers' model with empty caches, and again with those that this left.
+legato's caches are empty both times. The median and the worst new length are those of the ratios.
+"""
 
 import statistics
 import subprocess

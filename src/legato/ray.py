@@ -19,6 +19,9 @@ class Predictor:
     path such as `state.0`. The results are columns named as `legato run` names them, beside those
     that were not inputs. Without `max_task_retries`, Ray retries for ever a batch that kills its
     workers.
+
+    Columns must have the program's dtypes, and its first axis should be dynamic, since the last
+    batch may be short. `kernels` and `device` are those of `lg.load`.
     """
 
     def __init__(

@@ -31,7 +31,24 @@ def load(
     """The samples of an audio file, or of the sound of a video, and their rate.
 
     They are float32, [time] or [channels, time], and are resampled if `sample_rate` is given.
-    `mono` gives the mean of the channels.
+    `mono` gives the mean of the channels. A pipe is first copied to a temporary file.
+
+    The content decides the format. Only one with no header, such as .gsm, .ul, .al or .g722, goes
+    by its ending. Of several sound tracks, the main one is read, with a `RuntimeWarning`.
+
+    Where sound starts late or pauses, silence keeps the times, to within 0.1 s. A jump of the clock
+    that the picture does not run through is closed up if it is over 10 s in Ogg or MPEG streams, or
+    an hour in others. A header whose length is zero or stale loses no samples.
+
+    Joined files of one format are read in turn, at the rate of the first. Without `mono`, a part
+    with another number of channels has its mean in each. Of joined files of different formats only
+    the first is read. A `RuntimeWarning` says so if the rest holds a recording in a common format,
+    or is over 2% of the bytes and about 10 KB.
+
+    A file that is cut short or damaged gives what can be decoded, with a `RuntimeWarning`, or a
+    `FileError` if nothing can. Silence keeps the times where frames carry them, as in FLAC, Ogg,
+    MP4 and Matroska; in bare MP3, AAC and AC-3, later sound comes early. Nothing shows a cut in a
+    format that states no length, nor damage to uncompressed samples.
     """
     wanted = None if sample_rate is None else as_int("audio.load", "sample_rate", sample_rate, 1)
     blocks, rates = zip(*_read(os.fspath(as_path("audio.load", path)), wanted, mono), strict=True)

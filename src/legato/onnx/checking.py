@@ -23,7 +23,10 @@ _RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomUniform")
 def check(
     path: files.Source, inputs: Mapping[str, Any], *, device: str | None = None
 ) -> Iterator[NodeCheck]:
-    """For each node of the model's outermost graph but its constants, how far legato differs."""
+    """For each node of the model's outermost graph but its constants, how far legato differs.
+
+    Random nodes are skipped, and a loop or a branch is one node. The model must be under 2 GB.
+    """
     proto = files.read(path)
     graph = read_graph(proto)
     support.require(graph, files.name_of(path))

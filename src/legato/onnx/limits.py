@@ -44,7 +44,9 @@ TRIPS = Limit("trips of loops that no data can end", 100_000_000)
 RANK = Limit("axes in a tensor", 64)
 ELEMENTS = Limit("elements in a tensor", 2**35)
 SPARSE = Limit("elements in sparse tensors, once dense", 2**31)
+#: The window of a convolution, a pool, a filter or an STFT.
 TABLE = Limit("elements in a window or a mel matrix", 2**24)
+#: Those of `SplitToSequence`, the columns of `Unique` and the corners of an interpolation.
 PIECES = Limit("pieces that one op is split into", 2**14)
 
 

@@ -25,7 +25,18 @@ from legato.onnx.inputs import Inputs, checked
 class Model:
     """What `load` gives. Call it with the inputs by position, by name, or in one dict.
 
-    It gives the only output, or a tuple of them. Its other methods are those of an `lg.Program`.
+    It gives the only output, or a tuple of them. Its other methods are those of an `lg.Program`,
+    and `explain`, `map`, `save` and `warmup` use the program of the latest call. It keeps 64.
+
+    An input whose value is an axis or a shape, or decides an `If`, is specialised on if it has at
+    most 64 elements. After four values, one program reads it from the device instead; if none can,
+    there is a warning. A call with an empty axis is traced again. If only one branch of an `If` on
+    data suits a call's sizes, the model is traced for those sizes.
+
+    A size that comes from data is read back from the device, as is a size times a float that rounds
+    unlike any simple fraction, such as 1.3. It cannot be negative, broadcast, or be 1 at a
+    `Squeeze` with no axes: each is an error. A `Loop` that stacks results and ends on a condition
+    runs twice, first to count its trips.
     """
 
     def __init__(
@@ -67,7 +78,10 @@ class Model:
 
     @property
     def overridable_initializers(self) -> dict[str, lg.Spec]:
-        """The inputs that have a value in the file. A call may give another, by name."""
+        """The inputs that have a value in the file. A call may give another, by name.
+
+        One that is left out is a constant of the program. A model of IR version 3 has none.
+        """
         graph = self._source.graph
         stored = {port.name: graph.constants[port.name] for port in graph.overridable}
         specs, _ = self._inputs.specs(stored, frozenset())
@@ -86,7 +100,8 @@ class Model:
     def compile(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> lg.Program:
         """The program for calls like this one. Inputs may be left out, unless their values matter.
 
-        It does not take the inputs whose values it is specialised on.
+        It does not take the inputs whose values it is specialised on, and refuses sizes that it was
+        not traced for.
         """
         return self._traces.make(self._inputs.bind(args, kwargs, partial=True)).compile(target)
 
@@ -142,9 +157,21 @@ def load(
     """The ONNX model in a file, in bytes or in a `ModelProto`, on `device` or the default one.
 
     With a `dtype` of float16 or bfloat16, a float32 model computes in that; its inputs and outputs
-    stay as they are. `static_inputs` maps inputs to values that the program is specialised on, and
-    that calls may leave out, or just names such inputs. Random ops draw afresh at each call, and
-    `seed` fixes the sequence of their draws.
+    stay as they are. Matmuls, convolutions and lookups with weights are narrowed, and so are ops on
+    their results. Reductions, `Exp`, `Pow` and transforms stay float32, as does what is computed
+    without weights, such as positions and masks. So does any op but a matmul that meets such a
+    value, or a number that `dtype` cannot hold.
+
+    `static_inputs` maps inputs to values that the program is specialised on, and that calls may
+    leave out, or just names such inputs.
+
+    Random ops draw afresh at each call and each trip of a loop. `seed` fixes the sequence, which
+    calls, `map` and the programs from `compile` all advance. A node's own `seed` attribute
+    overrides it. A saved program keeps the seed, and starts again each time that it is loaded.
+
+    External data must be named inside the model's folder. It may be a link only to a file there,
+    beside the file that the model links to, or among the blobs of huggingface_hub's cache.
+    Constants are computed at import until they take 64 MiB and 8 times the file's own.
     """
     model = Model(
         read_graph(path), files.name_of(path), device, _half(dtype), static_inputs or (), seed

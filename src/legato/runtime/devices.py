@@ -125,7 +125,21 @@ def synchronize(device: str | None = None) -> None:
 
 
 def memory_stats(device: str | None = None) -> dict[str, int]:
-    """The bytes that legato holds for `device` or the default one, by purpose, and its graphs."""
+    """The bytes that legato holds for `device` or the default one, by purpose, and its graphs.
+
+    Every device has the same keys:
+
+        array_bytes, cached_bytes   arrays and weights; freed blocks that are kept for reuse
+        arena_bytes                 the intermediates of the largest call so far
+        kernel_bytes, graphs        loaded machine code; the number of CUDA graphs
+        pinned_staging_bytes        the buffers through which ordinary host arrays cross
+        pinned_array_bytes          arrays from `pinned_empty`
+        pinned_result_bytes         results of `Program.map`
+        pinned_cached_bytes         freed pinned blocks that are kept for reuse, up to 1 GiB
+
+    `pageable_staging_bytes`, `pageable_array_bytes` and `pageable_result_bytes` are the same where
+    memory could not be pinned.
+    """
     return dict.fromkeys(_FIGURES, 0) | get_device(device).memory_stats()
 
 

@@ -178,11 +178,21 @@ def jit(
 ) -> Jitted | Callable[[Callable[..., Any]], Jitted]:
     """Compile `fn` as one program. Also a decorator, with or without arguments.
 
-    Arguments and results are arrays or Python numbers, in any nest of tuples, lists and dicts.
+    Arguments and results are pytrees: arrays or Python numbers, in any tuples, lists and dicts.
     `static_argnames` are Python values that the program is specialised on. The arrays in
     `donate_argnames` may be overwritten by results, and cannot be used again. `dynamic` maps an
     argument to its axes that may change without a new trace, as `{"audio": {0: "samples"}}`. The
     program runs on `device`, or else where its arguments are, or else on the default device.
+
+    Python numbers are traced in 64 bits. An int that does not fit the dtype that it meets, or is a
+    negative power of another, fails as a bad index does. A parameter left at its default is not
+    traced. Arrays that `fn` closes over are copied only if they are on another device or a kernel
+    wants them in another form.
+
+    `dynamic` applies to every array in the argument. What shapes require of dynamic sizes is
+    checked at the call, in a branch that is not taken too; dividing by a size of 0 is a
+    `ShapeError` there. A donated array that shares memory, with a reshape of it, a program that
+    closed over it or another library, is copied first. A NumPy argument is never changed.
     """
 
     def wrap(function: Callable[..., Any]) -> Jitted:

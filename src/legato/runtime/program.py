@@ -122,6 +122,10 @@ class Program:
         A batch is the only argument, or a tuple of the arguments, or a dict of them. One batch is
         uploaded while the one before is computed and the one before that is downloaded. An iterator
         may refill a batch's arrays as soon as it is asked for the next.
+
+        It reads two batches ahead, and a list three. Results are the caller's to keep; large ones
+        are in pinned memory, until 1 GiB of those is held. An error, in a batch or in the iterator,
+        comes after the results of all earlier batches.
         """
         if not isinstance(batches, Iterable):
             raise DTypeError(f"map takes an iterable of batches, not {type(batches).__name__}")
@@ -179,7 +183,10 @@ class Program:
         return Call(binding, traced.donated, results, loaded.device, types)
 
     def warmup(self) -> None:
-        """Compile every variant of every kernel now, so that no later call compiles anything."""
+        """Compile every variant of every kernel now, so that no later call compiles anything.
+
+        cuBLASLt loads its kernels for a range of sizes too.
+        """
         for runner in () if self._target else self._loaded.runners:
             runner.executable.warmup()
 
@@ -193,7 +200,8 @@ class Program:
         """Write the program and its weights to a file, for `lg.load`.
 
         With `kernels`, a program for a GPU takes every variant of its kernels along. An existing
-        file is replaced only once the new one is whole.
+        file is replaced only once the new one is whole. Arguments and results may be in tuples,
+        lists, dicts with string or integer keys, and named tuples, which go by their fields.
         """
         card = self._target or get_device(self._device)
         targets = {Target.of(card.arch, n) for n in (card.sm_count, None)} if card.arch else set()
@@ -232,7 +240,8 @@ class Program:
         The program runs once to warm up, and each time is the median of five more runs. Nothing is
         donated. Kernels are timed apart, without the overlap that they have in a real call, and
         the host decides loops and branches, so the times need not add up to a call's. Each launch
-        is inside an NVTX range named for its kernel and source line.
+        is inside an NVTX range of the domain "legato", named for its kernel and source line. The
+        warm-up uses no CUDA graph, so look there in Nsight.
         """
         if self._target:
             raise ArgumentError(
@@ -255,7 +264,9 @@ def load(
     """The program that `Program.save` wrote, on `device` or on the default one.
 
     The kernels in a file are machine code, which runs as it is: trust the file as you would any
-    program. With `kernels=False` they are ignored, and legato compiles its own.
+    program. With `kernels=False` they are ignored, as is the CUDA source of custom ops, and legato
+    compiles its own. No name or text in a graph reaches generated code. A file that is cut short,
+    altered, beyond a limit or of a later version is a `FileError`.
     """
     if not isinstance(kernels, bool):
         raise DTypeError(f"load: kernels must be True or False, not {kernels!r}")

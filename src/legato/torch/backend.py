@@ -30,7 +30,26 @@ _FRESH = (OutputType.non_alias, OutputType.unsafe_view_alias)
 def backend(
     module: fx.GraphModule, examples: Sequence[Any], *, mode: Any = None, options: Any = None
 ) -> Any:
-    """Every `mode` gives the same: a CUDA graph, with no kernel chosen by timing."""
+    """Every `mode` gives the same: a CUDA graph, with no kernel chosen by timing.
+
+    An int that is an option, such as `ignore_index` or a stride, compiles again for each value.
+    Arithmetic on Python numbers is Python's: a call that divides by 0, or whose integers outgrow 64
+    bits, is traced again, and raises or computes them as constants. An argument itself must fit 64
+    bits, and a float that overflows is infinite.
+
+    A weight that moves makes the program compile once more, and is an argument from then on. A
+    tensor with gaps or repeats, or on a GPU not aligned to 256 bytes, is copied first. A graph uses
+    one GPU, and its CPU tensors are moved there and back. Under `lg.default_device("reference")`, a
+    graph of the CPU runs on the NumPy interpreter.
+
+    Data that eager refuses on the CPU is refused on any device: a bad index, an integer divisor of
+    0, bad probabilities or classes, a false `torch._check`. The call waits for the GPU to get as
+    far as its last check. An op whose result is not used is not checked.
+
+    The TF32 settings are read at each forward and backward. Attention's backward computes the
+    forward again, and with dropout attention stores its scores. Training refuses random ops inside
+    `torch.cond`.
+    """
     if options:
         raise lg.ArgumentError(f"the backend legato has no options, but was given {options}")
     guard_arithmetic(module)

@@ -49,7 +49,11 @@ def mel_loss(
     n_mels: Sequence[int] = (5, 10, 20, 40, 80, 160, 320),
     reduction: str = "mean",
 ) -> Tensor:
-    """`lg.signal.mel_loss` of two tensors."""
+    """`lg.signal.mel_loss` of two tensors.
+
+    In float32 or wider, a mean or a sum computes its gradient along with it, so call it under
+    `torch.no_grad()` if none is wanted.
+    """
     rank = min(_rank("mel_loss", x), _rank("mel_loss", y))
     # In fp16 or bf16, a gradient computed before the loss is scaled could underflow.
     at_once = reduction != "none" and min(x.itemsize, y.itemsize) >= torch.float32.itemsize
@@ -110,7 +114,8 @@ def gated_delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     """`lg.nn.gated_delta_rule`, with the arguments of FLA's `chunk_gated_delta_rule`.
 
-    Gives the outputs, and the last state if `output_final_state` or else None.
+    Gives the outputs, and the last state if `output_final_state` or else None. It ignores
+    `cu_seqlens_cpu`, `chunk_indices` and `disable_recompute`, and refuses other `hints` if set.
     """
     for name in sorted(hints.keys() - _FLA_HINTS):
         if hints[name] is not None and hints[name] is not False:

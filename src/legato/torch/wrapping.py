@@ -246,8 +246,9 @@ def _key(x: Any) -> Hashable:
 def wrap(fn: Callable[..., Any], *, dynamic: DynamicAxes | None = None) -> Callable[..., Any]:
     """`fn`, a function of legato's arrays, as one that takes and gives tensors, with autograd.
 
-    Arguments and results are nests. Whatever is not a tensor is a constant, and each new value of
+    Arguments and results are pytrees. Whatever is not a tensor is a constant, and each new value of
     it compiles a program. So does each new shape, but for the axes in `dynamic`, which is as for
-    `lg.jit`.
+    `lg.jit`. Only the inputs are kept for the backward, which computes again what else it needs.
+    Autocast has no effect inside, and under `torch.compile` a call is a graph break.
     """
     return Wrapped(fn, dynamic or {})

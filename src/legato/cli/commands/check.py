@@ -29,7 +29,10 @@ def check(
     tolerance: Annotated[float, typer.Option(help="The relative L2 error that is allowed.")] = 1e-3,
     device: Device = None,
 ) -> None:
-    """Compare each node with ONNX Runtime or PyTorch, on their inputs. Fails if any differs."""
+    """Compare each node with ONNX Runtime or PyTorch, on their inputs. Fails if any differs.
+
+    Inputs that are not given are made up. A model in fp16 or bf16 needs a larger --tolerance.
+    """
     results = []
     for result in _checks(model, inputs, sizes_of(sizes), device):
         results.append(result)

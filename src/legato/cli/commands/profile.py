@@ -32,7 +32,7 @@ def profile(
     kernels: Kernels = True,
     device: Device = None,
 ) -> None:
-    """Show where a program's time goes. Inputs that are not given are made up."""
+    """Show where a program's time goes. Inputs that are not given are noise, or integer ones."""
     known, program = sizes_of(sizes), open_model(model, device, dtype, kernels)
     bound = arguments_of(program, made_up(program, given_inputs(program, inputs), known))
     result = program.profile(*bound.args, **bound.kwargs)

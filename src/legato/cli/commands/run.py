@@ -32,7 +32,12 @@ def run(
     kernels: Kernels = True,
     device: Device = None,
 ) -> None:
-    """Run a program once."""
+    """Run a program once.
+
+    An input is named by its parameter, or by a dotted path such as state.0. Results are named
+    output, output.0 and so on, or by their keys or ONNX names. In .npy files, float32 stands for
+    bfloat16 both ways.
+    """
     if output and output.suffix.lower() != ".npz":
         raise lg.ArgumentError(f"the output {output} must be named .npz")
     program = open_model(model, device, dtype, kernels)

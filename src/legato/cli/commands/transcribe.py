@@ -64,11 +64,12 @@ def transcribe(
         str | None, _option("A folder with the voice activity detector.", "from the hub")
     ] = None,
     channels: Annotated[
-        Channels, _option("Hear them apart if they differ, as their mean, or each alone.", True)
+        Channels, _option("Transcribe apart if they differ, their mean, or each alone.", True)
     ] = Channels.auto,
     timestamps: Annotated[bool, _option("Have the model mark segments.", True)] = True,
     temperature: Annotated[
-        list[str] | None, _option("One, or those to try on a loop, with commas.", "0,0.2,...,1")
+        list[str] | None,
+        _option("One, or those to try on a repetition, with commas.", "0,0.2,...,1"),
     ] = None,
     min_tokens: Annotated[int | None, _option("For each chunk.", min=0)] = None,
     max_tokens: Annotated[int | None, _option("For each chunk. The rest is lost.", min=1)] = None,
@@ -80,10 +81,28 @@ def transcribe(
     ] = None,
     dtype: Annotated[str | None, _option("float32, float16 or bfloat16.", "by device")] = None,
     ray: Annotated[str | None, _option("A Ray cluster, or local.", metavar="ADDRESS")] = None,
-    workers: Annotated[int | None, _option("For --ray.", "one for each GPU", min=1)] = None,
+    workers: Annotated[
+        int | None, _option("For --ray.", "one for each GPU or 4 cores", min=1)
+    ] = None,
     device: Device = None,
 ) -> None:
-    """Turn the speech in audio and video files into text. A bad file does not stop the others."""
+    """Turn the speech in audio and video files into text. A bad file does not stop the others.
+
+    Every file with sound in a folder is transcribed, at any depth and whatever its name, and once
+    if it has several links. Hidden folders are left out. Without --output-dir, results are printed,
+    a line each for txt and json. A full or read-only disk, or a closed standard output, stops the
+    run.
+
+    The output folder repeats the layout of what was named. If ann.srt belongs to another recording,
+    or legato did not write it, the name is ann.wav.srt, and then ann.wav.2.srt. Each file appears
+    whole or not at all, and only one run may write to a folder at a time. A rerun knows a model by
+    a hash of its files or by its hub commit, and a recording by its size, its time of change and a
+    hash of 256 KiB from all over it; a pipe always counts as changed. A transcript of 0.1.0 counts
+    as finished if the model's files are older than it is.
+
+    With --ray, any address but local goes to ray.init, and pipes are refused. When a worker dies,
+    each file of its batch is tried again alone, and one that kills three workers is reported.
+    """
     if word_timestamps and format == "txt":
         raise lg.ArgumentError("--word-timestamps needs --format json, srt or vtt")
     if workers and not ray:

@@ -196,7 +196,8 @@ class Update:
     """What `x.at[key]` gives. Each method gives a new array, in place if `x` is not used again.
 
     `values` broadcasts to the shape of `x[key]`. With `mode="raise"` an index out of range is an
-    `IndexError`, and with `mode="drop"` its update is skipped.
+    `IndexError`, and with `mode="drop"` its update is skipped. `values` must fit the dtype of `x`
+    without narrowing, and the axes that arrays index must together have under 2**32 positions.
     """
 
     _x: Array

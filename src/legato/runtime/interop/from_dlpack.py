@@ -21,6 +21,11 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
     Do not change `x` while the result is in use. It is copied if `copy` says so, if it must move to
     `device`, or if it is not dense and aligned; with `copy=False` the last two are errors. If `x`
     is read-only, so is what other libraries take from the result, unless that was moved or `copy`.
+    A consumer from before DLPack 1.0, which cannot be told so, gets a copy.
+
+    A GPU tensor is released at the next allocation or `synchronize` after its last use. Taking back
+    memory that legato exported waits for all the context's streams, which CUDA refuses while
+    another library is capturing a graph.
     """
     if not (hasattr(x, "__dlpack__") and hasattr(x, "__dlpack_device__")):
         raise DTypeError(f"from_dlpack takes an array with __dlpack__, not {type(x).__name__}")

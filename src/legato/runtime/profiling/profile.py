@@ -30,9 +30,11 @@ class KernelProfile:
     count: int
     #: How long it took each time, on average.
     seconds: float
-    #: The most that it reads and writes each time.
+    #: The most that it reads and writes each time, with each element once: the rows that a lookup
+    #: takes, not the table. What data makes it skip, such as keys beyond `kv_length`, counts.
     nbytes: int
-    #: `nbytes / seconds` as a fraction of the ceiling.
+    #: `nbytes / seconds` as a fraction of the ceiling. It can pass 1 where data stays in a cache,
+    #: and says little of a large GEMM.
     share: float
     #: Floating-point operations in a second, or 0 if they are not counted.
     flop_rate: float
@@ -44,7 +46,7 @@ class Profile:
 
     device: str
     kernels: tuple[KernelProfile, ...]
-    #: The bytes that a large copy on the device reads and writes in a second.
+    #: The bytes that a large copy on the device reads and writes in a second, measured once.
     ceiling: float
     #: The values of the dynamic sizes.
     sizes: Mapping[str, int]

@@ -47,7 +47,8 @@ def save_arrays(path: str | os.PathLike[str], nest: Any) -> None:
 
     It holds arrays, Python numbers and None, in tuples, named tuples, lists, and dicts whose keys
     are strings or integers. A module is written as a dict of its children. Other tools see each
-    array under its dotted path.
+    array under its dotted path. Of equal paths the least nested keeps the name, and the others get
+    `#2`, `#3` and so on.
     """
     from safetensors.numpy import save_file
 

@@ -31,6 +31,9 @@ def load(
     changes its buffers or arguments takes the former as `state`, a dict, and gives its results
     and a dict of what it changed. One that draws random numbers takes an integer `seed`. With a
     `target` such as "sm_90", it is compiled for that GPU, which need not be here.
+
+    A named tuple, a dataclass or an output of transformers among the results becomes a dict. What
+    export assumed of sizes and ints is checked at each call.
     """
     with lg.default_device(device or ("reference" if target else None)) as place:
         program = pt2.read(exported_program)
