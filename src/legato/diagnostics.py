@@ -12,7 +12,7 @@ from legato._util.errors import DependencyError, DeviceError, Error, FileError
 from legato.backends.common.kernel_cache import cache_folder
 from legato.backends.cpu.toolchain import find_compiler
 from legato.backends.cuda import nvrtc
-from legato.backends.cuda.probe import survey
+from legato.backends.cuda.probe import device_info
 from legato.runtime.devices import NO_COMPILER, get_device
 from legato.runtime.jit import jit
 
@@ -53,7 +53,7 @@ def check(device: str | None = None) -> Iterator[Finding]:
 
 
 def _gpu() -> str:
-    found = survey()
+    found = device_info()
     if unsupported_reason := found.unsupported_reason(0):
         raise DeviceError(unsupported_reason)
     gpus = ", ".join(f"{gpu.name} (sm_{gpu.arch})" for gpu in found.gpus)

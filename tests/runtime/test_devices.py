@@ -38,7 +38,7 @@ def test_importing_loads_no_optional_package():
     ],
 )
 def test_a_gpu_that_cannot_be_used_gives_a_warning_with_the_cure(monkeypatch, found, cure):
-    monkeypatch.setattr(devices, "survey", lambda: found)
+    monkeypatch.setattr(devices, "device_info", lambda: found)
     with pytest.warns(RuntimeWarning, match=cure):
         assert devices._best_device.__wrapped__() == "cpu"
 
@@ -68,7 +68,7 @@ def test_a_second_gpu_has_arrays_and_programs_of_its_own(gpu, monkeypatch):
     if "cuda:1" not in lg.devices():
         from legato.backends.cuda.device import CudaDevice
 
-        twin = CudaDevice(devices.survey().gpus[0])
+        twin = CudaDevice(devices.device_info().gpus[0])
         twin.name = twin.context.name = "cuda:1"
         monkeypatch.setitem(devices._opened, "cuda:1", twin)
     w = lg.ones((300, 300), device="cuda:0")

@@ -14,7 +14,7 @@ from legato._util.locks import Lock
 from legato.backends.common.device import Device
 from legato.backends.cpu.device import CpuDevice
 from legato.backends.cpu.toolchain import find_compiler
-from legato.backends.cuda.probe import survey
+from legato.backends.cuda.probe import device_info
 from legato.backends.cuda.target import Target
 from legato.backends.reference.interpreter import ReferenceDevice
 from legato.ir.dtypes import DType, HostArray, as_dtype, float32
@@ -66,16 +66,16 @@ def _open(name: str) -> Device:
     match = re.fullmatch(r"cuda:(0|[1-9][0-9]*)", name) if isinstance(name, str) else None
     if not match:
         raise ArgumentError(f'unknown device {name!r}; use "cuda", "cuda:N", "cpu" or "reference"')
-    if unsupported_reason := survey().unsupported_reason(int(match[1])):
+    if unsupported_reason := device_info().unsupported_reason(int(match[1])):
         raise DeviceError(f"cannot use {name}: {unsupported_reason}")
     from legato.backends.cuda.device import CudaDevice
 
-    return CudaDevice(survey().gpus[int(match[1])])
+    return CudaDevice(device_info().gpus[int(match[1])])
 
 
 @functools.cache
 def _best_device() -> str:
-    best, found = devices()[0], survey()
+    best, found = devices()[0], device_info()
     if best == "cpu" and (found.gpus or found.problem):
         warnings.warn(
             f"running on the CPU: {found.unsupported_reason(0)}", RuntimeWarning, stacklevel=2
@@ -85,7 +85,7 @@ def _best_device() -> str:
 
 def devices() -> list[str]:
     """The names of the devices that can be used, the fastest first."""
-    found = survey()
+    found = device_info()
     usable = (gpu.ordinal for gpu in found.gpus if not found.unsupported_reason(gpu.ordinal))
     return [*(f"cuda:{ordinal}" for ordinal in usable), "cpu", "reference"]
 

@@ -34,12 +34,12 @@ class CrossContext(context.Context):
     def cublas(self):
         """The library has the bugs of the GPU at hand. Those of sm_100 include them."""
         made = super().cublas
-        made.arch = 100 if self.gpu.arch == 100 else devices.survey().gpus[0].arch
+        made.arch = 100 if self.gpu.arch == 100 else devices.device_info().gpus[0].arch
         return made
 
     def load(self, sources, saved):
         self.enter()
-        nvrtc = CrossNvrtc(devices.survey().gpus[0].arch, self.gpu.arch)
+        nvrtc = CrossNvrtc(devices.device_info().gpus[0].arch, self.gpu.arch)
         return self.modules.get(sources, lambda new: nvrtc.cubins(new, {}))
 
 
@@ -56,7 +56,7 @@ def stand_in(arch, max_cluster=None, sm_count=None):
 
     `max_cluster` stands for the driver's answer, as on a MIG slice.
     """
-    gpu = devices.survey().gpus[0]
+    gpu = devices.device_info().gpus[0]
     if gpu.arch < min(arch, 90):
         pytest.skip(f"sm_{gpu.arch} lacks instructions of sm_{arch}")
     with mock.patch.object(
@@ -78,4 +78,4 @@ def refusing(function):
     """A GPU whose driver does not support `function`, as on a vGPU."""
     refusal = (cu.CUresult.CUDA_ERROR_NOT_SUPPORTED, None)
     with mock.patch.object(cu, function, return_value=refusal):
-        return register(device.CudaDevice(devices.survey().gpus[0]))
+        return register(device.CudaDevice(devices.device_info().gpus[0]))

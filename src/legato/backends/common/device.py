@@ -47,7 +47,7 @@ class Launcher(Protocol):
 class Stepper(Protocol):
     """Makes calls launch by launch. Each waits for its work, and raises at a bad index."""
 
-    def rehearse(self, inputs: Sequence[Any], ranges: Ranges) -> Sequence[Storage]:
+    def warm_up(self, inputs: Sequence[Any], ranges: Ranges) -> Sequence[Storage]:
         """The outputs."""
 
     def time(self, inputs: Sequence[Any], ranges: Ranges) -> list[KernelTime]:

@@ -147,7 +147,7 @@ class _Binding:
         buffers = (*self._plan.inputs, *self._plan.outputs)
         self._run(dict(zip(buffers, addresses, strict=True)), self._issue)
 
-    def rehearse(self, inputs: Sequence[HostStorage], ranges: Ranges) -> list[HostStorage]:
+    def warm_up(self, inputs: Sequence[HostStorage], ranges: Ranges) -> list[HostStorage]:
         def issue(run: Run) -> None:
             with ranges[run]:
                 self._issue(run)

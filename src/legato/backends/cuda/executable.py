@@ -262,7 +262,7 @@ class _Binding:
             checkpoint.wait()
             word.check()
 
-    def rehearse(self, inputs: Sequence[CudaStorage], ranges: Ranges) -> list[CudaStorage]:
+    def warm_up(self, inputs: Sequence[CudaStorage], ranges: Ranges) -> list[CudaStorage]:
         # With no graph, since not every profiler can tell which range a node was captured in.
         def queue(addresses: list[int], stream: Any) -> None:
             for stretch in stretches(self._context, self._steps, addresses):

@@ -47,7 +47,7 @@ class DeviceInfo:
 
 
 @functools.cache
-def survey() -> DeviceInfo:
+def device_info() -> DeviceInfo:
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

@@ -49,7 +49,7 @@ def profile(loaded: Segments, arrays: Sequence[Array], sizes: Mapping[str, int])
         types = runner.bind(sizes).output_types
         own = dict(scoped_runs(plan.steps))
         stepper, ranges = runner.executable.stepper(sizes), _ranges(device, list(own), sizes)
-        results = list(map(Array, types, stepper.rehearse(inputs(), ranges)))
+        results = list(map(Array, types, stepper.warm_up(inputs(), ranges)))
         timings.extend(_medians([stepper.time(inputs(), ranges) for _ in range(_TIMED_CALLS)]))
         scopes.update(own)
         known.update(sizes)
