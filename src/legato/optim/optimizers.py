@@ -218,14 +218,13 @@ def _flags(mask: Any, params: Any) -> list[bool]:
     """Whether `mask` selects each leaf of `params`."""
     flags, structure = pytrees.flatten(True if mask is None else mask)
     try:
-        branches = structure.flatten_up_to(params)
+        flags = pytrees.broadcast_leaves(flags, structure, params)
     except ValueError:
         raise DTypeError(
             f"adamw: the mask {pytrees.describe(structure)} does not fit the parameters "
             f"{pytrees.describe(pytrees.flatten(params)[1])}"
         ) from None
-    pairs = zip(flags, branches, strict=True)
-    return [bool(flag) for flag, branch in pairs for _ in pytrees.flatten(branch)[0]]
+    return list(map(bool, flags))
 
 
 def _unbias(decay: float, count: Array) -> Array:

@@ -20,8 +20,7 @@ from legato.transforms.vmap import vmap
 
 
 def _basis(type: TensorType) -> Array:
-    numbers = creation.arange(type.size)
-    return (numbers[:, None] == numbers).astype(type.dtype).reshape(type.size, *type.shape)
+    return creation.eye(type.size, dtype=type.dtype).reshape(type.size, *type.shape)
 
 
 def _only(x: Array, position: int, count: int) -> list[Array | None]:

@@ -80,12 +80,19 @@ def autocast(fn: Callable[P, T], dtype: Any) -> Callable[P, T]:
     return narrowed
 
 
+def compute_type(dtype: DType, kind: str) -> tuple[DType, bool]:
+    """What operands of `dtype` are rounded to in an op of `kind`, and whether it may use TF32."""
+    setting = current.get()
+    narrow = setting.dtype if dtype == dtypes.float32 else dtype
+    return narrow, narrow == dtypes.float32 and kind in setting.tf32
+
+
 def multiply(
     op: Callable[..., Array], first: Array, *rest: Array | None, kind: str = "matmul", **params: Any
 ) -> Array:
     """`op`, which takes a parameter `tf32`, on operands of one dtype, as the setting asks."""
-    dtype, tf32 = current.get()
-    if first.dtype != dtypes.float32 or dtype == dtypes.float32:
-        return op(first, *rest, **params, tf32=kind in tf32 and first.dtype == dtypes.float32)
+    dtype, tf32 = compute_type(first.dtype, kind)
+    if dtype == first.dtype:
+        return op(first, *rest, **params, tf32=tf32)
     operands = (x if x is None else x.astype(dtype) for x in (first, *rest))
     return op(*operands, **params, tf32=False).astype(dtypes.float32)

@@ -78,7 +78,7 @@ def _host_within(x: HostArray, *, low: int, high: int, message: str) -> HostArra
     return x
 
 
-def _within_loop(at: Site, x: Operand, *, low: int, high: int, message: str) -> ex.Expr:
+def within_loop(at: Site, x: Operand, *, low: int, high: int | ex.Expr, message: str) -> ex.Expr:
     value = x(at.index)
     return ex.select(
         at.check((value >= low) & (value <= high), message), value, ex.literal(0, value.dtype)
@@ -91,7 +91,7 @@ within_p = Primitive(
     infer=lambda x, **params: x,
     reference=_host_within,
     role="map",
-    loop=_within_loop,
+    loop=within_loop,
     batch=rules.pointwise,
     samples=[
         Sample(lambda n: require_within(n, 0, 9, "not a digit"), Given((), dtypes.int64, 0, 9))

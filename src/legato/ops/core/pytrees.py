@@ -53,10 +53,15 @@ def spread_prefix(name: str, prefix: Any, structure: Structure) -> list[Any]:
     """For each leaf of `structure`, the leaf of `prefix` at or above it. None counts as a leaf."""
     items, top = flatten(prefix, lambda x: x is None)
     try:
-        branches = top.flatten_up_to(structure.unflatten(range(structure.num_leaves)))
+        return broadcast_leaves(items, top, structure.unflatten(range(structure.num_leaves)))
     except ValueError:
         given, wanted = describe(top), describe(structure)
         raise ArgumentError(f"{name}: the structure {given} does not fit {wanted}") from None
+
+
+def broadcast_leaves(items: list[Any], top: Structure, tree: Any) -> list[Any]:
+    """The leaves `items` of `top`, one for each leaf of `tree` under them. Else a `ValueError`."""
+    branches = top.flatten_up_to(tree)
     return [item for item, branch in zip(items, branches, strict=True) for _ in flatten(branch)[0]]
 
 

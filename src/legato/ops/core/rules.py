@@ -15,14 +15,13 @@ An op with an expansion needs no rule, and a rule may return `NotImplemented` to
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from legato._util.errors import TraceError
 from legato.ir.dim import Size
 from legato.ir.graph import TensorType
-
-if TYPE_CHECKING:
-    from legato.ops.core.array import Array
+from legato.ops.core.apply import listed
+from legato.ops.core.array import Array
 
 
 class Tangents(Protocol):
@@ -134,8 +133,7 @@ def folded(shared: int | None = None) -> Callable[..., Any]:
             return NotImplemented
         spread = at.spread[:own]
         merged = (x.reshape(at.size * x.shape[1], *x.shape[2:]) for x in spread)
-        found = at.again(*merged, *operands[own:])
-        results = found if isinstance(found, Sequence) else [found]
+        results = listed(at.again(*merged, *operands[own:]))
         return [result.reshape(*spread[0].shape[:2], *result.shape[1:]) for result in results]
 
     return batch

@@ -15,7 +15,16 @@ from legato.ops.core import rules
 from legato.ops.core.apply import apply, composite
 from legato.ops.core.arguments import as_choice, as_int, as_size, broadcast_shapes, require_shape
 from legato.ops.core.array import Array, ArrayLike
-from legato.ops.core.conversion import as_real, asarray, astype, beside, device_of, together, widen
+from legato.ops.core.conversion import (
+    as_real,
+    asarray,
+    astype,
+    beside,
+    device_of,
+    together,
+    widen,
+    within_loop,
+)
 from legato.ops.core.definition import FREE, Given, Operand, Primitive, Sample, Site
 from legato.ops.nn.activations import logsigmoid
 from legato.ops.nn.softmax import log_softmax
@@ -40,13 +49,11 @@ def _host_class(x: HostArray, *, count: int, name: str) -> HostArray:
 
 
 def _class_loop(at: Site, x: Operand, *, count: Size, name: str) -> ex.Expr:
-    label = x(at.index)
-    inside = (label >= 0) & (label < ex.index_value(count))
-    valid = at.check(inside, f"{name}: a class index is out of range")
-    return ex.select(valid, label, ex.literal(0, label.dtype))
+    message = f"{name}: a class index is out of range"
+    return within_loop(at, x, low=0, high=ex.index_value(count - 1), message=message)
 
 
-#: Its int64 operand, each element of which must be from 0 to `count - 1`.
+#: Its int64 operand, each element of which must be from 0 to `count - 1`, which may be dynamic.
 class_index_p = Primitive(
     name="class_index",
     infer=lambda x, **params: x,

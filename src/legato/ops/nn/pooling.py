@@ -21,12 +21,13 @@ from legato.ops.core.array import Array, ArrayLike
 from legato.ops.core.conversion import as_real, asarray, astype, widen
 from legato.ops.core.definition import FREE, Given, Sample
 from legato.ops.indexing.gather import along, gather
-from legato.ops.nn.conv.im2col import PerAxis, span_of
+from legato.ops.nn.conv.im2col import PerAxis
 from legato.ops.pointwise import arithmetic, logic
 from legato.ops.reduce import reductions
 from legato.ops.shape import sliding_window
 from legato.ops.shape.creation import arange
 from legato.ops.shape.padding import pad_axis
+from legato.ops.shape.sliding_window import span_of
 
 OutputSize: TypeAlias = Size | Sequence[Size | None]
 #: For each axis: the kernel's size, stride and dilation, and the padding before and after.

@@ -23,6 +23,11 @@ from legato.ops.shape.views import moveaxis, narrow, spread
 _MAX_TERMS = 8
 
 
+def span_of(taps: Size, gap: int) -> Size:
+    """The length that a dilated window covers."""
+    return gap * (taps - 1) + 1
+
+
 def _host_windows(
     x: HostArray, *, axis: int, count: int, size: int, step: int, gap: int
 ) -> HostArray:
@@ -34,16 +39,18 @@ def windows(x: Array, axis: int, size: Size, step: int, gap: int = 1) -> Array:
 
     Windows start `step` apart, and their places are `gap` apart. At least one must fit.
     """
-    count = dim.floordiv(x.shape[axis] - gap * (size - 1) - 1, step) + 1
+    count = dim.floordiv(x.shape[axis] - span_of(size, gap), step) + 1
     return apply(windows_p, x, axis=axis % x.ndim, count=count, size=size, step=step, gap=gap)
 
 
-def overlap_add(frames: Array, step: int, length: Size) -> Array:
-    """[..., length], with the frames [..., count, size] added in `step` apart.
+def overlap_add(frames: Array, step: int, length: Size, gap: int = 1) -> Array:
+    """[..., length], with the frames [..., count, size] added in `step` apart, dilated by `gap`.
 
     Each element gathers its share from the frames that hold it. `length` must be less than a step
     beyond the end of the last.
     """
+    if gap > 1:
+        frames = spread(frames, frames.ndim - 1, 0, gap, span_of(frames.shape[-1], gap))
     *batch, count, size = frames.shape
     last, depth = len(batch), dim.ceildiv(size, step)
     # Cut each frame into `depth` pieces of one step. Piece r of frame f belongs at step f + r.
@@ -64,9 +71,7 @@ def _transpose(
     cotangent: Array, x: TensorType, *, axis: int, count: Size, size: Size, step: int, gap: int
 ) -> list[Array]:
     frames = moveaxis(cotangent, (axis, axis + 1), (-2, -1))
-    if gap > 1:
-        frames = spread(frames, frames.ndim - 1, 0, gap, gap * (size - 1) + 1)
-    return [moveaxis(overlap_add(frames, step, x.shape[axis]), -1, axis)]
+    return [moveaxis(overlap_add(frames, step, x.shape[axis], gap), -1, axis)]
 
 
 windows_p = Primitive(

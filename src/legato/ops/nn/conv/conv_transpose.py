@@ -17,9 +17,10 @@ from typing import NamedTuple
 from legato.ir import dim
 from legato.ir.dim import Shape, Size
 from legato.ops.core.array import Array
-from legato.ops.nn.conv.im2col import Ints, Padding, span_of
+from legato.ops.nn.conv.im2col import Ints, Padding
 from legato.ops.shape import views
 from legato.ops.shape.padding import pad
+from legato.ops.shape.sliding_window import span_of
 
 
 class _Axis(NamedTuple):

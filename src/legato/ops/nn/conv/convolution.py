@@ -20,7 +20,8 @@ from legato.ops.nn.conv.conv_nhwc import (
     conv_dgrad,
     conv_fprop_p,
 )
-from legato.ops.nn.conv.im2col import Ints, Padding, PerAxis, span_of
+from legato.ops.nn.conv.im2col import Ints, Padding, PerAxis
+from legato.ops.shape.sliding_window import span_of
 
 
 def _operands(

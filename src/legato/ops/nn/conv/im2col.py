@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_at_least
-from legato.ir.dim import Shape, Size
+from legato.ir.dim import Shape
 from legato.ops.core import rules
 from legato.ops.core.apply import composite
 from legato.ops.core.arguments import as_ints, as_shape, require_rank, require_shape
@@ -16,15 +16,11 @@ from legato.ops.core.conversion import asarray, astype, widen
 from legato.ops.core.definition import FREE, Given, Sample
 from legato.ops.shape import sliding_window, views
 from legato.ops.shape.padding import pad
+from legato.ops.shape.sliding_window import span_of
 
 PerAxis: TypeAlias = int | Sequence[int]
 Ints: TypeAlias = tuple[int, ...]
 Padding: TypeAlias = tuple[tuple[int, int], ...]
-
-
-def span_of(taps: Size, gap: int) -> Size:
-    """The length that a dilated kernel covers."""
-    return gap * (taps - 1) + 1
 
 
 def _positions(
@@ -133,10 +129,9 @@ def col2im_p(
     x = views.permute_dims(
         widen(cols).reshape(batch, *positions, channels, *kernel), (0, 3, 1, 4, 2, 5)
     )
-    axes = zip(shape[2:], kernel, stride, padding, dilation, strict=True)
-    for size, taps, step, (before, after), gap in axes:
+    axes = zip(shape[2:], stride, padding, dilation, strict=True)
+    for size, step, (before, after), gap in axes:
         frames = views.moveaxis(x, (2, 3), (-2, -1))
-        frames = views.spread(frames, frames.ndim - 1, 0, gap, span_of(taps, gap))
-        x = sliding_window.overlap_add(frames, step, before + size + after)
+        x = sliding_window.overlap_add(frames, step, before + size + after, gap)
         x = views.narrow(x, x.ndim - 1, before, size)
     return astype(x, cols.dtype)

@@ -88,9 +88,7 @@ def _layer(
     counts, *given = together(lengths, x, *parameters, *state)
     given[:3] = promote(*given[:3], inexact=True)
     operands = [a if a is None else as_real(cell, a) for a in given]
-    dtype, setting = given[0].dtype, autocast.current.get()
-    narrow = setting.dtype if dtype == dtypes.float32 else dtype
-    tf32 = "rnn" in setting.tf32 and narrow == dtypes.float32
+    narrow, tf32 = autocast.compute_type(given[0].dtype, "rnn")
     return recurrent_layer_p.many(
         *operands[:5],
         counts,
