@@ -15,7 +15,7 @@ def reference():
         yield
 
 
-def nest(seed, dtype="f8"):
+def pytree(seed, dtype="f8"):
     w = normal(3, 4, dtype=dtype, seed=seed)
     if w.dtype.kind == "c":
         w = w + 1j * normal(3, 4, seed=seed + 50)
@@ -34,8 +34,8 @@ def donating(optimizer):
     return lg.jit(stepper(optimizer), donate_argnames=("params", "state"))
 
 
-def types(nest):
-    return lg.tree.map(lambda x: (x.shape, x.dtype), nest)
+def types(pytree):
+    return lg.tree.map(lambda x: (x.shape, x.dtype), pytree)
 
 
 PEERS = {
@@ -53,12 +53,12 @@ PEERS = {
 
 @pytest.mark.parametrize(("optimizer", "peer"), PEERS.values(), ids=PEERS)
 def test_steps_are_pytorchs(device, optimizer, peer):
-    params = nest(0)
+    params = pytree(0)
     tensors = lg.tree.map(torch.tensor, params)
     peer, step, state = peer(lg.tree.leaves(tensors)), donating(optimizer), optimizer.init(params)
     for seed in range(1, 6):
-        params, state = step(params, state, nest(seed))
-        for tensor, g in zip(*map(lg.tree.leaves, (tensors, nest(seed))), strict=True):
+        params, state = step(params, state, pytree(seed))
+        for tensor, g in zip(*map(lg.tree.leaves, (tensors, pytree(seed))), strict=True):
             tensor.grad = torch.tensor(g)
         peer.step()
     assert_close(params, tensors)
@@ -89,7 +89,7 @@ def test_a_complex_gradient_is_scaled_by_its_magnitude(device):
 
 
 @pytest.mark.parametrize("dtype", [lg.float16, lg.bfloat16])
-def test_half_parameters_neither_overflow_nor_stick(device, dtype):
+def test_16_bit_parameters_neither_overflow_nor_stick(device, dtype):
     optimizer, g = optim.adam(2**-6, eps=1e-12), np.array([0, 1e-6, 6e4], dtype)
     params, step = np.ones(3, dtype), donating(optimizer)
     state = optimizer.init(params)
@@ -109,8 +109,8 @@ def test_half_parameters_neither_overflow_nor_stick(device, dtype):
     ],
 )
 def test_a_step_keeps_every_structure_and_dtype(reference, optimizer, dtype):
-    before = nest(0, dtype), optimizer.init(nest(0, dtype))
-    grads = nest(1, np.promote_types(dtype, "f8"))
+    before = pytree(0, dtype), optimizer.init(pytree(0, dtype))
+    grads = pytree(1, np.promote_types(dtype, "f8"))
     assert types(stepper(optimizer)(*before, grads)) == types(before)
 
 
@@ -158,7 +158,7 @@ def test_a_schedule_is_asked_for_step_0_first(reference):
     ],
 )
 def test_a_mask_chooses_what_decays(reference, mask):
-    optimizer, params = optim.adamw(0.5, weight_decay=0.2, mask=mask), nest(0)
+    optimizer, params = optim.adamw(0.5, weight_decay=0.2, mask=mask), pytree(0)
     after, _ = donating(optimizer)(
         params, optimizer.init(params), lg.tree.map(np.zeros_like, params)
     )
@@ -173,7 +173,7 @@ def test_clipping_scales_only_what_is_too_long(device):
         assert_close(f(g), (np.float32(13 * size), [g[0].astype("f4") * scale, g[1] * scale]))
 
 
-def test_a_nest_with_no_leaves_is_left_alone(reference):
+def test_a_pytree_with_no_leaves_is_left_alone(reference):
     optimizer = optim.chain(optim.clip_by_global_norm(1), optim.adamw(0.1))
     assert stepper(optimizer)({}, optimizer.init({}), {})[0] == {}
     assert optim.global_norm(None).item() == 0

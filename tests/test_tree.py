@@ -6,18 +6,18 @@ import pytest
 import legato as lg
 
 Pair = namedtuple("Pair", "left right")
-NEST = {"b": [1, None, (2,)], "a": Pair(3, {})}
+PYTREE = {"b": [1, None, (2,)], "a": Pair(3, {})}
 
 
 def test_leaves_follow_sorted_keys_and_none_is_empty():
-    assert lg.tree.leaves(NEST) == [3, 1, 2]
+    assert lg.tree.leaves(PYTREE) == [3, 1, 2]
     assert lg.tree.leaves(None) == []
 
 
 def test_unflatten_undoes_flatten():
-    leaves, structure = lg.tree.flatten(NEST)
-    assert structure == lg.tree.structure(NEST) != lg.tree.structure(leaves)
-    assert repr(lg.tree.unflatten(structure, iter(leaves))) == repr(NEST)
+    leaves, structure = lg.tree.flatten(PYTREE)
+    assert structure == lg.tree.structure(PYTREE) != lg.tree.structure(leaves)
+    assert repr(lg.tree.unflatten(structure, iter(leaves))) == repr(PYTREE)
 
 
 def test_map_pairs_leaves_by_key_and_keeps_the_first_order():
@@ -25,7 +25,7 @@ def test_map_pairs_leaves_by_key_and_keeps_the_first_order():
     assert list(result.items()) == [("b", 3), ("a", 6)]
 
 
-def test_a_later_nest_may_have_a_branch_where_the_first_has_a_leaf():
+def test_a_later_pytree_may_have_a_branch_where_the_first_has_a_leaf():
     assert lg.tree.map(operator.mul, [2, 1], [[0], (1, 2)]) == [[0, 0], (1, 2)]
 
 
@@ -35,7 +35,7 @@ def test_is_leaf_stops_the_descent():
 
 
 def test_reduce_goes_from_the_left():
-    assert lg.tree.reduce(operator.sub, NEST) == 3 - 1 - 2
+    assert lg.tree.reduce(operator.sub, PYTREE) == 3 - 1 - 2
     assert lg.tree.reduce(lambda *x: x, [1], None) == (None, 1)
     with pytest.raises(lg.DTypeError, match="initializer"):
         lg.tree.reduce(operator.add, {})
@@ -58,6 +58,6 @@ def test_an_error_from_the_function_is_left_alone():
 
 def test_unflatten_checks_its_arguments():
     with pytest.raises(lg.ArgumentError, match="has 3 leaves, not 1"):
-        lg.tree.unflatten(lg.tree.structure(NEST), [1])
+        lg.tree.unflatten(lg.tree.structure(PYTREE), [1])
     with pytest.raises(lg.DTypeError, match="structure and then leaves"):
         lg.tree.unflatten([1], lg.tree.structure(1))

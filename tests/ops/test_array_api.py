@@ -193,11 +193,11 @@ def test_every_pair_of_special_values_gives_what_the_standard_says(dtype, device
 @pytest.mark.parametrize("name", sorted(CASES.keys() - NOT_TRACED))
 def test_a_function_gives_the_same_under_jit_with_dynamic_axes(name, reference):
     for call in examples(name, CASES[name], count=15):
-        leaves, nest = optree.tree_flatten(call)
+        leaves, structure = optree.tree_flatten(call)
         arrays = {n: x for n, x in enumerate(leaves) if isinstance(x, np.ndarray)}
 
-        def traced(given, leaves=leaves, nest=nest):
-            args, kwargs = nest.unflatten(given.get(n, x) for n, x in enumerate(leaves))
+        def traced(given, leaves=leaves, structure=structure):
+            args, kwargs = structure.unflatten(given.get(n, x) for n, x in enumerate(leaves))
             return getattr(lg, name)(*args, **kwargs)
 
         # A dynamic axis never broadcasts, and `unstack` needs to know how many arrays it gives.

@@ -56,7 +56,7 @@ def test_random_equations_agree_with_numpy_at_once_and_with_dynamic_axes(dtype):
 
 
 @pytest.mark.parametrize("half", [lg.float16, lg.bfloat16], ids=str)
-def test_half_types_are_summed_in_float32(device, half):
+def test_16_bit_floats_are_summed_in_float32(device, half):
     x = lg.ones(4096, half)
     results = [lg.einsum("i,i", x, x), lg.einsum("i->", x), lg.vecdot(x, x)]
     assert_close(results, [np.array(4096, half)] * 3, 0)
@@ -73,7 +73,7 @@ def test_half_types_are_summed_in_float32(device, half):
         ("bti,bto->oi", [(2, 40, 16), (2, 40, 24)]),
     ],
 )
-def test_a_common_product_is_one_kernel(equation, shapes):
+def test_a_common_contraction_is_one_kernel(equation, shapes):
     assert len(kernel_names(lambda a, b: lg.einsum(equation, a, b), *map(lg.Spec, shapes))) == 1
 
 

@@ -132,7 +132,7 @@ def test_a_large_scatter_is_accurate_and_the_same_every_time(compiled_device, co
     assert len({np.asarray(y).tobytes() for y in results}) == 1
 
 
-def test_half_values_are_added_in_float32_and_nan_stays_in_its_row(device):
+def test_16_bit_values_are_added_in_float32_and_nan_stays_in_its_row(device):
     picks, values = np.arange(6000) % 2, np.ones(6000, np.float16)
     values[1] = np.nan
     assert_close(lg.zeros(3, lg.float16).at[picks].add(values), np.float16([3000, np.nan, 0]), 0)

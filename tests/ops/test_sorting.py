@@ -67,7 +67,7 @@ def test_solve_triangular_reads_only_its_triangle(device, batch, n, m, lower):
     assert_close(lg.linalg.solve_triangular(junk, b, "T", lower), np.linalg.solve(triangle.mT, b))
 
 
-def test_a_running_product_overflows_only_where_a_prefix_does(device):
+def test_a_cumulative_product_overflows_only_where_a_prefix_does(device):
     for line in ([0.0] + [10.0] * 9999, [1e30, 1e-30, 1e-30, 1e30] * 200):
         for x in (np.float32(line), np.tile(np.float32(line)[:, None], 8)):
             assert_close(lg.cumulative_prod(x, axis=0), x.cumprod(0), 1e-4)

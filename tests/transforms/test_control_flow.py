@@ -56,7 +56,7 @@ def test_second_derivatives_and_vmap_go_through_scan(device):
         assert_close(lg.jit(lg.vmap(second, (None, 0)))(WEIGHTS, xs), wanted, 1e-10)
 
 
-def test_scan_takes_nests_a_length_and_a_direction(device):
+def test_scan_takes_pytrees_a_length_and_a_direction(device):
     carry, ys = lg.scan(
         lambda c, x: (c + x["a"], {"c": c, "n": None}), 0, {"a": np.int8([1, 2, 3])}, reverse=True
     )
@@ -115,7 +115,7 @@ def test_an_example_is_not_harmed_by_a_branch_that_it_does_not_take(device):
             assert lg.jit(gradient)(np.float32(x)).tolist() == wanted
 
 
-def test_a_half_weight_sums_its_gradient_over_steps_in_float32(device):
+def test_a_16_bit_weight_sums_its_gradient_over_steps_in_float32(device):
     def total(w):
         return lg.scan(lambda c, x: (c, x * w), 0, lg.ones(1000, lg.bfloat16))[1].sum(
             dtype=lg.float32

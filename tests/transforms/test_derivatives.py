@@ -23,7 +23,7 @@ def assert_always(function, args, wanted, tolerance=None):
         assert_close(found, wanted, tolerance)
 
 
-def test_grad_takes_nests_argnums_aux_and_python_values(device):
+def test_grad_takes_pytrees_argnums_aux_and_python_values(device):
     def f(parameters, power, x, *, scale):
         value = parameters["a"] ** power * x.sum() * scale if power > 1 else None
         return value, {"name": "aux", "twice": x * 2}
@@ -184,7 +184,7 @@ def test_reverse_mode_keeps_a_named_backward_and_hvp_still_works(device):
     )
 
 
-def test_vmap_axes_nests_keywords_and_nesting(device):
+def test_vmap_axes_pytrees_keywords_and_nesting(device):
     a, b = normal(3, 4), normal(4, 5)
     dot = lg.vmap(lg.vmap(lg.vecdot, (None, -1)), (0, None))
     assert_always(dot, [a, b], a @ b)
@@ -210,7 +210,7 @@ def test_per_example_gradients_with_a_dynamic_batch(compiled_device):
         assert_close(each(w, x), np.reshape(wanted, (n, 4, 3)))
 
 
-def test_vmap_of_a_vector_product_is_one_matrix_product():
+def test_vmap_of_a_gemv_is_one_gemm():
     specs = lg.Spec((256, 256)), lg.Spec((64, 256))
     assert kernel_names(lg.vmap(lambda w, x: w @ x, (None, 0)), *specs) == ["cublaslt"]
 

@@ -19,7 +19,7 @@ from legato.ops.core.tracing import interpret, repeat, subgraph, types_of
 from legato.ops.shape import views
 
 
-class Lanes(NamedTuple):
+class Batched(NamedTuple):
     """A value of each example: along the first axis if `mapped`, and else one for all."""
 
     array: Array
@@ -32,13 +32,13 @@ class Lanes(NamedTuple):
 
 
 #: Rules that need graphs of their own.
-NODE_RULES: dict[Op, Callable[[Node, list[Lanes], Size], Iterable[Lanes]]] = {}
+NODE_RULES: dict[Op, Callable[[Node, list[Batched], Size], Iterable[Batched]]] = {}
 
 
 @dataclass
 class _Batch:
     node: Node
-    operands: Sequence[Lanes]
+    operands: Sequence[Batched]
     size: Size
 
     @property
@@ -63,17 +63,17 @@ class _Batch:
         return results[0] if len(results) == 1 else results
 
 
-def batch(graph: Graph, operands: Iterable[Lanes], size: Size) -> list[Lanes]:
+def batch(graph: Graph, operands: Iterable[Batched], size: Size) -> list[Batched]:
     """Add `graph`, for `size` examples at once, to the graph being traced."""
     with autocast.using(autocast.FULL):
         return interpret(graph, operands, functools.partial(_step, size=size))
 
 
-def _step(node: Node, operands: list[Lanes], size: Size) -> Iterable[Lanes]:
+def _step(node: Node, operands: list[Batched], size: Size) -> Iterable[Batched]:
     op, arrays = node.op, [x.array for x in operands]
     assert isinstance(op, Definition)
     if not any(x.mapped for x in operands):
-        return [Lanes(x, False) for x in repeat(node, arrays)]
+        return [Batched(x, False) for x in repeat(node, arrays)]
     if node.defines is not None:
         raise unknown_size("vmap", node.source)
     if op in NODE_RULES:
@@ -81,7 +81,7 @@ def _step(node: Node, operands: list[Lanes], size: Size) -> Iterable[Lanes]:
     if op.batch:
         results = op.batch(_Batch(node, operands, size), *arrays, **node.params)
         if results is not NotImplemented:
-            return [Lanes(x, True) for x in listed(results)]
+            return [Batched(x, True) for x in listed(results)]
     if op.expansion is None:
         raise CompileError(f"{op.name} cannot be batched")
     return batch(expansion_graph(op, types_of(node.inputs), node.params), operands, size)
@@ -97,7 +97,7 @@ def batched_graph(
     flags: list[bool] = []
 
     def function(*inputs: Array) -> list[Array]:
-        results = batch(graph, map(Lanes, inputs, mapped), size)
+        results = batch(graph, map(Batched, inputs, mapped), size)
         flags.extend(x.mapped or bool(must) for x, must in itertools.zip_longest(results, forced))
         return conform(results, flags, size)
 
@@ -109,6 +109,6 @@ def batched_types(graph: Graph, mapped: Sequence[bool], size: Size) -> list[Tens
     return [TensorType((size, *x.shape), x.dtype) if flag else x for x, flag in pairs]
 
 
-def conform(values: Iterable[Lanes], mapped: Iterable[bool], size: Size) -> list[Array]:
+def conform(values: Iterable[Batched], mapped: Iterable[bool], size: Size) -> list[Array]:
     """The arrays, each with a batch axis where `mapped` asks for one."""
     return [x.spread(size) if flag else x.array for x, flag in zip(values, mapped, strict=True)]

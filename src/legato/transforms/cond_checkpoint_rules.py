@@ -19,9 +19,9 @@ from legato.ops.core.tracing import repeat, split, subgraph, types_of
 from legato.ops.pointwise import logic
 from legato.ops.reduce import reductions
 from legato.transforms import batching, jvp, transpose
-from legato.transforms.batching import Lanes, batch, batched_graph
+from legato.transforms.batching import Batched, batch, batched_graph
 from legato.transforms.jvp import Pairs, Tangent, joint_graph, or_zeros, place, present
-from legato.transforms.loop_rules import along_batch, borrow
+from legato.transforms.loop_rules import along_batch, replace_inactive
 from legato.transforms.transpose import Operand, pull
 
 
@@ -80,31 +80,33 @@ def _transpose(node: Node, operands: list[Operand], arriving: list[Tangent]) -> 
     return place(_with(node, graphs, inputs), linear)
 
 
-def _batch(node: Node, operands: list[Lanes], size: Size) -> list[Lanes]:
+def _batch(node: Node, operands: list[Batched], size: Size) -> list[Batched]:
     if _selectors(node) and operands[0].mapped:
         return _batch_both_branches(node, operands[0].array, operands[1:], size)
     mapped = [x.mapped for x in operands[_selectors(node) :]]
     graphs, flags = _agree(node, lambda graph, forced: batched_graph(graph, mapped, size, forced))
-    return list(map(Lanes, _with(node, graphs, [x.array for x in operands]), flags))
+    return list(map(Batched, _with(node, graphs, [x.array for x in operands]), flags))
 
 
 def _batch_both_branches(
-    node: Node, chosen: Array, operands: list[Lanes], size: Size
-) -> list[Lanes]:
+    node: Node, chosen: Array, operands: list[Batched], size: Size
+) -> list[Batched]:
     """Each branch runs for the whole batch if any example takes it."""
     types = [TensorType((size, *value.type.shape), value.type.dtype) for value in node.outputs]
 
     def run(branch: Graph, active: Array) -> list[Array]:
         return cond(
             reductions.any(active),
-            lambda: [x.spread(size) for x in batch(branch, borrow(active, operands), size)],
+            lambda: [
+                x.spread(size) for x in batch(branch, replace_inactive(active, operands), size)
+            ],
             lambda: [or_zeros(None, type) for type in types],
         )
 
     pairs = zip(
         run(node.params["then"], chosen), run(node.params["otherwise"], ~chosen), strict=True
     )
-    return [Lanes(logic.where(along_batch(chosen, a), a, b), True) for a, b in pairs]
+    return [Batched(logic.where(along_batch(chosen, a), a, b), True) for a, b in pairs]
 
 
 for _op in (cond_p, checkpoint_p):

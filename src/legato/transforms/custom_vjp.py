@@ -26,7 +26,7 @@ from legato.ops.core.rules import NOT_LINEAR, not_linear
 from legato.ops.core.tracing import inline, share_captures, split, subgraph, tracing, types_of
 from legato.ops.importer_api import checked
 from legato.transforms import batching, jvp
-from legato.transforms.batching import Lanes, batch, batched_graph
+from legato.transforms.batching import Batched, batch, batched_graph
 from legato.transforms.jvp import Pairs, Tangent, converted, linear_map, or_zeros, present
 from legato.transforms.transpose import pull
 
@@ -244,7 +244,7 @@ def _refuse_added_constants(
                 raise not_linear()
 
 
-def _batch(node: Node, operands: list[Lanes], size: Size) -> list[Lanes]:
+def _batch(node: Node, operands: list[Batched], size: Size) -> list[Batched]:
     count, mapped = node.params["arguments"], [x.mapped for x in operands]
 
     def all_mapped(graph: Graph) -> Graph:
@@ -256,7 +256,7 @@ def _batch(node: Node, operands: list[Lanes], size: Size) -> list[Lanes]:
         flags = [True] * len(forward.outputs) + mapped[count:]
 
         def summed(*inputs: Array) -> list[Array]:
-            terms = (x.spread(size) for x in batch(backward, map(Lanes, inputs, flags), size))
+            terms = (x.spread(size) for x in batch(backward, map(Batched, inputs, flags), size))
             return [
                 t if own else t.sum(0, dtype=t.dtype) for t, own in zip(terms, mapped, strict=False)
             ]
@@ -266,7 +266,7 @@ def _batch(node: Node, operands: list[Lanes], size: Size) -> list[Lanes]:
         )
 
     params = {"body": all_mapped(node.params["body"]), "rules": rules, "arguments": count}
-    return [Lanes(x, True) for x in apply_many(custom_vjp_p, [x.array for x in operands], params)]
+    return [Batched(x, True) for x in apply_many(custom_vjp_p, [x.array for x in operands], params)]
 
 
 def _sample(x: Array, y: Array) -> Any:

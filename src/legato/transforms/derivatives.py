@@ -119,11 +119,15 @@ def grad(
 
 
 def _like(
-    staged: Staged, what: str, nest: Any, structure: pytrees.Structure, types: Sequence[TensorType]
+    staged: Staged,
+    what: str,
+    pytree: Any,
+    structure: pytrees.Structure,
+    types: Sequence[TensorType],
 ) -> list[Array]:
-    """The leaves of `nest` for those of `types` that have derivatives."""
+    """The leaves of `pytree` for those of `types` that have derivatives."""
     flags = [dtypes.is_inexact(type.dtype) for type in types]
-    leaves = list(itertools.compress(pytrees.flatten_as(staged.name, nest, structure), flags))
+    leaves = list(itertools.compress(pytrees.flatten_as(staged.name, pytree, structure), flags))
     return match_types(
         staged.name, what, leaves, list(itertools.compress(types, flags)), staged.device
     )

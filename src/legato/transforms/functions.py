@@ -106,5 +106,5 @@ def stage_call(
 
 def by_argnums(staged: Staged, argnums: Argnums, leaves: Sequence[Any]) -> Any:
     """One item for each of the staged inputs, nested as the arguments `argnums` are."""
-    nest: Any = staged.arguments.unflatten(leaves)
-    return nest if isinstance(argnums, Sequence) else nest[0]
+    pytree: Any = staged.arguments.unflatten(leaves)
+    return pytree if isinstance(argnums, Sequence) else pytree[0]

@@ -26,7 +26,7 @@ from legato.ops.pointwise import logic
 from legato.ops.reduce import reductions
 from legato.ops.shape import creation, views
 from legato.transforms import batching, jvp, transpose
-from legato.transforms.batching import Lanes, batch, batched_graph, conform
+from legato.transforms.batching import Batched, batch, batched_graph, conform
 from legato.transforms.jvp import Pairs, Tangent, joint_graph, or_zeros, place, present
 from legato.transforms.transpose import Operand, pull
 
@@ -74,7 +74,7 @@ def _scan(
 
 
 def _scan_jvp(node: Node, primals: list[Array], given: list[Tangent]) -> Pairs:
-    """The first scan keeps each step's carry and products. The second computes the rest again."""
+    """The first scan keeps each step's carry and matmuls. The second computes the rest again."""
     counts = node.params["carried"], node.params["sliced"]
     joint, moving, flags, filled = _joint_body(node, primals, given)
     inputs, tangent_inputs = split(joint.inputs, len(primals))
@@ -152,7 +152,7 @@ def _scan_transpose(node: Node, operands: list[Operand], arriving: list[Tangent]
 
 
 def _batched_body(
-    node: Node, operands: list[Lanes], size: Size
+    node: Node, operands: list[Batched], size: Size
 ) -> tuple[Graph, list[bool], list[bool]]:
     return _settle(
         lambda mapped, forced: batched_graph(node.params["body"], mapped, size, forced),
@@ -161,7 +161,7 @@ def _batched_body(
     )
 
 
-def _scan_batch(node: Node, operands: list[Lanes], size: Size) -> list[Lanes]:
+def _scan_batch(node: Node, operands: list[Batched], size: Size) -> list[Batched]:
     carried, sliced = node.params["carried"], node.params["sliced"]
     body, mapped, flags = _batched_body(node, operands, size)
 
@@ -173,7 +173,7 @@ def _scan_batch(node: Node, operands: list[Lanes], size: Size) -> list[Lanes]:
 
     carry, xs, rest = split(conform(operands, mapped, size), carried, sliced)
     last, ys = split(_scan(node, body, carry, swap(xs, mapped[carried:]), rest), carried)
-    return list(map(Lanes, [*last, *swap(ys, flags[carried:])], flags))
+    return list(map(Batched, [*last, *swap(ys, flags[carried:])], flags))
 
 
 def _while_jvp(node: Node, primals: list[Array], given: list[Tangent]) -> Pairs:
@@ -202,30 +202,30 @@ def along_batch(flags: Array, like: Array) -> Array:
     return flags.reshape(flags.shape[0], *[1] * (like.ndim - 1))
 
 
-def borrow(active: Array, operands: Sequence[Lanes]) -> list[Lanes]:
+def replace_inactive(active: Array, operands: Sequence[Batched]) -> list[Batched]:
     """The operands, with those of an active example in place of each inactive one's.
 
     Code that an example should skip could meet a bad index, a NaN or an endless loop on its values.
     """
     size = active.shape[0]
     numbers = logic.where(active, creation.arange(size), size)
-    lender = reductions.reduce("min", numbers, 0)
+    first_active = reductions.reduce("min", numbers, 0)
 
-    def lend(x: Array) -> Array:
-        loan = gather.gather(stop_gradient(x), [lender], raw=True)
-        return logic.where(along_batch(active, x), x, loan)
+    def replaced(x: Array) -> Array:
+        stand_in = gather.gather(stop_gradient(x), [first_active], raw=True)
+        return logic.where(along_batch(active, x), x, stand_in)
 
-    return [Lanes(lend(x), True) if mapped else Lanes(x, False) for x, mapped in operands]
+    return [Batched(replaced(x), True) if mapped else Batched(x, False) for x, mapped in operands]
 
 
-def _while_batch(node: Node, operands: list[Lanes], size: Size) -> list[Lanes]:
+def _while_batch(node: Node, operands: list[Batched], size: Size) -> list[Batched]:
     carried = node.params["carried"]
     body, mapped, flags = _batched_body(node, operands, size)
     if not flags[0]:
         results = apply_many(
             while_p, conform(operands, mapped, size), {**node.params, "body": body}
         )
-        return list(map(Lanes, results, flags))
+        return list(map(Batched, results, flags))
 
     # Each example stops in its own time, and keeps its carry while the others go on.
     mapped = [True] * carried + mapped[carried:]
@@ -233,7 +233,7 @@ def _while_batch(node: Node, operands: list[Lanes], size: Size) -> list[Lanes]:
     def step(_: Array, *inputs: Array) -> list[Array]:
         running = inputs[0]
         results = batch(
-            node.params["body"], borrow(running, list(map(Lanes, inputs, mapped))), size
+            node.params["body"], replace_inactive(running, list(map(Batched, inputs, mapped))), size
         )
         pairs = zip(results, inputs, strict=False)
         carry = [logic.where(along_batch(running, old), new.array, old) for new, old in pairs]
@@ -242,7 +242,7 @@ def _while_batch(node: Node, operands: list[Lanes], size: Size) -> list[Lanes]:
     arrays = conform(operands, mapped, size)
     arrays.insert(0, reductions.any(arrays[0]))
     params = {"body": subgraph(step, types_of(arrays)), "carried": carried + 1}
-    return [Lanes(x, True) for x in apply_many(while_p, arrays, params)[1:]]
+    return [Batched(x, True) for x in apply_many(while_p, arrays, params)[1:]]
 
 
 jvp.NODE_RULES.update({scan_p: _scan_jvp, while_p: _while_jvp})

@@ -61,23 +61,23 @@ def _pull(
 ) -> list[Tangent]:
     known = _Known(graph, given)
     linear = graph.downstream(value for value in graph.inputs if value not in given)
-    sums: dict[Value, Array] = {}
+    cotangent_of: dict[Value, Array] = {}
 
     def accumulate(values: Sequence[Value], terms: Sequence[Tangent]) -> None:
         for value, term in zip(values, terms, strict=True):
             if term is not None and value in linear:
                 term = _fit(term, value.type)
-                sums[value] = sums[value] + term if value in sums else term
+                cotangent_of[value] = cotangent_of[value] + term if value in cotangent_of else term
 
     accumulate(graph.outputs, cotangents)
     for node in reversed(graph.nodes):
-        arriving = [sums.pop(value, None) for value in node.outputs]
+        arriving = [cotangent_of.pop(value, None) for value in node.outputs]
         if present(arriving):
             known.compute(value for value in node.inputs if value not in linear)
             operands = [v.type if v in linear else known.values[v] for v in node.inputs]
             with attributed_to(node.source), autocast.using(autocast.FULL):
                 accumulate(node.inputs, _transpose(node, operands, arriving))
-    return [sums.get(value) for value in graph.inputs]
+    return [cotangent_of.get(value) for value in graph.inputs]
 
 
 def _transpose(node: Node, operands: list[Operand], cotangents: list[Tangent]) -> Sequence[Tangent]:

@@ -15,7 +15,7 @@ from legato.ops.core.arguments import as_axis, as_shape, replaced, require_funct
 from legato.ops.core.array import Array
 from legato.ops.core.tracing import stage
 from legato.ops.shape import views
-from legato.transforms.batching import Lanes, batch
+from legato.transforms.batching import Batched, batch
 from legato.transforms.running import perform
 
 
@@ -25,8 +25,8 @@ def vmap(
     """`fun` applied to each slice of its arguments, with the results stacked, as one program.
 
     `in_axes` is the axis to slice, or None to pass an argument whole, or a tuple with one of those,
-    or a nest of them, for each argument. Keyword arguments are sliced along axis 0. `out_axes` says
-    the same of the results. `axis_size` is needed only if no argument is sliced.
+    or a pytree of them, for each argument. Keyword arguments are sliced along axis 0. `out_axes`
+    says the same of the results. `axis_size` is needed only if no argument is sliced.
     """
     require_function("vmap", fun)
     prefix = tuple(in_axes) if isinstance(in_axes, list) else in_axes
@@ -58,12 +58,13 @@ def vmap(
         places = pytrees.spread_prefix("vmap's out_axes", out_axes, structures[0])
 
         def flat(*operands: Array) -> list[Array]:
-            lanes = [
-                Lanes(views.moveaxis(x, a, 0), True) for x, a in zip(operands, axes, strict=False)
+            batched = [
+                Batched(views.moveaxis(x, a, 0), True) for x, a in zip(operands, axes, strict=False)
             ]
-            lanes += [Lanes(x, False) for x in operands[len(axes) :]]
+            batched += [Batched(x, False) for x in operands[len(axes) :]]
             return [
-                _placed(x, a, size) for x, a in zip(batch(graph, lanes, size), places, strict=True)
+                _placed(x, a, size)
+                for x, a in zip(batch(graph, batched, size), places, strict=True)
             ]
 
         return structures[0].unflatten(perform(flat, [*arrays.values(), *closure]))
@@ -82,7 +83,7 @@ def _size(arrays: Sequence[Array], axes: Sequence[int], given: Size | None) -> S
     return size
 
 
-def _placed(result: Lanes, axis: int | None, size: Size) -> Array:
+def _placed(result: Batched, axis: int | None, size: Size) -> Array:
     if axis is not None:
         return views.moveaxis(result.spread(size), 0, axis)
     if result.mapped:

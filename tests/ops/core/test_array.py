@@ -155,7 +155,7 @@ def test_numpy_functions_and_formats_read_an_array(cpu):
     assert (x.dtype, np.sum(x), np.mean(x), f"{x[0]:.2f}") == (lg.int64, 6, 2, "1.00")
 
 
-def test_an_empty_product_is_zero_at_any_dynamic_size(device):
+def test_an_empty_matmul_is_zero_at_any_dynamic_size(device):
     f = lg.jit(lambda a, b: a @ b + 1, dynamic={"a": {0: "m", 1: "k"}, "b": {0: "k"}})
     for m, k in [(3, 0), (0, 3), (3, 1)]:
         assert_close(f(np.ones((m, k), "f4"), np.ones((k, 2), "f4")), np.full((m, 2), k + 1, "f4"))

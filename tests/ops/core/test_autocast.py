@@ -8,7 +8,7 @@ FINE = np.full((256, 256), 1 + 2**-12, np.float32)
 ONES = np.ones((256, 256), np.float32)
 
 
-def products(a, b):
+def matmuls(a, b):
     return [
         a @ b,
         lg.nn.linear(a, b, b[0] * 0),
@@ -22,7 +22,7 @@ def corners(function):
 
 
 def test_tf32_is_used_only_when_asked_for(gpu):
-    for function in (products, lg.jit(products)):
+    for function in (matmuls, lg.jit(matmuls)):
         assert corners(function) == [256.0625] * 4
         with lg.matmul_precision("tf32"):
             assert corners(function) == [256] * 4
@@ -31,12 +31,12 @@ def test_tf32_is_used_only_when_asked_for(gpu):
 
 
 @pytest.mark.parametrize("dtype", [lg.float16, lg.bfloat16], ids=str)
-def test_autocast_narrows_products_and_changes_no_dtype(device, dtype):
-    compiled = lg.jit(products)
-    for function in (products, compiled):
+def test_autocast_narrows_matmuls_and_changes_no_dtype(device, dtype):
+    compiled = lg.jit(matmuls)
+    for function in (matmuls, compiled):
         assert corners(lg.autocast(function, dtype)) == [256] * 4
         assert corners(lg.autocast(lg.autocast(function, lg.float32), dtype)) == [256.0625] * 4
-    assert {y.dtype for y in lg.autocast(products, dtype)(lg.asarray(FINE), lg.asarray(ONES))} == {
+    assert {y.dtype for y in lg.autocast(matmuls, dtype)(lg.asarray(FINE), lg.asarray(ONES))} == {
         lg.float32
     }
 
@@ -58,6 +58,6 @@ def test_autocast_leaves_reductions_norms_signal_ops_and_doubles_alone(device):
 
 def test_unknown_settings_are_refused():
     with pytest.raises(TypeError, match="float16, bfloat16 or float32"):
-        lg.autocast(products, lg.int8)
+        lg.autocast(matmuls, lg.int8)
     with pytest.raises(ValueError, match="tf32"), lg.matmul_precision("fast"):
         pass

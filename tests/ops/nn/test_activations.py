@@ -54,7 +54,7 @@ def test_values_are_pytorchs(device, dtype, rtol, atol):
 
 
 @pytest.mark.parametrize("dtype", [lg.float16, lg.bfloat16])
-def test_half_types_are_rounded_once(dtype):
+def test_16_bit_floats_are_rounded_once(dtype):
     x = lg.asarray(POINTS, dtype, "reference")
     wide = every(lg.nn, x.astype(lg.float32))
     assert_close(every(lg.nn, x), {case: y.astype(dtype) for case, y in wide.items()}, tolerance=0)

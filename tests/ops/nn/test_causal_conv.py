@@ -36,7 +36,7 @@ def test_gradients_are_pytorchs(device):
     assert_close(lg.jit(gradient)(operands), tuple(a.grad for a in tensors))
 
 
-def test_halves_are_summed_in_float32(device):
+def test_16_bit_floats_are_summed_in_float32(device):
     x, weight = np.float16([[[2048, 1, -2048]]]), np.ones((1, 3), np.float16)
     assert_close(lg.nn.causal_conv1d(x, weight), (np.float16([[[2048, 2048, 1]]]), x[..., 1:]), 0)
 

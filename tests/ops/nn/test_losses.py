@@ -91,7 +91,7 @@ def test_values_are_pytorchs(device, family, inputs, count):
 
 
 @FAMILIES
-def test_half_inputs_are_computed_in_float32_and_rounded_once(family, inputs, count):
+def test_16_bit_inputs_are_computed_in_float32_and_rounded_once(family, inputs, count):
     def run(*dtypes):
         arrays = [lg.asarray(x, device="reference") for x in inputs]
         for dtype in dtypes:
@@ -99,7 +99,7 @@ def test_half_inputs_are_computed_in_float32_and_rounded_once(family, inputs, co
         return reduced_each_way(family, lg.nn)(*arrays)
 
     wanted = lg.tree.map(lambda x: x.astype(lg.bfloat16), run(lg.bfloat16, lg.float32))
-    # One case makes a weight in the half type, which may move its result by a last place.
+    # One case makes a weight in the 16-bit type, which may move its result by a last place.
     assert_close(run(lg.bfloat16), wanted, tolerance=2**-7 if family is binary else 0)
 
 
@@ -169,7 +169,7 @@ def test_a_masked_class_with_no_probability_has_no_gradient(device):
     assert_close(lg.jit(lg.grad(lambda x: sum(masked_losses(x))))(MASKED), wanted)
 
 
-def test_a_mean_of_many_half_losses_does_not_overflow(device):
+def test_a_mean_of_many_16_bit_losses_does_not_overflow(device):
     x = np.full(4000, 200, np.float16)
     assert_close(lg.jit(lg.nn.mse_loss)(x, x * 0), np.float16(40000))
 

@@ -27,14 +27,14 @@ def test_functions_are_pytorchs(device, function, shapes):
         assert_close(result, function(F, *map(torch.from_numpy, inputs)))
 
 
-def test_float32_products_never_use_tf32(device):
+def test_float32_matmuls_never_use_tf32(device):
     a, ones = np.full((256, 256), 1 + 2**-12, np.float32), np.ones((256, 256), np.float32)
     assert np.all(np.asarray(lg.matmul(a, ones)) == 256.0625)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("shapes", [[(70_000, 3, 4), (70_000, 4, 2)], [(9_000_000, 2), (2, 3)]])
-def test_a_product_with_more_matrices_or_rows_than_a_grid_axis_allows(
+def test_a_matmul_with_more_matrices_or_rows_than_a_grid_axis_allows(
     compiled_device, shapes, dtype
 ):
     a, b = (normal(*shape, dtype=dtype) for shape in shapes)

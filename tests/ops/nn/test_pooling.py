@@ -96,7 +96,7 @@ def test_one_program_serves_any_batch_and_length(device):
         program(tied(1, 2, 0))
 
 
-def test_halves_are_added_in_float32_and_integers_keep_their_maxima(device):
+def test_16_bit_floats_are_added_in_float32_and_integers_keep_their_maxima(device):
     large, low = np.full((1, 4, 5), 60000, np.float16), np.array([[-128, -7, -9]], np.int8)
     assert_close(lg.nn.avg_pool2d(large, 4), large[:, :1, :1], 0)
     assert_close(lg.nn.max_pool1d(low, 2, padding=1), low[:, :2])

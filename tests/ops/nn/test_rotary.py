@@ -36,7 +36,7 @@ def test_the_result_and_gradient_are_llamas(device, dims, interleaved):
     assert_close(ours(x), (wanted.detach(), tensor.grad))
 
 
-def test_given_frequencies_serve_a_scaled_variant_and_halves_are_rounded_once(device):
+def test_given_frequencies_serve_a_scaled_variant_and_16_bit_floats_are_rounded_once(device):
     x = normal(2, 2, 3, 8, dtype=np.float16)
     scaling = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     wanted, frequencies = in_llama(

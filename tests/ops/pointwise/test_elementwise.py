@@ -68,7 +68,7 @@ def test_nan_wins_a_maximum_and_its_position(device):
 
 
 @pytest.mark.parametrize("half", [lg.float16, lg.bfloat16], ids=str)
-def test_every_half_value_converts_and_ties_round_to_even(compiled_device, half):
+def test_every_16_bit_value_converts_and_ties_round_to_even(compiled_device, half):
     with np.errstate(all="ignore"):
         every = np.arange(2**16, dtype=np.uint16).view(half)
         wide = every.astype(np.float32)

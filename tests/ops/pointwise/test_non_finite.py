@@ -17,20 +17,20 @@ def assert_same_where_finite(found, wanted, tolerance):
         assert_close(*(np.where(np.isfinite(y), z, 0) for z in (x, y)), tolerance)
 
 
-def delta_operands(length, depth, dtype):
-    q, k = normal(2, 2, length, 1, depth) / depth**0.5
+def delta_operands(length, head_dim, dtype):
+    q, k = normal(2, 2, length, 1, head_dim) / head_dim**0.5
     g, beta = normal(2, 2, length, 2)
     tokens = [x.astype(dtype) for x in (q, k, normal(2, length, 2, 72))]
-    arrays = [*tokens, -abs(g) / 10, 1 / (1 + np.exp(beta)), normal(2, 2, depth, 72)]
+    arrays = [*tokens, -abs(g) / 10, 1 / (1 + np.exp(beta)), normal(2, 2, head_dim, 72)]
     return dict(zip(("q", "k", "v", "g", "beta", "state"), arrays, strict=True))
 
 
-def check_delta_rule(length, depth, dtype, tolerance):
+def check_delta_rule(length, head_dim, dtype, tolerance):
     program = lg.jit(rule)
     cases = [("v", np.nan), ("v", np.inf), ("k", np.nan), ("k", -np.inf), ("q", np.nan)]
     for name, value in [*cases, ("g", np.nan), ("beta", np.nan)]:
         for token in (n for n in (0, 3, 31, 37, 50, 63, 64, 99) if n < length):
-            arrays = delta_operands(length, depth, dtype)
+            arrays = delta_operands(length, head_dim, dtype)
             arrays[name][(0, token, 0, 5)[: arrays[name].ndim]] = value
             arrays["v"][1, length - 1, 1, 70] = value
             wanted = token_by_token(*(torch.tensor(x.astype("f8")) for x in arrays.values()))
@@ -44,10 +44,12 @@ def test_the_delta_rule_is_spoilt_from_the_bad_token_on(device, length):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("dtype", "depth", "tolerance"), [(lg.float16, 64, 4e-3), (lg.bfloat16, 128, 3e-2)]
+    ("dtype", "head_dim", "tolerance"), [(lg.float16, 64, 4e-3), (lg.bfloat16, 128, 3e-2)]
 )
-def test_the_delta_rules_chunks_are_spoilt_from_the_bad_token_on(any_gpu, dtype, depth, tolerance):
-    check_delta_rule(100, depth, dtype, tolerance)
+def test_the_delta_rules_chunks_are_spoilt_from_the_bad_token_on(
+    any_gpu, dtype, head_dim, tolerance
+):
+    check_delta_rule(100, head_dim, dtype, tolerance)
 
 
 def test_padding_that_overflows_leaves_the_delta_rules_earlier_tokens(compiled_device):
@@ -70,9 +72,9 @@ def attention_over_seen_keys(q, k, v, seen):
     return result
 
 
-def check_attention(how, queries, keys, depth, dtype, tolerance):
+def check_attention(how, queries, keys, head_dim, dtype, tolerance):
     q, k, v = (
-        normal(2, heads, length, depth, dtype=dtype, seed=seed)
+        normal(2, heads, length, head_dim, dtype=dtype, seed=seed)
         for seed, (heads, length) in enumerate([(4, queries), (2, keys), (2, keys)])
     )
     behind = keys - queries + np.arange(queries)[:, None] - np.arange(keys)
@@ -83,7 +85,7 @@ def check_attention(how, queries, keys, depth, dtype, tolerance):
         "mask": (drawn, {"mask": drawn}),
         "bias": (drawn, {"mask": np.where(drawn, 0, -np.inf).astype("f4")}),
     }[how]
-    v[0, 0, keys - 2, 3], v[0, 1, keys // 2, depth - 1] = np.nan, np.inf
+    v[0, 0, keys - 2, 3], v[0, 1, keys // 2, head_dim - 1] = np.nan, np.inf
     if how == "causal":
         v[0, 0, keys - 1, 6] = np.nan
     if how != "bias":
@@ -105,13 +107,13 @@ def test_a_masked_key_or_value_does_not_reach_a_query(device, how, queries):
 @pytest.mark.gpu
 @MASKINGS
 @pytest.mark.parametrize(
-    ("queries", "keys", "depth", "dtype"),
+    ("queries", "keys", "head_dim", "dtype"),
     [(4, 3000, 64, lg.float16), (150, 150, 64, lg.float16), (70, 333, 136, lg.bfloat16)],
 )
 def test_a_masked_key_or_value_does_not_reach_a_query_in_the_kernels(
-    any_gpu, how, queries, keys, depth, dtype
+    any_gpu, how, queries, keys, head_dim, dtype
 ):
-    check_attention(how, queries, keys, depth, dtype, 4e-3 if dtype == lg.float16 else 3e-2)
+    check_attention(how, queries, keys, head_dim, dtype, 4e-3 if dtype == lg.float16 else 3e-2)
 
 
 LOCAL_OPS = {

@@ -51,19 +51,19 @@ def attention(
         k, v = lg.concat([past_k, k], axis=2), lg.concat([past_v, v], axis=2)
     keys = k.shape[2]
     if mask is not None:
-        hidden = False if mask.dtype == lg.bool else -math.inf
+        masked = False if mask.dtype == lg.bool else -math.inf
         widths = [*[(0, 0)] * (mask.ndim - 1), (0, keys - mask.shape[-1])]
-        mask = sizes.stretchable(lg.pad(mask, widths, constant_values=hidden), (*q.shape[:3], keys))
+        mask = sizes.stretchable(lg.pad(mask, widths, constant_values=masked), (*q.shape[:3], keys))
     # Our own causal mask puts the last query at the last live key.
     aligned = lengths is not None or sizes.same(offset + queries, keys)
     first = offset if lengths is None else (lengths - queries).reshape(-1, 1, 1, 1)
-    ahead = lg.arange(keys) - lg.arange(queries)[:, None] - first
-    limits = [ahead <= 0] * (is_causal and not aligned)
-    limits += [-ahead <= left_window_size] * (left_window_size >= 0)
-    limits += [ahead <= right_window_size] * (right_window_size >= 0)
+    distance = lg.arange(keys) - lg.arange(queries)[:, None] - first
+    limits = [distance <= 0] * (is_causal and not aligned)
+    limits += [-distance <= left_window_size] * (left_window_size >= 0)
+    limits += [distance <= right_window_size] * (right_window_size >= 0)
     if limits:
-        seen = functools.reduce(operator.and_, limits)
-        mask = seen if mask is None else lg.where(seen, mask, hidden)
+        unmasked = functools.reduce(operator.and_, limits)
+        mask = unmasked if mask is None else lg.where(unmasked, mask, masked)
     y = nn.attention(
         q, k, v, mask=mask, causal=bool(is_causal and aligned), scale=scale, kv_length=lengths
     )

@@ -57,7 +57,7 @@ class Windows:
         limits.check_shape([size + sum(pair) for size, pair in zip(space, given, strict=True)])
         if not auto_pad.startswith("SAME"):
             return windows
-        halves = []
+        pads_by_axis = []
         for size, step, span in zip(space, windows.strides, windows.spans, strict=True):
             total = ((size + step - 1) // step - 1) * step + span - size
             before, after = _halves(extend.max_size(total, 0), auto_pad)
@@ -65,8 +65,8 @@ class Windows:
                 # ONNX Runtime shares what the windows leave over between both ends too, and rounds
                 # that differently for a convolution.
                 before -= extend.max_size(-total - (auto_pad == "SAME_LOWER") - is_conv, 0) // 2
-            halves.append((before, after))
-        return Windows(kernel_shape, windows.strides, windows.dilations, halves)
+            pads_by_axis.append((before, after))
+        return Windows(kernel_shape, windows.strides, windows.dilations, pads_by_axis)
 
     @property
     def spans(self) -> list[int]:

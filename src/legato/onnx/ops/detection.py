@@ -22,9 +22,9 @@ from legato.onnx.shapes import sizes
 def suppress(
     boxes: Array,
     scores: Array,
-    most: Array | None = None,
+    max_boxes: Array | None = None,
     overlap: Array | None = None,
-    least: Array | None = None,
+    min_score: Array | None = None,
     *,
     center_point_box: int = 0,
 ) -> Array:
@@ -34,7 +34,7 @@ def suppress(
     order = lg.argsort(scores, descending=True)
     low, high = (lg.take_along_axis(x, order[..., None], axis=2) for x in (low, high))
     areas, places = (high - low).prod(-1), lg.arange(scores.shape[2])
-    limit, threshold = (0 if x is None else x.reshape(()) for x in (most, overlap))
+    limit, threshold = (0 if x is None else x.reshape(()) for x in (max_boxes, overlap))
 
     def take_best(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         count, left, kept = state
@@ -45,7 +45,7 @@ def suppress(
         return count + 1, left & ~close & (places != best), kept | (left & (places == best))
 
     left = lg.ones(scores.shape, lg.bool)
-    left = left if least is None else lg.take_along_axis(scores, order) > least.reshape(())
+    left = left if min_score is None else lg.take_along_axis(scores, order) > min_score.reshape(())
     start = lg.zeros((), lg.int64), left, lg.zeros_like(left)
     kept = lg.while_loop(lambda state: (state[0] < limit) & state[1].any(), take_best, start)[2]
     found = lg.nonzero(kept)

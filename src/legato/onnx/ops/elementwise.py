@@ -28,7 +28,7 @@ def _elementwise(name: str, precision: Precision = "follow") -> Callable[[Any], 
 
 
 def _register(name: str, function: Callable[..., Array]) -> None:
-    # An exponential soon leaves the range of a half type.
+    # An exponential soon leaves the range of fp16 or bf16.
     @_elementwise(name, "wide" if name == "Exp" else "follow")
     def apply(*operands: Array) -> Array:
         return function(*sizes.broadcastable(*operands))

@@ -1,4 +1,4 @@
-"""Matrix products and determinants."""
+"""Matmuls and determinants."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Quantised tensors. Their products are exact, and run on the kernels for floats."""
+"""Quantised tensors. Their matmuls are exact, and run on the kernels for floats."""
 
 from __future__ import annotations
 
@@ -102,13 +102,13 @@ def _centred(x: Array, zero: Array | None, axis: int, dtype: DType = lg.float32)
 def matmul_integer(
     a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None
 ) -> Array:
-    depth = a.shape[-1]
-    dtype = lg.float32 if isinstance(depth, int) else lg.float64
+    k = a.shape[-1]
+    dtype = lg.float32 if isinstance(k, int) else lg.float64
     x, y = _centred(a, a_zero, -2, dtype), _centred(b, b_zero, -1, dtype)
-    if dtype == lg.float64 or depth <= _EXACT_TERMS:
+    if dtype == lg.float64 or k <= _EXACT_TERMS:
         return multiply(x, y).astype(lg.int32)
-    limits.PIECES.check(depth / _EXACT_TERMS)
-    pieces = (slice(start, start + _EXACT_TERMS) for start in range(0, depth, _EXACT_TERMS))
+    limits.PIECES.check(k / _EXACT_TERMS)
+    pieces = (slice(start, start + _EXACT_TERMS) for start in range(0, k, _EXACT_TERMS))
     first, *rest = (
         multiply(x[..., n], y[..., n, :] if y.ndim > 1 else y[n]).astype(lg.int32) for n in pieces
     )

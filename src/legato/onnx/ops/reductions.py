@@ -1,4 +1,4 @@
-"""Reductions, running sums and softmax."""
+"""Reductions, cumulative sums and softmax."""
 
 from __future__ import annotations
 
@@ -48,9 +48,9 @@ def _mean(x: Array, axes: Axes) -> Array:
 
 
 def _log_sum_exp(x: Array, axes: Axes) -> Array:
-    peak = _extreme(_real(x), axes, greatest=True)
-    peak = lg.where(lg.isfinite(peak), peak, 0)
-    return lg.log(_sum(lg.exp(x - peak), axes)) + peak
+    largest = _extreme(_real(x), axes, greatest=True)
+    largest = lg.where(lg.isfinite(largest), largest, 0)
+    return lg.log(_sum(lg.exp(x - largest), axes)) + largest
 
 
 _REDUCTIONS: dict[str, Callable[[Array, Axes], Array]] = {

@@ -36,7 +36,7 @@ def scan(
 ) -> tuple[T, Any]:
     """Run `carry, y = f(carry, x)` for each `x` along the first axis of `xs`.
 
-    Gives the last carry, and the `y`s stacked. All three are nests of arrays. Without `xs`,
+    Gives the last carry, and the `y`s stacked. All three are pytrees of arrays. Without `xs`,
     `length` says how many steps to take. Each trip of the loop on the device takes `unroll` steps,
     or all of them if that is True.
     """

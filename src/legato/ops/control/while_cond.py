@@ -70,8 +70,8 @@ def _host_while(*operands: HostArray, body: HostFunction, carried: int) -> list[
 def while_loop(cond_fun: Callable[[T], ArrayLike], body_fun: Callable[[T], T], init_val: T) -> T:
     """Replace `init_val` by `body_fun` of it for as long as `cond_fun` of it is true.
 
-    The value is any nest of arrays, and keeps its structure, shapes and dtypes. A Python number in
-    it takes the dtype that the body gives it.
+    The value is any pytree of arrays, and keeps its structure, shapes and dtypes. A Python number
+    in it takes the dtype that the body gives it.
     """
     return _loop("while_loop", cond_fun, body_fun, init_val)  # type: ignore[no-any-return]
 

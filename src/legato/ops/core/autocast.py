@@ -1,7 +1,7 @@
-"""How exactly products and convolutions of float32 arrays are computed.
+"""How exactly matmuls and convolutions of float32 arrays are computed.
 
 The setting is read where a public function is called, and becomes part of the graph there. A
-composite's definition never sees it, so the products inside signal ops stay float32.
+composite's definition never sees it, so the matmuls inside signal ops stay float32.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ def using(precision: Precision) -> Iterator[None]:
 def matmul_precision(
     precision: str, *, conv: str | None = None, rnn: str | None = None
 ) -> Iterator[None]:
-    """With "tf32", float32 products in this thread may keep only 10 bits of each operand.
+    """With "tf32", float32 matmuls in this thread may keep only 10 bits of each operand.
 
     "float32" is the default. `jit` compiles a program for each setting that it is called under.
     Convolutions and recurrent layers follow `precision`, unless `conv` or `rnn` gives theirs.
@@ -62,7 +62,7 @@ def matmul_precision(
 
 
 def autocast(fn: Callable[P, T], dtype: Any) -> Callable[P, T]:
-    """`fn` with its float32 products, convolutions and attention computed in a half `dtype`.
+    """`fn` with its float32 matmuls, convolutions and attention computed in a 16-bit `dtype`.
 
     Their results are float32 again, so no dtype changes, and everything else stays float32.
     Gradients follow. With `lg.float32` it exempts a part of a function that is under `autocast`.

@@ -199,7 +199,7 @@ def _convert(x: Array, dtype: DType) -> Array:
 
 
 def widen(x: Array) -> Array:
-    """`x` in float32 if it is of a half type."""
+    """`x` in float32 if it is fp16 or bf16."""
     return _convert(x, dtypes.widened(x.dtype))
 
 

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 def stop_gradient(x: T) -> T:
-    """The nest `x`, with a derivative of zero."""
+    """The pytree `x`, with a derivative of zero."""
     leaves, structure = pytrees.flatten(x)
 
     def stop(leaf: Any) -> Any:

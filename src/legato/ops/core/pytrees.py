@@ -1,4 +1,4 @@
-"""Nests of tuples, lists and dicts, whose leaves are arrays. None is an empty nest."""
+"""Pytrees: nested tuples, lists and dicts, whose leaves are arrays. None is an empty one."""
 
 from __future__ import annotations
 
@@ -29,19 +29,19 @@ def register(cls: type[Record], flatten: Callable[..., Any], unflatten: Callable
     optree.register_pytree_node(cls, flatten, unflatten, namespace=_NAMESPACE)  # type: ignore[arg-type]
 
 
-def flatten(nest: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
-    return optree.tree_flatten(nest, is_leaf, namespace=_NAMESPACE)
+def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
+    return optree.tree_flatten(tree, is_leaf, namespace=_NAMESPACE)
 
 
-def map_named(function: Callable[[str, Any], Any], nest: Any) -> Any:
-    """`nest` with `function` applied to each leaf's dotted path and the leaf."""
-    paths, leaves, structure = optree.tree_flatten_with_path(nest, namespace=_NAMESPACE)
+def map_named(function: Callable[[str, Any], Any], tree: Any) -> Any:
+    """`tree` with `function` applied to each leaf's dotted path and the leaf."""
+    paths, leaves, structure = optree.tree_flatten_with_path(tree, namespace=_NAMESPACE)
     return structure.unflatten(map(function, (".".join(map(str, x)) for x in paths), leaves))
 
 
-def flatten_as(name: str, nest: Any, wanted: Structure) -> list[Any]:
-    """The leaves of `nest`, which must have the structure `wanted`."""
-    leaves, found = flatten(nest)
+def flatten_as(name: str, tree: Any, wanted: Structure) -> list[Any]:
+    """The leaves of `tree`, which must have the structure `wanted`."""
+    leaves, found = flatten(tree)
     if found != wanted:
         raise DTypeError(
             f"{name}: expected the structure {describe(wanted)}, not {describe(found)}"
@@ -66,11 +66,11 @@ def broadcast_leaves(items: list[Any], top: Structure, tree: Any) -> list[Any]:
 
 
 class Holes:
-    """A nest whose arrays pass through a graph. Its other leaves stay as they are."""
+    """A pytree whose arrays pass through a graph. Its other leaves stay as they are."""
 
-    def take(self, nest: Any) -> list[Array]:
-        """Remember `nest`, and give its arrays."""
-        leaves, self._structure = flatten(nest)
+    def take(self, tree: Any) -> list[Array]:
+        """Remember `tree`, and give its arrays."""
+        leaves, self._structure = flatten(tree)
         self._others = {n: x for n, x in enumerate(leaves) if not isinstance(x, Array)}
         return [x for n, x in enumerate(leaves) if n not in self._others]
 
@@ -83,7 +83,7 @@ class Holes:
 
 
 def describe(structure: Structure) -> str:
-    """The nest with a star for each leaf."""
+    """The pytree with a star for each leaf."""
     text = str(structure).removeprefix("PyTreeSpec(").removesuffix(")")
     return text.removesuffix(f", namespace={_NAMESPACE!r}").replace("CustomTreeNode", "")
 

@@ -110,8 +110,8 @@ def _slice_batch(at: rules.Batch, x: Array, *starts: Array, shape: Shape) -> Any
     if not any(at.mapped[1:]):
         return at.again(x, asarray(0), *starts, shape=(at.size, *shape))
     places = _elements(at, 1, x.shape[at.mapped[0] :], shape)
-    lanes = [gather.along(0, at.size, len(shape) + 1)] * at.mapped[0]
-    return gather.gather(x, [*lanes, *places], raw=True, unique=at.mapped[0])
+    examples = [gather.along(0, at.size, len(shape) + 1)] * at.mapped[0]
+    return gather.gather(x, [*examples, *places], raw=True, unique=at.mapped[0])
 
 
 dynamic_slice_p = Primitive(

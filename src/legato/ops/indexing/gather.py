@@ -134,8 +134,8 @@ def _take_batch(at: rules.Batch, x: Array, *indices: Array, axis: int, **params:
         return at.again(x, *indices, axis=axis + 1)
     picks = at.aligned(1)
     if at.mapped[0]:
-        lanes = along(0, at.size, max(index.ndim for index in picks))
-        return views.moveaxis(at.again(views.moveaxis(x, 0, axis), lanes, *picks), axis, 0)
+        examples = along(0, at.size, max(index.ndim for index in picks))
+        return views.moveaxis(at.again(views.moveaxis(x, 0, axis), examples, *picks), axis, 0)
     return views.moveaxis(at.again(x, *picks, unique=False), axis, 0)
 
 

@@ -165,12 +165,12 @@ def _combine_repeats(
     for place, length in zip(places, lengths, strict=True):
         position = astype(place, dtypes.int64)
         key, valid = key * length + position, valid & (position >= 0) & (position < length)
-    ordered = sort_keys.sort_words(sort_keys.pack(logic.where(valid, key, total)[None]))[0]
-    key, order = sort_keys.keys(ordered), sort_keys.places(ordered)
+    ordered = sort_keys.sort_rows(sort_keys.pack(logic.where(valid, key, total)[None]))[0]
+    key, order = sort_keys.keys(ordered), sort_keys.indices(ordered)
     updates = _read(updates, [order])
     if kind != "set":
         rows = widen(updates).reshape(1, count, dim.product(updates.shape[1:]))
-        updates = cumulative.running(kind, rows, key[None]).reshape(updates.shape)
+        updates = cumulative.prefix_scan(kind, rows, key[None]).reshape(updates.shape)
     # The skipped ones sort last, and their run has no end.
     is_last = key != views.narrow(padding.pad(key, (0, 1), constant_values=total), 0, 1, count)
     first, *rest = (astype(_read(place, [order]), dtypes.int64) for place in places)

@@ -1,4 +1,4 @@
-"""Sums of products over named axes, as matrix products."""
+"""Sums of products over named axes, as matmuls."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from legato.ops.shape.creation import arange
 Label: TypeAlias = str | int
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
-# What a dynamic size counts as when the order of products is chosen.
+# What a dynamic size counts as when the order of matmuls is chosen.
 _TYPICAL_SIZE = 256
 
 

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matmul: the primitive, `linear`, and the GEMM with an epilogue that the compiler makes."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def _reference(a: HostArray, b: HostArray, *, dtype: DType, tf32: bool) -> Any:
 
 
 def is_gemv(a: TensorType, b: TensorType) -> bool:
-    """Whether the product is of a vector, so that no element of the other operand is used twice."""
+    """Whether one operand is a vector, so that no element of the other is used twice."""
     return dim.same(a.shape[-2], 1) or dim.same(b.shape[-1], 1)
 
 
@@ -51,10 +51,10 @@ def _expand(a: Array, b: Array, *, dtype: DType, tf32: bool) -> Array:
 
 
 def bmm(a: Array, b: Array, dtype: DType | None = None, *, tf32: bool = False) -> Array:
-    """`a @ b` for arrays of one dtype and two axes or more. Half types may give float32."""
+    """`a @ b` for arrays of one dtype and two axes or more. fp16 and bf16 may give float32."""
     dtype = dtype or a.dtype
     if a.ndim > 2 and b.ndim == 2:
-        # One tall product reads `b` once, where a batch of them would read it for each.
+        # One tall GEMM reads `b` once, where a batch of them would read it for each.
         tall = views.reshape(a, (dim.product(a.shape[:-1]), a.shape[-1]))
         return views.reshape(bmm(tall, b, dtype, tf32=tf32), (*a.shape[:-1], b.shape[-1]))
     batch = broadcast_shapes("matmul", a.shape[:-2], b.shape[:-2])
@@ -84,7 +84,7 @@ def _transpose(cotangent: Array, a: Any, b: Any, *, dtype: DType, tf32: bool) ->
 
 def _batch(at: rules.Batch, a: Array, b: Array, *, dtype: DType, tf32: bool) -> Array:
     if a.ndim == 2 and dim.same(b.shape[-1], 1):
-        # One matrix times a batch of vectors is one product.
+        # One matrix times a batch of vectors is one GEMM.
         return bmm(b.mT, a.mT, dtype, tf32=tf32).mT
     return bmm(a, b, dtype, tf32=tf32)
 
@@ -136,7 +136,7 @@ def _gemm_sample(a: Array, b: Array, bias: Array, residual: Array) -> list[Array
     ]
 )
 def gemm_p(a: Array, b: Array, bias: Array | None, residual: Array | None, *, tf32: bool) -> Array:
-    """A product with what libraries can add to its result. The compiler finds these."""
+    """A GEMM with the epilogue that libraries can add. The compiler finds these."""
     result = bmm(a, b, dtypes.widened(a.dtype), tf32=tf32)
     for term in (bias, residual):
         result = result if term is None else result + term

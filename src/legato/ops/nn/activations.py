@@ -1,4 +1,4 @@
-"""Pointwise activations. Half types are computed in float32 and rounded once.
+"""Pointwise activations. fp16 and bf16 are computed in float32 and rounded once.
 
 At a kink, each has the derivative that PyTorch gives it.
 """

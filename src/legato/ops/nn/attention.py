@@ -1,4 +1,7 @@
-"""Scaled dot-product attention."""
+"""Scaled dot-product attention, and the ops for which a GPU has FlashAttention kernels.
+
+The definitions here store the scores. They are the kernels' fallback, and their test.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ from legato.ops.core.array import Array, ArrayLike
 from legato.ops.core.conversion import as_real, asarray, astype, promote, together, widen
 from legato.ops.core.definition import FREE, Given, Sample
 from legato.ops.linalg import matmul
-from legato.ops.nn.softmax import row_peak
+from legato.ops.nn import softmax
 from legato.ops.pointwise import arithmetic
 from legato.ops.pointwise.logic import isfinite, where
 from legato.ops.pointwise.transcendental import exp, log, rsqrt
@@ -49,7 +52,7 @@ def attention(
 ) -> Array:
     """`softmax(q @ k.mT * scale) @ v`, for arrays [B, H, T, D]. `k` and `v` may have fewer heads.
 
-    A boolean `mask` is true where a key is seen, and a float one is added to the scores; it
+    A boolean `mask` is true for unmasked keys, and a float one is added to the scores; it
     broadcasts to [B, H, queries, keys]. `kv_length`, a scalar or [B], says how many keys are live.
     `causal` aligns the last query with the last live key. With `window`, a query sees only keys
     fewer than that many positions from its own. A NaN in a key or a value spoils only the queries
@@ -70,8 +73,8 @@ def attention(
 def _check(q: Array, k: Array, v: Array, mask: Array | None, kv_length: Array | None) -> None:
     for what, x in (("q", q), ("k", k), ("v", v)):
         require_rank("attention", what, x.shape, 4)
-    batch, heads, _, depth = q.shape
-    require_shape("attention", "k", k.shape, (batch, *k.shape[1:3], depth))
+    batch, heads, _, head_dim = q.shape
+    require_shape("attention", "k", k.shape, (batch, *k.shape[1:3], head_dim))
     require_shape("attention", "v", v.shape, (*k.shape[:3], v.shape[3]))
     message = f"attention: {heads} query heads do not split among {k.shape[1]} key heads"
     require_at_least(k.shape[1], 1, message)
@@ -88,8 +91,10 @@ def _check(q: Array, k: Array, v: Array, mask: Array | None, kv_length: Array | 
         require_shape("attention", "kv_length", kv_length.shape, (batch,) * min(kv_length.ndim, 1))
 
 
-def _samples(queries: int, keys: int, depth: int, dtype: dtypes.DType) -> list[Sample]:
-    qkv = [Given((2, heads, t, depth), dtype) for heads, t in ((4, queries), (2, keys), (2, keys))]
+def _samples(queries: int, keys: int, head_dim: int, dtype: dtypes.DType) -> list[Sample]:
+    qkv = [
+        Given((2, heads, t, head_dim), dtype) for heads, t in ((4, queries), (2, keys), (2, keys))
+    ]
     return [
         Sample(attention, *qkv),
         Sample(
@@ -146,7 +151,7 @@ def _cleared(x: Array, kv_length: Array | None) -> Array:
 
 
 def _stacked(x: Array, k: Array) -> Array:
-    """The heads that share a key head as more rows of one product."""
+    """The heads that share a key head as more rows of one matmul."""
     batch, heads, rows, columns = x.shape
     return x.reshape(batch, k.shape[1], heads // k.shape[1] * rows, columns)
 
@@ -170,7 +175,7 @@ def _positions(q: Array, k: Array, kv_length: Array | None) -> Array:
     return positions
 
 
-def _seen(
+def _unmasked(
     q: Array,
     k: Array,
     mask: Array | None,
@@ -178,17 +183,17 @@ def _seen(
     causal: bool,
     window: int | None,
 ) -> list[Array]:
-    """What must all hold for a query to see a key. Each broadcasts to the scores."""
+    """What must all hold for a key to be unmasked. Each broadcasts to the scores."""
     keys = arange(k.shape[2])
-    seen = [] if kv_length is None else [keys < _live(k, kv_length)]
+    unmasked = [] if kv_length is None else [keys < _live(k, kv_length)]
     behind = _positions(q, k, kv_length) - keys
     if causal:
-        seen.append(behind >= 0)
+        unmasked.append(behind >= 0)
     if window is not None:
-        seen.append(abs(behind) < window)
+        unmasked.append(abs(behind) < window)
     if mask is not None and mask.dtype == dtypes.bool_:
-        seen.append(mask)
-    return seen
+        unmasked.append(mask)
+    return unmasked
 
 
 def _scores(
@@ -202,12 +207,14 @@ def _scores(
     window: int | None,
     tf32: bool,
 ) -> Array:
-    """[B, H, queries, keys], with minus infinity where a key is not seen."""
+    """[B, H, queries, keys], with minus infinity where a key is masked."""
     scores = _times(q, _cleared(k, kv_length).mT, dtypes.widened(q.dtype), tf32) * _scale(q, scale)
     if mask is not None and mask.dtype != dtypes.bool_:
         scores = scores + astype(views.broadcast_to(mask, scores.shape), scores.dtype)
-    seen = _seen(q, k, mask, kv_length, causal, window)
-    return where(functools.reduce(operator.and_, seen), scores, -math.inf) if seen else scores
+    unmasked = _unmasked(q, k, mask, kv_length, causal, window)
+    return (
+        where(functools.reduce(operator.and_, unmasked), scores, -math.inf) if unmasked else scores
+    )
 
 
 def _weighted_values(
@@ -221,10 +228,10 @@ def _weighted_values(
     window: int | None,
     tf32: bool,
 ) -> Array:
-    """`weights @ v`, where a value that is not finite reaches only the queries that see it.
+    """`weights @ v`, where a value that is not finite reaches only queries that attend to it.
 
-    A weight of 0 would not stop it, so it is left out of the product and put back afterwards. To
-    save a second product, a query that sees one gets those of the keys before that one too.
+    A weight of 0 would not stop it, so it is left out of the matmul and put back afterwards. To
+    save a second matmul, a query that attends to one gets those of the keys before that one too.
     """
     (batch, heads, queries, _), v = weights.shape, _cleared(v, kv_length)
     only_causal = mask is None and window is None
@@ -239,9 +246,9 @@ def _weighted_values(
     finite, keys = isfinite(v), arange(v.shape[2], dtype=dtypes.int32)
     last = _positions(weights, v, kv_length)
     if not only_causal:
-        seen = _seen(weights, v, mask, kv_length, causal, window)
-        seen += [] if mask is None or mask.dtype == dtypes.bool_ else [mask != -math.inf]
-        met = functools.reduce(operator.and_, seen, for_each_head(~reductions.all(finite, -1)))
+        unmasked = _unmasked(weights, v, mask, kv_length, causal, window)
+        unmasked += [] if mask is None or mask.dtype == dtypes.bool_ else [mask != -math.inf]
+        met = functools.reduce(operator.and_, unmasked, for_each_head(~reductions.all(finite, -1)))
         last = reductions.reduce("max", where(met, keys, -1), -1, keepdims=True)
     first = reductions.reduce("min", where(finite, _NO_KEY, keys[:, None]), -2)
     left_out = reductions.sum(where(finite, 0, v), -2)
@@ -254,29 +261,29 @@ _QKV = [Given((1, heads, FREE, 8), dtypes.float16) for heads in (2, 1, 1)]
 
 
 def _forward_sample(*qkv: Array) -> list[Array]:
-    """The peak has no derivative, so only its sum with the other residual can be checked."""
-    result, peak, log_total = attention_forward_p.many(*qkv, None, None, **_PLAIN)
-    return [result, astype(peak + log_total, result.dtype)]
+    """The row max has no derivative, so only its sum with the other residual can be checked."""
+    result, row_max, log_row_sum = attention_forward_p.many(*qkv, None, None, **_PLAIN)
+    return [result, astype(row_max + log_row_sum, result.dtype)]
 
 
 @composite(samples=[Sample(_forward_sample, *_QKV)], batch=_batch, fixed_sizes=_fixed_sizes)
 def attention_forward_p(
     q: Array, k: Array, v: Array, mask: Array | None, kv_length: Array | None, **params: Any
 ) -> list[Array]:
-    """The result and, for each query, its peak score and the log of its total relative to that.
+    """The result and, for each query, the max of its scores and the log-sum-exp of what is left.
 
-    Added together, a huge peak would swallow the other.
+    FlashAttention keeps their sum, the LSE, in which a huge max would swallow the other.
     """
     _check(q, k, v, mask, kv_length)
     scores = _scores(q, k, mask, kv_length, **params)
-    peak = row_peak(scores, -1)
-    peak = where(peak == -math.inf, 0, peak)
-    weights = exp(scores - peak)
-    total = reductions.sum(weights, -1, keepdims=True)
-    total = where(total == 0, 1, total)
-    weights = astype(weights * (1 / total), q.dtype)
+    row_max = softmax.row_max(scores, -1)
+    row_max = where(row_max == -math.inf, 0, row_max)
+    weights = exp(scores - row_max)
+    row_sum = reductions.sum(weights, -1, keepdims=True)
+    row_sum = where(row_sum == 0, 1, row_sum)
+    weights = astype(weights * (1 / row_sum), q.dtype)
     result = _weighted_values(weights, v, mask, kv_length, **params)
-    return [result, peak.reshape(q.shape[:3]), log(total).reshape(q.shape[:3])]
+    return [result, row_max.reshape(q.shape[:3]), log(row_sum).reshape(q.shape[:3])]
 
 
 def _backward_sample(cotangent: Array, *qkv: Array) -> Any:
@@ -295,8 +302,8 @@ def attention_gradient_p(
     mask: Array | None,
     kv_length: Array | None,
     cotangent: Array,
-    peak: Array,
-    log_total: Array,
+    row_max: Array,
+    log_row_sum: Array,
     mean: Array,
     *,
     of: str,
@@ -304,32 +311,39 @@ def attention_gradient_p(
 ) -> list[Array]:
     """The cotangent of the "queries", of the "keys" and values, or of the "scores".
 
-    `mean` is, for each query, the weighted mean of the cotangents of its weights.
+    `mean` is FlashAttention's D: for each query, the weighted mean of its weights' cotangents.
     """
-    wide, tf32, scale = peak.dtype, params["tf32"], _scale(q, params["scale"])
+    wide, tf32, scale = row_max.dtype, params["tf32"], _scale(q, params["scale"])
     scores = _scores(q, k, mask, kv_length, **params)
-    weights = exp(scores - peak[..., None] - log_total[..., None])
-    slopes = weights * (_times(cotangent, _cleared(v, kv_length).mT, wide, tf32) - mean[..., None])
+    weights = exp(scores - row_max[..., None] - log_row_sum[..., None])
+    of_scores = weights * (
+        _times(cotangent, _cleared(v, kv_length).mT, wide, tf32) - mean[..., None]
+    )
     if of == "scores":
-        return [slopes]
-    weights, slopes = astype(weights, q.dtype), astype(slopes, q.dtype)
+        return [of_scores]
+    weights, of_scores = astype(weights, q.dtype), astype(of_scores, q.dtype)
     if of == "queries":
-        return [astype(_times(slopes, _cleared(k, kv_length), wide, tf32) * scale, q.dtype)]
+        return [astype(_times(of_scores, _cleared(k, kv_length), wide, tf32) * scale, q.dtype)]
     of_k, of_v = (
         matmul.bmm(_stacked(x, k).mT, _stacked(y, k), dtype, tf32=tf32)
-        for x, y, dtype in ((slopes, q, wide), (weights, cotangent, q.dtype))
+        for x, y, dtype in ((of_scores, q, wide), (weights, cotangent, q.dtype))
     )
     return [astype(of_k * scale, q.dtype), of_v]
 
 
 @composite(samples=_BACKWARD)
 def attention_backward_p(
-    cotangent: Array, result: Array, peak: Array, log_total: Array, *operands: Any, **params: Any
+    cotangent: Array,
+    result: Array,
+    row_max: Array,
+    log_row_sum: Array,
+    *operands: Any,
+    **params: Any,
 ) -> list[Array]:
     mean = reductions.sum(widen(cotangent) * widen(result), -1)
 
     def gradient(of: str) -> Sequence[Array]:
-        known = (*operands, cotangent, peak, log_total, mean)
+        known = (*operands, cotangent, row_max, log_row_sum, mean)
         return attention_gradient_p.many(*known, of=of, **params)
 
     def of_other(x: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Losses. Half types are computed in float32, and a loss has the dtype of its input."""
+"""Losses. fp16 and bf16 are computed in float32, and a loss has the dtype of its input."""
 
 from __future__ import annotations
 
@@ -222,7 +222,7 @@ def class_loss_p(
     logs = log_softmax(widen(x), axis) if name == "cross_entropy" else widen(x)
     count, counted = x.shape[axis], target != ignored
     labels = apply(class_index_p, where(counted, target, 0), count=count, name=name)
-    # Selecting, unlike a gather, has a dense gradient; and unlike a product, it lets -inf be.
+    # Selecting, unlike a gather, has a dense gradient; and unlike multiplying, it lets -inf be.
     chosen = expand_dims(labels, axis=axis) == _along(arange(count), axis, x)
     losses = -reductions.sum(where(chosen, logs, 0), axis)
     shares = astype(counted, logs.dtype)

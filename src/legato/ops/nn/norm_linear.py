@@ -1,4 +1,4 @@
-"""Products that share their left operand, and the norm before them. The compiler finds these."""
+"""GEMVs that share an input, as in QKV fusion, and the norm before. The compiler finds these."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _sample(x: Array, gain: Array, first: Array, second: Array) -> list[Array]:
 def projections_p(
     x: Array, gain: Array | None, shift: Array | None, *weights: Array, norm: str | None, eps: float
 ) -> list[Array]:
-    """`x` [rows, depth], after the "layer" or "rms" norm if any, times each of `weights`."""
+    """`x` [M, K], after the "layer" or "rms" norm if any, times each of `weights`."""
     if norm == "layer":
         x = layer_norm_p(x, gain, shift, rank=1, eps=eps)
     elif norm == "rms":

@@ -1,4 +1,4 @@
-"""Normalisations. Half types are computed in float32 and rounded once."""
+"""Normalisations. fp16 and bf16 are computed in float32 and rounded once."""
 
 from __future__ import annotations
 

@@ -35,13 +35,13 @@ def rope(
     array, places = together(x, positions)
     array = as_real("rope", array)
     require_rank("rope", "x", array.shape, 4)
-    depth = array.shape[3]
-    if not isinstance(depth, int):
-        raise ShapeError(f"rope: the head size must be fixed, not {depth}")
-    dims = depth if dims is None else as_int("rope", "dims", dims, 0)
-    if dims % 2 or dims > depth:
+    head_dim = array.shape[3]
+    if not isinstance(head_dim, int):
+        raise ShapeError(f"rope: the head size must be fixed, not {head_dim}")
+    dims = head_dim if dims is None else as_int("rope", "dims", dims, 0)
+    if dims % 2 or dims > head_dim:
         raise ArgumentError(
-            f"rope: dims must be even and at most the head size {depth}, not {dims}"
+            f"rope: dims must be even and at most the head size {head_dim}, not {dims}"
         )
     if dtypes.kind(places.dtype) != "int":
         raise DTypeError(f"rope: positions must be integers, not {places.dtype}")
@@ -67,7 +67,7 @@ def rope(
 def rope_p(
     x: Array, positions: Array, rates: Array | None, *, theta: float, dims: int, interleaved: bool
 ) -> Array:
-    batch, heads, steps, depth = x.shape
+    batch, heads, steps, head_dim = x.shape
     require_rank("rope", "positions", positions.shape, 1, 2)
     require_shape("rope", "positions", positions.shape, (batch, steps)[-positions.ndim :])
     wide, half = dtypes.widened(x.dtype), dims // 2
@@ -82,4 +82,4 @@ def rope_p(
     across = views.flip(own, axis=axis) * sin(angles)
     turned = astype(own * cos(angles) + where(first, -across, across), x.dtype)
     rotated = turned.reshape(batch, heads, steps, dims)
-    return rotated if dims == depth else views.concat([rotated, x[..., dims:]], axis=-1)
+    return rotated if dims == head_dim else views.concat([rotated, x[..., dims:]], axis=-1)

@@ -1,4 +1,4 @@
-"""Softmax and its logarithm. Half types are computed in float32 and rounded once."""
+"""Softmax and its logarithm. fp16 and bf16 are computed in float32 and rounded once."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from legato.ops.pointwise.transcendental import exp, log
 from legato.ops.reduce import reductions
 
 
-def row_peak(x: Array, axis: int) -> Array:
+def row_max(x: Array, axis: int) -> Array:
     """The maximum along `axis`, kept as an axis of 1, and minus infinity if the axis is empty.
 
     It has no derivative, since softmax does not depend on what is subtracted.
@@ -45,7 +45,7 @@ def _softmax_jvp(at: rules.Tangents, x: Array, *, axis: int) -> Array:
 )
 def softmax_p(x: Array, *, axis: int) -> Array:
     wide = widen(x)
-    weights = exp(wide - row_peak(wide, axis))
+    weights = exp(wide - row_max(wide, axis))
     return astype(weights * (1 / reductions.sum(weights, axis, keepdims=True)), x.dtype)
 
 
@@ -66,5 +66,5 @@ def _log_softmax_jvp(at: rules.Tangents, x: Array, *, axis: int) -> Array:
     samples=[Sample(log_softmax, Given((FREE, 33), low=-90, high=90))],
 )
 def log_softmax_p(x: Array, *, axis: int) -> Array:
-    shifted = widen(x) - row_peak(widen(x), axis)
+    shifted = widen(x) - row_max(widen(x), axis)
     return astype(shifted - log(reductions.sum(exp(shifted), axis, keepdims=True)), x.dtype)

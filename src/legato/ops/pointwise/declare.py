@@ -57,7 +57,7 @@ def elementwise(
     It has as many operands as `scalar` has, which are `x`, or `x1` and `x2`, unless `parameters`
     names them. Integers become float32 if `kinds` lacks them. An internal op that is for `only` one
     dtype is sampled in that alone.
-    Half types reach `reference` and `scalar` as float32, and the result is rounded.
+    fp16 and bf16 reach `reference` and `scalar` as float32, and the result is rounded.
 
     `derivative` takes the operands and then the result, as arrays, and there is one for each
     operand. An op that it does not suit, such as a linear one, gives `jvp` instead.
@@ -131,7 +131,7 @@ def _signature(names: Sequence[str], arity: int) -> inspect.Signature:
 def _chain_rule(derivatives: Sequence[Callable[..., Any]]) -> Callable[..., Array]:
     def jvp(at: rules.Tangents, *operands: Array) -> Array:
         wide = [conversion.widen(x) for x in operands]
-        # A half result has lost too much for a form such as `1 - y * y`.
+        # A 16-bit result has lost too much for a form such as `1 - y * y`.
         result = at.again(*wide) if dtypes.is_half(operands[0].dtype) else at.result
         terms = (
             conversion.widen(tangent) * derivative(*wide, result)

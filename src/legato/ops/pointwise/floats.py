@@ -63,7 +63,7 @@ def _infer_nextafter(a: TensorType, b: TensorType) -> TensorType:
 
 
 def _host_nextafter(a: HostArray, b: HostArray) -> Any:
-    # Between two zeros, the half types' own function keeps the sign of the first.
+    # Between two zeros, the function of fp16 and bf16 keeps the sign of the first.
     return np.where(a == b, b, np.nextafter(a, b))
 
 
@@ -92,7 +92,7 @@ def nextafter(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return apply(nextafter_p, *promote(x1, x2, inexact=True))
 
 
-# `elementwise` would take the step in float32, and rounding to a half type would undo it.
+# `elementwise` would take the step in float32, and rounding to fp16 or bf16 would undo it.
 nextafter_p = Primitive(
     name="nextafter",
     infer=_infer_nextafter,

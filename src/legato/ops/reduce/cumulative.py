@@ -1,4 +1,4 @@
-"""Running sums, products, maxima and minima."""
+"""Prefix scans: cumulative sums, products, maxima and minima."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ def _transpose(cotangent: Array, x: Any, *keys: Array, kind: str) -> list[Array 
     return [backwards[:, ::-1], *[None] * len(keys)]
 
 
-#: The running "sum", "prod", "max" or "min" along axis 1 of [outer, length, inner], in one launch.
+#: The scan by "sum", "prod", "max" or "min" along axis 1 of [outer, length, inner], in one launch.
 #: With keys [outer, length], in which equal ones are adjacent, it starts again at each new key.
 prefix_p: Primitive = Primitive(
     name="prefix",
@@ -105,11 +105,11 @@ prefix_p: Primitive = Primitive(
 )
 
 
-def running(kind: str, x: Array, keys: Array | None = None) -> Array:
+def prefix_scan(kind: str, x: Array, keys: Array | None = None) -> Array:
     """`prefix_p`, with a few long lines cut into pieces so that they fill the device."""
     if x.dtype == dtypes.bool_:
         either = kind in ("sum", "max")
-        return astype(running("max" if either else "min", astype(x, dtypes.uint8), keys), bool)
+        return astype(prefix_scan("max" if either else "min", astype(x, dtypes.uint8), keys), bool)
     outer, length, inner = x.shape
     operands = [x] if keys is None else [x, keys]
     least, wanted = _SHARED if dim.at_least(MIN_COLUMNS - 1, inner) else _ALONE
@@ -154,14 +154,14 @@ def _cumulative(kind: str, x: ArrayLike, axis: int | None, dtype: Any, initial: 
 def cumulative_sum(
     x: ArrayLike, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Array:
-    """The running sum along `axis`, with the dtypes of `sum`. `include_initial` puts a 0 first."""
+    """The cumulative sum along `axis`, with the dtypes of `sum`. `include_initial` prepends a 0."""
     return _cumulative("sum", x, axis, dtype, include_initial)
 
 
 def cumulative_prod(
     x: ArrayLike, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Array:
-    """The running product along `axis`. `include_initial` puts a 1 first."""
+    """The cumulative product along `axis`. `include_initial` puts a 1 first."""
     return _cumulative("prod", x, axis, dtype, include_initial)
 
 
@@ -181,5 +181,5 @@ def cumulative_p(x: Array, *, kind: str, axis: int, initial: bool) -> Array:
     lines = widen(x).reshape(
         dim.product(x.shape[:axis]), x.shape[axis], dim.product(x.shape[axis + 1 :])
     )
-    result = astype(running(kind, lines), x.dtype).reshape(x.shape)
+    result = astype(prefix_scan(kind, lines), x.dtype).reshape(x.shape)
     return padding.pad_axis(result, axis, int(initial), 0, fill=identity(kind, x.dtype))

@@ -101,7 +101,7 @@ def _accumulate(kind: str, x: ArrayLike, axis: Axes, dtype: Any, keepdims: bool)
 
 
 def sum(x: ArrayLike, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
-    """The sum. Integers and booleans give 64 bits, and half types are added in float32."""
+    """The sum. Integers and booleans give 64 bits, and fp16 and bf16 are added in float32."""
     return _accumulate("sum", x, axis, dtype, keepdims)
 
 

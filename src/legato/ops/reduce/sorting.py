@@ -90,8 +90,8 @@ def argsort_p(x: Array, *, axis: int, descending: bool, count: int | None) -> Ar
         key = ~digit if descending else digit
         packed = sort_keys.pack(key if order is None else _reordered(key, order, 1))
         last = count is not None and digit is digits[-1]
-        found = sort_keys.places(
-            sort_keys.least_words(packed, count or 0) if last else sort_keys.sort_words(packed)
+        found = sort_keys.indices(
+            sort_keys.smallest(packed, count or 0) if last else sort_keys.sort_rows(packed)
         )
         order = found if order is None else _reordered(order, found, 1)
     assert order is not None

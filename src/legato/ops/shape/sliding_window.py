@@ -52,18 +52,20 @@ def overlap_add(frames: Array, step: int, length: Size, gap: int = 1) -> Array:
     if gap > 1:
         frames = spread(frames, frames.ndim - 1, 0, gap, span_of(frames.shape[-1], gap))
     *batch, count, size = frames.shape
-    last, depth = len(batch), dim.ceildiv(size, step)
-    # Cut each frame into `depth` pieces of one step. Piece r of frame f belongs at step f + r.
-    pieces = spread(widen(frames), last + 1, 0, 1, depth * step).reshape(*batch, count, depth, step)
-    rows = count + depth
-    if isinstance(depth, int) and 0 < depth <= _MAX_TERMS:
-        terms = (spread(pieces[..., r, :], last, r, 1, rows) for r in range(depth))
+    last, overlap = len(batch), dim.ceildiv(size, step)
+    # Cut each frame into `overlap` pieces of one step. Piece r of frame f belongs at step f + r.
+    pieces = spread(widen(frames), last + 1, 0, 1, overlap * step).reshape(
+        *batch, count, overlap, step
+    )
+    rows = count + overlap
+    if isinstance(overlap, int) and 0 < overlap <= _MAX_TERMS:
+        terms = (spread(pieces[..., r, :], last, r, 1, rows) for r in range(overlap))
         total = functools.reduce(operator.add, terms)
     else:
         # Read with rows one shorter than they were written, row r moves r places along.
         pieces = spread(moveaxis(pieces, -2, -3), last + 1, 0, 1, rows + 1)
-        pieces = narrow(pieces.reshape(*batch, depth * (rows + 1), step), last, 0, depth * rows)
-        total = pieces.reshape(*batch, depth, rows, step).sum(last)
+        pieces = narrow(pieces.reshape(*batch, overlap * (rows + 1), step), last, 0, overlap * rows)
+        total = pieces.reshape(*batch, overlap, rows, step).sum(last)
     return astype(narrow(total.reshape(*batch, rows * step), last, 0, length), frames.dtype)
 
 

@@ -23,7 +23,7 @@ from legato.ops.pointwise import arithmetic, logic, transcendental
 from legato.ops.shape import creation, views
 from legato.ops.shape.padding import pad_axis
 
-# Up to this length a product with the DFT matrix takes less time than another pass over the data.
+# Up to this length a matmul with the DFT matrix takes less time than another pass over the data.
 _DIRECT_LENGTH = 32
 #: Every backend transforms a dynamic power of two up to this in one step.
 LONGEST_DYNAMIC = 4096

@@ -1,7 +1,7 @@
-"""What convolutions and their gradients are made of, with channels last.
+"""Convolution (fprop) and its gradients to the input (dgrad) and the weight (wgrad), channels last.
 
-That is the order in which a kernel wants them. The definitions work with channels first, so that
-where they are used, their transposes cancel with those of `conv`.
+That is the layout of the implicit-GEMM kernels. The definitions are im2col and a matmul. They work
+with channels first, so that where they are used, their transposes cancel with those of `conv`.
 """
 
 from __future__ import annotations
@@ -26,8 +26,8 @@ from legato.ops.shape import views
 
 #: Each split-K slice of a weight's gradient sums a multiple of this many rows.
 SPLIT_K_MULTIPLE = 64
-# With fewer filters in a group, a product would not use its stored columns often enough.
-_MIN_FILTERS = 8
+# With fewer output channels in a group, a GEMM would not reuse the im2col buffer enough.
+_MIN_OUT_CHANNELS = 8
 # Rows of positions this many times longer than a depthwise kernel are summed first. That takes no
 # division to locate a term, and the sums to store are few.
 _LONG_ROW = 4
@@ -42,10 +42,10 @@ def channels_first(x: Array) -> Array:
 
 
 def is_depthwise(inputs: Size, outputs: Size, groups: int) -> bool:
-    """Whether a plain reduction serves better than a product. `inputs` are those of a group."""
+    """Whether a plain reduction serves better than a GEMM. `inputs` are those of a group."""
     if groups == 1:
-        return dim.at_least(_MIN_FILTERS - 1, inputs * outputs)
-    return dim.at_least(_MIN_FILTERS * groups - 1, outputs)
+        return dim.at_least(_MIN_OUT_CHANNELS - 1, inputs * outputs)
+    return dim.at_least(_MIN_OUT_CHANNELS * groups - 1, outputs)
 
 
 def _patches(x: Array, kernel: Shape, stride: Ints, padding: Padding, dilation: Ints) -> Array:
@@ -55,8 +55,8 @@ def _patches(x: Array, kernel: Shape, stride: Ints, padding: Padding, dilation: 
 def _transpose(cotangent: Array, x: Any, w: Any, **params: Any) -> list[Array | None]:
     narrow = astype(cotangent, x.dtype)
     if isinstance(x, TensorType):
-        filters = arithmetic.conjugate(w)
-        return [conv_dgrad(narrow, filters, x.shape[1:-1], **params), None]
+        weight = arithmetic.conjugate(w)
+        return [conv_dgrad(narrow, weight, x.shape[1:-1], **params), None]
     whole = conv_wgrad_p(arithmetic.conjugate(x), narrow, kernel=w.shape[1:-1], pieces=1, **params)
     return [None, whole.reshape(w.shape)]
 
@@ -65,7 +65,7 @@ _PLANE = {"stride": (2, 1), "padding": ((1, 1), (0, 2)), "dilation": (1, 2), "tf
 _LINE = {"stride": (1,), "padding": ((1, 1),), "dilation": (1,), "tf32": False}
 
 
-def _correlate_sample(x: Array, w: Array) -> Array:
+def _fprop_sample(x: Array, w: Array) -> Array:
     window = _PLANE if x.ndim == 4 else _LINE
     return conv_fprop_p(x, w, groups=x.shape[-1] // w.shape[-1], **window)
 
@@ -74,11 +74,11 @@ def _correlate_sample(x: Array, w: Array) -> Array:
     name="correlate",
     samples=[
         Sample(
-            _correlate_sample,
+            _fprop_sample,
             Given((FREE, 5, 6, 24), dtypes.float16),
             Given((20, 3, 2, 24), dtypes.float16),
         ),
-        Sample(_correlate_sample, Given((2, FREE, 6)), Given((18, 3, 3))),
+        Sample(_fprop_sample, Given((2, FREE, 6)), Given((18, 3, 3))),
     ],
     fixed_sizes=lambda x, w, **params: (x.shape[-1], *w.shape),
     jvp=rules.bilinear,
@@ -88,26 +88,26 @@ def _correlate_sample(x: Array, w: Array) -> Array:
 def conv_fprop_p(
     x: Array, w: Array, *, stride: Ints, padding: Padding, dilation: Ints, groups: int, tf32: bool
 ) -> Array:
-    """[N, *space, C] with filters [O, *kernel, C / groups] gives [N, *positions, O], widened."""
+    """[N, *space, C] with weight [O, *kernel, C / groups] gives [N, *positions, O], widened."""
     batch, (outputs, *kernel, inputs) = x.shape[0], w.shape
-    seen = _patches(x, tuple(kernel), stride, padding, dilation)
-    positions = seen.shape[2 + len(kernel) :]
+    cols = _patches(x, tuple(kernel), stride, padding, dilation)
+    positions = cols.shape[2 + len(kernel) :]
     if is_depthwise(inputs, outputs, groups):
-        seen = seen.reshape(batch, groups, 1, inputs, *kernel, *positions)
-        filters = channels_first(w).reshape(
+        cols = cols.reshape(batch, groups, 1, inputs, *kernel, *positions)
+        weight = channels_first(w).reshape(
             groups, outputs // groups, inputs, *kernel, *[1] * len(kernel)
         )
-        terms = widen(seen) * widen(filters)
+        terms = widen(cols) * widen(weight)
         result = reductions.sum(terms, range(3, 4 + len(kernel)), dtype=terms.dtype)
     else:
-        depth = inputs * dim.product(kernel)
-        columns = seen.reshape(batch, groups, depth, dim.product(positions))
-        filters = channels_first(w).reshape(groups, outputs // groups, depth)
-        result = matmul.bmm(filters, columns, dtypes.widened(x.dtype), tf32=tf32)
+        k = inputs * dim.product(kernel)
+        cols = cols.reshape(batch, groups, k, dim.product(positions))
+        weight = channels_first(w).reshape(groups, outputs // groups, k)
+        result = matmul.bmm(weight, cols, dtypes.widened(x.dtype), tf32=tf32)
     return channels_last(result.reshape(batch, outputs, *positions))
 
 
-def _filters_sample(x: Array, cotangent: Array) -> Array:
+def _wgrad_sample(x: Array, cotangent: Array) -> Array:
     if x.ndim == 4:
         return conv_wgrad_p(x, cotangent, kernel=(3, 2), groups=1, pieces=3, **_PLANE)
     return conv_wgrad_p(x, cotangent, kernel=(3,), groups=2, pieces=1, **_LINE)
@@ -117,11 +117,11 @@ def _filters_sample(x: Array, cotangent: Array) -> Array:
     name="correlate_filters",
     samples=[
         Sample(
-            _filters_sample,
+            _wgrad_sample,
             Given((FREE, 5, 6, 24), dtypes.float16),
             Given((FREE, 3, 6, 20), dtypes.float16),
         ),
-        Sample(_filters_sample, Given((2, FREE, 6)), Given((2, FREE, 18))),
+        Sample(_wgrad_sample, Given((2, FREE, 6)), Given((2, FREE, 18))),
     ],
     size_params=("kernel",),
     fixed_sizes=lambda x, cotangent, *, kernel, **params: (
@@ -142,33 +142,33 @@ def conv_wgrad_p(
     pieces: int,
     tf32: bool,
 ) -> Array:
-    """The gradient of the filters of `correlate` in pieces: [pieces, O, *kernel, C / groups].
+    """The gradient of the weight, in split-K pieces: [pieces, O, *kernel, C / groups].
 
     `cotangent` is [N, *positions, O]. Its rows are dealt out in order: each piece sums the least
     multiple of `SPLIT_K_MULTIPLE` that leaves none over, so the last may be empty.
     """
     batch, *positions, outputs = cotangent.shape
-    rank, inputs, filters = len(kernel), x.shape[-1] // groups, outputs // groups
-    rows, depth = batch * dim.product(positions), inputs * dim.product(kernel)
-    seen, wide = _patches(x, kernel, stride, padding, dilation), dtypes.widened(x.dtype)
+    rank, inputs, per_group = len(kernel), x.shape[-1] // groups, outputs // groups
+    rows, k = batch * dim.product(positions), inputs * dim.product(kernel)
+    cols, wide = _patches(x, kernel, stride, padding, dilation), dtypes.widened(x.dtype)
     if pieces > 1:
         # With rows outermost, locating one takes no division in the innermost loop.
-        seen = seen.reshape(batch, groups, inputs, *kernel, *positions)
-        seen = views.permute_dims(seen, (0, *range(-rank, 0), 1, *range(3, 3 + rank), 2))
-        left = _cut(cotangent.reshape(rows, groups, filters), pieces)
-        right = _cut(seen.reshape(rows, groups, *kernel, inputs), pieces)
+        cols = cols.reshape(batch, groups, inputs, *kernel, *positions)
+        cols = views.permute_dims(cols, (0, *range(-rank, 0), 1, *range(3, 3 + rank), 2))
+        left = _cut(cotangent.reshape(rows, groups, per_group), pieces)
+        right = _cut(cols.reshape(rows, groups, *kernel, inputs), pieces)
         return matmul.bmm(left.mT, right, wide, tf32=tf32).reshape(pieces, outputs, *kernel, inputs)
     cotangent = channels_first(cotangent)
     if is_depthwise(inputs, outputs, groups):
-        seen = seen.reshape(batch, groups, 1, inputs, *kernel, *positions)
-        cotangent = cotangent.reshape(batch, groups, filters, 1, *[1] * rank, *positions)
-        terms = widen(seen) * widen(cotangent)
+        cols = cols.reshape(batch, groups, 1, inputs, *kernel, *positions)
+        cotangent = cotangent.reshape(batch, groups, per_group, 1, *[1] * rank, *positions)
+        terms = widen(cols) * widen(cotangent)
         if not dim.at_least(_LONG_ROW * dim.product(kernel), positions[-1]):
             terms = reductions.sum(terms, -1, dtype=wide, keepdims=True)
         result = reductions.sum(terms, (0, *range(-rank, 0)), dtype=wide)
     else:
-        left = views.moveaxis(cotangent, 0, 1).reshape(groups, filters, rows)
-        right = views.moveaxis(seen, 0, 1 + rank).reshape(groups, depth, rows)
+        left = views.moveaxis(cotangent, 0, 1).reshape(groups, per_group, rows)
+        right = views.moveaxis(cols, 0, 1 + rank).reshape(groups, k, rows)
         result = matmul.bmm(left, right.mT, wide, tf32=tf32)
     return channels_last(result.reshape(outputs, inputs, *kernel))[None]
 
@@ -182,5 +182,5 @@ def _cut(x: Array, pieces: int) -> Array:
 
 
 def conv_dgrad(x: Array, w: Array, space: Shape, *, tf32: bool, **params: Any) -> Array:
-    """The transpose of `correlate` with `w`: [N, *positions, O] to [N, *space, C], widened."""
+    """The transpose of `conv_fprop_p` with `w`: [N, *positions, O] to [N, *space, C], widened."""
     return by_phases(functools.partial(conv_fprop_p, tf32=tf32), x, w, space, **params)

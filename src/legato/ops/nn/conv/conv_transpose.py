@@ -1,8 +1,8 @@
 """A transposed convolution as ordinary ones, which never multiply by inserted zeros.
 
 Along an axis, the results that lie a stride apart, which are a phase, use every few taps. So a
-phase is a filter of a correlation with stride 1. Phases whose taps are as many, and meet the same
-inputs, share one correlation, and the results are interleaved.
+phase is a filter of a convolution with stride 1. Phases whose taps are as many, and meet the same
+inputs, share one convolution, and the results are interleaved.
 """
 
 from __future__ import annotations
@@ -85,7 +85,7 @@ def _families(axis: _Axis) -> Iterator[_Family]:
 
 
 def by_phases(
-    correlate: Callable[..., Array],
+    fprop: Callable[..., Array],
     x: Array,
     w: Array,
     space: Shape,
@@ -102,7 +102,7 @@ def by_phases(
         for count, size, kernel, step, gap, ends in described
     ]
     parts = (
-        _interleaved(_correlated(correlate, x, w, families, groups), families, groups)
+        _interleaved(_convolved(fprop, x, w, families, groups), families, groups)
         for families in itertools.product(*map(_families, axes))
     )
     y = functools.reduce(operator.add, parts)
@@ -116,15 +116,15 @@ def _part(x: Array, axis: int, start: Size, count: Size) -> Array:
     return x if dim.same(x.shape[axis], count) else views.narrow(x, axis, start, count)
 
 
-def _correlated(
-    correlate: Callable[..., Array], x: Array, w: Array, families: Sequence[_Family], groups: int
+def _convolved(
+    fprop: Callable[..., Array], x: Array, w: Array, families: Sequence[_Family], groups: int
 ) -> Array:
     """[N, *cells, groups * members * C / groups]"""
     margins = [family.margins() for family in families]
     widths = [(dim.maximum(left, 0), dim.maximum(right, 0)) for left, right in margins]
     if not all(isinstance(width, int) for pair in widths for width in pair):
         x, widths = pad(x, ((0, 0), *widths, (0, 0))), [(0, 0)] * len(widths)
-    y = correlate(
+    y = fprop(
         x,
         _filters(w, families, groups),
         stride=(1,) * len(families),

@@ -52,9 +52,9 @@ def _check(name: str, x: Array, weight: Array, expected: Size, groups: int) -> N
     require_at_least(dim.product(weight.shape[2:]), 1, f"{name}: the kernel is empty")
 
 
-def _finish(name: str, sums: Array, bias: Array | None, dtype: dtypes.DType) -> Array:
-    """Wide sums with channels last as the result, which is rounded once."""
-    result = channels_first(sums)
+def _finish(name: str, accumulators: Array, bias: Array | None, dtype: dtypes.DType) -> Array:
+    """Channels-last accumulators as the result, which is rounded once."""
+    result = channels_first(accumulators)
     if bias is not None:
         require_shape(name, "the bias", bias.shape, result.shape[1:2])
         result = result + bias.reshape(result.shape[1], *[1] * (result.ndim - 2))
@@ -165,10 +165,10 @@ def conv_p(
     groups: int,
     tf32: bool,
 ) -> Array:
-    """The bias of a half input may be float32."""
+    """The bias of an fp16 or bf16 input may be float32."""
     name = f"conv{len(stride)}d"
     _check(name, x, weight, weight.shape[1] * groups, groups)
-    sums = conv_fprop_p(
+    accumulators = conv_fprop_p(
         channels_last(x),
         channels_last(weight),
         stride=stride,
@@ -177,7 +177,7 @@ def conv_p(
         groups=groups,
         tf32=tf32,
     )
-    return _finish(name, sums, bias, x.dtype)
+    return _finish(name, accumulators, bias, x.dtype)
 
 
 def conv_transpose1d(
@@ -302,7 +302,7 @@ def conv_transpose_p(
         require_at_least(count, 1, f"{name}: the input has a length of 0")
         require_at_least(size, 1, f"{name}: the padding leaves a result of length {size}")
         space.append(size)
-    sums = conv_dgrad(
+    accumulators = conv_dgrad(
         channels_last(x),
         channels_last(weight),
         tuple(space),
@@ -312,4 +312,4 @@ def conv_transpose_p(
         groups=groups,
         tf32=tf32,
     )
-    return _finish(name, sums, bias, x.dtype)
+    return _finish(name, accumulators, bias, x.dtype)

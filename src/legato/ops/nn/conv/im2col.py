@@ -1,4 +1,4 @@
-"""The patches that a kernel slides over, as a view, and adding patches back into an image."""
+"""im2col, a view of the patches that a kernel slides over, and col2im, which adds them back."""
 
 from __future__ import annotations
 

@@ -180,10 +180,10 @@ def delta_backward_p(
         own.q, own.k, cotangent, u, y, states, later, own.factors, scale=scale
     )
 
-    (batch, length, heads, depth), value_heads = own.q.shape, y.shape[2]
+    (batch, length, heads, head_dim), value_heads = own.q.shape, y.shape[2]
     sharers = value_heads // heads * sums.shape[3]
     of_qk = [
-        own.packed(add_terms(x.reshape(batch, length, heads, sharers, depth), 3)) for x in of_qk
+        own.packed(add_terms(x.reshape(batch, length, heads, sharers, head_dim), 3)) for x in of_qk
     ]
     for n, x in enumerate(tokens[:2] if l2norm else ()):
         factor = _inverse_length(x)

@@ -1,6 +1,6 @@
 """The gated delta rule a chunk of tokens at a time, in the steps that have kernels.
 
-With G the running sum of g in a chunk, and D[i, j] = exp(G[i] - G[j]) for i >= j:
+With G the cumulative sum of g in a chunk, and D[i, j] = exp(G[i] - G[j]) for i >= j:
 
     inverse = (I + strict_lower(beta * k k' * D))^-1        scores = scale * q k' * D
     U = inverse (beta * (v - exp(G) * k S))                 o = scale * exp(G) * q S + scores U
@@ -46,11 +46,11 @@ _MIN_LOG = {dtypes.float32: -104.0, dtypes.float64: -746.0}
 
 def in_chunks(x: Array, heads: Size, chunk: int) -> Array:
     """[B, T, H, D] as [B, `heads`, chunks, chunk, D], with zeros at the end."""
-    batch, length, own, depth = x.shape
+    batch, length, own, head_dim = x.shape
     count = dim.ceildiv(length, chunk)
-    x = pad_axis(x, 1, 0, count * chunk - length).reshape(batch, count, chunk, own, 1, depth)
-    x = views.broadcast_to(x, (batch, count, chunk, own, heads // own, depth))
-    return views.moveaxis(x.reshape(batch, count, chunk, heads, depth), 3, 1)
+    x = pad_axis(x, 1, 0, count * chunk - length).reshape(batch, count, chunk, own, 1, head_dim)
+    x = views.broadcast_to(x, (batch, count, chunk, own, heads // own, head_dim))
+    return views.moveaxis(x.reshape(batch, count, chunk, heads, head_dim), 3, 1)
 
 
 def as_tokens(x: Array, length: Size) -> Array:
@@ -83,7 +83,7 @@ def _decays(factors: Array) -> Array:
     return exp(where(places[:, None] >= places, high + low, -math.inf))
 
 
-def _lower_product(lower: Array, x: Array) -> Array:
+def _lower_matmul(lower: Array, x: Array) -> Array:
     """`lower @ x`, with NaN in each column from the first row of `x` that is not finite.
 
     The zeros above the diagonal would carry it to the earlier rows too.
@@ -133,7 +133,7 @@ def _sample(q: Array, v: Array, g: Array, state: Array) -> list[Array]:
     u, states = delta_sweep_p.many(*known, scale=0.5, gives="states")
     y, later, _ = delta_sweep_p.many(*known, scale=0.5, gives="cotangents")
     gradients = delta_gradients_p.many(q, q, v, u, y, states, later, factors, scale=0.5)
-    # They come from half values, and are no more exact than those.
+    # They come from 16-bit values, and are no more exact than those.
     return [astype(x, q.dtype) for x in gradients]
 
 
@@ -187,11 +187,11 @@ def delta_sweep_p(
         state: Array, q: Array, k: Array, v: Array, factors: Array, inverse: Array, scores: Array
     ) -> Any:
         since, until, beta = (_column(factors, row) for row in (SINCE, UNTIL, BETA))
-        u = _lower_product(inverse, beta * (v - since * bmm(k, state)))
+        u = _lower_matmul(inverse, beta * (v - since * bmm(k, state)))
         after = since[..., -1:, :] * state + bmm(k.mT, until * u)
         if gives == "states":
             return after, [u, state.mT]
-        return after, [scale * since * bmm(q, state) + _lower_product(scores, u)]
+        return after, [scale * since * bmm(q, state) + _lower_matmul(scores, u)]
 
     def backward(
         state: Array, q: Array, k: Array, v: Array, factors: Array, inverse: Array, scores: Array

@@ -1,4 +1,4 @@
-"""LSTM and GRU layers. Only the product with the previous step's output is inside the loop.
+"""LSTM and GRU layers. Only the matmul with the previous step's output is inside the loop.
 
 Within this file time is the first axis. The gates and an LSTM's `c` are float32 or wider, and `h`
 is rounded at each step to the dtype of the weights that it meets.
@@ -107,7 +107,7 @@ def _split(gates: Array, cell: str) -> Sequence[Array]:
 
 
 def _lstm_gates(inputs: Array, hidden: Array) -> Sequence[Array]:
-    # Added whole, `inputs` would become the product's residual, which a kernel must first copy out.
+    # Added whole, `inputs` would become the GEMM's residual, which a kernel must first copy out.
     i, f, g, o = map(Array.__add__, _split(inputs, "lstm"), _split(hidden, "lstm"))
     return sigmoid(i), sigmoid(f), tanh(g), sigmoid(o)
 
@@ -289,7 +289,7 @@ def recurrent_layer_p(
     narrow: DType,
     tf32: bool,
 ) -> list[Array]:
-    """`y` and the parts of the last state. The operands of products are rounded to `narrow`."""
+    """`y` and the parts of the last state. The operands of matmuls are rounded to `narrow`."""
     require_rank(cell, "x", x.shape, 3)
     require_rank(cell, "w_hh", w_hh.shape, 2)
     (batch, steps, features), size = x.shape, w_hh.shape[1]

@@ -1,4 +1,4 @@
-"""Sequences packed end to end, and laying them out so that each starts a chunk of its own."""
+"""Variable-length sequences packed by `cu_seqlens`, laid out so that each starts a chunk."""
 
 from __future__ import annotations
 
