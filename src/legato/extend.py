@@ -1,6 +1,7 @@
 """Adding ops to legato, and importing models into it."""
 
 from legato._util.locks import Lock
+from legato.compiler.recognition.recognize import recognize
 from legato.ir.dim import Dim
 from legato.ops.core.custom import Kernel, custom_op
 from legato.ops.importer_api import (
@@ -42,6 +43,7 @@ __all__ = [
     "min_size",
     "named_results",
     "narrow",
+    "recognize",
     "require_at_least",
     "size_at",
     "size_names",

@@ -10,3 +10,20 @@ def place(compiled_device, monkeypatch):
     torch.compiler.reset()
     torch.manual_seed(0)
     return torch.device(compiled_device)
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """Those that the backend of `torch.compile` has made."""
+    import torch
+
+    from legato.torch.dynamo import compiled
+
+    def noting(program, device):
+        made.append(program)
+        return wrap(program, device)
+
+    torch.compiler.reset()
+    made, wrap = [], compiled.TensorProgram
+    monkeypatch.setattr(compiled, "TensorProgram", noting)
+    return made

@@ -4,6 +4,7 @@ import copy
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -87,24 +88,17 @@ def test_a_recurrent_layer_that_dynamo_may_trace_is_one_op(place, graphs):
 
 
 @pytest.mark.parametrize(("reach", "dropped"), [(9, True), (0, True), (1, False)])
-def test_a_fixed_mask_and_a_scaling_of_the_queries_go_into_attention(
-    reach, dropped, cpu, monkeypatch
-):
+def test_a_fixed_mask_and_a_scaling_of_the_queries_go_into_attention(reach, dropped, cpu, programs):
     def function(q, k):
         mask = torch.arange(6) <= torch.arange(6)[:, None] + reach
         q = (q * 0.3).transpose(1, 2)
         return functional.scaled_dot_product_attention(q, k, k, mask, scale=0.5)
 
-    def noting(*args, **options):
-        seen.update(options)
-        return attention(*args, **options)
-
-    torch.compiler.reset()
-    seen, attention = {}, lg.nn.attention
-    monkeypatch.setattr(lg.nn, "attention", noting)
     q, k = torch.randn(1, 6, 2, 4), torch.randn(1, 2, 6, 4)
     assert_agree(compiled(function)(q, k), function(q, k))
-    assert (seen["mask"] is None, seen["causal"], seen["scale"]) == (dropped, reach == 0, 0.15)
+    (node,) = (x for x in programs[0]._traced.graph.pruned().nodes if x.op.name == "attention")
+    assert (len(node.inputs) == 3, node.params["causal"]) == (dropped, reach == 0)
+    assert node.params["scale"] == float(np.float32(0.3)) / 2
 
 
 def test_symbolic_ints_serve_as_positions_of_either_sign_and_as_options(place):

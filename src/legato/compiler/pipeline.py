@@ -8,8 +8,8 @@ from legato.compiler.memory.arena import plan_stacking
 from legato.compiler.memory.buffer_assignment import Assigner
 from legato.compiler.passes.channels_last import choose_layouts
 from legato.compiler.passes.fold_batch_norm import fold_batch_norms
-from legato.compiler.passes.fold_transposes import absorb_views
-from legato.compiler.passes.gemm_epilogues import absorb_epilogues
+from legato.compiler.passes.fold_transposes import fold_transposes
+from legato.compiler.passes.gemm_epilogues import fuse_gemm_epilogues
 from legato.compiler.passes.horizontal_fusion import NORMS, join_products, merge_projections
 from legato.compiler.passes.select import select_kernels
 from legato.compiler.passes.simplify import remove_fences, simplify
@@ -26,7 +26,7 @@ def optimize(graph: Graph, backend: Backend, declined: list[str]) -> Graph:
     graph = merge_projections(simplify(choose_layouts(graph)), backend)
     if any(node.op in NORMS for node in graph.all_nodes()):
         graph = simplify(select_kernels(graph, backend, declined))
-    graph = join_products(absorb_epilogues(absorb_views(graph, backend), backend), backend)
+    graph = join_products(fuse_gemm_epilogues(fold_transposes(graph, backend), backend), backend)
     graph = remove_fences(simplify(split_long_reductions(graph)))
     verify(graph)
     return graph

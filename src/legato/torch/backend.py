@@ -16,7 +16,6 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 import legato as lg
 from legato.torch.dynamo.compiled import Compiled
-from legato.torch.dynamo.peepholes import simplify_attention
 from legato.torch.dynamo.preserved_ops import keeping_whole
 from legato.torch.dynamo.python_numbers import guard_arithmetic
 from legato.torch.dynamo.symbols import settle
@@ -56,7 +55,7 @@ def backend(
     plain: list[Compiled] = []
 
     def inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
-        compiled = _forward(graph, inputs)
+        compiled = _forward(graph, inputs, is_training=False)
         if len(inputs) == len(examples) and _needs_no_wrapper(examples):
             plain.append(compiled)
         return compiled
@@ -92,11 +91,10 @@ def _needs_no_wrapper(examples: Sequence[Any]) -> bool:
     )
 
 
-def _forward(module: fx.GraphModule, examples: Sequence[Any]) -> Compiled:
+def _forward(module: fx.GraphModule, examples: Sequence[Any], is_training: bool = True) -> Compiled:
     require_support(module)
     settle(module)
-    simplify_attention(module)
-    return Compiled(module, set(getattr(_metadata(), "static_input_indices", ())))
+    return Compiled(module, set(getattr(_metadata(), "static_input_indices", ())), is_training)
 
 
 def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:

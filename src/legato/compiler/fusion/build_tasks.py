@@ -33,7 +33,7 @@ from legato.loops.expr import TRUE, Expr
 from legato.loops.index import Index, flatten, iterate, reshape_index
 from legato.loops.nest import Nest, Store
 from legato.ops.control.while_cond import while_p
-from legato.ops.core.apply import constant_p
+from legato.ops.core.apply import constant_p, operands_by_name
 from legato.ops.core.tracing import types_of
 from legato.ops.linalg.matmul import gemm_p
 
@@ -181,8 +181,8 @@ class _TaskWriter:
         (left, a), (right, b) = (
             as_matrix(x, library.min_overlapping_bytes) for x in node.inputs[:2]
         )
-        absent = node.params.get("absent", ()) if node.op is gemm_p else (2, 3)
-        extras = {"bias": 2 not in absent, "residual": 3 not in absent}
+        given = operands_by_name(gemm_p, node.inputs, node.params)
+        extras = {name: given.get(name) is not None for name in ("bias", "residual")}
         *batch, m, n = node.output.type.shape
         call = GemmCall(
             dim.product(batch),

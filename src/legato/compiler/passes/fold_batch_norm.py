@@ -6,13 +6,15 @@ a few launches work out every norm's scales and offsets, which the convolutions'
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
+from legato.compiler.passes.pattern import Context, find, op
 from legato.compiler.passes.rewrite import build, rewrite
 from legato.compiler.passes.weight_prepack import fixed_values
 from legato.ir import dtypes
 from legato.ir.builder import Builder
 from legato.ir.graph import Graph, Node, Value
-from legato.ops.core.apply import constant_p, to_value, traced, with_absent
+from legato.ops.core.apply import constant_p, operands_by_name, to_value, traced
 from legato.ops.core.array import Array
 from legato.ops.core.conversion import astype, widen
 from legato.ops.core.markers import prepack, stored
@@ -25,6 +27,7 @@ from legato.ops.shape.views import concat
 
 # The norms that share a launch. More would overfill its kernel.
 _NORMS_IN_A_TABLE = 14
+_NORM_OF_CONV = op(batch_norm_p, x=op(conv_p).used_once().node("conv")).node("norm")
 
 
 def fold_batch_norms(graph: Graph) -> Graph:
@@ -62,15 +65,17 @@ def fold_batch_norms(graph: Graph) -> Graph:
 
 def _choose(graph: Graph) -> tuple[set[Node], dict[Node, Node]]:
     """The norms that go into weights, and by their convolutions those that go into tables."""
-    uses, fixed = graph.use_counts(), fixed_values(graph)
-    norms = {node.inputs[0]: node for node in graph.nodes if node.op is batch_norm_p}
+    at, fixed = Context(graph.use_counts()), fixed_values(graph)
     folded, tabled = set[Node](), dict[Node, Node]()
-    for conv in (node for node in graph.nodes if node.op is conv_p and uses[node.output] == 1):
-        if norm := norms.get(conv.output):
-            if fixed.issuperset([*norm.inputs[1:], *conv.inputs[1:]]):
-                folded.add(norm)
-            elif all(map(_is_given, norm.inputs[1:])) and conv.output.type.dtype != dtypes.float64:
-                tabled[conv] = norm
+    found = (
+        find(_NORM_OF_CONV, node.output, at) for node in graph.nodes if node.op is batch_norm_p
+    )
+    norms = {match["conv"]: match["norm"] for match in found if match}
+    for conv, norm in ((node, norms[node]) for node in graph.nodes if node in norms):
+        if fixed.issuperset([*norm.inputs[1:], *conv.inputs[1:]]):
+            folded.add(norm)
+        elif all(map(_is_given, norm.inputs[1:])) and conv.output.type.dtype != dtypes.float64:
+            tabled[conv] = norm
     return folded, tabled if len(tabled) > 1 else {}
 
 
@@ -84,7 +89,7 @@ def _table(norms: Sequence[Node], arrays: Sequence[Array]) -> list[tuple[Array, 
     rest, parts = iter(arrays), []
     for norm in norms:
         own = [widen(next(rest)) for _ in norm.inputs[1:]]
-        _, mean, variance, gain, shift = with_absent([own[0], *own], norm.params.get("absent", ()))
+        mean, variance, gain, shift = _vectors(norm, own)
         gain = ones_like(mean) if gain is None else gain
         shift = zeros_like(mean) if shift is None else shift
         parts.append((mean, variance + norm.params["eps"], gain, shift))
@@ -95,6 +100,11 @@ def _table(norms: Sequence[Node], arrays: Sequence[Array]) -> list[tuple[Array, 
     return [(table[0, a:b], table[1, a:b]) for a, b in itertools.pairwise(edges)]
 
 
+def _vectors(norm: Node, arrays: Sequence[Array]) -> list[Any]:
+    given = operands_by_name(batch_norm_p, [None, *arrays], norm.params)
+    return [given[name] for name in ("mean", "variance", "weight", "bias")]
+
+
 def _scaled(y: Array, scale: Array, offset: Array) -> Array:
     shape = (-1, *[1] * (y.ndim - 2))
     return astype(widen(y) * scale.reshape(shape) + offset.reshape(shape), y.dtype)
@@ -102,10 +112,10 @@ def _scaled(y: Array, scale: Array, offset: Array) -> Array:
 
 def _folded(conv: Node, norm: Node, arrays: Sequence[Array]) -> Array:
     params, count = dict(conv.params), len(conv.inputs)
-    x, weight, bias = with_absent(arrays[:count], params.pop("absent", ()))
-    _, mean, variance, gain, shift = with_absent(
-        [x, *arrays[count:]], norm.params.get("absent", ())
-    )
+    params.pop("absent", None)
+    x, weight, bias = operands_by_name(conv_p, arrays[:count], conv.params).values()
+    assert x is not None and weight is not None
+    mean, variance, gain, shift = _vectors(norm, arrays[count:])
     scale = rsqrt(widen(variance) + norm.params["eps"])
     scale = scale if gain is None else scale * gain
     if weight.dtype == dtypes.float16:

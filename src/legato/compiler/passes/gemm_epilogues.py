@@ -1,80 +1,53 @@
-"""Finding the bias and residual that a library product can add to its own result.
+"""Finding the bias and residual that cuBLASLt can add in a GEMM's epilogue.
 
 Activations are left to our kernels: some of cuBLASLt's ReLUs turn NaN into 0, and its GELU is the
 tanh form.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
 from legato.compiler.backend import Backend, Library
-from legato.compiler.passes.rewrite import rewrite
+from legato.compiler.passes.pattern import Rules, op, repeated, var
+from legato.compiler.passes.rewrite import apply_rules
 from legato.ir import dim
 from legato.ir.builder import Builder
 from legato.ir.graph import Graph, Node, Value
+from legato.ops.core.apply import absent_params, operands_by_name
 from legato.ops.linalg.matmul import gemm_p, matmul_p
 from legato.ops.shape.views import reshape_p
 
 
-@dataclass(frozen=True)
-class _Product:
-    """A product and what has been added to it so far."""
-
-    node: Node
-    bias: Value | None = None
-    residual: Value | None = None
+def fuse_gemm_epilogues(graph: Graph, backend: Backend) -> Graph:
+    return apply_rules(graph, _RULES, backend=backend)
 
 
-def absorb_epilogues(graph: Graph, backend: Backend) -> Graph:
-    uses = graph.use_counts()
-    # The values that are such a product, perhaps reshaped, and that have no second use.
-    open_products: dict[Value, _Product] = {}
-
-    def rule(node: Node, original: Node, builder: Builder) -> Sequence[Value] | None:
-        product, results = None, None
-        if node.op is matmul_p and isinstance(backend.select(node), Library):
-            if node.output.type.dtype == node.inputs[0].type.dtype:
-                product = _Product(node)
-        elif node.op is reshape_p:
-            product = open_products.get(node.inputs[0])
-        elif node.op.name == "add" and (extended := _extend(node, open_products)):
-            results = _emit(extended, node, builder, backend)
-            product = extended if results else None
-        if product and uses[original.output] == 1:
-            open_products[(results or node.outputs)[0]] = product
-        return results
-
-    return rewrite(graph, rule, lambda subgraph: absorb_epilogues(subgraph, backend))
-
-
-def _extend(node: Node, open_products: dict[Value, _Product]) -> _Product | None:
-    for value, other in (node.inputs, node.inputs[::-1]):
-        product = open_products.get(value)
-        if product is None or value.type is not node.output.type:
-            continue
-        columns = product.node.output.type.shape[-1:]
-        if dim.same_shape(other.type.shape, columns) and product.bias is None:
-            if dim.same_shape(value.type.shape[-1:], columns):
-                return replace(product, bias=other)
-        elif other.type is value.type and product.residual is None:
-            return replace(product, residual=other)
-    return None
-
-
-def _emit(
-    product: _Product, node: Node, builder: Builder, backend: Backend
+def _add_in_epilogue(
+    node: Node, gemm: Node, result: Value, term: Value, builder: Builder, backend: Backend
 ) -> Sequence[Value] | None:
-    type = product.node.output.type
-    residual = product.residual
-    if residual is not None:
-        (residual,) = builder.emit(reshape_p, [residual], {"shape": type.shape}, [type])
-    operands = [*product.node.inputs, product.bias, residual]
-    absent = tuple(i for i, x in enumerate(operands) if x is None)
-    params = {"absent": absent, "tf32": product.node.params["tf32"]}
-    gemm = Node(gemm_p, filter(None, operands), params, [type], product.node.source)
+    type = gemm.output.type
+    if result.type is not node.output.type or type.dtype != gemm.inputs[0].type.dtype:
+        return None
     if not isinstance(backend.select(gemm), Library):
         return None
-    builder.nodes.append(gemm)
-    return builder.emit(
-        reshape_p, gemm.outputs, {"shape": node.output.type.shape}, [node.output.type]
-    )
+    given = operands_by_name(gemm_p, gemm.inputs, gemm.params)
+    bias, residual = given.get("bias"), given.get("residual")
+    if dim.same_shape(term.type.shape, type.shape[-1:]) and bias is None:
+        if not dim.same_shape(result.type.shape[-1:], type.shape[-1:]):
+            return None
+        bias = term
+    elif term.type is result.type and residual is None:
+        (residual,) = builder.emit(reshape_p, [term], {"shape": type.shape}, [type])
+    else:
+        return None
+    operands = [*gemm.inputs[:2], bias, residual]
+    params = {**absent_params(operands), "tf32": gemm.params["tf32"]}
+    fused = Node(gemm_p, filter(None, operands), params, [type], gemm.source)
+    if not isinstance(backend.select(fused), Library):
+        return None
+    builder.nodes.append(fused)
+    return builder.emit(reshape_p, fused.outputs, {"shape": result.type.shape}, [result.type])
+
+
+_GEMM = op((matmul_p, gemm_p)).used_once().node("gemm")
+_RESULT = repeated(lambda inner: op(reshape_p, inner).used_once(), _GEMM, 4).named("result")
+_RULES = Rules([(_RESULT + var("term"), _add_in_epilogue)])

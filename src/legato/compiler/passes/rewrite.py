@@ -1,9 +1,11 @@
 """The loop that graph-to-graph passes share."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from legato._util.source import attributed_to, replayed_source
+from legato.compiler.passes.pattern import Rules
 from legato.ir.builder import Builder
 from legato.ir.graph import Graph, Node, Value
 from legato.ops.core.apply import to_value, traced
@@ -21,6 +23,29 @@ def rewrite(graph: Graph, rule: Rule, recurse: Callable[[Graph], Graph]) -> Grap
         inputs = [builder.add_input(value.type) for value in graph.inputs]
         outputs = replay(graph, inputs, builder, rule, recurse)
     return Graph(tuple(inputs), tuple(builder.nodes), tuple(outputs), graph.guards).pruned()
+
+
+def apply_rules(graph: Graph, rules: Rules, **extras: Any) -> Graph:
+    """A pass that is only `rules`. Their functions may also take `node`, `builder` and `extras`.
+
+    Each gives the values that replace the node's results.
+    """
+    assert not rules.changes_rounding
+    before, uses = graph.use_counts(), Counter[Value]()
+
+    def rule(node: Node, original: Node, builder: Builder) -> Sequence[Value] | None:
+        if len(node.outputs) != 1:
+            return None
+        found: Sequence[Value] | None = rules.apply(
+            node.output, uses, node=node, builder=builder, **extras
+        )
+        if found and found[0] in uses:
+            uses[found[0]] += before[original.output]  # It stands for two values now.
+        else:
+            uses[(found or node.outputs)[0]] = before[original.output]
+        return found
+
+    return rewrite(graph, rule, lambda subgraph: apply_rules(subgraph, rules, **extras))
 
 
 def replay(

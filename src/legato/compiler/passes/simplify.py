@@ -6,7 +6,8 @@ No rule here changes a bit of any result.
 from collections.abc import Callable, Sequence
 
 from legato._util.errors import OutOfRangeError
-from legato.compiler.passes.rewrite import build, rewrite
+from legato.compiler.passes.pattern import Rules, op, var
+from legato.compiler.passes.rewrite import apply_rules, build, rewrite
 from legato.ir import dim, dtypes
 from legato.ir.builder import Builder
 from legato.ir.graph import Graph, Node, TensorType, Value
@@ -33,8 +34,9 @@ def simplify(graph: Graph) -> Graph:
         key = (node.op, node.inputs, tuple(node.params.items()))
         if key in seen:
             return seen[key]
-        simpler = _drop_empty(node, builder) or _fold(node) or _merge_views(node)
-        simpler = simpler or _move_cast(node, lambda first: add(first, builder))
+        simpler = _drop_empty(node, builder) or _fold(node)
+        if not simpler and len(node.outputs) == 1:
+            simpler = _RULES.apply(node.output, node=node, add=lambda first: add(first, builder))
         if isinstance(simpler, Node):
             simpler = add(simpler, builder)
         seen[key] = simpler or node.outputs
@@ -50,9 +52,7 @@ def remove_fences(graph: Graph) -> Graph:
     """Once no more work will be merged, fences have nothing left to keep apart."""
     if not any(node.op is fence_p for node in graph.all_nodes()):
         return graph
-    return rewrite(
-        graph, lambda node, *_: node.inputs if node.op is fence_p else None, remove_fences
-    )
+    return apply_rules(graph, Rules([(op(fence_p, var("x")), lambda x: [x])]))
 
 
 def _keep(node: Node, builder: Builder) -> Sequence[Value]:
@@ -78,10 +78,10 @@ def _is_small(type: TensorType) -> bool:
 
 
 def _fold(node: Node) -> Node | None:
-    op = node.op
-    if not isinstance(op, Primitive) or not node.inputs or node.subgraphs:
+    primitive = node.op
+    if not isinstance(primitive, Primitive) or not node.inputs or node.subgraphs:
         return None
-    if op in (broadcast_p, transpose_p):
+    if primitive in (broadcast_p, transpose_p):
         return None  # Reading through these is free, and a product's routine goes by the layout.
     operands = []
     for value in node.inputs:
@@ -89,61 +89,64 @@ def _fold(node: Node) -> Node | None:
             return None
         operands.append(value.node.params["data"])
     type = node.output.type
-    static = all(isinstance(size, int) for size in op.sizes_in(node.params))
-    if not (static and _is_small(type) and all(x.on_host for x in operands)):
+    static = all(isinstance(size, int) for size in primitive.sizes_in(node.params))
+    if not (static and _is_small(type) and all(data.on_host for data in operands)):
         return None
     try:
-        (result,) = op.on_host([x.content for x in operands], node.params, [type])
+        (result,) = primitive.on_host([data.content for data in operands], node.params, [type])
     except OutOfRangeError:
         return None  # The node may be in a branch that never runs.
     return Node(constant_p, (), {"data": Data(type, result.copy())}, [type], node.source)
 
 
-def _is_widening(node: Node | None) -> bool:
-    if node is None or node.op is not cast_p:
-        return False
-    return dtypes.is_half(node.inputs[0].type.dtype) and node.output.type.dtype == dtypes.float32
+def _reshaped(node: Node, x: Value) -> Node | list[Value]:
+    type = node.output.type
+    if x.type is type:
+        return [x]
+    return Node(reshape_p, [x], {"shape": type.shape}, [type], node.source)
 
 
-def _move_cast(node: Node, add: Callable[[Node], Sequence[Value]]) -> Node | Sequence[Value] | None:
-    """Have views act on half values, not their float32, so that products can read them there."""
-    inner = node.inputs[0].node if len(node.inputs) == 1 else None
-    if inner is None:
-        return None
-    source = inner.inputs
-    narrowing = node.op is cast_p and dtypes.is_half(node.output.type.dtype)
-    if narrowing and _is_widening(inner) and source[0].type is node.output.type:
-        return source
-    if narrowing and inner.op in _WHOLE_VIEWS:
-        between = TensorType(source[0].type.shape, node.output.type.dtype)
-    elif _is_widening(inner) and node.op in (*_WHOLE_VIEWS, slice_p):
-        between = TensorType(node.output.type.shape, source[0].type.dtype)
-    else:
-        return None
-    first = add(Node(node.op, source, node.params, [between], node.source))
-    return Node(inner.op, first, inner.params, [node.output.type], inner.source)
+def _one_transpose(node: Node, inner: Node) -> Node:
+    axes = tuple(inner.params["axes"][axis] for axis in node.params["axes"])
+    return Node(transpose_p, inner.inputs, {"axes": axes}, [node.output.type], node.source)
 
 
-def _merge_views(node: Node) -> Node | Sequence[Value] | None:
-    if node.op not in (reshape_p, transpose_p, broadcast_p, concat_p, reduce_p):
-        return None
-    source, type = node.inputs[0], node.output.type
-    inner = source.node if source.node and source.node.op is node.op else None
+def _swapped(node: Node, inner: Node, add: Callable[[Node], Sequence[Value]]) -> Node:
+    """Views then act on 16-bit values, not their float32, so that matmuls can read them there."""
+    source, result = inner.inputs[0].type, node.output.type
+    shaped, typed = (source, result) if node.op is cast_p else (result, source)
+    between = TensorType(shaped.shape, typed.dtype)
+    first = add(Node(node.op, inner.inputs, node.params, [between], node.source))
+    return Node(inner.op, first, inner.params, [result], inner.source)
 
-    def reshaped(value: Value) -> Node:
-        return Node(reshape_p, [value], {"shape": type.shape}, [type], node.source)
 
-    if node.op is reshape_p:
-        return [source] if source.type is type else inner and reshaped(inner.inputs[0])
+def only_reshapes(value: Value) -> bool:
+    """Whether the view or reduction that made it leaves every element, in row-major order."""
+    node = value.node
+    assert node
+    source = node.inputs[0].type
     if node.op is transpose_p:
-        axes = node.params["axes"]
-        if inner:
-            axes = tuple(inner.params["axes"][axis] for axis in axes)
-            return Node(transpose_p, inner.inputs, {"axes": axes}, [type], node.source)
-        moved = [axis for axis in axes if not dim.same(source.type.shape[axis], 1)]
-        return reshaped(source) if moved == sorted(moved) else None
+        moved = [axis for axis in node.params["axes"] if not dim.same(source.shape[axis], 1)]
+        return moved == sorted(moved)
     if node.op is reduce_p:
-        lengths = (source.type.shape[axis] for axis in node.params["axes"])
-        return reshaped(source) if dim.same(dim.product(lengths), 1) else None
-    unchanged = len(node.inputs) == 1 and dim.same(source.type.size, type.size)
-    return reshaped(source) if unchanged and not dim.same(type.size, 0) else None
+        return dim.same(dim.product(source.shape[axis] for axis in node.params["axes"]), 1)
+    return dim.same(source.size, value.type.size) and not dim.same(source.size, 0)
+
+
+def _is_half(value: Value) -> bool:
+    return dtypes.is_half(value.type.dtype)
+
+
+x = var("x")
+_WIDENED = op(cast_p, x.when(_is_half)).when(lambda value: value.type.dtype == dtypes.float32)
+_RULES = Rules(
+    [
+        (op(reshape_p, x), lambda node, x: [x] if x.type is node.output.type else None),
+        (op(reshape_p, op(reshape_p, x)), _reshaped),
+        (op(transpose_p, op(transpose_p).node("inner")), _one_transpose),
+        (op((transpose_p, broadcast_p, concat_p, reduce_p), x).when(only_reshapes), _reshaped),
+        (op(cast_p, _WIDENED), lambda node, x: [x] if x.type is node.output.type else None),
+        (op(cast_p, op(_WHOLE_VIEWS).node("inner")).when(_is_half), _swapped),
+        (op((*_WHOLE_VIEWS, slice_p), _WIDENED.node("inner")), _swapped),
+    ]
+)

@@ -15,7 +15,7 @@ import numpy as np
 import legato as lg
 from legato import extend
 from legato.onnx import limits
-from legato.onnx.importer import folding, functions, nonzero_padding, patterns
+from legato.onnx.importer import folding, functions, nonzero_padding
 from legato.onnx.importer.graphs import DType, Graph, Host, Node
 from legato.onnx.importer.precision import conversions
 from legato.onnx.importer.registry import OPS, Op
@@ -35,6 +35,8 @@ from legato.onnx.shapes.sizes import Size, Specialize
 
 # A size that comes from data is read before these, so that its neighbours in a shape stay known.
 _MOVES = ("Cast", "Concat", "Equal", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Where")
+# The ops that a spelled-out attention, norm or GELU can end with.
+_ENDINGS = ("Add", "Div", "MatMul", "Mul")
 # The ops that only look at their operand's type.
 _BLIND = {"Shape": 0, "Size": 0, "CastLike": 1}
 # The ops whose results may be as large as a value says, whatever the sizes of their operands.
@@ -144,9 +146,10 @@ class Scope:
         seen = [x for n, x in enumerate(values) if x is not None and n != _BLIND.get(node.op)]
         if not (definition.folds and all(map(is_known, seen))):
             operands = self.importer.padding.operands(node, operands)
-            found = patterns.recognize(node, operands)
-            found = self.importer.padding.result(node, operands) if found is None else found
-            return self.call(node, definition, operands) if found is None else found
+            found = self.importer.padding.result(node, operands)
+            found = self.call(node, definition, operands) if found is None else found
+            is_ending = node.op in _ENDINGS and isinstance(found, lg.Array)
+            return extend.recognize(found, narrow=self.importer.half) if is_ending else found
         if any(isinstance(x, Symbolic) for x in seen):
             result = symbolic.evaluate(node, values)
             return self.call(node, definition, operands) if result is None else result

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from legato._util.errors import Error
 from legato._util.lru import Lru
 from legato.ir.builder import Builder, current_builder, escaped
 from legato.ir.dtypes import HostArray
-from legato.ir.graph import Graph, Params, TensorType, Value
+from legato.ir.graph import Graph, Op, Params, TensorType, Value
 from legato.loops.expr import literal
 from legato.ops.core import autocast
 from legato.ops.core.array import Array
 from legato.ops.core.definition import Definition, Given, Primitive, Sample, refuse_measured_sizes
 from legato.ops.core.storage import Data
+
+T = TypeVar("T")
 
 
 class Evaluator(Protocol):
@@ -126,6 +129,8 @@ class Composite(Definition):
     keeps_result: bool = False
     #: Whether, with no backward, it stays whole when differentiated, for the sake of its kernel.
     keeps_kernel: bool = False
+    #: Those of its function's parameters that are operands, up to any that takes several.
+    operand_names: tuple[str, ...] = ()
 
     def result_types(self, operands: Sequence[TensorType], params: Params) -> Sequence[TensorType]:
         body = expansion_graph(self, operands, params)
@@ -139,9 +144,7 @@ class Composite(Definition):
 
     def many(self, *operands: Array | None, **params: Any) -> Sequence[Array]:
         """Operands that are None are left out of the node, and `absent` records which."""
-        absent = tuple(i for i, x in enumerate(operands) if x is None)
-        if absent:
-            params["absent"] = absent
+        params.update(absent_params(operands))
         return apply_many(self, [x for x in operands if x is not None], params)
 
 
@@ -151,6 +154,20 @@ def with_absent(operands: Sequence[Any], absent: Sequence[int]) -> list[Any]:
     for position in absent:
         filled.insert(position, None)
     return filled
+
+
+def operands_by_name(op: Op, operands: Sequence[T], params: Params) -> dict[str, T | None]:
+    """Those of a composite's node, with None for each that was left out."""
+    assert isinstance(op, Composite), f"the operands of {op.name} have no names"
+    return dict(
+        zip(op.operand_names, with_absent(operands, params.get("absent", ())), strict=False)
+    )
+
+
+def absent_params(operands: Sequence[object]) -> Params:
+    """The parameter that records which of a composite's operands are None."""
+    absent = tuple(i for i, x in enumerate(operands) if x is None)
+    return {"absent": absent} if absent else {}
 
 
 def composite(
@@ -166,10 +183,14 @@ def composite(
         def expansion(*operands: Array, absent: tuple[int, ...] = (), **params: Any) -> Any:
             return function(*with_absent(operands, absent), **params)
 
+        parameters = inspect.signature(function).parameters.values()
+        names = tuple(x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD)
+        forward = fields.get("forward")
         return Composite(
             name=name or function.__name__.removesuffix("_p"),
             expansion=expansion,
             samples=samples,
+            operand_names=forward.operand_names if forward else names,
             **fields,
         )
 

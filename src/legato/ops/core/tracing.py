@@ -29,6 +29,12 @@ def types_of(values: Iterable[Array | Value]) -> list[TensorType]:
     return [x._type if isinstance(x, Array) else x.type for x in values]
 
 
+def node_of(x: Array) -> Node:
+    """The node that made a traced array."""
+    assert x._value and x._value.node
+    return x._value.node
+
+
 def row_type(x: Array | TensorType) -> TensorType:
     """The type of `x[0]`."""
     return TensorType(x.shape[1:], x.dtype)

@@ -228,6 +228,8 @@ def batch_norm(
     samples=[Sample(batch_norm, Given((FREE, 3, 4)), *(Given((3,), low=0.5) for _ in range(4)))],
     batch=rules.folded(shared=1),
 )
-def batch_norm_p(x: Array, *vectors: Array | None, eps: float) -> Array:
-    mean, variance, weight, bias = _per_channel(x, *vectors)
+def batch_norm_p(
+    x: Array, mean: Array, variance: Array, weight: Array | None, bias: Array | None, *, eps: float
+) -> Array:
+    mean, variance, weight, bias = _per_channel(x, mean, variance, weight, bias)
     return _affine((widen(x) - mean) * rsqrt(widen(variance) + eps), weight, bias, x)

@@ -88,10 +88,12 @@ class Compiled:
     first call, with the weights' addresses in it, and is made again without any that then moves.
     """
 
-    def __init__(self, module: fx.GraphModule, weights: Collection[int] = ()) -> None:
+    def __init__(
+        self, module: fx.GraphModule, weights: Collection[int] = (), is_training: bool = True
+    ) -> None:
         # AOTAutograd then passes one list. Its wrappers copy only the attributes of the instance.
         self._boxed_call = True
-        self._module = module
+        self._module, self._is_training = module, is_training
         examples = map(example_of, all_nodes(module))
         self._device = main_device(x.device for x in examples if isinstance(x, Tensor))
         self._ports, self._arguments = Ports(), module.graph.find_nodes(op="placeholder")
@@ -216,7 +218,7 @@ class Compiled:
         return _Variant(TensorProgram(program, device), passed, sorted(places), addresses)
 
     def _trace(self, given: dict[_Input, Array], seed: Array | None) -> list[Array]:
-        scope = Scope(Sizes(self._ports.sizes), seed)
+        scope = Scope(Sizes(self._ports.sizes), seed, self._is_training)
         scope.values.update((node, self._size_of(node)) for node in self._arguments)
         for x, array in given.items():
             array = lg.permute_dims(array, inverse(x.order)) if x.order else array

@@ -10,7 +10,6 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 import legato as lg
 from legato import Array, extend
-from legato.torch.dynamo.peepholes import simplify_attention
 from legato.torch.export import guards, pt2
 from legato.torch.lowering.input_specs import Ports
 from legato.torch.lowering.interpreter import Scope, all_nodes, example_of, is_random
@@ -37,7 +36,6 @@ def load(
     """
     with lg.default_device(device or ("reference" if target else None)) as place:
         program = pt2.read(exported_program)
-        simplify_attention(program.graph_module)
         model = _Model(program, place)
         named = extend.Named(model, "the model", list(model.specs), ())
         compiler = lg.jit(named, device=None if target else place)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import fx
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 import legato as lg
@@ -23,6 +24,10 @@ from legato.torch.lowering.sizes import Size, Sizes, same
 from legato.torch.tensors import TORCH_DTYPES, DType, InputError, as_dtype, to_array
 
 DIVISIONS = (operator.floordiv, operator.mod, operator.truediv)
+# The ops that a spelled-out norm or GELU can end with.
+_ENDINGS = ("add", "div", "mul")
+# The most casts, copies and views between a softmax and its matmul.
+_MAX_VIEWS = 12
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 
@@ -101,8 +106,8 @@ class Site:
 class Scope:
     """One walk of a graph and its subgraphs."""
 
-    def __init__(self, sizes: Sizes, seed: Array | None = None) -> None:
-        self.sizes = sizes
+    def __init__(self, sizes: Sizes, seed: Array | None = None, is_training: bool = False) -> None:
+        self.sizes, self._is_training = sizes, is_training
         self.values: dict[fx.Node, Any] = {}
         #: What the graph asserts of its data: each condition, and what to say if it is false.
         self.assertions: list[tuple[Array, str]] = []
@@ -141,7 +146,18 @@ class Scope:
         kwargs = {name: self._resolve(x) for name, x in node.kwargs.items()}
         with extend.label(describe(node)):
             result = self.call(node.target, args, kwargs, Site(node, self, example))
-            return self.conform(result, example)
+            result = self.conform(result, example)
+            is_wanted = isinstance(result, Array) and self._recognizes(node)
+            return extend.recognize(result) if is_wanted else result
+
+    def _recognizes(self, node: fx.Node) -> bool:
+        """The backward of a spelled-out op reads its steps, so they would only be done twice."""
+        name = getattr(getattr(node.target, "overloadpacket", None), "__name__", None)
+        if name == "scaled_dot_product_attention":
+            return True
+        if self._is_training:
+            return False
+        return name in _ENDINGS or (name in ("bmm", "mm") and _has_own_softmax(node))
 
     def _resolve(self, argument: Any) -> Any:
         """Its value, in plain lists where FX has its own."""
@@ -194,6 +210,24 @@ class Scope:
                 break
         self.assertions.clear()
         return guarded
+
+
+def _has_own_softmax(matmul: fx.Node) -> bool:
+    """Whether nothing else needs the weights of an attention that may end here."""
+    node = matmul.all_input_nodes[0]
+    for _ in range(_MAX_VIEWS):
+        # Assertions and sizes only look at its type.
+        readers = [
+            x
+            for x in node.users
+            if x.op == "output" or pytree.tree_any(torch.is_tensor, example_of(x))
+        ]
+        if len(readers) > 1 or not node.all_input_nodes:
+            return False
+        if node.target is torch.ops.aten._softmax.default:
+            return True
+        node = node.all_input_nodes[0]
+    return False
 
 
 def provided(result: Array, holds: Array | bool, message: str) -> Array:

@@ -1,0 +1,1 @@
+"""Rewrites that change roundings, and so are applied only where an importer asks."""
