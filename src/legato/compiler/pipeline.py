@@ -21,7 +21,7 @@ from legato.ir.verifier import verify
 
 
 def optimize(graph: Graph, backend: Backend, declined: list[str]) -> Graph:
-    """The graph that fusion sees: only ops that fuse, or that `backend` has a routine for."""
+    """The graph that fusion sees: only ops that fuse, or that `backend` has a kernel for."""
     graph = select_kernels(fold_batch_norms(graph), backend, declined, NORMS)
     graph = merge_projections(simplify(choose_layouts(graph)), backend)
     if any(node.op in NORMS for node in graph.all_nodes()):

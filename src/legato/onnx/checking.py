@@ -56,7 +56,7 @@ def _every_value(proto: onnx.ModelProto, graph: Graph, feed: Mapping[str, Host])
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
-    # Without VNNI, its products of bytes saturate unless this is set.
+    # Without VNNI, its int8 GEMMs saturate unless this is set.
     options.add_session_config_entry("session.x64quantprecision", "1")
     try:
         providers = ["CPUExecutionProvider"]

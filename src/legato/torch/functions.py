@@ -70,7 +70,7 @@ def _delta_rule(
         g = -lg.exp(options["A_log"].astype(wide)) * nn.softplus(raw)
     if options["sigmoid_times"]:
         beta = options["sigmoid_times"] * nn.sigmoid(beta.astype(wide))
-    turned = options["state_v_first"]
+    transposed = options["state_v_first"]
     out, state = nn.gated_delta_rule(
         q,
         k,
@@ -78,11 +78,13 @@ def _delta_rule(
         g=g,
         beta=beta,
         scale=options["scale"],
-        initial_state=state.mT if turned and state is not None else state,
+        initial_state=state.mT if transposed and state is not None else state,
         l2norm=options["l2norm"],
         cu_seqlens=cu_seqlens,
     )
-    return out.astype(q.dtype), (state.mT if turned else state) if options["keep_state"] else None
+    return out.astype(q.dtype), (state.mT if transposed else state) if options[
+        "keep_state"
+    ] else None
 
 
 @functools.cache

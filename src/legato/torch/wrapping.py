@@ -142,9 +142,9 @@ class _Entry:
     """The function for one kind of arguments."""
 
     def __init__(
-        self, function: Callable[..., Any], nest: Any, specs: dict[str, lg.Spec], device: Any
+        self, function: Callable[..., Any], tree: Any, specs: dict[str, lg.Spec], device: Any
     ) -> None:
-        leaves, structure = lg.tree.flatten(nest)
+        leaves, structure = lg.tree.flatten(tree)
         # The tensors must not be kept alive, and a NumPy array may be changed later.
         others = [
             _TENSOR if isinstance(x, Tensor) else x.copy() if isinstance(x, np.ndarray) else x
@@ -211,7 +211,7 @@ class Wrapped:
             bound = inspect.signature(self._function).bind(*places, **named).arguments
         except TypeError as error:
             raise lg.DTypeError(f"{getattr(self, '__name__', 'wrap')}: {error}") from None
-        owners = {n: name for name, nest in bound.items() for n in lg.tree.leaves(nest)}
+        owners = {n: name for name, tree in bound.items() for n in lg.tree.leaves(tree)}
         specs: dict[str, lg.Spec] = {}
         for n, x in enumerate(leaves):
             if isinstance(x, Tensor):

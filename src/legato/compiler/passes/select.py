@@ -1,4 +1,4 @@
-"""Leaving only ops that fuse, or that the backend has a routine for."""
+"""Leaving only ops that fuse, or that the backend has a kernel for."""
 
 from collections.abc import Callable, Container, Sequence
 

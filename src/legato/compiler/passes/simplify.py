@@ -82,7 +82,7 @@ def _fold(node: Node) -> Node | None:
     if not isinstance(primitive, Primitive) or not node.inputs or node.subgraphs:
         return None
     if primitive in (broadcast_p, transpose_p):
-        return None  # Reading through these is free, and a product's routine goes by the layout.
+        return None  # Reading through these is free, and a matmul's kernel goes by the layout.
     operands = []
     for value in node.inputs:
         if value.node is None or value.node.op is not constant_p or not _is_small(value.type):

@@ -13,7 +13,7 @@ from legato.onnx.importer.values import Wire, is_float
 def conversions(
     kind: Precision, half: DType | None, operands: Sequence[Wire | None]
 ) -> dict[DType, DType]:
-    """How an op's float operands are converted. Only a product narrows what has been computed."""
+    """How an op's float operands are converted. Only weights narrow what has been computed."""
     wires = [wire for wire in operands if wire and hasattr(wire.value, "dtype")]
     if half is None or kind == "own":
         return {}

@@ -76,8 +76,8 @@ def _learn_sizes(sizes: Sizes, example: Any, value: Any) -> None:
                 sizes[expression(size)] = length
 
 
-def _tensors(nest: Any) -> list[Tensor]:
-    return [x for x in pytree.tree_leaves(nest) if isinstance(x, Tensor)]
+def _tensors(tree: Any) -> list[Tensor]:
+    return [x for x in pytree.tree_leaves(tree) if isinstance(x, Tensor)]
 
 
 def _compare(

@@ -67,11 +67,11 @@ class Interface:
         nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
         own = (nodes[x.arg.name] for x in signature.input_specs if x.kind == InputKind.USER_INPUT)
         given = (x if _is_traced(x) else None for x in own)
-        args, kwargs = _nest(call.in_spec, given)
+        args, kwargs = _pytree_of(call.in_spec, given)
         names = [*(call.forward_arg_names or ()), *(f"input{n}" for n in range(len(args)))]
         arguments = dict(zip(names, args, strict=False)) | kwargs
-        #: For each parameter, a nest of placeholders.
-        self.nodes = {name: nest for name, nest in arguments.items() if lg.tree.leaves(nest)}
+        #: For each parameter, a pytree of placeholders.
+        self.nodes = {name: tree for name, tree in arguments.items() if lg.tree.leaves(tree)}
 
         changed = {x.target for x in signature.output_specs if x.kind.name in _MUTATIONS[:2]}
         state = {x.target: nodes[x.arg.name] for x in signature.input_specs if x.target in changed}
@@ -83,8 +83,8 @@ class Interface:
             for axis, size in enumerate(getattr(example_of(node), "shape", ())):
                 ports.name_symbol(size, f"{node.name}.{axis}")
         self.specs = {
-            name: lg.tree.map(lambda node: _spec(ports, node), nest)
-            for name, nest in self.nodes.items()
+            name: lg.tree.map(lambda node: _spec(ports, node), tree)
+            for name, tree in self.nodes.items()
         }
         self.sizes = ports.sizes
 
@@ -103,11 +103,11 @@ def _spec(ports: Ports, node: torch.fx.Node) -> lg.Spec:
     return lg.Spec((), KINDS[type(example)])
 
 
-def _nest(spec: Any, leaves: Iterator[Any]) -> Any:
-    """One of PyTorch's nests in tuples, lists and dicts alone."""
+def _pytree_of(spec: Any, leaves: Iterator[Any]) -> Any:
+    """One of PyTorch's pytrees in tuples, lists and dicts alone."""
     if spec.is_leaf():
         return next(leaves)
-    items = [_nest(spec.child(n), leaves) for n in range(spec.num_children)]
+    items = [_pytree_of(spec.child(n), leaves) for n in range(spec.num_children)]
     if spec.type in (tuple, list):
         return spec.type(items)
     names = pt2.field_names(spec.context, len(items))
@@ -137,8 +137,8 @@ class _Model:
         program = self._program
         scope = Scope(Sizes(self._interface.sizes), arguments[-1] if self._random else None)
         given: dict[Any, Any] = dict(self._weights)
-        for nodes, nest in zip(self._interface.nodes.values(), arguments, strict=False):
-            for node, array in zip(lg.tree.leaves(nodes), lg.tree.leaves(nest), strict=True):
+        for nodes, tree in zip(self._interface.nodes.values(), arguments, strict=False):
+            for node, array in zip(lg.tree.leaves(nodes), lg.tree.leaves(tree), strict=True):
                 given[node] = scope.conform(array, example_of(node))
         self._enforce_guards(given, scope)
         placeholders = program.graph.find_nodes(op="placeholder")
@@ -161,8 +161,8 @@ class _Model:
     def _arranged(self, results: Sequence[Any]) -> Any:
         pairs = list(zip(self._program.graph_signature.output_specs, results, strict=True))
         own = (x for spec, x in pairs if spec.kind == OutputKind.USER_OUTPUT)
-        nest = _nest(self._program.call_spec.out_spec, own)
+        tree = _pytree_of(self._program.call_spec.out_spec, own)
         changes: Mapping[str, Any] = {
             spec.target: x for spec, x in pairs if spec.kind.name in _MUTATIONS
         }
-        return (nest, changes) if changes else nest
+        return (tree, changes) if changes else tree

@@ -98,16 +98,16 @@ def _quiet() -> Iterator[None]:
 
 def _stand_in_for_classes(model: Any) -> None:
     """A file names the classes of its results, as transformers' outputs, which may not be here."""
-    nests = [
+    trees = [
         json.loads(call["signature"][side])[1]
         for call in model["graph_module"]["module_call_graph"]
         if call.get("signature")
         for side in ("in_spec", "out_spec")
     ]
-    for nest in nests:
-        nests += nest["children_spec"]
-        if nest["type"] and nest["type"] not in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
-            _register_record(nest["type"])
+    for tree in trees:
+        trees += tree["children_spec"]
+        if tree["type"] and tree["type"] not in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
+            _register_record(tree["type"])
 
 
 def _register_record(name: str) -> None:
@@ -131,7 +131,7 @@ def _filled(record: Any, values: Any, context: Any) -> Any:
 
 
 def field_names(context: Any, count: int) -> list[Any] | None:
-    """The keys of a dict or the fields of a class, from the context of its node in a nest."""
+    """The keys of a dict or the fields of a class, from the context of its node in a pytree."""
     if isinstance(context, type):
         context = list(getattr(context, "_fields", ()))
     elif isinstance(context, list) and len(context) == 2 and isinstance(context[0], list):

@@ -23,7 +23,7 @@ def _axes(x: Array, dims: Dims) -> tuple[int, ...] | None:
 
 def _accumulating(name: str, function: Callable[..., Array]) -> None:
     def lower(x: Array, dims: Dims = None, keepdim: bool = False, *, site: Site) -> Array:
-        # Widening a half first would only hide the op from the kernels that take halves.
+        # Widening a half first would only hide the op from the kernels that take fp16 or bf16.
         return function(cast(x, site.dtype), _axes(x, dims), keepdims=keepdim)
 
     lowers(name)(lower)

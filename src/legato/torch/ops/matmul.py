@@ -1,4 +1,4 @@
-"""Products of matrices."""
+"""Matmuls, triangular solves and distances."""
 
 from __future__ import annotations
 
@@ -18,15 +18,13 @@ def _require_one_dtype(*matrices: Array) -> None:
 
 
 @lowers("mm", "bmm", "mv", "dot", "_int_mm")
-def product(a: Array, b: Array, *dtype: Any, site: Site) -> Array:
+def matmul(a: Array, b: Array, *dtype: Any, site: Site) -> Array:
     _require_one_dtype(a, b)
     return cast(a, site.dtype) @ cast(b, site.dtype)
 
 
 @lowers("addmm", "baddbmm", "addmv")
-def add_product(
-    c: Array, a: Array, b: Array, *dtype: Any, beta: Any, alpha: Any, site: Site
-) -> Array:
+def addmm(c: Array, a: Array, b: Array, *dtype: Any, beta: Any, alpha: Any, site: Site) -> Array:
     _require_one_dtype(a, b, *[c] * (not dtype))
     c, a, b = (cast(x, site.dtype) for x in (c, a, b))
     if beta == alpha == 1:
