@@ -214,3 +214,13 @@ def test_a_carry_is_not_overwritten_while_a_map_beside_it_reads_it(compiled_devi
     bundles = [run for run in runs(plan.steps) if run.job.bundled]
     assert bundles
     assert all(b.nbytes == 8 * length for run in bundles for b in run.writes if b in run.reads)
+
+
+@pytest.mark.parametrize("dims", [64, 256])
+def test_a_norm_and_the_rotation_of_all_or_part_of_its_row_are_one_kernel(compiled_device, dims):
+    def f(x, weight, positions):
+        return lg.nn.rope(lg.nn.rms_norm(x, 256, weight), positions, dims=dims)
+
+    arguments = normal(4, 8, 3, 256), normal(256), np.arange(3, dtype=np.int32)
+    assert kernel_names(f, *arguments) == ["row_reduce"]
+    assert_close(lg.jit(f)(*arguments), lg.jit(f, device="reference")(*arguments))

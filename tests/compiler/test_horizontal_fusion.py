@@ -170,3 +170,18 @@ def test_nibbles_are_unpacked_in_pairs_and_never_stored():
 
 def test_a_large_product_of_one_row(gpu):
     check(lg.nn.linear, [normal(1, 3592, dtype=lg.float16), normal(1000, 3592, dtype=lg.float16)])
+
+
+@pytest.mark.parametrize("reads_old_cache", [False, True])
+def test_a_cache_update_joins_its_projection_wherever_it_is_written(
+    compiled_device, reads_old_cache
+):
+    def f(x, first, second, cache, position):
+        q, v = lg.nn.linear(x, first), lg.nn.linear(x, second)
+        y = lg.nn.softmax(q + cache[2] if reads_old_cache else q)
+        return y, lg.dynamic_update_slice(cache, v, (position, 0))
+
+    arguments = normal(1, 64), normal(32, 64), normal(32, 64, seed=1), normal(5, 32), np.int32(2)
+    names = kernel_names(f, *arguments, donate_argnames="cache")
+    assert names == ["gemv", "row_reduce", *["map"] * reads_old_cache]
+    check(f, arguments, donate_argnames="cache")

@@ -94,6 +94,7 @@ class _TaskWriter:
         return replace(task, work=replace(task.work, bundled=True))
 
     def read(self, region: Region, value: Value, index: Index, mask: Expr) -> Expr:
+        mask = TRUE if value in region.unmasked else mask
         key = (region, value, index, mask)
         if key not in self.known:
             if value.node and value in region.computed and role(value.node) != "update":

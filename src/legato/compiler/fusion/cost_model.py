@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from legato.compiler.backend import Costs
 from legato.compiler.fusion.elements import is_literal, role
-from legato.compiler.fusion.regions import Access, reduced_shape
+from legato.compiler.fusion.regions import Access, Region, reduced_shape
 from legato.ir import dim
 from legato.ir.dim import Size
 from legato.ir.graph import Graph, Node, Value
@@ -47,8 +47,9 @@ class Chain:
     instructions: int = 0
     #: Those values, scalars aside.
     sources: frozenset[Value] = frozenset()
-    #: Whether it follows a reduction or a template, whose kernel could store it at no extra launch.
-    after_reduction: bool = False
+    #: A reduction that it follows, or whether it follows a template. The kernel of either could
+    #: store it at no extra launch.
+    after_reduction: Node | None = None
     after_template: bool = False
     #: Whether it follows a map that is likely to be stored, in whose place it could be.
     after_stored: bool = False
@@ -73,7 +74,7 @@ def summarize(graph: Graph, templates: Container[Node]) -> dict[Value, Chain]:
         elif role(node) == "reduce":
             length = dim.product(reduced_shape(node))
             chains[node.output] = replace(
-                _leaf(node.output), after_reduction=True, row_length=length
+                _leaf(node.output), after_reduction=node, row_length=length
             )
         else:
             chains.update(
@@ -114,7 +115,7 @@ def _extend(node: Node, chains: Mapping[Value, Chain], uses: Mapping[Value, int]
     return Chain(
         node.op.cost + sum(chain.instructions for chain in own),
         sources if len(sources) <= _MAX_SOURCES else _leaf(node.output).sources,
-        any(chains[value].after_reduction for value in operands),
+        next(filter(None, (chains[value].after_reduction for value in operands)), None),
         any(chain.after_template for chain in alike),
         any(chain.after_stored for chain in own),
         next((chain.row_length for chain in alike if chain.row_length is not None), None),
@@ -134,12 +135,25 @@ def reason_to_store(value: Value, chain: Chain, accesses: Collection[Access], co
     evaluations = sum(_evaluations(value, access) for access in accesses)
     instructions, storing = chain.instructions, 2 * size * value.type.dtype.itemsize * costs.byte
     instead = chain.after_stored and all(region.kind == "load" for region in regions)
-    if not (chain.after_reduction or chain.after_template or instead):
+    splits_a_row = chain.after_reduction and _could_reduce(regions, chain.after_reduction)
+    if splits_a_row or not (chain.after_reduction or chain.after_template or instead):
         instructions -= _FREE_INSTRUCTIONS
         storing += costs.launch
     if max(evaluations - size, 0) * instructions <= storing:
         return ""
     return f"each element would be computed {evaluations / max(size, 1):.3g} times"
+
+
+def _could_reduce(regions: Collection[Region], node: Node) -> bool:
+    """Whether they are one map over the rows that `node` reduces, which then needs no kernel."""
+    return len(regions) == 1 and all(
+        region.kind == "loops"
+        and region.rows
+        and not region.columns
+        and dim.same(region.rows[-1].extent, dim.product(reduced_shape(node)))
+        and dim.same(points(region.rows), node.inputs[0].type.size)
+        for region in regions
+    )
 
 
 def _evaluations(value: Value, access: Access) -> float:

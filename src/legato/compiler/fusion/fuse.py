@@ -61,6 +61,8 @@ class _Fuser:
         self.pinned = dict.fromkeys(graph.outputs, len(graph.nodes))
         # For each value that an update or a loop would like to overwrite: the position of that.
         self.overwritten = {v: n for n, node in enumerate(graph.nodes) for v in _overwrites(node)}
+        self.positions = {node: n for n, node in enumerate(graph.nodes)}
+        self.uses = graph.use_counts()
         self.units: dict[int, Region | ExternNode] = {}
         self.aliases: dict[Value, Value] = {}
         # The regions that were opened for a reduction, by its shape and axes.
@@ -82,7 +84,7 @@ class _Fuser:
 
     def place(self, node: Node, position: int) -> None:
         value = node.output
-        accesses = self.accesses.pop(value, {})
+        accesses = self.for_whole_rows(value, self.accesses.pop(value, {}))
         if node.op is reshape_p and value in self.pinned:
             self.aliases[value] = node.inputs[0]
             self.pin(node.inputs[0], self.pinned[value])
@@ -97,6 +99,18 @@ class _Fuser:
             accesses = {host: 0} | {a: n for a, n in accesses.items() if a.region is host.region}
         for access, depth in accesses.items():
             self.compute(node, access, depth)
+
+    def for_whole_rows(self, value: Value, accesses: dict[Access, int]) -> dict[Access, int]:
+        """A row's reduction that parts of that row read, as in a concat, is one unmasked access."""
+        length = self.chains[value].row_length
+        unmasked = {replace(access, mask=TRUE) for access in accesses}
+        if length is None or len(unmasked) != 1 or unmasked == accesses.keys():
+            return accesses
+        (access,) = unmasked
+        if not access.row_split(value, length):
+            return accesses
+        access.region.unmasked.add(value)
+        return {access: max(accesses.values())}
 
     def obstacle(self, node: Node, accesses: dict[Access, int]) -> str:
         """Why `node` cannot simply be computed wherever it is read, or ""."""
@@ -202,6 +216,7 @@ class _Fuser:
         region.computed.add(node.output)
         for value, index, mask in operand_reads(node, access.index, access.mask, region.columns):
             region.reads += 1
+            region.operands.add(value)
             places, place = self.accesses[value], Access(region, index, mask)
             places[place] = max(depth + 1, places.get(place, 0))
 
@@ -220,13 +235,14 @@ class _Fuser:
         self.units[position] = ExternNode(node, position, routine)
 
     def route_template(self, node: Node, position: int, template: Template) -> None:
-        readers = self.sole_readers(node)
-        position = max([position, *(access.region.position for access in readers.values())])
+        readers, position = self.sole_readers(node, position)
         results = []
         for value in node.outputs:
             if value in readers:
                 results.append(readers[value])
                 del self.units[readers[value].region.position]
+                for target in _overwritten_by(readers[value].region):
+                    self.pin(target, position)
             else:
                 store = Region.over("store", position, value, value.type.shape)
                 results.append(Access(store, store.index, TRUE))
@@ -244,10 +260,11 @@ class _Fuser:
             loads.append(load)
         self.units[position] = ExternNode(node, position, template, tuple(loads), tuple(results))
 
-    def sole_readers(self, node: Node) -> dict[Value, Access]:
-        """The maps that can become the store functors of a template.
+    def sole_readers(self, node: Node, position: int) -> tuple[dict[Value, Access], int]:
+        """The maps that can become the store functors of a template, and where it then runs.
 
-        The template then runs where the last of them would have, and nothing may need any before.
+        That is where the last of them would have, and nothing may need any result before. A map
+        that comes too late for that is moved up, if it can be.
         """
         accesses = {value: list(self.accesses.pop(value, {})) for value in node.outputs}
         sources = {source for value in node.inputs for source in self.chains[value].sources}
@@ -262,12 +279,22 @@ class _Fuser:
             readers[value].region.needed if value in readers else self.first_use(value, places)
             for value, places in accesses.items()
         )
-        return {v: access for v, access in readers.items() if access.region.position < needed}
+        timely = {v: access for v, access in readers.items() if access.region.position < needed}
+        moved = {v: x for v, x in readers.items() if self.can_move_up(x.region, v, position)}
+        return timely | moved, max([position, *(x.region.position for x in timely.values())])
+
+    def can_move_up(self, region: Region, result: Value, position: int) -> bool:
+        """Whether all that it loads but `result` precedes `position`, and what it overwrites has
+        no other reader.
+        """
+        targets = _overwritten_by(region)
+        loaded = (value.node for value in {*region.operands, *targets} - region.computed - {result})
+        is_ready = all(not x or x.op is constant_p or self.positions[x] < position for x in loaded)
+        return is_ready and all(self.uses[target] == 1 for target in targets)
 
     def updates(self, region: Region, values: Collection[Value]) -> bool:
         """Whether `region` writes over one of `values`. A kernel that read it would need a copy."""
-        targets = _overwrites(region.root.node) if region.root.node else ()
-        return any(not self.chains[target].sources.isdisjoint(values) for target in targets)
+        return any(not self.chains[x].sources.isdisjoint(values) for x in _overwritten_by(region))
 
 
 def _maps_each_element(access: Access, value: Value) -> bool:
@@ -282,6 +309,10 @@ def _reduction_kind(node: Node) -> Hashable:
 
 def _overwrites(node: Node) -> tuple[Value, ...]:
     return node.inputs[: 1 if role(node) == "update" else node.params.get("carried", 0)]
+
+
+def _overwritten_by(region: Region) -> tuple[Value, ...]:
+    return _overwrites(region.root.node) if region.root.node else ()
 
 
 def _fits(node: Node, accesses: dict[Access, int]) -> bool:

@@ -30,6 +30,10 @@ class Region:
     reuse: float = 1
     #: The values computed here. It loads any other that it needs.
     computed: set[Value] = field(default_factory=set)
+    #: The operands of those.
+    operands: set[Value] = field(default_factory=set)
+    #: Values that it gets for every row, whatever the mask of their readers.
+    unmasked: set[Value] = field(default_factory=set)
     #: Values that it stores besides the root.
     also_stores: list[tuple[Value, Index]] = field(default_factory=list)
     #: How many operand reads have been traced, which bounds its code and its arguments.
