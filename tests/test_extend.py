@@ -69,3 +69,35 @@ def test_a_kernel_that_does_not_match_its_launch_is_refused(gpu):
 def test_options_that_are_equal_but_of_different_types_stay_apart(cpu):
     scale = custom_op(kernel=lambda x, by: None)(lambda x, by: x * by)
     assert [scale(np.int8(100), by=by).item() for by in (2, 2.0)] == [-56, 200]
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "dtype", "target", "expected"),
+    [
+        (64, lg.float16, "sm_80", True),
+        (64, lg.float32, "sm_80", False),
+        (768, lg.float16, "sm_80", False),
+        (768, lg.float16, "sm_90", True),
+    ],
+    ids=str,
+)
+def test_has_kernel_says_what_a_compiled_program_would_get(head_dim, dtype, target, expected):
+    qkv = [lg.Spec([1, 1, 12, head_dim], dtype)] * 3
+    assert lg.extend.has_kernel(lg.nn.attention, *qkv, target=target) == expected
+    names = kernel_names(lambda q, k, v: lg.nn.attention(q, k, v), *qkv, target=target)
+    assert any("attention" in name for name in names) == expected
+
+
+def test_has_kernel_asks_the_device(device):
+    qkv = [lg.Spec([1, 2, 1, 64], lg.float16)] * 3
+    found = lg.extend.has_kernel(lg.nn.attention, *qkv)
+    assert found == (lg.zeros(1).device.startswith("cuda"))
+
+
+def test_a_batch_that_is_bounded_by_a_bucket_gets_the_gemv():
+    def kernels(most):
+        x, w = lg.Spec([lg.Dim("batch", max=most), 256], lg.float16), lg.Spec([64, 256], lg.float16)
+        return kernel_names(lambda x, w: lg.nn.linear(x, w), x, w)
+
+    buckets = lg.extend.batch_buckets()
+    assert [kernels(n) for n in (*buckets, buckets[-1] + 1)] == [["gemv"], ["gemv"], ["cublaslt"]]

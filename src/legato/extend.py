@@ -22,6 +22,7 @@ from legato.ops.pointwise.arithmetic import as_complex
 from legato.runtime.devices import fast_dtypes, free_memory
 from legato.runtime.interop.external_call import Foreign, borrow
 from legato.runtime.interop.node_check import NodeCheck, difference
+from legato.runtime.kernel_queries import batch_buckets, has_kernel
 
 __all__ = [
     "Dim",
@@ -31,12 +32,14 @@ __all__ = [
     "Named",
     "NodeCheck",
     "as_complex",
+    "batch_buckets",
     "borrow",
     "checked",
     "custom_op",
     "difference",
     "fast_dtypes",
     "free_memory",
+    "has_kernel",
     "label",
     "max_size",
     "measure",

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from weakref import WeakValueDictionary
 
 from legato._util.locks import cached_property
+from legato.compiler.backend import Backend
 from legato.compiler.passes.weight_prepack import Prepared, recipe
 from legato.compiler.plan import Buffer, Plan, Run
 from legato.ir.dtypes import DType, HostArray
@@ -115,6 +116,10 @@ class Device(ABC):
         self, graph: Graph, donated: frozenset[int], saved: Mapping[str, bytes] = NO_KERNELS
     ) -> Executable:
         """`saved` has the kernels that came with a saved program."""
+
+    def backend(self) -> Backend | None:
+        """What its programs are compiled with, or None if it interprets them."""
+        return None
 
     def copy(self, storage: Storage, type: TensorType) -> Storage:
         """A copy here of storage that is here or on another device."""

@@ -68,6 +68,9 @@ class CpuDevice(HostDevice):
     ) -> Executable:
         return _CpuExecutable(self, build_plan(graph, CpuBackend(), donated))
 
+    def backend(self) -> CpuBackend:
+        return CpuBackend()
+
     def memory_stats(self) -> dict[str, int]:
         return super().memory_stats() | {
             "arena_bytes": self._arena.size,

@@ -122,6 +122,11 @@ class CudaDevice(Device):
             plan = other
         return CudaExecutable(self.context, plan, self.constants(plan, saved), saved)
 
+    def backend(self) -> CudaBackend:
+        if self._target.max_cluster > 1:
+            self._max_cluster(NO_KERNELS)
+        return CudaBackend(self._target)
+
     def _max_cluster(self, saved: Mapping[str, bytes]) -> int:
         """A MIG slice may have too few SMs for a full cluster. Asking takes a kernel, so it waits
         for the first plan that has one.

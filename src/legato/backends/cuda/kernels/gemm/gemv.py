@@ -24,6 +24,8 @@ from legato.ops.core.apply import with_absent
 _BAND_ROWS = 16
 _MAX_BANDS = 4
 _MAX_BANDED_WEIGHTS = 3 << 20
+#: The most rows that it takes with any weights, and with small ones.
+ROW_LIMITS = (_BAND_ROWS, _BAND_ROWS * _MAX_BANDS)
 # From this many rows on, multiply-adds would take longer than reading the weights does.
 _TENSOR_ROWS = 3
 # Without tensor cores, more rows than this are left to the library unless the weights are few.
