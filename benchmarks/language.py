@@ -13,7 +13,8 @@ from benchmarks.timing import Row, wall
 from legato.models import LanguageModel
 from legato.models.checkpoint import Checkpoint
 from legato.models.language.config import Config
-from legato.models.language.model import Network
+from legato.models.language.model import CausalLM
+from legato.models.language.quantization import with_quantized_layers
 from legato.models.language.weights import prepare
 from legato.models.pretrained.generation_config import GenerationConfig
 from legato.models.pretrained.tokenizer import Tokenizer
@@ -50,21 +51,22 @@ def random_like(places, seed):
 
 def random_model(quantize=None, **changes):
     """A model of Qwen3.5-0.8B's shape in bfloat16, with no stop token. `changes` go to `QWEN`."""
-    config, weights = Config.from_settings(Settings(QWEN | changes, lg.FileError)), {}
-    shapes = {
-        name: x
-        for name, x in config.shapes().items()
-        if name != "lm_head.weight" or not config.tied
-    }
-    for seed, (name, shape) in enumerate(shapes.items()):
-        tensor = random_like(lg.zeros(math.prod(shape), lg.bool), seed).reshape(shape)
-        weights[name] = prepare(config, name, tensor, lg.bfloat16, quantize)
-    network = Network(config, weights, lg.bfloat16)
-    return LanguageModel(network, Tokenizer(), GenerationConfig(), tensor.device)
+    config = Config.from_settings(Settings(QWEN | changes, lg.FileError))
+    model, weights = lg.nn.skip_init(CausalLM, config), {}
+    for seed, (name, spec) in enumerate(model.state_dict().items()):
+        if name == "lm_head.weight" and config.tie_word_embeddings:
+            weights[name] = weights["embed_tokens.weight"]
+        else:
+            tensor = random_like(lg.zeros(math.prod(spec.shape), lg.bool), seed).reshape(spec.shape)
+            weights[name] = prepare(config, lg.bfloat16, quantize, name, tensor)
+    model = with_quantized_layers(lg.tree.unflatten(lg.tree.structure(model), weights.values()))
+    return LanguageModel(model, Tokenizer(), GenerationConfig(), tensor.device)
 
 
 def weight_bytes(model):
-    return sum(x.size * x.dtype.itemsize for x in lg.tree.leaves(model._network.weights))
+    """A tied matrix counts once."""
+    arrays = {id(x): x for x in lg.tree.leaves(model._model)}
+    return sum(x.size * x.dtype.itemsize for x in arrays.values())
 
 
 def token_seconds(model):

@@ -1,6 +1,7 @@
 """Whisper from waveform to a fixed number of tokens, with real shapes and random weights."""
 
 import copy
+import dataclasses
 import tempfile
 
 import numpy as np
@@ -12,7 +13,8 @@ import legato as lg
 from benchmarks.timing import COMPILED, DEVICE, Row, Work, graphed, wall, weights_of
 from benchmarks.whisper_peer import Decoder, log_mel_function
 from legato.models import Whisper
-from legato.models.whisper.model import Network
+from legato.models.whisper.config import Config
+from legato.models.whisper.model import Encoder
 
 #: Width, heads and layers.
 SIZES = {"tiny": (384, 6, 4), "small": (768, 12, 12)}
@@ -102,9 +104,10 @@ def time_step(model, few=20, many=120):
 
 
 def encoder_work(size, peer):
-    _, heads, layers = SIZES[size]
-    network = Network(weights_of(peer.model), layers, heads, layers, heads, VOCABULARY)
-    return Work(f"Whisper {size}, encoder, float16", network.encode_features, [half_features()])
+    settings = {x.name: getattr(peer.config, x.name) for x in dataclasses.fields(Config)}
+    encoder = lg.nn.skip_init(Encoder, Config(**settings))
+    encoder = encoder.load_state_dict(weights_of(peer.model.encoder), assign=True)
+    return Work(f"Whisper {size}, encoder, float16", encoder, [half_features()])
 
 
 def half_features():

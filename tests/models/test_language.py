@@ -11,7 +11,7 @@ import transformers
 
 import legato as lg
 from legato.models import LanguageModel
-from legato.models.language.quantization import pack
+from legato.models.language.quantization import quantize
 from tests.models.tiny_language import (
     END,
     LLAMA3_ROPE,
@@ -101,14 +101,14 @@ def test_the_logits_of_a_batch_are_those_of_its_rows(saved):
     assert_close(logits, np.stack([peer_logits(peer("llama"), row) for row in rows]), 1e-4)
 
 
-def test_a_prompt_is_read_in_pieces(llama, monkeypatch):
-    monkeypatch.setattr("legato.models.language.pipeline._PIECE", 3)
+def test_a_prompt_is_prefilled_in_chunks(llama, monkeypatch):
+    monkeypatch.setattr("legato.models.language.pipeline._PREFILL_CHUNK", 3)
     assert llama.generate(PROMPT, 5).tokens == peer_tokens(peer("llama"), PROMPT, 5)
 
 
 def test_new_lengths_trace_nothing(llama, monkeypatch):
     llama.generate(PROMPT, 3)
-    monkeypatch.delattr("legato.models.language.model.Network.forward")
+    monkeypatch.delattr("legato.models.language.model.CausalLM.__call__")
     assert len(llama.generate(TOKENS[:150], 7, stop=[0, 1]).tokens) == 7
 
 
@@ -197,11 +197,11 @@ def test_a_stream_is_the_text_in_pieces_up_to_a_stop_string(llama):
 
 
 @pytest.mark.parametrize(("kind", "steps"), [("int8", 254), ("int4", 15)])
-def test_a_packed_weight_is_off_by_about_half_a_step(kind, steps, compiled_device):
+def test_a_quantised_weight_is_off_by_about_half_a_step(kind, steps, compiled_device):
     matrix = normal(5, 96) * (np.arange(5, dtype=np.float32) ** 4)[:, None]
-    unpacked = lg.jit(lambda x: x.unpack(lg.float32))(pack(lg.asarray(matrix), kind))
+    restored = lg.jit(lambda x: x.dequantize())(quantize(lg.asarray(matrix), kind, lg.float32))
     step = 2 * np.abs(matrix.reshape(-1, 32)).max(axis=1, keepdims=True) / steps
-    assert (np.abs(np.asarray(unpacked) - matrix).reshape(-1, 32) <= 0.55 * step).all()
+    assert (np.abs(np.asarray(restored) - matrix).reshape(-1, 32) <= 0.55 * step).all()
 
 
 @pytest.mark.parametrize(("kind", "error"), [("int8", 0.02), ("int4", 0.3)])

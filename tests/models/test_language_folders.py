@@ -196,4 +196,4 @@ def test_a_setting_that_is_not_honoured_is_refused_by_name(folder, file, name, v
 )
 def test_the_default_dtype_is_one_that_the_device_has_kernels_for(saved, monkeypatch, fast, dtype):
     monkeypatch.setattr(lg.extend, "fast_dtypes", lambda device: fast)
-    assert {x.dtype for x in load(saved("qwen2"))._network.weights.values()} == {dtype}
+    assert {x.dtype for x in load(saved("qwen2"))._model.state_dict().values()} == {dtype}

@@ -219,13 +219,13 @@ def test_a_large_batch_in_halves_gives_the_words_of_transformers(gpu, dtype, cou
 
 
 def test_the_decoder_gives_the_same_whether_or_not_the_audio_is_projected(compiled_device):
-    def hidden(network, encoded, projected):
-        heard = network.project(encoded) if projected else [encoded] * network.decoder_layers
-        tokens, cache = lg.asarray([[50258], [440]]), network.empty_cache(2, 4)
-        return network.decode(tokens, lg.asarray(0), cache, heard, None)[0]
+    def hidden(decoder, encoded, projected):
+        encoder_kv = decoder.project_kv(encoded) if projected else [encoded] * len(decoder.layers)
+        tokens, caches = lg.asarray([[50258], [440]]), decoder.empty_caches(2, 4)
+        return decoder(tokens, lg.asarray(0), caches, encoder_kv, None)[0]
 
-    network = load(compiled_device)._programs.network
-    f = lg.jit(functools.partial(hidden, network), static_argnames="projected")
+    decoder = load(compiled_device)._programs.model.decoder
+    f = lg.jit(functools.partial(hidden, decoder), static_argnames="projected")
     assert_close(*(f(normal(2, 50, 384), projected) for projected in (False, True)), 1e-4)
 
 

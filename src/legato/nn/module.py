@@ -7,7 +7,7 @@ import dataclasses
 import textwrap
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from typing import Any, ParamSpec, Self, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 
 import numpy as np
 
@@ -53,7 +53,6 @@ class _ModuleType(abc.ABCMeta):
         return module
 
 
-@dataclass_transform(eq_default=False)
 class Module(pytrees.Record, metaclass=_ModuleType):
     """The base of layers and models: a frozen dataclass that is a pytree.
 
@@ -68,6 +67,10 @@ class Module(pytrees.Record, metaclass=_ModuleType):
     """
 
     _has_own_init = False
+
+    if TYPE_CHECKING:  # `dataclass_transform` would hide an inherited `__init__`.
+
+        def __init__(self, *fields: Any, **named_fields: Any) -> None: ...
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -1,10 +1,10 @@
-"""What a `config.json` says of the network, and the weights that it calls for."""
+"""What a `config.json` says of the model."""
 
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from legato.models.pretrained.state_dict import Shapes
+from legato.models.layers.gated_delta_net import DeltaNetSizes
 from legato.models.settings import (
     MAX_HEAD_DIM,
     MAX_HEADS,
@@ -52,50 +52,29 @@ _UNSUPPORTED = dict.fromkeys(
 )
 
 
-class Delta(NamedTuple):
-    """The sizes of a layer of linear attention, named as in the file after `linear_`."""
-
-    num_key_heads: int = 0
-    num_value_heads: int = 0
-    key_head_dim: int = 0
-    value_head_dim: int = 0
-    conv_kernel_dim: int = 0
-
-    @property
-    def key_width(self) -> int:
-        return self.num_key_heads * self.key_head_dim
-
-    @property
-    def value_width(self) -> int:
-        return self.num_value_heads * self.value_head_dim
-
-    @property
-    def channels(self) -> int:
-        return 2 * self.key_width + self.value_width
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Config:
-    vocabulary: int
-    context: int
-    width: int
-    inner_width: int
+    """Named as in the file, where that has the setting."""
+
+    vocab_size: int
+    max_position_embeddings: int
+    hidden_size: int
+    intermediate_size: int
     #: `FULL` or `LINEAR` for each layer.
-    layers: tuple[str, ...]
-    heads: int
-    kv_heads: int
-    head_size: int
-    #: In radians a token, for each pair of a head's rotated elements.
-    frequencies: tuple[float, ...]
-    eps: float
-    #: Whether the embedding may stand for the output matrix.
-    tied: bool
-    #: The projections that have a bias.
-    biased: tuple[str, ...]
-    head_norms: bool
+    layer_types: tuple[str, ...]
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    rope_frequencies: tuple[float, ...]
+    rms_norm_eps: float
+    tie_word_embeddings: bool
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    qk_norm: bool
     #: Qwen3.5 gates its attention, and stores its norms' weights less one.
     hybrid: bool
-    delta: Delta
+    delta_net: DeltaNetSizes | None
 
     @classmethod
     def from_settings(cls, settings: Settings) -> "Config":
@@ -104,90 +83,44 @@ class Config:
         text = settings.section("text_config") if family == "qwen3_5" else settings
         text.choice("hidden_act", "silu", ("silu", "swish"))
         text.require({**_UNSUPPORTED, "is_causal": True})
-        context = text.size(
+        max_positions = text.size(
             "max_position_embeddings", defaults.max_position_embeddings, MAX_POSITIONS
         )
         # Llama's layers have no window, but transformers' cache for them would.
-        if family == "llama" and text.size("sliding_window", context, MAX_POSITIONS) < context:
+        if (
+            family == "llama"
+            and text.size("sliding_window", max_positions, MAX_POSITIONS) < max_positions
+        ):
             text.require({"sliding_window": None})
 
-        width = text.size("hidden_size", 4096)
+        hidden_size = text.size("hidden_size", 4096)
         heads = text.size("num_attention_heads", defaults.num_attention_heads, MAX_HEADS)
         # Here null is not the same as absent: it means a key head for each query head.
         usual = None if "num_key_value_heads" in text.values else defaults.num_key_value_heads
         kv_heads = text.size("num_key_value_heads", usual or heads, MAX_HEADS)
         _require_multiple(text, "num_attention_heads", heads, "num_key_value_heads", kv_heads)
-        head_size = text.size("head_dim", defaults.head_dim or width // heads, MAX_HEAD_DIM)
+        head_dim = text.size("head_dim", defaults.head_dim or hidden_size // heads, MAX_HEAD_DIM)
 
         attention_bias = family != "qwen2" and text.flag("attention_bias")
-        biased = ["q_proj", "k_proj", "v_proj"] * (family == "qwen2" or attention_bias)
-        biased += ["o_proj"] * attention_bias
-        biased += ["gate_proj", "up_proj", "down_proj"] * (
-            family == "llama" and text.flag("mlp_bias")
-        )
         return cls(
-            vocabulary=text.size("vocab_size", defaults.vocab_size, MAX_VOCAB_SIZE),
-            context=context,
-            width=width,
-            inner_width=text.size("intermediate_size", defaults.intermediate_size),
-            layers=_layers(text, hybrid),
-            heads=heads,
-            kv_heads=kv_heads,
-            head_size=head_size,
-            frequencies=_frequencies(text, head_size, context, hybrid),
-            eps=text.number("rms_norm_eps", 1e-6),
-            tied=settings.flag("tie_word_embeddings") or text.flag("tie_word_embeddings"),
-            biased=tuple(biased),
-            head_norms=hybrid or family == "qwen3",
+            mlp_bias=family == "llama" and text.flag("mlp_bias"),
+            vocab_size=text.size("vocab_size", defaults.vocab_size, MAX_VOCAB_SIZE),
+            max_position_embeddings=max_positions,
+            hidden_size=hidden_size,
+            intermediate_size=text.size("intermediate_size", defaults.intermediate_size),
+            layer_types=_layer_types(text, hybrid),
+            num_attention_heads=heads,
+            num_key_value_heads=kv_heads,
+            head_dim=head_dim,
+            rope_frequencies=_frequencies(text, head_dim, max_positions, hybrid),
+            rms_norm_eps=text.number("rms_norm_eps", 1e-6),
+            tie_word_embeddings=any(x.flag("tie_word_embeddings") for x in (settings, text)),
+            qkv_bias=family == "qwen2" or attention_bias,
+            output_bias=attention_bias,
+            qk_norm=hybrid or family == "qwen3",
             hybrid=hybrid,
-            delta=_delta(text) if hybrid else Delta(),
+            delta_net=_delta_net(text) if hybrid else None,
         )
-
-    def shapes(self) -> Shapes:
-        """Every weight, by the name that transformers gives it."""
-        table = (self.vocabulary, self.width)
-        shapes: Shapes = {"embed_tokens.weight": table, "norm.weight": (self.width,)}
-        shapes["lm_head.weight"] = table
-        for n, kind in enumerate(self.layers):
-            mixer = self._attention_shapes() if kind == FULL else self._delta_shapes()
-            for name, shape in (mixer | self._common_shapes()).items():
-                shapes[f"layers.{n}.{name}"] = shape
-                if name.split(".")[-2] in self.biased:
-                    shapes[f"layers.{n}.{name.removesuffix('weight')}bias"] = shape[:1]
-        return shapes
-
-    def _common_shapes(self) -> Shapes:
-        return {
-            "input_layernorm.weight": (self.width,),
-            "post_attention_layernorm.weight": (self.width,),
-            "mlp.gate_proj.weight": (self.inner_width, self.width),
-            "mlp.up_proj.weight": (self.inner_width, self.width),
-            "mlp.down_proj.weight": (self.width, self.inner_width),
-        }
-
-    def _attention_shapes(self) -> Shapes:
-        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        return {
-            "self_attn.q_proj.weight": (queries * (2 if self.hybrid else 1), self.width),
-            "self_attn.k_proj.weight": (keys, self.width),
-            "self_attn.v_proj.weight": (keys, self.width),
-            "self_attn.o_proj.weight": (self.width, queries),
-            **{f"self_attn.{x}_norm.weight": (self.head_size,) for x in "qk" if self.head_norms},
-        }
-
-    def _delta_shapes(self) -> Shapes:
-        delta, heads = self.delta, self.delta.num_value_heads
-        return {
-            "linear_attn.in_proj_qkv.weight": (delta.channels, self.width),
-            "linear_attn.in_proj_z.weight": (delta.value_width, self.width),
-            "linear_attn.in_proj_a.weight": (heads, self.width),
-            "linear_attn.in_proj_b.weight": (heads, self.width),
-            "linear_attn.conv1d.weight": (delta.channels, 1, delta.conv_kernel_dim),
-            "linear_attn.A_log": (heads,),
-            "linear_attn.dt_bias": (heads,),
-            "linear_attn.norm.weight": (delta.value_head_dim,),
-            "linear_attn.out_proj.weight": (self.width, delta.value_width),
-        }
 
 
 def _require_multiple(settings: Settings, name: str, value: int, other: str, factor: int) -> None:
@@ -195,7 +128,7 @@ def _require_multiple(settings: Settings, name: str, value: int, other: str, fac
         raise settings.invalid(f"{name}, {value}, must be a multiple of {other}, {factor}")
 
 
-def _layers(settings: Settings, hybrid: bool) -> tuple[str, ...]:
+def _layer_types(settings: Settings, hybrid: bool) -> tuple[str, ...]:
     count = settings.size("num_hidden_layers", 32, MAX_LAYERS)
     interval = settings.size("full_attention_interval", 4) if hybrid else 1
     usual = [LINEAR if (n + 1) % interval else FULL for n in range(count)]
@@ -208,21 +141,21 @@ def _layers(settings: Settings, hybrid: bool) -> tuple[str, ...]:
     return tuple(layers)
 
 
-def _delta(settings: Settings) -> Delta:
-    delta = Delta(
+def _delta_net(settings: Settings) -> DeltaNetSizes:
+    sizes = DeltaNetSizes(
         settings.size("linear_num_key_heads", 16, MAX_HEADS),
         settings.size("linear_num_value_heads", 32, MAX_HEADS),
         settings.size("linear_key_head_dim", 128, MAX_HEAD_DIM),
         settings.size("linear_value_head_dim", 128, MAX_HEAD_DIM),
         settings.size("linear_conv_kernel_dim", 4, _MAX_CONV_KERNEL),
     )
-    values, keys = delta.num_value_heads, delta.num_key_heads
+    values, keys = sizes.num_value_heads, sizes.num_key_heads
     _require_multiple(settings, "linear_num_value_heads", values, "linear_num_key_heads", keys)
-    return delta
+    return sizes
 
 
 def _frequencies(
-    settings: Settings, head_size: int, context: int, hybrid: bool
+    settings: Settings, head_dim: int, max_positions: int, hybrid: bool
 ) -> tuple[float, ...]:
     # Before version 5, transformers kept the base and the share beside the other settings.
     rope = settings.section(
@@ -236,9 +169,9 @@ def _frequencies(
     share = rope.number("partial_rotary_factor", share)
     if not hybrid and kind != "default" and share != 1:
         raise settings.invalid(f"partial_rotary_factor is not supported with {kind!r}")
-    dims = int(head_size * share) if hybrid else head_size
-    if dims % 2 or not 0 < dims <= min(head_size, MAX_HEAD_DIM):
-        problem = f"head_dim and partial_rotary_factor rotate {dims} of {head_size} elements"
+    dims = int(head_dim * share) if hybrid else head_dim
+    if dims % 2 or not 0 < dims <= min(head_dim, MAX_HEAD_DIM):
+        problem = f"head_dim and partial_rotary_factor rotate {dims} of {head_dim} elements"
         raise settings.invalid(f"{problem}; it must be an even number, up to {MAX_HEAD_DIM}")
     plain = [theta ** (-n / dims) for n in range(0, dims, 2)]
     if kind == "default":
@@ -251,7 +184,7 @@ def _frequencies(
     low = rope.number("low_freq_factor")
     high = rope.number("high_freq_factor", above=low)
     name = "original_max_position_embeddings"
-    trained = settings.size(name, rope.size(name, context, MAX_POSITIONS), MAX_POSITIONS)
+    trained = settings.size(name, rope.size(name, max_positions, MAX_POSITIONS), MAX_POSITIONS)
     turns = [f * trained / (2 * math.pi) for f in plain]
     kept = [min(max((count - low) / (high - low), 0), 1) for count in turns]
     return tuple(f * (k + (1 - k) / factor) for f, k in zip(plain, kept, strict=True))

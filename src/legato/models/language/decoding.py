@@ -1,13 +1,14 @@
 """The loop that chooses tokens, as one function for `jit`.
 
-The rows of a batch are padded on the left, so that a step writes the same slot of every cache.
+The rows of a batch are padded on the left, so a step writes one position of every KV cache.
 """
 
 from typing import Any, NamedTuple
 
 import legato as lg
 from legato import Array, nn
-from legato.models.language.model import KVCaches, Network, Positions, RecurrentStates
+from legato.models.language.model import CausalLM, KVCaches, RecurrentStates
+from legato.models.layers.kv_cache import Positions
 from legato.models.logits import penalize_repetition
 
 #: Tokens for each launch, when the host follows the text. Fewer come sooner, with more waits.
@@ -25,9 +26,9 @@ class Method(NamedTuple):
 class Controls(NamedTuple):
     """What stays the same from launch to launch, as arrays of any kind."""
 
-    #: For each row, the slot of its first token.
+    #: For each row, the cache position of its first token.
     starts: Any
-    #: The slot of the prompts' last tokens.
+    #: The cache position of the prompts' last tokens.
     origin: Any
     #: One for each row.
     seeds: Any
@@ -40,8 +41,8 @@ class Controls(NamedTuple):
 
 
 class Progress(NamedTuple):
-    #: The slot of the latest token, which the network has yet to read.
-    slot: Array
+    #: The cache position of the latest token, which the model has yet to read.
+    position: Array
     #: For each row, whether it has had a stop token. It goes on for as long as the others do.
     stopped: Array
     states: RecurrentStates
@@ -50,14 +51,14 @@ class Progress(NamedTuple):
 
 
 class Decoding(NamedTuple):
-    #: [batch, slots]
+    #: [batch, cache length]
     tokens: Array
     caches: KVCaches
     progress: Progress
 
 
 def decode(
-    network: Network,
+    model: CausalLM,
     tokens: Array,
     caches: KVCaches,
     progress: Progress,
@@ -66,23 +67,23 @@ def decode(
     controls: Controls,
     method: Method,
 ) -> tuple[Decoding, Array]:
-    """Fill `tokens` as far as the slot `until`, or until every row has had a stop token.
+    """Fill `tokens` as far as the position `until`, or until every row has had a stop token.
 
     `stops` says for each token of the vocabulary whether it is one. The second result is the last
     `STEPS_PER_LAUNCH` tokens up to `until`, which is all that a stream needs to download.
     """
-    batch, slots = tokens.shape
+    batch, length = tokens.shape
 
     def step(state: Decoding) -> Decoding:
-        slot, stopped, states, seen = state.progress
-        count = slot - controls.origin
-        place = Positions(slot[None], slot, count)
+        position, stopped, states, seen = state.progress
+        count = position - controls.origin
+        positions = Positions(position[None], position, count)
         if batch > 1:
-            mask = lg.arange(slots, dtype=lg.int32) >= controls.starts[:, None, None, None]
-            place = Positions(slot - controls.starts[:, None], slot, count, mask)
-        latest = lg.dynamic_slice(state.tokens, (0, slot), (batch, 1))
-        hidden, caches, states = network.forward(latest, place, state.caches, states)
-        logits = network.logits(hidden)[:, 0]
+            mask = lg.arange(length, dtype=lg.int32) >= controls.starts[:, None, None, None]
+            positions = Positions(position - controls.starts[:, None], position, count, mask)
+        latest = lg.dynamic_slice(state.tokens, (0, position), (batch, 1))
+        hidden, caches, states = model(latest, positions, state.caches, states)
+        logits = model.logits(hidden)[:, 0]
         if seen is not None:
             logits = penalize_repetition(logits, seen, controls.repetition_penalty)
         if controls.allowed_from is not None:
@@ -91,13 +92,13 @@ def decode(
         if seen is not None:
             seen = seen | (lg.arange(seen.shape[1], dtype=chosen.dtype) == chosen)
         return Decoding(
-            lg.dynamic_update_slice(state.tokens, chosen, (0, slot + 1)),
+            lg.dynamic_update_slice(state.tokens, chosen, (0, position + 1)),
             caches,
-            Progress(slot + 1, stopped | stops[chosen[:, 0]], states, seen),
+            Progress(position + 1, stopped | stops[chosen[:, 0]], states, seen),
         )
 
     def running(state: Decoding) -> Array:
-        return (state.progress.slot < until) & ~lg.all(state.progress.stopped)
+        return (state.progress.position < until) & ~lg.all(state.progress.stopped)
 
     state: Decoding = lg.while_loop(running, step, Decoding(tokens, caches, progress))
     last = lg.maximum(until + lg.arange(1 - STEPS_PER_LAUNCH, 1, dtype=lg.int32), 0)

@@ -17,7 +17,7 @@ from legato.models.checkpoint import Checkpoint
 from legato.models.language import quantization, weights
 from legato.models.language.config import Config
 from legato.models.language.decoding import STEPS_PER_LAUNCH, Controls, Decoding, Progress, decode
-from legato.models.language.model import KVCaches, Network, RecurrentStates
+from legato.models.language.model import CausalLM, KVCaches, RecurrentStates
 from legato.models.language.reply import Reply
 from legato.models.language.sampling_params import (
     Ids,
@@ -30,21 +30,21 @@ from legato.models.language.sampling_params import (
 from legato.models.pretrained.generation_config import GenerationConfig, generation_settings
 from legato.models.pretrained.tokenizer import Tokenizer
 
-# A prompt is read in pieces of this many tokens, which bounds the arena.
-_PIECE = 2048
+# A prefill goes in chunks of this many tokens, which bounds the arena.
+_PREFILL_CHUNK = 2048
 # KV caches are a multiple of this long, so that calls of about the same length share a binding.
-_SLOTS = 128
+_CACHE_MULTIPLE = 128
 # A cache starts with room for this many new tokens. When full, it grows by that or by half.
 _ROOM = 1024
 
 
 @dataclass(frozen=True)
 class State:
-    """What a network has read."""
+    """The caches after some tokens."""
 
     batch: int
     length: int
-    _network: Network = field(repr=False)
+    _model: CausalLM = field(repr=False)
     _caches: KVCaches = field(repr=False)
     _recurrent_states: RecurrentStates = field(repr=False)
 
@@ -53,22 +53,21 @@ class LanguageModel:
     """A language model on one device. Get one from `LanguageModel.load`."""
 
     def __init__(
-        self, network: Network, tokenizer: Tokenizer, generation: GenerationConfig, device: str
+        self, model: CausalLM, tokenizer: Tokenizer, generation: GenerationConfig, device: str
     ) -> None:
-        self._network, self._config = network, network.config
+        self._model, self._config = model, model.config
         self._tokenizer, self._device = tokenizer, device
-        self._request = functools.partial(Request.checked, network.config.vocabulary, generation)
-        time, slots = lg.Dim("time", min=1), lg.Dim("slots", min=1)
-        self._read = lg.jit(
-            network.read, dynamic={"tokens": {1: time}, "caches": {2: "past"}}, device=device
+        self._request = functools.partial(Request.checked, model.config.vocab_size, generation)
+        time, cache_length = lg.Dim("time", min=1), lg.Dim("cache_length", min=1)
+        self._prefill_chunk = lg.jit(
+            model.prefill, dynamic={"tokens": {1: time}, "kv_caches": {2: "past"}}, device=device
         )
-        self._logits = lg.jit(network.logits, dynamic={"hidden": {1: time}}, device=device)
-        # The batch stays static: only a product known to have few rows gets the fused kernel.
+        self._logits = lg.jit(model.logits, dynamic={"hidden": {1: time}}, device=device)
         self._decode = lg.jit(
-            functools.partial(decode, network),
+            functools.partial(decode, model),
             static_argnames="method",
             donate_argnames=("tokens", "caches", "progress"),
-            dynamic={"tokens": {1: slots}, "caches": {2: slots}},
+            dynamic={"tokens": {1: cache_length}, "caches": {2: cache_length}},
             device=device,
         )
 
@@ -97,13 +96,10 @@ class LanguageModel:
             config = Config.from_settings(checkpoint.config)
             settings = generation_settings(checkpoint)
             settings.require({"num_beams": 1})
-            generation = GenerationConfig.from_settings(settings, config.vocabulary)
+            generation = GenerationConfig.from_settings(settings, config.vocab_size)
             tokenizer = Tokenizer.load(checkpoint, chat=True)
-            prepared = {
-                name: weights.prepare(config, name, tensor, precision, quantize)
-                for name, tensor in weights.read(checkpoint, config)
-            }
-        return cls(Network(config, prepared, precision), tokenizer, generation, place)
+            model = weights.load(checkpoint, config, precision, quantize)
+        return cls(model, tokenizer, generation, place)
 
     @property
     def chat_template(self) -> str | None:
@@ -182,29 +178,29 @@ class LanguageModel:
         The second result may be given as `state`, any number of times, to go on from there. Each
         call therefore copies the KV cache.
         """
-        ids = token_ids(tokens, self._config.vocabulary)
+        ids = token_ids(tokens, self._config.vocab_size)
         if ids.ndim not in (1, 2) or not ids.size:
             shape = list(ids.shape)
             raise lg.ShapeError(f"tokens must be [time] or [batch, time], not empty; got {shape}")
         rows = np.atleast_2d(ids)
         state = self._start(len(rows)) if state is None else state
-        if not (isinstance(state, State) and state._network is self._network):
+        if not (isinstance(state, State) and state._model is self._model):
             raise lg.ArgumentError("state must come from this model's logits")
         if state.batch != len(rows):
             raise lg.ShapeError(f"the state has {state.batch} rows, but tokens has {len(rows)}")
         require_room(self._config, state.length + rows.shape[1])
         hidden, state = self._advance(rows, state)
         logits = self._logits(hidden)
-        return logits.reshape(*ids.shape, self._config.vocabulary), state
+        return logits.reshape(*ids.shape, self._config.vocab_size), state
 
     def _start(self, batch: int) -> State:
         with lg.default_device(self._device):
-            return State(batch, 0, self._network, *self._network.empty_state(batch))
+            return State(batch, 0, self._model, *self._model.empty_caches(batch))
 
     def _advance(self, rows: Ids, state: State) -> tuple[Array, State]:
         start = np.array(state.length, np.int32)
-        hidden, *after = self._read(rows, start, state._caches, state._recurrent_states)
-        return hidden, State(state.batch, state.length + rows.shape[1], self._network, *after)
+        hidden, *after = self._prefill_chunk(rows, start, state._caches, state._recurrent_states)
+        return hidden, State(state.batch, state.length + rows.shape[1], self._model, *after)
 
     def _reply(self, prompt: Prompt, request: Request, *, streams: bool) -> Reply:
         tokenizer, stops = self._tokenizer, request.stop_tokens
@@ -213,7 +209,7 @@ class LanguageModel:
         # The tokenizer's end token closes a turn, and many checkpoints list only that of a text.
         if prompt.is_chat and (end := tokenizer.specials.get("eos_token")):
             stops |= {tokenizer.vocab[end]}
-        limit = request.limit(prompt.ids.size, self._config.context)
+        limit = request.limit(prompt.ids.size, self._config.max_position_embeddings)
         return Reply(tokenizer, limit, stops, request.stop_strings, streams=streams)
 
     def _launches(
@@ -223,48 +219,51 @@ class LanguageModel:
         most = max(reply.limit.tokens for reply in replies)
         if not most:
             return
-        slot, vocabulary = max(row.size for row in rows) - 1, self._config.vocabulary
-        end, follows = slot + most, replies[0].follows
-        state, controls = self._prefill(rows, request, _slots_for(slot + min(most, _ROOM)))
+        position, vocabulary = max(row.size for row in rows) - 1, self._config.vocab_size
+        end, follows = position + most, replies[0].follows
+        state, controls = self._prefill(
+            rows, request, _cache_length_for(position + min(most, _ROOM))
+        )
         common = frozenset.intersection(*(frozenset(reply.stop_tokens) for reply in replies))
         stops = lg.asarray(
             _mask([x for x in common if x < vocabulary], vocabulary), device=self._device
         )
         while not all(reply.result for reply in replies):
-            if slot + 1 == state.tokens.shape[1]:
-                state = _grown(state, _slots_for(min(slot + max(_ROOM, slot // 2), end)))
-            until = min(slot + STEPS_PER_LAUNCH if follows else end, end, state.tokens.shape[1] - 1)
+            if position + 1 == state.tokens.shape[1]:
+                state = _grown(
+                    state, _cache_length_for(min(position + max(_ROOM, position // 2), end))
+                )
+            until = min(
+                position + STEPS_PER_LAUNCH if follows else end, end, state.tokens.shape[1] - 1
+            )
             state, last = self._decode(
                 *state, np.array(until, np.int32), stops, controls, request.method
             )
             # A launch ends early only if every row has a stop token, after which nothing is read.
             new = np.asarray(last) if follows else np.asarray(state.tokens)[:, : until + 1]
-            for reply, tokens in zip(replies, new[:, slot - until :].tolist(), strict=True):
+            for reply, tokens in zip(replies, new[:, position - until :].tolist(), strict=True):
                 reply.extend(tokens)
-            slot = until
+            position = until
             yield
 
     def _prefill(
-        self, rows: Sequence[Ids], request: Request, slots: int
+        self, rows: Sequence[Ids], request: Request, cache_length: int
     ) -> tuple[Decoding, Controls]:
-        """The operands of `decode`, with caches of `slots`. It reads the prompts' last tokens."""
-        longest, vocabulary = max(row.size for row in rows), self._config.vocabulary
-        tokens = np.zeros((len(rows), slots), np.int32)
+        """The operands of `decode`, whose first step takes the prompts' last tokens."""
+        longest, vocabulary = max(row.size for row in rows), self._config.vocab_size
+        tokens = np.zeros((len(rows), cache_length), np.int32)
         tokens[:, longest - 1] = [row[-1] for row in rows]
         starts = np.array([longest - row.size for row in rows], np.int32)
 
-        # Each prompt is read alone, so no padding enters a recurrent state.
+        # Each prompt has its own prefill, so no padding enters a recurrent state.
         each = []
         for row, start in zip(rows, starts.tolist(), strict=True):
             state = self._start(1)
-            for first in range(0, row.size - 1, _PIECE):
-                _, state = self._advance(row[None, :-1][:, first : first + _PIECE], state)
-            margins = ((0, 0), (0, 0), (start, slots - start - state.length), (0, 0))
-            padded = [(lg.pad(k, margins), lg.pad(v, margins)) for k, v in state._caches]
-            rings = [
-                (lg.pad(x, ((0, 0), (0, 1), (0, 0))), rest) for x, rest in state._recurrent_states
-            ]
-            each.append((padded, rings))
+            for first in range(0, row.size - 1, _PREFILL_CHUNK):
+                _, state = self._advance(row[None, :-1][:, first : first + _PREFILL_CHUNK], state)
+            margins = start, cache_length - start - state.length
+            padded = {n: x.padded(*margins) for n, x in state._caches.items()}
+            each.append((padded, {n: x.for_decoding() for n, x in state._recurrent_states.items()}))
         caches, states = lg.tree.map(lambda *x: lg.concat(x) if x[1:] else x[0], *each)
 
         put = functools.partial(lg.asarray, device=self._device)
@@ -284,14 +283,14 @@ class LanguageModel:
         return Decoding(put(tokens), caches, progress), controls
 
 
-def _slots_for(last: int) -> int:
-    """The length of a cache that has the slot `last`."""
-    return (last // _SLOTS + 1) * _SLOTS
+def _cache_length_for(last: int) -> int:
+    """The length of a cache that has the position `last`."""
+    return (last // _CACHE_MULTIPLE + 1) * _CACHE_MULTIPLE
 
 
-def _grown(state: Decoding, slots: int) -> Decoding:
-    margin = (0, slots - state.tokens.shape[1])
-    caches = lg.tree.map(lambda x: lg.pad(x, ((0, 0), (0, 0), margin, (0, 0))), state.caches)
+def _grown(state: Decoding, cache_length: int) -> Decoding:
+    margin = (0, cache_length - state.tokens.shape[1])
+    caches = {n: x.padded(*margin) for n, x in state.caches.items()}
     return Decoding(lg.pad(state.tokens, ((0, 0), margin)), caches, state.progress)
 
 

@@ -137,8 +137,8 @@ def token_ids(tokens: Any, vocabulary: int) -> Ids:
 
 
 def require_room(config: Config, count: int) -> None:
-    if count > config.context:
-        raise lg.ArgumentError(f"{count} tokens are more than the context of {config.context}")
+    if count > (most := config.max_position_embeddings):
+        raise lg.ArgumentError(f"{count} tokens are more than the context of {most}")
 
 
 def read_prompts(prompt: Any, tokenizer: Tokenizer, config: Config) -> tuple[list[Prompt], bool]:
@@ -164,7 +164,7 @@ def _read(prompt: Any, tokenizer: Tokenizer, config: Config) -> Prompt:
         raise lg.DTypeError(f"a prompt is text, or a list of token ids or messages, not {kind}")
     elif isinstance(prompt, Sequence) and prompt and all(isinstance(x, Mapping) for x in prompt):
         prompt, is_chat = tokenizer.encode_chat(prompt), True
-    ids = token_ids(prompt, config.vocabulary)
+    ids = token_ids(prompt, config.vocab_size)
     if ids.ndim != 1:
         raise lg.ShapeError(f"a prompt's token ids must be [time], not {list(ids.shape)}")
     if not ids.size:

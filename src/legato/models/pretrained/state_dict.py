@@ -1,29 +1,46 @@
-"""A checkpoint's tensors, checked against the shapes that its config implies."""
+"""A checkpoint's tensors, checked against the shapes of a model's modules."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+import legato as lg
 from legato.models.checkpoint import Checkpoint, optional
 
+_Model = TypeVar("_Model", bound=lg.nn.Module)
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 Tensor: TypeAlias = np.ndarray[Any, Any]
 
 _DTYPES = ("F64", "F32", "F16", "BF16")
 
 
-def read_state_dict(
-    checkpoint: Checkpoint, shapes: Shapes, prefixes: Sequence[str], tied: Mapping[str, str]
-) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor of `shapes`, one at a time. Others, as of a vision tower, are left out.
+def load_weights(
+    model: _Model,
+    checkpoint: Checkpoint,
+    prefixes: Sequence[str],
+    tied: Mapping[str, str],
+    prepare: Callable[[str, Tensor], Any],
+) -> _Model:
+    """`model`, from `nn.skip_init`, with what `prepare` makes of each tensor as it is read.
 
     A stored name may start with any of `prefixes`, in their order. `tied` maps an output matrix to
-    its embedding. Either stands for the other if that is not stored, and the output matrix is
-    given only if both are stored and they differ.
+    its embedding. Either stands for the other if that is not stored, and they are one array unless
+    both are stored and they differ.
     """
+    shapes = {name: spec.shape for name, spec in model.state_dict().items()}
+    weights = {name: prepare(name, x) for name, x in _read(checkpoint, shapes, prefixes, tied)}
+    leaves = (weights[name if name in weights else tied[name]] for name in shapes)
+    loaded: _Model = lg.tree.unflatten(lg.tree.structure(model), leaves)
+    return loaded
+
+
+def _read(
+    checkpoint: Checkpoint, shapes: Shapes, prefixes: Sequence[str], tied: Mapping[str, str]
+) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor of `shapes`, one at a time. Others, as of a vision tower, are left out."""
     stored = _find(checkpoint, shapes, prefixes)
     for output, embedding in tied.items():
         if output in stored and embedding not in stored:

@@ -10,7 +10,7 @@ import numpy as np
 
 import legato as lg
 from legato import Array
-from legato.models.whisper.model import Network
+from legato.models.whisper.model import WhisperModel
 from legato.speech.scripts import is_unspaced
 
 
@@ -23,25 +23,25 @@ class Alignment:
 
 
 def affinities(
-    network: Network,
+    model: WhisperModel,
     heads: Sequence[tuple[int, int]],
     median_width: int,
     text_tokens: int,
     encoded: Array,
     tokens: Array,
-    marks: Array,
+    bounds: Array,
 ) -> tuple[Array, Array]:
     """For each token's successor: how much it belongs to each frame, and its probability.
 
-    `marks` has the row of `encoded`, the range of the tokens that count, and the frames that do.
+    `bounds` has the row of `encoded`, the range of the tokens that count, and the frames that do.
     """
-    row, first, end, frames = marks
-    encoder_kv = network.project(encoded[row][None])
-    weights, hidden = network.attention_to_audio(tokens[None], encoder_kv, heads)
+    row, first, end, frames = bounds
+    encoder_kv = model.decoder.project_kv(encoded[row][None])
+    weights, hidden = model.decoder.cross_attention_probabilities(tokens[None], encoder_kv, heads)
     places = lg.arange(tokens.shape[0])
     counted = ((places >= first) & (places < end))[:, None]
     following = lg.minimum(tokens[lg.minimum(places + 1, end - 1)], text_tokens - 1)
-    likely = lg.nn.softmax(network.logits(hidden[0])[:, :text_tokens])[places, following]
+    likely = lg.nn.softmax(model.logits(hidden[0])[:, :text_tokens])[places, following]
 
     def mean(x: Array) -> Array:
         return lg.where(counted, x, 0).sum(1, keepdims=True) / counted.sum()
@@ -54,7 +54,7 @@ def affinities(
 
 
 def _median(values: list[Array]) -> Array:
-    """By exchanges of neighbours, which fuse where a sort would not."""
+    """Elementwise, by an odd-even sorting network."""
     for turn in range(len(values)):
         for n in range(turn % 2, len(values) - 1, 2):
             values[n : n + 2] = lg.minimum(*values[n : n + 2]), lg.maximum(*values[n : n + 2])

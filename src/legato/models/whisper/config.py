@@ -1,13 +1,12 @@
-"""What a Whisper's config.json and preprocessor_config.json say, and the weights they call for."""
+"""What a Whisper's config.json and preprocessor_config.json say."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from legato.models.checkpoint import Checkpoint
-from legato.models.pretrained.state_dict import Shapes
+from legato.models.layers.mlp import ACTIVATIONS
 from legato.models.settings import MAX_HEADS, MAX_LAYERS, MAX_VOCAB_SIZE, Settings
-from legato.models.whisper.model import ACTIVATIONS
 from legato.models.whisper.window import WINDOW_FRAMES, WINDOW_SAMPLES
 from legato.speech.frames import SAMPLE_RATE
 
@@ -56,7 +55,7 @@ class Config:
         settings.require({"max_source_positions": WINDOW_FRAMES, "is_encoder_decoder": True})
 
         # transformers lets these general names override Whisper's own.
-        width = settings.size("hidden_size", settings.size("d_model", 384))
+        hidden_size = settings.size("hidden_size", settings.size("d_model", 384))
         layers = settings.size("encoder_layers", 4, MAX_LAYERS)
         heads = settings.size("encoder_attention_heads", 6, MAX_HEADS)
         for name in ("num_key_value_heads", "num_attention_heads"):
@@ -64,7 +63,7 @@ class Config:
         config = cls(
             vocab_size=settings.size("vocab_size", 51865, MAX_VOCAB_SIZE),
             num_mel_bins=settings.size("num_mel_bins", 80, _MAX_MELS),
-            d_model=width,
+            d_model=hidden_size,
             encoder_layers=settings.size("num_hidden_layers", layers, MAX_LAYERS),
             encoder_attention_heads=heads,
             encoder_ffn_dim=settings.size("encoder_ffn_dim", 1536),
@@ -77,46 +76,14 @@ class Config:
             tie_word_embeddings=settings.flag("tie_word_embeddings", True),
         )
         for name in ("encoder_attention_heads", "decoder_attention_heads"):
-            if width % getattr(config, name):
-                raise settings.invalid(f"d_model, {width}, must be a multiple of {name}")
+            if hidden_size % getattr(config, name):
+                raise settings.invalid(f"d_model, {hidden_size}, must be a multiple of {name}")
         if config.median_filter_width % 2 == 0:
             raise settings.invalid("median_filter_width must be odd")
         if config.max_target_positions < _MIN_TARGET_POSITIONS:
             raise settings.invalid(f"max_target_positions must be at least {_MIN_TARGET_POSITIONS}")
         _feature_settings(checkpoint).require({**_FEATURES, "feature_size": config.num_mel_bins})
         return config
-
-    def shapes(self) -> Shapes:
-        """Every weight, by the name that transformers gives it."""
-        width = self.d_model
-        with_bias = {
-            "encoder.conv1": (width, self.num_mel_bins, 3),
-            "encoder.conv2": (width, width, 3),
-            "encoder.layer_norm": (width,),
-            "decoder.layer_norm": (width,),
-        }
-        without = {
-            "encoder.embed_positions": (WINDOW_FRAMES, width),
-            "decoder.embed_positions": (self.max_target_positions, width),
-            "decoder.embed_tokens": (self.vocab_size, width),
-            "proj_out": (self.vocab_size, width),
-        }
-        for half, count, inner, attentions in (
-            ("encoder", self.encoder_layers, self.encoder_ffn_dim, ["self_attn"]),
-            ("decoder", self.decoder_layers, self.decoder_ffn_dim, ["self_attn", "encoder_attn"]),
-        ):
-            for layer in (f"{half}.layers.{n}" for n in range(count)):
-                with_bias[f"{layer}.fc1"], with_bias[f"{layer}.fc2"] = (
-                    (inner, width),
-                    (width, inner),
-                )
-                with_bias[f"{layer}.final_layer_norm"] = (width,)
-                for name in (f"{layer}.{attention}" for attention in attentions):
-                    with_bias |= {f"{name}.{x}_proj": (width, width) for x in ("q", "v", "out")}
-                    with_bias[f"{name}_layer_norm"] = (width,)
-                    without[f"{name}.k_proj"] = (width, width)
-        weights: Shapes = {f"{name}.weight": x for name, x in (with_bias | without).items()}
-        return weights | {f"{name}.bias": shape[:1] for name, shape in with_bias.items()}
 
 
 def _feature_settings(checkpoint: Checkpoint) -> Settings:

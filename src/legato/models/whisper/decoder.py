@@ -63,7 +63,7 @@ class WhisperDecoder:
         if not math.isfinite(answer.log_probability):
             raise lg.ArgumentError("the model overflowed; try the dtype float32")
 
-        start, first, earliest_end, limit = window.marks
+        start, first, earliest_end, limit = window.limits
         tokens = [*answer.tokens[:limit], self._vocabulary.end]
         tokens = tokens[: tokens.index(self._vocabulary.end, first)]
         is_cut = len(tokens) == limit
@@ -104,9 +104,9 @@ class WhisperDecoder:
         most = options.max_tokens or (capacity if options.min_tokens else sayable)
         most = 1 if request.language_only else most
         limit = min(first + most, capacity)
-        marks = DecodeLimits(len(context), first, min(first + options.min_tokens, limit), limit)
+        limits = DecodeLimits(len(context), first, min(first + options.min_tokens, limit), limit)
         prompt = [*context, *opening]
-        return Window(request.samples, request.prepare, prompt, marks, request.temperature)
+        return Window(request.samples, request.prepare, prompt, limits, request.temperature)
 
     def _is_text(self, token: int) -> bool:
         return token < self._vocabulary.end

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import legato as lg
 from legato import Array
+from legato.models.layers.kv_cache import KVCache
 from legato.models.whisper.logit_filters import DecodeLimits, Text, restrict
-from legato.models.whisper.model import EncoderKV, KVCache, Network
+from legato.models.whisper.model import Decoder, EncoderKV, WhisperModel
 from legato.models.whisper.search import Beams, OneBest, Search
 from legato.models.whisper.vocabulary import DETECT, Vocabulary
 
@@ -29,32 +30,32 @@ class Method(NamedTuple):
 class _State(NamedTuple):
     position: Array
     text: Text
-    cache: KVCache
+    kv_caches: list[KVCache]
     #: The hidden state at the start token, which says whether there is speech.
     opening: Array
     search: Any
 
 
 def decode_windows(
-    network: Network,
+    model: WhisperModel,
     vocabulary: Vocabulary,
     projected: bool,
     audio: Array,
     prompts: Array,
-    marks: Array,
+    limit_rows: Array,
     temperatures: Array,
     method: Method,
 ) -> tuple[Array, Array, Array, Array]:
     """For each window: its tokens; their summed log-probability beside the probability of no
     speech; the probabilities of the languages, for it and any stretches; and the encoder's output.
 
-    `prompts` are padded with end tokens, as the results are. `marks` has their `DecodeLimits`.
-    `projected` says whether each layer's keys and values of the audio are stored.
+    `prompts` are padded with end tokens, as the results are. `limit_rows` has their `DecodeLimits`.
+    `projected` says whether each layer has a cross-attention KV cache.
     """
     windows, places = prompts.shape
-    limits = DecodeLimits(*(marks[:, n, None] for n in range(len(DecodeLimits._fields))))
-    encoded = network.encode(audio)
-    encoder_kv = network.project(encoded) if projected else [encoded] * network.decoder_layers
+    limits = DecodeLimits(*(limit_rows[:, n, None] for n in range(len(DecodeLimits._fields))))
+    decoder, encoded = model.decoder, model.encode(audio)
+    encoder_kv = decoder.project_kv(encoded) if projected else [encoded] * len(decoder.layers)
     search: Search = (
         Beams(vocabulary, limits, method.beams)
         if method.beams > 1
@@ -63,42 +64,42 @@ def decode_windows(
 
     def step(state: _State) -> _State:
         position, place = state.position, state.position + 1
-        seen = search.visible(state.search, position)
-        hidden, cache = network.decode(
-            state.text.at(position), position, state.cache, encoder_kv, seen
+        mask = search.attention_mask(state.search, position)
+        hidden, kv_caches = decoder(
+            state.text.at(position), position, state.kv_caches, encoder_kv, mask
         )
-        scores = search.prepare(network.logits(hidden))
+        scores = search.prepare(model.logits(hidden))
         scores = restrict(vocabulary, scores, state.text, place, limits, method.timestamps)
         given = state.text.at(place)
         prompted = lg.where(given == DETECT, scores.argmax(-1).astype(given.dtype), given)
         text, progress = search.choose(state.search, state.text, scores, prompted, place)
         opening = lg.where(position == limits.start, hidden[:, 0], state.opening)
-        return _State(place, text, cache, opening, progress)
+        return _State(place, text, kv_caches, opening, progress)
 
     tokens = lg.broadcast_to(prompts[:, None], (windows, method.beams, places))
     text = Text(tokens, lg.zeros(tokens.shape[:2], tokens.dtype))
     state = _State(
         lg.zeros((), tokens.dtype),
         text,
-        network.empty_cache(windows, places * method.beams),
-        lg.zeros((windows, network.embedding.shape[1]), network.embedding.dtype),
+        decoder.empty_caches(windows, places * method.beams),
+        lg.zeros((windows, model.config.d_model), model.dtype),
         search.begin(text),
     )
     state = lg.while_loop(lambda state: state.search.running.any(), step, state)
-    no_speech = lg.nn.softmax(network.logits(state.opening))[:, vocabulary.no_speech]
+    no_speech = lg.nn.softmax(model.logits(state.opening))[:, vocabulary.no_speech]
     tokens, log_probability = search.finish(state.search, state.text)
     openings = state.opening[:, None]
     if method.tracks_language:
         openings = lg.concat(
-            [openings, _stretch_openings(network, vocabulary, encoder_kv, windows)], axis=1
+            [openings, _stretch_openings(decoder, vocabulary, encoder_kv, windows)], axis=1
         )
     ids = list(vocabulary.languages.values())
-    languages = lg.nn.softmax(network.logits(openings, ids)) if ids else lg.zeros((windows, 1, 0))
+    languages = lg.nn.softmax(model.logits(openings, ids)) if ids else lg.zeros((windows, 1, 0))
     return tokens, lg.stack([log_probability, no_speech], axis=1), languages, encoded
 
 
 def _stretch_openings(
-    network: Network, vocabulary: Vocabulary, encoder_kv: Sequence[EncoderKV], windows: Any
+    decoder: Decoder, vocabulary: Vocabulary, encoder_kv: Sequence[EncoderKV], windows: Any
 ) -> Array:
     """The hidden state at the start token, were the decoder to attend to one stretch alone.
 
@@ -107,5 +108,5 @@ def _stretch_openings(
     rows = windows * _STRETCHES
     parts = lg.tree.map(lambda x: x.reshape(rows, x.shape[1] // _STRETCHES, x.shape[2]), encoder_kv)
     tokens = lg.full((rows, 1), vocabulary.start, dtype=lg.int32)
-    hidden, _ = network.decode(tokens, lg.asarray(0), network.empty_cache(rows, 1), parts, None)
+    hidden, _ = decoder(tokens, lg.asarray(0), decoder.empty_caches(rows, 1), parts, None)
     return hidden.reshape(windows, _STRETCHES, hidden.shape[-1])

@@ -47,19 +47,19 @@ def restrict(
     scores: Array,
     text: Text,
     place: Array,
-    marks: DecodeLimits,
+    limits: DecodeLimits,
     timestamps: bool,
 ) -> Array:
     """`scores` [windows, hypotheses, vocabulary], with -inf for what cannot stand at `place`.
 
     Within a prompt only languages are left, in case it is the place to detect one.
     """
-    size, count = scores.shape[-1], place - marks.first
+    size, count = scores.shape[-1], place - limits.first
     if vocabulary.repetition_penalty != 1:
         scores = penalize_repetition(scores, text.seen(place, size), vocabulary.repetition_penalty)
     ids, banned = lg.arange(size, dtype=lg.int32), lg.asarray(vocabulary.banned(size, timestamps))
     excluded = banned[lg.where(count < 0, LANGUAGE, lg.where(count == 0, FIRST, LATER))]
-    excluded |= (ids == vocabulary.end) & (place < marks.earliest_end)[..., None]
+    excluded |= (ids == vocabulary.end) & (place < limits.earliest_end)[..., None]
     scores = lg.where(excluded, -lg.inf, scores)
     if not timestamps:
         return scores

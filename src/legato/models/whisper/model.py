@@ -1,200 +1,157 @@
-"""Whisper's encoder and decoder. Weights have the names that transformers gives them."""
+"""Whisper's encoder and decoder. Modules have transformers' names."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import legato as lg
 from legato import Array, nn
+from legato.models.layers.attention import MultiHeadAttention
+from legato.models.layers.kv_cache import KVCache
+from legato.models.layers.mlp import ACTIVATIONS
+from legato.models.whisper.config import Config
+from legato.models.whisper.window import WINDOW_FRAMES
 
-#: [batch, time, width] each.
-KeysValues: TypeAlias = tuple[Array, Array]
-#: For each decoder layer.
-KVCache: TypeAlias = list[KeysValues]
-#: What a decoder layer attends to: its keys and values, or the encoder's output itself.
-EncoderKV: TypeAlias = KeysValues | Array
-
-_TANH_GELU = functools.partial(nn.gelu, approximate="tanh")
-#: By transformers' names. The convolutions always have GELU.
-ACTIVATIONS: Mapping[str, Callable[[Array], Array]] = {
-    "gelu": nn.gelu,
-    "gelu_new": _TANH_GELU,
-    "gelu_pytorch_tanh": _TANH_GELU,
-    "relu": nn.relu,
-    "silu": nn.silu,
-    "swish": nn.silu,
-}
+#: What a layer's cross-attention reads: its keys and values, or the encoder's output itself.
+EncoderKV: TypeAlias = KVCache | Array
 
 
-def update_kv_cache(cache: KeysValues, new: KeysValues, position: Array) -> KeysValues:
-    keys, values = (
-        lg.dynamic_update_slice(old, x, (0, position, 0)) for old, x in zip(cache, new, strict=True)
-    )
-    return keys, values
+class _Layer(nn.Module):
+    def __init__(self, config: Config, num_heads: int, intermediate_size: int) -> None:
+        self.self_attn_layer_norm = nn.LayerNorm(config.d_model)
+        self.self_attn = MultiHeadAttention(config.d_model, num_heads)
+        self.final_layer_norm = nn.LayerNorm(config.d_model)
+        self.fc1 = nn.Linear(config.d_model, intermediate_size)
+        self.activation = ACTIVATIONS[config.activation_function]
+        self.fc2 = nn.Linear(intermediate_size, config.d_model)
+
+    def self_attention(self, x: Array, causal: bool = False) -> Array:
+        h = self.self_attn_layer_norm(x)
+        return self.self_attn(h, self.self_attn.project_kv(h), causal=causal)
+
+    def mlp(self, x: Array) -> Array:
+        return self.fc2(self.activation(self.fc1(self.final_layer_norm(x))))
 
 
-@dataclass(frozen=True)
-class Network:
-    weights: Mapping[str, Array]
-    encoder_layers: int
-    encoder_heads: int
-    decoder_layers: int
-    decoder_heads: int
-    #: The embedding may have more rows, of zeros.
-    vocabulary_size: int
-    activation: str = "gelu"
+class EncoderLayer(_Layer):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config, config.encoder_attention_heads, config.encoder_ffn_dim)
 
-    @property
-    def embedding(self) -> Array:
-        """[vocabulary, width]"""
-        return self.weights["decoder.embed_tokens.weight"]
+    def __call__(self, x: Array) -> Array:
+        x = x + self.self_attention(x)
+        return x + self.mlp(x)
 
-    @property
-    def positions(self) -> Array:
-        """[the most tokens in a window, width]"""
-        return self.weights["decoder.embed_positions.weight"]
 
-    def encode(self, audio: Array) -> Array:
-        """The encoder's last hidden state, for 30 s of audio as [batch, samples]."""
-        mels = self.weights["encoder.conv1.weight"].shape[1]
-        features = lg.signal.whisper_log_mel(audio, mels).astype(self.embedding.dtype)
-        return self.encode_features(features)
+class DecoderLayer(_Layer):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config, config.decoder_attention_heads, config.decoder_ffn_dim)
+        self.encoder_attn_layer_norm = nn.LayerNorm(config.d_model)
+        self.encoder_attn = MultiHeadAttention(config.d_model, config.decoder_attention_heads)
 
-    def project(self, encoded: Array) -> KVCache:
-        return [
-            self._keys_values(f"decoder.layers.{n}.encoder_attn", encoded)
-            for n in range(self.decoder_layers)
-        ]
+    def __call__(
+        self,
+        x: Array,
+        position: Array,
+        kv_cache: KVCache,
+        encoder_kv: EncoderKV,
+        mask: Array | None,
+    ) -> tuple[Array, KVCache]:
+        h, beams = self.self_attn_layer_norm(x), x.shape[1]
+        kv_cache = kv_cache.update(*self.self_attn.project_kv(h), position * beams)
+        x = x + self.self_attn(h, kv_cache, kv_length=(position + 1) * beams, mask=mask)
+        x = x + self.cross_attention(x, encoder_kv)
+        return x + self.mlp(x), kv_cache
 
-    def encode_features(self, features: Array) -> Array:
-        """The encoder's last hidden state, for `features` as [batch, mels, frames]."""
-        x = nn.gelu(nn.conv1d(features, *self._affine("encoder.conv1"), padding=1))
-        x = nn.gelu(nn.conv1d(x, *self._affine("encoder.conv2"), stride=2, padding=1))
-        x = x.mT + self.weights["encoder.embed_positions.weight"]
-        for layer in (f"encoder.layers.{n}" for n in range(self.encoder_layers)):
-            name = f"{layer}.self_attn"
-            h = self._norm(f"{name}_layer_norm", x)
-            x = x + self._attend(name, self.encoder_heads, h, *self._keys_values(name, h))
-            x = x + self._feed_forward(layer, x)
-        return self._norm("encoder.layer_norm", x)
+    def cross_attention(self, x: Array, encoder_kv: EncoderKV) -> Array:
+        h = self.encoder_attn_layer_norm(x)
+        if isinstance(encoder_kv, KVCache):
+            return self.encoder_attn(h, encoder_kv)
+        return self.encoder_attn.absorbed(h, encoder_kv)
 
-    def empty_cache(self, batch: int | lg.Dim, length: int) -> KVCache:
-        empty = lg.zeros((batch, length, self.positions.shape[1]), self.positions.dtype)
-        return [(empty, empty)] * self.decoder_layers
 
-    def decode(
+class Encoder(nn.Module):
+    def __init__(self, config: Config) -> None:
+        self.conv1 = nn.Conv1d(config.num_mel_bins, config.d_model, 3, padding=1)
+        self.conv2 = nn.Conv1d(config.d_model, config.d_model, 3, stride=2, padding=1)
+        self.embed_positions = nn.Embedding(WINDOW_FRAMES, config.d_model)
+        self.layers = [EncoderLayer(config) for _ in range(config.encoder_layers)]
+        self.layer_norm = nn.LayerNorm(config.d_model)
+
+    def __call__(self, features: Array) -> Array:
+        """The last hidden state, for `features` as [batch, mels, frames]."""
+        x = nn.gelu(self.conv2(nn.gelu(self.conv1(features))))
+        x = x.mT + self.embed_positions.weight
+        for layer in self.layers:
+            x = layer(x)
+        return self.layer_norm(x)
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: Config) -> None:
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.d_model)
+        self.embed_positions = nn.Embedding(config.max_target_positions, config.d_model)
+        self.layers = [DecoderLayer(config) for _ in range(config.decoder_layers)]
+        self.layer_norm = nn.LayerNorm(config.d_model)
+
+    def __call__(
         self,
         tokens: Array,
         position: Array,
-        cache: KVCache,
-        audio: Sequence[EncoderKV],
-        seen: Array | None,
-    ) -> tuple[Array, KVCache]:
-        """The last hidden state for `tokens` [batch, beams], and the cache with them at `position`.
+        kv_caches: Sequence[KVCache],
+        encoder_kv: Sequence[EncoderKV],
+        mask: Array | None,
+    ) -> tuple[Array, list[KVCache]]:
+        """A decode step for `tokens` [batch, beams]: their last hidden state, and the KV caches.
 
-        The beams of a window lie side by side in its cache, and `seen` says which keys are whose.
+        The beams of a window lie side by side in its cache, and `mask` says which keys are whose.
         """
-        x, beams = self.embedding[tokens] + self.positions[position], tokens.shape[1]
-        updated = []
-        for n, (past, encoder_kv) in enumerate(zip(cache, audio, strict=True)):
-            layer = f"decoder.layers.{n}"
-            name = f"{layer}.self_attn"
-            h = self._norm(f"{name}_layer_norm", x)
-            keys, values = update_kv_cache(past, self._keys_values(name, h), position * beams)
-            updated.append((keys, values))
-            live = (position + 1) * beams
-            x = x + self._attend(
-                name, self.decoder_heads, h, keys, values, kv_length=live, mask=seen
-            )
-            x = self._cross_attention_and_mlp(layer, x, encoder_kv)
-        return self._norm("decoder.layer_norm", x), updated
+        x, updated = self.embed_tokens(tokens) + self.embed_positions(position), []
+        for layer, kv_cache, audio in zip(self.layers, kv_caches, encoder_kv, strict=True):
+            x, kv_cache = layer(x, position, kv_cache, audio, mask)
+            updated.append(kv_cache)
+        return self.layer_norm(x), updated
 
-    def attention_to_audio(
-        self, tokens: Array, audio: KVCache, heads: Sequence[tuple[int, int]]
+    def empty_caches(self, batch: int | lg.Dim, length: int) -> list[KVCache]:
+        table = self.embed_tokens.weight
+        return [KVCache.zeros((batch, length, table.shape[1]), table.dtype)] * len(self.layers)
+
+    def project_kv(self, encoded: Array) -> list[KVCache]:
+        """Each layer's cross-attention KV cache."""
+        return [layer.encoder_attn.project_kv(encoded) for layer in self.layers]
+
+    def cross_attention_probabilities(
+        self, tokens: Array, encoder_kv: Sequence[KVCache], heads: Sequence[tuple[int, int]]
     ) -> tuple[Array, Array]:
-        """For `tokens` [1, T]: the weights [heads, T, frames] of some (layer, head) pairs, and the
+        """For `tokens` [1, T]: those of some (layer, head) pairs, as [heads, T, frames], and the
         last hidden state.
         """
-        x, found = self.embedding[tokens] + self.positions[: tokens.shape[1]], []
-        depth = x.shape[-1] // self.decoder_heads
-        for n, encoder_kv in enumerate(audio):
-            layer = f"decoder.layers.{n}"
-            name = f"{layer}.self_attn"
-            h = self._norm(f"{name}_layer_norm", x)
-            x = x + self._attend(
-                name, self.decoder_heads, h, *self._keys_values(name, h), causal=True
-            )
-            h = self._norm(f"{layer}.encoder_attn_layer_norm", x)
-            queries = nn.linear(h, *self._affine(f"{layer}.encoder_attn.q_proj"))
-            for head in (head for own, head in heads if own == n):
-                q, k = (
-                    t[0, :, head * depth :][:, :depth].astype(lg.float32)
-                    for t in (queries, encoder_kv[0])
-                )
-                found.append(nn.softmax(q @ k.T * depth**-0.5))
-            x = self._cross_attention_and_mlp(layer, x, encoder_kv)
-        return lg.stack(found), self._norm("decoder.layer_norm", x)
+        x, found = self.embed_tokens(tokens) + self.embed_positions.weight[: tokens.shape[1]], []
+        for n, (layer, kv) in enumerate(zip(self.layers, encoder_kv, strict=True)):
+            x = x + layer.self_attention(x, causal=True)
+            h = layer.encoder_attn_layer_norm(x)
+            found += [layer.encoder_attn.probabilities(h, kv, head) for m, head in heads if m == n]
+            x = x + layer.cross_attention(x, kv)
+            x = x + layer.mlp(x)
+        return lg.stack(found), self.layer_norm(x)
+
+
+class WhisperModel(nn.Module):
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.encoder = Encoder(config)
+        self.decoder = Decoder(config)
+        self.proj_out = nn.Linear(config.d_model, config.vocab_size, bias=False)
+
+    @property
+    def dtype(self) -> Any:
+        return self.proj_out.weight.dtype
+
+    def encode(self, audio: Array) -> Array:
+        """The encoder's last hidden state, for 30 s of audio as [batch, samples]."""
+        features = lg.signal.whisper_log_mel(audio, self.config.num_mel_bins)
+        return self.encoder(features.astype(self.dtype))
 
     def logits(self, hidden: Array, tokens: Sequence[int] | None = None) -> Array:
-        """Those of every token, or of `tokens`."""
-        output = self.weights.get("proj_out.weight", self.embedding)
+        """Those of every token, or of `tokens`. The vocabulary may have been padded."""
         if tokens is not None:
-            return nn.linear(hidden, output[lg.asarray(tokens)]).astype(lg.float32)
-        return nn.linear(hidden, output)[..., : self.vocabulary_size].astype(lg.float32)
-
-    def _cross_attention_and_mlp(self, layer: str, x: Array, encoder_kv: EncoderKV) -> Array:
-        """A decoder layer after its attention to the tokens."""
-        name = f"{layer}.encoder_attn"
-        h = self._norm(f"{name}_layer_norm", x)
-        if isinstance(encoder_kv, tuple):
-            x = x + self._attend(name, self.decoder_heads, h, *encoder_kv)
-        else:
-            x = x + self._attend_unprojected(name, h, encoder_kv)
-        return x + self._feed_forward(layer, x)
-
-    def _attend_unprojected(self, name: str, x: Array, encoded: Array) -> Array:
-        """`_attend` with the keys' projection moved to the queries, and the values' to the result.
-
-        That takes more arithmetic, but reads one array for two, and the same one in every layer.
-        """
-        (batch, count, width), heads = x.shape, self.decoder_heads
-        of_keys, of_values = (
-            self.weights[f"{name}.{part}_proj.weight"].reshape(heads, -1, width) for part in "kv"
-        )
-
-        def by_head(rows: Array, matrices: Array) -> Array:
-            stacked = rows.reshape(batch * count, heads, matrices.shape[1]).transpose(1, 0, 2)
-            return (stacked @ matrices).transpose(1, 0, 2)
-
-        queries = by_head(nn.linear(x, *self._affine(f"{name}.q_proj")), of_keys)
-        queries, both = queries.reshape(batch, 1, count * heads, width), encoded[:, None]
-        mixed = nn.attention(queries, both, both, scale=(width // heads) ** -0.5)
-        # A query's weights add up to 1, so the values' bias passes through whole.
-        mixed = by_head(mixed, of_values.mT).reshape(x.shape) + self.weights[f"{name}.v_proj.bias"]
-        return nn.linear(mixed, *self._affine(f"{name}.out_proj"))
-
-    def _affine(self, name: str) -> tuple[Array, Array]:
-        return self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
-
-    def _norm(self, name: str, x: Array) -> Array:
-        return nn.layer_norm(x, x.shape[-1], *self._affine(name))
-
-    def _keys_values(self, name: str, x: Array) -> tuple[Array, Array]:
-        keys = nn.linear(x, self.weights[f"{name}.k_proj.weight"])
-        return keys, nn.linear(x, *self._affine(f"{name}.v_proj"))
-
-    def _attend(
-        self, name: str, heads: int, x: Array, keys: Array, values: Array, **options: Any
-    ) -> Array:
-        queries = nn.linear(x, *self._affine(f"{name}.q_proj"))
-        q, k, v = (
-            t.reshape(*t.shape[:2], heads, -1).transpose(0, 2, 1, 3)
-            for t in (queries, keys, values)
-        )
-        mixed = nn.attention(q, k, v, **options).transpose(0, 2, 1, 3).reshape(x.shape)
-        return nn.linear(mixed, *self._affine(f"{name}.out_proj"))
-
-    def _feed_forward(self, layer: str, x: Array) -> Array:
-        h = nn.linear(self._norm(f"{layer}.final_layer_norm", x), *self._affine(f"{layer}.fc1"))
-        return nn.linear(ACTIVATIONS[self.activation](h), *self._affine(f"{layer}.fc2"))
+            return nn.linear(hidden, self.proj_out.weight[lg.asarray(tokens)]).astype(lg.float32)
+        return self.proj_out(hidden)[..., : self.config.vocab_size].astype(lg.float32)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,22 +12,22 @@ import numpy as np
 import legato as lg
 from legato.models.arguments import as_hotwords, model_dtype, require_count
 from legato.models.checkpoint import Checkpoint
-from legato.models.pretrained.state_dict import read_state_dict
+from legato.models.pretrained.state_dict import Tensor, load_weights
 from legato.models.pretrained.tokenizer import Tokenizer
 from legato.models.recognizer import Recognizer
 from legato.models.whisper.config import Config
 from legato.models.whisper.decoder import WhisperDecoder
 from legato.models.whisper.decoding import Method
 from legato.models.whisper.generation_config import MAX_BEAMS, Defaults, read_generation_config
-from legato.models.whisper.model import Network
+from legato.models.whisper.model import WhisperModel
 from legato.models.whisper.options import Options, as_temperatures
 from legato.models.whisper.programs import Programs
 from legato.models.whisper.vocabulary import Vocabulary
 from legato.speech.frames import SAMPLE_RATE
 from legato.speech.transcript import Transcript
 
-# An fp16 GEMM whose rows are not a multiple of this many elements cannot use the tensor cores well.
-_ROW_MULTIPLE = 8
+# The vocabulary is padded to a multiple of this, so that each row of logits is aligned.
+_VOCAB_MULTIPLE = 8
 _EMBEDDING, _OUTPUT = "decoder.embed_tokens.weight", "proj_out.weight"
 
 
@@ -53,23 +54,16 @@ class Whisper(Recognizer):
                 problem = "it has no tokenizer.json, and no vocab.json with a merges.txt"
                 raise checkpoint.missing(problem)
             vocabulary, defaults = read_generation_config(checkpoint, config, tokenizer)
-            tied, weights = {_OUTPUT: _EMBEDDING} if config.tie_word_embeddings else {}, {}
-            for name, tensor in read_state_dict(checkpoint, config.shapes(), ["model."], tied):
-                if name in (_EMBEDDING, _OUTPUT):
-                    tensor = np.pad(tensor, [(0, -len(tensor) % _ROW_MULTIPLE), (0, 0)])
-                weights[name] = lg.asarray(tensor, precision)
-        network = Network(
-            weights,
-            config.encoder_layers,
-            config.encoder_attention_heads,
-            config.decoder_layers,
-            config.decoder_attention_heads,
-            config.vocab_size,
-            config.activation_function,
-        )
+            model = load_weights(
+                lg.nn.skip_init(WhisperModel, config),
+                checkpoint,
+                ["model."],
+                {_OUTPUT: _EMBEDDING} if config.tie_word_embeddings else {},
+                functools.partial(_prepare, precision),
+            )
         heads, width = defaults.alignment_heads, config.median_filter_width
         return cls(
-            Programs(network, vocabulary, heads, width, place), vocabulary, tokenizer, defaults
+            Programs(model, vocabulary, heads, width, place), vocabulary, tokenizer, defaults
         )
 
     def transcribe(
@@ -184,3 +178,9 @@ class Whisper(Recognizer):
             raise lg.ArgumentError(f"{name} is not valid Unicode")
         ids = self._tokenizer.encode(" " + text.strip(), add_specials=False) if text else []
         return [token for token in ids if token < self._vocabulary.end]
+
+
+def _prepare(dtype: Any, name: str, tensor: Tensor) -> lg.Array:
+    if name in (_EMBEDDING, _OUTPUT):
+        tensor = np.pad(tensor, [(0, -len(tensor) % _VOCAB_MULTIPLE), (0, 0)])
+    return lg.asarray(tensor, dtype)

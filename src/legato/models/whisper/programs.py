@@ -14,15 +14,12 @@ import legato as lg
 from legato.models.whisper.alignment import Alignment, affinities, entry_frames
 from legato.models.whisper.decoding import Method, decode_windows
 from legato.models.whisper.logit_filters import DecodeLimits
-from legato.models.whisper.model import Network
+from legato.models.whisper.model import WhisperModel
 from legato.models.whisper.vocabulary import Vocabulary
 from legato.models.whisper.window import WINDOW_FRAMES, WINDOW_SAMPLES
 from legato.speech.frames import Spliced
 from legato.speech.staging import staged
 
-# Our GEMV is quicker than cuBLASLt for a few rows, and in fp16 or bf16 for some more.
-_FEW_ROWS = 16
-_SOME_ROWS = 64
 # Tokens are aligned in multiples of this many, so that a few graphs serve every length.
 _TOKEN_MULTIPLE = 32
 
@@ -32,7 +29,7 @@ class Window:
     samples: Spliced
     prepare: Callable[[Spliced], Spliced] | None
     prompt: Sequence[int]
-    marks: DecodeLimits
+    limits: DecodeLimits
     temperature: float
 
 
@@ -67,61 +64,58 @@ class Transcribed:
 class Programs:
     def __init__(
         self,
-        network: Network,
+        model: WhisperModel,
         vocabulary: Vocabulary,
         heads: Sequence[Any],
         median_width: int,
         device: str,
     ) -> None:
-        self.network = network
-        self.capacity: int = network.positions.shape[0]
+        self.model = model
+        self.capacity: int = model.config.max_target_positions
         self._end, self.device = vocabulary.end, device
-        self._decode = functools.partial(decode_windows, network, vocabulary)
+        self._decode = functools.partial(decode_windows, model, vocabulary)
         self._jitted = functools.cache(self._jit)
-        self._has_wide_attention = functools.cache(self._ask_for_wide_attention)
+        self._has_attention_kernel = functools.cache(self._ask_for_attention_kernel)
         self._align = lg.jit(
-            functools.partial(affinities, network, heads, median_width, vocabulary.end),
+            functools.partial(affinities, model, heads, median_width, vocabulary.end),
             dynamic={"encoded": {0: "windows"}, "tokens": {0: lg.Dim("tokens", 1, self.capacity)}},
             device=device,
         )
 
     def _jit(self, most: int | None, projected: bool) -> Any:
         axes = {} if most == 1 else {0: lg.Dim("windows", 1, most)}
-        dynamic = dict.fromkeys(("audio", "prompts", "marks", "temperatures"), axes)
+        dynamic = dict.fromkeys(("audio", "prompts", "limit_rows", "temperatures"), axes)
         decode = functools.partial(self._decode, projected)
         return lg.jit(decode, static_argnames="method", dynamic=dynamic, device=self.device)
 
     def _for(self, method: Method, count: int, target: str | None = None) -> Any:
-        """There is a program for a single window, one for a few, and one or two for more.
+        """There is a program for a single window, one for a small batch, and some for more.
 
-        Many windows are bound by reading the audio's keys and values, so those are not made if
-        attention can read the encoder's output instead.
+        A large batch is bound by reading the cross-attention KV cache, so it has none if attention
+        to the encoder's output itself has a kernel.
         """
-        few = max(_FEW_ROWS // method.beams, 1)
-        if count <= few:
-            return self._jitted(1 if count == 1 else few, True)
-        if method.beams > 1 or not self._has_wide_attention(target):
+        smallest, *larger = lg.extend.batch_buckets()
+        small = max(smallest // method.beams, 1)
+        if count <= small:
+            return self._jitted(1 if count == 1 else small, True)
+        config = self.model.config
+        absorbed = (1, 1, config.decoder_attention_heads, config.d_model)
+        if method.beams > 1 or not self._has_attention_kernel(absorbed, target):
             return self._jitted(None, True)
-        return self._jitted(_SOME_ROWS if count <= _SOME_ROWS else None, False)
+        return self._jitted(next((bucket for bucket in larger if count <= bucket), None), False)
 
-    def _ask_for_wide_attention(self, target: str | None) -> bool:
-        """Whether attention to the encoder's output itself has a kernel. Without, it is slower."""
-        if target is None and not self.device.startswith("cuda"):
-            return False
-        embedding, heads = self.network.embedding, self.network.decoder_heads
-        rows = lg.Spec([1, 1, heads, embedding.shape[1]], embedding.dtype)
-        attend = lg.jit(lambda x: lg.nn.attention(x, x, x), device=self.device)
-        kernels = attend.compile(rows, target=target).explain().kernels
-        return any(kernel.name == "wide_attention" for kernel in kernels)
+    def _ask_for_attention_kernel(self, shape: Sequence[int], target: str | None) -> bool:
+        qkv = [lg.Spec(shape, self.model.dtype)] * 3
+        return lg.extend.has_kernel(lg.nn.attention, *qkv, device=self.device, target=target)
 
     def bytes_per_window(self, beams: int) -> int:
         """An upper estimate: the KV caches, the encoder's activations, and any stored scores."""
-        network = self.network
-        width, dtype = network.embedding.shape[1], network.embedding.dtype
-        caches = 2 * network.decoder_layers * (WINDOW_FRAMES + self.capacity * beams) * width
-        is_fused = len(lg.extend.fast_dtypes(self.device)) > 1 and dtype != lg.float32
-        scores = 0 if is_fused else 2 * network.encoder_heads * WINDOW_FRAMES**2
-        return int((caches + 12 * WINDOW_FRAMES * width + scores) * dtype.itemsize)
+        config = self.model.config
+        hidden_size, heads = config.d_model, config.encoder_attention_heads
+        caches = 2 * config.decoder_layers * (WINDOW_FRAMES + self.capacity * beams) * hidden_size
+        shape = (1, heads, WINDOW_FRAMES, hidden_size // heads)
+        scores = 0 if self._has_attention_kernel(shape, None) else 2 * heads * WINDOW_FRAMES**2
+        return int((caches + 12 * WINDOW_FRAMES * hidden_size + scores) * self.model.dtype.itemsize)
 
     def decoder(self, method: Method, count: int, target: str | None = None) -> Any:
         """The program that `launch` runs for `count` windows."""
@@ -142,7 +136,7 @@ class Programs:
         tokens, scores, languages, encoded = self._for(method, len(windows))(
             staged(samples, WINDOW_SAMPLES, pool, self.device),
             np.array([self._padded(window.prompt, self.capacity) for window in windows]),
-            np.array([window.marks for window in windows], np.int32),
+            np.array([window.limits for window in windows], np.int32),
             np.array([window.temperature for window in windows], np.float32),
             method=method,
         )
@@ -159,8 +153,8 @@ class Programs:
         for item in items:
             count = len(item.tokens)
             tokens = self._padded(item.tokens, min(count + -count % _TOKEN_MULTIPLE, self.capacity))
-            marks = np.array([item.answer.row, item.first_row, count, item.frames], np.int32)
-            results.append(self._align(item.answer.encoded, tokens, marks))
+            bounds = np.array([item.answer.row, item.first_row, count, item.frames], np.int32)
+            results.append(self._align(item.answer.encoded, tokens, bounds))
 
         def finish(item: Transcribed, gains: lg.Array, probabilities: lg.Array) -> Alignment:
             count = len(item.tokens)

@@ -23,14 +23,14 @@ class _Progress(NamedTuple):
 @dataclass(frozen=True)
 class OneBest:
     vocabulary: Vocabulary
-    marks: DecodeLimits
+    limits: DecodeLimits
     #: Each window's, or None for the likeliest token.
     temperatures: Array | None
 
     def begin(self, text: Text) -> _Progress:
         return _Progress(lg.ones(text.tokens.shape[:2], lg.bool), lg.zeros(text.tokens.shape[:2]))
 
-    def visible(self, progress: _Progress, position: Array) -> None:
+    def attention_mask(self, progress: _Progress, position: Array) -> None:
         return None
 
     def prepare(self, logits: Array) -> Array:
@@ -44,11 +44,11 @@ class OneBest:
         if self.temperatures is None:
             chosen = scores.argmax(-1)
         else:
-            chosen = lg.vmap(self._draw)(scores, self.temperatures, place - self.marks.first[:, 0])
+            chosen = lg.vmap(self._draw)(scores, self.temperatures, place - self.limits.first[:, 0])
             log_probability += lg.take_along_axis(scores - peak, chosen[..., None])[..., 0]
-        free = progress.running & (place >= self.marks.first)
+        free = progress.running & (place >= self.limits.first)
         token = lg.where(free, chosen.astype(prompted.dtype), prompted)
-        ended = (free & (token == self.vocabulary.end)) | (place + 1 >= self.marks.limit)
+        ended = (free & (token == self.vocabulary.end)) | (place + 1 >= self.limits.limit)
         total = progress.log_probability + lg.where(free, log_probability, 0)
         stamped = free & (token >= self.vocabulary.first_timestamp)
         return text.then(token, place, stamped), _Progress(progress.running & ~ended, total)
@@ -80,7 +80,7 @@ class Beams:
     """The search of transformers' `generate`, with its default length penalty and way to stop."""
 
     vocabulary: Vocabulary
-    marks: DecodeLimits
+    limits: DecodeLimits
     width: int
 
     def begin(self, text: Text) -> _Beams:
@@ -99,11 +99,11 @@ class Beams:
         own = lg.arange(self.width, dtype=lg.int32)[:, None]
         return lg.where(lg.arange(ancestors.shape[-1]) == position, own, ancestors)
 
-    def visible(self, beams: _Beams, position: Array) -> Array:
+    def attention_mask(self, beams: _Beams, position: Array) -> Array:
         """Which of its window's cached keys each beam attends to."""
         windows, _, places = beams.ancestors.shape
-        seen = self._with_own(beams.ancestors, position)[..., None] == lg.arange(self.width)
-        return seen.reshape(windows, 1, self.width, places * self.width)
+        mask = self._with_own(beams.ancestors, position)[..., None] == lg.arange(self.width)
+        return mask.reshape(windows, 1, self.width, places * self.width)
 
     def prepare(self, logits: Array) -> Array:
         return nn.log_softmax(logits)
@@ -112,12 +112,12 @@ class Beams:
         self, beams: _Beams, text: Text, scores: Array, prompted: Array, place: Array
     ) -> tuple[Text, _Beams]:
         windows, width, size = scores.shape
-        free, count = beams.running & (place >= self.marks.first), place + 1 - self.marks.first
+        free, count = beams.running & (place >= self.limits.first), place + 1 - self.limits.first
         # Twice as many candidates leave enough to go on with, even if every beam ends.
         candidates = (scores + beams.totals[..., None]).reshape(windows, width * size)
         totals, chosen = lg.top_k(candidates, 2 * width)
         parents, tokens = chosen // size, (chosen % size).astype(prompted.dtype)
-        at_limit = place + 1 >= self.marks.limit
+        at_limit = place + 1 >= self.limits.limit
         ends = (tokens == self.vocabulary.end) | at_limit
 
         means = lg.where(free & ends, totals / count, -lg.inf)[:, :width]
