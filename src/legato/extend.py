@@ -18,6 +18,7 @@ from legato.ops.importer_api import (
     size_names,
     untraced,
 )
+from legato.ops.nn.resize import ResizeFilter, resize_axis
 from legato.ops.pointwise.arithmetic import as_complex
 from legato.runtime.devices import fast_dtypes, free_memory
 from legato.runtime.interop.external_call import Foreign, borrow
@@ -31,6 +32,7 @@ __all__ = [
     "Lock",
     "Named",
     "NodeCheck",
+    "ResizeFilter",
     "as_complex",
     "batch_buckets",
     "borrow",
@@ -48,6 +50,7 @@ __all__ = [
     "narrow",
     "recognize",
     "require_at_least",
+    "resize_axis",
     "size_at",
     "size_names",
     "untraced",

@@ -36,21 +36,12 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def _filter(d: Array, cubic: float | None) -> Array:
-    """The weight of an element at the distance `d`, under a triangle or a cubic."""
-    if cubic is None:
-        return lg.maximum(1 - d, 0)
-    near = ((cubic + 2) * d - (cubic + 3)) * d * d + 1
-    far = ((d - 5) * d + 8) * d * cubic - 4 * cubic
-    return lg.where(d <= 1, near, lg.where(d < 2, far, 0))
-
-
 def taps_at(places: Array, cubic: float | None = None) -> Taps:
     """The neighbours of `places`."""
-    reach, base = 1 if cubic is None else 2, lg.floor(places)
+    filter, base = extend.ResizeFilter(cubic), lg.floor(places)
     return [
-        (base.astype(lg.int64) + offset, _filter(abs(base + offset - places), cubic))
-        for offset in range(1 - reach, reach + 1)
+        (base.astype(lg.int64) + offset, filter.weights(abs(base + offset - places)))
+        for offset in range(1 - filter.radius, filter.radius + 1)
     ]
 
 
@@ -185,7 +176,7 @@ def resize(
         if mode == "nearest":
             rounding = ("ceil" if (given or 1) < 1 else "floor") if old_form else nearest_mode
             nearest = _ROUNDINGS[rounding](places).astype(lg.int64)
-            y = lg.take(y, lg.clip(nearest, 0, old - 1), axis=axis)
+            y = extend.resize_axis(y, axis, lg.clip(nearest, 0, old - 1)[:, None], checked=True)
         elif truncates:
             sources[axis] = places.reshape(shaped)
         elif 0 < shrink < 1:
@@ -245,15 +236,14 @@ def _antialiased(
     x: Array, axis: int, places: Array, cubic: float | None, shrink: float, exclude_outside: int
 ) -> Array:
     """The filter is widened by `1 / shrink`, so its taps may be many, and are an axis."""
-    reach, length = math.ceil((1 if cubic is None else 2) / shrink), x.shape[axis]
+    filter, length = extend.ResizeFilter(cubic), x.shape[axis]
+    reach = math.ceil(filter.radius / shrink)
     limits.TABLE.check(2 * reach)
     taps = lg.floor(places).astype(lg.int64)[:, None] + lg.arange(1 - reach, reach + 1)
-    weights = _filter(abs(taps.astype(places.dtype) - places[:, None]) * shrink, cubic)
+    weights = filter.weights(abs(taps.astype(places.dtype) - places[:, None]) * shrink)
     weights = lg.where((taps >= 0) & (taps < length), weights, 0) if exclude_outside else weights
-    weights = weights / weights.sum(1, keepdims=True)
-    shaped = weights.reshape(*weights.shape, *[1] * (x.ndim - 1 - axis))
-    read = lg.take(x, lg.clip(taps, 0, length - 1), axis=axis)
-    return lg.where(shaped == 0, 0, read * shaped).sum(axis + 1)
+    taps, weights = lg.clip(taps, 0, length - 1), weights / weights.sum(1, keepdims=True)
+    return extend.resize_axis(x, axis, taps, weights, checked=True, skip_zeros=True)
 
 
 @op("AffineGrid", precision="wide")

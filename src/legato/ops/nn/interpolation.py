@@ -22,11 +22,11 @@ from legato.ops.core import rules
 from legato.ops.core.apply import composite
 from legato.ops.core.arguments import as_choice, as_sizes, require_rank
 from legato.ops.core.array import Array, ArrayLike, ShapeLike
-from legato.ops.core.conversion import as_real, asarray, astype, widen
+from legato.ops.core.conversion import as_real, asarray, astype
 from legato.ops.core.definition import FREE, Given, Sample
-from legato.ops.indexing.gather import gather
 from legato.ops.indexing.nonzero_unique import repeat
 from legato.ops.nn.pooling import bin_means
+from legato.ops.nn.resize import ResizeFilter, resize_axis
 from legato.ops.pointwise import arithmetic, logic
 from legato.ops.reduce.reductions import add_terms
 from legato.ops.shape.creation import arange
@@ -47,13 +47,6 @@ _PLACES_PER_SLIP = 2**19
 _MAX_SLIP = 2**10
 # A scale factor is read as a fraction with at most this denominator, to scale a dynamic length.
 _MAX_DENOMINATOR = 2**20
-
-
-def _cubic(distance: Array, slope: float) -> Array:
-    """Keys' kernel, with its `slope` at a distance of 1."""
-    near = ((slope + 2) * distance - (slope + 3)) * distance * distance + 1
-    far = (((distance - 5) * distance + 8) * distance - 4) * slope
-    return logic.where(distance < 1, near, logic.where(distance < 2, far, 0))
 
 
 @dataclass(frozen=True)
@@ -90,6 +83,12 @@ class _Axis:
         """Whether an axis whose size does not change is copied, whatever its scale factor."""
         return self.taps == 2 or self.antialias
 
+    @property
+    def filter(self) -> ResizeFilter:
+        """Antialiasing has Pillow's cubic."""
+        cubic = -0.5 if self.antialias else -0.75
+        return ResizeFilter(None if self.taps == 2 else cubic, factored=True)
+
     def step(self) -> Array:
         """The distance between results, in inputs."""
         inputs, results = (asarray(span, self.dtype) for span in self.spans)
@@ -103,7 +102,7 @@ class _Axis:
         return step
 
     def stretch(self) -> Array:
-        """How much wider the kernel is made, so that it leaves no input out."""
+        """How much wider the filter is made, so that it leaves no input out."""
         return arithmetic.maximum(self.step(), 1) if self.antialias else asarray(1, self.dtype)
 
     def sources(self, results: Array) -> tuple[Array, Array | None]:
@@ -119,17 +118,16 @@ class _Axis:
         below, offsets = arithmetic.floor(position), arange(self.taps) + (1 - self.taps // 2)
         places = arithmetic.clip(astype(below, dtypes.int64) + offsets, 0, self.length - 1)
         distance = abs(position - below - astype(offsets, self.dtype))
-        return places, 1 - distance if self.taps == 2 else _cubic(distance, -0.75)
+        return places, 1 - distance if self.taps == 2 else self.filter.weights(distance)
 
     def _filtered(self, position: Array) -> tuple[Array, Array]:
-        """As in Pillow, the kernel is cut off at the ends, and what is left of it sums to 1."""
+        """As in Pillow, the filter is cut off at the ends, and what is left of it sums to 1."""
         inputs, results = self.spans
         width = dim.maximum(dim.ceildiv(self.taps * inputs, results), self.taps) + 1
         first = astype(position - self.stretch() * (self.taps // 2) + 0.5, dtypes.int64)
         places = arithmetic.maximum(first, 0) + arange(width)
         distance = abs(astype(places, self.dtype) - position + 0.5) / self.stretch()
-        weights = arithmetic.maximum(1 - distance, 0) if self.taps == 2 else _cubic(distance, -0.5)
-        weights = logic.where(places < self.length, weights, 0)
+        weights = logic.where(places < self.length, self.filter.weights(distance), 0)
         return logic.where(weights == 0, -1, places), weights / weights.sum(-1, keepdims=True)
 
     def readers(self) -> tuple[Array, Array]:
@@ -155,13 +153,6 @@ class _Axis:
         shares = logic.where(places == own[..., None], 1.0 if weights is None else weights, 0.0)
         total = add_terms(shares, 2)
         return logic.where(total == 0, -1, candidates), total
-
-
-def _mix(x: Array, axis: int, places: Array, weights: Array | None) -> Array:
-    if weights is None:
-        return gather(x, [places[:, 0]], axis, raw=True)
-    weights = weights.reshape(*weights.shape, *[1] * (x.ndim - 1 - axis))
-    return add_terms(gather(widen(x), [places], axis, raw=True) * weights, axis + 1)
 
 
 def _transpose(
@@ -198,7 +189,8 @@ def resize_p(
         line = _Axis(old, new, scale, mode, corners, antialias, dtype)
         if dim.same(old, new) and (scale in (None, 1) or line.keeps_equal_sizes):
             continue
-        result = _mix(result, axis, *(line.readers() if transposed else line.sources(arange(size))))
+        taps = line.readers() if transposed else line.sources(arange(size))
+        result = resize_axis(result, axis, *taps)
     return astype(result, x.dtype)
 
 
