@@ -144,6 +144,7 @@ def transpose(self: Array, *axes: Any) -> Array:
 
 @_attach
 def to_device(self: Array, device: str, /, *, stream: None = None) -> Array:
+    """The array on `device`. It takes no `stream`, and does nothing inside a transformation."""
     if stream is not None:
         raise ArgumentError("to_device takes no stream: each device has one of its own")
     return conversion.asarray(self, device=device)

@@ -194,7 +194,9 @@ def _values(results: Sequence[Any], builder: Builder) -> list[Value]:
 def custom_vjp(fun: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> CustomVjp:
     """`fun`, with the reverse mode that `.defvjp(fwd, bwd)` then gives it. Also a decorator.
 
-    Forward mode is the transpose of `bwd`, which must be linear in the cotangent for that.
+    Forward mode is the transpose of `bwd`, which must be linear in the cotangent for that. If
+    not, it raises a `TraceError` or, where a term without the cotangent is found to be nonzero only
+    as the program runs, fails as at a bad index.
     """
     return CustomVjp(fun, nondiff_argnums)
 

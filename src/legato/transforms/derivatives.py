@@ -107,6 +107,12 @@ def grad(
     For a complex argument it is the one to descend along, as in PyTorch; with `holomorphic` it is
     the complex derivative. With `has_aux`, `fun` returns (scalar, aux) and this (gradient, aux).
     With `allow_int`, an integer argument has a gradient of zeros.
+
+    The complex gradient is the conjugate of JAX's, as is what `vjp` gives. Without `allow_int`, an
+    integer argument raises. Other arguments reach `fun` as they are.
+
+    At a tie, `max`, `min`, `maximum`, `minimum` and `clip` share the gradient evenly; of tied
+    updates by `.at`, the last has it. `abs` and `std` have 0 at 0. `lg.nn` follows PyTorch.
     """
     both = _value_and_grad("grad", fun, argnums, has_aux, holomorphic, allow_int)
 

@@ -27,6 +27,9 @@ def vmap(
     `in_axes` is the axis to slice, or None to pass an argument whole, or a tuple with one of those,
     or a pytree of them, for each argument. Keyword arguments are sliced along axis 0. `out_axes`
     says the same of the results. `axis_size` is needed only if no argument is sliced.
+
+    A `cond` or a `while_loop` runs for the whole batch while any example needs it. An example is
+    never harmed by a bad index, a NaN or an endless loop in code that it skips.
     """
     require_function("vmap", fun)
     prefix = tuple(in_axes) if isinstance(in_axes, list) else in_axes

@@ -39,6 +39,9 @@ def scan(
     Gives the last carry, and the `y`s stacked. All three are pytrees of arrays. Without `xs`,
     `length` says how many steps to take. Each trip of the loop on the device takes `unroll` steps,
     or all of them if that is True.
+
+    Reverse mode keeps each step's carry and the results of its matmuls, and computes the rest
+    again. With `checkpoint` on `f` it keeps only the carry.
     """
     return _scan("scan", f, init, xs, length, bool(reverse), unroll)
 
@@ -109,7 +112,8 @@ def fori_loop(
 ) -> T:
     """Replace `init_val` by `body_fun(i, value)` for each i from `lower` up to `upper`.
 
-    It has a reverse mode if the bounds are Python integers or sizes, rather than arrays.
+    It has the derivatives of `scan` if the bounds are Python integers or sizes, and those of
+    `while_loop`, with no reverse mode, if they are arrays.
     """
     if not (
         isinstance(lower, int | dim.Dim | np.integer)

@@ -72,6 +72,8 @@ def while_loop(cond_fun: Callable[[T], ArrayLike], body_fun: Callable[[T], T], i
 
     The value is any pytree of arrays, and keeps its structure, shapes and dtypes. A Python number
     in it takes the dtype that the body gives it.
+
+    It has forward mode only, which runs the loop twice. `custom_vjp` can give it a reverse mode.
     """
     return _loop("while_loop", cond_fun, body_fun, init_val)  # type: ignore[no-any-return]
 
@@ -170,7 +172,8 @@ def cond(
 ) -> T:
     """`true_fun(*operands)` if `pred`, and else `false_fun(*operands)`. Only one of them runs.
 
-    Both are traced, and must return the same structure, shapes and dtypes.
+    Both are traced, and must return the same structure, shapes and dtypes. Its derivative computes
+    again what it needs of the branch.
     """
     leaves, structure = pytrees.flatten(operands)
     device = conversion.device_of([pred, *leaves])

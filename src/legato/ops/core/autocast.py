@@ -52,6 +52,7 @@ def matmul_precision(
 
     "float32" is the default. `jit` compiles a program for each setting that it is called under.
     Convolutions and recurrent layers follow `precision`, unless `conv` or `rnn` gives theirs.
+    Attention counts as a matmul. A `Program` keeps the setting that it was compiled under.
     """
     chosen = {"matmul": precision, "conv": conv or precision, "rnn": rnn or precision}
     for choice in chosen.values():
@@ -66,6 +67,10 @@ def autocast(fn: Callable[P, T], dtype: Any) -> Callable[P, T]:
 
     Their results are float32 again, so no dtype changes, and everything else stays float32.
     Gradients follow. With `lg.float32` it exempts a part of a function that is under `autocast`.
+
+    Reductions, norms and signal ops stay float32. The conversions fuse into their neighbours, so
+    what goes between two matmuls is stored in `dtype`. Like `matmul_precision` it holds for the
+    thread, `jit` compiles a program for each setting, and a `Program` keeps the one it had.
     """
     require_function("autocast", fn)
     narrow = dtypes.as_dtype(dtype)

@@ -180,7 +180,8 @@ def _output_labels(text: str | None, terms: Sequence[_Term]) -> list[Label]:
 def einsum(subscripts: str, /, *operands: ArrayLike) -> Array:
     """The sum of products that `subscripts` describes, as in NumPy: "ij,jk->ik" is `a @ b`.
 
-    Operands are multiplied two at a time, the cheapest pair first.
+    Operands are multiplied two at a time, the cheapest pair first, and fp16 and bf16 are rounded
+    after each pair. Only the string form is taken.
     """
     if not isinstance(subscripts, str):
         raise DTypeError(f"einsum: the subscripts must be a string, not {subscripts!r:.60}")

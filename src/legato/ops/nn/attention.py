@@ -53,10 +53,21 @@ def attention(
     """`softmax(q @ k.mT * scale) @ v`, for arrays [B, H, T, D]. `k` and `v` may have fewer heads.
 
     A boolean `mask` is true for unmasked keys, and a float one is added to the scores; it
-    broadcasts to [B, H, queries, keys]. `kv_length`, a scalar or [B], says how many keys are live.
-    `causal` aligns the last query with the last live key. With `window`, a query sees only keys
-    fewer than that many positions from its own. A NaN in a key or a value spoils only the queries
-    that see it, and one that sees no key gives zeros. `scale` defaults to `D ** -0.5`.
+    broadcasts to [B, H, queries, keys]. `kv_length`, a scalar or [B] on the device, says how many
+    keys are live. `causal` aligns the last query with the last live key, where PyTorch aligns the
+    first with the first. With `window`, a query attends only to keys fewer than that many positions
+    from its own. `scale` defaults to `D ** -0.5`.
+
+    A query with every key masked gives zeros. A NaN in a key or a value spoils only the queries
+    that attend to it. A float mask's minus infinity masks the value alone, as it is added to the
+    key's score. FlashAttention is about a hundred times slower where it has to leave such a value
+    out, so clear padding or give `kv_length`. Gradients are PyTorch's, in which a masked NaN
+    spreads, but for those beyond `kv_length`.
+
+    From sm_80, fp16 and bf16 with a D that is a multiple of 8 up to 256 get FlashAttention, forward
+    and backward, and heads may be strided views of one matmul. The scores are stored for float32
+    with more than 4 queries, for the gradient of a float mask, in forward mode, and on the CPU. On
+    a GPU with 99 KiB of shared memory, so are those of the gradient for a D over 192.
     """
     query, key, value, *rest = together(*promote(q, k, v, inexact=True), mask, kv_length)
     return autocast.multiply(

@@ -252,6 +252,10 @@ def interpolate(
 
     `mode` is "nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic" or "area".
     The first two keep any dtype, and with the others integers give float32.
+
+    `size` may be made of dynamic sizes, and `scale_factor` must be static. A dynamic length scales
+    as in Python if the factor is a fraction with a denominator up to 2**20, or is within rounding
+    of one, and else by the nearest such fraction.
     """
     taps, ranks = _MODES[as_choice("interpolate", "mode", mode, list(_MODES))]
     x = asarray(input) if taps == 1 else as_real("interpolate", input)

@@ -133,6 +133,8 @@ def cross_entropy(
 
     That holds class indices, without the axis C, or probabilities in the shape of `input`. An index
     that is neither a class nor `ignore_index` is an `IndexError`. `weight` has one for each class.
+
+    Unlike in PyTorch, a class with probability 0 and a logit of minus infinity adds 0.
     """
     if not 0 <= label_smoothing <= 1:
         raise ArgumentError(
@@ -383,6 +385,8 @@ def kl_div(
 
     "batchmean" divides the sum by the length of axis 0, which gives the Kullback-Leibler
     divergence; "mean" is over every element. With `log_target`, `target` holds logarithms too.
+
+    Unlike in PyTorch, a class with probability 0 and an `input` of minus infinity adds 0.
     """
     as_choice("kl_div", "reduction", reduction, (*_REDUCTIONS, "batchmean"))
     x = _input("kl_div", input, target)

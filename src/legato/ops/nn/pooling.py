@@ -271,8 +271,8 @@ def max_pool1d(
 ) -> Any:
     """The maximum of each window of [N, C, T] or [C, T]. `stride` defaults to `kernel_size`.
 
-    The gradient goes to a window's first maximum. With `return_indices` the result is a pair, whose
-    second part says where that is.
+    The gradient goes to a window's first maximum, or its last NaN. With `return_indices` the result
+    is a pair, whose second part says where that is.
     """
     window = kernel_size, stride, padding, dilation, ceil_mode
     return _max_pool(1, input, *window, return_indices=return_indices)
@@ -314,7 +314,10 @@ def avg_pool1d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Array:
-    """The mean of each window of [N, C, T] or [C, T]. `stride` defaults to `kernel_size`."""
+    """The mean of each window of [N, C, T] or [C, T]. `stride` defaults to `kernel_size`.
+
+    Integers give float32.
+    """
     window = kernel_size, stride, padding, 1, ceil_mode
     return _avg_pool(1, input, *window, padded=count_include_pad)
 

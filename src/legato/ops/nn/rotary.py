@@ -31,6 +31,9 @@ def rope(
     `positions` are integers, [T] or [B, T]. Pair i is channels i and i + dims / 2, or 2i and 2i + 1
     if `interleaved`. Its angle is the position times `theta ** (-2i / dims)`, or times
     `frequencies[i]` if those are given.
+
+    The default pairs are those of Llama in transformers, and `frequencies` [dims / 2] serve scaled
+    variants. It fuses into what reads it.
     """
     array, places = together(x, positions)
     array = as_real("rope", array)

@@ -181,7 +181,7 @@ subtract = elementwise(
 )
 multiply = elementwise(
     "multiply",
-    "`x1 * x2`.",
+    "`x1 * x2`. As in NumPy, complex numbers use the plain formula: `(1+0j) * inf` is `inf+nanj`.",
     reference=np.multiply,
     scalar=lambda a, b: a & b if a.dtype == dtypes.bool_ else a * b,
     jvp=_multiply_jvp,
@@ -189,7 +189,7 @@ multiply = elementwise(
 )
 divide = elementwise(
     "divide",
-    "`x1 / x2`.",
+    "`x1 / x2`. A finite complex number divided by an infinite one is 0.",
     reference=np.divide,
     scalar=lambda a, b: a / b,
     jvp=_divide_jvp,
@@ -335,7 +335,10 @@ as_complex = elementwise(
 
 
 def pow(x1: ArrayLike, x2: ArrayLike, /) -> Array:
-    """`x1 ** x2`. An integer to a negative power is rounded towards zero."""
+    """`x1 ** x2`. An integer to a negative power is rounded towards zero.
+
+    `0j ** b` is NaN unless `b` is 0 or has a positive real part.
+    """
     if isinstance(x1, Array) and isinstance(x2, int | float) and x2 == 2:
         dtype = conversion.result_type(x1, x2)
         return square(x1 if x1.dtype == dtype else x1.astype(dtype))

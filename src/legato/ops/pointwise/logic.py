@@ -158,7 +158,11 @@ def _infer_where(condition: TensorType, a: TensorType, b: TensorType) -> TensorT
 
 
 def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Array:
-    """`x1` where `condition` is true, and `x2` elsewhere."""
+    """`x1` where `condition` is true, and `x2` elsewhere.
+
+    No gradient goes to the side that is not chosen, but 0 times infinity is still NaN, so keep that
+    side finite.
+    """
     a, b = conversion.promote(x1, x2, device=conversion.device_of([condition]))
     return apply(where_p, *conversion.together(condition, a, b))
 

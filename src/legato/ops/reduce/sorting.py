@@ -122,7 +122,7 @@ def argsort(
 def sort(
     x: ArrayLike, /, *, axis: int = -1, descending: bool = False, stable: bool = True
 ) -> Array:
-    """`x` sorted along `axis`. NaN counts as the greatest."""
+    """`x` sorted along `axis`, always stably. NaN counts as the greatest."""
     array = _ordered("sort", x)
     axis = as_axis("sort", axis, array.ndim)
     return _reordered(array, argsort(array, axis=axis, descending=descending), axis)

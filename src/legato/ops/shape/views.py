@@ -37,7 +37,10 @@ def _infer_reshape(x: TensorType, *, shape: Shape) -> TensorType:
 
 
 def reshape(x: ArrayLike, /, shape: ShapeLike, *, copy: bool | None = None) -> Array:
-    """The same elements, in row-major order, with another shape. One size may be -1."""
+    """The same elements, in row-major order, with another shape. One size may be -1.
+
+    `copy` is ignored, as no copy can be told from a view.
+    """
     array = asarray(x)
     sizes = as_sizes("reshape", shape)
     open_axes = [axis for axis, size in enumerate(sizes) if dim.same(size, -1)]

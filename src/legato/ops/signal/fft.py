@@ -42,7 +42,14 @@ def _call(kind: str, x: ArrayLike, n: Size | None, axis: int, norm: str | None) 
 def fft(
     x: ArrayLike, /, n: Size | None = None, axis: int = -1, norm: str | None = "backward"
 ) -> Array:
-    """The discrete Fourier transform along `axis`, as `numpy.fft.fft`."""
+    """The discrete Fourier transform along `axis`, as `numpy.fft.fft`.
+
+    `n` crops or pads with zeros, and `norm` is "backward", "ortho" or "forward". The length may be
+    any number, a prime too, or a `Dim`. A fixed one has a kernel of its own, outside `jit` too. A
+    dynamic one, of at most 2**23, shares its kernels with all others but takes several passes over
+    memory. Against float64, the relative L2 error is under 2e-6 in single precision and 1e-14 in
+    double, up to a length of 2**22.
+    """
     return _call("fft", x, n, axis, norm)
 
 

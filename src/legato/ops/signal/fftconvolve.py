@@ -28,6 +28,9 @@ def fftconvolve(x: ArrayLike, h: ArrayLike, mode: str = "full") -> Array:
 
     `mode` is "full", "same" for the middle with the length of `x`, or "valid" for the part in which
     the shorter lies wholly inside the longer.
+
+    A dynamic signal may have any length if the filter is fixed and has up to 512 taps. Otherwise
+    the two lengths may add up to 2**24.
     """
     as_choice("fftconvolve", "mode", mode, ("full", "same", "valid"))
     operands = promote(x, h, inexact=True)

@@ -56,7 +56,8 @@ def fftn(
 ) -> Array:
     """`fft` along each of `axes`, which are by default the last `len(s)`, or all.
 
-    `s` has the length to crop or pad each axis to, or -1 to leave it.
+    `s` has the length to crop or pad each axis to, or -1 to leave it. Unlike in NumPy, `axes` must
+    name at least one axis, and none twice.
     """
     array = as_inexact(x)
     return _along_each(fft, array, _passes("fftn", array, s, axes), _as_norm("fftn", norm))
@@ -143,7 +144,10 @@ def _frequencies(name: str, bins: Array, n: Size, d: float, dtype: Any) -> Array
 
 
 def fftfreq(n: Size, /, d: float = 1.0, *, dtype: Any = None, device: str | None = None) -> Array:
-    """The frequency of each bin of `fft`, for `n` samples that are `d` apart."""
+    """The frequency of each bin of `fft`, for `n` samples that are `d` apart.
+
+    It is float32 unless `dtype` says otherwise, as is `rfftfreq`.
+    """
     n = _as_length("fftfreq", n)
     bins = creation.arange(n, device=device)
     return _frequencies("fftfreq", logic.where(bins < (n + 1) // 2, bins, bins - n), n, d, dtype)

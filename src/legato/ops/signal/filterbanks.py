@@ -56,6 +56,7 @@ def mel_filters(
     """Triangular filters, as a float32 NumPy array [n_mels, n_fft // 2 + 1]. They are librosa's.
 
     `scale` is "slaney" or "htk". With `norm="slaney"` each has unit area, with None a peak of 1.
+    A filter that falls between two bins is all zeros.
     """
     n_fft, n_mels = (
         as_int("mel_filters", "n_fft", n_fft, 1),

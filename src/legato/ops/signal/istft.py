@@ -58,8 +58,8 @@ def istft(
     """The waveform whose `stft` is nearest to `z` [..., bins, frames], as `torch.istft` gives it.
 
     `length` crops it, or pads it with zeros. Some window must be nonzero at each sample that is
-    kept. A named or NumPy window that fails this is a `ValueError`, and any other window fails as a
-    bad index does.
+    kept, which Hann with `center=False` is not. A named or NumPy window that fails this is a
+    `ValueError`. Any other is checked on the device, and fails as a bad index does.
     """
     spectra = asarray(z)
     if dtypes.kind(spectra.dtype) != "complex":

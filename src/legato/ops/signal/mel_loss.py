@@ -42,6 +42,7 @@ def mel_loss(
 
     A scale has one of `n_ffts` and one of `n_mels`, a hop of `n_fft // 4`, a floor of 1e-5 and
     log10. Each clip has a loss: `reduction` takes their "mean" or "sum", or is "none" to keep all.
+    A clip must be longer than half the largest `n_fft`.
     """
     first, second = (as_waveform("mel_loss", wave) for wave in promote(x, y))
     require_shape("mel_loss", "y", second.shape, first.shape)

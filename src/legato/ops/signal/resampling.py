@@ -34,7 +34,8 @@ _BLOCK = 64
 def resample(x: ArrayLike, orig_rate: int, new_rate: int) -> Array:
     """`x` at another sample rate, as torchaudio's `resample` gives it by default.
 
-    The result has `ceil(samples * new_rate / orig_rate)` samples.
+    The result has `ceil(samples * new_rate / orig_rate)` samples. The rates are integers, and are
+    not traced. Memory grows with their sum, not their product.
     """
     wave = as_waveform("resample", x)
     old = as_int("resample", "orig_rate", orig_rate, 1)

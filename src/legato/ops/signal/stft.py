@@ -97,7 +97,8 @@ def stft(
     """The short-time Fourier transform, [..., bins, frames], as `torch.stft` gives it.
 
     `window` is "hann", "hamming", "blackman" or "boxcar" (all periodic), or an array of
-    `win_length` values. `hop_length` defaults to `n_fft // 4`.
+    `win_length` values. `hop_length` defaults to `n_fft // 4`, the window to Hann and the
+    padding to a reflection.
     """
     wave = as_waveform("stft", x)
     taper, framing = as_framing(
@@ -136,6 +137,14 @@ def log_mel(
     """`log(max(filters @ |stft(x)| ** power, floor))`, [..., mels, frames].
 
     `filters` is [mels, n_fft // 2 + 1], and `log` is "log10", "ln" or None.
+
+    The filters and the window may be learned. A value at the floor has no gradient, so silence has
+    none.
+
+    On a GPU, it and its gradients to the waveform and the filters store no frames or spectra, if
+    `n_fft` is even, has no prime factor above 31 and is at least `hop_length`, and `power` is at
+    least 1. The gradient to a window does store them. Sparse filters are faster than dense ones,
+    and NumPy filters save two small launches.
     """
     wave, bank = together(x, filters)
     wave = as_waveform("log_mel", wave)

@@ -30,7 +30,7 @@ def welch(
     """The frequencies [bins] and the one-sided power density [..., bins], as SciPy's `welch`.
 
     Segments of `nperseg` samples, which overlap by half unless `noverlap` says otherwise, each lose
-    their mean and take a Hann window. `x` must hold at least one.
+    their mean and take a Hann window. `x` is real and must hold at least one. `fs` is not traced.
     """
     wave = as_waveform("welch", x)
     size = as_int("welch", "nperseg", nperseg, 1)

@@ -29,6 +29,8 @@ def causal_conv1d(
 
     The last tap meets the present input. `state` [B, C, K - 1] is the inputs before `x`, and zeros
     if not given. Both results have the dtype of `x`.
+
+    T may be 0. With a fixed T of 1, both results come from one kernel.
     """
     operands = together(x, weight, bias, state)
     y, following = causal_conv1d_p.many(

@@ -72,7 +72,8 @@ def conv1d(
 ) -> Array:
     """PyTorch's `conv1d`: `input` [N, C, T], and `weight` [out, C / groups, taps].
 
-    N may be left out, and `padding` may also be "valid" or "same".
+    N may be left out, and `padding` may also be "valid" or, with a stride of 1, "same".
+    `conv2d` says which kernels run.
     """
     return _conv(1, input, weight, bias, stride, padding, dilation, groups)
 
@@ -88,7 +89,16 @@ def conv2d(
 ) -> Array:
     """PyTorch's `conv2d`: `input` [N, C, H, W], and `weight` [out, C / groups, kh, kw].
 
-    N may be left out, and `padding` may also be "valid" or "same".
+    N may be left out, and `padding` may also be "valid" or, with a stride of 1, "same".
+
+    N and the spatial sizes may be dynamic. fp16 and bf16 are rounded once, after the bias.
+
+    From sm_80, fp16, bf16 and float32 convolutions of any rank, and both their gradients, are
+    implicit GEMMs. The first two use tensor cores; float32 does only under
+    `matmul_precision("tf32")`, and not for the weight's gradient. Other dtypes, sm_75 and the CPU
+    store the im2col buffer. Groups of fewer than 8 output channels, as in a depthwise convolution
+    or a filter over one channel, are a plain reduction, which is far from the rate of memory for
+    long kernels.
     """
     return _conv(2, input, weight, bias, stride, padding, dilation, groups)
 
@@ -104,7 +114,8 @@ def conv3d(
 ) -> Array:
     """PyTorch's `conv3d`: `input` [N, C, D, H, W], and `weight` [out, C / groups, kd, kh, kw].
 
-    N may be left out, and `padding` may also be "valid" or "same".
+    N may be left out, and `padding` may also be "valid" or, with a stride of 1, "same".
+    `conv2d` says which kernels run.
     """
     return _conv(3, input, weight, bias, stride, padding, dilation, groups)
 
@@ -193,6 +204,7 @@ def conv_transpose1d(
     """PyTorch's `conv_transpose1d`: the transpose of `conv1d` with the same weight.
 
     `input` is [N, C, T], where N may be left out, and `weight` [C, out / groups, taps].
+    Each phase of the stride is an ordinary convolution, so no work goes on inserted zeros.
     """
     return _transposed(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
 

@@ -65,7 +65,10 @@ def im2col(
     padding: PerAxis = 0,
     dilation: PerAxis = 1,
 ) -> Array:
-    """The patches of [N, C, H, W] as rows: [N * Ho * Wo, C * kh * kw]. Padding is zeros."""
+    """The patches of [N, C, H, W] as rows: [N * Ho * Wo, C * kh * kw]. Padding is zeros.
+
+    It is PyTorch's `unfold`, transposed and flattened.
+    """
     image = asarray(x)
     require_rank("im2col", "the input", image.shape, 4)
     return im2col_p(image, **_as_window("im2col", kernel_size, stride, padding, dilation))

@@ -58,6 +58,18 @@ def gated_delta_rule(
     as zeros unless given. `scale` defaults to `K ** -0.5`. `l2norm` first scales `q` and `k` to
     length 1. With `cu_seqlens`, B is 1, sequence n has the tokens from `cu_seqlens[n]` to
     `cu_seqlens[n + 1]`, and there is a state for each.
+
+    These are the conventions of flash-linear-attention and of Qwen3.5: `g` is the log of the decay.
+    `cu_seqlens` must rise from 0 to T, or the call fails as at a bad index. B, T and the number of
+    sequences may be dynamic. Any split of a sequence, with the state carried, gives the result of
+    the whole. All five operands and the state have gradients, for which only the states between
+    chunks of 64 are kept. A value that is not finite spoils the outputs from its token on.
+
+    From sm_80, fp16 and bf16 with a T that is over 8 or dynamic, K up to 128, and K and V multiples
+    of 8, run as chunks on tensor cores, forward and backward. The state is then rounded to that
+    dtype wherever it is multiplied. Other sizes, and float32, run on a GPU as one kernel, token by
+    token with the state in registers, if K is at most 1024. Other gradients, and float64, run the
+    chunks as library GEMMs in a loop.
     """
     arrays = together(q, k, v, g, beta, initial_state, cu_seqlens)
     qkv = [as_real(_NAME, x) for x in promote(*arrays[:3], inexact=True)]

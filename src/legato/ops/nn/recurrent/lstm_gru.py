@@ -51,6 +51,15 @@ def lstm(
     `x` is [B, T, F], `w_ih` [4H, F], `w_hh` [4H, H] and the biases [4H]. `state` is a pair of
     [B, H], and zeros if not given. A row takes only its first `lengths` [B] steps, from the last of
     them if `reverse`. Beyond them `x` has no effect and `y` is zero.
+
+    So `lengths` act as packing does in PyTorch, even for a NaN, and the state stays. They are
+    clamped to 0 and T. B and T may be dynamic. For both directions, call it again with `reverse`.
+
+    A layer is one loop on the device, outside `jit` too. On a GPU, up to 128 units run as one
+    kernel. Otherwise a step is one matmul and about three small kernels, and about five in the
+    backward. The input's projection and the weights' gradients are single GEMMs outside the loop.
+    Every step's state is stored in float32, even with no gradient. In fp16 and bf16, `h` is rounded
+    at each step and `c` only at the end.
     """
     if not (state is None or (isinstance(state, tuple | list) and len(state) == 2)):
         raise ArgumentError("lstm: the state must be a pair, (h, c)")
