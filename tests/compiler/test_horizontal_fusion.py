@@ -165,7 +165,7 @@ def test_nibbles_are_unpacked_in_pairs_and_never_stored():
         *packed_arguments(16, 8, 64, lg.bfloat16), target="sm_80"
     )
     (step,) = program._target_plans[0].steps
-    assert step.call.variants[0].source.count("lg_dequantize_int4(") == 2
+    assert step.call.variants[0].source.count("lg_dequantize_int4<") == 1
 
 
 def test_a_large_product_of_one_row(gpu):

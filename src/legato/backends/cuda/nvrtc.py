@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,12 +18,8 @@ from legato.compiler.plan import Plan, Run, runs
 from legato.loops.printer import with_scalar_header
 
 INSTALL_HINT = 'install legato with its extra "cuda"'
-_PRELUDE = with_scalar_header(
-    resources.files("legato.backends.cuda.codegen").joinpath("prelude.cuh").read_text()
-)
-SET_CONDITION = (
-    resources.files("legato.backends.cuda.kernels.common").joinpath("set_condition.cuh").read_text()
-)
+_PACKAGE = resources.files("legato.backends.cuda")
+SET_CONDITION = _PACKAGE.joinpath("codegen", "set_condition.cuh").read_text()
 # Contraction is off so that fusing two ops never changes a bit of their result. Templates call fma.
 _OPTIONS = ("--std=c++17", "--fmad=false")
 
@@ -36,6 +33,30 @@ def _library() -> ModuleType:
     except (ImportError, RuntimeError, OSError) as error:
         raise DependencyError(f"NVRTC is not installed; {INSTALL_HINT}") from error
     return nvrtc  # type: ignore[no-any-return]
+
+
+@functools.cache
+def headers() -> Mapping[str, str]:
+    """The text of each file that a kernel may include, by its path in `codegen/` or `kernels/`."""
+    found = {
+        f"{family.name}/{file.name}": file.read_text()
+        for family in _PACKAGE.joinpath("kernels").iterdir()
+        if family.is_dir()
+        for file in family.iterdir()
+        if file.name.endswith(".cuh")
+    }
+    for name in ("prelude.cuh", "reductions.cuh"):
+        found[name] = with_scalar_header(_PACKAGE.joinpath("codegen", name).read_text())
+    return dict(sorted(found.items()))
+
+
+@functools.cache
+def _headers_digest() -> str:
+    return _digest(*itertools.chain(*headers().items()))
+
+
+def _digest(*texts: str) -> str:
+    return hashlib.sha256("\0".join(texts).encode()).hexdigest()
 
 
 def _ok(result: tuple[Any, ...]) -> Any:
@@ -87,11 +108,11 @@ class Nvrtc:
 
     @property
     def identity(self) -> str:
-        return "\0".join([version(), *self._options, _PRELUDE])
+        return "\0".join([version(), *self._options, _headers_digest()])
 
     def fingerprint(self, source: str) -> str:
         """What a saved cubin is known by. It serves whichever version of NVRTC is installed."""
-        return hashlib.sha256("\0".join([*self._options, _PRELUDE, source]).encode()).hexdigest()
+        return _digest(*self._options, _headers_digest(), source)
 
     def cubins(self, sources: Sequence[str], saved: Mapping[str, bytes]) -> dict[str, bytes]:
         """The cubin of each source: from `saved` if that has its fingerprint, or else compiled."""
@@ -100,8 +121,10 @@ class Nvrtc:
 
     def compile(self, source: str) -> bytes:
         nvrtc = _library()
-        headers, names = [_PRELUDE.encode()], [b"prelude.cuh"]
-        program = _ok(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 1, headers, names))
+        names, texts = ([x.encode() for x in each] for each in (headers(), headers().values()))
+        program = _ok(
+            nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names)
+        )
         try:
             options = [option.encode() for option in self._options]
             if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:

@@ -1,6 +1,16 @@
 """The load and store functors through which a template reaches what is fused into it.
 
-They are the methods of a struct `Io`. A template sees each operand in a shape of its choosing:
+A template is a header in `kernels/` that defines, in the namespace `lg::NAME`:
+
+    template <class Io> void run(const Io io, u32 tile, char* smem);
+
+All the threads of a block call it for one `tile`, and the blocks of a cluster for consecutive ones.
+`smem` is `Io::SHARED_BYTES` of shared memory, aligned to `SMEM_ALIGNMENT`. A caller that uses
+that again puts a barrier between. A template knows nothing else of the launch, so one kernel can
+hold many.
+
+The struct `Io` has its types and constants, and the functors as methods. It sees each operand in a
+shape of its choosing:
 
     void NAME(idx a0, ..., T (&out)[W]) const;   // the W elements from position W * (last index)
     void store(idx a0, ..., T value) const;
@@ -9,6 +19,7 @@ where T is float32 for a half type. An operand that the template copies has an a
 
     const T* NAME() const;                       // its buffer
     idx NAME(idx a0, ...) const;                 // an element's offset, linear in the indices
+    idx NAME_pitch() const;                      // from one row to the next, if it has a `row_axis`
 
 Result number R may be an *output* instead. What its store reads (a bias, a residual) is then
 fetched first, so that the template can have that under way while it computes:
@@ -19,14 +30,14 @@ fetched first, so that the template can have that under way while it computes:
     void store(const OutR&, idx a0, ..., const f32 (&result)[OutR::WIDTH]) const;
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from importlib import resources
+from collections.abc import Callable, Iterable, Mapping
 
-from legato.backends.cuda.codegen.kernel import KernelSpec, parameters
+from legato.backends.cuda.codegen.kernel import SMEM_ALIGNMENT, Instance, KernelSpec, parameters
 from legato.backends.cuda.codegen.lanes import Lanes
 from legato.compiler.fusion.tasks import RESULT, Job, TemplateCall
 from legato.ir import dim, dtypes
 from legato.ir.dim import Shape, Size
+from legato.ir.dtypes import DType
 from legato.loops import expr as ex
 from legato.loops.expr import Expr, Substitution
 from legato.loops.index import Index, Variable, iterate, reshape_index
@@ -36,15 +47,13 @@ from legato.loops.printer import Writer, c_type, from_memory
 
 class Io:
     def __init__(self, job: Job) -> None:
-        assert isinstance(job.work, TemplateCall)
         self.job = job
-        self.call = job.work
         self._methods = Writer()
-        self._macros = ""
 
-    def macros(self, **values: object) -> None:
-        """Definitions that come before the template's text."""
-        self._macros += "".join(f"#define {name} {value}\n" for name, value in values.items())
+    @property
+    def call(self) -> TemplateCall:
+        assert isinstance(self.job.work, TemplateCall)
+        return self.job.work
 
     def constants(self, **values: Size) -> None:
         for name, value in values.items():
@@ -105,7 +114,9 @@ class Io:
                 with lanes.each(writer, [value]):
                     writer.line(f"out[lane] = {writer.value(value)};")
 
-    def address(self, name: str, operand: int, shape: Shape | None = None) -> None:
+    def address(
+        self, name: str, operand: int, shape: Shape | None = None, *, row_axis: int | None = None
+    ) -> None:
         """The functors of an operand that is copied. `shape` may add axes of length 1."""
         writer, own = self._methods, self.call.operands[operand].shape
         load, axes = self.call.loads[operand], _axes(shape or own)
@@ -116,6 +127,10 @@ class Io:
             f"LG_FN const {c_type(load.dtype)}* {name}() const {{ return {load.detail.name}; }}"
         )
         writer.line(f"LG_FN idx {name}({_arguments(axes)}) const {{ return {offset}; }}")
+        if row_axis is not None:
+            at = (", ".join(str(row * (n == row_axis)) for n in range(len(axes))) for row in (1, 0))
+            pitch = " - ".join(f"{name}({index})" for index in at)
+            writer.line(f"LG_FN idx {name}_pitch() const {{ return {pitch}; }}")
 
     def store(self, shape: Shape) -> None:
         """The functor for the only result, reshaped to `shape`."""
@@ -182,36 +197,38 @@ class Io:
         blocks: Size,
         threads: int,
         *,
-        files: Sequence[str],
+        header: str,
         cluster: int = 1,
-        tables: str = "",
         shared_bytes: int = 0,
         resident: int = 0,
         flops: Size = 0,
     ) -> KernelSpec:
-        """The kernel that runs `lg_name`, of the `.cuh` `files` in `kernels/`, on this `Io`."""
-        text = self._macros + "\n".join(map(template_text, files))
-        members = parameters(self.job, self._methods)
-        fields = "".join(f"  {type} {member};\n" for type, member in members)
-        preamble = f"{text}\n{tables}struct Io {{\n{fields}{self._methods.text()}\n}};\n"
+        """The launch that gives each block one tile of the template `name`, from `header`."""
+        self.constants(SHARED_BYTES=shared_bytes)
+        arguments = parameters(self.job, self._methods)
+        fields = "".join(f"  {type} {field};\n" for type, field in arguments)
+        instance = Instance(name, header, fields + self._methods.text())
         body = Writer()
         body.sizes = self._methods.sizes
-        body.line(f"lg_{name}(Io{{{', '.join(member for _, member in members)}}});")
+        body.line(f"extern __shared__ __align__({SMEM_ALIGNMENT}) char smem[];")
+        body.line(instance.call("Io", (field for _, field in arguments), "blockIdx.x", "smem"))
         return KernelSpec(
             name,
             body,
             blocks,
             threads,
-            preamble=preamble,
+            preamble=instance.definition("Io"),
             cluster=cluster,
             shared_bytes=shared_bytes,
             resident=resident,
             flops=flops,
+            instance=instance,
         )
 
 
-def template_text(name: str) -> str:
-    return resources.files("legato.backends.cuda.kernels").joinpath(f"{name}.cuh").read_text()
+def dtype_tag(dtype: DType) -> str:
+    """Its struct in `common/dtypes.cuh`."""
+    return c_type(dtype).upper()
 
 
 def _across(shape: Shape, offsets: Iterable[Size]) -> bool:

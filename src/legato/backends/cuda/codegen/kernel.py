@@ -12,6 +12,25 @@ from legato.loops.printer import Writer, memory_type
 
 # With every array below this many elements, sums of a few offsets still fit in 32 bits.
 _NARROW_INDEX_LIMIT = 2**30
+#: Of the shared memory that a template is given. wgmma's swizzle goes by the address.
+SMEM_ALIGNMENT = 1024
+
+
+@dataclass(frozen=True)
+class Instance:
+    """A template with the `Io` that was generated for one job. A kernel may hold any number."""
+
+    name: str
+    #: The file in `kernels/` that defines `lg::name::run`.
+    header: str
+    #: The body of the struct. Its fields are the arguments of a `Variant`.
+    members: str
+
+    def definition(self, struct: str) -> str:
+        return f'#include "{self.header}"\nstruct {struct} {{\n{self.members}\n}};\n'
+
+    def call(self, struct: str, arguments: Iterable[str], tile: str, smem: str) -> str:
+        return f"lg::{self.name}::run({struct}{{{', '.join(arguments)}}}, {tile}, {smem});"
 
 
 @dataclass(frozen=True)
@@ -34,6 +53,8 @@ class Variant:
     shared_bytes: int = 0
     #: The blocks in a cluster.
     cluster: int = 1
+    #: What it wraps, if it is a template. Then `blocks` counts that one's tiles.
+    instance: Instance | None = None
 
 
 @dataclass(frozen=True)
@@ -74,6 +95,7 @@ class KernelSpec:
     flops: Size = 0
     #: How far its own index arithmetic reaches, if that may be beyond the job's spans.
     span: Size = 0
+    instance: Instance | None = None
 
 
 def multiple_of(size: Size, factor: int) -> Size:
@@ -116,11 +138,15 @@ def _open(conditions: Sequence[Size]) -> tuple[Size, ...]:
     return tuple(dict.fromkeys(c for c in conditions if not dim.at_least(c, 0)))
 
 
+def prelude(index_bits: int) -> str:
+    """The start of a kernel's source. All the templates in one kernel index alike."""
+    index = "int" if index_bits == 32 else "long long"
+    return f'typedef {index} idx;\ntypedef unsigned {index} uidx;\n#include "prelude.cuh"'
+
+
 def _variant(job: Job, spec: KernelSpec, bits: int, conditions: tuple[Size, ...]) -> Variant:
     def lines() -> Iterator[str]:
-        index = "int" if bits == 32 else "long long"
-        yield f"typedef {index} idx;\ntypedef unsigned {index} uidx;"
-        yield '#include "prelude.cuh"'
+        yield prelude(bits)
         yield spec.preamble
         bounds = f"{spec.threads}, {spec.resident}" if spec.resident else spec.threads
         cluster = f"__cluster_dims__({spec.cluster}, 1, 1)" * (spec.cluster > 1)
@@ -140,6 +166,7 @@ def _variant(job: Job, spec: KernelSpec, bits: int, conditions: tuple[Size, ...]
         conditions,
         shared_bytes=spec.shared_bytes,
         cluster=spec.cluster,
+        instance=spec.instance,
     )
 
 

@@ -1,5 +1,6 @@
 // What every kernel needs around scalar.h, whose text replaces the line that includes it. The
 // kernel's own source defines idx and uidx first.
+#pragma once
 #define LG_FN __device__ __forceinline__
 #define LG_UNROLL _Pragma("unroll")
 #define LG_NAN __int_as_float(0x7fffffff)
@@ -100,35 +101,27 @@ LG_FN T lg_shuffle(T value, int distance) {
   return value;
 }
 
-// Shared memory for COUNT values. All reductions of one size use the same, so a kernel may have any
-// number of them, and each waits for the readers of the one before.
-template <int BYTES>
-LG_FN void* lg_scratch_bytes() {
-  alignas(16) __shared__ u8 bytes[BYTES];
-  return bytes;
-}
-template <class T, int COUNT>
-LG_FN T* lg_scratch() {
-  __syncthreads();
-  return static_cast<T*>(lg_scratch_bytes<sizeof(T) * COUNT>());
+// Combines `value` over each aligned group of GROUP threads of a warp, a power of two, in a fixed order.
+// The whole warp must call it, and each thread gets its group's result.
+template <int GROUP, class T, class Combine>
+LG_FN T lg_reduce_warp(T value, Combine combine) {
+  static_assert(GROUP <= 32);
+#pragma unroll
+  for (int distance = GROUP / 2; distance; distance /= 2) value = combine(value, lg_shuffle(value, distance));
+  return value;
 }
 
-// Combines `value` over each aligned group of GROUP threads, a power of two, in a fixed order. Every
-// thread of a block of BLOCK must call it, and each gets its group's result.
-template <int GROUP, int BLOCK, class T, class Combine>
-LG_FN T lg_reduce_group(T value, Combine combine) {
-#pragma unroll
-  for (int distance = (GROUP < 32 ? GROUP : 32) / 2; distance; distance /= 2)
-    value = combine(value, lg_shuffle(value, distance));
+// The same for a group that may have several warps. Then the whole block must call it, and `partial` is
+// shared memory for a value from each warp. It first waits for those who still read that.
+template <int GROUP, class T, class Combine>
+LG_FN T lg_reduce_block(T value, Combine combine, T* partial) {
+  value = lg_reduce_warp<(GROUP < 32 ? GROUP : 32)>(value, combine);
   if constexpr (GROUP > 32) {
-    T* const partial = lg_scratch<T, BLOCK / 32>();
     constexpr int WARPS = GROUP / 32;
+    __syncthreads();
     if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = value;
     __syncthreads();
-    value = partial[threadIdx.x / GROUP * WARPS + threadIdx.x % WARPS];
-#pragma unroll
-    for (int distance = WARPS / 2; distance; distance /= 2)
-      value = combine(value, lg_shuffle(value, distance));
+    value = lg_reduce_warp<WARPS>(partial[threadIdx.x / GROUP * WARPS + threadIdx.x % WARPS], combine);
   }
   return value;
 }
@@ -139,37 +132,6 @@ template <class T>
 LG_FN T* lg_in_block(T* at, u32 block) {
   asm volatile("mapa.u64 %0, %0, %1;" : "+l"(at) : "r"(block));
   return at;
-}
-
-// lg_reduce_group over a whole cluster of BLOCKS. Each block writes its part to all of them.
-template <int BLOCKS, int BLOCK, class T, class Combine>
-LG_FN T lg_reduce_cluster(T value, Combine combine) {
-  __shared__ T parts[BLOCKS];
-  // By this barrier every block has started, and has read the parts of the reduction before.
-  asm volatile("barrier.cluster.arrive;" ::: "memory");
-  value = lg_reduce_group<BLOCK, BLOCK>(value, combine);
-  asm volatile("barrier.cluster.wait;" ::: "memory");
-  if (threadIdx.x < BLOCKS) *lg_in_block(&parts[blockIdx.x % BLOCKS], threadIdx.x) = value;
-  lg_sync_cluster();
-  value = parts[0];
-#pragma unroll
-  for (int block = 1; block < BLOCKS; ++block) value = combine(value, parts[block]);
-  return value;
-}
-
-// The same over the threads of a block that are a multiple of ROWS apart.
-template <int ROWS, int BLOCK, class T, class Combine>
-LG_FN T lg_reduce_strided(T value, Combine combine) {
-  if constexpr (BLOCK > ROWS) {
-    T* const partial = lg_scratch<T, BLOCK>();
-    partial[threadIdx.x] = value;
-    __syncthreads();
-    value = partial[threadIdx.x % ROWS];
-#pragma unroll
-    for (int next = ROWS; next < BLOCK; next += ROWS)
-      value = combine(value, partial[threadIdx.x % ROWS + next]);
-  }
-  return value;
 }
 
 // Stores a run of a template's output, with nothing fetched ahead.

@@ -146,7 +146,8 @@ def _spec(nest: Nest, team: Team, lanes: Lanes) -> KernelSpec:
                 lanes.store_all(writer, row.element_stores)
     name = "column_reduce" if team.strided else "row_reduce"
     blocks = dim.ceildiv(total, team.rows) * team.blocks
-    return KernelSpec(name, writer, blocks, team.threads, lanes.conditions, cluster=team.blocks)
+    include = '#include "reductions.cuh"'
+    return KernelSpec(name, writer, blocks, team.threads, lanes.conditions, include, team.blocks)
 
 
 class RowWriter:

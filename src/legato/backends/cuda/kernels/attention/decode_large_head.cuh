@@ -7,9 +7,16 @@
 // queries as columns, since those come in eights rather than sixteens.
 //
 // Requires: sm_90, fp16/bf16, no key hidden, at most 32 ROWS, and a HEAD_DIM that is a multiple of 128.
+#pragma once
+#include "attention/mask.cuh"
+#include "common/mma.cuh"
+#include "common/smem_tile.cuh"
+
+namespace lg::wide_attention {
 
 template <class Io>
 struct Wide {
+  typedef typename Io::Mma Mma;
   static constexpr int TILE = 16, HEAD_DIM = Io::HEAD_DIM, WARPS = 8, THREADS = 32 * WARPS;
   // Queries come in EIGHTS, and a warp's channels in STEPS of 16.
   static constexpr int EIGHTS = (Io::ROWS + 7) / 8, STEPS = HEAD_DIM / WARPS / 16;
@@ -24,6 +31,7 @@ struct Wide {
     f32 decays[8 * EIGHTS];
   };
 
+  char* const smem;
   const int warp = threadIdx.x / 32, line = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
   // `q` is for query 8 * n + line. `out` is for 8 * n + 2 * quarter, and the next.
   u32 q[EIGHTS][STEPS][2];
@@ -32,30 +40,30 @@ struct Wide {
   const int kept = WARPS - 1 - warp;
   f32 peak = -LG_INFINITY, total = 0;
 
-  static LG_FN Tile<TILE> keys(idx step) { return {(int)((uidx)step % Io::STAGES) * STAGE_BYTES}; }
-  static LG_FN Tile<TILE> values(idx step) { return keys(step).from_column(Io::SAME ? 0 : HEAD_DIM); }
-  static LG_FN Exchange& exchange() { return *(Exchange*)(lg_shared() + Io::STAGES * STAGE_BYTES); }
+  LG_FN Tile<Mma, TILE> keys(idx step) const { return {smem, (int)((uidx)step % Io::STAGES) * STAGE_BYTES}; }
+  LG_FN Tile<Mma, TILE> values(idx step) const { return keys(step).from_column(Io::SAME ? 0 : HEAD_DIM); }
+  LG_FN Exchange& exchange() const { return *(Exchange*)(smem + Io::STAGES * STAGE_BYTES); }
 
   LG_FN void begin(const Io& io, idx item) {
 #pragma unroll
     for (int n = 0; n < EIGHTS; ++n)
 #pragma unroll
       for (int i = 0; i < 2 * STEPS; ++i) {
-        Element pair[2];
+        typename Mma::Element pair[2];
         io.load_q(item, min(8 * n + line, Io::ROWS - 1), 4 * (2 * STEPS * warp + i) + quarter, pair);
         memcpy(&q[n][i / 2][i % 2], pair, sizeof pair);
       }
   }
 
   // Leaves the warp's part of each score in shared memory, with key k + 8 beside key k.
-  LG_FN void score(Tile<TILE> tile) const {
+  LG_FN void score(Tile<Mma, TILE> tile) const {
     f32 sums[EIGHTS][2][4] = {};
 #pragma unroll
     for (int s = 0; s < STEPS; ++s) {
       u32 left[4];
       lg_ldmatrix_tile<false, true>(left, tile, 0, 2 * (STEPS * warp + s));
 #pragma unroll
-      for (int n = 0; n < EIGHTS; ++n) lg_mma(sums[n][s % 2], left, q[n][s][0], q[n][s][1]);
+      for (int n = 0; n < EIGHTS; ++n) lg_mma<Mma>(sums[n][s % 2], left, q[n][s][0], q[n][s][1]);
     }
 #pragma unroll
     for (int n = 0; n < EIGHTS; ++n)
@@ -80,19 +88,19 @@ struct Wide {
       x[i] = 2 * quarter + i % 2 + i / 2 * 8 < live ? x[i] * scale : -LG_INFINITY;
       highest = fmaxf(highest, x[i]);
     }
-    highest = lg_reduce_group<4, THREADS>(highest, [](f32 a, f32 b) { return fmaxf(a, b); });
+    highest = lg_reduce_warp<4>(highest, [](f32 a, f32 b) { return fmaxf(a, b); });
     const f32 decay = weight(peak, highest);
     peak = highest, total *= decay;
 #pragma unroll
     for (f32& each : x) total += each = weight(each, highest);
     u32 pairs[2];
-    lg_narrow(x, pairs);
+    lg_narrow<Mma>(x, pairs);
     exchange().weights[kept][threadIdx.x % 32] = make_uint2(pairs[0], pairs[1]);
     if (quarter == 0) exchange().decays[8 * kept + line] = decay;
   }
   static LG_FN f32 weight(f32 score, f32 peak) { return lg_exp2((score - (peak == -LG_INFINITY ? 0 : peak)) * LOG2_E); }
 
-  LG_FN void mix(Tile<TILE> tile) {
+  LG_FN void mix(Tile<Mma, TILE> tile) {
     uint2 weights[EIGHTS];
     float2 decays[EIGHTS];
 #pragma unroll
@@ -106,12 +114,12 @@ struct Wide {
       for (int n = 0; n < EIGHTS; ++n) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) out[n][s][i] *= i % 2 ? decays[n].y : decays[n].x;
-        lg_mma(out[n][s], left, weights[n].x, weights[n].y);
+        lg_mma<Mma>(out[n][s], left, weights[n].x, weights[n].y);
       }
     }
   }
 
-  static LG_FN f32* result(int query) { return (f32*)lg_shared() + query * PITCH; }
+  LG_FN f32* result(int query) const { return (f32*)smem + query * PITCH; }
   LG_FN void publish() const {
 #pragma unroll
     for (int n = 0; n < EIGHTS; ++n)
@@ -119,15 +127,15 @@ struct Wide {
       for (int s = 0; s < STEPS; ++s)
 #pragma unroll
         for (int i = 0; i < 4; ++i) result(8 * n + 2 * quarter + i % 2)[16 * (STEPS * warp + s) + line + i / 2 * 8] = out[n][s][i];
-    const f32 sum = lg_reduce_group<4, THREADS>(total, [](f32 a, f32 b) { return a + b; });
+    const f32 sum = lg_reduce_warp<4>(total, [](f32 a, f32 b) { return a + b; });
     if (kept < EIGHTS && quarter == 0) *(float2*)(result(8 * kept + line) + HEAD_DIM) = make_float2(peak, sum);
   }
 
   // Joins the blocks' results, of which this one stores its share.
-  static LG_FN void merge(const Io& io, idx item) {
+  LG_FN void merge(const Io& io, idx item, u32 split) const {
     typedef typename Io::Out0 Out;
     constexpr int KV_SPLITS = Io::KV_SPLITS, WIDTH = Out::WIDTH, VECS = HEAD_DIM / WIDTH;
-    for (int at = blockIdx.x % KV_SPLITS * THREADS + threadIdx.x; at < Io::ROWS * VECS; at += KV_SPLITS * THREADS) {
+    for (int at = split * THREADS + threadIdx.x; at < Io::ROWS * VECS; at += KV_SPLITS * THREADS) {
       const int query = at / VECS, run = at % VECS;
       Pack<f32, 2> summaries[KV_SPLITS];
       Pack<f32, WIDTH> channels[KV_SPLITS];
@@ -154,15 +162,17 @@ struct Wide {
 };
 
 template <class Io>
-LG_FN void lg_wide_attention(const Io io) {
+LG_FN void run(const Io io, u32 tile, char* smem) {
+  typedef typename Io::Mma Mma;
   typedef Wide<Io> My;
   constexpr int TILE = My::TILE, HEAD_DIM = Io::HEAD_DIM, STAGES = Io::STAGES;
-  const idx item = blockIdx.x / Io::KV_SPLITS, batch = item / io.key_heads(), head = item % io.key_heads();
-  const auto key_at = [](idx step) { return (step * Io::KV_SPLITS + (idx)(blockIdx.x % Io::KV_SPLITS)) * TILE; };
+  const idx item = tile / Io::KV_SPLITS, batch = item / io.key_heads(), head = item % io.key_heads();
+  const auto key_at = [=](idx step) { return (step * Io::KV_SPLITS + (idx)(tile % Io::KV_SPLITS)) * TILE; };
+  My my{smem};
   const auto fetch = [&](idx step) {
     if (const idx key = key_at(step), live = io.keys() - key; live > 0) {
-      lg_cp_async_tile<HEAD_DIM, HEAD_DIM, My::THREADS>(My::keys(step), io.k() + io.k(batch, head, key, 0), io.k_pitch(), live);
-      if (!Io::SAME) lg_cp_async_tile<HEAD_DIM, HEAD_DIM, My::THREADS>(My::values(step), io.v() + io.v(batch, head, key, 0), io.v_pitch(), live);
+      lg_cp_async_tile<HEAD_DIM, HEAD_DIM, My::THREADS>(my.keys(step), io.k() + io.k(batch, head, key, 0), io.k_pitch(), live);
+      if (!Io::SAME) lg_cp_async_tile<HEAD_DIM, HEAD_DIM, My::THREADS>(my.values(step), io.v() + io.v(batch, head, key, 0), io.v_pitch(), live);
     }
     lg_cp_async_commit();
   };
@@ -171,22 +181,23 @@ LG_FN void lg_wide_attention(const Io io) {
   for (int step = 0; step < STAGES - 1; ++step) fetch(step);
   if (Io::STABLE) lg_grid_dep_wait();
 
-  My my;
   my.begin(io, item);
   for (idx step = 0; key_at(step) < io.keys(); ++step) {
-    lg_cp_async_wait<STAGES - 2>();
-    my.score(My::keys(step));
+    lg_cp_async_wait<Mma, STAGES - 2>();
+    my.score(my.keys(step));
     __syncthreads();
     fetch(step + STAGES - 1);
     my.weigh(io.scale(), io.keys() - key_at(step));
     __syncthreads();
-    my.mix(My::values(step));
+    my.mix(my.values(step));
   }
 
-  lg_cp_async_wait<0>();
+  lg_cp_async_wait<Mma, 0>();
   my.publish();
   lg_sync_cluster();
-  My::merge(io, item);
+  my.merge(io, item, tile % Io::KV_SPLITS);
   // A block's shared memory goes when it ends.
   lg_sync_cluster();
 }
+
+}  // namespace lg::wide_attention

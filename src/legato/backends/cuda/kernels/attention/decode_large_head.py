@@ -75,13 +75,13 @@ def _spec(io: Io, target: Target, splits: int) -> KernelSpec:
     io.constants(ROWS=rows, HEAD_DIM=depth, KV_SPLITS=splits, STAGES=stages, SAME=same)
     io.constants(STABLE=io.is_stable(1) and io.is_stable(2))
     io.load("load_q", 0, shape, 2, widen=False)
-    flash.declare_copied(io, "k", 1)
-    flash.declare_copied(io, "v", 2)
+    io.address("k", 1, row_axis=2)
+    io.address("v", 2, row_axis=2)
     tiles.output(io, 0, shape, 4)
     return tiles.spec(
         io,
-        ["attention/mask", "attention/decode_large_head"],
-        "mma",
+        "attention/decode_large_head.cuh",
+        "MmaSync",
         blocks=shape[0] * splits,
         groups=32 * _WARPS // tiles.WARPGROUP_THREADS,
         cluster=splits,

@@ -87,13 +87,6 @@ def accept(node: Node, target: Target) -> Template | str:
     return Template("attention_gradient", reuse, copied=(0, 1, 2, cotangent))
 
 
-def declare_copied(io: Io, name: str, operand: int) -> None:
-    """The address of an operand [B, H, T, D], and the distance between its rows."""
-    io.address(name, operand)
-    pitch = f"{name}(0, 0, 1, 0) - {name}(0, 0, 0, 0)"
-    io.line(f"LG_FN idx {name}_pitch() const {{ return {pitch}; }}")
-
-
 def spec(io: Io, target: Target) -> KernelSpec:
     call, params = io.call, dict(io.call.params)
     (q, _, v, *_), of = call.operands, params.get("of")
@@ -108,7 +101,7 @@ def spec(io: Io, target: Target) -> KernelSpec:
     else:
         io.constants(STAGES=tiling.stages, KEEPS_SUMS=len(call.results) > 1)
     for name, operand in zip(("q", "k", "v", "cotangent"), call.template.copied, strict=False):
-        declare_copied(io, name, operand)
+        io.address(name, operand, row_axis=2)
     for number, result in enumerate(call.results):
         shape = (result.shape[0] * result.shape[1], *result.shape[2:])
         if result.ndim == 4:
@@ -120,7 +113,7 @@ def spec(io: Io, target: Target) -> KernelSpec:
     pairs = dim.product(q.shape[:3]) * v.shape[2] // (1 + params["causal"])
     return tiles.spec(
         io,
-        ["attention/mask", "attention/flash_bwd" if of else "attention/flash_fwd"],
+        "attention/flash_bwd.cuh" if of else "attention/flash_fwd.cuh",
         tiles.unit(q.dtype, target),
         blocks=batch
         * heads

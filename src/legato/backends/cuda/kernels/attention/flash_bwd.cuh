@@ -8,18 +8,25 @@
 // second (the cotangent, v) the cotangents of the weights.
 //
 // Requires: fp16/bf16, and head sizes HEAD_DIM and VALUE_DIM that are multiples of 8, padded to WIDE.
+#pragma once
+#include "attention/mask.cuh"
+#include "common/epilogue.cuh"
+#include "common/tiles.cuh"
+
+namespace lg::attention_gradient {
 
 // Starts to fill a tile with the two arrays of a side, one beside the other, from row `top` to `end`.
-template <bool KEYS, int THREADS, class Io, int ROWS>
-LG_FN void lg_fill_side(const Io& io, Tile<ROWS> tile, idx batch, idx head, idx top, idx end) {
-  const Element* first = KEYS ? io.k() + io.k(batch, head, top, 0) : io.q() + io.q(batch, head, top, 0);
-  const Element* second = KEYS ? io.v() + io.v(batch, head, top, 0) : io.cotangent() + io.cotangent(batch, head, top, 0);
+template <bool KEYS, int THREADS, class Io, class Mma, int ROWS>
+LG_FN void cp_async_side(const Io& io, Tile<Mma, ROWS> tile, idx batch, idx head, idx top, idx end) {
+  const auto* first = KEYS ? io.k() + io.k(batch, head, top, 0) : io.q() + io.q(batch, head, top, 0);
+  const auto* second = KEYS ? io.v() + io.v(batch, head, top, 0) : io.cotangent() + io.cotangent(batch, head, top, 0);
   lg_cp_async_tile<Io::HEAD_DIM, Io::WIDE, THREADS>(tile, first, KEYS ? io.k_pitch() : io.q_pitch(), end - top);
   lg_cp_async_tile<Io::VALUE_DIM, Io::WIDE, THREADS>(tile.from_column(Io::WIDE), second, KEYS ? io.v_pitch() : io.cotangent_pitch(), end - top);
 }
 
 template <class Io>
-LG_FN void lg_attention_gradient(const Io io) {
+LG_FN void run(const Io io, u32 tile, char* smem) {
+  typedef typename Io::Mma Mma;
   constexpr bool OF_KEYS = Io::OF_KEYS;
   constexpr int ROWS = 64, THREADS = 128, TILE = Io::TILE;
   constexpr int WIDE = Io::WIDE, PART = Io::PART, PARTS = WIDE / PART;
@@ -27,11 +34,11 @@ LG_FN void lg_attention_gradient(const Io io) {
   const idx sharers = io.heads() / io.key_heads();
   const idx heads = OF_KEYS ? io.key_heads() : io.heads(), rows = OF_KEYS ? io.keys() : io.queries();
   const idx tiles = (rows + ROWS - 1) / ROWS;
-  idx item, tile;
-  lg_head_and_tile(io.batch() * heads, tiles * PARTS, item, tile);
+  idx item, in_head;
+  lg_head_and_tile(tile, io.batch() * heads, tiles * PARTS, item, in_head);
   const idx batch = item / heads, head = item % heads;
-  const int channel = tile % PARTS * PART;
-  const idx top = (OF_KEYS ? tile / PARTS : tiles - 1 - tile / PARTS) * ROWS;
+  const int channel = in_head % PARTS * PART;
+  const idx top = (OF_KEYS ? in_head / PARTS : tiles - 1 - in_head / PARTS) * ROWS;
   const idx own = top + lg_my_row();
 
   lg_grid_dep_wait();
@@ -51,9 +58,9 @@ LG_FN void lg_attention_gradient(const Io io) {
     io.load_mean(batch, head, query, mean);
     return make_float4(row_max[0], log_sum[0] * LOG2_E, mean[0], 0);
   };
-  const Tile<ROWS> mine{0};
-  const auto theirs = [](idx step) { return Tile<TILE>{4 * WIDE * (ROWS + (int)(step & 1) * TILE)}; };
-  const auto summaries = [](idx step) { return (float4*)(lg_shared() + 4 * WIDE * (ROWS + 2 * TILE)) + (step & 1) * TILE; };
+  const Tile<Mma, ROWS> mine{smem, 0};
+  const auto theirs = [=](idx step) { return Tile<Mma, TILE>{smem, 4 * WIDE * (ROWS + (int)(step & 1) * TILE)}; };
+  const auto summaries = [=](idx step) { return (float4*)(smem + 4 * WIDE * (ROWS + 2 * TILE)) + (step & 1) * TILE; };
 
   // The head and the first row of a step's tile.
   struct Place { idx head, start; };
@@ -61,7 +68,7 @@ LG_FN void lg_attention_gradient(const Io io) {
   Place at{OF_KEYS ? head * sharers : head / sharers, first};
   float4 kept[2];
   const auto fetch = [&](idx step, Place at) {
-    lg_fill_side<!OF_KEYS, THREADS>(io, theirs(step), batch, at.head, at.start, end);
+    cp_async_side<!OF_KEYS, THREADS>(io, theirs(step), batch, at.head, at.start, end);
     lg_cp_async_commit();
     if (OF_KEYS && threadIdx.x < TILE) kept[0] = summary(at.head, at.start + threadIdx.x);
   };
@@ -69,7 +76,7 @@ LG_FN void lg_attention_gradient(const Io io) {
     if (OF_KEYS && threadIdx.x < TILE) summaries(step)[threadIdx.x] = kept[0];
   };
   if (steps > 0) {
-    lg_fill_side<OF_KEYS, THREADS>(io, mine, batch, head, top, own_end);
+    cp_async_side<OF_KEYS, THREADS>(io, mine, batch, head, top, own_end);
     fetch(0, at);
     publish(0);
     if (!OF_KEYS) kept[0] = summary(head, own), kept[1] = summary(head, own + 8);
@@ -79,14 +86,14 @@ LG_FN void lg_attention_gradient(const Io io) {
   for (idx step = 0; step < steps; ++step, at = after(at)) {
     f32 weights[TILE / 2], slopes[TILE / 2];
     u32 narrow_weights[TILE / 4], narrow_slopes[TILE / 4];
-    const Tile<TILE> other = theirs(step);
-    lg_cp_async_wait<0>();
-    lg_wgmma_fence();
+    const Tile<Mma, TILE> other = theirs(step);
+    lg_cp_async_wait<Mma, 0>();
+    lg_wgmma_fence<Mma>();
     lg_mma_ABt<Io::HEAD_DIM>(weights, mine, other, false);
     lg_mma_ABt<Io::VALUE_DIM>(slopes, mine.from_column(WIDE), other.from_column(WIDE), false);
-    lg_wgmma_commit();
+    lg_wgmma_commit<Mma>();
     if (step + 1 < steps) fetch(step + 1, after(at));
-    lg_wgmma_wait();
+    lg_wgmma_wait<Mma>();
     lg_fence_regs(weights), lg_fence_regs(slopes);
 
     const idx near = at.start + lg_my_column();
@@ -109,28 +116,30 @@ LG_FN void lg_attention_gradient(const Io io) {
       weights[i] = lg_exp2(fmaf(weights[i] - found.x, LOG2_E, -found.y));
       slopes[i] = weights[i] * (slopes[i] - found.z);
     }
-    lg_narrow(weights, narrow_weights), lg_narrow(slopes, narrow_slopes);
+    lg_narrow<Mma>(weights, narrow_weights), lg_narrow<Mma>(slopes, narrow_slopes);
 
     lg_fence_regs(narrow_slopes), lg_fence_regs(of_first);
     if constexpr (OF_KEYS) lg_fence_regs(narrow_weights), lg_fence_regs(of_second);
-    lg_wgmma_fence();
+    lg_wgmma_fence<Mma>();
     lg_mma_rs_AB(of_first, narrow_slopes, other.from_column(channel));
     if constexpr (OF_KEYS) lg_mma_rs_AB(of_second, narrow_weights, other.from_column(WIDE + channel));
-    lg_wgmma_commit();
+    lg_wgmma_commit<Mma>();
     publish(step + 1);
-    lg_wgmma_wait();
+    lg_wgmma_wait<Mma>();
     lg_fence_regs(narrow_slopes), lg_fence_regs(of_first);
     if constexpr (OF_KEYS) lg_fence_regs(narrow_weights), lg_fence_regs(of_second);
   }
 
 #pragma unroll
   for (f32& sum : of_first) sum *= io.scale();
-  TileWriter<typename Io::Out0, ROWS, PART, THREADS> writer{item, top, rows, channel, Io::HEAD_DIM};
+  TileWriter<Mma, typename Io::Out0, ROWS, PART, THREADS> writer{smem, item, top, rows, channel, Io::HEAD_DIM};
   writer.fetch(io);
   writer.write(io, of_first);
   if constexpr (OF_KEYS) {
-    TileWriter<typename Io::Out1, ROWS, PART, THREADS> writer{item, top, rows, channel, Io::VALUE_DIM};
+    TileWriter<Mma, typename Io::Out1, ROWS, PART, THREADS> writer{smem, item, top, rows, channel, Io::VALUE_DIM};
     writer.fetch(io);
     writer.write(io, of_second);
   }
 }
+
+}  // namespace lg::attention_gradient

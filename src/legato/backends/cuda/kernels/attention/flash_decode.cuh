@@ -7,6 +7,10 @@
 //
 // Requires: keys and values have LANES * WIDTH channels, LANES is a power of two up to 32, and
 // KV_SPLITS > 1 only from sm_90, in clusters of that size.
+#pragma once
+#include "attention/mask.cuh"
+
+namespace lg::decode_attention {
 
 template <class Io>
 struct Partial {
@@ -32,13 +36,13 @@ LG_FN void lg_merge(Get part, int channel, f32& peak, f32& total, f32& out) {
 }
 
 template <class Io>
-LG_FN void lg_decode_attention(const Io io) {
+LG_FN void run(const Io io, u32 tile, char* smem) {
   constexpr int LANES = Io::LANES, WIDTH = Io::WIDTH, AHEAD = Io::AHEAD, KV_SPLITS = Io::KV_SPLITS;
   constexpr int CHANNELS = LANES * WIDTH, WARPS = Io::THREADS / 32, GROUPS = Io::THREADS / LANES;
-  const idx item = blockIdx.x / KV_SPLITS;
+  const idx item = tile / KV_SPLITS;
   const idx query = item % io.queries(), head = item / io.queries() % io.heads();
   const idx batch = item / io.queries() / io.heads(), key_head = head / (io.heads() / io.key_heads());
-  const int lane = threadIdx.x % LANES, group = threadIdx.x / LANES, split = blockIdx.x % KV_SPLITS;
+  const int lane = threadIdx.x % LANES, group = threadIdx.x / LANES, split = tile % KV_SPLITS;
 
   // Says early that this block has started, which the others must know before they write to it.
   if constexpr (KV_SPLITS > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
@@ -72,7 +76,7 @@ LG_FN void lg_decode_attention(const Io io) {
       f32 score = 0;
 #pragma unroll
       for (int i = 0; i < WIDTH; ++i) score = fmaf(q[i], k[a][i], score);
-      score = lg_reduce_group<LANES, Io::THREADS>(score, [](f32 x, f32 y) { return x + y; }) * io.scale();
+      score = lg_reduce_warp<LANES>(score, [](f32 x, f32 y) { return x + y; }) * io.scale();
       score = attn_mask.masked(score, head, query, key_at(start, a));
       scores[a] = key_at(start, a) < end ? score : -LG_INFINITY;
       next_peak = lg_peak(next_peak, scores[a]);
@@ -104,7 +108,8 @@ LG_FN void lg_decode_attention(const Io io) {
     for (int distance = LANES; distance < 32; distance *= 2) x += lg_shuffle(x, distance);
     return x;
   };
-  __shared__ Partial<Io> warps[WARPS];
+  static_assert((WARPS + (KV_SPLITS > 1) * KV_SPLITS) * sizeof(Partial<Io>) <= Io::SHARED_BYTES);
+  Partial<Io>* const warps = (Partial<Io>*)smem;
   Partial<Io>& mine = warps[threadIdx.x / 32];
   total = across_warp(total);
   if (threadIdx.x % 32 == 0) mine.peak = warp_peak, mine.total = total;
@@ -120,7 +125,7 @@ LG_FN void lg_decode_attention(const Io io) {
 
   if constexpr (KV_SPLITS > 1) {
     // Every block writes its part to the first.
-    __shared__ Partial<Io> blocks[KV_SPLITS];
+    Partial<Io>* const blocks = warps + WARPS;
     asm volatile("barrier.cluster.wait;" ::: "memory");
     if (channel < CHANNELS) {
       Partial<Io>* part = lg_in_block(&blocks[split], 0);
@@ -133,3 +138,5 @@ LG_FN void lg_decode_attention(const Io io) {
   }
   if (channel < CHANNELS) io.store(batch, head, query, channel, total == 0 ? 0 : result / total);
 }
+
+}  // namespace lg::decode_attention

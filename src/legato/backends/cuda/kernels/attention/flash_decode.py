@@ -59,5 +59,12 @@ def spec(io: Io, target: Target) -> KernelSpec:
     for operand, name in enumerate("qkv"):
         io.load(f"load_{name}", operand, io.call.operands[operand].shape, width)
     io.store(q.shape)
-    files = ["attention/mask", "attention/flash_decode"]
-    return io.spec("decode_attention", items * splits, _THREADS, files=files, cluster=splits)
+    partials = _THREADS // 32 + splits * (splits > 1)
+    return io.spec(
+        "decode_attention",
+        items * splits,
+        _THREADS,
+        header="attention/flash_decode.cuh",
+        cluster=splits,
+        shared_bytes=partials * (2 + lanes * width) * 4,
+    )

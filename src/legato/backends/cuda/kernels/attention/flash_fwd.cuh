@@ -7,15 +7,22 @@
 // no query of the block sees are skipped, and nothing beyond the live keys is read.
 //
 // Requires: fp16/bf16, and head sizes HEAD_DIM and VALUE_DIM that are multiples of 8 up to 256.
+#pragma once
+#include "attention/mask.cuh"
+#include "common/epilogue.cuh"
+#include "common/tiles.cuh"
+
+namespace lg::attention {
 
 // One query's result again, by a warp, from the keys that it sees alone. It replaces what is not finite
 // in `result`.
 template <class Io>
-LG_FN void lg_redo_query(const Io& io, const AttentionMask<Io>& attn_mask, idx head, idx query, f32* result) {
-  constexpr int EACH = (Io::VALUE_DIM + 31) / 32;
+LG_FN void redo_query(const Io& io, const AttentionMask<Io>& attn_mask, idx head, idx query, f32* result) {
+  typedef typename Io::Mma::Element Element;
+  constexpr int VEC = Io::Mma::VEC, EACH = (Io::VALUE_DIM + 31) / 32;
   const int lane = threadIdx.x % 32;
   const idx key_head = head / (io.heads() / io.key_heads()), end = attn_mask.end_key(query);
-  const auto widen = [](Element x) { return LG_JOIN(lg_from_, LG_ELEMENT)(x); };
+  const auto widen = [](Element x) { return Io::Mma::widen(x); };
   f32 row_max = -LG_INFINITY, row_sum = 0, sums[EACH] = {};
 #pragma unroll 1
   for (idx start = attn_mask.first_key(query); start < end; start += 32) {
@@ -29,11 +36,11 @@ LG_FN void lg_redo_query(const Io& io, const AttentionMask<Io>& attn_mask, idx h
       for (int i = 0; i < VEC; ++i) score = fmaf(widen(q.at[i]), widen(k.at[i]), score);
     }
     score = start + lane < end ? attn_mask.masked(score * io.scale(), head, query, key) : -LG_INFINITY;
-    const f32 highest = lg_reduce_group<32, 32>(fmaxf(score, row_max), [](f32 a, f32 b) { return fmaxf(a, b); });
+    const f32 highest = lg_reduce_warp<32>(fmaxf(score, row_max), [](f32 a, f32 b) { return fmaxf(a, b); });
     if (highest == -LG_INFINITY) continue;
     const f32 weight = lg_exp2((score - highest) * LOG2_E), decay = lg_exp2((row_max - highest) * LOG2_E);
     row_max = highest;
-    row_sum = fmaf(row_sum, decay, lg_reduce_group<32, 32>(weight, [](f32 a, f32 b) { return a + b; }));
+    row_sum = fmaf(row_sum, decay, lg_reduce_warp<32>(weight, [](f32 a, f32 b) { return a + b; }));
 #pragma unroll
     for (f32& sum : sums) sum *= decay;
 #pragma unroll 1
@@ -51,7 +58,8 @@ LG_FN void lg_redo_query(const Io& io, const AttentionMask<Io>& attn_mask, idx h
 }
 
 template <class Io>
-LG_FN void lg_attention(const Io io) {
+LG_FN void run(const Io io, u32 tile, char* smem) {
+  typedef typename Io::Mma Mma;
   constexpr int ROWS = 64 * Io::WARPGROUPS, THREADS = 2 * ROWS, TILE = Io::TILE, STAGES = Io::STAGES;
   constexpr int HEAD_DIM = Io::HEAD_DIM, WIDE_K = (HEAD_DIM + 63) / 64 * 64, WIDE_V = (Io::VALUE_DIM + 63) / 64 * 64;
   // Scores are left unscaled where that keeps their order, which saves a multiply for each.
@@ -59,10 +67,10 @@ LG_FN void lg_attention(const Io io) {
   const f32 unit = UNSCALED ? io.scale() : 1, to_exponent = unit * LOG2_E;
 
   const idx tiles = (io.queries() + ROWS - 1) / ROWS;
-  idx item, tile;
-  lg_head_and_tile(io.batch() * io.heads(), tiles, item, tile);
+  idx item, in_head;
+  lg_head_and_tile(tile, io.batch() * io.heads(), tiles, item, in_head);
   const idx batch = item / io.heads(), head = item % io.heads(), key_head = head / (io.heads() / io.key_heads());
-  const idx top = (tiles - 1 - tile) * ROWS, bottom = lg_min(top + ROWS, io.queries()) - 1;
+  const idx top = (tiles - 1 - in_head) * ROWS, bottom = lg_min(top + ROWS, io.queries()) - 1;
   const int group = Io::WARPGROUPS > 1 ? lg_warpgroup() : 0;
   const bool late = group > 0;
   const idx query = top + 64 * group + lg_my_row();
@@ -72,8 +80,8 @@ LG_FN void lg_attention(const Io io) {
   const idx first = attn_mask.first_key(top), end = attn_mask.end_key(bottom);
   const idx count = lg_max(end - first + TILE - 1, 0) / TILE;
 
-  const Tile<ROWS> queries{0};
-  const auto keys = [](idx step) { return Tile<TILE>{2 * (ROWS * WIDE_K + (int)((uidx)step % STAGES) * TILE * (WIDE_K + WIDE_V))}; };
+  const Tile<Mma, ROWS> queries{smem, 0};
+  const auto keys = [=](idx step) { return Tile<Mma, TILE>{smem, 2 * (ROWS * WIDE_K + (int)((uidx)step % STAGES) * TILE * (WIDE_K + WIDE_V))}; };
   const auto values = [&](idx step) { return keys(step).from_column(WIDE_K); };
   const auto fetch = [&](idx step) {
     const idx key = first + step * TILE, before = key - TILE;
@@ -91,14 +99,14 @@ LG_FN void lg_attention(const Io io) {
   f32 row_max[2] = {-LG_INFINITY, -LG_INFINITY}, row_sum[2] = {}, decay[2];
   u32 weights[TILE / 4];
   const auto score = [&](idx step) {
-    lg_wgmma_fence();
+    lg_wgmma_fence<Mma>();
     lg_mma_ABt<HEAD_DIM>(scores, queries.from_row(64 * group), keys(step), false);
-    lg_wgmma_commit();
+    lg_wgmma_commit<Mma>();
   };
   const auto mix = [&](idx step) {
-    lg_wgmma_fence();
+    lg_wgmma_fence<Mma>();
     lg_mma_rs_AB(out, weights, values(step));
-    lg_wgmma_commit();
+    lg_wgmma_commit<Mma>();
   };
   // Turns the scores into weights, relative to the highest so far.
   const auto weigh = [&](idx step) {
@@ -120,7 +128,7 @@ LG_FN void lg_attention(const Io io) {
       f32 high[2] = {row_max[half], row_max[half]}, sum[2] = {};
 #pragma unroll
       for (int n = 0; n < TILE / 4; ++n) high[n % 2] = fmaxf(high[n % 2], scores[n / 2 * 4 + 2 * half + n % 2]);
-      const f32 highest = lg_reduce_group<4, THREADS>(fmaxf(high[0], high[1]), [](f32 a, f32 b) { return fmaxf(a, b); });
+      const f32 highest = lg_reduce_warp<4>(fmaxf(high[0], high[1]), [](f32 a, f32 b) { return fmaxf(a, b); });
       const f32 base = highest == -LG_INFINITY ? 0 : highest;
       decay[half] = lg_exp2((row_max[half] - base) * to_exponent);
       row_max[half] = highest;
@@ -136,38 +144,38 @@ LG_FN void lg_attention(const Io io) {
   };
 
   if (count > 0) {
-    lg_cp_async_wait<STAGES - 1>();
+    lg_cp_async_wait<Mma, STAGES - 1>();
     score(0);
-    lg_wgmma_wait();
-    if (late) lg_cp_async_wait<STAGES - 2>();
+    lg_wgmma_wait<Mma>();
+    if (late) lg_cp_async_wait<Mma, STAGES - 2>();
     weigh(0);
-    lg_narrow(scores, weights);
+    lg_narrow<Mma>(scores, weights);
     for (idx step = 1; step < count; ++step) {
       lg_fence_regs(out), lg_fence_regs(weights);
-      if (!late) lg_cp_async_wait<STAGES - 2>();
+      if (!late) lg_cp_async_wait<Mma, STAGES - 2>();
       score(step);
       mix(step);
       fetch(step + STAGES - 1);
-      lg_wgmma_wait();
-      if (late) lg_cp_async_wait<STAGES - 2>();
+      lg_wgmma_wait<Mma>();
+      if (late) lg_cp_async_wait<Mma, STAGES - 2>();
       lg_fence_regs(out), lg_fence_regs(weights);
       weigh(step);
 #pragma unroll
       for (int i = 0; i < WIDE_V / 2; ++i) out[i] *= decay[i / 2 % 2];
-      lg_narrow(scores, weights);
+      lg_narrow<Mma>(scores, weights);
     }
     lg_fence_regs(out), lg_fence_regs(weights);
-    if (!late) lg_cp_async_wait<STAGES - 2>();
+    if (!late) lg_cp_async_wait<Mma, STAGES - 2>();
     mix(count);
-    lg_wgmma_wait();
+    lg_wgmma_wait<Mma>();
     lg_fence_regs(out), lg_fence_regs(weights);
   }
 
-  TileWriter<typename Io::Out0, ROWS, WIDE_V, THREADS> writer{item, top, io.queries(), 0, Io::VALUE_DIM};
+  TileWriter<Mma, typename Io::Out0, ROWS, WIDE_V, THREADS> writer{smem, item, top, io.queries(), 0, Io::VALUE_DIM};
   writer.fetch(io);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const f32 sum = lg_reduce_group<4, THREADS>(row_sum[half], [](f32 a, f32 b) { return a + b; });
+    const f32 sum = lg_reduce_warp<4>(row_sum[half], [](f32 a, f32 b) { return a + b; });
     row_sum[half] = sum == 0 ? 1 : sum;
     if constexpr (Io::KEEPS_SUMS)
       if (threadIdx.x % 4 == 0 && query + 8 * half <= bottom) {
@@ -191,9 +199,11 @@ LG_FN void lg_attention(const Io io) {
       for (int row = 0; row < 16 && top + first_row + row <= bottom; ++row) {
         // With a NaN among its own scores, a row is right as it is.
         if (isnan(__shfl_sync(0xffffffff, row < 8 ? row_sum[0] : row_sum[1], row % 8 * 4))) continue;
-        lg_redo_query(io, attn_mask, head, top + first_row + row, writer.staged_row(first_row + row));
+        redo_query(io, attn_mask, head, top + first_row + row, writer.staged_row(first_row + row));
       }
     }
   }
   writer.store(io);
 }
+
+}  // namespace lg::attention

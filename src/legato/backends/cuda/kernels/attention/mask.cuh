@@ -1,5 +1,7 @@
 // The mask of FlashAttention and Flash-Decoding: causal, sliding window, KV length, and a user's own.
 // Make an AttentionMask only after lg_grid_dep_wait.
+#pragma once
+#include "prelude.cuh"
 
 constexpr f32 LOG2_E = 1.44269504f;
 
@@ -47,11 +49,11 @@ struct AttentionMask {
   LG_FN idx shift() const { return live - io.queries(); }
 };
 
-// Which head and tile a block takes. A few heads at a time keep their keys in the cache, and among
+// The head of `tile`, and its number in that head. A few heads at a time keep their keys in the cache, and among
 // those every first tile starts before any second, so that the longest can go first.
-LG_FN void lg_head_and_tile(idx heads, idx tiles, idx& head, idx& tile) {
+LG_FN void lg_head_and_tile(u32 tile, idx heads, idx tiles, idx& head, idx& in_head) {
   constexpr int TOGETHER = 8;
-  const idx first = blockIdx.x / (uidx)(TOGETHER * tiles) * TOGETHER, within = blockIdx.x - first * tiles;
+  const idx first = tile / (uidx)(TOGETHER * tiles) * TOGETHER, within = tile - first * tiles;
   const uidx count = lg_min(heads - first, TOGETHER);
-  head = first + within % count, tile = within / count;
+  head = first + within % count, in_head = within / count;
 }

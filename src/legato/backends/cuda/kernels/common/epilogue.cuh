@@ -2,20 +2,24 @@
 //
 // They go through the start of shared memory, so that a thread stores neighbouring elements. With
 // SPLITS > 1 the blocks of a cluster hold parts of each sum, and each adds up some rows in a fixed order.
+#pragma once
+#include "common/smem_tile.cuh"
 
-template <class Out, int ROWS, int N, int THREADS, int SPLITS = 1>
+template <class Mma, class Out, int ROWS, int N, int THREADS, int SPLITS = 1>
 struct TileWriter {
   static constexpr int WIDTH = Out::WIDTH, MINE = ROWS / SPLITS, VECS = N / WIDTH;
   static constexpr int PITCH = N + (Out::ACROSS ? 1 : 8);
   static constexpr int ITEMS = (MINE * VECS + THREADS - 1) / THREADS, BATCH = ITEMS < 4 ? ITEMS : 4;
 
+  char* smem;
   // Where the tile starts, and where the output ends.
   idx outer, first_row, rows, first_column, columns;
+  u32 split = 0;  // The block's rank in its cluster.
   Out held[BATCH];
 
   LG_FN bool place(int item, int& row, int& run) const {
     const u32 at = item * THREADS + threadIdx.x;
-    row = blockIdx.x % SPLITS * MINE + (Out::ACROSS ? at % MINE : at / VECS);
+    row = split * MINE + (Out::ACROSS ? at % MINE : at / VECS);
     run = Out::ACROSS ? at / MINE : at % VECS;
     return at < MINE * VECS && first_row + row < rows && first_column + run * WIDTH < columns;
   }
@@ -41,11 +45,11 @@ struct TileWriter {
   }
 
   // Between `stage` and `store`, a warp may change its own 16 rows here.
-  static LG_FN f32* staged_row(int row) { return (f32*)lg_shared() + row * PITCH; }
+  LG_FN f32* staged_row(int row) const { return (f32*)smem + row * PITCH; }
 
-  static LG_FN void stage(const f32 (&sums)[N / 2]) {
+  LG_FN void stage(const f32 (&sums)[N / 2]) const {
     f32* const mine = staged_row(threadIdx.x / 128 * 64 + lg_my_row()) + lg_my_column();
-    lg_cp_async_wait<0>();
+    lg_cp_async_wait<Mma, 0>();
 #pragma unroll
     for (int i = 0; i < N / 2; i += 2) {
       f32* const to = mine + i / 2 % 2 * 8 * PITCH + i / 4 * 8;
@@ -65,8 +69,8 @@ struct TileWriter {
         if (int row, run; place(first + b, row, run)) {
           Pack<f32, WIDTH> total = part(staged_row(row) + run * WIDTH, 0);
 #pragma unroll
-          for (int split = 1; split < SPLITS; ++split) {
-            const auto more = part(staged_row(row) + run * WIDTH, split);
+          for (int rank = 1; rank < SPLITS; ++rank) {
+            const auto more = part(staged_row(row) + run * WIDTH, rank);
 #pragma unroll
             for (int i = 0; i < WIDTH; ++i) total.at[i] += more.at[i];
           }
@@ -82,8 +86,8 @@ struct TileWriter {
     else __syncthreads();
   }
 
-  static LG_FN Pack<f32, WIDTH> part(const f32* at, int split) {
-    if constexpr (SPLITS > 1) at = lg_in_block(at, split);
+  static LG_FN Pack<f32, WIDTH> part(const f32* at, int rank) {
+    if constexpr (SPLITS > 1) at = lg_in_block(at, rank);
     return lg_load<f32, WIDTH>(at);
   }
 };

@@ -1,11 +1,13 @@
 // The products of smem_tile.cuh in true float32, without tensor cores.
+#pragma once
+#include "common/smem_tile.cuh"
 
-template <int DEPTH, int COUNT, int A, int B>
-LG_FN void lg_mma_ABt(f32 (&sums)[COUNT], Tile<A> a, Tile<B> b, bool add) {
+template <int DEPTH, class T, int COUNT, int A, int B>
+LG_FN void lg_mma_ABt(f32 (&sums)[COUNT], Tile<Fma<T>, A> a, Tile<Fma<T>, B> b, bool add) {
 #pragma unroll
   for (f32& sum : sums) sum = add ? sum : 0;
 #pragma unroll 2
-  for (int k = 0; k < DEPTH; k += VEC) {
+  for (int k = 0; k < DEPTH; k += T::VEC) {
     const float4 left[2] = {a.template read<float4>(lg_my_row(), k), a.template read<float4>(lg_my_row() + 8, k)};
 #pragma unroll
     for (int n = 0; n < COUNT / 4; ++n)
@@ -22,14 +24,14 @@ LG_FN void lg_mma_ABt(f32 (&sums)[COUNT], Tile<A> a, Tile<B> b, bool add) {
   }
 }
 
-template <int DEPTH, int COUNT, int A, int B>
-LG_FN void lg_mma_AtB(f32 (&sums)[COUNT], Tile<A> a, Tile<B> b) {
+template <int DEPTH, class T, int COUNT, int A, int B>
+LG_FN void lg_mma_AtB(f32 (&sums)[COUNT], Tile<Fma<T>, A> a, Tile<Fma<T>, B> b) {
 #pragma unroll 8
   for (int k = 0; k < DEPTH; ++k) {
     const f32 left[2] = {a.template read<f32>(k, lg_my_row()), a.template read<f32>(k, lg_my_row() + 8)};
 #pragma unroll
     for (int n = 0; n < COUNT / 4; ++n) {
-      const float2 y = b.from_column(8 * n).template read<float2>(k, 8 * n % PANEL + lg_my_column());
+      const float2 y = b.from_column(8 * n).template read<float2>(k, 8 * n % Fma<T>::PANEL + lg_my_column());
 #pragma unroll
       for (int i = 0; i < 4; ++i) sums[4 * n + i] = fmaf(left[i / 2], i % 2 ? y.y : y.x, sums[4 * n + i]);
     }

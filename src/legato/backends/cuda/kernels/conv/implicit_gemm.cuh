@@ -5,6 +5,11 @@
 // image, or is zeros if that is padding. Every problem is given three spatial axes.
 //
 // Requires: whole runs of channels in each group and, for the gradient, of filters.
+#pragma once
+#include "common/epilogue.cuh"
+#include "common/tiles.cuh"
+
+namespace lg::correlate {
 
 // Coordinates in the image, or a displacement of them, and the offset in memory to match.
 struct Spot {
@@ -39,7 +44,7 @@ struct Column {
     move = {{a, b, c}, io.x(0, a, b, c, group * Io::CHANNELS + channel) - io.x(0, 0, 0, 0, 0)};
   }
 
-  LG_FN void copy(const Io& io, int to, const Spot& patch, bool wanted) const {
+  LG_FN void copy(const Io& io, u32 to, const Spot& patch, bool wanted) const {
     wanted &= live;
     if (Io::PADDED0) wanted &= (uidx)(patch.at[0] + move.at[0]) < (uidx)io.size0();
     if (Io::PADDED1) wanted &= (uidx)(patch.at[1] + move.at[1]) < (uidx)io.size1();
@@ -50,43 +55,45 @@ struct Column {
 
 // Multiplies the tiles of each step, in a ring of STAGES, while later ones are fetched. The first
 // STAGES must be under way, a batch each. With LAG, a product runs on into the next step.
-template <int STAGES, int LAG, int COUNT, class Fetch, class Multiply>
+template <class Mma, int STAGES, int LAG, int COUNT, class Fetch, class Multiply>
 LG_FN void lg_pipeline(idx steps, f32 (&sums)[COUNT], Fetch fetch, Multiply multiply) {
   lg_fence_regs(sums);
   for (idx step = 0; step < steps; ++step) {
-    if (step == 0) lg_cp_async_wait<STAGES - 1>();
-    else lg_cp_async_wait<STAGES - 2 - LAG>();
-    lg_wgmma_fence();
+    if (step == 0) lg_cp_async_wait<Mma, STAGES - 1>();
+    else lg_cp_async_wait<Mma, STAGES - 2 - LAG>();
+    lg_wgmma_fence<Mma>();
     multiply((int)((uidx)step % STAGES));
-    lg_wgmma_commit();
+    lg_wgmma_commit<Mma>();
     const idx next = step + STAGES - 1 - LAG;
     if (step > LAG) {
       if (next < steps) fetch(next, (int)((uidx)next % STAGES));
       lg_cp_async_commit();
     }
-    lg_wgmma_wait<LAG>();
+    lg_wgmma_wait<Mma, LAG>();
   }
-  lg_wgmma_wait();
+  lg_wgmma_wait<Mma>();
   lg_fence_regs(sums);
 }
 
 // A block takes 64 rows for each of its WARPGROUPS, and N filters. The K_SPLITS blocks of a cluster
 // share the columns. Filters that are stable are fetched before the previous kernel has finished.
 template <class Io>
-LG_FN void lg_correlate(const Io io) {
+LG_FN void run(const Io io, u32 tile, char* smem) {
+  typedef typename Io::Mma Mma;
+  constexpr int VEC = Mma::VEC, PANEL = Mma::PANEL;
   constexpr int ROWS = 64 * Io::WARPGROUPS, THREADS = 2 * ROWS, N = Io::N, STAGES = Io::STAGES, K_SPLITS = Io::K_SPLITS;
   constexpr int ABREAST = (Io::FILTERS + N - 1) / N;
   constexpr int ALL_STEPS = (Io::TAPS0 * Io::TAPS1 * Io::TAPS2 * Io::CHANNELS + PANEL - 1) / PANEL;
   typedef Share<ROWS, THREADS> Rows;
   typedef Share<N, THREADS> Filters;
 
-  const uidx tile = blockIdx.x / K_SPLITS, split = blockIdx.x % K_SPLITS;
-  const idx group = tile / ABREAST % Io::PARTS, top = tile / ABREAST / Io::PARTS * ROWS;
-  const idx left = group * Io::FILTERS + tile % ABREAST * N, right = (group + 1) * Io::FILTERS;
+  const uidx mn = tile / K_SPLITS, split = tile % K_SPLITS;
+  const idx group = mn / ABREAST % Io::PARTS, top = mn / ABREAST / Io::PARTS * ROWS;
+  const idx left = group * Io::FILTERS + mn % ABREAST * N, right = (group + 1) * Io::FILTERS;
   const int first = split * ALL_STEPS / K_SPLITS, steps = (split + 1) * ALL_STEPS / K_SPLITS - first;
 
-  const auto patches = [](int stage) { return Tile<ROWS>{stage * (ROWS + N) * 128}; };
-  const auto filters = [](int stage) { return Tile<N>{(stage * (ROWS + N) + ROWS) * 128}; };
+  const auto patches = [=](int stage) { return Tile<Mma, ROWS>{smem, stage * (ROWS + N) * 128}; };
+  const auto filters = [=](int stage) { return Tile<Mma, N>{smem, (stage * (ROWS + N) + ROWS) * 128}; };
   const auto column_at = [&](int step) { return Column<Io>(io, group, (first + step) * PANEL + Rows::run() * VEC); };
   // Rows and filters beyond the last repeat it, and are not stored.
   Spot mine[Rows::COUNT];
@@ -103,7 +110,7 @@ LG_FN void lg_correlate(const Io io) {
 #pragma unroll
     for (int i = 0; i < Filters::COUNT; ++i) {
       const idx filter = Io::FILTERS % N ? lg_min(left + Filters::row(i), right - 1) : left + Filters::row(i);
-      const Element* from = io.w() + io.w(filter, column.tap[0], column.tap[1], column.tap[2], column.channel);
+      const auto* from = io.w() + io.w(filter, column.tap[0], column.tap[1], column.tap[2], column.channel);
       if (Filters::has(i)) lg_cp_async(Filters::place(filters(stage), i), from, column.live);
     }
   };
@@ -119,14 +126,14 @@ LG_FN void lg_correlate(const Io io) {
     if (step < steps) fetch_patches(column_at(step), step);
     lg_cp_async_commit();
   }
-  typedef TileWriter<typename Io::Out0, ROWS, N, THREADS, K_SPLITS> Writer;
-  Writer writer{0, top, io.rows(), left, right};
+  typedef TileWriter<Mma, typename Io::Out0, ROWS, N, THREADS, K_SPLITS> Writer;
+  Writer writer{smem, 0, top, io.rows(), left, right, (u32)split};
   // Small tiles are bound by latency, and have registers to spare.
   if (N <= 64) writer.fetch(io);
 
   f32 sums[N / 2] = {};
   const int row = 64 * lg_warpgroup();
-  lg_pipeline<STAGES, Io::LAG>(
+  lg_pipeline<Mma, STAGES, Io::LAG>(
       steps, sums,
       [&](idx step, int stage) {
         const Column<Io> column = column_at(step);
@@ -137,22 +144,29 @@ LG_FN void lg_correlate(const Io io) {
   writer.write(io, sums);
 }
 
+}  // namespace lg::correlate
+
+namespace lg::correlate_filters {
+using correlate::Column, correlate::Spot, correlate::lg_patch, correlate::lg_pipeline;
+
 // A block takes 64 filters for each of its WARPGROUPS and N columns, and sums over the rows of
 // one piece, DEPTH at a time.
 template <class Io>
-LG_FN void lg_correlate_filters(const Io io) {
+LG_FN void run(const Io io, u32 tile, char* smem) {
+  typedef typename Io::Mma Mma;
+  constexpr int VEC = Mma::VEC, PANEL = Mma::PANEL;
   constexpr int ROWS = 64 * Io::WARPGROUPS, THREADS = 2 * ROWS, N = Io::N, STAGES = Io::STAGES, DEPTH = PANEL;
   constexpr int COLUMNS = Io::TAPS0 * Io::TAPS1 * Io::TAPS2 * Io::CHANNELS;
   constexpr int ABREAST = (COLUMNS + N - 1) / N, DOWN = (Io::FILTERS + ROWS - 1) / ROWS;
   typedef Share<DEPTH, THREADS> My;
 
-  const uidx tile = blockIdx.x / ABREAST;
-  const idx left = blockIdx.x % ABREAST * N, group = tile / DOWN % Io::PARTS, piece = tile / DOWN / Io::PARTS;
-  const idx top = group * Io::FILTERS + tile % DOWN * ROWS, bottom = (group + 1) * Io::FILTERS;
+  const uidx rest = tile / ABREAST;
+  const idx left = tile % ABREAST * N, group = rest / DOWN % Io::PARTS, piece = rest / DOWN / Io::PARTS;
+  const idx top = group * Io::FILTERS + rest % DOWN * ROWS, bottom = (group + 1) * Io::FILTERS;
   const idx first = piece * io.chunk(), end = lg_min(first + io.chunk(), io.rows());
   const idx steps = lg_max(end - first + DEPTH - 1, 0) / DEPTH;
 
-  const auto cotangents = [](int stage) { return Tile<DEPTH>{stage * (ROWS + N) * 128}; };
+  const auto cotangents = [=](int stage) { return Tile<Mma, DEPTH>{smem, stage * (ROWS + N) * 128}; };
   const auto patches = [&](int stage) { return cotangents(stage).from_column(ROWS); };
   Column<Io> columns[N / PANEL];
 #pragma unroll
@@ -166,7 +180,7 @@ LG_FN void lg_correlate_filters(const Io io) {
 #pragma unroll
       for (int panel = 0; panel < ROWS / PANEL; ++panel) {
         const idx filter = top + panel * PANEL + My::run() * VEC;
-        const Element* from = io.w() + io.w(image, at[0], at[1], at[2], filter);
+        const auto* from = io.w() + io.w(image, at[0], at[1], at[2], filter);
         lg_cp_async(My::place(cotangents(stage), i, panel), from, row < end && filter < bottom);
       }
 #pragma unroll
@@ -182,10 +196,12 @@ LG_FN void lg_correlate_filters(const Io io) {
 
   f32 sums[N / 2] = {};
   const int row = 64 * lg_warpgroup();
-  lg_pipeline<STAGES, Io::LAG>(steps, sums, fetch, [&](int stage) {
+  lg_pipeline<Mma, STAGES, Io::LAG>(steps, sums, fetch, [&](int stage) {
     lg_mma_AtB<DEPTH>(sums, cotangents(stage).from_column(row), patches(stage));
   });
-  TileWriter<typename Io::Out0, ROWS, N, THREADS> writer{piece, top, bottom, left, COLUMNS};
+  TileWriter<Mma, typename Io::Out0, ROWS, N, THREADS> writer{smem, piece, top, bottom, left, COLUMNS};
   writer.fetch(io);
   writer.write(io, sums);
 }
+
+}  // namespace lg::correlate_filters

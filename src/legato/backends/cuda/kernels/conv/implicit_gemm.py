@@ -98,7 +98,7 @@ def _spec(
     unit = tiles.unit(x.dtype, target, params["tf32"] and name == "correlate")
     spec = tiles.spec(
         io,
-        ["conv/implicit_gemm"],
+        "conv/implicit_gemm.cuh",
         unit,
         blocks,
         tiling.groups,

@@ -1,4 +1,6 @@
 // The DFT of a few values in registers. Every index and root of unity is known when compiling.
+#pragma once
+#include "prelude.cuh"
 
 template <class C> LG_FN C lg_cadd(C a, C b) { return {a.re + b.re, a.im + b.im}; }
 template <class C> LG_FN C lg_csub(C a, C b) { return {a.re - b.re, a.im - b.im}; }

@@ -2,13 +2,18 @@
 //
 // Io::load gives one complex value, one real one, or two real neighbours if PAIRED: an even number of
 // real values is transformed as half as many complex ones.
+#pragma once
+#include "fft/stockham.cuh"
+
+namespace lg::fft {
 
 template <class Io>
 struct Rows {
   typedef typename Io::C C;
   const Io& io;
+  const u32 tile;
 
-  LG_FN idx number(u32 row) const { return (idx)blockIdx.x * Io::ROWS + row; }
+  LG_FN idx number(u32 row) const { return (idx)tile * Io::ROWS + row; }
   LG_FN bool exists(u32 row) const { return number(row) < io.rows(); }
   // Past the last row a thread repeats it, so that no branch separates the loads.
   LG_FN idx source(u32 row) const { return lg_min(number(row), io.rows() - 1); }
@@ -20,27 +25,31 @@ struct Rows {
     else return {x[0], Io::PAIRED ? x[Io::PAIRED] : 0};
   }
 
-  // Stores element `at` of the row's result, if it is among the COUNT from START.
+  // Whether element `at` of a row's result is among the COUNT from START.
+  static LG_FN bool wanted(u32 at) { return Io::WHOLE || at - Io::START < Io::COUNT; }
+
   template <class T>
   LG_FN void store(u32 row, u32 at, T value) const {
-    if ((Io::WHOLE || at - Io::START < Io::COUNT) && exists(row)) io.store(number(row), at - Io::START, value);
+    if (wanted(at) && exists(row)) io.store(number(row), at - Io::START, value);
   }
 
+  // With a test of the row for each of the two, the compiler leaves a branch before every store.
   LG_FN void store_reals(u32 row, u32 j, C value) const {
-    store(row, 2 * j, value.re);
-    store(row, 2 * j + 1, value.im);
+    if (!exists(row)) return;
+    if (wanted(2 * j)) io.store(number(row), 2 * j - Io::START, value.re);
+    if (wanted(2 * j + 1)) io.store(number(row), 2 * j + 1 - Io::START, value.im);
   }
 };
 
 template <class Io>
-LG_FN void lg_fft(const Io io) {
+LG_FN void run(const Io io, u32 tile, char* smem) {
   typedef typename Io::C C;
-  const Rows<Io> rows{io};
+  const Rows<Io> rows{io, tile};
   lg_grid_dep_wait();
   if constexpr (Io::PAIRED) {
-    lg_transform_and_keep<Io, false>(rows);
+    lg_transform_and_keep<Io, false>(smem, rows);
     lg_each_pair<Io>([&](u32 row, u32 k) {
-      const Mirrored<C> bins = lg_untangle<Io>(row, k);
+      const Mirrored<C> bins = lg_untangle<Io>(smem, row, k);
       rows.store(row, k, bins.low);
       if (2 * k < Io::N) rows.store(row, Io::N - k, bins.high);
       if (Io::COUNT > Io::N + 1 && k) {
@@ -49,24 +58,34 @@ LG_FN void lg_fft(const Io io) {
       }
     });
   } else {
-    lg_transform<Io, false, false>(typename Io::Passes(), rows, [&](u32 row, u32 k, C bin) { rows.store(row, k, bin); });
+    lg_transform<Io, false, false>(smem, typename Io::Passes(), rows, [&](u32 row, u32 k, C bin) { rows.store(row, k, bin); });
   }
 }
 
+}  // namespace lg::fft
+
+namespace lg::real_ifft {
+using fft::Rows;
+
 // 2 N real values from their N + 1 bins.
 template <class Io>
-LG_FN void lg_real_ifft(const Io io) {
-  const Rows<Io> rows{io};
+LG_FN void run(const Io io, u32 tile, char* smem) {
+  const Rows<Io> rows{io, tile};
   lg_grid_dep_wait();
-  lg_each_pair<Io>([&](u32 row, u32 k) { lg_tangle<Io>(row, k, {rows(row, k), rows(row, Io::N - k)}); });
-  lg_invert_kept<Io, false>([&](u32 row, u32 j, typename Io::C value) { rows.store_reals(row, j, value); });
+  lg_each_pair<Io>([&](u32 row, u32 k) { lg_tangle<Io>(smem, row, k, {rows(row, k), rows(row, Io::N - k)}); });
+  lg_invert_kept<Io, false>(smem, [&](u32 row, u32 j, typename Io::C value) { rows.store_reals(row, j, value); });
 }
+
+}  // namespace lg::real_ifft
+
+namespace lg::circular {
+using fft::Rows;
 
 // The inverse transform of the product of a row's transform and a spectrum.
 template <class Io>
-LG_FN void lg_circular(const Io io) {
+LG_FN void run(const Io io, u32 tile, char* smem) {
   typedef typename Io::C C;
-  const Rows<Io> rows{io};
+  const Rows<Io> rows{io, tile};
   const auto filtered = [&](u32 row, u32 k, C bin) {
     C gain[1];
     io.load_spectrum(rows.source(row), k, gain);
@@ -74,15 +93,17 @@ LG_FN void lg_circular(const Io io) {
   };
   lg_grid_dep_wait();
   if constexpr (Io::PAIRED) {
-    lg_transform_and_keep<Io, false>(rows);
+    lg_transform_and_keep<Io, false>(smem, rows);
     lg_each_pair<Io>([&](u32 row, u32 k) {
-      const Mirrored<C> bins = lg_untangle<Io>(row, k);
-      lg_tangle<Io>(row, k, {filtered(row, k, bins.low), filtered(row, Io::N - k, bins.high)});
+      const Mirrored<C> bins = lg_untangle<Io>(smem, row, k);
+      lg_tangle<Io>(smem, row, k, {filtered(row, k, bins.low), filtered(row, Io::N - k, bins.high)});
     });
-    lg_invert_kept<Io, false>([&](u32 row, u32 j, C value) { rows.store_reals(row, j, value); });
+    lg_invert_kept<Io, false>(smem, [&](u32 row, u32 j, C value) { rows.store_reals(row, j, value); });
   } else {
-    const auto keep = [&](u32 row, u32 k, C bin) { lg_kept<Io>(row, k) = lg_conj(filtered(row, k, bin)); };
-    lg_transform<Io, false, true>(typename Io::Passes(), rows, keep);
-    lg_invert_kept<Io, false>([&](u32 row, u32 j, C value) { rows.store(row, j, value); });
+    const auto keep = [&](u32 row, u32 k, C bin) { lg_kept<Io>(smem, row, k) = lg_conj(filtered(row, k, bin)); };
+    lg_transform<Io, false, true>(smem, typename Io::Passes(), rows, keep);
+    lg_invert_kept<Io, false>(smem, [&](u32 row, u32 j, C value) { rows.store(row, j, value); });
   }
 }
+
+}  // namespace lg::circular

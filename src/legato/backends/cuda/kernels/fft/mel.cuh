@@ -8,17 +8,22 @@
 // Row m of the bands is the range of bins in which filter m is not zero,
 // and row MELS + k the range of filters that are not zero at bin k. Shared memory from SPARE
 // values on is free of the transform, and of a tile's cotangents.
+#pragma once
+#include "fft/stockham.cuh"
+
+namespace lg::mel {
 
 template <class Io>
-struct Tile {
+struct Frames {
   typedef typename Io::C C;
   typedef decltype(C::re) T;
   static constexpr int SPAN = (Io::ROWS - 1) * Io::HOP + 2 * Io::N;
   static constexpr int WIDTH = Io::ROWS < 4 ? Io::ROWS : 4;
   const Io& io;
+  char* const smem;
   const idx clip, number;
 
-  LG_FN Tile(const Io& io, idx tile) : io(io), clip((uidx)tile / io.tiles()), number((uidx)tile % io.tiles()) {}
+  LG_FN Frames(const Io& io, idx tile, char* smem) : io(io), smem(smem), clip((uidx)tile / io.tiles()), number((uidx)tile % io.tiles()) {}
   LG_FN idx frame(u32 row) const { return number * Io::ROWS + row; }
 
   LG_FN C tapered(C samples, u32 j) const {
@@ -40,12 +45,12 @@ struct Tile {
 
   // Keeps the transform of each frame, for lg_untangle.
   LG_FN void transform(const Samples& own) const {
-    T* const samples = lg_shared<T>();
+    T* const samples = (T*)smem;
 #pragma unroll
     for (int at = 0; at < SPAN; at += Io::THREADS)
       if (at + Io::THREADS <= SPAN || at + threadIdx.x < SPAN) samples[at + threadIdx.x] = own.at[at / Io::THREADS][0];
     __syncthreads();
-    lg_transform_and_keep<Io, true>([&](u32 row, u32 j, int offset) {
+    lg_transform_and_keep<Io, true>(smem, [&](u32 row, u32 j, int offset) {
       const T* const pair = samples + row * Io::HOP + 2 * (j + offset);
       return tapered(Io::HOP % 2 ? C{pair[0], pair[1]} : *reinterpret_cast<const C*>(pair), j + offset);
     });
@@ -60,10 +65,10 @@ struct Tile {
     };
     constexpr int PAIRS = Io::N / 2 + 1;
     Mirrored<T> found[(Io::ROWS * PAIRS + Io::THREADS - 1) / Io::THREADS];
-    T* const powers = lg_shared<T>();
+    T* const powers = (T*)smem;
     transform(fetch());
     lg_share_out<Io, PAIRS, true>([&](int round, u32 row, u32 k) {
-      const Mirrored<C> bins = lg_untangle<Io>(row, k);
+      const Mirrored<C> bins = lg_untangle<Io>(smem, row, k);
       found[round] = {power(bins.low), power(bins.high)};
     });
     __syncthreads();
@@ -126,82 +131,92 @@ struct Tile {
 };
 
 template <class Io>
-LG_FN void lg_mel(const Io io) {
-  const Tile<Io> tile(io, blockIdx.x);
+LG_FN void run(const Io io, u32 tile, char* smem) {
+  const Frames<Io> frames(io, tile, smem);
   lg_grid_dep_wait();
-  tile.template sum_bands<Io::MELS, 4>(
-      0, tile.find_powers(), [&](u32 mel, int k) { return tile.weight(mel, k); },
-      [&](u32 mel, u32 row, const Pack<typename Tile<Io>::T, Tile<Io>::WIDTH>& sums) {
+  frames.template sum_bands<Io::MELS, 4>(
+      0, frames.find_powers(), [&](u32 mel, int k) { return frames.weight(mel, k); },
+      [&](u32 mel, u32 row, const Pack<typename Frames<Io>::T, Frames<Io>::WIDTH>& sums) {
 #pragma unroll
-        for (int lane = 0; lane < tile.WIDTH; ++lane)
-          if (tile.frame(row + lane) < io.frames()) io.store(tile.clip, mel, tile.frame(row + lane), sums.at[lane]);
+        for (int lane = 0; lane < frames.WIDTH; ++lane)
+          if (frames.frame(row + lane) < io.frames()) io.store(frames.clip, mel, frames.frame(row + lane), sums.at[lane]);
       });
 }
 
+}  // namespace lg::mel
+
+namespace lg::mel_to_samples {
+using mel::Frames;
+
 // The gradient of each tile's own samples. Neighbouring tiles overlap, and are added afterwards.
 template <class Io>
-LG_FN void lg_mel_to_samples(const Io io) {
+LG_FN void run(const Io io, u32 tile, char* smem) {
   typedef typename Io::C C;
-  typedef typename Tile<Io>::T T;
-  const Tile<Io> tile(io, blockIdx.x);
+  typedef typename Frames<Io>::T T;
+  const Frames<Io> frames(io, tile, smem);
   lg_grid_dep_wait();
-  const auto samples = tile.fetch();
-  T *const cotangents = lg_shared<T>(), *const of_powers = cotangents + Io::SPARE;
-  tile.template stage_cotangents<Io::MELS>(cotangents, 0);
+  const auto samples = frames.fetch();
+  T *const cotangents = (T*)smem, *const of_powers = cotangents + Io::SPARE;
+  frames.template stage_cotangents<Io::MELS>(cotangents, 0);
   __syncthreads();
-  tile.template sum_bands<Io::N + 1, 2>(
-      Io::MELS, cotangents, [&](u32 k, int mel) { return tile.weight(mel, k); },
-      [&](u32 k, u32 row, const Pack<T, Tile<Io>::WIDTH>& sums) { lg_store(of_powers + k * Io::ROWS + row, sums); });
+  frames.template sum_bands<Io::N + 1, 2>(
+      Io::MELS, cotangents, [&](u32 k, int mel) { return frames.weight(mel, k); },
+      [&](u32 k, u32 row, const Pack<T, Frames<Io>::WIDTH>& sums) { lg_store(of_powers + k * Io::ROWS + row, sums); });
   __syncthreads();
-  tile.transform(samples);
+  frames.transform(samples);
 
   lg_each_pair<Io>([&](u32 row, u32 k) {
     const auto gradient = [&](u32 bin, C value) {
-      const T energy = tile.energy(value), half = Io::HALF_POWER, arriving = of_powers[bin * Io::ROWS + row];
+      const T energy = frames.energy(value), half = Io::HALF_POWER, arriving = of_powers[bin * Io::ROWS + row];
       const T slope = Io::POWER == 2 ? 1 : energy == 0 ? 0 : half * (Io::POWER == 1 ? rsqrt(energy) : pow(energy, half - 1));
       // The inverse counts every bin but the first and the last twice.
       return lg_scale(value, k ? arriving * slope : 2 * arriving * slope);
     };
-    const Mirrored<C> bins = lg_untangle<Io>(row, k);
-    lg_tangle<Io>(row, k, {gradient(k, bins.low), gradient(Io::N - k, bins.high)});
+    const Mirrored<C> bins = lg_untangle<Io>(smem, row, k);
+    lg_tangle<Io>(smem, row, k, {gradient(k, bins.low), gradient(Io::N - k, bins.high)});
   });
-  lg_invert_kept<Io, true>([&](u32 row, u32 j, C value) { lg_kept<Io>(row, j) = tile.tapered(value, j + lg_unknown_zero()); });
+  lg_invert_kept<Io, true>(smem, [&](u32 row, u32 j, C value) { lg_kept<Io>(smem, row, j) = frames.tapered(value, j + lg_unknown_zero()); });
 
   // With an even hop, each sample's neighbour is in the same frames.
   constexpr int STEP = 2 - Io::HOP % 2;
-  const u32 live = lg_min(Io::ROWS, io.frames() - tile.frame(0));
+  const u32 live = lg_min(Io::ROWS, io.frames() - frames.frame(0));
 #pragma unroll 2
-  for (u32 at = threadIdx.x * STEP; at < tile.SPAN; at += Io::THREADS * STEP) {
+  for (u32 at = threadIdx.x * STEP; at < frames.SPAN; at += Io::THREADS * STEP) {
     Pack<T, STEP> sums = {};
 #pragma unroll 8
     for (u32 back = 0; back < (2 * Io::N + Io::HOP - 1) / Io::HOP; ++back) {
       const u32 row = at / Io::HOP - back, place = at % Io::HOP + back * Io::HOP;
-      const auto part = lg_load<T, STEP>(lg_shared<T>() + row * 2 * Io::PITCH + place, row < live && place < 2 * Io::N);
+      const auto part = lg_load<T, STEP>((T*)smem + row * 2 * Io::PITCH + place, row < live && place < 2 * Io::N);
 #pragma unroll
       for (int lane = 0; lane < STEP; ++lane) sums.at[lane] += part.at[lane];
     }
 #pragma unroll
-    for (int lane = 0; lane < STEP; ++lane) io.store(tile.clip, tile.number, at + lane, sums.at[lane]);
+    for (int lane = 0; lane < STEP; ++lane) io.store(frames.clip, frames.number, at + lane, sums.at[lane]);
   }
 }
+
+}  // namespace lg::mel_to_samples
+
+namespace lg::mel_to_filters {
+using mel::Frames;
 
 // The gradient of the filters, summed over each group of consecutive tiles. A block takes one group
 // and CHUNK mels, and a thread all of those for a few bins.
 template <class Io>
-LG_FN void lg_mel_to_filters(const Io io) {
-  typedef typename Tile<Io>::T T;
+LG_FN void run(const Io io, u32 tile, char* smem) {
+  typedef typename Frames<Io>::T T;
   constexpr int CHUNK = Io::CHUNK, CHUNKS = (Io::MELS + CHUNK - 1) / CHUNK, BINS = Io::N / Io::THREADS + 1;
-  const idx group = blockIdx.x / CHUNKS;
-  const int first = blockIdx.x % CHUNKS * CHUNK;
-  T* const cotangents = lg_shared<T>() + Io::SPARE;
+  const idx group = tile / CHUNKS;
+  const int first = tile % CHUNKS * CHUNK;
+  T* const cotangents = (T*)smem + Io::SPARE;
   T sums[CHUNK][BINS] = {};
   lg_grid_dep_wait();
   for (idx number = group * io.each(); number < lg_min((group + 1) * io.each(), io.all_tiles()); ++number) {
-    const Tile<Io> tile(io, number);
+    const Frames<Io> frames(io, number, smem);
     __syncthreads();
-    tile.template stage_cotangents<CHUNK>(cotangents, first);
-    const T* const powers = tile.find_powers();
-    for (int row = 0; row < Io::ROWS && tile.frame(row) < io.frames(); ++row) {
+    frames.template stage_cotangents<CHUNK>(cotangents, first);
+    const T* const powers = frames.find_powers();
+    for (int row = 0; row < Io::ROWS && frames.frame(row) < io.frames(); ++row) {
 #pragma unroll
       for (int b = 0; b < BINS; ++b) {
         const T power = powers[lg_min(b * Io::THREADS + threadIdx.x, Io::N) * Io::ROWS + row];
@@ -216,3 +231,5 @@ LG_FN void lg_mel_to_filters(const Io io) {
     for (int b = 0; b < BINS; ++b)
       if (const int k = b * Io::THREADS + threadIdx.x; first + m < Io::MELS && k <= Io::N) io.store(group, first + m, k, sums[m][b]);
 }
+
+}  // namespace lg::mel_to_filters

@@ -101,11 +101,13 @@ class BlockPlan:
         io.constants(TURNS=len(twiddles) - len(turns), PAIRS_ACROSS=self.pairs_across)
         io.line(f"typedef {c_type(self.dtype)} C;")
         io.line(f"typedef ::Passes<{listed}> Passes;")
-        io.line("static LG_FN C twiddle(u32 k) { return twiddles[k]; }")
         digits = 9 if self.dtype == dtypes.complex64 else 17
         table = "".join(
             f"{{{z.real:.{digits}g}, {z.imag:.{digits}g}}},\n" for z in twiddles.tolist()
         )
+        io.line("static LG_FN C twiddle(u32 k) {")
+        io.line(f"  static const C table[] = {{\n{table}}};")
+        io.line("  return table[k];\n  }")
         held = max(
             -(-self.rows * self.n // radix // self.threads) * radix for radix, *_ in self.passes
         )
@@ -115,8 +117,7 @@ class BlockPlan:
             blocks,
             self.threads,
             resident=max(_REGISTER_FILE // (registers * self.threads), 1),
-            files=("fft/butterflies", "fft/stockham", f"fft/{file}"),
-            tables=f"static __device__ const {c_type(self.dtype)} twiddles[] = {{\n{table}}};\n\n",
+            header=f"fft/{file}.cuh",
             shared_bytes=max(self.buffer * self.dtype.itemsize, shared_bytes),
         )
 

@@ -4,9 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from legato.backends.cuda.codegen.functors import Io
+from legato.backends.cuda.codegen.functors import Io, dtype_tag
 from legato.backends.cuda.codegen.kernel import KernelSpec, next_power_of_two
-from legato.backends.cuda.kernels.common import tiles
 from legato.backends.cuda.kernels.gemm import int4_dequant
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import Template
@@ -16,7 +15,6 @@ from legato.ir import dim, dtypes
 from legato.ir.dim import Shape, Size
 from legato.ir.graph import Node, Params, TensorType
 from legato.loops.index import Index
-from legato.loops.printer import c_type
 from legato.ops.core.apply import with_absent
 
 # The rows of a block. On tensor cores a product may have several such bands, each of which reads
@@ -117,6 +115,15 @@ def _norm_pays(layout: _Layout, blocks: int) -> bool:
     return fits and blocks * rows * layout.runs * layout.width <= limit
 
 
+def _scratch_bytes(layout: _Layout, columns: Sequence[Size], norm: bool) -> int:
+    """The shared memory through which the warps add up their parts, in float32."""
+    if layout.tensor:
+        each = _BAND_ROWS * max(map(layout.share_of, columns))
+    else:
+        each = layout.rows if _THREADS // layout.share > 32 else norm and layout.team > 32
+    return _THREADS // 32 * each * 4
+
+
 def accept(node: Node, target: Target) -> Template | str:
     """For a product, or for projections."""
     x = node.inputs[0].type
@@ -158,8 +165,12 @@ def spec(io: Io, target: Target) -> KernelSpec:
     # Rows that lie half a line of banks apart can be read two at a time.
     pitch = layout.runs + (4 - layout.runs) % 8
 
-    type, half = c_type(x.dtype), dtypes.is_half(x.dtype)
-    io.macros(LG_ELEMENT=type, LG_WIDEN=f"lg_from_{type}" * half, LG_NARROW=f"lg_to_{type}" * half)
+    scratch_bytes = _scratch_bytes(layout, columns, bool(norm))
+    input_bytes = layout.rows * pitch * layout.width * x.dtype.itemsize if norm else 0
+
+    io.line(f"typedef {dtype_tag(x.dtype)} Dtype;")
+    io.line("typedef Dtype::Element Element;")
+    io.constants(TENSOR_CORES=layout.tensor, SCRATCH_BYTES=scratch_bytes)
     io.constants(M=layout.rows, WIDTH=layout.width, VECS=layout.runs, STEPS=layout.steps)
     io.constants(THREADS=_THREADS, SPAN=layout.span, GROUP=_THREADS // layout.share)
     io.constants(BANDS=layout.bands > 1)
@@ -186,17 +197,14 @@ def spec(io: Io, target: Target) -> KernelSpec:
             output=number,
             shortcut=int4_dequant.write_unpacking if layout.tensor else None,
         )
-    io.line(f"typedef Outputs<{', '.join(f'Out{n}' for n in range(len(weights)))}> All;")
-    if layout.tensor:
-        tiles.mma_macros(io, x.dtype)
-    unit = ["common/mma", "gemm/gemv_mma"] if layout.tensor else ["gemm/gemv_fma"]
+    io.line(f"typedef lg::gemv::Outputs<{', '.join(f'Out{n}' for n in range(len(weights)))}> All;")
     return io.spec(
         "gemv",
         _blocks(columns, layout) * dim.ceildiv(rows, _BAND_ROWS),
         _THREADS,
-        files=["gemm/gemv", *unit],
+        header="gemm/gemv.cuh",
         resident=2 * layout.tensor,
-        shared_bytes=layout.rows * pitch * layout.width * x.dtype.itemsize if norm else 0,
+        shared_bytes=scratch_bytes + input_bytes,
     )
 
 

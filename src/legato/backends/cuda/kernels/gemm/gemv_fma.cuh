@@ -5,9 +5,14 @@
 // finished.
 //
 // Requires: VECS <= GROUP * STEPS, and GROUP is a power of two.
+#pragma once
+#include "gemm/gemv_input.cuh"
+
+namespace lg::gemv {
 
 template <class Out, class Io>
-LG_FN void lg_columns(const Io& io, idx first) {
+LG_FN void columns_fma(const Io& io, idx first, char* smem) {
+  typedef typename Io::Dtype Dtype;
   constexpr int M = Io::M, WIDTH = Io::WIDTH, STEPS = Io::STEPS, GROUP = Io::GROUP, VECS = Io::VECS;
   // A thread stores rows member, member + GROUP and so on.
   constexpr int MINE = (M + GROUP - 1) / GROUP;
@@ -16,14 +21,14 @@ LG_FN void lg_columns(const Io& io, idx first) {
   const idx n = first + threadIdx.x / GROUP, columns = io.columns(outs[0]);
   const auto stores = [&](int i) { return n < columns && member + i * GROUP < io.rows(); };
 
-  Element w[STEPS][WIDTH];
+  typename Io::Element w[STEPS][WIDTH];
   if (!Io::STABLE) lg_grid_dep_wait();
 #pragma unroll
   for (int s = 0; s < STEPS; ++s) io.load_w(outs[0], lg_min(n, columns - 1), lg_min(s * GROUP + member, VECS - 1), w[s]);
 #pragma unroll
   for (int i = 0; i < MINE; ++i)
     if (stores(i)) io.fetch_early(outs[i], member + i * GROUP, n);
-  const Rows<Io> rows(io);
+  const Rows<Io> rows(io, smem);
 #pragma unroll
   for (int i = 0; i < MINE; ++i)
     if (stores(i)) io.fetch(outs[i], member + i * GROUP, n);
@@ -37,14 +42,15 @@ LG_FN void lg_columns(const Io& io, idx first) {
       const auto x = rows.load(m, s * GROUP + member);
       f32 part = 0;
 #pragma unroll
-      for (int i = 0; i < WIDTH; ++i) part = fmaf(lg_widen(x.at[i]), lg_widen(w[s][i]), part);
+      for (int i = 0; i < WIDTH; ++i) part = fmaf(Dtype::widen(x.at[i]), Dtype::widen(w[s][i]), part);
       if (s * GROUP + member < VECS) sums.at[m] += part;
     }
-  sums = lg_reduce_group<GROUP, Io::THREADS>(sums, [](Sums a, Sums b) {
+  static_assert(GROUP <= 32 || Io::THREADS / 32 * sizeof(Sums) <= Io::SCRATCH_BYTES);
+  sums = lg_reduce_block<GROUP>(sums, [](Sums a, Sums b) {
 #pragma unroll
     for (int m = 0; m < M; ++m) a.at[m] += b.at[m];
     return a;
-  });
+  }, (Sums*)smem);
 #pragma unroll
   for (int i = 0; i < MINE; ++i) {
     f32 sum[1] = {};
@@ -53,3 +59,5 @@ LG_FN void lg_columns(const Io& io, idx first) {
     if (stores(i)) io.store(outs[i], member + i * GROUP, n, sum);
   }
 }
+
+}  // namespace lg::gemv

@@ -7,32 +7,20 @@
 // are stable. For weights that are packed, a span shares its scales.
 //
 // Requires: sm_80, a WIDTH of 8, and SPAN divides VECS.
+#pragma once
+#include "common/mma.cuh"
+#include "gemm/gemv_input.cuh"
+#include "gemm/int4_dequant.cuh"
 
-// out[i] = nibble i of `word` * scale + offset, rounded once. A nibble put in the last bits of BASE, a
-// half whose last bit counts 1, is BASE + nibble.
-LG_FN void lg_dequantize_int4(u32 word, Element scale, Element offset, Element (&out)[8]) {
-  constexpr bool BRAIN = LG_OPERANDS[0] == 'b';
-  constexpr u32 BOTH = 0x10001, BASE = (BRAIN ? 0x4300 : 0x6400) * BOTH, ONE = (BRAIN ? 0x3f80 : 0x3c00) * BOTH;
-  const auto multiply_add = [](u32 a, u32 b, u32 c) {
-    asm("fma.rn." LG_OPERANDS "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-    return a;
-  };
-  u32 pairs[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    u32 based = __byte_perm(word, word >> 4, i | (4 + i) << 8);
-    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(based) : "r"(15 * BOTH), "r"(BASE));  // a & b | c
-    pairs[i] = multiply_add(multiply_add(based, ONE, BASE | 0x8000 * BOTH), scale * BOTH, offset * BOTH);
-  }
-  memcpy(out, pairs, sizeof pairs);
-}
+namespace lg::gemv {
 
 template <class Out, class Io>
-LG_FN void lg_columns(const Io& io, idx first) {
+LG_FN void columns_mma(const Io& io, idx first, char* smem) {
+  typedef typename Io::Dtype Dtype;
   constexpr int STEPS = Io::STEPS, SPAN = Io::SPAN, SPANS = Io::VECS / SPAN;
   constexpr int SHARE = Out::SHARE, TILES = SHARE / 8, WARPS = Io::THREADS / 32;
   constexpr int MINE = (Io::M * SHARE + Io::THREADS - 1) / Io::THREADS, STRIDE = 4 * WARPS;
-  typedef Pack<Element, 8> Run;
+  typedef Pack<typename Io::Element, 8> Run;
   const int line = threadIdx.x % 32 / 4, warp = threadIdx.x / 32, near = 4 * warp + threadIdx.x % 4;
   Out outs[MINE];
   const idx n = first + threadIdx.x % SHARE, columns = io.columns(outs[0]);
@@ -53,7 +41,7 @@ LG_FN void lg_columns(const Io& io, idx first) {
 #pragma unroll
   for (int i = 0; i < MINE; ++i)
     if (stores(i)) io.fetch_early(outs[i], row_of(i), n);
-  const Rows<Io> rows(io);
+  const Rows<Io> rows(io, smem);
 #pragma unroll
   for (int i = 0; i < MINE; ++i)
     if (stores(i)) io.fetch(outs[i], row_of(i), n);
@@ -79,14 +67,15 @@ LG_FN void lg_columns(const Io& io, idx first) {
 #pragma unroll
         for (int t = 0; t < TILES; ++t) {
           const uint4 b = words(w[s][t][i], live);
-          lg_mma(sums[t], a, b.x, b.y), lg_mma(sums[t], a + 4, b.z, b.w);
+          lg_mma<Dtype>(sums[t], a, b.x, b.y), lg_mma<Dtype>(sums[t], a + 4, b.z, b.w);
         }
       }
       if (start + STEPS * STRIDE < SPANS) fetch(s, span + STEPS * STRIDE);
     }
   }
 
-  f32* const parts = (f32*)lg_scratch_bytes<WARPS * 16 * SHARE * sizeof(f32)>();
+  static_assert(WARPS * 16 * SHARE * sizeof(f32) <= Io::SCRATCH_BYTES);
+  f32* const parts = (f32*)smem;
 #pragma unroll
   for (int t = 0; t < TILES; ++t)
 #pragma unroll
@@ -102,3 +91,5 @@ LG_FN void lg_columns(const Io& io, idx first) {
       io.store(outs[i], row_of(i), n, sum);
     }
 }
+
+}  // namespace lg::gemv

@@ -38,5 +38,5 @@ def write_unpacking(writer: Writer, value: Expr, lane: Variable) -> bool:
     shared = (word, scale, offset)
     if any(lane in x.variables for x in shared) or not scale.dtype == offset.dtype == value.dtype:
         return False
-    writer.line(f"lg_dequantize_int4({', '.join(map(writer.value, shared))}, out);")
+    writer.line(f"lg_dequantize_int4<Dtype>({', '.join(map(writer.value, shared))}, out);")
     return True

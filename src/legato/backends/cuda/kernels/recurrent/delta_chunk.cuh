@@ -3,6 +3,10 @@
 // Each has one warpgroup, whose sums have 64 rows.
 //
 // Requires: fp16/bf16, chunks of 64, and DEPTH and VALUES that are multiples of 8, with DEPTH up to WIDE.
+#pragma once
+#include "common/tiles.cuh"
+
+namespace lg::delta {
 
 enum Factor { SINCE, UNTIL, BETA, HIGH, LOW, FACTORS };
 constexpr int CHUNK = 64, THREADS = 128, TILE_BYTES = CHUNK * 128, FACTOR_BYTES = FACTORS * CHUNK * 4;
@@ -18,18 +22,19 @@ struct Chunk {
 
 // A chunk's factors in shared memory.
 struct Factors {
+  char* smem;
   int start;
 
   template <class Io>
   LG_FN void fetch(const Io& io, Chunk at) const {
     constexpr int VECS = CHUNK / 4;
     const f32* from = io.factors() + io.factors(at.batch, at.head, at.number, threadIdx.x / VECS, threadIdx.x % VECS * 4);
-    if (threadIdx.x < FACTORS * VECS) lg_cp_async(start + 16 * threadIdx.x, (const Element*)from, true);
+    if (threadIdx.x < FACTORS * VECS) lg_cp_async(lg_shared_address(smem, start + 16 * threadIdx.x), from, true);
   }
-  LG_FN f32 of(Factor which, int token) const { return ((const f32*)(lg_shared() + start))[which * CHUNK + token]; }
+  LG_FN f32 of(Factor which, int token) const { return ((const f32*)(smem + start))[which * CHUNK + token]; }
   LG_FN f32 of_row(Factor which, int i) const { return of(which, lg_row_of(i)); }
   LG_FN f32 of_column(Factor which, int i) const {
-    const float2 pair = ((const float2*)(lg_shared() + start))[(which * CHUNK + lg_column_of(i & ~1)) / 2];
+    const float2 pair = ((const float2*)(smem + start))[(which * CHUNK + lg_column_of(i & ~1)) / 2];
     return i % 2 ? pair.y : pair.x;
   }
   // `x` times the decay between the tokens of sum i, or 0 unless the row is `gap` or more after the
@@ -43,64 +48,64 @@ struct Factors {
 };
 
 // Starts to fill two tiles, one after the other, with a chunk's queries and keys.
-template <class Io>
-LG_FN void lg_fetch_queries_and_keys(const Io& io, Tile<CHUNK> queries, Chunk at) {
+template <class Io, class Mma>
+LG_FN void lg_fetch_queries_and_keys(const Io& io, Tile<Mma, CHUNK> queries, Chunk at) {
   const idx head = at.head / Io::SHARERS, first = at.first(), left = io.tokens() - first;
-  lg_cp_async_tile<Io::DEPTH, Io::WIDE, THREADS>(queries, io.q() + io.q(at.batch, first, head, 0), io.q(0, 1, 0, 0) - io.q(0, 0, 0, 0), left);
-  lg_cp_async_tile<Io::DEPTH, Io::WIDE, THREADS>(queries.from_column(Io::WIDE), io.k() + io.k(at.batch, first, head, 0),
-                                        io.k(0, 1, 0, 0) - io.k(0, 0, 0, 0), left);
+  lg_cp_async_tile<Io::DEPTH, Io::WIDE, THREADS>(queries, io.q() + io.q(at.batch, first, head, 0), io.q_pitch(), left);
+  lg_cp_async_tile<Io::DEPTH, Io::WIDE, THREADS>(queries.from_column(Io::WIDE), io.k() + io.k(at.batch, first, head, 0), io.k_pitch(), left);
 }
 
-// Starts to fill a tile with 64 channels, from `channel`, of a chunk of the array `name`.
-#define LG_FETCH_VALUES(name, tile, at, channel)                                                          \
-  lg_cp_async_tile<CHUNK, CHUNK, THREADS>(tile, io.name() + io.name(at.batch, at.first(), at.head, channel),       \
-                                 io.name(0, 1, 0, 0) - io.name(0, 0, 0, 0),                               \
-                                 channel + threadIdx.x % 8 * VEC < Io::VALUES ? io.tokens() - at.first() : 0)
-
-// Starts to fill a tile from row `row` of a chunk's own matrix in the array `name`.
-#define LG_FETCH_MATRIX(name, COLUMNS, PADDED, tile, at, row, rows)                                       \
-  lg_cp_async_tile<COLUMNS, PADDED, THREADS>(tile, io.name() + io.name(at.batch, at.head, at.number, row, 0),      \
-                                    io.name(0, 0, 0, 1, 0) - io.name(0, 0, 0, 0, 0), rows)
+// Starts to fill a tile with 64 channels, from `channel`, of a chunk of an array that is shaped as the values.
+template <class Io, class Mma>
+LG_FN void lg_fetch_values(const Io& io, Tile<Mma, CHUNK> tile, const typename Mma::Element* first, idx pitch, Chunk at, int channel) {
+  const bool live = channel + threadIdx.x % 8 * Mma::VEC < Io::VALUES;
+  lg_cp_async_tile<CHUNK, CHUNK, THREADS>(tile, first, pitch, live ? io.tokens() - at.first() : 0);
+}
 
 // A tile, or its transpose, as the left operand of a product.
-template <bool TRANSPOSED>
-LG_FN void lg_take(u32 (&pairs)[CHUNK / 4], Tile<CHUNK> tile) {
+template <bool TRANSPOSED, class Mma>
+LG_FN void lg_take(u32 (&pairs)[CHUNK / 4], Tile<Mma, CHUNK> tile) {
   const int warp = threadIdx.x / 32;
 #pragma unroll
   for (int k = 0; k < CHUNK / 16; ++k)
     lg_ldmatrix_tile<TRANSPOSED, !TRANSPOSED>(*(u32(*)[4])&pairs[4 * k], tile, TRANSPOSED ? 16 * k : 16 * warp, TRANSPOSED ? 2 * warp : 2 * k);
 }
 
-LG_FN f32 lg_half_of(u32 pair, int which) { return LG_JOIN(lg_from_, LG_ELEMENT)((Element)(pair >> 16 * which)); }
+template <class Mma>
+LG_FN f32 lg_half_of(u32 pair, int which) { return Mma::widen((u16)(pair >> 16 * which)); }
 
 // Times 0, a finite number is 0 and any other NaN.
+template <class Mma>
 LG_FN bool lg_all_finite(const u32 (&pairs)[CHUNK / 4]) {
   u32 zeros[4] = {};
 #pragma unroll
-  for (int p = 0; p < CHUNK / 4; ++p) asm("fma.rn." LG_TYPE "x2 %0, %1, %2, %0;" : "+r"(zeros[p % 4]) : "r"(pairs[p]), "r"(0));
+  for (int p = 0; p < CHUNK / 4; ++p) asm("fma.rn.%3x2 %0, %1, %2, %0;" : "+r"(zeros[p % 4]) : "r"(pairs[p]), "r"(0), "C"(Mma::PTX));
   return (zeros[0] | zeros[1] | zeros[2] | zeros[3]) == 0;
 }
 
 // Sets to 0 what is not finite in `pairs`, [channel, token], before a product with a triangle: its
 // zeros would carry a NaN to earlier tokens. `first` falls to the least such token of this thread, in
 // each of its two rows.
+template <class Mma>
 LG_FN void lg_take_out_non_finite(u32 (&pairs)[CHUNK / 4], int (&first)[2]) {
-  if (lg_all_finite(pairs)) return;
+  if (lg_all_finite<Mma>(pairs)) return;
 #pragma unroll
   for (int i = 0; i < CHUNK / 2; ++i)
-    if (!isfinite(lg_half_of(pairs[i / 2], i % 2))) {
+    if (!isfinite(lg_half_of<Mma>(pairs[i / 2], i % 2))) {
       pairs[i / 2] &= 0xffff0000 >> i % 2 * 16;
       first[i / 2 % 2] = min(first[i / 2 % 2], lg_column_of(i));
     }
 }
 
 // Runs the products that `issue` starts, and waits for them. They use the arrays in `registers`.
-template <class Issue, class... Arrays>
+template <class Mma, class Issue, class... Arrays>
 LG_FN void lg_multiply(Issue issue, Arrays&... registers) {
   (lg_fence_regs(registers), ...);
-  lg_wgmma_fence();
+  lg_wgmma_fence<Mma>();
   issue();
-  lg_wgmma_commit();
-  lg_wgmma_wait();
+  lg_wgmma_commit<Mma>();
+  lg_wgmma_wait<Mma>();
   (lg_fence_regs(registers), ...);
 }
+
+}  // namespace lg::delta

@@ -1,59 +1,65 @@
 // The gradients of a chunk's queries, keys and gates. A block takes 64 value channels of one head.
+#pragma once
+#include "recurrent/delta_chunk.cuh"
+
+namespace lg::delta_gradients {
+using namespace delta;
 
 template <class Io>
-LG_FN void lg_delta_gradients(const Io io) {
+LG_FN void run(const Io io, u32 tile, char* smem) {
+  typedef typename Io::Mma Mma;
   constexpr int WIDE = Io::WIDE, PARTS = (Io::VALUES + CHUNK - 1) / CHUNK;
-  const int part = blockIdx.x % PARTS, channel = part * CHUNK;
-  const uidx item = blockIdx.x / PARTS / Io::VALUE_HEADS;
-  const Chunk at{(idx)(item / io.chunks()), (idx)(blockIdx.x / PARTS % Io::VALUE_HEADS), (idx)(item % io.chunks())};
-  const Tile<CHUNK> queries{0}, keys = queries.from_column(WIDE), states = keys.from_column(WIDE), later = states.from_column(WIDE);
-  const Tile<CHUNK> cotangents = later.from_column(WIDE), u = cotangents.from_column(CHUNK), y = u.from_column(CHUNK);
-  const Factors factors{y.from_column(CHUNK).start};
+  const int part = tile % PARTS, channel = part * CHUNK;
+  const uidx item = tile / PARTS / Io::VALUE_HEADS;
+  const Chunk at{(idx)(item / io.chunks()), (idx)(tile / PARTS % Io::VALUE_HEADS), (idx)(item % io.chunks())};
+  const Tile<Mma, CHUNK> queries{smem, 0}, keys = queries.from_column(WIDE), states = keys.from_column(WIDE), later = states.from_column(WIDE);
+  const Tile<Mma, CHUNK> cotangents = later.from_column(WIDE), u = cotangents.from_column(CHUNK), y = u.from_column(CHUNK);
+  const Factors factors{smem, y.from_column(CHUNK).start};
 
   lg_grid_dep_wait();
   lg_fetch_queries_and_keys(io, queries, at);
-  LG_FETCH_MATRIX(states, Io::DEPTH, WIDE, states, at, channel, Io::VALUES - channel);
-  LG_FETCH_MATRIX(later, Io::DEPTH, WIDE, later, at, channel, Io::VALUES - channel);
-  LG_FETCH_VALUES(cotangent, cotangents, at, channel);
-  LG_FETCH_VALUES(u, u, at, channel);
-  LG_FETCH_VALUES(y, y, at, channel);
+  lg_cp_async_tile<Io::DEPTH, WIDE, THREADS>(states, io.states() + io.states(at.batch, at.head, at.number, channel, 0), io.states_pitch(), Io::VALUES - channel);
+  lg_cp_async_tile<Io::DEPTH, WIDE, THREADS>(later, io.later() + io.later(at.batch, at.head, at.number, channel, 0), io.later_pitch(), Io::VALUES - channel);
+  lg_fetch_values(io, cotangents, io.cotangent() + io.cotangent(at.batch, at.first(), at.head, channel), io.cotangent_pitch(), at, channel);
+  lg_fetch_values(io, u, io.u() + io.u(at.batch, at.first(), at.head, channel), io.u_pitch(), at, channel);
+  lg_fetch_values(io, y, io.y() + io.y(at.batch, at.first(), at.head, channel), io.y_pitch(), at, channel);
   factors.fetch(io, at);
   lg_cp_async_commit();
-  lg_cp_async_wait<0>();
+  lg_cp_async_wait<Mma, 0>();
 
   typedef f32 Sums[WIDE / 2];
   u32 pairs[CHUNK / 4];
   // sums = factor * row factor * (left @ right)
-  const auto start = [&](Sums& sums, Tile<CHUNK> left, Tile<CHUNK> right, Factor which, f32 factor) {
+  const auto start = [&](Sums& sums, Tile<Mma, CHUNK> left, Tile<Mma, CHUNK> right, Factor which, f32 factor) {
 #pragma unroll
     for (f32& sum : sums) sum = 0;
     lg_take<false>(pairs, left);
-    lg_multiply([&] { lg_mma_rs_AB(sums, pairs, right); }, sums, pairs);
+    lg_multiply<Mma>([&] { lg_mma_rs_AB(sums, pairs, right); }, sums, pairs);
 #pragma unroll
     for (int i = 0; i < WIDE / 2; ++i) sums[i] *= factor * factors.of_row(which, i);
   };
   // sums += weights @ right, for the cotangent a @ transpose(b) of the scores or of the system.
   enum Of { SCORES, SYSTEM, SYSTEM_WITHOUT_BETA };
-  const auto add = [&](Sums& sums, Tile<CHUNK> a, Tile<CHUNK> b, Tile<CHUNK> right, Of of, bool turned) {
+  const auto add = [&](Sums& sums, Tile<Mma, CHUNK> a, Tile<Mma, CHUNK> b, Tile<Mma, CHUNK> right, Of of, bool turned) {
     f32 weights[CHUNK / 2] = {};
-    lg_multiply([&] { lg_mma_ABt<CHUNK>(weights, a, b, true); }, weights);
+    lg_multiply<Mma>([&] { lg_mma_ABt<CHUNK>(weights, a, b, true); }, weights);
 #pragma unroll
     for (int i = 0; i < CHUNK / 2; ++i) {
       f32 x = weights[i] * (of == SCORES ? io.scale() : -1);
       if (of == SYSTEM) x *= turned ? factors.of_column(BETA, i) : factors.of_row(BETA, i);
-      weights[i] = turned ? factors.decayed<true>(x, i, of != SCORES) : factors.decayed(x, i, of != SCORES);
+      weights[i] = turned ? factors.template decayed<true>(x, i, of != SCORES) : factors.decayed(x, i, of != SCORES);
     }
-    lg_narrow(weights, pairs);
-    lg_multiply([&] { lg_mma_rs_AB(sums, pairs, right); }, sums, pairs);
+    lg_narrow<Mma>(weights, pairs);
+    lg_multiply<Mma>([&] { lg_mma_rs_AB(sums, pairs, right); }, sums, pairs);
   };
-  const auto dot = [&](const Sums& sums, Tile<CHUNK> tile, int half) {
+  const auto dot = [&](const Sums& sums, Tile<Mma, CHUNK> rows, int half) {
     f32 sum = 0;
 #pragma unroll
     for (int i = 2 * half; i < WIDE / 2; i += 4) {
-      const u32 pair = tile.from_column(i / 4 * 8).read<u32>(lg_row_of(i), i / 4 * 8 % PANEL + lg_my_column());
-      sum = fmaf(sums[i + 1], lg_half_of(pair, 1), fmaf(sums[i], lg_half_of(pair, 0), sum));
+      const u32 pair = rows.from_column(i / 4 * 8).template read<u32>(lg_row_of(i), i / 4 * 8 % Mma::PANEL + lg_my_column());
+      sum = fmaf(sums[i + 1], lg_half_of<Mma>(pair, 1), fmaf(sums[i], lg_half_of<Mma>(pair, 0), sum));
     }
-    return lg_reduce_group<4, THREADS>(sum, [](f32 a, f32 b) { return a + b; });
+    return lg_reduce_warp<4>(sum, [](f32 a, f32 b) { return a + b; });
   };
   const auto wanted = [&](int i) { return at.first() + lg_row_of(i) < io.tokens() && lg_column_of(i) < Io::DEPTH; };
 
@@ -96,3 +102,5 @@ LG_FN void lg_delta_gradients(const Io io) {
     if (wanted(i)) lg_put<typename Io::Out1>(io, found, at.batch, at.first() + lg_row_of(i), at.head, part, lg_column_of(i) / 2);
   }
 }
+
+}  // namespace lg::delta_gradients

@@ -2,29 +2,35 @@
 //
 // The inverse is in float32. Its two quarters on the diagonal come by substitution, with a thread for
 // each column, and the one below by two products.
+#pragma once
+#include "recurrent/delta_chunk.cuh"
+
+namespace lg::delta_prepare {
+using namespace delta;
 
 template <class Io>
-LG_FN void lg_delta_prepare(const Io io) {
+LG_FN void run(const Io io, u32 tile, char* smem) {
+  typedef typename Io::Mma Mma;
   constexpr int PITCH = CHUNK + 8, HALF = CHUNK / 2;
-  const uidx item = blockIdx.x / Io::VALUE_HEADS;
-  const Chunk at{(idx)(item / io.chunks()), (idx)(blockIdx.x % Io::VALUE_HEADS), (idx)(item % io.chunks())};
-  const Factors factors{0};
-  const Tile<CHUNK> queries{2048}, keys = queries.from_column(Io::WIDE);
+  const uidx item = tile / Io::VALUE_HEADS;
+  const Chunk at{(idx)(item / io.chunks()), (idx)(tile % Io::VALUE_HEADS), (idx)(item % io.chunks())};
+  const Factors factors{smem, 0};
+  const Tile<Mma, CHUNK> queries{smem, 2048}, keys = queries.from_column(Io::WIDE);
   lg_grid_dep_wait();
   lg_fetch_queries_and_keys(io, queries, at);
   factors.fetch(io, at);
   lg_cp_async_commit();
-  lg_cp_async_wait<0>();
+  lg_cp_async_wait<Mma, 0>();
 
   f32 overlaps[CHUNK / 2] = {}, scores[CHUNK / 2] = {};
-  lg_multiply([&] {
+  lg_multiply<Mma>([&] {
     lg_mma_ABt<Io::DEPTH>(overlaps, keys, keys, true);
     lg_mma_ABt<Io::DEPTH>(scores, queries, keys, true);
   }, overlaps, scores);
   __syncthreads();
 
   // The system, negated, takes the place of the tiles.
-  f32* const system = (f32*)(lg_shared() + queries.start);
+  f32* const system = (f32*)(smem + queries.start);
 #pragma unroll
   for (int i = 0; i < CHUNK / 2; i += 2) {
     f32 score[2], entry[2];
@@ -87,3 +93,5 @@ LG_FN void lg_delta_prepare(const Io io) {
     lg_put<typename Io::Out0>(io, found.at, at.batch, at.head, at.number, row, run);
   }
 }
+
+}  // namespace lg::delta_prepare

@@ -6,13 +6,17 @@
 //
 // Requires: WIDTH divides the columns, VEC divides both EACH and the rows, and 32 / LANES * EACH rows
 // cover them.
+#pragma once
+#include "prelude.cuh"
+
+namespace lg::delta_steps {
 
 template <class Io>
-LG_FN void lg_delta_steps(const Io io) {
+LG_FN void run(const Io io, u32 tile, char* smem) {
   constexpr int LANES = Io::LANES, WIDTH = Io::WIDTH, EACH = Io::EACH, VEC = Io::VEC, DEPTH = Io::DEPTH;
   constexpr int VECS = Io::VALUES / WIDTH, ABREAST = (VECS + LANES - 1) / LANES;
   constexpr bool WHOLE = 32 / LANES * EACH == DEPTH;
-  const uidx warp = (uidx)blockIdx.x * (Io::THREADS / 32) + threadIdx.x / 32;
+  const uidx warp = (uidx)tile * (Io::THREADS / 32) + threadIdx.x / 32;
   const idx sequence = warp / ABREAST / Io::VALUE_HEADS, head = warp / ABREAST % Io::VALUE_HEADS;
   const idx wanted = warp % ABREAST * LANES + threadIdx.x % LANES, column = lg_min(wanted, VECS - 1);
   const int top = threadIdx.x % 32 / LANES * EACH;
@@ -86,3 +90,5 @@ LG_FN void lg_delta_steps(const Io io) {
   for (int r = 0; r < EACH; ++r)
     if (top + r < DEPTH && wanted < VECS) lg_put<typename Io::Out1>(io, state[r], sequence, head, top + r, column);
 }
+
+}  // namespace lg::delta_steps

@@ -33,10 +33,10 @@ _COPIED = {
     "delta_sweep": ("q", "k", "v", "factors", "inverse", "scores"),
     "delta_gradients": ("q", "k", "cotangent", "u", "y", "states", "later", "factors"),
 }
-_FILES = {
-    "delta_prepare": "delta_chunk_prepare",
-    "delta_sweep": "delta_chunk_state",
-    "delta_gradients": "delta_chunk_bwd",
+_HEADERS = {
+    "delta_prepare": "recurrent/delta_chunk_prepare.cuh",
+    "delta_sweep": "recurrent/delta_chunk_state.cuh",
+    "delta_gradients": "recurrent/delta_chunk_bwd.cuh",
 }
 _GIVES = ("outputs", "states", "cotangents")
 
@@ -110,7 +110,7 @@ def _spec_steps(io: Io) -> KernelSpec:
     io.output(1, state.shape, width)
     warps = sequences * heads * -(-values // (width * lanes))
     blocks = dim.ceildiv(warps, _STEP_THREADS // 32)
-    return io.spec("delta_steps", blocks, _STEP_THREADS, files=["recurrent/delta_recurrent"])
+    return io.spec("delta_steps", blocks, _STEP_THREADS, header="recurrent/delta_recurrent.cuh")
 
 
 def spec(io: Io, target: Target) -> KernelSpec:
@@ -120,8 +120,9 @@ def spec(io: Io, target: Target) -> KernelSpec:
     operands = dict(zip(_COPIED[name], call.operands, strict=False))
     q, (batch, heads, chunks, *_) = call.operands[0], operands["factors"].shape
     panels = -(-int(q.shape[3]) // 64)
-    for number, operand in enumerate(operands):
-        io.address(operand, number)
+    for number, (operand, type) in enumerate(operands.items()):
+        # The rows are the tokens of [B, T, H, D], or those of a chunk's own matrix.
+        io.address(operand, number, row_axis=1 if type.ndim == 4 else 3)
     io.constants(DEPTH=q.shape[3], WIDE=64 * panels, VALUE_HEADS=heads, SHARERS=heads // q.shape[2])
     io.sizes(tokens=q.shape[1], chunks=chunks)
     io.scalar("scale", params["scale"])
@@ -146,8 +147,7 @@ def spec(io: Io, target: Target) -> KernelSpec:
         io.output(number, result.shape, width)
     io.line(f"typedef Out{len(call.results) - 1} Last;")
     unit = tiles.unit(q.dtype, target)
-    files = ["recurrent/delta_chunk", f"recurrent/{_FILES[name]}"]
-    return tiles.spec(io, files, unit, blocks, 1, shared_bytes=shared_bytes)
+    return tiles.spec(io, _HEADERS[name], unit, blocks, 1, shared_bytes=shared_bytes)
 
 
 def _declare_sweep(io: Io, stage_bytes: int, target: Target) -> int:

@@ -7,15 +7,20 @@
 //
 // Requires: THREADS is 4 * HIDDEN, rounded up to a multiple of 64. Io::round gives `h` as the
 // weights' dtype holds it.
+#pragma once
+#include "prelude.cuh"
+
+namespace lg::recurrence {
 
 template <class Io>
-LG_FN void lg_recurrence(const Io io) {
+LG_FN void run(const Io io, u32 tile, char* smem) {
   constexpr int HIDDEN = Io::HIDDEN, GATES = Io::GATES, THREADS = Io::THREADS;
   constexpr int VECTORS = THREADS / 64, IN_REGISTERS = Io::IN_REGISTERS;
   constexpr bool LSTM = GATES == 4;
-  extern __shared__ float4 spilled[];
-  __shared__ float4 hidden[2][THREADS / 16];
-  const idx row = blockIdx.x, steps = io.steps();
+  static_assert((THREADS / 8 + (GATES * VECTORS - IN_REGISTERS) * THREADS) * sizeof(float4) <= Io::SHARED_BYTES);
+  const auto hidden = (float4(*)[THREADS / 16])smem;
+  float4* const spilled = hidden[2];
+  const idx row = tile, steps = io.steps();
   const int unit = lg_min((int)threadIdx.x / 4, HIDDEN - 1), quarter = threadIdx.x % 4;
   const int column = lg_min(quarter, GATES - 1) * HIDDEN + unit;
   const bool is_unit = threadIdx.x < 4 * HIDDEN;
@@ -90,3 +95,5 @@ LG_FN void lg_recurrence(const Io io) {
     if (is_unit && quarter <= LSTM) io.store(time(step), quarter, row, unit, quarter ? c[0] : h[0]);
   }
 }
+
+}  // namespace lg::recurrence

@@ -19,12 +19,13 @@ _OPERANDS = ("inputs", "first", "weight", "bias", "live")
 
 
 def _layout(weight: TensorType) -> tuple[int, int, int]:
-    """The threads, the vectors of weights in each one's registers, and the bytes of the rest."""
+    """The threads, the vectors of weights in each one's registers, and the shared memory."""
     rows, hidden = map(int, weight.shape)
     threads = -(-hidden // 16) * 64
     vectors = rows // hidden * threads // 64
     kept = min(vectors, (_REGISTERS_PER_SM // threads - _WORKING_REGISTERS) // 4)
-    return threads, kept, (vectors - kept) * threads * VECTOR_BYTES
+    # It has the other weights, and two buffers of `h` with a float for every four threads.
+    return threads, kept, (vectors - kept) * threads * VECTOR_BYTES + 2 * threads
 
 
 def accept(node: Node, target: Target) -> Template | str:
@@ -35,7 +36,7 @@ def accept(node: Node, target: Target) -> Template | str:
         return f"takes up to {_MAX_HIDDEN} units, of up to 32 bits"
     if dim.at_least(batch - 1, _MAX_WAVES * target.sm_count) or dim.at_least(_MIN_STEPS - 1, steps):
         return "is slower for so large a batch, or so few steps"
-    if _layout(weight)[2] >= target.smem_per_block:
+    if _layout(weight)[2] > target.smem_per_block:
         return "has no room for the weights on an SM"
     return Template("recurrence", (1, 4, 32, 32, 32)[: len(node.inputs)])
 
@@ -59,7 +60,7 @@ def spec(io: Io, target: Target) -> KernelSpec:
         "recurrence",
         batch,
         threads,
-        files=["recurrent/lstm_gru"],
+        header="recurrent/lstm_gru.cuh",
         shared_bytes=shared_bytes,
         resident=1,
     )

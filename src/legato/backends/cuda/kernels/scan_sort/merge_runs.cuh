@@ -4,6 +4,10 @@
 // come from, the block copies them to shared memory, and each thread merges ITEMS of them.
 //
 // Requires: THREADS * ITEMS divides the length of a run.
+#pragma once
+#include "prelude.cuh"
+
+namespace lg::merge_runs {
 
 // How many of the first `done` words of a merge come from a. The 32 threads of a warp each test one
 // guess in a round, since a round is a trip to memory.
@@ -20,13 +24,14 @@ LG_FN idx lg_merge_split(idx na, idx nb, idx done, ComesFirst comes_first) {
 }
 
 template <class Io>
-LG_FN void lg_merge_runs(const Io io) {
+LG_FN void run(const Io io, u32 tile, char* smem) {
   constexpr int THREADS = Io::THREADS, ITEMS = Io::ITEMS, CHUNK = THREADS * ITEMS;
   // The gap after every ITEMS words spreads the threads' runs over the banks.
-  __shared__ u64 words[CHUNK + THREADS];
-  __shared__ idx splits[2];
+  struct Shared { u64 words[CHUNK + THREADS]; idx splits[2]; };
+  static_assert(sizeof(Shared) <= Io::SHARED_BYTES);
+  auto& [words, splits] = *(Shared*)smem;
   const idx length = io.length(), chunks = (length + CHUNK - 1) / CHUNK;
-  const idx row = blockIdx.x / chunks, first = blockIdx.x % chunks * CHUNK;
+  const idx row = tile / chunks, first = tile % chunks * CHUNK;
   const int count = lg_min(CHUNK, length - first);
   const auto word = [&](idx at) {
     u64 value[1];
@@ -85,3 +90,5 @@ LG_FN void lg_merge_runs(const Io io) {
     if (slot < count) io.store(row, first + slot, words[slot + slot / ITEMS]);
   }
 }
+
+}  // namespace lg::merge_runs

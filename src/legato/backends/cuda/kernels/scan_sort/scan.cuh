@@ -5,6 +5,10 @@
 // neighbouring threads have neighbouring lines. The order of combining is fixed.
 //
 // Requires: GROUP is a power of two up to 32, and equal keys are adjacent.
+#pragma once
+#include "prelude.cuh"
+
+namespace lg::prefix {
 
 template <class T>
 LG_FN T lg_from_lane(T value, int lane, int group) {
@@ -17,12 +21,12 @@ LG_FN T lg_from_lane(T value, int lane, int group) {
 }
 
 template <class Io>
-LG_FN void lg_prefix(const Io io) {
+LG_FN void run(const Io io, u32 tile, char* smem) {
   typedef typename Io::T T;
   constexpr int GROUP = Io::GROUP, AHEAD = Io::AHEAD;
   const int member = threadIdx.x % GROUP;
   const idx length = io.length(), lines = io.lines();
-  const idx line = (idx)blockIdx.x * (Io::THREADS / GROUP) + threadIdx.x / GROUP;
+  const idx line = (idx)tile * (Io::THREADS / GROUP) + threadIdx.x / GROUP;
   // Threads past the last line repeat it, since the shuffles need the whole warp.
   const idx source = lg_min(line, lines - 1), outer = source / io.inner(), inner = source % io.inner();
   lg_grid_dep_wait();
@@ -56,3 +60,5 @@ LG_FN void lg_prefix(const Io io) {
     }
   }
 }
+
+}  // namespace lg::prefix

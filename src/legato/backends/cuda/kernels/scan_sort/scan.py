@@ -37,5 +37,8 @@ def spec(io: Io, target: Target) -> KernelSpec:
         io.load("load_key", 1, (outer, length))
     io.store(x.shape)
     return io.spec(
-        "prefix", dim.ceildiv(outer * inner, _THREADS // group), _THREADS, files=["scan_sort/scan"]
+        "prefix",
+        dim.ceildiv(outer * inner, _THREADS // group),
+        _THREADS,
+        header="scan_sort/scan.cuh",
     )

@@ -36,7 +36,9 @@ def spec_tiles(io: Io, target: Target) -> KernelSpec:
     io.load("load", 0, shape)
     io.store(shape)
     blocks = dim.ceildiv(rows * dim.ceildiv(length, TILE), share)
-    return io.spec("sort_tiles", blocks, threads, files=["scan_sort/sort_tiles"])
+    return io.spec(
+        "sort_tiles", blocks, threads, header="scan_sort/sort_tiles.cuh", shared_bytes=8 * slots
+    )
 
 
 def spec_merge(io: Io, target: Target) -> KernelSpec:
@@ -47,4 +49,12 @@ def spec_merge(io: Io, target: Target) -> KernelSpec:
     io.load("load_run", 1, (1,))
     io.store(shape)
     blocks = rows * dim.ceildiv(length, _MERGE_THREADS * _MERGE_ITEMS)
-    return io.spec("merge_runs", blocks, _MERGE_THREADS, files=["scan_sort/merge_runs"])
+    # Each thread's keys with a gap after them, and the two ends of the block's merge path.
+    shared_bytes = 8 * (_MERGE_THREADS * (_MERGE_ITEMS + 1) + 2)
+    return io.spec(
+        "merge_runs",
+        blocks,
+        _MERGE_THREADS,
+        header="scan_sort/merge_runs.cuh",
+        shared_bytes=shared_bytes,
+    )

@@ -4,21 +4,26 @@
 // io.share() short rows. Each thread compares SLOTS / 2 / THREADS pairs in a stage.
 //
 // Requires: io.share() padded tiles fit in SLOTS, and THREADS divides SLOTS / 2.
+#pragma once
+#include "prelude.cuh"
+
+namespace lg::sort_tiles {
 
 template <class Io>
-LG_FN void lg_sort_tiles(const Io io) {
+LG_FN void run(const Io io, u32 tile, char* smem) {
   constexpr int SLOTS = Io::SLOTS, THREADS = Io::THREADS, TILE = Io::TILE;
-  __shared__ u64 words[SLOTS];
+  static_assert(SLOTS * sizeof(u64) <= Io::SHARED_BYTES);
+  u64* const words = (u64*)smem;
   const idx length = io.length(), across = (length + TILE - 1) / TILE, tiles = io.rows() * across;
   const int levels = 32 - __clz((int)lg_min(length, TILE) - 1), width = 1 << levels;
   const int used = io.share() << levels;
 
   // Where the word in a slot lies, and whether there is one.
   const auto find = [&](int slot, idx& row, idx& at) {
-    const idx tile = (idx)blockIdx.x * io.share() + (slot >> levels);
-    row = tile / across;
-    at = tile % across * TILE + (slot & (width - 1));
-    return slot < used && tile < tiles && at < length;
+    const idx number = (idx)tile * io.share() + (slot >> levels);
+    row = number / across;
+    at = number % across * TILE + (slot & (width - 1));
+    return slot < used && number < tiles && at < length;
   };
   idx row, at;
 
@@ -53,3 +58,5 @@ LG_FN void lg_sort_tiles(const Io io) {
   for (int k = 0; k < SLOTS / THREADS; ++k)
     if (find(k * THREADS + threadIdx.x, row, at)) io.store(row, at, words[k * THREADS + threadIdx.x]);
 }
+
+}  // namespace lg::sort_tiles
