@@ -1,5 +1,7 @@
 """What other models of GPU, MIG slices and vGPUs are given: compiled here, and run on any GPU."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -53,6 +55,27 @@ def test_each_models_plans_agree_with_the_reference(op, arch):
             if module := executable.modules.get(variant.source):
                 declared = ok(cu.cuFuncGetAttribute(static, function_of(module, variant.name)))
                 assert declared + variant.shared_bytes <= Target.of(arch).smem_per_block
+
+
+@pytest.mark.parametrize(
+    ("arch", "features"),
+    [
+        (75, set()),
+        (86, {"cp_async"}),
+        (89, {"cp_async", "fp8"}),
+        (90, {"cp_async", "fp8", "tma", "pdl", "wgmma"}),
+        (120, {"cp_async", "fp8", "tma", "pdl"}),
+    ],
+)
+def test_a_target_has_its_architectures_features(arch, features):
+    flags = {name: x for name, x in vars(Target.of(arch)).items() if name.startswith("has_")}
+    assert {name[4:] for name, x in flags.items() if x} == features | {"virtual_memory"}
+
+
+def test_a_launch_beyond_the_targets_limits_is_refused_when_compiling():
+    backend = CudaBackend(replace(Target.of(90), smem_per_block=16384))
+    with pytest.raises(lg.CompileError, match=r"sort_tiles needs 32768 bytes .* sm_90 has 16384"):
+        plan_of(lg.sort, lg.Spec([4096]), backend=backend)
 
 
 def clustered(row, q, k, image, filters):
@@ -161,6 +184,7 @@ def test_without_virtual_memory_programs_outlive_the_arenas_moves(function):
 
     name = refusing(function)
     assert isinstance(get_device(name).context.arena, PlainArena)
+    assert not get_device(name).context.target.has_virtual_memory
     looped = lg.jit(lambda x: lg.fori_loop(0, 2, lambda _, y: y + f(x), x[:, 0]), device=name)
     grown = lg.jit(f, dynamic={"x": {0: "n"}}, device=name)
     small, found = np.sign(normal(32, 2)), []

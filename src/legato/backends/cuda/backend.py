@@ -12,7 +12,7 @@ from legato.compiler.backend import Costs, Implementation, Library, UnfusedKerne
 from legato.compiler.fusion.tasks import GemmCall, Job, LibraryGemm, TemplateCall, UnfusedCall
 from legato.ir import dim, dtypes
 from legato.ir.graph import Node, Op, Params
-from legato.loops.nest import normalize
+from legato.loops.nest import Nest, normalize
 from legato.ops.core.custom import CustomOp
 from legato.ops.core.tracing import types_of
 from legato.ops.linalg.matmul import gemm_p, is_gemv, matmul_p
@@ -73,6 +73,12 @@ class CudaBackend:
         work = job.work
         if isinstance(work, GemmCall):
             return LibraryGemm("cublaslt", work, job.inputs[0].dtype, job.outputs[0].dtype)
+        kernel = self._kernel(job, work)
+        for x in kernel.variants:
+            self.target.check_launch(x.name, x.threads, x.shared_bytes, x.cluster)
+        return kernel
+
+    def _kernel(self, job: Job, work: Nest | TemplateCall | UnfusedCall) -> Kernel:
         if isinstance(work, TemplateCall):
             return finish(job, registry.variants(job, self.target))
         if isinstance(work, UnfusedCall):

@@ -35,7 +35,7 @@ class CudaDevice(Device):
         self.context = Context(gpu)
         super().__init__(self.context.name)
         self.arch, self.sm_count = gpu.arch, gpu.sm_count
-        self._target, self._asked_max_cluster = Target.of(gpu.arch, gpu.sm_count), False
+        self._target, self._asked_max_cluster = self.context.target, False
 
     def _filled(self, nbytes: int, fill: Callable[[int], object]) -> CudaStorage:
         """New storage, to whose address `fill` queues a write on the compute stream."""
@@ -135,7 +135,7 @@ class CudaDevice(Device):
             module = self.context.load([SET_CONDITION], saved)[SET_CONDITION]
             function = function_of(module, "set_condition")
             size = max_cluster_size(function, self._target.smem_per_block)
-            self._target = Target.of(self._target.arch, self._target.sm_count, size)
+            self._target = replace(self._target, max_cluster=min(size, self._target.max_cluster))
             self._asked_max_cluster = True
         return self._target.max_cluster
 

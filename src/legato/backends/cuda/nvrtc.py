@@ -13,7 +13,7 @@ from typing import Any
 from legato._util.errors import ArgumentError, CompileError, DependencyError
 from legato.backends.common.kernel_cache import compile_all
 from legato.backends.cuda.codegen.kernel import Kernel, Variant
-from legato.backends.cuda.target import OLDEST_ARCH
+from legato.backends.cuda.target import OLDEST_ARCH, Target
 from legato.compiler.plan import Plan, Run, runs
 from legato.loops.printer import with_scalar_header
 
@@ -103,8 +103,8 @@ class Nvrtc:
 
     @property
     def _options(self) -> tuple[str, ...]:
-        # Only Hopper has wgmma, under a target of its own.
-        return (f"-arch=sm_{self.arch}{'a' * (self.arch == 90)}", *_OPTIONS)
+        # wgmma is only in the architecture-specific target, sm_90a.
+        return (f"-arch=sm_{self.arch}{'a' * Target.of(self.arch).has_wgmma}", *_OPTIONS)
 
     @property
     def identity(self) -> str:

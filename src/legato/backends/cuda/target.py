@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from legato._util.errors import CompileError
 from legato.ir import dtypes
 
 OLDEST_ARCH = 75
 #: The largest cluster that CUDA calls portable. Only a part of a GPU, as in MIG, may lack it.
 PORTABLE_CLUSTER = 8
+#: These are the same on every architecture from `OLDEST_ARCH` on.
+MAX_THREADS = 1024
+REGISTERS_PER_SM = 1 << 16
+MAX_STATIC_SMEM = 48 << 10
 # The shared memory that a block may ask for, where that differs from the 99 KiB of the others.
 _SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
 # Where only the architecture is named: T4, A100, A10, AGX Orin, L40S, H100 SXM, B200, RTX 5090.
@@ -23,6 +28,15 @@ class Target:
     smem_per_block: int
     #: The most blocks that can share their memory: a power of two, and 1 without clusters.
     max_cluster: int
+    #: cp.async came with mma.sync for bf16 and TF32.
+    has_cp_async: bool
+    has_wgmma: bool
+    has_tma: bool
+    has_fp8: bool
+    #: Programmatic dependent launch: a kernel may start before the one before it has finished.
+    has_pdl: bool
+    #: Only a vGPU may lack the virtual memory API.
+    has_virtual_memory: bool = True
 
     @classmethod
     def of(
@@ -35,20 +49,16 @@ class Target:
             sm_count or _USUAL_SM_COUNTS[nearest],
             _SHARED_KIB.get(arch, 99) << 10,
             max_cluster if arch >= 90 else 1,
+            has_cp_async=arch >= 80,
+            has_wgmma=arch == 90,
+            has_tma=arch >= 90,
+            has_fp8=arch >= 89,
+            has_pdl=arch >= 90,
         )
 
     @property
     def name(self) -> str:
         return f"sm_{self.arch}"
-
-    @property
-    def has_cp_async(self) -> bool:
-        """That came with `mma.sync` for bf16 and TF32."""
-        return self.arch >= 80
-
-    @property
-    def has_wgmma(self) -> bool:
-        return self.arch == 90
 
     @property
     def tensor_core_dtypes(self) -> tuple[dtypes.DType, ...]:
@@ -58,3 +68,14 @@ class Target:
     def enough_blocks(self) -> int:
         """So many nearly fill the SMs. Larger tiles gain more than a few idle SMs lose."""
         return max(self.sm_count * 8 // 11, 1)
+
+    def check_launch(self, name: str, threads: int, shared_bytes: int, cluster: int) -> None:
+        for asked, limit, what in (
+            (threads, MAX_THREADS, "threads in a block"),
+            (shared_bytes, self.smem_per_block, "bytes of shared memory"),
+            (cluster, self.max_cluster, "blocks in a cluster"),
+        ):
+            if asked > limit:
+                raise CompileError(
+                    f"the kernel {name} needs {asked} {what}, and {self.name} has {limit}"
+                )

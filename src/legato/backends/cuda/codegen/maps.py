@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from legato.backends.cuda.codegen.kernel import KernelSpec
 from legato.backends.cuda.codegen.lanes import Lanes, preferred_width
+from legato.backends.cuda.target import MAX_STATIC_SMEM
 from legato.ir import dim
 from legato.ir.dim import Size
 from legato.loops.expr import Expr
@@ -21,7 +22,6 @@ _SMALL = 65536
 _TILE = 64
 # An axis shorter than this wastes most of a tile, and is served well enough by the cache.
 _MIN_TILED = 16
-_SHARED_BYTES = 48 * 1024
 
 
 def map_specs(nest: Nest) -> Iterator[KernelSpec]:
@@ -107,8 +107,8 @@ def _tiled(nest: Nest) -> Iterator[KernelSpec]:
     for down in reversed(others):
         staged = [x for x in crossed if is_dense_along(x.position, down)]
         nbytes = sum(x.dtype.itemsize for x in staged)
-        tile = _TILE if nbytes * _TILE * (_TILE + 4) <= _SHARED_BYTES else _TILE // 2
-        if staged and nbytes * tile * (tile + 4) <= _SHARED_BYTES:
+        tile = _TILE if nbytes * _TILE * (_TILE + 4) <= MAX_STATIC_SMEM else _TILE // 2
+        if staged and nbytes * tile * (tile + 4) <= MAX_STATIC_SMEM:
             # Single elements of under four bytes make too narrow an access to fill the bus.
             narrow = max(x.dtype.itemsize for x in staged) < 4
             # Where locating an element takes divisions, neighbours share them.

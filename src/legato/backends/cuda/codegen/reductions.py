@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from legato.backends.cuda.codegen.kernel import KernelSpec, next_power_of_two
 from legato.backends.cuda.codegen.lanes import Lanes, preferred_width
-from legato.backends.cuda.target import Target
+from legato.backends.cuda.target import MAX_THREADS, Target
 from legato.compiler.fusion.cost_model import estimate
 from legato.ir import dim
 from legato.loops import expr as ex
@@ -24,7 +24,6 @@ from legato.loops.nest import MIN_CONTIGUOUS, Nest, is_dense_along
 from legato.loops.printer import Writer, c_type, from_memory
 
 _BLOCK = 256
-_MAX_BLOCK = 1024
 # Accesses for each thread in a pass. More keep more loads in flight; fewer spread a row wider.
 _ACCESSES = 4
 # With fewer threads than this the device is not full, so a row is spread as wide as it can be.
@@ -94,12 +93,12 @@ def reduction_specs(nest: Nest, target: Target) -> Iterator[KernelSpec]:
     few = dim.at_least(_CLUSTERED_ROWS, points(nest.rows))
     for width in dict.fromkeys([preferred_width(nest, column), 1]):
         if isinstance(length, int) and length >= _CLUSTERED_LENGTH and few:
-            team = Team(target.max_cluster * _MAX_BLOCK, _MAX_BLOCK)
+            team = Team(target.max_cluster * MAX_THREADS, MAX_THREADS)
             yield _spec(nest, team, Lanes(column, width))
             continue
         if isinstance(length, int):
             accesses = _ACCESSES if rows * length >= _ENOUGH_THREADS * width else 1
-            group = min(next_power_of_two(-(-length // (width * accesses))), _MAX_BLOCK)
+            group = min(next_power_of_two(-(-length // (width * accesses))), MAX_THREADS)
             threads = max(group, 32, min(_BLOCK, next_power_of_two(rows * group)))
             yield _spec(nest, Team(group, threads), Lanes(column, width))
             continue
@@ -107,7 +106,7 @@ def reduction_specs(nest: Nest, target: Target) -> Iterator[KernelSpec]:
             spec = _spec(nest, Team(group, _BLOCK), Lanes(column, width))
             spec.conditions.append(longest - length)
             yield spec
-        yield _spec(nest, Team(_MAX_BLOCK, _MAX_BLOCK), Lanes(column, width))
+        yield _spec(nest, Team(MAX_THREADS, MAX_THREADS), Lanes(column, width))
 
 
 def _prefers_columns(nest: Nest) -> bool:
@@ -215,7 +214,7 @@ class RowWriter:
             if count > 1 and lanes.outer in x.variables and reductions.isdisjoint(ex.walk([x]))
         ]
         nbytes = steps * lanes.width * sum(x.detail.dtype.itemsize for x in loads)
-        budget = _REGISTER_BYTES * (1 if self.team.threads < _MAX_BLOCK else 2 / 3)
+        budget = _REGISTER_BYTES * (1 if self.team.threads < MAX_THREADS else 2 / 3)
         if not loads or not isinstance(nbytes, int) or not 0 < nbytes <= budget:
             return
 

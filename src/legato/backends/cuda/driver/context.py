@@ -5,13 +5,14 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from legato._util.errors import CompileError, DeviceError
 from legato.backends.common.module_cache import Module, Modules
 from legato.backends.cuda.driver.api import cu, new_event, new_stream, ok
 from legato.backends.cuda.driver.cublas import WORKSPACE_BYTES, Cublas
-from legato.backends.cuda.driver.memory.arena import new_arena
+from legato.backends.cuda.driver.memory.arena import PlainArena, VirtualArena, has_virtual_memory
 from legato.backends.cuda.driver.memory.pinned import PinnedPool
 from legato.backends.cuda.driver.memory.pool import Pool, block_size
 from legato.backends.cuda.driver.memory.staging import Staging
@@ -21,6 +22,7 @@ from legato.backends.cuda.driver.sync.interrupts import Waiter
 from legato.backends.cuda.driver.sync.timeline import Timeline
 from legato.backends.cuda.nvrtc import Nvrtc
 from legato.backends.cuda.probe import Gpu
+from legato.backends.cuda.target import Target
 
 FORKED = (
     "a forked process cannot use the GPU once its parent has; "
@@ -45,7 +47,10 @@ class Context:
         self.waiter = Waiter(self.timeline, self.lock)
         self.fault_words = ErrorFlags(self.timeline)
         self.pool = Pool(self.timeline)
-        self.arena = new_arena(gpu.ordinal, self.pool)
+        virtual = has_virtual_memory(gpu.ordinal)
+        #: Its `max_cluster` is the architecture's, which a MIG slice may not reach.
+        self.target = replace(Target.of(gpu.arch, gpu.sm_count), has_virtual_memory=virtual)
+        self.arena = VirtualArena(gpu.ordinal, self.pool) if virtual else PlainArena(self.pool)
         self.external_streams = ExternalStreams(self.handle, self.stream, self.timeline, self.pool)
         self.pool.reliefs.append(self.collect)
         self.pinned = PinnedPool(self.lock)

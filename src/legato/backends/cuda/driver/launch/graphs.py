@@ -76,7 +76,7 @@ class CapturedGraph:
                 ends.append(_last_node(stream))
 
     def _kernel(self, launch: KernelLaunch, stream: Any, after_kernel: bool) -> None:
-        early = after_kernel and launch.waits and self._context.gpu.arch >= 90
+        early = after_kernel and launch.waits and self._context.target.has_pdl
         (launch.issue_early if early else launch.issue)(stream, self._addresses)
         if launch.moving:
             user = launch, _last_node(stream)

@@ -10,10 +10,9 @@ from typing import Any, TypeAlias
 
 from legato._util.errors import CompileError
 from legato.backends.cuda.driver.api import cu, ok
-from legato.backends.cuda.target import PORTABLE_CLUSTER
+from legato.backends.cuda.target import MAX_THREADS, PORTABLE_CLUSTER
 from legato.compiler.schedule.dependencies import Footprint
 
-_MAX_THREADS = 1024
 _MAX_SHARED = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 
 
@@ -117,7 +116,7 @@ def max_cluster_size(function: Any, shared_bytes: int) -> int:
     ok(cu.cuFuncSetAttribute(function, _MAX_SHARED, shared_bytes))
     config = cu.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = PORTABLE_CLUSTER, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = _MAX_THREADS, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = MAX_THREADS, 1, 1
     config.sharedMemBytes = shared_bytes
     size = int(ok(cu.cuOccupancyMaxPotentialClusterSize(function, config)))
     ok(cu.cuFuncSetAttribute(function, _MAX_SHARED, 0))

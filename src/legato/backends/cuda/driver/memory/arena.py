@@ -97,10 +97,6 @@ class PlainArena(Arena):
             ok(cu.cuMemFree(self.address))
 
 
-def new_arena(ordinal: int, pool: Pool) -> Arena:
-    return VirtualArena(ordinal, pool) if _has_virtual_memory(ordinal) else PlainArena(pool)
-
-
 def _device_memory(ordinal: int) -> Any:
     kind = cu.CUmemAllocationProp()
     kind.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
@@ -109,7 +105,7 @@ def _device_memory(ordinal: int) -> Any:
     return kind
 
 
-def _has_virtual_memory(ordinal: int) -> bool:
+def has_virtual_memory(ordinal: int) -> bool:
     """A vGPU can report the attribute of its card and still refuse the calls, so they are tried."""
     if not ok(cu.cuDeviceGetAttribute(_HAS_VIRTUAL_MEMORY, ok(cu.cuDeviceGet(ordinal)))):
         return False

@@ -134,7 +134,6 @@ def _forward_specs(job: Job, target: Target) -> Iterator[KernelSpec]:
         # Each would be one more kernel to compile.
         tilings = [tilings[0], next((t for t in tilings if t.k_splits == 4), tilings[-1])]
     for tiling in tilings:
-        assert tiling.shared_bytes <= target.smem_per_block
         abreast = parts * -(-filters // tiling.columns) * tiling.k_splits
         blocks = abreast * dim.ceildiv(rows, tiling.rows)
         spare = 0 if tiling is tilings[-1] else blocks - target.enough_blocks

@@ -8,6 +8,7 @@ import numpy as np
 
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import KernelSpec
+from legato.backends.cuda.target import REGISTERS_PER_SM
 from legato.ir import dtypes
 from legato.ir.dim import Size
 from legato.ir.dtypes import DType, HostArray
@@ -18,7 +19,6 @@ from legato.ops.signal.dft import roots_of_unity
 _BUTTERFLY_BYTES = 256
 # Beyond this, a block's threads have too few registers each.
 _MAX_THREADS = 512
-_REGISTER_FILE = 65536
 # Registers for a thread beyond its butterflies. With more, too few blocks hide each other's waits.
 _SPARE_REGISTERS = 32
 _BANK_ROW_BYTES = 128
@@ -116,7 +116,7 @@ class BlockPlan:
             name,
             blocks,
             self.threads,
-            resident=max(_REGISTER_FILE // (registers * self.threads), 1),
+            resident=max(REGISTERS_PER_SM // (registers * self.threads), 1),
             header=f"fft/{file}.cuh",
             shared_bytes=max(self.buffer * self.dtype.itemsize, shared_bytes),
         )

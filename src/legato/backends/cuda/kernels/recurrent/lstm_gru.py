@@ -2,7 +2,7 @@
 
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import KernelSpec
-from legato.backends.cuda.target import Target
+from legato.backends.cuda.target import REGISTERS_PER_SM, Target
 from legato.compiler.backend import VECTOR_BYTES, Template
 from legato.ir import dim, dtypes
 from legato.ir.graph import Node, TensorType
@@ -12,7 +12,6 @@ _MAX_HIDDEN = 128
 _MAX_WAVES = 8
 # Fewer steps do not pay for loading the weights into each block.
 _MIN_STEPS = 4
-_REGISTERS_PER_SM = 1 << 16
 # What a thread needs beside its weights.
 _WORKING_REGISTERS = 40
 _OPERANDS = ("inputs", "first", "weight", "bias", "live")
@@ -23,7 +22,7 @@ def _layout(weight: TensorType) -> tuple[int, int, int]:
     rows, hidden = map(int, weight.shape)
     threads = -(-hidden // 16) * 64
     vectors = rows // hidden * threads // 64
-    kept = min(vectors, (_REGISTERS_PER_SM // threads - _WORKING_REGISTERS) // 4)
+    kept = min(vectors, (REGISTERS_PER_SM // threads - _WORKING_REGISTERS) // 4)
     # It has the other weights, and two buffers of `h` with a float for every four threads.
     return threads, kept, (vectors - kept) * threads * VECTOR_BYTES + 2 * threads
 

@@ -2,7 +2,7 @@
 
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import KernelSpec, next_power_of_two
-from legato.backends.cuda.target import Target
+from legato.backends.cuda.target import MAX_THREADS, Target
 from legato.compiler.backend import Template
 from legato.ir import dim
 from legato.ir.graph import Node
@@ -10,7 +10,6 @@ from legato.ops.reduce.sort_keys import TILE, sort_tiles_p
 
 # A block of short rows holds at least this many words.
 _MIN_SLOTS = 512
-_MAX_THREADS = 1024
 _MERGE_THREADS = 256
 _MERGE_ITEMS = 8
 
@@ -30,7 +29,7 @@ def spec_tiles(io: Io, target: Target) -> KernelSpec:
         if isinstance(length, int)
         else dim.maximum(dim.floordiv(slots, 2 * length), 1)
     )
-    threads = min(slots // 2, _MAX_THREADS)
+    threads = min(slots // 2, MAX_THREADS)
     io.constants(SLOTS=slots, THREADS=threads, TILE=TILE)
     io.sizes(rows=rows, length=length, share=share)
     io.load("load", 0, shape)
