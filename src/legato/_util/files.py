@@ -53,8 +53,11 @@ def require_file(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A place to write, which then takes that of `path`, or of the file that it links to."""
+def replacing(path: Path, *, sync: bool = True) -> Iterator[Path]:
+    """A place to write, which then takes that of `path`, or of the file that it links to.
+
+    Without `sync`, a power cut may leave the file damaged.
+    """
     target = Path(os.path.realpath(path))
     if replaces := target.exists():
         require_file(target)
@@ -67,8 +70,9 @@ def replacing(path: Path) -> Iterator[Path]:
         # safetensors may put a file in its place that only the owner can read.
         mode = stat.S_IMODE((target if replaces else draft).stat().st_mode)
         yield draft
-        with draft.open("rb") as written:
-            os.fsync(written.fileno())
+        if sync:
+            with draft.open("rb") as written:
+                os.fsync(written.fileno())
         draft.chmod(mode)
         draft.replace(target)
 

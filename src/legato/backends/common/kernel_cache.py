@@ -15,8 +15,8 @@ from typing import Protocol
 
 import platformdirs
 
+from legato._util.files import replacing
 from legato._util.locks import Lock
-from legato._util.scratch import remove_abandoned, scratch_folder
 from legato._util.source import attributed_to, user_source
 from legato._util.threads import ThreadPool, core_count
 from legato.backends.common.settings import limit_in_bytes
@@ -66,7 +66,6 @@ def compile_all(
     sources that its binary serves.
     """
     folder, limit = cache_folder() / "kernels", limit_in_bytes("LEGATO_CACHE_MIB", _MAX_BYTES)
-    remove_abandoned(folder)
     identity = toolchain.identity
     paths = {s: folder / hashlib.sha256(f"{identity}\0{s}".encode()).hexdigest() for s in sources}
     binaries = {source: found for source, path in paths.items() if (found := _read(path))}
@@ -109,10 +108,8 @@ def _read(path: Path) -> bytes | None:
 def _write(path: Path, binary: bytes) -> None:
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with scratch_folder(path.parent) as scratch:
-            draft = scratch / path.name
+        with replacing(path, sync=False) as draft:
             draft.write_bytes(binary + hashlib.sha256(binary).digest())
-            draft.replace(path)
 
 
 def _trim(folder: Path, nbytes: float) -> None:

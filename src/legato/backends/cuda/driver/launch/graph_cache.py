@@ -1,10 +1,10 @@
 """The two ways to queue a bound plan: launch by launch, or as a graph."""
 
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from legato._util.lru import Lru
 from legato.backends.cuda.driver.api import cu, ok
 from legato.backends.cuda.driver.context import Context
 from legato.backends.cuda.driver.launch.concurrency import choose_order
@@ -57,34 +57,35 @@ class Graphs:
         self._keyed = sorted(set(_library_operands(launches)))
         #: Small operands that were seen to move, each with the fixed block that stands in for it.
         self._relays: dict[int, CudaStorage] = {}
-        self._graphs: OrderedDict[tuple[int, ...], CapturedGraph] = OrderedDict()
+        self._graphs: Lru[CapturedGraph] = Lru(kept)
+        self._last_key: tuple[int, ...] | None = None
 
     def queue(self, addresses: list[int], stream: Any) -> None:
         seen, key = self._view(addresses)
-        if key not in self._graphs:
+        graph = self._graphs.find(key)
+        if graph is None:
             self._relay_what_moved(key)
             if stream is not self._context.stream:
-                self._context.external_streams.hand_to(
-                    int(stream)
-                )  # The pool is in our stream's order.
+                # The pool is in our stream's order.
+                self._context.external_streams.hand_to(int(stream))
             seen, key = self._view(addresses)
-        if key not in self._graphs:
-            context = self._context
-            context.collect()
-            self._graphs[key] = context.pool.make_room_for(
-                None, lambda: CapturedGraph(context, self._launches, seen, self._order)
-            )
-            if len(self._graphs) > self._kept:
-                self._graphs.popitem(last=False)
-        self._graphs.move_to_end(key)
+            graph = self._graphs.find(key) or self._graphs.keep(key, self._capture(seen))
+        self._last_key = key
 
         for number in self._relays:
             if self._operands[number].is_input:
                 self._copy(number, addresses[number], seen[number], stream)
-        self._graphs[key].launch(seen, stream)
+        graph.launch(seen, stream)
         for number in self._relays:
             if self._operands[number].is_output:
                 self._copy(number, seen[number], addresses[number], stream)
+
+    def _capture(self, addresses: list[int]) -> CapturedGraph:
+        context = self._context
+        context.collect()
+        return context.pool.make_room_for(
+            None, lambda: CapturedGraph(context, self._launches, addresses, self._order)
+        )
 
     def _view(self, addresses: list[int]) -> tuple[list[int], tuple[int, ...]]:
         """The addresses that the graph sees, and those of them that choose the graph."""
@@ -94,12 +95,12 @@ class Graphs:
         return seen, tuple([seen[number] for number in self._keyed])
 
     def _relay_what_moved(self, key: tuple[int, ...]) -> None:
-        previous = next(reversed(self._graphs), key)
+        previous = self._last_key or key
         for number, new, old in zip(self._keyed, key, previous, strict=True):
             nbytes = self._operands[number].nbytes
             if new != old and nbytes <= _MAX_RELAYED and number not in self._relays:
                 self._relays[number] = CudaStorage.new(self._context, block_size(nbytes))
-                self._graphs.clear()
+                self._graphs = Lru(self._kept)
 
     def _copy(self, number: int, source: int, target: int, stream: Any) -> None:
         ok(cu.cuMemcpyDtoDAsync(target, source, self._operands[number].nbytes, stream))

@@ -46,6 +46,10 @@ class CapturedGraph:
         weakref.finalize(self, context.discard, cu.cuGraphExecDestroy, self._executable)
         context.graphs += 1
 
+    def upload(self, stream: Any) -> None:
+        """Do ahead of time what the first launch would."""
+        ok(cu.cuGraphUpload(self._executable, stream))
+
     def launch(self, addresses: list[int], stream: Any) -> None:
         """Only addresses that no library call uses may differ from those it was captured with."""
         if addresses != self._addresses:

@@ -4,6 +4,7 @@ Python issues launches more slowly than small kernels run. So a straight run of 
 with an event between each two, which the device plays without waiting for Python.
 """
 
+import functools
 import itertools
 import statistics
 from collections.abc import Mapping, Sequence
@@ -12,9 +13,10 @@ from typing import Any
 
 from legato.backends.cuda.driver.api import cu, ok
 from legato.backends.cuda.driver.context import Context
-from legato.backends.cuda.driver.launch.graphs import capturing
+from legato.backends.cuda.driver.launch.graphs import CapturedGraph
 from legato.backends.cuda.driver.launch.host_control_flow import stretches
-from legato.backends.cuda.driver.launch.launches import Launch, PlainLaunch
+from legato.backends.cuda.driver.launch.launches import Launch, LibraryLaunch, PlainLaunch
+from legato.compiler.schedule.dependencies import Footprint, in_line
 
 # Without this flag a captured event is only a dependency, and takes no time stamp.
 _AS_NODE = cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
@@ -27,40 +29,42 @@ _SAMPLES = 16
 def time_launches(
     context: Context,
     launches: Sequence[Launch],
-    addresses: Sequence[int],
+    addresses: list[int],
     ranges: Mapping[PlainLaunch, AbstractContextManager[Any]],
 ) -> list[tuple[PlainLaunch, float]]:
     """Make one call. Gives each launch that ran, with its seconds."""
+    graphs: dict[Sequence[PlainLaunch | None], CapturedGraph] = {}
+    events: dict[Sequence[PlainLaunch | None], list[Any]] = {}
+
+    def issue(launch: PlainLaunch | None, event: Any, stream: Any) -> None:
+        if launch is not None:
+            with ranges[launch]:
+                launch.issue(stream, addresses)
+        ok(cu.cuEventRecordWithFlags(event, stream, _AS_NODE))
+
+    def play(stretch: Sequence[PlainLaunch | None]) -> list[float]:
+        if stretch not in graphs:
+            events[stretch] = _events(context, len(stretch) + 1, cleanup)
+            steps = [
+                LibraryLaunch(functools.partial(issue, *pair), (), Footprint((), ()))
+                for pair in zip((None, *stretch), events[stretch], strict=True)
+            ]
+            graphs[stretch] = CapturedGraph(context, steps, addresses, in_line(len(steps)))
+            graphs[stretch].upload(context.stream)
+        graphs[stretch].launch(addresses, context.stream)
+        return _intervals(context, events[stretch])
+
+    timed: list[tuple[PlainLaunch, float]] = []
     with ExitStack() as cleanup:
-
-        def capture(stretch: Sequence[PlainLaunch | None]) -> tuple[Any, list[Any]]:
-            stream, events = context.capture_stream(0), _events(len(stretch) + 1, cleanup)
-            graph = ok(cu.cuGraphCreate(0))
-            cleanup.callback(cu.cuGraphDestroy, graph)
-            with capturing(stream, graph):
-                for launch, event in zip((None, *stretch), events, strict=True):
-                    if launch is not None:
-                        with ranges[launch]:
-                            launch.issue(stream, addresses)
-                    ok(cu.cuEventRecordWithFlags(event, stream, _AS_NODE))
-            executable = ok(cu.cuGraphInstantiate(graph, 0))
-            cleanup.callback(cu.cuGraphExecDestroy, executable)
-            ok(cu.cuGraphUpload(executable, context.stream))
-            return executable, events
-
-        def play(executable: Any, events: Sequence[Any]) -> list[float]:
-            ok(cu.cuGraphLaunch(executable, context.stream))
-            return _intervals(context, events)
-
-        empty = statistics.median(play(*capture([None] * _SAMPLES)))
-        graphs = {}
-        timed: list[tuple[PlainLaunch, float]] = []
-        for stretch in stretches(context, launches, addresses):
-            if stretch not in graphs:
-                graphs[stretch] = capture(stretch)
-            seconds = [max(interval - empty, _FLOOR) for interval in play(*graphs[stretch])]
-            timed += zip(stretch, seconds, strict=True)
-        return timed
+        cleanup.callback(context.collect)
+        try:
+            empty = statistics.median(play((None,) * _SAMPLES))
+            for stretch in stretches(context, launches, addresses):
+                seconds = [max(interval - empty, _FLOOR) for interval in play(stretch)]
+                timed += zip(stretch, seconds, strict=True)
+        finally:
+            graphs.clear()  # They go before their events.
+    return timed
 
 
 def time_copy(context: Context, nbytes: int) -> float:
@@ -69,18 +73,18 @@ def time_copy(context: Context, nbytes: int) -> float:
         # Not a block of the pool, which would keep it.
         block = context.pool.make_room_for(2 * nbytes, lambda: ok(cu.cuMemAlloc(2 * nbytes)))
         cleanup.callback(cu.cuMemFree, block)
-        events = _events(_SAMPLES + 1, cleanup)
+        events = _events(context, _SAMPLES + 1, cleanup)
         for event in events:
             ok(cu.cuMemcpyDtoDAsync(int(block) + nbytes, int(block), nbytes, context.stream))
             ok(cu.cuEventRecord(event, context.stream))
         return max(min(_intervals(context, events)), _FLOOR)
 
 
-def _events(count: int, cleanup: ExitStack) -> list[Any]:
+def _events(context: Context, count: int, cleanup: ExitStack) -> list[Any]:
     events = []
     for _ in range(count):
         events.append(ok(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DEFAULT)))
-        cleanup.callback(cu.cuEventDestroy, events[-1])
+        cleanup.callback(context.discard, cu.cuEventDestroy, events[-1])
     return events
 
 
