@@ -48,7 +48,7 @@ def test_a_chain_transposes_only_its_input_and_prepares_its_weights_once():
     units, spec = parameters(lg.float16), lg.Spec((2, 3, 64, 64), lg.float16)
     report = lg.jit(lambda x: network(nn, units, x)).compile(spec, target="sm_90").explain()
     names = [kernel.name for kernel in report.kernels]
-    assert names[1:] == ["correlate", "column_reduce", *["correlate"] * 5]
+    assert names[1:] == ["conv_fprop", "column_reduce", *["conv_fprop"] * 5]
     assert not any("rsqrt" in kernel.ops for kernel in report.kernels)
 
 

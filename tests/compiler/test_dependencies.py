@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import legato as lg
-from legato.compiler.schedule.dependencies import Footprint, in_lanes, prerequisites
+from legato.compiler.schedule.dependencies import Footprint, in_branches, prerequisites
 from tests.support import assert_close, normal
 
 SPANS = st.lists(
@@ -40,15 +40,15 @@ def test_the_order_is_exactly_that_of_the_conflicts(footprints):
     reach = closure(order)
     assert reach == closure(conflicts)
     assert not any(a in reach[b] for direct in order for a, b in itertools.permutations(direct, 2))
-    laned = closure(in_lanes(footprints, [1] * len(footprints), 2)[0])
-    assert all(map(set.issubset, reach, laned))
+    branched = closure(in_branches(footprints, [1] * len(footprints), 2)[0])
+    assert all(map(set.issubset, reach, branched))
     for a, b, c in itertools.combinations(range(len(footprints)), 3):
-        assert a in laned[b] or a in laned[c] or b in laned[c]
+        assert a in branched[b] or a in branched[c] or b in branched[c]
 
 
 def test_side_work_stays_out_of_the_longest_chain():
     chain, sides = Footprint([], [range(1)]), [Footprint([], [range(n, n + 1)]) for n in (1, 2)]
-    assert in_lanes([chain, *sides, chain], [10, 1, 1, 10], 2) == ([(), (), (1,), (0,)], 20)
+    assert in_branches([chain, *sides, chain], [10, 1, 1, 10], 2) == ([(), (), (1,), (0,)], 20)
 
 
 def test_a_graph_with_many_branches_is_right_every_time(gpu):

@@ -96,7 +96,7 @@ def test_freed_arrays_are_reused(gpu):
 
 
 def test_freed_blocks_beyond_the_limit_go_back_to_the_driver(gpu, monkeypatch):
-    monkeypatch.setattr(get_device(gpu).context.pool, "most_cached", 20 * MIB)
+    monkeypatch.setattr(get_device(gpu).context.pool, "max_cached", 20 * MIB)
     for n in range(1, 30):
         assert lg.ones(n * MIB // 4).sum().item() == n * MIB // 4
     assert held()["cached_bytes"] <= 20 * MIB

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from legato.compiler.fusion.tasks import Job
 
 
-#: The size of a run that a template copies.
+#: The size of a vector that a template copies.
 VECTOR_BYTES = 16
 
 
@@ -34,7 +34,7 @@ class Template:
     name: str
     #: For each operand, how many times the kernel loads each element.
     reuse: tuple[float, ...]
-    #: The operands that it copies straight from memory, in aligned runs along their last axis.
+    #: The operands that it copies straight from memory, in aligned vectors along their last axis.
     #: Only strided views fuse into those.
     copied: tuple[int, ...] = ()
     #: Pairs of an operand and a result of its shape, each element of which it stores only when it
@@ -44,9 +44,9 @@ class Template:
 
 @dataclass(frozen=True)
 class Library:
-    """A matrix product by the backend's BLAS, which takes strided matrices in memory."""
+    """A GEMM by the backend's BLAS, which takes strided matrices in memory."""
 
-    #: Whether one wide product, in place of several, is worth a joined copy of their weights.
+    #: Whether one wide GEMM, in place of several, is worth a joined copy of their weights.
     joins: bool = False
     #: The matrices of a batch may overlap, as broadcast ones do, only if each has this many bytes.
     min_overlapping_bytes: int = 0
@@ -75,7 +75,7 @@ class Backend(Protocol):
     def costs(self) -> Costs: ...
 
     def select(self, node: Node) -> Implementation | None:
-        """The routine for a composite or an opaque primitive, or None to have it expanded.
+        """The implementation of a composite or an opaque primitive, or None to have it expanded.
 
         Whether there is one may depend only on the node's types and parameters.
         """

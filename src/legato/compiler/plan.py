@@ -31,7 +31,7 @@ class Run:
     #: Those of `writes` that it changes only in part.
     updates: tuple[Buffer, ...] = ()
     #: What it sets the error flag to at a bad index, or 0 if it checks none.
-    site: int = 0
+    check_id: int = 0
     #: What `call` was lowered from.
     job: Job = field(kw_only=True)
 
@@ -89,11 +89,11 @@ class Plan:
     declined: tuple[str, ...] = ()
 
     @property
-    def sites(self) -> dict[int, Origin]:
-        return {run.site: run.origin for run in runs(self.steps) if run.site}
+    def checks(self) -> dict[int, Origin]:
+        return {run.check_id: run.origin for run in runs(self.steps) if run.check_id}
 
 
-def fault_error(origin: Origin) -> OutOfRangeError:
+def index_error(origin: Origin) -> OutOfRangeError:
     """The error for an error flag that the launch from `origin` has set."""
     (message, source), *others = origin.checks
     detail = "\n  ".join(

@@ -200,7 +200,7 @@ class Writer:
                 zero = f"lg_{type}(0, 0)" if ex.is_complex(x) else f"({type})0"
                 return text if x.args[0] is TRUE else f"{args[0]} ? {text} : {zero}"
             case "check":
-                return f"lg_check({args[0]}, {args[1]}, fault, site)"
+                return f"lg_check({args[0]}, {args[1]}, error_flag, check_id)"
             case "infix" if wrap and x.detail in "+-*":
                 return f"({type})({wrap}{args[0]} {x.detail} {wrap}{args[1]})"
             case "infix" | "compare":

@@ -48,8 +48,8 @@ LG_FN idx lg_max(idx a, idx b) { return a > b ? a : b; }
 LG_FN idx lg_floordiv(idx a, idx b) { return a < 0 ? ~(idx)((uidx)~a / (uidx)b) : (idx)((uidx)a / (uidx)b); }
 
 // Every thread that finds a bad index writes the same word, so no atomic is needed.
-LG_FN bool lg_check(bool valid, bool live, i32* fault, i32 site) {
-  if (live && !valid) *fault = site;
+LG_FN bool lg_check(bool valid, bool live, i32* error_flag, i32 check_id) {
+  if (live && !valid) *error_flag = check_id;
   return valid;
 }
 

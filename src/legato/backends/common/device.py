@@ -134,7 +134,7 @@ class Device(ABC):
             results = constants.prepared.results
         for buffer, data in plan.constants.items():
             constants[buffer] = (
-                results[data.number] if isinstance(data, Prepared) else self._resident(data)
+                results[data.number] if isinstance(data, Prepared) else self._on_device(data)
             )
         return constants
 
@@ -144,7 +144,7 @@ class Device(ABC):
             key, _Preparation(self.load(graph, frozenset(), saved).bind({}).call(()))
         )
 
-    def _resident(self, data: Data) -> Storage:
+    def _on_device(self, data: Data) -> Storage:
         content = data.content
         if not isinstance(content, Storage):
             return self.upload(content)
@@ -152,7 +152,7 @@ class Device(ABC):
 
     @property
     def stream(self) -> int | None:
-        """The stream that another library must order its work before, to lend us an array."""
+        """The stream that another library must order its work before, to export an array to us."""
         return None
 
     def follow(self, stream: int | None) -> None:  # noqa: B027

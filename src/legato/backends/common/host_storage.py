@@ -31,12 +31,12 @@ def allocate(device_name: str, nbytes: int) -> HostArray:
 
 
 class HostStorage(Storage):
-    __slots__ = ("_device_name", "_ledger", "_lent", "address", "memory")
+    __slots__ = ("_device_name", "_exported", "_ledger", "address", "memory")
 
     def __init__(self, device_name: str, nbytes: int, foreign: HostArray | None = None) -> None:
         self.memory = allocate(device_name, nbytes) if foreign is None else foreign
         self.address: int = self.memory.ctypes.data
-        self.shared = self._lent = foreign is not None
+        self.shared = self._exported = foreign is not None
         self._device_name = device_name
         if foreign is None:
             self._ledger = _held[device_name]
@@ -51,7 +51,7 @@ class HostStorage(Storage):
 
     @property
     def may_change(self) -> bool:
-        return self._lent
+        return self._exported
 
     def view(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
         return np.ndarray(shape, dtype, self.memory)
@@ -60,8 +60,8 @@ class HostStorage(Storage):
         np.copyto(host, self.view(host.shape, host.dtype))
 
     def export(self, stream: int | None) -> int:
-        if not self._lent:
-            self.shared = self._lent = True
+        if not self._exported:
+            self.shared = self._exported = True
             Storage.last_export = object()
         return self.address
 

@@ -23,8 +23,8 @@ from legato.backends.common.settings import limit_in_bytes
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _MAX_BYTES = 1 << 30
-# The folder is measured at a process's first write, and again whenever it has written this share
-# of the limit. That much room is left each time.
+# The folder is measured at a process's first write, and again whenever it has written this
+# fraction of the limit. That much room is left each time.
 _SLACK = 1 / 16
 # An entry, or a leftover named for one. Nothing else is ever deleted.
 _OURS = re.compile(r"[0-9a-f]{64}(\.\w+\.draft)?")

@@ -1,1 +1,1 @@
-"""The CPU backend: fused loops printed as C, and OpenBLAS for products."""
+"""The CPU backend: fused loops printed as C, and OpenBLAS for GEMMs."""

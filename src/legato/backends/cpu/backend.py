@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from legato.backends.cpu.blas import PREFIXES
 from legato.backends.cpu.codegen import CKernel, generate
-from legato.backends.cpu.routines import ROUTINES
+from legato.backends.cpu.kernels import KERNELS
 from legato.compiler.backend import Costs, Implementation, Library, UnfusedKernel
 from legato.compiler.fusion.tasks import GemmCall, Job, LibraryGemm, UnfusedCall
 from legato.ir.graph import Node
@@ -19,8 +19,8 @@ class CpuBackend:
     costs: Costs = Costs(launch=5e4, byte=2)  # noqa: RUF009
 
     def select(self, node: Node) -> Implementation | None:
-        # A transform of fixed length is faster as products.
-        if node.op in ROUTINES and (node.op is not dft_p or is_bounded_power(node)):
+        # A transform of fixed length is faster as GEMMs.
+        if node.op in KERNELS and (node.op is not dft_p or is_bounded_power(node)):
             return UnfusedKernel()
         blas = node.op is matmul_p and node.inputs[0].type.dtype in PREFIXES
         return Library() if blas else None
@@ -32,6 +32,6 @@ class CpuBackend:
         if isinstance(job.work, GemmCall):
             return LibraryGemm("blas", job.work, job.inputs[0].dtype, job.outputs[0].dtype)
         if isinstance(job.work, UnfusedCall):
-            return ROUTINES[job.work.op](*job.inputs, **dict(job.work.params))
+            return KERNELS[job.work.op](*job.inputs, **dict(job.work.params))
         assert isinstance(job.work, Nest)
         return generate(job, job.work)

@@ -22,7 +22,7 @@ _SCALAR_LOOP = '__asm__ volatile("");'
 
 @dataclass(frozen=True)
 class CKernel:
-    """`kernel(buffers, sizes, fault, site, begin, end)`, to run over `range(units)`."""
+    """`kernel(buffers, sizes, error_flag, check_id, begin, end)`, to run over `range(units)`."""
 
     name: str
     source: str
@@ -45,7 +45,8 @@ def generate(job: Job, nest: Nest) -> CKernel:
         units = _reduction(writer, nest) if nest.columns else _map(writer, nest)
 
     head = [
-        "void kernel(void** buffers, const idx* sizes, i32* fault, i32 site, idx begin, idx end) {"
+        "void kernel(void** buffers, const idx* sizes, i32* error_flag, i32 check_id, "
+        "idx begin, idx end) {"
     ]
     for n, slot in enumerate(job.input_slots + job.output_slots):
         const = "const " * (n < len(job.inputs))

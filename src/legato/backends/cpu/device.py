@@ -19,13 +19,13 @@ from legato.backends.common.device import (
 from legato.backends.common.host_storage import HostDevice, HostStorage, allocate
 from legato.backends.common.module_cache import Module
 from legato.backends.cpu.backend import CpuBackend
-from legato.backends.cpu.blas import product_arguments, product_source
+from legato.backends.cpu.blas import gemm_arguments, gemm_source
 from legato.backends.cpu.codegen import CKernel
 from legato.backends.cpu.toolchain import LIBRARIES, CCompiler, function_address, symbol
 from legato.compiler.fusion.tasks import LibraryGemm
 from legato.compiler.memory.arena import lay_out
 from legato.compiler.pipeline import build_plan
-from legato.compiler.plan import Branch, Buffer, Plan, Run, Step, fault_error, runs
+from legato.compiler.plan import Branch, Buffer, Plan, Run, Step, index_error, runs
 from legato.ir import dim
 from legato.ir.graph import Graph
 
@@ -80,7 +80,7 @@ class CpuDevice(HostDevice):
 
 def _source(run: Run) -> str:
     if isinstance(run.call, LibraryGemm):
-        return product_source(run.call.operand_dtype)
+        return gemm_source(run.call.operand_dtype)
     assert isinstance(run.call, CKernel)
     return run.call.source
 
@@ -107,13 +107,11 @@ class _Launch:
     """A `Job` of `pool.h`, complete but for the addresses of its buffers."""
 
     def __init__(
-        self, run: Run, library: Module, sizes: Mapping[str, int], fault: int, threads: int
+        self, run: Run, library: Module, sizes: Mapping[str, int], error_flag: int, threads: int
     ) -> None:
         call = run.call
         if isinstance(call, LibraryGemm):
-            arguments, units = product_arguments(
-                call.call.bound(sizes), call.operand_dtype, threads
-            )
+            arguments, units = gemm_arguments(call.call.bound(sizes), call.operand_dtype, threads)
             chunks = min(units, _CHUNKS_PER_THREAD * threads)
         else:
             assert isinstance(call, CKernel)
@@ -124,8 +122,13 @@ class _Launch:
         self.buffers = (ctypes.c_void_p * len(run.buffers))()
         self._sizes = (ctypes.c_int64 * len(arguments))(*arguments)
         kernel = function_address(library, symbol(_source(run)))
-        pointers = (kernel, ctypes.addressof(self.buffers), ctypes.addressof(self._sizes), fault)
-        self.job = (ctypes.c_int64 * 8)(*pointers, run.site, units, chunks, threads)
+        pointers = (
+            kernel,
+            ctypes.addressof(self.buffers),
+            ctypes.addressof(self._sizes),
+            error_flag,
+        )
+        self.job = (ctypes.c_int64 * 8)(*pointers, run.check_id, units, chunks, threads)
 
 
 class _Binding:
@@ -135,11 +138,11 @@ class _Binding:
         self._layout = lay_out(plan, sizes)
         self._arena_bytes = self._layout.nbytes
         self._fresh = {b: dim.evaluate(b.nbytes, sizes) for b in plan.outputs if b.home == "output"}
-        self._fault = ctypes.c_int32(0)
+        self._error_flag = ctypes.c_int32(0)
         self._libraries, self._share_out = executable.libraries, executable.share_out
-        fault = ctypes.addressof(self._fault)
+        error_flag = ctypes.addressof(self._error_flag)
         self._launches = {
-            run: _Launch(run, executable.libraries[_source(run)], sizes, fault, device.threads)
+            run: _Launch(run, executable.libraries[_source(run)], sizes, error_flag, device.threads)
             for run in runs(plan.steps)
         }
 
@@ -158,17 +161,17 @@ class _Binding:
         return self._call(inputs, issue)
 
     def time(self, inputs: Sequence[HostStorage], ranges: Ranges) -> list[KernelTime]:
-        laps = []
+        times = []
 
         def issue(run: Run) -> None:
             with ranges[run]:
                 start = perf_counter()
                 self._issue(run)
                 seconds = perf_counter() - start
-            laps.append(KernelTime(run, seconds))
+            times.append(KernelTime(run, seconds))
 
         self._call(inputs, issue)
-        return laps
+        return times
 
     def _issue(self, run: Run) -> None:
         self._share_out(self._launches[run].job)
@@ -192,7 +195,7 @@ class _Binding:
             }
             for run, launch in self._launches.items():
                 launch.buffers[:] = [addresses[buffer] for buffer in run.buffers]
-            self._fault.value = 0
+            self._error_flag.value = 0
             self._play(self._plan.steps, addresses, issue)
 
     def _play(
@@ -201,8 +204,8 @@ class _Binding:
         for step in steps:
             if isinstance(step, Run):
                 issue(step)
-                if self._fault.value:
-                    raise fault_error(step.origin)
+                if self._error_flag.value:
+                    raise index_error(step.origin)
                 continue
             predicate = ctypes.c_uint8.from_address(addresses[step.predicate])
             if isinstance(step, Branch):

@@ -2,7 +2,7 @@
 //
 // The text before this defines T, a complex type, with its arithmetic, and LONGEST.
 
-void kernel(void** buffers, const idx* sizes, i32* fault, i32 site, idx begin, idx end) {
+void kernel(void** buffers, const idx* sizes, i32* error_flag, i32 check_id, idx begin, idx end) {
   const idx n = sizes[0];
   T roots[LONGEST / 2];
   for (idx k = 0; k < n / 2; ++k) {

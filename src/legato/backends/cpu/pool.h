@@ -11,14 +11,14 @@
 // A decoder's kernels come microseconds apart, and waking a thread takes tens of them.
 #define AWAKE_NANOSECONDS 500000
 
-typedef void Kernel(void** buffers, const idx* sizes, i32* fault, i32 site, idx begin, idx end);
+typedef void Kernel(void** buffers, const idx* sizes, i32* error_flag, i32 check_id, idx begin, idx end);
 
 typedef struct {
   Kernel* kernel;
   void** buffers;
   const idx* sizes;
-  i32* fault;
-  idx site, units, chunks, threads;
+  i32* error_flag;
+  idx check_id, units, chunks, threads;
 } Job;
 
 static Job job;
@@ -36,7 +36,7 @@ static bool run_a_chunk(void) {
     if (atomic_compare_exchange_weak(&next_ticket, &ticket, ticket + 1)) {
       const idx chunk = ticket - first_ticket;
       const idx begin = job.units * chunk / job.chunks, end = job.units * (chunk + 1) / job.chunks;
-      job.kernel(job.buffers, job.sizes, job.fault, job.site, begin, end);
+      job.kernel(job.buffers, job.sizes, job.error_flag, job.check_id, begin, end);
       ++finished;
       return true;
     }
@@ -83,7 +83,7 @@ __attribute__((constructor)) static void start(void) {
 
 static void share_out(const Job* given) {
   if (given->chunks <= 1) {
-    given->kernel(given->buffers, given->sizes, given->fault, given->site, 0, given->units);
+    given->kernel(given->buffers, given->sizes, given->error_flag, given->check_id, 0, given->units);
     return;
   }
   for (pthread_t thread; helpers + 1 < given->threads; ++helpers)

@@ -3,7 +3,7 @@
 //
 // The text before this defines T, combine, KEYED and ABREAST.
 
-void kernel(void** buffers, const idx* sizes, i32* fault, i32 site, idx begin, idx end) {
+void kernel(void** buffers, const idx* sizes, i32* error_flag, i32 check_id, idx begin, idx end) {
   const idx length = sizes[0], inner = sizes[1], across = (inner + ABREAST - 1) / ABREAST;
   for (idx unit = begin; unit < end; ++unit) {
     const idx outer = unit / across, first = unit % across * ABREAST;

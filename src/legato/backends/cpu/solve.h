@@ -3,7 +3,7 @@
 //
 // The text before this defines T and its arithmetic, UNIT and ABREAST.
 
-void kernel(void** buffers, const idx* sizes, i32* fault, i32 site, idx begin, idx end) {
+void kernel(void** buffers, const idx* sizes, i32* error_flag, i32 check_id, idx begin, idx end) {
   const idx n = sizes[0], m = sizes[1], across = (m + ABREAST - 1) / ABREAST;
   for (idx unit = begin; unit < end; ++unit) {
     const idx batch = unit / across, first = unit % across * ABREAST, count = lg_min(ABREAST, m - first);

@@ -1,9 +1,9 @@
-// Sorts each tile of each row of words or, if MERGING, joins a row's sorted runs in pairs. A unit is
+// Merge sort: sorts each tile of each row of keys or, if MERGING, joins a row's sorted runs in pairs. A unit is
 // one tile of the result.
 //
 // The text before this defines TILE and MERGING.
 
-// The first `count` words of the merge of a[0..na) and b[0..nb).
+// The first `count` keys of the merge of a[0..na) and b[0..nb).
 static void merge(const u64* a, idx na, const u64* b, idx nb, u64* out, idx count) {
   idx i = 0, j = 0;
   while (i + j < count && i < na && j < nb) {
@@ -34,7 +34,7 @@ static void merge_tile(const u64* row, idx length, idx run, idx first, u64* out,
   const idx pair = first / (2 * run) * (2 * run), done = first - pair;
   const idx na = lg_min(run, length - pair), nb = lg_min(run, length - pair - na);
   const u64 *a = row + pair, *b = a + na;
-  // How many of the `done` words before this tile come from a.
+  // How many of the `done` keys before this tile come from a.
   idx low = lg_max(done - nb, 0), high = lg_min(done, na);
   while (low < high) {
     const idx middle = (low + high) / 2;
@@ -44,7 +44,7 @@ static void merge_tile(const u64* row, idx length, idx run, idx first, u64* out,
   merge(a + low, na - low, b + done - low, nb - (done - low), out, count);
 }
 
-void kernel(void** buffers, const idx* sizes, i32* fault, i32 site, idx begin, idx end) {
+void kernel(void** buffers, const idx* sizes, i32* error_flag, i32 check_id, idx begin, idx end) {
   const idx length = sizes[0], tiles = (length + TILE - 1) / TILE;
   for (idx unit = begin; unit < end; ++unit) {
     const idx start = unit / tiles * length, first = unit % tiles * TILE;

@@ -38,7 +38,7 @@ class CudaBackend:
 
     def select(self, node: Node) -> Implementation | None:
         if node.op is matmul_p:
-            if not self._has_product(node):
+            if not self._has_gemm(node):
                 return None
             return registry.select(node, self.target) or self._library
         if node.op is gemm_p:
@@ -46,7 +46,7 @@ class CudaBackend:
             real = dtypes.widened(node.output.type.dtype) == dtypes.float32
             unbatched = dim.same(dim.product(node.output.type.shape[:-2]), 1)
             summed = dim.at_least(node.inputs[0].type.shape[-1], 1)
-            served = real and unbatched and summed and self._has_product(node)
+            served = real and unbatched and summed and self._has_gemm(node)
             return self._library if served else None
         if isinstance(node.op, CustomOp):
             return (
@@ -60,13 +60,13 @@ class CudaBackend:
         # A matmul that is no GEMM is a reduction, and loses nothing by that.
         return "" if node.op is matmul_p else "; ".join(registry.reasons(node, self.target))
 
-    def _has_product(self, node: Node) -> bool:
+    def _has_gemm(self, node: Node) -> bool:
         a, b = (value.type for value in node.inputs[:2])
         if not dtypes.is_inexact(a.dtype):
             return False
         if dtypes.is_half(a.dtype) and a.dtype not in self.target.tensor_core_dtypes:
             return False
-        # A batch of vector products is a reduction, and fuses as one.
+        # A batch of GEMVs is a reduction, and fuses as one.
         return not is_gemv(a, b) or dim.same(dim.product(a.shape[:-2]), 1)
 
     def lower(self, job: Job) -> Kernel | LibraryGemm:

@@ -48,7 +48,7 @@ class CudaDevice(Device):
             try:
                 fill(storage.address)
             finally:
-                storage.ticket = context.timeline.advance()
+                storage.seqno = context.timeline.advance()
         return storage
 
     def upload(self, host: HostArray) -> CudaStorage:
@@ -72,7 +72,7 @@ class CudaDevice(Device):
         try:
             return storage, context.staging.upload(host, address)
         finally:
-            storage.ticket = context.follow_uploads()
+            storage.seqno = context.follow_uploads()
 
     def receive(self, storage: Storage, type: TensorType) -> Callable[[], HostArray]:
         assert isinstance(storage, CudaStorage)
@@ -101,7 +101,7 @@ class CudaDevice(Device):
             return super().copy(storage, type)
         nbytes, source, stream = int(type.nbytes), storage.address, self.context.stream
         copy = self._filled(nbytes, lambda to: ok(cu.cuMemcpyDtoDAsync(to, source, nbytes, stream)))
-        copy.faults = storage.faults
+        copy.error_flags = storage.error_flags
         return copy
 
     def load(
@@ -146,7 +146,7 @@ class CudaDevice(Device):
         pool = context.pool
         if (
             context.external_streams.finished
-            or pool.reserved > pool.most_cached
+            or pool.reserved > pool.max_cached
             or context.pinned.is_large
         ):
             with context.lock:
@@ -169,7 +169,7 @@ class CudaDevice(Device):
         with context.lock:
             context.external_streams.settle()
             context.timeline.mark()
-            storage.ticket = context.timeline.advance()
+            storage.seqno = context.timeline.advance()
         return storage
 
     def can_compute_at(self, address: int, dtype: DType) -> bool:

@@ -58,7 +58,7 @@ class CudaExecutable(Executable):
         #: The kernels loaded so far, which stay for as long as this does.
         self.modules: dict[str, Module] = {}
         for storage in constants.values():
-            storage.check_faults()
+            storage.check_errors()
 
     def load(self, sources: Iterable[str]) -> None:
         self.context.enter()
@@ -68,8 +68,8 @@ class CudaExecutable(Executable):
 
     def warmup(self) -> None:
         self.load(all_sources(self.plan))
-        products = (run.call for run in runs(self.plan.steps))
-        preload(self.context, [call for call in products if isinstance(call, LibraryGemm)])
+        matmuls = (run.call for run in runs(self.plan.steps))
+        preload(self.context, [call for call in matmuls if isinstance(call, LibraryGemm)])
 
     def bind(self, sizes: Mapping[str, int]) -> Launcher:
         return _Binding(self, sizes)
@@ -83,16 +83,16 @@ class _Binding:
 
     def __init__(self, executable: CudaExecutable, sizes: Mapping[str, int]) -> None:
         plan, context = executable.plan, executable.context
-        self._context, self._sites = context, plan.sites
+        self._context, self._checks = context, plan.checks
         self._evaluate = dim.evaluator(sizes)
         # Identical layers share one call object.
         calls = {id(run.call): run.call for run in runs(plan.steps)}
         self._variants = {n: x.choose(sizes) for n, x in calls.items() if isinstance(x, Kernel)}
-        self._products = {
+        self._matmuls = {
             n: x.call.bound(sizes) for n, x in calls.items() if isinstance(x, LibraryGemm)
         }
         # An eager op is shared by all the lines that use it.
-        self._lineless = any(origin.source is None for origin in self._sites.values())
+        self._lineless = any(origin.source is None for origin in self._checks.values())
         self._constants, self._modules = executable.constants, executable.modules
         self._loops = has_loops(plan.steps)
         self._donates = any(buffer.home == "input" for buffer in plan.outputs)
@@ -100,7 +100,7 @@ class _Binding:
         numbers = {buffer: n for n, buffer in enumerate([*plan.inputs, *fresh])}
         self._fresh_blocks = [block_size(self._evaluate(buffer.nbytes)) for buffer in fresh]
         self._results = [numbers[buffer] for buffer in plan.outputs]
-        self._fault = RuntimeArgument(len(numbers))
+        self._error_flag = RuntimeArgument(len(numbers))
 
         self._plan, self._layout = plan, lay_out(plan, sizes)
         self._addresses: dict[Buffer, Argument] = {
@@ -153,7 +153,7 @@ class _Binding:
     def _checks_indices(self, launch: Launch) -> bool:
         if isinstance(launch, Conditional):
             return any(map(self._checks_indices, itertools.chain(*launch.bodies)))
-        return bool(self._runs[launch].site)
+        return bool(self._runs[launch].check_id)
 
     def _footprint(self, run: Run, *scratch: range) -> Footprint:
         def span(buffer: Buffer) -> range:
@@ -173,28 +173,28 @@ class _Binding:
             else:
                 blocks = (step.body,) if isinstance(step, Loop) else (step.then, step.otherwise)
                 bodies = tuple(tuple(self._launches(block)) for block in blocks)
-                fault = self._fault if isinstance(step, Loop) else 0
+                error_flag = self._error_flag if isinstance(step, Loop) else 0
                 decider = function_of(self._modules[SET_CONDITION], "set_condition")
-                yield Conditional(self._addresses[step.predicate], bodies, fault, decider)
+                yield Conditional(self._addresses[step.predicate], bodies, error_flag, decider)
 
     def _launch(self, run: Run) -> Iterator[PlainLaunch]:
         """The launch for `run`, unless it has nothing to write."""
         arguments = [self._addresses[buffer] for buffer in run.buffers]
         if isinstance(run.call, LibraryGemm):
-            call = self._products[id(run.call)]
+            call = self._matmuls[id(run.call)]
             if call.batch * call.m * call.n:
-                product = self._context.cublas.product(
+                matmul = self._context.cublas.matmul(
                     call, run.call.operand_dtype, run.call.result_dtype
                 )
-                scratch = self._context.cublas.scratch(product.workspace_bytes)
+                scratch = self._context.cublas.scratch(matmul.workspace_bytes)
                 yield LibraryLaunch(
-                    product, (scratch.start, *arguments), self._footprint(run, scratch)
+                    matmul, (scratch.start, *arguments), self._footprint(run, scratch)
                 )
             return
         variant = self._variants[id(run.call)]
         if blocks := self._evaluate(variant.blocks):
             arguments += map(self._evaluate, variant.sizes)
-            arguments += [self._fault, run.site] if run.site else []
+            arguments += [self._error_flag, run.check_id] if run.check_id else []
             function = function_of(self._modules[variant.source], variant.name)
             if not variant.ours:
                 check_parameters(function, variant.name, len(arguments))
@@ -220,28 +220,28 @@ class _Binding:
             storages = [*inputs, *[CudaStorage.new(context, size) for size in self._fresh_blocks]]
             self._reserve_arena()
             addresses = [storage.address for storage in storages]
-            inherited = [word for words in {x.faults: None for x in inputs} for word in words]
-            faults = context.fault_words.unresolved(inherited) if inherited else ()
-            word = context.fault_words.take(self._sites) if self._sites or self._loops else None
-            if word:
-                word.caller = user_source() if self._lineless else None
-                addresses.append(word.address)
-                faults += (word,)
+            inherited = [flag for flags in {x.error_flags: None for x in inputs} for flag in flags]
+            error_flags = context.error_flags.unresolved(inherited) if inherited else ()
+            flag = context.error_flags.take(self._checks) if self._checks or self._loops else None
+            if flag:
+                flag.caller = user_source() if self._lineless else None
+                addresses.append(flag.address)
+                error_flags += (flag,)
             timeline.mark()
             try:
                 (queue or self._replayer.queue)(addresses, context.stream)
             finally:
                 # Even work that is queued only in part must keep its arrays from being reused.
-                ticket = timeline.advance()
-                if word:
-                    word.ticket = ticket
-            if word and self._loops:
-                context.waiter.watch(word)
-            for needed in faults if self._donates else ():
+                seqno = timeline.advance()
+                if flag:
+                    flag.seqno = seqno
+            if flag and self._loops:
+                context.waiter.watch(flag)
+            for needed in error_flags if self._donates else ():
                 needed.spared = True
         results = [storages[number] for number in self._results]
         for storage in results:
-            storage.ticket, storage.faults = ticket, faults
+            storage.seqno, storage.error_flags = seqno, error_flags
         return results
 
     def call_at(self, addresses: list[int], stream: int | None) -> None:
@@ -250,17 +250,17 @@ class _Binding:
         with context.lock:
             self._reserve_arena()
             replay, checkpoint = self._for_others
-            word = context.fault_words.take(self._sites) if self._sites or self._loops else None
-            host = context.external_streams.visit(stream)
+            flag = context.error_flags.take(self._checks) if self._checks or self._loops else None
+            host = context.external_streams.enter(stream)
             try:
-                replay.queue([*addresses, word.address] if word else addresses, host)
+                replay.queue([*addresses, flag.address] if flag else addresses, host)
             finally:
-                ticket = context.external_streams.leave(stream)
-                if word:
-                    word.ticket = ticket
-        if word and checkpoint:
+                seqno = context.external_streams.exit(stream)
+                if flag:
+                    flag.seqno = seqno
+        if flag and checkpoint:
             checkpoint.wait()
-            word.check()
+            flag.check()
 
     def warm_up(self, inputs: Sequence[CudaStorage], ranges: Ranges) -> list[CudaStorage]:
         # With no graph, since not every profiler can tell which range a node was captured in.
@@ -273,23 +273,23 @@ class _Binding:
         return self._finish(inputs, queue)
 
     def time(self, inputs: Sequence[CudaStorage], ranges: Ranges) -> list[KernelTime]:
-        laps: list[KernelTime] = []
+        times: list[KernelTime] = []
 
         def queue(addresses: list[int], stream: Any) -> None:
             around = {launch: ranges[run] for launch, run in self._runs.items()}
             timed = time_launches(self._context, self._steps, addresses, around)
-            laps.extend(KernelTime(self._runs[launch], seconds) for launch, seconds in timed)
+            times.extend(KernelTime(self._runs[launch], seconds) for launch, seconds in timed)
 
         self._finish(inputs, queue)
-        return laps
+        return times
 
     def _finish(
         self, inputs: Sequence[CudaStorage], queue: Callable[[list[int], Any], None]
     ) -> list[CudaStorage]:
         for storage in inputs:
-            storage.check_faults()
+            storage.check_errors()
         results = self.call(inputs, queue)
         self._context.timeline.drain()
         for storage in results:
-            storage.check_faults()
+            storage.check_errors()
         return results

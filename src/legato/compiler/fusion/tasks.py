@@ -117,10 +117,10 @@ class Job:
     outputs: tuple[TensorType, ...]
     #: The sizes of everything fused in. Index arithmetic stays within a small multiple of them.
     spans: tuple[Size, ...] = ()
-    #: Whether it checks indices, and so takes the error flag and its site number.
+    #: Whether it checks indices, and so takes the error flag and its check id.
     checks: bool = False
     #: The inputs that no launch near this one writes, which it may read before they finish.
-    stable: frozenset[Slot] = frozenset()
+    invariant: frozenset[Slot] = frozenset()
     #: Whether it is several maps, so that a point whose store is masked may still read there.
     bundled: bool = False
 

@@ -44,7 +44,7 @@ class Assigner:
     def __init__(self, backend: Backend) -> None:
         self.lower = functools.cache(backend.lower)
         self.constants: dict[Data, Buffer] = {}
-        self.sites = itertools.count(1)
+        self.check_ids = itertools.count(1)
 
     def program(
         self, block: Block, donated: Container[int]
@@ -237,10 +237,12 @@ class _Scope:
         if isinstance(work, Job):
             if not isinstance(work.work, Nest):
                 slots = zip(work.input_slots, task.reads, strict=True)
-                work = replace(work, stable=frozenset(s for s, v in slots if v in self.read_only))
+                work = replace(
+                    work, invariant=frozenset(s for s, v in slots if v in self.read_only)
+                )
             updates = tuple(map(self.buffer, task.starts_as))
-            site = next(assigner.sites) if work.checks else 0
-            yield Run(assigner.lower(work), reads, writes, task.origin, updates, site, job=work)
+            check_id = next(assigner.check_ids) if work.checks else 0
+            yield Run(assigner.lower(work), reads, writes, task.origin, updates, check_id, job=work)
         elif isinstance(work, Repeat):
             body = _Scope(assigner, work.body, writes + reads, writes).steps(writes)
             yield Loop(writes[0], tuple(body), task.origin)

@@ -79,27 +79,27 @@ def _critical_path(order: Order, costs: Sequence[float]) -> set[int]:
     return path
 
 
-def in_lanes(
-    footprints: Sequence[Footprint], costs: Sequence[float], lanes: int
+def in_branches(
+    footprints: Sequence[Footprint], costs: Sequence[float], branches: int
 ) -> tuple[Order, float]:
-    """An order in which at most `lanes` launches run at once, and about how long it takes.
+    """An order in which at most `branches` launches run at once, and about how long it takes.
 
-    The longest chain of prerequisites has a lane to itself.
+    The longest chain of prerequisites has a branch to itself.
     """
     order = prerequisites(footprints)
     critical = _critical_path(order, costs)
     top = max((span.stop for f in footprints for span in (*f.reads, *f.writes)), default=0)
-    free, placed = [0.0] * lanes, []
+    free, placed = [0.0] * branches, []
     ends: list[float] = []
     for number, (footprint, earlier) in enumerate(zip(footprints, order, strict=True)):
         ready = max((ends[n] for n in earlier), default=0.0)
-        # The lane that lets it start first and, of those, that has been idle for the least time.
-        choices = [0] if number in critical else range(1, lanes)
-        _, _, lane = min((max(free[n], ready), -free[n], n) for n in choices)
-        free[lane] = max(free[lane], ready) + costs[number]
-        ends.append(free[lane])
-        # A lane is one more byte, which each of its launches writes.
+        # The branch that lets it start first and, of those, that has been idle for the least time.
+        choices = [0] if number in critical else range(1, branches)
+        _, _, branch = min((max(free[n], ready), -free[n], n) for n in choices)
+        free[branch] = max(free[branch], ready) + costs[number]
+        ends.append(free[branch])
+        # A branch is one more byte, which each of its launches writes.
         placed.append(
-            Footprint(footprint.reads, [*footprint.writes, range(top + lane, top + lane + 1)])
+            Footprint(footprint.reads, [*footprint.writes, range(top + branch, top + branch + 1)])
         )
     return prerequisites(placed), max(free)

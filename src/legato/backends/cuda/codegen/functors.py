@@ -1,4 +1,4 @@
-"""The load and store functors through which a template reaches what is fused into it.
+"""A template's prologue and epilogue: the functors through which it reaches what is fused in.
 
 A template is a header in `kernels/` that defines, in the namespace `lg::NAME`:
 
@@ -15,7 +15,7 @@ shape of its choosing:
     void NAME(idx a0, ..., T (&out)[W]) const;   // the W elements from position W * (last index)
     void store(idx a0, ..., T value) const;
 
-where T is float32 for a half type. An operand that the template copies has an address instead:
+where T is float32 for fp16/bf16. An operand that the template copies has an address instead:
 
     const T* NAME() const;                       // its buffer
     idx NAME(idx a0, ...) const;                 // an element's offset, linear in the indices
@@ -33,7 +33,7 @@ fetched first, so that the template can have that under way while it computes:
 from collections.abc import Callable, Iterable, Mapping
 
 from legato.backends.cuda.codegen.kernel import SMEM_ALIGNMENT, Instance, KernelSpec, parameters
-from legato.backends.cuda.codegen.lanes import Lanes
+from legato.backends.cuda.codegen.vectorize import VectorLoop
 from legato.compiler.fusion.tasks import RESULT, Job, TemplateCall
 from legato.ir import dim, dtypes
 from legato.ir.dim import Shape, Size
@@ -73,13 +73,13 @@ class Io:
     def line(self, text: str) -> None:
         self._methods.line(text)
 
-    def is_stable(self, operand: int) -> bool:
-        """Whether the operand may be loaded before `lg_grid_dep_wait`."""
-        return self._stable(self.call.loads[operand])
+    def is_invariant(self, operand: int) -> bool:
+        """Whether no nearby launch writes the operand, so that it may be prefetched under PDL."""
+        return self._invariant(self.call.loads[operand])
 
-    def _stable(self, root: Expr) -> bool:
+    def _invariant(self, root: Expr) -> bool:
         return all(
-            x.op != "check" and (x.op != "load" or x.detail in self.job.stable)
+            x.op != "check" and (x.op != "load" or x.detail in self.job.invariant)
             for x in ex.walk([root])
         )
 
@@ -102,17 +102,17 @@ class Io:
         """
         writer, own = self._methods, self.call.operands[operand].shape
         axes = _axes(shape)
-        lanes = Lanes(axes[-1], width, conditional=False)
-        index = (*map(_position, axes[:-1]), lanes.position)
+        vector = VectorLoop(axes[-1], width, conditional=False)
+        index = (*map(_position, axes[:-1]), vector.position)
         index = view(index, own) if view else reshape_index(index, shape, own)
         value = Substitution(_assign(own, index)).expr(self.call.loads[operand])
         value = ex.widen(value) if widen else value
         arguments = _arguments(axes, f"{c_type(value.dtype)} (&out)[{width}]")
         tag = "" if output is None else f"const Out{output}&, "
         with writer.block(f"LG_FN void {name}({tag}{arguments}) const"):
-            if not (shortcut and shortcut(writer, value, lanes.lane)):
-                with lanes.each(writer, [value]):
-                    writer.line(f"out[lane] = {writer.value(value)};")
+            if not (shortcut and shortcut(writer, value, vector.elem)):
+                with vector.each(writer, [value]):
+                    writer.line(f"out[elem] = {writer.value(value)};")
 
     def address(
         self, name: str, operand: int, shape: Shape | None = None, *, row_axis: int | None = None
@@ -142,38 +142,38 @@ class Io:
     def output(self, number: int, shape: Shape, width: int = 1, **constants: int) -> None:
         """The functors for a result reshaped to `shape`, whose last index counts in `width`s."""
         writer, axes, out = self._methods, _axes(shape), f"Out{number}"
-        lanes = Lanes(axes[-1], width, conditional=False)
+        vector = VectorLoop(axes[-1], width, conditional=False)
         scalar = ex.named(RESULT, dtypes.float32)
-        lane = f"{RESULT}[{'lane' if width > 1 else 0}]"
-        each = Expr("named", scalar.dtype, position=lanes.lane.value, detail=lane)
-        index = (*map(_position, axes[:-1]), lanes.position)
+        elem = f"{RESULT}[{'elem' if width > 1 else 0}]"
+        each = Expr("named", scalar.dtype, position=vector.elem.value, detail=elem)
+        index = (*map(_position, axes[:-1]), vector.position)
         stores = self._stores(number, shape, index, {scalar: each})
 
         loads = (
             x
             for x in ex.walk(root for store in stores for root in store.roots)
             if x.op == "load" and all(y.op not in ("check", "named") for y in ex.walk([x]))
-            if lanes.lane not in x.variables or lanes.packed(x.position, x.args[0])
+            if vector.elem not in x.variables or vector.packed(x.position, x.args[0])
         )
         fetched = {x: f"value{n}" for n, x in enumerate(loads)}
-        wide = {x for x in fetched if lanes.lane in x.variables}
+        wide = {x for x in fetched if vector.elem in x.variables}
         with writer.block(f"struct {out}", ";"):
             self.constants(WIDTH=width, ACROSS=self.stores_across(number), **constants)
             for x, name in fetched.items():
                 writer.line(
-                    f"{lanes.pack_type(x.detail) if x in wide else c_type(x.dtype)} {name};"
+                    f"{vector.pack_type(x.detail) if x in wide else c_type(x.dtype)} {name};"
                 )
         for early, function in ((True, "fetch_early"), (False, "fetch")):
             with writer.block(f"LG_FN void {function}({out}& out, {_arguments(axes)}) const"):
-                for x in (x for x in fetched if self._stable(x) == early):
-                    text = lanes.load_pack(writer, x) if x in wide else writer.value(x)
+                for x in (x for x in fetched if self._invariant(x) == early):
+                    text = vector.load_pack(writer, x) if x in wide else writer.value(x)
                     writer.line(f"out.{fetched[x]} = {text};")
         arguments = _arguments(axes, f"const f32 (&{RESULT})[{width}]")
         with writer.block(f"LG_FN void store(const {out}& out, {arguments}) const"):
             for x, name in fetched.items():
-                packed = from_memory(f"out.{name}.at[lane]", x.dtype)
+                packed = from_memory(f"out.{name}.at[elem]", x.dtype)
                 writer.known[x] = packed if x in wide else f"out.{name}"
-            lanes.store_all(writer, stores)
+            vector.store_all(writer, stores)
 
     def _stores(
         self, number: int, shape: Shape, index: Index, named: Mapping[Expr, Expr] | None = None
@@ -200,7 +200,7 @@ class Io:
         header: str,
         cluster: int = 1,
         shared_bytes: int = 0,
-        resident: int = 0,
+        min_blocks_per_sm: int = 0,
         flops: Size = 0,
     ) -> KernelSpec:
         """The launch that gives each block one tile of the template `name`, from `header`."""
@@ -220,7 +220,7 @@ class Io:
             preamble=instance.definition("Io"),
             cluster=cluster,
             shared_bytes=shared_bytes,
-            resident=resident,
+            min_blocks_per_sm=min_blocks_per_sm,
             flops=flops,
             instance=instance,
         )

@@ -37,7 +37,7 @@ class Instance:
 class Variant:
     """One compiled form of a kernel.
 
-    Its arguments are the job's buffers, then `sizes`, then the error flag and site if it checks.
+    Its arguments are the job's buffers, `sizes`, and the error flag and check id if it checks.
     """
 
     name: str
@@ -90,7 +90,7 @@ class KernelSpec:
     #: The blocks in a cluster.
     cluster: int = 1
     #: The blocks that an SM should have registers for, or 0 to leave that open.
-    resident: int = 0
+    min_blocks_per_sm: int = 0
     shared_bytes: int = 0
     flops: Size = 0
     #: How far its own index arithmetic reaches, if that may be beyond the job's spans.
@@ -109,7 +109,7 @@ def parameters(job: Job, writer: Writer) -> list[tuple[str, str]]:
         *((f"const {memory_type(slot.dtype)}*", slot.name) for slot in job.input_slots),
         *((f"{memory_type(slot.dtype)}*", slot.name) for slot in job.output_slots),
         *(("i64", name) for name in writer.sizes.values()),
-        *([("i32*", "fault"), ("i32", "site")] if job.checks else []),
+        *([("i32*", "error_flag"), ("i32", "check_id")] if job.checks else []),
     ]
 
 
@@ -148,7 +148,9 @@ def _variant(job: Job, spec: KernelSpec, bits: int, conditions: tuple[Size, ...]
     def lines() -> Iterator[str]:
         yield prelude(bits)
         yield spec.preamble
-        bounds = f"{spec.threads}, {spec.resident}" if spec.resident else spec.threads
+        bounds = (
+            f"{spec.threads}, {spec.min_blocks_per_sm}" if spec.min_blocks_per_sm else spec.threads
+        )
         cluster = f"__cluster_dims__({spec.cluster}, 1, 1)" * (spec.cluster > 1)
         yield f'extern "C" __global__ void __launch_bounds__({bounds}) {cluster}'
         yield f"{spec.name}({', '.join(map(' '.join, parameters(job, spec.writer)))}) {{"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from legato.backends.cuda.codegen.kernel import KernelSpec
-from legato.backends.cuda.codegen.lanes import Lanes, preferred_width
+from legato.backends.cuda.codegen.vectorize import VectorLoop, preferred_width
 from legato.backends.cuda.target import MAX_STATIC_SMEM
 from legato.ir import dim
 from legato.ir.dim import Size
@@ -29,20 +29,20 @@ def map_specs(nest: Nest) -> Iterator[KernelSpec]:
         yield from _tiled(_without_short_end(nest))
         width = preferred_width(nest, nest.rows[-1])
         if width > 1:
-            yield _wide(nest, Lanes(nest.rows[-1], width))
+            yield _wide(nest, VectorLoop(nest.rows[-1], width))
     yield _scalar(nest)
 
 
-def _wide(nest: Nest, lanes: Lanes) -> KernelSpec:
-    nest = lanes.split(nest)
+def _wide(nest: Nest, vector: VectorLoop) -> KernelSpec:
+    nest = vector.split(nest)
     writer = Writer()
     total = points(nest.rows)
     writer.line(f"const idx item = (idx)blockIdx.x * {_THREADS} + threadIdx.x;")
     writer.line("lg_grid_dep_wait();")
     writer.line(f"if (item >= {writer.index(total)}) return;")
     writer.locate("item", nest.rows)
-    lanes.store_all(writer, nest.stores)
-    return KernelSpec("map", writer, dim.ceildiv(total, _THREADS), _THREADS, lanes.conditions)
+    vector.store_all(writer, nest.stores)
+    return KernelSpec("map", writer, dim.ceildiv(total, _THREADS), _THREADS, vector.conditions)
 
 
 def _scalar(nest: Nest) -> KernelSpec:
@@ -115,12 +115,14 @@ def _tiled(nest: Nest) -> Iterator[KernelSpec]:
             wide = narrow or any(stride(x.position, across) is None for x in staged)
             width = min(preferred_width(nest, v) for v in (down, across)) if wide else 1
             for each in dict.fromkeys([min(width, tile * tile // _THREADS), 1]):
-                yield _transpose(nest, Lanes(down, each), Lanes(across, each), staged, tile)
+                yield _transpose(
+                    nest, VectorLoop(down, each), VectorLoop(across, each), staged, tile
+                )
             return
 
 
 def _transpose(
-    nest: Nest, reading: Lanes, writing: Lanes, staged: list[Expr], tile: int
+    nest: Nest, reading: VectorLoop, writing: VectorLoop, staged: list[Expr], tile: int
 ) -> KernelSpec:
     """A block reads a tile along one axis, and after a barrier writes it along the other."""
     writer = Writer()
@@ -138,13 +140,13 @@ def _transpose(
     writer.line("lg_grid_dep_wait();")
 
     @contextmanager
-    def each_access(lanes: Lanes, other: Variable) -> Iterator[dict[Variable, str]]:
-        """A loop over a thread's share of the tile. Gives where the two variables are."""
+    def each_access(vector: VectorLoop, other: Variable) -> Iterator[dict[Variable, str]]:
+        """A loop over a thread's part of the tile. Gives where the two variables are."""
         writer.line("#pragma unroll")
         with writer.block(f"for (int k = 0; k < {tile * abreast // _THREADS}; ++k)"):
             writer.line(f"const int far = k * {_THREADS // abreast} + threadIdx.x / {abreast};")
             yield {
-                lanes.outer: f"{lanes.outer.name}_tile * {abreast} + near",
+                vector.outer: f"{vector.outer.name}_tile * {abreast} + near",
                 other: f"{other.name}_tile * {tile} + far",
             }
 
@@ -155,7 +157,7 @@ def _transpose(
         loads = {reading.apply(x): name for x, name in names.items()}
         with reading.each(writer, loads):
             for x, name in loads.items():
-                writer.line(f"{name}[far][near * {width} + lane] = {writer.value(x)};")
+                writer.line(f"{name}[far][near * {width} + elem] = {writer.value(x)};")
     writer.line("__syncthreads();")
     with each_access(writing, down) as positions:
         for v, position in positions.items():
@@ -163,8 +165,8 @@ def _transpose(
         inside = " && ".join(f"{v.name} < {writer.index(v.extent)}" for v in positions)
         with writer.block(f"if ({inside})"):
             for x, name in ((writing.apply(x), name) for x, name in names.items()):
-                lane = " + lane" * (writing.lane in x.variables)
-                writer.known[x] = f"{name}[near * {width}{lane}][far]"
+                elem = " + elem" * (writing.elem in x.variables)
+                writer.known[x] = f"{name}[near * {width}{elem}][far]"
             writing.store_all(writer, writing.split(nest).stores)
     large = [v.extent - _MIN_TILED for v in (down, across)]
     conditions = large + reading.conditions + writing.conditions

@@ -42,7 +42,7 @@ LG_HALF_BY_F32(bf16, subtract, -)
 LG_HALF_BY_F32(bf16, multiply, *)
 #endif
 
-// Programmatic dependent launch. A kernel may start while the one before it still runs, so until
+// Programmatic dependent launch (PDL). A kernel may start while the one before it still runs, so until
 // lg_grid_dep_wait returns it may read only what no nearby kernel writes, and may write nothing.
 LG_FN void lg_grid_dep_launch() {
 #if __CUDA_ARCH__ >= 900
@@ -134,7 +134,7 @@ LG_FN T* lg_in_block(T* at, u32 block) {
   return at;
 }
 
-// Stores a run of a template's output, with nothing fetched ahead.
+// Stores a vector of a template's output, with nothing fetched ahead.
 template <class Out, class Io, class... Index>
 LG_FN void lg_put(const Io& io, const f32 (&values)[Out::WIDTH], Index... index) {
   Out out;

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from legato.backends.cuda.codegen.kernel import KernelSpec, next_power_of_two
-from legato.backends.cuda.codegen.lanes import Lanes, preferred_width
+from legato.backends.cuda.codegen.vectorize import VectorLoop, preferred_width
 from legato.backends.cuda.target import MAX_THREADS, Target
 from legato.compiler.fusion.cost_model import estimate
 from legato.ir import dim
@@ -40,7 +40,7 @@ _CLUSTERED_LENGTH = 16384
 
 
 @dataclass(frozen=True)
-class Team:
+class RowLayout:
     """How threads are laid over rows. A group that is larger than a block is a cluster."""
 
     group: int
@@ -87,26 +87,28 @@ def reduction_specs(nest: Nest, target: Target) -> Iterator[KernelSpec]:
         if isinstance(length, int):
             alone = length <= _SHORT_WINDOW and rows >= _ENOUGH_THREADS
             group = 1 if alone else min(group, next_power_of_two(-(-length // 16)))
-        yield _spec(nest, Team(group, max(32 * group, _BLOCK), strided=True), Lanes(column, 1))
+        yield _spec(
+            nest, RowLayout(group, max(32 * group, _BLOCK), strided=True), VectorLoop(column, 1)
+        )
         return
 
     few = dim.at_least(_CLUSTERED_ROWS, points(nest.rows))
     for width in dict.fromkeys([preferred_width(nest, column), 1]):
         if isinstance(length, int) and length >= _CLUSTERED_LENGTH and few:
-            team = Team(target.max_cluster * MAX_THREADS, MAX_THREADS)
-            yield _spec(nest, team, Lanes(column, width))
+            layout = RowLayout(target.max_cluster * MAX_THREADS, MAX_THREADS)
+            yield _spec(nest, layout, VectorLoop(column, width))
             continue
         if isinstance(length, int):
             accesses = _ACCESSES if rows * length >= _ENOUGH_THREADS * width else 1
             group = min(next_power_of_two(-(-length // (width * accesses))), MAX_THREADS)
             threads = max(group, 32, min(_BLOCK, next_power_of_two(rows * group)))
-            yield _spec(nest, Team(group, threads), Lanes(column, width))
+            yield _spec(nest, RowLayout(group, threads), VectorLoop(column, width))
             continue
         for longest, group in _DYNAMIC_GROUPS:
-            spec = _spec(nest, Team(group, _BLOCK), Lanes(column, width))
+            spec = _spec(nest, RowLayout(group, _BLOCK), VectorLoop(column, width))
             spec.conditions.append(longest - length)
             yield spec
-        yield _spec(nest, Team(MAX_THREADS, MAX_THREADS), Lanes(column, width))
+        yield _spec(nest, RowLayout(MAX_THREADS, MAX_THREADS), VectorLoop(column, width))
 
 
 def _prefers_columns(nest: Nest) -> bool:
@@ -122,18 +124,18 @@ def _prefers_columns(nest: Nest) -> bool:
     return lead > 0 or (lead == 0 and bool(loads) and dim.at_least(_SHORT_WINDOW, column.extent))
 
 
-def _spec(nest: Nest, team: Team, lanes: Lanes) -> KernelSpec:
-    nest = lanes.split(nest)
+def _spec(nest: Nest, layout: RowLayout, vector: VectorLoop) -> KernelSpec:
+    nest = vector.split(nest)
     writer = Writer()
     total = points(nest.rows)
-    writer.line(f"const idx row = {team.row};")
-    writer.line(f"const idx member = {team.member};")
+    writer.line(f"const idx row = {layout.row};")
+    writer.line(f"const idx member = {layout.member};")
     # Threads past the last row repeat it, since their neighbours need them to reduce.
     writer.line(f"const idx source_row = lg_min(row, {writer.index(total - 1)});")
     writer.locate("source_row", nest.rows)
     writer.line("lg_grid_dep_wait();")
 
-    row = RowWriter(writer, nest, team, lanes)
+    row = RowWriter(writer, nest, layout, vector)
     row.reduce()
     with writer.block(f"if (row < {writer.index(total)})"):
         per_row = [store for store in nest.stores if nest.is_per_row(store)]
@@ -142,27 +144,29 @@ def _spec(nest: Nest, team: Team, lanes: Lanes) -> KernelSpec:
                 writer.store_all(per_row)
         if row.element_stores:
             with row.sweep(root for store in row.element_stores for root in store.roots):
-                lanes.store_all(writer, row.element_stores)
-    name = "column_reduce" if team.strided else "row_reduce"
-    blocks = dim.ceildiv(total, team.rows) * team.blocks
+                vector.store_all(writer, row.element_stores)
+    name = "column_reduce" if layout.strided else "row_reduce"
+    blocks = dim.ceildiv(total, layout.rows) * layout.blocks
     include = '#include "reductions.cuh"'
-    return KernelSpec(name, writer, blocks, team.threads, lanes.conditions, include, team.blocks)
+    return KernelSpec(
+        name, writer, blocks, layout.threads, vector.conditions, include, layout.blocks
+    )
 
 
 class RowWriter:
     """Writes the passes over one row, for a thread that is number `member` in its group."""
 
-    def __init__(self, writer: Writer, nest: Nest, team: Team, lanes: Lanes) -> None:
-        self.writer, self.nest, self.team, self.lanes = writer, nest, team, lanes
+    def __init__(self, writer: Writer, nest: Nest, layout: RowLayout, vector: VectorLoop) -> None:
+        self.writer, self.nest, self.layout, self.vector = writer, nest, layout, vector
         self.element_stores = [store for store in nest.stores if not nest.is_per_row(store)]
-        #: For loads that are kept in registers, the text for the current step and lane.
+        #: For loads that are kept in registers, the text for the current step and element.
         self.kept: dict[Expr, str] = {}
 
     @contextmanager
     def sweep(self, roots: Iterable[Expr]) -> Iterator[None]:
-        """A loop over this thread's share of the row, after what `roots` need of the row alone."""
-        writer, column, group = self.writer, self.lanes.outer, self.team.group
-        writer.hoist(roots, [column, self.lanes.lane])
+        """A loop over this thread's part of the row, after what `roots` need of the row alone."""
+        writer, column, group = self.writer, self.vector.outer, self.layout.group
+        writer.hoist(roots, [column, self.vector.elem])
         name, end = column.name, writer.index(column.extent)
         steps = dim.ceildiv(column.extent, group)
         if self.kept or dim.at_least(_SHORT_WINDOW if group == 1 else _ACCESSES, steps):
@@ -173,7 +177,7 @@ class RowWriter:
                     writer.known.update(self.kept)
                     yield
         else:
-            writer.line(f"#pragma unroll {2 * _ACCESSES if self.lanes.width == 1 else _ACCESSES}")
+            writer.line(f"#pragma unroll {2 * _ACCESSES if self.vector.width == 1 else _ACCESSES}")
             with writer.block(f"for (idx {name} = member; {name} < {end}; {name} += {group})"):
                 yield
 
@@ -187,7 +191,7 @@ class RowWriter:
                 start = writer.value(ex.literal(ex.identity(x.detail.kind, x.dtype), x.dtype))
                 writer.line(f"{c_type(x.dtype)} {name} = {start};")
             bodies = [x.args[0] for x in reductions]
-            with self.sweep(bodies), self.lanes.each(writer, bodies):
+            with self.sweep(bodies), self.vector.each(writer, bodies):
                 for x, name in names.items():
                     writer.combine(x.detail.kind, name, x.args[0])
             for x, name in names.items():
@@ -195,13 +199,13 @@ class RowWriter:
                 with writer.block(f"const auto {combine} = []({type} a, {type} b)", ";"):
                     writer.combine(x.detail.kind, "a", ex.named("b", x.dtype))
                     writer.line("return a;")
-                writer.line(f"{name} = {self.team.reducer}({name}, {combine});")
+                writer.line(f"{name} = {self.layout.reducer}({name}, {combine});")
                 writer.known[x] = name
 
     def _keep_reused_loads(self) -> None:
         """Read into registers, all at once, the parts of the row that any pass needs."""
-        writer, lanes = self.writer, self.lanes
-        steps = dim.ceildiv(lanes.outer.extent, self.team.group)
+        writer, vector = self.writer, self.vector
+        steps = dim.ceildiv(vector.outer.extent, self.layout.group)
         reductions = {x for group in self.nest.passes() for x in group}
         passes = [[x.args[0] for x in group] for group in self.nest.passes()]
         passes.append([root for store in self.element_stores for root in store.roots])
@@ -211,29 +215,29 @@ class RowWriter:
         loads = [
             x
             for x, count in counts.items()
-            if count > 1 and lanes.outer in x.variables and reductions.isdisjoint(ex.walk([x]))
+            if count > 1 and vector.outer in x.variables and reductions.isdisjoint(ex.walk([x]))
         ]
-        nbytes = steps * lanes.width * sum(x.detail.dtype.itemsize for x in loads)
-        budget = _REGISTER_BYTES * (1 if self.team.threads < MAX_THREADS else 2 / 3)
+        nbytes = steps * vector.width * sum(x.detail.dtype.itemsize for x in loads)
+        budget = _REGISTER_BYTES * (1 if self.layout.threads < MAX_THREADS else 2 / 3)
         if not loads or not isinstance(nbytes, int) or not 0 < nbytes <= budget:
             return
 
         names = {x: writer.fresh("kept") for x in loads}
         for x, name in names.items():
-            writer.line(f"{lanes.pack_type(x.detail)} {name}[{steps}];")
-        writer.hoist(loads, [lanes.outer, lanes.lane])
+            writer.line(f"{vector.pack_type(x.detail)} {name}[{steps}];")
+        writer.hoist(loads, [vector.outer, vector.elem])
         writer.line("#pragma unroll")
         with writer.block(f"for (int step = 0; step < {steps}; ++step)"):
             # Past the end a thread repeats the last access, so that no branch separates the loads.
-            last = writer.index(lanes.outer.extent - 1)
-            position = f"lg_min(step * {self.team.group} + member, {last})"
-            writer.line(f"const idx {lanes.outer.name} = {position};")
+            last = writer.index(vector.outer.extent - 1)
+            position = f"lg_min(step * {self.layout.group} + member, {last})"
+            writer.line(f"const idx {vector.outer.name} = {position};")
             for x, name in names.items():
-                if pack := lanes.load_pack(writer, x):
+                if pack := vector.load_pack(writer, x):
                     writer.line(f"{name}[step] = {pack};")
                     continue
-                with lanes.each(writer, [x]):
-                    writer.line(f"{name}[step].at[lane] = {writer.value(x)};")
+                with vector.each(writer, [x]):
+                    writer.line(f"{name}[step].at[elem] = {writer.value(x)};")
         for x, name in names.items():
-            lane = "lane" if lanes.lane in x.variables else "0"
-            self.kept[x] = from_memory(f"{name}[step].at[{lane}]", x.detail.dtype)
+            elem = "elem" if vector.elem in x.variables else "0"
+            self.kept[x] = from_memory(f"{name}[step].at[{elem}]", x.detail.dtype)

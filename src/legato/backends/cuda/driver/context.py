@@ -45,7 +45,7 @@ class Context:
         self.stream = new_stream()
         self.timeline = Timeline(self.stream)
         self.waiter = Waiter(self.timeline, self.lock)
-        self.fault_words = ErrorFlags(self.timeline)
+        self.error_flags = ErrorFlags(self.timeline)
         self.pool = Pool(self.timeline)
         virtual = has_virtual_memory(gpu.ordinal)
         #: Its `max_cluster` is the architecture's, which a MIG slice may not reach.
@@ -85,7 +85,7 @@ class Context:
             ok(destroy(handle))
 
     def follow_uploads(self) -> int:
-        """Make the compute stream wait for the uploads so far. Gives a ticket that follows them."""
+        """Make the compute stream wait for the uploads so far. Gives a seqno that follows them."""
         with self.lock:
             self.timeline.mark()
             ok(cu.cuEventRecord(self._uploaded, self.staging.up))

@@ -1,4 +1,4 @@
-"""Matrix products through cuBLASLt, which is loaded on first use."""
+"""GEMMs through cuBLASLt, which is loaded on first use."""
 
 import contextlib
 import functools
@@ -88,18 +88,18 @@ class Cublas:
     def __init__(self, workspace: int, arch: int) -> None:
         self.handle, self.version = library().create(), library().get_version()
         self.workspace, self.arch = workspace, arch
-        self.product = functools.lru_cache(maxsize=1024)(functools.partial(Product, self))
+        self.matmul = functools.lru_cache(maxsize=1024)(functools.partial(Matmul, self))
         self._used = 0
 
     def scratch(self, nbytes: int) -> range:
-        """The next part of the workspace, which is dealt round so that products can overlap."""
+        """The next part of the workspace, which is dealt round so that matmuls can overlap."""
         start = self._used if self._used + nbytes <= WORKSPACE_BYTES else 0
         self._used = start + aligned(nbytes)
         return range(self.workspace + start, self.workspace + start + nbytes)
 
 
-class Product:
-    """A product of fixed sizes, with its algorithm chosen. Call it with a stream, and the
+class Matmul:
+    """A matmul of fixed sizes, with its algorithm chosen. Call it with a stream, and the
     addresses of its workspace, operands and result.
 
     cuBLASLt is column-major, so it is asked for the result's transpose, `b.T @ a.T`.
@@ -170,7 +170,7 @@ class Product:
                 return
         if bug:
             raise DeviceError(
-                f"cuBLASLt may get a product of {call.m} by {call.k} by {call.n} wrong ({bug}); "
+                f"cuBLASLt may get a matmul of {call.m} by {call.k} by {call.n} wrong ({bug}); "
                 "install a later nvidia-cublas"
             )
         raise DeviceError(f"cuBLASLt has no algorithm for {self._result} {call}")
@@ -225,7 +225,7 @@ class Product:
 
     @property
     def algorithm(self) -> Hashable:
-        """Products that agree in this, and in their dtypes, run the same kernels."""
+        """Matmuls that agree in this, and in their dtypes, run the same kernels."""
         call = self._call
         chosen = self._choice["algo"].tobytes() if call.k else b""
         return chosen, call.a.transposed, call.b.transposed, call.bias, call.residual

@@ -22,7 +22,7 @@ from legato.backends.cuda.driver.memory.storage import CudaStorage
 # Up to this many launches cost less from Python than keeping a graph's addresses current.
 _MAX_DIRECT = 2
 # A library operand that moves between calls is copied if it is no larger than this.
-_MAX_RELAYED = 4 << 20
+_MAX_STATIC_BYTES = 4 << 20
 _GRAPHS_KEPT = 8
 #: Another library may take one program through all the layers of a model, each with its weights.
 SHARED_GRAPHS_KEPT = 128
@@ -55,8 +55,8 @@ class Graphs:
         self._order, self._kept = choose_order(launches), kept
         self._context, self._launches, self._operands = context, launches, operands
         self._keyed = sorted(set(_library_operands(launches)))
-        #: Small operands that were seen to move, each with the fixed block that stands in for it.
-        self._relays: dict[int, CudaStorage] = {}
+        #: Small operands that were seen to move, each with the static buffer that stands in for it.
+        self._static_buffers: dict[int, CudaStorage] = {}
         self._graphs: Lru[CapturedGraph] = Lru(kept)
         self._last_key: tuple[int, ...] | None = None
 
@@ -64,7 +64,7 @@ class Graphs:
         seen, key = self._view(addresses)
         graph = self._graphs.find(key)
         if graph is None:
-            self._relay_what_moved(key)
+            self._give_static_buffers(key)
             if stream is not self._context.stream:
                 # The pool is in our stream's order.
                 self._context.external_streams.hand_to(int(stream))
@@ -72,11 +72,11 @@ class Graphs:
             graph = self._graphs.find(key) or self._graphs.keep(key, self._capture(seen))
         self._last_key = key
 
-        for number in self._relays:
+        for number in self._static_buffers:
             if self._operands[number].is_input:
                 self._copy(number, addresses[number], seen[number], stream)
         graph.launch(seen, stream)
-        for number in self._relays:
+        for number in self._static_buffers:
             if self._operands[number].is_output:
                 self._copy(number, seen[number], addresses[number], stream)
 
@@ -90,16 +90,16 @@ class Graphs:
     def _view(self, addresses: list[int]) -> tuple[list[int], tuple[int, ...]]:
         """The addresses that the graph sees, and those of them that choose the graph."""
         seen = addresses.copy()
-        for number, relay in self._relays.items():
-            seen[number] = relay.address
+        for number, static in self._static_buffers.items():
+            seen[number] = static.address
         return seen, tuple([seen[number] for number in self._keyed])
 
-    def _relay_what_moved(self, key: tuple[int, ...]) -> None:
+    def _give_static_buffers(self, key: tuple[int, ...]) -> None:
         previous = self._last_key or key
         for number, new, old in zip(self._keyed, key, previous, strict=True):
             nbytes = self._operands[number].nbytes
-            if new != old and nbytes <= _MAX_RELAYED and number not in self._relays:
-                self._relays[number] = CudaStorage.new(self._context, block_size(nbytes))
+            if new != old and nbytes <= _MAX_STATIC_BYTES and number not in self._static_buffers:
+                self._static_buffers[number] = CudaStorage.new(self._context, block_size(nbytes))
                 self._graphs = Lru(self._kept)
 
     def _copy(self, number: int, source: int, target: int, stream: Any) -> None:

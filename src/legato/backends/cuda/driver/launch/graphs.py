@@ -37,7 +37,7 @@ class CapturedGraph:
     ) -> None:
         self._context = context
         self._addresses = list(addresses)
-        # For each moving address, the nodes of our kernels that use it.
+        # For each runtime argument, the nodes of our kernels that use it.
         self._users: list[list[tuple[KernelLaunch, Any]]] = [[] for _ in addresses]
         graph = ok(cu.cuGraphCreate(0))
         weakref.finalize(self, context.discard, cu.cuGraphDestroy, graph)
@@ -80,11 +80,11 @@ class CapturedGraph:
                 ends.append(_last_node(stream))
 
     def _kernel(self, launch: KernelLaunch, stream: Any, after_kernel: bool) -> None:
-        early = after_kernel and launch.waits and self._context.target.has_pdl
-        (launch.issue_early if early else launch.issue)(stream, self._addresses)
-        if launch.moving:
+        pdl = after_kernel and launch.waits and self._context.target.has_pdl
+        (launch.issue_with_pdl if pdl else launch.issue)(stream, self._addresses)
+        if launch.runtime_arguments:
             user = launch, _last_node(stream)
-            for _, number in launch.moving:
+            for _, number in launch.runtime_arguments:
                 self._users[number].append(user)
 
     def _conditional(
@@ -92,7 +92,7 @@ class CapturedGraph:
     ) -> None:
         context, looping = self._context, len(launch.bodies) == 1
         handle = ok(cu.cuGraphConditionalHandleCreate(graph, context.handle, 0, 0))
-        arguments = [launch.predicate, int(handle), launch.fault]
+        arguments = [launch.predicate, int(handle), launch.error_flag]
         decide = KernelLaunch(launch.decider, 1, 1, arguments, Footprint((), ()))
         self._kernel(decide, stream, after_kernel)
 

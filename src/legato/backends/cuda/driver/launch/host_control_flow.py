@@ -34,8 +34,8 @@ def _bodies(
         flag = np.zeros(1, np.uint8)
         context.timeline.drain()
         context.staging.download(resolve(launch.predicate, addresses), flag)()
-        fault = resolve(launch.fault, addresses)
-        return bool(flag[0]) and not (fault and ctypes.c_int32.from_address(fault).value)
+        error_flag = resolve(launch.error_flag, addresses)
+        return bool(flag[0]) and not (error_flag and ctypes.c_int32.from_address(error_flag).value)
 
     if len(launch.bodies) == 2:
         yield launch.bodies[0 if holds() else 1]

@@ -45,11 +45,11 @@ class KernelLaunch:
         if shared_bytes:
             ok(cu.cuFuncSetAttribute(function, _MAX_SHARED, shared_bytes))
         self.footprint = footprint
-        #: Whether it waits for the kernel before it, and so may be started early.
+        #: Whether it waits for the kernel before it, and so may have PDL.
         self.waits = waits
         self._function, self._blocks, self._threads = function, blocks, threads
         #: (argument position, address number)
-        self.moving = [
+        self.runtime_arguments = [
             (n, x.number) for n, x in enumerate(arguments) if isinstance(x, RuntimeArgument)
         ]
         # Each argument has 8 bytes. A narrower one is the low end of them.
@@ -61,7 +61,7 @@ class KernelLaunch:
         self._node_params: Any = None
 
     def _fill(self, addresses: Sequence[int]) -> None:
-        for position, number in self.moving:
+        for position, number in self.runtime_arguments:
             self._values[position] = addresses[number]
 
     def issue(self, stream: Any, addresses: Sequence[int]) -> None:
@@ -83,8 +83,8 @@ class KernelLaunch:
             )
         )
 
-    def issue_early(self, stream: Any, addresses: Sequence[int]) -> None:
-        """Launch so that the kernel may start before the one before it has finished."""
+    def issue_with_pdl(self, stream: Any, addresses: Sequence[int]) -> None:
+        """Programmatic dependent launch: it may start before the kernel before it has finished."""
         self._fill(addresses)
         overlap = cu.CUlaunchAttribute()
         overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -153,7 +153,7 @@ class Conditional:
     predicate: Argument
     bodies: tuple[tuple[Launch, ...], ...]
     #: An error flag that ends the loop, or 0.
-    fault: Argument
+    error_flag: Argument
     #: The kernel of `set_condition.cuh`.
     decider: Any
 

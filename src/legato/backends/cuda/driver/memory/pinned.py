@@ -11,8 +11,8 @@ from legato.backends.cuda.driver.memory.pool import block_size
 from legato.ir.dtypes import HostArray
 from legato.ops.core.dlpack import view_at
 
-# Unless the user says otherwise, this share of the machine's memory may be pinned.
-_SHARE_OF_MEMORY = 1 / 4
+# Unless the user says otherwise, this fraction of the machine's memory may be pinned.
+_FRACTION_OF_MEMORY = 1 / 4
 # Pinning takes longer than several copies, so freed blocks of up to this total are kept.
 _MAX_CACHED = 1 << 30
 _MEMORY_TYPE = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
@@ -45,7 +45,7 @@ class PinnedPool:
 
     def __init__(self, lock: threading.Lock) -> None:
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        self._limit = limit_in_bytes("LEGATO_PINNED_MIB", int(memory * _SHARE_OF_MEMORY))
+        self._limit = limit_in_bytes("LEGATO_PINNED_MIB", int(memory * _FRACTION_OF_MEMORY))
         self._lock = lock
         self._pinned = 0
         #: (size, address), the oldest first. Finalizers append to it.

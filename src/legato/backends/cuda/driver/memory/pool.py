@@ -14,8 +14,8 @@ T = TypeVar("T")
 _MIN_BLOCK = 512
 # Block sizes between two powers of two. More waste less memory; fewer are reused more often.
 _STEPS_PER_DOUBLING = 8
-# The share of the device's memory that freed blocks may keep from other libraries.
-_CACHED_SHARE = 1 / 8
+# The fraction of the device's memory that freed blocks may keep from other libraries.
+_CACHED_FRACTION = 1 / 8
 # An upload takes a new block rather than wait for a busy one, until this many bytes of them are.
 _UPLOADED_AHEAD = 64 << 20
 
@@ -30,10 +30,10 @@ class Pool:
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
-        #: By size: the last ticket that may use each block, and its address. The oldest is first.
+        #: By size: the last seqno that may use each block, and its address. The oldest is first.
         self._free: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
         self.reserved = 0
-        self.most_cached = int(ok(cu.cuMemGetInfo())[1] * _CACHED_SHARE)
+        self.max_cached = int(ok(cu.cuMemGetInfo())[1] * _CACHED_FRACTION)
         #: What else gives memory back when it runs short. The device is idle when these are called.
         self.reliefs: list[Callable[[], None]] = []
 
@@ -50,7 +50,7 @@ class Pool:
         return blocks.pop()[1] if blocks else self._allocate(size)
 
     def take_for_upload(self, size: int) -> tuple[int, int]:
-        """A ticket, and the address of a block that another stream may write once it is reached."""
+        """A seqno, and the address of a block that another stream may write once it is reached."""
         blocks = self._free[size]
         if blocks:
             self._timeline.reached(blocks[-1][0])
@@ -70,14 +70,12 @@ class Pool:
 
     def trim(self) -> None:
         """Give the driver the oldest blocks that are beyond the limit and not in use."""
-        if self.reserved <= self.most_cached or (excess := self.cached - self.most_cached) <= 0:
+        if self.reserved <= self.max_cached or (excess := self.cached - self.max_cached) <= 0:
             return
         self._timeline.reached(self._timeline.queued)
-        ages = (
-            (ticket, size) for size, blocks in self._free.copy().items() for ticket, _ in blocks
-        )
-        for ticket, size in sorted(ages):
-            if excess > 0 and ticket <= self._timeline.completed:
+        ages = ((seqno, size) for size, blocks in self._free.copy().items() for seqno, _ in blocks)
+        for seqno, size in sorted(ages):
+            if excess > 0 and seqno <= self._timeline.completed:
                 self._release(size)
                 excess -= size
 

@@ -59,10 +59,10 @@ class Staging:
     def __init__(self, pool: PinnedPool, enter: Callable[[], None]) -> None:
         self._pool = pool
         self.up, self._down = new_stream(), new_stream()
-        self._crew = ThreadPool(min(core_count(), _MAX_THREADS), enter)
+        self._threads = ThreadPool(min(core_count(), _MAX_THREADS), enter)
         # Each thread fills one slot while another crosses.
-        self._most_slots = 2 * self._crew.size
-        self._permits = threading.Semaphore(self._most_slots)
+        self._max_slots = 2 * self._threads.size
+        self._permits = threading.Semaphore(self._max_slots)
         self._slots: list[_Slot] = []
         #: The least recently used first.
         self._idle: deque[_Slot] = deque()
@@ -76,7 +76,7 @@ class Staging:
         if is_pinned(host):
             ok(cu.cuMemcpyHtoDAsync(address, host.ctypes.data, host.nbytes, self.up))
             return self._flight(self.up, host)
-        self._crew.each(self._send, _pieces(host, address))
+        self._threads.each(self._send, _pieces(host, address))
         return landed
 
     def download(self, address: int, host: HostArray, owner: object = None) -> Callable[[], None]:
@@ -88,7 +88,7 @@ class Staging:
             ok(cu.cuMemcpyDtoHAsync(host.ctypes.data, address, host.nbytes, self._down))
             return self._flight(self._down, (host, owner))
         else:
-            self._crew.each(self._fetch, _pieces(host, address))
+            self._threads.each(self._fetch, _pieces(host, address))
         return landed
 
     def _flight(self, stream: Any, held: object) -> Callable[[], None]:
@@ -129,7 +129,7 @@ class Staging:
         with self._permits:
             with self._choosing:
                 free = self._idle and not cu.cuEventQuery(self._idle[0].done)[0]
-                if free or (self._idle and len(self._slots) >= self._most_slots):
+                if free or (self._idle and len(self._slots) >= self._max_slots):
                     slot = self._idle.popleft()
                 else:
                     slot = _Slot(self._pool.take(_SLOT_BYTES, "staging"))

@@ -11,15 +11,15 @@ from legato.ops.core.storage import Storage
 class CudaStorage(Storage):
     """A block of the pool."""
 
-    __slots__ = ("_lent", "_size", "address", "context", "faults", "ticket")
+    __slots__ = ("_exported", "_size", "address", "context", "error_flags", "seqno")
 
     def __init__(self, context: Context, size: int, address: int) -> None:
         self.context, self.address, self._size = context, address, size
-        self.shared = self._lent = False
+        self.shared = self._exported = False
         #: The work on the timeline that last wrote it.
-        self.ticket = 0
+        self.seqno = 0
         #: The error flags of the calls that its values came through.
-        self.faults: tuple[ErrorFlag, ...] = ()
+        self.error_flags: tuple[ErrorFlag, ...] = ()
 
     @classmethod
     def new(cls, context: Context, size: int) -> "CudaStorage":
@@ -29,7 +29,7 @@ class CudaStorage(Storage):
         return cls(context, size, context.pool.take(size))
 
     def __del__(self) -> None:
-        if self._lent:
+        if self._exported:
             self.context.external_streams.returned.append((self._size, self.address, None))
         else:
             self.context.pool.give_back(self._size, self.address)
@@ -40,12 +40,12 @@ class CudaStorage(Storage):
 
     @property
     def may_change(self) -> bool:
-        return self._lent
+        return self._exported
 
     def is_ready(self) -> bool:
         self.context.enter()
         with self.context.lock:
-            return self.context.timeline.reached(self.ticket)
+            return self.context.timeline.reached(self.seqno)
 
     def read_into(self, host: HostArray) -> None:
         self.start_reading(host)()
@@ -53,27 +53,27 @@ class CudaStorage(Storage):
     def start_reading(self, host: HostArray) -> Callable[[], None]:
         """Wait for the elements, and start to copy them. Gives the wait for that."""
         self.context.enter()
-        self.context.waiter.wait(self.ticket)
-        self.check_faults()
+        self.context.waiter.wait(self.seqno)
+        self.check_errors()
         return self.context.staging.download(self.address, host, self)
 
     def export(self, stream: int | None) -> int:
-        self.check_faults()
-        if not self._lent:
-            self.shared = self._lent = True
+        self.check_errors()
+        if not self._exported:
+            self.shared = self._exported = True
             Storage.last_export = object()
         self.context.enter()
         with self.context.lock:
             self.context.external_streams.hand_to(stream)
         return self.address
 
-    def check_faults(self) -> None:
+    def check_errors(self) -> None:
         """Raise if a call that it came through met a bad index. Waits for those calls."""
-        for word in self.faults:
-            if word.ticket > self.context.timeline.completed:
+        for flag in self.error_flags:
+            if flag.seqno > self.context.timeline.completed:
                 self.context.enter()
-                self.context.waiter.wait(word.ticket)
-            word.check()
+                self.context.waiter.wait(flag.seqno)
+            flag.check()
 
 
 class ForeignStorage(CudaStorage):
@@ -90,7 +90,7 @@ class ForeignStorage(CudaStorage):
         return True
 
     def __del__(self) -> None:
-        if self._lent:
+        if self._exported:
             self.context.external_streams.returned.append((0, self.address, self._owner))
         else:
             self.context.external_streams.finished.append(

@@ -11,10 +11,10 @@ from legato.backends.cuda.driver.api import cu, ok
 from legato.backends.cuda.driver.sync.error_flags import ErrorFlag
 from legato.backends.cuda.driver.sync.timeline import Timeline, has_finished
 
-# A poll spins for this many seconds. Then it naps for a share of the time that it has waited.
+# A poll spins for this many seconds. Then it naps for a fraction of the time that it has waited.
 _SPIN = 5e-3
-_NAP_SHARE = 1 / 200
-_LONGEST_NAP = 1e-3
+_NAP_FRACTION = 1 / 200
+_MAX_NAP = 1e-3
 # Ctrl-C stops loops only if one call has held the device for this many seconds. A quicker one is
 # left to finish, since its results may be all that the user has of a long run.
 _STUCK = 1.0
@@ -24,55 +24,55 @@ class Waiter:
     def __init__(self, timeline: Timeline, lock: threading.Lock) -> None:
         self._timeline, self._lock = timeline, lock
         self._looping: deque[ErrorFlag] = deque()
-        #: The ticket that the device had reached when it was last seen to move, and when that was.
+        #: The seqno that the device had reached when it was last seen to move, and when that was.
         self._progress = (-1, 0.0)
 
-    def watch(self, word: ErrorFlag) -> None:
+    def watch(self, flag: ErrorFlag) -> None:
         """Note a call with loops that this thread is queueing, under the device's lock."""
-        while self._looping and self._looping[0].ticket <= self._timeline.completed:
+        while self._looping and self._looping[0].seqno <= self._timeline.completed:
             self._looping.popleft()
         if _is_main_thread():
-            self._looping.append(word)
+            self._looping.append(flag)
 
-    def wait(self, ticket: int) -> None:
-        """Return once `ticket` is reached. Do not hold the device's lock."""
-        if ticket <= self._timeline.completed:
+    def wait(self, seqno: int) -> None:
+        """Return once `seqno` is reached. Do not hold the device's lock."""
+        if seqno <= self._timeline.completed:
             return
         if _is_main_thread():
             try:
-                self._poll(ticket)
+                self._poll(seqno)
             except KeyboardInterrupt as interrupt:
                 interrupt.add_note(self._stop_loops())
                 raise
         else:
             with self._lock:
-                event = self._timeline.event_after(ticket)
+                event = self._timeline.event_after(seqno)
             if event is not None:
                 ok(cu.cuEventSynchronize(event))
-        self._timeline.passed(ticket)
+        self._timeline.passed(seqno)
 
-    def _poll(self, ticket: int) -> None:
+    def _poll(self, seqno: int) -> None:
         timeline, start = self._timeline, time.perf_counter()
-        # While nothing is queued behind the ticket, the stream says as much as an event would.
-        while ticket == timeline.queued and time.perf_counter() - start < _SPIN:
+        # While nothing is queued behind it, the stream says as much as an event would.
+        while seqno == timeline.queued and time.perf_counter() - start < _SPIN:
             if has_finished(cu.cuStreamQuery(timeline.stream)):
                 return
         while True:
             with self._lock:
-                if timeline.reached(ticket):
+                if timeline.reached(seqno):
                     return
             now = time.perf_counter()
             if self._progress[0] != timeline.completed:
                 self._progress = timeline.completed, now
             if now - start > _SPIN:
-                time.sleep(min((now - start) * _NAP_SHARE, _LONGEST_NAP))
+                time.sleep(min((now - start) * _NAP_FRACTION, _MAX_NAP))
 
     def _stop_loops(self) -> str:
         """Gives what the user should know."""
         reached, since = self._progress
         with self._lock:
             self._timeline.poll()
-            calls = [call for call in self._looping if call.ticket > self._timeline.completed]
+            calls = [call for call in self._looping if call.seqno > self._timeline.completed]
             stuck = reached == self._timeline.completed and time.perf_counter() - since > _STUCK
             if calls and stuck and not any(call.spared for call in calls):
                 for call in calls:

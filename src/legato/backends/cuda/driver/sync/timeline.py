@@ -1,4 +1,4 @@
-"""Knowing how far the compute stream has got."""
+"""Knowing how far the compute stream has got. Each piece of work has a sequence number, seqno."""
 
 from collections import deque
 from typing import Any
@@ -42,37 +42,37 @@ class Timeline:
                 self.poll()
 
     def advance(self) -> int:
-        """Call after queueing work. Gives its ticket."""
+        """Call after queueing work. Gives its sequence number."""
         self.queued += 1
         return self.queued
 
     def poll(self) -> None:
         while self._marks:
-            ticket, event = self._marks[0]
-            if ticket > self.completed:
+            seqno, event = self._marks[0]
+            if seqno > self.completed:
                 if not has_finished(cu.cuEventQuery(event)):
                     return
-                self.completed = ticket
+                self.completed = seqno
             self._spare.append(self._marks.popleft()[1])
 
-    def reached(self, ticket: int) -> bool:
-        if ticket > self.completed:
+    def reached(self, seqno: int) -> bool:
+        if seqno > self.completed:
             self.mark()
             self.poll()
-        return ticket <= self.completed
+        return seqno <= self.completed
 
-    def event_after(self, ticket: int) -> Any:
-        """An event that is not reached before `ticket` is, or None if that has been."""
-        if self.reached(ticket):
+    def event_after(self, seqno: int) -> Any:
+        """An event that is not reached before `seqno` is, or None if that has been."""
+        if self.reached(seqno):
             return None
-        return next((event for marked, event in self._marks if marked >= ticket), None)
+        return next((event for marked, event in self._marks if marked >= seqno), None)
 
     def drain(self) -> None:
-        """Wait for the stream, work with no ticket too. Ctrl-C does not end this."""
-        ticket = self.queued
+        """Wait for the stream, work with no sequence number too. Ctrl-C does not end this."""
+        seqno = self.queued
         ok(cu.cuStreamSynchronize(self.stream))
-        self.passed(ticket)
+        self.passed(seqno)
 
-    def passed(self, ticket: int) -> None:
+    def passed(self, seqno: int) -> None:
         # A race here can only leave `completed` too low, which is safe.
-        self.completed = max(self.completed, ticket)
+        self.completed = max(self.completed, seqno)

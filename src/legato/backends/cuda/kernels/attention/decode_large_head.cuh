@@ -1,12 +1,12 @@
-// Attention of a few queries with very wide heads, on tensor cores. If the keys are also the values
-// (SAME), they are read once.
+// Flash-Decoding (split-KV) on tensor cores, for a few queries with very large heads. If the keys are
+// also the values (SAME), as in MLA, they are read once.
 //
 // A cluster of KV_SPLITS blocks takes the ROWS queries that share a key head. Its blocks take tiles of 16
 // keys in turn, and a block's eight warps divide the channels. For each eight queries, one warp adds up
-// the parts of their scores and keeps their online softmax. The products are transposed, with the
+// the parts of their scores and keeps their online softmax. The GEMMs are transposed, with the
 // queries as columns, since those come in eights rather than sixteens.
 //
-// Requires: sm_90, fp16/bf16, no key hidden, at most 32 ROWS, and a HEAD_DIM that is a multiple of 128.
+// Requires: sm_90, fp16/bf16, no key masked, at most 32 ROWS, and a HEAD_DIM that is a multiple of 128.
 #pragma once
 #include "attention/mask.cuh"
 #include "common/mma.cuh"
@@ -20,14 +20,14 @@ struct Wide {
   static constexpr int TILE = 16, HEAD_DIM = Io::HEAD_DIM, WARPS = 8, THREADS = 32 * WARPS;
   // Queries come in EIGHTS, and a warp's channels in STEPS of 16.
   static constexpr int EIGHTS = (Io::ROWS + 7) / 8, STEPS = HEAD_DIM / WARPS / 16;
-  // A block's result in shared memory: for each query its channels, and then its peak and total.
+  // A block's result in shared memory: for each query its channels, and then its row max and row sum.
   static constexpr int PITCH = HEAD_DIM + 4;
   static constexpr int STAGE_BYTES = 2 * TILE * HEAD_DIM * (Io::SAME ? 1 : 2);
 
   // What the warps tell each other of a tile. It follows the stages.
   struct Exchange {
     float4 parts[WARPS][8 * EIGHTS][TILE / 4];
-    uint2 weights[EIGHTS][32];
+    uint2 p[EIGHTS][32];
     f32 decays[8 * EIGHTS];
   };
 
@@ -37,8 +37,8 @@ struct Wide {
   u32 q[EIGHTS][STEPS][2];
   f32 out[EIGHTS][STEPS][4] = {};
   // The last warps keep the softmaxes, since the first four start the copies meanwhile.
-  const int kept = WARPS - 1 - warp;
-  f32 peak = -LG_INFINITY, total = 0;
+  const int owned = WARPS - 1 - warp;
+  f32 row_max = -LG_INFINITY, row_sum = 0;
 
   LG_FN Tile<Mma, TILE> keys(idx step) const { return {smem, (int)((uidx)step % Io::STAGES) * STAGE_BYTES}; }
   LG_FN Tile<Mma, TILE> values(idx step) const { return keys(step).from_column(Io::SAME ? 0 : HEAD_DIM); }
@@ -57,55 +57,55 @@ struct Wide {
 
   // Leaves the warp's part of each score in shared memory, with key k + 8 beside key k.
   LG_FN void score(Tile<Mma, TILE> tile) const {
-    f32 sums[EIGHTS][2][4] = {};
+    f32 acc[EIGHTS][2][4] = {};
 #pragma unroll
     for (int s = 0; s < STEPS; ++s) {
       u32 left[4];
       lg_ldmatrix_tile<false, true>(left, tile, 0, 2 * (STEPS * warp + s));
 #pragma unroll
-      for (int n = 0; n < EIGHTS; ++n) lg_mma<Mma>(sums[n][s % 2], left, q[n][s][0], q[n][s][1]);
+      for (int n = 0; n < EIGHTS; ++n) lg_mma<Mma>(acc[n][s % 2], left, q[n][s][0], q[n][s][1]);
     }
 #pragma unroll
     for (int n = 0; n < EIGHTS; ++n)
 #pragma unroll
       for (int e = 0; e < 2; ++e)
         ((float2*)exchange().parts[warp][8 * n + 2 * quarter + e])[line] =
-            make_float2(sums[n][0][e] + sums[n][1][e], sums[n][0][e + 2] + sums[n][1][e + 2]);
+            make_float2(acc[n][0][e] + acc[n][1][e], acc[n][0][e + 2] + acc[n][1][e + 2]);
   }
 
-  // Leaves there the weights of the first `live` keys, relative to the highest score so far.
-  LG_FN void weigh(f32 scale, idx live) {
-    if (kept >= EIGHTS) return;
-    f32 x[4] = {}, highest = peak;
+  // Leaves there P for the first `live` keys, relative to the row max so far.
+  LG_FN void softmax(f32 scale, idx live) {
+    if (owned >= EIGHTS) return;
+    f32 x[4] = {}, new_max = row_max;
 #pragma unroll
     for (int w = 0; w < WARPS; ++w) {
-      const float4 part = exchange().parts[w][8 * kept + line][quarter];
+      const float4 part = exchange().parts[w][8 * owned + line][quarter];
       x[0] += part.x, x[2] += part.y, x[1] += part.z, x[3] += part.w;
     }
-    // fmaxf passes over a NaN, but its weight is NaN all the same.
+    // fmaxf passes over a NaN, but its P is NaN all the same.
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       x[i] = 2 * quarter + i % 2 + i / 2 * 8 < live ? x[i] * scale : -LG_INFINITY;
-      highest = fmaxf(highest, x[i]);
+      new_max = fmaxf(new_max, x[i]);
     }
-    highest = lg_reduce_warp<4>(highest, [](f32 a, f32 b) { return fmaxf(a, b); });
-    const f32 decay = weight(peak, highest);
-    peak = highest, total *= decay;
+    new_max = lg_reduce_warp<4>(new_max, [](f32 a, f32 b) { return fmaxf(a, b); });
+    const f32 decay = exp_below(row_max, new_max);
+    row_max = new_max, row_sum *= decay;
 #pragma unroll
-    for (f32& each : x) total += each = weight(each, highest);
+    for (f32& each : x) row_sum += each = exp_below(each, new_max);
     u32 pairs[2];
     lg_narrow<Mma>(x, pairs);
-    exchange().weights[kept][threadIdx.x % 32] = make_uint2(pairs[0], pairs[1]);
-    if (quarter == 0) exchange().decays[8 * kept + line] = decay;
+    exchange().p[owned][threadIdx.x % 32] = make_uint2(pairs[0], pairs[1]);
+    if (quarter == 0) exchange().decays[8 * owned + line] = decay;
   }
-  static LG_FN f32 weight(f32 score, f32 peak) { return lg_exp2((score - (peak == -LG_INFINITY ? 0 : peak)) * LOG2_E); }
+  static LG_FN f32 exp_below(f32 score, f32 row_max) { return lg_exp2((score - (row_max == -LG_INFINITY ? 0 : row_max)) * LOG2_E); }
 
-  LG_FN void mix(Tile<Mma, TILE> tile) {
-    uint2 weights[EIGHTS];
+  LG_FN void add_pv(Tile<Mma, TILE> tile) {
+    uint2 p[EIGHTS];
     float2 decays[EIGHTS];
 #pragma unroll
     for (int n = 0; n < EIGHTS; ++n)
-      weights[n] = exchange().weights[n][threadIdx.x % 32], decays[n] = ((const float2*)exchange().decays)[4 * n + quarter];
+      p[n] = exchange().p[n][threadIdx.x % 32], decays[n] = ((const float2*)exchange().decays)[4 * n + quarter];
 #pragma unroll
     for (int s = 0; s < STEPS; ++s) {
       u32 left[4];
@@ -114,7 +114,7 @@ struct Wide {
       for (int n = 0; n < EIGHTS; ++n) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) out[n][s][i] *= i % 2 ? decays[n].y : decays[n].x;
-        lg_mma<Mma>(out[n][s], left, weights[n].x, weights[n].y);
+        lg_mma<Mma>(out[n][s], left, p[n].x, p[n].y);
       }
     }
   }
@@ -127,28 +127,28 @@ struct Wide {
       for (int s = 0; s < STEPS; ++s)
 #pragma unroll
         for (int i = 0; i < 4; ++i) result(8 * n + 2 * quarter + i % 2)[16 * (STEPS * warp + s) + line + i / 2 * 8] = out[n][s][i];
-    const f32 sum = lg_reduce_warp<4>(total, [](f32 a, f32 b) { return a + b; });
-    if (kept < EIGHTS && quarter == 0) *(float2*)(result(8 * kept + line) + HEAD_DIM) = make_float2(peak, sum);
+    const f32 sum = lg_reduce_warp<4>(row_sum, [](f32 a, f32 b) { return a + b; });
+    if (owned < EIGHTS && quarter == 0) *(float2*)(result(8 * owned + line) + HEAD_DIM) = make_float2(row_max, sum);
   }
 
-  // Joins the blocks' results, of which this one stores its share.
+  // Joins the blocks' results, of which this one stores its part.
   LG_FN void merge(const Io& io, idx item, u32 split) const {
     typedef typename Io::Out0 Out;
     constexpr int KV_SPLITS = Io::KV_SPLITS, WIDTH = Out::WIDTH, VECS = HEAD_DIM / WIDTH;
     for (int at = split * THREADS + threadIdx.x; at < Io::ROWS * VECS; at += KV_SPLITS * THREADS) {
-      const int query = at / VECS, run = at % VECS;
+      const int query = at / VECS, vec = at % VECS;
       Pack<f32, 2> summaries[KV_SPLITS];
       Pack<f32, WIDTH> channels[KV_SPLITS];
-      f32 highest = -LG_INFINITY, sum = 0, mixed[WIDTH] = {};
+      f32 new_max = -LG_INFINITY, sum = 0, mixed[WIDTH] = {};
 #pragma unroll
       for (int b = 0; b < KV_SPLITS; ++b) {
         const f32* theirs = lg_in_block(result(query), b);
-        summaries[b] = lg_load<f32, 2>(theirs + HEAD_DIM), channels[b] = lg_load<f32, WIDTH>(theirs + run * WIDTH);
-        highest = fmaxf(highest, summaries[b].at[0]);
+        summaries[b] = lg_load<f32, 2>(theirs + HEAD_DIM), channels[b] = lg_load<f32, WIDTH>(theirs + vec * WIDTH);
+        new_max = fmaxf(new_max, summaries[b].at[0]);
       }
 #pragma unroll
       for (int b = 0; b < KV_SPLITS; ++b) {
-        const f32 factor = weight(summaries[b].at[0], highest);
+        const f32 factor = exp_below(summaries[b].at[0], new_max);
         sum = fmaf(factor, summaries[b].at[1], sum);
 #pragma unroll
         for (int i = 0; i < WIDTH; ++i) mixed[i] = fmaf(factor, channels[b].at[i], mixed[i]);
@@ -156,7 +156,7 @@ struct Wide {
       const f32 inverse = sum == 0 ? 1 : 1 / sum;
 #pragma unroll
       for (f32& x : mixed) x *= inverse;
-      lg_put<Out>(io, mixed, item, query, run);
+      lg_put<Out>(io, mixed, item, query, vec);
     }
   }
 };
@@ -176,10 +176,10 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
     }
     lg_cp_async_commit();
   };
-  if (!Io::STABLE) lg_grid_dep_wait();
+  if (!Io::INVARIANT) lg_grid_dep_wait();
 #pragma unroll
   for (int step = 0; step < STAGES - 1; ++step) fetch(step);
-  if (Io::STABLE) lg_grid_dep_wait();
+  if (Io::INVARIANT) lg_grid_dep_wait();
 
   my.begin(io, item);
   for (idx step = 0; key_at(step) < io.keys(); ++step) {
@@ -187,9 +187,9 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
     my.score(my.keys(step));
     __syncthreads();
     fetch(step + STAGES - 1);
-    my.weigh(io.scale(), io.keys() - key_at(step));
+    my.softmax(io.scale(), io.keys() - key_at(step));
     __syncthreads();
-    my.mix(my.values(step));
+    my.add_pv(my.values(step));
   }
 
   lg_cp_async_wait<Mma, 0>();

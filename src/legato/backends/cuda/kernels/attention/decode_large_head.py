@@ -1,4 +1,4 @@
-"""When the template for very wide heads serves an attention, and how its keys are shared out."""
+"""When Flash-Decoding for very large heads serves an attention, and its split-KV choice."""
 
 from collections.abc import Iterator
 
@@ -19,7 +19,7 @@ _MAX_ROWS = 24
 _MAX_HELD = 24 * 1280
 # Tiles in flight are one fewer than the stages.
 _STAGES = range(6, 1, -1)
-# Clusters of two blocks can fill a device, but clusters of four only this share of its SMs.
+# Clusters of two blocks can fill a device, but clusters of four only this fraction of its SMs.
 _FILLED_BY_FOURS = 0.85
 
 
@@ -32,10 +32,10 @@ def _padded(rows: int) -> int:
     return -(-rows // 8) * 8
 
 
-def _shared_bytes(rows: int, depth: int, stages: int, same: bool) -> int:
-    stage = 2 * _TILE * depth * (1 if same else 2)
+def _shared_bytes(rows: int, head_dim: int, stages: int, same: bool) -> int:
+    stage = 2 * _TILE * head_dim * (1 if same else 2)
     exchange = _padded(rows) * (4 * _WARPS * _TILE + 2 * _TILE + 4)
-    return max(stages * stage + exchange, 4 * _padded(rows) * (depth + 4))
+    return max(stages * stage + exchange, 4 * _padded(rows) * (head_dim + 4))
 
 
 def accept(node: Node, target: Target) -> Template | str:
@@ -44,36 +44,36 @@ def accept(node: Node, target: Target) -> Template | str:
         return "needs fp16 or bf16, with no key masked"
     if target.max_cluster < 4 or not all(isinstance(n, int) for n in (*q.shape[1:], k.shape[1])):
         return "needs clusters of 4, and fixed heads and queries"
-    rows, depth = _rows(q, k), int(q.shape[3])
-    if depth <= flash.MAX_HEAD or depth % (16 * _WARPS) or not dim.same(v.shape[3], depth):
+    rows, head_dim = _rows(q, k), int(q.shape[3])
+    if head_dim <= flash.MAX_HEAD or head_dim % (16 * _WARPS) or not dim.same(v.shape[3], head_dim):
         return f"takes head sizes over {flash.MAX_HEAD} that are multiples of {16 * _WARPS}"
-    if not 0 < rows <= _MAX_ROWS or _padded(rows) * depth > _MAX_HELD:
+    if not 0 < rows <= _MAX_ROWS or _padded(rows) * head_dim > _MAX_HELD:
         return f"has no registers for {rows} queries of that size"
-    if _shared_bytes(rows, depth, _STAGES[-1], same=False) > target.smem_per_block:
+    if _shared_bytes(rows, head_dim, _STAGES[-1], same=False) > target.smem_per_block:
         return "has no tile that fits the shared memory"
     return Template("wide_attention", reuse=(4, 1, 1), copied=(1, 2))
 
 
 def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
     io = Io(job)
-    few = _spec(io, target, splits=4)
+    few = _spec(io, target, kv_splits=4)
     clusters = int(_FILLED_BY_FOURS * target.sm_count) // 4
     few.conditions.append(clusters - dim.product(io.call.operands[1].shape[:2]))
     yield few
-    yield _spec(Io(job), target, splits=2)
+    yield _spec(Io(job), target, kv_splits=2)
 
 
-def _spec(io: Io, target: Target, splits: int) -> KernelSpec:
+def _spec(io: Io, target: Target, kv_splits: int) -> KernelSpec:
     q, k, _ = io.call.operands
-    rows, depth, same = _rows(q, k), int(q.shape[3]), io.call.loads[1] == io.call.loads[2]
+    rows, head_dim, same = _rows(q, k), int(q.shape[3]), io.call.loads[1] == io.call.loads[2]
     stages = next(
-        n for n in _STAGES if _shared_bytes(rows, depth, n, same) <= target.smem_per_block
+        n for n in _STAGES if _shared_bytes(rows, head_dim, n, same) <= target.smem_per_block
     )
-    shape = (dim.product(k.shape[:2]), rows, depth)
+    shape = (dim.product(k.shape[:2]), rows, head_dim)
 
     mask.declare(io)
-    io.constants(ROWS=rows, HEAD_DIM=depth, KV_SPLITS=splits, STAGES=stages, SAME=same)
-    io.constants(STABLE=io.is_stable(1) and io.is_stable(2))
+    io.constants(ROWS=rows, HEAD_DIM=head_dim, KV_SPLITS=kv_splits, STAGES=stages, SAME=same)
+    io.constants(INVARIANT=io.is_invariant(1) and io.is_invariant(2))
     io.load("load_q", 0, shape, 2, widen=False)
     io.address("k", 1, row_axis=2)
     io.address("v", 2, row_axis=2)
@@ -82,8 +82,8 @@ def _spec(io: Io, target: Target, splits: int) -> KernelSpec:
         io,
         "attention/decode_large_head.cuh",
         "MmaSync",
-        blocks=shape[0] * splits,
-        groups=32 * _WARPS // tiles.WARPGROUP_THREADS,
-        cluster=splits,
-        shared_bytes=_shared_bytes(rows, depth, stages, same),
+        blocks=shape[0] * kv_splits,
+        warpgroups=32 * _WARPS // tiles.WARPGROUP_THREADS,
+        cluster=kv_splits,
+        shared_bytes=_shared_bytes(rows, head_dim, stages, same),
     )

@@ -1,4 +1,4 @@
-"""When the tensor-core templates serve an attention or its gradient, and with what tiles."""
+"""When FlashAttention serves an attention or its gradient, and with what tiles."""
 
 import math
 from collections.abc import Sequence
@@ -19,14 +19,14 @@ MAX_HEAD = 256
 # The channels of the keys' and the values' gradients that a block has registers for.
 _KEY_CHANNELS = 128
 # With the largest tile an SM has memory for this many blocks, and just registers for them.
-_MAX_RESIDENT = 3
+_MAX_BLOCKS_PER_SM = 3
 # From this many queries, in a head and for each SM, blocks of two warpgroups still fill the device.
 _MANY_IN_HEAD, _MANY_PER_SM = 512, 248
 _SUMMARY_BYTES = 16
 # After q, k, v, the mask and the length, a gradient takes the cotangent and then these.
 _SUMMARIES = ("row_max", "log_sum", "mean")
-# The products of each pair of a query and a key: forward, and for each gradient.
-_PRODUCTS = {None: 2, "queries": 3, "keys": 4}
+# The GEMMs of each pair of a query and a key: forward, and for each gradient.
+_GEMMS = {None: 2, "queries": 3, "keys": 4}
 
 
 class _Tiling(NamedTuple):
@@ -37,19 +37,22 @@ class _Tiling(NamedTuple):
     wide: int = 1
     part: int = 1
     #: Forward, the warpgroups in a block, and the tiles that it holds at once.
-    groups: int = 1
+    warpgroups: int = 1
     stages: int = 2
 
 
 def _tiling(operands: Sequence[TensorType], params: Params, target: Target) -> _Tiling | None:
     """The largest that fits."""
-    depth, values = (-(-int(operands[n].shape[3]) // 64) * 64 for n in (0, 2))
-    wide, rows = max(depth, values), tiles.WARPGROUP_ROWS
+    head_dim, value_dim = (-(-int(operands[n].shape[3]) // 64) * 64 for n in (0, 2))
+    wide, rows = max(head_dim, value_dim), tiles.WARPGROUP_ROWS
 
-    def forward(tile: int, groups: int = 1, stages: int = 2) -> _Tiling:
-        held = 2 * (groups * rows * depth + stages * tile * (depth + values))
+    def forward(tile: int, warpgroups: int = 1, stages: int = 2) -> _Tiling:
+        held = 2 * (warpgroups * rows * head_dim + stages * tile * (head_dim + value_dim))
         return _Tiling(
-            tile, max(held, tiles.staging_bytes(groups, values)), groups=groups, stages=stages
+            tile,
+            max(held, tiles.staging_bytes(warpgroups, value_dim)),
+            warpgroups=warpgroups,
+            stages=stages,
         )
 
     def gradient(tile: int) -> _Tiling:
@@ -65,7 +68,7 @@ def _tiling(operands: Sequence[TensorType], params: Params, target: Target) -> _
         if wide == 64:
             choices.insert(0, forward(128))
         elif wide == 128 and estimate(queries) >= _MANY_IN_HEAD and fills:
-            choices.insert(0, forward(128, groups=2, stages=3))
+            choices.insert(0, forward(128, warpgroups=2, stages=3))
     return next((t for t in choices if t.shared_bytes <= target.smem_per_block), None)
 
 
@@ -99,7 +102,7 @@ def spec(io: Io, target: Target) -> KernelSpec:
         for number, name in enumerate(_SUMMARIES, len(call.operands) - len(_SUMMARIES)):
             io.load(f"load_{name}", number, q.shape[:3])
     else:
-        io.constants(STAGES=tiling.stages, KEEPS_SUMS=len(call.results) > 1)
+        io.constants(STAGES=tiling.stages, STORES_LSE=len(call.results) > 1)
     for name, operand in zip(("q", "k", "v", "cotangent"), call.template.copied, strict=False):
         io.address(name, operand, row_axis=2)
     for number, result in enumerate(call.results):
@@ -114,13 +117,13 @@ def spec(io: Io, target: Target) -> KernelSpec:
     return tiles.spec(
         io,
         "attention/flash_bwd.cuh" if of else "attention/flash_fwd.cuh",
-        tiles.unit(q.dtype, target),
+        tiles.choose_mma(q.dtype, target),
         blocks=batch
         * heads
-        * dim.ceildiv(rows, tiling.groups * tiles.WARPGROUP_ROWS)
+        * dim.ceildiv(rows, tiling.warpgroups * tiles.WARPGROUP_ROWS)
         * (tiling.wide // tiling.part),
-        groups=tiling.groups,
+        warpgroups=tiling.warpgroups,
         shared_bytes=tiling.shared_bytes,
-        resident=_MAX_RESIDENT if (tiling.tile, tiling.groups) == (128, 1) else 1,
-        flops=_PRODUCTS[of] * pairs * (q.shape[3] + v.shape[3]),
+        min_blocks_per_sm=_MAX_BLOCKS_PER_SM if (tiling.tile, tiling.warpgroups) == (128, 1) else 1,
+        flops=_GEMMS[of] * pairs * (q.shape[3] + v.shape[3]),
     )

@@ -1,11 +1,11 @@
 // FlashAttention, backward: the gradient of the queries or, with OF_KEYS, of the keys and values.
 //
 // A block of four warps owns 64 queries, or keys. It meets those of the other side TILE at a time and
-// computes their weights again, so no two blocks add to one sum. Keys meet the queries of every head
+// computes their P again, so no two blocks add to one result. Keys meet the queries of every head
 // that shares them. A block has registers for PART channels of the result.
 //
-// Each side has two arrays. The product of the first ones (q, k) gives the scores, and that of the
-// second (the cotangent, v) the cotangents of the weights.
+// Each side has two arrays. The GEMM of the first ones (q, k) gives the scores, and that of the
+// second (the cotangent, v) dP.
 //
 // Requires: fp16/bf16, and head sizes HEAD_DIM and VALUE_DIM that are multiples of 8, padded to WIDE.
 #pragma once
@@ -31,7 +31,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   constexpr int ROWS = 64, THREADS = 128, TILE = Io::TILE;
   constexpr int WIDE = Io::WIDE, PART = Io::PART, PARTS = WIDE / PART;
 
-  const idx sharers = io.heads() / io.key_heads();
+  const idx heads_per_key = io.heads() / io.key_heads();
   const idx heads = OF_KEYS ? io.key_heads() : io.heads(), rows = OF_KEYS ? io.keys() : io.queries();
   const idx tiles = (rows + ROWS - 1) / ROWS;
   idx item, in_head;
@@ -43,13 +43,13 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
 
   lg_grid_dep_wait();
   const AttentionMask<Io> attn_mask(io, batch);
-  const auto first_seen = [&](idx row) { return OF_KEYS ? attn_mask.first_query(row) : attn_mask.first_key(row); };
-  const auto end_seen = [&](idx row) { return OF_KEYS ? attn_mask.end_query(row) : attn_mask.end_key(row); };
+  const auto first_unmasked = [&](idx row) { return OF_KEYS ? attn_mask.first_query(row) : attn_mask.first_key(row); };
+  const auto end_unmasked = [&](idx row) { return OF_KEYS ? attn_mask.end_query(row) : attn_mask.end_key(row); };
   const idx own_end = OF_KEYS ? attn_mask.live : rows, bottom = lg_min(top + ROWS, own_end) - 1;
-  const idx first = first_seen(top), end = bottom < top ? first : end_seen(bottom);
-  const idx steps = lg_max(end - first + TILE - 1, 0) / TILE * (OF_KEYS ? sharers : 1);
+  const idx first = first_unmasked(top), end = bottom < top ? first : end_unmasked(bottom);
+  const idx steps = lg_max(end - first + TILE - 1, 0) / TILE * (OF_KEYS ? heads_per_key : 1);
 
-  // What the softmax found for a query: its row max, log2 of its row sum, and the mean cotangent of its weights.
+  // What the softmax found for a query: its row max, log2 of its row sum, and the mean of its dP.
   const auto summary = [&](idx head, idx query) {
     f32 row_max[1], log_sum[1], mean[1];
     query = lg_min(query, io.queries() - 1);
@@ -65,7 +65,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   // The head and the first row of a step's tile.
   struct Place { idx head, start; };
   const auto after = [&](Place at) { return at.start + TILE < end || !OF_KEYS ? Place{at.head, at.start + TILE} : Place{at.head + 1, first}; };
-  Place at{OF_KEYS ? head * sharers : head / sharers, first};
+  Place at{OF_KEYS ? head * heads_per_key : head / heads_per_key, first};
   float4 kept[2];
   const auto fetch = [&](idx step, Place at) {
     cp_async_side<!OF_KEYS, THREADS>(io, theirs(step), batch, at.head, at.start, end);
@@ -84,61 +84,61 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
 
   f32 of_first[PART / 2] = {}, of_second[OF_KEYS ? PART / 2 : 1] = {};
   for (idx step = 0; step < steps; ++step, at = after(at)) {
-    f32 weights[TILE / 2], slopes[TILE / 2];
-    u32 narrow_weights[TILE / 4], narrow_slopes[TILE / 4];
+    f32 p[TILE / 2], ds[TILE / 2];
+    u32 narrow_p[TILE / 4], narrow_ds[TILE / 4];
     const Tile<Mma, TILE> other = theirs(step);
     lg_cp_async_wait<Mma, 0>();
     lg_wgmma_fence<Mma>();
-    lg_mma_ABt<Io::HEAD_DIM>(weights, mine, other, false);
-    lg_mma_ABt<Io::VALUE_DIM>(slopes, mine.from_column(WIDE), other.from_column(WIDE), false);
+    lg_mma_ABt<Io::HEAD_DIM>(p, mine, other, false);
+    lg_mma_ABt<Io::VALUE_DIM>(ds, mine.from_column(WIDE), other.from_column(WIDE), false);
     lg_wgmma_commit<Mma>();
     if (step + 1 < steps) fetch(step + 1, after(at));
     lg_wgmma_wait<Mma>();
-    lg_fence_regs(weights), lg_fence_regs(slopes);
+    lg_fence_regs(p), lg_fence_regs(ds);
 
     const idx near = at.start + lg_my_column();
 #pragma unroll
     for (int i = 0; i < TILE / 2; ++i) {
       const idx row = own + i / 2 % 2 * 8, column = near + i / 4 * 8 + i % 2;
-      weights[i] *= io.scale();
-      weights[i] = OF_KEYS ? attn_mask.masked(weights[i], at.head, column, row) : attn_mask.masked(weights[i], head, row, column);
+      p[i] *= io.scale();
+      p[i] = OF_KEYS ? attn_mask.masked(p[i], at.head, column, row) : attn_mask.masked(p[i], head, row, column);
     }
-    if (top + ROWS > own_end || at.start < first_seen(bottom) || at.start + TILE > end_seen(top)) {
+    if (top + ROWS > own_end || at.start < first_unmasked(bottom) || at.start + TILE > end_unmasked(top)) {
 #pragma unroll
       for (int i = 0; i < TILE / 2; ++i) {
         const idx row = own + i / 2 % 2 * 8, column = i / 4 * 8 + i % 2;
-        if (column < first_seen(row) - near || column >= end_seen(row) - near) weights[i] = -LG_INFINITY;
+        if (column < first_unmasked(row) - near || column >= end_unmasked(row) - near) p[i] = -LG_INFINITY;
       }
     }
 #pragma unroll
     for (int i = 0; i < TILE / 2; ++i) {
       const float4 found = OF_KEYS ? summaries(step)[lg_my_column() + i / 4 * 8 + i % 2] : kept[i / 2 % 2];
-      weights[i] = lg_exp2(fmaf(weights[i] - found.x, LOG2_E, -found.y));
-      slopes[i] = weights[i] * (slopes[i] - found.z);
+      p[i] = lg_exp2(fmaf(p[i] - found.x, LOG2_E, -found.y));
+      ds[i] = p[i] * (ds[i] - found.z);
     }
-    lg_narrow<Mma>(weights, narrow_weights), lg_narrow<Mma>(slopes, narrow_slopes);
+    lg_narrow<Mma>(p, narrow_p), lg_narrow<Mma>(ds, narrow_ds);
 
-    lg_fence_regs(narrow_slopes), lg_fence_regs(of_first);
-    if constexpr (OF_KEYS) lg_fence_regs(narrow_weights), lg_fence_regs(of_second);
+    lg_fence_regs(narrow_ds), lg_fence_regs(of_first);
+    if constexpr (OF_KEYS) lg_fence_regs(narrow_p), lg_fence_regs(of_second);
     lg_wgmma_fence<Mma>();
-    lg_mma_rs_AB(of_first, narrow_slopes, other.from_column(channel));
-    if constexpr (OF_KEYS) lg_mma_rs_AB(of_second, narrow_weights, other.from_column(WIDE + channel));
+    lg_mma_rs_AB(of_first, narrow_ds, other.from_column(channel));
+    if constexpr (OF_KEYS) lg_mma_rs_AB(of_second, narrow_p, other.from_column(WIDE + channel));
     lg_wgmma_commit<Mma>();
     publish(step + 1);
     lg_wgmma_wait<Mma>();
-    lg_fence_regs(narrow_slopes), lg_fence_regs(of_first);
-    if constexpr (OF_KEYS) lg_fence_regs(narrow_weights), lg_fence_regs(of_second);
+    lg_fence_regs(narrow_ds), lg_fence_regs(of_first);
+    if constexpr (OF_KEYS) lg_fence_regs(narrow_p), lg_fence_regs(of_second);
   }
 
 #pragma unroll
   for (f32& sum : of_first) sum *= io.scale();
-  TileWriter<Mma, typename Io::Out0, ROWS, PART, THREADS> writer{smem, item, top, rows, channel, Io::HEAD_DIM};
-  writer.fetch(io);
-  writer.write(io, of_first);
+  Epilogue<Mma, typename Io::Out0, ROWS, PART, THREADS> epilogue{smem, item, top, rows, channel, Io::HEAD_DIM};
+  epilogue.fetch(io);
+  epilogue.write(io, of_first);
   if constexpr (OF_KEYS) {
-    TileWriter<Mma, typename Io::Out1, ROWS, PART, THREADS> writer{smem, item, top, rows, channel, Io::VALUE_DIM};
-    writer.fetch(io);
-    writer.write(io, of_second);
+    Epilogue<Mma, typename Io::Out1, ROWS, PART, THREADS> epilogue{smem, item, top, rows, channel, Io::VALUE_DIM};
+    epilogue.fetch(io);
+    epilogue.write(io, of_second);
   }
 }
 

@@ -1,7 +1,7 @@
 // Flash-Decoding: split-KV attention for a few queries over many keys.
 //
 // KV_SPLITS blocks take one query of one head. LANES neighbouring threads take one key, WIDTH of its
-// channels each, and such a group keeps an online softmax over its share of the keys, AHEAD of them
+// channels each, and such a group keeps an online softmax over its part of the keys, AHEAD of them
 // at a time. The groups' results are merged in shared memory and, if KV_SPLITS > 1, the blocks' results
 // through the shared memory of their cluster. Only live keys are used, and sums are in float32.
 //
@@ -14,24 +14,24 @@ namespace lg::decode_attention {
 
 template <class Io>
 struct Partial {
-  f32 peak, total, out[Io::LANES * Io::WIDTH];
+  f32 row_max, row_sum, out[Io::LANES * Io::WIDTH];
 };
 
-// exp(score - peak), and 0 for a key that is not seen, even if none has been.
-LG_FN f32 lg_weight(f32 score, f32 peak) { return score == -LG_INFINITY ? 0 : expf(score - peak); }
-LG_FN f32 lg_peak(f32 a, f32 b) { return a > b || a != a ? a : b; }
+// exp(score - row_max), and 0 for a masked key, even if all have been.
+LG_FN f32 exp_below(f32 score, f32 row_max) { return score == -LG_INFINITY ? 0 : expf(score - row_max); }
+LG_FN f32 max_or_nan(f32 a, f32 b) { return a > b || a != a ? a : b; }
 
 // One channel of the softmax over all keys, from those over COUNT parts of them.
 template <int COUNT, class Get>
-LG_FN void lg_merge(Get part, int channel, f32& peak, f32& total, f32& out) {
-  peak = -LG_INFINITY, total = 0, out = 0;
+LG_FN void merge(Get part, int channel, f32& row_max, f32& row_sum, f32& out) {
+  row_max = -LG_INFINITY, row_sum = 0, out = 0;
 #pragma unroll
-  for (int p = 0; p < COUNT; ++p) peak = lg_peak(peak, part(p)->peak);
+  for (int p = 0; p < COUNT; ++p) row_max = max_or_nan(row_max, part(p)->row_max);
 #pragma unroll
   for (int p = 0; p < COUNT; ++p) {
-    const f32 weight = lg_weight(part(p)->peak, peak);
-    total = fmaf(weight, part(p)->total, total);
-    out = fmaf(weight, part(p)->out[channel], out);
+    const f32 factor = exp_below(part(p)->row_max, row_max);
+    row_sum = fmaf(factor, part(p)->row_sum, row_sum);
+    out = fmaf(factor, part(p)->out[channel], out);
   }
 }
 
@@ -58,19 +58,19 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   };
   // The first keys are fetched before it is known whether they are live.
   constexpr bool EAGER = !Io::WINDOW;
-  if (!Io::STABLE) lg_grid_dep_wait();
+  if (!Io::INVARIANT) lg_grid_dep_wait();
   if (EAGER && io.keys() > 0) fetch(0, io.keys());
-  if (Io::STABLE) lg_grid_dep_wait();
+  if (Io::INVARIANT) lg_grid_dep_wait();
   io.load_q(batch, head, query, lane, q);
 
-  // The keys from `first` up to `end` are seen, unless the mask hides them.
+  // The keys from `first` up to `end` are unmasked, but for a user's mask.
   const AttentionMask<Io> attn_mask(io, batch);
   const idx first = attn_mask.first_key(query), end = attn_mask.end_key(query);
 
-  f32 peak = -LG_INFINITY, total = 0, out[WIDTH] = {};
+  f32 row_max = -LG_INFINITY, row_sum = 0, out[WIDTH] = {};
   for (idx start = first; start < end; start += AHEAD * KV_SPLITS * GROUPS) {
     if (!EAGER || start > 0) fetch(start, end);
-    f32 scores[AHEAD], next_peak = peak;
+    f32 scores[AHEAD], next_max = row_max;
 #pragma unroll
     for (int a = 0; a < AHEAD; ++a) {
       f32 score = 0;
@@ -79,31 +79,31 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
       score = lg_reduce_warp<LANES>(score, [](f32 x, f32 y) { return x + y; }) * io.scale();
       score = attn_mask.masked(score, head, query, key_at(start, a));
       scores[a] = key_at(start, a) < end ? score : -LG_INFINITY;
-      next_peak = lg_peak(next_peak, scores[a]);
+      next_max = max_or_nan(next_max, scores[a]);
     }
-    const f32 decay = lg_weight(peak, next_peak);
-    peak = next_peak;
-    total *= decay;
+    const f32 decay = exp_below(row_max, next_max);
+    row_max = next_max;
+    row_sum *= decay;
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) out[i] *= decay;
 #pragma unroll
     for (int a = 0; a < AHEAD; ++a) {
-      const f32 weight = lg_weight(scores[a], peak);
-      total += weight;
-      if (scores[a] != -LG_INFINITY) {  // A weight of 0 would not stop a NaN.
+      const f32 p = exp_below(scores[a], row_max);
+      row_sum += p;
+      if (scores[a] != -LG_INFINITY) {  // A P of 0 would not stop a NaN.
 #pragma unroll
-        for (int i = 0; i < WIDTH; ++i) out[i] = fmaf(weight, v[a][i], out[i]);
+        for (int i = 0; i < WIDTH; ++i) out[i] = fmaf(p, v[a][i], out[i]);
       }
     }
   }
 
   // Merge the groups of a warp, then the warps.
-  f32 warp_peak = peak;
+  f32 warp_max = row_max;
 #pragma unroll
   for (int distance = LANES; distance < 32; distance *= 2)
-    warp_peak = lg_peak(warp_peak, lg_shuffle(warp_peak, distance));
-  const auto across_warp = [weight = lg_weight(peak, warp_peak)](f32 x) {
-    x *= weight;
+    warp_max = max_or_nan(warp_max, lg_shuffle(warp_max, distance));
+  const auto across_warp = [p = exp_below(row_max, warp_max)](f32 x) {
+    x *= p;
 #pragma unroll
     for (int distance = LANES; distance < 32; distance *= 2) x += lg_shuffle(x, distance);
     return x;
@@ -111,8 +111,8 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   static_assert((WARPS + (KV_SPLITS > 1) * KV_SPLITS) * sizeof(Partial<Io>) <= Io::SHARED_BYTES);
   Partial<Io>* const warps = (Partial<Io>*)smem;
   Partial<Io>& mine = warps[threadIdx.x / 32];
-  total = across_warp(total);
-  if (threadIdx.x % 32 == 0) mine.peak = warp_peak, mine.total = total;
+  row_sum = across_warp(row_sum);
+  if (threadIdx.x % 32 == 0) mine.row_max = warp_max, mine.row_sum = row_sum;
 #pragma unroll
   for (int i = 0; i < WIDTH; ++i) {
     const f32 sum = across_warp(out[i]);
@@ -121,7 +121,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   __syncthreads();
   const int channel = threadIdx.x;
   f32 result;
-  if (channel < CHANNELS) lg_merge<WARPS>([&](int w) { return &warps[w]; }, channel, peak, total, result);
+  if (channel < CHANNELS) merge<WARPS>([&](int w) { return &warps[w]; }, channel, row_max, row_sum, result);
 
   if constexpr (KV_SPLITS > 1) {
     // Every block writes its part to the first.
@@ -129,14 +129,14 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
     asm volatile("barrier.cluster.wait;" ::: "memory");
     if (channel < CHANNELS) {
       Partial<Io>* part = lg_in_block(&blocks[split], 0);
-      if (channel == 0) part->peak = peak, part->total = total;
+      if (channel == 0) part->row_max = row_max, part->row_sum = row_sum;
       part->out[channel] = result;
     }
     lg_sync_cluster();
     if (split > 0) return;
-    if (channel < CHANNELS) lg_merge<KV_SPLITS>([&](int b) { return &blocks[b]; }, channel, peak, total, result);
+    if (channel < CHANNELS) merge<KV_SPLITS>([&](int b) { return &blocks[b]; }, channel, row_max, row_sum, result);
   }
-  if (channel < CHANNELS) io.store(batch, head, query, channel, total == 0 ? 0 : result / total);
+  if (channel < CHANNELS) io.store(batch, head, query, channel, row_sum == 0 ? 0 : result / row_sum);
 }
 
 }  // namespace lg::decode_attention

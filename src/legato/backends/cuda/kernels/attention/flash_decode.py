@@ -1,4 +1,4 @@
-"""When the decoding template serves an attention, and how its keys are shared out."""
+"""When Flash-Decoding serves an attention, and its split-KV choice."""
 
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import KernelSpec, next_power_of_two
@@ -9,7 +9,7 @@ from legato.compiler.fusion.cost_model import estimate
 from legato.ir import dim, dtypes
 from legato.ir.graph import Node, TensorType
 
-# Each query reads all the keys again, so beyond this many the products of the definition win.
+# Each query reads all the keys again, so beyond this many the matmuls of the definition win.
 _MAX_QUERIES = 4
 _THREADS = 256
 # Keys that a group of threads has in flight: as a rule, and at most.
@@ -21,11 +21,11 @@ _BLOCKS_PER_SM = 2
 
 def _layout(q: TensorType) -> tuple[int, int] | None:
     """(threads for each key, channels for each thread), if the head size allows the template."""
-    depth = q.shape[-1]
-    if not isinstance(depth, int) or not 0 < depth <= _THREADS:
+    head_dim = q.shape[-1]
+    if not isinstance(head_dim, int) or not 0 < head_dim <= _THREADS:
         return None
-    width = max(min(16 // q.dtype.itemsize, depth), depth // 32)
-    return (depth // width, width) if depth == next_power_of_two(depth) else None
+    width = max(min(16 // q.dtype.itemsize, head_dim), head_dim // 32)
+    return (head_dim // width, width) if head_dim == next_power_of_two(head_dim) else None
 
 
 def accept(node: Node, target: Target) -> Template | str:
@@ -34,8 +34,11 @@ def accept(node: Node, target: Target) -> Template | str:
         return f"takes up to {_MAX_QUERIES} queries, of up to 32 bits"
     if not (_layout(q) and dim.same(q.shape[3], v.shape[3])):
         return f"needs one head size, which is a power of two up to {_THREADS}"
-    sharers = estimate(q.shape[1] * q.shape[2]) / max(estimate(k.shape[1]), 1)
-    return Template("decode_attention", reuse=(32, sharers, sharers, *[32] * len(node.inputs[3:])))
+    queries_per_key = estimate(q.shape[1] * q.shape[2]) / max(estimate(k.shape[1]), 1)
+    return Template(
+        "decode_attention",
+        reuse=(32, queries_per_key, queries_per_key, *[32] * len(node.inputs[3:])),
+    )
 
 
 def spec(io: Io, target: Target) -> KernelSpec:
@@ -47,24 +50,24 @@ def spec(io: Io, target: Target) -> KernelSpec:
     # A cluster's barriers cost about as much as a round of loads, so a few rounds are not split.
     rounds = -(-estimate(keys) * lanes // (_AHEAD * _THREADS))
     room = _BLOCKS_PER_SM * target.sm_count // max(estimate(items), 1)
-    splits = next_power_of_two(min(rounds, room, target.max_cluster)) if rounds > 4 else 1
+    kv_splits = next_power_of_two(min(rounds, room, target.max_cluster)) if rounds > 4 else 1
 
     # If a few more would be all the keys, one round beats two.
-    each = -(-estimate(keys) * lanes // (splits * _THREADS))
-    ahead = each if _AHEAD < each <= _MAX_AHEAD and splits > 1 else _AHEAD
+    each = -(-estimate(keys) * lanes // (kv_splits * _THREADS))
+    ahead = each if _AHEAD < each <= _MAX_AHEAD and kv_splits > 1 else _AHEAD
 
     mask.declare(io)
-    io.constants(LANES=lanes, WIDTH=width, AHEAD=ahead, KV_SPLITS=splits, THREADS=_THREADS)
-    io.constants(STABLE=io.is_stable(1) and io.is_stable(2))
+    io.constants(LANES=lanes, WIDTH=width, AHEAD=ahead, KV_SPLITS=kv_splits, THREADS=_THREADS)
+    io.constants(INVARIANT=io.is_invariant(1) and io.is_invariant(2))
     for operand, name in enumerate("qkv"):
         io.load(f"load_{name}", operand, io.call.operands[operand].shape, width)
     io.store(q.shape)
-    partials = _THREADS // 32 + splits * (splits > 1)
+    partials = _THREADS // 32 + kv_splits * (kv_splits > 1)
     return io.spec(
         "decode_attention",
-        items * splits,
+        items * kv_splits,
         _THREADS,
         header="attention/flash_decode.cuh",
-        cluster=splits,
+        cluster=kv_splits,
         shared_bytes=partials * (2 + lanes * width) * 4,
     )

@@ -23,7 +23,8 @@ struct AttentionMask {
     }
   }
 
-  // The ranges in which only the mask can hide one from the other. They may be empty or reversed.
+  // The keys of a query, and the queries of a key, that only a user's mask can still mask.
+  // They may be empty or reversed.
   LG_FN idx first_key(idx query) const { return Io::WINDOW ? lg_max(query + shift() - Io::WINDOW + 1, 0) : 0; }
   LG_FN idx end_key(idx query) const { return LIMITED ? lg_min(query + shift() + AHEAD, live) : live; }
   LG_FN idx first_query(idx key) const { return LIMITED ? lg_max(key - shift() - AHEAD + 1, 0) : 0; }

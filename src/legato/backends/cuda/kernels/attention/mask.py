@@ -1,4 +1,4 @@
-"""The operands and parameters that every attention template takes, for `mask.cuh`."""
+"""What `mask.cuh` is told: the FlashAttention mask, and the sizes of every attention template."""
 
 from legato.backends.cuda.codegen.functors import Io
 from legato.ir import dtypes
@@ -15,10 +15,10 @@ def operands(io: Io) -> list[int | None]:
 def declare(io: Io) -> None:
     params, (mask, length) = dict(io.call.params), operands(io)[3:5]
     q, k, *_ = io.call.operands
-    (batch, heads, queries, depth), (_, key_heads, keys, _) = q.shape, k.shape
-    scale = int(depth) ** -0.5 if params["scale"] is None else params["scale"]
+    (batch, heads, queries, head_dim), (_, key_heads, keys, _) = q.shape, k.shape
+    scale = int(head_dim) ** -0.5 if params["scale"] is None else params["scale"]
     adds = mask is not None and io.call.operands[mask].dtype != dtypes.bool_
-    # A window this long hides nothing that an index can reach, and adding it overflows none.
+    # A window this long masks nothing that an index can reach, and adding it overflows none.
     narrow, wide = (min(params["window"] or 0, 2**bits) for bits in (30, 62))
     io.line(f"static constexpr idx WINDOW = sizeof(idx) == 4 ? {narrow} : (idx){wide}ll;")
     io.constants(CAUSAL=params["causal"])

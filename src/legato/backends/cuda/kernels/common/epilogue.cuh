@@ -1,13 +1,14 @@
-// Passing a block's sums, ROWS by N, to an output of shape [outer, rows, columns].
+// The GEMM epilogue, with the split-K reduction: a block's accumulators, ROWS by N, go to an output of
+// shape [outer, rows, columns].
 //
-// They go through the start of shared memory, so that a thread stores neighbouring elements. With
-// SPLITS > 1 the blocks of a cluster hold parts of each sum, and each adds up some rows in a fixed order.
+// They pass through the start of shared memory, so that a thread stores neighbouring elements. With
+// K_SPLITS > 1 the blocks of a cluster hold partial results, and each adds up some rows in a fixed order.
 #pragma once
 #include "common/smem_tile.cuh"
 
-template <class Mma, class Out, int ROWS, int N, int THREADS, int SPLITS = 1>
-struct TileWriter {
-  static constexpr int WIDTH = Out::WIDTH, MINE = ROWS / SPLITS, VECS = N / WIDTH;
+template <class Mma, class Out, int ROWS, int N, int THREADS, int K_SPLITS = 1>
+struct Epilogue {
+  static constexpr int WIDTH = Out::WIDTH, MINE = ROWS / K_SPLITS, VECS = N / WIDTH;
   static constexpr int PITCH = N + (Out::ACROSS ? 1 : 8);
   static constexpr int ITEMS = (MINE * VECS + THREADS - 1) / THREADS, BATCH = ITEMS < 4 ? ITEMS : 4;
 
@@ -17,11 +18,11 @@ struct TileWriter {
   u32 split = 0;  // The block's rank in its cluster.
   Out held[BATCH];
 
-  LG_FN bool place(int item, int& row, int& run) const {
+  LG_FN bool place(int item, int& row, int& vec) const {
     const u32 at = item * THREADS + threadIdx.x;
     row = split * MINE + (Out::ACROSS ? at % MINE : at / VECS);
-    run = Out::ACROSS ? at / MINE : at % VECS;
-    return at < MINE * VECS && first_row + row < rows && first_column + run * WIDTH < columns;
+    vec = Out::ACROSS ? at / MINE : at % VECS;
+    return at < MINE * VECS && first_row + row < rows && first_column + vec * WIDTH < columns;
   }
 
   // Fetches what the stores of a batch read. It must be called for the first batch before `write`.
@@ -30,31 +31,31 @@ struct TileWriter {
 #pragma unroll
     for (int b = 0; b < BATCH; ++b) {
       // Clamped rather than skipped, so that the compiler sees which loads are the same.
-      int row, run;
-      place(first + b, row, run);
-      const idx i = lg_min(first_row + row, rows - 1), j = lg_min(first_column / WIDTH + run, columns / WIDTH - 1);
+      int row, vec;
+      place(first + b, row, vec);
+      const idx i = lg_min(first_row + row, rows - 1), j = lg_min(first_column / WIDTH + vec, columns / WIDTH - 1);
       io.fetch_early(held[b], outer, i, j);
       io.fetch(held[b], outer, i, j);
     }
   }
 
   template <class Io>
-  LG_FN void write(const Io& io, const f32 (&sums)[N / 2]) {
-    stage(sums);
+  LG_FN void write(const Io& io, const f32 (&acc)[N / 2]) {
+    stage(acc);
     store(io);
   }
 
   // Between `stage` and `store`, a warp may change its own 16 rows here.
   LG_FN f32* staged_row(int row) const { return (f32*)smem + row * PITCH; }
 
-  LG_FN void stage(const f32 (&sums)[N / 2]) const {
+  LG_FN void stage(const f32 (&acc)[N / 2]) const {
     f32* const mine = staged_row(threadIdx.x / 128 * 64 + lg_my_row()) + lg_my_column();
     lg_cp_async_wait<Mma, 0>();
 #pragma unroll
     for (int i = 0; i < N / 2; i += 2) {
       f32* const to = mine + i / 2 % 2 * 8 * PITCH + i / 4 * 8;
-      if (Out::ACROSS) to[0] = sums[i], to[1] = sums[i + 1];
-      else *(float2*)to = make_float2(sums[i], sums[i + 1]);
+      if (Out::ACROSS) to[0] = acc[i], to[1] = acc[i + 1];
+      else *(float2*)to = make_float2(acc[i], acc[i + 1]);
     }
   }
 
@@ -66,28 +67,28 @@ struct TileWriter {
       if (first) fetch(io, first);
 #pragma unroll
       for (int b = 0; b < BATCH; ++b)
-        if (int row, run; place(first + b, row, run)) {
-          Pack<f32, WIDTH> total = part(staged_row(row) + run * WIDTH, 0);
+        if (int row, vec; place(first + b, row, vec)) {
+          Pack<f32, WIDTH> total = part(staged_row(row) + vec * WIDTH, 0);
 #pragma unroll
-          for (int rank = 1; rank < SPLITS; ++rank) {
-            const auto more = part(staged_row(row) + run * WIDTH, rank);
+          for (int rank = 1; rank < K_SPLITS; ++rank) {
+            const auto more = part(staged_row(row) + vec * WIDTH, rank);
 #pragma unroll
             for (int i = 0; i < WIDTH; ++i) total.at[i] += more.at[i];
           }
-          io.store(held[b], outer, first_row + row, first_column / WIDTH + run, total.at);
+          io.store(held[b], outer, first_row + row, first_column / WIDTH + vec, total.at);
         }
     }
     // A block's shared memory goes when it ends.
-    if (SPLITS > 1) barrier();
+    if (K_SPLITS > 1) barrier();
   }
 
   static LG_FN void barrier() {
-    if constexpr (SPLITS > 1) lg_sync_cluster();
+    if constexpr (K_SPLITS > 1) lg_sync_cluster();
     else __syncthreads();
   }
 
   static LG_FN Pack<f32, WIDTH> part(const f32* at, int rank) {
-    if constexpr (SPLITS > 1) at = lg_in_block(at, rank);
+    if constexpr (K_SPLITS > 1) at = lg_in_block(at, rank);
     return lg_load<f32, WIDTH>(at);
   }
 };

@@ -11,18 +11,19 @@ from legato.ir import dtypes
 from legato.ir.dim import Shape, Size
 from legato.ir.dtypes import DType
 
-#: Rows of sums for a warpgroup, and its threads.
+#: Rows of accumulators for a warpgroup, and its threads.
 WARPGROUP_ROWS = 64
 WARPGROUP_THREADS = 128
-PANEL_BYTES = 128
-# A staged row of sums has this many more, which spreads a column over the banks.
+#: A row of a swizzle atom.
+ATOM_BYTES = 128
+# A staged row of accumulators has this many more, which spreads a column over the banks.
 _STAGING_PAD = 8
 
 #: The structs of `smem_tile.cuh`.
-Unit = Literal["Wgmma", "MmaSync", "Fma"]
+Mma = Literal["Wgmma", "MmaSync", "Fma"]
 
 
-def unit(dtype: DType, target: Target, tf32: bool = False) -> Unit:
+def choose_mma(dtype: DType, target: Target, tf32: bool = False) -> Mma:
     if dtypes.is_half(dtype):
         return "Wgmma" if target.has_wgmma else "MmaSync"
     return "MmaSync" if tf32 else "Fma"
@@ -32,20 +33,22 @@ def vector_length(dtype: DType) -> int:
     return VECTOR_BYTES // dtype.itemsize
 
 
-def staging_bytes(groups: int, columns: int) -> int:
-    """The shared memory through which a block's sums are stored."""
-    return groups * WARPGROUP_ROWS * (columns + _STAGING_PAD) * 4
+def staging_bytes(warpgroups: int, columns: int) -> int:
+    """The shared memory through which a block's accumulators are stored."""
+    return warpgroups * WARPGROUP_ROWS * (columns + _STAGING_PAD) * 4
 
 
 def output(io: Io, number: int, shape: Shape, grain: int) -> None:
-    """An output for `TileWriter`, whose tiles start and end at multiples of `grain` columns."""
+    """An output for `Epilogue`, whose tiles start and end at multiples of `grain` columns."""
     io.output(number, shape, 1 if io.stores_across(number) else math.gcd(grain, 8))
 
 
-def spec(io: Io, header: str, unit: Unit, blocks: Size, groups: int, **options: Any) -> KernelSpec:
+def spec(
+    io: Io, header: str, mma: Mma, blocks: Size, warpgroups: int, **options: Any
+) -> KernelSpec:
     """The kernel for tiles of the first operand's dtype."""
-    io.constants(WARPGROUPS=groups)
-    io.line(f"typedef {unit}<{dtype_tag(io.call.operands[0].dtype)}> Mma;")
+    io.constants(WARPGROUPS=warpgroups)
+    io.line(f"typedef {mma}<{dtype_tag(io.call.operands[0].dtype)}> Mma;")
     return io.spec(
-        io.call.template.name, blocks, groups * WARPGROUP_THREADS, header=header, **options
+        io.call.template.name, blocks, warpgroups * WARPGROUP_THREADS, header=header, **options
     )

@@ -1,21 +1,21 @@
-// The products of smem_tile.cuh by Hopper's wgmma, for N of 32, 64, 128, 192 or 256.
+// The GEMMs of tiles.cuh by Hopper's wgmma, for N of 32, 64, 128, 192 or 256.
 #pragma once
 #include "common/smem_tile.cuh"
 
-// Describes a swizzled tile from `offset` bytes on: its address, the distance between its panels, and
-// that between its groups of eight rows.
+// The matrix descriptor of a tile from `offset` bytes on: its address, the distance between its swizzle
+// atoms, and that between its groups of eight rows.
 template <class T, int ROWS>
 LG_FN u64 lg_smem_desc(Tile<Wgmma<T>, ROWS> tile, int offset) {
   const u32 low = ((lg_shared_address(tile.smem, tile.start) & 0x3ffff) >> 4) + (offset >> 4) + (ROWS * 128 >> 4 << 16);
   return (u64)(1 << 30 | 1024 >> 4) << 32 | low;
 }
 
-#define LG_SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define LG_SUMS_16(i) LG_SUMS_4(i), LG_SUMS_4(i + 4), LG_SUMS_4(i + 8), LG_SUMS_4(i + 12)
-#define LG_SUMS_32(i) LG_SUMS_16(i), LG_SUMS_16(i + 16)
-#define LG_SUMS_64(i) LG_SUMS_32(i), LG_SUMS_32(i + 32)
-#define LG_SUMS_96(i) LG_SUMS_64(i), LG_SUMS_32(i + 64)
-#define LG_SUMS_128(i) LG_SUMS_64(i), LG_SUMS_64(i + 64)
+#define LG_ACC_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define LG_ACC_16(i) LG_ACC_4(i), LG_ACC_4(i + 4), LG_ACC_4(i + 8), LG_ACC_4(i + 12)
+#define LG_ACC_32(i) LG_ACC_16(i), LG_ACC_16(i + 16)
+#define LG_ACC_64(i) LG_ACC_32(i), LG_ACC_32(i + 32)
+#define LG_ACC_96(i) LG_ACC_64(i), LG_ACC_32(i + 64)
+#define LG_ACC_128(i) LG_ACC_64(i), LG_ACC_64(i + 64)
 
 // The names of the first so many operands.
 #define LG_TEN(t) "%" t "0,%" t "1,%" t "2,%" t "3,%" t "4,%" t "5,%" t "6,%" t "7,%" t "8,%" t "9,"
@@ -31,20 +31,20 @@ LG_FN u64 lg_smem_desc(Tile<Wgmma<T>, ROWS> tile, int offset) {
   "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.%" #type ".%" #type " {" LG_NAMES_##COUNT "}, "
 
 // One step of 16, with the left operand in shared memory or in registers. p0 to p6 are the numbers of
-// the operands after the sums.
-#define LG_DEFINE_WGMMA(N, COUNT, p0, p1, p2, p3, p4, p5, p6)                                                     \
-  template <class T, int TRANSPOSED>                                                                              \
-  LG_FN void lg_wgmma(f32 (&d)[COUNT], u64 a, u64 b, int add) {                                                   \
-    asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #p2 ", 0;" LG_INSTRUCTION(N, COUNT, p4)                   \
-                 "%" #p0 ", %" #p1 ", add, 1, 1, %" #p3 ", %" #p3 "; }"                                           \
-                 : LG_SUMS_##COUNT(0) : "l"(a), "l"(b), "r"(add), "n"(TRANSPOSED), "C"(T::PTX));                  \
-  }                                                                                                               \
-  template <class T, int TRANSPOSED>                                                                              \
-  LG_FN void lg_wgmma(f32 (&d)[COUNT], const u32* a, u64 b) {                                                     \
-    asm volatile(LG_INSTRUCTION(N, COUNT, p6)                                                                     \
-                 "{%" #p0 ",%" #p1 ",%" #p2 ",%" #p3 "}, %" #p4 ", 1, 1, 1, %" #p5 ";"                            \
-                 : LG_SUMS_##COUNT(0)                                                                             \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(TRANSPOSED), "C"(T::PTX));             \
+// the operands after the accumulators.
+#define LG_DEFINE_WGMMA(N, COUNT, p0, p1, p2, p3, p4, p5, p6)                                                  \
+  template <class T, int TRANSPOSED>                                                                           \
+  LG_FN void lg_wgmma(f32 (&d)[COUNT], u64 a, u64 b, int add) {                                                \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #p2 ", 0;" LG_INSTRUCTION(N, COUNT, p4)                \
+                 "%" #p0 ", %" #p1 ", add, 1, 1, %" #p3 ", %" #p3 "; }"                                        \
+                 : LG_ACC_##COUNT(0) : "l"(a), "l"(b), "r"(add), "n"(TRANSPOSED), "C"(T::PTX));                \
+  }                                                                                                            \
+  template <class T, int TRANSPOSED>                                                                           \
+  LG_FN void lg_wgmma(f32 (&d)[COUNT], const u32* a, u64 b) {                                                  \
+    asm volatile(LG_INSTRUCTION(N, COUNT, p6)                                                                  \
+                 "{%" #p0 ",%" #p1 ",%" #p2 ",%" #p3 "}, %" #p4 ", 1, 1, 1, %" #p5 ";"                         \
+                 : LG_ACC_##COUNT(0)                                                                           \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(TRANSPOSED), "C"(T::PTX));          \
   }
 LG_DEFINE_WGMMA(32, 16, 16, 17, 18, 19, 20, 21, 22)
 LG_DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37, 38)
@@ -52,12 +52,12 @@ LG_DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69, 70)
 LG_DEFINE_WGMMA(192, 96, 96, 97, 98, 99, 100, 101, 102)
 LG_DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133, 134)
 
-#undef LG_SUMS_4
-#undef LG_SUMS_16
-#undef LG_SUMS_32
-#undef LG_SUMS_64
-#undef LG_SUMS_96
-#undef LG_SUMS_128
+#undef LG_ACC_4
+#undef LG_ACC_16
+#undef LG_ACC_32
+#undef LG_ACC_64
+#undef LG_ACC_96
+#undef LG_ACC_128
 #undef LG_TEN
 #undef LG_THIRTY
 #undef LG_NINETY
@@ -69,29 +69,29 @@ LG_DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133, 134)
 #undef LG_INSTRUCTION
 #undef LG_DEFINE_WGMMA
 
-template <int DEPTH, class T, int COUNT, int A, int B>
-LG_FN void lg_mma_ABt(f32 (&sums)[COUNT], Tile<Wgmma<T>, A> a, Tile<Wgmma<T>, B> b, bool add) {
+template <int K, class T, int COUNT, int A, int B>
+LG_FN void lg_mma_ABt(f32 (&acc)[COUNT], Tile<Wgmma<T>, A> a, Tile<Wgmma<T>, B> b, bool add) {
 #pragma unroll
-  for (int k = 0; k < DEPTH; k += 16) {
-    const int panel = k / 64 * 128, within = k % 64 * 2;
-    lg_wgmma<T, 0>(sums, lg_smem_desc(a, panel * A + within), lg_smem_desc(b, panel * B + within), add || k);
+  for (int k = 0; k < K; k += 16) {
+    const int atom = k / 64 * 128, within = k % 64 * 2;
+    lg_wgmma<T, 0>(acc, lg_smem_desc(a, atom * A + within), lg_smem_desc(b, atom * B + within), add || k);
   }
 }
 
-template <int DEPTH, class T, int COUNT, int A, int B>
-LG_FN void lg_mma_AtB(f32 (&sums)[COUNT], Tile<Wgmma<T>, A> a, Tile<Wgmma<T>, B> b) {
+template <int K, class T, int COUNT, int A, int B>
+LG_FN void lg_mma_AtB(f32 (&acc)[COUNT], Tile<Wgmma<T>, A> a, Tile<Wgmma<T>, B> b) {
 #pragma unroll
-  for (int k = 0; k < DEPTH; k += 16) lg_wgmma<T, 1>(sums, lg_smem_desc(a, k * 128), lg_smem_desc(b, k * 128), true);
+  for (int k = 0; k < K; k += 16) lg_wgmma<T, 1>(acc, lg_smem_desc(a, k * 128), lg_smem_desc(b, k * 128), true);
 }
 
 template <class T, int COUNT, int PAIRS, int B>
-LG_FN void lg_mma_rs_AB(f32 (&sums)[COUNT], const u32 (&pairs)[PAIRS], Tile<Wgmma<T>, B> b) {
+LG_FN void lg_mma_rs_AB(f32 (&acc)[COUNT], const u32 (&pairs)[PAIRS], Tile<Wgmma<T>, B> b) {
 #pragma unroll
-  for (int k = 0; k < PAIRS / 4; ++k) lg_wgmma<T, 1>(sums, &pairs[4 * k], lg_smem_desc(b, k * 16 * 128));
+  for (int k = 0; k < PAIRS / 4; ++k) lg_wgmma<T, 1>(acc, &pairs[4 * k], lg_smem_desc(b, k * 16 * 128));
 }
 
 template <class T, int COUNT, int PAIRS, int B>
-LG_FN void lg_mma_rs_ABt(f32 (&sums)[COUNT], const u32 (&pairs)[PAIRS], Tile<Wgmma<T>, B> b) {
+LG_FN void lg_mma_rs_ABt(f32 (&acc)[COUNT], const u32 (&pairs)[PAIRS], Tile<Wgmma<T>, B> b) {
 #pragma unroll
-  for (int k = 0; k < PAIRS / 4; ++k) lg_wgmma<T, 0>(sums, &pairs[4 * k], lg_smem_desc(b, k / 4 * B * 128 + k % 4 * 32));
+  for (int k = 0; k < PAIRS / 4; ++k) lg_wgmma<T, 0>(acc, &pairs[4 * k], lg_smem_desc(b, k / 4 * B * 128 + k % 4 * 32));
 }

@@ -1,4 +1,5 @@
-// The DFT of a few values in registers. Every index and root of unity is known when compiling.
+// Cooley-Tukey and prime-factor butterflies: the DFT of a few values in registers. Every index and root
+// of unity is known when compiling.
 #pragma once
 #include "prelude.cuh"
 

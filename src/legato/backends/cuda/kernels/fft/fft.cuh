@@ -1,4 +1,4 @@
-// Fourier transforms and circular convolutions of rows that stay on the chip. A block takes ROWS rows.
+// FFT, inverse real FFT and FFT convolution of rows that stay on the SM. A block takes ROWS rows.
 //
 // Io::load gives one complex value, one real one, or two real neighbours if PAIRED: an even number of
 // real values is transformed as half as many complex ones.

@@ -46,14 +46,14 @@ def _plan(
     passes = stockham.radices(n, dtype, 1 if n < 16 or (reads_across and writes_across) else 2)
     if passes is None:
         return None
-    team = n // max(passes)
+    row_threads = n // max(passes)
     rows = min(
-        range(-(-_THREADS // team), 5 * _THREADS // 2 // team + 1) or [1],
-        key=lambda count: round(stockham.idle_share(n, count, passes), 1),
+        range(-(-_THREADS // row_threads), 5 * _THREADS // 2 // row_threads + 1) or [1],
+        key=lambda count: round(stockham.idle_fraction(n, count, passes), 1),
     )
     if reads_across or writes_across:
         neighbours = min(_ACROSS_BYTES, _ACROSS_BLOCK_BYTES // n) // dtype.itemsize
-        rows = int(dim.power_of_two(max(neighbours, _THREADS // team)))
+        rows = int(dim.power_of_two(max(neighbours, _THREADS // row_threads)))
     rows = max(min(rows, estimate(dim.product(x.shape[:-1]))), 1)
 
     # What goes through pairs of bins meets global memory there, and not in a pass.

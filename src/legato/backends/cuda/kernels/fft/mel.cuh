@@ -1,4 +1,4 @@
-// Mel energies of a waveform, and their gradients, with no frame or spectrum in global memory.
+// The fused STFT and mel spectrogram, and its gradients, with no frame or spectrum in global memory.
 //
 // A block takes a tile of ROWS frames of 2 N samples, HOP apart. It copies their samples to shared
 // memory once and transforms them there. In the other steps neighbouring threads have neighbouring
@@ -32,7 +32,7 @@ struct Frames {
     return {samples.re * window[0], samples.im * window[1]};
   }
 
-  // A thread's share of the tile's samples.
+  // A thread's part of the tile's samples.
   struct Samples { T at[(SPAN + Io::THREADS - 1) / Io::THREADS][1]; };
 
   LG_FN Samples fetch() const {
@@ -67,12 +67,12 @@ struct Frames {
     Mirrored<T> found[(Io::ROWS * PAIRS + Io::THREADS - 1) / Io::THREADS];
     T* const powers = (T*)smem;
     transform(fetch());
-    lg_share_out<Io, PAIRS, true>([&](int round, u32 row, u32 k) {
+    lg_for_each<Io, PAIRS, true>([&](int round, u32 row, u32 k) {
       const Mirrored<C> bins = lg_untangle<Io>(smem, row, k);
       found[round] = {power(bins.low), power(bins.high)};
     });
     __syncthreads();
-    lg_share_out<Io, PAIRS, true>([&](int round, u32 row, u32 k) {
+    lg_for_each<Io, PAIRS, true>([&](int round, u32 row, u32 k) {
       powers[k * Io::ROWS + row] = found[round].low;
       powers[(Io::N - k) * Io::ROWS + row] = found[round].high;
     });
@@ -93,7 +93,7 @@ struct Frames {
     }
   }
 
-  // A banded product. For each of COUNT bands from `first`, and each run of WIDTH frames, calls
+  // A banded matmul. For each of COUNT bands from `first`, and each vector of WIDTH frames, calls
   // take(band, row, sums) with the sums over the band of weight(band, i) * values[i][frame].
   template <int COUNT, int AHEAD, class Weight, class Take>
   LG_FN void sum_bands(int first, const T* values, Weight weight, Take take) const {
@@ -114,9 +114,9 @@ struct Frames {
 #pragma unroll
         for (int k = 0; k < AHEAD; ++k) {
           if (k && i + k >= ends[1]) continue;
-          const Pack<T, WIDTH> run = lg_load<T, WIDTH>(values + (i + k) * Io::ROWS + row);
+          const Pack<T, WIDTH> vec = lg_load<T, WIDTH>(values + (i + k) * Io::ROWS + row);
 #pragma unroll
-          for (int lane = 0; lane < WIDTH; ++lane) sums.at[lane] = fma(weights[k], run.at[lane], sums.at[lane]);
+          for (int e = 0; e < WIDTH; ++e) sums.at[e] = fma(weights[k], vec.at[e], sums.at[e]);
         }
       }
       if (band < COUNT) take(band, row, sums);
@@ -138,8 +138,8 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
       0, frames.find_powers(), [&](u32 mel, int k) { return frames.weight(mel, k); },
       [&](u32 mel, u32 row, const Pack<typename Frames<Io>::T, Frames<Io>::WIDTH>& sums) {
 #pragma unroll
-        for (int lane = 0; lane < frames.WIDTH; ++lane)
-          if (frames.frame(row + lane) < io.frames()) io.store(frames.clip, mel, frames.frame(row + lane), sums.at[lane]);
+        for (int e = 0; e < frames.WIDTH; ++e)
+          if (frames.frame(row + e) < io.frames()) io.store(frames.clip, mel, frames.frame(row + e), sums.at[e]);
       });
 }
 
@@ -188,10 +188,10 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
       const u32 row = at / Io::HOP - back, place = at % Io::HOP + back * Io::HOP;
       const auto part = lg_load<T, STEP>((T*)smem + row * 2 * Io::PITCH + place, row < live && place < 2 * Io::N);
 #pragma unroll
-      for (int lane = 0; lane < STEP; ++lane) sums.at[lane] += part.at[lane];
+      for (int e = 0; e < STEP; ++e) sums.at[e] += part.at[e];
     }
 #pragma unroll
-    for (int lane = 0; lane < STEP; ++lane) io.store(frames.clip, frames.number, at + lane, sums.at[lane]);
+    for (int e = 0; e < STEP; ++e) io.store(frames.clip, frames.number, at + e, sums.at[e]);
   }
 }
 

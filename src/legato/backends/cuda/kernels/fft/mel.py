@@ -28,8 +28,8 @@ NAMES = {
     mel_to_filters_p: "mel_to_filters",
 }
 _MIN_ROWS = 8
-# Sums of the filters' gradient that a thread holds.
-_SUMS = 48
+# Accumulators of the filters' gradient that a thread holds.
+_ACCUMULATORS = 48
 # Values that a thread moves at once in shared memory.
 _ALIGNED = 4
 # Fusion should compute nothing into the window, filters and bands, which every frame reads.
@@ -90,7 +90,7 @@ def spec(io: Io, target: Target) -> KernelSpec:
     if name == "mel_to_samples":
         spare, staged = max(spare, mels * plan.rows), plan.n + 1
     if name == "mel_to_filters":
-        staged = min(mels, max(_SUMS // (plan.n // plan.threads + 1), 1))
+        staged = min(mels, max(_ACCUMULATORS // (plan.n // plan.threads + 1), 1))
         io.constants(CHUNK=staged)
         io.sizes(all_tiles=blocks, each=dim.ceildiv(blocks, io.call.result.shape[0]))
         blocks = io.call.result.shape[0] * -(-mels // staged)

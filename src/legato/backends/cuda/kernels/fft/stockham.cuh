@@ -1,4 +1,4 @@
-// A block's forward DFT of ROWS rows of N complex values, and the steps that make it one of 2 N reals.
+// The Stockham FFT of ROWS rows of N complex values in a block, and the steps that make it one of 2 N reals.
 //
 // There is a Stockham pass for each radix. A thread holds whole butterflies in registers, and between
 // passes they cross one buffer in shared memory. In a pass that goes ACROSS, neighbouring threads have
@@ -21,9 +21,9 @@ template <class... P> struct Passes {};
 // twiddle of a forward transform for the inverse, in so many registers that one block fills an SM.
 LG_FN u32 lg_unknown_zero() { return blockDim.y - 1; }
 
-// Calls visit(round, row, j) for this thread's share of the COUNT places j of each row.
+// Calls visit(round, row, j) for this thread's part of the COUNT places j of each row.
 template <class Io, int COUNT, bool ACROSS, class Visit>
-LG_FN void lg_share_out(Visit visit) {
+LG_FN void lg_for_each(Visit visit) {
   constexpr u32 ITEMS = Io::ROWS * COUNT;
 #pragma unroll
   for (u32 first = 0; first < ITEMS; first += Io::THREADS) {
@@ -43,12 +43,12 @@ LG_FN void lg_passes(char* smem, Read read, Write write, u32 zero) {
   C* const shared = (C*)smem;
   C v[(Io::ROWS * COUNT + Io::THREADS - 1) / Io::THREADS][R];
 
-  lg_share_out<Io, COUNT, P::ACROSS>([&](int round, u32 row, u32 j) {
+  lg_for_each<Io, COUNT, P::ACROSS>([&](int round, u32 row, u32 j) {
 #pragma unroll
     for (int r = 0; r < R; ++r) v[round][r] = read(row, j, r * COUNT);
   });
   if (READS_SHARED && (WRITES_SHARED || !LAST)) __syncthreads();
-  lg_share_out<Io, COUNT, P::ACROSS>([&](int round, u32 row, u32 j) {
+  lg_for_each<Io, COUNT, P::ACROSS>([&](int round, u32 row, u32 j) {
     const u32 k = j % DONE;
 #pragma unroll
     for (int r = 1; r < R; ++r)
@@ -124,5 +124,5 @@ LG_FN void lg_tangle(char* smem, u32 row, u32 k, Mirrored<typename Io::C> bins) 
 // Calls visit(row, k) for each pair of mirrored bins.
 template <class Io, class Visit>
 LG_FN void lg_each_pair(Visit visit) {
-  lg_share_out<Io, Io::N / 2 + 1, Io::PAIRS_ACROSS>([&](int, u32 row, u32 k) { visit(row, k); });
+  lg_for_each<Io, Io::N / 2 + 1, Io::PAIRS_ACROSS>([&](int, u32 row, u32 k) { visit(row, k); });
 }

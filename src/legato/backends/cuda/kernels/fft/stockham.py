@@ -41,7 +41,7 @@ def radices(n: int, dtype: DType, fewest: int = 1) -> tuple[int, ...] | None:
         return None
     counts = (*range(fewest, 6), 1)
     found = next((x for count in counts for x in _factorings(n, count, largest)), None)
-    # With the largest first, each later pass writes long runs.
+    # With the largest first, each later pass writes long contiguous stretches.
     return found[::-1] if found and n // found[-1] <= _MAX_THREADS else None
 
 
@@ -49,7 +49,7 @@ def _threads(n: int, rows: int, passes: Sequence[int]) -> int:
     return -(-rows * n // max(passes) // 32) * 32
 
 
-def idle_share(n: int, rows: int, passes: Sequence[int]) -> float:
+def idle_fraction(n: int, rows: int, passes: Sequence[int]) -> float:
     """How much of a block's time its threads have no butterfly."""
     threads = _threads(n, rows, passes)
     offered = sum(-(-rows * n // radix // threads) * threads * radix for radix in passes)
@@ -116,7 +116,7 @@ class BlockPlan:
             name,
             blocks,
             self.threads,
-            resident=max(REGISTERS_PER_SM // (registers * self.threads), 1),
+            min_blocks_per_sm=max(REGISTERS_PER_SM // (registers * self.threads), 1),
             header=f"fft/{file}.cuh",
             shared_bytes=max(self.buffer * self.dtype.itemsize, shared_bytes),
         )

@@ -1,7 +1,7 @@
-// The columns of gemv.cuh by multiply-adds in float32.
+// GEMV by FMA in float32, with split-K inside the block.
 //
-// A group of GROUP neighbouring threads takes one column, and each thread STEPS runs of its weights.
-// All of those are fetched before any is used and, if they are stable, before the previous kernel has
+// A group of GROUP neighbouring threads takes one column, and each thread STEPS vectors of its weights.
+// All of those are fetched before any is used and, if they are invariant, before the previous kernel has
 // finished.
 //
 // Requires: VECS <= GROUP * STEPS, and GROUP is a power of two.
@@ -22,7 +22,7 @@ LG_FN void columns_fma(const Io& io, idx first, char* smem) {
   const auto stores = [&](int i) { return n < columns && member + i * GROUP < io.rows(); };
 
   typename Io::Element w[STEPS][WIDTH];
-  if (!Io::STABLE) lg_grid_dep_wait();
+  if (!Io::INVARIANT) lg_grid_dep_wait();
 #pragma unroll
   for (int s = 0; s < STEPS; ++s) io.load_w(outs[0], lg_min(n, columns - 1), lg_min(s * GROUP + member, VECS - 1), w[s]);
 #pragma unroll
@@ -34,7 +34,7 @@ LG_FN void columns_fma(const Io& io, idx first, char* smem) {
     if (stores(i)) io.fetch(outs[i], member + i * GROUP, n);
   rows.prepare();
 
-  struct Sums { f32 at[M]; } sums = {};
+  struct Acc { f32 at[M]; } acc = {};
 #pragma unroll
   for (int m = 0; m < M; ++m)
 #pragma unroll
@@ -43,19 +43,19 @@ LG_FN void columns_fma(const Io& io, idx first, char* smem) {
       f32 part = 0;
 #pragma unroll
       for (int i = 0; i < WIDTH; ++i) part = fmaf(Dtype::widen(x.at[i]), Dtype::widen(w[s][i]), part);
-      if (s * GROUP + member < VECS) sums.at[m] += part;
+      if (s * GROUP + member < VECS) acc.at[m] += part;
     }
-  static_assert(GROUP <= 32 || Io::THREADS / 32 * sizeof(Sums) <= Io::SCRATCH_BYTES);
-  sums = lg_reduce_block<GROUP>(sums, [](Sums a, Sums b) {
+  static_assert(GROUP <= 32 || Io::THREADS / 32 * sizeof(Acc) <= Io::SCRATCH_BYTES);
+  acc = lg_reduce_block<GROUP>(acc, [](Acc a, Acc b) {
 #pragma unroll
     for (int m = 0; m < M; ++m) a.at[m] += b.at[m];
     return a;
-  }, (Sums*)smem);
+  }, (Acc*)smem);
 #pragma unroll
   for (int i = 0; i < MINE; ++i) {
     f32 sum[1] = {};
 #pragma unroll
-    for (int m = i * GROUP; m < M && m < (i + 1) * GROUP; ++m) sum[0] = m % GROUP == member ? sums.at[m] : sum[0];
+    for (int m = i * GROUP; m < M && m < (i + 1) * GROUP; ++m) sum[0] = m % GROUP == member ? acc.at[m] : sum[0];
     if (stores(i)) io.store(outs[i], member + i * GROUP, n, sum);
   }
 }

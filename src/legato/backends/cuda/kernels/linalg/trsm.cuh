@@ -1,4 +1,4 @@
-// Solves a x = b by forward substitution, for lower triangles a [batch, n, n] and b [batch, n, m].
+// TRSM by forward substitution: solves a x = b for lower triangles a [batch, n, n] and b [batch, n, m].
 //
 // GROUP neighbouring threads share a column, and each row's sum. Rows that are solved are read back
 // from x.

@@ -1,8 +1,9 @@
-// What the kernels for chunks of the gated delta rule share. ops/nn/recurrent/gated_delta_chunked.py has the mathematics.
+// The chunked gated delta rule (Gated DeltaNet): what its kernels share.
+// ops/nn/recurrent/gated_delta_chunked.py has the mathematics.
 //
-// Each has one warpgroup, whose sums have 64 rows.
+// Each has one warpgroup, whose accumulators have 64 rows.
 //
-// Requires: fp16/bf16, chunks of 64, and DEPTH and VALUES that are multiples of 8, with DEPTH up to WIDE.
+// Requires: fp16/bf16, chunks of 64, and KEY_DIM and VALUE_DIM that are multiples of 8, with KEY_DIM up to WIDE.
 #pragma once
 #include "common/tiles.cuh"
 
@@ -11,7 +12,7 @@ namespace lg::delta {
 enum Factor { SINCE, UNTIL, BETA, HIGH, LOW, FACTORS };
 constexpr int CHUNK = 64, THREADS = 128, TILE_BYTES = CHUNK * 128, FACTOR_BYTES = FACTORS * CHUNK * 4;
 
-// Where a sum lies among its 64 rows and its columns.
+// Where an accumulator lies among its 64 rows and its columns.
 LG_FN int lg_row_of(int i) { return lg_my_row() + i / 2 % 2 * 8; }
 LG_FN int lg_column_of(int i) { return lg_my_column() + i / 4 * 8 + i % 2; }
 
@@ -37,7 +38,7 @@ struct Factors {
     const float2 pair = ((const float2*)(smem + start))[(which * CHUNK + lg_column_of(i & ~1)) / 2];
     return i % 2 ? pair.y : pair.x;
   }
-  // `x` times the decay between the tokens of sum i, or 0 unless the row is `gap` or more after the
+  // `x` times the decay between the tokens of accumulator i, or 0 unless the row is `gap` or more after the
   // column. With TRANSPOSED the two change places.
   template <bool TRANSPOSED = false>
   LG_FN f32 decayed(f32 x, int i, int gap) const {
@@ -50,19 +51,19 @@ struct Factors {
 // Starts to fill two tiles, one after the other, with a chunk's queries and keys.
 template <class Io, class Mma>
 LG_FN void lg_fetch_queries_and_keys(const Io& io, Tile<Mma, CHUNK> queries, Chunk at) {
-  const idx head = at.head / Io::SHARERS, first = at.first(), left = io.tokens() - first;
-  lg_cp_async_tile<Io::DEPTH, Io::WIDE, THREADS>(queries, io.q() + io.q(at.batch, first, head, 0), io.q_pitch(), left);
-  lg_cp_async_tile<Io::DEPTH, Io::WIDE, THREADS>(queries.from_column(Io::WIDE), io.k() + io.k(at.batch, first, head, 0), io.k_pitch(), left);
+  const idx head = at.head / Io::HEADS_PER_KEY, first = at.first(), left = io.tokens() - first;
+  lg_cp_async_tile<Io::KEY_DIM, Io::WIDE, THREADS>(queries, io.q() + io.q(at.batch, first, head, 0), io.q_pitch(), left);
+  lg_cp_async_tile<Io::KEY_DIM, Io::WIDE, THREADS>(queries.from_column(Io::WIDE), io.k() + io.k(at.batch, first, head, 0), io.k_pitch(), left);
 }
 
 // Starts to fill a tile with 64 channels, from `channel`, of a chunk of an array that is shaped as the values.
 template <class Io, class Mma>
 LG_FN void lg_fetch_values(const Io& io, Tile<Mma, CHUNK> tile, const typename Mma::Element* first, idx pitch, Chunk at, int channel) {
-  const bool live = channel + threadIdx.x % 8 * Mma::VEC < Io::VALUES;
+  const bool live = channel + threadIdx.x % 8 * Mma::VEC < Io::VALUE_DIM;
   lg_cp_async_tile<CHUNK, CHUNK, THREADS>(tile, first, pitch, live ? io.tokens() - at.first() : 0);
 }
 
-// A tile, or its transpose, as the left operand of a product.
+// A tile, or its transpose, as the A operand of an MMA.
 template <bool TRANSPOSED, class Mma>
 LG_FN void lg_take(u32 (&pairs)[CHUNK / 4], Tile<Mma, CHUNK> tile) {
   const int warp = threadIdx.x / 32;
@@ -83,7 +84,7 @@ LG_FN bool lg_all_finite(const u32 (&pairs)[CHUNK / 4]) {
   return (zeros[0] | zeros[1] | zeros[2] | zeros[3]) == 0;
 }
 
-// Sets to 0 what is not finite in `pairs`, [channel, token], before a product with a triangle: its
+// Sets to 0 what is not finite in `pairs`, [channel, token], before a GEMM with a triangle: its
 // zeros would carry a NaN to earlier tokens. `first` falls to the least such token of this thread, in
 // each of its two rows.
 template <class Mma>
@@ -97,7 +98,7 @@ LG_FN void lg_take_out_non_finite(u32 (&pairs)[CHUNK / 4], int (&first)[2]) {
     }
 }
 
-// Runs the products that `issue` starts, and waits for them. They use the arrays in `registers`.
+// Runs the MMAs that `issue` starts, and waits for them. They use the arrays in `registers`.
 template <class Mma, class Issue, class... Arrays>
 LG_FN void lg_multiply(Issue issue, Arrays&... registers) {
   (lg_fence_regs(registers), ...);

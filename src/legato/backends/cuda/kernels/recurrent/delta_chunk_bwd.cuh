@@ -1,4 +1,6 @@
-// The gradients of a chunk's queries, keys and gates. A block takes 64 value channels of one head.
+// The chunked gated delta rule, backward: the gradients of a chunk's queries, keys and gates.
+//
+// A block takes 64 value channels of one head.
 #pragma once
 #include "recurrent/delta_chunk.cuh"
 
@@ -8,7 +10,7 @@ using namespace delta;
 template <class Io>
 LG_FN void run(const Io io, u32 tile, char* smem) {
   typedef typename Io::Mma Mma;
-  constexpr int WIDE = Io::WIDE, PARTS = (Io::VALUES + CHUNK - 1) / CHUNK;
+  constexpr int WIDE = Io::WIDE, PARTS = (Io::VALUE_DIM + CHUNK - 1) / CHUNK;
   const int part = tile % PARTS, channel = part * CHUNK;
   const uidx item = tile / PARTS / Io::VALUE_HEADS;
   const Chunk at{(idx)(item / io.chunks()), (idx)(tile / PARTS % Io::VALUE_HEADS), (idx)(item % io.chunks())};
@@ -18,8 +20,8 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
 
   lg_grid_dep_wait();
   lg_fetch_queries_and_keys(io, queries, at);
-  lg_cp_async_tile<Io::DEPTH, WIDE, THREADS>(states, io.states() + io.states(at.batch, at.head, at.number, channel, 0), io.states_pitch(), Io::VALUES - channel);
-  lg_cp_async_tile<Io::DEPTH, WIDE, THREADS>(later, io.later() + io.later(at.batch, at.head, at.number, channel, 0), io.later_pitch(), Io::VALUES - channel);
+  lg_cp_async_tile<Io::KEY_DIM, WIDE, THREADS>(states, io.states() + io.states(at.batch, at.head, at.number, channel, 0), io.states_pitch(), Io::VALUE_DIM - channel);
+  lg_cp_async_tile<Io::KEY_DIM, WIDE, THREADS>(later, io.later() + io.later(at.batch, at.head, at.number, channel, 0), io.later_pitch(), Io::VALUE_DIM - channel);
   lg_fetch_values(io, cotangents, io.cotangent() + io.cotangent(at.batch, at.first(), at.head, channel), io.cotangent_pitch(), at, channel);
   lg_fetch_values(io, u, io.u() + io.u(at.batch, at.first(), at.head, channel), io.u_pitch(), at, channel);
   lg_fetch_values(io, y, io.y() + io.y(at.batch, at.first(), at.head, channel), io.y_pitch(), at, channel);
@@ -27,43 +29,43 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   lg_cp_async_commit();
   lg_cp_async_wait<Mma, 0>();
 
-  typedef f32 Sums[WIDE / 2];
+  typedef f32 Acc[WIDE / 2];
   u32 pairs[CHUNK / 4];
-  // sums = factor * row factor * (left @ right)
-  const auto start = [&](Sums& sums, Tile<Mma, CHUNK> left, Tile<Mma, CHUNK> right, Factor which, f32 factor) {
+  // acc = factor * row factor * (left @ right)
+  const auto start = [&](Acc& acc, Tile<Mma, CHUNK> left, Tile<Mma, CHUNK> right, Factor which, f32 factor) {
 #pragma unroll
-    for (f32& sum : sums) sum = 0;
+    for (f32& sum : acc) sum = 0;
     lg_take<false>(pairs, left);
-    lg_multiply<Mma>([&] { lg_mma_rs_AB(sums, pairs, right); }, sums, pairs);
+    lg_multiply<Mma>([&] { lg_mma_rs_AB(acc, pairs, right); }, acc, pairs);
 #pragma unroll
-    for (int i = 0; i < WIDE / 2; ++i) sums[i] *= factor * factors.of_row(which, i);
+    for (int i = 0; i < WIDE / 2; ++i) acc[i] *= factor * factors.of_row(which, i);
   };
-  // sums += weights @ right, for the cotangent a @ transpose(b) of the scores or of the system.
+  // acc += weights @ right, for the cotangent a @ transpose(b) of the scores or of the system.
   enum Of { SCORES, SYSTEM, SYSTEM_WITHOUT_BETA };
-  const auto add = [&](Sums& sums, Tile<Mma, CHUNK> a, Tile<Mma, CHUNK> b, Tile<Mma, CHUNK> right, Of of, bool turned) {
+  const auto add = [&](Acc& acc, Tile<Mma, CHUNK> a, Tile<Mma, CHUNK> b, Tile<Mma, CHUNK> right, Of of, bool transposed) {
     f32 weights[CHUNK / 2] = {};
     lg_multiply<Mma>([&] { lg_mma_ABt<CHUNK>(weights, a, b, true); }, weights);
 #pragma unroll
     for (int i = 0; i < CHUNK / 2; ++i) {
       f32 x = weights[i] * (of == SCORES ? io.scale() : -1);
-      if (of == SYSTEM) x *= turned ? factors.of_column(BETA, i) : factors.of_row(BETA, i);
-      weights[i] = turned ? factors.template decayed<true>(x, i, of != SCORES) : factors.decayed(x, i, of != SCORES);
+      if (of == SYSTEM) x *= transposed ? factors.of_column(BETA, i) : factors.of_row(BETA, i);
+      weights[i] = transposed ? factors.template decayed<true>(x, i, of != SCORES) : factors.decayed(x, i, of != SCORES);
     }
     lg_narrow<Mma>(weights, pairs);
-    lg_multiply<Mma>([&] { lg_mma_rs_AB(sums, pairs, right); }, sums, pairs);
+    lg_multiply<Mma>([&] { lg_mma_rs_AB(acc, pairs, right); }, acc, pairs);
   };
-  const auto dot = [&](const Sums& sums, Tile<Mma, CHUNK> rows, int half) {
+  const auto dot = [&](const Acc& acc, Tile<Mma, CHUNK> rows, int half) {
     f32 sum = 0;
 #pragma unroll
     for (int i = 2 * half; i < WIDE / 2; i += 4) {
-      const u32 pair = rows.from_column(i / 4 * 8).template read<u32>(lg_row_of(i), i / 4 * 8 % Mma::PANEL + lg_my_column());
-      sum = fmaf(sums[i + 1], lg_half_of<Mma>(pair, 1), fmaf(sums[i], lg_half_of<Mma>(pair, 0), sum));
+      const u32 pair = rows.from_column(i / 4 * 8).template read<u32>(lg_row_of(i), i / 4 * 8 % Mma::ATOM + lg_my_column());
+      sum = fmaf(acc[i + 1], lg_half_of<Mma>(pair, 1), fmaf(acc[i], lg_half_of<Mma>(pair, 0), sum));
     }
     return lg_reduce_warp<4>(sum, [](f32 a, f32 b) { return a + b; });
   };
-  const auto wanted = [&](int i) { return at.first() + lg_row_of(i) < io.tokens() && lg_column_of(i) < Io::DEPTH; };
+  const auto wanted = [&](int i) { return at.first() + lg_row_of(i) < io.tokens() && lg_column_of(i) < Io::KEY_DIM; };
 
-  Sums reading, written;
+  Acc reading, written;
   f32 gates[2][3];
   start(reading, cotangents, states, SINCE, io.scale());
   add(reading, cotangents, u, keys, SCORES, false);
@@ -75,7 +77,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   gates[0][0] = dot(reading, queries, 0), gates[1][0] = dot(reading, queries, 1);
 
   // Weights must round alike both ways round, or what cancels in the gradient of G would not. So the
-  // gradient of beta has a product of its own.
+  // gradient of beta has a GEMM of its own.
   start(reading, y, states, SINCE, -1);
 #pragma unroll
   for (int i = 0; i < WIDE / 2; ++i) written[i] = reading[i], reading[i] *= factors.of_row(BETA, i);

@@ -1,7 +1,7 @@
-// A chunk's inverse and scores. A block takes one chunk of one value head.
+// The chunked gated delta rule's WY representation: a chunk's triangular inverse, and its scores.
 //
-// The inverse is in float32. Its two quarters on the diagonal come by substitution, with a thread for
-// each column, and the one below by two products.
+// A block takes one chunk of one value head. The inverse is in float32. Its two quarters on the diagonal
+// come by substitution, with a thread for each column, and the one below by two matmuls.
 #pragma once
 #include "recurrent/delta_chunk.cuh"
 
@@ -24,8 +24,8 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
 
   f32 overlaps[CHUNK / 2] = {}, scores[CHUNK / 2] = {};
   lg_multiply<Mma>([&] {
-    lg_mma_ABt<Io::DEPTH>(overlaps, keys, keys, true);
-    lg_mma_ABt<Io::DEPTH>(scores, queries, keys, true);
+    lg_mma_ABt<Io::KEY_DIM>(overlaps, keys, keys, true);
+    lg_mma_ABt<Io::KEY_DIM>(scores, queries, keys, true);
   }, overlaps, scores);
   __syncthreads();
 
@@ -61,10 +61,10 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
       inverse[corner + row * PITCH + column] = x[row] = (parts[0] + parts[1]) + (parts[2] + parts[3]);
     }
   }
-  // A product of two quarters, of which each warp takes eight rows. If `a` is a lower triangle, its
+  // A matmul of two quarters, of which each warp takes eight rows. If `a` is a lower triangle, its
   // zeros are skipped, or they would carry a NaN in `b` to earlier tokens.
   const auto times = [&](f32* to, const f32* a, const f32* b, bool lower) {
-    f32 sums[8] = {};
+    f32 acc[8] = {};
     __syncthreads();
     const auto add = [&](int first, bool on_diagonal) {
 #pragma unroll
@@ -74,23 +74,23 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
           const auto entries = lg_load<f32, 4>(a + (8 * warp + r) * PITCH + first + j);
 #pragma unroll
           for (int e = 0; e < 4; ++e)
-            if (!on_diagonal || j + e <= r) sums[r] = fmaf(entries.at[e], b[(first + j + e) * PITCH + column], sums[r]);
+            if (!on_diagonal || j + e <= r) acc[r] = fmaf(entries.at[e], b[(first + j + e) * PITCH + column], acc[r]);
         }
     };
 #pragma unroll 1
     for (int first = 0; first < (lower ? 8 * warp : HALF); first += 8) add(first, false);
     if (lower) add(8 * warp, true);
 #pragma unroll
-    for (int r = 0; r < 8; ++r) to[(8 * warp + r) * PITCH + column] = sums[r];
+    for (int r = 0; r < 8; ++r) to[(8 * warp + r) * PITCH + column] = acc[r];
   };
   times(system + HALF, system + HALF * PITCH, inverse, false);
   times(inverse + HALF * PITCH, inverse + HALF * PITCH + HALF, system + HALF, true);
   __syncthreads();
 #pragma unroll
   for (int row = threadIdx.x / 8; row < CHUNK; row += THREADS / 8) {
-    const int run = threadIdx.x % 8;
-    const auto found = lg_load<f32, 8>(inverse + row * PITCH + 8 * run, row >= HALF || 8 * run < HALF);
-    lg_put<typename Io::Out0>(io, found.at, at.batch, at.head, at.number, row, run);
+    const int vec = threadIdx.x % 8;
+    const auto found = lg_load<f32, 8>(inverse + row * PITCH + 8 * vec, row >= HALF || 8 * vec < HALF);
+    lg_put<typename Io::Out0>(io, found.at, at.batch, at.head, at.number, row, vec);
   }
 }
 

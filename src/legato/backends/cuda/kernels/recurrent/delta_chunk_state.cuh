@@ -1,8 +1,8 @@
-// Carrying the state, or its cotangent, through the chunks of a sequence.
+// The chunked gated delta rule's state recurrence: it carries the state, or its cotangent, along a sequence.
 //
-// A block takes 64 value channels of one head. It holds their part of the state transposed, as sums, and
-// so everything else is transposed too: what comes from the state is then always the left operand of a
-// product, which can stay in registers. With two STAGES, the next chunk is fetched meanwhile.
+// A block takes 64 value channels of one head. It holds their part of the state transposed, in
+// accumulators, and so everything else is transposed too: what comes from the state is then always the A
+// operand of an MMA, which can stay in registers. With two STAGES, the next chunk is fetched meanwhile.
 #pragma once
 #include "recurrent/delta_chunk.cuh"
 
@@ -14,12 +14,12 @@ enum Gives { OUTPUTS, STATES, COTANGENTS };
 template <class Io>
 LG_FN void run(const Io io, u32 tile, char* smem) {
   typedef typename Io::Mma Mma;
-  constexpr int WIDE = Io::WIDE, STAGES = Io::STAGES, PARTS = (Io::VALUES + CHUNK - 1) / CHUNK;
+  constexpr int WIDE = Io::WIDE, STAGES = Io::STAGES, PARTS = (Io::VALUE_DIM + CHUNK - 1) / CHUNK;
   constexpr int STAGE_BYTES = (2 * WIDE / CHUNK + 3) * TILE_BYTES;
   constexpr bool BACKWARD = Io::GIVES == COTANGENTS;
   const int channel = tile % PARTS * CHUNK;
   const idx head = tile / PARTS % Io::VALUE_HEADS, sequence = tile / PARTS / Io::VALUE_HEADS;
-  const auto in_state = [&](int i) { return lg_column_of(i) < Io::DEPTH && channel + lg_row_of(i) < Io::VALUES; };
+  const auto in_state = [&](int i) { return lg_column_of(i) < Io::KEY_DIM && channel + lg_row_of(i) < Io::VALUE_DIM; };
 
   lg_grid_dep_wait();
   idx batch = sequence, first = 0, count = io.chunks();
@@ -45,12 +45,12 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   const auto put_tokens = [&](const u32(&pairs)[CHUNK / 4], Chunk at) {
 #pragma unroll
     for (int p = 0; p < CHUNK / 4; ++p) {
-      u32 turned;
-      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(turned) : "r"(pairs[p]));
+      u32 transposed;
+      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed) : "r"(pairs[p]));
       const idx token = at.first() + p / 2 * 8 + threadIdx.x % 32 / 4;
       const int column = channel + threadIdx.x / 32 * 16 + p % 2 * 8 + lg_my_column();
-      const f32 found[2] = {lg_half_of<Mma>(turned, 0), lg_half_of<Mma>(turned, 1)};
-      if (token < io.tokens() && column < Io::VALUES) lg_put<typename Io::Out0>(io, found, batch, token, head, column / 2);
+      const f32 found[2] = {lg_half_of<Mma>(transposed, 0), lg_half_of<Mma>(transposed, 1)};
+      if (token < io.tokens() && column < Io::VALUE_DIM) lg_put<typename Io::Out0>(io, found, batch, token, head, column / 2);
     }
   };
 

@@ -1,4 +1,4 @@
-// The gated delta rule token by token, with the state in registers.
+// The fused recurrent gated delta rule: token by token, with the state in registers.
 //
 // A warp takes LANES * WIDTH columns of one head's state. LANES neighbouring threads share a row, and
 // each thread holds EACH neighbouring rows, so sums over the rows need only shuffles. A token is
@@ -13,9 +13,9 @@ namespace lg::delta_steps {
 
 template <class Io>
 LG_FN void run(const Io io, u32 tile, char* smem) {
-  constexpr int LANES = Io::LANES, WIDTH = Io::WIDTH, EACH = Io::EACH, VEC = Io::VEC, DEPTH = Io::DEPTH;
-  constexpr int VECS = Io::VALUES / WIDTH, ABREAST = (VECS + LANES - 1) / LANES;
-  constexpr bool WHOLE = 32 / LANES * EACH == DEPTH;
+  constexpr int LANES = Io::LANES, WIDTH = Io::WIDTH, EACH = Io::EACH, VEC = Io::VEC, KEY_DIM = Io::KEY_DIM;
+  constexpr int VECS = Io::VALUE_DIM / WIDTH, ABREAST = (VECS + LANES - 1) / LANES;
+  constexpr bool WHOLE = 32 / LANES * EACH == KEY_DIM;
   const uidx warp = (uidx)tile * (Io::THREADS / 32) + threadIdx.x / 32;
   const idx sequence = warp / ABREAST / Io::VALUE_HEADS, head = warp / ABREAST % Io::VALUE_HEADS;
   const idx wanted = warp % ABREAST * LANES + threadIdx.x % LANES, column = lg_min(wanted, VECS - 1);
@@ -30,7 +30,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   if (sequence >= io.sequences()) return;
   f32 state[EACH][WIDTH];
 #pragma unroll
-  for (int r = 0; r < EACH; ++r) io.load_state(sequence, head, lg_min(top + r, DEPTH - 1), column, state[r]);
+  for (int r = 0; r < EACH; ++r) io.load_state(sequence, head, lg_min(top + r, KEY_DIM - 1), column, state[r]);
   idx batch = sequence, first = 0, end = io.tokens();
   if constexpr (Io::PACKED) {
     i64 from[1], to[1];
@@ -42,9 +42,9 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   const auto fetch = [&](idx t) {
 #pragma unroll
     for (int i = 0; i < EACH / VEC; ++i) {
-      const int run = lg_min(top / VEC + i, DEPTH / VEC - 1);
-      io.load_q(batch, t, head / Io::SHARERS, run, next.q[i]);
-      io.load_k(batch, t, head / Io::SHARERS, run, next.k[i]);
+      const int vec = lg_min(top / VEC + i, KEY_DIM / VEC - 1);
+      io.load_q(batch, t, head / Io::HEADS_PER_KEY, vec, next.q[i]);
+      io.load_k(batch, t, head / Io::HEADS_PER_KEY, vec, next.k[i]);
     }
     io.load_v(batch, t, head, column, next.v);
     io.load_g(batch, t, head, next.g), io.load_beta(batch, t, head, next.beta);
@@ -55,7 +55,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
     const Token token = next;
     if (!Io::SINGLE && t + 1 < end) fetch(t + 1);
     // Rows beyond the last repeat it, and are left out of every sum.
-    const auto live = [&](int r) { return WHOLE || top + r < DEPTH; };
+    const auto live = [&](int r) { return WHOLE || top + r < KEY_DIM; };
     const auto q = [&](int r) { return token.q[r / VEC][r % VEC]; };
     const auto k = [&](int r) { return token.k[r / VEC][r % VEC]; };
     f32 q_factor = io.scale(), k_factor = 1;
@@ -88,7 +88,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   }
 #pragma unroll
   for (int r = 0; r < EACH; ++r)
-    if (top + r < DEPTH && wanted < VECS) lg_put<typename Io::Out1>(io, state[r], sequence, head, top + r, column);
+    if (top + r < KEY_DIM && wanted < VECS) lg_put<typename Io::Out1>(io, state[r], sequence, head, top + r, column);
 }
 
 }  // namespace lg::delta_steps

@@ -46,14 +46,14 @@ _MAX_ROWS = 32
 # Small blocks spread one sequence's heads over the device.
 _STEP_THREADS = 64
 # The key channels for which a block has registers in the chunked templates.
-_MAX_DEPTH = 128
-_TILE_BYTES = CHUNK * tiles.PANEL_BYTES
+_MAX_KEY_DIM = 128
+_TILE_BYTES = CHUNK * tiles.ATOM_BYTES
 _FACTOR_BYTES = 5 * CHUNK * 4
 
 
 def _has_tiles(q: TensorType, others: list[Size], target: Target) -> bool:
-    whole_runs = all(isinstance(n, int) and n > 0 and n % 8 == 0 for n in (q.shape[3], *others))
-    fits = whole_runs and q.shape[3] <= _MAX_DEPTH
+    whole_vectors = all(isinstance(n, int) and n > 0 and n % 8 == 0 for n in (q.shape[3], *others))
+    fits = whole_vectors and q.shape[3] <= _MAX_KEY_DIM
     return fits and target.has_cp_async and dtypes.is_half(q.dtype)
 
 
@@ -63,10 +63,15 @@ def accept(node: Node, target: Target) -> Template | str:
     if name == "delta_steps":
         return _accept_steps(operands, target)
     copied = _COPIED[name]
-    factors, values = operands[copied.index("factors")], operands[2].shape[3:4] * (len(copied) > 3)
+    factors, value_dim = (
+        operands[copied.index("factors")],
+        operands[2].shape[3:4] * (len(copied) > 3),
+    )
     fixed = all(isinstance(n, int) and n > 0 for n in (q.shape[2], factors.shape[1]))
-    if not (fixed and _has_tiles(q, list(values), target) and dim.same(factors.shape[-1], CHUNK)):
-        return f"needs sm_80, fp16 or bf16, channels in eights, and keys of up to {_MAX_DEPTH}"
+    if not (
+        fixed and _has_tiles(q, list(value_dim), target) and dim.same(factors.shape[-1], CHUNK)
+    ):
+        return f"needs sm_80, fp16 or bf16, channels in eights, and keys of up to {_MAX_KEY_DIM}"
     # A block reads its part of the first state before it writes that of the last.
     in_place = ((len(copied), len(node.outputs) - 1),) * (node.params.get("gives") == "outputs")
     return Template(name, (1,) * len(operands), tuple(range(len(copied))), in_place)
@@ -91,24 +96,24 @@ def _accept_steps(operands: list[TensorType], target: Target) -> Template | str:
 
 def _spec_steps(io: Io) -> KernelSpec:
     (q, _, v, _, _, state, *bounds), params = io.call.operands, dict(io.call.params)
-    sequences, heads, depth, values = state.shape[0], *map(int, state.shape[1:])
-    width = math.gcd(values, 4)
-    lanes = next(n for n in (4, 2, 1) if n == 1 or depth <= 32 // n * _ROWS)
-    lanes = min(lanes, next_power_of_two(values // width))
-    each = next_power_of_two(-(-depth * lanes // 32))
-    run = math.gcd(depth, each, tiles.vector_length(q.dtype))
-    io.constants(LANES=lanes, WIDTH=width, EACH=each, VEC=run, DEPTH=depth, VALUES=values)
-    io.constants(THREADS=_STEP_THREADS, VALUE_HEADS=heads, SHARERS=heads // q.shape[2])
+    sequences, heads, key_dim, value_dim = state.shape[0], *map(int, state.shape[1:])
+    width = math.gcd(value_dim, 4)
+    lanes = next(n for n in (4, 2, 1) if n == 1 or key_dim <= 32 // n * _ROWS)
+    lanes = min(lanes, next_power_of_two(value_dim // width))
+    each = next_power_of_two(-(-key_dim * lanes // 32))
+    vec = math.gcd(key_dim, each, tiles.vector_length(q.dtype))
+    io.constants(LANES=lanes, WIDTH=width, EACH=each, VEC=vec, KEY_DIM=key_dim, VALUE_DIM=value_dim)
+    io.constants(THREADS=_STEP_THREADS, VALUE_HEADS=heads, HEADS_PER_KEY=heads // q.shape[2])
     io.constants(PACKED=bool(bounds), L2NORM=params["l2norm"], SINGLE=dim.same(q.shape[1], 1))
     io.sizes(sequences=sequences, tokens=q.shape[1])
     io.scalar("scale", params["scale"])
     io.scalar("eps", NORM_EPS)
-    widths = {"q": run, "k": run, "v": width, "g": 1, "beta": 1, "state": width, "bounds": 1}
+    widths = {"q": vec, "k": vec, "v": width, "g": 1, "beta": 1, "state": width, "bounds": 1}
     for number, (x, name) in enumerate(zip(io.call.operands, widths, strict=False)):
         io.load(f"load_{name}", number, x.shape, widths[name])
     io.output(0, v.shape, width)
     io.output(1, state.shape, width)
-    warps = sequences * heads * -(-values // (width * lanes))
+    warps = sequences * heads * -(-value_dim // (width * lanes))
     blocks = dim.ceildiv(warps, _STEP_THREADS // 32)
     return io.spec("delta_steps", blocks, _STEP_THREADS, header="recurrent/delta_recurrent.cuh")
 
@@ -119,11 +124,13 @@ def spec(io: Io, target: Target) -> KernelSpec:
         return _spec_steps(io)
     operands = dict(zip(_COPIED[name], call.operands, strict=False))
     q, (batch, heads, chunks, *_) = call.operands[0], operands["factors"].shape
-    panels = -(-int(q.shape[3]) // 64)
+    atoms = -(-int(q.shape[3]) // 64)
     for number, (operand, type) in enumerate(operands.items()):
         # The rows are the tokens of [B, T, H, D], or those of a chunk's own matrix.
         io.address(operand, number, row_axis=1 if type.ndim == 4 else 3)
-    io.constants(DEPTH=q.shape[3], WIDE=64 * panels, VALUE_HEADS=heads, SHARERS=heads // q.shape[2])
+    io.constants(
+        KEY_DIM=q.shape[3], WIDE=64 * atoms, VALUE_HEADS=heads, HEADS_PER_KEY=heads // q.shape[2]
+    )
     io.sizes(tokens=q.shape[1], chunks=chunks)
     io.scalar("scale", params["scale"])
 
@@ -131,23 +138,21 @@ def spec(io: Io, target: Target) -> KernelSpec:
         widths, blocks = [8, 2], batch * heads * chunks
         shared_bytes = 2048 + 2 * tiles.staging_bytes(1, CHUNK)
     else:
-        values = call.operands[2].shape[3]
-        io.constants(VALUES=values)
-        widths, blocks = [2, 2, 1], heads * dim.ceildiv(values, PART)
+        value_dim = call.operands[2].shape[3]
+        io.constants(VALUE_DIM=value_dim)
+        widths, blocks = [2, 2, 1], heads * dim.ceildiv(value_dim, PART)
         if name == "delta_gradients":
             blocks *= batch * chunks
-            shared_bytes = (4 * panels + 3) * _TILE_BYTES + _FACTOR_BYTES
+            shared_bytes = (4 * atoms + 3) * _TILE_BYTES + _FACTOR_BYTES
         else:
             widths = [2, 1] if params["gives"] == "outputs" else widths
             blocks *= call.operands[len(operands)].shape[0]
-            shared_bytes = _declare_sweep(
-                io, (2 * panels + 3) * _TILE_BYTES + _FACTOR_BYTES, target
-            )
+            shared_bytes = _declare_sweep(io, (2 * atoms + 3) * _TILE_BYTES + _FACTOR_BYTES, target)
     for number, (result, width) in enumerate(zip(call.results, widths, strict=False)):
         io.output(number, result.shape, width)
     io.line(f"typedef Out{len(call.results) - 1} Last;")
-    unit = tiles.unit(q.dtype, target)
-    return tiles.spec(io, _HEADERS[name], unit, blocks, 1, shared_bytes=shared_bytes)
+    mma = tiles.choose_mma(q.dtype, target)
+    return tiles.spec(io, _HEADERS[name], mma, blocks, 1, shared_bytes=shared_bytes)
 
 
 def _declare_sweep(io: Io, stage_bytes: int, target: Target) -> int:

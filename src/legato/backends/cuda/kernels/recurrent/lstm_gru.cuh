@@ -1,4 +1,4 @@
-// All the steps of an LSTM or a GRU, with the recurrent weights resident on the SM.
+// A persistent RNN: all the steps of an LSTM or a GRU, with the recurrent weights kept on the SM.
 //
 // A block takes one row of the batch. Four neighbouring threads take a hidden unit, and split K: each
 // holds a quarter of the unit's weights for every gate, and then finishes one gate. The first
@@ -66,18 +66,18 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
     next = later, later = fetch(step + 2);
     __syncthreads();
 
-    f32 sums[4] = {};
+    f32 acc[4] = {};
 #pragma unroll
     for (int n = 0; n < GATES * VECTORS; ++n) {
       const float4 x = previous[n / GATES * 4 + quarter];
       const float4 w = n < IN_REGISTERS ? weights[n] : spilled[(n - IN_REGISTERS) * THREADS + threadIdx.x];
-      f32& sum = sums[n % GATES];
+      f32& sum = acc[n % GATES];
       sum = fmaf(w.w, x.w, fmaf(w.z, x.z, fmaf(w.y, x.y, fmaf(w.x, x.x, sum))));
     }
     // A reduce-scatter, which leaves each gate's sum with the thread that finishes it.
     const bool high = quarter & 2, odd = quarter & 1;
-    const f32 a = (high ? sums[2] : sums[0]) + lg_shuffle(high ? sums[0] : sums[2], 2);
-    const f32 b = (high ? sums[3] : sums[1]) + lg_shuffle(high ? sums[1] : sums[3], 2);
+    const f32 a = (high ? acc[2] : acc[0]) + lg_shuffle(high ? acc[0] : acc[2], 2);
+    const f32 b = (high ? acc[3] : acc[1]) + lg_shuffle(high ? acc[1] : acc[3], 2);
     const f32 own = (odd ? b : a) + lg_shuffle(odd ? a : b, 1) + bias[0];
 
     f32 gate = sigmoid(input.x[0] + own), moved;

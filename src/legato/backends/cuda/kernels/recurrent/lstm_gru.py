@@ -61,5 +61,5 @@ def spec(io: Io, target: Target) -> KernelSpec:
         threads,
         header="recurrent/lstm_gru.cuh",
         shared_bytes=shared_bytes,
-        resident=1,
+        min_blocks_per_sm=1,
     )

@@ -1,6 +1,6 @@
-// Joins the sorted runs of each row of 64-bit words in pairs.
+// Merge path: joins in pairs the sorted runs of each row of 64-bit sort keys.
 //
-// A block makes THREADS * ITEMS words of the result. Two warps find which parts of the two runs those
+// A block makes THREADS * ITEMS keys of the result. Two warps find which parts of the two runs those
 // come from, the block copies them to shared memory, and each thread merges ITEMS of them.
 //
 // Requires: THREADS * ITEMS divides the length of a run.
@@ -9,7 +9,7 @@
 
 namespace lg::merge_runs {
 
-// How many of the first `done` words of a merge come from a. The 32 threads of a warp each test one
+// How many of the first `done` keys of a merge come from a. The 32 threads of a warp each test one
 // guess in a round, since a round is a trip to memory.
 template <class ComesFirst>
 LG_FN idx lg_merge_split(idx na, idx nb, idx done, ComesFirst comes_first) {
@@ -26,14 +26,14 @@ LG_FN idx lg_merge_split(idx na, idx nb, idx done, ComesFirst comes_first) {
 template <class Io>
 LG_FN void run(const Io io, u32 tile, char* smem) {
   constexpr int THREADS = Io::THREADS, ITEMS = Io::ITEMS, CHUNK = THREADS * ITEMS;
-  // The gap after every ITEMS words spreads the threads' runs over the banks.
-  struct Shared { u64 words[CHUNK + THREADS]; idx splits[2]; };
+  // The gap after every ITEMS keys spreads the threads' runs over the banks.
+  struct Shared { u64 keys[CHUNK + THREADS]; idx splits[2]; };
   static_assert(sizeof(Shared) <= Io::SHARED_BYTES);
-  auto& [words, splits] = *(Shared*)smem;
+  auto& [keys, splits] = *(Shared*)smem;
   const idx length = io.length(), chunks = (length + CHUNK - 1) / CHUNK;
   const idx row = tile / chunks, first = tile % chunks * CHUNK;
   const int count = lg_min(CHUNK, length - first);
-  const auto word = [&](idx at) {
+  const auto key = [&](idx at) {
     u64 value[1];
     io.load(row, at, value);
     return value[0];
@@ -46,7 +46,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   const idx na = min(run[0], (i64)(length - a)), b = a + na, nb = min(run[0], (i64)(length - b));
   if (threadIdx.x < 64) {
     const int which = threadIdx.x / 32;
-    const idx split = lg_merge_split(na, nb, done + which * count, [&](idx i, idx j) { return word(a + i) <= word(b + j); });
+    const idx split = lg_merge_split(na, nb, done + which * count, [&](idx i, idx j) { return key(a + i) <= key(b + j); });
     if (threadIdx.x % 32 == 0) splits[which] = split;
   }
   __syncthreads();
@@ -57,23 +57,23 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
 #pragma unroll
   for (int k = 0; k < ITEMS; ++k) {
     const int slot = min(k * THREADS + (int)threadIdx.x, count - 1);
-    items[k] = word(slot < own_a ? from_a + slot : from_b + slot - own_a);
+    items[k] = key(slot < own_a ? from_a + slot : from_b + slot - own_a);
   }
 #pragma unroll
-  for (int k = 0; k < ITEMS; ++k) words[k * THREADS + threadIdx.x] = items[k];
+  for (int k = 0; k < ITEMS; ++k) keys[k * THREADS + threadIdx.x] = items[k];
   __syncthreads();
 
   const int before = min((int)threadIdx.x * ITEMS, count);
   int i = max(before - own_b, 0), high = min(before, own_a);
   while (i < high) {
     const int middle = (i + high) / 2;
-    if (words[middle] <= words[own_a + before - 1 - middle]) i = middle + 1;
+    if (keys[middle] <= keys[own_a + before - 1 - middle]) i = middle + 1;
     else high = middle;
   }
   int j = own_a + before - i;
 #pragma unroll
   for (int k = 0; k < ITEMS; ++k) {
-    const u64 x = words[min(i, count - 1)], y = words[min(j, count - 1)];
+    const u64 x = keys[min(i, count - 1)], y = keys[min(j, count - 1)];
     const bool takes_a = j >= count || (i < own_a && x <= y);
     items[k] = takes_a ? x : y;
     i += takes_a;
@@ -82,12 +82,12 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   __syncthreads();
 
 #pragma unroll
-  for (int k = 0; k < ITEMS; ++k) words[threadIdx.x * (ITEMS + 1) + k] = items[k];
+  for (int k = 0; k < ITEMS; ++k) keys[threadIdx.x * (ITEMS + 1) + k] = items[k];
   __syncthreads();
 #pragma unroll
   for (int k = 0; k < ITEMS; ++k) {
     const int slot = k * THREADS + threadIdx.x;
-    if (slot < count) io.store(row, first + slot, words[slot + slot / ITEMS]);
+    if (slot < count) io.store(row, first + slot, keys[slot + slot / ITEMS]);
   }
 }
 

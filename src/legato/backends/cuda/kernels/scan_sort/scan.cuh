@@ -1,5 +1,5 @@
-// The running combination along the middle axis of [outer, length, inner]. If KEYED, it starts again
-// at each new key.
+// The Kogge-Stone inclusive scan along the middle axis of [outer, length, inner]. If KEYED, it is
+// segmented: it starts again at each new key.
 //
 // GROUP neighbouring threads share a line, and go along it AHEAD rounds at a time. With a GROUP of 1,
 // neighbouring threads have neighbouring lines. The order of combining is fixed.

@@ -1,4 +1,4 @@
-"""How the two steps of a sort share out their words."""
+"""The launches of a merge sort's two steps: bitonic sorts of tiles, and merge path."""
 
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import KernelSpec, next_power_of_two
@@ -8,14 +8,14 @@ from legato.ir import dim
 from legato.ir.graph import Node
 from legato.ops.reduce.sort_keys import TILE, sort_tiles_p
 
-# A block of short rows holds at least this many words.
+# A block of short rows holds at least this many keys.
 _MIN_SLOTS = 512
 _MERGE_THREADS = 256
 _MERGE_ITEMS = 8
 
 
 def accept(node: Node, target: Target) -> Template:
-    # The searches of a merge read a few words again, and every thread reads the length of a run.
+    # The searches of a merge read a few keys again, and every thread reads the length of a run.
     return Template(node.op.name, reuse=(1,) if node.op is sort_tiles_p else (2, 2**20))
 
 
@@ -24,17 +24,17 @@ def spec_tiles(io: Io, target: Target) -> KernelSpec:
     width = next_power_of_two(int(min(dim.bounds(length)[1], TILE)))
     slots = max(width, _MIN_SLOTS)
     # Padding a dynamic length to a power of two at most doubles it.
-    share = (
+    tiles_per_block = (
         slots // width
         if isinstance(length, int)
         else dim.maximum(dim.floordiv(slots, 2 * length), 1)
     )
     threads = min(slots // 2, MAX_THREADS)
     io.constants(SLOTS=slots, THREADS=threads, TILE=TILE)
-    io.sizes(rows=rows, length=length, share=share)
+    io.sizes(rows=rows, length=length, tiles_per_block=tiles_per_block)
     io.load("load", 0, shape)
     io.store(shape)
-    blocks = dim.ceildiv(rows * dim.ceildiv(length, TILE), share)
+    blocks = dim.ceildiv(rows * dim.ceildiv(length, TILE), tiles_per_block)
     return io.spec(
         "sort_tiles", blocks, threads, header="scan_sort/sort_tiles.cuh", shared_bytes=8 * slots
     )

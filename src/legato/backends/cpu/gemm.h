@@ -1,4 +1,4 @@
-// A batch of matrix products through a single-threaded BLAS. A unit is one tile of one result.
+// A batched GEMM through a single-threaded BLAS. A unit is one tile of one result.
 //
 // The text before this defines T, the element type, and SCALAR(x), how the BLAS takes a T.
 #include <string.h>
@@ -14,9 +14,9 @@ typedef struct {
                typeof(SCALAR(*(T*)0)), T*, idx);
   idx m, n, k, tile_m, tile_n;
   Matrix a, b;
-} Product;
+} Gemm;
 
-void kernel(void** buffers, const Product* p, i32* fault, i32 site, idx begin, idx end) {
+void kernel(void** buffers, const Gemm* p, i32* error_flag, i32 check_id, idx begin, idx end) {
   const idx down = (p->m + p->tile_m - 1) / p->tile_m, across = (p->n + p->tile_n - 1) / p->tile_n;
   const idx lda = p->a.leading, ldb = p->b.leading, k = p->k;
   T one = {1}, zero = {0};

@@ -36,11 +36,11 @@ def _prefix(x: TensorType, *keys: TensorType, kind: str) -> CKernel:
     )
 
 
-def _words(merging: bool) -> Callable[..., CKernel]:
-    def kernel(words: TensorType, *run: TensorType) -> CKernel:
-        rows, length = words.shape
+def _sort(merging: bool) -> Callable[..., CKernel]:
+    def kernel(keys: TensorType, *run: TensorType) -> CKernel:
+        rows, length = keys.shape
         head = f"enum {{ TILE = {TILE}, MERGING = {int(merging)} }};\n"
-        work = words.size * (_MERGE_WORK if merging else _SORT_WORK)
+        work = keys.size * (_MERGE_WORK if merging else _SORT_WORK)
         return _kernel("sort", head, (length,), rows * dim.ceildiv(length, TILE), work)
 
     return kernel
@@ -58,10 +58,10 @@ def _fft(x: TensorType, *, bins: Size) -> CKernel:
 
 
 #: From operand types and parameters to the kernel.
-ROUTINES: dict[Op, Callable[..., CKernel]] = {
+KERNELS: dict[Op, Callable[..., CKernel]] = {
     dft_p: _fft,
     prefix_p: _prefix,
-    sort_tiles_p: _words(merging=False),
-    merge_runs_p: _words(merging=True),
+    sort_tiles_p: _sort(merging=False),
+    merge_runs_p: _sort(merging=True),
     solve_lower_p: _solve,
 }

@@ -15,7 +15,7 @@ from legato.loops.index import Variable, stride
 from legato.loops.nest import Nest, Store, is_dense_along
 from legato.loops.printer import Writer, from_memory, memory_type
 
-_WIDEST_ACCESS = 16
+_MAX_ACCESS_BYTES = 16
 # Of any one buffer, a thread takes at most this many bytes at a time.
 _MAX_BYTES = 32
 
@@ -26,7 +26,7 @@ def preferred_width(nest: Nest, variable: Variable) -> int:
         (s.slot, s.offset) for s in nest.stores
     ]
     sizes = [slot.dtype.itemsize for slot, offset in accesses if is_dense_along(offset, variable)]
-    width = min(_WIDEST_ACCESS // min(sizes), _MAX_BYTES // max(sizes)) if sizes else 1
+    width = min(_MAX_ACCESS_BYTES // min(sizes), _MAX_BYTES // max(sizes)) if sizes else 1
     longest = dim.bounds(variable.extent)[1]
     while width > 1 and (
         width > longest or (isinstance(variable.extent, int) and variable.extent % width)
@@ -36,8 +36,8 @@ def preferred_width(nest: Nest, variable: Variable) -> int:
 
 
 @dataclass
-class Lanes:
-    """A loop variable split as `outer * width + lane`."""
+class VectorLoop:
+    """A loop variable split as `outer * width + elem`."""
 
     original: Variable
     width: int
@@ -49,15 +49,15 @@ class Lanes:
     def __post_init__(self) -> None:
         extent = self.original.extent
         self.outer = Variable(self.original.name, dim.floordiv(extent, self.width))
-        self.lane = Variable("lane", self.width)
+        self.elem = Variable("elem", self.width)
         self.conditions.append(multiple_of(extent, self.width))
 
     @property
     def position(self) -> Size:
-        return self.outer.value * self.width + (self.lane.value if self.width > 1 else 0)
+        return self.outer.value * self.width + (self.elem.value if self.width > 1 else 0)
 
     def split(self, nest: Nest) -> Nest:
-        """`nest` with `outer` in place of the original variable. `each` defines `lane`."""
+        """`nest` with `outer` in place of the original variable. `each` defines `elem`."""
         rows, columns = (
             tuple(self.outer if v == self.original else v for v in group)
             for group in (nest.rows, nest.columns)
@@ -68,12 +68,12 @@ class Lanes:
         return ex.Substitution({self.original: self.position}).expr(x)
 
     def packed(self, offset: Size, mask: Expr) -> tuple[Size, Expr] | None:
-        """The first lane's offset and a mask for all, if the lanes are one aligned access."""
-        step = stride(offset, self.lane)
+        """The first element's offset and a mask for all, if the elements are one aligned access."""
+        step = stride(offset, self.elem)
         uniform = self._uniform(mask)
         if step is None or not dim.same(step, 1) or uniform is None:
             return None
-        base = offset - self.lane.value
+        base = offset - self.elem.value
         # Aligned everywhere if whatever multiplies each varying part is a multiple of the width.
         factors: dict[tuple[dim.Atom, ...], Size] = {}
         for term, factor in dim.terms(base).items():
@@ -88,12 +88,12 @@ class Lanes:
         return base, uniform
 
     def _uniform(self, mask: Expr) -> Expr | None:
-        """`mask` without the lane, if it is the same for all lanes."""
-        if self.lane not in mask.variables:
+        """`mask` without the element, if it is the same for all elements."""
+        if self.elem not in mask.variables:
             return mask
         if mask.op == "not_negative":
             coarse = dim.floordiv(mask.position, self.width)
-            return None if self.lane in dim.variables(coarse) else ex.not_negative(coarse)
+            return None if self.elem in dim.variables(coarse) else ex.not_negative(coarse)
         if mask.op == "infix" and mask.detail == "&":
             a, b = map(self._uniform, mask.args)
             return None if a is None or b is None else a & b
@@ -103,7 +103,7 @@ class Lanes:
         return f"Pack<{memory_type(slot.dtype)}, {self.width}>"
 
     def load_pack(self, writer: Writer, load: Expr) -> str | None:
-        """An expression for all the lanes of `load`, if one access gets them."""
+        """An expression for all the elements of `load`, if one access gets them."""
         packed = self.packed(load.position, load.args[0])
         if packed is None:
             return None
@@ -114,22 +114,22 @@ class Lanes:
 
     @contextmanager
     def each(self, writer: Writer, roots: Iterable[Expr]) -> Iterator[None]:
-        """A loop over the lanes, in which the wide loads that `roots` need are at hand."""
+        """A loop over the elements, in which the wide loads that `roots` need are at hand."""
         roots = list(roots)
-        writer.hoist(roots, [self.lane])
+        writer.hoist(roots, [self.elem])
         packs = {}
         for x in ex.walk(roots, writer.known):
             if x.op == "load" and (pack := self.load_pack(writer, x)):
                 packs[x] = writer.fresh("pack")
                 writer.line(f"const auto {packs[x]} = {pack};")
         writer.line("#pragma unroll")
-        with writer.block(f"for (idx lane = 0; lane < {self.width}; ++lane)"):
+        with writer.block(f"for (idx elem = 0; elem < {self.width}; ++elem)"):
             for x, name in packs.items():
-                writer.known[x] = from_memory(f"{name}.at[lane]", x.detail.dtype)
+                writer.known[x] = from_memory(f"{name}.at[elem]", x.detail.dtype)
             yield
 
     def store_all(self, writer: Writer, stores: Sequence[Store]) -> None:
-        """Make `stores` for every lane, after everything that any of them reads."""
+        """Make `stores` for every element, after everything that any of them reads."""
         if self.width == 1:
             writer.store_all(stores)
             return
@@ -139,11 +139,11 @@ class Lanes:
         wide = [self.packed(store.offset, store.mask) for store in stores]
         with self.each(writer, (root for store in stores for root in store.roots)):
             for store, name in zip(stores, names, strict=True):
-                writer.line(f"{name}.at[lane] = {writer.value(store.value)};")
+                writer.line(f"{name}.at[elem] = {writer.value(store.value)};")
             for store, name, packed in zip(stores, names, wide, strict=True):
                 if packed is None:
                     target = writer.element(store.slot, store.offset)
-                    writer.line(writer.guarded(store.mask, f"{target} = {name}.at[lane];"))
+                    writer.line(writer.guarded(store.mask, f"{target} = {name}.at[elem];"))
         for store, name, packed in zip(stores, names, wide, strict=True):
             if packed is not None:
                 target = writer.element(store.slot, packed[0])
