@@ -22,7 +22,7 @@ def in_a_room(samples, seed):
 
 def seconds_heard(audio, mode="auto"):
     """For each label, the seconds of speech before and after 5 s. Level stands for the detector."""
-    found = candidates(next(sections(audio, RATE)).samples, mode)
+    found = candidates(next(sections(audio, RATE)), mode)
     probabilities = {n: vad.by_level(channel.powers) for n, channel in found.channels.items()}
     tracks = Router(mode).route(found, probabilities).values()
     halves = {x.label: np.split(vad.is_speech(x.probability), [5 * FRAME_RATE]) for x in tracks}
@@ -64,9 +64,7 @@ def test_crosstalk_is_left_to_the_channel_that_it_comes_from(leak):
 def test_crosstalk_is_muted_in_a_short_pause_while_both_talk():
     left, right = joined(said("de"))[: 12 * RATE], joined(said("en-us"))[: 12 * RATE]
     right[RATE : 2 * RATE] = 0
-    found = candidates(
-        next(sections(channels(left + right / 10, right + left / 10), RATE)).samples, "auto"
-    )
+    found = candidates(next(sections(channels(left + right / 10, right + left / 10), RATE)), "auto")
     probabilities = {n: vad.by_level(channel.powers) for n, channel in found.channels.items()}
     track, pause = Router("auto").route(found, probabilities)[1], slice(65, 85)
     assert track.sound.powers[pause].sum() < found.channels[1].powers[pause].sum() / 100
@@ -74,7 +72,7 @@ def test_crosstalk_is_muted_in_a_short_pause_while_both_talk():
 
 def test_a_quiet_speaker_under_a_loud_one_keeps_every_frame():
     audio = channels(joined(said("de")), joined(said("en-us")) / 300)
-    found = candidates(next(sections(audio, RATE)).samples, "auto")
+    found = candidates(next(sections(audio, RATE)), "auto")
     probabilities = {n: vad.by_level(channel.powers) for n, channel in found.channels.items()}
     for number, track in Router("auto").route(found, probabilities).items():
         np.testing.assert_array_equal(track.sound.samples, found.channels[number].samples)
@@ -84,7 +82,7 @@ def test_a_quiet_speaker_under_a_loud_one_keeps_every_frame():
 def test_panned_voices_are_parted(gains):
     a, b = (joined(said(voice))[: 12 * RATE] for voice in ("de", "en-us"))
     audio = channels(a + gains[1] * b + noise(12, 1e-4), b + gains[0] * a)
-    voices = candidates(next(sections(audio, RATE)).samples, "auto").voices.channels
+    voices = candidates(next(sections(audio, RATE)), "auto").voices.channels
     for voice, truth in zip(voices.values(), (a, b), strict=True):
         assert abs(np.corrcoef(voice.samples.ravel(), truth)[0, 1]) > 0.995
 
@@ -93,7 +91,7 @@ def test_microphones_in_a_room_and_channels_that_are_apart_already_are_not_unmix
     a, b = (joined(said(voice))[: 12 * RATE] for voice in ("de", "en-us"))
     rooms = [in_a_room(a, n) + in_a_room(b, n + 2) for n in (0, 1)]
     for audio in (channels(*rooms), channels(a, b), channels(a, np.roll(a, 40))):
-        assert candidates(next(sections(audio, RATE)).samples, "auto").voices is None
+        assert candidates(next(sections(audio, RATE)), "auto").voices is None
 
 
 def test_two_who_talk_at_once_in_both_channels_are_both_heard(cpu_asr):
@@ -105,9 +103,9 @@ def test_two_who_talk_at_once_in_both_channels_are_both_heard(cpu_asr):
 
 
 def test_silent_channels_and_copies_are_not_searched():
-    samples = next(sections(channels(0 * A, A, -A / 2, B, 0 * A + 0.1), RATE)).samples
-    assert sorted(candidates(samples, "auto").channels) == [1, 3]
-    assert sorted(candidates(samples, "each").channels) == [1, 2, 3]
+    section = next(sections(channels(0 * A, A, -A / 2, B, 0 * A + 0.1), RATE))
+    assert sorted(candidates(section, "auto").channels) == [1, 3]
+    assert sorted(candidates(section, "each").channels) == [1, 2, 3]
 
 
 def test_mix_and_each_do_as_they_are_told():

@@ -5,7 +5,7 @@ import pytest
 
 from legato.speech.chunks import Chunk
 from legato.speech.conditioning import conditioner
-from legato.speech.frames import Spliced, power
+from legato.speech.frames import Lazy, Spliced, power
 from tests.speech.voices import RATE, joined, noise, said
 
 SPEECH = joined(said("en-us"))[: 20 * RATE]
@@ -14,7 +14,13 @@ SPEECH = joined(said("en-us"))[: 20 * RATE]
 def heard(audio):
     frames = audio.reshape(1000, -1)
     prepare = conditioner(
-        Chunk(Spliced((frames,)), np.arange(1000), power(frames), np.ones(1000), np.zeros(1000))
+        Chunk(
+            Spliced((frames,)),
+            np.arange(1000),
+            power(frames),
+            Lazy(lambda: np.ones(1000)),
+            np.zeros(1000),
+        )
     )
     return prepare(Spliced((frames,))).dense().ravel() if prepare else audio
 

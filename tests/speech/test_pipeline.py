@@ -72,7 +72,7 @@ class Model:
 
 
 def events(audios, model, size=8, device="cpu"):
-    batching = pipeline.Batching(device, size, size)
+    batching = pipeline.Batching(device, size, model.bytes_per_chunk)
     options = Options(16000, "auto", word_timestamps=True, timestamps=True)
     return pipeline.transcribe(audios, options, model, Detector(), batching, None)
 
@@ -164,3 +164,20 @@ def test_a_loop_of_one_word_is_a_cry_only_if_the_model_doubts_its_language(langu
     model = Model(lambda words, _: words * 60)
     model.languages = languages
     assert transcribe(speak([7], [0])[0], model).text == text
+
+
+def test_the_limit_on_samples_is_on_each_and_not_on_their_frame():
+    audio, _ = speak([1], [5])
+    assert transcribe(audio * 199, Model()).segments
+    audio[0] = 100.5
+    assert "these reach 100.5" in str(transcribe(audio, Model()))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_one_clip_is_heard_without_asking_the_device_for_its_free_memory(device, monkeypatch):
+    monkeypatch.delattr("legato.extend.free_memory")
+    audio, starts = speak([1, 2], [5, 200])
+    options, batching = Options(16000, "auto", True, True), pipeline.Batching(device, None, 1)
+    *_, (_, result) = pipeline.transcribe([audio], options, Model(), None, batching, None)
+    assert [text for text, _ in timed_words(result)] == [name(1), name(2)]
+    assert np.allclose([start for _, start in timed_words(result)], starts, atol=0.05)

@@ -119,5 +119,5 @@ def test_a_bad_option_is_an_error_at_the_call(cpu_asr, options, error, message):
 
 def test_the_default_batch_fits_half_of_the_free_memory(compiled_device):
     free = lg.extend.free_memory()
-    sizes = [Batching.on(compiled_device, None, need).size for need in (1, free // 12, 2 * free)]
+    sizes = [Batching(compiled_device, None, need).size for need in (1, free // 12, 2 * free)]
     assert sizes == [8 if compiled_device == "cpu" else 64, 4, 1]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import inspect
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -109,7 +110,7 @@ class Recognizer(abc.ABC):
         progress: Callable[[int, float], object] | None = None,
         **options: Any,
     ) -> Generator[pipeline.Event, None, None]:
-        for name in options.keys() - inspect.signature(self._decoder).parameters.keys():
+        for name in options.keys() - self._family_options:
             raise lg.DTypeError(f"{type(self).__name__} has no option {name!r}")
         if not isinstance(channels, str) or channels not in channel_modes.MODES:
             modes = ", ".join(map(repr, channel_modes.MODES))
@@ -120,8 +121,12 @@ class Recognizer(abc.ABC):
         timed = bool(options.get("word_timestamps")), bool(options.get("timestamps", True))
         common = Options(rate, channels, *timed)
         detector = detector_for(vad, self._device)
-        batching = pipeline.Batching.on(self._device, size, decoder.bytes_per_chunk)
+        batching = pipeline.Batching(self._device, size, decoder.bytes_per_chunk)
         return pipeline.transcribe(audios, common, decoder, detector, batching, progress)
+
+    @functools.cached_property
+    def _family_options(self) -> frozenset[str]:
+        return frozenset(inspect.signature(self._decoder).parameters)
 
     @abc.abstractmethod
     def _decoder(self, *args: Any, **options: Any) -> Decoder:

@@ -48,7 +48,7 @@ class VoiceActivity(vad.Detector):
         found, duration = [], 0.0
         for section in sections(audio, require_count("sample_rate", sample_rate, 1)):
             probability = np.zeros(section.samples.shape[1], np.float32)
-            for channel in candidates(section.samples, "auto").channels.values():
+            for channel in candidates(section, "auto").channels.values():
                 places = list(vad.windows(channel.powers))
                 windows = [channel.samples[window] for window, _ in places]
                 rows = self.launch(windows, Inline())() if windows else []

@@ -20,8 +20,9 @@ from legato.speech.frames import (
     smoothed,
     without_short,
 )
+from legato.speech.source import Section
 from legato.speech.unmixing import unmixed
-from legato.speech.vad import is_speech
+from legato.speech.vad import by_level, is_speech
 
 MODES = ("auto", "mix", "each")
 
@@ -82,8 +83,8 @@ class Track:
     """What is to be heard of a section as one stream."""
 
     sound: Channel
-    #: Of speech, in each frame.
-    probability: Floats
+    #: Of speech, in each frame. None leaves it to the level of the sound.
+    probability: Floats | None
     #: The channel that its segments name.
     label: int | None
 
@@ -99,13 +100,13 @@ class Candidates:
     voices: Candidates | None = None
 
 
-def candidates(samples: Floats, mode: str) -> Candidates:
+def candidates(section: Section, mode: str) -> Candidates:
     """Silent channels, and with "auto" scaled copies, cost nothing further."""
-    if mode != "each" and (mode == "mix" or len(samples) == 1):
+    every = {n: Channel(x, section.powers[n]) for n, x in enumerate(section.samples)}
+    if mode != "each" and (mode == "mix" or len(every) == 1):
         return Candidates(
-            {0: Channel.of(samples.mean(0) if len(samples) > 1 else samples[0])}, True
+            {0: Channel.of(section.samples.mean(0))} if len(every) > 1 else every, True
         )
-    every = dict(enumerate(map(Channel.of, samples)))
     live = {n: x for n, x in every.items() if x.powers.max(initial=0) > SILENCE}
     if mode == "each":
         return Candidates(live, False)
@@ -144,11 +145,15 @@ class Router:
     def __init__(self, mode: str) -> None:
         self._mode, self._is_apart = mode, mode == "each"
 
-    def route(self, found: Candidates, probabilities: Mapping[int, Floats]) -> dict[int, Track]:
+    def route(
+        self, found: Candidates, probabilities: Mapping[int, Floats] | None
+    ) -> dict[int, Track]:
+        """Without a detector's `probabilities`, levels stand for them."""
         channels = found.channels
         if found.is_mixed and not self._is_apart:
             ((number, channel),) = channels.items()
-            return {0: Track(channel, probabilities[number], None)}
+            return {0: Track(channel, probabilities[number] if probabilities else None, None)}
+        probabilities = probabilities or {n: by_level(x.powers) for n, x in channels.items()}
         speech = {n: is_speech(probabilities[n]) for n in channels}
         if self._mode == "each" or len(channels) < 2:
             self._is_apart |= not found.is_mixed and any(mask.any() for mask in speech.values())

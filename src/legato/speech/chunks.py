@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from legato.speech.channels import Track
 from legato.speech.frames import (
+    FRAME_RATE,
     SILENCE,
     Floats,
+    Lazy,
     Mask,
     Spliced,
     decibels,
@@ -22,7 +24,7 @@ from legato.speech.frames import (
     smoothed,
     without_short,
 )
-from legato.speech.vad import is_speech
+from legato.speech.vad import by_level, is_speech
 
 # What is kept on each side of speech, since the detector may miss a soft start or end.
 _MARGIN = frames_in(0.4)
@@ -54,8 +56,8 @@ class Chunk:
     #: Its number in the recording.
     source: np.ndarray[Any, np.dtype[np.int64]]
     powers: Floats
-    #: Of speech.
-    probability: Floats
+    #: Its `probability`. Without a detector, the model can start before that is known.
+    detected: Lazy
     #: Its channel, or `MIXED`.
     labels: np.ndarray[Any, np.dtype[np.int64]]
 
@@ -63,30 +65,50 @@ class Chunk:
         return len(self.source)
 
     def __getitem__(self, frames: slice) -> Chunk:
-        return Chunk(*(getattr(self, field.name)[frames] for field in fields(self)))
+        if frames.indices(len(self)) == (0, len(self), 1):
+            return self
+        fields = self.samples, self.source, self.powers, self.detected, self.labels
+        return Chunk(*(field[frames] for field in fields))  # type: ignore[arg-type]
 
     @classmethod
     def of(cls, track: Track, first: int) -> Chunk:
-        sound, count = track.sound, len(track.probability)
+        powers, given, count = track.sound.powers, track.probability, len(track.sound.powers)
         labels = np.full(count, MIXED if track.label is None else track.label)
-        samples = Spliced((sound.samples,))
-        return cls(samples, first + np.arange(count), sound.powers, track.probability, labels)
+        detected = Lazy(lambda: by_level(powers) if given is None else given)
+        samples = Spliced((track.sound.samples,))
+        return cls(samples, np.arange(first, first + count), powers, detected, labels)
 
     @classmethod
     def joined(cls, parts: Sequence[Chunk]) -> Chunk:
         if len(parts) == 1:
             return parts[0]
-        samples = Spliced(tuple(piece for x in parts for piece in x.samples.pieces))
-        rest = (np.concatenate([getattr(x, f.name) for x in parts]) for f in fields(cls)[1:])
-        return cls(samples, *rest)
+        return cls(
+            Spliced(tuple(piece for x in parts for piece in x.samples.pieces)),
+            np.concatenate([x.source for x in parts]),
+            np.concatenate([x.powers for x in parts]),
+            Lazy.joined([x.detected for x in parts]),
+            np.concatenate([x.labels for x in parts]),
+        )
+
+    @property
+    def probability(self) -> Floats:
+        """Of speech."""
+        return self.detected.values
 
     @functools.cached_property
     def speech(self) -> Mask:
         return is_speech(self.probability)
 
     @functools.cached_property
+    def seconds(self) -> float:
+        """Of speech, or of all of it if it has none."""
+        return (int(np.count_nonzero(self.speech)) or len(self)) / FRAME_RATE
+
+    @functools.cached_property
     def splices(self) -> list[int]:
         """The frames that follow a gap."""
+        if not len(self) or self.source[-1] - self.source[0] < len(self):
+            return []
         return ((self.source[1:] - self.source[:-1] > 1).nonzero()[0] + 1).tolist()
 
     @functools.cached_property
@@ -140,9 +162,11 @@ class Chunker:
         return int(self._parts[0].source[0]) if self._parts else None
 
     def add(self, section: Chunk, own: slice) -> Iterator[Chunk]:
-        wanted = _wanted(section, self._is_detected)[own]
-        parts = [section[own][start:end] for start, end in runs(wanted)]
-        if wanted.sum() < _DENSE * len(wanted):
+        spans = (
+            (max(a, own.start), min(b, own.stop)) for a, b in _wanted(section, self._is_detected)
+        )
+        parts = [section[start:end] for start, end in spans if start < end]
+        if sum(map(len, parts)) < _DENSE * (own.stop - own.start):
             parts = [replace(x, samples=Spliced((x.samples.dense(),))) for x in parts]
         self._parts += parts
         while sum(map(len, self._parts)) > self._window:
@@ -176,12 +200,13 @@ class Chunker:
             yield chunk
 
 
-def _wanted(section: Chunk, is_detected: bool) -> Mask:
-    """All but the middles of the long gaps."""
+def _wanted(section: Chunk, is_detected: bool) -> Iterator[tuple[int, int]]:
+    """The starts and ends of all but the middles of the long gaps."""
     gaps = ~section.speech if is_detected else section.powers <= SILENCE
-    wanted = np.ones(len(section), bool)
+    position = 0
     for start, end in runs(gaps):
         first, after = start + _MARGIN * bool(start), end - _MARGIN * (end < len(section))
         if after - first >= (_SHORTEST_GAP if is_detected else _SHORTEST_SILENCE):
-            wanted[first:after] = False
-    return wanted
+            yield position, first
+            position = after
+    yield position, len(section)

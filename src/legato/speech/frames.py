@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -39,14 +41,38 @@ class Spliced:
         return np.concatenate(self.pieces)
 
 
+class Lazy:
+    """A value for each frame, computed when first read. Slicing and joining do not read it."""
+
+    def __init__(self, compute: Callable[[], Floats]) -> None:
+        self._compute = compute
+
+    @functools.cached_property
+    def values(self) -> Floats:
+        return self._compute()
+
+    def __getitem__(self, frames: slice) -> Lazy:
+        return Lazy(lambda: self.values[frames])
+
+    @classmethod
+    def joined(cls, parts: Sequence[Lazy]) -> Lazy:
+        return cls(lambda: np.concatenate([part.values for part in parts]))
+
+
 def frames_in(seconds: float) -> int:
     return round(seconds * FRAME_RATE)
 
 
-def power(samples: Floats) -> Floats:
-    """The variance of each frame of [..., frames, samples], so that a DC offset does not count."""
+def energy(samples: Floats) -> Floats:
+    """The sum of squares of each frame of [..., frames, samples]."""
+    sums: Floats = np.einsum("...i,...i->...", samples, samples)
+    return sums
+
+
+def power(samples: Floats, energies: Floats | None = None) -> Floats:
+    """The variance of each frame, so that a DC offset does not count."""
     mean = np.einsum("...i->...", samples) / FRAME_SAMPLES
-    squares = np.einsum("...i,...i->...", samples, samples) / FRAME_SAMPLES
+    squares = (energy(samples) if energies is None else energies) / FRAME_SAMPLES
     variance: Floats = np.maximum(squares - mean * mean * np.float32(1 + 1e-6), 0)
     return variance
 
@@ -65,6 +91,8 @@ def smoothed(values: Floats | Mask, reach: int) -> Floats:
 
 def runs(mask: Mask) -> list[tuple[int, int]]:
     """The start and end of each stretch in which `mask` is true."""
+    if not np.count_nonzero(mask):
+        return []
     # `np.diff` takes ten times as long to add the ends.
     padded = np.zeros(len(mask) + 2, bool)
     padded[1:-1] = mask

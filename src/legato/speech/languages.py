@@ -13,7 +13,7 @@ import numpy as np
 
 from legato.speech.chunks import Chunk
 from legato.speech.decoder import Hypothesis, Languages
-from legato.speech.frames import FRAME_RATE, frames_in
+from legato.speech.frames import frames_in
 
 # A detected probability counts in full for this many seconds of speech, and at most so many times.
 _FULL_SECONDS, _MAX_WEIGHT = 6, 1.5
@@ -49,12 +49,11 @@ class Evidence:
 
     @classmethod
     def of(cls, chunk: Chunk, hypothesis: Hypothesis, stream: int = 0) -> Evidence:
-        seconds = (chunk.speech.sum() or len(chunk)) / FRAME_RATE
-        return cls(hypothesis.languages or {hypothesis.language: 1}, float(seconds), stream)
+        return cls(hypothesis.languages or {hypothesis.language: 1}, chunk.seconds, stream)
 
     @classmethod
     def certain(cls, chunk: Chunk, language: str, stream: int) -> Evidence:
-        return cls({language: 1}, float(chunk.speech.sum() or len(chunk)) / FRAME_RATE, stream)
+        return cls({language: 1}, chunk.seconds, stream)
 
     @property
     def likeliest(self) -> str:

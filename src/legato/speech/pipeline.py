@@ -17,6 +17,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -52,19 +53,23 @@ _WINDOWS_ON_GPU, _WINDOWS_ON_CPU = 64, 8
 @dataclass(frozen=True)
 class Batching:
     device: str
-    #: The most chunks in a batch.
-    size: int
-    #: How many of those each unfinished recording allows for, which bounds the memory of one.
-    per_recording: int
+    #: The batch size that the caller gave, if any.
+    given: int | None
+    bytes_per_chunk: int
 
-    @classmethod
-    def on(cls, device: str, size: int | None, bytes_per_chunk: int) -> Batching:
-        """By default a power of two, so that it seldom differs from one run to the next."""
-        if size is not None:
-            return cls(device, size, size)
-        most = _CHUNKS_ON_GPU if device.startswith("cuda") else _CHUNKS_ON_CPU
-        fitting = max(lg.extend.free_memory(device) // 2 // bytes_per_chunk, 1)
-        return cls(device, min(most, 1 << fitting.bit_length() - 1), _CHUNKS_PER_RECORDING)
+    @functools.cached_property
+    def size(self) -> int:
+        """The most chunks in a batch: by default a power of two, which seldom differs by run."""
+        if self.given is not None:
+            return self.given
+        most = _CHUNKS_ON_GPU if self.device.startswith("cuda") else _CHUNKS_ON_CPU
+        fitting = max(lg.extend.free_memory(self.device) // 2 // self.bytes_per_chunk, 1)
+        return min(most, 1 << fitting.bit_length() - 1)
+
+    @property
+    def per_recording(self) -> int:
+        """How many of those each unfinished recording allows for, which bounds its memory."""
+        return self.given or _CHUNKS_PER_RECORDING
 
 
 def transcribe(
@@ -76,27 +81,31 @@ def transcribe(
     progress: Callable[[int, float], object] | None,
 ) -> Generator[Event, None, None]:
     on_gpu, failures = batching.device.startswith("cuda"), list[Exception]()
+    # It seldom needs the default batch size, which takes a call to the driver.
+    is_one_clip = _is_one_clip(audios, options.sample_rate)
     reading, pool = (
-        Inline() if _is_one_clip(audios) else ThreadPoolExecutor(_THREADS, f"legato-{name}")
+        Inline() if is_one_clip else ThreadPoolExecutor(_THREADS, f"legato-{name}")
         for name in ("reading", "staging")
     )
     detection = None
     if detector:
-        most = min(_WINDOWS_ON_GPU, 4 * batching.size) if on_gpu else _WINDOWS_ON_CPU
+        most = _WINDOWS_ON_GPU if on_gpu else _WINDOWS_ON_CPU
+        most = min(most, 4 * batching.size) if on_gpu and not is_one_clip else most
         launch = functools.partial(detector.launch, pool=pool)
         detection = Stage(launch, most, chunks=vad.HOP / decoder.window)
     shared = Shared(options, decoder, detection, Scheduler(on_gpu), reading, pool)
     waiting = enumerate(_taken(audios, failures))
     unfinished, readers, events = dict[int, Recording](), deque[Recording](), deque[Event]()
 
-    most_unfinished = _BATCHES_AHEAD * batching.size
+    side_by_side = 1 if is_one_clip else batching.size
+    most_unfinished = _BATCHES_AHEAD * side_by_side
 
     def tell(number: int, outcome: Any) -> None:
         events.append((number, outcome))
 
     def feed() -> bool:
         """Recordings take turns, so that their files are decoded side by side."""
-        while len(readers) < min(_THREADS, batching.size) and len(unfinished) < most_unfinished:
+        while len(readers) < min(_THREADS, side_by_side) and len(unfinished) < most_unfinished:
             if not (item := next(waiting, None)):
                 break
             unfinished[item[0]] = Recording(item[1], shared, functools.partial(tell, item[0]))
@@ -110,6 +119,8 @@ def transcribe(
         return True
 
     def batch_size() -> int:
+        if is_one_clip and shared.scheduler.waiting_chunks() < 2:
+            return 1
         return min(batching.size, batching.per_recording * max(len(unfinished), 1))
 
     told: dict[int, float] = {}
@@ -133,9 +144,9 @@ def transcribe(
         raise failure
 
 
-def _is_one_clip(audios: Iterable[Any]) -> bool:
+def _is_one_clip(audios: Any, sample_rate: int) -> bool:
     alone = isinstance(audios, list) and len(audios) == 1 and hasattr(audios[0], "shape")
-    return alone and np.prod(audios[0].shape) <= 60 * SAMPLE_RATE  # type: ignore[index, return-value]
+    return alone and math.prod(audios[0].shape) <= 60 * min(sample_rate, SAMPLE_RATE)
 
 
 def _taken(audios: Iterable[Any], failures: list[Exception]) -> Iterator[Any]:

@@ -67,10 +67,10 @@ class Recording:
         self._sections = sections(audio, shared.options.sample_rate)
         self._reading: Any = shared.readers.submit(self._read)
         self._router = Router(shared.options.channels)
-        self._chunkers = defaultdict[int, Chunker](
+        self._chunkers: defaultdict[int, Chunker] = defaultdict(
             lambda: Chunker(shared.decoder.window, shared.decoder.fill, self._is_detected)
         )
-        self._routed = Future[None]()
+        self._routed: Future[None] = Future()
         self._routed.set(None)
         #: The frame up to which it has been cut into chunks, and at the end its seconds.
         self._position, self._duration = 0, math.inf
@@ -78,8 +78,8 @@ class Recording:
         #: By the numbers of chunks: the first frame of each unfinished one, what the model takes
         #: each one's language for (None if it has no speech), and what was decided before each.
         self._starts: dict[int, int] = {}
-        self._evidence = defaultdict[int, Future[Evidence | None]](Future)
-        self._decided = defaultdict[int, Future[Sequence[Evidence]]](Future)
+        self._evidence: defaultdict[int, Future[Evidence | None]] = defaultdict(Future)
+        self._decided: defaultdict[int, Future[Sequence[Evidence]]] = defaultdict(Future)
         self._decided[0].set(())
         self._early: list[tuple[float, int, int, Segment]] = []
         self._segments: list[Segment] = []
@@ -99,7 +99,7 @@ class Recording:
 
     def _read(self) -> tuple[Section, Candidates]:
         section = next(self._sections)
-        return section, candidates(section.samples, self._shared.options.channels)
+        return section, candidates(section, self._shared.options.channels)
 
     def _fail(self, error: lg.Error) -> None:
         self._reading = None
@@ -109,7 +109,9 @@ class Recording:
         section, found = self._reading.result()
         is_last = section.duration is not None
         self._reading = None if is_last else self._shared.readers.submit(self._read)
-        found, probabilities = await self._find_speech(found)
+        probabilities = None
+        if self._shared.detection:
+            found, probabilities = await self._find_speech(found, self._shared.detection)
         await previous
         tracks = self._router.route(found, probabilities)
         end, chunks = section.first + section.own.stop, list[tuple[int, Chunk]]()
@@ -129,23 +131,24 @@ class Recording:
                 self._evidence[number].set(None)
         self._deliver()
 
-    async def _find_speech(self, found: Candidates) -> tuple[Candidates, dict[int, Floats]]:
-        if found.voices and self._is_detected:
-            voices, probabilities = await self._find_speech(found.voices)
+    async def _find_speech(
+        self, found: Candidates, detection: Stage
+    ) -> tuple[Candidates, dict[int, Floats]]:
+        if found.voices:
+            voices, probabilities = await self._find_speech(found.voices, detection)
             if talk_at_once(probabilities):
                 return voices, probabilities
-        each = await self._tasks.gather(map(self._detect, found.channels.values()))
+        each = await self._tasks.gather(self._detect(x, detection) for x in found.channels.values())
         return found, dict(zip(found.channels, each, strict=True))
 
-    async def _detect(self, channel: Channel) -> Floats:
-        if self._shared.detection is None:
-            return vad.by_level(channel.powers)
+    async def _detect(self, channel: Channel, detection: Stage) -> Floats:
         places, submit = list(vad.windows(channel.powers)), self._tasks.submit
-        futures = [submit(self._shared.detection, channel.samples[x]) for x, _ in places]
+        futures = [submit(detection, channel.samples[x]) for x, _ in places]
         return vad.stitched(len(channel.powers), places, [await future for future in futures])
 
     async def _transcribe(self, number: int, stream: int, chunk: Chunk) -> None:
         listener, given = self._listener, self._shared.decoder.language
+        self._shared.scheduler.meanwhile(lambda: (chunk.seconds, chunk.stretches))
         found = await listener.decode(listener.request(chunk, given, is_opening=not number))
         own = Evidence.of(chunk, found, stream)
         has_speech = not listener.is_invented(chunk, found)
@@ -218,7 +221,7 @@ class Recording:
             self._tell(self._transcript())
 
     def _transcript(self) -> Transcript:
-        spoken = Counter[str | None]()
+        spoken: Counter[str | None] = Counter()
         for segment in self._segments:
             spoken[segment.language] += round((segment.end - segment.start) * FRAME_RATE)
         return Transcript(

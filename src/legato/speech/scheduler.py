@@ -56,15 +56,21 @@ class Scheduler:
 
     def __init__(self, is_async: bool) -> None:
         self._is_async = is_async
-        self._ready = deque[Callable[[], None]]()
+        self._ready: deque[Callable[[], None]] = deque()
         self._queues: dict[Stage, deque[_Request]] = {}
+        self._chores: deque[Callable[[], object]] = deque()
         self._numbers = itertools.count()
-        self._running = deque[tuple[Stage, list[_Request], Callable[[], Sequence[Any]]]]()
+        self._running: deque[tuple[Stage, list[_Request], Callable[[], Sequence[Any]]]] = deque()
 
     def submit(self, stage: Stage, item: Any) -> Future[Any]:
         request = _Request(next(self._numbers), item, Future())
         self._queues.setdefault(stage, deque()).append(request)
         return request.result
+
+    def meanwhile(self, chore: Callable[[], object]) -> None:
+        """Work that only fills a cache, for when the host would otherwise wait for a batch."""
+        if self._is_async:
+            self._chores.append(chore)
 
     def step(self, batch_size: int, feed: Callable[[], bool]) -> bool:
         """Do the most urgent thing, and say whether there was one.
@@ -87,7 +93,7 @@ class Scheduler:
 
         So it never waits for the host to cut chunks, and three batches of audio are in memory.
         """
-        running, waiting = self._running_batches(), self._waiting_chunks()
+        running, waiting = self._running_batches(), self.waiting_chunks()
         is_full = waiting >= batch_size
         if self._launch_other(only_full=True):
             return True
@@ -104,7 +110,7 @@ class Scheduler:
         is_enough = is_full or (is_behind and 2 * waiting >= batch_size)
         return bool(is_enough or not will_grow) and self._launch_batch(batch_size)
 
-    def _waiting_chunks(self) -> int:
+    def waiting_chunks(self) -> int:
         return sum(len(queue) for stage, queue in self._queues.items() if stage.max_batch is None)
 
     def _running_batches(self) -> int:
@@ -136,7 +142,9 @@ class Scheduler:
         return True
 
     def _wait(self) -> None:
-        _, requests, wait = self._running.popleft()
+        stage, requests, wait = self._running.popleft()
+        while self._chores and stage.max_batch is None:
+            self._chores.popleft()()
         for request, result in zip(requests, wait(), strict=True):
             request.result.set(result)
 
@@ -156,7 +164,7 @@ class TaskGroup:
 
     def spawn(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         """It runs at once, until it has to wait."""
-        result = Future[T]()
+        result: Future[T] = Future()
         self._resume(coroutine, result)
         return result
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import legato as lg
-from legato.speech.frames import FRAME_SAMPLES, SAMPLE_RATE, Floats, frames_in
+from legato.speech.frames import FRAME_SAMPLES, SAMPLE_RATE, Floats, energy, frames_in, power
 
 #: The frames on each side of a section's own that it shares with its neighbours.
 CONTEXT = frames_in(1)
@@ -27,6 +27,8 @@ _BLOCK = 1 << 19
 class Section:
     #: [channels, frames, samples]. The recording's last frame is filled up with zeros.
     samples: Floats
+    #: [channels, frames]
+    powers: Floats
     #: The number of its first frame in the recording.
     first: int
     #: The recording's length in seconds, if this is its last section.
@@ -67,7 +69,12 @@ def _cut(parts: list[Floats], start: int, end: int) -> list[Floats]:
 
 def _section(parts: list[Floats], first: int, duration: float | None) -> Section:
     samples = np.ascontiguousarray(np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0])
-    return Section(_checked(samples).reshape(len(samples), -1, FRAME_SAMPLES), first, duration)
+    samples = samples.reshape(len(samples), -1, FRAME_SAMPLES)
+    energies = energy(samples)
+    # No sample is louder than its frame, so sound audio is spared a search for its peak.
+    if not energies.max(initial=0) < _LOUDEST**2:
+        _checked(samples)
+    return Section(samples, power(samples, energies), first, duration)
 
 
 def _blocks(audio: Any, sample_rate: int) -> Generator[Floats, None, None]:

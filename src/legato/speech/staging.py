@@ -9,7 +9,7 @@ import numpy as np
 import legato as lg
 from legato.speech.frames import Floats, Spliced
 
-_COPYING_THREADS = 4
+_COPYING_THREADS = 8
 
 
 class Inline(Executor):

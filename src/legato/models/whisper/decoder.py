@@ -118,7 +118,7 @@ class WhisperDecoder:
     def _with_text(self, found: Sequence[Span], alignment: Alignment | None) -> list[Span]:
         """The tokens are decoded together, as the bytes of a character may lie in two phrases."""
         end = self._vocabulary.end
-        groups = [tuple(token for token in phrase.tokens if token < end) for phrase in found]
+        groups = [tuple([token for token in phrase.tokens if token < end]) for phrase in found]
         if alignment:
             texts = iter(self._texts([(token,) for group in groups for token in group]))
             pieces = [list(itertools.islice(texts, len(group))) for group in groups]

@@ -1,5 +1,6 @@
 """The 30 s that Whisper hears at once, and how its tokens for them fall into phrases."""
 
+import itertools
 from collections.abc import Sequence
 
 from legato.speech.decoder import Span
@@ -16,7 +17,7 @@ def phrases(tokens: Sequence[int], first_timestamp: int, frames: int) -> list[Sp
     def time(token: int, default: int) -> int:
         return min(token - first_timestamp, frames) if token >= first_timestamp else default
 
-    stamps = [token >= first_timestamp for token in tokens]
-    cuts = [n for n in range(1, len(tokens)) if stamps[n - 1] and stamps[n]]
+    stamps = [n for n, token in enumerate(tokens) if token >= first_timestamp]
+    cuts = [n for before, n in itertools.pairwise(stamps) if n == before + 1]
     groups = (list(tokens[a:b]) for a, b in zip([0, *cuts], [*cuts, len(tokens)], strict=True))
     return [Span("", x, time(x[0], 0), time(x[-1], frames)) for x in groups if x]
