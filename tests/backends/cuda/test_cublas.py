@@ -26,7 +26,7 @@ def sizes(rng):
     """(m, n, k): each in turn odd and up to 50,000, beside others that are aligned or odd."""
     for k in DEPTHS:
         yield *rng.choice([64, 80, 128, 256], 2), k
-    for axis, step in itertools.matmul(range(3), (1, 8, 1, 8)):
+    for axis, step in itertools.product(range(3), (1, 8, 1, 8)):
         drawn = rng.integers(1, 200 // step, 3) * step
         drawn[axis] = int(50_000 ** rng.uniform(0.5, 1)) | 1
         yield tuple(drawn)
@@ -93,7 +93,7 @@ def test_split_k_is_kept_where_it_is_right(gpu):
 
     context = get_device(gpu).context
     context.enter()
-    for (m, n), k in itertools.matmul([(64, 64), (1024, 512)], (49152, 49153)):
+    for (m, n), k in itertools.product([(64, 64), (1024, 512)], (49152, 49153)):
         operands = Matrix(0, 0, m, transposed=True), Matrix(0, 0, n, transposed=False)
         call = GemmCall(1, m, n, k, *operands, bias=False, residual=False, tf32=False)
         with context.lock:
