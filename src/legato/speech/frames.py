@@ -65,7 +65,8 @@ def frames_in(seconds: float) -> int:
 
 def energy(samples: Floats) -> Floats:
     """The sum of squares of each frame of [..., frames, samples]."""
-    sums: Floats = np.einsum("...i,...i->...", samples, samples)
+    with np.errstate(all="ignore"):  # The caller reports samples that are not finite.
+        sums: Floats = np.vecdot(samples, samples)
     return sums
 
 

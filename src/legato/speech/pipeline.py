@@ -82,7 +82,9 @@ def transcribe(
 ) -> Generator[Event, None, None]:
     on_gpu, failures = batching.device.startswith("cuda"), list[Exception]()
     # It seldom needs the default batch size, which takes a call to the driver.
-    is_one_clip = _is_one_clip(audios, options.sample_rate)
+    is_one_clip = (
+        isinstance(audios, list) and len(audios) == 1 and _is_clip(audios[0], options.sample_rate)
+    )
     reading, pool = (
         Inline() if is_one_clip else ThreadPoolExecutor(_THREADS, f"legato-{name}")
         for name in ("reading", "staging")
@@ -103,13 +105,22 @@ def transcribe(
     def tell(number: int, outcome: Any) -> None:
         events.append((number, outcome))
 
+    def admit() -> None:
+        """Short clips are all read before any is cut, or the threads would fight for the GIL."""
+        clips: list[Recording] = []
+        while len(readers) < (side_by_side if clips else min(_THREADS, side_by_side)):
+            if len(unfinished) == most_unfinished or not (item := next(waiting, None)):
+                break
+            number, audio = item
+            unfinished[number] = Recording(audio, shared, functools.partial(tell, number))
+            readers.append(unfinished[number])
+            clips = [*clips, readers[-1]] if _is_clip(audio, options.sample_rate) else []
+        for clip in clips:
+            clip.wait_until_read()
+
     def feed() -> bool:
         """Recordings take turns, so that their files are decoded side by side."""
-        while len(readers) < min(_THREADS, side_by_side) and len(unfinished) < most_unfinished:
-            if not (item := next(waiting, None)):
-                break
-            unfinished[item[0]] = Recording(item[1], shared, functools.partial(tell, item[0]))
-            readers.append(unfinished[item[0]])
+        admit()
         if not readers:
             return False
         if (reader := readers.popleft()).has_more:
@@ -144,9 +155,9 @@ def transcribe(
         raise failure
 
 
-def _is_one_clip(audios: Any, sample_rate: int) -> bool:
-    alone = isinstance(audios, list) and len(audios) == 1 and hasattr(audios[0], "shape")
-    return alone and math.prod(audios[0].shape) <= 60 * min(sample_rate, SAMPLE_RATE)
+def _is_clip(audio: Any, sample_rate: int) -> bool:
+    """Whether it is in memory already, and a minute at most."""
+    return hasattr(audio, "shape") and math.prod(audio.shape) <= 60 * min(sample_rate, SAMPLE_RATE)
 
 
 def _taken(audios: Iterable[Any], failures: list[Exception]) -> Iterator[Any]:

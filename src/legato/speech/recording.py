@@ -93,6 +93,10 @@ class Recording:
     def seconds_done(self) -> float:
         return min(self._settled() / FRAME_RATE, self._duration)
 
+    def wait_until_read(self) -> None:
+        """An error is left for `feed`."""
+        self._reading.exception()
+
     def feed(self) -> None:
         """Start on the next section, and have a thread read the one after."""
         self._routed = self._tasks.spawn(self._cut(self._routed))
