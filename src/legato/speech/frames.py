@@ -63,19 +63,21 @@ def frames_in(seconds: float) -> int:
     return round(seconds * FRAME_RATE)
 
 
-def energy(samples: Floats) -> Floats:
-    """The sum of squares of each frame of [..., frames, samples]."""
+def moments(samples: Floats) -> tuple[Floats, Floats]:
+    """The sum and the sum of squares of each frame of [..., frames, samples]."""
     with np.errstate(all="ignore"):  # The caller reports samples that are not finite.
-        sums: Floats = np.vecdot(samples, samples)
-    return sums
+        return np.einsum("...i->...", samples), np.vecdot(samples, samples)
 
 
-def power(samples: Floats, energies: Floats | None = None) -> Floats:
+def variance(sums: Floats, squares: Floats) -> Floats:
+    mean = sums / FRAME_SAMPLES
+    found: Floats = np.maximum(squares / FRAME_SAMPLES - mean * mean * np.float32(1 + 1e-6), 0)
+    return found
+
+
+def power(samples: Floats) -> Floats:
     """The variance of each frame, so that a DC offset does not count."""
-    mean = np.einsum("...i->...", samples) / FRAME_SAMPLES
-    squares = (energy(samples) if energies is None else energies) / FRAME_SAMPLES
-    variance: Floats = np.maximum(squares - mean * mean * np.float32(1 + 1e-6), 0)
-    return variance
+    return variance(*moments(samples))
 
 
 def decibels(powers: Floats) -> Floats:

@@ -101,9 +101,10 @@ class Recording:
         """Start on the next section, and have a thread read the one after."""
         self._routed = self._tasks.spawn(self._cut(self._routed))
 
-    def _read(self) -> tuple[Section, Candidates]:
-        section = next(self._sections)
-        return section, candidates(section, self._shared.options.channels)
+    def _read(self) -> tuple[Section, Candidates | None]:
+        """Small arrays are left to the caller's thread: each op on one would hand over the GIL."""
+        section, mode = next(self._sections), self._shared.options.channels
+        return section, candidates(section, mode) if len(section.samples) > 1 else None
 
     def _fail(self, error: lg.Error) -> None:
         self._reading = None
@@ -111,6 +112,7 @@ class Recording:
 
     async def _cut(self, previous: Future[None]) -> None:
         section, found = self._reading.result()
+        found = found or candidates(section, self._shared.options.channels)
         is_last = section.duration is not None
         self._reading = None if is_last else self._shared.readers.submit(self._read)
         probabilities = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import math
 import os
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import legato as lg
-from legato.speech.frames import FRAME_SAMPLES, SAMPLE_RATE, Floats, energy, frames_in, power
+from legato.speech.frames import FRAME_SAMPLES, SAMPLE_RATE, Floats, frames_in, moments, variance
 
 #: The frames on each side of a section's own that it shares with its neighbours.
 CONTEXT = frames_in(1)
@@ -27,12 +28,19 @@ _BLOCK = 1 << 19
 class Section:
     #: [channels, frames, samples]. The recording's last frame is filled up with zeros.
     samples: Floats
-    #: [channels, frames]
-    powers: Floats
+    moments: tuple[Floats, Floats]
     #: The number of its first frame in the recording.
     first: int
     #: The recording's length in seconds, if this is its last section.
     duration: float | None
+
+    @functools.cached_property
+    def powers(self) -> Floats:
+        """[channels, frames]. It raises if the samples are no audio."""
+        # No sample is louder than its frame, so sound audio is spared a search for its peak.
+        if not self.moments[1].max(initial=0) < _LOUDEST**2:
+            _checked(self.samples)
+        return variance(*self.moments)
 
     @property
     def own(self) -> slice:
@@ -70,11 +78,7 @@ def _cut(parts: list[Floats], start: int, end: int) -> list[Floats]:
 def _section(parts: list[Floats], first: int, duration: float | None) -> Section:
     samples = np.ascontiguousarray(np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0])
     samples = samples.reshape(len(samples), -1, FRAME_SAMPLES)
-    energies = energy(samples)
-    # No sample is louder than its frame, so sound audio is spared a search for its peak.
-    if not energies.max(initial=0) < _LOUDEST**2:
-        _checked(samples)
-    return Section(samples, power(samples, energies), first, duration)
+    return Section(samples, moments(samples), first, duration)
 
 
 def _blocks(audio: Any, sample_rate: int) -> Generator[Floats, None, None]:

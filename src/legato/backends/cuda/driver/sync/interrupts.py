@@ -11,8 +11,9 @@ from legato.backends.cuda.driver.api import cu, ok
 from legato.backends.cuda.driver.sync.error_flags import ErrorFlag
 from legato.backends.cuda.driver.sync.timeline import Timeline, has_finished
 
-# A poll spins for this many seconds. Then it naps for a fraction of the time that it has waited.
-_SPIN = 5e-3
+# A poll spins for this many seconds, which keeps the core warm for what follows a short wait. Then
+# it naps for a fraction of the time that it has waited.
+_SPIN = 20e-3
 _NAP_FRACTION = 1 / 200
 _MAX_NAP = 1e-3
 # Ctrl-C stops loops only if one call has held the device for this many seconds. A quicker one is
