@@ -5,14 +5,14 @@ from legato.backends.cpu.backend import CpuBackend
 from legato.compiler.fusion.tasks import Origin
 from legato.compiler.memory.arena import Layout, check_layout, lay_out
 from legato.compiler.pipeline import build_plan
-from legato.compiler.plan import Buffer, Loop, Run
+from legato.compiler.plan import Buffer, LaunchStep, Loop
 
 ORIGIN = Origin(("test",), None)
 OUTSIDE = Buffer("input", 1)
 
 
 def run(reads, writes):
-    return Run(None, tuple(reads), tuple(writes), ORIGIN, job=None)
+    return LaunchStep(None, tuple(reads), tuple(writes), ORIGIN, job=None)
 
 
 def test_a_chain_of_products_needs_room_for_two_at_any_size():

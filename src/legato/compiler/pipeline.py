@@ -10,11 +10,11 @@ from legato.compiler.passes.channels_last import choose_layouts
 from legato.compiler.passes.fold_batch_norm import fold_batch_norms
 from legato.compiler.passes.fold_transposes import fold_transposes
 from legato.compiler.passes.gemm_epilogues import fuse_gemm_epilogues
-from legato.compiler.passes.horizontal_fusion import NORMS, join_products, merge_projections
+from legato.compiler.passes.horizontal_fusion import NORMS, join_gemms, merge_projections
 from legato.compiler.passes.select import select_kernels
 from legato.compiler.passes.simplify import remove_fences, simplify
 from legato.compiler.passes.split_reductions import split_long_reductions
-from legato.compiler.passes.weight_prepack import split_off_preparation
+from legato.compiler.passes.weight_prepack import split_off_prepacking
 from legato.compiler.plan import Plan
 from legato.ir.graph import Graph
 from legato.ir.verifier import verify
@@ -26,7 +26,7 @@ def optimize(graph: Graph, backend: Backend, declined: list[str]) -> Graph:
     graph = merge_projections(simplify(choose_layouts(graph)), backend)
     if any(node.op in NORMS for node in graph.all_nodes()):
         graph = simplify(select_kernels(graph, backend, declined))
-    graph = join_products(fuse_gemm_epilogues(fold_transposes(graph, backend), backend), backend)
+    graph = join_gemms(fuse_gemm_epilogues(fold_transposes(graph, backend), backend), backend)
     graph = remove_fences(simplify(split_long_reductions(graph)))
     verify(graph)
     return graph
@@ -35,7 +35,7 @@ def optimize(graph: Graph, backend: Backend, declined: list[str]) -> Graph:
 def build_plan(graph: Graph, backend: Backend, donated: Container[int] = ()) -> Plan:
     """The plan for `graph`, which may overwrite the inputs numbered in `donated`."""
     declined: list[str] = []
-    graph, preparation = split_off_preparation(optimize(graph, backend, declined))
+    graph, prepacking = split_off_prepacking(optimize(graph, backend, declined))
     assigner = Assigner(backend)
     inputs, steps, outputs = assigner.program(fuse_into_tasks(graph, backend), donated)
     constants = {buffer: data for data, buffer in assigner.constants.items()}
@@ -46,6 +46,6 @@ def build_plan(graph: Graph, backend: Backend, donated: Container[int] = ()) -> 
         constants,
         tuple(steps),
         stacking,
-        preparation,
+        prepacking,
         tuple(declined),
     )

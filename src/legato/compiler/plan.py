@@ -21,7 +21,7 @@ class Buffer:
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class LaunchStep:
     """One launch. Its buffer arguments are `reads`, then `writes`."""
 
     call: Call
@@ -57,20 +57,20 @@ class Branch:
     origin: Origin
 
 
-Step: TypeAlias = Run | Loop | Branch
+Step: TypeAlias = LaunchStep | Loop | Branch
 
 
-def runs(steps: Iterable[Step]) -> Iterator[Run]:
+def runs(steps: Iterable[Step]) -> Iterator[LaunchStep]:
     """Every launch, those inside loops and branches too."""
     for step in steps:
-        if isinstance(step, Run):
+        if isinstance(step, LaunchStep):
             yield step
         else:
             yield from runs(step.body if isinstance(step, Loop) else step.then + step.otherwise)
 
 
 def has_loops(steps: Iterable[Step]) -> bool:
-    branches = (step for step in steps if not isinstance(step, Run))
+    branches = (step for step in steps if not isinstance(step, LaunchStep))
     return any(isinstance(s, Loop) or has_loops(s.then + s.otherwise) for s in branches)
 
 
@@ -83,8 +83,8 @@ class Plan:
     steps: tuple[Step, ...]
     #: The arena's buffers from the bottom up, each with those that it must lie above.
     stacking: Mapping[Buffer, tuple[Buffer, ...]]
-    #: What to run once, as the plan is loaded, for the constants that are `Prepared`.
-    preparation: Graph | None = None
+    #: What to run once, as the plan is loaded, for the constants that are `Prepacked`.
+    prepacking: Graph | None = None
     #: For `explain()`: the ops whose kernels declined them, and why.
     declined: tuple[str, ...] = ()
 

@@ -287,7 +287,7 @@ def _build(
     plans = [build_plan(segment.graph, backend, segment.donated) for segment in segments]
     every = list(plans)
     for plan in every:
-        every += [build_plan(plan.preparation, backend)] if plan.preparation else []
+        every += [build_plan(plan.prepacking, backend)] if plan.prepacking else []
     cubins = nvrtc.cubins([source for plan in every for source in all_sources(plan)], saved)
     return plans, {nvrtc.fingerprint(source): cubin for source, cubin in cubins.items()}
 

@@ -80,14 +80,14 @@ class Runner:
         """Compiled again if weights that it derived others from have since been exported."""
         export, plan = Storage.last_export, self._executable.plan
         if export is not self._checked:
-            if plan and plan.preparation and may_be_outdated(plan.preparation):
+            if plan and plan.prepacking and may_be_outdated(plan.prepacking):
                 self._executable = self._load()
             self._checked = export
         return self._executable
 
     def _launcher(self, sizes: Mapping[str, int]) -> Launcher:
         first = self.executable
-        return _Renewed(self, sizes) if first.plan and first.plan.preparation else first.bind(sizes)
+        return _Renewed(self, sizes) if first.plan and first.plan.prepacking else first.bind(sizes)
 
     def bind(self, sizes: Mapping[str, int]) -> Binding:
         def make() -> Binding:

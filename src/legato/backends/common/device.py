@@ -10,14 +10,14 @@ from weakref import WeakValueDictionary
 
 from legato._util.locks import cached_property
 from legato.compiler.backend import Backend
-from legato.compiler.passes.weight_prepack import Prepared, recipe
-from legato.compiler.plan import Buffer, Plan, Run
+from legato.compiler.passes.weight_prepack import Prepacked, recipe
+from legato.compiler.plan import Buffer, LaunchStep, Plan
 from legato.ir.dtypes import DType, HostArray
 from legato.ir.graph import Graph, TensorType
 from legato.ops.core.storage import Data, Storage
 
 #: What each launch is issued inside, so that other profilers can name it.
-Ranges: TypeAlias = Mapping[Run, AbstractContextManager[Any]]
+Ranges: TypeAlias = Mapping[LaunchStep, AbstractContextManager[Any]]
 
 NO_KERNELS: Mapping[str, bytes] = MappingProxyType({})
 
@@ -28,7 +28,7 @@ _COPY_BYTES = [1 << bits for bits in range(28, 19, -1)]
 class KernelTime(NamedTuple):
     """One launch that ran."""
 
-    run: Run
+    run: LaunchStep
     seconds: float
 
 
@@ -92,7 +92,7 @@ class Device(ABC):
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._preparations: WeakValueDictionary[Hashable, _Preparation] = WeakValueDictionary()
+        self._prepackings: WeakValueDictionary[Hashable, _Preparation] = WeakValueDictionary()
 
     @abstractmethod
     def upload(self, host: HostArray) -> Storage:
@@ -129,18 +129,18 @@ class Device(ABC):
         """Plans that derive the same things from the same weights share them."""
         constants = Constants()
         results: Sequence[Storage] = ()
-        if plan.preparation:
-            constants.prepared = self._prepare(plan.preparation, saved)
+        if plan.prepacking:
+            constants.prepared = self._prepare(plan.prepacking, saved)
             results = constants.prepared.results
         for buffer, data in plan.constants.items():
             constants[buffer] = (
-                results[data.number] if isinstance(data, Prepared) else self._on_device(data)
+                results[data.number] if isinstance(data, Prepacked) else self._on_device(data)
             )
         return constants
 
     def _prepare(self, graph: Graph, saved: Mapping[str, bytes]) -> _Preparation:
         key = recipe(graph)
-        return self._preparations.get(key) or self._preparations.setdefault(
+        return self._prepackings.get(key) or self._prepackings.setdefault(
             key, _Preparation(self.load(graph, frozenset(), saved).bind({}).call(()))
         )
 

@@ -25,7 +25,7 @@ from legato.backends.cpu.toolchain import LIBRARIES, CCompiler, function_address
 from legato.compiler.fusion.tasks import LibraryGemm
 from legato.compiler.memory.arena import lay_out
 from legato.compiler.pipeline import build_plan
-from legato.compiler.plan import Branch, Buffer, Plan, Run, Step, index_error, runs
+from legato.compiler.plan import Branch, Buffer, LaunchStep, Plan, Step, index_error, runs
 from legato.ir import dim
 from legato.ir.graph import Graph
 
@@ -78,7 +78,7 @@ class CpuDevice(HostDevice):
         }
 
 
-def _source(run: Run) -> str:
+def _source(run: LaunchStep) -> str:
     if isinstance(run.call, LibraryGemm):
         return gemm_source(run.call.operand_dtype)
     assert isinstance(run.call, CKernel)
@@ -107,7 +107,12 @@ class _Launch:
     """A `Job` of `pool.h`, complete but for the addresses of its buffers."""
 
     def __init__(
-        self, run: Run, library: Module, sizes: Mapping[str, int], error_flag: int, threads: int
+        self,
+        run: LaunchStep,
+        library: Module,
+        sizes: Mapping[str, int],
+        error_flag: int,
+        threads: int,
     ) -> None:
         call = run.call
         if isinstance(call, LibraryGemm):
@@ -154,7 +159,7 @@ class _Binding:
         self._run(dict(zip(buffers, addresses, strict=True)), self._issue)
 
     def warm_up(self, inputs: Sequence[HostStorage], ranges: Ranges) -> list[HostStorage]:
-        def issue(run: Run) -> None:
+        def issue(run: LaunchStep) -> None:
             with ranges[run]:
                 self._issue(run)
 
@@ -163,7 +168,7 @@ class _Binding:
     def time(self, inputs: Sequence[HostStorage], ranges: Ranges) -> list[KernelTime]:
         times = []
 
-        def issue(run: Run) -> None:
+        def issue(run: LaunchStep) -> None:
             with ranges[run]:
                 start = perf_counter()
                 self._issue(run)
@@ -173,11 +178,11 @@ class _Binding:
         self._call(inputs, issue)
         return times
 
-    def _issue(self, run: Run) -> None:
+    def _issue(self, run: LaunchStep) -> None:
         self._share_out(self._launches[run].job)
 
     def _call(
-        self, inputs: Sequence[HostStorage], issue: Callable[[Run], None]
+        self, inputs: Sequence[HostStorage], issue: Callable[[LaunchStep], None]
     ) -> list[HostStorage]:
         plan, device = self._plan, self._device
         storages = dict(zip(plan.inputs, inputs, strict=True))
@@ -185,7 +190,7 @@ class _Binding:
         self._run({buffer: storage.address for buffer, storage in storages.items()}, issue)
         return [storages[buffer] for buffer in plan.outputs]
 
-    def _run(self, addresses: dict[Buffer, int], issue: Callable[[Run], None]) -> None:
+    def _run(self, addresses: dict[Buffer, int], issue: Callable[[LaunchStep], None]) -> None:
         device = self._device
         addresses |= {buffer: storage.address for buffer, storage in self._constants.items()}
         with device.lock:
@@ -199,10 +204,13 @@ class _Binding:
             self._play(self._plan.steps, addresses, issue)
 
     def _play(
-        self, steps: Sequence[Step], addresses: Mapping[Buffer, int], issue: Callable[[Run], None]
+        self,
+        steps: Sequence[Step],
+        addresses: Mapping[Buffer, int],
+        issue: Callable[[LaunchStep], None],
     ) -> None:
         for step in steps:
-            if isinstance(step, Run):
+            if isinstance(step, LaunchStep):
                 issue(step)
                 if self._error_flag.value:
                     raise index_error(step.origin)

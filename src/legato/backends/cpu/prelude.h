@@ -30,7 +30,7 @@ LG_FN f32 lg_from_f16(f16 x) {
 }
 LG_FN f16 lg_to_f16(f32 x) {
   const u32 rest = lg_bits(x) & 0x7fffffff;
-  // Floats next to 0.5 are 2^-24 apart, as subnormal halves are, so the addition does the rounding.
+  // Floats next to 0.5 are 2^-24 apart, as fp16 subnormals are, so the addition does the rounding.
   const u32 subnormal = lg_bits(lg_float(rest) + 0.5f) - lg_bits(0.5f);
   const u32 normal = (rest - 0x38000000 + 0xfff + (rest >> 13 & 1)) >> 13;
   const u32 finite = rest < 0x38800000 ? subnormal : normal;

@@ -43,7 +43,7 @@ from legato.backends.cuda.driver.sync.error_flags import Checkpoint
 from legato.backends.cuda.nvrtc import SET_CONDITION, all_sources
 from legato.compiler.fusion.tasks import LibraryGemm
 from legato.compiler.memory.arena import lay_out
-from legato.compiler.plan import Buffer, Loop, Plan, Run, Step, has_loops, runs
+from legato.compiler.plan import Buffer, LaunchStep, Loop, Plan, Step, has_loops, runs
 from legato.compiler.schedule.dependencies import Footprint
 from legato.ir import dim
 
@@ -107,7 +107,7 @@ class _Binding:
             **{buffer: RuntimeArgument(number) for buffer, number in numbers.items()},
             **{buffer: storage.address for buffer, storage in self._constants.items()},
         }
-        control = [SET_CONDITION for step in plan.steps if not isinstance(step, Run)]
+        control = [SET_CONDITION for step in plan.steps if not isinstance(step, LaunchStep)]
         executable.load([*(variant.source for variant in self._variants.values()), *control])
         outputs = set(plan.outputs)
         self._operands = [
@@ -123,7 +123,7 @@ class _Binding:
         self._addresses |= {x: start + span.start for x, span in self._layout.ranges.items()}
         for cached in ("_replayer", "_for_others"):
             self.__dict__.pop(cached, None)
-        self._runs: dict[PlainLaunch, Run] = {}
+        self._runs: dict[PlainLaunch, LaunchStep] = {}
         self._steps = tuple(self._launches(self._plan.steps))
         self._arena_start = start
 
@@ -155,7 +155,7 @@ class _Binding:
             return any(map(self._checks_indices, itertools.chain(*launch.bodies)))
         return bool(self._runs[launch].check_id)
 
-    def _footprint(self, run: Run, *scratch: range) -> Footprint:
+    def _footprint(self, run: LaunchStep, *scratch: range) -> Footprint:
         def span(buffer: Buffer) -> range:
             address = self._addresses[buffer]
             # A call's own arrays, which never overlap one that is written, count as far below 0.
@@ -166,7 +166,7 @@ class _Binding:
 
     def _launches(self, steps: Sequence[Step]) -> Iterator[Launch]:
         for step in steps:
-            if isinstance(step, Run):
+            if isinstance(step, LaunchStep):
                 for launch in self._launch(step):
                     self._runs[launch] = step
                     yield launch
@@ -177,7 +177,7 @@ class _Binding:
                 decider = function_of(self._modules[SET_CONDITION], "set_condition")
                 yield Conditional(self._addresses[step.predicate], bodies, error_flag, decider)
 
-    def _launch(self, run: Run) -> Iterator[PlainLaunch]:
+    def _launch(self, run: LaunchStep) -> Iterator[PlainLaunch]:
         """The launch for `run`, unless it has nothing to write."""
         arguments = [self._addresses[buffer] for buffer in run.buffers]
         if isinstance(run.call, LibraryGemm):

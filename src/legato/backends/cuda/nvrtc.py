@@ -14,7 +14,7 @@ from legato._util.errors import ArgumentError, CompileError, DependencyError
 from legato.backends.common.kernel_cache import compile_all
 from legato.backends.cuda.codegen.kernel import Kernel, Variant
 from legato.backends.cuda.target import OLDEST_ARCH, Target
-from legato.compiler.plan import Plan, Run, runs
+from legato.compiler.plan import LaunchStep, Plan, runs
 from legato.loops.printer import with_scalar_header
 
 INSTALL_HINT = 'install legato with its extra "cuda"'
@@ -92,7 +92,7 @@ def largest_cluster(plan: Plan) -> int:
 def all_sources(plan: Plan) -> list[str]:
     """The source of every kernel that loading or running `plan` can need."""
     sources = list(dict.fromkeys(variant.source for variant in variants(plan)))
-    has_control = not all(isinstance(step, Run) for step in plan.steps)
+    has_control = not all(isinstance(step, LaunchStep) for step in plan.steps)
     # That kernel is also the one with which a device is asked what clusters it has room for.
     return [*sources, SET_CONDITION] if has_control or largest_cluster(plan) > 1 else sources
 

@@ -80,11 +80,11 @@ class _TaskWriter:
     def write(self, unit: Region | ExternNode) -> Task:
         if isinstance(unit, Region):
             return self.finish(Nest(unit.rows, unit.columns, self.stores(unit)), unit.unfused)
-        if isinstance(unit.routine, Template):
-            return self.template(unit, unit.routine)
-        if isinstance(unit.routine, Library):
-            return self.product(unit.node, unit.routine)
-        return self.dense(unit.node) if unit.routine else self.control(unit.node)
+        if isinstance(unit.implementation, Template):
+            return self.template(unit, unit.implementation)
+        if isinstance(unit.implementation, Library):
+            return self.gemm(unit.node, unit.implementation)
+        return self.dense(unit.node) if unit.implementation else self.control(unit.node)
 
     def bundle(self, units: Iterable[Region | ExternNode]) -> Task:
         regions = [unit for unit in units if isinstance(unit, Region)]
@@ -178,7 +178,7 @@ class _TaskWriter:
         )
         return Task(job, tuple(self.reads), tuple(self.writes), origin, self.starts_as)
 
-    def product(self, node: Node, library: Library) -> Task:
+    def gemm(self, node: Node, library: Library) -> Task:
         (left, a), (right, b) = (
             as_matrix(x, library.min_overlapping_bytes) for x in node.inputs[:2]
         )

@@ -50,9 +50,11 @@ class _Fuser:
         self.graph = graph
         self.costs = backend.costs
         opaque = (n for n in graph.nodes if role(n) == "opaque" and n.op is not constant_p)
-        self.routines = {n: None if n.subgraphs else backend.select(n) for n in opaque}
+        self.implementations = {n: None if n.subgraphs else backend.select(n) for n in opaque}
         templates = {
-            node for node, routine in self.routines.items() if isinstance(routine, Template)
+            node
+            for node, implementation in self.implementations.items()
+            if isinstance(implementation, Template)
         }
         self.chains = summarize(graph, templates)
         # For each value: where it is read, each with its depth below the region's root.
@@ -70,7 +72,7 @@ class _Fuser:
 
     def run(self) -> Fusion:
         for position, node in reversed(list(enumerate(self.graph.nodes))):
-            if node in self.routines:
+            if node in self.implementations:
                 self.route(node, position)
             elif role(node) != "opaque":
                 self.place(node, position)
@@ -221,18 +223,20 @@ class _Fuser:
             places[place] = max(depth + 1, places.get(place, 0))
 
     def route(self, node: Node, position: int) -> None:
-        routine = self.routines[node]
-        if isinstance(routine, Template):
-            self.route_template(node, position, routine)
+        implementation = self.implementations[node]
+        if isinstance(implementation, Template):
+            self.route_template(node, position, implementation)
             return
         operands = list(node.inputs)
-        if isinstance(routine, Library):
-            operands[:2] = (as_matrix(x, routine.min_overlapping_bytes)[0] for x in operands[:2])
-        elif routine is None and not node.subgraphs:
+        if isinstance(implementation, Library):
+            operands[:2] = (
+                as_matrix(x, implementation.min_overlapping_bytes)[0] for x in operands[:2]
+            )
+        elif implementation is None and not node.subgraphs:
             raise CompileError(f"this device has no kernel for {node.op.name}", source=node.source)
         for value in operands:
             self.pin(value, position)
-        self.units[position] = ExternNode(node, position, routine)
+        self.units[position] = ExternNode(node, position, implementation)
 
     def route_template(self, node: Node, position: int, template: Template) -> None:
         readers, position = self.sole_readers(node, position)

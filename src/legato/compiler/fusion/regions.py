@@ -97,11 +97,11 @@ class Access:
 
 @dataclass(frozen=True, eq=False)
 class ExternNode:
-    """A node that runs as a backend's routine or as control flow, with a template's functors."""
+    """A node that runs as a backend's kernel or as control flow, with a template's functors."""
 
     node: Node
     position: int
-    routine: Implementation | None = None
+    implementation: Implementation | None = None
     #: For each operand its load functor, or None if it is copied from memory.
     loads: tuple[Region | None, ...] = ()
     #: For each result, where its store functor reads it.

@@ -1,4 +1,4 @@
-"""Seeing a chain of views as a strided array, which a routine can read where it lies."""
+"""Seeing a chain of views as a strided array, which an implementation can read where it lies."""
 
 import itertools
 from collections.abc import Iterator

@@ -97,7 +97,7 @@ class GemmCall:
 
 @dataclass(frozen=True)
 class LibraryGemm:
-    """A product as a plan holds it."""
+    """A GEMM as a plan holds it."""
 
     name: str
     call: GemmCall

@@ -9,7 +9,7 @@ import numpy as np
 
 from legato._util.errors import CompileError
 from legato.compiler.fusion.cost_model import estimate
-from legato.compiler.plan import Branch, Buffer, Loop, Plan, Run, Step
+from legato.compiler.plan import Branch, Buffer, LaunchStep, Loop, Plan, Step
 from legato.ir import dim
 
 #: Every buffer starts at a multiple of this, which is the most that cuBLASLt makes use of.
@@ -36,7 +36,7 @@ def lifetimes(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
     def visit(block: Sequence[Step]) -> set[Buffer]:
         touched: set[Buffer] = set()
         for step in block:
-            if isinstance(step, Run):
+            if isinstance(step, LaunchStep):
                 touched |= touch(step.buffers)
             elif isinstance(step, Branch):
                 touched |= touch([step.predicate]) | visit(step.then) | visit(step.otherwise)
@@ -145,7 +145,7 @@ def check_layout(steps: Sequence[Step], layout: Layout) -> None:
     def play(block: Sequence[Step], before: list[Buffer]) -> list[Buffer]:
         intact = before.copy()
         for step in block:
-            if isinstance(step, Run):
+            if isinstance(step, LaunchStep):
                 need(step.reads + step.updates, intact, step)
                 for written in filter(ranges.__contains__, step.writes):
                     intact[overlapping(written, intact)] = [written]

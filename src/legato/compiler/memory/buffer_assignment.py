@@ -18,7 +18,7 @@ from legato.compiler.fusion.tasks import (
     input_slot,
     output_slot,
 )
-from legato.compiler.plan import Branch, Buffer, Loop, Run, Step
+from legato.compiler.plan import Branch, Buffer, LaunchStep, Loop, Step
 from legato.ir import dim
 from legato.ir.graph import TensorType, Value
 from legato.loops import expr as ex
@@ -65,7 +65,7 @@ class Assigner:
             taken.add(outputs[-1])
         return inputs, list(scope.steps(outputs)), outputs
 
-    def copies(self, moves: Sequence[_Move], origin: Origin) -> Iterator[Run]:
+    def copies(self, moves: Sequence[_Move], origin: Origin) -> Iterator[LaunchStep]:
         """Make `moves`, none of which writes what another reads. Small ones share a launch."""
         small: list[_Move] = []
         large: list[_Move] = []
@@ -84,7 +84,7 @@ class Assigner:
                 )
             job = Job(Nest(rows, (), tuple(stores)), types, types, (longest,))
             sources, targets = tuple(m.source for m in group), tuple(m.target for m in group)
-            yield Run(self.lower(job), sources, targets, origin, job=job)
+            yield LaunchStep(self.lower(job), sources, targets, origin, job=job)
 
 
 def _reads_only_what_it_writes(task: Task, operands: Container[Value], result: Value) -> bool:
@@ -242,7 +242,9 @@ class _Scope:
                 )
             updates = tuple(map(self.buffer, task.starts_as))
             check_id = next(assigner.check_ids) if work.checks else 0
-            yield Run(assigner.lower(work), reads, writes, task.origin, updates, check_id, job=work)
+            yield LaunchStep(
+                assigner.lower(work), reads, writes, task.origin, updates, check_id, job=work
+            )
         elif isinstance(work, Repeat):
             body = _Scope(assigner, work.body, writes + reads, writes).steps(writes)
             yield Loop(writes[0], tuple(body), task.origin)

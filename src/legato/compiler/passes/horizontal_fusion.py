@@ -1,4 +1,4 @@
-"""Merging products that share their left operand, such as those for queries, keys and values."""
+"""Horizontal fusion: merging matmuls that share their left operand, as those of Q, K and V do."""
 
 import functools
 import itertools
@@ -15,7 +15,7 @@ from legato.compiler.passes.weight_prepack import fixed_values
 from legato.ir import dim, dtypes
 from legato.ir.builder import Builder
 from legato.ir.graph import Graph, Node, Op, Value
-from legato.ops.core.apply import constant_p, to_value, traced, with_absent
+from legato.ops.core.apply import constant_p, operands_by_name, to_value, traced, with_absent
 from legato.ops.core.array import Array
 from legato.ops.core.markers import prepack
 from legato.ops.core.tracing import types_of
@@ -29,21 +29,21 @@ from legato.ops.shape.views import concat, reshape_p
 NORMS: dict[Op, str] = {layer_norm_p: "layer", rms_norm_p: "rms"}
 # Each is one more copy of the template's code.
 _MAX_PROJECTIONS = 4
-# The bytes of weights that may be copied to join them. Larger products fill the device alone.
+# The bytes of weights that may be copied to join them. Larger GEMMs fill the device alone.
 _MAX_JOINED = 16 << 20
 
 
 @dataclass(frozen=True)
 class _Merge:
-    """`function` of `operands` gives the results of all the `siblings`, where the first stood."""
+    """`function` of `operands` gives the results of all the `matmuls`, where the first stood."""
 
-    siblings: Sequence[Node]
+    matmuls: Sequence[Node]
     operands: Sequence[Value | None]
     function: Callable[..., Sequence[Array]]
 
 
 def merge_projections(graph: Graph, backend: Backend) -> Graph:
-    """Give products of a few rows, with the norm that only they read, to one template."""
+    """Give small-M matmuls, with the norm that only they read, to one template."""
 
     def merges(graph: Graph) -> Iterator[_Merge]:
         users = _users(graph)
@@ -51,19 +51,19 @@ def merge_projections(graph: Graph, backend: Backend) -> Graph:
             norm = unreshaped(family[0].inputs[0]).node
             norms = [norm] if norm and _only_feeds(norm, family, users) else []
             for first in range(0, len(family), _MAX_PROJECTIONS):
-                siblings = family[first : first + _MAX_PROJECTIONS]
+                matmuls = family[first : first + _MAX_PROJECTIONS]
                 choices = (
-                    _projections(siblings, n, backend)
-                    for n in [*norms, *[None] * (len(siblings) > 1)]
+                    _projections(matmuls, n, backend)
+                    for n in [*norms, *[None] * (len(matmuls) > 1)]
                 )
                 yield from itertools.islice(filter(None, choices), 1)
 
     return _apply(graph, merges)
 
 
-def _projections(siblings: Sequence[Node], norm: Node | None, backend: Backend) -> _Merge | None:
-    """Their merge, if the backend has a routine for it."""
-    x, weights = siblings[0].inputs[0], [node.inputs[1] for node in siblings]
+def _projections(matmuls: Sequence[Node], norm: Node | None, backend: Backend) -> _Merge | None:
+    """Their merge, if the backend has an implementation for it."""
+    x, weights = matmuls[0].inputs[0], [node.inputs[1] for node in matmuls]
     given = with_absent(norm.inputs, norm.params.get("absent", ())) if norm else [x]
     source, *vectors = [*given, None, None][:3]
     params: dict[str, Any] = {
@@ -71,35 +71,35 @@ def _projections(siblings: Sequence[Node], norm: Node | None, backend: Backend) 
         "eps": norm.params["eps"] if norm else 0.0,
     }
     absent = tuple(n for n, vector in enumerate(vectors, 1) if vector is None)
-    inputs, types = filter(None, [x, *vectors, *weights]), types_of(n.output for n in siblings)
+    inputs, types = filter(None, [x, *vectors, *weights]), types_of(n.output for n in matmuls)
     if not backend.select(Node(projections_p, inputs, {**params, "absent": absent}, types, None)):
         return None
     function = functools.partial(_project, shape=x.type.shape, **params)
-    return _Merge(siblings, [source, *vectors, *weights], function)
+    return _Merge(matmuls, [source, *vectors, *weights], function)
 
 
 def _project(x: Array, *rest: Array | None, shape: dim.Shape, **params: Any) -> Sequence[Array]:
     return projections_p.many(x.reshape(shape), *rest, **params)
 
 
-def _only_feeds(norm: Node, siblings: Sequence[Node], users: dict[Value, set[Node | None]]) -> bool:
-    if norm.op not in NORMS or norm.params["rank"] != 1 or users[norm.output] != set(siblings):
+def _only_feeds(norm: Node, matmuls: Sequence[Node], users: dict[Value, set[Node | None]]) -> bool:
+    if norm.op not in NORMS or norm.params["rank"] != 1 or users[norm.output] != set(matmuls):
         return False
-    same_rows = dim.same(norm.output.type.shape[-1], siblings[0].inputs[0].type.shape[-1])
+    same_rows = dim.same(norm.output.type.shape[-1], matmuls[0].inputs[0].type.shape[-1])
     return same_rows and all(dtypes.widened(v.type.dtype) == dtypes.float32 for v in norm.inputs)
 
 
-def join_products(graph: Graph, backend: Backend) -> Graph:
-    """Make one library product of those with fixed weights whose results are read through views."""
+def join_gemms(graph: Graph, backend: Backend) -> Graph:
+    """Make one cuBLASLt GEMM of those with fixed weights whose results are read through views."""
 
     def merges(graph: Graph) -> Iterator[_Merge]:
         users, fixed = _users(graph), fixed_values(graph)
 
         def joins(node: Node) -> bool:
-            routine = backend.select(node)
-            if not (isinstance(routine, Library) and routine.joins):
+            implementation = backend.select(node)
+            if not (isinstance(implementation, Library) and implementation.joins):
                 return False
-            no_residual = node.op is matmul_p or 3 in node.params.get("absent", ())
+            no_residual = operands_by_name(gemm_p, node.inputs, node.params).get("residual") is None
             fusing = all(n and role(n) not in ("opaque", "update") for n in users[node.output])
             # Any other width would leave the joined rows unaligned.
             type = node.output.type
@@ -107,12 +107,12 @@ def join_products(graph: Graph, backend: Backend) -> Graph:
             held = fixed.issuperset(node.inputs[1:]) and _is_stored(node.inputs[1])
             return no_residual and fusing and aligned and held
 
-        for siblings in _families(graph, joins):
-            x, weights = siblings[0].inputs[0], [node.inputs[1] for node in siblings]
-            if len(siblings) > 1 and sum(w.type.nbytes for w in weights) <= _MAX_JOINED:
-                biases = [(*node.inputs, None)[2] for node in siblings]
-                function = functools.partial(_joined, tf32=siblings[0].params["tf32"])
-                yield _Merge(siblings, [x, *weights, *biases], function)
+        for matmuls in _families(graph, joins):
+            x, weights = matmuls[0].inputs[0], [node.inputs[1] for node in matmuls]
+            if len(matmuls) > 1 and sum(w.type.nbytes for w in weights) <= _MAX_JOINED:
+                biases = [(*node.inputs, None)[2] for node in matmuls]
+                function = functools.partial(_joined, tf32=matmuls[0].params["tf32"])
+                yield _Merge(matmuls, [x, *weights, *biases], function)
 
     return _apply(graph, merges)
 
@@ -159,7 +159,7 @@ def _at_hand(graph: Graph) -> set[Value]:
 
 
 def _families(graph: Graph, wanted: Callable[[Node], bool]) -> list[list[Node]]:
-    """The products of matrices that could all be computed where the first of them is."""
+    """The matmuls that could all be computed where the first of them is."""
     families = defaultdict[object, list[Node]](list)
     at_hand = _at_hand(graph)
     for node in graph.nodes:
@@ -172,11 +172,11 @@ def _families(graph: Graph, wanted: Callable[[Node], bool]) -> list[list[Node]]:
 
 
 def _apply(graph: Graph, find: Callable[[Graph], Iterator[_Merge]]) -> Graph:
-    merges = {merge.siblings[0]: merge for merge in find(graph)}
+    merges = {merge.matmuls[0]: merge for merge in find(graph)}
     if not merges and not any(node.subgraphs for node in graph.nodes):
         return graph
     at_hand = _at_hand(graph)
-    wanted = (v for merge in merges.values() for n in merge.siblings[1:] for v in n.inputs[1:])
+    wanted = (v for merge in merges.values() for n in merge.matmuls[1:] for v in n.inputs[1:])
     early = set(graph.nodes_for(at_hand.intersection(wanted)))
     nodes = sorted(graph.nodes, key=lambda node: node not in early)
     values: dict[Value, Value] = {}
@@ -186,8 +186,8 @@ def _apply(graph: Graph, find: Callable[[Graph], Iterator[_Merge]]) -> Graph:
             values.update(zip(graph.inputs, builder.inputs, strict=True))
         if merge := merges.get(original):
             results = merge.function(*(v and traced(values[v], builder) for v in merge.operands))
-            for sibling, result in zip(merge.siblings, results, strict=True):
-                values[sibling.output] = to_value(result, builder)
+            for matmul, result in zip(merge.matmuls, results, strict=True):
+                values[matmul.output] = to_value(result, builder)
         if original.outputs and original.outputs[0] in values:
             return [values[original.output]]
         values.update(zip(original.outputs, node.outputs, strict=True))

@@ -17,8 +17,8 @@ from legato.ops.core.markers import prepack_p
 from legato.ops.core.storage import Data, Storage
 
 
-class Prepared(Data):
-    """A constant that is output `number` of a plan's preparation."""
+class Prepacked(Data):
+    """A constant that is output `number` of a plan's prepacking."""
 
     def __init__(self, type: TensorType, number: int) -> None:
         self.type, self.number, self._identity = type, number, object()
@@ -45,18 +45,18 @@ def fixed_values(graph: Graph) -> set[Value]:
     return fixed
 
 
-def recipe(preparation: Graph) -> Hashable:
-    """A key that two preparations share only if they give the same results."""
-    values = (value for node in preparation.nodes for value in node.outputs)
+def recipe(prepacking: Graph) -> Hashable:
+    """A key that two such graphs share only if they give the same results."""
+    values = (value for node in prepacking.nodes for value in node.outputs)
     number = {value: n for n, value in enumerate(values)}.__getitem__
     nodes = tuple(
-        (node.op, *map(number, node.inputs), *node.params.items()) for node in preparation.nodes
+        (node.op, *map(number, node.inputs), *node.params.items()) for node in prepacking.nodes
     )
-    return nodes, tuple(map(number, preparation.outputs))
+    return nodes, tuple(map(number, prepacking.outputs))
 
 
-def may_be_outdated(preparation: Graph) -> bool:
-    return any(node.op is constant_p and _may_change(node) for node in preparation.nodes)
+def may_be_outdated(prepacking: Graph) -> bool:
+    return any(node.op is constant_p and _may_change(node) for node in prepacking.nodes)
 
 
 def _may_change(constant: Node) -> bool:
@@ -69,9 +69,9 @@ def _has_dims(node: Node) -> bool:
     return not all(isinstance(size, int) for size in node.op.sizes_in(node.params))
 
 
-def split_off_preparation(graph: Graph) -> tuple[Graph, Graph | None]:
-    """`graph` with a `Prepared` constant for each marked value that is fixed, and their graph."""
-    preparation, outputs = Builder(), dict[Value, Data]()
+def split_off_prepacking(graph: Graph) -> tuple[Graph, Graph | None]:
+    """`graph` with a `Prepacked` constant for each marked value that is fixed, and their graph."""
+    prepacking, outputs = Builder(), dict[Value, Data]()
 
     def split(graph: Graph) -> Graph:
         marks = [node for node in graph.nodes if node.op is prepack_p]
@@ -82,10 +82,10 @@ def split_off_preparation(graph: Graph) -> tuple[Graph, Graph | None]:
         wanted = [value for value in ready if value in used]
         part = Graph((), tuple(graph.nodes_for(wanted)), tuple(wanted))
         values = replay(
-            part, (), preparation, lambda n, *_: n.inputs if n.op is prepack_p else None, split
+            part, (), prepacking, lambda n, *_: n.inputs if n.op is prepack_p else None, split
         )
         found = {
-            old: outputs.setdefault(new, Prepared(new.type, len(outputs)))
+            old: outputs.setdefault(new, Prepacked(new.type, len(outputs)))
             for old, new in zip(wanted, values, strict=True)
         }
 
@@ -100,7 +100,7 @@ def split_off_preparation(graph: Graph) -> tuple[Graph, Graph | None]:
     if not any(node.op is prepack_p for node in graph.all_nodes()):
         return graph, None
     graph = split(graph)
-    return graph, Graph((), tuple(preparation.nodes), tuple(outputs)) if outputs else None
+    return graph, Graph((), tuple(prepacking.nodes), tuple(outputs)) if outputs else None
 
 
 def _is_constant(value: Value) -> bool:

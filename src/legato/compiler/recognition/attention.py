@@ -73,11 +73,11 @@ def _replace(
     fills: Sequence[float] = (),
     zeroed: Array | None = None,
 ) -> Array | None:
-    shape, product = (masked[0] if masked else softmax).shape, qk.output.type
+    shape, scores = (masked[0] if masked else softmax).shape, qk.output.type
     scale = math.prod(factors) / math.prod(divisors) if all(divisors) else 0
     # Reshapes may only have regrouped the batch, and every mask must be for the same grouping.
     is_whole = all(dim.same_shape(x.shape, shape) for x in masked) and all(
-        dim.same(dim.product(x), product.size) and dim.same_shape(x[-2:], product.shape[-2:])
+        dim.same(dim.product(x), scores.size) and dim.same_shape(x[-2:], scores.shape[-2:])
         for x in (shape, softmax.shape, pv.inputs[0].type.shape)
     )
     is_plain = all(
@@ -86,7 +86,7 @@ def _replace(
     is_by_row = node_of(softmax).params["axis"] == softmax.ndim - 1
     if not (is_whole and is_plain and is_by_row and 0 < scale < math.inf):
         return None
-    if len(shape) > 4 or dim.same(product.size, 0):
+    if len(shape) > 4 or dim.same(scores.size, 0):
         return None
     lowest = max(_ABSORBING, float(finfo(masked[0].dtype).min)) if masked else _ABSORBING
     if len(set(fills)) > 1 or not all(fill <= lowest for fill in fills):

@@ -16,7 +16,7 @@ _RULES = Rules([*gelu_norms.RULES, *attention.RULES, *sdpa.RULES], changes_round
 def recognize(x: Array, *, narrow: Any = None) -> Array:
     """`x`, computed by one of `lg.nn`'s ops if its last steps spell that out. Roundings may change.
 
-    An importer calls it under `jit` on the result of each product, sum and quotient. It finds
+    An importer calls it under `jit` on the result of each add, multiply, divide or matmul. It finds
     attention, layer norm, RMS norm and GELU. For the result of `attention` itself, it takes in a
     scaling of the queries, and a constant mask that is causal or masks nothing.
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from legato._util.errors import ArgumentError
 from legato.compiler.memory.arena import lay_out
-from legato.compiler.plan import Loop, Plan, Run, Step
+from legato.compiler.plan import LaunchStep, Loop, Plan, Step
 from legato.ir import dim
 
 
@@ -67,16 +67,18 @@ def explain(segments: Sequence[Plan | None], target: str, sizes: Mapping[str, in
     return Report(target, kernels, len(plans) - 1, arena_bytes, sizes, declined)
 
 
-def _kernel(run: Run, within: tuple[str, ...], sizes: Mapping[str, int]) -> KernelReport:
+def _kernel(run: LaunchStep, within: tuple[str, ...], sizes: Mapping[str, int]) -> KernelReport:
     origin, name = run.origin, run.call.name_at(sizes)
     nbytes = sum(dim.evaluate(buffer.nbytes, sizes) for buffer in run.buffers)
     return KernelReport(name, origin.ops, nbytes, str(origin.source or ""), within, origin.unfused)
 
 
-def scoped_runs(steps: Sequence[Step], *within: str) -> Iterator[tuple[Run, tuple[str, ...]]]:
+def scoped_runs(
+    steps: Sequence[Step], *within: str
+) -> Iterator[tuple[LaunchStep, tuple[str, ...]]]:
     """Every launch, with the loops and branches that it is inside."""
     for step in steps:
-        if isinstance(step, Run):
+        if isinstance(step, LaunchStep):
             yield step, within
         elif isinstance(step, Loop):
             yield from scoped_runs(step.body, *within, "while")

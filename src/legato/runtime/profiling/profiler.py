@@ -12,7 +12,7 @@ from legato.backends.common.host_storage import HostDevice
 from legato.backends.cuda.codegen.kernel import Kernel
 from legato.backends.cuda.nvrtc import INSTALL_HINT
 from legato.compiler.fusion.tasks import LibraryGemm
-from legato.compiler.plan import Run
+from legato.compiler.plan import LaunchStep
 from legato.compiler.schedule.bytes_moved import bytes_touched
 from legato.ir import dim, dtypes
 from legato.ops.core.array import Array
@@ -28,7 +28,7 @@ _TIMED_CALLS = 5
 
 def profile(loaded: Segments, arrays: Sequence[Array], sizes: Mapping[str, int]) -> Profile:
     device = loaded.device
-    scopes: dict[Run, tuple[str, ...]] = {}
+    scopes: dict[LaunchStep, tuple[str, ...]] = {}
     timings: list[KernelTime] = []
     known = dict(sizes)
 
@@ -64,7 +64,7 @@ def profile(loaded: Segments, arrays: Sequence[Array], sizes: Mapping[str, int])
     return Profile(device.name, kernels, ceiling, known, tuple((rows[r], s) for r, s in timings))
 
 
-def _ranges(device: Device, runs: Sequence[Run], sizes: Mapping[str, int]) -> Ranges:
+def _ranges(device: Device, runs: Sequence[LaunchStep], sizes: Mapping[str, int]) -> Ranges:
     try:
         import nvtx
     except ImportError as error:
@@ -72,7 +72,7 @@ def _ranges(device: Device, runs: Sequence[Run], sizes: Mapping[str, int]) -> Ra
             return dict.fromkeys(runs, nullcontext())
         raise DependencyError(f"profiling on a GPU needs nvtx; {INSTALL_HINT}") from error
 
-    def named(run: Run) -> Any:
+    def named(run: LaunchStep) -> Any:
         name, source = run.call.name_at(sizes), run.origin.source
         return nvtx.annotate(f"{name} at {source}" if source else name, domain="legato")
 
@@ -90,7 +90,7 @@ def _medians(calls: Sequence[Sequence[KernelTime]]) -> list[KernelTime]:
 
 
 def _row(
-    run: Run,
+    run: LaunchStep,
     within: tuple[str, ...],
     times: Sequence[float],
     sizes: Mapping[str, int],
@@ -112,7 +112,7 @@ def _row(
     )
 
 
-def _flops(run: Run) -> dim.Size:
+def _flops(run: LaunchStep) -> dim.Size:
     if isinstance(run.call, LibraryGemm):
         gemm = run.call.call
         each = 8 if dtypes.kind(run.call.operand_dtype) == "complex" else 2

@@ -13,7 +13,9 @@ from legato.compiler.backend import Template
 from legato.compiler.fusion.cost_model import estimate
 from legato.ir import dim, dtypes
 from legato.ir.graph import Node, Params, TensorType
+from legato.ops.core.apply import operands_by_name
 from legato.ops.core.tracing import types_of
+from legato.ops.nn.attention import attention_p
 
 MAX_HEAD = 256
 # The channels of the keys' and the values' gradients that a block has registers for.
@@ -62,7 +64,8 @@ def _tiling(operands: Sequence[TensorType], params: Params, target: Target) -> _
 
     choices = list(map(gradient if "of" in params else forward, (64, 32)))
     # A mask's values take the registers that a larger tile would.
-    if target.has_wgmma and "of" not in params and 3 in params.get("absent", ()):
+    has_mask = operands_by_name(attention_p, operands, params).get("mask") is not None
+    if target.has_wgmma and "of" not in params and not has_mask:
         batch, heads, queries, _ = operands[0].shape
         fills = estimate(batch * heads * queries) >= _MANY_PER_SM * target.sm_count
         if wide == 64:
