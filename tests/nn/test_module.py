@@ -1,5 +1,8 @@
+import copy
 import dataclasses
+import functools
 import pickle
+import types
 from collections.abc import Callable
 
 import numpy as np
@@ -165,3 +168,36 @@ def test_a_program_is_saved_with_the_module_that_it_closes_over(model, tmp_path)
     assert_close(lg.load(path)(X), by_numpy(model.state_dict()), 1e-5)
     with pytest.raises(lg.DTypeError, match=r"MLP among the arguments.*close over a module"):
         lg.jit(lambda m, x: m(x)).compile(model, X).save(path)
+
+
+def test_any_mapping_is_a_state_dict_and_nothing_else_is(model):
+    zeros = types.MappingProxyType({name: x * 0 for name, x in model.state_dict().items()})
+    assert not np.asarray(model.load_state_dict(zeros, strict=False)(X)).any()
+    with pytest.raises(lg.DTypeError, match="takes a dict of arrays, not a str"):
+        model.load_state_dict("weights.npz", strict=False)
+
+
+@pytest.mark.parametrize("wrap", [lambda m: m.__call__, functools.partial, lg.jit, lg.checkpoint])
+def test_a_function_that_would_hide_weights_is_refused(model, wrap):
+    with pytest.raises(lg.DTypeError, match="finish is a function around a module"):
+        Scaled({}, finish=wrap(model))
+
+
+def test_a_deep_copy_has_the_same_structure(model):
+    scaled = Scaled({"inner": model}, finish=functools.partial(nn.gelu, approximate="tanh"))
+    differences = lg.tree.map(lg.subtract, scaled, copy.deepcopy(scaled))
+    assert [np.asarray(x).any() for x in lg.tree.leaves(differences)] == [False] * 4
+
+
+def test_a_subclass_with_an_inherited_init_has_its_own_defaults():
+    class Gained(nn.LayerNorm):
+        gain: float = 2.0
+        notes: tuple = dataclasses.field(default_factory=tuple)
+
+    changed = Gained(3).replace(gain=3.0)
+    assert (changed.gain, changed.notes) == (3, ())
+
+
+def test_a_cached_property_is_refused():
+    with pytest.raises(lg.DTypeError, match="use a property"):
+        type("Cached", (nn.Module,), {"twice": functools.cached_property(lambda self: 2)})

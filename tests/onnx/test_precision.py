@@ -131,6 +131,22 @@ def test_a_narrowed_model_stays_narrow_through_its_norms_and_activations():
     assert legato.onnx.load(model, "reference", lg.float16)(normal(2, 4)).dtype == lg.float16
 
 
+@pytest.mark.parametrize(
+    "work",
+    [
+        "u = LayerNormalization(x, gain)   y = Add(u, large)",
+        f"q = Pow(x, two)  {ROOT}  u = Div(x, r)  y = Mul(u, large)",
+    ],
+)
+def test_a_float32_input_stays_so_beside_a_narrowed_norm(work):
+    text = f"g (float[n, 4] v, float[4] large) => (float[n, 4] y) {{ x = MatMul(v, w)  {work} }}"
+    numbers = {"two": np.float32(2), "eps": np.float32(1e-12), "last": ints(-1)}
+    model = model_of(text, w=normal(4, 4), gain=normal(4), **numbers)
+    loaded = legato.onnx.load(model, "reference", lg.float16)
+    feed = {"v": normal(2, 4), "large": np.full(4, 1e5, np.float32)}
+    assert_agrees(loaded, peer(model), feed, tolerance=5e-3)
+
+
 LOWEST = np.finfo(np.float32).min
 MASKINGS = {
     "kept": "a = Where(seen, s, fill)",

@@ -87,6 +87,15 @@ def test_panned_voices_are_parted(gains):
         assert abs(np.corrcoef(voice.samples.ravel(), truth)[0, 1]) > 0.995
 
 
+def test_of_three_panned_voices_those_that_talk_at_once_are_parted():
+    a, b, c = (joined(said(voice))[: 12 * RATE] for voice in ("de", "en-us", "fr"))
+    a, b, c = np.pad(a, (0, c.size)), np.pad(b, (0, c.size)), np.pad(3 * c, (a.size, 0))
+    audio = channels(a + 0.4 * b + c, b + 0.4 * a + c)
+    voices = candidates(next(sections(audio, RATE)), "auto").voices.channels
+    for voice, truth in zip(voices.values(), (a, b), strict=True):
+        assert np.corrcoef(voice.samples.ravel()[: 12 * RATE], truth[: 12 * RATE])[0, 1] > 0.995
+
+
 def test_microphones_in_a_room_and_channels_that_are_apart_already_are_not_unmixed():
     a, b = (joined(said(voice))[: 12 * RATE] for voice in ("de", "en-us"))
     rooms = [in_a_room(a, n) + in_a_room(b, n + 2) for n in (0, 1)]

@@ -67,7 +67,7 @@ SPELLED = {
     ),
     "upcast": ("attention", upcast_attention),
     "bmm": ("attention", attention_by_bmm),
-    "filled": ("attention", filled(-1e9)),
+    "filled": ("attention", filled(-1e35)),
     "llama": ("rms_norm", llama_norm),
     "inverse": ("rms_norm", lambda x, w: x * (1 / (x.square().sum(-1, True) / 16 + 1e-5).sqrt())),
     "variance": (
@@ -86,6 +86,7 @@ LOOKALIKES = {
     "by column": lambda x, w: scores(x, x).softmax(-2) @ x,
     "negative scale": lambda x, w: (scores(x, x) * -0.25).softmax(-1) @ x,
     "a fill that counts": filled(-5.0),
+    "a fill that can count": filled(-1e9),
     "regrouped rows": lambda x, w: scores(x, x).reshape(3, 2, 12, 3).softmax(-1) @ x[:, :, :3],
     "weights returned": lambda x, w: ((p := scores(x, x).softmax(-1)) @ x, p),
     "unbiased": lambda x, w: centred(x) / (x.var(-1, keepdim=True) + 1e-5).sqrt(),
@@ -136,13 +137,24 @@ def test_nan_appears_where_it_does_in_pytorch(fill, place):
         torch.testing.assert_close(compiled(function)(*qkv[:3]), function(*qkv[:3]), equal_nan=True)
 
 
-def test_the_lowest_fp16_gives_a_wholly_masked_query_the_mean_as_in_pytorch(place):
+@pytest.mark.parametrize(
+    ("dtype", "mask_dtype", "fill"),
+    [
+        (torch.float16, torch.float16, -65504),
+        (torch.float32, torch.float16, -65504),
+        (torch.bfloat16, torch.bfloat16, -10000),
+        (torch.float32, torch.float64, -1e9),
+    ],
+)
+def test_a_wholly_masked_query_follows_the_dtype_of_the_sum(dtype, mask_dtype, fill, place):
     def function(x, mask):
-        return (scores(x, x) / 16 + mask).softmax(-1) @ x
+        return (scores(x, x) / 8 + mask).softmax(-1).to(x.dtype) @ x
 
-    x = torch.randn(1, 2, 6, 16, device=place).half()
-    mask = hidden(x).half() * torch.finfo(torch.float16).min
-    assert_agree(compiled(function)(x, mask), function(x, mask), 5e-3)
+    x = torch.randn(1, 2, 6, 16, device=place).to(dtype)
+    mask = hidden(x).to(mask_dtype) * fill
+    assert_agree(
+        compiled(function)(x, mask), function(x, mask), 2e-2 if dtype.itemsize == 2 else 5e-3
+    )
 
 
 def test_training_keeps_the_steps_that_the_backward_reads(cpu, programs):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import abc
+import copy
 import dataclasses
+import functools
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 
@@ -49,6 +51,11 @@ class _Layout:
 class _ModuleType(abc.ABCMeta):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         module = super().__call__(*args, **kwargs)
+        for field in (x for x in dataclasses.fields(module) if x.name not in vars(module)):
+            if field.default_factory is not dataclasses.MISSING:
+                setattr(module, field.name, field.default_factory())
+            elif field.default is not dataclasses.MISSING:
+                setattr(module, field.name, field.default)
         module._freeze()
         return module
 
@@ -60,6 +67,9 @@ class Module(pytrees.Record, metaclass=_ModuleType):
     cannot change. Arrays, modules, and tuples, lists and dicts of them are its children, which
     `jit`, `grad`, `vmap` and `lg.optim` work on. So is None, for a weight that is absent. Any
     other field is static: it must be hashable, and `jit` traces again for another value.
+
+    Each place is a weight of its own, and is trained as one. So tie weights by keeping one array,
+    and using it twice in `__call__`.
 
     `save_arrays` writes a module's arrays under their `state_dict` names, and `load_arrays` gives
     the module back with `like=`. A program can be saved if it closes over a module, as
@@ -74,6 +84,8 @@ class Module(pytrees.Record, metaclass=_ModuleType):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        for name in (k for k, x in vars(cls).items() if isinstance(x, functools.cached_property)):
+            raise DTypeError(f"{cls.__name__}.{name} would cache a traced array; use a property")
         cls._has_own_init |= "__init__" in vars(cls)
         dataclasses.dataclass(init=not cls._has_own_init, repr=False, eq=False)(cls)
         pytrees.register(cls, cls._flatten, cls._unflatten)
@@ -90,7 +102,9 @@ class Module(pytrees.Record, metaclass=_ModuleType):
         `assign` is true. Without `strict`, missing weights are kept and unexpected ones ignored.
         """
         owner = f"{type(self).__name__}.load_state_dict"
-        given, own = dict(pytrees.named_leaves(state_dict)), self.state_dict()
+        if not isinstance(state_dict, Mapping):
+            raise DTypeError(f"{owner} takes a dict of arrays, not a {type(state_dict).__name__}")
+        given, own = dict(pytrees.named_leaves(dict(state_dict))), self.state_dict()
         missing, unexpected = [x for x in own if x not in given], [x for x in given if x not in own]
         if strict and (missing or unexpected):
             kinds = {"missing": missing, "unexpected": unexpected}
@@ -129,6 +143,10 @@ class Module(pytrees.Record, metaclass=_ModuleType):
         self._require_unfrozen(name)
         super().__delattr__(name)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Static fields are shared, so that the copy has the same structure."""
+        return self._with_children(copy.deepcopy(list(self._children().values()), memo))
+
     def __repr__(self) -> str:
         return _shown(self)
 
@@ -155,6 +173,11 @@ class Module(pytrees.Record, metaclass=_ModuleType):
             )
         if others and hasattr(others[0], "__dlpack__"):
             raise DTypeError(f"{place} is another library's array; convert it with lg.asarray")
+        if any(map(_hides_module, others)):
+            raise DTypeError(
+                f"{place} is a function around a module, whose weights would be left out; "
+                "keep the module in the field, and wrap it in __call__"
+            )
         if others and not is_hashable(value):
             raise DTypeError(
                 f"{place} holds no arrays, so it is static and must be hashable, "
@@ -195,6 +218,12 @@ def skip_init(module_cls: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) 
         return module_cls(*args, **kwargs)
     finally:
         skips_init.reset(token)
+
+
+def _hides_module(function: Any) -> bool:
+    """Whether it is a method of a module, or a partial or a transformation of one."""
+    inner = (getattr(function, name, None) for name in ("__self__", "__wrapped__", "func"))
+    return callable(function) and any(isinstance(x, Module) or _hides_module(x) for x in inner)
 
 
 def _listed(names: list[str]) -> str:

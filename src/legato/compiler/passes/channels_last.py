@@ -1,4 +1,4 @@
-"""Keeping channels last from one convolution to the next, where a template wants them so.
+"""Keeping channels last (NHWC) from one convolution to the next, and the split-K of a wgrad.
 
 A convolution is traced between two transposes. The second is moved down through the elementwise ops
 that follow, until it meets the first of the next convolution and the two cancel.

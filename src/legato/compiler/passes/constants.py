@@ -1,5 +1,7 @@
 """The values that are known while tracing, since they are computed from constants alone."""
 
+import itertools
+import math
 from collections.abc import Callable
 
 from legato._util.errors import OutOfRangeError
@@ -8,6 +10,9 @@ from legato.ir.dtypes import HostArray
 from legato.ir.graph import Graph, Node, Value
 from legato.ops.core.apply import constant_p, expansion_graph
 from legato.ops.core.definition import Definition, Primitive
+
+# A longer chain, asked for at each of its links, would take quadratic time.
+_MAX_SCALAR_NODES = 16
 
 
 def ancestors(value: Value, is_allowed: Callable[[Node], bool]) -> list[Node] | None:
@@ -25,11 +30,15 @@ def ancestors(value: Value, is_allowed: Callable[[Node], bool]) -> list[Node] | 
     return list(ordered)
 
 
-def host_value(value: Value, max_size: int) -> HostArray | None:
+def host_value(value: Value, max_size: int, max_nodes: float = math.inf) -> HostArray | None:
     """Its elements, if no array on the way has more than `max_size` or is on a device."""
+
+    visits = itertools.count()
 
     def is_known(node: Node) -> bool:
         assert isinstance(node.op, Definition)
+        if next(visits) >= max_nodes:
+            return False
         if node.subgraphs or (node.op is constant_p and not node.params["data"].on_host):
             return False
         sizes = [*node.op.sizes_in(node.params), *(n for x in node.outputs for n in x.type.shape)]
@@ -45,7 +54,11 @@ def host_value(value: Value, max_size: int) -> HostArray | None:
 
 def scalar_of(value: Value) -> float | None:
     is_real = dtypes.kind(value.type.dtype) in ("int", "float")
-    found = host_value(value, 1) if is_real and dim.same(value.type.size, 1) else None
+    found = (
+        host_value(value, 1, _MAX_SCALAR_NODES)
+        if is_real and dim.same(value.type.size, 1)
+        else None
+    )
     return None if found is None else float(found.item())
 
 

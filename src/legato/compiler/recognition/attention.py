@@ -16,14 +16,16 @@ from legato.compiler.passes.simplify import only_reshapes
 from legato.ir import dim, dtypes
 from legato.ir.graph import Node, Value
 from legato.ops.core.array import Array
-from legato.ops.core.conversion import asarray, astype, result_type, widen
+from legato.ops.core.conversion import asarray, astype, result_type
 from legato.ops.core.dtype_info import finfo
 from legato.ops.core.tracing import node_of
 from legato.ops.nn.attention import attention
 from legato.ops.pointwise.logic import isfinite, isnan, where
 
-# A score that is replaced by this or less has no weight beside one that is kept.
-_ABSORBING = -0.99e9
+# A score that is replaced by this or less, or by the lowest fp16, has no weight beside a kept one.
+_ABSORBING = -1e30
+# Scores are lost in a sum whose neighbouring values are this far apart.
+_SWALLOWED = 32
 
 
 def _reshaped(pattern: Pattern) -> Pattern:
@@ -99,12 +101,15 @@ def _replace(
     # Each operand counts as it was before it was widened, or as its matmul rounded it.
     pairs = zip((q, k, v), (*qk.inputs, pv.inputs[1]), strict=True)
     dtype = result_type(result, *(min(x.dtype, y.type.dtype, key=_itemsize) for x, y in pairs))
+    if dtype != dtypes.float64 and any(x.dtype == dtypes.float64 for x in masked):
+        return None
     query, keys, values = (
         with_heads(astype(x, dtype).reshape(*shape[:-2], *x.shape[-2:])) for x in (q, k, v)
     )
     attend = functools.partial(attention, query, keys.mT, values, scale=scale)
     if terms:
-        bias = functools.reduce(operator.add, (_absorbing(with_heads(x)) for x in terms))
+        added = (_as_added(with_heads(x), y.dtype) for x, y in zip(terms, masked, strict=True))
+        bias = functools.reduce(operator.add, added)
         found = attend(mask=_mended(bias, shape[-1], zeroed is not None))
     elif fills:
         # `attention` gives zeros for a query whose keys are all masked. A softmax gives it weights
@@ -131,11 +136,13 @@ def _itemsize(dtype: dtypes.DType) -> int:
     return dtype.itemsize
 
 
-def _absorbing(term: Array) -> Array:
-    """The lowest fp16 swallows a score that is added to it, and must do so in float32 too."""
-    if term.dtype != dtypes.float16:
-        return widen(term)
-    return where(term == finfo(term.dtype).min, float(finfo(dtypes.float32).min), widen(term))
+def _as_added(term: Array, dtype: dtypes.DType) -> Array:
+    """A term that swallows any score in the fp16 or bf16 of its sum must do so in float32 too."""
+    wide = astype(term, dtypes.widened(dtype))
+    if not dtypes.is_half(dtype):
+        return wide
+    swallows = (wide <= -_SWALLOWED / float(finfo(dtype).eps)) & (wide > -(2.0**64))
+    return where(swallows, wide * 2.0**24, wide)
 
 
 def _has_a_key(mask: Array, keys: dim.Size) -> Array:

@@ -83,18 +83,18 @@ def _norm(function: Any) -> Any:
         fit = all(v is None or dim.same_shape(v.shape, x.shape[-1:]) for v in vectors)
         if not (fit and all(isinstance(x.shape[-1], int) and n == x.shape[-1] for n in counts)):
             return None
+        # A weight or a bias may be too large for it.
+        narrow = narrow if weight is None and bias is None else None
         return _apply(function, x, result, narrow, *vectors, rank=1, eps=eps)
 
     return replace
 
 
-def _with_vector(
-    norm: Node, x: Array, weight: Any, result: Array, narrow: DType | None, bias: Any = None
-) -> Any:
+def _with_vector(norm: Node, x: Array, weight: Any, result: Array, bias: Any = None) -> Any:
     """A norm is found before its weight and its bias are applied, and takes them in one by one."""
     if norm.params["rank"] != 1:
         return None
-    return _norm(norm.op)(x, norm.params["eps"], result, narrow, weight, bias)
+    return _norm(norm.op)(x, norm.params["eps"], result, None, weight, bias)
 
 
 _UNWEIGHTED = op(layer_norm_p, x=x, weight=None, bias=None) | op(rms_norm_p, x=x, weight=None)

@@ -20,8 +20,8 @@ def recognize(x: Array, *, narrow: Any = None) -> Array:
     attention, layer norm, RMS norm and GELU. For the result of `attention` itself, it takes in a
     scaling of the queries, and a constant mask that is causal or masks nothing.
 
-    A norm or a GELU whose operand has the dtype `narrow` gives that dtype. Any other keeps that of
-    `x`. What was replaced is dropped when compiling, unless something else uses it.
+    A GELU or a norm with no weights, whose operand has the dtype `narrow`, gives that dtype. Any
+    other keeps that of `x`. What was replaced is dropped unless something else uses it.
     """
     builder = current_builder.get()
     if builder is None or x._value is None or dtypes.kind(x.dtype) != "float":
