@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -30,12 +30,8 @@ class Spliced:
         return sum(map(len, self.pieces))
 
     def __getitem__(self, frames: slice) -> Spliced:
-        (start, end, _), kept = frames.indices(len(self)), []
-        for piece in self.pieces:
-            if start < len(piece) and end > 0:
-                kept.append(piece[max(start, 0) : end])
-            start, end = start - len(piece), end - len(piece)
-        return Spliced(tuple(kept))
+        start, end, _ = frames.indices(len(self))
+        return Spliced(tuple(sliced(self.pieces, start, end, axis=0)))
 
     def dense(self) -> Floats:
         return np.concatenate(self.pieces)
@@ -57,6 +53,17 @@ class Lazy:
     @classmethod
     def joined(cls, parts: Sequence[Lazy]) -> Lazy:
         return cls(lambda: np.concatenate([part.values for part in parts]))
+
+
+def sliced(pieces: Iterable[Floats], start: int, end: int, axis: int) -> list[Floats]:
+    """Views of what lies from `start` to `end` of the pieces, were they joined along `axis`."""
+    found = []
+    for piece in pieces:
+        length = piece.shape[axis]
+        if start < length and end > 0:
+            found.append(piece[(*[slice(None)] * axis, slice(max(start, 0), end))])
+        start, end = start - length, end - length
+    return found
 
 
 def frames_in(seconds: float) -> int:

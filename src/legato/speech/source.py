@@ -13,7 +13,15 @@ from typing import Any
 import numpy as np
 
 import legato as lg
-from legato.speech.frames import FRAME_SAMPLES, SAMPLE_RATE, Floats, frames_in, moments, variance
+from legato.speech.frames import (
+    FRAME_SAMPLES,
+    SAMPLE_RATE,
+    Floats,
+    frames_in,
+    moments,
+    sliced,
+    variance,
+)
 
 #: The frames on each side of a section's own that it shares with its neighbours.
 CONTEXT = frames_in(1)
@@ -58,21 +66,12 @@ def sections(audio: Any, sample_rate: int) -> Generator[Section, None, None]:
         parts.append(block)
         count += block.shape[1]
         while count > size:
-            yield _section(_cut(parts, 0, size), first, None)
-            parts, first, count = _cut(parts, step, count), first + _STEP, count - step
+            yield _section(sliced(parts, 0, size, axis=1), first, None)
+            parts, first, count = sliced(parts, step, count, axis=1), first + _STEP, count - step
     duration = (first * FRAME_SAMPLES + count) / SAMPLE_RATE
     if missing := -count % FRAME_SAMPLES:
         parts.append(np.zeros((len(parts[0]), missing), np.float32))
     yield _section(parts or [np.zeros((1, 0), np.float32)], first, duration)
-
-
-def _cut(parts: list[Floats], start: int, end: int) -> list[Floats]:
-    found = []
-    for part in parts:
-        if start < part.shape[1] and end > 0:
-            found.append(part[:, max(start, 0) : end])
-        start, end = start - part.shape[1], end - part.shape[1]
-    return found
 
 
 def _section(parts: list[Floats], first: int, duration: float | None) -> Section:
