@@ -39,10 +39,8 @@ def apply_rules(graph: Graph, rules: Rules, **extras: Any) -> Graph:
         found: Sequence[Value] | None = rules.apply(
             node.output, uses, node=node, builder=builder, **extras
         )
-        if found and found[0] in uses:
-            uses[found[0]] += before[original.output]  # It stands for two values now.
-        else:
-            uses[(found or node.outputs)[0]] = before[original.output]
+        # A replacement that is in the graph already now has the uses of both.
+        uses[(found or node.outputs)[0]] += before[original.output]
         return found
 
     return rewrite(graph, rule, lambda subgraph: apply_rules(subgraph, rules, **extras))
