@@ -16,7 +16,7 @@ from legato.backends.cpu.device import CpuDevice
 from legato.backends.cpu.toolchain import find_compiler
 from legato.backends.cuda.probe import device_info
 from legato.backends.cuda.target import Target
-from legato.backends.reference.interpreter import ReferenceDevice
+from legato.backends.reference.device import ReferenceDevice
 from legato.ir.dtypes import DType, HostArray, as_dtype, float32
 from legato.ir.graph import TensorType
 from legato.ops.core.arguments import as_int, as_sizes

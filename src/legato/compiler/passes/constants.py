@@ -5,11 +5,12 @@ import math
 from collections.abc import Callable
 
 from legato._util.errors import OutOfRangeError
+from legato.compiler.interpreter import interpret
 from legato.ir import dim, dtypes
 from legato.ir.dtypes import HostArray
 from legato.ir.graph import Graph, Node, Value
-from legato.ops.core.apply import constant_p, expansion_graph
-from legato.ops.core.definition import Definition, Primitive
+from legato.ops.core.apply import constant_p
+from legato.ops.core.definition import Definition
 
 # A longer chain, asked for at each of its links, would take quadratic time.
 _MAX_SCALAR_NODES = 16
@@ -47,7 +48,7 @@ def host_value(value: Value, max_size: int, max_nodes: float = math.inf) -> Host
 
     nodes = ancestors(value, is_known)
     try:
-        return None if nodes is None else _run(Graph((), tuple(nodes), (value,)), [])[0]
+        return None if nodes is None else interpret(Graph((), tuple(nodes), (value,)), {})[0]
     except OutOfRangeError:
         return None  # It is for the program to report, if it gets there.
 
@@ -60,18 +61,3 @@ def scalar_of(value: Value) -> float | None:
         else None
     )
     return None if found is None else float(found.item())
-
-
-def _run(graph: Graph, inputs: list[HostArray]) -> list[HostArray]:
-    values = dict(zip(graph.inputs, inputs, strict=True))
-    for node in graph.nodes:
-        op, operands = node.op, [values[x] for x in node.inputs]
-        assert isinstance(op, Definition)
-        if isinstance(op, Primitive):
-            results = op.on_host(operands, node.params, [x.type for x in node.outputs])
-        else:
-            results = _run(
-                expansion_graph(op, [x.type for x in node.inputs], node.params), operands
-            )
-        values.update(zip(node.outputs, results, strict=True))
-    return [values[x] for x in graph.outputs]
