@@ -36,6 +36,7 @@ from legato.backends.cuda.driver.launch.launches import (
     RuntimeArgument,
     check_parameters,
 )
+from legato.backends.cuda.driver.launch.tensor_maps import EncodedTensorMap
 from legato.backends.cuda.driver.launch.timing import time_launches
 from legato.backends.cuda.driver.memory.pool import block_size
 from legato.backends.cuda.driver.memory.storage import CudaStorage
@@ -206,6 +207,10 @@ class _Binding:
                 self._footprint(run),
                 variant.ours,
                 variant.shared_bytes,
+                [
+                    (EncodedTensorMap(x, self._evaluate), arguments[x.buffer])
+                    for x in variant.tensor_maps
+                ],
             )
 
     def call(

@@ -21,6 +21,11 @@ where T is float32 for fp16/bf16. An operand that the template copies has an add
     idx NAME(idx a0, ...) const;                 // an element's offset, linear in the indices
     idx NAME_pitch() const;                      // from one row to the next, if it has a `row_axis`
 
+or, for TMA, a descriptor:
+
+    const TensorMap* NAME_map() const;
+    void NAME(TmaTarget, idx a0, ...) const;     // starts to copy the box from this element on
+
 Result number R may be an *output* instead. What its store reads (a bias, a residual) is then
 fetched first, so that the template can have that under way while it computes:
 
@@ -30,9 +35,15 @@ fetched first, so that the template can have that under way while it computes:
     void store(const OutR&, idx a0, ..., const f32 (&result)[OutR::WIDTH]) const;
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from legato.backends.cuda.codegen.kernel import SMEM_ALIGNMENT, Instance, KernelSpec, parameters
+from legato.backends.cuda.codegen.kernel import (
+    SMEM_ALIGNMENT,
+    Instance,
+    KernelSpec,
+    TensorMap,
+    parameters,
+)
 from legato.backends.cuda.codegen.vectorize import VectorLoop
 from legato.compiler.fusion.tasks import RESULT, Job, TemplateCall
 from legato.ir import dim, dtypes
@@ -40,7 +51,7 @@ from legato.ir.dim import Shape, Size
 from legato.ir.dtypes import DType
 from legato.loops import expr as ex
 from legato.loops.expr import Expr, Substitution
-from legato.loops.index import Index, Variable, iterate, reshape_index
+from legato.loops.index import Index, Variable, iterate, reshape_index, stride
 from legato.loops.nest import Store, is_dense_along
 from legato.loops.printer import Writer, c_type, from_memory
 
@@ -49,6 +60,7 @@ class Io:
     def __init__(self, job: Job) -> None:
         self.job = job
         self._methods = Writer()
+        self._tensor_maps: list[TensorMap] = []
 
     @property
     def call(self) -> TemplateCall:
@@ -132,6 +144,38 @@ class Io:
             pitch = " - ".join(f"{name}({index})" for index in at)
             writer.line(f"LG_FN idx {name}_pitch() const {{ return {pitch}; }}")
 
+    def tensor_map(
+        self, name: str, operand: int, box: Sequence[int], steps: Sequence[int] | None = None
+    ) -> None:
+        """The functors of an operand that TMA copies. None of its strides may be negative.
+
+        `box` is what a copy spans of the last axes, with 128 bytes of the very last. Of those it
+        takes every so many `steps`. Up to five axes may be in the box, or neither 1 nor broadcast.
+        """
+        type, load = self.call.operands[operand], self.call.loads[operand]
+        axes, outside = _axes(type.shape), type.ndim - len(box)
+        values = _assign(type.shape, tuple(map(_position, axes)))
+        offset = Substitution(values).index(load.position)
+        strides = {axis: stride(offset, axis) or 0 for axis in axes}
+        used = [*(a for a in axes[:outside] if not dim.same(strides[a], 0)), *axes[outside:]][::-1]
+        ones, number = (1,) * (len(used) - len(box)), len(self._tensor_maps)
+        self._tensor_maps.append(
+            TensorMap(
+                self.job.input_slots.index(load.detail),
+                type.dtype.itemsize,
+                Substitution(dict.fromkeys(axes, 0)).index(offset),
+                tuple(axis.extent for axis in used),
+                tuple(strides[axis] for axis in used[1:]),
+                (*box[::-1], *ones),
+                (*(steps or [1] * len(box))[::-1], *ones),
+            )
+        )
+        at = ", ".join(f"(int){axis.name}" for axis in used)
+        self.line(f"LG_FN const TensorMap* {name}_map() const {{ return map{number}; }}")
+        with self._methods.block(f"LG_FN void {name}(TmaTarget to, {_arguments(axes)}) const"):
+            self.line(f"const int at[] = {{{at}}};")
+            self.line(f"lg_tma_load(to, map{number}, at);")
+
     def store(self, shape: Shape) -> None:
         """The functor for the only result, reshaped to `shape`."""
         writer, axes = self._methods, _axes(shape)
@@ -206,12 +250,15 @@ class Io:
         """The launch that gives each block one tile of the template `name`, from `header`."""
         self.constants(SHARED_BYTES=shared_bytes)
         arguments = parameters(self.job, self._methods)
+        maps = [f"map{n}" for n in range(len(self._tensor_maps))]
+        values = [*(field for _, field in arguments), *(f"&{map}" for map in maps)]
+        arguments += [("const TensorMap*", map) for map in maps]
         fields = "".join(f"  {type} {field};\n" for type, field in arguments)
         instance = Instance(name, header, fields + self._methods.text())
         body = Writer()
         body.sizes = self._methods.sizes
         body.line(f"extern __shared__ __align__({SMEM_ALIGNMENT}) char smem[];")
-        body.line(instance.call("Io", (field for _, field in arguments), "blockIdx.x", "smem"))
+        body.line(instance.call("Io", values, "blockIdx.x", "smem"))
         return KernelSpec(
             name,
             body,
@@ -223,6 +270,7 @@ class Io:
             min_blocks_per_sm=min_blocks_per_sm,
             flops=flops,
             instance=instance,
+            tensor_maps=tuple(self._tensor_maps),
         )
 
 

@@ -34,10 +34,27 @@ class Instance:
 
 
 @dataclass(frozen=True)
+class TensorMap:
+    """What a TMA descriptor is encoded from. Axes go from the innermost, and count elements."""
+
+    #: Its number among the job's buffers.
+    buffer: int
+    itemsize: int
+    offset: Size
+    extents: tuple[Size, ...]
+    #: Of each axis but the innermost.
+    strides: tuple[Size, ...]
+    #: What one copy spans, of which it takes every so many `steps`.
+    box: tuple[int, ...]
+    steps: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Variant:
     """One compiled form of a kernel.
 
-    Its arguments are the job's buffers, `sizes`, and the error flag and check id if it checks.
+    Its arguments are the job's buffers, `sizes`, the error flag and check id if it checks, and
+    `tensor_maps`.
     """
 
     name: str
@@ -55,6 +72,7 @@ class Variant:
     cluster: int = 1
     #: What it wraps, if it is a template. Then `blocks` counts that one's tiles.
     instance: Instance | None = None
+    tensor_maps: tuple[TensorMap, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -96,6 +114,7 @@ class KernelSpec:
     #: How far its own index arithmetic reaches, if that may be beyond the job's spans.
     span: Size = 0
     instance: Instance | None = None
+    tensor_maps: tuple[TensorMap, ...] = ()
 
 
 def multiple_of(size: Size, factor: int) -> Size:
@@ -153,7 +172,8 @@ def _variant(job: Job, spec: KernelSpec, bits: int, conditions: tuple[Size, ...]
         )
         cluster = f"__cluster_dims__({spec.cluster}, 1, 1)" * (spec.cluster > 1)
         yield f'extern "C" __global__ void __launch_bounds__({bounds}) {cluster}'
-        yield f"{spec.name}({', '.join(map(' '.join, parameters(job, spec.writer)))}) {{"
+        maps = (f"const __grid_constant__ TensorMap map{n}" for n in range(len(spec.tensor_maps)))
+        yield f"{spec.name}({', '.join([*map(' '.join, parameters(job, spec.writer)), *maps])}) {{"
         yield "  lg_grid_dep_launch();"
         yield spec.writer.text()
         yield "}\n"
@@ -169,6 +189,7 @@ def _variant(job: Job, spec: KernelSpec, bits: int, conditions: tuple[Size, ...]
         shared_bytes=spec.shared_bytes,
         cluster=spec.cluster,
         instance=spec.instance,
+        tensor_maps=spec.tensor_maps,
     )
 
 

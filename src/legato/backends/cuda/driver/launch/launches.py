@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from legato._util.errors import CompileError
 from legato.backends.cuda.driver.api import cu, ok
+from legato.backends.cuda.driver.launch.tensor_maps import EncodedTensorMap
 from legato.backends.cuda.target import MAX_THREADS, PORTABLE_CLUSTER
 from legato.compiler.schedule.dependencies import Footprint
 
@@ -40,7 +41,10 @@ class KernelLaunch:
         footprint: Footprint,
         waits: bool = True,
         shared_bytes: int = 0,
+        tensor_maps: Sequence[tuple[EncodedTensorMap, Argument]] = (),
     ) -> None:
+        """`tensor_maps` are the last arguments, each with that one which is its buffer."""
+        self._tensor_maps = tensor_maps
         self._shared_bytes = shared_bytes
         if shared_bytes:
             ok(cu.cuFuncSetAttribute(function, _MAX_SHARED, shared_bytes))
@@ -56,13 +60,16 @@ class KernelLaunch:
         fixed = [0 if isinstance(x, RuntimeArgument) else x for x in arguments]
         self._values = (ctypes.c_int64 * len(fixed))(*fixed)
         first = ctypes.addressof(self._values)
-        self._pointers = (ctypes.c_void_p * len(fixed))(*range(first, first + 8 * len(fixed), 8))
+        pointers = [*range(first, first + 8 * len(fixed), 8), *(x.pointer for x, _ in tensor_maps)]
+        self._pointers = (ctypes.c_void_p * len(pointers))(*pointers)
         self._table = ctypes.addressof(self._pointers)
         self._node_params: Any = None
 
     def _fill(self, addresses: Sequence[int]) -> None:
         for position, number in self.runtime_arguments:
             self._values[position] = addresses[number]
+        for tensor_map, buffer in self._tensor_maps:
+            tensor_map.place(resolve(buffer, addresses))
 
     def issue(self, stream: Any, addresses: Sequence[int]) -> None:
         self._fill(addresses)
