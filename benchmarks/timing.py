@@ -10,6 +10,7 @@ import optree
 import torch
 
 import legato as lg
+from benchmarks.exclusive import alone
 
 DEVICE = "cuda"
 #: Calls queued before each wait, so that the host runs ahead and the device's time is what counts.
@@ -26,9 +27,17 @@ class Row:
     ours: float
     theirs: float
     #: The least that `theirs / ours` should be.
-    target: float
+    target: float | None
     is_memory: bool = False
     is_number: bool = False
+
+    @property
+    def ratio(self):
+        return self.theirs / self.ours
+
+    @property
+    def is_missed(self):
+        return self.target is not None and self.ratio < self.target
 
 
 def noise(*shape, dtype=torch.float32):
@@ -51,28 +60,59 @@ def nothing():
 
 def wall(function, wait=nothing, *, batch=1, repeats=15, warmups=3):
     """The median time of one call, from `repeats` timings of `batch` calls and a wait."""
-    times = []
-    for _ in range(warmups + repeats):
-        start = time.perf_counter()
-        for _ in range(batch):
-            function()
+    if warmups:  # The first call may compile, which need not hold the other jobs up.
+        function()
         wait()
-        times.append((time.perf_counter() - start) / batch)
+        warmups -= 1
+    times = []
+    with alone():
+        for _ in range(warmups + repeats):
+            start = time.perf_counter()
+            for _ in range(batch):
+                function()
+            wait()
+            times.append((time.perf_counter() - start) / batch)
     return statistics.median(times[warmups:])
 
 
-def graphed(function):
+def in_turns(sides, rounds=7, **options):
+    """The median time of each function and its wait. They take turns, as the machine drifts."""
+    for function, wait in sides:
+        for _ in range(3):  # "reduce-overhead" compiles, then records its graph.
+            function()
+        wait()
+    with alone():
+        times = [[wall(*side, warmups=1, **options) for side in sides] for _ in range(rounds)]
+    return list(map(statistics.median, zip(*times, strict=True)))
+
+
+def graphed(function, warm_up=None):
     """`function` captured as a CUDA graph, which leaves its Python out, and what it returned."""
-    side = torch.cuda.Stream()
+    side, graph = _capture_stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         for _ in range(3):
-            function()
-    torch.cuda.current_stream().wait_stream(side)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = function()
+            (warm_up or function)()
+        torch.cuda.synchronize()
+        # Not `torch.cuda.graph`, which empties the allocator's cache each time.
+        graph.capture_begin()
+        try:
+            result = function()
+        finally:
+            graph.capture_end()
     return graph, result
+
+
+@functools.cache
+def _capture_stream():
+    """One for all graphs, since cuBLAS keeps a workspace for each stream."""
+    return torch.cuda.Stream()
+
+
+def duration(seconds):
+    if seconds >= 1:
+        return f"{seconds:.1f} s"
+    return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} µs"
 
 
 def require_agreement(work, ours, theirs, tolerance):

@@ -9,7 +9,7 @@ import transformers
 
 import legato as lg
 from benchmarks.bert import Bert
-from benchmarks.models import randomized
+from benchmarks.models.networks import randomized
 from benchmarks.resnet import ResNet
 from benchmarks.timing import weights_of
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import legato as lg
-from benchmarks import training_peer
+from benchmarks.models import training_peer
 from examples import gpt
 from tests.support import ROOT, assert_close, run_python
 

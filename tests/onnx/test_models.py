@@ -12,8 +12,8 @@ from huggingface_hub import hf_hub_download
 
 import legato as lg
 import legato.onnx
-from benchmarks.models import randomized
-from benchmarks.onnx_models import exported
+from benchmarks.models.networks import randomized
+from benchmarks.models.onnx_models import exported
 from tests.onnx.support import assert_agrees, ops_of, peer, relative_error
 from tests.support import SAMPLE, normal
 

@@ -11,7 +11,8 @@ import optree
 import torch
 
 import legato as lg
-from benchmarks import training_peer
+from benchmarks.exclusive import uninterrupted
+from benchmarks.models import training_peer
 from benchmarks.timing import Row, empty_caches, graphed, wall
 from examples import gpt
 
@@ -29,9 +30,10 @@ def inputs():
 def measure(step, wait):
     """The time of the first step, which compiles, and the first few losses."""
     wait()
-    start = time.perf_counter()
-    losses = [step().item()]
-    cold = time.perf_counter() - start
+    with uninterrupted():
+        start = time.perf_counter()
+        losses = [step().item()]
+        cold = time.perf_counter() - start
     return {"cold": cold, "losses": losses + [step().item() for _ in range(CHECKED_STEPS - 1)]}
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import legato as lg
-from benchmarks import bandwidth
+from benchmarks.kernels import bandwidth
 from benchmarks.timing import Row, wall
 from legato.models import LanguageModel
 from legato.models.checkpoint import Checkpoint

@@ -8,17 +8,10 @@ import numpy as np
 import torch
 
 import legato as lg
-from benchmarks.timing import Row, wall
+from benchmarks.timing import Row, in_turns
 
-ROUNDS = 7
 NBYTES = 256 << 20
 BATCH_SHAPE, BATCHES = (8192, 2048), 96
-
-
-def in_turns(sides):
-    """The median time of each function and its wait. They take turns, as the link's rate drifts."""
-    rounds = [[wall(*side, repeats=1, warmups=1) for side in sides] for _ in range(ROUNDS)]
-    return np.median(rounds, axis=0).tolist()
 
 
 def require_equal(work, ours, theirs):
@@ -47,7 +40,7 @@ def copy_rows():
     }
     for name, (ours, theirs, target) in cases.items():
         sides = (ours, lg.synchronize), (theirs, torch.cuda.synchronize)
-        yield Row(f"{name}, 256 MiB", "PyTorch", *in_turns(sides), target)
+        yield Row(f"{name}, 256 MiB", "PyTorch", *in_turns(sides, repeats=1), target)
     require_equal("pinned down", pinned, host)
 
 
@@ -79,7 +72,7 @@ def map_row(name, layers, finish):
         (lambda: [np.copyto(out, y) for _ in buffers], lg.synchronize),
         (lambda: sum(1 for _ in program.map(batches)), lg.synchronize),
     ]
-    *stages, whole = in_turns(sides)
+    *stages, whole = in_turns(sides, repeats=1)
     stages = [seconds / len(buffers) for seconds in stages]
     peer = f"its slowest stage, of {', '.join(f'{x * 1e3:.2f}' for x in stages)} ms"
     return Row(f"A batch of map, {name}", peer, whole / BATCHES, max(stages), 1 / 1.15)

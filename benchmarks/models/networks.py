@@ -54,19 +54,15 @@ def resnet_work(peer):
 
 
 def bert_rows():
+    torch.manual_seed(0)
     peer = bert_peer()
     compiled = torch.compile(lambda tokens: peer(tokens)[0], dynamic=False)
     for batch, target in BERT_TARGETS.items():
         yield bert_work(peer, batch).against(COMPILED, compiled, target=target, tolerance=TOLERANCE)
 
 
-def resnet_row():
+def resnet_rows():
+    torch.manual_seed(0)
     peer = resnet_peer()
     compiled = torch.compile(peer, dynamic=False)
-    return resnet_work(peer).against(COMPILED, compiled, target=1, tolerance=TOLERANCE)
-
-
-def rows():
-    torch.manual_seed(0)
-    yield from bert_rows()
-    yield resnet_row()
+    yield resnet_work(peer).against(COMPILED, compiled, target=1, tolerance=TOLERANCE)

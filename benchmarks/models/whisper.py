@@ -10,8 +10,8 @@ import torch
 import transformers
 
 import legato as lg
+from benchmarks.models.whisper_peer import Decoder, log_mel_function
 from benchmarks.timing import COMPILED, DEVICE, Row, Work, graphed, wall, weights_of
-from benchmarks.whisper_peer import Decoder, log_mel_function
 from legato.models import Whisper
 from legato.models.whisper.config import Config
 from legato.models.whisper.model import Encoder
@@ -168,7 +168,6 @@ def time_eager(peer, count):
 
 
 def size_rows(size):
-    torch.compiler.reset()
     features, (peer, model) = half_features(), models(size, "float16", DEVICE)
     encoder = torch.compile(peer.model.encoder, dynamic=False)
     yield encoder_work(size, peer).against(
@@ -205,11 +204,6 @@ def batch_rows(clips=64, count=100):
     times = (wall(side, repeats=3, warmups=1) for side in (ours, theirs))
     work = f"Whisper small, {clips} clips of {count} tokens, float16"
     yield Row(work, "transformers' batched generate", *times, 4)
-
-
-def gpu_rows():
-    for size in SIZES:
-        yield from size_rows(size)
 
 
 def cpu_rows():

@@ -10,10 +10,11 @@ import torch
 
 import legato as lg
 import legato.torch
-from benchmarks.models import TOLERANCE
+from benchmarks.models.networks import TOLERANCE
+from benchmarks.models.unchanged import PEER
 from benchmarks.timing import DEVICE, Row, empty_caches, noise, require_agreement, wall
 
-PEER = "torch.compile, reduce-overhead"
+WAITING, QUEUED = "each call waited for", "calls queued"
 MODELS = {
     "bert": "BERT-base 1×128",  # noqa: RUF001
     "resnet": "ResNet-50, batch 1",
@@ -25,28 +26,27 @@ SCALES = {32 << n: 5 << n for n in range(7)}
 
 def in_a_new_process(model, side):
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "benchmarks.compiled_model", model, side]
+        command = [sys.executable, "-m", "benchmarks.models.compiled_model", model, side]
         done = subprocess.run(command, env=empty_caches(folder), stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def model_rows():
-    times = {"waiting": [], "queued": []}
-    for model, name in MODELS.items():
-        ours, theirs = (in_a_new_process(model, side) for side in ("legato", "peer"))
-        yield Row(
-            f"{name}, through torch.compile, each call waited for", PEER, *theirs["waiting"], 1
-        )
-        yield Row("the same, calls queued", PEER, *theirs["queued"], 1)
-        yield Row("its first result, from empty caches", PEER, ours["first"], theirs["first"], 2)
-        for way, pairs in times.items():
-            pairs.append(theirs[way])
-    for way, pairs in zip(("each call waited for", "calls queued"), times.values(), strict=True):
-        means = map(statistics.geometric_mean, zip(*pairs, strict=True))
-        yield Row(f"Geometric mean of the three, {way}", PEER, *means, 1.3)
+def model_rows(model):
+    ours, theirs = (in_a_new_process(model, side) for side in ("legato", "peer"))
+    yield Row(f"{MODELS[model]}, through torch.compile, {WAITING}", PEER, *theirs["waiting"], 1)
+    yield Row(f"the same, {QUEUED}", PEER, *theirs["queued"], 1)
+    yield Row("its first result, from empty caches", PEER, ours["first"], theirs["first"], 2)
 
 
-def mel_loss_row(clips=32):
+def mean_rows(rows):
+    for way in (WAITING, QUEUED):
+        pairs = [(row.ours, row.theirs) for row in rows if row.work.endswith(way)]
+        if len(pairs) == len(MODELS):
+            means = map(statistics.geometric_mean, zip(*pairs, strict=True))
+            yield Row(f"Geometric mean of the three, {way}", PEER, *means, 1.3)
+
+
+def mel_loss_rows(clips=32):
     import torchaudio  # The other groups run without it.
 
     options = {"power": 1.0, "norm": "slaney", "mel_scale": "slaney"}
@@ -74,9 +74,4 @@ def mel_loss_row(clips=32):
     times = (
         wall(lambda side=side: step(side), torch.cuda.synchronize, repeats=99) for side in sides
     )
-    return Row(name, "eager torchaudio", *times, 5)
-
-
-def rows():
-    yield mel_loss_row()
-    yield from model_rows()
+    yield Row(name, "eager torchaudio", *times, 5)

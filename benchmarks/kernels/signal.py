@@ -141,4 +141,3 @@ def rows():
     yield forward_row(peer, 1, SINGLE_CLIPS, 3)
     yield from backward_rows(peer)
     yield loss_row()
-    yield from fft_rows()

@@ -17,7 +17,8 @@ import torch
 
 import legato as lg
 from benchmarks.bert import Bert
-from benchmarks.models import LENGTH, TOLERANCE, bert_peer
+from benchmarks.exclusive import alone, uninterrupted
+from benchmarks.models.networks import LENGTH, TOLERANCE, bert_peer
 from benchmarks.timing import Row, empty_caches, require_agreement, wall, weights_of
 
 REPEATS = 3
@@ -26,14 +27,27 @@ NEW_LENGTHS = 24
 
 def first_result(side, folder, environment, wanted):
     """The seconds from starting a process until it has the result on the host."""
-    command = [sys.executable, "-m", "benchmarks.first_result", side, folder]
-    start = time.monotonic()
-    output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
+    command = [sys.executable, "-m", "benchmarks.host.first_result", side, folder]
+    with uninterrupted():
+        start = time.monotonic()
+        output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
     require_agreement(side, lg.asarray(np.load(folder / "result.npy")), wanted, TOLERANCE)
     return float(output.stdout.splitlines()[-1]) - start
 
 
-def process_rows(peer, model, folder):
+def both_berts():
+    torch.manual_seed(0)
+    peer = bert_peer()
+    shape = peer.config.num_hidden_layers, peer.config.num_attention_heads
+    return peer, Bert(weights_of(peer), *shape)
+
+
+def process_rows():
+    with tempfile.TemporaryDirectory() as folder:
+        yield from _process_rows(*both_berts(), Path(folder))
+
+
+def _process_rows(peer, model, folder):
     tokens = np.random.default_rng(0).integers(peer.config.vocab_size, size=(1, LENGTH))
     wanted = peer(torch.from_numpy(tokens).cuda())[0]
     np.save(folder / "tokens.npy", tokens)
@@ -52,46 +66,48 @@ def process_rows(peer, model, folder):
     yield Row("BERT-base, a new process, saved", "torch.compile, warm", ours("saved"), warm, 5)
 
 
-def length_rows(peer, model):
+def length_rows():
+    peer, model = both_berts()
     longest = peer.config.max_position_embeddings
     program = lg.jit(model).compile(lg.Spec([1, lg.Dim("tokens", 1, longest)], lg.int64))
     program.warmup()
-    compiled, random, pairs = lg.compile_count(), np.random.default_rng(0), []
-    for length in random.permutation(longest)[:NEW_LENGTHS] + 1:
-        tokens = random.integers(peer.config.vocab_size, size=(1, length))
+    compiled, random = lg.compile_count(), np.random.default_rng(0)
+    lengths = random.permutation(longest)[:NEW_LENGTHS] + 1
+    texts = [random.integers(peer.config.vocab_size, size=(1, length)) for length in lengths]
+    wanted = [peer(torch.from_numpy(tokens).cuda())[0] for tokens in texts]
+
+    def times(tokens, expected):
         start = time.perf_counter()
         result = program(tokens)
         lg.synchronize()
         ours, tensor = time.perf_counter() - start, torch.from_numpy(tokens).cuda()
-        pairs.append((ours, wall(lambda x=tensor: peer(x), torch.cuda.synchronize, repeats=5)))
-        require_agreement(f"BERT at {length}", result, peer(tensor)[0], TOLERANCE)
+        require_agreement(f"BERT at {tokens.size}", result, expected, TOLERANCE)
+        return ours, wall(lambda: peer(tensor), torch.cuda.synchronize, repeats=5)
+
+    torch.cuda.synchronize()
+    with alone():
+        pairs = list(map(times, texts, wanted))
     if lg.compile_count() != compiled:
         raise SystemExit("BERT: a new length compiled a kernel after warmup()")
     pairs.sort(key=lambda pair: pair[0] / pair[1])
-    for name, pair in (("median", pairs[len(pairs) // 2]), ("worst", pairs[-1])):
-        yield Row(f"BERT-base, a new length, {name} of {NEW_LENGTHS}", "eager PyTorch", *pair, 0.2)
+    for name, pair, target in (("median", pairs[len(pairs) // 2], 1), ("worst", pairs[-1], 0.2)):
+        work = f"BERT-base, a new length, {name} of {NEW_LENGTHS}"
+        yield Row(work, "eager PyTorch", *pair, target)
 
 
-def scaling_row(weights, layers, heads):
+def scaling_rows():
+    model = both_berts()[1]
+    weights, layers, heads = model.weights, model.layers, model.heads
+    spec = lg.Spec([1, LENGTH], lg.int64)
+    lg.jit(model).compile(spec)
+
     def compile_seconds(count):
         deep = dict(weights)
         for name in (name for name in weights if name.startswith("encoder.layer.0.")):
             for n in range(layers, count):
                 deep[name.replace(".0.", f".{n}.", 1)] = lg.asarray(np.asarray(weights[name]))
-        spec = lg.Spec([1, LENGTH], lg.int64)
         return wall(lambda: lg.jit(Bert(deep, count, heads)).compile(spec), repeats=1, warmups=0)
 
     base = statistics.median(compile_seconds(layers) for _ in range(REPEATS))
     work = f"Compiling {10 * layers} layers of BERT, kernels cached"
-    return Row(work, f"10 times {layers} layers", compile_seconds(10 * layers), 10 * base, 10 / 12)
-
-
-def rows():
-    torch.manual_seed(0)
-    peer = bert_peer()
-    shape = peer.config.num_hidden_layers, peer.config.num_attention_heads
-    model = Bert(weights_of(peer), *shape)
-    yield from length_rows(peer, model)
-    with tempfile.TemporaryDirectory() as folder:
-        yield from process_rows(peer, model, Path(folder))
-    yield scaling_row(model.weights, *shape)
+    yield Row(work, f"10 times {layers} layers", compile_seconds(10 * layers), 10 * base, 10 / 12)

@@ -6,20 +6,16 @@ LEGATO_BENCH_RELEASE names a checkout of 0.1.0. LEGATO_TEST_RECORDINGS names a f
 
 import json
 import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
-import soundfile
 
 import legato as lg
+from benchmarks.exclusive import alone
+from benchmarks.models.whisper import random_peer, save
+from benchmarks.release import PEER, ROOT, TURBO, checkout, run_with
 from benchmarks.timing import DEVICE, Row
-from benchmarks.whisper import random_peer, save
-
-ROOT = Path(__file__).parents[1]
-TURBO = {"width": 1280, "heads": 20, "layers": 32, "decoder_layers": 4, "mels": 128}
 
 # Random weights never end a text, so each window gets 100 tokens, about what read speech has.
 MEASURE = """
@@ -55,6 +51,8 @@ print(json.dumps({
 
 
 def write_speech(path, minutes):
+    import soundfile  # The other groups run without it.
+
     folder = os.environ.get("LEGATO_TEST_RECORDINGS")
     files = sorted(Path(folder).glob("librispeech/*.flac")) if folder else []
     clips = [lg.audio.load(x, 16000)[0] for x in files or [ROOT / "examples" / "sample.flac"]]
@@ -62,20 +60,16 @@ def write_speech(path, minutes):
     return path
 
 
-def measure(checkout, model, path, repeats, **options):
-    """In a new process, with the legato of `checkout`."""
-    paths = os.pathsep.join([str(Path(checkout) / "src"), os.environ.get("PYTHONPATH", "")])
-    command = [sys.executable, "-c", MEASURE, model, path, str(repeats), json.dumps(options)]
-    found = json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": paths}))
+def measure(tree, model, path, repeats, **options):
+    with alone():
+        found = run_with(tree, MEASURE, model, path, str(repeats), json.dumps(options))
     if found["reached"] < 0.99:
-        raise SystemExit(f"{checkout} transcribed only {found['reached']:.0%} of {path}")
+        raise SystemExit(f"{tree} transcribed only {found['reached']:.0%} of {path}")
     return found
 
 
 def rows():
-    release = os.environ.get("LEGATO_BENCH_RELEASE")
-    if not release:
-        raise SystemExit("set LEGATO_BENCH_RELEASE to a checkout of legato 0.1.0")
+    release = checkout()
     with tempfile.TemporaryDirectory() as folder:
         save(random_peer("float16", DEVICE, **TURBO), folder)
         files = {n: write_speech(f"{folder}/{n}.flac", n) for n in (10, 60, 180)}
@@ -84,7 +78,7 @@ def rows():
             ours = measure(ROOT, folder, files[60], 6, word_timestamps=aligned)
             work = f"Whisper turbo, one hour in {ours['windows']:.0f} chunks"
             work += ", words aligned" * aligned
-            yield Row(work, "legato 0.1.0", ours["seconds"], theirs, 2 if aligned else 2.5)
+            yield Row(work, PEER, ours["seconds"], theirs, 2 if aligned else 2.5)
         short, hour, long = (measure(ROOT, folder, file, 1) for file in files.values())
         for place in ("device", "host"):
             work = f"Whisper turbo, three hours, {place} memory"

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 
 import legato as lg
+from benchmarks.exclusive import uninterrupted
 from benchmarks.timing import Row, Work, noise, require_agreement
 
 HEADS, DEPTH = 32, 128
@@ -85,10 +86,11 @@ def first_call(side):
 
         run, wait = partial(theirs, "chunk", *tensors), torch.cuda.synchronize
     torch.cuda.synchronize()
-    start = time.perf_counter()
-    run()
-    wait()
-    return time.perf_counter() - start
+    with uninterrupted():
+        start = time.perf_counter()
+        run()
+        wait()
+        return time.perf_counter() - start
 
 
 def first_call_row(folder):

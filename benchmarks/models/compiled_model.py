@@ -1,7 +1,6 @@
 """A new process that times one model under `torch.compile`, with one backend."""
 
 import json
-import statistics
 import sys
 import time
 
@@ -10,11 +9,12 @@ import transformers
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 import legato as lg
-from benchmarks.models import LENGTH, TOLERANCE, bert_peer, randomized, resnet_peer
-from benchmarks.timing import BATCH, DEVICE, noise, require_agreement, wall
+from benchmarks.exclusive import uninterrupted
+from benchmarks.models.networks import LENGTH, TOLERANCE, bert_peer, randomized, resnet_peer
+from benchmarks.models.unchanged import SIDES
+from benchmarks.timing import BATCH, DEVICE, in_turns, noise, require_agreement
 
 ROUNDS = 15
-SIDES = {"legato": {"backend": "legato"}, "peer": {"mode": "reduce-overhead"}}
 
 
 def bert():
@@ -37,17 +37,12 @@ def whisper():
 def first_result(model, x, side):
     """The compiled model as a function, its result, and the seconds until that was on the host."""
     torch.cuda.synchronize()
-    start = time.perf_counter()
-    compiled = torch.compile(model, **SIDES[side])
-    result = compiled(x)
-    result = (result if isinstance(result, torch.Tensor) else result[0]).cpu()
-    return (lambda: compiled(x)), result, time.perf_counter() - start
-
-
-def in_turns(calls, **options):
-    """The time of each. They take turns, as the host's speed drifts."""
-    rounds = [[wall(f, torch.cuda.synchronize, **options) for f in calls] for _ in range(ROUNDS)]
-    return list(map(statistics.median, zip(*rounds, strict=True)))
+    with uninterrupted():
+        start = time.perf_counter()
+        compiled = torch.compile(model, **SIDES[side])
+        result = compiled(x)
+        result = (result if isinstance(result, torch.Tensor) else result[0]).cpu()
+        return (lambda: compiled(x)), result, time.perf_counter() - start
 
 
 def measure(name, side):
@@ -61,10 +56,9 @@ def measure(name, side):
         return {"first": seconds}
     ours, found, _ = first_result(model, x, "legato")
     require_agreement(name, lg.from_dlpack(found), result, TOLERANCE)
-    waiting, queued = (
-        in_turns([ours, call], repeats=30),
-        in_turns([ours, call], batch=BATCH, repeats=3),
-    )
+    sides = [(function, torch.cuda.synchronize) for function in (ours, call)]
+    waiting = in_turns(sides, ROUNDS, repeats=30)
+    queued = in_turns(sides, ROUNDS, batch=BATCH, repeats=3)
     return {"first": seconds, "waiting": waiting, "queued": queued}
 
 

@@ -7,7 +7,7 @@ import torch
 
 import legato as lg
 import legato.onnx
-from benchmarks.models import BERT_TARGETS, TOLERANCE, bert_peer, bert_work
+from benchmarks.models.networks import BERT_TARGETS, TOLERANCE, bert_peer, bert_work
 from benchmarks.timing import BATCH, Row, require_agreement, wall
 
 

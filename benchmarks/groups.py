@@ -1,0 +1,122 @@
+"""Time legato beside its peers, check that they agree, and print a table of ratios.
+
+For ops at random shapes, see `python -m benchmarks sweep --help`.
+"""
+
+import argparse
+import os
+import sys
+from functools import partial
+
+import transformers
+
+from benchmarks import processes, release
+from benchmarks.host import latency, start, transfers
+from benchmarks.kernels import attention, bandwidth, convolution, delta, ops, signal
+from benchmarks.machine import configure_pytorch, this_machine
+from benchmarks.models import (
+    language,
+    long_file,
+    networks,
+    onnx_models,
+    pytorch,
+    training,
+    unchanged,
+    whisper,
+)
+from benchmarks.timing import duration
+
+#: The functions that give each group's rows. Each has a process of its own.
+GPU_GROUPS = {
+    "latency": [latency.rows],
+    "bandwidth": [bandwidth.rows],
+    "transfers": [transfers.rows],
+    "start": [start.length_rows, start.process_rows, start.scaling_rows],
+    "signal": [signal.rows, signal.fft_rows],
+    "fft": [signal.fft_rows],
+    "convolution": [convolution.rows],
+    "attention": [attention.rows],
+    "ops": [ops.rows, ops.epilogue_rows, ops.recurrent_rows, ops.eager_rows],
+    "models": [networks.bert_rows, networks.resnet_rows],
+    "onnx": [onnx_models.rows],
+    "pytorch": [pytorch.mel_loss_rows, *(partial(pytorch.model_rows, x) for x in pytorch.MODELS)],
+    "transformers": [partial(unchanged.rows, name) for name in unchanged.CASES],
+    "whisper": [partial(whisper.size_rows, size) for size in whisper.SIZES],
+    "whisper-batch": [whisper.batch_rows],
+    "whisper-hour": [long_file.rows],
+    "delta": [delta.rows],
+    "language": [language.gpu_rows],
+    "training": [training.rows],
+    "release": [release.compile_rows, release.clip_rows],
+}
+GROUPS = GPU_GROUPS | {"whisper-cpu": [whisper.cpu_rows], "perplexity": [language.perplexity_rows]}
+# The rows of "fft" are among those of "signal", "perplexity" does not measure speed, and
+# "whisper-hour" has the machine to itself for minutes.
+LEFT_OUT = ["fft", "perplexity", "whisper-hour"]
+#: These time cold starts. They begin first, as nothing is timed alone until those are over, and
+#: each takes the place of two, so that its compilers find idle cores.
+COLD = [start.process_rows, pytorch.model_rows, delta.rows, training.rows]
+
+
+def _jobs(group):
+    for rows in GROUPS[group]:
+        function, arguments = (rows.func, rows.args) if isinstance(rows, partial) else (rows, ())
+        name = " ".join([group, *(arguments or [function.__name__])])
+        yield processes.Job(name, rows, places=2 if function in COLD else 1)
+
+
+def _priority(job):
+    """After the cold starts, the longest compiles."""
+    return -job.places, not job.name.startswith(("transformers train", "transformers parakeet"))
+
+
+def _line(row):
+    def memory(nbytes):
+        return f"{nbytes / 2**20:.0f} MiB"
+
+    unit = memory if row.is_memory else "{:.2f}".format if row.is_number else duration
+    verdict = "" if row.target is None else f"{row.target:.3g}" + " MISSED" * row.is_missed
+    cells = row.work, row.peer, unit(row.ours), unit(row.theirs), f"{row.ratio:.2f}", verdict
+    return f"| {' | '.join(cells)} |"
+
+
+def _chosen_groups():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}")
+    groups, machine = parser.parse_args().groups, this_machine()
+    for group in groups:
+        if group not in GROUPS:
+            parser.error(f"unknown group {group}")
+        if group in GPU_GROUPS and not machine.card:
+            parser.error(f"{group} needs a GPU that both legato and PyTorch can use")
+    left_out = LEFT_OUT if machine.card else [*LEFT_OUT, *GPU_GROUPS]
+    if machine.card and not groups and not os.environ.get(release.RELEASE):
+        print(f'The group "release" is left out, as {release.RELEASE} is not set.', file=sys.stderr)
+        left_out = [*left_out, "release"]
+    return dict.fromkeys(groups or (x for x in GROUPS if x not in left_out)), machine
+
+
+def main():
+    groups, machine = _chosen_groups()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    configure_pytorch()
+
+    jobs = {group: list(_jobs(group)) for group in groups}
+    found, failures = {job: [] for listed in jobs.values() for job in listed}, []
+    for job, result in processes.run(sorted(found, key=_priority), machine.places):
+        if isinstance(result, processes.Failure):
+            failures.append(f"FAILED: {job.name}: {result.message}")
+            print(failures[-1], file=sys.stderr, flush=True)
+        else:
+            found[job].append(result)
+            print(_line(result), file=sys.stderr, flush=True)
+
+    rows = []
+    for group, listed in jobs.items():
+        own = [row for job in listed for row in found[job]]
+        rows += [*own, *(pytorch.mean_rows(own) if group == "pytorch" else ())]
+    print(f"\n{machine}, transformers {transformers.__version__}\n")
+    print("| Work | Peer | legato | Peer's | Ratio | Target |\n|---|---|---|---|---|---|")
+    print(*map(_line, rows), *failures, sep="\n")
+    return int(bool(failures) or any(row.is_missed for row in rows))

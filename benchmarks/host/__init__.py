@@ -1,0 +1,1 @@
+"""What the host costs: calls, transfers, compiling and starting."""

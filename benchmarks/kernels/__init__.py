@@ -1,0 +1,1 @@
+"""Single ops, against the libraries that PyTorch calls."""

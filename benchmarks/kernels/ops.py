@@ -1,0 +1,98 @@
+"""Ops at fixed shapes where legato once lost, checked and timed as the sweep's draws are.
+
+The peer is the fastest way that PyTorch has for each, in a graph.
+"""
+
+from dataclasses import replace
+
+import torch
+
+import legato as lg
+from benchmarks.sweep import attention, indexing, matmul, scans, sorting
+from benchmarks.sweep.attention import Shape
+from benchmarks.sweep.convolution import Layer, convolution
+from benchmarks.sweep.fft import transform
+from benchmarks.sweep.problem import BF16, FP16, FP32, Peer, Problem, by, normal, weight
+from benchmarks.sweep.trial import Trial, measure
+from benchmarks.timing import Row, in_turns, noise, require_agreement
+
+TARGET = 0.9
+#: Rows, inputs and outputs of the first layer of Whisper large's MLP, for 16 clips.
+LARGE_LINEAR = 24000, 1280, 5120
+PROBLEMS = [
+    convolution(FP16, 16, [750], Layer(512, 512, 31, groups=512)),
+    convolution(FP16, 8, [128000], Layer(32, 1, 7)),
+    convolution(FP16, 8, [500], Layer(512, 256, 16, 8, transposed=True)),
+    convolution(FP32, 16, [800], Layer(512, 512, 5)),
+    attention.attention(BF16, Shape(1, 32, 8, 128, 1, 32768)),
+    attention.attention(BF16, Shape(32, 32, 8, 128, 1, 4096)),
+    attention.attention(FP32, Shape(8, 12, 12, 64, 1000, 1000)),
+    attention.attention(FP16, Shape(16, 8, 8, 128, 750, 750), bias=(16, 8, 750, 750)),
+    *(matmul.linear(BF16, rows, 4096, 14336) for rows in (1, 16, 64, 128)),
+    matmul.linear(FP16, *LARGE_LINEAR, bias=True),
+    matmul.activated(FP16, *LARGE_LINEAR, "gelu"),
+    sorting.top_k(FP32, 64, 151936, 50),
+    sorting.sort(FP32, normal(64, 151936)),
+    sorting.sort(FP32, normal(1 << 24)),
+    scans.cumulative_prod(FP32, (1 << 20,), 0),
+    indexing.scatter_add(FP32, 32768, 8192, 768),
+    transform("rfft", 64, 160000),
+]
+#: The cell, the batch, the steps and the width.
+RECURRENT = [("lstm", 1, 1000, 128), ("lstm", 16, 500, 512), ("lstm", 64, 250, 1024)]
+RECURRENT += [("gru", 8, 1000, 256)]
+
+
+def recurrent(cell, batch, steps, width):
+    def theirs(x, *weights):
+        h = x.new_zeros(1, batch, width)
+        state = (h, h) if cell == "lstm" else h
+        return getattr(torch, cell)(x, state, weights, True, 1, 0.0, False, False, True)[0]
+
+    def in_one_buffer(x, *weights):
+        parts = torch.cat([w.flatten() for w in weights]).split([w.numel() for w in weights])
+        return x, *(part.view_as(w) for part, w in zip(parts, weights, strict=True))
+
+    gates = (4 if cell == "lstm" else 3) * width
+    matrix, bias = weight(gates, width, scale=0.5 * width**-0.5), weight(gates, scale=0.1)
+    return Problem(
+        f"{cell.upper()} {by(batch, steps, width)}",
+        FP16,
+        [normal(batch, steps, width), matrix, matrix, bias, bias],
+        lambda *operands: getattr(lg.nn, cell)(*operands)[0],
+        [Peer("cuDNN", theirs, in_one_buffer)],
+    )
+
+
+def _row(problem, target):
+    timing = measure(problem)
+    return Row(
+        problem.name, f"PyTorch in a graph, {timing.peer}", timing.ours, timing.theirs, target
+    )
+
+
+def rows():
+    return (_row(problem, TARGET) for problem in PROBLEMS)
+
+
+def recurrent_rows():
+    return (_row(recurrent(*shape), None) for shape in RECURRENT)
+
+
+def epilogue_rows():
+    problem = matmul.activated(FP16, *LARGE_LINEAR, "gelu")
+    trial = Trial(problem, "cuda")
+    trial.check()
+    if len(trial.program.explain().kernels) != 1:
+        raise SystemExit(f"{problem.name} is not one kernel:\n{trial.program.explain()}")
+    trial.problem = replace(problem, peers=[Peer("bare", lambda x, w, b: x @ w.T)])
+    timing = trial.time()
+    yield Row(problem.name, "cuBLAS's bare product", timing.ours, timing.theirs, 1 / 1.12)
+
+
+def eager_rows():
+    tensor = noise(1024)
+    array = lg.asarray(tensor)
+    require_agreement("x + 1", array + 1, tensor + 1, 0)
+    sides = (lambda: array + 1, lg.synchronize), (lambda: tensor + 1, torch.cuda.synchronize)
+    yield Row("Eager x + 1", "eager PyTorch", *in_turns(sides, batch=500, repeats=3), 1 / 2.5)

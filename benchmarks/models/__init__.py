@@ -1,0 +1,1 @@
+"""Whole models, with real shapes and random weights."""

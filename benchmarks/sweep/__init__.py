@@ -1,0 +1,1 @@
+"""Ops at random shapes, against PyTorch at its best. Run `python -m benchmarks sweep`."""
