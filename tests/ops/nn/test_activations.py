@@ -60,6 +60,32 @@ def test_16_bit_floats_are_rounded_once(dtype):
     assert_close(every(lg.nn, x), {case: y.astype(dtype) for case, y in wide.items()}, tolerance=0)
 
 
+@pytest.mark.parametrize("dtype", [lg.float16, lg.bfloat16], ids=str)
+def test_every_16_bit_value_gets_its_result_within_the_rounding(compiled_device, dtype):
+    def functions(xp, nn, x):
+        return [
+            nn.gelu(x),
+            nn.gelu(x, approximate="tanh"),
+            nn.silu(x),
+            nn.sigmoid(x),
+            xp.tanh(x),
+            xp.sin(x),
+        ]
+
+    x, limits = np.arange(1 << 16, dtype=np.uint16).view(dtype), lg.finfo(dtype)
+    results = lg.jit(lambda x: functions(lg, lg.nn, x))(x)
+    with np.errstate(invalid="ignore"):
+        exact = functions(torch, F, torch.from_numpy(x.astype(np.float64)))
+    # As in PyTorch's float32, gelu may lose what is under 2e-7.
+    floors = [2e-7, 1e-15, 1e-35, 1.2e-38, 0, 0]
+    for result, wanted, floor in zip(results, exact, floors, strict=True):
+        known = x != np.inf  # PyTorch's gelu gives NaN for that on some CPUs.
+        atol = floor + 0.6 * float(limits.eps) * float(limits.smallest_normal)
+        found = np.asarray(result).astype(np.float64)
+        np.testing.assert_allclose(found[known], wanted[known], 0.55 * float(limits.eps), atol)
+    assert [np.asarray(y)[x == np.inf].item() for y in results[:5]] == [np.inf] * 3 + [1, 1]
+
+
 def test_the_tails_keep_their_digits(device):
     tails = lg.jit(lambda x: [lg.nn.softplus(-x), -lg.nn.logsigmoid(x), lg.nn.sigmoid(-x)])
     np.testing.assert_allclose([y.item() for y in tails(np.float32(60))], np.exp(-60), 1e-5)

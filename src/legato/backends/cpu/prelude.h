@@ -91,3 +91,10 @@ LG_FN f32 lg_erff(f32 x) {
 
 #define expf lg_expf
 #define erff lg_erff
+
+// Only a GPU has cheaper forms for results of 16 bits.
+#define lg_approx_exp_f32 expf
+#define lg_approx_tanh_f32 tanhf
+#define lg_approx_sin_f32 sinf
+LG_FN f32 lg_approx_sigmoid_f32(f32 x) { return 1.0f / (1.0f + expf(-x)); }
+LG_FN f32 lg_approx_normal_cdf_f32(f32 x) { return 0.5f * (1.0f + erff(x * 0.70710678f)); }

@@ -15,6 +15,7 @@ import numpy as np
 from legato._util.errors import ArgumentError
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_equal
+from legato.ir.dtypes import DType
 from legato.loops.expr import call
 from legato.ops.core import rules
 from legato.ops.core.apply import composite
@@ -22,6 +23,7 @@ from legato.ops.core.arguments import as_axis, as_choice, require_rank, require_
 from legato.ops.core.array import Array, ArrayLike
 from legato.ops.core.conversion import as_real, asarray, astype, together, widen
 from legato.ops.core.definition import FREE, Given, Sample
+from legato.ops.pointwise.approximate import approx_normal_cdf, approx_sigmoid, exp_for
 from legato.ops.pointwise.arithmetic import clip, maximum, minimum, square
 from legato.ops.pointwise.declare import FLOAT, TRANSCENDENTAL, elementwise
 from legato.ops.pointwise.logic import where
@@ -29,7 +31,9 @@ from legato.ops.pointwise.transcendental import erf, exp, expm1, log1p, tanh
 
 _SELU_ALPHA = 1.6732632423543772
 _SELU_SCALE = 1.0507009873554805
-_GELU_CUBIC = 0.044715
+# With "tanh", the gate of gelu is `(1 + tanh(u)) / 2` for an odd cubic, and so the sigmoid of `2 u`.
+_GELU_LINEAR = math.sqrt(8 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
 # Beyond this, gelu's slope is 0 or 1 even in float64, and a power of the input may overflow.
 _GELU_FLAT = 40.0
 
@@ -40,6 +44,7 @@ _logistic = elementwise(
     "`1 / (1 + exp(-x))`.",
     reference=lambda x: 1 / (1 + np.exp(-x)),
     scalar=lambda x: 1 / (call("exp", -x) + 1),
+    approximate=lambda x: call("lg_approx_sigmoid", x),
     derivative=lambda x, y: y * (1 - y),
     kinds=FLOAT,
     cost=TRANSCENDENTAL,
@@ -73,20 +78,25 @@ def gelu(input: ArrayLike, approximate: str = "none") -> Array:
     return gelu_p(as_real("gelu", input), approximate=approximate)
 
 
-def _gelu_gate(x: Array, approximate: str) -> Array:
+def _sigmoid_for(dtype: DType, x: Array) -> Array:
+    """The sigmoid of a widened array, as precisely as a result of `dtype` needs it."""
+    return approx_sigmoid(x) if dtypes.is_half(dtype) else sigmoid(x)
+
+
+def _gelu_gate(dtype: DType, x: Array, approximate: str) -> Array:
     if approximate == "tanh":
-        return tanh(math.sqrt(2 / math.pi) * (x + _GELU_CUBIC * x * x * x))
-    return erf(x * math.sqrt(0.5))
+        return _sigmoid_for(dtype, x * (_GELU_LINEAR + _GELU_CUBIC * x * x))
+    return approx_normal_cdf(x) if dtypes.is_half(dtype) else 0.5 * (1 + erf(x * math.sqrt(0.5)))
 
 
 def _gelu_jvp(at: rules.Tangents, x: Array, *, approximate: str) -> Array:
     near = clip(widen(x), -_GELU_FLAT, _GELU_FLAT)
-    gate = _gelu_gate(near, approximate)
+    gate = _gelu_gate(x.dtype, near, approximate)
     if approximate == "tanh":
-        bell = (1 - gate * gate) * (1 + 3 * _GELU_CUBIC * near * near)
+        bell = gate * (1 - gate) * (_GELU_LINEAR + 3 * _GELU_CUBIC * near * near)
     else:
-        bell = exp(-0.5 * near * near)
-    return widen(at.filled[0]) * (0.5 * (1 + gate) + near * bell * math.sqrt(0.5 / math.pi))
+        bell = exp_for(x.dtype, -0.5 * near * near) * math.sqrt(0.5 / math.pi)
+    return widen(at.filled[0]) * (gate + near * bell)
 
 
 @composite(
@@ -96,7 +106,7 @@ def _gelu_jvp(at: rules.Tangents, x: Array, *, approximate: str) -> Array:
 )
 def gelu_p(x: Array, *, approximate: str) -> Array:
     wide = widen(x)
-    return astype(0.5 * wide * (1 + _gelu_gate(wide, approximate)), x.dtype)
+    return astype(wide * _gelu_gate(x.dtype, wide, approximate), x.dtype)
 
 
 def relu6(input: ArrayLike) -> Array:
@@ -191,8 +201,8 @@ def _log1p_exp(x: Array) -> Array:
     return maximum(x, 0) + log1p(exp(-abs(x)))
 
 
-def _silu_slope(x: Array) -> Array:
-    gate = sigmoid(x)
+def _silu_slope(x: Array, logistic: Callable[[Array], Array] = sigmoid) -> Array:
+    gate = logistic(x)
     return gate * (1 + x * (1 - gate))
 
 
@@ -229,12 +239,22 @@ _CURVES = {
 }
 
 
+# For results of fp16 and bf16.
+_APPROXIMATE_CURVES = _CURVES | {
+    "silu": _Curve(lambda x: x * approx_sigmoid(x), lambda x: _silu_slope(x, approx_sigmoid)),
+}
+
+
+def _curve(kind: str, dtype: DType) -> _Curve:
+    return (_APPROXIMATE_CURVES if dtypes.is_half(dtype) else _CURVES)[kind]
+
+
 def _activate(kind: str, x: ArrayLike, *options: float) -> Array:
     return activation_p(as_real(kind, x), kind=kind, options=tuple(map(float, options)))
 
 
 def _activation_jvp(at: rules.Tangents, x: Array, *, kind: str, options: tuple[float, ...]) -> Any:
-    slope = _CURVES[kind].slope
+    slope = _curve(kind, x.dtype).slope
     return NotImplemented if slope is None else widen(at.filled[0]) * slope(widen(x), *options)
 
 
@@ -249,7 +269,7 @@ def _activation_jvp(at: rules.Tangents, x: Array, *, kind: str, options: tuple[f
     batch=rules.pointwise,
 )
 def activation_p(x: Array, *, kind: str, options: tuple[float, ...]) -> Array:
-    return astype(_CURVES[kind].value(widen(x), *options), x.dtype)
+    return astype(_curve(kind, x.dtype).value(widen(x), *options), x.dtype)
 
 
 def prelu(input: ArrayLike, weight: ArrayLike) -> Array:
@@ -288,4 +308,4 @@ def glu(input: ArrayLike, dim: int = -1) -> Array:
 def glu_p(x: Array, *, axis: int) -> Array:
     halves = widen(x).reshape(*x.shape[:axis], 2, x.shape[axis] // 2, *x.shape[axis + 1 :])
     value, gate = (halves[(slice(None),) * axis + (half,)] for half in range(2))
-    return astype(value * sigmoid(gate), x.dtype)
+    return astype(value * _sigmoid_for(x.dtype, gate), x.dtype)

@@ -10,6 +10,7 @@ from legato.ops.core.array import Array, ArrayLike
 from legato.ops.core.conversion import as_real, astype, widen
 from legato.ops.core.definition import FREE, Given, Sample
 from legato.ops.core.markers import stop_gradient
+from legato.ops.pointwise.approximate import exp_for
 from legato.ops.pointwise.transcendental import exp, log
 from legato.ops.reduce import reductions
 
@@ -45,7 +46,7 @@ def _softmax_jvp(at: rules.Tangents, x: Array, *, axis: int) -> Array:
 )
 def softmax_p(x: Array, *, axis: int) -> Array:
     wide = widen(x)
-    weights = exp(wide - row_max(wide, axis))
+    weights = exp_for(x.dtype, wide - row_max(wide, axis))
     return astype(weights * (1 / reductions.sum(weights, axis, keepdims=True)), x.dtype)
 
 
@@ -67,4 +68,6 @@ def _log_softmax_jvp(at: rules.Tangents, x: Array, *, axis: int) -> Array:
 )
 def log_softmax_p(x: Array, *, axis: int) -> Array:
     shifted = widen(x) - row_max(widen(x), axis)
-    return astype(shifted - log(reductions.sum(exp(shifted), axis, keepdims=True)), x.dtype)
+    return astype(
+        shifted - log(reductions.sum(exp_for(x.dtype, shifted), axis, keepdims=True)), x.dtype
+    )

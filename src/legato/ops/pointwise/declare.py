@@ -42,6 +42,7 @@ def elementwise(
     *,
     reference: Callable[..., Any],
     scalar: Callable[..., Expr],
+    approximate: Callable[..., Expr] | None = None,
     derivative: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
     jvp: Callable[..., Any] | None = None,
     transpose: Callable[..., Any] | None = None,
@@ -57,7 +58,8 @@ def elementwise(
     It has as many operands as `scalar` has, which are `x`, or `x1` and `x2`, unless `parameters`
     names them. Integers become float32 if `kinds` lacks them. An internal op that is for `only` one
     dtype is sampled in that alone.
-    fp16 and bf16 reach `reference` and `scalar` as float32, and the result is rounded.
+    fp16 and bf16 reach `reference` and `scalar` as float32, and the result is rounded. They get
+    `approximate` in place of `scalar`, if there is a cheaper form that is as good after that.
 
     `derivative` takes the operands and then the result, as arrays, and there is one for each
     operand. An op that it does not suit, such as a linear one, gives `jvp` instead.
@@ -74,7 +76,8 @@ def elementwise(
         return reference(*(x.astype(dtypes.widened(x.dtype), copy=False) for x in operands))
 
     def loop(at: Site, *operands: Operand) -> Expr:
-        value = scalar(*(ex.widen(x(broadcast_index(at.index, x.shape))) for x in operands))
+        form = approximate if approximate and dtypes.is_half(at.type.dtype) else scalar
+        value = form(*(ex.widen(x(broadcast_index(at.index, x.shape))) for x in operands))
         return ex.cast(value, at.type.dtype)
 
     def function(*operands: ArrayLike) -> Array:

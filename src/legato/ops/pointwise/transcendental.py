@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from legato.ir import dtypes
 from legato.ir.dtypes import HostArray
 from legato.loops import expr as ex
 from legato.loops.expr import Expr, call
@@ -17,6 +18,10 @@ from legato.ops.pointwise.declare import FLOAT, INEXACT, TRANSCENDENTAL, Element
 _POSITIVE = (0.1, 10.0)
 _WITHIN_ONE = (-0.9, 0.9)
 _WITHIN_RIGHT_ANGLE = (-1.2, 1.2)
+# As far as `lg_approx_sin` reduces its argument well enough. No finite fp16 is beyond it.
+_APPROX_SIN_LIMIT = 65536.0
+
+host_erf = np.vectorize(math.erf, otypes=[np.float64])
 
 
 def _analytic(
@@ -25,6 +30,7 @@ def _analytic(
     reference: Callable[..., Any],
     derivative: Callable[[Array, Array], Array],
     domain: tuple[float, float] = (-5.0, 5.0),
+    approximate: Callable[[Expr], Expr] | None = None,
 ) -> Elementwise:
     """A function that C's math library and `complex_math` both have under this name."""
     of_complex = getattr(complex_math, name)
@@ -33,6 +39,7 @@ def _analytic(
         doc,
         reference=reference,
         scalar=lambda x: of_complex(x) if ex.is_complex(x) else call(name, x),
+        approximate=approximate,
         derivative=derivative,
         kinds=INEXACT,
         domain=domain,
@@ -55,6 +62,13 @@ def _host_log1p(x: HostArray) -> Any:
     near = np.log1p(x.real * (x.real + 2) + x.imag * x.imag) / 2
     result.real = np.where(np.abs(x) < 0.5, near, result.real)
     return result
+
+
+def _approx_sin(x: Expr) -> Expr:
+    near = call("lg_approx_sin", x)
+    if x.op == "cast" and x.args[0].dtype == dtypes.float16:
+        return near
+    return ex.rarely(call("fabs", x) > _APPROX_SIN_LIMIT, call("sin", x), near)
 
 
 def _logaddexp(a: Expr, b: Expr) -> Expr:
@@ -95,13 +109,18 @@ log10 = _analytic(
     "log10", "The logarithm to base 10.", np.log10, lambda x, y: math.log10(math.e) / x, _POSITIVE
 )
 sqrt = _analytic("sqrt", "The square root.", np.sqrt, lambda x, y: 0.5 / y, _POSITIVE)
-sin = _analytic("sin", "The sine.", np.sin, lambda x, y: cos(x))
+sin = _analytic("sin", "The sine.", np.sin, lambda x, y: cos(x), approximate=_approx_sin)
 cos: Elementwise = _analytic("cos", "The cosine.", np.cos, lambda x, y: -sin(x))
 tan = _analytic("tan", "The tangent.", np.tan, lambda x, y: 1 + y * y, _WITHIN_RIGHT_ANGLE)
 sinh = _analytic("sinh", "The hyperbolic sine.", np.sinh, lambda x, y: cosh(x))
 cosh: Elementwise = _analytic("cosh", "The hyperbolic cosine.", np.cosh, lambda x, y: sinh(x))
 tanh = _analytic(
-    "tanh", "The hyperbolic tangent.", np.tanh, lambda x, y: 1 - y * y, _WITHIN_RIGHT_ANGLE
+    "tanh",
+    "The hyperbolic tangent.",
+    np.tanh,
+    lambda x, y: 1 - y * y,
+    _WITHIN_RIGHT_ANGLE,
+    lambda x: call("lg_approx_tanh", x),
 )
 # The complex derivatives of these four come from the result, which is on the right side of a cut.
 asin = _analytic(
@@ -155,7 +174,7 @@ rsqrt: Elementwise = elementwise(
 erf = elementwise(
     "erf",
     "The error function.",
-    reference=np.vectorize(math.erf, otypes=[np.float64]),
+    reference=host_erf,
     scalar=lambda x: call("erf", x),
     derivative=lambda x, y: 2 / math.sqrt(math.pi) * exp(-(x * x)),
     kinds=FLOAT,

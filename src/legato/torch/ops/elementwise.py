@@ -167,6 +167,18 @@ lowers("_neg_view")(lambda x: -x)
 lowers("gelu")(lambda x, *, approximate: nn.gelu(x, approximate))
 
 
+def _gradient(function: Callable[[Array], Array], cotangent: Array, x: Array) -> Array:
+    """PyTorch would spell it out in float32, which hides that fp16 and bf16 need fewer digits."""
+    cotangent, x = lg.broadcast_arrays(*operands(lg.result_type(cotangent, x), cotangent, x))
+    return lg.vjp(function, x)[1](cotangent)[0]  # type: ignore[no-any-return]
+
+
+lowers("silu_backward")(lambda cotangent, x: _gradient(nn.silu, cotangent, x))
+lowers("gelu_backward")(
+    lambda cotangent, x, *, approximate: _gradient(lambda y: nn.gelu(y, approximate), cotangent, x)
+)
+
+
 @lowers("add")
 def add(a: Any, b: Any, scale: Any = 1, *, alpha: Any = 1, site: Site) -> Array:
     """One overload takes the factor by position, and the other by name."""

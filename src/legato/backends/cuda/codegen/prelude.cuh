@@ -13,8 +13,10 @@ LG_FN f16 lg_to_f16(f32 x) { f16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"
 LG_FN f32 lg_from_bf16(bf16 x) { return __uint_as_float((u32)x << 16); }
 LG_FN bf16 lg_to_bf16(f32 x) {
 #if __CUDA_ARCH__ >= 800
+  // The conversion of a pair has four times the throughput of that of one value.
   bf16 y;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x));
+  asm("{.reg .b32 pair; .reg .b16 high; cvt.rn.bf16x2.f32 pair, %2, %1; mov.b32 {%0, high}, pair;}"
+      : "=h"(y) : "f"(x), "f"(0.0f));
   return y;
 #else
   const u32 bits = __float_as_uint(x);
@@ -41,6 +43,38 @@ LG_HALF_BY_F32(bf16, add, +)
 LG_HALF_BY_F32(bf16, subtract, -)
 LG_HALF_BY_F32(bf16, multiply, *)
 #endif
+
+// For results that are rounded to 16 bits next (ops/pointwise/approximate.py).
+#define LG_APPROX(name, instruction) \
+  LG_FN f32 name(f32 x) { f32 y; asm(instruction " %0, %1;" : "=f"(y) : "f"(x)); return y; }
+LG_APPROX(lg_approx_exp2, "ex2.approx.ftz.f32")
+LG_APPROX(lg_approx_reciprocal, "rcp.approx.ftz.f32")
+LG_APPROX(lg_approx_tanh_f32, "tanh.approx.f32")
+LG_FN f32 lg_approx_exp_f32(f32 x) { return lg_approx_exp2(x * 1.442695041f); }
+// Not by tanh, which would cancel in the lower tail.
+LG_FN f32 lg_approx_sigmoid_f32(f32 x) { return lg_approx_reciprocal(1.0f + lg_approx_exp_f32(-x)); }
+
+// A polynomial fitted to the logarithm of the tail, which so has a relative error: 4e-5 up to 4, and
+// 1.5% up to 13, where bf16 ends. Beyond that it falls to minus infinity.
+LG_FN f32 lg_approx_normal_cdf_f32(f32 x) {
+  const f32 t = fabsf(x);
+  f32 p = fmaf(-8.504381262e-07f, t, 3.838696281e-05f);
+  p = fmaf(p, t, -7.222948415e-04f);
+  p = fmaf(p, t, 7.611257099e-03f);
+  p = fmaf(p, t, -5.203956010e-02f);
+  p = fmaf(p, t, -4.603468279e-01f);
+  p = fmaf(p, t, -1.150625393e+00f);
+  const f32 tail = lg_approx_exp2(fmaf(p, t, -1.0f));
+  return x > 0.0f ? 1.0f - tail : tail;
+}
+
+// x = k pi + r, and a polynomial fitted to sin(r). The hardware's sine has no digits near its zeros.
+LG_FN f32 lg_approx_sin_f32(f32 x) {
+  const f32 shifted = fmaf(x, 0.318309886f, 0x1.8p23f), k = shifted - 0x1.8p23f;
+  const f32 r = fmaf(k, 8.742277657e-08f, fmaf(k, -3.141592741f, x)), s = r * r;
+  const f32 p = fmaf(fmaf(fmaf(-1.851620953e-04f, s, 8.313491191e-03f), s, -1.666580188e-01f), s, 1.0f);
+  return __uint_as_float(__float_as_uint(p * r) ^ __float_as_uint(shifted) << 31);
+}
 
 // Programmatic dependent launch (PDL). A kernel may start while the one before it still runs, so until
 // lg_grid_dep_wait returns it may read only what no nearby kernel writes, and may write nothing.
