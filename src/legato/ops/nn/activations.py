@@ -31,7 +31,7 @@ from legato.ops.pointwise.transcendental import erf, exp, expm1, log1p, tanh
 
 _SELU_ALPHA = 1.6732632423543772
 _SELU_SCALE = 1.0507009873554805
-# With "tanh", the gate of gelu is `(1 + tanh(u)) / 2` for an odd cubic, and so the sigmoid of `2 u`.
+# With "tanh", gelu's gate is `(1 + tanh(u)) / 2` for an odd cubic, and so the sigmoid of `2 u`.
 _GELU_LINEAR = math.sqrt(8 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 # Beyond this, gelu's slope is 0 or 1 even in float64, and a power of the input may overflow.
