@@ -5,11 +5,12 @@ import time
 from collections import Counter
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 import legato as lg
-from benchmarks import processes
+from benchmarks import device_time, processes
 from benchmarks.exclusive import alone, uninterrupted
 from benchmarks.sweep import attention, matmul, sorting
 from benchmarks.sweep.command import summary
@@ -148,3 +149,15 @@ class TestProcesses:
 
         jobs = [processes.Job("cold", cold), processes.Job("timed", timed)]
         assert [result for _, result in processes.run(jobs, 2)] == [True, True]
+
+
+@pytest.mark.gpu
+def test_the_graph_that_is_timed_computes_the_programs_results():
+    x = np.arange(12, dtype=np.float32).reshape(3, 4)
+    array = lg.asarray(x, device="cuda")
+    program = lg.jit(lambda x: lg.sum(x @ x.T, axis=0)).compile(array)
+    repeated = device_time.Repeated(program, [array], 3)
+    repeated.queue()
+    (storage,) = repeated.results
+    np.testing.assert_array_equal(storage.read(program(array)._type), (x @ x.T).sum(0))
+    assert repeated.calls == 3

@@ -34,8 +34,8 @@ def sort(dtype, operand, positions=False, descending=False):
         dtype,
         [operand],
         lambda x: function(x, descending=descending),
-        _peers(lambda x: x.sort(descending=descending)[positions], operand.shape[-1]),
-        reference=lambda x: x.sort(descending=descending, stable=True)[positions],
+        _peers(lambda x: x.sort(descending=descending)[int(positions)], operand.shape[-1]),
+        reference=lambda x: x.sort(descending=descending, stable=True)[int(positions)],
     )
 
 

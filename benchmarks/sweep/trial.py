@@ -148,11 +148,10 @@ class Trial:
                 yield peer.name, call
 
     def time(self):
-        calls = device_time.calls_for(device_time.legato_timer(self.run))
+        timer = partial(device_time.legato_timer, self.program, self.arguments)
+        calls = device_time.calls_for(timer())
         timers = {name: device_time.pytorch_timer(call, calls) for name, call in self.peers()}
-        ours, *theirs = device_time.in_turns(
-            [device_time.legato_timer(self.run, calls), *timers.values()]
-        )
+        ours, *theirs = device_time.in_turns([timer(calls), *timers.values()])
         return Timing(ours, *min(zip(theirs, timers, strict=True)))
 
 
