@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
 
 from legato.ir.graph import Node
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 #: The size of a vector that a template copies.
 VECTOR_BYTES = 16
+Yields: TypeAlias = Literal["never", "to an epilogue", "always"]
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Template:
     #: Pairs of an operand and a result of its shape, each element of which it stores only when it
     #: has finished with that of the operand.
     in_place: tuple[tuple[int, int], ...] = ()
+    #: Whether a store functor may take an element of each half of a row together, as a GLU does.
+    pairs: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ class Library:
     joins: bool = False
     #: The matrices of a batch may overlap, as broadcast ones do, only if each has this many bytes.
     min_overlapping_bytes: int = 0
+    #: When the backend's own GEMM is to take its place.
+    yields: Yields = "never"
 
 
 @dataclass(frozen=True)

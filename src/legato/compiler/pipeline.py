@@ -9,8 +9,14 @@ from legato.compiler.memory.buffer_assignment import Assigner
 from legato.compiler.passes.channels_last import choose_layouts
 from legato.compiler.passes.fold_batch_norm import fold_batch_norms
 from legato.compiler.passes.fold_transposes import fold_transposes
+from legato.compiler.passes.fused_gemms import align_gemm_operands, choose_gemms
 from legato.compiler.passes.gemm_epilogues import fuse_gemm_epilogues
-from legato.compiler.passes.horizontal_fusion import NORMS, join_gemms, merge_projections
+from legato.compiler.passes.horizontal_fusion import (
+    NORMS,
+    join_fused_gemms,
+    join_gemms,
+    merge_projections,
+)
 from legato.compiler.passes.select import select_kernels
 from legato.compiler.passes.simplify import remove_fences, simplify
 from legato.compiler.passes.split_reductions import split_long_reductions
@@ -26,8 +32,10 @@ def optimize(graph: Graph, backend: Backend, declined: list[str]) -> Graph:
     graph = merge_projections(simplify(choose_layouts(graph)), backend)
     if any(node.op in NORMS for node in graph.all_nodes()):
         graph = simplify(select_kernels(graph, backend, declined))
-    graph = join_gemms(fuse_gemm_epilogues(fold_transposes(graph, backend), backend), backend)
+    graph = fuse_gemm_epilogues(fold_transposes(choose_gemms(graph, backend), backend), backend)
+    graph = join_fused_gemms(join_gemms(graph, backend), backend)
     graph = remove_fences(simplify(split_long_reductions(graph)))
+    graph = align_gemm_operands(graph)
     verify(graph)
     return graph
 

@@ -1,11 +1,12 @@
 """What the compiler needs to know of a GPU model. Nothing here needs a GPU."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from legato.backends.cuda.codegen.kernel import Kernel, Variant, finish
 from legato.backends.cuda.codegen.maps import map_specs
 from legato.backends.cuda.codegen.reductions import reduction_specs
 from legato.backends.cuda.kernels import registry
+from legato.backends.cuda.kernels.gemm import gemm
 from legato.backends.cuda.kernels.linalg import trsm
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import Costs, Implementation, Library, UnfusedKernel
@@ -40,7 +41,9 @@ class CudaBackend:
         if node.op is matmul_p:
             if not self._has_gemm(node):
                 return None
-            return registry.select(node, self.target) or self._library
+            return registry.select(node, self.target) or replace(
+                self._library, yields=gemm.library_yields(node, self.target)
+            )
         if node.op is gemm_p:
             # cuBLASLt has its epilogues for all sizes only in these types.
             real = dtypes.widened(node.output.type.dtype) == dtypes.float32

@@ -9,9 +9,10 @@ from legato.compiler.backend import Backend, Library, Template
 from legato.compiler.fusion.elements import element, is_literal, role
 from legato.compiler.fusion.fuse import fuse
 from legato.compiler.fusion.merge_small_kernels import bundles, side_by_side
-from legato.compiler.fusion.regions import Access, ExternNode, Region
+from legato.compiler.fusion.regions import Access, ExternNode, Region, first_half
 from legato.compiler.fusion.strided import as_matrix, as_runs
 from legato.compiler.fusion.tasks import (
+    PARTNER,
     RESULT,
     Block,
     Choose,
@@ -140,17 +141,26 @@ class _TaskWriter:
             for value, load in zip(node.inputs, unit.loads, strict=True)
         )
         self.nodes.setdefault(node)
-        stores = tuple(map(self.result_stores, node.outputs, unit.results))
+        stores = tuple(
+            self.result_stores(value, access, unit.partner)
+            for value, access in zip(node.outputs, unit.results, strict=True)
+        )
         operands, results = tuple(types_of(node.inputs)), tuple(types_of(node.outputs))
-        call = TemplateCall(template, tuple(node.params.items()), operands, results, loads, stores)
+        results = tuple(map(first_half, results)) if unit.partner else results
+        params = tuple(node.params.items())
+        call = TemplateCall(template, params, operands, results, loads, stores, bool(unit.partner))
         return self.finish(call, unit.results[0].region.unfused, node)
 
-    def result_stores(self, value: Value, access: Access) -> tuple[Store, ...]:
-        region, type = access.region, value.type
-        result = ex.cast(ex.named(RESULT, dtypes.widened(type.dtype)), type.dtype)
-        self.known[region, value, access.index, TRUE] = result
+    def result_stores(
+        self, value: Value, access: Access, partner: Access | None
+    ) -> tuple[Store, ...]:
+        region, type = access.region, first_half(value.type) if partner else value.type
+        for name, place in ((RESULT, access), (PARTNER, partner)):
+            if place:
+                result = ex.cast(ex.named(name, dtypes.widened(type.dtype)), type.dtype)
+                self.known[region, value, place.index, TRUE] = result
         # The stores are over the consumer's variables. Express those in the template's.
-        order = access.covers(value, region.rows) or ()
+        order = (access.covers_half(value) if partner else access.covers(value, region.rows)) or ()
         rows, index = iterate(type.shape, "i")
         parts = reshape_index(index, type.shape, tuple(v.extent for v in order))
         nest = Nest(region.rows, (), self.stores(region))

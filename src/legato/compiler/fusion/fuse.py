@@ -5,13 +5,14 @@ needed is known, as an index in some region. The node is then computed in those 
 and stored by the first of them, or given a region of its own.
 """
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, replace
 
 from legato._util.errors import CompileError
-from legato.compiler.backend import Backend, Library, Template
+from legato.compiler.backend import VECTOR_BYTES, Backend, Library, Template
 from legato.compiler.fusion.cost_model import estimate, reason_to_store, summarize
 from legato.compiler.fusion.elements import operand_reads, role
 from legato.compiler.fusion.regions import Access, ExternNode, Region, reduced_shape
@@ -239,7 +240,8 @@ class _Fuser:
         self.units[position] = ExternNode(node, position, implementation)
 
     def route_template(self, node: Node, position: int, template: Template) -> None:
-        readers, position = self.sole_readers(node, position)
+        partner = self.take_partner(node.outputs[0]) if template.pairs else None
+        readers, position = self.sole_readers(node, position, partner)
         results = []
         for value in node.outputs:
             if value in readers:
@@ -262,9 +264,27 @@ class _Fuser:
                 load.reuse = reuse
                 self.accesses[operand][Access(load, load.index, TRUE)] = 0
             loads.append(load)
-        self.units[position] = ExternNode(node, position, template, tuple(loads), tuple(results))
+        partner = partner if readers else None
+        unit = ExternNode(node, position, template, tuple(loads), tuple(results), partner)
+        self.units[position] = unit
 
-    def sole_readers(self, node: Node, position: int) -> tuple[dict[Value, Access], int]:
+    def take_partner(self, value: Value) -> Access | None:
+        """If one map reads the two halves of each row side by side, its access to the second."""
+        places, half = self.accesses[value], value.type.shape[-1] // 2
+        if len(places) != 2 or not dim.same(
+            half % (VECTOR_BYTES // 2) + value.type.shape[-1] % 2, 0
+        ):
+            return None
+        for first, second in itertools.permutations(places):
+            beside = replace(first, index=(*first.index[:-1], first.index[-1] + half))
+            if second == beside and first.covers_half(value) is not None:
+                del places[second]
+                return second
+        return None
+
+    def sole_readers(
+        self, node: Node, position: int, partner: Access | None
+    ) -> tuple[dict[Value, Access], int]:
         """The maps that can become the store functors of a template, and where it then runs.
 
         That is where the last of them would have, and nothing may need any result before. A map
@@ -277,7 +297,8 @@ class _Fuser:
             value: places[0]
             for value, places in accesses.items()
             if value not in self.pinned and len(places) == 1 and sharers[places[0].region] == 1
-            if _maps_each_element(places[0], value) and not self.updates(places[0].region, sources)
+            if _maps_each_element(places[0], value, partner)
+            and not self.updates(places[0].region, sources)
         }
         needed = min(
             readers[value].region.needed if value in readers else self.first_use(value, places)
@@ -301,10 +322,10 @@ class _Fuser:
         return any(not self.chains[x].sources.isdisjoint(values) for x in _overwritten_by(region))
 
 
-def _maps_each_element(access: Access, value: Value) -> bool:
+def _maps_each_element(access: Access, value: Value, partner: Access | None) -> bool:
     region = access.region
     plain = region.kind == "loops" and not region.columns
-    return plain and access.covers(value, region.rows) is not None
+    return plain and (partner or access.covers(value, region.rows)) is not None
 
 
 def _reduction_kind(node: Node) -> Hashable:

@@ -9,7 +9,7 @@ from typing import Literal
 from legato.compiler.backend import Implementation
 from legato.ir import dim
 from legato.ir.dim import Shape, Size
-from legato.ir.graph import Node, Value
+from legato.ir.graph import Node, TensorType, Value
 from legato.loops.expr import TRUE, Expr
 from legato.loops.index import Index, Variable, covering_order, flatten, iterate, points, stride
 
@@ -57,6 +57,13 @@ class Access:
     region: Region
     index: Index
     mask: Expr
+
+    def covers_half(self, value: Value) -> tuple[Variable, ...] | None:
+        """As `covers`, over the region's rows, for the first half of each row of `value`."""
+        half = first_half(value.type)
+        if self.mask is not TRUE or not dim.at_least(half.shape[-1] - 1, self.index[-1]):
+            return None
+        return covering_order(flatten(self.index, half.shape), self.region.rows, half.size)
 
     def covers(self, value: Value, variables: tuple[Variable, ...]) -> tuple[Variable, ...] | None:
         """The variables in row-major order, if over them it meets each element exactly once."""
@@ -106,6 +113,12 @@ class ExternNode:
     loads: tuple[Region | None, ...] = ()
     #: For each result, where its store functor reads it.
     results: tuple[Access, ...] = ()
+    #: Where that of the only result reads the second half of a row, if it takes both together.
+    partner: Access | None = None
+
+
+def first_half(type: TensorType) -> TensorType:
+    return TensorType((*type.shape[:-1], type.shape[-1] // 2), type.dtype)
 
 
 def reduced_shape(node: Node) -> Shape:

@@ -46,13 +46,33 @@ def as_runs(value: Value) -> tuple[Value, Size]:
     """The furthest value up the chain of views in which the rows of `value` are aligned runs, and
     the offset of an element there. The rows must be whole runs.
     """
-    run = VECTOR_BYTES // value.type.dtype.itemsize
     best, *further = _strided_sources(value)
-    for found in further:
-        *outer, inner = found.steps
-        if dim.same(inner, 1) and all(dim.same(n % run, 0) for n in (found.start, *outer)):
-            best = found
+    best = next((found for found in reversed(further) if _is_aligned(found, value)), best)
     return best.source, best.offset
+
+
+def has_aligned_rows(value: Value) -> bool:
+    """Whether `as_runs` finds its rows aligned, whole runs or not, and no axis reversed."""
+    found = [found for found in _strided_sources(value) if _is_aligned(found, value)]
+    return bool(found) and all(dim.at_least(step, 0) for step in found[-1].steps)
+
+
+def _is_aligned(found: _Strided, value: Value) -> bool:
+    run, (*outer, inner) = VECTOR_BYTES // value.type.dtype.itemsize, found.steps
+    is_dense = dim.same(inner, 1) or dim.same(value.type.shape[-1], 1)
+    return is_dense and all(dim.same(n % run, 0) for n in (found.start, *outer))
+
+
+def broadcast_batch_axes(value: Value) -> list[int]:
+    """The axes before the last two along which it only repeats, at least once."""
+    steps, shape = [*_strided_sources(value)][-1].steps[:-2], value.type.shape
+    return [n for n, step in enumerate(steps) if dim.same(step, 0) and dim.at_least(shape[n], 1)]
+
+
+def is_transposed(value: Value) -> bool:
+    """Whether, at the top of the chain of views, its columns are contiguous and its rows not."""
+    *_, down, across = [*_strided_sources(value)][-1].steps
+    return dim.same(down, 1) and not dim.same(across, 1)
 
 
 def as_matrix(value: Value, min_overlapping_bytes: int = 0) -> tuple[Value, Matrix]:

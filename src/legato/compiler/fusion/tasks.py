@@ -19,6 +19,8 @@ from legato.ops.core.storage import Data
 
 #: In a template's stores, the name of the element that it has computed.
 RESULT = "result"
+#: And of the one half a row further on, if the call is `paired`.
+PARTNER = "partner"
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class TemplateCall:
     results: tuple[TensorType, ...]
     loads: tuple[Expr, ...]
     stores: tuple[tuple[Store, ...], ...]
+    #: Whether the stores take both halves of each row together. The result then counts one half.
+    paired: bool = False
 
     @property
     def result(self) -> TensorType:

@@ -1,4 +1,4 @@
-"""Finding the bias and residual that cuBLASLt can add in a GEMM's epilogue.
+"""Finding the bias, and for cuBLASLt the residual, that a GEMM can add before it rounds.
 
 Activations are left to our kernels: some of cuBLASLt's ReLUs turn NaN into 0, and its GELU is the
 tanh form.
@@ -7,12 +7,14 @@ tanh form.
 from collections.abc import Sequence
 
 from legato.compiler.backend import Backend, Library
-from legato.compiler.passes.pattern import Rules, op, repeated, var
-from legato.compiler.passes.rewrite import apply_rules
+from legato.compiler.passes.pattern import Pattern, Rules, op, repeated, var
+from legato.compiler.passes.rewrite import apply_rules, build
 from legato.ir import dim
 from legato.ir.builder import Builder
-from legato.ir.graph import Graph, Node, Value
+from legato.ir.graph import Graph, Node, Op, Value
 from legato.ops.core.apply import absent_params, operands_by_name
+from legato.ops.core.array import Array
+from legato.ops.linalg.fused_gemm import fused_gemm_p
 from legato.ops.linalg.matmul import gemm_p, matmul_p
 from legato.ops.shape.views import reshape_p
 
@@ -48,6 +50,32 @@ def _add_in_epilogue(
     return builder.emit(reshape_p, fused.outputs, {"shape": result.type.shape}, [result.type])
 
 
-_GEMM = op((matmul_p, gemm_p)).used_once().node("gemm")
-_RESULT = repeated(lambda inner: op(reshape_p, inner).used_once(), _GEMM, 4).named("result")
-_RULES = Rules([(_RESULT + var("term"), _add_in_epilogue)])
+def _add_to_accumulators(
+    gemm: Node, result: Value, term: Value, node: Node, builder: Builder
+) -> Sequence[Value] | None:
+    """For the backend's own GEMM, into which all else fuses."""
+    columns = gemm.output.type.shape[-1:]
+    is_bias = dim.same(term.type.size, columns[0]) and all(
+        dim.same_shape(x.type.shape[-1:], columns) for x in (term, result)
+    )
+    if not (is_bias and gemm.params.get("absent") and result.type is node.output.type):
+        return None
+
+    def added(a: Array, bias: Array, *weights: Array) -> Array:
+        params = {name: gemm.params[name] for name in ("mn_major", "dtype")}
+        return fused_gemm_p(a, bias.reshape(columns), *weights, **params).reshape(result.type.shape)
+
+    return build(builder, added, gemm.inputs[0], term, *gemm.inputs[1:])
+
+
+def _reshaped(gemms: tuple[Op, ...]) -> Pattern:
+    gemm = op(gemms).used_once().node("gemm")
+    return repeated(lambda inner: op(reshape_p, inner).used_once(), gemm, 4).named("result")
+
+
+_RULES = Rules(
+    [
+        (_reshaped((matmul_p, gemm_p)) + var("term"), _add_in_epilogue),
+        (_reshaped((fused_gemm_p,)) + var("term"), _add_to_accumulators),
+    ]
+)

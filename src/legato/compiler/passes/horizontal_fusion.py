@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from legato.compiler.backend import VECTOR_BYTES, Backend, Library, Template
+from legato.compiler.fusion.cost_model import estimate
 from legato.compiler.fusion.elements import role
 from legato.compiler.fusion.strided import as_matrix, unreshaped
+from legato.compiler.passes.fused_gemms import followers, has_epilogue, users_of
 from legato.compiler.passes.rewrite import rewrite
 from legato.compiler.passes.weight_prepack import fixed_values
 from legato.ir import dim, dtypes
@@ -19,6 +21,7 @@ from legato.ops.core.apply import constant_p, operands_by_name, to_value, traced
 from legato.ops.core.array import Array
 from legato.ops.core.markers import prepack
 from legato.ops.core.tracing import types_of
+from legato.ops.linalg.fused_gemm import fused_gemm_p
 from legato.ops.linalg.matmul import bmm, gemm_p, matmul_p
 from legato.ops.nn.norm_linear import projections_p
 from legato.ops.nn.norms import layer_norm_p, rms_norm_p
@@ -31,6 +34,8 @@ NORMS: dict[Op, str] = {layer_norm_p: "layer", rms_norm_p: "rms"}
 _MAX_PROJECTIONS = 4
 # The bytes of weights that may be copied to join them. Larger GEMMs fill the device alone.
 _MAX_JOINED = 16 << 20
+# An epilogue cannot fuse into a part of a joined result. Up to so many bytes, a launch costs more.
+_MAX_REREAD = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -117,6 +122,53 @@ def join_gemms(graph: Graph, backend: Backend) -> Graph:
     return _apply(graph, merges)
 
 
+def join_fused_gemms(graph: Graph, backend: Backend) -> Graph:
+    """Give the backend's own GEMM several weights, which it reads where they lie."""
+
+    def merges(graph: Graph) -> Iterator[_Merge]:
+        users, results = users_of(graph), set(graph.outputs)
+
+        def joins(node: Node) -> bool:
+            # A part of the joined result would have to be copied out.
+            whole = [node.output, *(x.output for x in followers(node.output, users, ("view",)))]
+            direct = [user for value in whole for user in users[value] if role(user) == "opaque"]
+            takes_views = all(isinstance(backend.select(user), Template) for user in direct)
+            is_plain = (
+                node.params["mn_major"] == (False, True)
+                and len(node.inputs) + len(node.params.get("absent", ())) == 3
+            )
+            return is_plain and takes_views and results.isdisjoint(whole)
+
+        for family in _families(graph, joins, (fused_gemm_p,)):
+            reached = [set(followers(node.output, users)) for node in family]
+            is_gate = len(family) == 2 and not reached[0].isdisjoint(reached[1])
+            is_small = estimate(family[0].output.type.nbytes) <= _MAX_REREAD
+            gemms = [x for x in family if is_gate or is_small or not has_epilogue(x.output, users)]
+            if merge := _side_by_side(gemms[:_MAX_PROJECTIONS], backend):
+                yield merge
+
+    return _apply(graph, merges)
+
+
+def _side_by_side(gemms: Sequence[Node], backend: Backend) -> _Merge | None:
+    if len(gemms) < 2:
+        return None
+    parts = [with_absent(node.inputs, node.params.get("absent", ())) for node in gemms]
+    (x, *_), biases, weights = zip(*parts, strict=True)
+    if not backend.select(
+        Node(fused_gemm_p, [x, *weights], {**gemms[0].params, "absent": (1,)}, [], None)
+    ):
+        return None
+
+    def joined(x: Array, *rest: Any) -> list[Array]:
+        weights, biases = rest[: len(gemms)], rest[len(gemms) :]
+        bias = _joined_bias(x, weights, biases)
+        whole = fused_gemm_p(x, bias, *weights, mn_major=(False, True), dtype=x.dtype)
+        return _parts(whole, weights)
+
+    return _Merge(gemms, [x, *weights, *biases], joined)
+
+
 def _is_stored(weight: Value) -> bool:
     """Whether it is a view of a constant. Weights that are packed must stay so."""
     node = as_matrix(weight)[0].node
@@ -126,12 +178,21 @@ def _is_stored(weight: Value) -> bool:
 def _joined(x: Array, *rest: Any, tf32: bool) -> list[Array]:
     weights, biases = rest[: len(rest) // 2], rest[len(rest) // 2 :]
     weight = prepack(concat([w.T for w in weights])).T
+    if (bias := _joined_bias(x, weights, biases)) is None:
+        return _parts(bmm(x, weight, tf32=tf32), weights)
+    return _parts(gemm_p(x, weight, prepack(bias), None, tf32=tf32), weights)
+
+
+def _joined_bias(
+    x: Array, weights: Sequence[Array], biases: Sequence[Array | None]
+) -> Array | None:
     if all(bias is None for bias in biases):
-        whole = bmm(x, weight, tf32=tf32)
-    else:
-        pairs = zip(weights, biases, strict=True)
-        bias = concat([zeros(w.shape[1], x.dtype) if b is None else b for w, b in pairs])
-        whole = gemm_p(x, weight, prepack(bias), None, tf32=tf32)
+        return None
+    pairs = zip(weights, biases, strict=True)
+    return concat([zeros(w.shape[1], x.dtype) if b is None else b for w, b in pairs])
+
+
+def _parts(whole: Array, weights: Sequence[Array]) -> list[Array]:
     edges = itertools.accumulate((w.shape[1] for w in weights), initial=0)
     return [whole[:, start:end] for start, end in itertools.pairwise(edges)]
 
@@ -158,16 +219,20 @@ def _at_hand(graph: Graph) -> set[Value]:
     return found
 
 
-def _families(graph: Graph, wanted: Callable[[Node], bool]) -> list[list[Node]]:
+def _families(
+    graph: Graph, wanted: Callable[[Node], bool], ops: tuple[Op, ...] = (matmul_p, gemm_p)
+) -> list[list[Node]]:
     """The matmuls that could all be computed where the first of them is."""
     families = defaultdict[object, list[Node]](list)
     at_hand = _at_hand(graph)
     for node in graph.nodes:
-        if node.op not in (matmul_p, gemm_p):
+        if node.op not in ops:
             continue
         x, *rest = node.inputs
         if x.type.ndim == 2 and x.type.dtype == node.output.type.dtype and wanted(node):
-            families[(x, node.params["tf32"]) if at_hand.issuperset(rest) else node].append(node)
+            families[(x, node.params.get("tf32")) if at_hand.issuperset(rest) else node].append(
+                node
+            )
     return list(families.values())
 
 

@@ -24,6 +24,7 @@ where T is float32 for fp16/bf16. An operand that the template copies has an add
 or, for TMA, a descriptor:
 
     const TensorMap* NAME_map() const;
+    void prefetch_maps() const;                  // all of them
     void NAME(TmaTarget, idx a0, ...) const;     // starts to copy the box from this element on
 
 Result number R may be an *output* instead. What its store reads (a bias, a residual) is then
@@ -84,6 +85,10 @@ class Io:
 
     def line(self, text: str) -> None:
         self._methods.line(text)
+
+    def index(self, position: Size) -> str:
+        """`position` as an expression for a `line`."""
+        return self._methods.index(position)
 
     def is_invariant(self, operand: int) -> bool:
         """Whether no nearby launch writes the operand, so that it may be prefetched under PDL."""
@@ -181,18 +186,32 @@ class Io:
         writer, axes = self._methods, _axes(shape)
         arguments = _arguments(axes, f"{c_type(dtypes.widened(self.call.result.dtype))} {RESULT}")
         with writer.block(f"LG_FN void store({arguments}) const"):
-            writer.store_all(self._stores(0, shape, tuple(map(_position, axes))))
+            writer.store_all(self.stores_at(0, shape, tuple(map(_position, axes))))
 
     def output(self, number: int, shape: Shape, width: int = 1, **constants: int) -> None:
         """The functors for a result reshaped to `shape`, whose last index counts in `width`s."""
-        writer, axes, out = self._methods, _axes(shape), f"Out{number}"
+        axes = _axes(shape)
         vector = VectorLoop(axes[-1], width, conditional=False)
         scalar = ex.named(RESULT, dtypes.float32)
         elem = f"{RESULT}[{'elem' if width > 1 else 0}]"
         each = Expr("named", scalar.dtype, position=vector.elem.value, detail=elem)
         index = (*map(_position, axes[:-1]), vector.position)
-        stores = self._stores(number, shape, index, {scalar: each})
+        stores = self.stores_at(number, shape, index, {scalar: each})
+        values = f"const f32 (&{RESULT})[{width}]"
+        constants["ACROSS"] = self.stores_across(number)
+        self.output_functors(number, axes, vector, stores, values, **constants)
 
+    def output_functors(
+        self,
+        number: int,
+        axes: Sequence[Variable],
+        vector: VectorLoop,
+        stores: Sequence[Store],
+        values: str,
+        **constants: int,
+    ) -> None:
+        """Those of `output`, for any `stores` over `axes`. `values` declares what they take."""
+        writer, out = self._methods, f"Out{number}"
         loads = (
             x
             for x in ex.walk(root for store in stores for root in store.roots)
@@ -202,7 +221,7 @@ class Io:
         fetched = {x: f"value{n}" for n, x in enumerate(loads)}
         wide = {x for x in fetched if vector.elem in x.variables}
         with writer.block(f"struct {out}", ";"):
-            self.constants(WIDTH=width, ACROSS=self.stores_across(number), **constants)
+            self.constants(WIDTH=vector.width, **constants)
             for x, name in fetched.items():
                 writer.line(
                     f"{vector.pack_type(x.detail) if x in wide else c_type(x.dtype)} {name};"
@@ -212,14 +231,14 @@ class Io:
                 for x in (x for x in fetched if self._invariant(x) == early):
                     text = vector.load_pack(writer, x) if x in wide else writer.value(x)
                     writer.line(f"out.{fetched[x]} = {text};")
-        arguments = _arguments(axes, f"const f32 (&{RESULT})[{width}]")
+        arguments = _arguments(axes, values)
         with writer.block(f"LG_FN void store(const {out}& out, {arguments}) const"):
             for x, name in fetched.items():
                 packed = from_memory(f"out.{name}.at[elem]", x.dtype)
                 writer.known[x] = packed if x in wide else f"out.{name}"
             vector.store_all(writer, stores)
 
-    def _stores(
+    def stores_at(
         self, number: int, shape: Shape, index: Index, named: Mapping[Expr, Expr] | None = None
     ) -> list[Store]:
         own = self.call.results[number].shape
@@ -249,8 +268,11 @@ class Io:
     ) -> KernelSpec:
         """The launch that gives each block one tile of the template `name`, from `header`."""
         self.constants(SHARED_BYTES=shared_bytes)
-        arguments = parameters(self.job, self._methods)
         maps = [f"map{n}" for n in range(len(self._tensor_maps))]
+        if maps:
+            prefetches = " ".join(f"lg_prefetch_tensor_map({map});" for map in maps)
+            self.line(f"LG_FN void prefetch_maps() const {{ {prefetches} }}")
+        arguments = parameters(self.job, self._methods)
         values = [*(field for _, field in arguments), *(f"&{map}" for map in maps)]
         arguments += [("const TensorMap*", map) for map in maps]
         fields = "".join(f"  {type} {field};\n" for type, field in arguments)

@@ -8,13 +8,14 @@ from legato.backends.cuda.codegen.kernel import KernelSpec
 from legato.backends.cuda.kernels.attention import decode_large_head, flash, flash_decode
 from legato.backends.cuda.kernels.conv import implicit_gemm
 from legato.backends.cuda.kernels.fft import fft, mel
-from legato.backends.cuda.kernels.gemm import gemv
+from legato.backends.cuda.kernels.gemm import gemm, gemv
 from legato.backends.cuda.kernels.recurrent import gated_delta, lstm_gru
 from legato.backends.cuda.kernels.scan_sort import scan, sort
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import Template
 from legato.compiler.fusion.tasks import Job, TemplateCall
 from legato.ir.graph import Node, Op
+from legato.ops.linalg.fused_gemm import fused_gemm_p
 from legato.ops.linalg.matmul import matmul_p
 from legato.ops.nn.attention import attention_forward_p, attention_gradient_p, attention_p
 from legato.ops.nn.norm_linear import projections_p
@@ -43,6 +44,7 @@ _FLASH = KernelTemplate("attention", flash.accept, _one(flash.spec))
 TEMPLATES: Mapping[Op, list[KernelTemplate]] = {
     matmul_p: [_GEMV],
     projections_p: [_GEMV],
+    fused_gemm_p: [KernelTemplate("gemm", gemm.accept, gemm.specs)],
     attention_p: [
         KernelTemplate("decode_attention", flash_decode.accept, _one(flash_decode.spec)),
         KernelTemplate("wide_attention", decode_large_head.accept, decode_large_head.specs),

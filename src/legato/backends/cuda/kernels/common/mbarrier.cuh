@@ -29,6 +29,9 @@ struct Mbarrier {
 // Follows `init`, and comes before the barrier of the block or the cluster that publishes it.
 LG_FN void lg_mbarrier_init_fence() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
+// A barrier for a whole cluster that orders no memory, and so does not wait for stores to land.
+LG_FN void lg_sync_cluster_relaxed() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+
 // A place in a ring of STAGES buffers, and the parity of the lap.
 template <int STAGES>
 struct RingPosition {

@@ -1,4 +1,4 @@
-// The GEMMs of tiles.cuh by Hopper's wgmma, for N of 32, 64, 128, 192 or 256.
+// The GEMMs of tiles.cuh by Hopper's wgmma, for N a multiple of 32.
 #pragma once
 #include "common/smem_tile.cuh"
 
@@ -13,8 +13,11 @@ LG_FN u64 lg_smem_desc(Tile<Wgmma<T>, ROWS> tile, int offset) {
 #define LG_ACC_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define LG_ACC_16(i) LG_ACC_4(i), LG_ACC_4(i + 4), LG_ACC_4(i + 8), LG_ACC_4(i + 12)
 #define LG_ACC_32(i) LG_ACC_16(i), LG_ACC_16(i + 16)
+#define LG_ACC_48(i) LG_ACC_32(i), LG_ACC_16(i + 32)
 #define LG_ACC_64(i) LG_ACC_32(i), LG_ACC_32(i + 32)
+#define LG_ACC_80(i) LG_ACC_64(i), LG_ACC_16(i + 64)
 #define LG_ACC_96(i) LG_ACC_64(i), LG_ACC_32(i + 64)
+#define LG_ACC_112(i) LG_ACC_96(i), LG_ACC_16(i + 96)
 #define LG_ACC_128(i) LG_ACC_64(i), LG_ACC_64(i + 64)
 
 // The names of the first so many operands.
@@ -23,8 +26,11 @@ LG_FN u64 lg_smem_desc(Tile<Wgmma<T>, ROWS> tile, int offset) {
 #define LG_NINETY LG_THIRTY("", "1", "2") LG_THIRTY("3", "4", "5") LG_THIRTY("6", "7", "8")
 #define LG_NAMES_16 LG_TEN("") "%10,%11,%12,%13,%14,%15"
 #define LG_NAMES_32 LG_THIRTY("", "1", "2") "%30,%31"
+#define LG_NAMES_48 LG_THIRTY("", "1", "2") LG_TEN("3") "%40,%41,%42,%43,%44,%45,%46,%47"
 #define LG_NAMES_64 LG_THIRTY("", "1", "2") LG_THIRTY("3", "4", "5") "%60,%61,%62,%63"
+#define LG_NAMES_80 LG_THIRTY("", "1", "2") LG_THIRTY("3", "4", "5") LG_TEN("6") "%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
 #define LG_NAMES_96 LG_NINETY "%90,%91,%92,%93,%94,%95"
+#define LG_NAMES_112 LG_NINETY LG_TEN("9") LG_TEN("10") "%110,%111"
 #define LG_NAMES_128 LG_NINETY LG_THIRTY("9", "10", "11") "%120,%121,%122,%123,%124,%125,%126,%127"
 
 #define LG_INSTRUCTION(N, COUNT, type) \
@@ -33,11 +39,12 @@ LG_FN u64 lg_smem_desc(Tile<Wgmma<T>, ROWS> tile, int offset) {
 // One step of 16, with the left operand in shared memory or in registers. p0 to p6 are the numbers of
 // the operands after the accumulators.
 #define LG_DEFINE_WGMMA(N, COUNT, p0, p1, p2, p3, p4, p5, p6)                                                  \
-  template <class T, int TRANSPOSED>                                                                           \
+  template <class T, int TRANSPOSED, int TRANSPOSED_A = TRANSPOSED>                                            \
   LG_FN void lg_wgmma(f32 (&d)[COUNT], u64 a, u64 b, int add) {                                                \
-    asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #p2 ", 0;" LG_INSTRUCTION(N, COUNT, p4)                \
-                 "%" #p0 ", %" #p1 ", add, 1, 1, %" #p3 ", %" #p3 "; }"                                        \
-                 : LG_ACC_##COUNT(0) : "l"(a), "l"(b), "r"(add), "n"(TRANSPOSED), "C"(T::PTX));                \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #p2 ", 0;" LG_INSTRUCTION(N, COUNT, p5)                \
+                 "%" #p0 ", %" #p1 ", add, 1, 1, %" #p3 ", %" #p4 "; }"                                        \
+                 : LG_ACC_##COUNT(0)                                                                           \
+                 : "l"(a), "l"(b), "r"(add), "n"(TRANSPOSED_A), "n"(TRANSPOSED), "C"(T::PTX));                 \
   }                                                                                                            \
   template <class T, int TRANSPOSED>                                                                           \
   LG_FN void lg_wgmma(f32 (&d)[COUNT], const u32* a, u64 b) {                                                  \
@@ -48,23 +55,32 @@ LG_FN u64 lg_smem_desc(Tile<Wgmma<T>, ROWS> tile, int offset) {
   }
 LG_DEFINE_WGMMA(32, 16, 16, 17, 18, 19, 20, 21, 22)
 LG_DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37, 38)
+LG_DEFINE_WGMMA(96, 48, 48, 49, 50, 51, 52, 53, 54)
 LG_DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69, 70)
+LG_DEFINE_WGMMA(160, 80, 80, 81, 82, 83, 84, 85, 86)
 LG_DEFINE_WGMMA(192, 96, 96, 97, 98, 99, 100, 101, 102)
+LG_DEFINE_WGMMA(224, 112, 112, 113, 114, 115, 116, 117, 118)
 LG_DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133, 134)
 
 #undef LG_ACC_4
 #undef LG_ACC_16
 #undef LG_ACC_32
+#undef LG_ACC_48
 #undef LG_ACC_64
+#undef LG_ACC_80
 #undef LG_ACC_96
+#undef LG_ACC_112
 #undef LG_ACC_128
 #undef LG_TEN
 #undef LG_THIRTY
 #undef LG_NINETY
 #undef LG_NAMES_16
 #undef LG_NAMES_32
+#undef LG_NAMES_48
 #undef LG_NAMES_64
+#undef LG_NAMES_80
 #undef LG_NAMES_96
+#undef LG_NAMES_112
 #undef LG_NAMES_128
 #undef LG_INSTRUCTION
 #undef LG_DEFINE_WGMMA

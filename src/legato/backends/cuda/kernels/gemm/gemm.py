@@ -1,0 +1,140 @@
+"""When the GEMM template serves a matmul, and the functors that copy its operands."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from legato.backends.cuda.codegen.functors import Io, dtype_tag
+from legato.backends.cuda.codegen.kernel import KernelSpec
+from legato.backends.cuda.kernels.common.tiles import choose_mma
+from legato.backends.cuda.kernels.gemm import gemm_tiling
+from legato.backends.cuda.kernels.gemm.gemm_epilogue import staged_dtype, write_epilogue
+from legato.backends.cuda.kernels.gemm.gemm_tiling import BLOCK_K, Problem, Tiling
+from legato.backends.cuda.target import Target
+from legato.compiler.backend import Template, Yields
+from legato.compiler.fusion.tasks import Job
+from legato.ir import dim, dtypes
+from legato.ir.dim import Size
+from legato.ir.graph import Node
+from legato.loops.index import Variable, unflatten
+from legato.ops.core.apply import with_absent
+
+#: Those of a TMA descriptor.
+_MAX_AXES = 5
+_SM80_THREADS = 256
+
+
+def library_yields(matmul: Node, target: Target) -> Yields:
+    a = matmul.inputs[0].type
+    if not (dtypes.is_half(a.dtype) and target.has_cp_async and a.ndim <= _MAX_AXES):
+        return "never"
+    return "always"
+
+
+def accept(node: Node, target: Target) -> Template | str:
+    """The compiler aligns the operands' rows."""
+    a = node.inputs[0].type
+    if not (dtypes.is_half(a.dtype) and target.has_cp_async and a.ndim <= _MAX_AXES):
+        return f"needs fp16 or bf16, sm_80, and up to {_MAX_AXES} axes"
+    _, _, *weights = with_absent(range(len(node.inputs)), node.params.get("absent", ()))
+    widths = [node.inputs[n].type.shape[-1 if node.params["mn_major"][1] else -2] for n in weights]
+    if not all(isinstance(width, int) and width % BLOCK_K == 0 for width in widths[:-1]):
+        return f"needs each of several weights to have a multiple of {BLOCK_K} columns"
+    return Template("gemm", reuse=(1,) * len(node.inputs), copied=(0, *weights), pairs=True)
+
+
+def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
+    io = Io(job)
+    params, (*batch, m, n) = dict(io.call.params), io.call.result.shape
+    _, _, *weights = with_absent(range(len(io.call.operands)), params.get("absent", ()))
+    a_mn_major, b_mn_major = params["mn_major"]
+    problem = Problem(
+        dim.product(batch),
+        m,
+        n,
+        io.call.operands[0].shape[-2 if a_mn_major else -1],
+        staged_dtype(io),
+        io.call.paired,
+        b_mn_major,
+        io.stores_across(),
+    )
+
+    def write_copies(io: Io, tiling: Tiling) -> None:
+        box_m = BLOCK_K if a_mn_major else tiling.m
+        box_n = tiling.n >> (problem.paired or tiling.multicast > 1)
+        if b_mn_major or len(weights) > 1 or not target.has_wgmma:
+            box_n = math.gcd(box_n, BLOCK_K) if not b_mn_major else BLOCK_K
+        io.constants(A_MN_MAJOR=a_mn_major, B_MN_MAJOR=b_mn_major, BOX_M=box_m, BOX_N=box_n)
+        io.constants(INVARIANT=all(map(io.is_invariant, weights)), HAS_BIAS=weights[0] > 1)
+        _write_copy(io, "a", [0], a_mn_major, box_m, target)
+        _write_copy(io, "b", weights, b_mn_major, box_n, target)
+        if weights[0] > 1:
+            io.load("load_bias", 1, io.call.operands[1].shape, widen=False)
+        io.line(f"typedef {dtype_tag(io.call.operands[1].dtype)} BiasDtype;")
+
+    return tiled_specs(job, target, problem, write_copies)
+
+
+def tiled_specs(
+    job: Job, target: Target, problem: Problem, write_copies: Callable[[Io, Tiling], None]
+) -> Iterator[KernelSpec]:
+    """The variants of any op that is a GEMM. `write_copies` says where its operands lie."""
+    tilings = gemm_tiling.choose(problem, target)
+    for number, tiling in enumerate(tilings):
+        io, stages = Io(job), tiling.stages(problem, target)
+        blocks, threads = tiling.blocks(problem, target), tiling.threads
+        dtype = io.call.operands[0].dtype
+        io.line(f"typedef {choose_mma(dtype, target)}<{dtype_tag(dtype)}> Mma;")
+        io.constants(M=tiling.m, N=tiling.n, STAGES=stages, PAIRED=problem.paired)
+        io.constants(WARPGROUPS=tiling.warpgroups, THREADS=threads, PERSISTENT=tiling.persistent)
+        io.constants(MULTICAST=tiling.multicast, K_SPLITS=tiling.k_splits, LAG=_lag(tiling, stages))
+        io.sizes(batch=problem.batch, rows=problem.m, columns=problem.n)
+        io.sizes(steps=problem.steps, blocks=blocks)
+        write_copies(io, tiling)
+        write_epilogue(io, tiling.staged(problem), problem.paired)
+        spec = io.spec(
+            "gemm" if target.has_wgmma else "gemm_sm80",
+            blocks,
+            threads if target.has_wgmma else _SM80_THREADS,
+            header=f"gemm/gemm_sm{90 if target.has_wgmma else 80}.cuh",
+            cluster=tiling.cluster,
+            shared_bytes=tiling.shared_bytes(problem, target),
+            min_blocks_per_sm=tiling.blocks_per_sm,
+            flops=dim.product(problem.sizes) * (2 << problem.paired),
+        )
+        spec.name = io.call.template.name
+        later = (x.cycles(problem, target) for x in tilings[number + 1 :])
+        spec.conditions += [cycles - tiling.cycles(problem, target) for cycles in later]
+        yield spec
+
+
+def _lag(tiling: Tiling, stages: int) -> bool:
+    return stages > 3
+
+
+def _write_copy(
+    io: Io, name: str, operands: Sequence[int], mn_major: bool, box: int, target: Target
+) -> None:
+    """`copy_NAME(to, batch, mn, k)`, over `operands` side by side along M or N."""
+    shapes = [io.call.operands[operand].shape for operand in operands]
+    batch = unflatten(Variable("batch", dim.product(shapes[0][:-2])).value, shapes[0][:-2])
+    extents = (shape[-1 if mn_major else -2] for shape in shapes[:-1])
+    starts: list[Size] = [*itertools.accumulate(extents, initial=0)]
+    copies, rows = [], BLOCK_K if mn_major else box
+    for operand, shape, start in zip(operands, shapes, starts, strict=True):
+        own, mn = f"operand{operand}", f"mn - {start}"
+        row, column = ("k", mn) if mn_major else (mn, "k")
+        at = ", ".join([*map(io.index, batch), row, column])
+        if target.has_wgmma:
+            io.tensor_map(own, operand, (rows, BLOCK_K))
+            copy = f"{own}(to, {at})"
+        else:
+            io.address(own, operand, row_axis=len(shape) - 2)
+            left = f"{io.index(shape[-2])} - ({row}), {io.index(shape[-1])} - ({column})"
+            copy = (
+                f"lg::gemm_sm80::copy_box<{rows}>(to, {own}() + {own}({at}), {own}_pitch(), {left})"
+            )
+        copies.append(f"if (mn >= {start}) {copy};" if start else f"{copy};")
+    to = "TmaTarget" if target.has_wgmma else "u32"
+    body = " else ".join(reversed(copies))
+    io.line(f"LG_FN void copy_{name}({to} to, idx batch, idx mn, idx k) const {{ {body} }}")

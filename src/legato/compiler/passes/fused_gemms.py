@@ -1,0 +1,113 @@
+"""Taking matmuls from the library for the backend's own GEMM, and aligning that one's operands."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping, Sequence
+
+from legato.compiler.backend import VECTOR_BYTES, Backend, Library
+from legato.compiler.fusion.elements import role
+from legato.compiler.fusion.strided import broadcast_batch_axes, has_aligned_rows, is_transposed
+from legato.compiler.passes.rewrite import build, rewrite
+from legato.ir.builder import Builder
+from legato.ir.graph import Graph, Node, Value
+from legato.ops.core.apply import to_value, traced, with_absent
+from legato.ops.core.array import Array
+from legato.ops.core.markers import prepack, stored
+from legato.ops.linalg.fused_gemm import fused_gemm_p
+from legato.ops.linalg.matmul import matmul_p
+from legato.ops.shape.padding import pad_axis
+from legato.ops.shape.views import broadcast_to, narrow, transpose_p
+
+# How many ops after a matmul are looked at for its epilogue.
+_MAX_FOLLOWERS = 64
+
+
+def users_of(graph: Graph) -> Mapping[Value, list[Node]]:
+    users = defaultdict[Value, list[Node]](list)
+    for node in graph.nodes:
+        for value in node.inputs:
+            users[value].append(node)
+    return users
+
+
+def followers(
+    value: Value, users: Mapping[Value, list[Node]], roles: Container[str] = ("view", "map")
+) -> Iterator[Node]:
+    """The nearest views and elementwise ops of `value`, and of those."""
+    found = list(users[value])
+    for node in found:
+        if role(node) in roles:
+            yield node
+            if len(found) < _MAX_FOLLOWERS:
+                found += [user for user in users[node.output] if user not in found]
+
+
+def has_epilogue(value: Value, users: Mapping[Value, list[Node]]) -> bool:
+    """Whether more follows than the sums that a library can add."""
+    return any(role(node) == "map" and node.op.name != "add" for node in followers(value, users))
+
+
+def choose_gemms(graph: Graph, backend: Backend) -> Graph:
+    if not any(node.op is matmul_p for node in graph.all_nodes()):
+        return graph
+    users = users_of(graph)
+
+    def rule(node: Node, original: Node, builder: Builder) -> Sequence[Value] | None:
+        library = backend.select(node) if node.op is matmul_p else None
+        if not isinstance(library, Library) or library.yields == "never":
+            return None
+        if library.yields == "to an epilogue" and not has_epilogue(original.output, users):
+            return None
+        params = {"mn_major": (False, True), "dtype": node.params["dtype"], "absent": (1,)}
+        return builder.emit(fused_gemm_p, node.inputs, params, [node.output.type])
+
+    return rewrite(graph, rule, functools.partial(choose_gemms, backend=backend))
+
+
+def align_gemm_operands(graph: Graph) -> Graph:
+    """Give each operand as it lies in memory, or as a copy whose rows are aligned.
+
+    No pass may simplify views after this one.
+    """
+    if not any(node.op is fused_gemm_p for node in graph.all_nodes()):
+        return graph
+    # Both gradients of a matmul read one copy of its cotangent.
+    copies: dict[Value, Value] = {}
+
+    def aligned(value: Value, swap: bool, builder: Builder) -> Value:
+        if swap:
+            value = _swapped(value, builder)
+        if has_aligned_rows(value):
+            return value
+        if value not in copies:
+            repeated = broadcast_batch_axes(value)
+            (copies[value],) = build(builder, lambda x: _padded(x, repeated), value)
+        return copies[value]
+
+    def rule(node: Node, original: Node, builder: Builder) -> Sequence[Value] | None:
+        if node.op is not fused_gemm_p:
+            return None
+        a, bias, *weights = with_absent(node.inputs, node.params.get("absent", ()))
+        swaps = is_transposed(a), is_transposed(weights[0])
+        operands = [aligned(a, swaps[0], builder), bias]
+        operands += [aligned(weight, swaps[1], builder) for weight in weights]
+        mn_major = tuple(x != y for x, y in zip(node.params["mn_major"], swaps, strict=True))
+        params = {**node.params, "mn_major": mn_major}
+        return builder.emit(fused_gemm_p, [*filter(None, operands)], params, [node.output.type])
+
+    return rewrite(graph, rule, align_gemm_operands)
+
+
+def _swapped(value: Value, builder: Builder) -> Value:
+    rank, node = value.type.ndim, value.node
+    axes = (*range(rank - 2), rank - 1, rank - 2)
+    is_swapped = node and node.op is transpose_p and node.params["axes"] == axes
+    return node.inputs[0] if node and is_swapped else build(builder, lambda x: x.mT, value)[0]
+
+
+def _padded(x: Array, repeated: Sequence[int]) -> Array:
+    """`x` as a view of an array whose rows are whole vectors, and that has no `repeated` axis."""
+    distinct = functools.reduce(lambda y, axis: narrow(y, axis, 0, 1), repeated, x)
+    missing = -x.shape[-1] % (VECTOR_BYTES // x.dtype.itemsize)
+    copy = prepack(stored(pad_axis(distinct, -1, 0, missing)))
+    return broadcast_to(narrow(copy, x.ndim - 1, 0, x.shape[-1]), x.shape)
