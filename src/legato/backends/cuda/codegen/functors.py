@@ -161,7 +161,7 @@ class Io:
         axes, outside = _axes(type.shape), type.ndim - len(box)
         values = _assign(type.shape, tuple(map(_position, axes)))
         offset = Substitution(values).index(load.position)
-        strides = {axis: stride(offset, axis) or 0 for axis in axes}
+        strides = {axis: step for axis in axes if (step := stride(offset, axis)) is not None}
         used = [*(a for a in axes[:outside] if not dim.same(strides[a], 0)), *axes[outside:]][::-1]
         ones, number = (1,) * (len(used) - len(box)), len(self._tensor_maps)
         self._tensor_maps.append(
