@@ -128,10 +128,8 @@ def test_many_projections_are_merged_in_fours(compiled_device):
 
 
 def test_a_ragged_width_is_not_joined():
-    weights = [normal(n, 64, dtype=lg.float16) for n in (64, 3, 64)]
-    names = kernel_names(
-        lambda x: [-lg.nn.linear(x, w) for w in weights], lg.Spec((99, 64), lg.float16)
-    )
+    weights = [normal(n, 64) for n in (64, 3, 64)]
+    names = kernel_names(lambda x: [-lg.nn.linear(x, w) for w in weights], lg.Spec((99, 64)))
     assert names.count("cublaslt") == 2
 
 

@@ -43,6 +43,8 @@ class Template:
     in_place: tuple[tuple[int, int], ...] = ()
     #: Whether a store functor may take an element of each half of a row together, as a GLU does.
     pairs: bool = False
+    #: Whether a store functor is worth having where it must also store the result for others.
+    keeps_result: bool = False
 
 
 @dataclass(frozen=True)

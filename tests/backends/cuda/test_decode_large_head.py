@@ -75,4 +75,4 @@ def test_huge_scores_choose_one_value_and_a_nan_stays_in_its_row(compiled_device
 def test_what_the_kernel_has_no_room_for_is_left_to_products(target, queries, depth, served):
     specs = (lg.Spec((2, 1, rows, depth), lg.float16) for rows in (queries, 100))
     names = kernel_names(over_itself, *specs, target=target)
-    assert names == ["wide_attention"] if served else "cublaslt" in names
+    assert names == ["wide_attention"] if served else "row_reduce" in names

@@ -13,7 +13,7 @@ from legato.backends.cuda.target import Target
 from legato.runtime.devices import get_device
 from tests.backends.cuda.test_cublas import exact, integers
 from tests.backends.cuda.test_other_gpus import plan_of
-from tests.support import assert_close, kernel_names, normal
+from tests.support import TOLERANCES, assert_close, kernel_names, normal
 
 linear = lg.nn.linear
 
@@ -52,6 +52,11 @@ EPILOGUES = {
     ),
     "glu": (glu, [(2, 150, 72), (272, 72), (272,)], ["gemm"]),
     "glu, transposed": (lambda *a: glu(*a).mT, [(2, 152, 72), (256, 72), (256,)], ["gemm"]),
+    "kept for a gradient": (
+        lambda *a: (y := linear(*a), lg.nn.gelu(y), y.sum(0)),
+        [(300, 72), (264, 72), (264,)],
+        ["gemm", "column_reduce"],
+    ),
     "odd width": (linear, [(177, 72), (1003, 72), (1003,)], ["gemm"]),
     "odd width and residual": (
         lambda x, w, r: lg.tanh(linear(x, w)) + r,
@@ -93,7 +98,8 @@ def test_what_follows_a_matmul_is_its_epilogue(name, always):
 def test_epilogues_agree_with_the_reference(any_gpu, name, always):
     function, shapes, _ = EPILOGUES[name]
     arrays = [normal(*shape, dtype=lg.float16, seed=n) / 3 for n, shape in enumerate(shapes)]
-    assert_close(lg.jit(function)(*arrays), lg.jit(function, device="reference")(*arrays))
+    wanted = lg.jit(function, device="reference")(*arrays)
+    assert_close(lg.jit(function)(*arrays), wanted, TOLERANCES[lg.float16])
 
 
 TILINGS = [
@@ -108,7 +114,9 @@ TILINGS = [
 
 @pytest.mark.parametrize("tiling", TILINGS, ids=str)
 @pytest.mark.parametrize("layout", ["NNN", "NTN", "TNT", "TTN"])
-def test_every_tiling_is_exact_in_every_layout_at_any_size(gpu, monkeypatch, always, tiling, layout):
+def test_every_tiling_is_exact_in_every_layout_at_any_size(
+    gpu, monkeypatch, always, tiling, layout
+):
     if not Target.of(get_device(gpu).arch).has_wgmma:
         pytest.skip("needs sm_90")
     monkeypatch.setattr(gemm_tiling, "choose", lambda problem, target: (tiling,))

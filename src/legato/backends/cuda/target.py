@@ -31,6 +31,8 @@ class Target:
     #: cp.async came with mma.sync for bf16 and TF32.
     has_cp_async: bool
     has_wgmma: bool
+    #: With these tensor cores mma.sync is several times slower than cuBLASLt.
+    has_tcgen05: bool
     has_tma: bool
     has_fp8: bool
     #: Programmatic dependent launch: a kernel may start before the one before it has finished.
@@ -51,6 +53,7 @@ class Target:
             max_cluster if arch >= 90 else 1,
             has_cp_async=arch >= 80,
             has_wgmma=arch == 90,
+            has_tcgen05=100 <= arch < 120,
             has_tma=arch >= 90,
             has_fp8=arch >= 89,
             has_pdl=arch >= 90,

@@ -240,6 +240,8 @@ class _Fuser:
         self.units[position] = ExternNode(node, position, implementation)
 
     def route_template(self, node: Node, position: int, template: Template) -> None:
+        if template.keeps_result:
+            self.store_in_first_reader(node)
         partner = self.take_partner(node.outputs[0]) if template.pairs else None
         readers, position = self.sole_readers(node, position, partner)
         results = []
@@ -267,6 +269,20 @@ class _Fuser:
         partner = partner if readers else None
         unit = ExternNode(node, position, template, tuple(loads), tuple(results), partner)
         self.units[position] = unit
+
+    def store_in_first_reader(self, node: Node) -> None:
+        """Leave a template's result one reader, if the first can store it for all the others."""
+        value, places = node.output, self.accesses[node.output]
+        if len(places) + (value in self.pinned) < 2:
+            return
+        first, *others = sorted(places, key=lambda access: access.region.position)
+        region, later = first.region, self.first_use(value, others)
+        fuses = _maps_each_element(first, value, None) and not _overwritten_by(region)
+        if fuses and region.position < later:
+            region.also_stores.append((value, first.index))
+            region.needed = min(region.needed, later)
+            self.accesses[value] = {first: 0}
+            self.pinned.pop(value, None)
 
     def take_partner(self, value: Value) -> Access | None:
         """If one map reads the two halves of each row side by side, its access to the second."""

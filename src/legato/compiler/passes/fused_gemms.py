@@ -10,7 +10,7 @@ from legato.compiler.fusion.strided import broadcast_batch_axes, has_aligned_row
 from legato.compiler.passes.rewrite import build, rewrite
 from legato.ir.builder import Builder
 from legato.ir.graph import Graph, Node, Value
-from legato.ops.core.apply import to_value, traced, with_absent
+from legato.ops.core.apply import with_absent
 from legato.ops.core.array import Array
 from legato.ops.core.markers import prepack, stored
 from legato.ops.linalg.fused_gemm import fused_gemm_p

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from legato.compiler.backend import VECTOR_BYTES, Backend, Library, Template
-from legato.compiler.fusion.cost_model import estimate
 from legato.compiler.fusion.elements import role
 from legato.compiler.fusion.strided import as_matrix, unreshaped
 from legato.compiler.passes.fused_gemms import followers, has_epilogue, users_of
@@ -26,7 +25,7 @@ from legato.ops.linalg.matmul import bmm, gemm_p, matmul_p
 from legato.ops.nn.norm_linear import projections_p
 from legato.ops.nn.norms import layer_norm_p, rms_norm_p
 from legato.ops.shape.creation import zeros
-from legato.ops.shape.views import concat, reshape_p
+from legato.ops.shape.views import concat, reshape_p, slice_p
 
 #: The norms that projections can include.
 NORMS: dict[Op, str] = {layer_norm_p: "layer", rms_norm_p: "rms"}
@@ -34,8 +33,6 @@ NORMS: dict[Op, str] = {layer_norm_p: "layer", rms_norm_p: "rms"}
 _MAX_PROJECTIONS = 4
 # The bytes of weights that may be copied to join them. Larger GEMMs fill the device alone.
 _MAX_JOINED = 16 << 20
-# An epilogue cannot fuse into a part of a joined result. Up to so many bytes, a launch costs more.
-_MAX_REREAD = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -139,11 +136,16 @@ def join_fused_gemms(graph: Graph, backend: Backend) -> Graph:
             )
             return is_plain and takes_views and results.isdisjoint(whole)
 
+        def loses_epilogue(node: Node) -> bool:
+            """RoPE and norms read an element more than once, so they are kernels either way."""
+            readers = (x for y in followers(node.output, users) for x in (y, *users[y.output]))
+            apart = any(x.op is slice_p or role(x) == "reduce" for x in readers)
+            return has_epilogue(node.output, users) and not apart
+
         for family in _families(graph, joins, (fused_gemm_p,)):
             reached = [set(followers(node.output, users)) for node in family]
             is_gate = len(family) == 2 and not reached[0].isdisjoint(reached[1])
-            is_small = estimate(family[0].output.type.nbytes) <= _MAX_REREAD
-            gemms = [x for x in family if is_gate or is_small or not has_epilogue(x.output, users)]
+            gemms = [x for x in family if is_gate or not loses_epilogue(x)]
             if merge := _side_by_side(gemms[:_MAX_PROJECTIONS], backend):
                 yield merge
 

@@ -6,18 +6,20 @@ from collections.abc import Callable, Iterator, Sequence
 
 from legato.backends.cuda.codegen.functors import Io, dtype_tag
 from legato.backends.cuda.codegen.kernel import KernelSpec
-from legato.backends.cuda.kernels.common.tiles import choose_mma
+from legato.backends.cuda.kernels.common.tiles import choose_mma, vector_length
 from legato.backends.cuda.kernels.gemm import gemm_tiling
 from legato.backends.cuda.kernels.gemm.gemm_epilogue import staged_dtype, write_epilogue
 from legato.backends.cuda.kernels.gemm.gemm_tiling import BLOCK_K, Problem, Tiling
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import Template, Yields
+from legato.compiler.fusion.strided import as_matrix
 from legato.compiler.fusion.tasks import Job
 from legato.ir import dim, dtypes
 from legato.ir.dim import Size
-from legato.ir.graph import Node
+from legato.ir.graph import Node, TensorType
 from legato.loops.index import Variable, unflatten
 from legato.ops.core.apply import with_absent
+from legato.ops.linalg.matmul import is_gemv
 
 #: Those of a TMA descriptor.
 _MAX_AXES = 5
@@ -25,22 +27,32 @@ _SM80_THREADS = 256
 
 
 def library_yields(matmul: Node, target: Target) -> Yields:
-    a = matmul.inputs[0].type
-    if not (dtypes.is_half(a.dtype) and target.has_cp_async and a.ndim <= _MAX_AXES):
+    """When this GEMM is quicker than cuBLASLt with the kernels that would follow it."""
+    a, b = (value.type for value in matmul.inputs)
+    if not _serves(a, target) or target.has_tcgen05 or is_gemv(a, b):
         return "never"
-    return "always"
+    # cuBLASLt has only slow kernels for rows that are not whole vectors.
+    matrices = [as_matrix(value)[1] for value in matmul.inputs]
+    pitches = [b.shape[-1], *(x for m in matrices for x in (m.offset, m.leading, m.batch_stride))]
+    is_odd = any(isinstance(pitch, int) and pitch % vector_length(a.dtype) for pitch in pitches)
+    return "always" if is_odd else "to an epilogue"
+
+
+def _serves(a: TensorType, target: Target) -> bool:
+    return dtypes.is_half(a.dtype) and target.has_cp_async and a.ndim <= _MAX_AXES
 
 
 def accept(node: Node, target: Target) -> Template | str:
     """The compiler aligns the operands' rows."""
-    a = node.inputs[0].type
-    if not (dtypes.is_half(a.dtype) and target.has_cp_async and a.ndim <= _MAX_AXES):
+    if not _serves(node.inputs[0].type, target):
         return f"needs fp16 or bf16, sm_80, and up to {_MAX_AXES} axes"
     _, _, *weights = with_absent(range(len(node.inputs)), node.params.get("absent", ()))
     widths = [node.inputs[n].type.shape[-1 if node.params["mn_major"][1] else -2] for n in weights]
     if not all(isinstance(width, int) and width % BLOCK_K == 0 for width in widths[:-1]):
         return f"needs each of several weights to have a multiple of {BLOCK_K} columns"
-    return Template("gemm", reuse=(1,) * len(node.inputs), copied=(0, *weights), pairs=True)
+    return Template(
+        "gemm", reuse=(1,) * len(node.inputs), copied=(0, *weights), pairs=True, keeps_result=True
+    )
 
 
 def specs(job: Job, target: Target) -> Iterator[KernelSpec]:

@@ -60,7 +60,9 @@ class Tiling:
 
     @property
     def threads(self) -> int:
-        return self.warpgroups * WARPGROUP_THREADS + 32 * (1 + self.epilogue_warps * self.persistent)
+        return self.warpgroups * WARPGROUP_THREADS + 32 * (
+            1 + self.epilogue_warps * self.persistent
+        )
 
     @property
     def cluster(self) -> int:
