@@ -86,7 +86,7 @@ def test_a_norm_does_not_push_float16_weights_out_of_range(compiled_device):
 
 def test_a_filter_over_one_channel_makes_no_padded_copy():
     assert kernel_names(nn.conv2d, lg.Spec((8, 1, 99, 99)), lg.Spec((1, 1, 5, 5))) == [
-        "column_reduce"
+        "conv_direct"
     ]
 
 

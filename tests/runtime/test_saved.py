@@ -216,10 +216,11 @@ def test_a_program_of_format_version_1_runs(device):
     assert peaks["places"].tolist() == [0, 2]
 
 
-def test_every_op_of_format_version_1_means_what_it_did():
+@pytest.mark.parametrize("kept", sorted(DATA.glob("ops-v1*.legato")), ids=lambda path: path.stem)
+def test_every_op_of_format_version_1_means_what_it_did(kept):
     with lg.default_device("reference"):
-        inputs, wanted = lg.load_arrays(DATA / "ops-v1.safetensors")
-        assert_close(lg.load(DATA / "ops-v1.legato")(inputs), wanted)
+        inputs, wanted = lg.load_arrays(kept.with_suffix(".safetensors"))
+        assert_close(lg.load(kept)(inputs), wanted)
 
 
 def test_each_op_that_a_file_can_hold_is_in_one_of_the_kept_files():

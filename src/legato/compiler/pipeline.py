@@ -29,7 +29,7 @@ from legato.ir.verifier import verify
 def optimize(graph: Graph, backend: Backend, declined: list[str]) -> Graph:
     """The graph that fusion sees: only ops that fuse, or that `backend` has a kernel for."""
     graph = select_kernels(fold_batch_norms(graph), backend, declined, NORMS)
-    graph = merge_projections(simplify(choose_layouts(graph)), backend)
+    graph = merge_projections(simplify(choose_layouts(graph, backend)), backend)
     if any(node.op in NORMS for node in graph.all_nodes()):
         graph = simplify(select_kernels(graph, backend, declined))
     graph = fuse_gemm_epilogues(fold_transposes(choose_gemms(graph, backend), backend), backend)

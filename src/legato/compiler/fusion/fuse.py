@@ -160,6 +160,8 @@ class _Fuser:
         value = node.output
         if not accesses or role(node) == "update" or self.chains[value].after_template:
             return None
+        if node.op is stored_p:
+            return None
         first = min(accesses, key=lambda access: access.region.position)
         own = {a: depth for a, depth in accesses.items() if a.region is first.region}
         later = self.first_use(value, (a for a in accesses if a not in own))

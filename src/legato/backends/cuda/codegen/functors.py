@@ -188,14 +188,28 @@ class Io:
         with writer.block(f"LG_FN void store({arguments}) const"):
             writer.store_all(self.stores_at(0, shape, tuple(map(_position, axes))))
 
-    def output(self, number: int, shape: Shape, width: int = 1, **constants: int) -> None:
-        """The functors for a result reshaped to `shape`, whose last index counts in `width`s."""
+    def output(
+        self,
+        number: int,
+        shape: Shape,
+        width: int = 1,
+        view: Callable[[Index, Shape], Index] | None = None,
+        /,
+        **constants: int,
+    ) -> None:
+        """The functors for a result over `shape`, whose last index counts in `width`s.
+
+        `view` is as for `load`.
+        """
         axes = _axes(shape)
         vector = VectorLoop(axes[-1], width, conditional=False)
         scalar = ex.named(RESULT, dtypes.float32)
         elem = f"{RESULT}[{'elem' if width > 1 else 0}]"
         each = Expr("named", scalar.dtype, position=vector.elem.value, detail=elem)
         index = (*map(_position, axes[:-1]), vector.position)
+        if view:
+            shape = self.call.results[number].shape
+            index = view(index, shape)
         stores = self.stores_at(number, shape, index, {scalar: each})
         values = f"const f32 (&{RESULT})[{width}]"
         constants["ACROSS"] = self.stores_across(number)

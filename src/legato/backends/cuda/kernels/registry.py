@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import KernelSpec
 from legato.backends.cuda.kernels.attention import decode_large_head, flash, flash_decode
-from legato.backends.cuda.kernels.conv import implicit_gemm
+from legato.backends.cuda.kernels.conv import direct, implicit_gemm
 from legato.backends.cuda.kernels.fft import fft, mel
 from legato.backends.cuda.kernels.gemm import gemm, gemv
 from legato.backends.cuda.kernels.recurrent import gated_delta, lstm_gru
@@ -57,9 +57,15 @@ TEMPLATES: Mapping[Op, list[KernelTemplate]] = {
     sort_tiles_p: [KernelTemplate("sort_tiles", sort.accept, _one(sort.spec_tiles))],
     merge_runs_p: [KernelTemplate("merge_runs", sort.accept, _one(sort.spec_merge))],
     **{
+        op: [
+            KernelTemplate(direct.NAMES[op], direct.accept, _one(direct.spec)),
+            KernelTemplate(name, implicit_gemm.accept, implicit_gemm.specs),
+        ]
+        for op, name in implicit_gemm.NAMES.items()
+    },
+    **{
         op: [KernelTemplate(name, accept, variants)]
         for names, accept, variants in (
-            (implicit_gemm.NAMES, implicit_gemm.accept, implicit_gemm.specs),
             (fft.NAMES, fft.accept, fft.specs),
             (mel.NAMES, mel.accept, _one(mel.spec)),
             (gated_delta.NAMES, gated_delta.accept, _one(gated_delta.spec)),

@@ -26,8 +26,8 @@ from legato.ops.shape import views
 
 #: Each split-K slice of a weight's gradient sums a multiple of this many rows.
 SPLIT_K_MULTIPLE = 64
-# With fewer output channels in a group, a GEMM would not reuse the im2col buffer enough.
-_MIN_OUT_CHANNELS = 8
+#: With fewer output channels in a group, a GEMM would not reuse the im2col buffer enough.
+MIN_OUT_CHANNELS = 8
 # Rows of positions this many times longer than a depthwise kernel are summed first. That takes no
 # division to locate a term, and the sums to store are few.
 _LONG_ROW = 4
@@ -41,11 +41,18 @@ def channels_first(x: Array) -> Array:
     return views.moveaxis(x, -1, 1)
 
 
+def swap_channels(w: Array, groups: int) -> Array:
+    """Filters [O, *kernel, C / groups] as [C, *kernel, O / groups]."""
+    outputs, *kernel, inputs = w.shape
+    w = views.moveaxis(w.reshape(groups, outputs // groups, *kernel, inputs), (1, -1), (-1, 1))
+    return w.reshape(groups * inputs, *kernel, outputs // groups)
+
+
 def is_depthwise(inputs: Size, outputs: Size, groups: int) -> bool:
     """Whether a plain reduction serves better than a GEMM. `inputs` are those of a group."""
     if groups == 1:
-        return dim.at_least(_MIN_OUT_CHANNELS - 1, inputs * outputs)
-    return dim.at_least(_MIN_OUT_CHANNELS * groups - 1, outputs)
+        return dim.at_least(MIN_OUT_CHANNELS - 1, inputs * outputs)
+    return dim.at_least(MIN_OUT_CHANNELS * groups - 1, outputs)
 
 
 def _patches(x: Array, kernel: Shape, stride: Ints, padding: Padding, dilation: Ints) -> Array:
@@ -55,8 +62,8 @@ def _patches(x: Array, kernel: Shape, stride: Ints, padding: Padding, dilation: 
 def _transpose(cotangent: Array, x: Any, w: Any, **params: Any) -> list[Array | None]:
     narrow = astype(cotangent, x.dtype)
     if isinstance(x, TensorType):
-        weight = arithmetic.conjugate(w)
-        return [conv_dgrad(narrow, weight, x.shape[1:-1], **params), None]
+        weight = swap_channels(arithmetic.conjugate(w), params["groups"])
+        return [conv_dgrad_p(narrow, weight, space=x.shape[1:-1], **params), None]
     whole = conv_wgrad_p(arithmetic.conjugate(x), narrow, kernel=w.shape[1:-1], pieces=1, **params)
     return [None, whole.reshape(w.shape)]
 
@@ -181,6 +188,56 @@ def _cut(x: Array, pieces: int) -> Array:
     return views.moveaxis(whole.reshape(pieces, chunk, groups, dim.product(rest)), 1, 2)
 
 
-def conv_dgrad(x: Array, w: Array, space: Shape, *, tf32: bool, **params: Any) -> Array:
-    """The transpose of `conv_fprop_p` with `w`: [N, *positions, O] to [N, *space, C], widened."""
-    return by_phases(functools.partial(conv_fprop_p, tf32=tf32), x, w, space, **params)
+def _transpose_dgrad(
+    cotangent: Array, x: Any, w: Any, *, space: Shape, **params: Any
+) -> list[Array | None] | Any:
+    if any(after < 0 for _, after in params["padding"]):
+        return NotImplemented
+    narrow, groups = astype(cotangent, x.dtype), params["groups"]
+    if isinstance(x, TensorType):
+        return [
+            conv_fprop_p(narrow, swap_channels(arithmetic.conjugate(w), groups), **params),
+            None,
+        ]
+    whole = conv_wgrad_p(narrow, arithmetic.conjugate(x), kernel=w.shape[1:-1], pieces=1, **params)
+    return [None, swap_channels(whole.reshape(whole.shape[1:]), groups)]
+
+
+def _dgrad_sample(x: Array, w: Array) -> Array:
+    space, window = ((5, 6), _PLANE) if x.ndim == 4 else (x.shape[1:2], _LINE)
+    return conv_dgrad_p(x, w, space=space, groups=x.shape[-1] // w.shape[-1], **window)
+
+
+@composite(
+    samples=[
+        Sample(
+            _dgrad_sample,
+            Given((FREE, 3, 6, 8), dtypes.float16),
+            Given((20, 3, 2, 8), dtypes.float16),
+        ),
+        Sample(_dgrad_sample, Given((2, FREE, 6)), Given((4, 3, 3))),
+    ],
+    size_params=("space",),
+    fixed_sizes=lambda x, w, **params: (x.shape[-1], *w.shape),
+    jvp=rules.bilinear,
+    transpose=_transpose_dgrad,
+    batch=rules.folded(shared=1),
+)
+def conv_dgrad_p(
+    x: Array,
+    w: Array,
+    *,
+    space: Shape,
+    stride: Ints,
+    padding: Padding,
+    dilation: Ints,
+    groups: int,
+    tf32: bool,
+) -> Array:
+    """[N, *positions, O] with weight [C, *kernel, O / groups] gives [N, *space, C], widened.
+
+    It is the transpose of `conv_fprop_p` with that weight's channels swapped.
+    """
+    fprop = functools.partial(conv_fprop_p, tf32=tf32)
+    window: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation}
+    return by_phases(fprop, x, swap_channels(w, groups), space, groups=groups, **window)

@@ -17,8 +17,9 @@ from legato.ops.core.definition import FREE, Given, Sample
 from legato.ops.nn.conv.conv_nhwc import (
     channels_first,
     channels_last,
-    conv_dgrad,
+    conv_dgrad_p,
     conv_fprop_p,
+    swap_channels,
 )
 from legato.ops.nn.conv.im2col import Ints, Padding, PerAxis
 from legato.ops.shape.sliding_window import span_of
@@ -94,11 +95,10 @@ def conv2d(
     N and the spatial sizes may be dynamic. fp16 and bf16 are rounded once, after the bias.
 
     From sm_80, fp16, bf16 and float32 convolutions of any rank, and both their gradients, are
-    implicit GEMMs. The first two use tensor cores; float32 does only under
-    `matmul_precision("tf32")`, and not for the weight's gradient. Other dtypes, sm_75 and the CPU
-    store the im2col buffer. Groups of fewer than 8 output channels, as in a depthwise convolution
-    or a filter over one channel, are a plain reduction, which is far from the rate of memory for
-    long kernels.
+    implicit GEMMs. Other dtypes, sm_75 and the CPU store the im2col buffer. float32 is rounded to
+    TF32 only under `matmul_precision("tf32")`, and never for the weight's gradient. Groups of fewer
+    than 8 output channels, as in a depthwise convolution, have a direct kernel on every GPU, with
+    up to two spatial axes.
     """
     return _conv(2, input, weight, bias, stride, padding, dilation, groups)
 
@@ -314,10 +314,10 @@ def conv_transpose_p(
         require_at_least(count, 1, f"{name}: the input has a length of 0")
         require_at_least(size, 1, f"{name}: the padding leaves a result of length {size}")
         space.append(size)
-    accumulators = conv_dgrad(
+    accumulators = conv_dgrad_p(
         channels_last(x),
-        channels_last(weight),
-        tuple(space),
+        swap_channels(channels_last(weight), groups),
+        space=tuple(space),
         stride=stride,
         padding=padding,
         dilation=dilation,

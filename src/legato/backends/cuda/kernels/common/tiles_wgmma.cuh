@@ -1,4 +1,4 @@
-// The GEMMs of tiles.cuh by Hopper's wgmma, for N a multiple of 32.
+// The GEMMs of tiles.cuh by Hopper's wgmma, for N a multiple of 32, or of 16 up to 96.
 #pragma once
 #include "common/smem_tile.cuh"
 
@@ -11,8 +11,11 @@ LG_FN u64 lg_smem_desc(Tile<Wgmma<T>, ROWS> tile, int offset) {
 }
 
 #define LG_ACC_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define LG_ACC_16(i) LG_ACC_4(i), LG_ACC_4(i + 4), LG_ACC_4(i + 8), LG_ACC_4(i + 12)
+#define LG_ACC_8(i) LG_ACC_4(i), LG_ACC_4(i + 4)
+#define LG_ACC_16(i) LG_ACC_8(i), LG_ACC_8(i + 8)
+#define LG_ACC_24(i) LG_ACC_16(i), LG_ACC_8(i + 16)
 #define LG_ACC_32(i) LG_ACC_16(i), LG_ACC_16(i + 16)
+#define LG_ACC_40(i) LG_ACC_32(i), LG_ACC_8(i + 32)
 #define LG_ACC_48(i) LG_ACC_32(i), LG_ACC_16(i + 32)
 #define LG_ACC_64(i) LG_ACC_32(i), LG_ACC_32(i + 32)
 #define LG_ACC_80(i) LG_ACC_64(i), LG_ACC_16(i + 64)
@@ -24,8 +27,11 @@ LG_FN u64 lg_smem_desc(Tile<Wgmma<T>, ROWS> tile, int offset) {
 #define LG_TEN(t) "%" t "0,%" t "1,%" t "2,%" t "3,%" t "4,%" t "5,%" t "6,%" t "7,%" t "8,%" t "9,"
 #define LG_THIRTY(a, b, c) LG_TEN(a) LG_TEN(b) LG_TEN(c)
 #define LG_NINETY LG_THIRTY("", "1", "2") LG_THIRTY("3", "4", "5") LG_THIRTY("6", "7", "8")
+#define LG_NAMES_8 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define LG_NAMES_16 LG_TEN("") "%10,%11,%12,%13,%14,%15"
+#define LG_NAMES_24 LG_TEN("") LG_TEN("1") "%20,%21,%22,%23"
 #define LG_NAMES_32 LG_THIRTY("", "1", "2") "%30,%31"
+#define LG_NAMES_40 LG_THIRTY("", "1", "2") "%30,%31,%32,%33,%34,%35,%36,%37,%38,%39"
 #define LG_NAMES_48 LG_THIRTY("", "1", "2") LG_TEN("3") "%40,%41,%42,%43,%44,%45,%46,%47"
 #define LG_NAMES_64 LG_THIRTY("", "1", "2") LG_THIRTY("3", "4", "5") "%60,%61,%62,%63"
 #define LG_NAMES_80 LG_THIRTY("", "1", "2") LG_THIRTY("3", "4", "5") LG_TEN("6") "%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
@@ -53,8 +59,11 @@ LG_FN u64 lg_smem_desc(Tile<Wgmma<T>, ROWS> tile, int offset) {
                  : LG_ACC_##COUNT(0)                                                                           \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(TRANSPOSED), "C"(T::PTX));          \
   }
+LG_DEFINE_WGMMA(16, 8, 8, 9, 10, 11, 12, 13, 14)
 LG_DEFINE_WGMMA(32, 16, 16, 17, 18, 19, 20, 21, 22)
+LG_DEFINE_WGMMA(48, 24, 24, 25, 26, 27, 28, 29, 30)
 LG_DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37, 38)
+LG_DEFINE_WGMMA(80, 40, 40, 41, 42, 43, 44, 45, 46)
 LG_DEFINE_WGMMA(96, 48, 48, 49, 50, 51, 52, 53, 54)
 LG_DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69, 70)
 LG_DEFINE_WGMMA(160, 80, 80, 81, 82, 83, 84, 85, 86)
@@ -63,8 +72,11 @@ LG_DEFINE_WGMMA(224, 112, 112, 113, 114, 115, 116, 117, 118)
 LG_DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133, 134)
 
 #undef LG_ACC_4
+#undef LG_ACC_8
 #undef LG_ACC_16
+#undef LG_ACC_24
 #undef LG_ACC_32
+#undef LG_ACC_40
 #undef LG_ACC_48
 #undef LG_ACC_64
 #undef LG_ACC_80
@@ -74,8 +86,11 @@ LG_DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133, 134)
 #undef LG_TEN
 #undef LG_THIRTY
 #undef LG_NINETY
+#undef LG_NAMES_8
 #undef LG_NAMES_16
+#undef LG_NAMES_24
 #undef LG_NAMES_32
+#undef LG_NAMES_40
 #undef LG_NAMES_48
 #undef LG_NAMES_64
 #undef LG_NAMES_80
@@ -95,9 +110,9 @@ LG_FN void lg_mma_ABt(f32 (&acc)[COUNT], Tile<Wgmma<T>, A> a, Tile<Wgmma<T>, B> 
 }
 
 template <int K, class T, int COUNT, int A, int B>
-LG_FN void lg_mma_AtB(f32 (&acc)[COUNT], Tile<Wgmma<T>, A> a, Tile<Wgmma<T>, B> b) {
+LG_FN void lg_mma_AtB(f32 (&acc)[COUNT], Tile<Wgmma<T>, A> a, Tile<Wgmma<T>, B> b, bool add = true) {
 #pragma unroll
-  for (int k = 0; k < K; k += 16) lg_wgmma<T, 1>(acc, lg_smem_desc(a, k * 128), lg_smem_desc(b, k * 128), true);
+  for (int k = 0; k < K; k += 16) lg_wgmma<T, 1>(acc, lg_smem_desc(a, k * 128), lg_smem_desc(b, k * 128), add || k);
 }
 
 template <class T, int COUNT, int PAIRS, int B>

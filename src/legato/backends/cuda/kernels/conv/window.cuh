@@ -1,0 +1,236 @@
+// Implicit-GEMM convolution along one axis, fprop or dgrad, that loads each input once for all its taps.
+//
+// A window is 64 channels of the inputs that a tile's rows meet, and TMA fills in the padding. A tap is a
+// shift of its rows, which wgmma can make since the swizzle goes by the address. With a stride there is a
+// window for each set of taps that meet the same inputs. A tile of a dgrad has one phase.
+//
+// The kernel is persistent and warp-specialised. A block has TEAMS that work apart, so that one's epilogue
+// overlaps another's MMAs. In a team, one warp loads windows and one filters, each into a ring, and two
+// warpgroups multiply SLABS times 64 rows each by N output channels. The last warpgroup has the producers.
+//
+// Requires: sm_90a, fp16 or bf16, and with several groups a multiple of 16 channels in each.
+#pragma once
+#include "common/tiles_wgmma.cuh"
+#include "common/tma.cuh"
+#include "conv/phases.cuh"
+
+namespace lg::conv_window {
+
+constexpr int CONSUMERS = 2, ATOM = 64;
+
+// A tile, and the order of its steps.
+template <class Io>
+struct Work {
+  typedef PhaseTaps<Io::TAPS0, Io::STRIDE0, Io::DILATION0, Io::BEFORE0, Io::TRANSPOSED> Taps;
+  static constexpr int ROWS = CONSUMERS * 64 * Io::SLABS, ABREAST = (Io::OUT_CHANNELS + Io::N - 1) / Io::N;
+  // The taps of a window are PERIOD apart, and shift it by GAP rows.
+  static constexpr int COMMON = gcd(Io::STRIDE0, Io::DILATION0), PERIOD = Io::STRIDE0 / COMMON, GAP = Io::DILATION0 / COMMON;
+  static constexpr int REACH = (Io::TAPS0 - 1) / PERIOD * GAP, CHUNKS = (Io::CHANNELS + ATOM - 1) / ATOM;
+  Taps taps;
+  idx image, top, group, left;
+
+  LG_FN Work(const Io& io, uidx tile) : taps(tile) {
+    const uidx down = (Taps::cells(io.count0()) + ROWS - 1) / ROWS, mn = tile / Taps::PHASES, m = mn / (ABREAST * Io::GROUPS);
+    group = mn / ABREAST % Io::GROUPS, left = group * Io::OUT_CHANNELS + mn % ABREAST * Io::N;
+    image = m / down, top = m % down * ROWS;
+  }
+
+  // The first taps of the windows of each chunk of channels run from `first` to `end`.
+  LG_FN int first() const { return taps.first; }
+  LG_FN int end() const { return Io::TRANSPOSED ? taps.first + (taps.count > 0) : PERIOD < Io::TAPS0 ? PERIOD : Io::TAPS0; }
+  LG_FN idx window_start(int tap) const {
+    return top * Taps::SCALE + taps.offset + (Io::TRANSPOSED ? -REACH : tap * Io::DILATION0);
+  }
+};
+
+template <int STAGES>
+struct Ring {
+  Mbarrier full;
+  RingPosition<STAGES> at;
+
+  LG_FN Mbarrier empty(int stage) const { return full[STAGES + stage]; }
+  LG_FN void init() const {
+    for (int stage = 0; stage < STAGES; ++stage) full[stage].init(1), empty(stage).init(4 * CONSUMERS);
+  }
+  // For the producer: waits until the stage is free, and gives the barrier for its bytes.
+  LG_FN Mbarrier acquire(u32 bytes) const {
+    empty(at.stage).wait(at.parity ^ 1);
+    full[at.stage].arrive_expect(bytes);
+    return full[at.stage];
+  }
+};
+
+// Stores a warpgroup's accumulators, a slab's SLICE columns at a time. They pass through `staging`, so that
+// a thread has neighbouring elements: of a row of its own warp, or of a column if the result lies across.
+template <class Io>
+LG_FN void store(const Io& io, const Work<Io>& work, const f32 (&acc)[Io::SLABS][Io::N / 2], f32* staging, int warpgroup) {
+  typedef typename Io::Out0 Out;
+  constexpr bool ACROSS = Io::ACROSS;
+  constexpr int SLICE = Io::N % 32 ? 16 : 32, SLICES = Io::N / SLICE, WIDTH = Out::WIDTH, ITEMS = SLICE / 2 / WIDTH;
+  constexpr int VECS = (ACROSS ? 64 : SLICE) / WIDTH, PITCH = ACROSS ? 68 : SLICE + 4, BATCH = ITEMS < 8 ? ITEMS : 8;
+  const auto barrier = [&] {
+    if (ACROSS) lg_named_barrier<128>(1 + threadIdx.x / 128);
+    else __syncwarp();
+  };
+  const u32 mine = lg_shared_address((char*)staging, 4 * (ACROSS ? lg_my_column() * PITCH + lg_my_row() : lg_my_row() * PITCH + lg_my_column()));
+  const idx right = (work.group + 1) * Io::OUT_CHANNELS;
+
+#pragma unroll 1
+  for (int pass = 0; pass < Io::SLABS * SLICES; ++pass) {
+    struct Item {
+      int staged;
+      bool live;
+      idx a, b;
+    };
+    const auto item = [&](int i) -> Item {
+      const u32 at = ACROSS ? i * 128 + threadIdx.x % 128 : (threadIdx.x / 32 % 4 * ITEMS + i) * 32 + threadIdx.x % 32;
+      const int line = at / VECS, along = at % VECS * WIDTH;
+      const idx row = work.top + (warpgroup * Io::SLABS + pass / SLICES) * 64 + (ACROSS ? along : line);
+      const idx position = row * Work<Io>::Taps::PHASES + work.taps.phase, channel = work.left + pass % SLICES * SLICE + (ACROSS ? line : along);
+      const bool has_position = position < io.count0(), has_channel = Io::OUT_CHANNELS % Io::N == 0 || channel < right;
+      const uidx t = has_position ? position : 0, c = has_channel ? channel : 0;
+      return {line * PITCH + along, has_position && has_channel, (idx)(ACROSS ? c : t), (idx)((ACROSS ? t : c) / WIDTH)};
+    };
+    Out held[BATCH];
+    const auto fetch = [&](int base) {
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        const Item at = item(base + i);
+        io.fetch_early(held[i], work.image, at.a, at.b), io.fetch(held[i], work.image, at.a, at.b);
+      }
+    };
+    fetch(0);
+    barrier();
+    // The loop of passes stays rolled, as an epilogue may be long. Registers need constant indices.
+#pragma unroll
+    for (int known = 0; known < Io::SLABS * SLICES; ++known)
+      if (known == pass) {
+#pragma unroll
+        for (int i = 0; i < SLICE / 2; i += 2) {
+          const f32* const pair = &acc[known / SLICES][known % SLICES * SLICE / 2 + i];
+          const int row = i / 2 % 2 * 8, column = i / 4 * 8;
+          if (ACROSS)
+            asm volatile("st.shared.f32 [%0], %1; st.shared.f32 [%0+%3], %2;" ::"r"(mine + 4 * (column * PITCH + row)), "f"(pair[0]),
+                         "f"(pair[1]), "n"(4 * PITCH) : "memory");
+          else
+            asm volatile("st.shared.v2.f32 [%0], {%1,%2};" ::"r"(mine + 4 * (row * PITCH + column)), "f"(pair[0]), "f"(pair[1]) : "memory");
+        }
+      }
+    barrier();
+#pragma unroll
+    for (int base = 0; base < ITEMS; base += BATCH) {
+      if (base) fetch(base);
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        const Item at = item(base + i);
+        const auto values = lg_load<f32, WIDTH>(staging + at.staged);
+        if (at.live) io.store(held[i], work.image, at.a, at.b, values.at);
+      }
+    }
+  }
+}
+
+template <class Io>
+LG_FN void run(const Io io, u32 block, char* smem) {
+  typedef Work<Io> Job;
+  typedef typename Io::Mma Mma;
+  constexpr int N = Io::N, WINDOW_BYTES = Io::BOXES * Io::BOX_ROWS * 128, FILTER_BYTES = N * 128;
+  constexpr int FILTERS = Io::WINDOW_STAGES * WINDOW_BYTES, STAGING = FILTERS + Io::STAGES * FILTER_BYTES;
+  constexpr int TEAM_BYTES = STAGING + CONSUMERS * Io::STAGING_BYTES, TEAM_BARRIERS = 2 * (Io::WINDOW_STAGES + Io::STAGES);
+  const int warp = __shfl_sync(0xffffffff, threadIdx.x / 32, 0), warpgroup = warp / 4 % CONSUMERS;
+  const bool produces = warp >= 4 * CONSUMERS * Io::TEAMS;
+  const int team = produces ? warp % 4 / 2 : warp / (4 * CONSUMERS);
+  const Mbarrier barriers = Mbarrier{lg_shared_address(smem, Io::TEAMS * TEAM_BYTES)}[team * TEAM_BARRIERS];
+  const idx first_tile = team * io.blocks() + block, tiles_apart = Io::TEAMS * io.blocks();
+  smem += team * TEAM_BYTES;
+  Ring<Io::WINDOW_STAGES> windows{barriers};
+  Ring<Io::STAGES> filters{barriers[2 * Io::WINDOW_STAGES]};
+  if (!produces && threadIdx.x % (128 * CONSUMERS) == 0) windows.init(), filters.init(), lg_mbarrier_init_fence();
+  __syncthreads();
+
+  if (produces) {
+    lg_setmaxnreg_dec<Io::PRODUCER_REGISTERS>();
+    if (team < Io::TEAMS && warp % 2 == 0 && lg_elect_one()) {
+      lg_prefetch_tensor_map(io.x_map());
+      lg_grid_dep_wait();
+      for (idx tile = first_tile; tile < io.tiles(); tile += tiles_apart) {
+        const Job work(io, tile);
+#pragma unroll 1
+        for (int chunk = 0; chunk < Job::CHUNKS; ++chunk)
+#pragma unroll 1
+          for (int tap = work.first(); tap < work.end(); ++tap, windows.at.advance()) {
+            const Mbarrier full = windows.acquire(WINDOW_BYTES);
+#pragma unroll 1
+            for (int row = 0; row < Io::BOXES * Io::BOX_ROWS; row += Io::BOX_ROWS)
+              io.x({lg_shared_address(smem, windows.at.stage * WINDOW_BYTES + row * 128), full}, work.image,
+                   work.window_start(tap) + row * Job::Taps::SCALE, work.group * Io::CHANNELS + chunk * ATOM);
+          }
+      }
+    } else if (team < Io::TEAMS && warp % 2 == 1 && lg_elect_one()) {
+      lg_prefetch_tensor_map(io.w_map());
+      if (!Io::INVARIANT) lg_grid_dep_wait();
+      for (idx tile = first_tile; tile < io.tiles(); tile += tiles_apart) {
+        const Job work(io, tile);
+#pragma unroll 1
+        for (int chunk = 0; chunk < Job::CHUNKS; ++chunk)
+#pragma unroll 1
+          for (int first = work.first(); first < work.end(); ++first)
+#pragma unroll 1
+            for (int tap = first; tap < Io::TAPS0; tap += Job::PERIOD, filters.at.advance()) {
+              const Mbarrier full = filters.acquire(FILTER_BYTES);
+              io.w({lg_shared_address(smem, FILTERS + filters.at.stage * FILTER_BYTES), full}, work.left, tap, chunk * ATOM);
+            }
+      }
+    }
+  } else {
+    lg_setmaxnreg_inc<Io::CONSUMER_REGISTERS>();
+    lg_grid_dep_wait();
+    for (idx tile = first_tile; tile < io.tiles(); tile += tiles_apart) {
+      const Job work(io, tile);
+      f32 acc[Io::SLABS][N / 2] = {};
+      // The stages that the MMAs still under way are reading, or -1.
+      int busy_window = -1, busy_filter = -1;
+      const auto release = [&] {
+        if (threadIdx.x % 32 == 0 && busy_window >= 0) windows.empty(busy_window).arrive();
+        if (threadIdx.x % 32 == 0 && busy_filter >= 0) filters.empty(busy_filter).arrive();
+        busy_window = -1;
+      };
+#pragma unroll
+      for (auto& slab : acc) lg_fence_regs(slab);
+      // The whole chunks of channels, and then the rest.
+      constexpr int REST = Io::CHANNELS % ATOM;
+#pragma unroll
+      for (int rest = 0; rest < 2; ++rest)
+#pragma unroll 1
+        for (int chunk = 0; chunk < (rest ? REST > 0 : Io::CHANNELS / ATOM); ++chunk)
+#pragma unroll 1
+          for (int first = work.first(); first < work.end(); ++first, windows.at.advance()) {
+            const Tile<Mma, 64> window{smem, (int)windows.at.stage * WINDOW_BYTES};
+            int row = warpgroup * Io::SLABS * 64 + (Io::TRANSPOSED ? Job::REACH : 0);
+            windows.full[windows.at.stage].wait(windows.at.parity);
+#pragma unroll 1
+            for (int tap = first; tap < Io::TAPS0; tap += Job::PERIOD, filters.at.advance()) {
+              const Tile<Mma, N> filter{smem, FILTERS + (int)filters.at.stage * FILTER_BYTES};
+              filters.full[filters.at.stage].wait(filters.at.parity);
+              lg_wgmma_fence<Mma>();
+#pragma unroll
+              for (int slab = 0; slab < Io::SLABS; ++slab)
+                if (rest) lg_mma_ABt<REST>(acc[slab], window.from_row(row + 64 * slab), filter, true);
+                else lg_mma_ABt<ATOM>(acc[slab], window.from_row(row + 64 * slab), filter, true);
+              lg_wgmma_commit<Mma>();
+              lg_wgmma_wait<Mma, 1>();
+              release();
+              busy_filter = filters.at.stage, row += Io::TRANSPOSED ? -Job::GAP : Job::GAP;
+            }
+            busy_window = windows.at.stage;
+          }
+      lg_wgmma_wait<Mma>();
+#pragma unroll
+      for (auto& slab : acc) lg_fence_regs(slab);
+      release();
+      store(io, work, acc, (f32*)(smem + STAGING + warpgroup * Io::STAGING_BYTES), warpgroup);
+    }
+  }
+}
+
+}  // namespace lg::conv_window
