@@ -24,7 +24,9 @@ from legato.ops.nn.conv.conv_nhwc import (
     conv_dgrad_p,
     conv_fprop_p,
     conv_wgrad_p,
+    swap_channels,
 )
+from legato.ops.nn.conv.conv_transpose import by_phases
 from legato.ops.nn.conv.im2col import patches
 from legato.ops.shape.padding import pad_axis
 from legato.ops.shape.views import moveaxis, transpose_p
@@ -134,6 +136,15 @@ def _fprop(x: Array, w: Array, *, groups: int, tf32: bool, **window: Any) -> Arr
     return _padded(conv_fprop_p, x, w, groups=groups, tf32=tf32, **window)
 
 
+def _dgrad(x: Array, w: Array, *, space: Shape, **params: Any) -> Array:
+    if max(params["stride"]) > 1 or not _wants_im2col(
+        x, w.shape[1:-1], w.shape[0], params["groups"]
+    ):
+        return _padded(conv_dgrad_p, x, w, space=space, **params)
+    fprop = functools.partial(_fprop, tf32=params.pop("tf32"))
+    return by_phases(fprop, x, swap_channels(w, 1), space, **params)
+
+
 def _padded(op: Composite, x: Array, w: Array, *, groups: int, **params: Any) -> Array:
     return op(_in_vectors(x, groups), prepack(_in_vectors(w, 1)), groups=groups, **params)
 
@@ -187,7 +198,7 @@ def _in_pieces(x: Array, cotangent: Array, split: int, pieces: int, **params: An
 # What replaces each op, for a template that copies vectors and for one that has functors.
 _AS_GEMM: dict[Op, Callable[..., Array]] = {
     conv_fprop_p: _fprop,
-    conv_dgrad_p: functools.partial(_padded, conv_dgrad_p),
+    conv_dgrad_p: _dgrad,
     conv_wgrad_p: _wgrad,
 }
 _DIRECT: dict[Op, Callable[..., Array]] = {

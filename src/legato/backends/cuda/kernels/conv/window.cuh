@@ -4,9 +4,14 @@
 // shift of its rows, which wgmma can make since the swizzle goes by the address. With a stride there is a
 // window for each set of taps that meet the same inputs. A tile of a dgrad has one phase.
 //
-// The kernel is persistent and warp-specialised. A block has TEAMS that work apart, so that one's epilogue
+// If all the phases have as many taps, they may be MEMBERS of one tile instead. The taps are then described
+// as those of a dgrad with no stride, whose results are MEMBERS each, less the first SKIPPED of all. The
+// columns go by phase and then channel, or the other way if the result lies ACROSS.
+//
+// The kernel is persistent and warp-specialised. A block has two TEAMS that work apart, so that one's epilogue
 // overlaps another's MMAs. In a team, one warp loads windows and one filters, each into a ring, and two
 // warpgroups multiply SLABS times 64 rows each by N output channels. The last warpgroup has the producers.
+// RESIDENT filters fill their ring once, and serve all the tiles of a team.
 //
 // Requires: sm_90a, fp16 or bf16, and with several groups a multiple of 16 channels in each.
 #pragma once
@@ -16,22 +21,25 @@
 
 namespace lg::conv_window {
 
-constexpr int CONSUMERS = 2, ATOM = 64;
+constexpr int TEAMS = 2, CONSUMERS = 2, ATOM = 64;
 
 // A tile, and the order of its steps.
 template <class Io>
 struct Work {
   typedef PhaseTaps<Io::TAPS0, Io::STRIDE0, Io::DILATION0, Io::BEFORE0, Io::TRANSPOSED> Taps;
-  static constexpr int ROWS = CONSUMERS * 64 * Io::SLABS, ABREAST = (Io::OUT_CHANNELS + Io::N - 1) / Io::N;
+  static constexpr int ROWS = CONSUMERS * 64 * Io::SLABS, CHANNELS = Io::N / Io::MEMBERS;
+  static constexpr int ABREAST = (Io::OUT_CHANNELS + CHANNELS - 1) / CHANNELS, SPREAD = Taps::PHASES * Io::MEMBERS;
   // The taps of a window are PERIOD apart, and shift it by GAP rows.
   static constexpr int COMMON = gcd(Io::STRIDE0, Io::DILATION0), PERIOD = Io::STRIDE0 / COMMON, GAP = Io::DILATION0 / COMMON;
   static constexpr int REACH = (Io::TAPS0 - 1) / PERIOD * GAP, CHUNKS = (Io::CHANNELS + ATOM - 1) / ATOM;
   Taps taps;
   idx image, top, group, left;
 
-  LG_FN Work(const Io& io, uidx tile) : taps(tile) {
-    const uidx down = (Taps::cells(io.count0()) + ROWS - 1) / ROWS, mn = tile / Taps::PHASES, m = mn / (ABREAST * Io::GROUPS);
-    group = mn / ABREAST % Io::GROUPS, left = group * Io::OUT_CHANNELS + mn % ABREAST * Io::N;
+  // Phases may differ in their taps, so each team's move on by one from each tile to its next.
+  LG_FN Work(const Io& io, uidx tile) : taps(tile + tile / Taps::PHASES * Taps::PHASES / (TEAMS * (uidx)io.blocks())) {
+    const uidx down = (uidx)(io.count0() + Io::SKIPPED + SPREAD * ROWS - 1) / (SPREAD * ROWS);
+    const uidx mn = tile / Taps::PHASES, m = mn / (ABREAST * Io::GROUPS);
+    group = mn / ABREAST % Io::GROUPS, left = group * Io::OUT_CHANNELS + mn % ABREAST * CHANNELS;
     image = m / down, top = m % down * ROWS;
   }
 
@@ -66,8 +74,9 @@ template <class Io>
 LG_FN void store(const Io& io, const Work<Io>& work, const f32 (&acc)[Io::SLABS][Io::N / 2], f32* staging, int warpgroup) {
   typedef typename Io::Out0 Out;
   constexpr bool ACROSS = Io::ACROSS;
-  constexpr int SLICE = Io::N % 32 ? 16 : 32, SLICES = Io::N / SLICE, WIDTH = Out::WIDTH, ITEMS = SLICE / 2 / WIDTH;
-  constexpr int VECS = (ACROSS ? 64 : SLICE) / WIDTH, PITCH = ACROSS ? 68 : SLICE + 4, BATCH = ITEMS < 8 ? ITEMS : 8;
+  constexpr int SLICE = Io::SLICE, SLICES = Io::N / SLICE, WIDTH = Out::WIDTH, ITEMS = SLICE / 2 / WIDTH, MEMBERS = Io::MEMBERS;
+  constexpr int VECS = (ACROSS ? 64 * MEMBERS : SLICE) / WIDTH, PITCH = ACROSS ? 68 : SLICE + 4, CHANNELS = Work<Io>::CHANNELS;
+  constexpr int BATCH = ITEMS <= 8 ? ITEMS : ITEMS % 5 ? ITEMS / 2 : 5;
   const auto barrier = [&] {
     if (ACROSS) lg_named_barrier<128>(1 + threadIdx.x / 128);
     else __syncwarp();
@@ -78,18 +87,19 @@ LG_FN void store(const Io& io, const Work<Io>& work, const f32 (&acc)[Io::SLABS]
 #pragma unroll 1
   for (int pass = 0; pass < Io::SLABS * SLICES; ++pass) {
     struct Item {
-      int staged;
+      u32 line, along;
       bool live;
       idx a, b;
     };
     const auto item = [&](int i) -> Item {
       const u32 at = ACROSS ? i * 128 + threadIdx.x % 128 : (threadIdx.x / 32 % 4 * ITEMS + i) * 32 + threadIdx.x % 32;
-      const int line = at / VECS, along = at % VECS * WIDTH;
-      const idx row = work.top + (warpgroup * Io::SLABS + pass / SLICES) * 64 + (ACROSS ? along : line);
-      const idx position = row * Work<Io>::Taps::PHASES + work.taps.phase, channel = work.left + pass % SLICES * SLICE + (ACROSS ? line : along);
-      const bool has_position = position < io.count0(), has_channel = Io::OUT_CHANNELS % Io::N == 0 || channel < right;
+      const u32 line = at / VECS, along = at % VECS * WIDTH, column = pass % SLICES * SLICE + along;
+      const idx first = (work.top + (warpgroup * Io::SLABS + pass / SLICES) * 64) * Work<Io>::SPREAD + work.taps.phase - Io::SKIPPED;
+      const idx position = first + (ACROSS ? along * Work<Io>::Taps::PHASES : line * Work<Io>::SPREAD + (MEMBERS > 1 ? column / CHANNELS : 0));
+      const idx channel = work.left + (ACROSS ? pass % SLICES * (SLICE / MEMBERS) + line : MEMBERS > 1 ? column % CHANNELS : column);
+      const bool has_position = (uidx)position < (uidx)io.count0(), has_channel = Io::OUT_CHANNELS % CHANNELS == 0 || channel < right;
       const uidx t = has_position ? position : 0, c = has_channel ? channel : 0;
-      return {line * PITCH + along, has_position && has_channel, (idx)(ACROSS ? c : t), (idx)((ACROSS ? t : c) / WIDTH)};
+      return {line, along, has_position && has_channel, (idx)(ACROSS ? c : t), (idx)((ACROSS ? t : c) / WIDTH)};
     };
     Out held[BATCH];
     const auto fetch = [&](int base) {
@@ -117,13 +127,20 @@ LG_FN void store(const Io& io, const Work<Io>& work, const f32 (&acc)[Io::SLABS]
         }
       }
     barrier();
-#pragma unroll
+#pragma unroll(BATCH == 8 ? 2 : 1)
     for (int base = 0; base < ITEMS; base += BATCH) {
       if (base) fetch(base);
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         const Item at = item(base + i);
-        const auto values = lg_load<f32, WIDTH>(staging + at.staged);
+        Pack<f32, WIDTH> values;
+        if constexpr (ACROSS && MEMBERS > 1) {
+#pragma unroll
+          for (int e = 0; e < WIDTH; ++e)
+            values.at[e] = staging[(at.line * MEMBERS + (at.along + e) % MEMBERS) * PITCH + (at.along + e) / MEMBERS];
+        } else {
+          values = lg_load<f32, WIDTH>(staging + at.line * PITCH + at.along);
+        }
         if (at.live) io.store(held[i], work.image, at.a, at.b, values.at);
       }
     }
@@ -138,10 +155,10 @@ LG_FN void run(const Io io, u32 block, char* smem) {
   constexpr int FILTERS = Io::WINDOW_STAGES * WINDOW_BYTES, STAGING = FILTERS + Io::STAGES * FILTER_BYTES;
   constexpr int TEAM_BYTES = STAGING + CONSUMERS * Io::STAGING_BYTES, TEAM_BARRIERS = 2 * (Io::WINDOW_STAGES + Io::STAGES);
   const int warp = __shfl_sync(0xffffffff, threadIdx.x / 32, 0), warpgroup = warp / 4 % CONSUMERS;
-  const bool produces = warp >= 4 * CONSUMERS * Io::TEAMS;
+  const bool produces = warp >= 4 * CONSUMERS * TEAMS;
   const int team = produces ? warp % 4 / 2 : warp / (4 * CONSUMERS);
-  const Mbarrier barriers = Mbarrier{lg_shared_address(smem, Io::TEAMS * TEAM_BYTES)}[team * TEAM_BARRIERS];
-  const idx first_tile = team * io.blocks() + block, tiles_apart = Io::TEAMS * io.blocks();
+  const Mbarrier barriers = Mbarrier{lg_shared_address(smem, TEAMS * TEAM_BYTES)}[team * TEAM_BARRIERS];
+  const idx first_tile = team * io.blocks() + block, tiles_apart = TEAMS * io.blocks();
   smem += team * TEAM_BYTES;
   Ring<Io::WINDOW_STAGES> windows{barriers};
   Ring<Io::STAGES> filters{barriers[2 * Io::WINDOW_STAGES]};
@@ -150,7 +167,7 @@ LG_FN void run(const Io io, u32 block, char* smem) {
 
   if (produces) {
     lg_setmaxnreg_dec<Io::PRODUCER_REGISTERS>();
-    if (team < Io::TEAMS && warp % 2 == 0 && lg_elect_one()) {
+    if (warp % 2 == 0 && lg_elect_one()) {
       lg_prefetch_tensor_map(io.x_map());
       lg_grid_dep_wait();
       for (idx tile = first_tile; tile < io.tiles(); tile += tiles_apart) {
@@ -166,7 +183,7 @@ LG_FN void run(const Io io, u32 block, char* smem) {
                    work.window_start(tap) + row * Job::Taps::SCALE, work.group * Io::CHANNELS + chunk * ATOM);
           }
       }
-    } else if (team < Io::TEAMS && warp % 2 == 1 && lg_elect_one()) {
+    } else if (warp % 2 == 1 && lg_elect_one()) {
       lg_prefetch_tensor_map(io.w_map());
       if (!Io::INVARIANT) lg_grid_dep_wait();
       for (idx tile = first_tile; tile < io.tiles(); tile += tiles_apart) {
@@ -178,8 +195,12 @@ LG_FN void run(const Io io, u32 block, char* smem) {
 #pragma unroll 1
             for (int tap = first; tap < Io::TAPS0; tap += Job::PERIOD, filters.at.advance()) {
               const Mbarrier full = filters.acquire(FILTER_BYTES);
-              io.w({lg_shared_address(smem, FILTERS + filters.at.stage * FILTER_BYTES), full}, work.left, tap, chunk * ATOM);
+              const u32 to = lg_shared_address(smem, FILTERS + filters.at.stage * FILTER_BYTES);
+#pragma unroll
+              for (int member = 0; member < (Io::ACROSS ? 1 : Io::MEMBERS); ++member)
+                io.w({to + member * Job::CHANNELS * 128, full}, work.left, tap * Io::MEMBERS + member, chunk * ATOM);
             }
+        if (Io::RESIDENT) break;
       }
     }
   } else {
@@ -192,7 +213,7 @@ LG_FN void run(const Io io, u32 block, char* smem) {
       int busy_window = -1, busy_filter = -1;
       const auto release = [&] {
         if (threadIdx.x % 32 == 0 && busy_window >= 0) windows.empty(busy_window).arrive();
-        if (threadIdx.x % 32 == 0 && busy_filter >= 0) filters.empty(busy_filter).arrive();
+        if (threadIdx.x % 32 == 0 && busy_filter >= 0 && !Io::RESIDENT) filters.empty(busy_filter).arrive();
         busy_window = -1;
       };
 #pragma unroll
@@ -211,7 +232,7 @@ LG_FN void run(const Io io, u32 block, char* smem) {
 #pragma unroll 1
             for (int tap = first; tap < Io::TAPS0; tap += Job::PERIOD, filters.at.advance()) {
               const Tile<Mma, N> filter{smem, FILTERS + (int)filters.at.stage * FILTER_BYTES};
-              filters.full[filters.at.stage].wait(filters.at.parity);
+              filters.full[filters.at.stage].wait(Io::RESIDENT ? 0 : filters.at.parity);
               lg_wgmma_fence<Mma>();
 #pragma unroll
               for (int slab = 0; slab < Io::SLABS; ++slab)
