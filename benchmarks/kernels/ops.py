@@ -19,11 +19,14 @@ from benchmarks.timing import Row, in_turns, noise, require_agreement
 TARGET = 0.9
 #: Rows, inputs and outputs of the first layer of Whisper large's MLP, for 16 clips.
 LARGE_LINEAR = 24000, 1280, 5120
+CONVOLUTIONS = [
+    (FP16, 16, [750], Layer(512, 512, 31, groups=512)),
+    (FP16, 4, [128000], Layer(32, 1, 7)),
+    (FP16, 8, [500], Layer(512, 256, 16, 8, transposed=True)),
+    (FP32, 16, [500], Layer(512, 512, 5)),
+]
 PROBLEMS = [
-    convolution(FP16, 16, [750], Layer(512, 512, 31, groups=512)),
-    convolution(FP16, 8, [128000], Layer(32, 1, 7)),
-    convolution(FP16, 8, [500], Layer(512, 256, 16, 8, transposed=True)),
-    convolution(FP32, 16, [800], Layer(512, 512, 5)),
+    *(convolution(*shape, channels_last=last) for shape in CONVOLUTIONS for last in (False, True)),
     attention.attention(BF16, Shape(1, 32, 8, 128, 1, 32768)),
     attention.attention(BF16, Shape(32, 32, 8, 128, 1, 4096)),
     attention.attention(FP32, Shape(8, 12, 12, 64, 1000, 1000)),

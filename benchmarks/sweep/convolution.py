@@ -73,8 +73,9 @@ def convolution(dtype, batch, extent, layer, channels_last=False, bias=False, ba
 
     rank, layouts = len(extent), [torch.contiguous_format, torch.channels_last]
     peers = [_peer(layer, rank, channels_last, x) for x in layouts[:: -1 if channels_last else 1]]
-    if bias:  # Eager PyTorch adds it with a slow kernel.
-        peers += [replace(x, name=f"{x.name}, compiled", is_compiled=True) for x in peers]
+    # Eager PyTorch adds a bias and changes a layout with slow kernels.
+    for peer in peers[0 if bias else 1 :]:
+        peers.append(replace(peer, name=f"{peer.name}, compiled", is_compiled=True))
     shape = (batch, *extent, layer.channels) if channels_last else (batch, layer.channels, *extent)
     filters, steps = layer.weight_shape(rank), layer.stride**rank
     places = batch * math.prod(extent)
