@@ -22,6 +22,7 @@ from legato.ir.graph import Graph, Node, Value
 from legato.loops.expr import TRUE
 from legato.loops.index import iterate
 from legato.ops.core.apply import constant_p
+from legato.ops.core.conversion import cast_p
 from legato.ops.core.markers import stored_p
 from legato.ops.shape.views import reshape_p
 
@@ -135,6 +136,8 @@ class _Fuser:
             return "its operand is overwritten before it is used"
         if role(node) == "reduce":
             return "" if _can_reduce(node, accesses) else "what reads it runs over other rows"
+        if self.rounds_accumulators(node) and not _is_one_map(accesses, value):
+            return "it rounds a template's wider result"
         if role(node) == "map":
             # What every one of these kernels reads anyway costs them nothing more.
             chain, regions = self.chains[value], {access.region for access in accesses}
@@ -148,6 +151,19 @@ class _Fuser:
             )
         return ""
 
+    def rounds_accumulators(self, node: Node) -> bool:
+        """Whether `node` is the cast that makes an elementwise function of a template narrower."""
+        if node.op is not cast_p or self.chains[node.output].after_reduction:
+            return False
+        type = node.output.type
+        return any(
+            isinstance(self.implementations.get(source.node), Template)
+            and source.type.dtype.itemsize > type.dtype.itemsize
+            and dim.same(source.type.size, type.size)
+            for source in self.chains[node.output].sources
+            if source.node
+        )
+
     def deadline(self, node: Node) -> int:
         """The position by which computing `node` saves copying a larger operand."""
         size = estimate(node.output.type.size)
@@ -158,12 +174,15 @@ class _Fuser:
     def storing_access(self, node: Node, accesses: dict[Access, int]) -> Access | None:
         """An access at which the first kernel to read `node` could store it for the others."""
         value = node.output
-        if not accesses or role(node) == "update" or self.chains[value].after_template:
-            return None
-        if node.op is stored_p:
+        if not accesses or role(node) == "update" or node.op is stored_p:
             return None
         first = min(accesses, key=lambda access: access.region.position)
         own = {a: depth for a, depth in accesses.items() if a.region is first.region}
+        # A template's epilogue can store it, and can also be a map that does so in the same layout.
+        rows = first.region.rows
+        alike = _is_one_map(own, value) and first.covers(value, rows) == rows
+        if self.chains[value].after_template and not alike:
+            return None
         later = self.first_use(value, (a for a in accesses if a not in own))
         if min(self.deadline(node), later) <= first.region.position:
             return None
@@ -344,6 +363,13 @@ def _maps_each_element(access: Access, value: Value, partner: Access | None) -> 
     region = access.region
     plain = region.kind == "loops" and not region.columns
     return plain and (partner or access.covers(value, region.rows)) is not None
+
+
+def _is_one_map(accesses: Collection[Access], value: Value) -> bool:
+    """Whether they could be in the epilogue of a template that gives `value`."""
+    return len(accesses) == 1 and all(
+        _maps_each_element(x, value, None) and not _overwritten_by(x.region) for x in accesses
+    )
 
 
 def _reduction_kind(node: Node) -> Hashable:
