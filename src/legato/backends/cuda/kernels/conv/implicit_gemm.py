@@ -29,7 +29,7 @@ _MAX_STAGES = 6
 # A strided dgrad with fewer output channels fills a tile better with its phases side by side.
 _MIN_PHASE_CHANNELS = 16
 # From this K on, BF16x6 has less error than FMA, whose error grows with K.
-_MIN_BF16X6_K = 128
+_MIN_BF16X6_K = 64
 # Its two stages of three planes each.
 _BF16X6_PLANES = 6
 

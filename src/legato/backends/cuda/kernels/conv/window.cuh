@@ -1,8 +1,11 @@
-// Implicit-GEMM convolution along one axis, fprop or dgrad, that loads each input once for all its taps.
+// Implicit-GEMM convolution, fprop or dgrad, that loads each input once for all its taps.
 //
 // A window is 64 channels of the inputs that a tile's rows meet, and TMA fills in the padding. A tap is a
 // shift of its rows, which wgmma can make since the swizzle goes by the address. With a stride there is a
 // window for each set of taps that meet the same inputs. A tile of a dgrad has one phase.
+//
+// Every problem is given two spatial axes. In a PLANE, a tile is HEIGHT lines of WIDTH results. They are
+// PITCH rows apart, as the lines of the window are, and the rows between them are not stored.
 //
 // If all the phases have as many taps, they may be MEMBERS of one tile instead. The taps are then described
 // as those of a dgrad with no stride, whose results are MEMBERS each, less the first SKIPPED of all. The
@@ -23,31 +26,59 @@ namespace lg::conv_window {
 
 constexpr int TEAMS = 2, CONSUMERS = 2, ATOM = 64;
 
+// The windows of a tile along one axis. The taps of each are APART, and shift it by SHIFT places.
+template <int TAPS, int STRIDE, int DILATION, int BEFORE, bool TRANSPOSED>
+struct Axis : PhaseTaps<TAPS, STRIDE, DILATION, BEFORE, TRANSPOSED> {
+  typedef PhaseTaps<TAPS, STRIDE, DILATION, BEFORE, TRANSPOSED> Taps;
+  static constexpr int APART = STRIDE / gcd(STRIDE, DILATION), GAP = DILATION / gcd(STRIDE, DILATION);
+  static constexpr int REACH = (TAPS - 1) / APART * GAP, FIRST_SHIFT = TRANSPOSED ? REACH : 0, SHIFT = TRANSPOSED ? -GAP : GAP;
+  // The tile's first result, among those of its phase.
+  idx cell;
+
+  LG_FN Axis(uidx number) : Taps(number) {}
+  // The first taps of the windows run from `first` to this.
+  LG_FN int end() const { return TRANSPOSED ? this->first + (this->count > 0) : APART < TAPS ? APART : TAPS; }
+  LG_FN idx window_start(int tap) const { return cell * Taps::SCALE + this->offset + (TRANSPOSED ? -REACH : tap * DILATION); }
+};
+
 // A tile, and the order of its steps.
 template <class Io>
 struct Work {
-  typedef PhaseTaps<Io::TAPS0, Io::STRIDE0, Io::DILATION0, Io::BEFORE0, Io::TRANSPOSED> Taps;
-  static constexpr int ROWS = CONSUMERS * 64 * Io::SLABS, CHANNELS = Io::N / Io::MEMBERS;
-  static constexpr int ABREAST = (Io::OUT_CHANNELS + CHANNELS - 1) / CHANNELS, SPREAD = Taps::PHASES * Io::MEMBERS;
-  // The taps of a window are PERIOD apart, and shift it by GAP rows.
-  static constexpr int COMMON = gcd(Io::STRIDE0, Io::DILATION0), PERIOD = Io::STRIDE0 / COMMON, GAP = Io::DILATION0 / COMMON;
-  static constexpr int REACH = (Io::TAPS0 - 1) / PERIOD * GAP, CHUNKS = (Io::CHANNELS + ATOM - 1) / ATOM;
-  Taps taps;
-  idx image, top, group, left;
+  typedef Axis<Io::TAPS0, Io::STRIDE0, Io::DILATION0, Io::BEFORE0, Io::TRANSPOSED> Down;
+  typedef Axis<Io::TAPS1, Io::STRIDE1, Io::DILATION1, Io::BEFORE1, Io::TRANSPOSED> Along;
+  static constexpr int CHANNELS = Io::N / Io::MEMBERS, ABREAST = (Io::OUT_CHANNELS + CHANNELS - 1) / CHANNELS;
+  static constexpr int PHASES = Down::PHASES * Along::PHASES, SPREAD = Along::PHASES * Io::MEMBERS;
+  Down down;
+  Along along;
+  idx image, group, left;
 
   // Phases may differ in their taps, so each team's move on by one from each tile to its next.
-  LG_FN Work(const Io& io, uidx tile) : taps(tile + tile / Taps::PHASES * Taps::PHASES / (TEAMS * (uidx)io.blocks())) {
-    const uidx down = (uidx)(io.count0() + Io::SKIPPED + SPREAD * ROWS - 1) / (SPREAD * ROWS);
-    const uidx mn = tile / Taps::PHASES, m = mn / (ABREAST * Io::GROUPS);
+  static LG_FN uidx phase(const Io& io, uidx tile) { return tile + tile / PHASES * PHASES / (TEAMS * (uidx)io.blocks()); }
+
+  LG_FN Work(const Io& io, uidx tile) : down(phase(io, tile) / Along::PHASES), along(phase(io, tile)) {
+    const uidx wide = (uidx)(io.count1() + Io::SKIPPED + SPREAD * Io::WIDTH - 1) / (SPREAD * Io::WIDTH);
+    const uidx high = (Down::cells(io.count0()) + Io::HEIGHT - 1) / Io::HEIGHT;
+    const uidx mn = tile / PHASES, m = mn / (ABREAST * Io::GROUPS);
     group = mn / ABREAST % Io::GROUPS, left = group * Io::OUT_CHANNELS + mn % ABREAST * CHANNELS;
-    image = m / down, top = m % down * ROWS;
+    along.cell = m % wide * Io::WIDTH, down.cell = m / wide % high * Io::HEIGHT, image = m / wide / high;
   }
 
-  // The first taps of the windows of each chunk of channels run from `first` to `end`.
-  LG_FN int first() const { return taps.first; }
-  LG_FN int end() const { return Io::TRANSPOSED ? taps.first + (taps.count > 0) : PERIOD < Io::TAPS0 ? PERIOD : Io::TAPS0; }
-  LG_FN idx window_start(int tap) const {
-    return top * Taps::SCALE + taps.offset + (Io::TRANSPOSED ? -REACH : tap * Io::DILATION0);
+  // Calls body(first tap down, first tap along) for each window of a chunk of channels.
+  template <class Body>
+  LG_FN void each_window(Body body) const {
+#pragma unroll 1
+    for (int i = down.first; i < down.end(); ++i)
+#pragma unroll 1
+      for (int j = along.first; j < along.end(); ++j) body(i, j);
+  }
+
+  // Calls body(tap down, tap along, shift in rows) for each tap of that window.
+  template <class Body>
+  static LG_FN void each_tap(int first0, int first1, Body body) {
+#pragma unroll 1
+    for (int i = first0, line = Down::FIRST_SHIFT; i < Io::TAPS0; i += Down::APART, line += Down::SHIFT)
+#pragma unroll 1
+      for (int j = first1, row = line * Io::PITCH + Along::FIRST_SHIFT; j < Io::TAPS1; j += Along::APART, row += Along::SHIFT) body(i, j, row);
   }
 };
 
@@ -89,24 +120,29 @@ LG_FN void store(const Io& io, const Work<Io>& work, const f32 (&acc)[Io::SLABS]
     struct Item {
       u32 line, along;
       bool live;
-      idx a, b;
+      idx a, b, c;
     };
     const auto item = [&](int i) -> Item {
       const u32 at = ACROSS ? i * 128 + threadIdx.x % 128 : (threadIdx.x / 32 % 4 * ITEMS + i) * 32 + threadIdx.x % 32;
       const u32 line = at / VECS, along = at % VECS * WIDTH, column = pass % SLICES * SLICE + along;
-      const idx first = (work.top + (warpgroup * Io::SLABS + pass / SLICES) * 64) * Work<Io>::SPREAD + work.taps.phase - Io::SKIPPED;
-      const idx position = first + (ACROSS ? along * Work<Io>::Taps::PHASES : line * Work<Io>::SPREAD + (MEMBERS > 1 ? column / CHANNELS : 0));
-      const idx channel = work.left + (ACROSS ? pass % SLICES * (SLICE / MEMBERS) + line : MEMBERS > 1 ? column % CHANNELS : column);
-      const bool has_position = (uidx)position < (uidx)io.count0(), has_channel = Io::OUT_CHANNELS % CHANNELS == 0 || channel < right;
-      const uidx t = has_position ? position : 0, c = has_channel ? channel : 0;
-      return {line, along, has_position && has_channel, (idx)(ACROSS ? c : t), (idx)((ACROSS ? t : c) / WIDTH)};
+      const u32 row = (warpgroup * Io::SLABS + pass / SLICES) * 64 + (ACROSS ? along / MEMBERS : line);
+      const u32 h = Io::PLANE ? row / Io::PITCH : 0, w = row - h * Io::PITCH;
+      const int member = MEMBERS == 1 ? 0 : ACROSS ? along % MEMBERS : column / CHANNELS;
+      const uidx y = (work.down.cell + h) * Work<Io>::Down::PHASES + work.down.phase;
+      const uidx x = (work.along.cell + w) * Work<Io>::SPREAD + work.along.phase + member - Io::SKIPPED;
+      const uidx channel = work.left + (ACROSS ? pass % SLICES * (SLICE / MEMBERS) + line : MEMBERS > 1 ? column % CHANNELS : column);
+      const bool has_place = x < (uidx)io.count1() && (!Io::PLANE || (w < Io::WIDTH && h < Io::HEIGHT && y < (uidx)io.count0()));
+      const bool has_channel = Io::OUT_CHANNELS % CHANNELS == 0 || channel < right;
+      const uidx a = has_place ? y : 0, b = has_place ? x : 0, c = has_channel ? channel : 0;
+      if (ACROSS) return {line, along, has_place && has_channel, (idx)c, (idx)a, (idx)(b / WIDTH)};
+      return {line, along, has_place && has_channel, (idx)a, (idx)b, (idx)(c / WIDTH)};
     };
     Out held[BATCH];
     const auto fetch = [&](int base) {
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         const Item at = item(base + i);
-        io.fetch_early(held[i], work.image, at.a, at.b), io.fetch(held[i], work.image, at.a, at.b);
+        io.fetch_early(held[i], work.image, at.a, at.b, at.c), io.fetch(held[i], work.image, at.a, at.b, at.c);
       }
     };
     fetch(0);
@@ -141,7 +177,7 @@ LG_FN void store(const Io& io, const Work<Io>& work, const f32 (&acc)[Io::SLABS]
         } else {
           values = lg_load<f32, WIDTH>(staging + at.line * PITCH + at.along);
         }
-        if (at.live) io.store(held[i], work.image, at.a, at.b, values.at);
+        if (at.live) io.store(held[i], work.image, at.a, at.b, at.c, values.at);
       }
     }
   }
@@ -151,7 +187,7 @@ template <class Io>
 LG_FN void run(const Io io, u32 block, char* smem) {
   typedef Work<Io> Job;
   typedef typename Io::Mma Mma;
-  constexpr int N = Io::N, WINDOW_BYTES = Io::BOXES * Io::BOX_ROWS * 128, FILTER_BYTES = N * 128;
+  constexpr int N = Io::N, WINDOW_BYTES = Io::WINDOW_ROWS * 128, FILTER_BYTES = N * 128, CHUNKS = (Io::CHANNELS + ATOM - 1) / ATOM;
   constexpr int FILTERS = Io::WINDOW_STAGES * WINDOW_BYTES, STAGING = FILTERS + Io::STAGES * FILTER_BYTES;
   constexpr int TEAM_BYTES = STAGING + CONSUMERS * Io::STAGING_BYTES, TEAM_BARRIERS = 2 * (Io::WINDOW_STAGES + Io::STAGES);
   const int warp = __shfl_sync(0xffffffff, threadIdx.x / 32, 0), warpgroup = warp / 4 % CONSUMERS;
@@ -173,15 +209,18 @@ LG_FN void run(const Io io, u32 block, char* smem) {
       for (idx tile = first_tile; tile < io.tiles(); tile += tiles_apart) {
         const Job work(io, tile);
 #pragma unroll 1
-        for (int chunk = 0; chunk < Job::CHUNKS; ++chunk)
+        for (int chunk = 0; chunk < CHUNKS; ++chunk)
+          work.each_window([&](int i, int j) {
+            const Mbarrier full = windows.acquire(Io::BOXES * Io::BOX_ROWS * 128);
+            const idx start = work.along.window_start(j), channel = work.group * Io::CHANNELS + chunk * ATOM;
 #pragma unroll 1
-          for (int tap = work.first(); tap < work.end(); ++tap, windows.at.advance()) {
-            const Mbarrier full = windows.acquire(WINDOW_BYTES);
-#pragma unroll 1
-            for (int row = 0; row < Io::BOXES * Io::BOX_ROWS; row += Io::BOX_ROWS)
-              io.x({lg_shared_address(smem, windows.at.stage * WINDOW_BYTES + row * 128), full}, work.image,
-                   work.window_start(tap) + row * Job::Taps::SCALE, work.group * Io::CHANNELS + chunk * ATOM);
-          }
+            for (int row = 0; row < Io::BOXES * Io::BOX_ROWS; row += Io::BOX_ROWS) {
+              const TmaTarget to{lg_shared_address(smem, windows.at.stage * WINDOW_BYTES + row * 128), full};
+              if constexpr (Io::PLANE) io.x(to, work.image, work.down.window_start(i), start, channel);
+              else io.x(to, work.image, start + row * Job::Along::SCALE, channel);
+            }
+            windows.at.advance();
+          });
       }
     } else if (warp % 2 == 1 && lg_elect_one()) {
       lg_prefetch_tensor_map(io.w_map());
@@ -189,17 +228,19 @@ LG_FN void run(const Io io, u32 block, char* smem) {
       for (idx tile = first_tile; tile < io.tiles(); tile += tiles_apart) {
         const Job work(io, tile);
 #pragma unroll 1
-        for (int chunk = 0; chunk < Job::CHUNKS; ++chunk)
-#pragma unroll 1
-          for (int first = work.first(); first < work.end(); ++first)
-#pragma unroll 1
-            for (int tap = first; tap < Io::TAPS0; tap += Job::PERIOD, filters.at.advance()) {
+        for (int chunk = 0; chunk < CHUNKS; ++chunk)
+          work.each_window([&](int first0, int first1) {
+            Job::each_tap(first0, first1, [&](int i, int j, int) {
               const Mbarrier full = filters.acquire(FILTER_BYTES);
-              const u32 to = lg_shared_address(smem, FILTERS + filters.at.stage * FILTER_BYTES);
 #pragma unroll
-              for (int member = 0; member < (Io::ACROSS ? 1 : Io::MEMBERS); ++member)
-                io.w({to + member * Job::CHANNELS * 128, full}, work.left, tap * Io::MEMBERS + member, chunk * ATOM);
-            }
+              for (int member = 0; member < (Io::ACROSS ? 1 : Io::MEMBERS); ++member) {
+                const TmaTarget to{lg_shared_address(smem, FILTERS + filters.at.stage * FILTER_BYTES + member * Job::CHANNELS * 128), full};
+                if constexpr (Io::PLANE) io.w(to, work.left, i, j, chunk * ATOM);
+                else io.w(to, work.left, j * Io::MEMBERS + member, chunk * ATOM);
+              }
+              filters.at.advance();
+            });
+          });
         if (Io::RESIDENT) break;
       }
     }
@@ -224,13 +265,10 @@ LG_FN void run(const Io io, u32 block, char* smem) {
       for (int rest = 0; rest < 2; ++rest)
 #pragma unroll 1
         for (int chunk = 0; chunk < (rest ? REST > 0 : Io::CHANNELS / ATOM); ++chunk)
-#pragma unroll 1
-          for (int first = work.first(); first < work.end(); ++first, windows.at.advance()) {
-            const Tile<Mma, 64> window{smem, (int)windows.at.stage * WINDOW_BYTES};
-            int row = warpgroup * Io::SLABS * 64 + (Io::TRANSPOSED ? Job::REACH : 0);
+          work.each_window([&](int first0, int first1) {
+            const Tile<Mma, 64> window{smem, (int)windows.at.stage * WINDOW_BYTES + warpgroup * Io::SLABS * 64 * 128};
             windows.full[windows.at.stage].wait(windows.at.parity);
-#pragma unroll 1
-            for (int tap = first; tap < Io::TAPS0; tap += Job::PERIOD, filters.at.advance()) {
+            Job::each_tap(first0, first1, [&](int, int, int row) {
               const Tile<Mma, N> filter{smem, FILTERS + (int)filters.at.stage * FILTER_BYTES};
               filters.full[filters.at.stage].wait(Io::RESIDENT ? 0 : filters.at.parity);
               lg_wgmma_fence<Mma>();
@@ -241,10 +279,10 @@ LG_FN void run(const Io io, u32 block, char* smem) {
               lg_wgmma_commit<Mma>();
               lg_wgmma_wait<Mma, 1>();
               release();
-              busy_filter = filters.at.stage, row += Io::TRANSPOSED ? -Job::GAP : Job::GAP;
-            }
-            busy_window = windows.at.stage;
-          }
+              busy_filter = filters.at.stage, filters.at.advance();
+            });
+            busy_window = windows.at.stage, windows.at.advance();
+          });
       lg_wgmma_wait<Mma>();
 #pragma unroll
       for (auto& slab : acc) lg_fence_regs(slab);

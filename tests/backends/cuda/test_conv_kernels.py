@@ -1,0 +1,199 @@
+"""What each of the convolution kernels serves, and how it treats values that are not ordinary."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import legato as lg
+from legato import nn
+from tests.backends.cuda.test_convolution import case, check, drawn, with_gradients
+from tests.support import assert_close, kernel_names, normal
+
+
+def scaled(shapes, dtype):
+    """Results near 1 keep the gradients within the range of float16."""
+    x, w, b = drawn(shapes)
+    return [y.astype(dtype) for y in (x / 4, w / np.sqrt(w[0].size), b / 4)]
+
+
+def channels_last(function):
+    def moved(nn, x, *weights):
+        arrays = torch if nn is F else lg
+        return arrays.moveaxis(function(nn, arrays.moveaxis(x, -1, 1), *weights), 1, -1)
+
+    return moved
+
+
+def in_layout(function, inputs, last):
+    x, *weights = inputs
+    if last:
+        return channels_last(function), [np.moveaxis(x, 1, -1).copy(), *weights]
+    return function, inputs
+
+
+def with_layouts(cases):
+    """Each case in one layout and dtype, so that neighbours differ in both."""
+    return [
+        pytest.param(*x.values, n % 2, [lg.float16, lg.bfloat16][n // 2 % 2], id=x.id)
+        for n, x in enumerate(cases)
+    ]
+
+
+DIRECT = [
+    case("conv1d", (3, 40, 301), (40, 1, 31), padding=15, groups=40),
+    case("conv1d", (3, 72, 150), (72, 1, 9), padding=8, dilation=2, groups=72),
+    case("conv1d", (2, 1, 2000), (2, 1, 101), stride=3, padding=50),
+    case("conv1d", (2, 100, 333), (1, 100, 7), padding=3),
+    case("conv1d", (2, 15, 256), (20, 3, 41), stride=4, padding=20, groups=5),
+    case("conv2d", (2, 24, 21, 40), (24, 1, 3, 3), stride=2, padding=1, groups=24),
+    case("conv2d", (2, 6, 19, 16), (6, 1, 7, 7), stride=(1, 2), padding=3, groups=6),
+    case("conv_transpose1d", (2, 16, 90), (16, 1, 52), stride=2, padding=5, groups=16),
+]
+WINDOW = [
+    case("conv1d", (5, 72, 1801), (40, 72, 7), padding=9, dilation=3),
+    case("conv1d", (5, 24, 7000), (136, 24, 5), stride=3, padding=2, dilation=2),
+    case("conv1d", (3, 96, 1504), (96, 48, 19), padding=9, groups=2),
+    case("conv1d", (9, 16, 2001), (24, 16, 2), stride=3),
+    case("conv_transpose1d", (5, 24, 1800), (24, 20, 16), stride=8, padding=4),
+    case("conv_transpose1d", (5, 32, 1801), (32, 16, 10), stride=5, padding=13),
+    case("conv_transpose1d", (5, 16, 1801), (16, 24, 6), stride=3, padding=2, output_padding=1),
+    case("conv2d", (7, 24, 61, 39), (24, 24, 3, 3), padding=1),
+    case("conv2d", (9, 16, 120, 41), (32, 16, 3, 5), stride=2, padding=(1, 4), dilation=(1, 2)),
+    case("conv1d", (5, 1, 9000), (40, 1, 10), stride=5),
+]
+
+
+@pytest.mark.parametrize(("function", "shapes", "last", "dtype"), with_layouts(DIRECT + WINDOW))
+def test_values_and_gradients_in_either_layout(gpu, function, shapes, last, dtype):
+    check(*in_layout(function, scaled(shapes, dtype), last))
+
+
+@pytest.mark.parametrize(("cases", "kernel"), [(DIRECT, "conv_direct"), (WINDOW, "conv_window")])
+def test_those_cases_reach_their_kernels(cases, kernel):
+    for function, shapes in (x.values for x in cases):
+        specs = (lg.Spec(shape, lg.float16) for shape in shapes)
+        assert kernel in kernel_names(lambda *xs, f=function: f(nn, *xs), *specs)
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        case("conv1d", ("n", 24, "t"), (24, 1, 9), stride=2, padding=4, groups=24),
+        case("conv_transpose1d", ("n", 16, "t"), (16, 16, 8), stride=4, padding=2),
+        case("conv1d", ("n", 128, "t"), (136, 128, 1)),
+    ],
+)
+def test_one_program_serves_short_and_long_inputs(gpu, function, shapes, last):
+    (_, channels, _), *weights = shapes
+    first = ("n", "t", channels) if last else shapes[0]
+    program = lg.jit(with_gradients(channels_last(function) if last else function)).compile(
+        *(lg.Spec(shape, lg.bfloat16) for shape in (first, *weights))
+    )
+    for n, t in [(1, 1), (3, 77), (0, 9), (5, 3601)]:
+        check(
+            *in_layout(function, scaled([(n, channels, t), *weights], lg.bfloat16), last), program
+        )
+
+
+@pytest.mark.parametrize("groups", [1, 16])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_what_is_not_finite_reaches_only_the_sums_that_it_is_in(gpu, groups, dtype):
+    x, w = normal(3, 16, 3001, dtype=dtype), abs(normal(16, 16 // groups, 5, dtype=dtype)) + 1
+    x[0, 1, -1], x[1, 2, 0], x[2, 3, 1500] = np.inf, -np.inf, np.nan
+    cotangent = np.full((3, 16, 2997), 2**-6, dtype)
+
+    def run(x, w):
+        y, pull_back = lg.vjp(lambda w: nn.conv1d(x, w, groups=groups), w)
+        return y, pull_back(cotangent)[0]
+
+    windows = np.lib.stride_tricks.sliding_window_view(x.astype("f8"), 5, 2)
+    windows = windows.reshape(3, groups, 1, -1, 2997, 5)
+    y = (windows * w.reshape(groups, 16 // groups, -1, 1, 5)).sum((3, 5)).reshape(3, 16, -1)
+    gradient = np.broadcast_to(windows.sum((0, 4)) / 64, (groups, 16 // groups, 16 // groups, 5))
+    assert_close(lg.jit(run)(x, w), (y.astype(dtype), gradient.reshape(w.shape).astype(dtype)))
+
+
+def conformer_convolution(nn, x, w, *statistics):
+    y = nn.conv1d(nn.glu(x, 1), w, padding=4, groups=w.shape[0])
+    return nn.silu(nn.batch_norm(y, *statistics))
+
+
+def conformer_inputs():
+    mean, variance, gain, shift = normal(4, 48, dtype=np.float16)
+    x, w = normal(2, 96, 131, dtype=np.float16), normal(48, 1, 9, dtype=np.float16) / 3
+    return x, w, mean, abs(variance) + 1, gain, shift
+
+
+def test_a_gate_before_a_depthwise_convolution_and_a_norm_after_it_share_its_kernel():
+    names = kernel_names(lambda *xs: conformer_convolution(nn, *xs), *conformer_inputs())
+    assert names[-1] == "conv_direct" and len(names) <= 2
+
+
+def test_a_conformers_fused_convolution_is_pytorchs(gpu):
+    inputs = conformer_inputs()
+    wanted = conformer_convolution(F, *(torch.from_numpy(x).double() for x in inputs))
+    found = lg.jit(lambda *xs: conformer_convolution(nn, *xs))(*inputs)
+    assert_close(found, wanted.numpy().astype(np.float16))
+
+
+def relative_error(found, wanted):
+    return np.linalg.norm(np.asarray(found) - wanted) / np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize("channels", [64, 4096])
+@pytest.mark.parametrize("signed", [False, True])
+def test_float32_is_about_as_exact_as_adding_in_order(gpu, channels, signed):
+    """Terms of one sign would show the bias of a tensor core's truncation."""
+    x, w = (y if signed else abs(y) for y in (normal(channels, 96), normal(64, channels, seed=1)))
+    in_order = np.zeros((64, 96), np.float32)
+    for column, row in zip(w.T.astype("f8"), x, strict=True):
+        in_order = (in_order + column[:, None] * row).astype(np.float32)
+    wanted = w.astype("f8") @ x
+    found = lg.jit(nn.conv1d)(x, w[..., None])
+    assert relative_error(found, wanted) <= 1.1 * relative_error(in_order, wanted)
+
+
+def test_float32_keeps_every_bit_over_its_whole_range(gpu):
+    random, run = np.random.default_rng(0), lg.jit(nn.conv1d)
+    mantissas = random.uniform(1, 2, (128, 277)) * random.choice([-1, 1], (128, 277))
+    x = np.ldexp(mantissas, np.arange(-149, 128)).astype(np.float32)
+    identity = np.eye(128, dtype=np.float32)[..., None]
+    np.testing.assert_array_equal(np.asarray(run(x, identity)), x)
+    for scale in (2.0**100, 2.0**-20):
+        with np.errstate(over="ignore"):
+            wanted = x * np.float32(scale)
+        found = np.asarray(run(x, identity * np.float32(scale)))
+        np.testing.assert_allclose(found, wanted, rtol=0, atol=2.0**-148)
+
+
+def test_a_transposed_convolution_is_one_kernel_with_its_bias_and_activation():
+    def layer(x, w, b):
+        return nn.relu(nn.conv_transpose1d(lg.moveaxis(x, -1, 1), w, b, stride=8, padding=4))
+
+    w, b = lg.ones((64, 32, 16), lg.float16), lg.ones(32, lg.float16)
+    for target, kernel in (("sm_90", "conv_window"), ("sm_86", "conv_fprop")):
+        spec = lg.Spec((8, 4000, 64), lg.float16)
+        assert kernel_names(lambda x: layer(x, w, b), spec, target=target) == [kernel]
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_a_pointwise_convolution_is_a_gemm_that_reads_its_input_where_it_lies(last):
+    function, shapes = case("conv1d", (8, 256, 1000), (512, 256, 1)).values
+    function, inputs = in_layout(function, scaled(shapes, np.float16), last)
+    assert kernel_names(lambda *xs: function(nn, *xs), *inputs) == ["gemm"]
+
+
+def residual_units(nn, x, first, second):
+    x = nn.conv1d(x, first, padding=1)
+    return x + nn.conv1d(nn.leaky_relu(x), second, padding=1)
+
+
+def test_one_epilogue_stores_a_rounded_result_and_its_activation(compiled_device):
+    x, first, second = drawn([(2, 16, 50), (16, 16, 3), (16, 16, 3)], np.float16)
+    wanted = residual_units(F, *(torch.from_numpy(y).double() for y in (x, first, second)))
+    weights = lg.asarray(first), lg.asarray(second)
+    assert_close(lg.jit(lambda x: residual_units(nn, x, *weights))(x), wanted.half())
+    names = kernel_names(lambda x: residual_units(nn, x, *weights), x)
+    assert names == ["transpose", "conv_fprop", "conv_fprop"]
