@@ -41,6 +41,7 @@ from legato.ir.dtypes import (
     uint64,
 )
 from legato.ir.dtypes import bool_ as bool
+from legato.ops.core.replay import replay_ops as _replay_ops
 from legato.ops.control.scan import fori_loop, scan
 from legato.ops.control.while_cond import cond, while_loop
 from legato.ops.core.apply import install as _install
@@ -419,6 +420,7 @@ __all__ = [
 ]
 
 _install(_EagerEvaluator())
+_replay_ops(globals())
 
 
 def _front_door(name: str) -> _ModuleType:

@@ -1,5 +1,6 @@
 """Discrete Fourier transforms, with the meanings of `numpy.fft`."""
 
+from legato.ops.core.replay import replay_ops as _replay_ops
 from legato.ops.signal.fft import fft, ifft, irfft, rfft
 from legato.ops.signal.fftn import (
     fft2,
@@ -38,3 +39,5 @@ __all__ = [
     "rfftfreq",
     "rfftn",
 ]
+
+_replay_ops(globals())

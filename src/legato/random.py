@@ -1,5 +1,6 @@
 """Random numbers with JAX's shape: each draw is a pure function of a key."""
 
+from legato.ops.core.replay import replay_ops as _replay_ops
 from legato.ops.random import (
     bernoulli,
     categorical,
@@ -23,3 +24,5 @@ __all__ = [
     "split",
     "uniform",
 ]
+
+_replay_ops(globals())

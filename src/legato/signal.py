@@ -1,5 +1,6 @@
 """Spectra, log-mel features and resampling. Time is the last axis, and any others are a batch."""
 
+from legato.ops.core.replay import replay_ops as _replay_ops
 from legato.ops.signal.fftconvolve import fftconvolve
 from legato.ops.signal.filterbanks import mel_filters
 from legato.ops.signal.istft import istft
@@ -19,3 +20,5 @@ __all__ = [
     "welch",
     "whisper_log_mel",
 ]
+
+_replay_ops(globals())

@@ -59,6 +59,11 @@ class Lru(Generic[T]):
                 self._evict(entry)
         return entry.value
 
+    def forget(self, key: Hashable) -> None:
+        with self._changing:
+            if entry := self._entries.pop(key, None):
+                self._weight -= entry.weight
+
     def _evict(self, spared: _Entry[T]) -> None:
         # A little more goes than must, so that most misses need no sort.
         for key, entry in sorted(self._entries.items(), key=lambda item: item[1].used):

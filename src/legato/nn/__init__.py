@@ -2,6 +2,7 @@
 
 from legato.nn.layers import LSTM, Conv1d, Conv2d, Embedding, LayerNorm, Linear, RMSNorm
 from legato.nn.module import Module, skip_init
+from legato.ops.core.replay import replay_ops as _replay_ops
 from legato.ops.linalg.matmul import linear
 from legato.ops.nn.activations import (
     celu,
@@ -146,3 +147,5 @@ __all__ = [
     "softsign",
     "tanh",
 ]
+
+_replay_ops(globals())

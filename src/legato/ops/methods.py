@@ -10,6 +10,7 @@ import numpy as np
 from legato._util.errors import ArgumentError
 from legato.ops.core import conversion, dlpack, pytrees
 from legato.ops.core.array import Array, ArrayLike, Axes
+from legato.ops.core.replay import replayed
 from legato.ops.indexing import subscripts
 from legato.ops.linalg.matmul import matmul
 from legato.ops.pointwise import arithmetic, logic
@@ -77,19 +78,19 @@ def _reduction(op: Callable[..., Array]) -> Callable[..., Array]:
 
 
 for _name, _op in _UNARY.items():
-    _attach(_unary(_op), _name)
+    _attach(replayed(_unary(_op)), _name)
 for _name, _op in (_BINARY | _ORDERINGS).items():
-    _attach(_binary(_op), f"__{_name}__")
+    _attach(replayed(_binary(_op)), f"__{_name}__")
 for _name, _op in _BINARY.items():
-    _attach(_reflected(_op), f"__r{_name}__")
+    _attach(replayed(_reflected(_op)), f"__r{_name}__")
 for _name in _REDUCTIONS:
-    _attach(_reduction(getattr(reductions, _name)), _name)
+    _attach(replayed(_reduction(getattr(reductions, _name))), _name)
 
 _AT = "`x.at[key].set(values)`, `.add`, `.min` and `.max` give `x` with `x[key]` updated."
 for _name, _attribute in {
-    "mT": property(views.matrix_transpose),
-    "real": property(arithmetic.real),
-    "imag": property(arithmetic.imag),
+    "mT": property(replayed(views.matrix_transpose)),
+    "real": property(replayed(arithmetic.real)),
+    "imag": property(replayed(arithmetic.imag)),
     "at": property(subscripts.At, doc=_AT),
     "_stack": staticmethod(views.stack),
 }.items():
@@ -97,16 +98,19 @@ for _name, _attribute in {
 
 
 @_attach
+@replayed
 def __eq__(self: Array, other: ArrayLike | None, /) -> Any:
     return NotImplemented if other is None else logic.equal(self, other)
 
 
 @_attach
+@replayed
 def __ne__(self: Array, other: ArrayLike | None, /) -> Any:
     return NotImplemented if other is None else logic.not_equal(self, other)
 
 
 @_attach
+@replayed
 def __getitem__(self: Array, key: Any, /) -> Array:
     return subscripts.getitem(self, key)
 
@@ -127,16 +131,19 @@ def __reduce__(self: Array) -> tuple[Any, ...]:
 
 
 @_attach
+@replayed
 def astype(self: Array, dtype: Any, /) -> Array:
     return conversion.astype(self, dtype)
 
 
 @_attach
+@replayed
 def reshape(self: Array, *shape: Any) -> Array:
     return views.reshape(self, shape[0] if len(shape) == 1 else shape)
 
 
 @_attach
+@replayed
 def transpose(self: Array, *axes: Any) -> Array:
     order = axes[0] if len(axes) == 1 and isinstance(axes[0], Sequence) else axes
     return views.permute_dims(self, order or range(self.ndim - 1, -1, -1))

@@ -14,8 +14,9 @@ from legato.ir.graph import Graph, Params, TensorType
 from legato.ops.core.apply import apply_many, trace, without_lines
 from legato.ops.core.array import Array
 from legato.ops.core.definition import Definition
+from legato.ops.core.replay import recording
 from legato.ops.shape.views import reshape_p
-from legato.runtime.devices import get_device
+from legato.runtime.devices import default_device_key, get_device
 from legato.runtime.interop.from_dlpack import from_dlpack
 from legato.runtime.runner import Binding, Runner, common_device
 from legato.runtime.segments import Segments
@@ -29,7 +30,13 @@ class EagerEvaluator:
         self._runners: Lru[Runner] = Lru(_ENTRIES_KEPT, lambda x: x.constant_bytes)
 
     def place(self, host: HostArray, device: str | None) -> Array:
-        return Array(TensorType(host.shape, host.dtype), get_device(device).upload(host))
+        array = Array(TensorType(host.shape, host.dtype), _device(device).upload(host))
+        if recorded := recording.get():
+            recorded.placed(array)
+        return array
+
+    def default_device_key(self) -> object:
+        return default_device_key()
 
     def move(self, array: Array, device: str) -> Array:
         return array if array.device == get_device(device).name else self.copy(array, device)
@@ -47,17 +54,21 @@ class EagerEvaluator:
     def evaluate(
         self, op: Definition, operands: Sequence[Array], params: Params, device: str | None
     ) -> Sequence[Array]:
-        types = tuple(x._type for x in operands)
+        types = tuple([x._type for x in operands])
         if op is reshape_p:
             storage = operands[0]._held()
             storage.shared = True
-            return [Array(type, storage) for type in op.result_types(types, params)]
-        target = get_device(common_device(operands) or device)
-        if any(isinstance(value, Graph) for value in params.values()):
+            return [Array(result, storage) for result in op.result_types(types, params)]
+        target = _device(common_device(operands) or device)
+        if Graph in map(type, params.values()):
             # Its subgraphs were traced for this call alone, so there is nothing to keep.
             return Runner(_graph(op, types, params), target).bind({}).run(operands)
         key = _key(op, types, params, target)
-        return self._bindings.get(key, lambda: self._bind(op, types, params, target)).run(operands)
+        binding = self._bindings.get(key, lambda: self._bind(op, types, params, target))
+        results = binding.run(operands)
+        if recorded := recording.get():
+            recorded.launched(binding.launcher.call, operands, results, binding.constant_bytes)
+        return results
 
     def _bind(
         self, op: Definition, types: Sequence[TensorType], params: Params, device: Device
@@ -84,6 +95,12 @@ class EagerEvaluator:
             # The op's definition branches on a size, so it is compiled for each.
             return runner(types, params).bind({})
         return general_runner.bind({str(symbol): int(size) for size, symbol in symbols.items()})
+
+
+def _device(name: str | None) -> Device:
+    if name is None and (recorded := recording.get()):
+        recorded.used_default_device()
+    return get_device(name)
 
 
 def _key(op: Definition, types: Sequence[TensorType], params: Params, device: Device) -> Hashable:

@@ -42,6 +42,9 @@ class Evaluator(Protocol):
     def move(self, array: Array, device: str) -> Array:
         """`array` itself if it is on `device`, and else a copy there."""
 
+    def default_device_key(self) -> object:
+        """What decides the default device, without opening it."""
+
 
 _installed: list[Evaluator] = []
 
@@ -84,8 +87,9 @@ def apply_many(
     builder = current_builder.get()
     try:
         if builder is None:
-            if any(x._value is not None for x in operands):
-                raise escaped()
+            for x in operands:
+                if x._value is not None:
+                    raise escaped()
             return evaluator().evaluate(op, operands, params, device)
         values = builder.emit(op, [to_value(x, builder) for x in operands], params)
         return [traced(value, builder) for value in values]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import ClassVar
 
 import numpy as np
@@ -11,6 +13,9 @@ import numpy as np
 from legato._util.errors import OutOfMemoryError
 from legato.ir.dtypes import HostArray
 from legato.ir.graph import TensorType
+
+#: Is called whenever this thread reads an array to the host.
+read_watcher: ContextVar[Callable[[], None] | None] = ContextVar("legato_reads", default=None)
 
 
 class Storage(ABC):
@@ -32,6 +37,8 @@ class Storage(ABC):
         """Wait for the elements, and copy them to `host`, which has their shape and dtype."""
 
     def read(self, type: TensorType) -> HostArray:
+        if watcher := read_watcher.get():
+            watcher()
         try:
             host = np.empty(type.static_shape, type.dtype)
         except MemoryError:
