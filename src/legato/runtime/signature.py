@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from legato._util.errors import ArgumentError, DTypeError, Error
 from legato.ir import dtypes
 from legato.ir.dim import Dim
@@ -20,6 +22,8 @@ from legato.runtime.runner import symbol_of
 DynamicAxes: TypeAlias = Mapping[str, Mapping[int, str | Dim]]
 #: For each traced parameter, the pytree that it holds.
 Structures: TypeAlias = tuple[tuple[str, pytrees.Structure], ...]
+
+_LEAF = pytrees.flatten(0)[1]
 
 
 @dataclass(frozen=True, init=False)
@@ -107,6 +111,10 @@ class Signature:
     ) -> None:
         self.name, self.parameters = name, parameters
         self.static = self.names("static_argnames", static)
+        listed = parameters.parameters.values()
+        self._positional = [x.name for x in listed if x.kind <= x.POSITIONAL_OR_KEYWORD]
+        #: How many arguments have been seen to make a valid call, with each given by position.
+        self._fitting_counts: set[int] = set()
 
     def names(self, option: str, names: Collection[str]) -> frozenset[str]:
         """`names`, which must be parameters."""
@@ -121,25 +129,38 @@ class Signature:
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         """A parameter that is left out keeps its default, untraced."""
+        given = self._bind(args, kwargs)
+        structures, leaves, numbers, trees = [], [], [], []
+        for name, value in given.items():
+            if name in self.static:
+                continue
+            found, structure = ([value], _LEAF) if type(value) is Array else pytrees.flatten(value)
+            structures.append((name, structure))
+            trees.append(value)
+            for x in found:
+                if isinstance(x, Array):
+                    leaves.append(x)
+                    numbers.append(x._exact is not None)
+                else:
+                    leaves.append(self._leaf(name, x))
+                    numbers.append(conversion.number_kind(x) is not None)
+        static = {name: value for name, value in given.items() if name in self.static}
+        return Arguments(tuple(structures), leaves, tuple(numbers), static, _orders(trees))
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not kwargs and len(args) in self._fitting_counts:
+            return dict(zip(self._positional, args, strict=False))
         try:
             given = self.parameters.bind(*args, **kwargs).arguments
         except TypeError as error:
             raise DTypeError(f"{self.name}: {error}") from None
-        structures, leaves, numbers = [], [], []
-        for name, value in given.items():
-            if name not in self.static:
-                found, structure = pytrees.flatten(value)
-                structures.append((name, structure))
-                leaves += [x if isinstance(x, Array) else self._leaf(name, x) for x in found]
-                numbers += [
-                    (x._exact if isinstance(x, Array) else conversion.number_kind(x)) is not None
-                    for x in found
-                ]
-        static = {name: value for name, value in given.items() if name in self.static}
-        orders = _orders([given[name] for name, _ in structures])
-        return Arguments(tuple(structures), leaves, tuple(numbers), static, orders)
+        if not kwargs and len(args) <= len(self._positional):
+            self._fitting_counts.add(len(args))
+        return given
 
     def _leaf(self, name: str, leaf: Any) -> Any:
+        if type(leaf) is float or (type(leaf) is int and abs(leaf) < 1 << 63):
+            return np.array(leaf, type(leaf))
         leaf = conversion.readable(leaf)
         if isinstance(leaf, Array | Spec):
             return leaf

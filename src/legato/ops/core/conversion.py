@@ -29,6 +29,8 @@ _NUMBER_KINDS: dict[type, Kind] = {
     float: "float",
     complex: "complex",
 }
+# A number below this overflows no dtype of floats, so converting it needs no care.
+_FITS_ANY_FLOAT = 60000
 
 
 def _infer_cast(x: TensorType, *, dtype: DType) -> TensorType:
@@ -108,6 +110,9 @@ def require_within(exact: Array, low: int, high: int, message: str) -> Array:
 
 def to_host(data: Any, dtype: DType | None = None) -> HostArray:
     """`data` as a NumPy array of a supported dtype, which may share its memory."""
+    is_small = type(data) in (int, float) and abs(data) < _FITS_ANY_FLOAT
+    if is_small and dtype is not None and dtypes.is_inexact(dtype):
+        return np.asarray(np.asarray(data), dtype)
     try:
         with np.errstate(over="ignore", invalid="ignore"):
             host = np.asarray(data)
@@ -271,6 +276,17 @@ def promote(*values: Any, inexact: bool = False, device: str | None = None) -> l
         x if number_kind(x) or isinstance(x, list | tuple) else beside(x, device) for x in values
     )
     return [beside(x, device, dtype) for x in items]
+
+
+def number_beside(number: Any, x: Any, inexact: bool) -> Array | None:
+    """What `promote` makes of `number`, if `x` is an eager array that it leaves as it is."""
+    if type(x) is not Array or x._storage is None or current_builder.get():
+        return None
+    dtype = x._type.dtype
+    fits = dtypes.is_inexact(dtype) or (type(number) is int and dtype.kind in "iu" and not inexact)
+    if fits and type(number) in (int, float):
+        return evaluator().place(to_host(number, dtype), x._storage.device_name)
+    return None
 
 
 def _typed(x: Any) -> Any:

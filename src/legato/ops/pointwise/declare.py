@@ -20,6 +20,7 @@ from legato.ops.core.apply import apply
 from legato.ops.core.arguments import broadcast_shapes
 from legato.ops.core.array import Array, ArrayLike
 from legato.ops.core.definition import FREE, Given, Operand, Primitive, Sample, Site
+from legato.ops.core.replay import replayed
 
 FLOAT: tuple[Kind, ...] = ("float",)
 INEXACT: tuple[Kind, ...] = ("float", "complex")
@@ -65,6 +66,7 @@ def elementwise(
     operand. An op that it does not suit, such as a linear one, gives `jvp` instead.
     """
     arity = scalar.__code__.co_argcount
+    inexact = "int" not in kinds and "float" in kinds
 
     def infer(*operands: TensorType) -> TensorType:
         dtype = operands[0].dtype
@@ -80,11 +82,21 @@ def elementwise(
         value = form(*(ex.widen(x(broadcast_index(at.index, x.shape))) for x in operands))
         return ex.cast(value, at.type.dtype)
 
+    @replayed
+    def on_arrays(*operands: Any) -> Array:
+        return apply(op, *operands)
+
     def function(*operands: ArrayLike) -> Array:
         if len(operands) != arity:
             wanted = " and ".join(inspect.signature(function).parameters)
             raise DTypeError(f"{name} takes {wanted}, but was given {len(operands)} operands")
-        inexact = "int" not in kinds and "float" in kinds
+        if arity == 2:
+            # A number that is new at each call defeats a replay, until it is an array.
+            x1, x2 = operands
+            if (second := conversion.number_beside(x2, x1, inexact)) is not None:
+                return on_arrays(x1, second)
+            if (first := conversion.number_beside(x1, x2, inexact)) is not None:
+                return on_arrays(first, x2)
         numbers = [conversion.number_kind(x) for x in operands]
         if all(numbers) and any(isinstance(x, Array) for x in operands):
             # Arithmetic on traced Python numbers gives another, as it would in Python.
