@@ -14,7 +14,7 @@ class HostControl:
     def __init__(self, context, launches):
         self.context, self.launches = context, launches
 
-    def queue(self, addresses, stream):
+    def queue(self, addresses, stream, pdl):
         for stretch in stretches(self.context, self.launches, addresses):
             for launch in stretch:
                 launch.issue(stream, addresses)

@@ -41,7 +41,6 @@ from legato.ir.dtypes import (
     uint64,
 )
 from legato.ir.dtypes import bool_ as bool
-from legato.ops.core.replay import replay_ops as _replay_ops
 from legato.ops.control.scan import fori_loop, scan
 from legato.ops.control.while_cond import cond, while_loop
 from legato.ops.core.apply import install as _install
@@ -51,6 +50,7 @@ from legato.ops.core.autocast import autocast, matmul_precision
 from legato.ops.core.conversion import asarray, astype, result_type
 from legato.ops.core.dtype_info import can_cast, finfo, iinfo, isdtype
 from legato.ops.core.markers import checkpoint, stop_gradient
+from legato.ops.core.replay import replay_ops as _replay_ops
 from legato.ops.indexing.dynamic_slice import dynamic_slice, dynamic_update_slice
 from legato.ops.indexing.gather import take, take_along_axis
 from legato.ops.indexing.nonzero_unique import (

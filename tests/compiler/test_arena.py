@@ -3,7 +3,7 @@ import pytest
 import legato as lg
 from legato.backends.cpu.backend import CpuBackend
 from legato.compiler.fusion.tasks import Origin
-from legato.compiler.memory.arena import Layout, check_layout, lay_out
+from legato.compiler.memory.arena import check_stacking, lay_out
 from legato.compiler.pipeline import build_plan
 from legato.compiler.plan import Buffer, LaunchStep, Loop
 
@@ -30,17 +30,25 @@ def test_a_chain_of_products_needs_room_for_two_at_any_size():
 def test_the_checker_finds_a_buffer_overwritten_while_live():
     a, b = Buffer("arena", 8), Buffer("arena", 8)
     steps = [run([], [a]), run([], [b]), run([a, b], [OUTSIDE])]
-    check_layout(steps, Layout({a: range(8), b: range(8, 16)}))
+    check_stacking(steps, {a: (), b: (a,)})
     with pytest.raises(lg.CompileError, match="overlap"):
-        check_layout(steps, Layout({a: range(8), b: range(7, 15)}))
+        check_stacking(steps, {a: (), b: ()})
     with pytest.raises(lg.CompileError, match="overlap"):
-        check_layout([run([], [a]), run([a], [b])], Layout({a: range(8), b: range(8)}))
+        check_stacking([run([], [a]), run([a], [b])], {a: (), b: ()})
+
+
+def test_the_checker_finds_an_overlap_that_only_some_sizes_have():
+    a, b, spacer = Buffer("arena", 8), Buffer("arena", 8), Buffer("arena", lg.Dim("n"))
+    steps = [run([], [a]), run([], [b]), run([a, b], [OUTSIDE])]
+    check_stacking(steps, {a: (), spacer: (a,), b: (spacer,)})
+    with pytest.raises(lg.CompileError, match="overlap"):
+        check_stacking(steps, {a: (), spacer: (), b: (spacer,)})
 
 
 def test_the_checker_knows_that_a_loop_comes_round_again():
     a, b = Buffer("arena", 8), Buffer("arena", 8)
     body = (run([a], [OUTSIDE]), run([], [b]), run([b], [OUTSIDE]))
-    shared = Layout({a: range(8), b: range(8)})
-    check_layout([run([], [a]), *body], shared)
+    shared = {a: (), b: ()}
+    check_stacking([run([], [a]), *body], shared)
     with pytest.raises(lg.CompileError, match="overlap"):
-        check_layout([run([], [a]), Loop(OUTSIDE, body, ORIGIN)], shared)
+        check_stacking([run([], [a]), Loop(OUTSIDE, body, ORIGIN)], shared)

@@ -57,6 +57,22 @@ def test_memory_that_does_not_fit_is_refused_before_anything_runs(place):
     assert call(foreign, x) == [[[1, 1], [1, 1]]]
 
 
+def test_a_bound_call_takes_addresses(place):
+    foreign = extend.Foreign(lg.jit(lambda x: x[1:] * 2).compile(lg.Spec(["n"])))
+    x, results = torch.arange(3.0, device=place), []
+
+    def allocate(specs):
+        results.extend(torch.empty(spec.shape, device=place) for spec in specs)
+        return [result.data_ptr() for result in results]
+
+    foreign.bind([lg.Spec([3])])([x.data_ptr()], allocate)
+    assert [result.tolist() for result in results] == [[2, 4]]
+    with pytest.raises(lg.SharingError, match="aligned"):
+        foreign.bind([lg.Spec([2])])([x.data_ptr() + 1], allocate)
+    with pytest.raises(lg.DTypeError):
+        foreign.bind([lg.Spec([3], lg.int32)])
+
+
 def test_a_misaligned_array_and_a_donating_program_are_refused(cpu):
     misaligned = np.frombuffer(bytearray(9), np.float32, offset=1)
     with pytest.raises(lg.SharingError, match="aligned"):

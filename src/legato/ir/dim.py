@@ -90,9 +90,10 @@ class Quotient(Atom):
         self.operands, self.strict = (top, bottom), strict
 
     def evaluate(self, sizes: Mapping[str, int]) -> int:
-        if self.strict and not evaluate(self.operands[1], sizes):
+        top, bottom = evaluate(self.operands[0], sizes), evaluate(self.operands[1], sizes)
+        if self.strict and not bottom:
             raise ShapeError(zero_divisor(*self.operands))
-        return super().evaluate(sizes)
+        return top // max(bottom, 1)
 
     def rebuild(self, *operands: Size) -> Size:
         return floordiv(*operands)
@@ -112,6 +113,10 @@ class Extremum(Atom):
         super().__init__(f"{name}({key(a)},{key(b)})", low, high, variables(a) | variables(b))
         self.name = name
         self.operands = (a, b)
+
+    def evaluate(self, sizes: Mapping[str, int]) -> int:
+        a, b = evaluate(self.operands[0], sizes), evaluate(self.operands[1], sizes)
+        return min(a, b) if self.name == "min" else max(a, b)
 
     def rebuild(self, *operands: Size) -> Size:
         return (minimum if self.name == "min" else maximum)(*operands)
@@ -326,10 +331,12 @@ def product(sizes: Iterable[Size]) -> Size:
 def evaluate(size: Size, sizes: Mapping[str, int]) -> int:
     if not isinstance(size, Dim):
         return size
-    return sum(
-        factor * math.prod(atom.evaluate(sizes) for atom in term)
-        for term, factor in size.terms.items()
-    )
+    total = 0
+    for term, factor in size.terms.items():
+        for atom in term:
+            factor *= atom.evaluate(sizes)
+        total += factor
+    return total
 
 
 def evaluator(sizes: Mapping[str, int]) -> Callable[[Size], int]:
@@ -364,7 +371,7 @@ def replace(size: Size, lookup: Callable[[Atom], Size | None]) -> Size:
 
 def same(a: Size, b: Size) -> bool:
     """Whether two sizes are provably equal. Unlike `==`, never raises."""
-    return key(a) == key(b)
+    return a == b if type(a) is type(b) is int else key(a) == key(b)
 
 
 def same_shape(a: Shape, b: Shape) -> bool:
@@ -394,6 +401,8 @@ def bounds(size: Size) -> tuple[float, float]:
 def at_least(a: Size, b: Size) -> bool:
     """Whether `a >= b` is provable."""
     slack = a - b
+    if type(slack) is int:
+        return slack >= 0
     if bounds(slack)[0] >= 0:
         return True
     # Put each subtracted atom at its ceiling: `n - 1 - i` is then seen to be at least 0.

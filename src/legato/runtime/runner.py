@@ -32,7 +32,7 @@ class Binding:
     constant_bytes: int
 
     def run(self, arrays: Sequence[Array], donated: frozenset[int] = frozenset()) -> list[Array]:
-        storages = [array._held() for array in arrays]
+        storages = [array._storage or array._held() for array in arrays]
         if not donated:
             return list(map(Array, self.output_types, self.launcher.call(storages)))
         repeated = (
@@ -103,9 +103,9 @@ class _Renewed:
     """A launcher that is bound again whenever its runner has compiled again."""
 
     def __init__(self, runner: Runner, sizes: Mapping[str, int]) -> None:
-        self._runner = runner
-        self._bind = functools.lru_cache(maxsize=1)(lambda executable: executable.bind(sizes))
-        self._bind(runner.executable)
+        self._runner, self._sizes = runner, sizes
+        executable = runner.executable
+        self._bound = executable, executable.bind(sizes)
 
     def call(self, inputs: Sequence[Storage]) -> Sequence[Storage]:
         return self._current().call(inputs)
@@ -114,8 +114,10 @@ class _Renewed:
         self._current().call_at(addresses, stream)
 
     def _current(self) -> Launcher:
-        launcher: Launcher = self._bind(self._runner.executable)
-        return launcher
+        executable, bound = self._runner.executable, self._bound
+        if executable is not bound[0]:
+            self._bound = bound = executable, executable.bind(self._sizes)
+        return bound[1]
 
 
 def solve_sizes(
@@ -124,6 +126,8 @@ def solve_sizes(
     """The values of the named sizes that make inputs of the `wanted` types be of those `given`."""
     sizes: dict[str, int] = {}
     for name, type, actual in zip(names, wanted, given, strict=True):
+        if actual is type:
+            continue
         mismatch = f"{name} is {actual}, but the program takes {type}"
         if actual.dtype != type.dtype:
             raise DTypeError(mismatch)

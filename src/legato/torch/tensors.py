@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 import legato as lg
 from legato import extend
@@ -25,6 +25,7 @@ TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 _GPU_ALIGNMENT = 256
 # DLPack's number for the stream that PyTorch calls 0.
 _DEFAULT_STREAM = 1
+_CALLS_KEPT = 256
 
 
 class InputError(lg.OutOfRangeError, RuntimeError):
@@ -106,7 +107,9 @@ class TensorProgram:
     """A program that takes and gives flat lists of tensors, as work on PyTorch's current stream."""
 
     def __init__(self, program: lg.Program, device: torch.device) -> None:
-        self.program, self._foreign, self._device = program, extend.Foreign(program), device
+        self.program, self._device = program, device
+        bind = functools.partial(_bind, extend.Foreign(program), device)
+        self._bind = functools.lru_cache(_CALLS_KEPT)(bind)
 
     def __call__(self, tensors: Iterable[Tensor]) -> list[Tensor]:
         device, stream = self._device, None
@@ -119,18 +122,28 @@ class TensorProgram:
             stream = torch._C._cuda_getCurrentRawStream(device.index) or _DEFAULT_STREAM
         results: list[Tensor] = []
 
-        def allocate(specs: Sequence[lg.Spec]) -> list[Any]:
+        def allocate(specs: Sequence[lg.Spec]) -> list[int]:
             for spec in specs:
                 dtype = TORCH_DTYPES[spec.dtype]
                 results.append(torch.empty(spec.shape, dtype=dtype, device=device))
-            return list(map(to_dlpack, results))
+            return [x.data_ptr() for x in results]
 
-        capsules = [to_dlpack(x if is_usable(x) else _dense_copy(x)) for x in tensors]
+        dense = [x if is_usable(x) else _dense_copy(x) for x in tensors]
+        call = self._bind(tuple([(x.shape, x.dtype, x.device) for x in dense]))
         try:
-            self._foreign(capsules, allocate, stream=stream)
+            call([x.data_ptr() for x in dense], allocate, stream=stream)
         except lg.OutOfRangeError as error:
             raise InputError(error.message, detail=error.detail, source=error.source) from None
         return results
+
+
+def _bind(
+    foreign: extend.Foreign, device: torch.device, kinds: Sequence[tuple[Any, Any, torch.device]]
+) -> Callable[..., None]:
+    for _, _, place in kinds:
+        if place.type != device.type or (place.type == "cuda" and place != device):
+            raise lg.ArgumentError(f"an array on {place} was used with {device}")
+    return foreign.bind([lg.Spec(tuple(shape), as_dtype(dtype)) for shape, dtype, _ in kinds])
 
 
 def _dense_copy(tensor: Tensor) -> Tensor:

@@ -52,7 +52,7 @@ def test_each_models_plans_agree_with_the_reference(op, arch):
     static = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
     for executable in (runner.executable for runner in program._loaded.runners):
         for variant in variants(executable.plan):
-            if module := executable.modules.get(variant.source):
+            if module := executable.kernels.modules.get(variant.source):
                 declared = ok(cu.cuFuncGetAttribute(static, function_of(module, variant.name)))
                 assert declared + variant.shared_bytes <= Target.of(arch).smem_per_block
 

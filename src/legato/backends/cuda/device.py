@@ -52,6 +52,12 @@ class CudaDevice(Device):
         return storage
 
     def upload(self, host: HostArray) -> CudaStorage:
+        if (nbytes := host.nbytes) <= SMALL_BYTES:
+            # It goes in the command stream, from a private copy: pinned memory would be read later.
+            content, stream = host.tobytes(), self.context.stream
+            return self._filled(
+                nbytes, lambda to: ok(cu.cuMemcpyHtoDAsync(to, content, nbytes, stream))
+            )
         storage, wait = self.send(host)
         wait()
         return storage
@@ -59,9 +65,7 @@ class CudaDevice(Device):
     def send(self, host: HostArray) -> tuple[CudaStorage, Callable[[], None]]:
         context, nbytes = self.context, host.nbytes
         if nbytes <= SMALL_BYTES:
-            # It goes in the command stream, from a private copy: pinned memory would be read later.
-            rest = host.tobytes(), nbytes, context.stream
-            return self._filled(nbytes, lambda to: ok(cu.cuMemcpyHtoDAsync(to, *rest))), landed
+            return self.upload(host), landed
         context.enter()
         with context.lock:
             context.arena.reserve(0)

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from legato._util.source import user_source
@@ -14,61 +14,68 @@ from legato.backends.common.device import (
     Ranges,
     Stepper,
 )
-from legato.backends.common.module_cache import Module
-from legato.backends.cuda.codegen.kernel import Kernel
-from legato.backends.cuda.driver.context import Context, function_of
+from legato.backends.cuda.bound_plan import BoundPlan, LoadedKernels
+from legato.backends.cuda.driver.context import Context
 from legato.backends.cuda.driver.cublas_preload import preload
 from legato.backends.cuda.driver.launch.graph_cache import (
     SHARED_GRAPHS_KEPT,
+    Borrow,
     Direct,
     Graphs,
     Operand,
+    UpdatedGraphs,
     replayer,
 )
 from legato.backends.cuda.driver.launch.host_control_flow import stretches
 from legato.backends.cuda.driver.launch.launches import (
     Argument,
     Conditional,
-    KernelLaunch,
     Launch,
     LibraryLaunch,
-    PlainLaunch,
     RuntimeArgument,
-    check_parameters,
 )
-from legato.backends.cuda.driver.launch.tensor_maps import EncodedTensorMap
 from legato.backends.cuda.driver.launch.timing import time_launches
 from legato.backends.cuda.driver.memory.pool import block_size
 from legato.backends.cuda.driver.memory.storage import CudaStorage
-from legato.backends.cuda.driver.sync.error_flags import Checkpoint
-from legato.backends.cuda.nvrtc import SET_CONDITION, all_sources
+from legato.backends.cuda.driver.sync.error_flags import Checkpoint, ErrorFlag
+from legato.backends.cuda.nvrtc import all_sources
 from legato.compiler.fusion.tasks import LibraryGemm
-from legato.compiler.memory.arena import lay_out
-from legato.compiler.plan import Buffer, LaunchStep, Loop, Plan, Step, has_loops, runs
+from legato.compiler.plan import Buffer, Plan, has_loops, runs
 from legato.compiler.schedule.dependencies import Footprint
-from legato.ir import dim
 
 
 class CudaExecutable(Executable):
+    """It holds all that does not depend on sizes, so that binding has little left to do."""
+
     plan: Plan
 
     def __init__(
         self, context: Context, plan: Plan, constants: Constants, saved: Mapping[str, bytes]
     ) -> None:
-        self.context, self.plan, self.constants, self._saved = context, plan, constants, saved
-        #: The kernels loaded so far, which stay for as long as this does.
-        self.modules: dict[str, Module] = {}
+        self.context, self.plan, self.constants = context, plan, constants
         for storage in constants.values():
             storage.check_errors()
+        self.kernels = LoadedKernels(context, plan, saved)
+        self.checks, self.has_loops = plan.checks, has_loops(plan.steps)
+        # An eager op is shared by all the lines that use it.
+        self.lineless = any(origin.source is None for origin in self.checks.values())
+        self.donates = any(buffer.home == "input" for buffer in plan.outputs)
+        self.fresh = [buffer for buffer in plan.outputs if buffer.home == "output"]
+        #: Where each of a call's own arrays is in its list of addresses. The error flag is next.
+        self.numbers = {buffer: n for n, buffer in enumerate([*plan.inputs, *self.fresh])}
+        self.results = [self.numbers[buffer] for buffer in plan.outputs]
+        self.addresses: dict[Buffer, Argument] = {
+            **{buffer: RuntimeArgument(number) for buffer, number in self.numbers.items()},
+            **{buffer: storage.address for buffer, storage in constants.items()},
+        }
+        self.updated_graphs = UpdatedGraphs(context)
 
-    def load(self, sources: Iterable[str]) -> None:
-        self.context.enter()
-        if missing := [source for source in sources if source not in self.modules]:
-            for source, module in self.context.load(missing, self._saved).items():
-                self.modules.setdefault(source, module)
+    @functools.cached_property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.context.discard)
 
     def warmup(self) -> None:
-        self.load(all_sources(self.plan))
+        self.kernels.load(all_sources(self.plan))
         matmuls = (run.call for run in runs(self.plan.steps))
         preload(self.context, [call for call in matmuls if isinstance(call, LibraryGemm)])
 
@@ -83,171 +90,138 @@ class _Binding:
     """A plan with its sizes resolved. Inputs, new outputs and the error flag move between calls."""
 
     def __init__(self, executable: CudaExecutable, sizes: Mapping[str, int]) -> None:
-        plan, context = executable.plan, executable.context
-        self._context, self._checks = context, plan.checks
-        self._evaluate = dim.evaluator(sizes)
-        # Identical layers share one call object.
-        calls = {id(run.call): run.call for run in runs(plan.steps)}
-        self._variants = {n: x.choose(sizes) for n, x in calls.items() if isinstance(x, Kernel)}
-        self._matmuls = {
-            n: x.call.bound(sizes) for n, x in calls.items() if isinstance(x, LibraryGemm)
-        }
-        # An eager op is shared by all the lines that use it.
-        self._lineless = any(origin.source is None for origin in self._checks.values())
-        self._constants, self._modules = executable.constants, executable.modules
-        self._loops = has_loops(plan.steps)
-        self._donates = any(buffer.home == "input" for buffer in plan.outputs)
-        fresh = [buffer for buffer in plan.outputs if buffer.home == "output"]
-        numbers = {buffer: n for n, buffer in enumerate([*plan.inputs, *fresh])}
-        self._fresh_blocks = [block_size(self._evaluate(buffer.nbytes)) for buffer in fresh]
-        self._results = [numbers[buffer] for buffer in plan.outputs]
-        self._error_flag = RuntimeArgument(len(numbers))
-
-        self._plan, self._layout = plan, lay_out(plan, sizes)
-        self._addresses: dict[Buffer, Argument] = {
-            **{buffer: RuntimeArgument(number) for buffer, number in numbers.items()},
-            **{buffer: storage.address for buffer, storage in self._constants.items()},
-        }
-        control = [SET_CONDITION for step in plan.steps if not isinstance(step, LaunchStep)]
-        executable.load([*(variant.source for variant in self._variants.values()), *control])
-        outputs = set(plan.outputs)
-        self._operands = [
-            Operand(self._evaluate(b.nbytes), b.home == "input", b in outputs) for b in numbers
-        ]
-        with context.lock:
-            context.external_streams.settle()
+        self._executable, self._context = executable, executable.context
+        self._is_dynamic = bool(sizes)
+        self._bound = bound = BoundPlan(executable.plan, executable.kernels, sizes)
+        self._fresh_blocks = [block_size(bound.evaluate(x.nbytes)) for x in executable.fresh]
+        self._arena_bytes = bound.layout.nbytes
+        self._needs_flag = bool(executable.checks or executable.has_loops)
+        self._has_run = False
+        with self._context.lock:
+            self._context.external_streams.settle()
             self._place()
 
     def _place(self) -> None:
         """Make the launches for where the arena is now."""
-        start = self._context.arena.address
-        self._addresses |= {x: start + span.start for x, span in self._layout.ranges.items()}
+        executable, start = self._executable, self._context.arena.address
         for cached in ("_replayer", "_for_others"):
             self.__dict__.pop(cached, None)
-        self._runs: dict[PlainLaunch, LaunchStep] = {}
-        self._steps = tuple(self._launches(self._plan.steps))
+        error_flag = RuntimeArgument(len(executable.numbers))
+        self._steps, self._runs = self._bound.launches(executable.addresses, start, error_flag)
         self._arena_start = start
 
     def _reserve_arena(self) -> None:
         arena = self._context.arena
-        arena.reserve(self._layout.nbytes)
-        if arena.address != self._arena_start and self._layout.nbytes:
+        arena.reserve(self._arena_bytes)
+        if arena.address != self._arena_start and self._arena_bytes:
             self._place()
+
+    def _operands(self) -> list[Operand]:
+        outputs, evaluate = set(self._executable.plan.outputs), self._bound.evaluate
+        return [
+            Operand(evaluate(x.nbytes), x.home == "input", x in outputs)
+            for x in self._executable.numbers
+        ]
+
+    def _borrow(self, caller: str) -> Borrow | None:
+        kind = caller, self._bound.clusters
+        update = functools.partial(self._executable.updated_graphs.updated_to, kind=kind)
+        return update if self._is_dynamic else None
 
     @functools.cached_property
     def _replayer(self) -> Direct | Graphs:
-        return replayer(self._context, self._steps, self._operands)
+        return replayer(self._context, self._steps, self._operands(), self._borrow("call"))
+
+    @functools.cached_property
+    def _prefetched(self) -> list[int]:
+        """The inputs that a kernel may read before the call before this one has ended."""
+        numbers = self._executable.numbers
+        return [
+            numbers[buffer]
+            for run in (self._runs.values() if isinstance(self._replayer, Direct) else ())
+            for slot, buffer in zip(run.job.input_slots, run.reads, strict=True)
+            if slot in run.job.invariant and buffer in numbers
+        ]
 
     @functools.cached_property
     def _for_others(self) -> tuple[Direct | Graphs, Checkpoint | None]:
         """What queues `call_at`, and the point in it by which every index has been checked."""
-        context, steps, checkpoint = self._context, list(self._steps), None
+        steps, checkpoint = list(self._steps), None
         if checks := [n for n, step in enumerate(steps) if self._checks_indices(step)]:
-            checkpoint = Checkpoint(context.discard)
-            plain = (x for x in map(steps.__getitem__, checks) if not isinstance(x, Conditional))
-            written = [span for launch in plain for span in launch.footprint.writes]
-            steps.insert(
-                checks[-1] + 1, LibraryLaunch(checkpoint.record, (), Footprint(written, ()))
-            )
-        return replayer(context, steps, self._operands, SHARED_GRAPHS_KEPT), checkpoint
+            checkpoint = self._executable.checkpoint
+            plain = [x for x in map(steps.__getitem__, checks) if not isinstance(x, Conditional)]
+
+            def footprint() -> Footprint:
+                return Footprint([span for x in plain for span in x.footprint().writes], ())
+
+            steps.insert(checks[-1] + 1, LibraryLaunch(checkpoint.record, (), footprint))
+        operands, borrow = self._operands(), self._borrow("call_at")
+        return replayer(self._context, steps, operands, borrow, SHARED_GRAPHS_KEPT), checkpoint
 
     def _checks_indices(self, launch: Launch) -> bool:
         if isinstance(launch, Conditional):
             return any(map(self._checks_indices, itertools.chain(*launch.bodies)))
         return bool(self._runs[launch].check_id)
 
-    def _footprint(self, run: LaunchStep, *scratch: range) -> Footprint:
-        def span(buffer: Buffer) -> range:
-            address = self._addresses[buffer]
-            # A call's own arrays, which never overlap one that is written, count as far below 0.
-            start = -(address.number + 1) << 48 if isinstance(address, RuntimeArgument) else address
-            return range(start, start + self._evaluate(buffer.nbytes))
-
-        return Footprint(list(map(span, run.reads)), [*map(span, run.writes), *scratch])
-
-    def _launches(self, steps: Sequence[Step]) -> Iterator[Launch]:
-        for step in steps:
-            if isinstance(step, LaunchStep):
-                for launch in self._launch(step):
-                    self._runs[launch] = step
-                    yield launch
-            else:
-                blocks = (step.body,) if isinstance(step, Loop) else (step.then, step.otherwise)
-                bodies = tuple(tuple(self._launches(block)) for block in blocks)
-                error_flag = self._error_flag if isinstance(step, Loop) else 0
-                decider = function_of(self._modules[SET_CONDITION], "set_condition")
-                yield Conditional(self._addresses[step.predicate], bodies, error_flag, decider)
-
-    def _launch(self, run: LaunchStep) -> Iterator[PlainLaunch]:
-        """The launch for `run`, unless it has nothing to write."""
-        arguments = [self._addresses[buffer] for buffer in run.buffers]
-        if isinstance(run.call, LibraryGemm):
-            call = self._matmuls[id(run.call)]
-            if call.batch * call.m * call.n:
-                matmul = self._context.cublas.matmul(
-                    call, run.call.operand_dtype, run.call.result_dtype
-                )
-                scratch = self._context.cublas.scratch(matmul.workspace_bytes)
-                yield LibraryLaunch(
-                    matmul, (scratch.start, *arguments), self._footprint(run, scratch)
-                )
-            return
-        variant = self._variants[id(run.call)]
-        if blocks := self._evaluate(variant.blocks):
-            arguments += map(self._evaluate, variant.sizes)
-            arguments += [self._error_flag, run.check_id] if run.check_id else []
-            function = function_of(self._modules[variant.source], variant.name)
-            if not variant.ours:
-                check_parameters(function, variant.name, len(arguments))
-            yield KernelLaunch(
-                function,
-                blocks,
-                variant.threads,
-                arguments,
-                self._footprint(run),
-                variant.ours,
-                variant.shared_bytes,
-                [
-                    (EncodedTensorMap(x, self._evaluate), arguments[x.buffer])
-                    for x in variant.tensor_maps
-                ],
-            )
-
     def call(
-        self, inputs: Sequence[CudaStorage], queue: Callable[[list[int], Any], None] | None = None
+        self,
+        inputs: Sequence[CudaStorage],
+        queue: Callable[[list[int], Any, bool], None] | None = None,
     ) -> list[CudaStorage]:
-        context = self._context
+        context, executable = self._context, self._executable
         timeline = context.timeline
         context.enter()
         with context.lock:
             # An arena that cannot shrink in place can only be given back before it is needed.
             context.arena.reserve(0)
-            storages = [*inputs, *[CudaStorage.new(context, size) for size in self._fresh_blocks]]
-            self._reserve_arena()
-            addresses = [storage.address for storage in storages]
-            inherited = [flag for flags in {x.error_flags: None for x in inputs} for flag in flags]
-            error_flags = context.error_flags.unresolved(inherited) if inherited else ()
-            flag = context.error_flags.take(self._checks) if self._checks or self._loops else None
+            storages, addresses = [*inputs], []
+            for size in self._fresh_blocks:
+                storages.append(CudaStorage.new(context, size))
+            if self._arena_bytes:
+                self._reserve_arena()
+            inherited: dict[tuple[ErrorFlag, ...], None] = {}
+            for storage in storages:
+                addresses.append(storage.address)
+                if storage.error_flags:
+                    inherited[storage.error_flags] = None
+            error_flags = (
+                context.error_flags.unresolved(itertools.chain(*inherited)) if inherited else ()
+            )
+            flag = context.error_flags.take(executable.checks) if self._needs_flag else None
             if flag:
-                flag.caller = user_source() if self._lineless else None
+                flag.caller = user_source() if executable.lineless else None
                 addresses.append(flag.address)
                 error_flags += (flag,)
+            # Work that is still queued may be writing what a kernel prefetches. At the first call
+            # that includes the constants.
+            pdl = self._has_run
+            for number in self._prefetched:
+                pdl &= storages[number].seqno <= timeline.serialized
             timeline.mark()
             try:
-                (queue or self._replayer.queue)(addresses, context.stream)
+                (queue or self._replayer.queue)(addresses, context.stream, pdl)
+                if not pdl:
+                    self._note_serialized()
             finally:
                 # Even work that is queued only in part must keep its arrays from being reused.
                 seqno = timeline.advance()
                 if flag:
                     flag.seqno = seqno
-            if flag and self._loops:
+            if flag and executable.has_loops:
                 context.waiter.watch(flag)
-            for needed in error_flags if self._donates else ():
+            for needed in error_flags if executable.donates else ():
                 needed.spared = True
-        results = [storages[number] for number in self._results]
-        for storage in results:
-            storage.seqno, storage.error_flags = seqno, error_flags
+            results = []
+            for number in executable.results:
+                storage = storages[number]
+                storage.seqno, storage.error_flags = seqno, error_flags
+                results.append(storage)
         return results
+
+    def _note_serialized(self) -> None:
+        self._has_run = True
+        if self._prefetched:  # So there was a kernel of ours, and it had no PDL.
+            self._context.timeline.serialized = self._context.timeline.queued
 
     def call_at(self, addresses: list[int], stream: int | None) -> None:
         context = self._context
@@ -255,10 +229,11 @@ class _Binding:
         with context.lock:
             self._reserve_arena()
             replay, checkpoint = self._for_others
-            flag = context.error_flags.take(self._checks) if self._checks or self._loops else None
+            flag = context.error_flags.take(self._executable.checks) if self._needs_flag else None
             host = context.external_streams.enter(stream)
             try:
-                replay.queue([*addresses, flag.address] if flag else addresses, host)
+                # No PDL, since nothing is known of the other library's last kernel.
+                replay.queue([*addresses, flag.address] if flag else addresses, host, False)
             finally:
                 seqno = context.external_streams.exit(stream)
                 if flag:
@@ -269,7 +244,7 @@ class _Binding:
 
     def warm_up(self, inputs: Sequence[CudaStorage], ranges: Ranges) -> list[CudaStorage]:
         # With no graph, since not every profiler can tell which range a node was captured in.
-        def queue(addresses: list[int], stream: Any) -> None:
+        def queue(addresses: list[int], stream: Any, pdl: bool) -> None:
             for stretch in stretches(self._context, self._steps, addresses):
                 for launch in stretch:
                     with ranges[self._runs[launch]]:
@@ -280,7 +255,7 @@ class _Binding:
     def time(self, inputs: Sequence[CudaStorage], ranges: Ranges) -> list[KernelTime]:
         times: list[KernelTime] = []
 
-        def queue(addresses: list[int], stream: Any) -> None:
+        def queue(addresses: list[int], stream: Any, pdl: bool) -> None:
             around = {launch: ranges[run] for launch, run in self._runs.items()}
             timed = time_launches(self._context, self._steps, addresses, around)
             times.extend(KernelTime(self._runs[launch], seconds) for launch, seconds in timed)
@@ -289,7 +264,7 @@ class _Binding:
         return times
 
     def _finish(
-        self, inputs: Sequence[CudaStorage], queue: Callable[[list[int], Any], None]
+        self, inputs: Sequence[CudaStorage], queue: Callable[[list[int], Any, bool], None]
     ) -> list[CudaStorage]:
         for storage in inputs:
             storage.check_errors()

@@ -4,6 +4,7 @@ import bisect
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -16,6 +17,9 @@ from legato.ir import dim
 ALIGNMENT = 256
 # Larger estimates count as this, so that their sums fit in 64 bits.
 _MAX_TYPICAL = 1 << 44
+
+#: Buffers from the bottom up, each with those that it must lie above.
+Stacking: TypeAlias = Mapping[Buffer, tuple[Buffer, ...]]
 
 
 def aligned(nbytes: int) -> int:
@@ -52,7 +56,7 @@ def lifetimes(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
     return spans
 
 
-def plan_stacking(steps: Sequence[Step]) -> dict[Buffer, tuple[Buffer, ...]]:
+def plan_stacking(steps: Sequence[Step]) -> Stacking:
     """Decide, for typical sizes, which of any two buffers that are live together lies lower.
 
     Only neighbours are listed. The rest follows from them.
@@ -70,7 +74,9 @@ def plan_stacking(steps: Sequence[Step]) -> dict[Buffer, tuple[Buffer, ...]]:
         for above in live[place : place + 1]:
             below[above].append(buffer)
         live.insert(place, buffer)
-    return {buffer: tuple(below[buffer]) for buffer in sorted(spans, key=offsets.__getitem__)}
+    stacking = {buffer: tuple(below[buffer]) for buffer in sorted(spans, key=offsets.__getitem__)}
+    check_stacking(steps, stacking)
+    return stacking
 
 
 def _first_fit(spans: Mapping[Buffer, tuple[int, int]]) -> dict[Buffer, int]:
@@ -97,67 +103,66 @@ class Layout:
     """The byte range of each arena buffer for particular sizes."""
 
     ranges: Mapping[Buffer, range]
-
-    @property
-    def nbytes(self) -> int:
-        return max((span.stop for span in self.ranges.values()), default=0)
+    nbytes: int
 
 
 def lay_out(plan: Plan, sizes: Mapping[str, int]) -> Layout:
     ranges: dict[Buffer, range] = {}
-    evaluate = dim.evaluator(sizes)
+    evaluate, top = dim.evaluator(sizes), 0
     for buffer, below in plan.stacking.items():
-        start = aligned(max([ranges[other].stop for other in below], default=0))
-        ranges[buffer] = range(start, start + evaluate(buffer.nbytes))
-    layout = Layout(ranges)
-    check_layout(plan.steps, layout)
-    return layout
+        floor = 0
+        for other in below:
+            if ranges[other].stop > floor:
+                floor = ranges[other].stop
+        start = aligned(floor)
+        ranges[buffer] = span = range(start, start + evaluate(buffer.nbytes))
+        if span.stop > top:
+            top = span.stop
+    return Layout(ranges, top)
 
 
-def check_layout(steps: Sequence[Step], layout: Layout) -> None:
-    """Raise if any launch could read bytes that another buffer has overwritten.
+def _apart(stacking: Stacking, bits: Mapping[Buffer, int]) -> dict[Buffer, int]:
+    """For each buffer, the bits of those that lie wholly above or below it at every size."""
+    lower, higher = dict.fromkeys(stacking, 0), dict.fromkeys(stacking, 0)
+    for buffer, below in stacking.items():
+        for other in below:
+            lower[buffer] |= lower[other] | bits[other]
+    for buffer, below in reversed(list(stacking.items())):
+        for other in below:
+            higher[other] |= higher[buffer] | bits[buffer]
+    return {buffer: lower.pop(buffer) | higher.pop(buffer) for buffer in stacking}
+
+
+def check_stacking(steps: Sequence[Step], stacking: Stacking) -> None:
+    """Raise if, at any sizes, a launch could read bytes that another buffer has overwritten.
 
     This plays the steps through, each loop until a trip spoils nothing more, and
-    does not rely on `lifetimes`.
+    does not rely on `lifetimes`. Sets of buffers are bit masks.
     """
-    ranges = {buffer: span for buffer, span in layout.ranges.items() if span}
+    bits = {buffer: 1 << n for n, buffer in enumerate(stacking)}
+    apart = _apart(stacking, bits)
+    stored = {buffer for buffer in stacking if not dim.same(buffer.nbytes, 0)}
 
-    def start(buffer: Buffer) -> int:
-        return ranges[buffer].start
+    def need(buffers: Iterable[Buffer], intact: int, step: Step) -> None:
+        if any(buffer in stored and not intact & bits[buffer] for buffer in buffers):
+            ops = ", ".join(step.origin.ops)
+            raise CompileError(f"invalid memory plan: live buffers overlap at {ops}")
 
-    def stop(buffer: Buffer) -> int:
-        return ranges[buffer].stop
-
-    # `intact` holds buffers that do not overlap, from the bottom up.
-    def overlapping(buffer: Buffer, intact: list[Buffer]) -> slice:
-        first = bisect.bisect_right(intact, start(buffer), key=stop)
-        return slice(first, bisect.bisect_left(intact, stop(buffer), first, key=start))
-
-    def need(buffers: Iterable[Buffer], intact: list[Buffer], step: Step) -> None:
-        for buffer in buffers:
-            if buffer in ranges and intact[overlapping(buffer, intact)] != [buffer]:
-                ops = ", ".join(step.origin.ops)
-                raise CompileError(f"invalid memory plan: live buffers overlap at {ops}")
-
-    def common(some: list[Buffer], others: list[Buffer]) -> list[Buffer]:
-        return list(filter(set(others).__contains__, some))
-
-    def play(block: Sequence[Step], before: list[Buffer]) -> list[Buffer]:
-        intact = before.copy()
+    def play(block: Sequence[Step], intact: int) -> int:
         for step in block:
             if isinstance(step, LaunchStep):
                 need(step.reads + step.updates, intact, step)
-                for written in filter(ranges.__contains__, step.writes):
-                    intact[overlapping(written, intact)] = [written]
+                for written in filter(stored.__contains__, step.writes):
+                    intact = intact & apart[written] | bits[written]
                 need(step.buffers, intact, step)
                 continue
             need([step.predicate], intact, step)
             if isinstance(step, Loop):
-                while (kept := common(intact, play(step.body, intact))) != intact:
+                while (kept := intact & play(step.body, intact)) != intact:
                     intact = kept
                     need([step.predicate], intact, step)
             else:
-                intact = common(play(step.then, intact), play(step.otherwise, intact))
+                intact = play(step.then, intact) & play(step.otherwise, intact)
         return intact
 
-    play(steps, [])
+    play(steps, 0)

@@ -4,7 +4,6 @@ Nothing changes hands, so an array costs a few microseconds where `from_dlpack` 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from legato._util.errors import ArgumentError, DTypeError, SharingError
@@ -12,6 +11,7 @@ from legato._util.lru import Lru
 from legato.backends.common.device import Device
 from legato.ir.graph import TensorType
 from legato.ops.core import dlpack
+from legato.ops.core.arguments import as_int
 from legato.ops.core.array import Array
 from legato.runtime.devices import get_device
 from legato.runtime.program import Program
@@ -35,17 +35,36 @@ def borrow(capsule: Any, /, *, device: str | None = None) -> Array:
     return Array(type, target.adopt(address, int(type.nbytes), None))
 
 
-@dataclass(frozen=True)
 class _Call:
-    binding: Binding | DeferredBinding
-    types: Sequence[TensorType]
+    """A program for arguments of known types."""
 
+    def __init__(
+        self, device: Device, binding: Binding | DeferredBinding, types: Sequence[TensorType]
+    ) -> None:
+        self._device, self._binding, self._types = device, binding, types
+        self._results: tuple[Sequence[TensorType] | None, Sequence[Spec]] = None, ()
 
-class _Results:
-    def __init__(self, types: Sequence[TensorType]) -> None:
-        self.specs = tuple(Spec(type.shape, type.dtype) for type in types)
-        #: Those of the last memory that was found to suit them.
-        self.outlines: tuple[dlpack.Outline, ...] | None = None
+    def __call__(
+        self,
+        addresses: list[int],
+        allocate: Callable[[Sequence[Spec]], list[int]],
+        *,
+        stream: int | None = None,
+    ) -> None:
+        device, binding = self._device, self._binding
+        _require_aligned(device, addresses, self._types)
+        if isinstance(binding, DeferredBinding):
+            device.follow(stream)
+            pairs = zip(addresses, self._types, strict=True)
+            arrays = [Array(t, device.adopt(at, int(t.nbytes), None)) for at, t in pairs]
+            binding, operands = binding.run_up_to_last(arrays)
+            addresses = [operand._held().address for operand in operands]
+        types, results = binding.output_types, self._results
+        if results[0] is not types:
+            self._results = results = types, tuple(Spec(x.shape, x.dtype) for x in types)
+        targets = allocate(results[1])
+        _require_aligned(device, targets, types)
+        binding.launcher.call_at(addresses + targets, stream)
 
 
 class Foreign:
@@ -58,7 +77,7 @@ class Foreign:
             raise ArgumentError("Foreign: the program must not take donated arguments")
         self._traced, self._loaded = program._traced, program._loaded
         self._calls: Lru[_Call] = Lru(_CALLS_KEPT)
-        self._results: Lru[_Results] = Lru(_CALLS_KEPT)
+        self._types: Lru[tuple[TensorType, ...]] = Lru(_CALLS_KEPT)
 
     def __call__(
         self,
@@ -74,43 +93,45 @@ class Foreign:
         work on `stream`, and later work there follows it, so memory may be freed in that stream's
         order. A bad index raises here: the host waits until the last index has been checked.
         """
-        device = self._loaded.device
-        addresses, outlines = _peek_all(capsules)
-        call = self._calls.find(outlines) or self._calls.keep(outlines, self._prepare(outlines))
-        _require_aligned(device, addresses, call.types)
-        binding = call.binding
-        if isinstance(binding, DeferredBinding):
-            device.follow(stream)
-            pairs = zip(addresses, call.types, strict=True)
-            arrays = [Array(t, device.adopt(at, int(t.nbytes), None)) for at, t in pairs]
-            binding, operands = binding.run_up_to_last(arrays)
-            addresses = [operand._held().address for operand in operands]
+        allocated: list[Any] = []  # A capsule may be all that keeps its memory alive.
 
-        types = binding.output_types
-        results = self._results.find(types) or self._results.keep(types, _Results(types))
-        allocated = allocate(results.specs)
-        targets, outlines = _peek_all(allocated)
-        if outlines != results.outlines:
-            if (given := tuple(_type_on(device, x) for x in outlines)) != types:
+        def addresses_for(specs: Sequence[Spec]) -> list[int]:
+            allocated.extend(allocate(specs))
+            addresses, given = self._peek(allocated)
+            if [(x.shape, x.dtype) for x in given] != [(x.shape, x.dtype) for x in specs]:
+                types = tuple(map(_type_of, specs))
                 raise ArgumentError(f"Foreign: the results are {types}, but allocate gave {given}")
-            results.outlines = outlines
-        _require_aligned(device, targets, types)
-        binding.launcher.call_at(addresses + targets, stream)
+            return addresses
 
-    def _prepare(self, outlines: Sequence[dlpack.Outline]) -> _Call:
+        addresses, types = self._peek(capsules)
+        self._call_for(types)(addresses, addresses_for, stream=stream)
+
+    def bind(self, specs: Sequence[Spec]) -> Callable[..., None]:
+        """The call for arguments like `specs`, with an address in place of each capsule.
+
+        It is quicker, as it takes on trust that the memory is on the device and of those shapes.
+        """
+        return self._call_for(tuple(map(_type_of, specs)))
+
+    def _call_for(self, types: tuple[TensorType, ...]) -> _Call:
+        return self._calls.find(types) or self._calls.keep(types, self._prepare(types))
+
+    def _prepare(self, types: Sequence[TensorType]) -> _Call:
         wanted = [value.type for value in self._traced.graph.inputs]
-        if len(outlines) != len(wanted):
-            raise ArgumentError(f"the program takes {len(wanted)} arrays, not {len(outlines)}")
-        types = [_type_on(self._loaded.device, outline) for outline in outlines]
-        return _Call(self._loaded.bind(solve_sizes(self._traced.owners, wanted, types)), types)
+        if len(types) != len(wanted):
+            raise ArgumentError(f"the program takes {len(wanted)} arrays, not {len(types)}")
+        binding = self._loaded.bind(solve_sizes(self._traced.owners, wanted, types))
+        return _Call(self._loaded.device, binding, types)
+
+    def _peek(self, capsules: Sequence[Any]) -> tuple[list[int], tuple[TensorType, ...]]:
+        seen, device = list(map(dlpack.peek, capsules)), self._loaded.device
+        outlines = tuple([outline for _, outline in seen])
+        types = self._types.get(outlines, lambda: tuple(_type_on(device, x) for x in outlines))
+        return [address for address, _ in seen], types
 
 
-def _peek_all(capsules: Sequence[Any]) -> tuple[list[int], tuple[dlpack.Outline, ...]]:
-    addresses, outlines = [], []
-    for address, outline in map(dlpack.peek, capsules):
-        addresses.append(address)
-        outlines.append(outline)
-    return addresses, tuple(outlines)
+def _type_of(spec: Spec) -> TensorType:
+    return TensorType((as_int("Foreign", "a size", n) for n in spec.shape), spec.dtype)
 
 
 def _type_on(device: Device, outline: dlpack.Outline) -> TensorType:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from legato.compiler.fusion.tasks import Job
@@ -87,10 +87,13 @@ class Kernel:
         return self.choose(sizes).name
 
     def choose(self, sizes: Mapping[str, int]) -> Variant:
+        return self.variant_for(dim.evaluator(sizes))
+
+    def variant_for(self, evaluate: Callable[[Size], int]) -> Variant:
         return next(
             variant
             for variant in self.variants
-            if all(dim.evaluate(condition, sizes) >= 0 for condition in variant.conditions)
+            if all(evaluate(condition) >= 0 for condition in variant.conditions)
         )
 
 

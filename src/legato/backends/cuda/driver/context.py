@@ -71,7 +71,8 @@ class Context:
         """Make the context current in this thread. Comes before any other use, the lock's too."""
         if self._forked:
             raise DeviceError(FORKED)
-        ok(cu.cuCtxSetCurrent(self.handle))
+        if (result := cu.cuCtxSetCurrent(self.handle))[0]:
+            ok(result)
 
     def discard(self, destroy: Callable[[Any], Any], handle: Any) -> None:
         """Destroy `handle` later: work may be using it, and finalizers run even in a capture."""

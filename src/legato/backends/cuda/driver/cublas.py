@@ -1,6 +1,7 @@
 """GEMMs through cuBLASLt, which is loaded on first use."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import re
@@ -52,23 +53,33 @@ def library() -> ModuleType:
     return cublasLt  # type: ignore[no-any-return]
 
 
-def _set(setter: Callable[..., None], handle: int, attribute: int, value: int, dtype: Any) -> None:
-    cell = np.array(value, dtype)
-    setter(handle, attribute, cell.ctypes.data, cell.nbytes)
+def _set(setter: Callable[..., None], handle: int, attribute: int, value: int, nbytes: int) -> None:
+    cell = ctypes.c_int64(value)  # A narrower value is the low end of it.
+    setter(handle, attribute, ctypes.addressof(cell), nbytes)
+
+
+@functools.cache
+def _preference(workspace: int, alignments: tuple[int, ...]) -> int:
+    """There are few, and they last as long as the process."""
+    lt = library()
+    names, preference = lt.MatmulPreferenceAttribute, int(lt.matmul_preference_create())
+    prefer = functools.partial(_set, lt.matmul_preference_set_attribute, preference)
+    prefer(names.MAX_WORKSPACE_BYTES, workspace, 8)
+    # Any other way to add the parts of a split sum narrows them, or uses atomics.
+    prefer(names.REDUCTION_SCHEME_MASK, lt.ReductionScheme.COMPUTE_TYPE, 4)
+    for operand, alignment in zip("ABCD", alignments, strict=True):
+        prefer(names[f"MIN_ALIGNMENT_{operand}_BYTES"], alignment, 4)
+    return preference
 
 
 def _describe(offer: HostArray) -> Algorithm:
-    lt = library()
-    names, cell, written = (
-        lt.MatmulAlgoConfigAttribute,
-        np.zeros(1, np.int32),
-        np.zeros(1, np.uintp),
-    )
+    lt, algorithm = library(), offer.ctypes.data
+    names, cell, written = lt.MatmulAlgoConfigAttribute, ctypes.c_int32(), ctypes.c_size_t()
+    places = ctypes.addressof(cell), ctypes.sizeof(cell), ctypes.addressof(written)
 
     def get(attribute: int) -> int:
-        places = (cell.ctypes.data, cell.nbytes, written.ctypes.data)
-        lt.matmul_algo_config_get_attribute(offer.ctypes.data, attribute, *places)
-        return int(cell[0])
+        lt.matmul_algo_config_get_attribute(algorithm, attribute, *places)
+        return cell.value
 
     return Algorithm(
         get(names.ID), get(names.SPLITK_NUM), _stage_sizes().get(get(names.STAGES_ID), 1)
@@ -123,7 +134,8 @@ class Matmul:
             (lt.MatmulDescAttribute.TRANSB, call.a.transposed),
             (lt.MatmulDescAttribute.EPILOGUE, epilogue),
         ):
-            _set(lt.matmul_desc_set_attribute, self._desc, attribute, value, np.int32)
+            _set(lt.matmul_desc_set_attribute, self._desc, attribute, value, 4)
+        self._bias, self._bias_attribute = 0, lt.MatmulDescAttribute.BIAS_POINTER
         if call.bias:
             self._set_bias(cublas.workspace)  # The choice of algorithm looks at its alignment.
 
@@ -131,16 +143,21 @@ class Matmul:
         matrices = [
             (call.b, call.k, call.n, operands),
             (call.a, call.m, call.k, operands),
-            *[(dense, call.m, call.n, result)] * 2,
+            (dense, call.m, call.n, result),
         ]
+        # The residual lies as the result does.
         self._layouts = [self._layout(*matrix) for matrix in matrices]
+        self._layouts.append(self._layouts[-1])
         alignments = [self._alignment(matrix, dtype) for matrix, _, _, dtype in matrices]
-        self._choose(alignments, operands)
+        self._choose([*alignments, alignments[-1]], operands)
+        # The algorithm is the first member of an offer.
+        self._algorithm, self._alpha = self._choice.ctypes.data, self._scales.ctypes.data
 
     def _set_bias(self, address: int) -> None:
-        lt = library()
-        attribute = lt.MatmulDescAttribute.BIAS_POINTER
-        _set(lt.matmul_desc_set_attribute, self._desc, attribute, address, np.uint64)
+        if address != self._bias:
+            self._bias = 0  # In case this is interrupted.
+            _set(library().matmul_desc_set_attribute, self._desc, self._bias_attribute, address, 8)
+            self._bias = address
 
     def _layout(self, matrix: Any, rows: int, columns: int, dtype: DType) -> int:
         lt = library()
@@ -149,8 +166,8 @@ class Matmul:
         weakref.finalize(self, lt.matrix_layout_destroy, layout)
         if self._call.batch > 1:
             names, setter = lt.MatrixLayoutAttribute, lt.matrix_layout_set_attribute
-            _set(setter, layout, names.BATCH_COUNT, self._call.batch, np.int32)
-            _set(setter, layout, names.STRIDED_BATCH_OFFSET, matrix.batch_stride, np.int64)
+            _set(setter, layout, names.BATCH_COUNT, self._call.batch, 4)
+            _set(setter, layout, names.STRIDED_BATCH_OFFSET, matrix.batch_stride, 8)
         return layout
 
     def _alignment(self, matrix: Any, dtype: DType) -> int:
@@ -192,7 +209,7 @@ class Matmul:
         if splits < 2:
             return False
         setter, algorithm = lt.matmul_algo_config_set_attribute, offer.ctypes.data
-        _set(setter, algorithm, lt.MatmulAlgoConfigAttribute.SPLITK_NUM, splits, np.int32)
+        _set(setter, algorithm, lt.MatmulAlgoConfigAttribute.SPLITK_NUM, splits, 4)
         checked = np.zeros_like(offer)
         try:
             lt.matmul_algo_check(
@@ -204,24 +221,13 @@ class Matmul:
 
     def _ask(self, count: int, workspace: int, alignments: list[int]) -> list[HostArray]:
         lt = library()
-        names = lt.MatmulPreferenceAttribute
-        offers, found = np.zeros(count, lt.matmul_heuristic_result_dtype), np.zeros(1, np.int32)
-        preference = lt.matmul_preference_create()
-        try:
-            prefer = functools.partial(_set, lt.matmul_preference_set_attribute, preference)
-            prefer(names.MAX_WORKSPACE_BYTES, workspace, np.uint64)
-            # Any other way to add the parts of a split sum narrows them, or uses atomics.
-            prefer(names.REDUCTION_SCHEME_MASK, lt.ReductionScheme.COMPUTE_TYPE, np.uint32)
-            for operand, alignment in zip("ABCD", alignments, strict=True):
-                prefer(names[f"MIN_ALIGNMENT_{operand}_BYTES"], alignment, np.uint32)
-            answers = (offers.ctypes.data, found.ctypes.data)
-            with contextlib.suppress(lt.cuBLASLtError):
-                lt.matmul_algo_get_heuristic(
-                    self._cublas.handle, self._desc, *self._layouts, preference, count, *answers
-                )
-        finally:
-            lt.matmul_preference_destroy(preference)
-        return [offers[n : n + 1] for n in range(found[0])]
+        offers, found = np.zeros(count, lt.matmul_heuristic_result_dtype), ctypes.c_int32()
+        question = (self._desc, *self._layouts, _preference(workspace, tuple(alignments)), count)
+        with contextlib.suppress(lt.cuBLASLtError):
+            lt.matmul_algo_get_heuristic(
+                self._cublas.handle, *question, offers.ctypes.data, ctypes.addressof(found)
+            )
+        return [offers[n : n + 1] for n in range(found.value)]
 
     @property
     def algorithm(self) -> Hashable:
@@ -242,17 +248,10 @@ class Matmul:
         if call.bias:
             self._set_bias(rest[0])
         first, second, added, result = self._layouts
-        alpha = self._scales.ctypes.data
+        alpha, residual = self._alpha, rest[-2] if call.residual else out
         library().matmul(
             *(self._cublas.handle, self._desc),
             *(alpha, b + self._offsets[1], first, a + self._offsets[0], second),
-            *(
-                alpha + self._scales.itemsize,
-                rest[-2] if call.residual else out,
-                added,
-                out,
-                result,
-            ),
-            self._choice.ctypes.data,  # The algorithm is the first member.
-            *(workspace, self.workspace_bytes, int(stream)),
+            *(alpha + self._scales.itemsize, residual, added, out, result),
+            *(self._algorithm, workspace, self.workspace_bytes, int(stream)),
         )

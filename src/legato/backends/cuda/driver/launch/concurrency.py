@@ -17,9 +17,9 @@ _MIN_SAVING = 50e-6
 
 def choose_order(launches: Sequence[Launch]) -> Order:
     """A few branches, if that is likely to save time, and else one line."""
-    touched = [launch.footprint for launch in launches if not isinstance(launch, Conditional)]
+    touched = [launch.footprint() for launch in launches if not isinstance(launch, Conditional)]
     costs = [_LAUNCH + _BYTE * sum(map(len, (*f.reads, *f.writes))) for f in touched]
-    # Laying out branches takes longer than all the rest of binding, and most plans are one chain.
+    # Laying out branches takes longer than a capture, and most plans are one chain.
     at_most = sum(costs) - sum(costs[n] for n in chained(touched))
     if len(touched) == len(launches) and at_most > _MIN_SAVING:
         order, duration = in_branches(touched, costs, _BRANCHES)

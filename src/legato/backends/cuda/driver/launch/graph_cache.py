@@ -1,31 +1,39 @@
 """The two ways to queue a bound plan: launch by launch, or as a graph."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from legato._util.lru import Lru
 from legato.backends.cuda.driver.api import cu, ok
 from legato.backends.cuda.driver.context import Context
 from legato.backends.cuda.driver.launch.concurrency import choose_order
-from legato.backends.cuda.driver.launch.graphs import CapturedGraph
+from legato.backends.cuda.driver.launch.graphs import CapturedGraph, GraphExec
 from legato.backends.cuda.driver.launch.launches import (
     Conditional,
     KernelLaunch,
     Launch,
     LibraryLaunch,
+    PlainLaunch,
     RuntimeArgument,
 )
 from legato.backends.cuda.driver.memory.pool import block_size
 from legato.backends.cuda.driver.memory.storage import CudaStorage
+from legato.compiler.schedule.dependencies import Order, in_line
 
-# Up to this many launches cost less from Python than keeping a graph's addresses current.
-_MAX_DIRECT = 2
+# Up to this many launches, with a library's counted twice, cost less from Python than keeping a
+# graph's addresses current. With PDL they also follow the call before more closely than a graph.
+_MAX_DIRECT = 4
 # A library operand that moves between calls is copied if it is no larger than this.
 _MAX_STATIC_BYTES = 4 << 20
+# With fewer launches such a copy would show and a capture is quick, so more graphs are tried first.
+_MIN_LAUNCHES_TO_COPY = 48
+_TOPOLOGIES_KEPT = 16
 _GRAPHS_KEPT = 8
 #: Another library may take one program through all the layers of a model, each with its weights.
 SHARED_GRAPHS_KEPT = 128
+
+Borrow: TypeAlias = Callable[[CapturedGraph], GraphExec]
 
 
 @dataclass(frozen=True)
@@ -38,30 +46,71 @@ class Operand:
 
 
 class Direct:
-    def __init__(self, launches: Sequence[KernelLaunch | LibraryLaunch]) -> None:
-        self._launches = launches
+    def __init__(self, launches: Sequence[PlainLaunch]) -> None:
+        self._launches = [(x.issue, isinstance(x, KernelLaunch)) for x in launches]
 
-    def queue(self, addresses: list[int], stream: Any) -> None:
-        for launch in self._launches:
-            launch.issue(stream, addresses)
+    def queue(self, addresses: list[int], stream: Any, pdl: bool) -> None:
+        """Without `pdl`, none of our kernels starts before all earlier calls have ended."""
+        for issue, is_kernel in self._launches:
+            issue(stream, addresses, pdl)
+            pdl |= is_kernel
+
+
+class UpdatedGraphs:
+    """The graphs that a plan's first call at new sizes updates in place, one for each topology.
+
+    The topology changes where a launch has nothing to do, or cuBLASLt splits K.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._graphs: Lru[GraphExec] = Lru(_TOPOLOGIES_KEPT)
+
+    def updated_to(self, graph: CapturedGraph, kind: Hashable) -> GraphExec:
+        """Launch it before giving up the device's lock. Only graphs of one `kind` share one."""
+        key = kind, graph.node_count
+        found = self._graphs.find(key)
+        if found and found.update(graph.handle):
+            return found
+        self._graphs.forget(key)
+        return self._graphs.keep(key, GraphExec(self._context, graph.handle))
 
 
 class Graphs:
-    """Keeps a graph for each set of addresses that library calls see, and patches the others."""
+    """Keeps a graph for each set of addresses that library calls see, and patches the others.
+
+    With `borrow`, the first call updates another's graph, since these sizes may never come again.
+    """
 
     def __init__(
-        self, context: Context, launches: Sequence[Launch], operands: Sequence[Operand], kept: int
+        self,
+        context: Context,
+        launches: Sequence[Launch],
+        operands: Sequence[Operand],
+        kept: int,
+        borrow: Borrow | None,
     ) -> None:
-        self._order, self._kept = choose_order(launches), kept
         self._context, self._launches, self._operands = context, launches, operands
+        self._kept, self._borrow = kept, borrow
+        self._order: Order | None = None
         self._keyed = sorted(set(_library_operands(launches)))
         #: Small operands that were seen to move, each with the static buffer that stands in for it.
         self._static_buffers: dict[int, CudaStorage] = {}
+        self._captures_before_copying = _GRAPHS_KEPT * (len(launches) < _MIN_LAUNCHES_TO_COPY)
         self._graphs: Lru[CapturedGraph] = Lru(kept)
         self._last_key: tuple[int, ...] | None = None
 
-    def queue(self, addresses: list[int], stream: Any) -> None:
+    def queue(self, addresses: list[int], stream: Any, pdl: bool) -> None:
+        """A graph starts when all earlier calls have ended, whatever `pdl` allows."""
         seen, key = self._view(addresses)
+        if self._borrow:
+            borrow, self._borrow, self._last_key = self._borrow, None, key
+            borrow(self._capture(key, seen, in_line(len(self._launches)))).launch(stream)
+            return
+        if self._order is None:
+            self._order = choose_order(self._launches)
+            if self._order != in_line(len(self._launches)):
+                self._graphs = Lru(self._kept)
         graph = self._graphs.find(key)
         if graph is None:
             self._give_static_buffers(key)
@@ -69,7 +118,7 @@ class Graphs:
                 # The pool is in our stream's order.
                 self._context.external_streams.hand_to(int(stream))
             seen, key = self._view(addresses)
-            graph = self._graphs.find(key) or self._graphs.keep(key, self._capture(seen))
+            graph = self._graphs.find(key) or self._capture(key, seen, self._order)
         self._last_key = key
 
         for number in self._static_buffers:
@@ -80,12 +129,14 @@ class Graphs:
             if self._operands[number].is_output:
                 self._copy(number, seen[number], addresses[number], stream)
 
-    def _capture(self, addresses: list[int]) -> CapturedGraph:
+    def _capture(self, key: Hashable, addresses: list[int], order: Order) -> CapturedGraph:
         context = self._context
         context.collect()
-        return context.pool.make_room_for(
-            None, lambda: CapturedGraph(context, self._launches, addresses, self._order)
+        graph = context.pool.make_room_for(
+            None, lambda: CapturedGraph(context, self._launches, addresses, order)
         )
+        self._captures_before_copying -= 1
+        return self._graphs.keep(key, graph)
 
     def _view(self, addresses: list[int]) -> tuple[list[int], tuple[int, ...]]:
         """The addresses that the graph sees, and those of them that choose the graph."""
@@ -95,6 +146,8 @@ class Graphs:
         return seen, tuple([seen[number] for number in self._keyed])
 
     def _give_static_buffers(self, key: tuple[int, ...]) -> None:
+        if self._captures_before_copying > 0:
+            return
         previous = self._last_key or key
         for number, new, old in zip(self._keyed, key, previous, strict=True):
             nbytes = self._operands[number].nbytes
@@ -119,9 +172,11 @@ def replayer(
     context: Context,
     launches: Sequence[Launch],
     operands: Sequence[Operand],
+    borrow: Borrow | None,
     kept: int = _GRAPHS_KEPT,
 ) -> Direct | Graphs:
     plain = [launch for launch in launches if not isinstance(launch, Conditional)]
-    if len(plain) == len(launches) <= _MAX_DIRECT:
+    cost = len(plain) + sum(isinstance(launch, LibraryLaunch) for launch in plain)
+    if len(plain) == len(launches) and cost <= _MAX_DIRECT:
         return Direct(plain)
-    return Graphs(context, launches, operands, kept)
+    return Graphs(context, launches, operands, kept, borrow)

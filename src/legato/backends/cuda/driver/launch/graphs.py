@@ -12,9 +12,10 @@ from typing import Any
 from legato.backends.cuda.driver.api import cu, ok
 from legato.backends.cuda.driver.context import Context
 from legato.backends.cuda.driver.launch.launches import Conditional, KernelLaunch, Launch
-from legato.compiler.schedule.dependencies import Footprint, Order, in_line
+from legato.compiler.schedule.dependencies import Order, in_line
 
 _KERNEL = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL
+_UPDATE_REFUSED = cu.CUresult.CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE
 _THREAD_LOCAL = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
 
 
@@ -29,6 +30,30 @@ def capturing(stream: Any, graph: Any) -> Iterator[Any]:
     ok(ended)
 
 
+class GraphExec:
+    """An instantiated graph. A change to it affects only the launches that are queued later."""
+
+    def __init__(self, context: Context, graph: Any) -> None:
+        self.handle = context.pool.make_room_for(None, lambda: ok(cu.cuGraphInstantiate(graph, 0)))
+        weakref.finalize(self, context.discard, cu.cuGraphExecDestroy, self.handle)
+        context.graphs += 1
+
+    def update(self, graph: Any) -> bool:
+        """Make it do what `graph` does. False if the two differ by more than their parameters."""
+        result = cu.cuGraphExecUpdate(self.handle, graph)
+        if result[0] == _UPDATE_REFUSED:
+            return False
+        ok(result)
+        return True
+
+    def upload(self, stream: Any) -> None:
+        """Do ahead of time what the first launch would."""
+        ok(cu.cuGraphUpload(self.handle, stream))
+
+    def launch(self, stream: Any) -> None:
+        ok(cu.cuGraphLaunch(self.handle, stream))
+
+
 class CapturedGraph:
     """Make and launch it under the device's lock."""
 
@@ -39,19 +64,22 @@ class CapturedGraph:
         self._addresses = list(addresses)
         # For each runtime argument, the nodes of our kernels that use it.
         self._users: list[list[tuple[KernelLaunch, Any]]] = [[] for _ in addresses]
-        graph = ok(cu.cuGraphCreate(0))
-        weakref.finalize(self, context.discard, cu.cuGraphDestroy, graph)
-        self._record(graph, launches, order, depth=0)
-        self._executable = ok(cu.cuGraphInstantiate(graph, 0))
-        weakref.finalize(self, context.discard, cu.cuGraphExecDestroy, self._executable)
-        context.graphs += 1
+        self._executable: GraphExec | None = None
+        self.handle = ok(cu.cuGraphCreate(0))
+        weakref.finalize(self, context.discard, cu.cuGraphDestroy, self.handle)
+        self._record(self.handle, launches, order, depth=0)
 
-    def upload(self, stream: Any) -> None:
-        """Do ahead of time what the first launch would."""
-        ok(cu.cuGraphUpload(self._executable, stream))
+    @property
+    def node_count(self) -> int:
+        return int(ok(cu.cuGraphGetNodes(self.handle, 0))[1])
+
+    def instantiate(self) -> GraphExec:
+        self._executable = self._executable or GraphExec(self._context, self.handle)
+        return self._executable
 
     def launch(self, addresses: list[int], stream: Any) -> None:
         """Only addresses that no library call uses may differ from those it was captured with."""
+        executable = self._executable or self.instantiate()
         if addresses != self._addresses:
             moved = list(
                 itertools.compress(itertools.count(), map(operator.ne, addresses, self._addresses))
@@ -60,28 +88,36 @@ class CapturedGraph:
             for number in moved:
                 self._addresses[number] = 0
             for launch, node in {id(user): user for n in moved for user in self._users[n]}.values():
-                launch.patch(self._executable, node, addresses)
+                launch.patch(executable.handle, node, addresses)
             self._addresses = addresses.copy()
-        ok(cu.cuGraphLaunch(self._executable, stream))
+        executable.launch(stream)
 
     def _record(self, graph: Any, launches: Sequence[Launch], order: Order, depth: int) -> None:
+        # A launch follows the one before it anyway, so only forks and joins need to know nodes.
+        jumps = {n: earlier for n, earlier in enumerate(order) if earlier != (n - 1,) * (n > 0)}
+        ends: dict[int, Any] = dict.fromkeys(itertools.chain(*jumps.values()))
+        #: For each launch so far, whether its last node is a kernel.
+        kernels: list[bool] = []
         with capturing(self._context.capture_stream(depth), graph) as stream:
-            ends: list[Any] = []
-            for launch, earlier in zip(launches, order, strict=True):
-                nodes = [ends[n] for n in earlier]
-                _follow(stream, nodes)
-                after_kernel = len(nodes) == 1 and ok(cu.cuGraphNodeGetType(nodes[0])) == _KERNEL
+            for number, (launch, earlier) in enumerate(zip(launches, order, strict=True)):
+                if number in jumps:
+                    _follow(stream, [ends[n] for n in earlier])
+                after_kernel = len(earlier) == 1 and kernels[earlier[0]]
                 if isinstance(launch, KernelLaunch):
                     self._kernel(launch, stream, after_kernel)
                 elif isinstance(launch, Conditional):
                     self._conditional(launch, graph, stream, after_kernel, depth)
                 else:
                     launch.issue(stream, self._addresses)
-                ends.append(_last_node(stream))
+                kernels.append(
+                    isinstance(launch, KernelLaunch)
+                    or ok(cu.cuGraphNodeGetType(_last_node(stream))) == _KERNEL
+                )
+                if number in ends:
+                    ends[number] = _last_node(stream)
 
     def _kernel(self, launch: KernelLaunch, stream: Any, after_kernel: bool) -> None:
-        pdl = after_kernel and launch.waits and self._context.target.has_pdl
-        (launch.issue_with_pdl if pdl else launch.issue)(stream, self._addresses)
+        launch.issue(stream, self._addresses, pdl=after_kernel)
         if launch.runtime_arguments:
             user = launch, _last_node(stream)
             for _, number in launch.runtime_arguments:
@@ -93,7 +129,7 @@ class CapturedGraph:
         context, looping = self._context, len(launch.bodies) == 1
         handle = ok(cu.cuGraphConditionalHandleCreate(graph, context.handle, 0, 0))
         arguments = [launch.predicate, int(handle), launch.error_flag]
-        decide = KernelLaunch(launch.decider, 1, 1, arguments, Footprint((), ()))
+        decide = KernelLaunch(launch.decider, arguments)
         self._kernel(decide, stream, after_kernel)
 
         kinds = cu.CUgraphConditionalNodeType

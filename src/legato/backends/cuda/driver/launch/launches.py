@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from legato._util.errors import CompileError
 from legato.backends.cuda.driver.api import cu, ok
-from legato.backends.cuda.driver.launch.tensor_maps import EncodedTensorMap
+from legato.backends.cuda.driver.launch.tensor_maps import Geometry, descriptor
 from legato.backends.cuda.target import MAX_THREADS, PORTABLE_CLUSTER
 from legato.compiler.schedule.dependencies import Footprint
 
 _MAX_SHARED = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_PDL = cu.CUlaunchAttribute()
+_PDL.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+_PDL.value.programmaticStreamSerializationAllowed = 1
 
 
 @dataclass(frozen=True)
@@ -31,88 +34,114 @@ def resolve(argument: Argument, addresses: Sequence[int]) -> int:
     return addresses[argument.number] if isinstance(argument, RuntimeArgument) else argument
 
 
+def no_footprint() -> Footprint:
+    return Footprint((), ())
+
+
+class KernelConfig:
+    """A kernel with its grid, which identical layers share. Use it under the device's lock."""
+
+    __slots__ = ("_configs", "_stream", "blocks", "function", "has_pdl", "shared_bytes", "threads")
+
+    def __init__(
+        self, function: Any, blocks: int, threads: int, shared_bytes: int, has_pdl: bool
+    ) -> None:
+        self.function, self.blocks, self.threads = function, blocks, threads
+        self.shared_bytes = shared_bytes
+        #: Whether it waits for the kernel before it, on a GPU where it can start before that ends.
+        self.has_pdl = has_pdl
+        self._configs: dict[bool, Any] = {}
+        self._stream: Any = None
+
+    def on(self, stream: Any, pdl: bool) -> Any:
+        """The driver's description of a launch."""
+        if stream is not self._stream:
+            self._configs, self._stream = {}, stream
+        config = self._configs.get(pdl)
+        if config is None:
+            config = self.with_dimensions(cu.CUlaunchConfig())
+            config.hStream = stream
+            if pdl and self.has_pdl:
+                config.attrs, config.numAttrs = [_PDL], 1
+            self._configs[pdl] = config
+        return config
+
+    def with_dimensions(self, struct: Any) -> Any:
+        struct.gridDimX, struct.gridDimY, struct.gridDimZ = self.blocks, 1, 1
+        struct.blockDimX, struct.blockDimY, struct.blockDimZ = self.threads, 1, 1
+        struct.sharedMemBytes = self.shared_bytes
+        return struct
+
+
 class KernelLaunch:
+    """`tensor_maps` are the last arguments, each with that one which is its buffer."""
+
+    __slots__ = (
+        *("_config", "_descriptors", "_moving_maps", "_node_params", "_pointers", "_table"),
+        *("_values", "footprint", "runtime_arguments"),
+    )
+
     def __init__(
         self,
-        function: Any,
-        blocks: int,
-        threads: int,
+        config: KernelConfig,
         arguments: Sequence[Argument],
-        footprint: Footprint,
-        waits: bool = True,
-        shared_bytes: int = 0,
-        tensor_maps: Sequence[tuple[EncodedTensorMap, Argument]] = (),
+        footprint: Callable[[], Footprint] = no_footprint,
+        tensor_maps: Sequence[tuple[Geometry, Argument]] = (),
     ) -> None:
-        """`tensor_maps` are the last arguments, each with that one which is its buffer."""
-        self._tensor_maps = tensor_maps
-        self._shared_bytes = shared_bytes
-        if shared_bytes:
-            ok(cu.cuFuncSetAttribute(function, _MAX_SHARED, shared_bytes))
-        self.footprint = footprint
-        #: Whether it waits for the kernel before it, and so may have PDL.
-        self.waits = waits
-        self._function, self._blocks, self._threads = function, blocks, threads
+        self._config, self.footprint = config, footprint
         #: (argument position, address number)
-        self.runtime_arguments = [
-            (n, x.number) for n, x in enumerate(arguments) if isinstance(x, RuntimeArgument)
-        ]
+        self.runtime_arguments: tuple[tuple[int, int], ...] = ()
         # Each argument has 8 bytes. A narrower one is the low end of them.
-        fixed = [0 if isinstance(x, RuntimeArgument) else x for x in arguments]
-        self._values = (ctypes.c_int64 * len(fixed))(*fixed)
-        first = ctypes.addressof(self._values)
-        pointers = [*range(first, first + 8 * len(fixed), 8), *(x.pointer for x, _ in tensor_maps)]
-        self._pointers = (ctypes.c_void_p * len(pointers))(*pointers)
-        self._table = ctypes.addressof(self._pointers)
+        self._values = array("q")
+        for position, x in enumerate(arguments):
+            if isinstance(x, RuntimeArgument):
+                self.runtime_arguments += ((position, x.number),)
+                x = 0
+            self._values.append(x)
+        first = self._values.buffer_info()[0]
+        self._pointers = array(
+            "Q", range(first, first + 8 * (len(arguments) + len(tensor_maps)), 8)
+        )
+        self._table = self._pointers.buffer_info()[0]
         self._node_params: Any = None
+        self._descriptors: dict[int, object] = {}
+        self._moving_maps: tuple[tuple[int, Geometry, int], ...] = ()
+        for position, (geometry, buffer) in enumerate(tensor_maps, len(arguments)):
+            if isinstance(buffer, RuntimeArgument):
+                self._moving_maps += ((position, geometry, buffer.number),)
+            else:
+                self._describe(position, geometry, buffer)
+
+    def _describe(self, position: int, geometry: Geometry, address: int) -> None:
+        self._descriptors[position] = encoded = descriptor(geometry, address)
+        self._pointers[position] = encoded.pointer
 
     def _fill(self, addresses: Sequence[int]) -> None:
         for position, number in self.runtime_arguments:
             self._values[position] = addresses[number]
-        for tensor_map, buffer in self._tensor_maps:
-            tensor_map.place(resolve(buffer, addresses))
+        for position, geometry, number in self._moving_maps:
+            self._describe(position, geometry, addresses[number])
 
-    def issue(self, stream: Any, addresses: Sequence[int]) -> None:
+    def issue(self, stream: Any, addresses: Sequence[int], pdl: bool = False) -> None:
+        """With `pdl`, programmatic dependent launch, it may start before the last kernel ends."""
         self._fill(addresses)
-        blocks, threads = self._blocks, self._threads
-        ok(
-            cu.cuLaunchKernel(
-                self._function,
-                blocks,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                self._shared_bytes,
-                stream,
-                self._table,
-                0,
-            )
-        )
-
-    def issue_with_pdl(self, stream: Any, addresses: Sequence[int]) -> None:
-        """Programmatic dependent launch: it may start before the kernel before it has finished."""
-        self._fill(addresses)
-        overlap = cu.CUlaunchAttribute()
-        overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        overlap.value.programmaticStreamSerializationAllowed = 1
-        config = self._with_dimensions(cu.CUlaunchConfig())
-        config.hStream, config.attrs, config.numAttrs = stream, [overlap], 1
-        ok(cu.cuLaunchKernelEx(config, self._function, self._table, 0))
+        config = self._config
+        result = cu.cuLaunchKernelEx(config.on(stream, pdl), config.function, self._table, 0)
+        if result[0]:
+            ok(result)
 
     def patch(self, graph: Any, node: Any, addresses: Sequence[int]) -> None:
         """Give the node that this launch became in an instantiated graph new addresses."""
         self._fill(addresses)
         if self._node_params is None:
-            self._node_params = self._with_dimensions(cu.CUDA_KERNEL_NODE_PARAMS())
-            self._node_params.func, self._node_params.kernelParams = self._function, self._table
+            params = self._config.with_dimensions(cu.CUDA_KERNEL_NODE_PARAMS())
+            params.func, params.kernelParams = self._config.function, self._table
+            self._node_params = params
         ok(cu.cuGraphExecKernelNodeSetParams(graph, node, self._node_params))
 
-    def _with_dimensions(self, struct: Any) -> Any:
-        struct.gridDimX, struct.gridDimY, struct.gridDimZ = self._blocks, 1, 1
-        struct.blockDimX, struct.blockDimY, struct.blockDimZ = self._threads, 1, 1
-        struct.sharedMemBytes = self._shared_bytes
-        return struct
+
+def allow_shared_memory(function: Any, nbytes: int) -> None:
+    ok(cu.cuFuncSetAttribute(function, _MAX_SHARED, nbytes))
 
 
 def max_cluster_size(function: Any, shared_bytes: int) -> int:
@@ -120,13 +149,13 @@ def max_cluster_size(function: Any, shared_bytes: int) -> int:
 
     `function` is any kernel with no shared memory or cluster size of its own.
     """
-    ok(cu.cuFuncSetAttribute(function, _MAX_SHARED, shared_bytes))
+    allow_shared_memory(function, shared_bytes)
     config = cu.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = PORTABLE_CLUSTER, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = MAX_THREADS, 1, 1
     config.sharedMemBytes = shared_bytes
     size = int(ok(cu.cuOccupancyMaxPotentialClusterSize(function, config)))
-    ok(cu.cuFuncSetAttribute(function, _MAX_SHARED, 0))
+    allow_shared_memory(function, 0)
     return min(1 << max(size.bit_length() - 1, 0), PORTABLE_CLUSTER)
 
 
@@ -146,11 +175,12 @@ class LibraryLaunch:
 
     #: Takes the stream, then the address of each of `arguments`.
     function: Callable[..., None]
-    arguments: tuple[Argument, ...]
-    footprint: Footprint
+    arguments: tuple[Argument, ...] = ()
+    footprint: Callable[[], Footprint] = no_footprint
 
-    def issue(self, stream: Any, addresses: Sequence[int]) -> None:
-        self.function(stream, *(resolve(argument, addresses) for argument in self.arguments))
+    def issue(self, stream: Any, addresses: Sequence[int], pdl: bool = False) -> None:
+        """Whether its kernels have PDL is up to the library."""
+        self.function(stream, *[resolve(argument, addresses) for argument in self.arguments])
 
 
 @dataclass(frozen=True)
@@ -162,7 +192,7 @@ class Conditional:
     #: An error flag that ends the loop, or 0.
     error_flag: Argument
     #: The kernel of `set_condition.cuh`.
-    decider: Any
+    decider: KernelConfig
 
 
 PlainLaunch: TypeAlias = KernelLaunch | LibraryLaunch

@@ -1,7 +1,12 @@
-"""Encoding TMA descriptors, which kernels take by value."""
+"""Encoding TMA descriptors, which kernels take by value.
+
+A model's layers share a few geometries, and its weights keep their descriptors from one length to
+the next, so both are cached.
+"""
 
 import ctypes
 import functools
+from array import array
 from collections.abc import Callable
 from typing import Any
 
@@ -17,35 +22,56 @@ _DATA_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 _OPTIONS = (0, 3, 3, 0)
 # Stands for an empty buffer, from which nothing is read. The driver refuses a null address.
 _NOWHERE = 256
+_GEOMETRIES_KEPT = 512
+_DESCRIPTORS_KEPT = 4096
 
 
 @functools.cache
 def _encode() -> Any:
-    # The bindings take ten times as long, and a new length encodes every descriptor again.
+    # The bindings take ten times as long.
     return ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled
 
 
-class EncodedTensorMap:
-    """A descriptor for fixed sizes. It is valid once `place` has given it its buffer."""
+class Geometry:
+    """All of a descriptor but its buffer's address. `offset` and `strides` count bytes."""
 
-    def __init__(self, map: TensorMap, evaluate: Callable[[Size], int]) -> None:
-        self._memory = ctypes.create_string_buffer(_BYTES + _ALIGNMENT)
-        #: Where its bytes are on the host.
-        self.pointer = -(-ctypes.addressof(self._memory) // _ALIGNMENT) * _ALIGNMENT
-        rank = len(map.box)
-        self._offset, self._address = evaluate(map.offset) * map.itemsize, -1
-        self._head = ctypes.c_void_p(self.pointer), _DATA_TYPES[map.itemsize], rank
-        self._tail = (
-            (ctypes.c_uint64 * rank)(*(max(evaluate(n), 1) for n in map.extents)),
-            (ctypes.c_uint64 * rank)(*(evaluate(n) * map.itemsize for n in map.strides)),
-            (ctypes.c_uint32 * rank)(*map.box),
-            (ctypes.c_uint32 * rank)(*map.steps),
-            *_OPTIONS,
-        )
+    def __init__(
+        self,
+        itemsize: int,
+        offset: int,
+        extents: tuple[int, ...],
+        strides: tuple[int, ...],
+        box: tuple[int, ...],
+        steps: tuple[int, ...],
+    ) -> None:
+        rank, self._offset = len(box), offset
+        self._head = _DATA_TYPES[itemsize], rank
+        wide, narrow = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
+        self._tail = wide(*extents), wide(*strides), narrow(*box), narrow(*steps), *_OPTIONS
 
-    def place(self, address: int) -> None:
-        if address != self._address:
-            first = ctypes.c_void_p(address + self._offset or _NOWHERE)
-            if status := _encode()(*self._head, first, *self._tail):
-                ok((cu.CUresult(status),))
-            self._address = address
+    def encode(self, pointer: int, address: int) -> None:
+        first = ctypes.c_void_p(address + self._offset or _NOWHERE)
+        if status := _encode()(ctypes.c_void_p(pointer), *self._head, first, *self._tail):
+            ok((cu.CUresult(status),))
+
+
+class Descriptor:
+    """It never changes. Hold it for as long as `pointer`, to its bytes on the host, is in use."""
+
+    __slots__ = ("_memory", "pointer")
+
+    def __init__(self, geometry: Geometry, address: int) -> None:
+        self._memory = array("B", bytes(_BYTES + _ALIGNMENT))
+        self.pointer = -(-self._memory.buffer_info()[0] // _ALIGNMENT) * _ALIGNMENT
+        geometry.encode(self.pointer, address)
+
+
+_geometry = functools.lru_cache(_GEOMETRIES_KEPT)(Geometry)
+descriptor = functools.lru_cache(_DESCRIPTORS_KEPT)(Descriptor)
+
+
+def geometry_of(map: TensorMap, evaluate: Callable[[Size], int]) -> Geometry:
+    extents = tuple([max(evaluate(n), 1) for n in map.extents])
+    strides = tuple([evaluate(n) * map.itemsize for n in map.strides])
+    offset = evaluate(map.offset) * map.itemsize
+    return _geometry(map.itemsize, offset, extents, strides, map.box, map.steps)

@@ -16,7 +16,7 @@ from legato.backends.cuda.driver.context import Context
 from legato.backends.cuda.driver.launch.graphs import CapturedGraph
 from legato.backends.cuda.driver.launch.host_control_flow import stretches
 from legato.backends.cuda.driver.launch.launches import Launch, LibraryLaunch, PlainLaunch
-from legato.compiler.schedule.dependencies import Footprint, in_line
+from legato.compiler.schedule.dependencies import in_line
 
 # Without this flag a captured event is only a dependency, and takes no time stamp.
 _AS_NODE = cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
@@ -46,11 +46,11 @@ def time_launches(
         if stretch not in graphs:
             events[stretch] = _events(context, len(stretch) + 1, cleanup)
             steps = [
-                LibraryLaunch(functools.partial(issue, *pair), (), Footprint((), ()))
+                LibraryLaunch(functools.partial(issue, *pair))
                 for pair in zip((None, *stretch), events[stretch], strict=True)
             ]
             graphs[stretch] = CapturedGraph(context, steps, addresses, in_line(len(steps)))
-            graphs[stretch].upload(context.stream)
+            graphs[stretch].instantiate().upload(context.stream)
         graphs[stretch].launch(addresses, context.stream)
         return _intervals(context, events[stretch])
 

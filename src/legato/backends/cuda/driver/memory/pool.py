@@ -21,6 +21,8 @@ _UPLOADED_AHEAD = 64 << 20
 
 
 def block_size(nbytes: int) -> int:
+    if nbytes <= _MIN_BLOCK:
+        return _MIN_BLOCK
     step = max((1 << nbytes.bit_length()) // (2 * _STEPS_PER_DOUBLING), _MIN_BLOCK)
     return max(-(-nbytes // step), 1) * step
 

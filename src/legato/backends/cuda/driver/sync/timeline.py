@@ -5,7 +5,7 @@ from typing import Any
 
 from legato.backends.cuda.driver.api import cu, new_event, ok
 
-# With this many events outstanding, the finished ones are collected.
+# With this many events outstanding, one query tells whether half of them can be used again.
 _POLL_AFTER = 32
 _NOT_READY = cu.CUresult.CUDA_ERROR_NOT_READY
 
@@ -31,15 +31,25 @@ class Timeline:
         self._spare: list[Any] = []
         self.queued = 0
         self.completed = 0
+        #: No kernel that is queued from now on can start, even by PDL, before this is reached.
+        self.serialized = 0
 
     def mark(self) -> None:
         """Call before queueing work, so that the end of the work before it can be seen."""
-        if self.queued > self.completed and not (self._marks and self._marks[-1][0] == self.queued):
+        marks, queued = self._marks, self.queued
+        if queued > self.completed and not (marks and marks[-1][0] == queued):
             event = self._spare.pop() if self._spare else new_event()
-            ok(cu.cuEventRecord(event, self.stream))
-            self._marks.append((self.queued, event))
-            if len(self._marks) > _POLL_AFTER:
-                self.poll()
+            if (result := cu.cuEventRecord(event, self.stream))[0]:
+                ok(result)
+            marks.append((queued, event))
+            if len(marks) > _POLL_AFTER:
+                self._collect_older_half()
+
+    def _collect_older_half(self) -> None:
+        seqno, event = self._marks[_POLL_AFTER // 2]
+        if seqno <= self.completed or has_finished(cu.cuEventQuery(event)):
+            self.passed(seqno)
+            self._spare += [self._marks.popleft()[1] for _ in range(_POLL_AFTER // 2 + 1)]
 
     def advance(self) -> int:
         """Call after queueing work. Gives its sequence number."""
