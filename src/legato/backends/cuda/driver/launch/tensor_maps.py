@@ -73,5 +73,5 @@ descriptor = functools.lru_cache(_DESCRIPTORS_KEPT)(Descriptor)
 def geometry_of(map: TensorMap, evaluate: Callable[[Size], int]) -> Geometry:
     extents = tuple([max(evaluate(n), 1) for n in map.extents])
     strides = tuple([evaluate(n) * map.itemsize for n in map.strides])
-    offset = evaluate(map.offset) * map.itemsize
-    return _geometry(map.itemsize, offset, extents, strides, map.box, map.steps)
+    offset, box = evaluate(map.offset) * map.itemsize, tuple([evaluate(n) for n in map.box])
+    return _geometry(map.itemsize, offset, extents, strides, box, map.steps)
