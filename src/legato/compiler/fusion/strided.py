@@ -1,9 +1,10 @@
 """Seeing a chain of views as a strided array, which an implementation can read where it lies."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from legato._util.lru import Lru
 from legato.compiler.backend import VECTOR_BYTES
 from legato.compiler.fusion.elements import is_literal, operand_reads
 from legato.compiler.fusion.tasks import Matrix
@@ -14,6 +15,7 @@ from legato.loops.index import Variable, flatten, iterate, stride
 from legato.ops.shape.views import broadcast_p, reshape_p, slice_p, transpose_p
 
 _VIEWS = (reshape_p, transpose_p, slice_p, broadcast_p)
+_CHAINS_KEPT = 1024
 
 
 class _Strided(NamedTuple):
@@ -26,20 +28,34 @@ class _Strided(NamedTuple):
     steps: list[Size]
 
 
-def _strided_sources(value: Value) -> Iterator[_Strided]:
+#: By the types, ops and parameters of a chain, which identical layers share: the place in it of
+#: each value with strides, and the rest of its `_Strided`.
+_chains: Lru[list[tuple[int, Size, Size, list[Size]]]] = Lru(_CHAINS_KEPT)
+
+
+def _strided_sources(value: Value) -> list[_Strided]:
     """Those values up the chain of views, from `value` itself, in which it has strides."""
-    variables = [Variable(f"i{axis}", size) for axis, size in enumerate(value.type.shape)]
-    index = iterate(value.type.shape, "i")[1]
-    while True:
+    chain, views = [value], []
+    while (node := chain[-1].node) and node.op in _VIEWS and not is_literal(node.inputs[0].node):
+        chain.append(node.inputs[0])
+        views.append((node.op, *node.params.items()))
+    key = *(x.type for x in chain), *views
+    found = _chains.get(key, lambda: list(_strides_along(chain)))
+    return [_Strided(chain[n], offset, start, [*steps]) for n, offset, start, steps in found]
+
+
+def _strides_along(chain: Sequence[Value]) -> Iterator[tuple[int, Size, Size, list[Size]]]:
+    shape = chain[0].type.shape
+    variables = [Variable(f"i{axis}", size) for axis, size in enumerate(shape)]
+    index = iterate(shape, "i")[1]
+    for place, value in enumerate(chain):
         offset = flatten(index, value.type.shape)
         steps = [step for v in variables if (step := stride(offset, v)) is not None]
         if len(steps) == len(variables):
             moved = sum(step * v.value for step, v in zip(steps, variables, strict=True))
-            yield _Strided(value, offset, offset - moved, steps)
-        node = value.node
-        if not node or node.op not in _VIEWS or is_literal(node.inputs[0].node):
-            return
-        ((value, index, _),) = operand_reads(node, index)
+            yield place, offset, offset - moved, steps
+        if value.node and value is not chain[-1]:
+            ((_, index, _),) = operand_reads(value.node, index)
 
 
 def as_runs(value: Value) -> tuple[Value, Size]:
@@ -65,13 +81,13 @@ def _is_aligned(found: _Strided, value: Value) -> bool:
 
 def broadcast_batch_axes(value: Value) -> list[int]:
     """The axes before the last two along which it only repeats, at least once."""
-    steps, shape = [*_strided_sources(value)][-1].steps[:-2], value.type.shape
+    steps, shape = _strided_sources(value)[-1].steps[:-2], value.type.shape
     return [n for n, step in enumerate(steps) if dim.same(step, 0) and dim.at_least(shape[n], 1)]
 
 
 def is_transposed(value: Value) -> bool:
     """Whether, at the top of the chain of views, its columns are contiguous and its rows not."""
-    *_, down, across = [*_strided_sources(value)][-1].steps
+    *_, down, across = _strided_sources(value)[-1].steps
     return dim.same(down, 1) and not dim.same(across, 1)
 
 
