@@ -47,6 +47,31 @@ def test_new_lengths_share_a_few_graphs_and_calls_in_flight_keep_theirs(gpu, dty
         assert_equal(result, layers(x, w))
 
 
+def test_an_update_follows_gemms_that_change_their_kernel_and_cluster(gpu):
+    hosts = signs(1024, 1024, seed=1), signs(3072, 1024, seed=2), signs(1024, 3072, seed=3)
+    weights, x = [lg.asarray(w, lg.float16) for w in hosts], signs(1500, 1024)
+
+    def chain(xp, x, weights):
+        for w in weights:
+            x = xp.sign(x @ w.T)
+            x = x + xp.max(x, axis=1, keepdims=True)
+        return x
+
+    f, wanted = lg.jit(lambda x: chain(lg, x, weights), dynamic=ROWS), chain(np, x, hosts)
+    lengths = np.random.default_rng(0).permutation(1500)[:60] + 1
+    results = [f(x[:n].astype(np.float16)) for n in lengths]
+    assert_equal(results, [wanted[:n] for n in lengths])
+
+
+def test_donated_arrays_of_new_lengths_are_updated_where_they_lie(gpu):
+    w = signs(64, 64)
+    f = lg.jit(lambda x: layers(x, lg.asarray(w)), dynamic=ROWS, donate_argnames="x")
+    hosts = [signs(n, 64, seed=n) for n in range(30, 60)]
+    results = [f(f(lg.asarray(x))[0]) for x in hosts]
+    for result, x in zip(results, hosts, strict=True):
+        assert_equal(result, layers(layers(x, w)[0], w))
+
+
 def test_loops_and_branches_are_updated_too(gpu):
     def steps(x, count):
         def step(i, y):

@@ -8,7 +8,7 @@ from legato._util.lru import Lru
 from legato.backends.cuda.driver.api import cu, ok
 from legato.backends.cuda.driver.context import Context
 from legato.backends.cuda.driver.launch.concurrency import choose_order
-from legato.backends.cuda.driver.launch.graphs import CapturedGraph, GraphExec
+from legato.backends.cuda.driver.launch.graphs import CapturedGraph, Graph, GraphExec
 from legato.backends.cuda.driver.launch.launches import (
     Conditional,
     KernelLaunch,
@@ -33,7 +33,7 @@ _GRAPHS_KEPT = 8
 #: Another library may take one program through all the layers of a model, each with its weights.
 SHARED_GRAPHS_KEPT = 128
 
-Borrow: TypeAlias = Callable[[CapturedGraph], GraphExec]
+Borrow: TypeAlias = Callable[[Graph], GraphExec]
 
 
 @dataclass(frozen=True)
@@ -66,14 +66,14 @@ class UpdatedGraphs:
         self._context = context
         self._graphs: Lru[GraphExec] = Lru(_TOPOLOGIES_KEPT)
 
-    def updated_to(self, graph: CapturedGraph, kind: Hashable) -> GraphExec:
+    def updated_to(self, graph: Graph, kind: Hashable) -> GraphExec:
         """Launch it before giving up the device's lock. Only graphs of one `kind` share one."""
         key = kind, graph.node_count
         found = self._graphs.find(key)
-        if found and found.update(graph.handle):
+        if found and found.update(graph):
             return found
         self._graphs.forget(key)
-        return self._graphs.keep(key, GraphExec(self._context, graph.handle))
+        return self._graphs.keep(key, GraphExec(self._context, graph))
 
 
 class Graphs:
@@ -105,7 +105,10 @@ class Graphs:
         seen, key = self._view(addresses)
         if self._borrow:
             borrow, self._borrow, self._last_key = self._borrow, None, key
-            borrow(self._capture(key, seen, in_line(len(self._launches)))).launch(stream)
+            borrow(self._capture(key, seen, in_line(len(self._launches))).graph).launch(stream)
+            if any(isinstance(launch, Conditional) for launch in self._launches):
+                # The driver allows a graph with conditional nodes one instance at a time.
+                self._graphs.forget(key)
             return
         if self._order is None:
             self._order = choose_order(self._launches)

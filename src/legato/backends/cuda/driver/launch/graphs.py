@@ -30,20 +30,37 @@ def capturing(stream: Any, graph: Any) -> Iterator[Any]:
     ok(ended)
 
 
+class Graph:
+    """It is destroyed once nothing refers to it, and the work queued by then has ended."""
+
+    def __init__(self, context: Context) -> None:
+        self.handle = ok(cu.cuGraphCreate(0))
+        weakref.finalize(self, context.discard, cu.cuGraphDestroy, self.handle)
+
+    @property
+    def node_count(self) -> int:
+        return int(ok(cu.cuGraphGetNodes(self.handle, 0))[1])
+
+
 class GraphExec:
     """An instantiated graph. A change to it affects only the launches that are queued later."""
 
-    def __init__(self, context: Context, graph: Any) -> None:
-        self.handle = context.pool.make_room_for(None, lambda: ok(cu.cuGraphInstantiate(graph, 0)))
+    def __init__(self, context: Context, graph: Graph) -> None:
+        # The kernels that decide loops and branches hold its conditional handles.
+        self._graph = graph
+        self.handle = context.pool.make_room_for(
+            None, lambda: ok(cu.cuGraphInstantiate(graph.handle, 0))
+        )
         weakref.finalize(self, context.discard, cu.cuGraphExecDestroy, self.handle)
         context.graphs += 1
 
-    def update(self, graph: Any) -> bool:
+    def update(self, graph: Graph) -> bool:
         """Make it do what `graph` does. False if the two differ by more than their parameters."""
-        result = cu.cuGraphExecUpdate(self.handle, graph)
+        result = cu.cuGraphExecUpdate(self.handle, graph.handle)
         if result[0] == _UPDATE_REFUSED:
             return False
         ok(result)
+        self._graph = graph
         return True
 
     def upload(self, stream: Any) -> None:
@@ -65,16 +82,11 @@ class CapturedGraph:
         # For each runtime argument, the nodes of our kernels that use it.
         self._users: list[list[tuple[KernelLaunch, Any]]] = [[] for _ in addresses]
         self._executable: GraphExec | None = None
-        self.handle = ok(cu.cuGraphCreate(0))
-        weakref.finalize(self, context.discard, cu.cuGraphDestroy, self.handle)
-        self._record(self.handle, launches, order, depth=0)
-
-    @property
-    def node_count(self) -> int:
-        return int(ok(cu.cuGraphGetNodes(self.handle, 0))[1])
+        self.graph = Graph(context)
+        self._record(self.graph.handle, launches, order, depth=0)
 
     def instantiate(self) -> GraphExec:
-        self._executable = self._executable or GraphExec(self._context, self.handle)
+        self._executable = self._executable or GraphExec(self._context, self.graph)
         return self._executable
 
     def launch(self, addresses: list[int], stream: Any) -> None:
