@@ -114,6 +114,27 @@ def test_chunks_fill_windows_and_share_batches_within_and_between_recordings(dev
     assert 1350 < lengths[3] <= lengths[-1] <= 1500
 
 
+@pytest.mark.parametrize(("count", "batches"), [(8, [8]), (19, [19]), (40, [32, 8])])
+def test_an_idle_gpu_starts_on_the_first_clips_before_the_others_are_read(count, batches):
+    model, taken, heads = Model(), [], []
+    launch = model._stage.launch
+
+    def head_start(first):
+        heads.append(len(taken))
+        return lambda requests: launch([*first, *requests[len(first) :]])
+
+    model._stage = Stage(launch, head_start=head_start)
+    audios = (taken.append(n) or speak([n], [6])[0] for n in range(count))
+    options = Options(16000, "auto", word_timestamps=True, timestamps=True)
+    found = pipeline.transcribe(
+        audios, options, model, None, pipeline.Batching("cuda", 32, 1), None
+    )
+    texts = {number: x.text for number, x in found if isinstance(x, Transcript)}
+    assert texts == {n: name(n).strip() for n in range(count)}
+    assert heads == [8]
+    assert list(map(len, model.batches)) == batches
+
+
 def test_segments_come_long_before_the_end_has_been_read():
     model = Model()
     next(events([speak(np.arange(4000) % 1000, [6] * 4000)[0]], model, 4))

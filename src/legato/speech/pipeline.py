@@ -31,7 +31,7 @@ from legato.speech import vad
 from legato.speech.decoder import Decoder
 from legato.speech.frames import SAMPLE_RATE
 from legato.speech.recording import Options, Recording, Shared
-from legato.speech.scheduler import Scheduler, Stage
+from legato.speech.scheduler import HEAD_START, Scheduler, Stage
 from legato.speech.staging import Inline
 from legato.speech.transcript import Segment, Transcript
 
@@ -102,13 +102,21 @@ def transcribe(
     side_by_side = 1 if is_one_clip else batching.size
     most_unfinished = _BATCHES_AHEAD * side_by_side
 
+    clips: list[Recording] = []
+
     def tell(number: int, outcome: Any) -> None:
         events.append((number, outcome))
 
     def admit() -> None:
-        """Short clips are all read before any is cut, or the threads would fight for the GIL."""
-        clips: list[Recording] = []
-        while len(readers) < (side_by_side if clips else min(_THREADS, side_by_side)):
+        """Short clips are read in groups, none while others are cut: they would fight for the GIL.
+
+        The first group is only what gives the device its head start.
+        """
+        nonlocal clips
+        if clips and clips[-1].has_more:
+            return
+        clips, group = [], side_by_side if unfinished else min(HEAD_START, side_by_side)
+        while len(readers) < (group if clips else min(_THREADS, side_by_side)):
             if len(unfinished) == most_unfinished or not (item := next(waiting, None)):
                 break
             number, audio = item

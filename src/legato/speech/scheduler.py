@@ -10,9 +10,15 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 T = TypeVar("T")
+#: Queues a batch on the device, and gives the function that waits for its results.
+Launch: TypeAlias = Callable[[Sequence[Any]], Callable[[], Sequence[Any]]]
+
+#: The chunks that an idle device starts on. More keep it busy for longer while the host prepares
+#: the rest of their batch, and fewer are ready sooner.
+HEAD_START = 8
 
 
 class Future(Generic[T]):
@@ -35,13 +41,14 @@ class Future(Generic[T]):
 class Stage:
     """One program, for which requests queue."""
 
-    #: Queues a batch on the device, and gives the function that waits for its results.
-    launch: Callable[[Sequence[Any]], Callable[[], Sequence[Any]]]
+    launch: Launch
     #: None for a recogniser's own pass, which waits for the scheduler's batch to fill.
     #: Any other stage is launched as soon as nothing more can be read.
     max_batch: int | None = None
     #: About how many chunks a request will become, if the stage comes before the recogniser's.
     chunks: float = 0
+    #: Queues what can be done for the first items alone, and gives the launch of their batch.
+    head_start: Callable[[Sequence[Any]], Launch] | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,7 @@ class Scheduler:
         self._is_async = is_async
         self._ready: deque[Callable[[], None]] = deque()
         self._queues: dict[Stage, deque[_Request]] = {}
+        self._started: dict[Stage, Launch] = {}
         self._chores: deque[Callable[[], object]] = deque()
         self._numbers = itertools.count()
         self._running: deque[tuple[Stage, list[_Request], Callable[[], Sequence[Any]]]] = deque()
@@ -99,6 +107,8 @@ class Scheduler:
             return True
         if running > 1:
             return False
+        if not running and self._give_head_start(batch_size):
+            return True
         if is_full and not running:
             return self._launch_batch(batch_size)
         ahead = waiting + self._coming_chunks()
@@ -130,15 +140,25 @@ class Scheduler:
                 return self._start(stage, stage.max_batch)
         return False
 
+    def _give_head_start(self, batch_size: int) -> bool:
+        if self._started or not self._is_async or batch_size < 2 * HEAD_START:
+            return False
+        stage = next((x for x in self._oldest_first() if x.max_batch is None), None)
+        if not (stage and stage.head_start and len(self._queues[stage]) >= HEAD_START):
+            return False
+        first = itertools.islice(self._queues[stage], HEAD_START)
+        self._started[stage] = stage.head_start([x.item for x in first])
+        return True
+
     def _launch_batch(self, size: int) -> bool:
         return any(self._start(x, size) for x in self._oldest_first() if x.max_batch is None)
 
     def _start(self, stage: Stage, most: int) -> bool:
-        queue = self._queues[stage]
+        queue, launch = self._queues[stage], self._started.pop(stage, stage.launch)
         requests = [queue.popleft() for _ in range(min(most, len(queue)))]
         if not queue:
             del self._queues[stage]
-        self._running.append((stage, requests, stage.launch([x.item for x in requests])))
+        self._running.append((stage, requests, launch([x.item for x in requests])))
         return True
 
     def _wait(self) -> None:

@@ -58,7 +58,10 @@ class WhisperDecoder:
         tracks = options.language is None and bool(self._vocabulary.languages)
         method = Method(options.timestamps, beams, request.temperature > 0, tracks)
         if method not in self._stages:
-            self._stages[method] = Stage(functools.partial(self._programs.launch, method, pool))
+            self._stages[method] = Stage(
+                functools.partial(self._programs.launch, method, pool),
+                head_start=functools.partial(self._programs.head_start, method, pool),
+            )
         answer: Answer = await tasks.submit(self._stages[method], window)
         if not math.isfinite(answer.log_probability):
             raise lg.ArgumentError("the model overflowed; try the dtype float32")

@@ -1,4 +1,4 @@
-"""A batch of windows, from waveforms to tokens, as one function for `jit`."""
+"""A batch of windows, from the encoder's output to tokens, as one function for `jit`."""
 
 from __future__ import annotations
 
@@ -40,21 +40,21 @@ def decode_windows(
     model: WhisperModel,
     vocabulary: Vocabulary,
     projected: bool,
-    audio: Array,
+    encoded: Array,
     prompts: Array,
     limit_rows: Array,
     temperatures: Array,
     method: Method,
-) -> tuple[Array, Array, Array, Array]:
+) -> tuple[Array, Array, Array]:
     """For each window: its tokens; their summed log-probability beside the probability of no
-    speech; the probabilities of the languages, for it and any stretches; and the encoder's output.
+    speech; and the probabilities of the languages, for it and any stretches.
 
     `prompts` are padded with end tokens, as the results are. `limit_rows` has their `DecodeLimits`.
     `projected` says whether each layer has a cross-attention KV cache.
     """
     windows, places = prompts.shape
     limits = DecodeLimits(*(limit_rows[:, n, None] for n in range(len(DecodeLimits._fields))))
-    decoder, encoded = model.decoder, model.encode(audio)
+    decoder = model.decoder
     encoder_kv = decoder.project_kv(encoded) if projected else [encoded] * len(decoder.layers)
     search: Search = (
         Beams(vocabulary, limits, method.beams)
@@ -95,7 +95,7 @@ def decode_windows(
         )
     ids = list(vocabulary.languages.values())
     languages = lg.nn.softmax(model.logits(openings, ids)) if ids else lg.zeros((windows, 1, 0))
-    return tokens, lg.stack([log_probability, no_speech], axis=1), languages, encoded
+    return tokens, lg.stack([log_probability, no_speech], axis=1), languages
 
 
 def _stretch_openings(

@@ -17,11 +17,13 @@ from legato.models.whisper.logit_filters import DecodeLimits
 from legato.models.whisper.model import WhisperModel
 from legato.models.whisper.vocabulary import Vocabulary
 from legato.models.whisper.window import WINDOW_FRAMES, WINDOW_SAMPLES
-from legato.speech.frames import Spliced
+from legato.speech.frames import Floats, Spliced
+from legato.speech.scheduler import Launch
 from legato.speech.staging import staged
 
 # Tokens are aligned in multiples of this many, so that a few graphs serve every length.
 _TOKEN_MULTIPLE = 32
+_WINDOWS = lg.Dim("windows", 1)
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,13 @@ class Programs:
         self.capacity: int = model.config.max_target_positions
         self._end, self.device = vocabulary.end, device
         self._decode = functools.partial(decode_windows, model, vocabulary)
+        self._single = lg.jit(self._encode_and_decode, static_argnames="method", device=device)
+        self._encoder = lg.jit(model.encode, dynamic={"audio": {0: _WINDOWS}}, device=device)
+        self._join = lg.jit(
+            lambda head, rest: lg.concat([head, rest]),
+            dynamic={"head": {0: "first"}, "rest": {0: _WINDOWS}},
+            device=device,
+        )
         self._jitted = functools.cache(self._jit)
         self._has_attention_kernel = functools.cache(self._ask_for_attention_kernel)
         self._align = lg.jit(
@@ -82,14 +91,25 @@ class Programs:
             device=device,
         )
 
+    def _encode_and_decode(
+        self,
+        audio: lg.Array,
+        prompts: lg.Array,
+        limits: lg.Array,
+        temperatures: lg.Array,
+        method: Method,
+    ) -> tuple[lg.Array, ...]:
+        encoded = self.model.encode(audio)
+        return *self._decode(True, encoded, prompts, limits, temperatures, method), encoded
+
     def _jit(self, most: int | None, projected: bool) -> Any:
-        axes = {} if most == 1 else {0: lg.Dim("windows", 1, most)}
-        dynamic = dict.fromkeys(("audio", "prompts", "limit_rows", "temperatures"), axes)
+        axes = {0: lg.Dim("windows", 1, most)}
+        dynamic = dict.fromkeys(("encoded", "prompts", "limit_rows", "temperatures"), axes)
         decode = functools.partial(self._decode, projected)
         return lg.jit(decode, static_argnames="method", dynamic=dynamic, device=self.device)
 
     def _for(self, method: Method, count: int, target: str | None = None) -> Any:
-        """There is a program for a single window, one for a small batch, and some for more.
+        """There is a decoder for a small batch, and some for more.
 
         A large batch is bound by reading the cross-attention KV cache, so it has none if attention
         to the encoder's output itself has a kernel.
@@ -97,7 +117,7 @@ class Programs:
         smallest, *larger = lg.extend.batch_buckets()
         small = max(smallest // method.beams, 1)
         if count <= small:
-            return self._jitted(1 if count == 1 else small, True)
+            return self._jitted(small, True)
         config = self.model.config
         absorbed = (1, 1, config.decoder_attention_heads, config.d_model)
         if method.beams > 1 or not self._has_attention_kernel(absorbed, target):
@@ -118,34 +138,60 @@ class Programs:
         return int((caches + 12 * WINDOW_FRAMES * hidden_size + scores) * self.model.dtype.itemsize)
 
     def decoder(self, method: Method, count: int, target: str | None = None) -> Any:
-        """The program that `launch` runs for `count` windows."""
+        """The program that `launch` runs for `count` windows. For one, it has the encoder too."""
         specs = (
-            lg.Spec([count, WINDOW_SAMPLES]),
             lg.Spec([count, self.capacity], lg.int32),
             lg.Spec([count, len(DecodeLimits._fields)], lg.int32),
             lg.Spec([count]),
         )
-        return self._for(method, count, target).compile(*specs, method=method, target=target)
+        if count == 1:
+            audio = lg.Spec([1, WINDOW_SAMPLES])
+            return self._single.compile(audio, *specs, method=method, target=target)
+        encoded = lg.Spec([count, WINDOW_FRAMES, self.model.config.d_model], self.model.dtype)
+        program = self._for(method, count, target)
+        return program.compile(encoded, *specs, method=method, target=target)
+
+    def head_start(self, method: Method, pool: Executor, windows: Sequence[Window]) -> Launch:
+        """Queue the encoder for the first windows of a batch. Gives that batch's `launch`."""
+        head = self._encoder(self._staged(pool, windows))
+        return functools.partial(self.launch, method, pool, head=head)
 
     def launch(
-        self, method: Method, pool: Executor, windows: Sequence[Window]
+        self,
+        method: Method,
+        pool: Executor,
+        windows: Sequence[Window],
+        head: lg.Array | None = None,
     ) -> Callable[[], list[Answer]]:
         """Queue a batch. Gives the function that waits for its answers."""
-        jobs = [pool.submit(x.prepare, x.samples) if x.prepare else None for x in windows]
-        samples = [job.result() if job else x.samples for job, x in zip(jobs, windows, strict=True)]
-        tokens, scores, languages, encoded = self._for(method, len(windows))(
-            staged(samples, WINDOW_SAMPLES, pool, self.device),
+        rest = (
             np.array([self._padded(window.prompt, self.capacity) for window in windows]),
             np.array([window.limits for window in windows], np.int32),
             np.array([window.temperature for window in windows], np.float32),
-            method=method,
         )
+        if len(windows) == 1:
+            audio = self._staged(pool, windows)
+            tokens, scores, languages, encoded = self._single(audio, *rest, method=method)
+        else:
+            encoded, decode = self._encoded(pool, windows, head), self._for(method, len(windows))
+            tokens, scores, languages = decode(encoded, *rest, method=method)
 
         def wait() -> list[Answer]:
             rows = zip(tokens.tolist(), scores.tolist(), languages.tolist(), strict=True)
             return [Answer(a, b[0], b[1], c, encoded, n) for n, (a, b, c) in enumerate(rows)]
 
         return wait
+
+    def _encoded(self, pool: Executor, windows: Sequence[Window], head: lg.Array | None) -> Any:
+        if head is None:
+            return self._encoder(self._staged(pool, windows))
+        others = windows[len(head) :]
+        return self._join(head, self._encoded(pool, others, None)) if others else head
+
+    def _staged(self, pool: Executor, windows: Sequence[Window]) -> Floats:
+        jobs = [pool.submit(x.prepare, x.samples) if x.prepare else None for x in windows]
+        samples = [job.result() if job else x.samples for job, x in zip(jobs, windows, strict=True)]
+        return staged(samples, WINDOW_SAMPLES, pool, self.device)
 
     def align(self, items: Sequence[Transcribed]) -> Callable[[], list[Alignment]]:
         """Queue the decoder over each text. Gives the function that waits for their alignments."""
