@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 from legato.ir.graph import Node
 
@@ -45,6 +45,11 @@ class Template:
     pairs: bool = False
     #: Whether a store functor is worth having where it must also store the result for others.
     keeps_result: bool = False
+    #: Whether its only result starts as its first operand, and it changes that buffer directly.
+    #: Nothing fuses into either.
+    updates: bool = False
+    #: Whether a store functor may reverse axes.
+    flips: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,15 @@ class UnfusedKernel:
     """A hand-written kernel into which nothing fuses. It takes whole arrays in memory."""
 
 
-Implementation: TypeAlias = Template | Library | UnfusedKernel
+@dataclass(frozen=True)
+class Decomposition:
+    """Other ops in the node's place, as when an algorithm takes several launches."""
+
+    #: From the node's operands, as arrays, to its result or a list of them.
+    function: Callable[..., Any]
+
+
+Implementation: TypeAlias = Template | Library | UnfusedKernel | Decomposition
 
 
 class Call(Protocol):

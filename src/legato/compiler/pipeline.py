@@ -7,6 +7,7 @@ from legato.compiler.fusion.build_tasks import fuse_into_tasks
 from legato.compiler.memory.arena import plan_stacking
 from legato.compiler.memory.buffer_assignment import Assigner
 from legato.compiler.passes.channels_last import choose_layouts
+from legato.compiler.passes.copied_scatters import mark_copied_scatters
 from legato.compiler.passes.fold_batch_norm import fold_batch_norms
 from legato.compiler.passes.fold_transposes import fold_transposes
 from legato.compiler.passes.fused_gemms import align_gemm_operands, choose_gemms
@@ -43,6 +44,7 @@ def optimize(graph: Graph, backend: Backend, declined: list[str]) -> Graph:
 def build_plan(graph: Graph, backend: Backend, donated: Container[int] = ()) -> Plan:
     """The plan for `graph`, which may overwrite the inputs numbered in `donated`."""
     declined: list[str] = []
+    graph = mark_copied_scatters(graph, donated)
     graph, prepacking = split_off_prepacking(optimize(graph, backend, declined))
     assigner = Assigner(backend)
     inputs, steps, outputs = assigner.program(fuse_into_tasks(graph, backend), donated)

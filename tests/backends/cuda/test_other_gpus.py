@@ -74,7 +74,7 @@ def test_a_target_has_its_architectures_features(arch, features):
 
 def test_a_launch_beyond_the_targets_limits_is_refused_when_compiling():
     backend = CudaBackend(replace(Target.of(90), smem_per_block=16384))
-    with pytest.raises(lg.CompileError, match=r"sort_tiles needs 32768 bytes .* sm_90 has 16384"):
+    with pytest.raises(lg.CompileError, match=r"bitonic_sort needs 32768 bytes .* sm_90 has 16384"):
         plan_of(lg.sort, lg.Spec([4096]), backend=backend)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import legato as lg
-from tests.support import assert_close, normal
+from tests.support import assert_close, kernel_names, normal
 
 NAMES = ("fft", "ifft", "rfft", "irfft")
 NORMS = ("backward", "ortho", "forward")
@@ -219,3 +219,26 @@ def test_gradients_are_pytorchs_for_any_length_axis_and_norm(reference):
 def test_bad_arguments_are_named(reference, call, error, message):
     with pytest.raises(error, match=message):
         call(normal(2, 3))
+
+
+#: Even and odd sides, a side with a large prime, and lengths that need Bluestein's method.
+CLIPS = [16_000, 160_000, 480_000, 3**9, 29 * 22_050, 38_055, 100_003]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_whole_clips_meet_the_error_bound(any_gpu, name):
+    assert_accurate([(name, np.float32, n) for n in CLIPS] + [(name, np.float64, 48_000)])
+
+
+def test_a_long_inverse_ignores_the_imaginary_parts_of_its_ends(gpu):
+    x = input_of("irfft", np.float32, 48_000)
+    junk = x.copy()
+    junk.imag[:, [0, -1]] = np.nan
+    assert_within_bound(lg.jit(lg.fft.irfft)(junk), "irfft", np.float32, x, 48_000)
+
+
+def test_a_long_real_transform_and_its_inverse_take_two_launches_each():
+    def filtered(x):
+        return lg.fft.irfft(lg.fft.rfft(x) * 2) + 1
+
+    assert kernel_names(filtered, lg.Spec([4, 160_000])) == ["fft", "fft", "fft", "real_ifft"]

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from importlib import resources
 
 from legato.backends.cpu.codegen import CKernel
-from legato.ir import dim
+from legato.ir import dim, dtypes
 from legato.ir.dim import Size
 from legato.ir.graph import Op, TensorType
-from legato.loops.expr import COMBINE
-from legato.loops.printer import arithmetic_functions, binary_function, c_type
+from legato.loops import expr as ex
+from legato.loops.printer import Writer, arithmetic_functions, c_type
 from legato.ops.linalg.triangular import solve_lower_p
-from legato.ops.reduce.cumulative import prefix_p
+from legato.ops.reduce.cumulative import linear_scan_p, prefix_p
 from legato.ops.reduce.sort_keys import TILE, merge_runs_p, sort_tiles_p
 from legato.ops.signal.dft import LONGEST_DYNAMIC, dft_p
 
@@ -27,10 +27,27 @@ def _kernel(name: str, head: str, sizes: tuple[Size, ...], units: Size, work: Si
     return CKernel(name, head + text, sizes, units, work)
 
 
-def _prefix(x: TensorType, *keys: TensorType, kind: str) -> CKernel:
+def _prefix(x: TensorType, *second: TensorType, kind: str = "linear") -> CKernel:
     outer, length, inner = x.shape
-    head = f"enum {{ KEYED = {len(keys)}, ABREAST = {_ABREAST} }};\ntypedef {c_type(x.dtype)} T;\n"
-    head += binary_function("combine", x.dtype, COMBINE[kind])
+    linear = kind == "linear"
+    # Rounding errors grow with the length of a line that is taken in order.
+    wide = dtypes.EXACT[dtypes.kind(x.dtype)] if dtypes.is_inexact(x.dtype) else x.dtype
+    running = ex.named("running", wide)
+    term, factor = (ex.cast(ex.named(name, x.dtype), wide) for name in ("x", "factor"))
+    advanced = factor * running + term if linear else ex.COMBINE[kind](running, term)
+    writer = Writer(depth=0)
+    writer.line(
+        f"enum {{ KEYED = {len(second) - linear}, LINEAR = {int(linear)}, ABREAST = {_ABREAST} }};"
+    )
+    writer.line(f"typedef {c_type(x.dtype)} T;\ntypedef {c_type(wide)} Running;")
+    for signature, result in (
+        ("Running start(T x)", term),
+        ("Running advance(Running running, T x, T factor)", advanced),
+        ("T finish(Running running)", ex.cast(running, x.dtype)),
+    ):
+        with writer.block(f"LG_FN {signature}"):
+            writer.line(f"return {writer.value(result)};")
+    head = writer.text() + "\n"
     return _kernel(
         "prefix", head, (length, inner), outer * dim.ceildiv(inner, _ABREAST), 4 * x.size
     )
@@ -61,6 +78,7 @@ def _fft(x: TensorType, *, bins: Size) -> CKernel:
 KERNELS: dict[Op, Callable[..., CKernel]] = {
     dft_p: _fft,
     prefix_p: _prefix,
+    linear_scan_p: _prefix,
     sort_tiles_p: _sort(merging=False),
     merge_runs_p: _sort(merging=True),
     solve_lower_p: _solve,

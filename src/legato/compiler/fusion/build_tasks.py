@@ -136,9 +136,11 @@ class _TaskWriter:
 
     def template(self, unit: ExternNode, template: Template) -> Task:
         node = unit.node
-        loads = tuple(
+        if template.updates:
+            (self.starts_as[node.output],) = self.buffers(node.inputs[:1])
+        loads = (TRUE,) * template.updates + tuple(
             self.read(load, value, load.index, TRUE) if load else self.load(*as_runs(value))
-            for value, load in zip(node.inputs, unit.loads, strict=True)
+            for value, load in list(zip(node.inputs, unit.loads, strict=True))[template.updates :]
         )
         self.nodes.setdefault(node)
         stores = tuple(
@@ -160,10 +162,12 @@ class _TaskWriter:
                 result = ex.cast(ex.named(name, dtypes.widened(type.dtype)), type.dtype)
                 self.known[region, value, place.index, TRUE] = result
         # The stores are over the consumer's variables. Express those in the template's.
+        nest = Nest(region.rows, (), self.stores(region))
+        if reversals := access.reversals(value):
+            nest, access = nest.substitute(reversals, region.rows, ()), access.forwards(value)
         order = (access.covers_half(value) if partner else access.covers(value, region.rows)) or ()
         rows, index = iterate(type.shape, "i")
         parts = reshape_index(index, type.shape, tuple(v.extent for v in order))
-        nest = Nest(region.rows, (), self.stores(region))
         return nest.substitute(dict(zip(order, parts, strict=True)), rows, ()).stores
 
     def finish(self, work: Nest | TemplateCall, unfused: str, main: Node | None = None) -> Task:

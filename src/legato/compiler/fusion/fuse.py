@@ -56,7 +56,7 @@ class _Fuser:
         templates = {
             node
             for node, implementation in self.implementations.items()
-            if isinstance(implementation, Template)
+            if isinstance(implementation, Template) and not implementation.updates
         }
         self.chains = summarize(graph, templates)
         # For each value: where it is read, each with its depth below the region's root.
@@ -264,7 +264,9 @@ class _Fuser:
         if template.keeps_result:
             self.store_in_first_reader(node)
         partner = self.take_partner(node.outputs[0]) if template.pairs else None
-        readers, position = self.sole_readers(node, position, partner)
+        readers: dict[Value, Access] = {}
+        if not template.updates:
+            readers, position = self.sole_readers(node, position, partner, template.flips)
         results = []
         for value in node.outputs:
             if value in readers:
@@ -280,7 +282,9 @@ class _Fuser:
         loads: list[Region | None] = []
         for number, (operand, reuse) in enumerate(zip(node.inputs, template.reuse, strict=True)):
             load = None
-            if number in template.copied:
+            if template.updates and not number:
+                self.pin(operand, position)
+            elif number in template.copied:
                 self.pin(as_runs(operand)[0], position)
             else:
                 load = Region.over("load", position, operand, operand.type.shape)
@@ -320,7 +324,7 @@ class _Fuser:
         return None
 
     def sole_readers(
-        self, node: Node, position: int, partner: Access | None
+        self, node: Node, position: int, partner: Access | None, flips: bool
     ) -> tuple[dict[Value, Access], int]:
         """The maps that can become the store functors of a template, and where it then runs.
 
@@ -334,7 +338,7 @@ class _Fuser:
             value: places[0]
             for value, places in accesses.items()
             if value not in self.pinned and len(places) == 1 and sharers[places[0].region] == 1
-            if _maps_each_element(places[0], value, partner)
+            if _maps_each_element(places[0].forwards(value) if flips else places[0], value, partner)
             and not self.updates(places[0].region, sources)
         }
         needed = min(

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from legato.compiler.backend import Implementation
 from legato.ir import dim
 from legato.ir.dim import Shape, Size
 from legato.ir.graph import Node, TensorType, Value
-from legato.loops.expr import TRUE, Expr
+from legato.loops.expr import TRUE, Expr, Substitution
 from legato.loops.index import Index, Variable, covering_order, flatten, iterate, points, stride
 
 
@@ -70,6 +70,22 @@ class Access:
         if self.mask is not TRUE:
             return None
         return covering_order(flatten(self.index, value.type.shape), variables, value.type.size)
+
+    def reversals(self, value: Value) -> dict[Variable, Size]:
+        """For each row variable that runs backwards through `value`, its mirror image."""
+        offset = flatten(self.index, value.type.shape)
+        steps = {v: stride(offset, v) for v in self.region.rows}
+        return {
+            v: v.extent - 1 - v.value
+            for v, step in steps.items()
+            if step is not None and dim.at_least(0, step) and not dim.same(step, 0)
+        }
+
+    def forwards(self, value: Value) -> Access:
+        """The access once its `reversals` have been made."""
+        return replace(
+            self, index=tuple(map(Substitution(self.reversals(value)).index, self.index))
+        )
 
     def can_store(self, value: Value) -> bool:
         region = self.region

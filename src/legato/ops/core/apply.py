@@ -236,8 +236,13 @@ def _trace_expansion(
 ) -> Graph:
     expansion = op.expansion
     assert expansion is not None
+    return body_graph(lambda *xs: expansion(*xs, **dict(params)), types)
+
+
+def body_graph(function: Callable[..., Any], types: Sequence[TensorType]) -> Graph:
+    """The graph of a function that stands for one op."""
     with autocast.using(autocast.FULL):
-        return trace(lambda *xs: listed(expansion(*xs, **dict(params))), types, Builder())
+        return trace(lambda *xs: listed(function(*xs)), types, Builder())
 
 
 def listed(results: Any) -> list[Any]:

@@ -127,6 +127,22 @@ class Definition:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class KernelOp(Definition):
+    """One launch in a backend's decomposition of an op. The parameter `results` has its types.
+
+    No traced graph holds one, so it has no rules, and that op's samples test it.
+    """
+
+    samples: Sequence[Sample] = ()
+
+    def __post_init__(self) -> None:
+        """It stays out of `REGISTRY`, since no other backend could run it."""
+
+    def result_types(self, operands: Sequence[TensorType], params: Params) -> Sequence[TensorType]:
+        return tuple(params["results"])
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Primitive(Definition):
     """An op given by its rules."""
 

@@ -124,7 +124,7 @@ def _take_transpose(
     updates = views.moveaxis(cotangent, range(axis, axis + rank), range(rank))
     zeros = creation.zeros(x.shape, x.dtype)
     return [
-        scatter.scatter("sum", zeros, updates, places, axes, unique=unique),
+        scatter.scatter("sum", zeros, updates, places, axes, unique=unique, indices=indices),
         *[None] * len(indices),
     ]
 

@@ -25,9 +25,9 @@ from legato.ops.core.arguments import broadcast_shapes, replaced
 from legato.ops.core.array import Array
 from legato.ops.core.conversion import astype, widen
 from legato.ops.core.definition import FREE, Given, Operand, Primitive, Sample, Site
-from legato.ops.indexing import gather
+from legato.ops.indexing import gather, uniqueness
 from legato.ops.pointwise import logic
-from legato.ops.reduce import cumulative, sort_keys
+from legato.ops.reduce import cumulative, sort_keys, sorting
 from legato.ops.shape import creation, padding, views
 
 
@@ -103,12 +103,14 @@ def scatter(
     ranges: Sequence[tuple[Size, int]] | None = None,
     *,
     unique: bool = False,
+    indices: Sequence[Array] = (),
 ) -> Array:
     """`x` with `updates` combined into it by "set", "sum", "min" or "max".
 
     `places` are positions along `axes`, and one out of range is skipped. `updates` has their shape,
     and then an axis for each other axis of `x`, where it goes from a start by a step, as `ranges`
-    say. `unique` promises that no position comes twice.
+    say. `unique` promises that no position comes twice. `indices` are what `places` were made
+    of, if some may have counted from the end: how they were computed may prove as much.
     """
     picked = broadcast_shapes("indexing", (), *(place.shape for place in places))
     count = dim.product(picked)
@@ -117,15 +119,27 @@ def scatter(
         if ranges
         else ((0,) * (x.ndim - len(axes)), (1,) * (x.ndim - len(axes)))
     )
+    indices = indices or places
+    unique = unique or dim.at_least(1, count) or uniqueness.are_unique(indices, picked)
+    lines = uniqueness.lines(indices, picked, [x.shape[axis] for axis in axes])
+    if unique and not dim.same(dim.product(picked[axis] for axis in lines), count):
+        lines = {}
+    order = [*lines.values(), *(n for n in range(len(axes)) if n not in lines.values())]
+
+    def flat(y: Array) -> Array:
+        leading = views.moveaxis(y, tuple(lines), range(len(lines))) if lines else y
+        return leading.reshape(count, *y.shape[len(picked) :])
+
     return scatter_p(
         x,
-        updates.reshape(count, *updates.shape[len(picked) :]),
-        *(views.broadcast_to(place, picked).reshape(count) for place in places),
+        flat(updates),
+        *(flat(views.broadcast_to(places[n], picked)) for n in order),
         kind=kind,
-        axes=tuple(axes),
+        axes=tuple(axes[n] for n in order),
         starts=starts,
         steps=steps,
-        unique=unique or dim.at_least(1, count),
+        unique=unique,
+        **({"lines": len(lines)} if lines else {}),
     )
 
 
@@ -151,6 +165,16 @@ def _all_places(
     return [found[axis] for axis in range(x.ndim)]
 
 
+def flat_positions(places: Sequence[Array], lengths: Sequence[Size]) -> Array:
+    """Row-major positions in `lengths`, as uint32. What is out of range gets their product."""
+    count = places[0].shape[0]
+    key, valid = creation.zeros(count, dtypes.int64), creation.ones(count, dtypes.bool_)
+    for place, length in zip(places, lengths, strict=True):
+        position = astype(place, dtypes.int64)
+        key, valid = key * length + position, valid & (position >= 0) & (position < length)
+    return astype(logic.where(valid, key, dim.product(lengths)), dtypes.uint32)
+
+
 def _combine_repeats(
     kind: str, updates: Array, places: Sequence[Array], lengths: Shape
 ) -> tuple[Array, list[Array]]:
@@ -161,12 +185,9 @@ def _combine_repeats(
         total,
         f"an update by index chooses among fewer than {sort_keys.LIMIT:,} places, not {total}",
     )
-    key, valid = creation.zeros(count, dtypes.int64), creation.ones(count, dtypes.bool_)
-    for place, length in zip(places, lengths, strict=True):
-        position = astype(place, dtypes.int64)
-        key, valid = key * length + position, valid & (position >= 0) & (position < length)
-    ordered = sort_keys.sort_rows(sort_keys.pack(logic.where(valid, key, total)[None]))[0]
-    key, order = sort_keys.keys(ordered), sort_keys.indices(ordered)
+    keys, bits = flat_positions(places, lengths)[None], sort_keys.bits_for(total)
+    ordered = sorting.sort_rows_p.many(keys, descending=False, count=None, bits=bits)
+    key, order = (astype(y[0], dtypes.int64) for y in ordered)
     updates = _read(updates, [order])
     if kind != "set":
         rows = widen(updates).reshape(1, count, dim.product(updates.shape[1:]))
@@ -177,18 +198,44 @@ def _combine_repeats(
     return updates, [logic.where(is_last, first, -1), *rest]
 
 
-def _add_jvp(at: rules.Tangents, *operands: Array, kind: str, **params: Any) -> Any:
-    return rules.linear(at) if kind == "sum" else NotImplemented
+def _jvp(at: rules.Tangents, *operands: Array, kind: str, **params: Any) -> Any:
+    return rules.linear(at) if kind in ("sum", "set") else NotImplemented
 
 
-def _add_transpose(
-    cotangent: Array, x: Any, updates: Any, *places: Array, kind: str, unique: bool, **params: Any
+def _is_last(x: TensorType, places: Sequence[Array], axes: Sequence[int], lines: int) -> Array:
+    """Whether no later update has the same position."""
+    numbers = creation.arange(1, places[0].shape[0] + 1, dtype=dtypes.uint32)
+    none = creation.zeros([x.shape[axis] for axis in axes], dtypes.uint32)
+    params = {"axes": tuple(range(len(axes))), "starts": (), "steps": (), "lines": lines}
+    return (
+        _read(scatter_p(none, numbers, *places, kind="set", unique=False, **params), places)
+        == numbers
+    )
+
+
+def _transpose(
+    cotangent: Array,
+    x: Any,
+    updates: Any,
+    *places: Array,
+    kind: str,
+    unique: bool,
+    lines: int = 0,
+    **params: Any,
 ) -> Any:
-    if kind != "sum":
+    if kind not in ("sum", "set"):
         return NotImplemented
     everywhere = _all_places(x, updates.shape, places, **params)
-    added = views.broadcast_to(_read(cotangent, everywhere, unique), updates.shape)
-    return [cotangent, added, *[None] * len(places)]
+    taken = views.broadcast_to(_read(cotangent, everywhere, unique), updates.shape)
+    if kind == "set":
+        zeros = creation.zeros(updates.shape, cotangent.dtype)
+        cotangent = scatter_p(
+            cotangent, zeros, *places, kind=kind, unique=unique, lines=lines, **params
+        )
+        if not unique:
+            last = _is_last(x, places, params["axes"], lines)
+            taken = logic.where(last.reshape(*last.shape, *[1] * (taken.ndim - 1)), taken, 0)
+    return [cotangent, taken, *[None] * len(places)]
 
 
 def _each_kind(x: Array, i: Array, v: Array) -> list[Array]:
@@ -212,12 +259,23 @@ def _each_kind(x: Array, i: Array, v: Array) -> list[Array]:
         ),
     ],
     size_params=("starts",),
-    jvp=_add_jvp,
-    transpose=_add_transpose,
+    jvp=_jvp,
+    transpose=_transpose,
 )
 def scatter_p(
-    x: Array, updates: Array, *places: Array, kind: str, unique: bool, **params: Any
+    x: Array,
+    updates: Array,
+    *places: Array,
+    kind: str,
+    unique: bool,
+    lines: int = 0,
+    copied: bool = False,
+    **params: Any,
 ) -> Array:
+    """`lines` and `copied` only help to choose kernels. The first `lines` places count through
+    their axes in row-major order, with as many updates for each line. `copied` says that `x` cannot
+    be overwritten.
+    """
     found: Sequence[Array] = places
     if not unique:
         lengths = tuple(x.shape[axis] for axis in params["axes"])

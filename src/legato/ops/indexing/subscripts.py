@@ -246,6 +246,7 @@ class Update:
             list(selection.arrays),
             [(start, step) for start, step, _ in others],
             unique=selection.unique,
+            indices=list(selection.arrays.values()),
         )
         return _reshaped(result, x.shape)
 

@@ -21,23 +21,16 @@ from legato.ops.pointwise import arithmetic, logic
 from legato.ops.reduce import reductions
 from legato.ops.shape import creation, padding, views
 
-#: With fewer lines side by side than this, a warp shares each line. With more, a thread has one.
-MIN_COLUMNS = 8
-# (elements in a piece at least, pieces of all lines to aim for), with a warp and with a thread.
-_SHARED = (2048, 8192)
-_ALONE = (32, 262144)
-# The pieces of one line are joined one after another, so there may not be very many.
-_MAX_PIECES = 2048
-
-
-def in_order(kind: str, dtype: DType) -> bool:
-    """Whether a line must be taken from its start: a part may overflow where no prefix does."""
-    return kind == "prod" and dtypes.is_inexact(dtype)
-
 
 def combine(kind: str, a: Array, b: Array) -> Array:
     names = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
     return getattr(arithmetic, names[kind])(a, b)  # type: ignore[no-any-return]
+
+
+def neutral_value(kind: str, dtype: DType) -> Any:
+    """What changes nothing that it is combined with, not even the sign of a zero."""
+    zero = {"float": -0.0, "complex": complex(-0.0, -0.0)}.get(dtypes.kind(dtype), 0)
+    return zero if kind == "sum" else identity(kind, dtype)
 
 
 def _reference(x: HostArray, *keys: HostArray, kind: str) -> HostArray:
@@ -49,9 +42,9 @@ def _reference(x: HostArray, *keys: HostArray, kind: str) -> HostArray:
     return wide
 
 
-def _shifted(x: Array, by: dim.Size, fill: Any) -> Array:
-    """`x` moved along axis 1, with `fill` coming in."""
-    return views.narrow(padding.pad_axis(x, 1, by, 0, fill=fill), 1, 0, x.shape[1])
+def shifted(x: Array, fill: Any) -> Array:
+    """`x` moved one place along axis 1, with `fill` coming in."""
+    return views.narrow(padding.pad_axis(x, 1, 1, 0, fill=fill), 1, 0, x.shape[1])
 
 
 def _jvp(at: rules.Tangents, x: Array, *keys: Array, kind: str) -> Array:
@@ -59,12 +52,8 @@ def _jvp(at: rules.Tangents, x: Array, *keys: Array, kind: str) -> Array:
     if kind == "sum":
         return at.again(tangent, *keys)
     if kind == "prod":
-        # The product rule over spans that double. No division, so zeros do no harm at any order.
-        for level in range(int(min(dim.bounds(length)[1], 2**32) - 1).bit_length()):
-            span = dim.minimum(2**level, length)
-            earlier = _shifted(x, span, 1)
-            x, tangent = x * earlier, tangent * earlier + x * _shifted(tangent, span, 0)
-        return tangent
+        # The product rule, step by step. No division, so zeros do no harm at any order.
+        return apply(linear_scan_p, tangent * shifted(at.result, 1), x)
     leads = logic.where(reductions.is_extreme(x, at.result), gather.along(1, length, 3), 0)
     return gather.gather_along(tangent, at.again(leads, kind="max"), axis=1, unique=False)
 
@@ -76,7 +65,7 @@ def _transpose(cotangent: Array, x: Any, *keys: Array, kind: str) -> list[Array 
     return [backwards[:, ::-1], *[None] * len(keys)]
 
 
-#: The scan by "sum", "prod", "max" or "min" along axis 1 of [outer, length, inner], in one launch.
+#: The scan by "sum", "prod", "max" or "min" along axis 1 of [outer, length, inner].
 #: With keys [outer, length], in which equal ones are adjacent, it starts again at each new key.
 prefix_p: Primitive = Primitive(
     name="prefix",
@@ -105,40 +94,47 @@ prefix_p: Primitive = Primitive(
 )
 
 
+def _host_linear_scan(terms: HostArray, factors: HostArray) -> HostArray:
+    sums = terms.astype(dtypes.EXACT[dtypes.kind(terms.dtype)])
+    for n in range(1, sums.shape[1]):
+        sums[:, n] += factors[:, n] * sums[:, n - 1]
+    return sums
+
+
+def _linear_scan_jvp(at: rules.Tangents, terms: Array, factors: Array) -> Array:
+    of_terms, of_factors = at.of
+    if of_factors is None:
+        return at.again(at.filled[0], factors)
+    carried = of_factors * shifted(at.result, 0)
+    return at.again(carried if of_terms is None else of_terms + carried, factors)
+
+
+def _linear_scan_transpose(cotangent: Array, terms: Any, factors: Any) -> list[Array | None]:
+    following = shifted(arithmetic.conjugate(rules.known(factors))[:, ::-1], 0)
+    return [apply(linear_scan_p, cotangent[:, ::-1], following)[:, ::-1], None]
+
+
+#: `h[n] = factors[n] * h[n - 1] + terms[n]` along axis 1 of [outer, length, inner], from zero.
+linear_scan_p: Primitive = Primitive(
+    name="linear_scan",
+    infer=lambda terms, factors: terms,
+    reference=_host_linear_scan,
+    jvp=_linear_scan_jvp,
+    transpose=_linear_scan_transpose,
+    batch=rules.folded(),
+    samples=[
+        Sample(lambda x, y: apply(linear_scan_p, x, y), *[Given(shape, dtype, -1, 1)] * 2)
+        for shape, dtype in (((FREE, 70, 1), dtypes.float32), ((2, FREE, 3), dtypes.complex64))
+    ],
+)
+
+
 def prefix_scan(kind: str, x: Array, keys: Array | None = None) -> Array:
-    """`prefix_p`, with a few long lines cut into pieces so that they fill the device."""
+    """`prefix_p`, for booleans too."""
     if x.dtype == dtypes.bool_:
         either = kind in ("sum", "max")
         return astype(prefix_scan("max" if either else "min", astype(x, dtypes.uint8), keys), bool)
-    outer, length, inner = x.shape
-    operands = [x] if keys is None else [x, keys]
-    least, wanted = _SHARED if dim.at_least(MIN_COLUMNS - 1, inner) else _ALONE
-    room = dim.minimum(dim.floordiv(wanted, outer * inner), _MAX_PIECES)
-    pieces = dim.maximum(dim.minimum(length // least, room), 1)
-    if dim.same(pieces, 1) or in_order(kind, x.dtype):
-        return apply(prefix_p, *operands, kind=kind)
-
-    size = dim.maximum(dim.ceildiv(length, pieces), 1)
-    # Adding -0 changes nothing, not even the sign of a zero.
-    start = -0.0 if kind == "sum" and dtypes.is_inexact(x.dtype) else identity(kind, x.dtype)
-
-    def cut(y: Array, fill: Any) -> Array:
-        padded = padding.pad_axis(y, 1, 0, pieces * size - length, fill=fill)
-        return padded.reshape(outer * pieces, size, *y.shape[2:])
-
-    def ends(y: Array) -> Array:
-        return views.narrow(y, 1, size - 1, 1).reshape(outer, pieces, *y.shape[2:])
-
-    def arriving(y: Array, fill: Any) -> Array:
-        return _shifted(y, 1, fill).reshape(outer * pieces, 1, *y.shape[2:])
-
-    parts = [] if keys is None else [cut(keys, -1)]
-    local = apply(prefix_p, cut(x, start), *parts, kind=kind)
-    carried = apply(prefix_p, *map(ends, (local, *parts)), kind=kind)
-    result = combine(kind, arriving(carried, start), local)
-    for part in parts:
-        result = logic.where((part == arriving(ends(part), -1))[..., None], result, local)
-    return views.narrow(result.reshape(outer, pieces * size, inner), 1, 0, length)
+    return apply(prefix_p, *([x] if keys is None else [x, keys]), kind=kind)
 
 
 def _cumulative(kind: str, x: ArrayLike, axis: int | None, dtype: Any, initial: bool) -> Array:

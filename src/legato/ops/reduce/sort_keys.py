@@ -1,7 +1,7 @@
-"""Merge sort of packed (key, index) sort keys, which every sort, top-k and scatter comes down to.
+"""Merge sort of packed (key, index) sort keys, for a backend with no sort of its own.
 
 A sort key is 64 bits: a 32-bit key above its element's index in the row. So all differ, and sorting
-them is stable. Tiles are sorted on the chip, and then merged in pairs.
+them is stable. Tiles are sorted, and then merged in pairs.
 """
 
 from __future__ import annotations
@@ -22,10 +22,15 @@ from legato.ops.core.definition import FREE, Given, Primitive, Sample
 from legato.ops.indexing import gather
 from legato.ops.shape import creation, views
 
-#: Sort keys in a tile: 32 KiB, which any GPU gives a block.
+#: Sort keys in a tile: 32 KiB, which stay in a core's cache.
 TILE = 4096
 #: Keys and indices are below this.
 LIMIT = 2**32
+
+
+def bits_for(greatest: dim.Size) -> int:
+    """The bits of keys up to `greatest`, which is below `LIMIT`."""
+    return int(min(max(dim.bounds(greatest)[1], 1), LIMIT - 1)).bit_length()
 
 
 def pack(keys: Array) -> Array:
@@ -33,10 +38,6 @@ def pack(keys: Array) -> Array:
     length = keys.shape[-1]
     require_at_least(LIMIT, length, f"a sort takes at most {LIMIT:,} elements, not {length}")
     return astype(keys, dtypes.uint64) << 32 | creation.arange(length, dtype=dtypes.uint64)
-
-
-def keys(packed: Array) -> Array:
-    return astype(packed >> 32, dtypes.int64)
 
 
 def indices(packed: Array) -> Array:

@@ -49,8 +49,6 @@ def _rank(x: Array) -> Array:
 
 def _digits(x: Array) -> list[Array]:
     """Keys of 32 bits that order `x`, the least significant first."""
-    if dtypes.kind(x.dtype) == "complex":
-        return [*_digits(arithmetic.imag(x)), *_digits(arithmetic.real(x))]
     rank = _rank(x)
     return (
         [rank]
@@ -79,13 +77,14 @@ def _samples(function: Any, *shapes: tuple[int, ...]) -> list[Sample]:
         *_samples(lambda x: top_k(x, 5), (2, 9000), (FREE, 300), (2, FREE)),
         *_samples(lambda x: top_k(x.reshape(x.size), 3), (FREE, 700)),
     ],
-    batch=rules.leading("axis"),
+    batch=rules.folded(),
 )
-def argsort_p(x: Array, *, axis: int, descending: bool, count: int | None) -> Array:
-    """The order along `axis`, or its first `count` places. One stable pass for each digit."""
-    *batch, length = (lines := views.moveaxis(x, axis, -1)).shape
-    digits = _digits(lines.reshape(dim.product(batch), length))
-    order = None
+def sort_rows_p(x: Array, *, descending: bool, count: int | None, bits: int) -> list[Array]:
+    """The sorted rows of real numbers, or the first `count` of each, and the positions they had.
+
+    `bits` is their width, or for unsigned integers any that holds them all.
+    """
+    digits, order = _digits(x), None
     for digit in digits:
         key = ~digit if descending else digit
         packed = sort_keys.pack(key if order is None else _reordered(key, order, 1))
@@ -95,7 +94,37 @@ def argsort_p(x: Array, *, axis: int, descending: bool, count: int | None) -> Ar
         )
         order = found if order is None else _reordered(order, found, 1)
     assert order is not None
-    return views.moveaxis(order.reshape(*batch, order.shape[1]), -1, axis)
+    return [_reordered(x, order, 1), order]
+
+
+def _sort_along(x: Array, axis: int, descending: bool, count: int | None) -> list[Array]:
+    *batch, length = (lines := views.moveaxis(x, axis, -1)).shape
+    rows = lines.reshape(dim.product(batch), length)
+    results = sort_rows_p.many(rows, descending=descending, count=count, bits=8 * x.dtype.itemsize)
+    return [views.moveaxis(y.reshape(*batch, y.shape[1]), -1, axis) for y in results]
+
+
+@composite(
+    samples=[Sample(lambda x: argsort(x, axis=0), Given((FREE, 3), dtypes.uint16, 0, 9))],
+    batch=rules.leading("axis"),
+)
+def argsort_p(x: Array, *, axis: int, descending: bool, count: int | None) -> Array:
+    """The order along `axis`, or its first `count` places. A real part counts first."""
+    if dtypes.kind(x.dtype) != "complex":
+        return _sort_along(x, axis, descending, count)[1]
+    order = _sort_along(arithmetic.imag(x), axis, descending, None)[1]
+    real = _reordered(arithmetic.real(x), order, axis)
+    return _reordered(order, _sort_along(real, axis, descending, count)[1], axis)
+
+
+@composite(
+    samples=[Sample(lambda x: [sort(x, axis=0), top_k(x, 2)[0]], Given((FREE, 3)))],
+    jvp=lambda at, x, **params: _reordered(at.filled[0], argsort_p(x, **params), params["axis"]),
+    batch=rules.leading("axis"),
+)
+def sorted_p(x: Array, *, axis: int, descending: bool, count: int | None) -> Array:
+    """The values at the places that `argsort_p` gives. Used together, the two share their work."""
+    return _sort_along(x, axis, descending, count)[0]
 
 
 def _reordered(x: Array, order: Array, axis: int) -> Array:
@@ -125,7 +154,7 @@ def sort(
     """`x` sorted along `axis`, always stably. NaN counts as the greatest."""
     array = _ordered("sort", x)
     axis = as_axis("sort", axis, array.ndim)
-    return _reordered(array, argsort(array, axis=axis, descending=descending), axis)
+    return sorted_p(array, axis=axis, descending=bool(descending), count=None)
 
 
 def top_k(x: ArrayLike, k: int, *, axis: int = -1) -> tuple[Array, Array]:
@@ -138,8 +167,8 @@ def top_k(x: ArrayLike, k: int, *, axis: int = -1) -> tuple[Array, Array]:
     require_at_least(
         array.shape[axis], k, f"top_k: k is {k}, but the axis has {array.shape[axis]} elements"
     )
-    order = argsort_p(array, axis=axis, descending=True, count=k)
-    return _reordered(array, order, axis), order
+    params = {"axis": axis, "descending": True, "count": k}
+    return sorted_p(array, **params), argsort_p(array, **params)
 
 
 def searchsorted(

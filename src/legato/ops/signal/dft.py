@@ -120,17 +120,19 @@ def _two_factors(x: Array, rows: Any, columns: Any) -> Array:
     return transform(partial.mT).mT.reshape(*batch, n)
 
 
+def chirp_tables(n: int, bins: int, length: int) -> tuple[HostArray, HostArray]:
+    """For Bluestein's method: the chirp, and the spectrum to convolve with at `length`."""
+    distances = np.arange(length)
+    kernel = roots_of_unity(np.where(distances < bins, distances, length - distances) ** 2, 2 * n)
+    return roots_of_unity(np.arange(n) ** 2, 2 * n), np.fft.fft(kernel.conj()) / length
+
+
 def _bluestein(x: Array, bins: Any) -> Array:
     """A transform of any length, as a circular convolution with a chirp."""
     n = x.shape[-1]
     length: Any = fast_length(n + bins - 1)
     if isinstance(n, int):
-        distances = np.arange(length)
-        kernel = roots_of_unity(
-            np.where(distances < bins, distances, length - distances) ** 2, 2 * n
-        )
-        chirp = asarray(roots_of_unity(np.arange(n) ** 2, 2 * n), x.dtype)
-        spectrum = asarray(np.fft.fft(kernel.conj()) / length, x.dtype)
+        chirp, spectrum = (asarray(table, x.dtype) for table in chirp_tables(n, bins, length))
     else:
         places = creation.arange(length)
         waves = _roots_on_device(
@@ -177,11 +179,12 @@ dft_p: Primitive = Primitive(
 )
 
 
-def _expand_real_inverse(bins: Array, *, n: Size) -> Array:
+def completed(bins: Array, n: Size) -> Array:
+    """`n` bins whose inverse has the real part that the first `n // 2 + 1` stand for."""
     weights = bin_weights(n, bins.dtype)
     # The imaginary part of a bin that stands for itself alone must not count, even if it is NaN.
     whole = logic.where(weights == 1, arithmetic.real(bins), bins * weights)
-    return arithmetic.real(inverse(resized(whole, n)))
+    return resized(whole, n)
 
 
 #: The `n` real values whose first `n // 2 + 1` bins, over `n`, are the operand.
@@ -189,7 +192,7 @@ real_idft_p: Primitive = Primitive(
     name="real_idft",
     infer=lambda bins, *, n: TensorType((*bins.shape[:-1], n), dtypes.real_of(bins.dtype)),
     reference=lambda bins, *, n: np.fft.irfft(bins.astype(np.complex128), n, norm="forward"),
-    expansion=_expand_real_inverse,
+    expansion=lambda bins, *, n: arithmetic.real(inverse(completed(bins, n))),
     size_params=("n",),
     fixed_sizes=lambda bins, *, n: (bins.shape[-1], n),
     jvp=rules.linear,

@@ -181,12 +181,31 @@ class Io:
             self.line(f"const int at[] = {{{at}}};")
             self.line(f"lg_tma_load(to, map{number}, at);")
 
-    def store(self, shape: Shape) -> None:
-        """The functor for the only result, reshaped to `shape`."""
-        writer, axes = self._methods, _axes(shape)
-        arguments = _arguments(axes, f"{c_type(dtypes.widened(self.call.result.dtype))} {RESULT}")
-        with writer.block(f"LG_FN void store({arguments}) const"):
-            writer.store_all(self.stores_at(0, shape, tuple(map(_position, axes))))
+    def store(
+        self,
+        shape: Shape,
+        *,
+        name: str = "store",
+        number: int = 0,
+        width: int = 0,
+        widen: bool = True,
+    ) -> None:
+        """The functor for a result reshaped to `shape`.
+
+        With a `width` it takes an array of that many elements, and its last index counts in those.
+        """
+        writer, axes, dtype = self._methods, _axes(shape), self.call.results[number].dtype
+        vector = VectorLoop(axes[-1], width or 1, conditional=False)
+        scalar = ex.named(RESULT, dtypes.widened(dtype))
+        given = scalar if widen else ex.cast(scalar, dtype)
+        text = f"{RESULT}[{'elem' if width > 1 else 0}]" if width else RESULT
+        each = Expr("named", given.dtype, position=vector.elem.value * (width > 1), detail=text)
+        index = (*map(_position, axes[:-1]), vector.position if width else _position(axes[-1]))
+        stores = self.stores_at(number, shape, index, {scalar: ex.widen(each), given: each})
+        type = c_type(given.dtype)
+        last = f"const {type} (&{RESULT})[{width}]" if width else f"{type} {RESULT}"
+        with writer.block(f"LG_FN void {name}({_arguments(axes, last)}) const"):
+            vector.store_all(writer, stores)
 
     def output(
         self,

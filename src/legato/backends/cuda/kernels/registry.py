@@ -7,21 +7,32 @@ from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import KernelSpec
 from legato.backends.cuda.kernels.attention import decode_large_head, flash, flash_decode
 from legato.backends.cuda.kernels.conv import direct, implicit_gemm
-from legato.backends.cuda.kernels.fft import fft, mel
+from legato.backends.cuda.kernels.fft import fft, four_step, mel
 from legato.backends.cuda.kernels.gemm import gemm, gemv
 from legato.backends.cuda.kernels.recurrent import gated_delta, lstm_gru
-from legato.backends.cuda.kernels.scan_sort import scan, sort
+from legato.backends.cuda.kernels.scan_sort import (
+    merge_sort,
+    scan,
+    scatter,
+    scatter_rows,
+    scatter_tiles,
+    sort,
+    top_k,
+)
 from legato.backends.cuda.target import Target
-from legato.compiler.backend import Template
+from legato.compiler.backend import Decomposition, Template
 from legato.compiler.fusion.tasks import Job, TemplateCall
 from legato.ir.graph import Node, Op
+from legato.ops.indexing.scatter import scatter_p
 from legato.ops.linalg.fused_gemm import fused_gemm_p
 from legato.ops.linalg.matmul import matmul_p
 from legato.ops.nn.attention import attention_forward_p, attention_gradient_p, attention_p
 from legato.ops.nn.norm_linear import projections_p
 from legato.ops.nn.recurrent.lstm_gru import recurrence_p
-from legato.ops.reduce.cumulative import prefix_p
+from legato.ops.reduce.cumulative import linear_scan_p, prefix_p
 from legato.ops.reduce.sort_keys import merge_runs_p, sort_tiles_p
+from legato.ops.reduce.sorting import sort_rows_p
+from legato.ops.signal.dft import dft_p, real_idft_p
 
 
 @dataclass(frozen=True)
@@ -53,9 +64,22 @@ TEMPLATES: Mapping[Op, list[KernelTemplate]] = {
     attention_forward_p: [_FLASH],
     attention_gradient_p: [KernelTemplate("attention_gradient", flash.accept, _one(flash.spec))],
     recurrence_p: [KernelTemplate("recurrence", lstm_gru.accept, _one(lstm_gru.spec))],
-    prefix_p: [KernelTemplate("prefix", scan.accept, _one(scan.spec))],
-    sort_tiles_p: [KernelTemplate("sort_tiles", sort.accept, _one(sort.spec_tiles))],
-    merge_runs_p: [KernelTemplate("merge_runs", sort.accept, _one(sort.spec_merge))],
+    scan.scan_p: [KernelTemplate("prefix", scan.accept, scan.specs)],
+    sort.radix_count_p: [KernelTemplate("radix_count", sort.accept, sort.count_specs)],
+    sort.sort_pass_p: [KernelTemplate("sort", sort.accept, sort.sort_specs)],
+    top_k.radix_select_p: [KernelTemplate("radix_select", top_k.accept, top_k.specs)],
+    scatter_rows.scatter_rows_p: [
+        KernelTemplate("scatter", scatter_rows.accept, scatter_rows.specs)
+    ],
+    scatter_tiles.scatter_tiles_p: [
+        KernelTemplate("scatter_tiles", scatter_tiles.accept, _one(scatter_tiles.tiles_spec))
+    ],
+    scatter_tiles.scatter_atomic_p: [
+        KernelTemplate("scatter_atomic", scatter_tiles.accept, _one(scatter_tiles.atomic_spec))
+    ],
+    scatter_rows.scatter_totals_p: [
+        KernelTemplate("scatter_totals", scatter_rows.accept, scatter_rows.totals_specs)
+    ],
     **{
         op: [
             KernelTemplate(direct.NAMES[op], direct.accept, _one(direct.spec)),
@@ -73,10 +97,23 @@ TEMPLATES: Mapping[Op, list[KernelTemplate]] = {
         for op, name in names.items()
     },
 }
+#: The ops that take several launches. None leaves one to its templates, or its expansion.
+DECOMPOSITIONS: Mapping[Op, Callable[[Node, Target], Decomposition | None]] = {
+    prefix_p: scan.decompose,
+    linear_scan_p: scan.decompose,
+    sort_rows_p: top_k.decompose,
+    sort_tiles_p: merge_sort.decompose,
+    merge_runs_p: merge_sort.decompose,
+    scatter_p: scatter.decompose,
+    dft_p: four_step.decompose,
+    real_idft_p: four_step.decompose,
+}
 _BY_NAME = {template.name: template for each in TEMPLATES.values() for template in each}
 
 
-def select(node: Node, target: Target) -> Template | None:
+def select(node: Node, target: Target) -> Template | Decomposition | None:
+    if node.op in DECOMPOSITIONS and (found := DECOMPOSITIONS[node.op](node, target)):
+        return found
     answers = (template.accept(node, target) for template in TEMPLATES.get(node.op, ()))
     return next((answer for answer in answers if isinstance(answer, Template)), None)
 

@@ -1,7 +1,8 @@
 // FFT, inverse real FFT and FFT convolution of rows that stay on the SM. A block takes ROWS rows.
 //
 // Io::load gives one complex value, one real one, or two real neighbours if PAIRED: an even number of
-// real values is transformed as half as many complex ones.
+// real values is transformed as half as many complex ones. With a STRIDE, the rows are those of
+// `interleaved_dft_p`.
 #pragma once
 #include "fft/stockham.cuh"
 
@@ -29,15 +30,33 @@ struct Rows {
   static LG_FN bool wanted(u32 at) { return Io::WHOLE || at - Io::START < Io::COUNT; }
 
   template <class T>
+  LG_FN void put(u32 row, u32 at, T value) const {
+    if constexpr (Io::STRIDE == 0) {
+      io.store(number(row), at - Io::START, value);
+    } else {
+      constexpr u32 LENGTH = Io::STRIDE * Io::COUNT;
+      const u32 first = (uidx)number(row) % Io::INTERLEAVED, place = first + at * Io::STRIDE;
+      const idx outer = (uidx)number(row) / Io::INTERLEAVED;
+      if constexpr (Io::INTERLEAVED < Io::STRIDE) {
+        // The first row, and a middle one, hold their own mirror images.
+        const bool beyond = 2 * place > LENGTH;
+        if (!beyond || 2 * first % Io::STRIDE) io.store(outer, beyond ? LENGTH - place : place, beyond ? lg_conj(value) : value);
+      } else if (Io::TOTAL == LENGTH || place < Io::TOTAL) {
+        io.store(outer, place, value);
+      }
+    }
+  }
+
+  template <class T>
   LG_FN void store(u32 row, u32 at, T value) const {
-    if (wanted(at) && exists(row)) io.store(number(row), at - Io::START, value);
+    if (wanted(at) && exists(row)) put(row, at, value);
   }
 
   // With a test of the row for each of the two, the compiler leaves a branch before every store.
   LG_FN void store_reals(u32 row, u32 j, C value) const {
     if (!exists(row)) return;
-    if (wanted(2 * j)) io.store(number(row), 2 * j - Io::START, value.re);
-    if (wanted(2 * j + 1)) io.store(number(row), 2 * j + 1 - Io::START, value.im);
+    if (wanted(2 * j)) put(row, 2 * j, value.re);
+    if (wanted(2 * j + 1)) put(row, 2 * j + 1, value.im);
   }
 };
 
@@ -45,6 +64,7 @@ template <class Io>
 LG_FN void run(const Io io, u32 tile, char* smem) {
   typedef typename Io::C C;
   const Rows<Io> rows{io, tile};
+  lg_prefetch_twiddles<Io>();
   lg_grid_dep_wait();
   if constexpr (Io::PAIRED) {
     lg_transform_and_keep<Io, false>(smem, rows);
@@ -71,6 +91,7 @@ using fft::Rows;
 template <class Io>
 LG_FN void run(const Io io, u32 tile, char* smem) {
   const Rows<Io> rows{io, tile};
+  lg_prefetch_twiddles<Io>();
   lg_grid_dep_wait();
   lg_each_pair<Io>([&](u32 row, u32 k) { lg_tangle<Io>(smem, row, k, {rows(row, k), rows(row, Io::N - k)}); });
   lg_invert_kept<Io, false>(smem, [&](u32 row, u32 j, typename Io::C value) { rows.store_reals(row, j, value); });
@@ -91,6 +112,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
     io.load_spectrum(rows.source(row), k, gain);
     return lg_cmul(bin, gain[0]);
   };
+  lg_prefetch_twiddles<Io>();
   lg_grid_dep_wait();
   if constexpr (Io::PAIRED) {
     lg_transform_and_keep<Io, false>(smem, rows);

@@ -15,11 +15,29 @@ from legato.ir import dim, dtypes
 from legato.ir.dim import Size
 from legato.ir.graph import Node, TensorType
 from legato.loops.printer import c_type
+from legato.ops.core.definition import KernelOp
 from legato.ops.signal.dft import circular_p, dft_p, is_bounded_power, real_idft_p
 
-NAMES = {dft_p: "fft", real_idft_p: "real_ifft", circular_p: "circular"}
+#: Steps of a long transform. The results of [..., rows, n] are interleaved: value k of row r is
+#: number `k * stride + r` of the result, if that has so many. With fewer rows than `stride`, the
+#: whole is the spectrum of a real signal, and a bin beyond its middle becomes its mirror image.
+interleaved_dft_p = KernelOp(name="interleaved_dft")
+interleaved_real_idft_p = KernelOp(name="interleaved_real_idft")
+NAMES = {
+    dft_p: "fft",
+    interleaved_dft_p: "fft",
+    real_idft_p: "real_ifft",
+    interleaved_real_idft_p: "real_ifft",
+    circular_p: "circular",
+}
 # Threads that a block aims for. More rows in a block waste fewer threads, but wait for each other.
 _THREADS = 128
+# Few rows are spread over the SMs, down to blocks of this many threads, and accesses of this size.
+_MIN_THREADS = 32
+_SECTOR_BYTES = 32
+# An SM with fewer values waits for one warp's instructions, which smaller radices shorten.
+_FEW_VALUES = 1024
+_SMALL_RADIX = 8
 # Where rows lie side by side, a block takes this many bytes of neighbours if it can, within a size
 # that lets several blocks share an SM.
 _ACROSS_BYTES = 128
@@ -46,6 +64,12 @@ def _plan(
     passes = stockham.radices(n, dtype, 1 if n < 16 or (reads_across and writes_across) else 2)
     if passes is None:
         return None
+    if n > 16 and dim.at_least(_FEW_VALUES * target.sm_count, n * dim.product(x.shape[:-1])):
+        passes = (
+            stockham.radices(n, dtype, 2, _SMALL_RADIX)
+            or stockham.radices(n, dtype, 2, 2 * _SMALL_RADIX)
+            or passes
+        )
     row_threads = n // max(passes)
     rows = min(
         range(-(-_THREADS // row_threads), 5 * _THREADS // 2 // row_threads + 1) or [1],
@@ -54,7 +78,17 @@ def _plan(
     if reads_across or writes_across:
         neighbours = min(_ACROSS_BYTES, _ACROSS_BLOCK_BYTES // n) // dtype.itemsize
         rows = int(dim.power_of_two(max(neighbours, _THREADS // row_threads)))
-    rows = max(min(rows, estimate(dim.product(x.shape[:-1]))), 1)
+    total = estimate(dim.product(x.shape[:-1]))
+    rows = max(min(rows, total), 1)
+    least = max(
+        _MIN_THREADS // row_threads,
+        _SECTOR_BYTES // x.dtype.itemsize * (reads_across or writes_across),
+        1,
+    )
+    while (
+        dim.at_least(target.sm_count * rows // 2, dim.product(x.shape[:-1])) and rows // 2 >= least
+    ):
+        rows //= 2
 
     # What goes through pairs of bins meets global memory there, and not in a pass.
     layout = {"reads_across": reads_across, "writes_across": writes_across}
@@ -95,18 +129,21 @@ def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
 def _spec(io: Io, n: int, target: Target) -> KernelSpec:
     name, params, result = io.call.template.name, dict(io.call.params), io.call.result
     x, *spectrum = io.call.operands
-    plan = _plan(name, x, n, target, io.loads_across(0), io.stores_across())
+    stride = params.get("stride", 0)
+    plan = _plan(name, x, n, target, io.loads_across(0), bool(stride) or io.stores_across())
     plan = plan or _plan(name, x, n, target)
     assert plan is not None
     rows, paired = dim.product(x.shape[:-1]), name != "real_ifft" and plan.n < n
-    start, count = params.get("start", 0), result.shape[-1]
+    start, count = params.get("start", 0), n if stride else result.shape[-1]
     kept = count if isinstance(count, int) else n
     whole = kept == n or (name == "fft" and paired and kept == plan.n + 1)
-    io.constants(PAIRED=paired, WHOLE=whole, START=start, COUNT=kept)
+    io.constants(PAIRED=paired, WHOLE=whole, START=start, COUNT=kept, STRIDE=stride)
+    if stride:
+        io.constants(INTERLEAVED=x.shape[-2], TOTAL=result.shape[-1])
     io.line(f"typedef {c_type(x.dtype)} Input;")
     io.sizes(rows=rows)
     io.load("load", 0, (rows, x.shape[-1]), 1 + paired)
     for operand in spectrum:
         io.load("load_spectrum", 1, (rows, operand.shape[-1]))
-    io.store((rows, count))
+    io.store((dim.product(result.shape[:-1]), result.shape[-1]))
     return plan.spec(io, name, "fft", dim.ceildiv(rows, plan.rows))

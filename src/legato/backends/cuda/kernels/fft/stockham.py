@@ -34,9 +34,9 @@ def _factorings(n: int, count: int, largest: int) -> Iterator[tuple[int, ...]]:
 
 
 @functools.lru_cache(maxsize=1024)
-def radices(n: int, dtype: DType, fewest: int = 1) -> tuple[int, ...] | None:
+def radices(n: int, dtype: DType, fewest: int = 1, largest: int = 0) -> tuple[int, ...] | None:
     """The fewest and most even radices for `n`, if a block can take a row with them."""
-    largest = _BUTTERFLY_BYTES // dtype.itemsize
+    largest = largest or _BUTTERFLY_BYTES // dtype.itemsize
     if n > largest * _MAX_THREADS:
         return None
     counts = (*range(fewest, 6), 1)
@@ -105,7 +105,8 @@ class BlockPlan:
         table = "".join(
             f"{{{z.real:.{digits}g}, {z.imag:.{digits}g}}},\n" for z in twiddles.tolist()
         )
-        io.line("static LG_FN C twiddle(u32 k) {")
+        io.constants(TWIDDLES=len(twiddles))
+        io.line("static LG_FN const C& twiddle(u32 k) {")
         io.line(f"  static const C table[] = {{\n{table}}};")
         io.line("  return table[k];\n  }")
         held = max(

@@ -1,1 +1,1 @@
-"""Prefix scans and sorts."""
+"""Prefix scans, sorts, top-k and scatters."""
