@@ -75,7 +75,8 @@ def test_options_that_are_equal_but_of_different_types_stay_apart(cpu):
     ("head_dim", "dtype", "target", "expected"),
     [
         (64, lg.float16, "sm_80", True),
-        (64, lg.float32, "sm_80", False),
+        (64, lg.float32, "sm_80", True),
+        (64, lg.float32, "sm_75", False),
         (768, lg.float16, "sm_80", False),
         (768, lg.float16, "sm_90", True),
     ],

@@ -18,6 +18,7 @@ from legato.ops.importer_api import (
     size_names,
     untraced,
 )
+from legato.ops.nn.attention.sdpa import attention_backward, attention_forward
 from legato.ops.nn.resize import ResizeFilter, resize_axis
 from legato.ops.pointwise.arithmetic import as_complex
 from legato.runtime.devices import fast_dtypes, free_memory
@@ -34,6 +35,8 @@ __all__ = [
     "NodeCheck",
     "ResizeFilter",
     "as_complex",
+    "attention_backward",
+    "attention_forward",
     "batch_buckets",
     "borrow",
     "checked",

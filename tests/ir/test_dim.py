@@ -46,6 +46,13 @@ def test_equal_formulas_have_one_form():
     assert M % 2 == 0
 
 
+def test_a_relative_position_shift_needs_no_division():
+    i, j = lg.Dim("i", min=0, max=4), lg.Dim("j", min=0, max=4)
+    assert dim.same((9 * i + j + 5) // 10, i)
+    wider = (9 * i + j + 6) // 10
+    assert [dim.evaluate(wider, {"i": 0, "j": n}) for n in range(5)] == [0, 0, 0, 0, 1]
+
+
 def test_a_comparison_that_bounds_do_not_decide_raises():
     assert M > 1
     assert M != 13

@@ -58,7 +58,7 @@ def test_attention_convolution_and_norms_stay_whole(place, graphs):
     sides = (lambda x, f=f: f(x) * weights for f in (compiled(model), model))
     assert_agree(*(with_gradients(side, x) for side in sides))
     for name in ("scaled_dot_product_attention", "group_norm", "rms_norm", "layer_norm"):
-        assert f"legato.{name}.default" in graphs[0]
+        assert f"legato.{name}{'_forward' * ('attention' in name)}.default" in graphs[0]
         assert f"legato.{name}_backward.default" in graphs[1]
     assert "aten.convolution.default" in graphs[0]
     with torch.inference_mode():
@@ -99,6 +99,32 @@ def test_a_fixed_mask_and_a_scaling_of_the_queries_go_into_attention(reach, drop
     (node,) = (x for x in programs[0]._traced.graph.pruned().nodes if x.op.name == "attention")
     assert (len(node.inputs) == 3, node.params["causal"]) == (dropped, reach == 0)
     assert node.params["scale"] == float(np.float32(0.3)) / 2
+
+
+@pytest.mark.parametrize(("axis", "key_heads"), [(2, 2), (1, 6)], ids=["grouped", "tiled"])
+def test_key_heads_that_a_model_repeats_go_into_attention_once(axis, key_heads, cpu, programs):
+    def function(q, k):
+        k = k.unsqueeze(axis)
+        k = k.expand(*k.shape[:axis], 3, *k.shape[axis + 1 :]).reshape(2, 6, 5, 4)
+        return functional.scaled_dot_product_attention(q, k, k)
+
+    q, k = torch.randn(2, 6, 1, 4), torch.randn(2, 2, 5, 4)
+    assert_agree(compiled(function)(q, k), function(q, k))
+    (node,) = (x for x in programs[0]._traced.graph.pruned().nodes if x.op.name == "attention")
+    assert node.inputs[1].type.shape[1] == key_heads
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attentions_backward_keeps_the_forwards_statistics(causal, place, programs):
+    def function(q, k, bias):
+        mask = None if causal else bias
+        return functional.scaled_dot_product_attention(q, k, k, mask, is_causal=causal) * bias.sum()
+
+    shapes = (2, 3, 2, 5, 4), (3, 2, 7, 4), (5, 7)
+    inputs = [torch.randn(shape, device=place, requires_grad=True) for shape in shapes]
+    assert_agree(with_gradients(compiled(function), *inputs), with_gradients(function, *inputs))
+    ops = [[x.op.name for x in each._traced.graph.pruned().nodes] for each in programs]
+    assert ["attention_forward" in names for names in ops] == [True, False]
 
 
 def test_symbolic_ints_serve_as_positions_of_either_sign_and_as_options(place):

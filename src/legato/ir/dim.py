@@ -460,6 +460,14 @@ def floordiv(top: Size, bottom: Size) -> Size:
         return whole + settled
     if len(terms(bottom)) > 1:
         return from_atom(Quotient(top, bottom))
+    if isinstance(bottom, int):
+        # In (9 * i + j) // 10, as in a relative-position shift, 10 * i leaves the small j - i.
+        nearly = from_terms(
+            {term: 1 for term, n in terms(rest).items() if n == bottom - 1 and term}
+        )
+        settled = _settled_quotient(rest - nearly * bottom, bottom) if terms(nearly) else None
+        if settled is not None:
+            return whole + nearly + settled
     match list(terms(rest).items()):
         case [((Quotient(operands=(inner, divisor)),), 1)]:
             return whole + floordiv(inner, divisor * bottom)

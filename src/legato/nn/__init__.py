@@ -24,7 +24,7 @@ from legato.ops.nn.activations import (
     softplus,
     softsign,
 )
-from legato.ops.nn.attention import attention
+from legato.ops.nn.attention.sdpa import attention
 from legato.ops.nn.conv.causal_conv import causal_conv1d
 from legato.ops.nn.conv.convolution import (
     conv1d,

@@ -36,7 +36,8 @@ from legato.ops.pointwise.declare import elementwise
 from legato.ops.reduce import reductions, sorting
 from legato.ops.shape import creation, views
 
-_DRAW, _SPLIT, _FOLD = range(3)
+#: From the last on, streams are for ops that draw with `word`.
+_DRAW, _SPLIT, _FOLD, FIRST_FREE_STREAM = range(4)
 _LOW = 2**32 - 1
 
 
@@ -67,6 +68,11 @@ def _join(high: Array, low: Array) -> Array:
     return astype(high, dtypes.uint64) << 32 | astype(low, dtypes.uint64)
 
 
+def word(key: Array, block: Array, stream: Array, number: Array) -> Array:
+    """One of the four words of a block, in uint64 as the counters are."""
+    return _philox(_join(key[0], key[1]), block, stream * 4 + number)
+
+
 def _words(key: Array, blocks: Array, stream: int, count: int = 4) -> Array:
     """[*blocks.shape, count] random words."""
     choices = creation.arange(4 * stream, 4 * stream + count, dtype=dtypes.uint64)
@@ -95,7 +101,7 @@ def _fractions(key: Array, shape: Shape, dtype: DType) -> Array:
     return astype(bits >> (8 * bits.dtype.itemsize - digits), dtypes.widened(dtype)) * 2.0**-digits
 
 
-def _as_key(name: str, key: ArrayLike, *others: Any) -> Array:
+def as_key(name: str, key: ArrayLike, *others: Any) -> Array:
     array = None if number_kind(key) else beside(key, device_of(others))
     if array is None or array.dtype != dtypes.uint32 or not dim.same_shape(array.shape, (2,)):
         found = "a number" if array is None else array._type
@@ -135,12 +141,12 @@ def key(seed: ArrayLike) -> Array:
 
 def split(key: ArrayLike, num: ShapeLike = 2) -> Array:
     """`num` new keys, [num, 2]."""
-    return split_p(_as_key("split", key), shape=as_shape("split", num))
+    return split_p(as_key("split", key), shape=as_shape("split", num))
 
 
 def fold_in(key: ArrayLike, data: ArrayLike) -> Array:
     """A new key for each integer `data`, such as the number of a step."""
-    array = _as_key("fold_in", key, data)
+    array = as_key("fold_in", key, data)
     return fold_in_p(array, _as_integer("fold_in", "data", data, array.device))
 
 
@@ -202,7 +208,7 @@ def uniform(
 ) -> Array:
     """Floats spread evenly from `minval` up to, but not including, `maxval`."""
     sizes, type = as_shape("uniform", shape), _as_float("uniform", dtype)
-    array = _as_key("uniform", key, minval, maxval)
+    array = as_key("uniform", key, minval, maxval)
     fractions = draw_p(array, kind="fractions", shape=sizes, dtype=type)
     if (
         isinstance(minval, int | float)
@@ -230,7 +236,7 @@ def uniform(
 def normal(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
     """Floats from the standard normal distribution."""
     return draw_p(
-        _as_key("normal", key),
+        as_key("normal", key),
         kind="normal",
         shape=as_shape("normal", shape),
         dtype=_as_float("normal", dtype),
@@ -247,7 +253,7 @@ def randint(
     sizes, type = as_shape("randint", shape), dtypes.as_dtype(int if dtype is None else dtype)
     if dtypes.kind(type) != "int":
         raise DTypeError(f"randint gives integers, not {type}")
-    array = _as_key("randint", key, minval, maxval)
+    array = as_key("randint", key, minval, maxval)
     low = _limit(minval, 0, type, array.device, sizes)
     # The last value, unlike the end, fits the dtype.
     last = _limit(maxval, 1, type, array.device, sizes)
@@ -276,7 +282,7 @@ def _limit(bound: Any, less: int, dtype: DType, device: str | None, shape: Shape
 
 def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: ShapeLike | None = None) -> Array:
     """Booleans that are true with probability `p`, in the shape of `p` unless `shape` is given."""
-    array = _as_key("bernoulli", key, p)
+    array = as_key("bernoulli", key, p)
     chance = widen(as_real("bernoulli", beside(p, array.device)))
     sizes = chance.shape if shape is None else as_shape("bernoulli", shape)
     return uniform(array, sizes, chance.dtype) < _fitting("bernoulli", "p", chance, sizes)
@@ -289,7 +295,7 @@ def categorical(
 
     The other axes of `logits` broadcast to `shape`.
     """
-    array = _as_key("categorical", key, logits)
+    array = as_key("categorical", key, logits)
     scores = widen(as_real("categorical", beside(logits, array.device)))
     scores = views.moveaxis(scores, as_axis("categorical", axis, scores.ndim), -1)
     sizes = (
@@ -306,7 +312,7 @@ def categorical(
 
 def permutation(key: ArrayLike, x: ArrayLike, axis: int = 0) -> Array:
     """`x` shuffled along `axis` or, for an integer, `arange(x)` shuffled."""
-    array = _as_key("permutation", key, x)
+    array = as_key("permutation", key, x)
     if dim.is_size(x):
         x = creation.arange(as_shape("permutation", x)[0], device=array.device)
     values = beside(x, array.device)
@@ -323,7 +329,7 @@ def permutation(key: ArrayLike, x: ArrayLike, axis: int = 0) -> Array:
 
 def dropout(x: ArrayLike, p: ArrayLike, *, key: ArrayLike) -> Array:
     """`x` with each element zeroed with probability `p`, and the others divided by `1 - p`."""
-    array = _as_key("dropout", key, x)
+    array = as_key("dropout", key, x)
     values = as_real("dropout", beside(x, array.device))
     if isinstance(p, int | float):
         if not 0 <= p <= 1:

@@ -111,13 +111,13 @@ class Case:
         found = [result, result, *torch.autograd.grad(result, qkv, cotangent)]
         return [x.detach().numpy().astype(self.dtype) for x in found]
 
-    def found(self):
+    def found(self, gradients=True):
         arrays, options = self.inputs(), self.options()
         for row, length in enumerate(self.lengths or ()):
             arrays[1][row, :, length:] = arrays[2][row, :, length:] = np.nan
 
         def f(q, k, v, cotangent):
-            both = with_gradients(q, k, v, cotangent, **options)
+            both = with_gradients(q, k, v, cotangent, **options) if gradients else []
             return [lg.nn.attention(q, k, v, **options), *both]
 
         axes = {"q": "t", "k": "s", "v": "s", "cotangent": "t"}
@@ -146,6 +146,20 @@ CASES = [
     Case(1030, 390, 128, heads=(16, 4), lengths=(390, 100)),
     Case(700, 700, 104, heads=(24, 3), causal=True, window=400),
     Case(2, 5000, 128, heads=(4, 1), causal=True, lengths=(5000, 2222)),
+    Case(131, 77, 37, 19, heads=(3, 1), causal=True, mask="float"),
+    Case(90, 203, 36, 160, dtype=lg.bfloat16, mask="keys"),
+    Case(40, 2100, heads=(2, 1), window=1500, lengths=(2100, 1300), dynamic=True),
+    Case(70, 150, 50, heads=(4, 2), dtype=lg.float32, causal=True, lengths=(150, 41)),
+    Case(600, 600, 128, 72, heads=(2, 1), dtype=lg.float32, mask="bool"),
+]
+DECODE_CASES = [
+    Case(1, 300, 128, heads=(14, 2), mask="bool"),
+    Case(3, 1111, 96, 40, heads=(5, 1), dtype=lg.bfloat16, causal=True, window=500, mask="float"),
+    Case(1, 20_000, heads=(4, 1), lengths=(20_000, 9)),
+    Case(4, 700, 33, heads=(4, 2), causal=True, lengths=(2, 650), dynamic=True),
+    Case(3, 9000, 80, 24, heads=(2, 1), dtype=lg.float32, causal=True, lengths=(0, 8000)),
+    Case(1, 500, 320, 512, mask="keys"),
+    Case(7, 30_000, 128, heads=(8, 1), causal=True, lengths=(30_000, 700)),
 ]
 
 
@@ -158,6 +172,12 @@ def test_the_definition_and_its_gradients_are_pytorchs(case, cpu):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_the_kernels_and_their_gradients_are_pytorchs(case, any_gpu):
     assert_close(case.found(), case.expected())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", DECODE_CASES, ids=str)
+def test_split_kv_kernels_are_pytorchs(case, any_gpu):
+    assert_close(case.found(gradients=False), case.expected()[:1])
 
 
 @pytest.mark.parametrize("dtype", [lg.float32, lg.bfloat16])
@@ -198,7 +218,7 @@ def test_neither_direction_stores_the_scores_or_copies_the_heads(target):
     specs = lg.Spec((2, 2048, 768), lg.bfloat16), lg.Spec((2, 4, 2048, 64), lg.bfloat16)
     report = lg.jit(f).compile(*specs, target=target).explain()
     names = [kernel.name for kernel in report.kernels]
-    assert names == ["attention", "row_reduce", "attention_gradient", "attention_gradient"]
+    assert names == ["attention", "attention_gradient", "attention_gradient"]
     assert report.arena_bytes <= 3 * 4 * (2 * 4 * 2048)
 
 

@@ -119,7 +119,7 @@ def decode_step(q, k):
     return lg.nn.attention(q, k, k)
 
 
-@pytest.mark.parametrize(("sm_count", "splits"), [(132, 8), (32, 4), (16, 2), (8, 1)])
+@pytest.mark.parametrize(("sm_count", "splits"), [(132, 8), (32, 4), (24, 2), (8, 1)])
 def test_split_kv_goes_only_as_far_as_there_are_sms_for(sm_count, splits):
     backend = CudaBackend(Target.of(90, sm_count))
     assert largest_cluster(plan_of(decode_step, *DECODING, backend=backend)) == splits
@@ -148,9 +148,9 @@ def test_a_saved_program_needs_no_compile_on_another_card_of_its_architecture(
 @pytest.mark.parametrize(
     ("dtype", "size", "target", "reason"),
     [
-        (lg.float32, 64, "sm_90", "attention needs fp16 or bf16, and sm_80"),
-        (lg.float16, 64, "sm_75", "attention needs fp16 or bf16, and sm_80"),
-        (lg.float16, 20, "sm_90", "attention needs fixed head sizes that are multiples of 8"),
+        (lg.float32, 256, "sm_90", "attention takes head sizes up to 128"),
+        (lg.float16, 64, "sm_75", "attention needs sm_80"),
+        (lg.float16, 300, "sm_90", "attention takes head sizes up to 256"),
     ],
 )
 def test_explain_says_why_an_op_got_no_tuned_kernel(dtype, size, target, reason):

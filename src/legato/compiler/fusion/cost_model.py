@@ -11,6 +11,7 @@ from legato.ir.dim import Size
 from legato.ir.graph import Graph, Node, Value
 from legato.loops.index import flatten, points
 from legato.ops.core.definition import Primitive
+from legato.ops.indexing.gather import take_p
 
 # What a dynamic size is taken to be, within its bounds, where only rough sizes matter.
 _TYPICAL_SIZE = 1024
@@ -18,6 +19,8 @@ _TYPICAL_SIZE = 1024
 _FREE_INSTRUCTIONS = 6
 # A value with several uses is expected to be computed at each if it takes no more than this.
 _CHEAP_INSTRUCTIONS = 48
+# What a gather costs a template, beyond its arithmetic.
+_GATHER_INSTRUCTIONS = 16
 # An operand this many times smaller than the result costs nothing to read again.
 _SMALL = 16
 # A chain that reads more arrays than this is taken to be stored somewhere. Without a bound, compile
@@ -57,6 +60,8 @@ class Chain:
     row_length: Size | None = None
     #: If it spreads a reduction's result back over the rows that were reduced, their length.
     spread_length: Size | None = None
+    #: Whether it gathers, which a template cannot do with wide loads or ahead of time.
+    gathers: bool = False
 
     def reads_more_than(self, value: Value) -> bool:
         """Whether it reads several arrays, and clearly more bytes than `value` has."""
@@ -94,6 +99,9 @@ def _extend(node: Node, chains: Mapping[Value, Chain], uses: Mapping[Value, int]
 
     def as_operand(value: Value) -> Chain:
         chain = chains[value]
+        if chain.gathers and estimate(value.type.size) * 2 <= estimate(size):
+            # If it matters, this is stored before it is broadcast.
+            return replace(chain, instructions=1, gathers=False)
         if uses[value] == 1:
             return chain
         cheap = chain.instructions <= _CHEAP_INSTRUCTIONS and not chain.reads_more_than(value)
@@ -120,6 +128,7 @@ def _extend(node: Node, chains: Mapping[Value, Chain], uses: Mapping[Value, int]
         any(chain.after_stored for chain in own),
         next((chain.row_length for chain in alike if chain.row_length is not None), None),
         next((length for length in spread if length is not None), None),
+        node.op is take_p or any(chain.gathers for chain in own),
     )
 
 
@@ -134,6 +143,11 @@ def reason_to_store(value: Value, chain: Chain, accesses: Collection[Access], co
     size = estimate(value.type.size)
     evaluations = sum(_evaluations(value, access) for access in accesses)
     instructions, storing = chain.instructions, 2 * size * value.type.dtype.itemsize * costs.byte
+    if any(region.kind == "load" for region in regions):
+        instructions += _GATHER_INSTRUCTIONS * chain.gathers
+        if sum(estimate(x.type.nbytes) for x in chain.sources) * 2 <= estimate(value.type.nbytes):
+            # Each template would read all of it, in place of its smaller sources.
+            storing *= (1 + len(regions)) / 2
     instead = chain.after_stored and all(region.kind == "load" for region in regions)
     splits_a_row = chain.after_reduction and _could_reduce(regions, chain.after_reduction)
     if splits_a_row or not (chain.after_reduction or chain.after_template or instead):

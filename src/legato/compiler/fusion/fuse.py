@@ -138,7 +138,8 @@ class _Fuser:
             return "" if _can_reduce(node, accesses) else "what reads it runs over other rows"
         if self.rounds_accumulators(node) and not _is_one_map(accesses, value):
             return "it rounds a template's wider result"
-        if role(node) == "map":
+        for_templates = any(access.region.kind == "load" for access in accesses)
+        if role(node) == "map" or (for_templates and self.chains[value].gathers):
             # What every one of these kernels reads anyway costs them nothing more.
             chain, regions = self.chains[value], {access.region for access in accesses}
             further = (

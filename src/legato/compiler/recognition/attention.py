@@ -19,7 +19,7 @@ from legato.ops.core.array import Array
 from legato.ops.core.conversion import asarray, astype, result_type
 from legato.ops.core.dtype_info import finfo
 from legato.ops.core.tracing import node_of
-from legato.ops.nn.attention import attention
+from legato.ops.nn.attention.sdpa import attention
 from legato.ops.pointwise.logic import isfinite, isnan, where
 
 # A score that is replaced by this or less, or by the lowest fp16, has no weight beside a kept one.

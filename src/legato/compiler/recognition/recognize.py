@@ -18,7 +18,8 @@ def recognize(x: Array, *, narrow: Any = None) -> Array:
 
     An importer calls it under `jit` on the result of each add, multiply, divide or matmul. It finds
     attention, layer norm, RMS norm and GELU. For the result of `attention` itself, it takes in a
-    scaling of the queries, and a constant mask that is causal or masks nothing.
+    scaling of the queries, repeats of the key heads, and a constant mask that is causal or masks
+    nothing.
 
     A GELU or a norm with no weights, whose operand has the dtype `narrow`, gives that dtype. Any
     other keeps that of `x`. What was replaced is dropped unless something else uses it.

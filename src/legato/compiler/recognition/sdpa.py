@@ -1,4 +1,4 @@
-"""Two habits of models around a call of attention, each of which would slow its kernel."""
+"""Three habits of models around a call of attention, each of which would slow its kernel."""
 
 import weakref
 from typing import Any
@@ -10,10 +10,11 @@ from legato.compiler.passes.pattern import NUMBER, Pattern, find, op, optional, 
 from legato.ir import dim
 from legato.ir.builder import Builder
 from legato.ir.graph import Node, Value
+from legato.ops.core.apply import traced
 from legato.ops.core.array import Array
 from legato.ops.core.conversion import astype
 from legato.ops.core.tracing import active_builder, node_of, repeat
-from legato.ops.nn.attention import attention_p
+from legato.ops.nn.attention.flash import attention_p
 
 # A larger mask takes too long to compute while compiling.
 _MAX_MASK = 1 << 26
@@ -34,6 +35,9 @@ _FACTOR = NUMBER.when(lambda factor: 0 < factor <= 1).named("factor")
 _QUERIES = repeated(_moved, var("q") * _FACTOR, 8) | var("q")
 _REST = {name: optional(name) for name in ("k", "v", "mask", "kv_length")}
 _CALL = op("reshape", op(attention_p, q=_QUERIES, **_REST).node("call"))
+_REPEATED = repeated(
+    lambda inner: op("reshape", inner), op("broadcast", var("once")).named("repeated"), 4
+)
 _UNSTACKED = repeated(
     lambda inner: op(("reshape", "broadcast"), inner).when(_keeps_matrices), var("mask"), 4
 )
@@ -51,7 +55,8 @@ def _simplify(
     factor: float = 1,
 ) -> Array | None:
     params, dtype = dict(call.params), call.output.type.dtype
-    params.pop("absent", None)
+    if len(call.inputs) + len(params.pop("absent", ())) > len(_REST) + 1:
+        return None
     if factor != 1:
         # Queries that were multiplied by a number, as Whisper's are, leave that to `scale`.
         unscaled = node_of(views[0]).inputs[0].type if views else call.inputs[0].type
@@ -71,14 +76,36 @@ def _simplify(
         and mask is not None
         and all(dim.same(x.shape[2], mask.shape[-1]) for x in (q, k))
     )
+    keys, values = _without_repeats(k), _without_repeats(v)
+    is_grouped = keys is not k and dim.same(keys.shape[1], values.shape[1])
+    k, v = (keys, values) if is_grouped else (k, v)
     if kind == "open" or is_causal:
         mask, params["causal"] = None, params["causal"] or is_causal
-    elif factor == 1:
+    elif factor == 1 and not is_grouped:
         return None
     operands = (astype(x, dtype) for x in (q, k, v))
     return astype(attention_p(*operands, mask, kv_length, **params), result.dtype).reshape(
         result.shape
     )
+
+
+def _without_repeats(x: Array) -> Array:
+    """Keys or values whose heads were each repeated for their queries, as they were before."""
+    assert x._value
+    found, (batch, heads, *matrix) = find(_REPEATED, x._value), x.shape
+    if not found or found["repeated"].type.ndim != 5:
+        return x
+    once, shape = found["once"], found["repeated"].type.shape
+    fewer = (batch, shape[1], *matrix)
+    is_repeat = dim.same_shape(once.type.shape, (*fewer[:2], 1, *matrix))
+    if not (
+        is_repeat
+        and once.type.dtype == x.dtype
+        and dim.same(shape[0], batch)
+        and dim.same(shape[1] * shape[2], heads)
+    ):
+        return x
+    return traced(once, active_builder()).reshape(fewer)
 
 
 def _kind_of(mask: Array) -> str | None:

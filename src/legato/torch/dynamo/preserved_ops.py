@@ -2,6 +2,7 @@
 
 While a graph is traced, each stands in for an op of our own, `legato::NAME`. Its gradient is
 `legato::NAME_backward`, which is lowered by differentiating the lowering of the forward.
+Attention alone keeps more than its operands, so that its backward need not run the forward again.
 """
 
 from __future__ import annotations
@@ -26,10 +27,12 @@ from legato import Array
 from legato.torch.lowering.interpreter import Site, example_of, has_dropout, named_arguments
 from legato.torch.lowering.registry import lowers
 from legato.torch.lowering.validation import COMPOSITE, checked
+from legato.torch.ops.attention import attention_backward, attention_forward
 from legato.torch.ops.convolution import RESIZINGS
 
+_ATTENTION = "scaled_dot_product_attention.default"
 WHOLE = [
-    "scaled_dot_product_attention.default",
+    _ATTENTION,
     "stft.default",
     "stft.center",
     "istft.default",
@@ -59,10 +62,13 @@ class _WholeOp:
         self.original = getattr(getattr(torch.ops.aten, family), overload)
         name = family if overload == "default" else f"{family}_{overload}"
         listed, results = str(self.original._schema).partition("(")[2].rsplit(") -> ", 1)
-        parameters = f"{_DEFAULTS.sub('', listed)}, Tensor? seed"
-        self.forward = _define(f"{name}({parameters}) -> {results}", self._fake, self._lower)
-        self.backward = _define(
-            f"{name}_backward(Tensor[] grads, bool[] needed, {parameters}) -> Tensor[]",
+        self._parameters = f"{_DEFAULTS.sub('', listed)}, Tensor? seed"
+        self.forward = _define(f"{name}({self._parameters}) -> {results}", self._fake, self._lower)
+        self.backward = self._define_backward(name)
+
+    def _define_backward(self, name: str) -> Any:
+        return _define(
+            f"{name}_backward(Tensor[] grads, bool[] needed, {self._parameters}) -> Tensor[]",
             _fake_gradients,
             self._lower_backward,
         )
@@ -77,7 +83,9 @@ class _WholeOp:
             )
         given = named_arguments(self.original, args, kwargs)
         seed = torch.randint(2**62, (), device=args[0].device) if has_dropout(given) else None
-        values = [*given.values(), seed]
+        return self._apply([*given.values(), seed])
+
+    def _apply(self, values: Sequence[Any]) -> Any:
         return _Differentiable.apply(self, values, *_tensors(values))
 
     def _split(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -115,6 +123,33 @@ class _WholeOp:
         return lg.vjp(forward, *(leaves[n] for n in places))[1](list(grads))
 
 
+class _Attention(_WholeOp):
+    """Where a gradient is wanted, its forward also gives the statistics of the softmax."""
+
+    def _define_backward(self, name: str) -> Any:
+        self.keeping = _define(
+            f"{name}_forward({self._parameters}) -> (Tensor, Tensor, Tensor)",
+            self._fake_kept,
+            attention_forward,
+        )
+        return _define(
+            f"{name}_backward(Tensor grad, Tensor[] kept, bool[] needed, {self._parameters}) "
+            "-> Tensor[]",
+            lambda grad, *rest: _fake_gradients(*rest),
+            attention_backward,
+        )
+
+    def _apply(self, values: Sequence[Any]) -> Any:
+        if torch.is_grad_enabled() and any(x.requires_grad for x in _tensors(values)):
+            return _KeepingStatistics.apply(self, values, *_tensors(values))
+        return self.forward(*values)
+
+    def _fake_kept(self, *values: Any) -> tuple[Tensor, ...]:
+        result = self._fake(*values)
+        wide = torch.promote_types(result.dtype, torch.float32)
+        return result, *(result.new_empty(result.shape[:-1], dtype=wide) for _ in range(2))
+
+
 def _define(schema: str, fake: Any, lowering: Any) -> Any:
     name = _library.define(schema)
     torch.library.register_fake(f"legato::{name}", fake, lib=_library)
@@ -141,15 +176,34 @@ class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        saved, needed = iter(ctx.saved_tensors), ctx.needs_input_grad[2:]
-        values = pytree.tree_map_only(Tensor, lambda _: next(saved), ctx.values)
-        found = iter(ctx.op.backward(list(grads), list(needed), *values))
-        return None, None, *(next(found) if wanted else None for wanted in needed)
+        return _gradients(ctx, ctx.saved_tensors, list(grads))
+
+
+class _KeepingStatistics(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, op: _Attention, values: Sequence[Any], *tensors: Tensor) -> Any:
+        ctx.op, ctx.values = op, values
+        kept = op.keeping(*values)
+        ctx.save_for_backward(*kept, *tensors)
+        return kept[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        result, row_max, log_row_sum, *tensors = ctx.saved_tensors
+        return _gradients(ctx, tensors, grad, [result, row_max, log_row_sum])
+
+
+def _gradients(ctx: Any, tensors: Sequence[Tensor], *first: Any) -> tuple[Tensor | None, ...]:
+    """What the op's backward gives, which takes `first` before its other arguments."""
+    saved, needed = iter(tensors), ctx.needs_input_grad[2:]
+    values = pytree.tree_map_only(Tensor, lambda _: next(saved), ctx.values)
+    found = iter(ctx.op.backward(*first, list(needed), *values))
+    return None, None, *(next(found) if wanted else None for wanted in needed)
 
 
 @functools.cache
 def _whole_ops() -> list[_WholeOp]:
-    return list(map(_WholeOp, WHOLE))
+    return [(_Attention if name == _ATTENTION else _WholeOp)(name) for name in WHOLE]
 
 
 @contextlib.contextmanager

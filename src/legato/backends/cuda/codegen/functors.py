@@ -131,6 +131,32 @@ class Io:
                 with vector.each(writer, [value]):
                     writer.line(f"out[elem] = {writer.value(value)};")
 
+    def load_given(
+        self,
+        name: str,
+        operand: int,
+        shape: Shape,
+        view: Callable[[Index, Shape], Index],
+        given: Mapping[str, Expr | None],
+    ) -> None:
+        """A functor that returns an element, from the values of some loads that it is `given`.
+
+        Each is named by a struct with its `Element`, and `NAME_source` of that has its address.
+        """
+        writer, own, axes = self._methods, self.call.operands[operand].shape, _axes(shape)
+        change = Substitution(_assign(own, view(tuple(map(_position, axes)), own)))
+        loads = {tag: change.expr(load) for tag, load in given.items() if load is not None}
+        for tag, load in loads.items():
+            with writer.block(f"LG_FN auto {name}_source({tag}, {_arguments(axes)}) const"):
+                writer.line(f"return &{writer.element(load.detail, load.position)};")
+        value = change.expr(self.call.loads[operand])
+        arguments = _arguments(axes, *(f"{tag}::Element from_{tag}" for tag in given))
+        with writer.block(f"LG_FN {c_type(value.dtype)} {name}({arguments}) const"):
+            writer.known.update(
+                {x: from_memory(f"from_{tag}", x.dtype) for tag, x in loads.items()}
+            )
+            writer.line(f"return {writer.value(value)};")
+
     def address(
         self, name: str, operand: int, shape: Shape | None = None, *, row_axis: int | None = None
     ) -> None:

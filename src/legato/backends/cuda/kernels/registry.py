@@ -5,7 +5,13 @@ from dataclasses import dataclass
 
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import KernelSpec
-from legato.backends.cuda.kernels.attention import decode_large_head, flash, flash_decode
+from legato.backends.cuda.kernels.attention import (
+    decode_large_head,
+    flash,
+    flash_bwd,
+    flash_decode,
+    split_kv,
+)
 from legato.backends.cuda.kernels.conv import direct, implicit_gemm
 from legato.backends.cuda.kernels.fft import fft, four_step, mel
 from legato.backends.cuda.kernels.gemm import gemm, gemv
@@ -26,7 +32,7 @@ from legato.ir.graph import Node, Op
 from legato.ops.indexing.scatter import scatter_p
 from legato.ops.linalg.fused_gemm import fused_gemm_p
 from legato.ops.linalg.matmul import matmul_p
-from legato.ops.nn.attention import attention_forward_p, attention_gradient_p, attention_p
+from legato.ops.nn.attention.flash import attention_forward_p, attention_gradient_p, attention_p
 from legato.ops.nn.norm_linear import projections_p
 from legato.ops.nn.recurrent.lstm_gru import recurrence_p
 from legato.ops.reduce.cumulative import linear_scan_p, prefix_p
@@ -40,7 +46,7 @@ class KernelTemplate:
     #: That of the `Template` which `accept` gives, and of the kernel in `explain()`.
     name: str
     #: How it serves a node, or why it cannot.
-    accept: Callable[[Node, Target], Template | str]
+    accept: Callable[[Node, Target], Template | Decomposition | str]
     #: Its variants for different sizes. Bind takes the first whose conditions hold.
     variants: Callable[[Job, Target], Iterable[KernelSpec]]
 
@@ -50,19 +56,24 @@ def _one(spec: Callable[[Io, Target], KernelSpec]) -> Callable[[Job, Target], li
 
 
 _GEMV = KernelTemplate("gemv", gemv.accept, _one(gemv.spec))
-_FLASH = KernelTemplate("attention", flash.accept, _one(flash.spec))
+_FLASH = KernelTemplate("attention", flash.accept, flash.specs)
+_DECODE = KernelTemplate("decode_attention", flash_decode.accept, flash_decode.specs)
 
 TEMPLATES: Mapping[Op, list[KernelTemplate]] = {
     matmul_p: [_GEMV],
     projections_p: [_GEMV],
     fused_gemm_p: [KernelTemplate("gemm", gemm.accept, gemm.specs)],
     attention_p: [
-        KernelTemplate("decode_attention", flash_decode.accept, _one(flash_decode.spec)),
         KernelTemplate("wide_attention", decode_large_head.accept, decode_large_head.specs),
+        _DECODE,
         _FLASH,
     ],
     attention_forward_p: [_FLASH],
-    attention_gradient_p: [KernelTemplate("attention_gradient", flash.accept, _one(flash.spec))],
+    attention_gradient_p: [KernelTemplate("attention_gradient", flash_bwd.accept, flash_bwd.specs)],
+    split_kv.partial_attention_p: [_DECODE, _FLASH],
+    split_kv.merge_attention_p: [
+        KernelTemplate("merge_attention", split_kv.accept_merge, _one(split_kv.merge_spec))
+    ],
     recurrence_p: [KernelTemplate("recurrence", lstm_gru.accept, _one(lstm_gru.spec))],
     scan.scan_p: [KernelTemplate("prefix", scan.accept, scan.specs)],
     sort.radix_count_p: [KernelTemplate("radix_count", sort.accept, sort.count_specs)],
@@ -115,7 +126,7 @@ def select(node: Node, target: Target) -> Template | Decomposition | None:
     if node.op in DECOMPOSITIONS and (found := DECOMPOSITIONS[node.op](node, target)):
         return found
     answers = (template.accept(node, target) for template in TEMPLATES.get(node.op, ()))
-    return next((answer for answer in answers if isinstance(answer, Template)), None)
+    return next((answer for answer in answers if not isinstance(answer, str)), None)
 
 
 def reasons(node: Node, target: Target) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import KernelSpec
-from legato.backends.cuda.kernels.attention import flash, mask
+from legato.backends.cuda.kernels.attention import flash, operands
 from legato.backends.cuda.kernels.common import tiles
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import Template
@@ -71,7 +71,7 @@ def _spec(io: Io, target: Target, kv_splits: int) -> KernelSpec:
     )
     shape = (dim.product(k.shape[:2]), rows, head_dim)
 
-    mask.declare(io)
+    operands.declare_sizes(io)
     io.constants(ROWS=rows, HEAD_DIM=head_dim, KV_SPLITS=kv_splits, STAGES=stages, SAME=same)
     io.constants(INVARIANT=io.is_invariant(1) and io.is_invariant(2))
     io.load("load_q", 0, shape, 2, widen=False)

@@ -1,132 +1,212 @@
-"""When FlashAttention serves an attention or its gradient, and with what tiles."""
+"""When FlashAttention serves an attention, and with what tiles."""
 
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import KernelSpec
-from legato.backends.cuda.kernels.attention import mask
+from legato.backends.cuda.kernels.attention import operands, split_kv
+from legato.backends.cuda.kernels.attention.operands import Call, MaskSource
 from legato.backends.cuda.kernels.common import tiles
 from legato.backends.cuda.target import Target
-from legato.compiler.backend import Template
+from legato.compiler.backend import Decomposition, Template
 from legato.compiler.fusion.cost_model import estimate
+from legato.compiler.fusion.tasks import Job
 from legato.ir import dim, dtypes
-from legato.ir.graph import Node, Params, TensorType
-from legato.ops.core.apply import operands_by_name
-from legato.ops.core.tracing import types_of
-from legato.ops.nn.attention import attention_p
+from legato.ir.dim import Size
+from legato.ir.graph import Node
 
+T = TypeVar("T")
+
+#: The largest head size in fp16 or bf16. Float32's is half that.
 MAX_HEAD = 256
-# The channels of the keys' and the values' gradients that a block has registers for.
-_KEY_CHANNELS = 128
-# With the largest tile an SM has memory for this many blocks, and just registers for them.
-_MAX_BLOCKS_PER_SM = 3
-# From this many queries, in a head and for each SM, blocks of two warpgroups still fill the device.
+#: An SM has registers for no more blocks than this.
+MAX_BLOCKS_PER_SM = 3
+# From this many rows, in a head and for each SM, blocks of two warpgroups still fill the device.
 _MANY_IN_HEAD, _MANY_PER_SM = 512, 248
-_SUMMARY_BYTES = 16
-# After q, k, v, the mask and the length, a gradient takes the cotangent and then these.
-_SUMMARIES = ("row_max", "log_sum", "mean")
-# The GEMMs of each pair of a query and a key: forward, and for each gradient.
-_GEMMS = {None: 2, "queries": 3, "keys": 4}
+# A block of a split takes at least this many keys. Fewer would not pay for merging.
+_MIN_SPLIT_KEYS = 256
 
 
 class _Tiling(NamedTuple):
-    #: The rows of the other side that a block meets at a time.
+    #: The keys that a block meets at a time.
     tile: int
-    shared_bytes: int
-    #: For a gradient, the channels of the tiles, and those of the result that one block computes.
-    wide: int = 1
-    part: int = 1
-    #: Forward, the warpgroups in a block, and the tiles that it holds at once.
     warpgroups: int = 1
+    #: The tiles that it holds at once.
     stages: int = 2
+    min_blocks_per_sm: int = 1
 
 
-def _tiling(operands: Sequence[TensorType], params: Params, target: Target) -> _Tiling | None:
-    """The largest that fits."""
-    head_dim, value_dim = (-(-int(operands[n].shape[3]) // 64) * 64 for n in (0, 2))
-    wide, rows = max(head_dim, value_dim), tiles.WARPGROUP_ROWS
-
-    def forward(tile: int, warpgroups: int = 1, stages: int = 2) -> _Tiling:
-        held = 2 * (warpgroups * rows * head_dim + stages * tile * (head_dim + value_dim))
-        return _Tiling(
-            tile,
-            max(held, tiles.staging_bytes(warpgroups, value_dim)),
-            warpgroups=warpgroups,
-            stages=stages,
-        )
-
-    def gradient(tile: int) -> _Tiling:
-        held = 4 * wide * (rows + 2 * tile) + 2 * tile * _SUMMARY_BYTES
-        part = math.gcd(wide, _KEY_CHANNELS) if params["of"] == "keys" else wide
-        return _Tiling(tile, held, wide, part)
-
-    choices = list(map(gradient if "of" in params else forward, (64, 32)))
-    # A mask's values take the registers that a larger tile would.
-    has_mask = operands_by_name(attention_p, operands, params).get("mask") is not None
-    if target.has_wgmma and "of" not in params and not has_mask:
-        batch, heads, queries, _ = operands[0].shape
-        fills = estimate(batch * heads * queries) >= _MANY_PER_SM * target.sm_count
-        if wide == 64:
-            choices.insert(0, forward(128))
-        elif wide == 128 and estimate(queries) >= _MANY_IN_HEAD and fills:
-            choices.insert(0, forward(128, warpgroups=2, stages=3))
-    return next((t for t in choices if t.shared_bytes <= target.smem_per_block), None)
+def planes(call: Call) -> int:
+    """The bf16 numbers of which each element is the sum. Two are more exact than TF32."""
+    return 1 if dtypes.is_half(call.x.q.dtype) else 2 if call.params["tf32"] else 3
 
 
-def accept(node: Node, target: Target) -> Template | str:
-    q, _, v, *rest = operands = types_of(node.inputs)
-    sizes = (q.shape[3], v.shape[3])
-    if not (target.has_cp_async and dtypes.is_half(q.dtype)):
-        return "needs fp16 or bf16, and sm_80"
-    if node.params.get("of") == "scores":
-        return "gives no gradient for a mask"
-    if not all(isinstance(n, int) and 0 < n <= MAX_HEAD and n % 8 == 0 for n in sizes):
-        return f"needs fixed head sizes that are multiples of 8, up to {MAX_HEAD}"
-    if not _tiling(operands, node.params, target):
-        return "has no tile that fits the shared memory"
-    reuse = (1, 1, 1, *(max(estimate(q.size) / max(estimate(x.size), 1), 1) for x in rest))
-    if "of" not in node.params:
-        return Template("attention", reuse, copied=(0, 1, 2))
-    cotangent = len(operands) - len(_SUMMARIES) - 1
-    return Template("attention_gradient", reuse, copied=(0, 1, 2, cotangent))
+def padded(channels: int, grain: int = 64) -> int:
+    return -(-channels // grain) * grain
 
 
-def spec(io: Io, target: Target) -> KernelSpec:
-    call, params = io.call, dict(io.call.params)
-    (q, _, v, *_), of = call.operands, params.get("of")
-    tiling = _tiling(call.operands, params, target)
-    assert tiling is not None
-    mask.declare(io)
-    io.constants(TILE=tiling.tile, HEAD_DIM=q.shape[3], VALUE_DIM=v.shape[3])
-    if of:
-        io.constants(OF_KEYS=of == "keys", WIDE=tiling.wide, PART=tiling.part)
-        for number, name in enumerate(_SUMMARIES, len(call.operands) - len(_SUMMARIES)):
-            io.load(f"load_{name}", number, q.shape[:3])
-    else:
-        io.constants(STAGES=tiling.stages, STORES_LSE=len(call.results) > 1)
-    for name, operand in zip(("q", "k", "v", "cotangent"), call.template.copied, strict=False):
-        io.address(name, operand, row_axis=2)
-    for number, result in enumerate(call.results):
-        shape = (result.shape[0] * result.shape[1], *result.shape[2:])
-        if result.ndim == 4:
-            tiles.output(io, number, shape, 8)
-        else:
-            io.output(number, shape)
+def accumulated(channels: int) -> int:
+    """The least N of a wgmma that has so many."""
+    return padded(channels, 16 if channels <= 96 else 32)
 
-    batch, heads, rows, _ = call.results[0].shape
-    pairs = dim.product(q.shape[:3]) * v.shape[2] // (1 + params["causal"])
-    return tiles.spec(
-        io,
-        "attention/flash_bwd.cuh" if of else "attention/flash_fwd.cuh",
-        tiles.choose_mma(q.dtype, target),
-        blocks=batch
-        * heads
-        * dim.ceildiv(rows, tiling.warpgroups * tiles.WARPGROUP_ROWS)
-        * (tiling.wide // tiling.part),
-        warpgroups=tiling.warpgroups,
-        shared_bytes=tiling.shared_bytes,
-        min_blocks_per_sm=_MAX_BLOCKS_PER_SM if (tiling.tile, tiling.warpgroups) == (128, 1) else 1,
-        flops=_GEMMS[of] * pairs * (q.shape[3] + v.shape[3]),
+
+def is_plain(call: Call, sources: Sequence[MaskSource]) -> bool:
+    """A mask's values, or dropout's bits, take the registers that a larger tile would."""
+    by_row = call.x.mask is not None and (not sources or sources[0].by_row)
+    return call.x.key is None and not by_row
+
+
+def _shared_bytes(call: Call, tiling: _Tiling, sources: Sequence[MaskSource] = ()) -> int:
+    head_dim, value_dim = map(padded, call.head_dims)
+    rows = tiling.warpgroups * tiles.WARPGROUP_ROWS
+    held = (
+        2 * planes(call) * (rows * head_dim + tiling.stages * tiling.tile * (head_dim + value_dim))
     )
+    held += tiling.warpgroups * sum(x.shared_bytes(16, tiling.tile) for x in sources)
+    # After the staged results comes each row's max and sum.
+    return max(held, tiles.staging_bytes(tiling.warpgroups, value_dim) + 8 * rows)
+
+
+def _tilings(call: Call, target: Target, sources: Sequence[MaskSource]) -> list[_Tiling]:
+    """In order of preference."""
+    wide = padded(max(call.head_dims))
+    rows = estimate(call.rows if call.x.cu_queries is None else call.rows // call.x.sequences)
+    fills = estimate(call.groups * call.rows) >= _MANY_PER_SM * target.sm_count
+    usual = [_Tiling(64), _Tiling(32)]
+    if planes(call) > 1:
+        tile, shares = 64 if wide == 64 else 32, target.has_wgmma and rows > tiles.WARPGROUP_ROWS
+        fills = estimate(call.groups * call.rows) > tiles.WARPGROUP_ROWS * target.sm_count
+        return [*[_Tiling(tile, warpgroups=2)] * (shares and fills), _Tiling(tile), _Tiling(32)]
+    if not (target.has_wgmma and is_plain(call, sources) and is_copied(call)):
+        return usual
+    if wide == 64 and not dim.at_least(64, call.x.keys):
+        return [_Tiling(128, min_blocks_per_sm=MAX_BLOCKS_PER_SM), *usual]
+    if wide == 128 and rows >= _MANY_IN_HEAD and fills:
+        return [_Tiling(128, warpgroups=2, stages=3), *usual]
+    return usual
+
+
+def first_that_fits(
+    tilings: Sequence[T],
+    sources: Sequence[MaskSource],
+    shared_bytes: Callable[[T, Sequence[MaskSource]], int],
+    target: Target,
+) -> tuple[T, Sequence[MaskSource], int] | None:
+    """A tiling, the sources that it has room to stage, and its shared memory."""
+    choices = ((t, staged, shared_bytes(t, staged)) for staged in (sources, ()) for t in tilings)
+    return next((x for x in choices if x[2] <= target.smem_per_block), None)
+
+
+def _choose(
+    call: Call, target: Target, sources: Sequence[MaskSource] = ()
+) -> tuple[_Tiling, Sequence[MaskSource], int] | None:
+    tilings = _tilings(call, target, sources)
+    return first_that_fits(tilings, sources, functools.partial(_shared_bytes, call), target)
+
+
+def has_whole_vectors(call: Call) -> bool:
+    return all(n % tiles.vector_length(call.x.q.dtype) == 0 for n in call.head_dims)
+
+
+def is_copied(call: Call) -> bool:
+    """Whether cp.async fills the tiles."""
+    return planes(call) == 1 and has_whole_vectors(call)
+
+
+def unsupported(call: Call, target: Target) -> str:
+    """Why FlashAttention cannot serve the forward, or ""."""
+    if problem := operands.unsupported(call):
+        return problem
+    if not target.has_cp_async:
+        return "needs sm_80"
+    if max(call.head_dims) > (largest := MAX_HEAD * 2 // call.x.q.dtype.itemsize):
+        return f"takes head sizes up to {largest}"
+    return "" if _choose(call, target) else "has no tile that fits the shared memory"
+
+
+def in_memory(call: Call) -> dict[str, int]:
+    """The operands into which only strided views fuse, since they are read many times."""
+    arrays = operands.arrays(call) if has_whole_vectors(call) else {}
+    return {name: n for name, n in arrays.items() if name != "q" or "of" in call.params}
+
+
+def template(name: str, call: Call) -> Template:
+    again = max(estimate(call.rows) / tiles.WARPGROUP_ROWS, 1)
+    reuse = call.reuse((again if "of" in call.params else 1, again, again))
+    return Template(name, reuse, copied=tuple(in_memory(call).values()))
+
+
+def row_tiles(call: Call, rows: Size, per_tile: int) -> Size:
+    """Those of a head. Each packed sequence has a spare one."""
+    if call.x.cu_queries is None:
+        return dim.ceildiv(rows, per_tile)
+    tiles: Size = rows // per_tile + call.x.sequences
+    return tiles
+
+
+def capacity(shared_bytes: int, target: Target) -> int:
+    """The blocks that the GPU runs at once."""
+    return target.sm_count * min(target.smem_per_block // shared_bytes, MAX_BLOCKS_PER_SM)
+
+
+def _blocks(call: Call, tiling: _Tiling) -> Size:
+    return call.groups * row_tiles(call, call.rows, tiling.warpgroups * tiles.WARPGROUP_ROWS)
+
+
+def accept(node: Node, target: Target) -> Template | Decomposition | str:
+    call = Call.of(node)
+    if problem := unsupported(call, target):
+        return problem
+    choice = _choose(call, target)
+    assert choice is not None
+    tiling, room = choice[0], capacity(choice[2], target)
+    split = split_kv.across_the_gpu(node, _blocks(call, tiling), room, _MIN_SPLIT_KEYS, target)
+    return split or template("attention", call)
+
+
+def declare(io: Io, call: Call, target: Target, sources: Sequence[MaskSource]) -> None:
+    """What the forward and the backward are both told."""
+    operands.declare(io)
+    operands.declare_mask_tile(io, sources)
+    io.constants(PLANES=planes(call), COPIED=is_copied(call))
+    dtype = "BF16" if planes(call) > 1 else "Dtype"
+    io.line(f"typedef {tiles.choose_mma(dtypes.bfloat16, target)}<{dtype}> Mma;")
+    if is_copied(call):
+        for name, number in in_memory(call).items():
+            io.address(name, number)
+
+
+def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
+    call = Call.of(Io(job))
+    choice = _choose(call, target, operands.mask_sources(Io(job), call.pack))
+    assert choice is not None
+    (tiling, sources, shared_bytes), parts = choice, call.params.get("parts", 1)
+    blocks = _blocks(call, tiling) * parts
+    steps = 1 if parts > 1 else call.keys_per_sequence // _MIN_SPLIT_KEYS
+    room = capacity(shared_bytes, target)
+    for kv_splits, conditions in split_kv.cluster_splits(blocks, room, steps, target):
+        io = Io(job)
+        declare(io, call, target, sources)
+        io.constants(TILE=tiling.tile, STAGES=tiling.stages, WARPGROUPS=tiling.warpgroups)
+        io.constants(PACK=call.pack, KV_SPLITS=kv_splits, PARTS=parts)
+        io.constants(STORES_LSE=len(io.call.results) > 1)
+        io.constants(RESULT_COLUMNS=padded(call.head_dims[1], 32))
+        batch, heads, queries, _ = call.x.q.shape
+        shape = (parts * batch * heads, queries, call.head_dims[1])
+        tiles.output(io, 0, shape, call.head_dims[1])
+        for number in range(1, len(io.call.results)):
+            io.output(number, shape[:2])
+        spec = io.spec(
+            "attention",
+            blocks * kv_splits,
+            tiling.warpgroups * tiles.WARPGROUP_THREADS,
+            header="attention/flash_fwd.cuh",
+            cluster=kv_splits,
+            shared_bytes=shared_bytes,
+            min_blocks_per_sm=tiling.min_blocks_per_sm,
+            flops=2 * call.pairs * sum(call.head_dims),
+        )
+        spec.conditions += conditions
+        yield spec

@@ -1,145 +1,91 @@
-// FlashAttention, backward: the gradient of the queries or, with OF_KEYS, of the keys and values.
+// FlashAttention, backward, with a block of one warpgroup for each tile of rows. flash_bwd_steps.cuh has the arithmetic.
 //
-// A block of four warps owns 64 queries, or keys. It meets those of the other side TILE at a time and
-// computes their P again, so no two blocks add to one result. Keys meet the queries of every head
-// that shares them. A block has registers for PART channels of the result.
+// All its threads fill the tiles. The SPLITS blocks of a cluster divide the other side, and add up their results in a
+// fixed order.
 //
-// Each side has two arrays. The GEMM of the first ones (q, k) gives the scores, and that of the
-// second (the cotangent, v) dP.
-//
-// Requires: fp16/bf16, and head sizes HEAD_DIM and VALUE_DIM that are multiples of 8, padded to WIDE.
+// Requires: sm_80, and HEAD_DIM and VALUE_DIM up to WIDE.
 #pragma once
-#include "attention/mask.cuh"
+#include "attention/flash_bwd_steps.cuh"
 #include "common/epilogue.cuh"
-#include "common/tiles.cuh"
 
 namespace lg::attention_gradient {
 
+using namespace attention;
+
 // Starts to fill a tile with the two arrays of a side, one beside the other, from row `top` to `end`.
-template <bool KEYS, int THREADS, class Io, class Mma, int ROWS>
-LG_FN void cp_async_side(const Io& io, Tile<Mma, ROWS> tile, idx batch, idx head, idx top, idx end) {
-  const auto* first = KEYS ? io.k() + io.k(batch, head, top, 0) : io.q() + io.q(batch, head, top, 0);
-  const auto* second = KEYS ? io.v() + io.v(batch, head, top, 0) : io.cotangent() + io.cotangent(batch, head, top, 0);
-  lg_cp_async_tile<Io::HEAD_DIM, Io::WIDE, THREADS>(tile, first, KEYS ? io.k_pitch() : io.q_pitch(), end - top);
-  lg_cp_async_tile<Io::VALUE_DIM, Io::WIDE, THREADS>(tile.from_column(Io::WIDE), second, KEYS ? io.v_pitch() : io.cotangent_pitch(), end - top);
+template <bool KEYS, class Io, class Tile>
+LG_FN void fill_side(const AttentionMask<Io>& attn_mask, Tile tile, idx head, idx top, idx end) {
+  const auto row_at = [&](idx n) { return KEYS ? attn_mask.key_row(head, top + n) : attn_mask.query_row({head, top + n}); };
+  fill_tile<KEYS ? K : Q, Io::WIDE, 128, true>(attn_mask.io, tile, end - top, row_at);
+  fill_tile<KEYS ? V : COTANGENT, Io::WIDE, 128, true>(attn_mask.io, tile.from_column(Io::PLANES * Io::WIDE), end - top, row_at);
+}
+
+// Stores a gradient, which is `factor` times a weighted sum of rows of X.
+template <class Out, Operand X, class Io>
+LG_FN void write(const Work<Io>& work, u32 split, char* smem, const f32 (&acc)[Io::PART / 2], f32 factor) {
+  Epilogue<typename Io::Mma, Out, 64, Io::PART, 128, Io::SPLITS> epilogue{smem, work.item, work.top, work.rows, work.channel, CHANNELS<Io, X>, split};
+  epilogue.fetch(work.outputs());
+  epilogue.stage(acc);
+  if constexpr (Io::PLANES > 1) {
+    if (!all_finite<true>(acc)) {
+      __syncwarp();
+#pragma unroll 1
+      for (int row = threadIdx.x / 32 * 16, n = 0; n < 16 && work.top + row < work.rows; ++n, ++row)
+        if (!is_finite_row<Io::PART>(epilogue.staged_row(row))) work.template recompute<X>(work.top + row, factor, epilogue.staged_row(row));
+    }
+  }
+  epilogue.store(work.outputs());
 }
 
 template <class Io>
 LG_FN void run(const Io io, u32 tile, char* smem) {
   typedef typename Io::Mma Mma;
   constexpr bool OF_KEYS = Io::OF_KEYS;
-  constexpr int ROWS = 64, THREADS = 128, TILE = Io::TILE;
-  constexpr int WIDE = Io::WIDE, PART = Io::PART, PARTS = WIDE / PART;
+  constexpr int ROWS = 64, TILE = Io::TILE, SPLITS = Io::SPLITS, PARTS = Io::CHANNEL_PARTS, ROW_BYTES = 4 * Io::PLANES * Io::WIDE;
 
-  const idx heads_per_key = io.heads() / io.key_heads();
-  const idx heads = OF_KEYS ? io.key_heads() : io.heads(), rows = OF_KEYS ? io.keys() : io.queries();
-  const idx tiles = (rows + ROWS - 1) / ROWS;
+  const idx heads = Work<Io>::heads(io), tiles = Work<Io>::tiles(io), split = tile % SPLITS;
   idx item, in_head;
-  lg_head_and_tile(tile, io.batch() * heads, tiles * PARTS, item, in_head);
-  const idx batch = item / heads, head = item % heads;
-  const int channel = in_head % PARTS * PART;
-  const idx top = (OF_KEYS ? in_head / PARTS : tiles - 1 - in_head / PARTS) * ROWS;
-  const idx own = top + lg_my_row();
+  head_and_tile(tile / SPLITS, io.batch() * heads, tiles * PARTS, item, in_head);
+  idx sequence = item / heads, number = OF_KEYS ? in_head / PARTS : tiles - 1 - in_head / PARTS;
 
   lg_grid_dep_wait();
-  const AttentionMask<Io> attn_mask(io, batch);
-  const auto first_unmasked = [&](idx row) { return OF_KEYS ? attn_mask.first_query(row) : attn_mask.first_key(row); };
-  const auto end_unmasked = [&](idx row) { return OF_KEYS ? attn_mask.end_query(row) : attn_mask.end_key(row); };
-  const idx own_end = OF_KEYS ? attn_mask.live : rows, bottom = lg_min(top + ROWS, own_end) - 1;
-  const idx first = first_unmasked(top), end = bottom < top ? first : end_unmasked(bottom);
-  const idx steps = lg_max(end - first + TILE - 1, 0) / TILE * (OF_KEYS ? heads_per_key : 1);
+  if constexpr (Io::PACKED) sequence = find_sequence<OF_KEYS, ROWS, 1>(io, number);
+  const Work<Io> work(io, sequence, item, number, in_head % PARTS * Io::PART, split);
+  if (Io::PACKED && work.top >= work.rows) return;
 
-  // What the softmax found for a query: its row max, log2 of its row sum, and the mean of its dP.
-  const auto summary = [&](idx head, idx query) {
-    f32 row_max[1], log_sum[1], mean[1];
-    query = lg_min(query, io.queries() - 1);
-    io.load_row_max(batch, head, query, row_max);
-    io.load_log_sum(batch, head, query, log_sum);
-    io.load_mean(batch, head, query, mean);
-    return make_float4(row_max[0], log_sum[0] * LOG2_E, mean[0], 0);
-  };
   const Tile<Mma, ROWS> mine{smem, 0};
-  const auto theirs = [=](idx step) { return Tile<Mma, TILE>{smem, 4 * WIDE * (ROWS + (int)(step & 1) * TILE)}; };
-  const auto summaries = [=](idx step) { return (float4*)(smem + 4 * WIDE * (ROWS + 2 * TILE)) + (step & 1) * TILE; };
+  const auto theirs = [=](idx step) { return Tile<Mma, TILE>{smem, ROW_BYTES * (ROWS + (int)(step & 1) * TILE)}; };
+  Summaries<Io>* const summaries = (Summaries<Io>*)(smem + ROW_BYTES * (ROWS + 2 * TILE));
+  Backward<Io> backward(work, 0, (char*)(summaries + 2));
 
-  // The head and the first row of a step's tile.
-  struct Place { idx head, start; };
-  const auto after = [&](Place at) { return at.start + TILE < end || !OF_KEYS ? Place{at.head, at.start + TILE} : Place{at.head + 1, first}; };
-  Place at{OF_KEYS ? head * heads_per_key : head / heads_per_key, first};
-  float4 kept[2];
+  Summary kept;
   const auto fetch = [&](idx step, Place at) {
-    cp_async_side<!OF_KEYS, THREADS>(io, theirs(step), batch, at.head, at.start, end);
+    if (step < work.steps) {
+      if (OF_KEYS && threadIdx.x < TILE) kept = summary_of<1>(work.attn_mask, at.head, at.start + threadIdx.x);
+      fill_side<!OF_KEYS>(work.attn_mask, theirs(step), at.head, at.start, work.end);
+    }
     lg_cp_async_commit();
-    if (OF_KEYS && threadIdx.x < TILE) kept[0] = summary(at.head, at.start + threadIdx.x);
   };
   const auto publish = [&](idx step) {
-    if (OF_KEYS && threadIdx.x < TILE) summaries(step)[threadIdx.x] = kept[0];
+    if (OF_KEYS && threadIdx.x < TILE) summaries[step & 1].put(threadIdx.x, kept);
   };
-  if (steps > 0) {
-    cp_async_side<OF_KEYS, THREADS>(io, mine, batch, head, top, own_end);
-    fetch(0, at);
+  if (work.steps > 0) {
+    fill_side<OF_KEYS>(work.attn_mask, mine, work.head, work.top, work.own_end);
+    fetch(0, work.origin);
+    backward.fetch_mask(work.origin, true);
     publish(0);
-    if (!OF_KEYS) kept[0] = summary(head, own), kept[1] = summary(head, own + 8);
   }
+  backward.summarize(split == 0);
 
-  f32 of_first[PART / 2] = {}, of_second[OF_KEYS ? PART / 2 : 1] = {};
-  for (idx step = 0; step < steps; ++step, at = after(at)) {
-    f32 p[TILE / 2], ds[TILE / 2];
-    u32 narrow_p[TILE / 4], narrow_ds[TILE / 4];
-    const Tile<Mma, TILE> other = theirs(step);
-    lg_cp_async_wait<Mma, 0>();
-    lg_wgmma_fence<Mma>();
-    lg_mma_ABt<Io::HEAD_DIM>(p, mine, other, false);
-    lg_mma_ABt<Io::VALUE_DIM>(ds, mine.from_column(WIDE), other.from_column(WIDE), false);
-    lg_wgmma_commit<Mma>();
-    if (step + 1 < steps) fetch(step + 1, after(at));
-    lg_wgmma_wait<Mma>();
-    lg_fence_regs(p), lg_fence_regs(ds);
-
-    const idx near = at.start + lg_my_column();
-#pragma unroll
-    for (int i = 0; i < TILE / 2; ++i) {
-      const idx row = own + i / 2 % 2 * 8, column = near + i / 4 * 8 + i % 2;
-      p[i] *= io.scale();
-      p[i] = OF_KEYS ? attn_mask.masked(p[i], at.head, column, row) : attn_mask.masked(p[i], head, row, column);
-    }
-    if (top + ROWS > own_end || at.start < first_unmasked(bottom) || at.start + TILE > end_unmasked(top)) {
-#pragma unroll
-      for (int i = 0; i < TILE / 2; ++i) {
-        const idx row = own + i / 2 % 2 * 8, column = i / 4 * 8 + i % 2;
-        if (column < first_unmasked(row) - near || column >= end_unmasked(row) - near) p[i] = -LG_INFINITY;
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < TILE / 2; ++i) {
-      const float4 found = OF_KEYS ? summaries(step)[lg_my_column() + i / 4 * 8 + i % 2] : kept[i / 2 % 2];
-      p[i] = lg_exp2(fmaf(p[i] - found.x, LOG2_E, -found.y));
-      ds[i] = p[i] * (ds[i] - found.z);
-    }
-    lg_narrow<Mma>(p, narrow_p), lg_narrow<Mma>(ds, narrow_ds);
-
-    lg_fence_regs(narrow_ds), lg_fence_regs(of_first);
-    if constexpr (OF_KEYS) lg_fence_regs(narrow_p), lg_fence_regs(of_second);
-    lg_wgmma_fence<Mma>();
-    lg_mma_rs_AB(of_first, narrow_ds, other.from_column(channel));
-    if constexpr (OF_KEYS) lg_mma_rs_AB(of_second, narrow_p, other.from_column(WIDE + channel));
-    lg_wgmma_commit<Mma>();
-    publish(step + 1);
-    lg_wgmma_wait<Mma>();
-    lg_fence_regs(narrow_ds), lg_fence_regs(of_first);
-    if constexpr (OF_KEYS) lg_fence_regs(narrow_p), lg_fence_regs(of_second);
+  Place at = work.origin;
+  for (idx step = 0; step < work.steps; ++step, at = work.after(at)) {
+    lg_cp_async_wait<Mma, Backward<Io>::UserMask::GROUPS>();
+    backward.step(
+        mine, theirs(step), summaries[step & 1], at, step + 1 == work.steps, [&] { fetch(step + 1, work.after(at)); }, [&] { publish(step + 1); });
   }
-
-#pragma unroll
-  for (f32& sum : of_first) sum *= io.scale();
-  Epilogue<Mma, typename Io::Out0, ROWS, PART, THREADS> epilogue{smem, item, top, rows, channel, Io::HEAD_DIM};
-  epilogue.fetch(io);
-  epilogue.write(io, of_first);
-  if constexpr (OF_KEYS) {
-    Epilogue<Mma, typename Io::Out1, ROWS, PART, THREADS> epilogue{smem, item, top, rows, channel, Io::VALUE_DIM};
-    epilogue.fetch(io);
-    epilogue.write(io, of_second);
-  }
+  backward.finish();
+  if constexpr (!Io::OF_SCORES) write<typename Io::Out0, Backward<Io>::FIRST>(work, split, smem, backward.of_first.sum, io.scale());
+  if constexpr (OF_KEYS) write<typename Io::Out1, COTANGENT>(work, split, smem, backward.of_second.sum, io.dropout_gain());
 }
 
 }  // namespace lg::attention_gradient
