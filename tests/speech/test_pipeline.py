@@ -4,6 +4,7 @@ A word is 0.4 s of a tone, and one sample of each frame says which.
 """
 
 import itertools
+import multiprocessing
 
 import numpy as np
 import pytest
@@ -133,6 +134,18 @@ def test_an_idle_gpu_starts_on_the_first_clips_before_the_others_are_read(count,
     assert texts == {n: name(n).strip() for n in range(count)}
     assert heads == [8]
     assert list(map(len, model.batches)) == batches
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_process_starts_threads_of_its_own():
+    def work():
+        assert len(list(events([speak([1], [6])[0]] * 3, Model()))) == 6
+
+    work()
+    child = multiprocessing.get_context("fork").Process(target=work, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
 
 
 def test_segments_come_long_before_the_end_has_been_read():

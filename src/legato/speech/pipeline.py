@@ -21,7 +21,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -32,13 +32,13 @@ from legato.speech.decoder import Decoder
 from legato.speech.frames import SAMPLE_RATE
 from legato.speech.recording import Options, Recording, Shared
 from legato.speech.scheduler import HEAD_START, Scheduler, Stage
-from legato.speech.staging import Inline
+from legato.speech.staging import Inline, copying_threads
 from legato.speech.transcript import Segment, Transcript
 
 #: A recording's number, and one of its segments, or at its end its transcript or its error.
 Event: TypeAlias = tuple[int, Segment | Transcript | lg.Error]
 
-# Decoders and NumPy's copies release Python's lock, so more threads help up to about this many.
+# Decoders release Python's lock, so more threads help up to about this many.
 _THREADS = 8
 # Larger batches are hardly quicker for each chunk.
 _CHUNKS_ON_GPU, _CHUNKS_ON_CPU = 64, 8
@@ -85,10 +85,8 @@ def transcribe(
     is_one_clip = (
         isinstance(audios, list) and len(audios) == 1 and _is_clip(audios[0], options.sample_rate)
     )
-    reading, pool = (
-        Inline() if is_one_clip else ThreadPoolExecutor(_THREADS, f"legato-{name}")
-        for name in ("reading", "staging")
-    )
+    reading = ThreadPoolExecutor(_THREADS, "legato-reading")
+    pool = Inline() if is_one_clip else copying_threads()
     detection = None
     if detector:
         most = _WINDOWS_ON_GPU if on_gpu else _WINDOWS_ON_CPU
@@ -96,6 +94,7 @@ def transcribe(
         launch = functools.partial(detector.launch, pool=pool)
         detection = Stage(launch, most, chunks=vad.HOP / decoder.window)
     shared = Shared(options, decoder, detection, Scheduler(on_gpu), reading, pool)
+    for_clips = replace(shared, readers=pool)
     waiting = enumerate(_taken(audios, failures))
     unfinished, readers, events = dict[int, Recording](), deque[Recording](), deque[Event]()
 
@@ -120,9 +119,11 @@ def transcribe(
             if len(unfinished) == most_unfinished or not (item := next(waiting, None)):
                 break
             number, audio = item
-            unfinished[number] = Recording(audio, shared, functools.partial(tell, number))
+            is_clip = _is_clip(audio, options.sample_rate)
+            uses = for_clips if is_clip else shared
+            unfinished[number] = Recording(audio, uses, functools.partial(tell, number))
             readers.append(unfinished[number])
-            clips = [*clips, readers[-1]] if _is_clip(audio, options.sample_rate) else []
+            clips = [*clips, readers[-1]] if is_clip else []
         for clip in clips:
             clip.wait_until_read()
 
@@ -156,8 +157,7 @@ def transcribe(
                     told.pop(number, None)
                 yield event
     finally:
-        for threads in (reading, pool):
-            threads.shutdown(wait=False, cancel_futures=True)
+        reading.shutdown(wait=False, cancel_futures=True)
     assert not unfinished
     for failure in failures:
         raise failure

@@ -1,7 +1,9 @@
 """Laying audio out as a batch, in memory that crosses to the device without another copy."""
 
+import functools
+import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,15 @@ import legato as lg
 from legato.speech.frames import Floats, Spliced
 
 _COPYING_THREADS = 8
+
+
+@functools.cache
+def copying_threads() -> Executor:
+    """For short work that the device waits for. They last, as starting them would take longer."""
+    return ThreadPoolExecutor(_COPYING_THREADS, "legato-staging")
+
+
+os.register_at_fork(after_in_child=copying_threads.cache_clear)
 
 
 class Inline(Executor):
