@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
@@ -108,7 +109,7 @@ class TensorProgram:
 
     def __init__(self, program: lg.Program, device: torch.device) -> None:
         self.program, self._device = program, device
-        bind = functools.partial(_bind, extend.Foreign(program), device)
+        bind = functools.partial(_Bound, extend.Foreign(program), device)
         self._bind = functools.lru_cache(_CALLS_KEPT)(bind)
 
     def __call__(self, tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -120,30 +121,51 @@ class TensorProgram:
             if torch._C._cuda_isCurrentStreamCapturing():
                 raise lg.DeviceError("a legato program is a CUDA graph, and cannot be captured")
             stream = torch._C._cuda_getCurrentRawStream(device.index) or _DEFAULT_STREAM
-        results: list[Tensor] = []
-
-        def allocate(specs: Sequence[lg.Spec]) -> list[int]:
-            for spec in specs:
-                dtype = TORCH_DTYPES[spec.dtype]
-                results.append(torch.empty(spec.shape, dtype=dtype, device=device))
-            return [x.data_ptr() for x in results]
-
         dense = [x if is_usable(x) else _dense_copy(x) for x in tensors]
         call = self._bind(tuple([(x.shape, x.dtype, x.device) for x in dense]))
         try:
-            call([x.data_ptr() for x in dense], allocate, stream=stream)
+            return call(dense, stream)
         except lg.OutOfRangeError as error:
             raise InputError(error.message, detail=error.detail, source=error.source) from None
+
+
+class _Bound:
+    """The call for tensors of known shapes, dtypes and devices. `device` must be current."""
+
+    def __init__(
+        self,
+        foreign: extend.Foreign,
+        device: torch.device,
+        kinds: Sequence[tuple[Any, Any, torch.device]],
+    ) -> None:
+        for _, _, place in kinds:
+            if place.type != device.type or (place.type == "cuda" and place != device):
+                raise lg.ArgumentError(f"an array on {place} was used with {device}")
+        self._call = foreign.bind([lg.Spec(tuple(shape), as_dtype(x)) for shape, x, _ in kinds])
+        # Inductor's way round the dispatcher. A training step has hundreds of results.
+        self._empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+        self._layouts: tuple[Sequence[lg.Spec], list[tuple[Any, ...]]] = (), []
+
+    def __call__(self, tensors: Sequence[Tensor], stream: int | None) -> list[Tensor]:
+        results: list[Tensor] = []
+
+        def allocate(specs: Sequence[lg.Spec]) -> list[int]:
+            known, layouts = self._layouts
+            if known is not specs:
+                _, layouts = self._layouts = specs, list(map(_dense_layout, specs))
+            results.extend(itertools.starmap(self._empty, layouts))
+            return [x.data_ptr() for x in results]
+
+        self._call([x.data_ptr() for x in tensors], allocate, stream=stream)
         return results
 
 
-def _bind(
-    foreign: extend.Foreign, device: torch.device, kinds: Sequence[tuple[Any, Any, torch.device]]
-) -> Callable[..., None]:
-    for _, _, place in kinds:
-        if place.type != device.type or (place.type == "cuda" and place != device):
-            raise lg.ArgumentError(f"an array on {place} was used with {device}")
-    return foreign.bind([lg.Spec(tuple(shape), as_dtype(dtype)) for shape, dtype, _ in kinds])
+def _dense_layout(spec: lg.Spec) -> tuple[Any, ...]:
+    strides, stride = [], 1
+    for size in map(int, reversed(spec.shape)):
+        strides.append(stride)
+        stride *= max(size, 1)
+    return spec.shape, tuple(reversed(strides)), TORCH_DTYPES[spec.dtype]
 
 
 def _dense_copy(tensor: Tensor) -> Tensor:
