@@ -131,6 +131,24 @@ def test_weights_that_an_earlier_call_is_still_writing_are_not_prefetched(gpu):
         assert [set(r.tolist()[0]) for r in results] == [{2048 * n} for n in range(16)]
 
 
+@pytest.mark.parametrize("rows", [4, 2048])
+def test_eager_ops_that_overlap_see_each_others_results_and_uploads(gpu, rows):
+    hosts = [signs(rows, 256, seed=n) for n in range(3)]
+
+    def chain(xp):
+        x = xp.asarray(hosts[0])
+        for n in range(60):
+            x = (x * float(n + 2) + xp.asarray(hosts[n % 3])) % 11
+            x = (x % 7) @ ((x[:4].T @ x[-4:]) % 5).T
+            x = (x[::-1] + xp.max(x, axis=1, keepdims=True)) % 7
+        return x
+
+    busy, wanted = lg.jit(lambda x: lg.fori_loop(0, 5000, lambda i, y: y + 1, x)), chain(np)
+    for _ in range(3):
+        busy(0)
+        np.testing.assert_array_equal(chain(lg), wanted)
+
+
 def test_a_short_program_has_a_graph_for_each_of_a_few_results_and_copies_none(gpu):
     f = lg.jit(lambda x, w: ((x @ w) @ w) @ w)
     x, w = signs(32, 16), signs(16, 16)
