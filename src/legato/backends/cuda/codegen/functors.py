@@ -176,7 +176,7 @@ class Io:
             writer.line(f"LG_FN idx {name}_pitch() const {{ return {pitch}; }}")
 
     def tensor_map(
-        self, name: str, operand: int, box: Sequence[int], steps: Sequence[int] | None = None
+        self, name: str, operand: int, box: Sequence[Size], steps: Sequence[int] | None = None
     ) -> None:
         """The functors of an operand that TMA copies. None of its strides may be negative.
 

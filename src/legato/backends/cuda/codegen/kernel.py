@@ -45,7 +45,7 @@ class TensorMap:
     #: Of each axis but the innermost.
     strides: tuple[Size, ...]
     #: What one copy spans, of which it takes every so many `steps`.
-    box: tuple[int, ...]
+    box: tuple[Size, ...]
     steps: tuple[int, ...]
 
 

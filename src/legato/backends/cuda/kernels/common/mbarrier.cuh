@@ -32,6 +32,12 @@ LG_FN void lg_mbarrier_init_fence() { asm volatile("fence.mbarrier_init.release.
 // A barrier for a whole cluster that orders no memory, and so does not wait for stores to land.
 LG_FN void lg_sync_cluster_relaxed() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 
+// One that orders shared memory alone.
+LG_FN void lg_sync_cluster_shared() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  lg_sync_cluster_relaxed();
+}
+
 // A place in a ring of STAGES buffers, and the parity of the lap.
 template <int STAGES>
 struct RingPosition {

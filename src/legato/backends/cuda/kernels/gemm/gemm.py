@@ -73,12 +73,17 @@ def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
 
     def write_copies(io: Io, tiling: Tiling) -> None:
         box_m = BLOCK_K if a_mn_major else tiling.m
+        # Rows that TMA does not copy hold anything, and give only rows that are not stored.
+        is_short = target.has_wgmma and not a_mn_major
+        rows = dim.maximum(dim.minimum(m, box_m), 1) if is_short else box_m
+        io.sizes(copied_rows=rows if is_short else tiling.m)
         box_n = tiling.n >> (problem.paired or tiling.multicast > 1)
         if b_mn_major or len(weights) > 1 or not target.has_wgmma:
             box_n = math.gcd(box_n, BLOCK_K) if not b_mn_major else BLOCK_K
         io.constants(A_MN_MAJOR=a_mn_major, B_MN_MAJOR=b_mn_major, BOX_M=box_m, BOX_N=box_n)
         io.constants(INVARIANT=all(map(io.is_invariant, weights)), HAS_BIAS=weights[0] > 1)
-        _write_copy(io, "a", [0], a_mn_major, box_m, target)
+        io.constants(SEVERAL_WEIGHTS=len(weights) > 1)
+        _write_copy(io, "a", [0], a_mn_major, rows, target)
         _write_copy(io, "b", weights, b_mn_major, box_n, target)
         if weights[0] > 1:
             io.load("load_bias", 1, io.call.operands[1].shape, widen=False)
@@ -125,7 +130,7 @@ def _lag(tiling: Tiling, stages: int) -> bool:
 
 
 def _write_copy(
-    io: Io, name: str, operands: Sequence[int], mn_major: bool, box: int, target: Target
+    io: Io, name: str, operands: Sequence[int], mn_major: bool, box: Size, target: Target
 ) -> None:
     """`copy_NAME(to, batch, mn, k)`, over `operands` side by side along M or N."""
     shapes = [io.call.operands[operand].shape for operand in operands]

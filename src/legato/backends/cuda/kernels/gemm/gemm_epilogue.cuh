@@ -1,4 +1,4 @@
-// The GEMM's epilogue. ROWS by N accumulators get their bias and are staged in shared memory, as `Io::Staged`
+// The GEMM's epilogue. A tile's accumulators get their bias and are staged in shared memory, as `Io::Staged`
 // and transposed if the result is. Any threads can then run the store functors over them, by whole vectors.
 //
 // With K_SPLITS > 1 each block of a cluster has staged a partial sum, and they are added in a fixed order.
@@ -7,16 +7,15 @@
 
 namespace lg::gemm {
 
-template <class Io, int ROWS>
+template <class Io>
 struct Staging {
   typedef typename Io::Staged::Element T;
   static constexpr bool TRANSPOSED = Io::STAGED_TRANSPOSED, NARROW = sizeof(T) == 2;
   // The padding spreads a warp's fragment over all the banks.
-  static constexpr int PITCH = (TRANSPOSED ? ROWS : Io::N) + (TRANSPOSED && !NARROW ? 4 : 8);
-  static constexpr int BYTES = (TRANSPOSED ? Io::N : ROWS) * PITCH * sizeof(T);
-  // What the functors run over, and how far from an element its partner lies.
-  static constexpr int COLUMNS = Io::N >> Io::PAIRED, HEIGHT = TRANSPOSED ? COLUMNS : ROWS, LENGTH = TRANSPOSED ? ROWS : COLUMNS;
-  static constexpr int PARTNER = COLUMNS * (TRANSPOSED ? PITCH : 1);
+  static constexpr int PITCH = (TRANSPOSED ? Io::M : Io::N) + (TRANSPOSED && !NARROW ? 4 : 8);
+  static constexpr int BYTES = (TRANSPOSED ? Io::N : Io::M) * PITCH * sizeof(T);
+  // How far from an element its partner lies.
+  static constexpr int COLUMNS = Io::N >> Io::PAIRED, PARTNER = COLUMNS * (TRANSPOSED ? PITCH : 1);
   T* smem;
 
   LG_FN T* element(int row, int column) const { return smem + (TRANSPOSED ? column * PITCH + row : row * PITCH + column); }
@@ -50,61 +49,69 @@ struct Staging {
     }
   }
 
-  // `thread` is one of the `threads` that share the work.
-  LG_FN void store(const Io& io, Place at, int thread, int threads) const {
-    const idx top = TRANSPOSED ? at.column : at.row, left = TRANSPOSED ? at.row : at.column;
-    const int height = lg_min((TRANSPOSED ? io.columns() : io.rows()) - top, HEIGHT);
-    const int length = lg_min((TRANSPOSED ? io.rows() : io.columns()) - left, LENGTH);
-    if (height <= 0 || length <= 0) return;
+  // What one call of the store functor takes.
+  template <class Out>
+  struct Item {
+    Out fetched;
+    T result[Out::WIDTH << Io::PAIRED];
+  };
+
+  // The tile's ROWS rows from `lower` on. `thread` is one of the `threads` that share the work.
+  template <int ROWS>
+  LG_FN void store(const Io& io, const Place& at, int lower, int thread, int threads) const {
+    const idx first_row = lg_max(at.row, at.top + lower), top = TRANSPOSED ? at.column : first_row, left = TRANSPOSED ? first_row : at.column;
+    const int rows = lg_min(io.rows(), at.top + lower + ROWS) - first_row, columns = lg_min(io.columns(), at.left + COLUMNS) - at.column;
+    if (rows <= 0) return;
+    const int height = TRANSPOSED ? columns : rows, length = TRANSPOSED ? rows : columns;
+    const int origin = element(first_row - at.top, at.column - at.left) - smem;
     typedef typename Io::Out0 Out;
-    constexpr int WIDTH = Out::WIDTH, VECS = LENGTH / WIDTH;
+    constexpr int WIDTH = Out::WIDTH, VECS = (TRANSPOSED ? ROWS : COLUMNS) / WIDTH;
     // Enough loads in flight to hide their latency, in the registers that there are.
-    constexpr int BATCH = sizeof(Out) == 1 ? 1 + (WIDTH < 8) * 3 : sizeof(Out) <= 32 ? 4 : sizeof(Out) <= 64 ? 2 : 1;
+    constexpr bool IS_NEAR = sizeof(Out) == 1 && Io::K_SPLITS == 1 && WIDTH == 8;
+    constexpr int BATCH = sizeof(Item<Out>) > 96 ? 1 : sizeof(Item<Out>) > 48 || IS_NEAR ? 2 : 4;
     // Where rows do not start on a vector, each has its own `skew` elements before its first.
     const auto skew = [&](int row) { return Io::RAGGED ? (int)io.skew(at.batch, top + row) : 0; };
     const auto is_whole = [&](int row, int vec) { return row < height && skew(row) + (vec + 1) * WIDTH <= length; };
 #pragma unroll 1
     for (u32 first = thread; first < height * VECS; first += BATCH * threads) {
-      Out held[BATCH];
+      Item<Out> items[BATCH];
 #pragma unroll
       for (int b = 0; b < BATCH; ++b)
-        if (const u32 item = first + b * threads, row = item / VECS, vec = item % VECS; is_whole(row, vec)) {
-          io.fetch_early(held[b], at.batch, top + row, left / WIDTH + vec);
-          io.fetch(held[b], at.batch, top + row, left / WIDTH + vec);
-        }
+        if (const u32 n = first + b * threads, row = n / VECS, vec = n % VECS; is_whole(row, vec))
+          fetch(io, items[b], origin + row * PITCH + skew(row) + vec * WIDTH, at.batch, top + row, left / WIDTH + vec);
 #pragma unroll
       for (int b = 0; b < BATCH; ++b)
-        if (const u32 item = first + b * threads, row = item / VECS, vec = item % VECS; is_whole(row, vec))
-          finish(io, held[b], row * PITCH + skew(row) + vec * WIDTH, at.batch, top + row, left / WIDTH + vec);
+        if (const u32 n = first + b * threads, row = n / VECS, vec = n % VECS; is_whole(row, vec))
+          io.store(items[b].fetched, at.batch, top + row, left / WIDTH + vec, items[b].result);
     }
     if constexpr (Io::RAGGED) {
 #pragma unroll 1
-      for (u32 item = thread; item < height * 2 * WIDTH; item += threads) {
-        const int row = item / (2 * WIDTH), n = item % WIDTH, head = lg_min(skew(row), length);
-        const bool is_tail = item / WIDTH % 2;
-        const int column = is_tail ? length - (length - head) % WIDTH + n : n;
+      for (u32 n = thread; n < height * 2 * WIDTH; n += threads) {
+        const int row = n / (2 * WIDTH), head = lg_min(skew(row), length);
+        const bool is_tail = n / WIDTH % 2;
+        const int column = n % WIDTH + (is_tail ? length - (length - head) % WIDTH : 0);
         if (column >= (is_tail ? length : head)) continue;
-        typename Io::Out1 held;
-        io.fetch_early(held, at.batch, top + row, left + column);
-        io.fetch(held, at.batch, top + row, left + column);
-        finish(io, held, row * PITCH + column, at.batch, top + row, left + column);
+        Item<typename Io::Out1> item;
+        fetch(io, item, origin + row * PITCH + column, at.batch, top + row, left + column);
+        io.store(item.fetched, at.batch, top + row, left + column, item.result);
       }
     }
   }
 
   template <class Out>
-  LG_FN void finish(const Io& io, const Out& held, int offset, idx batch, idx row, idx vec) const {
+  LG_FN void fetch(const Io& io, Item<Out>& item, int offset, idx batch, idx row, idx vec) const {
     constexpr int WIDTH = Out::WIDTH;
-    T result[WIDTH << Io::PAIRED];
+    io.fetch_early(item.fetched, batch, row, vec);
+    io.fetch(item.fetched, batch, row, vec);
 #pragma unroll
     for (int half = 0; half <= Io::PAIRED; ++half)
 #pragma unroll
       for (int rank = 0; rank < Io::K_SPLITS; ++rank) {
         const Pack<T, WIDTH> part = read<WIDTH>(Io::K_SPLITS > 1 ? lg_in_block(smem, rank) : smem, offset + half * PARTNER);
+        T* const sums = item.result + half * WIDTH;
 #pragma unroll
-        for (int i = 0; i < WIDTH; ++i) result[half * WIDTH + i] = rank ? result[half * WIDTH + i] + part.at[i] : part.at[i];
+        for (int i = 0; i < WIDTH; ++i) sums[i] = rank ? sums[i] + part.at[i] : part.at[i];
       }
-    io.store(held, batch, row, vec, result);
   }
 
   template <int WIDTH>

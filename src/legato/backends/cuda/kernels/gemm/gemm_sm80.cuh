@@ -34,7 +34,7 @@ template <class Io>
 LG_FN void run(const Io io, u32 tile, char* smem) {
   typedef typename Io::Mma Mma;
   constexpr int M = Io::M, N = Io::N, STAGES = Io::STAGES, DOWN = M / 32, ACROSS = N / 64;
-  const Place at = TileOrder<Io, M>{io}[tile];
+  const Place at = TileOrder<Io, M>{io}.place(tile);
   const int top = threadIdx.x / 128 * (M / 2), left = threadIdx.x / 32 % 4 * (N / 4);
   const auto start = [](idx step) { return (int)((uidx)step % STAGES) * (M + N) * 128; };
   const auto fetch = [&](idx step) {
@@ -71,7 +71,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
     }
   }
 
-  const Staging<Io, M> staging{(typename Staging<Io, M>::T*)smem};
+  const Staging<Io> staging{(typename Staging<Io>::T*)smem};
   static_assert(staging.BYTES + 4 * N <= Io::SHARED_BYTES);
   f32* const biases = (f32*)(smem + Io::SHARED_BYTES) - N;
   bias.share(biases);
@@ -79,7 +79,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
 #pragma unroll
   for (int m = 0; m < DOWN; ++m) staging.put(acc[m], top + 16 * m, left, biases);
   __syncthreads();
-  staging.store(io, at, threadIdx.x, 256);
+  staging.template store<M>(io, at, 0, threadIdx.x, 256);
 }
 
 }  // namespace lg::gemm_sm80

@@ -21,12 +21,11 @@ struct Pipeline {
   static constexpr int MULTICAST = Io::MULTICAST, K_SPLITS = Io::K_SPLITS, CLUSTER = MULTICAST * K_SPLITS;
   static constexpr int CONSUMERS = 128 * WARPGROUPS, EPILOGUE_THREADS = Io::THREADS - CONSUMERS - 32;
   static constexpr int STAGE_BYTES = (M + N) * 128, STAGING = Io::PERSISTENT * STAGES * STAGE_BYTES;
-  static constexpr int BARRIERS = Io::SHARED_BYTES - 8 * 2 * (STAGES + WARPGROUPS), BIASES = (BARRIERS - 4 * WARPGROUPS * N) / 16 * 16;
+  static constexpr int BARRIERS = Io::SHARED_BYTES - 8 * 2 * (STAGES + WARPGROUPS), BIASES = BARRIERS - 4 * WARPGROUPS * N;
   // The assembler holds one instruction to the registers that the kernel starts with.
   static constexpr bool SHARES_REGISTERS = Io::THREADS == 512;
   static constexpr int MMA_N = SHARES_REGISTERS && N > 192 ? N / 2 : N, ACROSS = N / MMA_N, MMAS = ROWS / 64 * ACROSS;
-  typedef Staging<Io, ROWS> Part;
-  static_assert(STAGES * STAGE_BYTES <= BIASES && STAGING + WARPGROUPS * Part::BYTES <= BIASES);
+  static_assert(STAGES * STAGE_BYTES <= BIASES && STAGING + Staging<Io>::BYTES <= BIASES);
 
   const Io& io;
   char* smem;
@@ -36,13 +35,9 @@ struct Pipeline {
   const uidx last = Io::PERSISTENT ? first + (order.count() - 1 - first) / apart * apart : first;
   const idx first_step = split * io.steps() / K_SPLITS, steps = (split + 1) * io.steps() / K_SPLITS - first_step;
   const Mbarrier full{lg_shared_address(smem, BARRIERS)}, empty = full[STAGES], staged = empty[STAGES], stored = staged[WARPGROUPS];
+  const Staging<Io> staging{(typename Staging<Io>::T*)(smem + STAGING)};
 
-  LG_FN Place place(uidx tile) const {
-    Place at = order[tile];
-    at.row += MULTICAST > 1 ? rank * M : 0;
-    return at;
-  }
-  LG_FN Part part(int warpgroup) const { return {(typename Part::T*)(smem + STAGING + warpgroup * Part::BYTES)}; }
+  LG_FN Place place(uidx tile) const { return order.place(tile, MULTICAST > 1 ? rank * M : 0); }
 
   LG_FN void init() const {
     if (threadIdx.x == CONSUMERS) io.prefetch_maps();
@@ -60,7 +55,7 @@ struct Pipeline {
   // For one thread.
   LG_FN void produce() const {
     const auto start_b = [&](const Place& at, idx step, u32 stage) {
-      full[stage].arrive_expect(STAGE_BYTES);
+      full[stage].arrive_expect((io.copied_rows() + N) * 128);
       const u32 to = lg_shared_address(smem, stage * STAGE_BYTES + M * 128);
       const auto target = [&](int offset) { return TmaTarget{to + offset, full[stage], MULTICAST > 1 ? (1 << MULTICAST) - 1 : 0}; };
       copy_b<MULTICAST>(io, at, first_step + step, target, rank % MULTICAST);
@@ -134,24 +129,26 @@ struct Pipeline {
       if (!Io::PERSISTENT) lg_named_barrier<CONSUMERS>(1);
       else if (Io::HAS_BIAS) lg_named_barrier<128>(1 + warpgroup);
 #pragma unroll
-      for (int i = 0; i < MMAS; ++i) part(warpgroup).put(acc[i], i / ACROSS * 64 + threadIdx.x / 32 % 4 * 16, i % ACROSS * MMA_N, biases);
+      for (int i = 0; i < MMAS; ++i)
+        staging.put(acc[i], warpgroup * ROWS + i / ACROSS * 64 + threadIdx.x / 32 % 4 * 16, i % ACROSS * MMA_N, biases);
       if (tile != last) staged[warpgroup].arrive();
     }
   }
 
   // The epilogues from `tile` on.
   LG_FN void store(uidx tile) const {
+    constexpr int PARTS = Io::PERSISTENT ? WARPGROUPS : 1;
     for (u32 lap = 0; tile <= last; tile += apart, lap ^= 1) {
       const bool is_last = !Io::PERSISTENT || tile == last;
       const int thread = is_last ? split * Io::THREADS + threadIdx.x : threadIdx.x - CONSUMERS - 32;
-      Place at = place(tile);
-      if (K_SPLITS > 1) lg_sync_cluster();
+      const Place at = place(tile);
+      if (K_SPLITS > 1) lg_sync_cluster_shared();
       else if (is_last) lg_named_barrier<Io::THREADS>(0);
 #pragma unroll 1
-      for (int warpgroup = 0; warpgroup < WARPGROUPS; ++warpgroup, at.row += ROWS) {
-        if (!is_last) staged[warpgroup].wait(lap);
-        part(warpgroup).store(io, at, thread, is_last ? K_SPLITS * Io::THREADS : EPILOGUE_THREADS);
-        if (!is_last) stored[warpgroup].arrive();
+      for (int part = 0; part < PARTS; ++part) {
+        if (!is_last) staged[part].wait(lap);
+        staging.template store<M / PARTS>(io, at, part * ROWS, thread, is_last ? K_SPLITS * Io::THREADS : EPILOGUE_THREADS);
+        if (!is_last) stored[part].arrive();
       }
     }
     // A block's shared memory goes when it ends.

@@ -10,9 +10,13 @@ namespace lg::gemm {
 
 constexpr int BLOCK_K = 64;
 
+// A tile stores from `row` and `column` on, and is computed from `top` and `left` on. One that would reach
+// beyond the matrix is moved back by whole vectors, since TMA fills in zeros more slowly than it copies.
 struct Place {
-  idx batch, row, column;
+  idx batch, row, column, top, left;
 };
+
+LG_FN idx moved_back(idx start, int length, idx end) { return lg_min(start, lg_max((end + 7) / 8 * 8 - length, 0)); }
 
 // The tiles of ROWS rows go down a band of them and then across, so that those in flight share operands in L2.
 template <class Io, int ROWS>
@@ -23,25 +27,27 @@ struct TileOrder {
   LG_FN uidx down() const { return (uidx)(io.rows() + ROWS - 1) / ROWS; }
   LG_FN uidx across() const { return (uidx)(io.columns() + COLUMNS - 1) / COLUMNS; }
   LG_FN uidx count() const { return io.batch() * down() * across(); }
-  LG_FN Place operator[](uidx tile) const {
+  // The part of a tile that is Io::M rows from `lower` on.
+  LG_FN Place place(uidx tile, int lower = 0) const {
     const uidx batch = io.batch() > 1 ? tile / (down() * across()) : 0, rest = tile - batch * down() * across();
-    const uidx top = rest / (BAND * across()) * BAND, within = rest - top * across();
-    const uidx height = down() - top < BAND ? down() - top : BAND;
-    return {(idx)batch, (idx)((top + within % height) * ROWS), (idx)(within / height * COLUMNS)};
+    const uidx first = rest / (BAND * across()) * BAND, within = rest - first * across();
+    const uidx height = down() - first < BAND ? down() - first : BAND;
+    const idx row = (first + within % height) * ROWS + lower, column = within / height * COLUMNS;
+    return {(idx)batch, row, column, moved_back(row, Io::M, io.rows()), Io::SEVERAL_WEIGHTS ? column : moved_back(column, COLUMNS, io.columns())};
   }
 };
 
 // The column of the weights that is column `n` of a tile.
 template <class Io>
 LG_FN idx weight_column(const Io& io, const Place& at, int n) {
-  return at.column + (Io::PAIRED && n >= Io::N / 2 ? n - Io::N / 2 + io.columns() : n);
+  return at.left + (Io::PAIRED && n >= Io::N / 2 ? n - Io::N / 2 + io.columns() : n);
 }
 
 // `target(offset)` says where a box goes, from its place in the operand's tile.
 template <class Io, class Target>
 LG_FN void copy_a(const Io& io, const Place& at, idx step, Target target) {
 #pragma unroll
-  for (int m = 0; m < Io::M; m += Io::BOX_M) io.copy_a(target(m * 128), at.batch, at.row + m, step * BLOCK_K);
+  for (int m = 0; m < Io::M; m += Io::BOX_M) io.copy_a(target(m * 128), at.batch, at.top + m, step * BLOCK_K);
 }
 
 // Of the boxes it copies every EVERY, from `first` on.

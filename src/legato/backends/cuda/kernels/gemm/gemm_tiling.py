@@ -76,7 +76,7 @@ class Tiling:
         return dtypes.float32 if self.k_splits > 1 else problem.staged
 
     def staging_bytes(self, problem: Problem) -> int:
-        padding = 8 * (self.n * self.warpgroups if problem.transposed_result else self.m)
+        padding = 8 * (self.n if problem.transposed_result else self.m)
         return (self.m * self.n + padding) * self.staged(problem).itemsize
 
     def stages(self, problem: Problem, target: Target) -> int:
@@ -115,11 +115,13 @@ def _candidates(target: Target) -> Iterator[Tiling]:
     if not target.has_wgmma:
         yield from (Tiling(128, 128), Tiling(64, 128), Tiling(64, 64))
         return
-    large = [*((128, n) for n in (256, 224, 192, 160, 128, 96, 64)), (256, 128), (256, 64)]
-    for (m, n), persistent, multicast in itertools.product(large, (True, False), (2, 1)):
-        yield Tiling(m, n, persistent, multicast, epilogue_warps=3 if n == 224 else 7)
-    for m, n, k_splits in itertools.product((128, 64), (128, 96, 64, 32), (1, 2, 3, 4, 6, 8)):
-        yield Tiling(m, n, k_splits=k_splits, blocks_per_sm=2)
+    large = [*((128, n) for n in (256, 192, 160, 128, 96, 64)), (256, 128), (256, 64)]
+    for (m, n), multicast in itertools.product(large, (2, 1)):
+        yield Tiling(m, n, persistent=True, multicast=multicast)
+    yield from (Tiling(128, n) for n in (256, 224, 192, 160))
+    small = itertools.product((128, 64), (128, 96, 64, 32), (1, 2, 3, 4, 6, 8), (2, 1))
+    for m, n, k_splits, blocks_per_sm in small:
+        yield Tiling(m, n, k_splits=k_splits, blocks_per_sm=blocks_per_sm)
 
 
 def _fits(tiling: Tiling, problem: Problem, target: Target) -> bool:
