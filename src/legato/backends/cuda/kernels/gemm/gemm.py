@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from legato.backends.cuda.codegen.functors import Io, dtype_tag
 from legato.backends.cuda.codegen.kernel import KernelSpec
@@ -24,6 +24,8 @@ from legato.ops.linalg.matmul import is_gemv
 #: Those of a TMA descriptor.
 _MAX_AXES = 5
 _SM80_THREADS = 256
+# An MMA that runs on into the next step holds its stage longer, which a short ring cannot spare.
+_MIN_STAGES_TO_LAG = 4
 
 
 def library_yields(matmul: Node, target: Target) -> Yields:
@@ -56,77 +58,76 @@ def accept(node: Node, target: Target) -> Template | str:
 
 
 def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
-    io = Io(job)
-    params, (*batch, m, n) = dict(io.call.params), io.call.result.shape
-    _, _, *weights = with_absent(range(len(io.call.operands)), params.get("absent", ()))
-    a_mn_major, b_mn_major = params["mn_major"]
-    problem = Problem(
+    problem = _problem(Io(job))
+    tilings = gemm_tiling.choose(problem, target)
+    for number, tiling in enumerate(tilings):
+        spec = _spec(Io(job), problem, tiling, target)
+        later = (x.cycles(problem, target) for x in tilings[number + 1 :])
+        spec.conditions += [cycles - tiling.cycles(problem, target) for cycles in later]
+        yield spec
+
+
+def _problem(io: Io) -> Problem:
+    a_mn_major, b_mn_major = dict(io.call.params)["mn_major"]
+    *batch, m, n = io.call.result.shape
+    k = io.call.operands[0].shape[-2 if a_mn_major else -1]
+    return Problem(
         dim.product(batch),
         m,
         n,
-        io.call.operands[0].shape[-2 if a_mn_major else -1],
+        k,
         staged_dtype(io),
         io.call.paired,
         b_mn_major,
         io.stores_across(),
     )
 
-    def write_copies(io: Io, tiling: Tiling) -> None:
-        box_m = BLOCK_K if a_mn_major else tiling.m
-        # Rows that TMA does not copy hold anything, and give only rows that are not stored.
-        is_short = target.has_wgmma and not a_mn_major
-        rows = dim.maximum(dim.minimum(m, box_m), 1) if is_short else box_m
-        io.sizes(copied_rows=rows if is_short else tiling.m)
-        box_n = tiling.n >> (problem.paired or tiling.multicast > 1)
-        if b_mn_major or len(weights) > 1 or not target.has_wgmma:
-            box_n = math.gcd(box_n, BLOCK_K) if not b_mn_major else BLOCK_K
-        io.constants(A_MN_MAJOR=a_mn_major, B_MN_MAJOR=b_mn_major, BOX_M=box_m, BOX_N=box_n)
-        io.constants(INVARIANT=all(map(io.is_invariant, weights)), HAS_BIAS=weights[0] > 1)
-        io.constants(SEVERAL_WEIGHTS=len(weights) > 1)
-        _write_copy(io, "a", [0], a_mn_major, rows, target)
-        _write_copy(io, "b", weights, b_mn_major, box_n, target)
-        if weights[0] > 1:
-            io.load("load_bias", 1, io.call.operands[1].shape, widen=False)
-        io.line(f"typedef {dtype_tag(io.call.operands[1].dtype)} BiasDtype;")
 
-    return tiled_specs(job, target, problem, write_copies)
-
-
-def tiled_specs(
-    job: Job, target: Target, problem: Problem, write_copies: Callable[[Io, Tiling], None]
-) -> Iterator[KernelSpec]:
-    """The variants of any op that is a GEMM. `write_copies` says where its operands lie."""
-    tilings = gemm_tiling.choose(problem, target)
-    for number, tiling in enumerate(tilings):
-        io, stages = Io(job), tiling.stages(problem, target)
-        blocks, threads = tiling.blocks(problem, target), tiling.threads
-        dtype = io.call.operands[0].dtype
-        io.line(f"typedef {choose_mma(dtype, target)}<{dtype_tag(dtype)}> Mma;")
-        io.constants(M=tiling.m, N=tiling.n, STAGES=stages, PAIRED=problem.paired)
-        io.constants(WARPGROUPS=tiling.warpgroups, THREADS=threads, PERSISTENT=tiling.persistent)
-        io.constants(MULTICAST=tiling.multicast, K_SPLITS=tiling.k_splits, LAG=_lag(tiling, stages))
-        io.sizes(batch=problem.batch, rows=problem.m, columns=problem.n)
-        io.sizes(steps=problem.steps, blocks=blocks)
-        write_copies(io, tiling)
-        write_epilogue(io, tiling.staged(problem), problem.paired)
-        spec = io.spec(
-            "gemm" if target.has_wgmma else "gemm_sm80",
-            blocks,
-            threads if target.has_wgmma else _SM80_THREADS,
-            header=f"gemm/gemm_sm{90 if target.has_wgmma else 80}.cuh",
-            cluster=tiling.cluster,
-            shared_bytes=tiling.shared_bytes(problem, target),
-            min_blocks_per_sm=tiling.blocks_per_sm,
-            flops=dim.product(problem.sizes) * (2 << problem.paired),
-        )
-        spec.name = io.call.template.name
-        later = (x.cycles(problem, target) for x in tilings[number + 1 :])
-        spec.conditions += [cycles - tiling.cycles(problem, target) for cycles in later]
-        yield spec
+def _spec(io: Io, problem: Problem, tiling: Tiling, target: Target) -> KernelSpec:
+    stages, blocks = tiling.stages(problem, target), tiling.blocks(problem, target)
+    dtype = io.call.operands[0].dtype
+    io.line(f"typedef {choose_mma(dtype, target)}<{dtype_tag(dtype)}> Mma;")
+    io.constants(M=tiling.m, N=tiling.n, STAGES=stages, LAG=stages >= _MIN_STAGES_TO_LAG)
+    io.constants(WARPGROUPS=tiling.warpgroups, THREADS=tiling.threads, PERSISTENT=tiling.persistent)
+    io.constants(MULTICAST=tiling.multicast, K_SPLITS=tiling.k_splits, PAIRED=problem.paired)
+    io.sizes(batch=problem.batch, rows=problem.m, columns=problem.n)
+    io.sizes(steps=problem.steps, blocks=blocks)
+    _write_operands(io, problem, tiling, target)
+    write_epilogue(io, tiling.staged(problem), problem.paired)
+    spec = io.spec(
+        "gemm" if target.has_wgmma else "gemm_sm80",
+        blocks,
+        tiling.threads if target.has_wgmma else _SM80_THREADS,
+        header=f"gemm/gemm_sm{90 if target.has_wgmma else 80}.cuh",
+        cluster=tiling.cluster,
+        shared_bytes=tiling.shared_bytes(problem, target),
+        min_blocks_per_sm=tiling.blocks_per_sm,
+        flops=dim.product(problem.sizes) * (2 << problem.paired),
+    )
+    spec.name = io.call.template.name
+    return spec
 
 
-def _lag(tiling: Tiling, stages: int) -> bool:
-    return stages > 3
+def _write_operands(io: Io, problem: Problem, tiling: Tiling, target: Target) -> None:
+    params = dict(io.call.params)
+    _, bias, *weights = with_absent(range(len(io.call.operands)), params.get("absent", ()))
+    a_mn_major, b_mn_major = params["mn_major"]
+    box_m = BLOCK_K if a_mn_major else tiling.m
+    # Rows that TMA does not copy hold anything, and give only rows that are not stored.
+    is_short = target.has_wgmma and not a_mn_major
+    rows = dim.maximum(dim.minimum(problem.m, box_m), 1) if is_short else box_m
+    io.sizes(copied_rows=rows if is_short else tiling.m)
+    box_n = tiling.n >> (problem.paired or tiling.multicast > 1)
+    if b_mn_major or len(weights) > 1 or not target.has_wgmma:
+        box_n = BLOCK_K if b_mn_major else math.gcd(box_n, BLOCK_K)
+    io.constants(A_MN_MAJOR=a_mn_major, B_MN_MAJOR=b_mn_major, BOX_M=box_m, BOX_N=box_n)
+    io.constants(INVARIANT=all(map(io.is_invariant, weights)), HAS_BIAS=bias is not None)
+    io.constants(SEVERAL_WEIGHTS=len(weights) > 1)
+    _write_copy(io, "a", [0], a_mn_major, rows, target)
+    _write_copy(io, "b", weights, b_mn_major, box_n, target)
+    if bias is not None:
+        io.load("load_bias", bias, io.call.operands[bias].shape, widen=False)
+    io.line(f"typedef {dtype_tag(io.call.operands[1].dtype)} BiasDtype;")
 
 
 def _write_copy(

@@ -13,6 +13,8 @@ from legato.ir.dtypes import DType
 
 BLOCK_K = 64
 _MAX_STAGES = 8
+# With the producer's they are two warpgroups.
+_EPILOGUE_WARPS = 7
 # For the biases and the mbarriers, and what the driver keeps for each block.
 _SPARE_BYTES = 2304
 _RESERVED_BYTES = 1024
@@ -30,7 +32,7 @@ class Problem:
     k: Size
     staged: DType = dtypes.float16
     paired: bool = False
-    #: A copy of the weights takes a multiple of so many columns, or exactly 64.
+    #: The weights are copied 64 columns at a time, as they must be if they are MN-major.
     whole_atoms: bool = False
     transposed_result: bool = False
 
@@ -52,7 +54,6 @@ class Tiling:
     multicast: int = 1
     k_splits: int = 1
     blocks_per_sm: int = 1
-    epilogue_warps: int = 7
 
     @property
     def warpgroups(self) -> int:
@@ -60,9 +61,7 @@ class Tiling:
 
     @property
     def threads(self) -> int:
-        return self.warpgroups * WARPGROUP_THREADS + 32 * (
-            1 + self.epilogue_warps * self.persistent
-        )
+        return self.warpgroups * WARPGROUP_THREADS + 32 * (1 + _EPILOGUE_WARPS * self.persistent)
 
     @property
     def cluster(self) -> int:
