@@ -101,4 +101,4 @@ def test_a_batch_that_is_bounded_by_a_bucket_gets_the_gemv():
         return kernel_names(lambda x, w: lg.nn.linear(x, w), x, w)
 
     buckets = lg.extend.batch_buckets()
-    assert [kernels(n) for n in (*buckets, buckets[-1] + 1)] == [["gemv"], ["gemv"], ["cublaslt"]]
+    assert [kernels(n) for n in (*buckets, buckets[-1] + 1)] == [["gemv"], ["gemv"], ["gemm"]]

@@ -40,14 +40,17 @@ def test_a_norm_its_projections_and_a_cache_update_are_one_kernel(rows, norm):
 @pytest.mark.parametrize(
     ("rows", "depth", "dtype", "names"),
     [
-        (64, 768, lg.float16, ["row_reduce", "gemv"]),
-        (65, 768, lg.float16, ["row_reduce", "cublaslt"]),
-        (17, 2048, lg.float16, ["row_reduce", "cublaslt"]),
+        (64, 256, lg.float16, ["row_reduce", "gemv"]),
+        (65, 256, lg.float16, ["row_reduce", "gemm"]),
+        (17, 768, lg.float16, ["row_reduce", "gemm"]),
+        (16, 2048, lg.float16, ["row_reduce", "gemm"]),
+        (lg.Dim("rows", min=1, max=16), 2048, lg.float16, ["row_reduce", "gemv"]),
+        (4096, 768, lg.float16, ["row_reduce", "cublaslt"]),
         (17, 768, lg.float32, ["row_reduce", "cublaslt"]),
     ],
     ids=str,
 )
-def test_more_rows_have_our_kernel_only_with_a_small_matrix_of_halves(rows, depth, dtype, names):
+def test_the_rows_and_the_weights_decide_between_gemv_gemm_and_cublaslt(rows, depth, dtype, names):
     def f(x, weight):
         return lg.nn.linear(lg.nn.layer_norm(x, depth), weight)
 
@@ -103,7 +106,7 @@ def projections(dtype):
 
 
 def test_library_products_with_fixed_weights_are_joined():
-    weights, x = projections(lg.float16), lg.Spec((100, 64), lg.float16)
+    weights, x = projections(lg.float16), lg.Spec((300_000, 64), lg.float16)
     assert kernel_names(lambda x: attend(weights, x), x) == ["cublaslt", "attention"]
     assert kernel_names(attend, weights, x).count("cublaslt") == 3
 

@@ -106,9 +106,8 @@ TILINGS = [
     Tiling(128, 256, persistent=True, multicast=2),
     Tiling(128, 192, persistent=True),
     Tiling(256, 128, persistent=True),
-    Tiling(128, 128, multicast=2),
-    Tiling(128, 128, k_splits=3, blocks_per_sm=2),
-    Tiling(64, 64, k_splits=8, blocks_per_sm=2),
+    Tiling(128, 128, blocks_per_sm=2),
+    Tiling(64, 64, k_splits=8),
 ]
 
 
@@ -181,9 +180,9 @@ def test_operands_that_move_between_calls_of_a_graph_are_followed(gpu):
 @pytest.mark.parametrize("target", [Target.of(80), Target.of(86), Target.of(90, 16, 1)], ids=str)
 def test_a_tiling_fits_any_problem(target):
     for m, n, k, dtype, *flags in itertools.product(
-        (2, 50_000), (8, 50_000), (1, 50_000), (lg.float16, lg.float32), *[(False, True)] * 3
+        (2, 50_000), (8, 50_000), (1, 50_000), (lg.float16, lg.float32), *[(False, True)] * 2
     ):
-        problem = Problem(1, m, n, k, dtype, *flags)
+        problem = Problem(1, m, n, k, dtype, *flags, grain=64)
         (tiling,) = gemm_tiling.choose(problem, target)
         target.check_launch(
             "gemm", tiling.threads, tiling.shared_bytes(problem, target), tiling.cluster

@@ -28,11 +28,11 @@ _SMALL = 16
 _MAX_SOURCES = 32
 
 
-def typical_sizes(sizes: Iterable[Size]) -> dict[str, int]:
-    """A typical value for each name in `sizes`."""
+def typical_sizes(sizes: Iterable[Size], typical: int = _TYPICAL_SIZE) -> dict[str, int]:
+    """For each name in `sizes`, the nearest value to `typical` that it may have."""
     symbols = (atom for size in sizes for atom in dim.atoms(size) if isinstance(atom, dim.Symbol))
     return {
-        s.name: int(min(max(-(-_TYPICAL_SIZE // s.multiple_of), s.low), s.high)) * s.multiple_of
+        s.name: int(min(max(-(-typical // s.multiple_of), s.low), s.high)) * s.multiple_of
         for s in symbols
     }
 

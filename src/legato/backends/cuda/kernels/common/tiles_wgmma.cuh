@@ -17,8 +17,11 @@ LG_FN u64 lg_smem_desc(Tile<Wgmma<T>, ROWS> tile, int offset) {
 #define LG_ACC_32(i) LG_ACC_16(i), LG_ACC_16(i + 16)
 #define LG_ACC_40(i) LG_ACC_32(i), LG_ACC_8(i + 32)
 #define LG_ACC_48(i) LG_ACC_32(i), LG_ACC_16(i + 32)
+#define LG_ACC_56(i) LG_ACC_48(i), LG_ACC_8(i + 48)
 #define LG_ACC_64(i) LG_ACC_32(i), LG_ACC_32(i + 32)
+#define LG_ACC_72(i) LG_ACC_64(i), LG_ACC_8(i + 64)
 #define LG_ACC_80(i) LG_ACC_64(i), LG_ACC_16(i + 64)
+#define LG_ACC_88(i) LG_ACC_80(i), LG_ACC_8(i + 80)
 #define LG_ACC_96(i) LG_ACC_64(i), LG_ACC_32(i + 64)
 #define LG_ACC_112(i) LG_ACC_96(i), LG_ACC_16(i + 96)
 #define LG_ACC_128(i) LG_ACC_64(i), LG_ACC_64(i + 64)
@@ -33,8 +36,11 @@ LG_FN u64 lg_smem_desc(Tile<Wgmma<T>, ROWS> tile, int offset) {
 #define LG_NAMES_32 LG_THIRTY("", "1", "2") "%30,%31"
 #define LG_NAMES_40 LG_THIRTY("", "1", "2") "%30,%31,%32,%33,%34,%35,%36,%37,%38,%39"
 #define LG_NAMES_48 LG_THIRTY("", "1", "2") LG_TEN("3") "%40,%41,%42,%43,%44,%45,%46,%47"
+#define LG_NAMES_56 LG_THIRTY("", "1", "2") LG_TEN("3") LG_TEN("4") "%50,%51,%52,%53,%54,%55"
 #define LG_NAMES_64 LG_THIRTY("", "1", "2") LG_THIRTY("3", "4", "5") "%60,%61,%62,%63"
+#define LG_NAMES_72 LG_THIRTY("", "1", "2") LG_THIRTY("3", "4", "5") LG_TEN("6") "%70,%71"
 #define LG_NAMES_80 LG_THIRTY("", "1", "2") LG_THIRTY("3", "4", "5") LG_TEN("6") "%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define LG_NAMES_88 LG_THIRTY("", "1", "2") LG_THIRTY("3", "4", "5") LG_TEN("6") LG_TEN("7") "%80,%81,%82,%83,%84,%85,%86,%87"
 #define LG_NAMES_96 LG_NINETY "%90,%91,%92,%93,%94,%95"
 #define LG_NAMES_112 LG_NINETY LG_TEN("9") LG_TEN("10") "%110,%111"
 #define LG_NAMES_128 LG_NINETY LG_THIRTY("9", "10", "11") "%120,%121,%122,%123,%124,%125,%126,%127"
@@ -65,8 +71,11 @@ LG_DEFINE_WGMMA(48, 24, 24, 25, 26, 27, 28, 29, 30)
 LG_DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37, 38)
 LG_DEFINE_WGMMA(80, 40, 40, 41, 42, 43, 44, 45, 46)
 LG_DEFINE_WGMMA(96, 48, 48, 49, 50, 51, 52, 53, 54)
+LG_DEFINE_WGMMA(112, 56, 56, 57, 58, 59, 60, 61, 62)
 LG_DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69, 70)
+LG_DEFINE_WGMMA(144, 72, 72, 73, 74, 75, 76, 77, 78)
 LG_DEFINE_WGMMA(160, 80, 80, 81, 82, 83, 84, 85, 86)
+LG_DEFINE_WGMMA(176, 88, 88, 89, 90, 91, 92, 93, 94)
 LG_DEFINE_WGMMA(192, 96, 96, 97, 98, 99, 100, 101, 102)
 LG_DEFINE_WGMMA(224, 112, 112, 113, 114, 115, 116, 117, 118)
 LG_DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133, 134)
@@ -78,8 +87,11 @@ LG_DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133, 134)
 #undef LG_ACC_32
 #undef LG_ACC_40
 #undef LG_ACC_48
+#undef LG_ACC_56
 #undef LG_ACC_64
+#undef LG_ACC_72
 #undef LG_ACC_80
+#undef LG_ACC_88
 #undef LG_ACC_96
 #undef LG_ACC_112
 #undef LG_ACC_128
@@ -92,8 +104,11 @@ LG_DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133, 134)
 #undef LG_NAMES_32
 #undef LG_NAMES_40
 #undef LG_NAMES_48
+#undef LG_NAMES_56
 #undef LG_NAMES_64
+#undef LG_NAMES_72
 #undef LG_NAMES_80
+#undef LG_NAMES_88
 #undef LG_NAMES_96
 #undef LG_NAMES_112
 #undef LG_NAMES_128

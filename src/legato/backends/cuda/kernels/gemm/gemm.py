@@ -24,6 +24,11 @@ from legato.ops.linalg.matmul import is_gemv
 #: Those of a TMA descriptor.
 _MAX_AXES = 5
 _SM80_THREADS = 256
+# Up to so many rows or multiply-adds, it is up to 1.4 times as fast as cuBLASLt. Beyond them it is
+# level, or up to 12% slower where no tiling fills the last wave.
+_FEW_ROWS, _FEW_TERMS = 128, 1 << 30
+# The longest K for a result so small that SMs idle even when K is split, and that result's size.
+_MAX_DEPTH, _MIN_RESULTS_PER_SM = 4096, 512
 # An MMA that runs on into the next step holds its stage longer, which a short ring cannot spare.
 _MIN_STAGES_TO_LAG = 4
 
@@ -37,7 +42,17 @@ def library_yields(matmul: Node, target: Target) -> Yields:
     matrices = [as_matrix(value)[1] for value in matmul.inputs]
     pitches = [b.shape[-1], *(x for m in matrices for x in (m.offset, m.leading, m.batch_stride))]
     is_odd = any(isinstance(pitch, int) and pitch % vector_length(a.dtype) for pitch in pitches)
-    return "always" if is_odd else "to an epilogue"
+    return "always" if is_odd or _is_small(a, b, target) else "to an epilogue"
+
+
+def _is_small(a: TensorType, b: TensorType, target: Target) -> bool:
+    """Whether its time is mostly latency, of which PDL and weights fetched early hide a part."""
+    sizes = dim.product(a.shape[:-2]), *a.shape[-2:], b.shape[-1]
+    batch, m, k, n = (dim.bounds(size)[1] for size in sizes)
+    # cuBLASLt can split K more ways than a cluster has blocks.
+    is_deep = k > _MAX_DEPTH and batch * max(m, 64) * n < target.sm_count * _MIN_RESULTS_PER_SM
+    is_small = m <= _FEW_ROWS or batch * m * k * n <= _FEW_TERMS
+    return target.has_wgmma and is_small and math.isfinite(k * n) and not is_deep
 
 
 def _serves(a: TensorType, target: Target) -> bool:
@@ -58,29 +73,30 @@ def accept(node: Node, target: Target) -> Template | str:
 
 
 def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
-    problem = _problem(Io(job))
+    problem = _problem(Io(job), target)
     tilings = gemm_tiling.choose(problem, target)
+    times = [tiling.time(problem, target) for tiling in tilings]
     for number, tiling in enumerate(tilings):
         spec = _spec(Io(job), problem, tiling, target)
-        later = (x.cycles(problem, target) for x in tilings[number + 1 :])
-        spec.conditions += [cycles - tiling.cycles(problem, target) for cycles in later]
+        spec.conditions += [later - times[number] for later in times[number + 1 :]]
         yield spec
 
 
-def _problem(io: Io) -> Problem:
+def _problem(io: Io, target: Target) -> Problem:
     a_mn_major, b_mn_major = dict(io.call.params)["mn_major"]
     *batch, m, n = io.call.result.shape
-    k = io.call.operands[0].shape[-2 if a_mn_major else -1]
-    return Problem(
-        dim.product(batch),
-        m,
-        n,
-        k,
-        staged_dtype(io),
-        io.call.paired,
-        b_mn_major,
-        io.stores_across(),
-    )
+    sizes = dim.product(batch), m, n, io.call.operands[0].shape[-2 if a_mn_major else -1]
+    # An MN-major box is a swizzle atom wide. A box lies in one weight, and narrow ones are slow.
+    is_joined = len(_operands(io)[1]) > 1
+    grain = BLOCK_K if b_mn_major or not target.has_wgmma else 32 if is_joined else 16
+    return Problem(*sizes, staged_dtype(io), io.call.paired, io.stores_across(), grain)
+
+
+def _operands(io: Io) -> tuple[int | None, list[int]]:
+    """The numbers of the bias and of the weights."""
+    absent = dict(io.call.params).get("absent", ())
+    _, bias, *weights = with_absent(range(len(io.call.operands)), absent)
+    return bias, weights
 
 
 def _spec(io: Io, problem: Problem, tiling: Tiling, target: Target) -> KernelSpec:
@@ -109,9 +125,7 @@ def _spec(io: Io, problem: Problem, tiling: Tiling, target: Target) -> KernelSpe
 
 
 def _write_operands(io: Io, problem: Problem, tiling: Tiling, target: Target) -> None:
-    params = dict(io.call.params)
-    _, bias, *weights = with_absent(range(len(io.call.operands)), params.get("absent", ()))
-    a_mn_major, b_mn_major = params["mn_major"]
+    (bias, weights), (a_mn_major, b_mn_major) = _operands(io), dict(io.call.params)["mn_major"]
     box_m = BLOCK_K if a_mn_major else tiling.m
     # Rows that TMA does not copy hold anything, and give only rows that are not stored.
     is_short = target.has_wgmma and not a_mn_major
@@ -119,7 +133,7 @@ def _write_operands(io: Io, problem: Problem, tiling: Tiling, target: Target) ->
     io.sizes(copied_rows=rows if is_short else tiling.m)
     box_n = tiling.n >> (problem.paired or tiling.multicast > 1)
     if b_mn_major or len(weights) > 1 or not target.has_wgmma:
-        box_n = BLOCK_K if b_mn_major else math.gcd(box_n, BLOCK_K)
+        box_n = math.gcd(tiling.n >> problem.paired, BLOCK_K)
     io.constants(A_MN_MAJOR=a_mn_major, B_MN_MAJOR=b_mn_major, BOX_M=box_m, BOX_N=box_n)
     io.constants(INVARIANT=all(map(io.is_invariant, weights)), HAS_BIAS=bias is not None)
     io.constants(SEVERAL_WEIGHTS=len(weights) > 1)

@@ -5,22 +5,28 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from legato.backends.cuda.kernels.common.tiles import ATOM_BYTES, WARPGROUP_ROWS, WARPGROUP_THREADS
 from legato.backends.cuda.target import Target
+from legato.compiler.fusion.cost_model import typical_sizes
 from legato.ir import dim, dtypes
 from legato.ir.dim import Size
 from legato.ir.dtypes import DType
 
 BLOCK_K = 64
-_MAX_STAGES = 8
+_MIN_STAGES, _MAX_STAGES = 3, 8
 # With the producer's they are two warpgroups.
 _EPILOGUE_WARPS = 7
 # For the biases and the mbarriers, and what the driver keeps for each block.
 _SPARE_BYTES = 2304
 _RESERVED_BYTES = 1024
-# Each variant of a GEMM with dynamic sizes is one more kernel to compile.
-_MAX_VARIANTS = 3
-_SAMPLED_SIZES = (1, 4, 16, 48, 128, 300, 750, 2000, 5000, 16000)
+# In nanoseconds: any launch, from asking for a stage to freeing it, and what a further wave, each
+# pair of splits, the epilogue's own warps and a multicast's barriers add.
+_LAUNCH, _LATENCY, _WAVE, _SPLIT, _PERSISTENT, _MULTICAST = 2000, 900, 1500, 35, 700, 860
+# Each variant of a GEMM with dynamic sizes is one more kernel to compile, so it must pay.
+_MAX_VARIANTS, _MIN_GAIN = 3, 0.97
+_SAMPLES, _MAX_SAMPLED_TERMS = 16, 1 << 40
 
 
 @dataclass(frozen=True)
@@ -32,9 +38,9 @@ class Problem:
     k: Size
     staged: DType = dtypes.float16
     paired: bool = False
-    #: The weights are copied 64 columns at a time, as they must be if they are MN-major.
-    whole_atoms: bool = False
     transposed_result: bool = False
+    #: A tile's columns, or each half's, are a multiple of this.
+    grain: int = 16
 
     @property
     def sizes(self) -> tuple[Size, ...]:
@@ -78,15 +84,16 @@ class Tiling:
         padding = 8 * (self.n if problem.transposed_result else self.m)
         return (self.m * self.n + padding) * self.staged(problem).itemsize
 
-    def stages(self, problem: Problem, target: Target) -> int:
-        """As many as fit and can be used, or 0 if the tiling does not fit."""
+    def max_stages(self, problem: Problem, target: Target) -> int:
+        """As many as fit, or 0 if the tiling does not."""
         room = (target.smem_per_block + _RESERVED_BYTES) // self.blocks_per_sm
         room -= _RESERVED_BYTES + _SPARE_BYTES + self.staging_bytes(problem)
         ring = room if self.persistent else room + self.staging_bytes(problem)
         most = min(ring // self.stage_bytes, _MAX_STAGES)
-        if room < 0 or most < 3:
-            return 0
-        steps = dim.ceildiv(problem.steps, self.k_splits)
+        return most if room >= 0 and most >= _MIN_STAGES else 0
+
+    def stages(self, problem: Problem, target: Target) -> int:
+        most, steps = self.max_stages(problem, target), dim.ceildiv(problem.steps, self.k_splits)
         return most if self.persistent or not isinstance(steps, int) else max(min(most, steps), 2)
 
     def shared_bytes(self, problem: Problem, target: Target) -> int:
@@ -103,54 +110,75 @@ class Tiling:
         most = target.sm_count // self.cluster * self.cluster
         return dim.minimum(self.tiles(problem), most) if self.persistent else self.tiles(problem)
 
-    def cycles(self, problem: Problem, target: Target) -> Size:
-        step = max(self.m * self.n // 32, (self.m + self.n) * 3)
-        waves = dim.ceildiv(self.tiles(problem), target.sm_count)
-        each = dim.ceildiv(problem.steps, self.k_splits) * step
-        return waves * (each + (500 if self.persistent else 3000 + 1000 * (self.k_splits > 1)))
+    def time(self, problem: Problem, target: Target) -> Size:
+        """In nanoseconds, less the launch. The terms are fitted to 120 shapes on an H200."""
+        rows = dim.minimum(problem.m, self.m)
+        # The SMs come in groups, whose remainders larger clusters cannot use.
+        sms = target.sm_count if self.cluster <= 2 else max(target.sm_count * 10 // 11, 1)
+        # Blocks that can share an SM may do so while others are idle.
+        tiles = dim.maximum(dim.ceildiv(self.tiles(problem), sms), self.blocks_per_sm)
+        # A step multiplies or waits for its operands, and shares L2 with the other SMs.
+        step = dim.maximum(self.m * self.n // 62, (rows + self.n) * 7 // 10)
+        step += (rows + self.n // self.multicast) * 4 // 7
+        in_flight = self.max_stages(problem, target) * self.blocks_per_sm
+        step = dim.maximum(step + (self.blocks_per_sm - 1) * step // 8, _LATENCY // in_flight)
+        each = dim.ceildiv(problem.steps, self.k_splits) * step + rows * (self.n // 16) // 3
+        if self.k_splits > 1:
+            each += rows * (self.n * 3 // 10) + self.k_splits**2 * _SPLIT
+        if self.persistent:
+            return tiles * each + _PERSISTENT + (self.multicast > 1) * _MULTICAST
+        return tiles * each + (dim.ceildiv(tiles, self.blocks_per_sm) - 1) * _WAVE
 
 
 def _candidates(target: Target) -> Iterator[Tiling]:
     if not target.has_wgmma:
         yield from (Tiling(128, 128), Tiling(64, 128), Tiling(64, 64))
         return
-    large = [*((128, n) for n in (256, 192, 160, 128, 96, 64)), (256, 128), (256, 64)]
-    for (m, n), multicast in itertools.product(large, (2, 1)):
+    widths = 256, 224, 192, 176, 160, 144, 128, 112, 96, 64
+    for (m, n), multicast in itertools.product([*((128, n) for n in widths), (256, 128)], (2, 1)):
         yield Tiling(m, n, persistent=True, multicast=multicast)
-    yield from (Tiling(128, n) for n in (256, 224, 192, 160))
-    small = itertools.product((128, 64), (128, 96, 64, 32), (1, 2, 3, 4, 6, 8), (2, 1))
-    for m, n, k_splits, blocks_per_sm in small:
-        yield Tiling(m, n, k_splits=k_splits, blocks_per_sm=blocks_per_sm)
+    yield from (Tiling(128, n) for n in widths if n > 128)
+    for m, n in itertools.product((64, 128), (128, 112, 96, 64, 32)):
+        yield from (Tiling(m, n, k_splits=k_splits) for k_splits in (1, 2, 4, 8))
+        yield Tiling(m, n, blocks_per_sm=2)
 
 
 def _fits(tiling: Tiling, problem: Problem, target: Target) -> bool:
-    grain = (BLOCK_K if problem.whole_atoms or not target.has_wgmma else 16) << problem.paired
-    is_whole = tiling.n % grain == 0 and tiling.cluster <= target.max_cluster
-    return is_whole and tiling.stages(problem, target) > 0
+    is_whole = tiling.n % (problem.grain << problem.paired) == 0
+    has_room = tiling.cluster <= target.max_cluster and tiling.max_stages(problem, target) > 0
+    return is_whole and has_room
 
 
 @functools.lru_cache(maxsize=1024)
 def choose(problem: Problem, target: Target) -> tuple[Tiling, ...]:
     """The quickest tiling or, for dynamic sizes, a few that together are quick at any."""
     tilings = [tiling for tiling in _candidates(target) if _fits(tiling, problem, target)]
-    samples = list(dict.fromkeys(_sample(problem, size) for size in _SAMPLED_SIZES))
-    times = {x: [int(x.cycles(sample, target)) for sample in samples] for x in tilings}
-    least = [max(min(column), 1) for column in zip(*times.values(), strict=True)]
+    samples = _samples(problem)
+    times = np.array([[_LAUNCH + x.time(sample, target) for sample in samples] for x in tilings])
+    losses = (times / times.min(0)) ** 2
 
-    def loss(chosen: list[Tiling]) -> float:
-        return sum((min(times[x][n] for x in chosen) / best) ** 2 for n, best in enumerate(least))
+    def with_best(chosen: list[int]) -> list[int]:
+        least = losses[chosen].min(0, initial=np.inf)
+        return [*chosen, int(np.minimum(losses, least).sum(1).argmin())]
 
-    chosen: list[Tiling] = []
-    for _ in range(_MAX_VARIANTS):
-        more = min(([*chosen, tiling] for tiling in tilings), key=loss)
-        if not chosen or loss(more) < 0.97 * loss(chosen):
+    chosen = with_best([])
+    for _ in range(_MAX_VARIANTS - 1):
+        more = with_best(chosen)
+        # The earlier ones were compromises, so each is chosen again beside the others.
+        for _ in range(2 * len(more)):
+            more = with_best(more[1:])
+        if losses[more].min(0).sum() < _MIN_GAIN * losses[chosen].min(0).sum():
             chosen = more
-    return tuple(chosen)
+    return tuple(tilings[number] for number in chosen)
 
 
-def _sample(problem: Problem, size: int) -> Problem:
-    """`problem` with about `size` for each of its dynamic sizes."""
-    batch, m, n, k = (
-        int(min(max(size, dim.bounds(x)[0], 1), dim.bounds(x)[1])) for x in problem.sizes
-    )
-    return replace(problem, batch=batch, m=m, n=n, k=k)
+def _samples(problem: Problem) -> list[Problem]:
+    """`problem` at a range of its dynamic sizes."""
+    found: dict[Problem, None] = {}
+    for power in range(_SAMPLES):
+        # The base is not 2, whose powers fill the tiles better than most sizes do.
+        values = typical_sizes(problem.sizes, round(2.1**power))
+        batch, m, n, k = (max(dim.evaluate(size, values), 1) for size in problem.sizes)
+        if not found or batch * m * n * k <= _MAX_SAMPLED_TERMS:
+            found[replace(problem, batch=batch, m=m, n=n, k=k)] = None
+    return list(found)

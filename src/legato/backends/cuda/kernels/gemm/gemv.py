@@ -10,10 +10,11 @@ from legato.backends.cuda.kernels.gemm import int4_dequant
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import Template
 from legato.compiler.fusion.cost_model import estimate
+from legato.compiler.fusion.elements import role
 from legato.compiler.fusion.strided import as_matrix
 from legato.ir import dim, dtypes
 from legato.ir.dim import Shape, Size
-from legato.ir.graph import Node, Params, TensorType
+from legato.ir.graph import Node, Params, TensorType, Value
 from legato.loops.index import Index
 from legato.ops.core.apply import with_absent
 
@@ -29,6 +30,9 @@ _TENSOR_ROWS = 3
 # Without tensor cores, more rows than this are left to the library unless the weights are few.
 _MAX_SCALAR_ROWS = 8
 _FEW_WEIGHTS = 1 << 20
+# Each block reads all of the input. Hopper's GEMM is quicker from so many elements of that, or from
+# so many weights for over 8 rows.
+_MAX_INPUT, _MAX_WEIGHTS = 32 << 10, 16 << 20
 _THREADS = 256
 # On tensor cores, fewer blocks hold more weights. That pays for quantized ones, and for this many
 # if their columns are few enough for all the blocks to run at once.
@@ -124,6 +128,18 @@ def _scratch_bytes(layout: _Layout, columns: Sequence[Size], norm: bool) -> int:
     return _THREADS // 32 * each * 4
 
 
+def _suits_gemm(rows: Size, weight: Value) -> bool:
+    """Never if the weight is computed, as from int4, since the GEMM would need it stored."""
+    source, (k, n) = as_matrix(weight)[0].node, map(estimate, weight.type.shape[-2:])
+    if source and role(source) != "opaque":
+        return False
+    fewest, most = dim.bounds(rows)
+    if most > _BLOCK_M:
+        return k * n > _FEW_WEIGHTS or _BLOCK_M * k >= _MAX_INPUT
+    is_large = fewest > _MAX_SCALAR_ROWS and k * n >= _MAX_WEIGHTS
+    return fewest > 1 and (is_large or fewest * k >= _MAX_INPUT)
+
+
 def accept(node: Node, target: Target) -> Template | str:
     """For a matmul, or for a norm with its linear layers."""
     x = node.inputs[0].type
@@ -145,6 +161,8 @@ def accept(node: Node, target: Target) -> Template | str:
         return f"takes over {_BLOCK_M} rows only with small weights, on tensor cores"
     if not all(as_matrix(w)[1].transposed for w in weights):
         return "needs weights that are contiguous along K"
+    if target.has_wgmma and layout.tensor and any(_suits_gemm(rows, w) for w in weights):
+        return "would be slower than the GEMM"
     readers = blocks = estimate(_blocks(columns, layout))
     if not node.params.get("norm"):
         readers = blocks if layout.tensor else total
