@@ -25,7 +25,8 @@ def _transposed(a: Array, b: Array) -> Array:
     samples=[
         Sample(_gated, *(Given(s, dtypes.float16) for s in ((FREE, 9), (128,), (64, 9), (64, 9)))),
         Sample(_transposed, *(Given((2, FREE, n), dtypes.bfloat16) for n in (11, 16))),
-    ]
+    ],
+    transparent=True,
 )
 def fused_gemm_p(
     a: Array, bias: Array | None, *weights: Array, mn_major: tuple[bool, bool], dtype: DType
