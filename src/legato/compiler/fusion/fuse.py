@@ -15,6 +15,7 @@ from legato._util.errors import CompileError
 from legato.compiler.backend import VECTOR_BYTES, Backend, Library, Template
 from legato.compiler.fusion.cost_model import estimate, reason_to_store, summarize
 from legato.compiler.fusion.elements import operand_reads, role
+from legato.compiler.fusion.epilogues import ends_epilogue
 from legato.compiler.fusion.regions import Access, ExternNode, Region, reduced_shape
 from legato.compiler.fusion.strided import as_matrix, as_runs
 from legato.ir import dim
@@ -136,8 +137,17 @@ class _Fuser:
             return "its operand is overwritten before it is used"
         if role(node) == "reduce":
             return "" if _can_reduce(node, accesses) else "what reads it runs over other rows"
-        if self.rounds_accumulators(node) and not _is_one_map(accesses, value):
+        rounded = self.rounded_templates(node)
+        paired = rounded and all(x.pairs for x in rounded) and _partner(accesses, value)
+        if rounded and not (paired or _is_one_map(accesses, value)):
             return "it rounds a template's wider result"
+        repeats = all(x.region.kind == "load" and x.region.reuse > 1 for x in accesses)
+        if (
+            repeats
+            and role(node) == "map"
+            and ends_epilogue(value, self.uses, self.implementations)
+        ):
+            return "an epilogue computes it once, and a prologue would repeat that"
         for_templates = any(access.region.kind == "load" for access in accesses)
         if role(node) == "map" or (for_templates and self.chains[value].gathers):
             # What every one of these kernels reads anyway costs them nothing more.
@@ -152,18 +162,19 @@ class _Fuser:
             )
         return ""
 
-    def rounds_accumulators(self, node: Node) -> bool:
-        """Whether `node` is the cast that makes an elementwise function of a template narrower."""
+    def rounded_templates(self, node: Node) -> list[Template]:
+        """Those of whose results `node` is the cast that makes an elementwise function narrower."""
         if node.op is not cast_p or self.chains[node.output].after_reduction:
-            return False
+            return []
         type = node.output.type
-        return any(
-            isinstance(self.implementations.get(source.node), Template)
-            and source.type.dtype.itemsize > type.dtype.itemsize
-            and dim.same(source.type.size, type.size)
+        return [
+            template
             for source in self.chains[node.output].sources
             if source.node
-        )
+            and isinstance(template := self.implementations.get(source.node), Template)
+            if source.type.dtype.itemsize > type.dtype.itemsize
+            and dim.same(source.type.size, type.size)
+        ]
 
     def deadline(self, node: Node) -> int:
         """The position by which computing `node` saves copying a larger operand."""
@@ -264,7 +275,9 @@ class _Fuser:
     def route_template(self, node: Node, position: int, template: Template) -> None:
         if template.keeps_result:
             self.store_in_first_reader(node)
-        partner = self.take_partner(node.outputs[0]) if template.pairs else None
+        places = self.accesses[node.outputs[0]]
+        if partner := _partner(places, node.outputs[0]) if template.pairs else None:
+            del places[partner]
         readers: dict[Value, Access] = {}
         if not template.updates:
             readers, position = self.sole_readers(node, position, partner, template.flips)
@@ -310,20 +323,6 @@ class _Fuser:
             self.accesses[value] = {first: 0}
             self.pinned.pop(value, None)
 
-    def take_partner(self, value: Value) -> Access | None:
-        """If one map reads the two halves of each row side by side, its access to the second."""
-        places, half = self.accesses[value], value.type.shape[-1] // 2
-        if len(places) != 2 or not dim.same(
-            half % (VECTOR_BYTES // 2) + value.type.shape[-1] % 2, 0
-        ):
-            return None
-        for first, second in itertools.permutations(places):
-            beside = replace(first, index=(*first.index[:-1], first.index[-1] + half))
-            if second == beside and first.covers_half(value) is not None:
-                del places[second]
-                return second
-        return None
-
     def sole_readers(
         self, node: Node, position: int, partner: Access | None, flips: bool
     ) -> tuple[dict[Value, Access], int]:
@@ -368,6 +367,18 @@ def _maps_each_element(access: Access, value: Value, partner: Access | None) -> 
     region = access.region
     plain = region.kind == "loops" and not region.columns
     return plain and (partner or access.covers(value, region.rows)) is not None
+
+
+def _partner(places: Collection[Access], value: Value) -> Access | None:
+    """If one map reads the two halves of each row side by side, its access to the second."""
+    half = value.type.shape[-1] // 2
+    if len(places) != 2 or not dim.same(half % (VECTOR_BYTES // 2) + value.type.shape[-1] % 2, 0):
+        return None
+    for first, second in itertools.permutations(places):
+        beside = replace(first, index=(*first.index[:-1], first.index[-1] + half))
+        if second == beside and first.covers_half(value) is not None:
+            return second
+    return None
 
 
 def _is_one_map(accesses: Collection[Access], value: Value) -> bool:
