@@ -12,7 +12,7 @@ from legato.backends.cuda.kernels.attention import (
     flash_decode,
     split_kv,
 )
-from legato.backends.cuda.kernels.conv import direct, implicit_gemm
+from legato.backends.cuda.kernels.conv import direct, few_inputs, implicit_gemm
 from legato.backends.cuda.kernels.fft import fft, four_step, mel
 from legato.backends.cuda.kernels.gemm import gemm, gemv
 from legato.backends.cuda.kernels.recurrent import gated_delta, lstm_gru
@@ -33,6 +33,7 @@ from legato.ops.indexing.scatter import scatter_p
 from legato.ops.linalg.fused_gemm import fused_gemm_p
 from legato.ops.linalg.matmul import matmul_p
 from legato.ops.nn.attention.flash import attention_forward_p, attention_gradient_p, attention_p
+from legato.ops.nn.conv.conv_nhwc import conv_wgrad_p
 from legato.ops.nn.norm_linear import projections_p
 from legato.ops.nn.recurrent.lstm_gru import recurrence_p
 from legato.ops.reduce.cumulative import linear_scan_p, prefix_p
@@ -55,6 +56,7 @@ def _one(spec: Callable[[Io, Target], KernelSpec]) -> Callable[[Job, Target], li
     return lambda job, target: [spec(Io(job), target)]
 
 
+_FEW_INPUTS = KernelTemplate(few_inputs.NAME, few_inputs.accept, _one(few_inputs.spec))
 _GEMV = KernelTemplate("gemv", gemv.accept, _one(gemv.spec))
 _FLASH = KernelTemplate("attention", flash.accept, flash.specs)
 _DECODE = KernelTemplate("decode_attention", flash_decode.accept, flash_decode.specs)
@@ -94,6 +96,7 @@ TEMPLATES: Mapping[Op, list[KernelTemplate]] = {
     **{
         op: [
             KernelTemplate(direct.NAMES[op], direct.accept, _one(direct.spec)),
+            *([_FEW_INPUTS] if op is not conv_wgrad_p else []),
             KernelTemplate(name, implicit_gemm.accept, implicit_gemm.specs),
         ]
         for op, name in implicit_gemm.NAMES.items()

@@ -2,7 +2,7 @@
 
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import KernelSpec
-from legato.backends.cuda.kernels.conv import direct_tiling, geometry
+from legato.backends.cuda.kernels.conv import direct_nhwc, direct_tiling, geometry
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import Template
 from legato.ir.graph import Node, Op
@@ -40,6 +40,9 @@ def spec(io: Io, target: Target) -> KernelSpec:
         io.loads_across(0) or conv.input_shape[-1] == 1,
         outputs_across or conv.output_shape[-1] == 1,
     )
+    is_across = across[0] or (across[1] and conv.groups > 1)
+    if not is_across and (in_registers := direct_nhwc.choose(conv, target)):
+        return direct_nhwc.spec(io, in_registers)
     tiling = direct_tiling.choose(conv, across, target.sm_count)
     (window, lead), results = tiling.window(), tiling.results()
     conv.describe(io)
