@@ -62,6 +62,8 @@ class Library:
     min_overlapping_bytes: int = 0
     #: When the backend's own GEMM is to take its place.
     yields: Yields = "never"
+    #: Whether a pointwise convolution is to take its place.
+    yields_to_conv: bool = False
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from legato.compiler.passes.channels_last import choose_layouts
 from legato.compiler.passes.copied_scatters import mark_copied_scatters
 from legato.compiler.passes.fold_batch_norm import fold_batch_norms
 from legato.compiler.passes.fold_transposes import fold_transposes
-from legato.compiler.passes.fused_gemms import align_gemm_operands, choose_gemms
+from legato.compiler.passes.fused_gemms import align_gemm_operands, choose_gemms, round_in_matmuls
 from legato.compiler.passes.gemm_epilogues import fuse_gemm_epilogues
 from legato.compiler.passes.horizontal_fusion import (
     NORMS,
@@ -18,6 +18,7 @@ from legato.compiler.passes.horizontal_fusion import (
     join_gemms,
     merge_projections,
 )
+from legato.compiler.passes.matmul_as_conv import convolve_matmuls
 from legato.compiler.passes.select import select_kernels
 from legato.compiler.passes.simplify import remove_fences, simplify
 from legato.compiler.passes.split_reductions import split_long_reductions
@@ -30,7 +31,8 @@ from legato.ir.verifier import verify
 def optimize(graph: Graph, backend: Backend, declined: list[str]) -> Graph:
     """The graph that fusion sees: only ops that fuse, or that `backend` has a kernel for."""
     graph = select_kernels(fold_batch_norms(graph), backend, declined, NORMS)
-    graph = merge_projections(simplify(choose_layouts(graph, backend)), backend)
+    graph = choose_layouts(convolve_matmuls(graph, backend), backend)
+    graph = merge_projections(round_in_matmuls(simplify(graph)), backend)
     if any(node.op in NORMS for node in graph.all_nodes()):
         graph = simplify(select_kernels(graph, backend, declined))
     graph = fuse_gemm_epilogues(fold_transposes(choose_gemms(graph, backend), backend), backend)

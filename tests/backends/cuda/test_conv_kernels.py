@@ -60,7 +60,28 @@ WINDOW = [
     case("conv_transpose1d", (5, 16, 1801), (16, 24, 6), stride=3, padding=2, output_padding=1),
     case("conv2d", (7, 24, 61, 39), (24, 24, 3, 3), padding=1),
     case("conv2d", (9, 16, 120, 41), (32, 16, 3, 5), stride=2, padding=(1, 4), dilation=(1, 2)),
-    case("conv1d", (5, 1, 9000), (40, 1, 10), stride=5),
+    case("conv1d", (5, 1, 9000), (72, 1, 10), stride=5),
+]
+IN_REGISTERS = [
+    case("conv1d", (3, 76, 301), (76, 1, 4), padding=5, dilation=2, groups=76),
+    case("conv1d", (3, 70, 1001), (70, 1, 15), padding=7, groups=70),
+    case("conv2d", (5, 72, 41, 19), (72, 1, 3, 3), stride=2, padding=1, groups=72),
+    case("conv1d", (2, 24, 701), (2, 24, 7), padding=3),
+]
+FEW_INPUTS = [
+    case("conv1d", (3, 2, 1001), (40, 2, 7), padding=9, dilation=3),
+    case("conv2d", (2, 1, 45, 24), (56, 1, 3, 3), stride=2, padding=1),
+]
+#: Their wgrads have few rows, and write the weight's own layout.
+TAPS_LAST = [
+    case("conv1d", (2, 40, 51), (136, 40, 7), padding=3),
+    case("conv2d", (1, 48, 30, 23), (48, 24, 3, 3), groups=2),
+    case("conv_transpose1d", (1, 72, 33), (72, 32, 16), stride=8, padding=4),
+]
+POINTWISE = [
+    case("conv1d", (3, 128, 301), (136, 128, 1)),
+    case("conv1d", (3, 128, 70), (144, 128, 1)),
+    case("conv1d", (3, 128, 264), (128, 128, 1)),
 ]
 
 
@@ -69,11 +90,39 @@ def test_values_and_gradients_in_either_layout(gpu, function, shapes, last, dtyp
     check(*in_layout(function, scaled(shapes, dtype), last))
 
 
-@pytest.mark.parametrize(("cases", "kernel"), [(DIRECT, "conv_direct"), (WINDOW, "conv_window")])
+@pytest.mark.parametrize(("function", "shapes"), IN_REGISTERS + FEW_INPUTS + TAPS_LAST)
+def test_values_and_gradients_in_float32_with_channels_last(gpu, function, shapes):
+    check(*in_layout(function, scaled(shapes, np.float32), last=True))
+
+
+@pytest.mark.parametrize(("function", "shapes"), FEW_INPUTS + TAPS_LAST + POINTWISE)
+def test_values_and_gradients_in_float16_with_channels_first(gpu, function, shapes):
+    check(function, scaled(shapes, np.float16))
+
+
+@pytest.mark.parametrize(
+    ("cases", "kernel"),
+    [
+        (DIRECT, "conv_direct"),
+        (WINDOW, "conv_window"),
+        (IN_REGISTERS, "conv_direct_nhwc"),
+        (FEW_INPUTS, "conv_few_inputs"),
+    ],
+)
 def test_those_cases_reach_their_kernels(cases, kernel):
     for function, shapes in (x.values for x in cases):
-        specs = (lg.Spec(shape, lg.float16) for shape in shapes)
-        assert kernel in kernel_names(lambda *xs, f=function: f(nn, *xs), *specs)
+        function, inputs = in_layout(function, scaled(shapes, np.float16), cases is IN_REGISTERS)
+        assert kernel in kernel_names(lambda *xs, f=function: f(nn, *xs), *inputs)
+
+
+def test_a_wgrad_with_few_rows_needs_no_other_kernel():
+    def gradient(x, cotangent, w):
+        return lg.vjp(lambda w: channels_last(lambda nn, *xs: nn.conv1d(*xs))(nn, x, w), w)[1](
+            cotangent
+        )
+
+    specs = (lg.Spec(shape, lg.float16) for shape in ((1, 106, 512), (1, 100, 256), (256, 512, 7)))
+    assert kernel_names(gradient, *specs) == ["conv_wgrad"]
 
 
 @pytest.mark.parametrize("last", [False, True])
@@ -83,6 +132,7 @@ def test_those_cases_reach_their_kernels(cases, kernel):
         case("conv1d", ("n", 24, "t"), (24, 1, 9), stride=2, padding=4, groups=24),
         case("conv_transpose1d", ("n", 16, "t"), (16, 16, 8), stride=4, padding=2),
         case("conv1d", ("n", 128, "t"), (136, 128, 1)),
+        case("conv1d", ("n", 1, "t"), (16, 1, 7), padding=3),
     ],
 )
 def test_one_program_serves_short_and_long_inputs(gpu, function, shapes, last):
@@ -168,6 +218,35 @@ def test_float32_keeps_every_bit_over_its_whole_range(gpu):
         np.testing.assert_allclose(found, wanted, rtol=0, atol=2.0**-148)
 
 
+def linear_with_gradients(x, w, cotangent):
+    y, pull_back = lg.vjp(nn.linear, x, w)
+    return y, *pull_back(cotangent)
+
+
+@pytest.mark.parametrize("special", [1, np.inf])
+def test_a_large_float32_matmul_and_its_gradients_are_as_exact_as_numpys(gpu, special):
+    x, w, cotangent = drawn([(499, 776), (840, 776), (499, 840)])
+    x[7, 500] = special
+    found = lg.jit(linear_with_gradients)(x, w, cotangent)
+    for result, (a, b) in zip(found, [(x, w.T), (cotangent, w), (cotangent.T, x)], strict=True):
+        with np.errstate(invalid="ignore"):
+            wanted, usual = a.astype("f8") @ b, a @ b
+        result, finite = np.asarray(result), np.isfinite(wanted)
+        np.testing.assert_array_equal(result[~finite], wanted[~finite])
+        errors = [relative_error(y[finite], wanted[finite]) for y in (result, usual)]
+        assert errors[0] <= 1.1 * errors[1]
+
+
+@pytest.mark.parametrize(
+    ("rows", "target", "kernel"),
+    [(499, "sm_90", "conv_fprop"), (100, "sm_90", "cublaslt"), (499, "sm_86", "cublaslt")],
+)
+def test_only_a_large_float32_matmul_on_hopper_is_a_convolution(rows, target, kernel):
+    assert kernel_names(nn.linear, lg.Spec((rows, 776)), lg.Spec((840, 776)), target=target) == [
+        kernel
+    ]
+
+
 def test_a_transposed_convolution_is_one_kernel_with_its_bias_and_activation():
     def layer(x, w, b):
         return nn.relu(nn.conv_transpose1d(lg.moveaxis(x, -1, 1), w, b, stride=8, padding=4))
@@ -183,6 +262,22 @@ def test_a_pointwise_convolution_is_a_gemm_that_reads_its_input_where_it_lies(la
     function, shapes = case("conv1d", (8, 256, 1000), (512, 256, 1)).values
     function, inputs = in_layout(function, scaled(shapes, np.float16), last)
     assert kernel_names(lambda *xs: function(nn, *xs), *inputs) == ["gemm"]
+
+
+def gated_depthwise(nn, x, pointwise, depthwise):
+    arrays = torch if nn is F else lg
+    y = nn.glu(arrays.moveaxis(nn.conv1d(arrays.moveaxis(x, -1, 1), pointwise), 1, -1), -1)
+    return arrays.moveaxis(nn.conv1d(arrays.moveaxis(y, -1, 1), depthwise, groups=128), 1, -1)
+
+
+def test_a_gate_between_convolutions_is_the_epilogue_of_the_first(compiled_device):
+    x, first, second = drawn([(2, 150, 128), (256, 128, 1), (128, 1, 5)], np.float16)
+    inputs = x / 4, first / 8, second / 2
+    wanted = gated_depthwise(F, *(torch.from_numpy(y).double() for y in inputs))
+    run = lg.jit(lambda *xs: gated_depthwise(nn, *xs))
+    assert_close(run(*inputs), wanted.half())
+    gemm, depthwise = run.compile(*inputs, target="sm_90").explain().kernels
+    assert "multiply" in gemm.ops and "multiply" not in depthwise.ops
 
 
 def residual_units(nn, x, first, second):

@@ -6,6 +6,7 @@ from legato.backends.cuda.codegen.kernel import Kernel, Variant, finish
 from legato.backends.cuda.codegen.maps import map_specs
 from legato.backends.cuda.codegen.reductions import reduction_specs
 from legato.backends.cuda.kernels import registry
+from legato.backends.cuda.kernels.conv import implicit_gemm
 from legato.backends.cuda.kernels.gemm import gemm
 from legato.backends.cuda.kernels.linalg import trsm
 from legato.backends.cuda.target import Target
@@ -42,7 +43,9 @@ class CudaBackend:
             if not self._has_gemm(node):
                 return None
             return registry.select(node, self.target) or replace(
-                self._library, yields=gemm.library_yields(node, self.target)
+                self._library,
+                yields=gemm.library_yields(node, self.target),
+                yields_to_conv=implicit_gemm.beats_library(node, self.target),
             )
         if node.op is gemm_p:
             # cuBLASLt has its epilogues for all sizes only in these types.

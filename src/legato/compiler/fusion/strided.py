@@ -10,7 +10,7 @@ from legato.compiler.fusion.elements import is_literal, operand_reads
 from legato.compiler.fusion.tasks import Matrix
 from legato.ir import dim
 from legato.ir.dim import Size
-from legato.ir.graph import Value
+from legato.ir.graph import Op, Value
 from legato.loops.index import Variable, flatten, iterate, stride
 from legato.ops.shape.views import broadcast_p, reshape_p, slice_p, transpose_p
 
@@ -33,10 +33,11 @@ class _Strided(NamedTuple):
 _chains: Lru[list[tuple[int, Size, Size, list[Size]]]] = Lru(_CHAINS_KEPT)
 
 
-def _strided_sources(value: Value) -> list[_Strided]:
+def _strided_sources(value: Value, through: tuple[Op, ...] = ()) -> list[_Strided]:
     """Those values up the chain of views, from `value` itself, in which it has strides."""
     chain, views = [value], []
-    while (node := chain[-1].node) and node.op in _VIEWS and not is_literal(node.inputs[0].node):
+    ops = *_VIEWS, *through
+    while (node := chain[-1].node) and node.op in ops and not is_literal(node.inputs[0].node):
         chain.append(node.inputs[0])
         views.append((node.op, *node.params.items()))
     key = *(x.type for x in chain), *views
@@ -85,9 +86,12 @@ def broadcast_batch_axes(value: Value) -> list[int]:
     return [n for n, step in enumerate(steps) if dim.same(step, 0) and dim.at_least(shape[n], 1)]
 
 
-def is_transposed(value: Value) -> bool:
-    """Whether, at the top of the chain of views, its columns are contiguous and its rows not."""
-    *_, down, across = _strided_sources(value)[-1].steps
+def is_transposed(value: Value, through: tuple[Op, ...] = ()) -> bool:
+    """Whether, at the top of the chain of views, its columns are contiguous and its rows not.
+
+    The chain also goes `through` those elementwise ops of one operand.
+    """
+    *_, down, across = _strided_sources(value, through)[-1].steps
     return dim.same(down, 1) and not dim.same(across, 1)
 
 

@@ -6,12 +6,13 @@ from typing import Any
 
 from legato.compiler.backend import VECTOR_BYTES, Template
 from legato.compiler.fusion.elements import role
-from legato.compiler.fusion.strided import is_transposed
+from legato.compiler.fusion.strided import as_runs, is_transposed, unreshaped
 from legato.ir import dim, dtypes
 from legato.ir.dim import Shape, Size
 from legato.ir.graph import Node, Value
 from legato.ops.core.apply import Composite
 from legato.ops.core.array import Array
+from legato.ops.core.conversion import cast_p
 from legato.ops.core.markers import prepack, stored
 from legato.ops.linalg.matmul import bmm
 from legato.ops.nn.conv.conv_nhwc import (
@@ -24,7 +25,7 @@ from legato.ops.nn.conv.conv_nhwc import (
 from legato.ops.nn.conv.conv_transpose import by_phases
 from legato.ops.nn.conv.im2col import patches
 from legato.ops.shape.padding import pad_axis
-from legato.ops.shape.views import broadcast_to, moveaxis
+from legato.ops.shape.views import broadcast_to, moveaxis, transpose_p
 
 # The partial sums of a wgrad that fill any of the GPUs. More would only take time to store.
 _PARTIAL_SUMS = 1 << 22
@@ -45,8 +46,14 @@ _IM2COL_COLUMNS = 64
 _MIN_GEMM_CHANNELS = 128
 # As a batch of GEMMs, a wgrad has a piece for each image. Longer images would leave SMs idle.
 _MAX_GEMM_POSITIONS = 4096
+# A GEMM for each image can store channels first by vectors. Shorter images would waste its tiles.
+_MIN_GEMM_POSITIONS = 256
+# Transposing fewer weights takes less time than a launch.
+_MIN_LARGE_FILTERS = 1 << 15
+#: Up to so many taps, the kernel of a wgrad can store them last. That leaves part of a tile unused.
+MAX_TAPS_LAST = 16
 
-_POINTWISE: dict[str, Any] = {"stride": (1,), "padding": ((0, 0),), "dilation": (1,), "groups": 1}
+POINTWISE: dict[str, Any] = {"stride": (1,), "padding": ((0, 0),), "dilation": (1,), "groups": 1}
 
 
 def lowering(node: Node, template: Template) -> Callable[..., Array]:
@@ -56,12 +63,25 @@ def lowering(node: Node, template: Template) -> Callable[..., Array]:
         assert isinstance(node.op, Composite)
         return functools.partial(_direct_wgrad if is_wgrad else node.op, **params)
     if _is_pointwise(node):
-        across = [_lies_across(value) for value in node.inputs]
+        across = tuple(_lies_across(value) for value in node.inputs)
         if is_wgrad:
-            return functools.partial(_pointwise_wgrad, across=all(across), **params)
+            return functools.partial(_pointwise_wgrad, across=across, **params)
         return functools.partial(_pointwise, across=across[0], tf32=params["tf32"])
-    form = _wgrad if is_wgrad else _dgrad if node.op is conv_dgrad_p else _fprop
-    return functools.partial(form, **params)
+    if is_wgrad:
+        return functools.partial(_wgrad, **params)
+    form = functools.partial(_dgrad if node.op is conv_dgrad_p else _fprop, **params)
+    # One kernel that stored the filters for both an fprop and a dgrad would scatter its stores.
+    return (lambda x, w: form(x, stored(w))) if _is_large_copy(node.inputs[1]) else form
+
+
+def _is_large_copy(filters: Value) -> bool:
+    """Whether they are many, and need a copy that only transposes them."""
+    type = filters.type
+    is_whole = int(type.shape[-1]) * type.dtype.itemsize % VECTOR_BYTES == 0
+    if not is_whole or int(type.size) < _MIN_LARGE_FILTERS:
+        return False
+    node = unreshaped(as_runs(filters)[0]).node
+    return node is not None and node.op is transpose_p
 
 
 def _is_pointwise(node: Node) -> bool:
@@ -74,42 +94,57 @@ def _is_pointwise(node: Node) -> bool:
 def _lies_across(value: Value) -> bool:
     """Whether it is in memory with channels first. A map would store it as it is wanted."""
     source = value
-    while source.node and source.node.inputs and role(source.node) == "view":
-        source = source.node.inputs[0]
-    return is_transposed(value) and not (source.node and role(source.node) == "map")
+    while (node := source.node) and node.inputs and (role(node) == "view" or node.op is cast_p):
+        source = node.inputs[0]
+    return is_transposed(value, through=(cast_p,)) and not (node and role(node) == "map")
 
 
 def _flat(x: Array) -> Array:
     return x.reshape(x.shape[0], dim.product(x.shape[1:-1]), x.shape[-1])
 
 
-def _suits_gemm(x: Array, across: bool) -> bool:
-    """Whether a GEMM reads [N, positions, C] where it lies. Ours are only for 16-bit floats."""
-    _, positions, channels = x.shape
-    aligned = not across or dim.same(positions % (VECTOR_BYTES // x.dtype.itemsize), 0)
-    return dtypes.is_half(x.dtype) and aligned and int(channels) >= _MIN_GEMM_CHANNELS
+def _suits_gemm(x: Array) -> bool:
+    """Our GEMMs are only for 16-bit floats."""
+    return dtypes.is_half(x.dtype) and int(x.shape[-1]) >= _MIN_GEMM_CHANNELS
+
+
+def _has_whole_vectors(x: Array) -> bool:
+    """Whether a GEMM can read [N, positions, C] where it lies, if that is with channels first."""
+    return dim.same(x.shape[1] % (VECTOR_BYTES // x.dtype.itemsize), 0)
 
 
 def _pointwise(x: Array, w: Array, *, across: bool, tf32: bool) -> Array:
     flat, outputs = _flat(x), w.shape[0]
-    if _suits_gemm(flat, across):
-        matrix = w.reshape(outputs, x.shape[-1]).mT
-        matrices = broadcast_to(matrix, (x.shape[0], *matrix.shape)) if across else matrix
-        y = bmm(flat, matrices, dtypes.float32)
-    else:
-        y = _padded(conv_fprop_p, flat, _flat(w), tf32=tf32, **_POINTWISE)
+    if not _suits_gemm(flat):
+        y = _padded(conv_fprop_p, flat, _flat(w), tf32=tf32, **POINTWISE)
+        return y.reshape(*x.shape[:-1], outputs)
+    matrix, in_place = w.reshape(outputs, x.shape[-1]).mT, _has_whole_vectors(flat)
+    if across and (in_place or not dim.at_least(_MIN_GEMM_POSITIONS - 1, flat.shape[1])):
+        matrix = broadcast_to(matrix, (x.shape[0], *matrix.shape))
+    y = bmm(stored(flat) if across and not in_place else flat, matrix, dtypes.float32)
     return y.reshape(*x.shape[:-1], outputs)
 
 
-def _pointwise_wgrad(x: Array, cotangent: Array, *, across: bool, **params: Any) -> Array:
-    flat, outputs = _flat(x), cotangent.shape[-1]
-    batch, positions, channels = flat.shape
-    few = dim.at_least(2 * _PARTIAL_SUMS, batch * outputs * channels)
-    short = dim.at_least(_MAX_GEMM_POSITIONS, positions)
-    if not (across and params["pieces"] == 1 and few and short and _suits_gemm(flat, across)):
+def _pointwise_wgrad(
+    x: Array, cotangent: Array, *, across: tuple[bool, ...], **params: Any
+) -> Array:
+    if params["pieces"] > 1 or not _suits_gemm(x):
         return _wgrad(x, cotangent, **params)
-    pieces = bmm(_flat(cotangent).mT, flat, dtypes.float32)
-    return pieces.sum(0).reshape(1, outputs, *params["kernel"], channels)
+    operands, outputs = (_flat(x), _flat(cotangent)), cotangent.shape[-1]
+    batch, positions, channels = operands[0].shape
+    # The partial sums of a piece for each image, against transposed copies of both operands.
+    few = dim.at_least(positions * (outputs + channels), 2 * outputs * channels)
+    cheap = few or dim.at_least(_PARTIAL_SUMS, batch * outputs * channels)
+    short = dim.at_least(_MAX_GEMM_POSITIONS, positions)
+    if all(across) and cheap and short and _has_whole_vectors(operands[0]):
+        total = bmm(operands[1].mT, operands[0], dtypes.float32).sum(0)
+    else:
+        right, left = (
+            (stored(y) if is_across else y).reshape(batch * positions, y.shape[-1])
+            for y, is_across in zip(operands, across, strict=True)
+        )
+        total = bmm(left.mT, right, dtypes.float32)
+    return total.reshape(1, outputs, *params["kernel"], channels)
 
 
 def _in_vectors(x: Array, groups: int) -> Array:
@@ -144,7 +179,7 @@ def _fprop(x: Array, w: Array, *, groups: int, tf32: bool, **window: Any) -> Arr
     outputs, kernel = w.shape[0], w.shape[1:-1]
     if _wants_im2col(x, kernel, outputs, groups):
         cols, positions = _im2col(x, kernel, **window)
-        y = _fprop(cols, w.reshape(outputs, 1, cols.shape[-1]), tf32=tf32, **_POINTWISE)
+        y = _fprop(cols, w.reshape(outputs, 1, cols.shape[-1]), tf32=tf32, **POINTWISE)
         return y.reshape(x.shape[0], *positions, outputs)
     return _padded(conv_fprop_p, x, w, groups=groups, tf32=tf32, **window)
 
@@ -175,7 +210,7 @@ def _wgrad(
     if _wants_im2col(x, kernel, outputs, groups):
         cols = _im2col(x, kernel, **window)[0]
         flat = cotangent.reshape(*cols.shape[:2], outputs)
-        found = _wgrad(cols, flat, kernel=(1,), pieces=pieces, tf32=tf32, **_POINTWISE)
+        found = _wgrad(cols, flat, kernel=(1,), pieces=pieces, tf32=tf32, **POINTWISE)
         return found.reshape(pieces, outputs, *kernel, channels)
     most = _PARTIAL_SUMS // int(outputs * channels * dim.product(kernel))
     split = _split_k(cotangent, _MIN_ROWS, most, _MAX_DYNAMIC)
@@ -190,7 +225,7 @@ def _direct_wgrad(x: Array, cotangent: Array, *, pieces: int, **params: Any) -> 
     channels = int(x.shape[-1])
     most = _DIRECT_BLOCKS // -(-channels // _DIRECT_CHANNELS)
     split = _split_k(cotangent, _DIRECT_INPUTS // min(channels, _DIRECT_CHANNELS), most, most)
-    return _in_pieces(x, cotangent, split, pieces, **params)
+    return _in_pieces(x, cotangent, split, pieces, is_direct=True, **params)
 
 
 def _split_k(cotangent: Array, min_rows: int, most: int, if_dynamic: int) -> int:
@@ -199,9 +234,15 @@ def _split_k(cotangent: Array, min_rows: int, most: int, if_dynamic: int) -> int
     return max(min(most, rows // min_rows if isinstance(rows, int) else if_dynamic), 1)
 
 
-def _in_pieces(x: Array, cotangent: Array, split: int, pieces: int, **params: Any) -> Array:
+def _in_pieces(
+    x: Array, cotangent: Array, split: int, pieces: int, *, is_direct: bool = False, **params: Any
+) -> Array:
     """A wgrad of `pieces`. If that is one, it is the sum of `split`."""
-    if pieces > 1 or split == 1:
+    if pieces > 1:
         return conv_wgrad_p(x, cotangent, pieces=pieces, **params)
-    # Fused with the transpose to the weight's own layout, the sum would read across its rows.
-    return stored(conv_wgrad_p(x, cotangent, pieces=split, **params).sum(0, keepdims=True))
+    total = conv_wgrad_p(x, cotangent, pieces=split, **params).sum(0, keepdims=True)
+    taps, channels = int(dim.product(params["kernel"])), total.shape[-1]
+    has_few_rows = dim.at_least(2 * _MIN_ROWS - 1, dim.product(cotangent.shape[:-1]))
+    transposes = split == 1 and (is_direct or (has_few_rows and taps <= MAX_TAPS_LAST))
+    # Fused with the transpose to the weight's own layout, other kernels would go across its rows.
+    return total if transposes or 1 in (taps, channels) else stored(total)

@@ -8,10 +8,12 @@ from legato.compiler.backend import VECTOR_BYTES, Backend, Library
 from legato.compiler.fusion.elements import role
 from legato.compiler.fusion.strided import broadcast_batch_axes, has_aligned_rows, is_transposed
 from legato.compiler.passes.rewrite import build, rewrite
+from legato.ir import dim
 from legato.ir.builder import Builder
 from legato.ir.graph import Graph, Node, Value
 from legato.ops.core.apply import with_absent
 from legato.ops.core.array import Array
+from legato.ops.core.conversion import cast_p
 from legato.ops.core.markers import prepack, stored
 from legato.ops.linalg.fused_gemm import fused_gemm_p
 from legato.ops.linalg.matmul import matmul_p
@@ -45,6 +47,33 @@ def followers(
 def has_epilogue(value: Value, users: Mapping[Value, list[Node]]) -> bool:
     """Whether more follows than the sums that a library can add."""
     return any(role(node) == "map" and node.op.name != "add" for node in followers(value, users))
+
+
+def round_in_matmuls(graph: Graph) -> Graph:
+    """Let a matmul round its own result, as a library can, unless a transpose must follow."""
+    wide = {
+        n
+        for n in graph.all_nodes()
+        if n.op is matmul_p and n.params["dtype"] != n.inputs[0].type.dtype
+    }
+    if not wide:
+        return graph
+    users, uses = users_of(graph), graph.use_counts()
+
+    def rule(node: Node, original: Node, builder: Builder) -> Sequence[Value] | None:
+        if node.op is not cast_p or original.inputs[0].node not in wide:
+            return None
+        matmul, type = node.inputs[0].node, node.output.type
+        assert matmul
+        is_moved = any(x.op is transpose_p for x in followers(original.output, users, ("view",)))
+        is_own = uses[original.inputs[0]] == 1 and type.dtype == matmul.inputs[0].type.dtype
+        # A batch can be transposed by swapping the operands, if its columns are then whole vectors.
+        swaps = type.ndim > 2 and dim.same(type.shape[-2] * type.dtype.itemsize % VECTOR_BYTES, 0)
+        if not is_own or (is_moved and not swaps):
+            return None
+        return builder.emit(matmul_p, matmul.inputs, {**matmul.params, "dtype": type.dtype}, [type])
+
+    return rewrite(graph, rule, round_in_matmuls)
 
 
 def choose_gemms(graph: Graph, backend: Backend) -> Graph:

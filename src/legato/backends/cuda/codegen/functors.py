@@ -257,7 +257,7 @@ class Io:
             index = view(index, shape)
         stores = self.stores_at(number, shape, index, {scalar: each})
         values = f"const f32 (&{RESULT})[{width}]"
-        constants["ACROSS"] = self.stores_across(number)
+        constants.setdefault("ACROSS", self.stores_across(number))
         self.output_functors(number, axes, vector, stores, values, **constants)
 
     def output_functors(

@@ -8,12 +8,16 @@
 // That fails for an operand that is not finite, or so small that its last piece underflows, and for a
 // total that overflows. The pipeline reports those, and its caller then multiplies the tile by FMA.
 //
-// Requires: sm_90.
+// Requires: sm_90a, and a kernel with `min_blocks_per_sm`.
 #pragma once
+#include "common/mbarrier.cuh"
 #include "common/tiles_wgmma.cuh"
 
 // A thread's COUNT vectors of a step, on their way from memory to the three planes of a stage.
-template <int COUNT, int PLANE_BYTES>
+//
+// With SWAP, the last four vectors of a row have their halves exchanged, so that a load meets no bank of the L1
+// cache twice. Rows that run along K allow that, as both operands get the same order.
+template <int COUNT, int PLANE_BYTES, bool SWAP>
 struct SplitVectors {
   Pack<f32, 8> held[COUNT];
   u32 address[COUNT];
@@ -21,9 +25,10 @@ struct SplitVectors {
 
   struct Copy {
     SplitVectors& vectors;
-    bool wanted;
     LG_FN void operator()(int slot, u32 to, const f32* from, bool live) const {
-      vectors.held[slot] = lg_load<f32, 8>(from, live && wanted), vectors.address[slot] = to;
+      const int first = SWAP ? threadIdx.x & 4 : 0;
+      const Pack<f32, 4> halves[2] = {lg_load<f32, 4>(from + first, live), lg_load<f32, 4>(from + (first ^ 4), live)};
+      memcpy(&vectors.held[slot], halves, sizeof halves), vectors.address[slot] = to;
     }
   };
 
@@ -47,46 +52,69 @@ struct SplitVectors {
   }
 };
 
-// Adds `steps` products to `total`, with two stages of three planes. Says whether that is right in the whole block.
+// Adds `steps` products to `total`, and says whether that is right in the whole block.
+//
+// The kernel is warp-specialised. The block's first THREADS multiply, and only they return. As many again fetch
+// and split the operands, into two stages of three planes at the start of `smem`. Four mbarriers follow those.
 //
 //   fetch(step, copy)          calls copy(slot, address in plane 0, source, live), a SplitVectors::Copy, for each slot
 //   multiply(acc, a, b, add)   multiplies the left tile of plane a by the right tile of plane b
-template <int VECTORS, int PLANE_BYTES, int COUNT, class Fetch, class Multiply>
-LG_FN bool lg_bf16x6_pipeline(idx steps, f32 (&total)[COUNT], Fetch fetch, Multiply multiply) {
+template <int VECTORS, int PLANE_BYTES, bool SWAP, int THREADS, int COUNT, class Fetch, class Multiply>
+LG_FN bool lg_bf16x6_pipeline(char* smem, idx steps, f32 (&total)[COUNT], Fetch fetch, Multiply multiply) {
   typedef Wgmma<BF16> Mma;
-  constexpr int LEFT[] = {2, 0, 1, 1, 0, 0}, RIGHT[] = {0, 2, 1, 0, 1, 0};
-  // The next step is split between the first products, and the one after is fetched during the rest.
-  constexpr int SPLITTING = 4;
-  SplitVectors<VECTORS, PLANE_BYTES> vectors;
-  const auto fetch_or_zeros = [&](idx step) { fetch(step, {vectors, step < steps}); };
-  fetch_or_zeros(0);
-#pragma unroll
-  for (int slot = 0; slot < VECTORS; ++slot) vectors.split(slot, 0);
-  fetch_or_zeros(1);
+  constexpr int STAGES = 2, LEFT[] = {2, 0, 1, 1, 0, 0}, RIGHT[] = {0, 2, 1, 0, 1, 0};
+  // Two sets of so many accumulators need more than an equal share of the registers.
+  constexpr bool UNEQUAL = COUNT > 32;
+  const Mbarrier full{lg_shared_address(smem, 3 * STAGES * PLANE_BYTES)}, empty = full[STAGES];
+  const auto arrive = [](Mbarrier barrier) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) barrier.arrive();
+  };
+  // The two roles reach it at different places.
+  const auto any = [](u32 mine) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; barrier.red.or.pred p, 1, %1, p; selp.u32 %0, 1, 0, p; }"
+                 : "+r"(mine) : "n"(2 * THREADS) : "memory");
+    return mine;
+  };
+  if (threadIdx.x < 2 * STAGES) full[threadIdx.x].init(THREADS / 32);
+  __syncthreads();
+  RingPosition<STAGES> at;
 
+  if (lg_warpgroup() >= THREADS / 128) {
+    if constexpr (UNEQUAL) lg_setmaxnreg_dec<104>();
+    SplitVectors<VECTORS, PLANE_BYTES, SWAP> vectors;
+#pragma unroll 1
+    for (idx step = 0; step < steps; ++step, at.advance()) {
+      fetch(step, {vectors});
+      empty[at.stage].wait(at.parity ^ 1);
+#pragma unroll
+      for (int slot = 0; slot < VECTORS; ++slot) vectors.split(slot, at.stage);
+      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+      arrive(full[at.stage]);
+    }
+    any(vectors.remainders << 16);
+    asm volatile("exit;");
+    __builtin_unreachable();
+  }
+
+  if constexpr (UNEQUAL) lg_setmaxnreg_inc<152>();
   f32 acc[COUNT] = {};
 #pragma unroll 1
-  for (idx step = 0; step < steps; ++step) {
-    const int stage = step & 1;
-    lg_cp_async_wait<Mma, 0>();
+  for (idx step = 0; step < steps; ++step, at.advance()) {
+    full[at.stage].wait(at.parity);
     lg_fence_regs(acc);
     lg_wgmma_fence<Mma>();
 #pragma unroll
-    for (int product = 0; product < 6; ++product) {
-      multiply(acc, 3 * stage + LEFT[product], 3 * stage + RIGHT[product], product > 0);
-#pragma unroll
-      for (int slot = 0; slot < VECTORS; ++slot)
-        if (slot * SPLITTING / VECTORS == product) vectors.split(slot, stage ^ 1);
-      if (product == SPLITTING - 1) fetch_or_zeros(step + 2);
-    }
+    for (int product = 0; product < 6; ++product) multiply(acc, 3 * at.stage + LEFT[product], 3 * at.stage + RIGHT[product], product > 0);
     lg_wgmma_commit<Mma>();
     lg_wgmma_wait<Mma>();
     lg_fence_regs(acc);
+    arrive(empty[at.stage]);
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) total[i] += acc[i];
   }
-  bool wrong = vectors.remainders << 16;
+  bool wrong = false;
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) wrong |= !(fabsf(total[i]) < 0x1p126f);
-  return !__syncthreads_or(wrong);
+  return !any(wrong);
 }

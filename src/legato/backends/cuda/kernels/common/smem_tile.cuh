@@ -56,11 +56,12 @@ LG_FN void lg_cp_async_wait() {
 }
 
 // Eight neighbouring threads copy a row of an atom, so a thread has the same vector of every few rows.
-template <int ROWS, int THREADS>
+// They are the block's threads from FIRST on.
+template <int ROWS, int THREADS, int FIRST = 0>
 struct CopyLayout {
   static constexpr int APART = THREADS / 8, COUNT = (ROWS + APART - 1) / APART;
   static LG_FN int vec() { return threadIdx.x % 8; }
-  static LG_FN int row(int i) { return threadIdx.x / 8 + i * APART; }
+  static LG_FN int row(int i) { return (threadIdx.x - FIRST) / 8 + i * APART; }
   static LG_FN bool has(int i) { return ROWS % APART == 0 || row(i) < ROWS; }
   template <class Mma>
   static LG_FN u32 place(Tile<Mma, ROWS> tile, int i, int atom = 0) {

@@ -134,13 +134,13 @@ LG_FN void lg_pipeline(idx steps, f32 (&acc)[COUNT], Fetch fetch, Multiply multi
 template <class Io, class Mma>
 constexpr bool IN_PIECES = Io::BF16X6 && Mma::ASYNC;
 
-template <bool PIECES, int VECTORS, int STAGE_BYTES>
+template <bool PIECES, int VECTORS, int STAGE_BYTES, bool SWAP>
 struct CopyOf {
   typedef CpAsync<STAGE_BYTES> type;
 };
-template <int VECTORS, int STAGE_BYTES>
-struct CopyOf<true, VECTORS, STAGE_BYTES> {
-  typedef typename SplitVectors<VECTORS, STAGE_BYTES>::Copy type;
+template <int VECTORS, int STAGE_BYTES, bool SWAP>
+struct CopyOf<true, VECTORS, STAGE_BYTES, SWAP> {
+  typedef typename SplitVectors<VECTORS, STAGE_BYTES, SWAP>::Copy type;
 };
 
 // The sum of a tile over the columns from `begin` to `end`, and whether it is right. `started` is
@@ -148,10 +148,10 @@ struct CopyOf<true, VECTORS, STAGE_BYTES> {
 template <class Mma, class Io, class Started>
 LG_FN bool accumulate(f32 (&acc)[Io::N / 2], const Im2col<Io>& matrix, char* smem, idx top, idx left, u32 begin, u32 end, Started started) {
   constexpr int ROWS = 64 * Io::WARPGROUPS, THREADS = 2 * ROWS, N = Io::N, STAGES = Io::STAGES, STAGE_BYTES = (ROWS + N) * 128;
-  typedef CopyLayout<ROWS, THREADS> Rows;
-  typedef CopyLayout<N, THREADS> Filters;
+  typedef CopyLayout<ROWS, THREADS, IN_PIECES<Io, Mma> * THREADS> Rows;
+  typedef CopyLayout<N, THREADS, IN_PIECES<Io, Mma> * THREADS> Filters;
   typedef typename Im2col<Io>::Column Column;
-  typedef typename CopyOf<IN_PIECES<Io, Mma>, Rows::COUNT + Filters::COUNT, STAGE_BYTES>::type Copy;
+  typedef typename CopyOf<IN_PIECES<Io, Mma>, Rows::COUNT + Filters::COUNT, STAGE_BYTES, true>::type Copy;
   static_assert(N % Filters::APART == 0);
   const Io& io = matrix.io;
   const int steps = (end - begin) / Mma::ATOM, row = 64 * lg_warpgroup();
@@ -190,7 +190,7 @@ LG_FN bool accumulate(f32 (&acc)[Io::N / 2], const Im2col<Io>& matrix, char* sme
 
   if constexpr (IN_PIECES<Io, Mma>) {
     lg_grid_dep_wait();
-    return lg_bf16x6_pipeline<Rows::COUNT + Filters::COUNT, STAGE_BYTES>(steps, acc, fetch, multiply);
+    return lg_bf16x6_pipeline<Rows::COUNT + Filters::COUNT, STAGE_BYTES, true, THREADS>(smem, steps, acc, fetch, multiply);
   } else {
     if (!Io::INVARIANT) lg_grid_dep_wait();
 #pragma unroll
@@ -208,6 +208,10 @@ LG_FN bool accumulate(f32 (&acc)[Io::N / 2], const Im2col<Io>& matrix, char* sme
     return true;
   }
 }
+
+template <class Io>
+using ConvEpilogue = Epilogue<typename Io::Mma, typename Io::Out0, 64 * Io::WARPGROUPS, Io::N, 128 * Io::WARPGROUPS, Io::K_SPLITS,
+                              Io::Out0::ACROSS && Io::N <= 128 * Io::WARPGROUPS>;
 
 // A block takes 64 rows of one phase for each of its WARPGROUPS, and N output channels. Split-K: the K_SPLITS
 // blocks of a cluster divide the columns. Invariant filters are fetched before the previous kernel has finished.
@@ -228,7 +232,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
     if constexpr (PHASES > 1) return &matrix;
     else return &io;
   }();
-  Epilogue<Mma, typename Io::Out0, ROWS, N, 2 * ROWS, K_SPLITS> epilogue{smem, 0, top, io.rows(), left, right, (u32)split};
+  ConvEpilogue<Io> epilogue{smem, 0, top, io.rows(), left, right, (u32)split};
   // Small tiles are bound by latency, and have registers to spare.
   constexpr bool FETCH_FIRST = N <= 64 && !Io::BF16X6;
   const auto started = [&] {
@@ -245,15 +249,39 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
 }  // namespace lg::conv_fprop
 
 namespace lg::conv_wgrad {
-using conv_fprop::CopyOf, conv_fprop::Im2col, conv_fprop::IN_PIECES, conv_fprop::Spot, conv_fprop::lg_pipeline;
+using conv_fprop::ConvEpilogue, conv_fprop::CopyOf, conv_fprop::Im2col, conv_fprop::IN_PIECES, conv_fprop::Spot, conv_fprop::lg_pipeline;
+
+// A tile's columns are those of the im2col matrix. But if the result lies with TAPS_LAST, they are all the taps of
+// 8 channels, and then of the next 8, as far as those fit. The tile is then a contiguous part of each row.
+template <class Io>
+struct Columns {
+  static constexpr int TAPS = Io::TAPS0 * Io::TAPS1 * Io::TAPS2, ALL = TAPS * Io::CHANNELS;
+  static constexpr int USED = Io::TAPS_LAST ? Io::N - Io::N % (8 * TAPS) : Io::N;
+
+  // The number in the im2col matrix of column `n` of the tile at `left`.
+  static LG_FN u32 source(u32 left, u32 n) {
+    if (!Io::TAPS_LAST) return left + n;
+    const u32 vec = (left + n) / 8;
+    return n < USED && left + n < ALL ? vec % TAPS * Io::CHANNELS + vec / TAPS * 8 + n % 8 : ALL;
+  }
+
+  // What `Epilogue::stage` does, with the taps of each channel side by side.
+  static LG_FN void stage_taps_last(const ConvEpilogue<Io>& epilogue, const f32 (&acc)[Io::N / 2]) {
+    const int row = threadIdx.x / 128 * 64 + lg_my_row();
+    lg_cp_async_wait<typename Io::Mma, 0>();
+#pragma unroll
+    for (int i = 0; i < USED / 2; ++i)
+      epilogue.staged_row(row + i / 2 % 2 * 8)[(i / 4 / TAPS * 8 + lg_my_column() + i % 2) * TAPS + i / 4 % TAPS] = acc[i];
+  }
+};
 
 // The sum of a tile over the rows from `first` to `end`, BLOCK_K at a time, and whether it is right.
 template <class Mma, class Io>
 LG_FN bool accumulate(f32 (&acc)[Io::N / 2], const Im2col<Io>& matrix, char* smem, idx top, idx left, idx first, idx end) {
   constexpr int VEC = Mma::VEC, ATOM = Mma::ATOM, BLOCK_K = ATOM;
   constexpr int ROWS = 64 * Io::WARPGROUPS, N = Io::N, STAGE_BYTES = (ROWS + N) * 128, ATOMS = (ROWS + N) / ATOM;
-  typedef CopyLayout<BLOCK_K, 2 * ROWS> My;
-  typedef typename CopyOf<IN_PIECES<Io, Mma>, My::COUNT * ATOMS, STAGE_BYTES>::type Copy;
+  typedef CopyLayout<BLOCK_K, 2 * ROWS, IN_PIECES<Io, Mma> * 2 * ROWS> My;
+  typedef typename CopyOf<IN_PIECES<Io, Mma>, My::COUNT * ATOMS, STAGE_BYTES, false>::type Copy;
   const Io& io = matrix.io;
   const idx steps = lg_max(end - first + BLOCK_K - 1, 0) / BLOCK_K, bottom = (matrix.group + 1) * Io::OUT_CHANNELS;
 
@@ -261,7 +289,7 @@ LG_FN bool accumulate(f32 (&acc)[Io::N / 2], const Im2col<Io>& matrix, char* sme
   const auto patches = [&](int stage) { return cotangents(stage).from_column(ROWS); };
   typename Im2col<Io>::Column columns[N / ATOM];
 #pragma unroll
-  for (int atom = 0; atom < N / ATOM; ++atom) columns[atom] = matrix.column(left + atom * ATOM + My::vec() * VEC);
+  for (int atom = 0; atom < N / ATOM; ++atom) columns[atom] = matrix.column(Columns<Io>::source(left, atom * ATOM + My::vec() * VEC));
   const auto fetch = [&](idx step, Copy copy) {
 #pragma unroll
     for (int i = 0; i < My::COUNT; ++i) {
@@ -288,7 +316,7 @@ LG_FN bool accumulate(f32 (&acc)[Io::N / 2], const Im2col<Io>& matrix, char* sme
 
   lg_grid_dep_wait();
   if constexpr (IN_PIECES<Io, Mma>) {
-    return lg_bf16x6_pipeline<My::COUNT * ATOMS, STAGE_BYTES>(steps, acc, fetch, multiply);
+    return lg_bf16x6_pipeline<My::COUNT * ATOMS, STAGE_BYTES, false, 2 * ROWS>(smem, steps, acc, fetch, multiply);
   } else {
 #pragma unroll 1
     for (int step = 0; step < Io::STAGES; ++step) {
@@ -301,26 +329,29 @@ LG_FN bool accumulate(f32 (&acc)[Io::N / 2], const Im2col<Io>& matrix, char* sme
 }
 
 // A block takes 64 output channels for each of its WARPGROUPS and N columns, and sums over the rows of
-// one K split.
+// one split-K piece. The K_SPLITS blocks of a cluster divide those rows.
 template <class Io>
 LG_FN void run(const Io io, u32 tile, char* smem) {
   typedef typename Io::Mma Mma;
-  constexpr int ROWS = 64 * Io::WARPGROUPS, N = Io::N, COLUMNS = Io::TAPS0 * Io::TAPS1 * Io::TAPS2 * Io::CHANNELS;
-  constexpr int ABREAST = (COLUMNS + N - 1) / N, DOWN = (Io::OUT_CHANNELS + ROWS - 1) / ROWS;
+  constexpr int ROWS = 64 * Io::WARPGROUPS, N = Io::N, COLUMNS = Columns<Io>::ALL, USED = Columns<Io>::USED;
+  constexpr int ABREAST = (COLUMNS + USED - 1) / USED, DOWN = (Io::OUT_CHANNELS + ROWS - 1) / ROWS;
 
-  const uidx rest = tile / ABREAST;
-  const idx left = tile % ABREAST * N, group = rest / DOWN % Io::GROUPS, split = rest / DOWN / Io::GROUPS;
+  const u32 split = tile % Io::K_SPLITS, mn = tile / Io::K_SPLITS, rest = mn / ABREAST;
+  const idx left = mn % ABREAST * USED, group = rest / DOWN % Io::GROUPS, piece = rest / DOWN / Io::GROUPS;
   const idx top = group * Io::OUT_CHANNELS + rest % DOWN * ROWS, bottom = (group + 1) * Io::OUT_CHANNELS;
-  const idx first = split * io.chunk(), end = lg_min(first + io.chunk(), io.rows());
+  const idx share = (io.chunk() + 64 * Io::K_SPLITS - 1) / (64 * Io::K_SPLITS) * 64, first = piece * io.chunk() + split * share;
+  const idx end = lg_min(lg_min(first + share, (piece + 1) * io.chunk()), io.rows());
   const Im2col<Io> matrix(io, group);
 
   f32 acc[N / 2] = {};
   bool done = false;
   if constexpr (Io::BF16X6) done = accumulate<Wgmma<BF16>>(acc, matrix, smem, top, left, first, end);
   if (!done) accumulate<Mma>(acc, matrix, smem, top, left, first, end);
-  Epilogue<Mma, typename Io::Out0, ROWS, N, 2 * ROWS> epilogue{smem, split, top, bottom, left, COLUMNS};
+  ConvEpilogue<Io> epilogue{smem, piece, top, bottom, left, lg_min(left + USED, (idx)COLUMNS), split};
   epilogue.fetch(io);
-  epilogue.write(io, acc);
+  if constexpr (Io::TAPS_LAST) Columns<Io>::stage_taps_last(epilogue, acc);
+  else epilogue.stage(acc);
+  epilogue.store(io);
 }
 
 }  // namespace lg::conv_wgrad

@@ -108,6 +108,10 @@ LG_FN void store(const Io& io, const Work<Io>& work, const f32 (&acc)[Io::SLABS]
   constexpr int SLICE = Io::SLICE, SLICES = Io::N / SLICE, WIDTH = Out::WIDTH, ITEMS = SLICE / 2 / WIDTH, MEMBERS = Io::MEMBERS;
   constexpr int VECS = (ACROSS ? 64 * MEMBERS : SLICE) / WIDTH, PITCH = ACROSS ? 68 : SLICE + 4, CHANNELS = Work<Io>::CHANNELS;
   constexpr int BATCH = ITEMS <= 8 ? ITEMS : ITEMS % 5 ? ITEMS / 2 : 5;
+  // Whether a thread's items have one place in their lines, which are APART. Across, a batch is then stored whole or not at all.
+  constexpr int SHARERS = ACROSS ? 128 : 32, APART = SHARERS % VECS ? 0 : SHARERS / VECS;
+  constexpr bool TOGETHER = ACROSS && APART && Io::OUT_CHANNELS % (BATCH * (APART ? APART : 1)) == 0;
+  const u32 thread = ACROSS ? threadIdx.x % 128 : threadIdx.x / 32 % 4 * ITEMS * 32 + threadIdx.x % 32;
   const auto barrier = [&] {
     if (ACROSS) lg_named_barrier<128>(1 + threadIdx.x / 128);
     else __syncwarp();
@@ -122,9 +126,9 @@ LG_FN void store(const Io& io, const Work<Io>& work, const f32 (&acc)[Io::SLABS]
       bool live;
       idx a, b, c;
     };
-    const auto item = [&](int i) -> Item {
-      const u32 at = ACROSS ? i * 128 + threadIdx.x % 128 : (threadIdx.x / 32 % 4 * ITEMS + i) * 32 + threadIdx.x % 32;
-      const u32 line = at / VECS, along = at % VECS * WIDTH, column = pass % SLICES * SLICE + along;
+    const auto locate = [&](int i) -> Item {
+      const u32 at = thread + i * SHARERS, line = APART ? thread / VECS + i * APART : at / VECS;
+      const u32 along = (APART ? threadIdx.x : at) % VECS * WIDTH, column = pass % SLICES * SLICE + along;
       const u32 row = (warpgroup * Io::SLABS + pass / SLICES) * 64 + (ACROSS ? along / MEMBERS : line);
       const u32 h = Io::PLANE ? row / Io::PITCH : 0, w = row - h * Io::PITCH;
       const int member = MEMBERS == 1 ? 0 : ACROSS ? along % MEMBERS : column / CHANNELS;
@@ -137,11 +141,16 @@ LG_FN void store(const Io& io, const Work<Io>& work, const f32 (&acc)[Io::SLABS]
       if (ACROSS) return {line, along, has_place && has_channel, (idx)c, (idx)a, (idx)(b / WIDTH)};
       return {line, along, has_place && has_channel, (idx)a, (idx)b, (idx)(c / WIDTH)};
     };
+    const auto item = [&](int base, int i) {
+      Item at = locate(TOGETHER ? base : base + i);
+      if (TOGETHER) at.line += i * APART, at.a += i * APART;
+      return at;
+    };
     Out held[BATCH];
     const auto fetch = [&](int base) {
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
-        const Item at = item(base + i);
+        const Item at = item(base, i);
         io.fetch_early(held[i], work.image, at.a, at.b, at.c), io.fetch(held[i], work.image, at.a, at.b, at.c);
       }
     };
@@ -166,18 +175,28 @@ LG_FN void store(const Io& io, const Work<Io>& work, const f32 (&acc)[Io::SLABS]
 #pragma unroll(BATCH == 8 ? 2 : 1)
     for (int base = 0; base < ITEMS; base += BATCH) {
       if (base) fetch(base);
-#pragma unroll
-      for (int i = 0; i < BATCH; ++i) {
-        const Item at = item(base + i);
-        Pack<f32, WIDTH> values;
+      Pack<f32, WIDTH> values[BATCH];
+      const auto read = [&](int i) {
+        const Item at = item(base, i);
         if constexpr (ACROSS && MEMBERS > 1) {
 #pragma unroll
           for (int e = 0; e < WIDTH; ++e)
-            values.at[e] = staging[(at.line * MEMBERS + (at.along + e) % MEMBERS) * PITCH + (at.along + e) / MEMBERS];
+            values[i].at[e] = staging[(at.line * MEMBERS + (at.along + e) % MEMBERS) * PITCH + (at.along + e) / MEMBERS];
         } else {
-          values = lg_load<f32, WIDTH>(staging + at.line * PITCH + at.along);
+          values[i] = lg_load<f32, WIDTH>(staging + at.line * PITCH + at.along);
         }
-        if (at.live) io.store(held[i], work.image, at.a, at.b, at.c, values.at);
+      };
+      if (TOGETHER && !item(base, 0).live) continue;
+      // Narrow items are all read first, or each would wait for its own behind a branch.
+      constexpr bool READ_FIRST = WIDTH <= 2;
+#pragma unroll
+      for (int i = 0; i < BATCH * READ_FIRST; ++i) read(i);
+#pragma unroll
+      for (int i = 0; i < BATCH * READ_FIRST; ++i) lg_fence_regs(values[i].at);
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        if (!READ_FIRST) read(i);
+        if (const Item at = item(base, i); TOGETHER || at.live) io.store(held[i], work.image, at.a, at.b, at.c, values[i].at);
       }
     }
   }
