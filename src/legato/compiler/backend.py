@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
+from legato.ir.dim import Size
 from legato.ir.graph import Node
+from legato.loops.nest import Nest
 
 if TYPE_CHECKING:
     from legato.compiler.fusion.tasks import Job
@@ -23,6 +26,25 @@ class Costs:
 
     launch: float
     byte: float
+    #: From this many elements, a map that transposes a reduction's operand is worth its launch.
+    min_transposed: float = math.inf
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """A nest with one column variable, and what cutting its rows into pieces would take."""
+
+    nest: Nest
+    #: Whether neighbouring rows, not columns, are neighbours in memory.
+    across: bool
+    #: How many times the pieces are read for the reductions, each with a launch to combine them.
+    rounds: int
+    #: Whether a last launch reads them for the stores.
+    stores_elements: bool
+    #: Whether the first round makes two passes over each piece.
+    online: bool
+    #: The length of the innermost of the axes that the column variable stands for.
+    run: Size
 
 
 @dataclass(frozen=True)
@@ -104,5 +126,11 @@ class Backend(Protocol):
 
     def why_expanded(self, node: Node) -> str:
         """If `select` gave None for an op that has kernels, why they declined. Otherwise ""."""
+
+    def piece_length(self, splitting: Splitting) -> Size | None:
+        """The elements in each piece of a row, or None to leave rows whole."""
+
+    def column_sum_blocks(self, nest: Nest, sums: int) -> int | None:
+        """The pieces in which a reduction along rows could also make `sums` down its columns."""
 
     def lower(self, job: Job) -> Call: ...

@@ -21,7 +21,6 @@ from legato.compiler.passes.horizontal_fusion import (
 from legato.compiler.passes.matmul_as_conv import convolve_matmuls
 from legato.compiler.passes.select import select_kernels
 from legato.compiler.passes.simplify import remove_fences, simplify
-from legato.compiler.passes.split_reductions import split_long_reductions
 from legato.compiler.passes.weight_prepack import split_off_prepacking
 from legato.compiler.plan import Plan
 from legato.ir.graph import Graph
@@ -37,7 +36,7 @@ def optimize(graph: Graph, backend: Backend, declined: list[str]) -> Graph:
         graph = simplify(select_kernels(graph, backend, declined))
     graph = fuse_gemm_epilogues(fold_transposes(choose_gemms(graph, backend), backend), backend)
     graph = join_fused_gemms(join_gemms(graph, backend), backend)
-    graph = remove_fences(simplify(split_long_reductions(graph)))
+    graph = remove_fences(simplify(graph))
     graph = align_gemm_operands(graph)
     verify(graph)
     return graph

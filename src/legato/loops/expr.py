@@ -373,13 +373,20 @@ def walk(roots: Iterable[Expr], known: Container[Expr] = (), *, rare: bool = Tru
 
 
 class Substitution:
-    """Replaces loop variables, and whole expressions, and simplifies again."""
+    """Replaces loop variables, whole expressions and buffers, and simplifies again."""
 
     def __init__(
-        self, values: Mapping[Variable, Size], expressions: Mapping[Expr, Expr] | None = None
+        self,
+        values: Mapping[Variable, Size],
+        expressions: Mapping[Expr, Expr] | None = None,
+        slots: Mapping[Slot, Slot] | None = None,
     ) -> None:
         self._values: dict[Atom, Size] = dict(values.items())
         self._done = dict(expressions or {})
+        self._slots = slots or {}
+
+    def slot(self, slot: Slot) -> Slot:
+        return self._slots.get(slot, slot)
 
     def index(self, position: Size) -> Size:
         def lookup(atom: Atom) -> Size | None:
@@ -392,7 +399,7 @@ class Substitution:
     def expr(self, root: Expr) -> Expr:
         for x in walk([root], self._done):
             args = (self._done[arg] for arg in x.args)
-            detail = x.detail
+            detail = self.slot(x.detail) if x.op == "load" else x.detail
             if isinstance(detail, Reduction):
                 over = (dim.variables(self.index(dim.from_atom(v))) for v in detail.over)
                 detail = Reduction(detail.kind, frozenset().union(*over))

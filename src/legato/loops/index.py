@@ -59,6 +59,18 @@ def unflatten(offset: Size, shape: Shape) -> Index:
     return tuple(index)
 
 
+def flat_position(variables: Sequence[Variable]) -> Size:
+    """The row-major number of the point that `variables` are at."""
+    return flatten(tuple(v.value for v in variables), tuple(v.extent for v in variables))
+
+
+def digits(position: Size, variables: Sequence[Variable]) -> dict[Variable, Size]:
+    """Where `variables` are at the point whose row-major number is `position`."""
+    return dict(
+        zip(variables, unflatten(position, tuple(v.extent for v in variables)), strict=True)
+    )
+
+
 def reshape_index(index: Index, shape: Shape, source: Shape) -> Index:
     """The index into `source` of the element at `index` of its reshape to `shape`."""
     lead = 0
@@ -98,5 +110,5 @@ def covering_order(
             return None
         order.insert(0, inner)
         del strides[inner]
-    covered = flatten(tuple(v.value for v in order), tuple(v.extent for v in order))
+    covered = flat_position(order)
     return tuple(order) if dim.same(covered, offset) and dim.same(points(order), size) else None

@@ -10,7 +10,7 @@ from legato.ir import dim
 from legato.ir.dim import Size
 from legato.loops import expr as ex
 from legato.loops.expr import TRUE, Expr, Slot, Substitution
-from legato.loops.index import Variable, points, stride, unflatten
+from legato.loops.index import Variable, digits, points, stride
 
 #: Fewer neighbours than this, as in a row of a patch, fill too little of a line of the cache.
 MIN_CONTIGUOUS = 8
@@ -29,7 +29,9 @@ class Store:
 
     def changed(self, change: Substitution) -> Store:
         offset = change.index(self.offset)
-        return Store(self.slot, offset, change.expr(self.value), change.expr(self.mask))
+        return Store(
+            change.slot(self.slot), offset, change.expr(self.value), change.expr(self.mask)
+        )
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,20 @@ class Nest:
     rows: tuple[Variable, ...]
     columns: tuple[Variable, ...]
     stores: tuple[Store, ...]
+    #: If rows may end before their only column variable does, where: a function of the rows.
+    stop: Size | None = None
+    #: If the rows are dealt out to pieces, in any fixed way, the piece's number. A store whose offset
+    #: has it gets the sum of its values over that piece's rows.
+    piece: Variable | None = None
+
+    @property
+    def length(self) -> Size:
+        """The number of a row's elements."""
+        whole = points(self.columns)
+        return whole if self.stop is None else dim.minimum(whole, self.stop)
+
+    def column_sums(self) -> list[Store]:
+        return [store for store in self.stores if self.piece in dim.variables(store.offset)]
 
     def expressions(self) -> list[Expr]:
         return ex.walk(root for store in self.stores for root in store.roots)
@@ -51,7 +67,8 @@ class Nest:
         return [x for x in self.expressions() if x.op == "load"]
 
     def positions(self) -> list[Size]:
-        return [store.offset for store in self.stores] + [x.position for x in self.expressions()]
+        offsets = [store.offset for store in self.stores] + [x.position for x in self.expressions()]
+        return offsets if self.stop is None else [*offsets, self.stop]
 
     def is_per_row(self, store: Store) -> bool:
         return dim.variables(store.offset).isdisjoint(self.columns)
@@ -74,11 +91,17 @@ class Nest:
     ) -> Nest:
         """The same stores over new variables, which `values` expresses the old ones in."""
         change = Substitution(values)
-        return Nest(rows, columns, tuple(store.changed(change) for store in self.stores))
+        stores = tuple(store.changed(change) for store in self.stores)
+        stop = None if self.stop is None else change.index(self.stop)
+        return Nest(rows, columns, stores, stop, self.piece)
 
 
 def normalize(nest: Nest) -> Nest:
     """The nest with as few row variables as its accesses allow, and at most one column variable."""
+    return with_one_column(merge_adjacent(nest))
+
+
+def merge_adjacent(nest: Nest) -> Nest:
     positions = nest.positions()
     values: dict[Variable, Size] = {}
 
@@ -95,12 +118,14 @@ def normalize(nest: Nest) -> Nest:
         return merged
 
     rows, columns = merge(nest.rows, "i"), merge(nest.columns, "j")
-    nest = nest.substitute(values, rows, columns)
-    if len(columns) <= 1:
+    return nest.substitute(values, rows, columns)
+
+
+def with_one_column(nest: Nest) -> Nest:
+    if len(nest.columns) <= 1:
         return nest
-    column = Variable("j", points(columns))
-    parts = unflatten(column.value, tuple(v.extent for v in columns))
-    return nest.substitute(dict(zip(columns, parts, strict=True)), rows, (column,))
+    column = Variable("j", points(nest.columns))
+    return nest.substitute(digits(column.value, nest.columns), nest.rows, (column,))
 
 
 def _adjacent(position: Size, outer: Variable, inner: Variable) -> bool:

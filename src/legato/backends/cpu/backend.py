@@ -5,12 +5,20 @@ from dataclasses import dataclass
 from legato.backends.cpu.blas import PREFIXES
 from legato.backends.cpu.codegen import CKernel, generate
 from legato.backends.cpu.kernels import KERNELS
-from legato.compiler.backend import Costs, Implementation, Library, UnfusedKernel
+from legato.compiler.backend import Costs, Implementation, Library, Splitting, UnfusedKernel
 from legato.compiler.fusion.tasks import GemmCall, Job, LibraryGemm, UnfusedCall
+from legato.ir import dim
+from legato.ir.dim import Size
 from legato.ir.graph import Node
+from legato.loops.index import points
 from legato.loops.nest import Nest
 from legato.ops.linalg.matmul import matmul_p
 from legato.ops.signal.dft import dft_p, is_bounded_power
+
+# (length above which to split, elements in a piece at least, partial results to aim for). A piece of
+# a column is short, so that its lines are still in the cache for the next column.
+_ROW = (65536, 1024, 1024)
+_COLUMN = (2048, 128, 32768)
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,21 @@ class CpuBackend:
 
     def why_expanded(self, node: Node) -> str:
         return ""
+
+    def piece_length(self, splitting: Splitting) -> Size | None:
+        nest = splitting.nest
+        rows, length = points(nest.rows), points(nest.columns)
+        threshold, least, wanted = _COLUMN if splitting.across else _ROW
+        if dim.at_least(threshold, length) or dim.at_least(4 * rows, wanted):
+            return None
+        # With a dynamic number of rows, staying fused with the rest of the row's work is better.
+        if isinstance(rows, dim.Dim) and (len(nest.passes()) > 1 or splitting.stores_elements):
+            return None
+        pieces = dim.maximum(dim.minimum(length // least, dim.floordiv(wanted, rows)), 1)
+        return dim.maximum(dim.ceildiv(length, pieces), 1)
+
+    def column_sum_blocks(self, nest: Nest, sums: int) -> int | None:
+        return None
 
     def lower(self, job: Job) -> CKernel | LibraryGemm:
         if isinstance(job.work, GemmCall):

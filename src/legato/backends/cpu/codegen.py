@@ -112,13 +112,13 @@ def _reduction(writer: Writer, nest: Nest) -> Size:
     for reductions in nest.passes():
         _reduce_pass(writer, nest, reductions)
     writer.store_all([store for store in nest.stores if nest.is_per_row(store)])
-    _store_loop(writer, nest, column, "0", writer.index(column.extent))
+    _store_loop(writer, nest, column, "0", writer.index(nest.length))
     return points(nest.rows)
 
 
 def _reduce_pass(writer: Writer, nest: Nest, reductions: list[Expr]) -> None:
     (column,) = nest.columns
-    length = writer.index(column.extent)
+    length = writer.index(nest.length)
     lanes = _LANES if not dim.at_least(_LANES, column.extent) else 1
     each_lane = f"for (int lane = 0; lane < {lanes}; ++lane)"
     totals = [(writer.fresh("acc"), ex.cast(x.args[0], _accumulator(x)), x) for x in reductions]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from legato.backends.cuda.codegen import row_layouts
 from legato.backends.cuda.codegen.kernel import Kernel, Variant, finish
 from legato.backends.cuda.codegen.maps import map_specs
 from legato.backends.cuda.codegen.reductions import reduction_specs
@@ -10,9 +11,10 @@ from legato.backends.cuda.kernels.conv import implicit_gemm
 from legato.backends.cuda.kernels.gemm import gemm
 from legato.backends.cuda.kernels.linalg import trsm
 from legato.backends.cuda.target import Target
-from legato.compiler.backend import Costs, Implementation, Library, UnfusedKernel
+from legato.compiler.backend import Costs, Implementation, Library, Splitting, UnfusedKernel
 from legato.compiler.fusion.tasks import GemmCall, Job, LibraryGemm, TemplateCall, UnfusedCall
 from legato.ir import dim, dtypes
+from legato.ir.dim import Size
 from legato.ir.graph import Node, Op, Params
 from legato.loops.nest import Nest, normalize
 from legato.ops.core.custom import CustomOp
@@ -24,7 +26,7 @@ from legato.ops.linalg.triangular import solve_lower_p
 @dataclass(frozen=True)
 class CudaBackend:
     target: Target
-    costs: Costs = Costs(launch=3e7, byte=8)  # noqa: RUF009
+    costs: Costs = Costs(launch=3e7, byte=8, min_transposed=1 << 19)  # noqa: RUF009
 
     @property
     def name(self) -> str:
@@ -75,6 +77,12 @@ class CudaBackend:
         # A batch of GEMVs is a reduction, and fuses as one.
         return not is_gemv(a, b) or dim.same(dim.product(a.shape[:-2]), 1)
 
+    def piece_length(self, splitting: Splitting) -> Size | None:
+        return row_layouts.piece_length(splitting, self.target)
+
+    def column_sum_blocks(self, nest: Nest, sums: int) -> int | None:
+        return row_layouts.column_sum_blocks(nest, sums, self.target)
+
     def lower(self, job: Job) -> Kernel | LibraryGemm:
         work = job.work
         if isinstance(work, GemmCall):
@@ -89,8 +97,9 @@ class CudaBackend:
             return finish(job, registry.variants(job, self.target))
         if isinstance(work, UnfusedCall):
             return _unfused(job, self.target, work.op, dict(work.params))
-        nest = normalize(work)
-        return finish(job, reduction_specs(nest, self.target) if nest.columns else map_specs(nest))
+        if work.columns:
+            return finish(job, reduction_specs(work, self.target))
+        return finish(job, map_specs(normalize(work)))
 
 
 def _unfused(job: Job, target: Target, op: Op, params: Params) -> Kernel:

@@ -8,8 +8,10 @@ from legato._util.source import Source
 from legato.compiler.backend import Backend, Library, Template
 from legato.compiler.fusion.elements import element, is_literal, role
 from legato.compiler.fusion.fuse import fuse
+from legato.compiler.fusion.merge_reductions import merge_reductions
 from legato.compiler.fusion.merge_small_kernels import bundles, side_by_side
 from legato.compiler.fusion.regions import Access, ExternNode, Region, first_half
+from legato.compiler.fusion.split_reductions import split_reductions
 from legato.compiler.fusion.strided import as_matrix, as_runs
 from legato.compiler.fusion.tasks import (
     PARTNER,
@@ -55,11 +57,11 @@ def fuse_into_tasks(graph: Graph, backend: Backend, repeated: bool = False) -> B
             else tasks[run[0]]
             for run in bundles(tasks, backend.costs)
         ]
+    outputs = tuple(owners.get(value, value) for value in graph.outputs)
+    tasks = split_reductions(merge_reductions(tasks, outputs, backend), backend)
     buffered = (n for n in graph.nodes if n.op is constant_p and not is_literal(n))
     constants = {node.output: node.params["data"] for node in buffered}
-    return Block(
-        graph.inputs, constants, tuple(tasks), tuple(owners.get(v, v) for v in graph.outputs)
-    )
+    return Block(graph.inputs, constants, tuple(tasks), outputs)
 
 
 class _TaskWriter:

@@ -185,24 +185,79 @@ def group_norm(
     )
 
 
-@composite(
-    samples=[
-        Sample(
-            lambda x, w, b: group_norm(x, 2, w, b), Given((2, 6, FREE)), Given((6,)), Given((6,))
-        )
-    ],
-    fixed_sizes=lambda x, *rest, **params: x.shape[1:2],
-    batch=rules.folded(shared=1),
-)
-def group_norm_p(
-    x: Array, weight: Array | None, bias: Array | None, *, groups: int, eps: float
-) -> Array:
+def _in_groups(x: Array, groups: int) -> Array:
+    """[N, C, ...] as [N, groups, channels of a group, the rest]."""
     batch, channels, *space = x.shape
     message = f"group_norm: {channels} channels do not split into {groups} groups"
     require_equal(channels % groups, 0, message)
-    rows = widen(x).reshape(batch, groups, channels // groups * dim.product(space))
-    normal = layer_norm_p(rows, None, None, rank=1, eps=eps).reshape(x.shape)
-    return _affine(normal, *_per_channel(x, weight, bias), x)  # type: ignore[call-arg]
+    return widen(x).reshape(batch, groups, channels // groups, dim.product(space))
+
+
+def _of_groups(vector: Array | None, rows: Array) -> Array | None:
+    return vector if vector is None else vector.reshape(*rows.shape[1:3], 1)
+
+
+_GROUPS = [Given(shape) for shape in ((2, 6, FREE), (6,), (6,))]
+
+
+def _group_forward_sample(*operands: Array) -> list[Array]:
+    return list(group_norm_forward_p.many(*operands, groups=2, eps=1e-5))
+
+
+@composite(
+    samples=[Sample(_group_forward_sample, *_GROUPS)],
+    fixed_sizes=lambda x, *rest, **params: x.shape[1:2],
+    batch=rules.folded(shared=1),
+)
+def group_norm_forward_p(
+    x: Array, weight: Array | None, bias: Array | None, *, groups: int, eps: float
+) -> list[Array]:
+    """The result, and each group's mean and the reciprocal of its deviation."""
+    rows = _in_groups(x, groups)
+    normal, *moments = layer_norm_forward_p.many(rows, None, None, rank=2, eps=eps)
+    result = _affine(normal, _of_groups(weight, rows), _of_groups(bias, rows), x)
+    return [result.reshape(x.shape), *moments]
+
+
+def _group_backward_sample(cotangent: Array, *operands: Array) -> Any:
+    _, *residuals = _group_forward_sample(*operands)
+    return group_norm_backward_p.many(cotangent, *residuals, *operands, groups=2, eps=1e-5)
+
+
+@composite(samples=[Sample(_group_backward_sample, _GROUPS[0], *_GROUPS)])
+def group_norm_backward_p(
+    cotangent: Array,
+    mean: Array,
+    scale: Array,
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    *,
+    groups: int,
+    eps: float,
+) -> list[Array]:
+    """The sums of each group and of each parameter all come from two of each channel."""
+    normal, wide = (_in_groups(x, groups) - mean) * scale, _in_groups(cotangent, groups)
+    plain, weighted = (reductions.sum(y, 3, keepdims=True) for y in (wide, wide * normal))
+    gain = 1 if weight is None else weight.reshape(*wide.shape[1:3], 1)
+    count = wide.shape[2] * wide.shape[3]
+    shift, slope = (reductions.sum(y * gain, 2, keepdims=True) / count for y in (plain, weighted))
+    pairs = ((y, like) for y, like in ((weighted, weight), (plain, bias)) if like is not None)
+    return [
+        astype((wide * gain - shift - normal * slope) * scale, x.dtype).reshape(x.shape),
+        *(astype(reductions.sum(y, 0), like.dtype).reshape(like.shape) for y, like in pairs),
+    ]
+
+
+@composite(
+    samples=[Sample(lambda x, w, b: group_norm(x, 2, w, b), *_GROUPS)],
+    forward=group_norm_forward_p,
+    backward=group_norm_backward_p,
+    fixed_sizes=lambda x, *rest, **params: x.shape[1:2],
+    batch=rules.folded(shared=1),
+)
+def group_norm_p(x: Array, weight: Array | None, bias: Array | None, **params: Any) -> Array:
+    return group_norm_forward_p(x, weight, bias, **params)
 
 
 def batch_norm(

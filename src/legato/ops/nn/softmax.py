@@ -11,7 +11,7 @@ from legato.ops.core.conversion import as_real, astype, widen
 from legato.ops.core.definition import FREE, Given, Sample
 from legato.ops.core.markers import stop_gradient
 from legato.ops.pointwise.approximate import exp_for
-from legato.ops.pointwise.transcendental import exp, log
+from legato.ops.pointwise.transcendental import log
 from legato.ops.reduce import reductions
 
 
@@ -58,7 +58,13 @@ def log_softmax(input: ArrayLike, dim: int = -1) -> Array:
 
 def _log_softmax_jvp(at: rules.Tangents, x: Array, *, axis: int) -> Array:
     tangent = widen(at.filled[0])
-    return tangent - reductions.sum(exp(at.again(widen(x))) * tangent, axis, keepdims=True)
+    weights = exp_for(x.dtype, _log_weights(x, axis))
+    return tangent - reductions.sum(weights * tangent, axis, keepdims=True)
+
+
+def _log_weights(x: Array, axis: int) -> Array:
+    shifted = widen(x) - row_max(widen(x), axis)
+    return shifted - log(reductions.sum(exp_for(x.dtype, shifted), axis, keepdims=True))
 
 
 @composite(
@@ -67,7 +73,4 @@ def _log_softmax_jvp(at: rules.Tangents, x: Array, *, axis: int) -> Array:
     samples=[Sample(log_softmax, Given((FREE, 33), low=-90, high=90))],
 )
 def log_softmax_p(x: Array, *, axis: int) -> Array:
-    shifted = widen(x) - row_max(widen(x), axis)
-    return astype(
-        shifted - log(reductions.sum(exp_for(x.dtype, shifted), axis, keepdims=True)), x.dtype
-    )
+    return astype(_log_weights(x, axis), x.dtype)

@@ -232,12 +232,26 @@ def var(
     return _keep(var_p(array, axes=axes, correction=float(correction)), array, axes, keepdims)
 
 
-@composite(samples=_along_each_axis(var, Given((FREE, 6)), Given((FREE, 6), dtypes.complex64)))
+def _freedom(x: Array, axes: tuple[int, ...], correction: float) -> Array:
+    count = asarray(_count(x, axes), dtypes.real_of(dtypes.widened(x.dtype)))
+    return arithmetic.maximum(count - correction, 0)
+
+
+def _var_jvp(at: rules.Tangents, x: Array, *, axes: tuple[int, ...], correction: float) -> Array:
+    """The deviations sum to 0, so the mean's tangent adds nothing, and needs no pass of its own."""
+    deviation = widen(x) - mean(widen(x), axes, keepdims=True)
+    total = sum(arithmetic.real(widen(at.filled[0]) * arithmetic.conjugate(deviation)), axes)
+    return total * (2 / _freedom(x, axes, correction))
+
+
+@composite(
+    samples=_along_each_axis(var, Given((FREE, 6)), Given((FREE, 6), dtypes.complex64)),
+    jvp=_var_jvp,
+)
 def var_p(x: Array, *, axes: tuple[int, ...], correction: float) -> Array:
     deviation = widen(x) - mean(widen(x), axes, keepdims=True)
     total = sum(arithmetic.real(deviation * arithmetic.conjugate(deviation)), axes)
-    freedom = arithmetic.maximum(asarray(_count(x, axes), total.dtype) - correction, 0)
-    return astype(total / freedom, dtypes.real_of(x.dtype))
+    return astype(total / _freedom(x, axes, correction), dtypes.real_of(x.dtype))
 
 
 def std(

@@ -2,19 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from legato.backends.cuda.codegen.kernel import KernelSpec
-from legato.backends.cuda.codegen.vectorize import VectorLoop, preferred_width
+from legato.backends.cuda.codegen.vectorize import VectorLoop, peeled, preferred_width
 from legato.backends.cuda.target import MAX_STATIC_SMEM
 from legato.ir import dim
 from legato.ir.dim import Size
-from legato.loops.expr import Expr
-from legato.loops.index import Variable, points, stride, unflatten
-from legato.loops.nest import MIN_CONTIGUOUS, Nest, is_dense_along
+from legato.loops.expr import TRUE, Expr, Substitution
+from legato.loops.index import Variable, digits, points, stride
+from legato.loops.nest import MIN_CONTIGUOUS, Nest, Store, is_dense_along
 from legato.loops.printer import Writer, c_type, memory_type
 
 _THREADS = 256
-# Elements for each thread where it cannot use wide accesses, to keep enough loads in flight.
+# Elements for each thread where it cannot use wide accesses, to keep enough loads in flight. Of
+# those under four bytes it takes twice as many.
 _SCALAR_ITEMS = 4
 # Below this many elements a kernel is bound by latency, and more threads beat busier ones.
 _SMALL = 65536
@@ -27,9 +29,13 @@ _MIN_TILED = 16
 def map_specs(nest: Nest) -> Iterator[KernelSpec]:
     if nest.rows:
         yield from _tiled(_without_short_end(nest))
-        width = preferred_width(nest, nest.rows[-1])
-        if width > 1:
+        width, shifted = preferred_width(nest, nest.rows[-1]), peeled(nest, nest.rows[-1])
+        # The peeled form of a single row is as fast, and serves any length.
+        is_single = len(nest.rows) == 1 and isinstance(nest.rows[0].extent, dim.Dim)
+        if width > 1 and not (shifted and (is_single or shifted.width > 2 * width)):
             yield _wide(nest, VectorLoop(nest.rows[-1], width))
+        if shifted and not dim.at_least(_SMALL, points(nest.rows)):
+            yield _peeled(nest, shifted)
     yield _scalar(nest)
 
 
@@ -45,10 +51,31 @@ def _wide(nest: Nest, vector: VectorLoop) -> KernelSpec:
     return KernelSpec("map", writer, dim.ceildiv(total, _THREADS), _THREADS, vector.conditions)
 
 
+def _peeled(nest: Nest, vector: VectorLoop) -> KernelSpec:
+    """A thread takes a vector of a row, and the first of each row also take its ends."""
+    writer, (*outer, inner) = Writer(), nest.rows
+    most = dim.maximum(vector.outer.extent, dim.minimum(inner.extent, vector.most_ends))
+    grid = [*outer, Variable("access", most)]
+    writer.line(f"const idx item = (idx)blockIdx.x * {_THREADS} + threadIdx.x;")
+    writer.line("lg_grid_dep_wait();")
+    writer.line(f"if (item >= {writer.index(points(grid))}) return;")
+    writer.locate("item", grid)
+    with writer.block(f"if (access < {writer.index(vector.count(inner.extent))})"):
+        writer.line(f"const idx {inner.name} = access;")
+        vector.store_all(writer, vector.split(nest).stores)
+    count, position = vector.ends(writer, inner.extent)
+    with writer.block(f"if (access < {writer.index(count)})"):
+        writer.line(f"const idx {inner.name} = {position('access')};")
+        writer.store_all(nest.stores)
+    conditions = [inner.extent - vector.most_ends * vector.width] if outer else []
+    return KernelSpec("map", writer, dim.ceildiv(points(grid), _THREADS), _THREADS, conditions)
+
+
 def _scalar(nest: Nest) -> KernelSpec:
     writer = Writer()
     total = points(nest.rows)
-    items = 1 if dim.at_least(_SMALL, total) else _SCALAR_ITEMS
+    narrow = all(store.slot.dtype.itemsize < 4 for store in nest.stores)
+    items = 1 if dim.at_least(_SMALL, total) else _SCALAR_ITEMS * (1 + narrow)
     end = writer.index(total)
     each = f"for (int k = 0; k < {items}; ++k)"
     writer.line(f"const idx first = (idx)blockIdx.x * {_THREADS * items} + threadIdx.x;")
@@ -89,85 +116,120 @@ def _without_short_end(nest: Nest) -> Nest:
             parts, values = (nest.rows[:cut], nest.rows[cut:]), dict[Variable, Size]()
             matrix = tuple(Variable(f"i{n}", points(part)) for n, part in enumerate(parts))
             for whole, part in zip(matrix, parts, strict=True):
-                values.update(
-                    zip(part, unflatten(whole.value, tuple(v.extent for v in part)), strict=True)
-                )
+                values.update(digits(whole.value, part))
             return nest.substitute(values, matrix, ())
     return nest
 
 
 def _tiled(nest: Nest) -> Iterator[KernelSpec]:
-    """If some loads run across the stores, a spec that turns them on the chip."""
+    """If some loads or stores run across the others, a spec that turns them on the chip."""
     *others, across = nest.rows
-    crossed = [
-        x
-        for x in nest.loads()
-        if across in x.variables and not is_dense_along(x.position, across, MIN_CONTIGUOUS)
-    ]
+
+    def is_crossed(offset: Size, down: Variable) -> bool:
+        moves = across in dim.variables(offset)
+        is_along = is_dense_along(offset, across, MIN_CONTIGUOUS)
+        return moves and not is_along and is_dense_along(offset, down)
+
     for down in reversed(others):
-        staged = [x for x in crossed if is_dense_along(x.position, down)]
-        nbytes = sum(x.dtype.itemsize for x in staged)
-        tile = _TILE if nbytes * _TILE * (_TILE + 4) <= MAX_STATIC_SMEM else _TILE // 2
-        if staged and nbytes * tile * (tile + 4) <= MAX_STATIC_SMEM:
+        loads = [x for x in nest.loads() if is_crossed(x.position, down)]
+        stores = [x for x in nest.stores if x.mask is TRUE and is_crossed(x.offset, down)]
+        sizes = [x.dtype.itemsize for x in (*loads, *(store.value for store in stores))]
+        tile = _TILE if sum(sizes) * _TILE * (_TILE + 4) <= MAX_STATIC_SMEM else _TILE // 2
+        if sizes and sum(sizes) * tile * (tile + 4) <= MAX_STATIC_SMEM:
             # Single elements of under four bytes make too narrow an access to fill the bus.
-            narrow = max(x.dtype.itemsize for x in staged) < 4
+            narrow = min(sizes + [store.slot.dtype.itemsize for store in nest.stores]) < 4
             # Where locating an element takes divisions, neighbours share them.
-            wide = narrow or any(stride(x.position, across) is None for x in staged)
-            width = min(preferred_width(nest, v) for v in (down, across)) if wide else 1
-            for each in dict.fromkeys([min(width, tile * tile // _THREADS), 1]):
-                yield _transpose(
-                    nest, VectorLoop(down, each), VectorLoop(across, each), staged, tile
-                )
+            wide = narrow or any(stride(x.position, across) is None for x in loads)
+            most = tile * tile // _THREADS if wide else 1
+            widths = tuple(min(preferred_width(nest, v), most) for v in (down, across))
+            for pair in dict.fromkeys([widths, (1, 1)]):
+                tiles = _Tiles(VectorLoop(down, pair[0]), VectorLoop(across, pair[1]), tile)
+                yield tiles.spec(nest, loads, stores)
             return
 
 
-def _transpose(
-    nest: Nest, reading: VectorLoop, writing: VectorLoop, staged: list[Expr], tile: int
-) -> KernelSpec:
-    """A block reads a tile along one axis, and after a barrier writes it along the other."""
-    writer = Writer()
-    down, across, width = reading.original, writing.original, reading.width
-    tiles = [Variable(f"{v.name}_tile", dim.ceildiv(v.extent, tile)) for v in (down, across)]
-    grid = [*(v for v in nest.rows if v not in (down, across)), *tiles]
-    names = {x: writer.fresh("tile") for x in staged}
-    for x, name in names.items():
+class _Tiles:
+    """A block reads the crossed loads of a tile down one axis, computes it across the other, and
+    makes its crossed stores down the first again.
+    """
+
+    def __init__(self, down: VectorLoop, across: VectorLoop, tile: int) -> None:
+        self.writer, self.down, self.across, self.tile = Writer(), down, across, tile
+
+    def spec(self, nest: Nest, loads: list[Expr], stores: list[Store]) -> KernelSpec:
+        writer, axes = self.writer, (self.down.original, self.across.original)
+        tiles = [Variable(f"{v.name}_tile", dim.ceildiv(v.extent, self.tile)) for v in axes]
+        grid = [*(v for v in nest.rows if v not in axes), *tiles]
+        loaded = {x: self._declare(x) for x in loads}
+        computed = {store: self._declare(store.value) for store in stores}
+        writer.locate("(idx)blockIdx.x", grid)
+        writer.line("lg_grid_dep_wait();")
+        if loaded:
+            self._read(loaded)
+            writer.line("__syncthreads();")
+        self._compute(nest, loaded, computed)
+        if computed:
+            writer.line("__syncthreads();")
+            self._write(computed)
+        large = [v.extent - _MIN_TILED for v in axes]
+        conditions = large + self.down.conditions + self.across.conditions
+        return KernelSpec("transpose", writer, points(grid), _THREADS, conditions)
+
+    def _declare(self, x: Expr) -> str:
         # An extra word in each row spreads a column of the tile over the banks.
-        pitch = tile + max(4 // x.dtype.itemsize, 1)
-        writer.line(f"__shared__ {c_type(x.dtype)} {name}[{tile}][{pitch}];")
-    writer.locate("(idx)blockIdx.x", grid)
-    abreast = tile // width
-    writer.line(f"const int near = threadIdx.x % {abreast};")
-    writer.line("lg_grid_dep_wait();")
+        name, pitch = self.writer.fresh("tile"), self.tile + max(4 // x.dtype.itemsize, 1)
+        self.writer.line(f"__shared__ {c_type(x.dtype)} {name}[{self.tile}][{pitch}];")
+        return name
 
     @contextmanager
-    def each_access(vector: VectorLoop, other: Variable) -> Iterator[dict[Variable, str]]:
-        """A loop over a thread's part of the tile. Gives where the two variables are."""
-        writer.line("#pragma unroll")
-        with writer.block(f"for (int k = 0; k < {tile * abreast // _THREADS}; ++k)"):
-            writer.line(f"const int far = k * {_THREADS // abreast} + threadIdx.x / {abreast};")
-            yield {
-                vector.outer: f"{vector.outer.name}_tile * {abreast} + near",
-                other: f"{other.name}_tile * {tile} + far",
-            }
+    def _accesses(self, vector: VectorLoop, *, clamped: bool = False) -> Iterator[str]:
+        """A loop over a thread's part of the tile. Gives an element's place in shared memory.
 
-    with each_access(reading, across) as positions:
-        # Beyond an edge a thread repeats the last access, so that no branch separates the loads.
-        for v, position in positions.items():
-            writer.line(f"const idx {v.name} = lg_min({position}, {writer.index(v.extent - 1)});")
-        loads = {reading.apply(x): name for x, name in names.items()}
-        with reading.each(writer, loads):
-            for x, name in loads.items():
-                writer.line(f"{name}[far][near * {width} + elem] = {writer.value(x)};")
-    writer.line("__syncthreads();")
-    with each_access(writing, down) as positions:
-        for v, position in positions.items():
-            writer.line(f"const idx {v.name} = {position};")
-        inside = " && ".join(f"{v.name} < {writer.index(v.extent)}" for v in positions)
-        with writer.block(f"if ({inside})"):
-            for x, name in ((writing.apply(x), name) for x, name in names.items()):
-                elem = " + elem" * (writing.elem in x.variables)
-                writer.known[x] = f"{name}[near * {width}{elem}][far]"
-            writing.store_all(writer, writing.split(nest).stores)
-    large = [v.extent - _MIN_TILED for v in (down, across)]
-    conditions = large + reading.conditions + writing.conditions
-    return KernelSpec("transpose", writer, points(grid), _THREADS, conditions)
+        If `clamped`, a thread beyond an edge repeats the last access, so that no branch separates
+        the loads.
+        """
+        writer, abreast = self.writer, self.tile // vector.width
+        other = (self.across if vector is self.down else self.down).original
+        positions = {
+            vector.outer: f"{vector.outer.name}_tile * {abreast} + near",
+            other: f"{other.name}_tile * {self.tile} + far",
+        }
+        writer.line("#pragma unroll")
+        with writer.block(f"for (int k = 0; k < {self.tile * abreast // _THREADS}; ++k)"):
+            writer.line(f"const int near = threadIdx.x % {abreast};")
+            writer.line(f"const int far = k * {_THREADS // abreast} + threadIdx.x / {abreast};")
+            for v, at in positions.items():
+                last = writer.index(v.extent - 1)
+                writer.line(f"const idx {v.name} = {f'lg_min({at}, {last})' if clamped else at};")
+            inside = " && ".join(f"{v.name} < {writer.index(v.extent)}" for v in positions)
+            near = f"[near * {vector.width} + elem]" if vector.width > 1 else "[near]"
+            with writer.block("" if clamped else f"if ({inside})"):
+                yield f"[far]{near}" if vector is self.down else f"{near}[far]"
+
+    def _read(self, loaded: dict[Expr, str]) -> None:
+        with self._accesses(self.down, clamped=True) as place:
+            loads = {self.down.apply(x): name for x, name in loaded.items()}
+            with self.down.each(self.writer, loads):
+                for x, name in loads.items():
+                    self.writer.line(f"{name}{place} = {self.writer.value(x)};")
+
+    def _compute(self, nest: Nest, loaded: dict[Expr, str], computed: dict[Store, str]) -> None:
+        writer, vector = self.writer, self.across
+        direct = replace(nest, stores=tuple(x for x in nest.stores if x not in computed))
+        with self._accesses(vector) as place:
+            writer.known.update({vector.apply(x): name + place for x, name in loaded.items()})
+            if values := {name: vector.apply(store.value) for store, name in computed.items()}:
+                with vector.each(writer, values.values()):
+                    for name, x in values.items():
+                        writer.line(f"{name}{place} = {writer.value(x)};")
+            vector.store_all(writer, vector.split(direct).stores)
+
+    def _write(self, computed: dict[Store, str]) -> None:
+        vector = self.down
+        change = Substitution({vector.original: vector.position})
+        with self._accesses(vector) as place:
+            stores = [
+                Store(x.slot, change.index(x.offset), vector.named(name + place, x.slot.dtype))
+                for x, name in computed.items()
+            ]
+            vector.store_all(self.writer, stores)

@@ -1,5 +1,6 @@
 // The block and cluster reductions of the row and column schedules, in static shared memory.
 #pragma once
+#include "common/mbarrier.cuh"
 #include "prelude.cuh"
 
 // Shared memory for COUNT values. All reductions of one size use the same, so a kernel may have any
@@ -12,41 +13,125 @@ LG_FN void* lg_scratch_bytes() {
 template <class T, int COUNT>
 LG_FN T* lg_scratch() { return static_cast<T*>(lg_scratch_bytes<sizeof(T) * COUNT>()); }
 
-// Combines `value` over each aligned group of GROUP threads, in a block of BLOCK.
-template <int GROUP, int BLOCK, class T, class Combine>
-LG_FN T lg_reduce_group(T value, Combine combine) {
-  if constexpr (GROUP > 32) return lg_reduce_block<GROUP>(value, combine, lg_scratch<T, BLOCK / 32>());
-  else return lg_reduce_warp<GROUP>(value, combine);
-}
+#if __CUDA_ARCH__ >= 800
+LG_FN f32 lg_max_or_nan(f32 a, f32 b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+LG_FN f32 lg_min_or_nan(f32 a, f32 b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+#else
+LG_FN f32 lg_max_or_nan(f32 a, f32 b) { return a > b || a != a ? a : b; }
+LG_FN f32 lg_min_or_nan(f32 a, f32 b) { return a < b || a != a ? a : b; }
+#endif
 
-// lg_reduce_group over a whole cluster of BLOCKS. Each block writes its part to all of them.
-template <int BLOCKS, int BLOCK, class T, class Combine>
-LG_FN T lg_reduce_cluster(T value, Combine combine) {
-  __shared__ T parts[BLOCKS];
-  // By this barrier every block has started, and has read the parts of the reduction before.
-  asm volatile("barrier.cluster.arrive;" ::: "memory");
-  value = lg_reduce_group<BLOCK, BLOCK>(value, combine);
-  asm volatile("barrier.cluster.wait;" ::: "memory");
-  if (threadIdx.x < BLOCKS) *lg_in_block(&parts[blockIdx.x % BLOCKS], threadIdx.x) = value;
-  lg_sync_cluster();
-  value = parts[0];
-#pragma unroll
-  for (int block = 1; block < BLOCKS; ++block) value = combine(value, parts[block]);
-  return value;
-}
+LG_FN void lg_prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
-// The same over the threads of a block that are a multiple of ROWS apart.
-template <int ROWS, int BLOCK, class T, class Combine>
-LG_FN T lg_reduce_strided(T value, Combine combine) {
-  if constexpr (BLOCK > ROWS) {
-    T* const partial = lg_scratch<T, BLOCK>();
-    __syncthreads();
-    partial[threadIdx.x] = value;
-    __syncthreads();
-    value = partial[threadIdx.x % ROWS];
-#pragma unroll
-    for (int next = ROWS; next < BLOCK; next += ROWS)
-      value = combine(value, partial[threadIdx.x % ROWS + next]);
+// A vector in whole registers. The compiler would give each element of a Pack its own.
+template <class T, int N>
+struct Words {
+  u32 word[(sizeof(T) * N + 3) / 4];
+
+  LG_FN void operator=(const Pack<T, N>& pack) { memcpy(word, &pack, sizeof pack); }
+  LG_FN T at(int n) const {
+    if constexpr (sizeof(T) < 4) return (T)(word[n * sizeof(T) / 4] >> n * sizeof(T) % 4 * 8);
+    T value;
+    memcpy(&value, word + n * sizeof(T) / 4, sizeof value);
+    return value;
   }
-  return value;
+};
+
+// Hides where `vectors` came from, so that no registers go to keeping what was computed from them.
+template <class T, int N, int STEPS>
+LG_FN void lg_forget(Words<T, N> (&vectors)[STEPS]) {
+#pragma unroll
+  for (auto& vector : vectors)
+#pragma unroll
+    for (u32& word : vector.word) asm volatile("" : "+r"(word));
+}
+
+// Once a block is past the wait, all of its cluster have started.
+LG_FN void lg_cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+LG_FN void lg_cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// The combination of PARTS values that lie STRIDE apart.
+template <int PARTS, int STRIDE, class T, class Combine>
+LG_FN T lg_fold(const T* first, Combine combine) {
+  T total = *first;
+#pragma unroll
+  for (int part = 1; part < PARTS; ++part) total = combine(total, first[part * STRIDE]);
+  return total;
+}
+
+// One reduction over each aligned group of GROUP threads, of several warps, in a cluster of BLOCKS.
+// Each warp shares its part, and after a barrier, which serves all of a pass, every warp gathers them.
+template <class T, int GROUP, int BLOCK, int BLOCKS>
+struct Parts {
+  static_assert(GROUP > 32 && (BLOCKS == 1 || GROUP == BLOCK));
+  static constexpr int COUNT = GROUP / 32 * BLOCKS, WORDS = (sizeof(T) + 3) / 4, BYTES = COUNT * WORDS * 4;
+  struct alignas(alignof(T) > 4 ? alignof(T) : 4) Part { T value; } part[BLOCK / 32 * BLOCKS];
+
+  template <class Combine>
+  LG_FN void share(T value, Combine combine) {
+    value = lg_reduce_warp<32>(value, combine);
+    if (threadIdx.x % 32 == 0) part[threadIdx.x / 32].value = value;
+  }
+
+  // With every block of a cluster. Each one's `barrier` counts the bytes, so no fence is needed.
+  template <class Combine>
+  LG_FN void share(T value, Combine combine, Mbarrier barrier) {
+    value = lg_reduce_warp<32>(value, combine);
+    u32 words[WORDS] = {};
+    memcpy(words, &value, sizeof value);
+    const u32 own = __cvta_generic_to_shared(&part[blockIdx.x % BLOCKS * (BLOCK / 32) + threadIdx.x / 32]);
+    if (threadIdx.x % 32 < BLOCKS)
+#pragma unroll
+      for (int w = 0; w < WORDS; ++w)
+        asm volatile("{ .reg .b32 at, count; mapa.shared::cluster.u32 at, %0, %3; mapa.shared::cluster.u32 count, %2, %3;"
+                     "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [at], %1, [count]; }"
+                     ::"r"(own + 4 * w), "r"(words[w]), "r"(barrier.address), "r"(threadIdx.x % 32) : "memory");
+  }
+
+  template <class Combine>
+  LG_FN T gather(Combine combine) const {
+    constexpr int LANES = COUNT <= 4 ? 1 : COUNT < 32 ? COUNT : 32;
+    const Part* const first = part + threadIdx.x / GROUP * COUNT + threadIdx.x % LANES;
+    T value = first->value;
+#pragma unroll
+    for (int next = LANES; next < COUNT; next += LANES) value = combine(value, first[next].value);
+    return lg_reduce_warp<LANES>(value, combine);
+  }
+};
+
+// Combines each of N values over the threads of a cluster that are a multiple of LANES apart.
+template <int LANES, int BLOCK, int BLOCKS, class T, int N, class Combine>
+LG_FN void lg_reduce_strided(T (&values)[N], Combine combine) {
+  constexpr int SPAN = LANES < 32 ? 32 : LANES, PARTS = BLOCK / SPAN, COUNT = N * LANES;
+  if constexpr (BLOCKS > 1) lg_cluster_arrive();
+#pragma unroll
+  for (T& value : values)
+#pragma unroll
+    for (int distance = 16; distance >= LANES; distance /= 2) value = combine(value, lg_shuffle(value, distance));
+  if constexpr (PARTS > 1 || BLOCKS > 1) {
+    T* const of_warps = lg_scratch<T, PARTS * COUNT>();
+    __shared__ T of_blocks[BLOCKS > 1 ? BLOCKS * COUNT : 1];
+    const int lane = threadIdx.x % LANES;
+    __syncthreads();
+    if (threadIdx.x % SPAN < LANES)
+#pragma unroll
+      for (int n = 0; n < N; ++n) of_warps[threadIdx.x / SPAN * COUNT + n * LANES + lane] = values[n];
+    __syncthreads();
+    if constexpr (BLOCKS > 1) {
+      lg_cluster_wait();
+      for (int at = threadIdx.x; at < COUNT; at += BLOCK) {
+        const T total = lg_fold<PARTS, COUNT>(of_warps + at, combine);
+#pragma unroll
+        for (int block = 0; block < BLOCKS; ++block)
+          *lg_in_block(of_blocks + blockIdx.x % BLOCKS * COUNT + at, block) = total;
+      }
+      lg_sync_cluster();
+    }
+    for (int at = threadIdx.x; at < COUNT; at += BLOCK)
+      of_warps[at] = BLOCKS > 1 ? lg_fold<BLOCKS, COUNT>(of_blocks + at, combine)
+                                : lg_fold<PARTS, COUNT>(of_warps + at, combine);
+    __syncthreads();
+#pragma unroll
+    for (int n = 0; n < N; ++n) values[n] = of_warps[n * LANES + lane];
+  }
 }
