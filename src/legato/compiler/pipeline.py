@@ -12,6 +12,7 @@ from legato.compiler.passes.fold_batch_norm import fold_batch_norms
 from legato.compiler.passes.fold_transposes import fold_transposes
 from legato.compiler.passes.fused_gemms import align_gemm_operands, choose_gemms, round_in_matmuls
 from legato.compiler.passes.gemm_epilogues import fuse_gemm_epilogues
+from legato.compiler.passes.hoist_broadcasts import hoist_broadcasts
 from legato.compiler.passes.horizontal_fusion import (
     NORMS,
     join_fused_gemms,
@@ -30,6 +31,9 @@ from legato.ir.verifier import verify
 def optimize(graph: Graph, backend: Backend, declined: list[str]) -> Graph:
     """The graph that fusion sees: only ops that fuse, or that `backend` has a kernel for."""
     graph = select_kernels(fold_batch_norms(graph), backend, declined, NORMS)
+    if (hoisted := hoist_broadcasts(graph)) is not graph:
+        # A matmul with other sizes may have another kernel, or none.
+        graph = select_kernels(hoisted, backend, [], NORMS)
     graph = choose_layouts(convolve_matmuls(graph, backend), backend)
     graph = merge_projections(round_in_matmuls(simplify(graph)), backend)
     if any(node.op in NORMS for node in graph.all_nodes()):
