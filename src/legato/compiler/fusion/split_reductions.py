@@ -12,7 +12,7 @@ from dataclasses import replace
 from legato.compiler.backend import Backend, Splitting
 from legato.compiler.fusion.cost_model import estimate
 from legato.compiler.fusion.nest_tasks import Slots, reduction_of
-from legato.compiler.fusion.online import has_reduction, online_form
+from legato.compiler.fusion.online import Form, has_reduction, online_form
 from legato.compiler.fusion.orientation import Oriented, bytes_loaded, orient
 from legato.compiler.fusion.tasks import Task
 from legato.ir import dim
@@ -58,11 +58,10 @@ class _Splitter:
         if oriented.nest.piece or not oriented.nest.passes():
             return None
         nest = with_one_column(oriented.nest)
-        passes, (column,) = nest.passes(), nest.columns
-        online = len(passes) > 1 and all(online_form(x, column) for x in passes[1])
+        online = bool(_online(nest))
         after = bool(_element_stores(nest, reducing=True))
         run = oriented.nest.columns[-1].extent
-        splitting = Splitting(nest, oriented.across, len(passes) - online, after, online, run)
+        splitting = Splitting(nest, oriented.across, len(nest.passes()) - online, after, online, run)
         return self.backend.piece_length(splitting)
 
     def split(self, nest: Nest) -> Iterator[Nest]:
@@ -138,15 +137,14 @@ class _Splitter:
     def in_pieces(self, oriented: Oriented, length: Size) -> list[Nest]:
         """The first pass over pieces, the launch that combines them, and any that is left."""
         nest = oriented.nest
-        first, second, *_ = *nest.passes(), []
         single = Substitution(_one_column(nest))
         pieces = _Pieces(self, oriented, length)
-        forms = [online_form(single.expr(x), pieces.column) for x in second]
-        bodies = {x: pieces.partial(single.expr(x)) for x in first}
+        forms = _online(with_one_column(nest))
+        bodies = {x: pieces.partial(single.expr(x)) for x in nest.passes()[0]}
         combined = {x: ex.reduce(x.detail.kind, body, [pieces.piece]) for x, body in bodies.items()}
-        if all(forms):
-            change = Substitution({}, {single.expr(x): y for x, y in combined.items()})
-            for x, form in zip(second, filter(None, forms), strict=True):
+        change = Substitution({}, {single.expr(x): y for x, y in combined.items()})
+        for x in nest.passes()[1] if forms else ():
+            if form := forms.get(single.expr(x)):
                 combined[x] = ex.reduce(x.detail.kind, change.expr(form(pieces)), [pieces.piece])
 
         early = [x for x in _element_stores(nest, reducing=False) if self.can_precede(nest, x)]
@@ -193,6 +191,16 @@ class _Pieces:
         stores = tuple(store.changed(change) for store in (*others, *self.partials.values()))
         is_even = dim.same(self.piece.extent * self.length, self.column.extent)
         return Nest(self.rows, (within,), stores, None if is_even else self.stop)
+
+
+def _online(nest: Nest) -> dict[Expr, Form]:
+    """The reductions of the second pass that can join the first, if that saves a pass."""
+    first, second, *_ = passes = [*nest.passes(), []]
+    forms = {x: form for x in second if (form := online_form(x, nest.columns[0]))}
+    done = {x: ex.named(str(n), x.dtype) for n, x in enumerate([*first, *forms])}
+    change = Substitution({}, done)
+    rest = replace(nest, stores=tuple(store.changed(change) for store in nest.stores))
+    return forms if len(rest.passes()) < len(passes) - 2 else {}
 
 
 def _one_column(nest: Nest) -> dict[Variable, Size]:

@@ -119,6 +119,7 @@ LG_FN void lg_reduce_strided(T (&values)[N], Combine combine) {
     __syncthreads();
     if constexpr (BLOCKS > 1) {
       lg_cluster_wait();
+#pragma unroll 1
       for (int at = threadIdx.x; at < COUNT; at += BLOCK) {
         const T total = lg_fold<PARTS, COUNT>(of_warps + at, combine);
 #pragma unroll
@@ -127,6 +128,7 @@ LG_FN void lg_reduce_strided(T (&values)[N], Combine combine) {
       }
       lg_sync_cluster();
     }
+#pragma unroll 1
     for (int at = threadIdx.x; at < COUNT; at += BLOCK)
       of_warps[at] = BLOCKS > 1 ? lg_fold<BLOCKS, COUNT>(of_blocks + at, combine)
                                 : lg_fold<PARTS, COUNT>(of_warps + at, combine);
