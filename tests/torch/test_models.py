@@ -46,6 +46,22 @@ def test_a_models_gradients_agree_at_two_sizes(name, place):
             assert_agree(list(twin.buffers()), list(model.buffers()))
 
 
+def test_what_the_backward_needs_is_saved_in_its_cheapest_form(place, programs):
+    def f(x, w, scale):
+        y = torch.nn.functional.conv1d(x, w).bfloat16().float()
+        y = torch.nn.functional.gelu(torch.nn.functional.group_norm(y, 2, scale))
+        return torch.nn.functional.conv1d(y, w)
+
+    shapes = [(3, 16, 50), (16, 16, 3), (16,)]
+    inputs = [torch.randn(shape, device=place, requires_grad=True) for shape in shapes]
+    found, wanted = (
+        torch.autograd.grad(g(*inputs).square().sum(), inputs) for g in (compiled(f), f)
+    )
+    assert_agree(found, wanted, 2e-3)
+    saved = {str(value.type) for value in programs[0]._traced.graph.outputs}
+    assert ("bf16[3, 48, 16]" if place.type == "cuda" else "bf16[3, 16, 48]") in saved
+
+
 @pytest.mark.parametrize("name", ["bert", "resnet"])
 @pytest.mark.sampled(2)
 def test_an_exported_model_agrees_at_two_sizes(name, place):

@@ -18,7 +18,7 @@ import legato as lg
 from legato.torch.dynamo.compiled import Compiled
 from legato.torch.dynamo.preserved_ops import keeping_whole
 from legato.torch.dynamo.python_numbers import guard_arithmetic
-from legato.torch.dynamo.saved_layouts import keep_channels_last
+from legato.torch.dynamo.saved_tensors import choose_saved_forms
 from legato.torch.dynamo.symbols import settle
 from legato.torch.lowering.decompositions import decompositions, require_support
 from legato.torch.lowering.interpreter import all_nodes, describe, is_random
@@ -107,7 +107,7 @@ def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         # A checkpointed region keeps its draws, since the backward has another seed.
         node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
-    keep_channels_last(forward, backward, kwargs["num_fwd_outputs"])
+    choose_saved_forms(forward, backward, kwargs["num_fwd_outputs"])
     first, second = (
         {x.name for x in all_nodes(side) if is_random(x)} for side in (forward, backward)
     )

@@ -61,7 +61,9 @@ class _Splitter:
         online = bool(_online(nest))
         after = bool(_element_stores(nest, reducing=True))
         run = oriented.nest.columns[-1].extent
-        splitting = Splitting(nest, oriented.across, len(nest.passes()) - online, after, online, run)
+        splitting = Splitting(
+            nest, oriented.across, len(nest.passes()) - online, after, online, run
+        )
         return self.backend.piece_length(splitting)
 
     def split(self, nest: Nest) -> Iterator[Nest]:

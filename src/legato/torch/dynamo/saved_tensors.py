@@ -1,0 +1,86 @@
+"""The form in which the forward saves tensors for the backward.
+
+Only the two programs see those, so they need not have the dtypes and strides of eager PyTorch's.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, fx
+
+from legato.torch.lowering.interpreter import example_of
+from legato.torch.lowering.sizes import hint
+from legato.torch.ops.shapes import root_of
+
+aten = torch.ops.aten
+# Fewer channels fill too little of a vector.
+_MIN_CHANNELS = 8
+# These leave each element in its place, but lack the tag of a pointwise op.
+_IN_PLACE = (aten._to_copy.default, aten.glu.default)
+
+
+def choose_saved_forms(forward: fx.GraphModule, backward: fx.GraphModule, results: int) -> None:
+    """The first `results` outputs of `forward` are the user's, and the others are saved."""
+    if any("as_strided" in str(x.target) for x in (*forward.graph.nodes, *backward.graph.nodes)):
+        return
+    output = forward.graph.output_node()
+    outputs = list(output.args[0])
+    readers = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
+    tensors = [x for x in outputs if isinstance(x, fx.Node)]
+    # The user may change these, or PyTorch makes a view of them.
+    fixed = {root_of(x).name for x in tensors if x in outputs[:results] or root_of(x) is not x}
+    fixed.update(root_of(x).name for x in backward.graph.output_node().all_input_nodes)
+    following = _following_convolutions(forward.graph)
+    for place, node in enumerate(outputs):
+        if node not in tensors or node.name not in readers or node.name in fixed:
+            continue
+        reader, source = readers[node.name], _before_widening(node)
+        if source and root_of(source).op != "placeholder" and root_of(source).name not in fixed:
+            node = outputs[place] = source
+            _widen_on_reading(reader, example_of(source))
+        if node in following:
+            example = example_of(node)
+            with example.fake_mode:
+                last = example.new_empty(example.movedim(1, -1).shape).movedim(-1, 1)
+            for side in (node, reader):
+                side.meta = side.meta | {"val": last}
+    output.args = (tuple(outputs),)
+    forward.graph.eliminate_dead_code(lambda x: x.target is not aten._to_copy.default)
+    forward.recompile()
+    backward.recompile()
+
+
+def _before_widening(node: fx.Node) -> fx.Node | None:
+    """Autocast widens the input of a norm, which then would be saved with twice its bytes."""
+    if node.target is not aten._to_copy.default or example_of(node).dtype != torch.float32:
+        return None
+    narrow, wide = example_of(node.args[0]), example_of(node)
+    is_half = narrow.dtype in (torch.float16, torch.bfloat16)
+    return node.args[0] if is_half and narrow.device == wide.device else None
+
+
+def _widen_on_reading(reader: fx.Node, narrow: Tensor) -> None:
+    graph = reader.graph
+    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+        wide = graph.call_function(aten._to_copy.default, (reader,), {"dtype": torch.float32})
+    reader.replace_all_uses_with(wide, lambda user: user is not wide)
+    wide.meta, reader.meta = reader.meta, reader.meta | {"val": narrow}
+
+
+def _following_convolutions(graph: fx.Graph) -> set[fx.Node]:
+    """The results of a GPU's convolutions, and what elementwise ops and group norms make of them.
+
+    Those have channels last (NHWC). Saved otherwise, each would be transposed in both programs.
+    """
+    found = set[fx.Node]()
+    for node in graph.nodes:
+        example = example_of(node)
+        if not isinstance(example, Tensor) or example.ndim < 3 or not example.is_cuda:
+            continue
+        is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+        keeps = is_pointwise or node.target in _IN_PLACE or "group_norm" in str(node.target)
+        follows = keeps and not found.isdisjoint(node.all_input_nodes)
+        is_wide = hint(example.shape[1]) >= _MIN_CHANNELS
+        if is_wide and (follows or node.target is aten.convolution.default):
+            found.add(node)
+    return found
