@@ -30,7 +30,7 @@ def test_one_kernel_of_the_right_schedule(function, schedule, shape):
 
 def test_a_long_reduction_has_two_stages():
     assert kernel_names(lambda x: (x * x).sum(), MATRIX) == ["row_reduce"] * 2
-    assert kernel_names(lambda x: x.sum(0), MATRIX) == ["column_reduce"] * 2
+    assert kernel_names(lambda x: x.reshape(-1, 64).sum(0), MATRIX) == ["column_reduce"] * 2
 
 
 def test_framing_window_and_power_fuse_into_the_fft():

@@ -107,7 +107,7 @@ def _without_short_end(nest: Nest) -> Nest:
     """If the last axes are too short to tile, as im2col's are, the nest over a matrix whose rows
     end with the axis along which it loads.
     """
-    if not dim.at_least(MIN_CONTIGUOUS - 1, nest.rows[-1].extent):
+    if not dim.at_least(_MIN_TILED - 1, nest.rows[-1].extent):
         return nest
     for cut in reversed(range(1, len(nest.rows) - 1)):
         down = nest.rows[cut - 1]
@@ -217,7 +217,10 @@ class _Tiles:
         writer, vector = self.writer, self.across
         direct = replace(nest, stores=tuple(x for x in nest.stores if x not in computed))
         with self._accesses(vector) as place:
-            writer.known.update({vector.apply(x): name + place for x, name in loaded.items()})
+            for x, name in ((vector.apply(x), name) for x, name in loaded.items()):
+                # What all of a vector's elements share is read before the loop over them.
+                is_shared = vector.elem not in x.variables
+                writer.known[x] = name + (place.replace(" + elem", "") if is_shared else place)
             if values := {name: vector.apply(store.value) for store, name in computed.items()}:
                 with vector.each(writer, values.values()):
                     for name, x in values.items():

@@ -41,9 +41,9 @@ struct Words {
 template <class T, int N, int STEPS>
 LG_FN void lg_forget(Words<T, N> (&vectors)[STEPS]) {
 #pragma unroll
-  for (auto& vector : vectors)
+  for (int step = 0; step < STEPS; ++step)
 #pragma unroll
-    for (u32& word : vector.word) asm volatile("" : "+r"(word));
+    for (int w = 0; w < sizeof vectors[0] / 4; ++w) asm volatile("" : "+r"(vectors[step].word[w]));
 }
 
 // Once a block is past the wait, all of its cluster have started.
@@ -105,9 +105,10 @@ LG_FN void lg_reduce_strided(T (&values)[N], Combine combine) {
   constexpr int SPAN = LANES < 32 ? 32 : LANES, PARTS = BLOCK / SPAN, COUNT = N * LANES;
   if constexpr (BLOCKS > 1) lg_cluster_arrive();
 #pragma unroll
-  for (T& value : values)
+  for (int n = 0; n < N; ++n)
 #pragma unroll
-    for (int distance = 16; distance >= LANES; distance /= 2) value = combine(value, lg_shuffle(value, distance));
+    for (int distance = 16; distance >= LANES; distance /= 2)
+      values[n] = combine(values[n], lg_shuffle(values[n], distance));
   if constexpr (PARTS > 1 || BLOCKS > 1) {
     T* const of_warps = lg_scratch<T, PARTS * COUNT>();
     __shared__ T of_blocks[BLOCKS > 1 ? BLOCKS * COUNT : 1];
