@@ -18,7 +18,7 @@ import legato as lg
 from legato.torch.dynamo.compiled import Compiled
 from legato.torch.dynamo.preserved_ops import keeping_whole
 from legato.torch.dynamo.python_numbers import guard_arithmetic
-from legato.torch.dynamo.saved_tensors import choose_saved_forms
+from legato.torch.dynamo.saved_tensors import choose_saved_forms, merge_equal_casts
 from legato.torch.dynamo.symbols import settle
 from legato.torch.lowering.decompositions import decompositions, require_support
 from legato.torch.lowering.interpreter import all_nodes, describe, is_random
@@ -102,6 +102,7 @@ def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     # The backward is compiled only when it is first run, which is late to hear of a missing op.
     require_support(joint)
     settle(joint)
+    merge_equal_casts(joint)
     draws = list(filter(is_random, all_nodes(joint)))
     for node in draws:
         # A checkpointed region keeps its draws, since the backward has another seed.

@@ -5,6 +5,8 @@ Only the two programs see those, so they need not have the dtypes and strides of
 
 from __future__ import annotations
 
+import operator
+
 import torch
 from torch import Tensor, fx
 
@@ -15,8 +17,22 @@ from legato.torch.ops.shapes import root_of
 aten = torch.ops.aten
 # Fewer channels fill too little of a vector.
 _MIN_CHANNELS = 8
+# A node's place among the forward, the backward and checkpointed regions.
+_REGION = ("partitioner_tag", "recompute", "ac_graph_id")
 # These leave each element in its place, but lack the tag of a pointwise op.
-_IN_PLACE = (aten._to_copy.default, aten.glu.default)
+_IN_PLACE = (aten._to_copy.default, aten.detach.default, aten.glu.default, operator.getitem)
+
+
+def merge_equal_casts(joint: fx.GraphModule) -> None:
+    """Autocast narrows an activation anew for each of Q, K and V, which would each save theirs."""
+    results = set(map(root_of, joint.graph.output_node().all_input_nodes))
+    seen: dict[object, fx.Node] = {}
+    for node in joint.graph.find_nodes(op="call_function", target=aten._to_copy.default):
+        if node.kwargs.keys() == {"dtype"} and node not in results:
+            key = node.args[0], node.kwargs["dtype"], *map(node.meta.get, _REGION)
+            if (first := seen.setdefault(key, node)) is not node:
+                node.replace_all_uses_with(first)
+                joint.graph.erase_node(node)
 
 
 def choose_saved_forms(forward: fx.GraphModule, backward: fx.GraphModule, results: int) -> None:
@@ -68,13 +84,15 @@ def _widen_on_reading(reader: fx.Node, narrow: Tensor) -> None:
 
 
 def _following_convolutions(graph: fx.Graph) -> set[fx.Node]:
-    """The results of a GPU's convolutions, and what elementwise ops and group norms make of them.
+    """The results of a GPU's convolutions, and what elementwise ops and norms make of them.
 
     Those have channels last (NHWC). Saved otherwise, each would be transposed in both programs.
     """
     found = set[fx.Node]()
     for node in graph.nodes:
         example = example_of(node)
+        if "batch_norm" in str(node.target) and node.args[0] in found:
+            found.add(node)
         if not isinstance(example, Tensor) or example.ndim < 3 or not example.is_cuda:
             continue
         is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
