@@ -10,6 +10,7 @@ from legato.compiler.fusion.elements import element, is_literal, role
 from legato.compiler.fusion.fuse import fuse
 from legato.compiler.fusion.merge_reductions import merge_reductions
 from legato.compiler.fusion.merge_small_kernels import bundles, side_by_side
+from legato.compiler.fusion.nest_tasks import store_repeated
 from legato.compiler.fusion.regions import Access, ExternNode, Region, first_half
 from legato.compiler.fusion.split_reductions import split_reductions
 from legato.compiler.fusion.strided import as_matrix, as_runs
@@ -58,6 +59,8 @@ def fuse_into_tasks(graph: Graph, backend: Backend, repeated: bool = False) -> B
             for run in bundles(tasks, backend.costs)
         ]
     outputs = tuple(owners.get(value, value) for value in graph.outputs)
+    if not repeated:
+        tasks, outputs = store_repeated(tasks, outputs)
     tasks = split_reductions(merge_reductions(tasks, outputs, backend), backend)
     buffered = (n for n in graph.nodes if n.op is constant_p and not is_literal(n))
     constants = {node.output: node.params["data"] for node in buffered}

@@ -35,7 +35,8 @@ def merge_reductions(
     tasks: Iterable[Task], outputs: Sequence[Value], backend: Backend
 ) -> list[Task]:
     tasks = list(tasks)
-    for across in (False, True):
+    # The last round joins the launches that add up partial column sums.
+    for across in (False, True, False):
         tasks = _Merger(tasks, outputs, backend, across).run()
     return tasks
 

@@ -11,10 +11,15 @@ from legato.loops.expr import Slot, Substitution
 from legato.loops.nest import Nest
 
 
+def _nest_of(task: Task) -> Nest | None:
+    work = task.work.work if isinstance(task.work, Job) else None
+    return work if isinstance(work, Nest) else None
+
+
 def reduction_of(task: Task) -> Nest | None:
     """Its nest, if that has reductions."""
-    work = task.work.work if isinstance(task.work, Job) else None
-    return work if isinstance(work, Nest) and work.columns else None
+    nest = _nest_of(task)
+    return nest if nest and nest.columns else None
 
 
 class Slots:
@@ -55,6 +60,25 @@ class Slots:
         ops = tuple(dict.fromkeys(op for x in sources for op in x.origin.ops))
         starts_as = {v: x.starts_as[v] for x in sources for v in writes if v in x.starts_as}
         return Task(job, reads, writes, replace(sources[-1].origin, ops=ops), starts_as)
+
+
+def store_repeated(
+    tasks: Sequence[Task], outputs: Sequence[Value]
+) -> tuple[list[Task], tuple[Value, ...]]:
+    """Each result needs a buffer of its own. A nest stores one that repeats again, to save a copy."""
+    tasks, results = list(tasks), dict[int, Value]()
+    writers = {value: n for n, task in enumerate(tasks) for value in task.writes}
+    seen = set[Value]()
+    for place, value in enumerate(outputs):
+        task = tasks[writers[value]] if value in seen and value in writers else None
+        seen.add(value)
+        if task and _nest_of(task) and not task.starts_as:
+            slots, results[place] = Slots(), Value(value.type)
+            nest = slots.nest(task)
+            (store,) = (x for x in nest.stores if x.slot == slots.of(value))
+            stores = *nest.stores, replace(store, slot=slots.of(results[place]))
+            tasks[writers[value]] = slots.task(replace(nest, stores=stores), [task])
+    return tasks, tuple(results.get(place, value) for place, value in enumerate(outputs))
 
 
 def _renamed(nest: Nest, slots: dict[Slot, Slot]) -> Nest:

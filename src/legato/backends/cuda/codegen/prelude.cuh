@@ -125,6 +125,23 @@ LG_FN void lg_store(T* to, const Pack<T, N>& pack) {
   for (int w = 0; w < WORDS; ++w) reinterpret_cast<W*>(to)[w] = words[w];
 }
 
+// One instruction rounds and packs two values. The assembler finds that by itself only for fp16.
+template <int N>
+LG_FN Pack<bf16, N> lg_to_bf16_pairs(const Pack<f32, N>& wide) {
+  Pack<bf16, N> pack;
+#if __CUDA_ARCH__ >= 800
+  u32 words[N / 2];
+#pragma unroll
+  for (int w = 0; w < N / 2; ++w)
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(words[w]) : "f"(wide.at[2 * w]), "f"(wide.at[2 * w + 1]));
+  memcpy(&pack, words, sizeof pack);
+#else
+#pragma unroll
+  for (int n = 0; n < N; ++n) pack.at[n] = lg_to_bf16(wide.at[n]);
+#endif
+  return pack;
+}
+
 template <class T>
 LG_FN T lg_shuffle(T value, int distance) {
   u32 words[(sizeof(T) + 3) / 4] = {};

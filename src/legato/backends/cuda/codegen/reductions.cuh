@@ -90,7 +90,7 @@ struct Parts {
 
   template <class Combine>
   LG_FN T gather(Combine combine) const {
-    constexpr int LANES = COUNT <= 4 ? 1 : COUNT < 32 ? COUNT : 32;
+    constexpr int LANES = COUNT <= 4 ? 1 : COUNT % 32 ? COUNT & -COUNT : 32;
     const Part* const first = part + threadIdx.x / GROUP * COUNT + threadIdx.x % LANES;
     T value = first->value;
 #pragma unroll
@@ -98,6 +98,33 @@ struct Parts {
     return lg_reduce_warp<LANES>(value, combine);
   }
 };
+
+// Sums each column of LENGTH over the groups of a block, and has some thread call `store` with it. A
+// thread's vectors are GROUP vectors apart.
+template <int GROUP, int BLOCK, int LENGTH, int STEPS, int N, class Store>
+LG_FN void lg_sum_groups(const f32 (&values)[STEPS][N], Store store) {
+  // The steps that go through shared memory together, which take at most 32 KiB of it.
+  constexpr int MOST = 8192 / (BLOCK * N), RUN = STEPS < MOST ? STEPS : MOST, SPAN = RUN * GROUP * N;
+  f32* const shared = lg_scratch<f32, RUN * BLOCK * N>();
+#pragma unroll
+  for (int first = 0; first < STEPS; first += RUN) {
+    __syncthreads();
+#pragma unroll
+    for (int step = 0; step < RUN; ++step) {
+      Pack<f32, N> vector;
+#pragma unroll
+      for (int n = 0; n < N; ++n) vector.at[n] = first + step < STEPS ? values[(first + step) % STEPS][n] : 0;
+      lg_store(shared + threadIdx.x / GROUP * SPAN + (step * GROUP + threadIdx.x % GROUP) * N, vector);
+    }
+    __syncthreads();
+#pragma unroll
+    for (int start = 0; start < SPAN; start += BLOCK) {
+      const int at = start + threadIdx.x, column = first * GROUP * N + at;
+      if (at < SPAN && column < LENGTH)
+        store(column, lg_fold<BLOCK / GROUP, SPAN>(shared + at, [](f32 a, f32 b) { return a + b; }));
+    }
+  }
+}
 
 // Combines each of N values over the threads of a cluster that are a multiple of LANES apart.
 template <int LANES, int BLOCK, int BLOCKS, class T, int N, class Combine>

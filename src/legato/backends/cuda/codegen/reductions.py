@@ -134,17 +134,11 @@ class RowWriter:
             if self.exchanges == 1:
                 self._sync_group()
         writer.line(f"const idx {piece.name} = blockIdx.x;")
-        add = self._combiner("sum", dtypes.float32)
+        sizes = f"{layout.members}, {layout.threads}, {self.nest.length}"
         for store, name in sums.items():
-            writer.line("#pragma unroll")
-            reducer = f"lg_reduce_strided<{layout.members}, {layout.threads}, 1>"
-            writer.line(f"for (auto& each : {name}) {reducer}(each, {add});")
-            total_of = self.vector.named(f"{name}[step][elem]", dtypes.float32)
-            with (
-                writer.block(f"if (threadIdx.x < {layout.members})"),
-                self._steps(part, part.steps),
-            ):
-                self._store(part, [Store(store.slot, store.offset, total_of)])
+            parameters = f"idx {self.vector.original.name}, f32 total"
+            with writer.block(f"lg_sum_groups<{sizes}>({name}, [&]({parameters})", ");"):
+                writer.line(f"{writer.element(store.slot, store.offset)} = total;")
 
     def _one_row(self, sums: dict[Store, str], ahead: str | None = None) -> None:
         writer, nest = self.writer, self.nest

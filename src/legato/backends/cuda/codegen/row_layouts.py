@@ -62,11 +62,14 @@ _COLUMN_PIECE = 256
 # Pieces grow, up to `_MAX_GROWTH` times, until each SM has about this many blocks.
 _PIECES_PER_SM = 16
 _MAX_GROWTH = 16
-# With column sums a thread has an accumulator for each of its elements, in each sum.
-_SUMMED_ELEMENTS = 16
+# With column sums a thread takes so many elements, and has an accumulator for each in each sum.
+_SUMMED_ELEMENTS = (8, 16, 24)
 _MAX_COLUMN_SUMS = 3
+_MAX_COLUMN_ACCUMULATORS = 48
+# A row's reductions take a thread as long as so many elements, and twice that with several warps.
+_ROW_ELEMENTS = 4
 # A block must take this many rows for its partial column sums to cost less than reading them again.
-_MIN_SUMMED_ROWS = 8
+_MIN_SUMMED_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -214,10 +217,8 @@ def _layout(
     rows, length = _typical_sizes(nest, longest)
     rows, length = (-(-rows // width), length) if across else (rows, max(length // width, 1))
     if nest.piece:
-        members = _spread(length, _SUMMED_ELEMENTS // width)
-        # A single warp needs no barrier.
-        members = 32 if members == 64 and length * width <= 48 * _SUMMED_ELEMENTS else members
-        return RowLayout(vector, members, _LARGE_BLOCK, longest=longest)
+        members, groups = _summing(nest, rows, length, width)
+        return RowLayout(vector, members, members * groups, longest=longest)
     sizes = [x.dtype.itemsize for x in nest.loads() if _is_streamed(x, nest)]
     access_bytes = min(sizes, default=4) * width
     most = max(min(BYTES_IN_FLIGHT // max(max(sizes, default=4) * width, 4), MAX_ACCESSES), 1)
@@ -232,6 +233,23 @@ def _layout(
     members, threads, blocks = (_across if across else _along)(work, target)
     is_brief = rows * members * blocks <= target.sm_count * 2 * _BUSY_THREADS
     return RowLayout(vector, members, threads, across, blocks, longest, is_brief)
+
+
+def _summing(nest: Nest, rows: int, length: int, width: int) -> tuple[int, int]:
+    """With column sums: the threads of a row, and the rows that a block takes at once."""
+    assert nest.piece
+    share = -(-rows // int(nest.piece.extent))
+    options = []
+    for elements in _SUMMED_ELEMENTS:
+        members = -(-length // (elements // width))
+        members = next_power_of_two(members) if members < 32 else -(-members // 32) * 32
+        groups = min(_LARGE_BLOCK // members, share)
+        warp = max(32 // members, 1)
+        groups = -(-groups // warp) * warp
+        if groups and elements * len(nest.column_sums()) <= _MAX_COLUMN_ACCUMULATORS:
+            each = -(-length // members) * width + _ROW_ELEMENTS * (1 + (members > 32))
+            options.append((-(-share // groups) * each, members, groups))
+    return min(options)[1:]
 
 
 def _typical_sizes(nest: Nest, longest: int | None) -> tuple[int, int]:
@@ -332,6 +350,7 @@ def _passes_cost(splitting: Splitting, layout: RowLayout, rows: int, target: Tar
 def column_sum_blocks(nest: Nest, sums: int, target: Target) -> int | None:
     """The blocks of a reduction along rows that also has `sums` down the columns, if it can."""
     length = points(nest.columns)
-    fits = isinstance(length, int) and length <= _LARGE_BLOCK * _SUMMED_ELEMENTS
-    is_tall = estimate(points(nest.rows)) >= min(target.sm_count * _MIN_SUMMED_ROWS, 1024)
+    most = _LARGE_BLOCK * _MAX_COLUMN_ACCUMULATORS // _MAX_COLUMN_SUMS
+    fits = isinstance(length, int) and length <= most
+    is_tall = estimate(points(nest.rows)) >= target.sm_count * _MIN_SUMMED_ROWS
     return target.sm_count if fits and is_tall and sums <= _MAX_COLUMN_SUMS else None

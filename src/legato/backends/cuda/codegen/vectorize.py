@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from legato.backends.cuda.codegen.kernel import multiple_of
-from legato.ir import dim
+from legato.ir import dim, dtypes
 from legato.ir.dim import Size
 from legato.ir.dtypes import DType
 from legato.loops import expr as ex
@@ -192,17 +192,25 @@ class VectorLoop:
             writer.store_all(stores)
             return
         names = [writer.fresh("result") for _ in stores]
-        for store, name in zip(stores, names, strict=True):
-            writer.line(f"{self.pack_type(store.slot)} {name};")
         wide = [self.packed(store.offset, store.mask) for store in stores]
+        pairs = [bool(at) and _rounds_to_bf16(x.value) for x, at in zip(stores, wide, strict=True)]
+        for store, name, in_pairs in zip(stores, names, pairs, strict=True):
+            type = f"Pack<f32, {self.width}>" if in_pairs else self.pack_type(store.slot)
+            writer.line(f"{type} {name};")
         with self.each(writer, (root for store in stores for root in store.roots)):
-            for store, name in zip(stores, names, strict=True):
-                writer.line(f"{name}.at[elem] = {writer.value(store.value)};")
+            for store, name, in_pairs in zip(stores, names, pairs, strict=True):
+                value = store.value.args[0] if in_pairs else store.value
+                writer.line(f"{name}.at[elem] = {writer.value(value)};")
             for store, name, packed in zip(stores, names, wide, strict=True):
                 if packed is None:
                     target = writer.element(store.slot, store.offset)
                     writer.line(writer.guarded(store.mask, f"{target} = {name}.at[elem];"))
-        for store, name, packed in zip(stores, names, wide, strict=True):
+        for store, name, packed, in_pairs in zip(stores, names, wide, pairs, strict=True):
             if packed is not None:
                 target = writer.element(store.slot, packed[0])
-                writer.line(writer.guarded(packed[1], f"lg_store(&{target}, {name});"))
+                vector = f"lg_to_bf16_pairs({name})" if in_pairs else name
+                writer.line(writer.guarded(packed[1], f"lg_store(&{target}, {vector});"))
+
+
+def _rounds_to_bf16(x: Expr) -> bool:
+    return x.op == "cast" and (x.dtype, x.args[0].dtype) == (dtypes.bfloat16, dtypes.float32)
