@@ -47,8 +47,8 @@ class Nest:
     stores: tuple[Store, ...]
     #: If rows may end before their only column variable does, where: a function of the rows.
     stop: Size | None = None
-    #: If the rows are dealt out to pieces, in any fixed way, the piece's number. A store whose offset
-    #: has it gets the sum of its values over that piece's rows.
+    #: If the rows are dealt out to pieces, in any fixed way, the piece's number. A store whose
+    #: offset has it gets the sum of its values over that piece's rows.
     piece: Variable | None = None
 
     @property

@@ -15,8 +15,8 @@ from legato.loops.nest import Nest
 from legato.ops.linalg.matmul import matmul_p
 from legato.ops.signal.dft import dft_p, is_bounded_power
 
-# (length above which to split, elements in a piece at least, partial results to aim for). A piece of
-# a column is short, so that its lines are still in the cache for the next column.
+# (length above which to split, elements in a piece at least, partial results to aim for). A piece
+# of a column is short, so that its lines are still in the cache for the next column.
 _ROW = (65536, 1024, 1024)
 _COLUMN = (2048, 128, 32768)
 

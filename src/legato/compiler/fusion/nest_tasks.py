@@ -65,7 +65,7 @@ class Slots:
 def store_repeated(
     tasks: Sequence[Task], outputs: Sequence[Value]
 ) -> tuple[list[Task], tuple[Value, ...]]:
-    """Each result needs a buffer of its own. A nest stores one that repeats again, to save a copy."""
+    """Each result needs a buffer of its own. A nest stores a repeated one twice, with no copy."""
     tasks, results = list(tasks), dict[int, Value]()
     writers = {value: n for n, task in enumerate(tasks) for value in task.writes}
     seen = set[Value]()

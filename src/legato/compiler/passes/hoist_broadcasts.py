@@ -21,6 +21,7 @@ from legato.ir.graph import Graph, Node, Value
 from legato.ops.core import rules
 from legato.ops.core.apply import apply, to_value, traced
 from legato.ops.core.array import Array
+from legato.ops.core.definition import Primitive
 from legato.ops.linalg.matmul import matmul_p
 from legato.ops.reduce.reductions import reduce_p
 from legato.ops.shape import views
@@ -136,6 +137,7 @@ def _common(size: Size, axes: Sequence[_Axis]) -> _Axis:
 
 
 def _applied(node: Node, operands: Sequence[Array], axes: Sequence[_Axis]) -> _Repeated:
+    assert isinstance(node.op, Primitive)
     return _Repeated(apply(node.op, *operands, **node.params), tuple(axes))
 
 
@@ -160,7 +162,7 @@ def _reshape(node: Node, x: _Repeated) -> _Repeated | None:
 def _regrouped(factors: Sequence[_Factor], shape: Shape) -> tuple[_Axis, ...] | None:
     left, axes = list(_axis(factors)), []
     for size in shape:
-        taken = []
+        taken: list[_Factor] = []
         while not dim.same(size, 1):
             if not left:
                 return None

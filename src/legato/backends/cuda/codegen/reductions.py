@@ -130,7 +130,7 @@ class RowWriter:
         with writer.block(f"for (idx first = {first}; first < {total}; first += {apart})"):
             self._locate(f"first + {row}")
             self._one_row(sums, ahead=f"first + {apart} + {row}")
-            # With two exchanges, the barrier of each keeps a warp from overwriting the other's parts.
+            # With two exchanges, each one's barrier keeps warps from overwriting the other's parts.
             if self.exchanges == 1:
                 self._sync_group()
         writer.line(f"const idx {piece.name} = blockIdx.x;")

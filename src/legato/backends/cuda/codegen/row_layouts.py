@@ -32,8 +32,8 @@ MAX_ACCESSES = 16
 REGISTER_BYTES = 128
 # With fewer threads than this on each SM, a kernel cannot keep the memory busy.
 _BUSY_THREADS = 480
-# How much slower rows are that a cluster keeps in registers: usually, and with the largest blocks or
-# across, where no other block loads while one waits.
+# How much slower rows are that a cluster keeps in registers: usually, and with the largest blocks
+# or across, where no other block loads while one waits.
 _CLUSTER_COST = (1.25, 1.8)
 # Likewise rows whose elements are found singly, by division: of under four bytes, and of more.
 _SCALAR_COST = (3.0, 1.5)
