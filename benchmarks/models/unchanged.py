@@ -104,9 +104,9 @@ class Case:
         torch.manual_seed(0)
         with torch.device(device):
             model, inputs = self.build(**changes)
-        return cast(
-            model.train(self.training), inputs, torch.float32 if self.training else self.dtype
-        )
+        # wav2vec2 makes its first parameter on the CPU, whatever the default device.
+        model = model.to(device).train(self.training)
+        return cast(model, inputs, torch.float32 if self.training else self.dtype)
 
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
