@@ -14,6 +14,7 @@ from legato.models.checkpoint import Checkpoint
 from legato.models.whisper.alignment import Alignment
 from legato.models.whisper.languages import language_code
 from legato.models.whisper.programs import Answer
+from legato.speech import pipeline, scheduler
 from tests.models.test_language_folders import edit_weights
 from tests.models.tiny_language import edit, make_tokenizer
 from tests.support import SAMPLE, SAMPLE_TEXT, WHISPER, normal
@@ -114,6 +115,20 @@ def test_a_repetition_penalty_gives_the_tokens_of_transformers_in_a_batch(folder
     results = Whisper.load(folder, lg.float32).transcribe_many([AUDIO] * 2, **options)
     expected = peer_tokens(folder)[1]
     assert [x.segments[0].tokens for x in results] == [expected] * 2 and expected != plain
+
+
+@pytest.mark.parametrize("count", [2, 5])
+@pytest.mark.sampled(2)
+def test_a_head_start_keeps_each_clip_in_its_row(saved_whisper, compiled_device, count, monkeypatch):
+    monkeypatch.setattr(scheduler, "HEAD_START", 2)
+    monkeypatch.setattr(pipeline, "Scheduler", lambda _: scheduler.Scheduler(is_async=True))
+    clips = [AUDIO[n * 3000 :] * (1 - n / 8) for n in range(count)]
+    options = {"timestamps": False, "temperature": 0, "max_tokens": 4, "vad": False}
+    many = Whisper.load(saved_whisper, lg.float32).transcribe_many(clips, language="en", **options)
+    single = Whisper.load(saved_whisper, lg.float32, "reference")
+    wanted = [single.transcribe(x, "en", **options).segments[0].avg_logprob for x in clips]
+    assert [x.segments[0].avg_logprob for x in many] == pytest.approx(wanted, abs=1e-3)
+    assert np.diff(sorted(wanted)).min() > 2e-3
 
 
 def test_the_checkpoints_language_is_prompted_unless_the_caller_names_one(folder):
