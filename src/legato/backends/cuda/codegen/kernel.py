@@ -14,6 +14,12 @@ from legato.loops.printer import Writer, memory_type
 _NARROW_INDEX_LIMIT = 2**30
 #: Of the shared memory that a template is given. wgmma's swizzle goes by the address.
 SMEM_ALIGNMENT = 1024
+# No load moves above a store, so one to the flag at each check would leave a single load in flight.
+# Checks write to a register instead, which the thread reports as it ends.
+_DEFERRED_CHECKS = """\
+  struct Report { i32* flag; i32 id; LG_FN ~Report() { if (id) *flag = id; } };
+  Report report{error_flag, 0};
+  error_flag = &report.id;"""
 
 
 @dataclass(frozen=True)
@@ -178,6 +184,8 @@ def _variant(job: Job, spec: KernelSpec, bits: int, conditions: tuple[Size, ...]
         maps = (f"const __grid_constant__ TensorMap map{n}" for n in range(len(spec.tensor_maps)))
         yield f"{spec.name}({', '.join([*map(' '.join, parameters(job, spec.writer)), *maps])}) {{"
         yield "  lg_grid_dep_launch();"
+        if job.checks:
+            yield _DEFERRED_CHECKS
         yield spec.writer.text()
         yield "}\n"
 
