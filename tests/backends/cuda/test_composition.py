@@ -33,7 +33,8 @@ def decode_attention(dtype):
 
 
 def fft(dtype):
-    return lg.fft.fft, [(normal(70, 64) + 1j * normal(70, 64, seed=1)).astype(dtype)]
+    """Fewer rows would be spread over smaller blocks."""
+    return lg.fft.fft, [(normal(3001, 64) + 1j * normal(3001, 64, seed=1)).astype(dtype)]
 
 
 #: The parts of each have blocks of the same size.

@@ -221,8 +221,8 @@ def test_bad_arguments_are_named(reference, call, error, message):
         call(normal(2, 3))
 
 
-#: Even and odd sides, a side with a large prime, and lengths that need Bluestein's method.
-CLIPS = [16_000, 160_000, 480_000, 3**9, 29 * 22_050, 38_055, 100_003]
+#: Even and odd sides, and Bluestein's method for one side, both, or the whole.
+CLIPS = [16_000, 160_000, 480_000, 3**9, 29 * 22_050, 38_055, 127 << 10, 22_422, 100_003]
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -90,16 +90,21 @@ def has_factors_up_to(n: int, largest: int) -> bool:
     return n == 1
 
 
+def has_large_prime(n: int) -> bool:
+    """Whether the length takes Bluestein's method."""
+    return not has_factors_up_to(n, _DIRECT_LENGTH - 1)
+
+
 def _expand(x: Array, *, bins: Any) -> Array:
     n, dtype = x.shape[-1], dtypes.complex_of(x.dtype)
     if isinstance(n, int) and n <= _DIRECT_LENGTH:
         matrix = roots_of_unity(np.outer(np.arange(n), np.arange(bins)), n)
         return x.astype(dtype) @ asarray(matrix, dtype)
-    if isinstance(n, int) and has_factors_up_to(n, _DIRECT_LENGTH - 1):
+    if isinstance(n, int) and not has_large_prime(n):
         factor = next(f for f in range(math.isqrt(n), 0, -1) if n % f == 0)
         return resized(_two_factors(x, factor, n // factor), bins)
     if not dim.is_dynamic_power_of_two(n):
-        return _bluestein(astype(x, dtype), bins)
+        return _bluestein(astype(x, dtype), n, bins)
     rows, columns = (
         dim.power_of_two(dim.minimum(least, LONGEST_DYNAMIC))
         for least in (dim.ceildiv(n, LONGEST_DYNAMIC), n)
@@ -127,10 +132,9 @@ def chirp_tables(n: int, bins: int, length: int) -> tuple[HostArray, HostArray]:
     return roots_of_unity(np.arange(n) ** 2, 2 * n), np.fft.fft(kernel.conj()) / length
 
 
-def _bluestein(x: Array, bins: Any) -> Array:
-    """A transform of any length, as a circular convolution with a chirp."""
-    n = x.shape[-1]
-    length: Any = fast_length(n + bins - 1)
+def _bluestein(x: Array, n: Size, bins: Any) -> Array:
+    """A transform of any length, as a circular convolution with a chirp. Zeros fill `x` to `n`."""
+    length: Any = fast_length(x.shape[-1] + bins - 1)
     if isinstance(n, int):
         chirp, spectrum = (asarray(table, x.dtype) for table in chirp_tables(n, bins, length))
     else:
@@ -140,7 +144,8 @@ def _bluestein(x: Array, bins: Any) -> Array:
         )
         chirp = _roots_on_device(creation.arange(n) ** 2, 2 * n, x.dtype)
         spectrum = transform(waves) * (1 / asarray(length, dtypes.real_of(x.dtype)))
-    return circular(resized(x * chirp, length), spectrum, 0, bins) * resized(chirp, bins)
+    padded = resized(x * resized(chirp, x.shape[-1]), length)
+    return circular(padded, spectrum, 0, bins) * resized(chirp, bins)
 
 
 def _dft_sample(*shape: int, dtype: DType = dtypes.complex64) -> Sample:
@@ -179,12 +184,19 @@ dft_p: Primitive = Primitive(
 )
 
 
-def completed(bins: Array, n: Size) -> Array:
-    """`n` bins whose inverse has the real part that the first `n // 2 + 1` stand for."""
+def one_sided(bins: Array, n: Size) -> Array:
+    """The `n // 2 + 1` bins that, with zeros for the rest, have the signal as their inverse's real
+    part.
+    """
     weights = bin_weights(n, bins.dtype)
     # The imaginary part of a bin that stands for itself alone must not count, even if it is NaN.
-    whole = logic.where(weights == 1, arithmetic.real(bins), bins * weights)
-    return resized(whole, n)
+    return logic.where(weights == 1, arithmetic.real(bins), bins * weights)
+
+
+def _expand_real_inverse(bins: Array, *, n: Size) -> Array:
+    if isinstance(n, int) and has_large_prime(n):
+        return arithmetic.real(_bluestein(arithmetic.conj(one_sided(bins, n)), n, n))
+    return arithmetic.real(inverse(resized(one_sided(bins, n), n)))
 
 
 #: The `n` real values whose first `n // 2 + 1` bins, over `n`, are the operand.
@@ -192,7 +204,7 @@ real_idft_p: Primitive = Primitive(
     name="real_idft",
     infer=lambda bins, *, n: TensorType((*bins.shape[:-1], n), dtypes.real_of(bins.dtype)),
     reference=lambda bins, *, n: np.fft.irfft(bins.astype(np.complex128), n, norm="forward"),
-    expansion=lambda bins, *, n: arithmetic.real(inverse(completed(bins, n))),
+    expansion=_expand_real_inverse,
     size_params=("n",),
     fixed_sizes=lambda bins, *, n: (bins.shape[-1], n),
     jvp=rules.linear,

@@ -87,14 +87,19 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
 namespace lg::real_ifft {
 using fft::Rows;
 
-// 2 N real values from their N + 1 bins.
+// 2 N real values from their N + 1 bins. Where a thread has a whole row, its stores are STAGED.
 template <class Io>
 LG_FN void run(const Io io, u32 tile, char* smem) {
   const Rows<Io> rows{io, tile};
   lg_prefetch_twiddles<Io>();
   lg_grid_dep_wait();
   lg_each_pair<Io>([&](u32 row, u32 k) { lg_tangle<Io>(smem, row, k, {rows(row, k), rows(row, Io::N - k)}); });
-  lg_invert_kept<Io, false>(smem, [&](u32 row, u32 j, typename Io::C value) { rows.store_reals(row, j, value); });
+  if constexpr (Io::STAGED) {
+    lg_invert_kept<Io, true>(smem, [&](u32 row, u32 j, typename Io::C value) { lg_kept<Io>(smem, row, j) = value; });
+    lg_for_each<Io, Io::N, false>([&](int, u32 row, u32 j) { rows.store_reals(row, j, lg_kept<Io>(smem, row, j)); });
+  } else {
+    lg_invert_kept<Io, false>(smem, [&](u32 row, u32 j, typename Io::C value) { rows.store_reals(row, j, value); });
+  }
 }
 
 }  // namespace lg::real_ifft

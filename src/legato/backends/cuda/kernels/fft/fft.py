@@ -138,6 +138,7 @@ def _spec(io: Io, n: int, target: Target) -> KernelSpec:
     kept = count if isinstance(count, int) else n
     whole = kept == n or (name == "fft" and paired and kept == plan.n + 1)
     io.constants(PAIRED=paired, WHOLE=whole, START=start, COUNT=kept, STRIDE=stride)
+    io.constants(STAGED=len(plan.passes) == 1 and not plan.passes[0][1])
     if stride:
         io.constants(INTERLEAVED=x.shape[-2], TOTAL=result.shape[-1])
     io.line(f"typedef {c_type(x.dtype)} Input;")

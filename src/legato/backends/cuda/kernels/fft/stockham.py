@@ -21,6 +21,8 @@ _BUTTERFLY_BYTES = 256
 _MAX_THREADS = 512
 # Registers for a thread beyond its butterflies. With more, too few blocks hide each other's waits.
 _SPARE_REGISTERS = 32
+# A convolution spills with so few.
+_CIRCULAR_SPARE = 64
 _BANK_ROW_BYTES = 128
 
 
@@ -112,7 +114,9 @@ class BlockPlan:
         held = max(
             -(-self.rows * self.n // radix // self.threads) * radix for radix, *_ in self.passes
         )
-        registers = held * self.dtype.itemsize // 4 + _SPARE_REGISTERS
+        registers = held * self.dtype.itemsize // 4 + (
+            _CIRCULAR_SPARE if name == "circular" else _SPARE_REGISTERS
+        )
         return io.spec(
             name,
             blocks,
