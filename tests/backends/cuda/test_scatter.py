@@ -48,6 +48,7 @@ def operands(shape, picked, dtype):
 #: The shapes of an array and of its indices.
 CASES = [
     ((50, 24), (300,)),
+    ((129, 192), (1392,)),
     ((9000, 33), (4096,)),
     ((5000, 136), (8000,)),
     ((5000, 3), (16_384,)),
@@ -92,6 +93,15 @@ def test_one_program_scatters_any_count_of_any_rows(gpu, kind):
         (9000, 65, 17_000),
     ]:
         case = operands((places, width), (count,), np.float32)
+        assert_close(program(*case), expected(kind, *case), 0)
+
+
+@pytest.mark.parametrize("kind", ["add", "set"])
+def test_one_program_scatters_any_count_into_each_row(gpu, kind):
+    specs = lg.Spec(["rows", "width"]), lg.Spec(["rows", "n"], lg.int64), lg.Spec(["rows", "n"])
+    program = lg.jit(lambda *xs: update(kind, *xs)).compile(*specs)
+    for rows, width, count in [(2, 5, 0), (0, 4, 3), (3, 1, 9), (5, 20_001, 8192), (3, 999, 8193)]:
+        case = operands((rows, width), (rows, count), np.float32)
         assert_close(program(*case), expected(kind, *case), 0)
 
 

@@ -87,6 +87,9 @@ TEMPLATES: Mapping[Op, list[KernelTemplate]] = {
     scatter_tiles.scatter_tiles_p: [
         KernelTemplate("scatter_tiles", scatter_tiles.accept, _one(scatter_tiles.tiles_spec))
     ],
+    scatter_tiles.scatter_set_p: [
+        KernelTemplate("scatter_set", scatter_tiles.accept, scatter_tiles.set_specs)
+    ],
     scatter_tiles.scatter_atomic_p: [
         KernelTemplate("scatter_atomic", scatter_tiles.accept, _one(scatter_tiles.atomic_spec))
     ],

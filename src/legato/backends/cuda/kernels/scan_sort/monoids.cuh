@@ -9,6 +9,7 @@ template <class S>
 struct OneLevel {
   typedef S State;
   typedef S Local;
+  static LG_FN State normalized(State state) { return state; }
   static LG_FN State to_state(Local local) { return local; }
   static LG_FN Local to_local(State state) { return state; }
 };
@@ -52,22 +53,25 @@ LG_FN Scaled<c128> lg_scaled(c128 z) {
   return {lg_times_power(z, -exponent), exponent};
 }
 
-// The same for a product of two mantissas, which if real is at least a quarter.
-LG_FN Scaled<f64> lg_rescaled(f64 x) { return fabs(x) < 0.5 ? Scaled<f64>{x + x, -1} : Scaled<f64>{x, 0}; }
-LG_FN Scaled<c128> lg_rescaled(c128 z) { return lg_scaled(z); }
-
 // Products are taken in double precision: near 1, the roundings of single precision lean one way.
+// Nearly a thousand mantissas can be multiplied before their product must be `normalized`.
 template <class Io>
-struct Product : OneLevel<Scaled<typename Io::Wide>> {
+struct Product {
   typedef typename Io::T T;
   typedef Scaled<typename Io::Wide> State;
-  static constexpr int MAX_EXPONENT = 1 << 29;
-  static LG_FN State identity() { return lg_scaled(Io::one()); }
-  static LG_FN State lift(T value, typename Io::Second) { return lg_scaled(Io::widen(value)); }
-  static LG_FN State combine(State a, State b) {
-    const State product = lg_rescaled(Io::times(a.mantissa, b.mantissa));
-    return {product.mantissa, max(min(a.exponent + b.exponent + product.exponent, MAX_EXPONENT), -MAX_EXPONENT)};
+  typedef State Local;
+  static_assert(Io::THREADS <= 512);
+  // Far beyond any range, while a block's sum still fits.
+  static constexpr int MAX_EXPONENT = 1 << 21;
+  static LG_FN State identity() { return {Io::one(), 0}; }
+  static LG_FN State normalized(State state) {
+    const State scaled = lg_scaled(state.mantissa);
+    return {scaled.mantissa, max(min(state.exponent + scaled.exponent, MAX_EXPONENT), -MAX_EXPONENT)};
   }
+  static LG_FN State to_state(Local local) { return normalized(local); }
+  static LG_FN Local to_local(State state) { return state; }
+  static LG_FN State lift(T value, typename Io::Second) { return lg_scaled(Io::widen(value)); }
+  static LG_FN State combine(State a, State b) { return {Io::times(a.mantissa, b.mantissa), a.exponent + b.exponent}; }
   static LG_FN T lower(State state) { return Io::narrow(lg_times_power(state.mantissa, state.exponent)); }
 };
 
@@ -77,6 +81,8 @@ struct SingleProduct : Product<Io> {
   typedef typename Io::T T;
   typedef typename Io::Wide Local;
   using Product<Io>::combine;
+  using Product<Io>::normalized;
+  static LG_FN Local normalized(Local local) { return local; }
   static LG_FN Scaled<Local> to_state(Local local) { return lg_scaled(local); }
   static LG_FN Local to_local(Scaled<Local> state) { return lg_times_power(state.mantissa, state.exponent); }
   static LG_FN Local lift(T value, typename Io::Second) { return Io::widen(value); }
@@ -97,12 +103,13 @@ struct Recurrence {
   static LG_FN W apply(Scaled<W> factor, W x) { return lg_times_power(Io::times(factor.mantissa, x), factor.exponent); }
 
   static LG_FN State identity() { return {P::identity(), Io::widen(Io::identity())}; }
+  static LG_FN State normalized(State state) { return state; }
   static LG_FN State to_state(Local local) { return {P::to_state(local.factor), local.sum}; }
   static LG_FN Local to_local(State state) { return {P::to_local(state.factor), state.sum}; }
   static LG_FN Local lift(T term, T factor) { return {P::lift(factor, {}), Io::widen(term)}; }
   template <class Factor>
   static LG_FN Affine<Factor, W> combine(Affine<Factor, W> a, Affine<Factor, W> b) {
-    return {P::combine(a.factor, b.factor), Io::plus(apply(b.factor, a.sum), b.sum)};
+    return {P::normalized(P::combine(a.factor, b.factor)), Io::plus(apply(b.factor, a.sum), b.sum)};
   }
   static LG_FN T lower(Local local) { return Io::narrow(local.sum); }
 };

@@ -29,8 +29,11 @@ struct Tile {
   LG_FN void load_keys(const Io& io, Key (&keys)[Io::ITEMS]) const {
     typename Io::Stored stored[Io::ITEMS][1] = {};
 #pragma unroll
-    for (int k = 0; k < Io::ITEMS; ++k)
-      if (slot(k) < count) io.load_key(row, first + slot(k), stored[k]);
+    for (int k = 0; k < Io::ITEMS; ++k) {
+      // A value may have a prologue, which behind a branch would wait for each load in turn.
+      if constexpr (Io::FIRST) io.load_key(row, first + min(slot(k), count - 1), stored[k]);
+      else if (slot(k) < count) io.load_key(row, first + slot(k), stored[k]);
+    }
 #pragma unroll
     for (int k = 0; k < Io::ITEMS; ++k) {
       if constexpr (Io::FIRST) keys[k] = Keys<Io>::encode(stored[k][0]);

@@ -73,6 +73,7 @@ struct Team {
     } else {
       carry = M::combine(carry, LANES > 1 ? lg_from_lane(total, lane + (LANES - 1 - place) * COLUMNS) : total);
     }
+    carry = M::normalized(carry);
     if constexpr (LANES > 1) {
       const State earlier = lg_from_lane(total, lane - COLUMNS);
       if (place) before = M::combine(before, earlier);
@@ -146,8 +147,9 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
     }
   };
 
+  if (Io::INVARIANT) fetch(begin);
   lg_grid_dep_wait();
-  fetch(begin);
+  if (!Io::INVARIANT) fetch(begin);
   Team<Io> team{shared.team, M::identity(), 0};
   if constexpr (Io::CARRIED != 0) {
     for (idx first = 0; first < piece; first += TEAM * Io::CARRIED) {
@@ -162,7 +164,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
         memcpy(&state, words[k], sizeof state);
         if (own + k < piece) total = k ? M::combine(total, state) : state;
       }
-      team.step(total);
+      team.step(M::normalized(total));
     }
   }
 

@@ -34,9 +34,11 @@ _COLUMNS = 32
 _FEW_COLUMNS = 4
 # Teams are only as large as it takes to give an SM this many threads, or to fill a warp.
 _THREADS_PER_SM = 2048
-# Pieces cost a launch and a second read. So only lines of this many tiles are cut, if they leave
-# SMs idle, and then into this many blocks for each SM.
-_MIN_TILES = 5
+# Pieces cost a launch and a second read. So lines are cut only if they leave SMs idle, and are
+# longer than this many tiles, or than one if they multiply. A piece is then at least a tile of the
+# next many threads, and an SM gets up to the last many.
+_UNCUT_TILES = 2
+_PIECE_THREADS = 128
 _BLOCKS_PER_SM = 8
 # Totals of earlier pieces that a thread has in flight.
 _CARRIED = 4
@@ -57,8 +59,12 @@ class _Layout:
     conditions: tuple[Size, ...]
 
 
+def _items(dtype: DType) -> int:
+    """Wide elements take more registers and shared memory, and spread a warp's accesses."""
+    return _ITEMS if dtype.itemsize <= 4 else _ITEMS // 2
+
+
 def _max_threads(dtype: DType) -> int:
-    """Wide elements take more registers and shared memory."""
     return _MAX_THREADS // max(dtype.itemsize // 8, 1)
 
 
@@ -66,16 +72,19 @@ def _columns(inner: Size) -> int:
     return next_power_of_two(int(min(dim.bounds(inner)[1], _COLUMNS)))
 
 
-def _pieces(x: Array, target: Target) -> Size:
-    outer, length, inner = x.shape
+def _pieces(x: Array, monoid: str, target: Target) -> Size:
+    (outer, length, inner), most = x.shape, _max_threads(x.dtype)
     columns = dim.power_of_two(dim.maximum(dim.minimum(inner, _COLUMNS), 1))
     blocks = dim.maximum(dim.ceildiv(outer * inner, columns), 1)
-    tiles = dim.ceildiv(length * columns, _max_threads(x.dtype) * _ITEMS)
+    shares = dim.ceildiv(length * columns, _items(x.dtype))
     idle = dim.minimum(dim.floordiv(target.enough_blocks, blocks), 1)
-    long = dim.minimum(dim.floordiv(tiles, _MIN_TILES), 1)
+    uncut = most * (1 if monoid in _MULTIPLYING else _UNCUT_TILES)
+    long = dim.minimum(dim.floordiv(shares, uncut + 1), 1)
+    threads = dim.minimum(_PIECE_THREADS * columns, most)
+    tiles = dim.ceildiv(shares, threads)
     wanted = dim.minimum(dim.floordiv(_BLOCKS_PER_SM * target.sm_count, blocks), tiles)
     # A block takes the totals before it in one step.
-    wanted = dim.minimum(wanted, dim.floordiv(_max_threads(x.dtype) * _CARRIED, columns))
+    wanted = dim.minimum(wanted, dim.floordiv(threads * _CARRIED, columns))
     if isinstance(wanted, int) and isinstance(tiles, int) and wanted:
         wanted = dim.ceildiv(tiles, dim.ceildiv(tiles, wanted))
     return dim.maximum(idle * long * wanted, 1)
@@ -105,7 +114,7 @@ def decompose(node: Node, target: Target) -> Decomposition:
             second = (views.broadcast_to((keys != shifted(keys, 0))[..., None], x.shape),)
         else:
             monoid = "Product" if kind == "prod" and dtypes.is_inexact(x.dtype) else "Plain"
-        operands, pieces = [x, *second], _pieces(x, target)
+        operands, pieces = [x, *second], _pieces(x, monoid, target)
         params = {"kind": kind, "monoid": monoid, "pieces": pieces}
         if not dim.same(pieces, 1):
             shape = pieces - 1, outer * inner, _state_words(monoid, dtypes.widened(x.dtype))
@@ -134,22 +143,23 @@ def _is_contiguous(call: TemplateCall) -> bool:
 def _layouts(call: TemplateCall, target: Target) -> Iterator[_Layout]:
     x = call.operands[0]
     outer, length, inner = x.shape
-    widest = _columns(inner)
+    widest, items, pieces = _columns(inner), _items(x.dtype), dict(call.params)["pieces"]
+    share = dim.ceildiv(length, pieces)
     narrower = [_FEW_COLUMNS] * (not isinstance(inner, int) and widest > _FEW_COLUMNS)
     for columns in (*narrower, widest):
         fits = (2 * columns - inner,) * (columns < widest)
-        blocks = max(int(dim.bounds(outer * inner * dict(call.params)["pieces"])[0]), 1)
+        blocks = max(int(dim.bounds(outer * inner * pieces)[0]), 1)
         enough = max(
             next_power_of_two(_THREADS_PER_SM * target.sm_count // blocks),
             _MIN_THREADS // columns if columns < 32 else 1,
         )
-        needed = next_power_of_two(-(-int(min(dim.bounds(length)[1], 1 << 30)) // _ITEMS))
+        needed = next_power_of_two(-(-int(min(dim.bounds(share)[1], 1 << 30)) // items))
         largest = min(_max_threads(x.dtype) // columns, enough, needed)
         smaller = [] if isinstance(length, int) else [n // columns for n in _DYNAMIC_SPANS]
         for team in (*(n for n in smaller if 0 < n < largest), largest):
-            short = (2 * team * _ITEMS - length,) * (team < largest)
+            short = (2 * team * items - share,) * (team < largest)
             if columns == 1 and _is_contiguous(call) and (team >= 32 or not smaller):
-                yield _Layout(1, team, True, (*short, multiple_of(length, _ITEMS)))
+                yield _Layout(1, team, True, (*short, multiple_of(length, items)))
             yield _Layout(columns, team, False, (*fits, *short))
 
 
@@ -164,13 +174,13 @@ def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
 def _vector_functors(io: Io, binary: bool, stores: bool) -> None:
     """They take the position of a vector's first element, whose alignment a flat index proves."""
     outer, length, _ = io.call.operands[0].shape
-    flat = not isinstance(length, int)
+    flat, items = not isinstance(length, int), _items(io.call.operands[0].dtype)
     shape = (outer * length,) if flat else (outer, length)
     index = "(outer * length() + at) / ITEMS" if flat else "outer, at / ITEMS"
     for number, name in enumerate(["load", "load_second"][: 1 + binary]):
-        io.load(name, number, shape, _ITEMS)
+        io.load(name, number, shape, items)
     if stores:
-        io.store(shape, width=_ITEMS)
+        io.store(shape, width=items)
     for name in ["load"] + ["load_second"] * binary + ["store"] * stores:
         head = f"LG_FN void {name}_vector(idx outer, idx at, Items& items) const"
         io.line(f"template <class Items> {head} {{ {name}({index}, items); }}")
@@ -192,7 +202,8 @@ def _spec(io: Io, layout: _Layout) -> KernelSpec:
     monoid, totals, pieces = params["monoid"], params["totals"], params["pieces"]
     binary, earlier = monoid in ("Segmented", "Linear"), 0 if totals else dim.bounds(pieces - 1)[1]
     carried = -(-int(min(earlier, _CARRIED * layout.team)) // layout.team)
-    threads, tile = max(layout.columns * layout.team, _MIN_THREADS), layout.team * _ITEMS
+    items = _items(x.dtype)
+    threads, tile = max(layout.columns * layout.team, _MIN_THREADS), layout.team * items
     groups, words = dim.ceildiv(outer * inner, threads // layout.team), _state_words(monoid, dtype)
 
     declare_combine(io, params["kind"], dtype)
@@ -201,8 +212,9 @@ def _spec(io: Io, layout: _Layout) -> KernelSpec:
     io.line(f"typedef {c_type(dtype) if monoid == 'Linear' else 'bool'} Second;")
     single = "Single" * (monoid in _MULTIPLYING and dtype != _wide(dtype))
     io.line(f"template <class Self> using Monoid = lg::prefix::{single}{monoid}<Self>;")
-    io.constants(THREADS=threads, ITEMS=_ITEMS, COLUMNS=layout.columns, TEAM=layout.team)
+    io.constants(THREADS=threads, ITEMS=items, COLUMNS=layout.columns, TEAM=layout.team)
     io.constants(VECTOR=layout.vector, BINARY=binary, TOTALS=totals, CARRIED=carried, WORDS=words)
+    io.constants(INVARIANT=all(map(io.is_invariant, range(1 + binary))))
     io.sizes(length=length, inner=inner, lines=outer * inner, groups=groups, pieces=pieces - totals)
     io.sizes(piece_length=dim.ceildiv(dim.ceildiv(length, tile), pieces) * tile)
     if layout.vector:
@@ -216,7 +228,7 @@ def _spec(io: Io, layout: _Layout) -> KernelSpec:
         io.load("load_total", 1 + binary, io.call.operands[-1].shape, words)
 
     staged = layout.columns == 1 and not layout.vector
-    each_warp = 2 * layout.columns * 4 * words + staged * 33 * _ITEMS * dtype.itemsize
+    each_warp = 2 * layout.columns * 4 * words + staged * 33 * items * dtype.itemsize
     return io.spec(
         "prefix",
         groups * (pieces - totals) * dim.minimum(length, 1),

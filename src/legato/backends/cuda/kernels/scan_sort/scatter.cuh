@@ -6,10 +6,11 @@
 //
 // It first finds each row's stretch of a list of updates, in their order. If SORTED that list is an
 // operand, and comes with the totals of the chunks that have one key throughout. Otherwise the block
-// picks its own from all the keys, and sorts them. A row's updates are then combined by one thread for
+// picks its own from all the keys, and sorts them. A row's updates are then combined by SPLIT threads for
 // each column, or by the whole block if there are very many.
 //
-// Requires: unless SORTED, io.lines() * io.count() is at most THREADS * ITEMS.
+// Requires: unless SORTED, io.lines() * io.count() is at most THREADS * PICKS, and PICKS at most ITEMS.
+// SPLIT * COLUMNS divides a warp.
 #pragma once
 #include "scan_sort/bitonic.cuh"
 
@@ -50,11 +51,11 @@ LG_FN Vector<Io> lg_update_at(const Io& io, idx outer, idx at, idx column) {
 template <class Io>
 struct Block {
   typedef typename Io::Slot Slot;
-  static constexpr int THREADS = Io::THREADS, COLUMNS = Io::COLUMNS, TEAMS = THREADS / COLUMNS;
-  static constexpr u32 GRANULE = Io::GRANULE, CHUNK = Io::CHUNK, SLOT_BITS = 16, MAX_HEAVY = 64;
+  static constexpr int THREADS = Io::THREADS, COLUMNS = Io::COLUMNS, TEAMS = THREADS / COLUMNS, SPLIT = Io::SPLIT;
+  static constexpr u32 GRANULE = Io::GRANULE, CHUNK = Io::CHUNK, SLOT_BITS = 16, MAX_HEAVY = 64, MAX_RANKED = 256;
   struct Shared {
     Vector<Io> partial[THREADS / 32][COLUMNS];
-    u32 words[Io::SORTED ? 1 : THREADS * Io::ITEMS];
+    alignas(16) u32 words[Io::SORTED ? 1 : THREADS * Io::ITEMS];
     u32 matches, heavy_count, rows_by_level[33], heavy[MAX_HEAVY];
     Slot begins[Io::MAX_ROWS], ends[Io::MAX_ROWS];
   };
@@ -139,41 +140,58 @@ struct Block {
   }
 
   // A word has the row above the update's position, so the order in which they are found has no effect.
-  LG_FN void pick_and_sort() {
+  LG_FN void pick() {
+    const u32 count = io.count(), keys = rows / (u32)io.rows_per_line() * count;
+    if (!keys) return;
+    u32 words[Io::PICKS];
+#pragma unroll
+    for (int k = 0; k < Io::PICKS; ++k) {
+      const u32 slot = min(k * THREADS + threadIdx.x, keys - 1), line = io.lines() > 1 ? slot / count : 0;
+      const u32 key = lg_key_at(io, first_outer + line, slot - line * count), round = key / GRANULE / (u32)io.groups();
+      const bool own = (k * THREADS + threadIdx.x < keys) & (key < (u32)io.places()) & (key / GRANULE - round * (u32)io.groups() == group);
+      const u32 row = line * (u32)io.rows_per_line() + round * GRANULE + key % GRANULE;
+      words[k] = own ? row << SLOT_BITS | (slot - line * count) : ~0u;
+    }
+#pragma unroll
+    for (u32 word : words)
+      if (word != ~0u) shared.words[atomicAdd(&shared.matches, 1u)] = word;
+  }
+
+  // Each word goes to its rank, which RANKERS threads count. After the last come words of all ones.
+  LG_FN void sort_few(u32 matches) {
+    constexpr int RANKERS = THREADS / MAX_RANKED;
+    const u32 n = threadIdx.x / RANKERS, word = shared.words[n];
+    u32 rank = 0;
+#pragma unroll 2
+    for (u32 first = threadIdx.x % RANKERS * 4; first < (n < matches ? matches : 0); first += RANKERS * 4)
+#pragma unroll
+      for (u32 other : lg_load<u32, 4>(shared.words + first).at) rank += other < word;
+    rank = lg_reduce_warp<RANKERS>(rank, [](u32 a, u32 b) { return a + b; });
+    __syncthreads();
+    if (n < matches && threadIdx.x % RANKERS == 0) shared.words[rank] = word;
+  }
+
+  LG_FN void sort_many(u32 matches) {
     constexpr int ITEMS = Io::ITEMS;
-    const u32 count = io.count(), keys = rows / (u32)io.rows_per_line() * count, lane = threadIdx.x % 32;
+    const u32 width = 1 << (32 - __clz((matches - 1) / ITEMS));
+    const bool holds = threadIdx.x < width;
     u32 words[ITEMS];
 #pragma unroll
-    for (int k = 0; k < ITEMS; ++k) {
-      const u32 slot = k * THREADS + threadIdx.x, line = io.lines() > 1 ? slot / max(count, 1u) : 0;
-      if (slot < keys) words[k] = lg_key_at(io, first_outer + line, slot - line * count);
-    }
-#pragma unroll
-    for (int k = 0; k < ITEMS; ++k) {
-      const u32 slot = k * THREADS + threadIdx.x, line = io.lines() > 1 ? slot / max(count, 1u) : 0;
-      if (slot - lane >= keys) break;
-      const u32 key = slot < keys ? words[k] : ~0u, round = key / GRANULE / (u32)io.groups();
-      const bool own = key < (u32)io.places() && key / GRANULE - round * (u32)io.groups() == group;
-      const u32 votes = __ballot_sync(0xffffffff, own);
-      if (!votes) continue;
-      const u32 first = __shfl_sync(0xffffffff, lane ? 0 : atomicAdd(&shared.matches, __popc(votes)), 0);
-      const u32 row = line * (u32)io.rows_per_line() + round * GRANULE + key % GRANULE;
-      if (own) shared.words[first + __popc(votes & ((1u << lane) - 1))] = row << SLOT_BITS | (slot - line * count);
-    }
+    for (int k = 0; k < ITEMS; ++k) words[k] = holds && k * width + threadIdx.x < matches ? shared.words[k * width + threadIdx.x] : ~0u;
+    lg_bitonic_sort<THREADS>(words, width, threadIdx.x / 32 * 32 < width, shared.words);
     __syncthreads();
+#pragma unroll
+    for (int k = 0; k < ITEMS; ++k)
+      if (holds) shared.words[threadIdx.x * ITEMS + k] = words[k];
+  }
 
-    const u32 matches = shared.matches, width = matches > ITEMS ? 1 << (32 - __clz((matches - 1) / ITEMS)) : 1;
-    if (matches > 1) {
-      const bool holds = threadIdx.x < width;
-#pragma unroll
-      for (int k = 0; k < ITEMS; ++k) words[k] = holds && k * width + threadIdx.x < matches ? shared.words[k * width + threadIdx.x] : ~0u;
-      lg_bitonic_sort<THREADS>(words, width, threadIdx.x - lane < width, shared.words);
-      __syncthreads();
-#pragma unroll
-      for (int k = 0; k < ITEMS; ++k)
-        if (holds) shared.words[threadIdx.x * ITEMS + k] = words[k];
-      __syncthreads();
-    }
+  LG_FN void pick_and_sort() {
+    pick();
+    __syncthreads();
+    const u32 matches = shared.matches;
+    if (matches > MAX_RANKED) sort_many(matches);
+    else if (matches > 1) sort_few(matches);
+    __syncthreads();
     for (u32 n = threadIdx.x; n < matches; n += THREADS) {
       const u32 row = shared.words[n] >> SLOT_BITS;
       if (n == 0 || shared.words[n - 1] >> SLOT_BITS != row) shared.begins[row] = n;
@@ -181,10 +199,10 @@ struct Block {
     }
   }
 
-  // The most terms that one thread should take: it spends a trip to memory on DEPTH of them, and the
-  // block about HEAVY_TRIPS on each row that has more.
+  // The most terms that a row's own threads should take: they spend a trip to memory on AT_ONCE, and
+  // the block about HEAVY_TRIPS on each row that has more.
   LG_FN u32 light_terms() {
-    constexpr u32 HEAVY_TRIPS = 3, FEW = 4 * Io::DEPTH;
+    constexpr u32 HEAVY_TRIPS = 3, AT_ONCE = SPLIT * Io::DEPTH, FEW = AT_ONCE < 2 ? 8 : 4 * AT_ONCE;
     bool any = false;
     for (u32 number = threadIdx.x; number < rows; number += THREADS) {
       if ((u32)(shared.ends[number] - shared.begins[number]) <= FEW) continue;
@@ -193,8 +211,9 @@ struct Block {
     }
     if (!__syncthreads_or(any)) return ~0u;
     u32 best = ~0u, least = ~0u, heavy = 0;
-    for (int level = 31; 1u << level >= FEW && heavy <= MAX_HEAVY; heavy += shared.rows_by_level[level--]) {
-      const u32 trips = (1u << level) / Io::DEPTH + heavy * HEAVY_TRIPS;
+#pragma unroll 1
+    for (int level = min(32 - __clz((u32)io.count()), 31); 1u << level >= FEW && heavy <= MAX_HEAVY; heavy += shared.rows_by_level[level--]) {
+      const u32 trips = (1u << level) / AT_ONCE + heavy * HEAVY_TRIPS;
       if (trips < least) least = trips, best = 1u << level;
     }
     return best;
@@ -202,31 +221,38 @@ struct Block {
 
   LG_FN void combine_light(u32 limit) {
     constexpr int ROWS = Io::ROWS_AT_ONCE, DEPTH = Io::DEPTH;
-    for (u32 first = threadIdx.x / COLUMNS; first < rows; first += ROWS * TEAMS) {
+    constexpr int ABREAST = TEAMS / SPLIT;
+    const u32 part = threadIdx.x / COLUMNS % SPLIT, in_warp = threadIdx.x % 32 / (COLUMNS * SPLIT);
+    // A warp's rows leave the loop together.
+    for (u32 first = threadIdx.x / (COLUMNS * SPLIT); first - in_warp < rows; first += ROWS * ABREAST) {
       Row own[ROWS];
       Vector<Io> values[ROWS];
       u32 most = 0;
 #pragma unroll
       for (int r = 0; r < ROWS; ++r) {
-        own[r] = row_at(first + r * TEAMS);
-        values[r] = initial(own[r]);
+        own[r] = row_at(first + r * ABREAST);
+        values[r] = part ? Vector<Io>::identity() : initial(own[r]);
         if (own[r].terms > limit) {
-          if (threadIdx.x % COLUMNS == 0) shared.heavy[atomicAdd(&shared.heavy_count, 1u)] = first + r * TEAMS;
+          if (threadIdx.x % (COLUMNS * SPLIT) == 0) shared.heavy[atomicAdd(&shared.heavy_count, 1u)] = first + r * ABREAST;
           own[r].terms = own[r].chunks = 0, own[r].exists = false;
         }
         most = max(most, own[r].terms);
       }
-      for (u32 n = 0; n < most; n += DEPTH) {
+#pragma unroll 1
+      for (u32 n = part; n < most; n += DEPTH * SPLIT) {
         Vector<Io> terms[ROWS][DEPTH];
 #pragma unroll
-        for (int k = 0; k < ROWS * DEPTH; ++k) terms[k / DEPTH][k % DEPTH] = term(own[k / DEPTH], n + k % DEPTH);
+        for (int k = 0; k < ROWS * DEPTH; ++k) terms[k / DEPTH][k % DEPTH] = term(own[k / DEPTH], n + k % DEPTH * SPLIT);
 #pragma unroll
         for (int k = 0; k < ROWS * DEPTH; ++k)
-          if (n + k % DEPTH < own[k / DEPTH].terms) values[k / DEPTH].add(terms[k / DEPTH][k % DEPTH]);
+          if (n + k % DEPTH * SPLIT < own[k / DEPTH].terms) values[k / DEPTH].add(terms[k / DEPTH][k % DEPTH]);
       }
 #pragma unroll
-      for (int r = 0; r < ROWS; ++r)
-        if (own[r].exists && has_column) io.store(own[r].outer, own[r].place, column, values[r].at);
+      for (int r = 0; r < ROWS; ++r) {
+#pragma unroll
+        for (int distance = COLUMNS; distance < COLUMNS * SPLIT; distance *= 2) values[r].add(lg_shuffle(values[r], distance));
+        if (own[r].exists && has_column && !part) io.store(own[r].outer, own[r].place, column, values[r].at);
+      }
     }
   }
 
@@ -261,6 +287,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   Block<Io> block(io, tile, smem);
   auto& shared = block.shared;
   if (threadIdx.x == 0) shared.matches = shared.heavy_count = 0;
+  if (!Io::SORTED && threadIdx.x < block.MAX_RANKED) shared.words[threadIdx.x] = ~0u;
   if (threadIdx.x < 33) shared.rows_by_level[threadIdx.x] = 0;
   for (u32 number = threadIdx.x; number < block.rows; number += Io::THREADS) shared.begins[number] = shared.ends[number] = 0;
   __syncthreads();

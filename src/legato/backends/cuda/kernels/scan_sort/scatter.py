@@ -106,7 +106,13 @@ class _Scatter:
         )
         lines, length, kind = keys.shape[0], self.size(self.indexed), self.params["kind"]
         rows = views.moveaxis(updates.reshape(*keys.shape, shared, self.inner), 2, 1)
-        if kind == "set":
+        each = views.broadcast_to(keys[:, None], rows.shape[:3]).reshape(lines * shared, self.count)
+        single = dim.same(self.inner, 1) and scatter_tiles.can_replace(x.dtype, self.count)
+        # A gradient sets the updates' numbers, and shares the `winners` of its forward.
+        if kind == "set" and single and x.dtype != dtypes.uint32:
+            flat = moved.reshape(lines * shared, length)
+            result = scatter_tiles.replace(flat, rows.reshape(each.shape), each)
+        elif kind == "set":
             # One gather from both reads only the element that it keeps.
             both = views.concat([moved.reshape(lines, shared, length, self.inner), rows], axis=2)
             winners = astype(scatter_tiles.winners(keys, length), dtypes.int64)[:, None]
@@ -122,9 +128,7 @@ class _Scatter:
                 kind,
                 moved.reshape(lines * shared, length, self.inner),
                 rows.reshape(lines * shared, self.count, self.inner),
-                views.broadcast_to(keys[:, None], rows.shape[:3]).reshape(
-                    lines * shared, self.count
-                ),
+                each,
                 self.target,
             )
         return views.permute_dims(

@@ -44,10 +44,18 @@ _BLOCK_BYTES = 256 << 10
 _MAX_WAVES = 8
 # Updates to few places need no sort if they are taken in pieces, each with a result of its own.
 # That pays if a piece has this many for each place, or at least one where all stay in the cache.
+_PIECE = 4096
 _CROWDED = 8
 _CACHED_BYTES = 32 << 20
 # Loads of updates that a thread has in flight.
 _AHEAD = 4
+# Spare threads share a vector's updates while each has this many on average, up to the next.
+_SPLIT_UPDATES = 2
+_MAX_SPLIT = 8
+# A block sorts about this many of its own keys quickly.
+_RANKED = 128
+# Every block computes the keys of its lines, but side by side: it costs the time of only a few.
+_KEY_REUSE = 4
 
 #: From x, updates and keys. If those may be too many for a block to sort, then also from the sorted
 #: keys, their order and their chunks' totals, which are empty if they are not.
@@ -71,9 +79,13 @@ def combine(kind: str, x: Array, updates: Array, keys: Array, target: Target) ->
     `keys` [outer, count] name. A key out of range names none.
     """
     (outer, count, inner), places, operands = updates.shape, x.shape[1], [x, updates, keys]
-    piece = _SORTERS[0][0] * _SORTERS[0][1]
+    piece = _PIECE
     cheap = dim.at_least(piece // _CROWDED, places) or dim.at_least(_CACHED_BYTES, updates.size * 4)
-    if cheap and dim.at_least(piece, places) and dim.at_least(count, piece + 1):
+    if (
+        cheap
+        and dim.at_least(piece, places)
+        and dim.at_least(count, _SORTERS[0][0] * _SORTERS[0][1] + 1)
+    ):
         return _in_pieces(kind, x, updates, keys, piece, target)
     if not dim.at_least(_capacity(target), count):
         long = sort.rows_longer_than(_capacity(target), outer, count)
@@ -113,8 +125,7 @@ def accept(node: Node, target: Target) -> Template:
     reuse = (1,) * len(node.inputs)
     if node.op is scatter_totals_p:
         return Template("scatter_totals", reuse)
-    # Every block reads the keys of its lines.
-    return Template("scatter", (1, 1, target.sm_count, *reuse[3:]), in_place=((0, 0),))
+    return Template("scatter", (1, 1, _KEY_REUSE, *reuse[3:]), in_place=((0, 0),))
 
 
 def _widths(updates: TensorType) -> Iterator[int]:
@@ -178,11 +189,29 @@ class _Layout:
     items: int
     width: int
     columns: int
+    #: The threads that share a vector's updates.
+    split: int
     conditions: tuple[Size, ...]
 
 
+def _has_threads(x: TensorType, width: int, each: int, target: Target) -> bool:
+    """Whether the GPU has `each` threads at once for every vector of the result."""
+    return dim.at_least(target.sm_count * _THREADS_PER_SM * width, x.size * each)
+
+
+def _split(x: TensorType, count: Size, width: int, target: Target) -> int:
+    split = 1
+    while (
+        split < _MAX_SPLIT
+        and _has_threads(x, width, 2 * split, target)
+        and dim.at_least(count, _SPLIT_UPDATES * split * x.shape[1])
+    ):
+        split *= 2
+    return split
+
+
 def _layouts(call: TemplateCall, target: Target) -> Iterator[_Layout]:
-    updates = call.operands[1]
+    x, updates = call.operands[:2]
     _, count, inner = updates.shape
     sorters = _sorters(target)
     # A dynamic count has the smallest and the largest, to keep the variants few.
@@ -190,13 +219,14 @@ def _layouts(call: TemplateCall, target: Target) -> Iterator[_Layout]:
     for threads, items in (*sorters, (_THREADS, 0)):
         few = (threads * items - count,) * bool(items)
         for width in _widths(updates):
-            slab = min(_SLAB_BYTES // (width * updates.dtype.itemsize), 32)
+            split = _split(x, count, width, target)
+            slab = min(_SLAB_BYTES // (width * updates.dtype.itemsize), 32 // split)
             widest = next_power_of_two(int(min(dim.bounds(inner)[1] / width, slab)))
             aligned = multiple_of(inner, width)
             if not isinstance(inner, int) and widest > _FEW_COLUMNS:
                 narrow = 2 * _FEW_COLUMNS * width - inner
-                yield _Layout(threads, items, width, _FEW_COLUMNS, (*few, aligned, narrow))
-            yield _Layout(threads, items, width, widest, (*few, aligned))
+                yield _Layout(threads, items, width, _FEW_COLUMNS, split, (*few, aligned, narrow))
+            yield _Layout(threads, items, width, widest, split, (*few, aligned))
 
 
 def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
@@ -213,9 +243,9 @@ def _clamp(size: Size, low: Size, high: Size) -> Size:
 
 def _depth(places: Size, count: Size) -> int:
     """How many of a thread's loads in flight are of one row."""
-    return (
-        1 if dim.at_least(places, 2 * count) else _AHEAD if dim.at_least(count, 2 * places) else 2
-    )
+    if dim.at_least(places, 2 * count):
+        return 1
+    return _AHEAD if dim.at_least(count, 2 * places) else 2
 
 
 def _spec(io: Io, layout: _Layout, target: Target) -> KernelSpec:
@@ -232,6 +262,13 @@ def _spec(io: Io, layout: _Layout, target: Target) -> KernelSpec:
     max_rows = table_bytes // (2 * slot_bytes)
     slabs, granules = dim.ceildiv(vectors, layout.columns), dim.ceildiv(places, granule)
     resident = target.sm_count * _THREADS_PER_SM // layout.threads
+    small = _has_threads(x, layout.width, 1, target)
+    if small:
+        # Each row has threads of its own, and a second block on an SM would look at the keys again.
+        busy = outer * slabs * places * layout.columns * layout.split
+        is_enough = dim.at_least(target.sm_count * layout.threads, busy)
+        is_ranked = dim.at_least(target.sm_count * _RANKED, outer * slabs * count)
+        resident = target.sm_count if is_enough and is_ranked else resident
     waves = _clamp(dim.floordiv(x.nbytes + updates.nbytes, resident * _BLOCK_BYTES), 1, _MAX_WAVES)
     spare = dim.floordiv(waves * resident, dim.maximum(outer * slabs, 1))
     groups = dim.maximum(_clamp(spare, dim.ceildiv(granules, max_rows // granule), granules), 1)
@@ -241,10 +278,12 @@ def _spec(io: Io, layout: _Layout, target: Target) -> KernelSpec:
         room = dim.minimum(room, dim.floordiv(layout.threads * layout.items, dim.maximum(count, 1)))
     lines = _clamp(dim.ceildiv(outer * slabs, waves * resident), 1, room)
 
-    depth = _depth(places, count)
+    depth = _AHEAD if small else _depth(places, count)
     io.line(f"typedef u{8 * slot_bytes} Slot;")
     io.constants(THREADS=layout.threads, ITEMS=layout.items, COLUMNS=layout.columns)
-    io.constants(GRANULE=granule, MAX_ROWS=max_rows, DEPTH=depth)
+    io.constants(GRANULE=granule, MAX_ROWS=max_rows, DEPTH=depth, SPLIT=layout.split)
+    picks = int(min(dim.bounds(lines * count)[1], layout.threads * layout.items))
+    io.constants(PICKS=max(-(-picks // layout.threads), 1))
     io.constants(ROWS_AT_ONCE=max(_AHEAD // depth // max(layout.width // 4, 1), 1))
     io.sizes(places=places, count=count, slabs=slabs, groups=groups, lines=lines)
     io.sizes(rows_per_line=rows_per_line)

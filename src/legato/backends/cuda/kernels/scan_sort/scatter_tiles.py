@@ -1,12 +1,18 @@
 """Scatters of single elements, and of integers, which need no sort."""
 
+from collections.abc import Iterator
+
 from legato.backends.cuda.codegen.functors import Io
-from legato.backends.cuda.codegen.kernel import KernelSpec
+from legato.backends.cuda.codegen.kernel import KernelSpec, next_power_of_two
+from legato.backends.cuda.kernels.scan_sort import sort
 from legato.backends.cuda.kernels.scan_sort.combine import declare_combine
-from legato.backends.cuda.target import Target
-from legato.compiler.backend import Template
+from legato.backends.cuda.target import MAX_THREADS, Target
+from legato.compiler.backend import VECTOR_BYTES, Template
+from legato.compiler.fusion.cost_model import estimate
+from legato.compiler.fusion.tasks import Job
 from legato.ir import dim, dtypes
 from legato.ir.dim import Size
+from legato.ir.dtypes import DType
 from legato.ir.graph import Node, TensorType
 from legato.loops.printer import c_type
 from legato.ops.core.apply import apply
@@ -16,28 +22,38 @@ from legato.ops.shape import creation, views
 
 #: Each team goes through all the keys of its lines: a warp up to this many, and a block the next.
 MAX_WARP_KEYS = 1024
-_MAX_BLOCK_KEYS = 8192
+MAX_BLOCK_KEYS = 8192
 _HEADER = "scan_sort/scatter_tiles.cuh"
+# A block has the fewest, unless it takes more to have all the keys of a line in flight.
 _THREADS = 256
 _WARP_THREADS = 128
 _TILE_BYTES = 32 << 10
 _WIDTH = 8
-# Keys that a thread has in flight.
+# Keys that a thread has in flight, in a block and in a warp.
 _AHEAD = 8
+_WARP_AHEAD = 16
+# Elements that a thread unpacks.
+_UNPACKED = 4
+# Tiles run side by side, so a key that more than this many compute costs no more time.
+_MAX_REUSE = 4
 # Tiles are made smaller until an SM has this many threads.
-_THREADS_PER_SM = 512
-_ATOMICS = {"sum": "atomicAdd", "min": "atomicMin", "max": "atomicMax"}
+_THREADS_PER_SM = 1024
+_ATOMICS = {"sum": "atomicAdd", "min": "atomicMin", "max": "atomicMax", "set": "atomicMax"}
 
 #: From updates and keys of [outer, count], what they combine to at each of [outer, places].
 scatter_tiles_p = KernelOp(name="scatter_tiles")
+#: x [outer, places], in which the last update with each key has replaced its element. It takes
+#: updates and keys if a line may have few, then words of `scatter_atomic_p` if it may have many.
+scatter_set_p = KernelOp(name="scatter_set")
 #: Integers x [outer, places, inner], with updates [outer, count, inner] at keys [outer, count].
+#: To "set", x has 64 bits and gets the greatest of the updates' numbers, with that update below it.
 scatter_atomic_p = KernelOp(name="scatter_atomic")
 
 
 def totals(kind: str, updates: Array, keys: Array, places: Size) -> Array:
     """For at most `MAX_WARP_KEYS` in a line. A place with no update has the identity."""
     result = TensorType((keys.shape[0], places), dtypes.widened(updates.dtype))
-    return apply(scatter_tiles_p, updates, keys, kind=kind, ordered=True, results=(result,))
+    return apply(scatter_tiles_p, updates, keys, kind=kind, results=(result,))
 
 
 def atomically(kind: str, x: Array, updates: Array, keys: Array) -> Array:
@@ -48,39 +64,92 @@ def winners(keys: Array, places: Size) -> Array:
     """[outer, places]: the last position in `keys` that names each, counted from 1, or else 0."""
     outer, count = keys.shape
     numbers = views.broadcast_to(creation.arange(1, count + 1, dtype=dtypes.uint32), keys.shape)
-    result = TensorType((outer, places), dtypes.uint32)
-    if dim.at_least(_MAX_BLOCK_KEYS, count):
-        return apply(scatter_tiles_p, numbers, keys, kind="max", ordered=False, results=(result,))
+    if dim.at_least(MAX_BLOCK_KEYS, count):
+        return replace(creation.zeros((outer, places), dtypes.uint32), numbers, keys)
     none = creation.zeros((outer, places, 1), dtypes.uint32)
-    return atomically("max", none, numbers[..., None], keys).reshape(result.shape)
+    return atomically("max", none, numbers[..., None], keys).reshape(outer, places)
+
+
+def can_replace(dtype: DType, count: Size) -> bool:
+    return dim.at_least(MAX_BLOCK_KEYS, count) or dtype.itemsize <= 4
+
+
+def replace(x: Array, updates: Array, keys: Array) -> Array:
+    """`x` [outer, places] with the last update of each key in its place, if `can_replace`."""
+    outer, count = keys.shape
+    operands = [x] if dim.at_least(count, MAX_BLOCK_KEYS + 1) else [x, updates, keys]
+    if not dim.at_least(MAX_BLOCK_KEYS, count):
+        # An update travels below its number, which spares a second access at random.
+        long = sort.rows_longer_than(MAX_BLOCK_KEYS, outer, count)
+        updates, keys = (views.narrow(y, 0, 0, long) for y in (updates, keys))
+        none = creation.zeros((long, x.shape[1], 1), dtypes.uint64)
+        operands.append(atomically("set", none, updates[..., None], keys))
+    return apply(scatter_set_p, *operands, results=(x._type,))
 
 
 def accept(node: Node, target: Target) -> Template:
     if node.op is scatter_atomic_p:
         return Template("scatter_atomic", (0, 1, 1), updates=True)
-    return Template("scatter_tiles", (4, 4))
+    # Each tile of a long line reads all its keys.
+    tiles = min(max(estimate(node.output.type.shape[1]) * 4 // _TILE_BYTES, 1), _MAX_REUSE)
+    if node.op is scatter_set_p:
+        reuse = (1, 1, tiles, 1)[: len(node.inputs)]
+        return Template("scatter_set", reuse, in_place=((0, 0),))
+    return Template("scatter_tiles", (tiles, tiles))
+
+
+def _declare_tiles(
+    io: Io, operand: int, target: Target, team: int, width: int, longest: int
+) -> tuple[Size, int]:
+    """What `Tile` needs of the keys, which are `operand`. Gives a tile's size and its bound."""
+    result, keys, step = io.call.result, io.call.operands[operand], team * width
+    vectors = dim.ceildiv(result.size, max(target.sm_count * _THREADS_PER_SM // team, 1) * width)
+    tile = dim.minimum(dim.maximum(vectors, team // _WIDTH), longest // width) * width
+    most = -(-int(min(dim.bounds(tile)[1], longest)) // step) * step
+    seen = dim.bounds(keys.shape[1] * dim.ceildiv(tile, result.shape[1]))[1]
+    ahead = -(-int(min(seen, team * (_WARP_AHEAD if team == 32 else _AHEAD))) // team)
+    io.constants(WIDTH=width, MAX_TILE=most, AHEAD=max(ahead, 1))
+    io.sizes(size=result.size, tile=tile, places=result.shape[1], count=keys.shape[1])
+    io.load("load_key", operand, keys.shape)
+    io.store((result.size,), widen=False)
+    io.store((result.size,), name="store_vector", width=width, widen=False)
+    return tile, most
 
 
 def tiles_spec(io: Io, target: Target) -> KernelSpec:
-    params, result = dict(io.call.params), io.call.result
-    threads, team = (_WARP_THREADS, 32) if params["ordered"] else (_THREADS, _THREADS)
-    longest = _TILE_BYTES * team // threads // result.dtype.itemsize
-    vectors = dim.ceildiv(result.size, target.sm_count * _THREADS_PER_SM // team * _WIDTH)
-    tile = dim.minimum(dim.maximum(vectors, team // _WIDTH), longest // _WIDTH) * _WIDTH
-    shape = io.call.operands[1].shape
-    declare_combine(io, params["kind"], result.dtype)
-    ahead = -(
-        -int(min(dim.bounds(shape[1] * dim.ceildiv(tile, result.shape[1]))[1], team * _AHEAD))
-        // team
+    result, warps = io.call.result, _WARP_THREADS // 32
+    declare_combine(io, dict(io.call.params)["kind"], result.dtype)
+    tile, most = _declare_tiles(
+        io, 1, target, 32, _WIDTH, _TILE_BYTES // warps // result.dtype.itemsize
     )
-    io.constants(THREADS=threads, TEAM=team, WIDTH=_WIDTH, AHEAD=max(ahead, 1), MAX_TILE=longest)
-    io.sizes(size=result.size, tile=tile, places=result.shape[1], count=shape[1])
-    io.load("load_update", 0, shape)
-    io.load("load_key", 1, shape)
-    io.store((result.size,))
-    io.store((result.size,), name="store_vector", width=_WIDTH)
-    blocks = dim.ceildiv(result.size, tile * (threads // team))
-    return io.spec("scatter_tiles", blocks, threads, header=_HEADER, shared_bytes=_TILE_BYTES)
+    io.constants(THREADS=_WARP_THREADS)
+    io.load("load_update", 0, io.call.operands[0].shape)
+    blocks, nbytes = dim.ceildiv(result.size, tile * warps), warps * most * result.dtype.itemsize
+    return io.spec("scatter_tiles", blocks, _WARP_THREADS, header=_HEADER, shared_bytes=nbytes)
+
+
+def set_specs(job: Job, target: Target) -> Iterator[KernelSpec]:
+    operands = Io(job).call.operands
+    if len(operands) > 2:
+        spec = _set_spec(Io(job), target)
+        spec.conditions.append(MAX_BLOCK_KEYS - operands[1].shape[1])
+        yield spec
+    yield _unpack_spec(Io(job))
+
+
+def _set_spec(io: Io, target: Target) -> KernelSpec:
+    x, updates = io.call.operands[:2]
+    needed = next_power_of_two(estimate(updates.shape[1])) // _AHEAD
+    threads, itemsize = min(max(needed, _THREADS), MAX_THREADS), x.dtype.itemsize
+    width = min(VECTOR_BYTES // itemsize, _WIDTH)
+    io.line(f"typedef {c_type(x.dtype)} T;")
+    tile, most = _declare_tiles(io, 2, target, threads, width, _TILE_BYTES // max(itemsize, 4))
+    io.constants(THREADS=threads)
+    io.load("load", 0, (x.size,), widen=False)
+    io.load("load_vector", 0, (x.size,), width, widen=False)
+    io.load("load_update", 1, updates.shape, widen=False)
+    blocks = dim.ceildiv(x.size, tile)
+    return io.spec("scatter_set", blocks, threads, header=_HEADER, shared_bytes=4 * most)
 
 
 def atomic_spec(io: Io, target: Target) -> KernelSpec:
@@ -89,10 +158,23 @@ def atomic_spec(io: Io, target: Target) -> KernelSpec:
     # Sums wrap alike with or without a sign, and only the unsigned has 64 bits.
     word = f"u{8 * x.dtype.itemsize}" if kind == "sum" else type
     io.line(f"typedef {type} T;")
+    io.line(f"typedef {c_type(updates.dtype)} Update;")
     io.line(f"LG_FN T* result() const {{ return {io.job.output_slots[0].name}; }}")
     io.line(f"static LG_FN void apply(T* to, T x) {{ {_ATOMICS[kind]}(({word}*)to, ({word})x); }}")
-    io.constants(THREADS=_THREADS)
+    io.constants(THREADS=_THREADS, NUMBERED=kind == "set")
     io.sizes(size=updates.size, places=x.shape[1], count=keys.shape[1], inner=x.shape[2])
-    io.load("load_update", 1, updates.shape)
+    io.load("load_update", 1, updates.shape, widen=False)
     io.load("load_key", 2, keys.shape)
     return io.spec("scatter_atomic", dim.ceildiv(updates.size, _THREADS), _THREADS, header=_HEADER)
+
+
+def _unpack_spec(io: Io) -> KernelSpec:
+    x = io.call.result
+    io.line(f"typedef {c_type(x.dtype)} T;")
+    io.constants(THREADS=_THREADS, ITEMS=_UNPACKED)
+    io.sizes(size=x.size)
+    io.load("load", 0, (x.size,), widen=False)
+    io.load("load_word", len(io.call.operands) - 1, (io.call.operands[-1].size,))
+    io.store((x.size,), widen=False)
+    blocks = dim.ceildiv(x.size, _THREADS * _UNPACKED)
+    return io.spec("scatter_unpack", blocks, _THREADS, header=_HEADER)
