@@ -23,7 +23,7 @@ def assert_sorted(values, order, x, wanted):
 
 @pytest.mark.parametrize("dtype", [lg.bool, lg.int8, lg.bfloat16, lg.float32, lg.float64], ids=str)
 def test_sorts_keep_the_order_of_equals_and_every_bit(any_gpu, dtype):
-    shapes = [(700, 5), (3, 1000), (2, 4096), (3, 4097), (1, 900_001)]
+    shapes = [(700, 5), (9, 200), (600, 129), (3, 1000), (2, 4096), (3, 4097), (1, 900_001)]
     arrays = [
         tied(*shape).astype(dtype)
         if lg.isdtype(dtype, "real floating")
@@ -60,6 +60,7 @@ def test_a_loop_can_sort_and_take_the_top_of_a_vocabulary(gpu):
 
 
 SCANS = [(900, 3, 1), (70, 24, 1), (5, 1001, 1), (300, 5000, 1), (2, 70_001, 1), (1, 1 << 21, 1)]
+SCANS += [(9, 40, 1), (2, 9000, 1)]
 SCANS += [(2, 9000, 3), (3, 3001, 9), (1, 700, 300), (40, 5, 9000)]
 
 

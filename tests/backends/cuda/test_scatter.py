@@ -56,6 +56,7 @@ CASES = [
     ((6000, 72), (40_001,)),
     ((70_000,), (300_000,)),
     ((35, 29), (35, 100)),
+    ((9000, 6), (9000, 7)),
     ((7, 50_257), (7, 400)),
     ((300, 999), (300, 1500)),
     ((3, 9001), (3, 20_000)),
@@ -113,9 +114,11 @@ def test_a_few_updates_change_a_donated_array(gpu, kind, count):
     assert_close(program(lg.asarray(x), picks, values), expected(kind, x, picks, values), 0)
 
 
-@pytest.mark.parametrize(("rows", "count"), [(3, 700), (3, 1500), (9, 1500)])
-def test_a_scatter_along_the_last_axis_uses_its_indices_for_every_row(gpu, rows, count):
-    x, picks = whole_numbers(4, rows, 50, dtype=np.float32), skewed(40, count)
+@pytest.mark.parametrize(
+    ("rows", "places", "count"), [(3, 50, 700), (3, 50, 1500), (9, 50, 700), (9, 999, 1500)]
+)
+def test_a_scatter_along_the_last_axis_uses_its_indices_for_every_row(gpu, rows, places, count):
+    x, picks = whole_numbers(4, rows, places, dtype=np.float32), skewed(places - 10, count)
     values = whole_numbers(4, rows, count, dtype=np.float32)
     for kind in ("add", "set"):
         found = lg.jit(lambda x, i, v, kind=kind: getattr(x.at[..., i], kind)(v))(x, picks, values)

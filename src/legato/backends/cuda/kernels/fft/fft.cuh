@@ -64,7 +64,6 @@ template <class Io>
 LG_FN void run(const Io io, u32 tile, char* smem) {
   typedef typename Io::C C;
   const Rows<Io> rows{io, tile};
-  lg_prefetch_twiddles<Io>();
   lg_grid_dep_wait();
   if constexpr (Io::PAIRED) {
     lg_transform_and_keep<Io, false>(smem, rows);
@@ -91,7 +90,6 @@ using fft::Rows;
 template <class Io>
 LG_FN void run(const Io io, u32 tile, char* smem) {
   const Rows<Io> rows{io, tile};
-  lg_prefetch_twiddles<Io>();
   lg_grid_dep_wait();
   lg_each_pair<Io>([&](u32 row, u32 k) { lg_tangle<Io>(smem, row, k, {rows(row, k), rows(row, Io::N - k)}); });
   if constexpr (Io::STAGED) {
@@ -117,7 +115,6 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
     io.load_spectrum(rows.source(row), k, gain);
     return lg_cmul(bin, gain[0]);
   };
-  lg_prefetch_twiddles<Io>();
   lg_grid_dep_wait();
   if constexpr (Io::PAIRED) {
     lg_transform_and_keep<Io, false>(smem, rows);

@@ -21,15 +21,6 @@ template <class... P> struct Passes {};
 // twiddle of a forward transform for the inverse, in so many registers that one block fills an SM.
 LG_FN u32 lg_unknown_zero() { return blockDim.y - 1; }
 
-// A block with few rows would otherwise wait for L2 in each pass.
-template <class Io>
-LG_FN void lg_prefetch_twiddles() {
-  constexpr int STEP = 32 / sizeof(typename Io::C);
-#pragma unroll 1
-  for (int k = threadIdx.x * STEP; k < Io::TWIDDLES; k += Io::THREADS * STEP)
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(&Io::twiddle(k))));
-}
-
 // Calls visit(round, row, j) for this thread's part of the COUNT places j of each row.
 template <class Io, int COUNT, bool ACROSS, class Visit>
 LG_FN void lg_for_each(Visit visit) {

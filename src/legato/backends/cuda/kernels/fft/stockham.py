@@ -107,8 +107,7 @@ class BlockPlan:
         table = "".join(
             f"{{{z.real:.{digits}g}, {z.imag:.{digits}g}}},\n" for z in twiddles.tolist()
         )
-        io.constants(TWIDDLES=len(twiddles))
-        io.line("static LG_FN const C& twiddle(u32 k) {")
+        io.line("static LG_FN C twiddle(u32 k) {")
         io.line(f"  static const C table[] = {{\n{table}}};")
         io.line("  return table[k];\n  }")
         held = max(

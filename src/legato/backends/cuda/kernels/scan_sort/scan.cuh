@@ -4,7 +4,8 @@
 // neighbouring lines. A line may be cut into pieces: a launch for TOTALS then comes first, and a block
 // of the second starts from the totals of the pieces before its own, CARRIED to a thread at a time.
 //
-// With one column, a thread's items are a VECTOR, or else a warp moves them through shared memory.
+// With one column, a thread's items are a VECTOR, or else a warp moves them through shared memory. Where
+// a vector takes two stores, neighbours are PAIRED so that each store fills its sectors.
 //
 // Requires: TEAM and COLUMNS are powers of two, and a piece is a whole number of tiles.
 #pragma once
@@ -97,6 +98,18 @@ LG_FN void lg_exchange(T (&items)[ITEMS], T* staging) {
   for (int k = 0; k < ITEMS; ++k) items[k] = staging[slot(TO_SCAN, k)];
 }
 
+// Gives an even lane the first halves of its own items and its neighbour's, and that one the second.
+template <class T, int ITEMS>
+LG_FN void lg_pair_halves(const T (&items)[ITEMS], T (&halves)[2][ITEMS / 2]) {
+  const bool odd = threadIdx.x % 2;
+#pragma unroll
+  for (int k = 0; k < ITEMS / 2; ++k) {
+    const T low = items[k], high = items[ITEMS / 2 + k], given = lg_from_lane(odd ? low : high, threadIdx.x ^ 1);
+    halves[0][k] = odd ? given : low;
+    halves[1][k] = odd ? high : given;
+  }
+}
+
 template <class Io>
 LG_FN void run(const Io io, u32 tile, char* smem) {
   typedef typename Io::T T;
@@ -184,12 +197,22 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
 #pragma unroll
       for (int k = 0; k < ITEMS; ++k) results[k] = M::lower(k == 0 && first == 0 && member == 0 ? states[k] : M::combine(before, states[k]));
       if constexpr (STAGED) lg_exchange<false>(results, staging);
+      if constexpr (Io::PAIRED) {
+        T halves[2][ITEMS / 2];
+        lg_pair_halves(results, halves);
 #pragma unroll
-      for (int k = 0; k < MOVES; ++k) {
-        const Place p = place(first, k);
-        if (!p.exists) continue;
-        if constexpr (Io::VECTOR) io.store_vector(p.outer, p.at, results);
-        else io.store(p.outer, p.at, p.inner, results[k]);
+        for (int k = 0; k < 2; ++k) {
+          const idx at = first + (member / 2 * 2 + k) * ITEMS + member % 2 * (ITEMS / 2);
+          if (line < lines && at < length) io.store_vector(line, at, halves[k]);
+        }
+      } else {
+#pragma unroll
+        for (int k = 0; k < MOVES; ++k) {
+          const Place p = place(first, k);
+          if (!p.exists) continue;
+          if constexpr (Io::VECTOR) io.store_vector(p.outer, p.at, results);
+          else io.store(p.outer, p.at, p.inner, results[k]);
+        }
       }
     }
   }

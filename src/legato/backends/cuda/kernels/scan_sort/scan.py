@@ -44,6 +44,8 @@ _BLOCKS_PER_SM = 8
 _CARRIED = 4
 # The teams that a dynamic length chooses from, as the threads that they span.
 _DYNAMIC_SPANS = (4, 32, 128)
+# A thread's vector of this size is a sector, which one store cannot fill.
+_PAIRED_BYTES = 32
 _MULTIPLYING = ("Product", "Linear")
 
 #: With `totals`, the state after each piece but the last, [pieces - 1, lines, words]. Otherwise the
@@ -171,19 +173,23 @@ def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
             yield spec
 
 
-def _vector_functors(io: Io, binary: bool, stores: bool) -> None:
-    """They take the position of a vector's first element, whose alignment a flat index proves."""
+def _vector_functors(io: Io, binary: bool, stored: int) -> None:
+    """They take the position of a vector's first element, whose alignment a flat index proves.
+
+    A store takes `stored` elements, and with 0 there is none.
+    """
     outer, length, _ = io.call.operands[0].shape
     flat, items = not isinstance(length, int), _items(io.call.operands[0].dtype)
     shape = (outer * length,) if flat else (outer, length)
-    index = "(outer * length() + at) / ITEMS" if flat else "outer, at / ITEMS"
+    index = "(outer * length() + at)" if flat else "outer, at"
     for number, name in enumerate(["load", "load_second"][: 1 + binary]):
         io.load(name, number, shape, items)
-    if stores:
-        io.store(shape, width=items)
-    for name in ["load"] + ["load_second"] * binary + ["store"] * stores:
+    if stored:
+        io.store(shape, width=stored)
+    for name in ["load"] + ["load_second"] * binary + ["store"] * bool(stored):
+        width = stored if name == "store" else items
         head = f"LG_FN void {name}_vector(idx outer, idx at, Items& items) const"
-        io.line(f"template <class Items> {head} {{ {name}({index}, items); }}")
+        io.line(f"template <class Items> {head} {{ {name}({index} / {width}, items); }}")
 
 
 def _declare_wide(io: Io, dtype: DType) -> None:
@@ -217,8 +223,10 @@ def _spec(io: Io, layout: _Layout) -> KernelSpec:
     io.constants(INVARIANT=all(map(io.is_invariant, range(1 + binary))))
     io.sizes(length=length, inner=inner, lines=outer * inner, groups=groups, pieces=pieces - totals)
     io.sizes(piece_length=dim.ceildiv(dim.ceildiv(length, tile), pieces) * tile)
+    paired = layout.vector and layout.team > 1 and items * x.dtype.itemsize == _PAIRED_BYTES
+    io.constants(PAIRED=paired)
     if layout.vector:
-        _vector_functors(io, binary, not totals)
+        _vector_functors(io, binary, 0 if totals else items >> paired)
     else:
         for number, name in enumerate(["load", "load_second"][: 1 + binary]):
             io.load(name, number, x.shape)

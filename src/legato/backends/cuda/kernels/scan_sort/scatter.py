@@ -38,6 +38,10 @@ _DENSE_NARROW = 1024
 _WIDE_BYTES = 64
 # Fewer outer indices with the same keys make rows too narrow to be worth a transpose.
 _MIN_SHARED = 16
+# With this many updates for each place, the result is small enough to be stored across its rows.
+# The transpose then pays from the next many updates in a line.
+_CROWDED = 2
+_MAX_UNSHARED = 256
 
 
 @dataclass(frozen=True)
@@ -83,9 +87,14 @@ class _Scatter:
         return dim.same_shape(others, self.updates.shape[1:]) and set(self.params["steps"]) <= {1}
 
     @property
+    def is_crowded(self) -> bool:
+        return dim.at_least(self.count, _CROWDED * self.size(self.indexed))
+
+    @property
     def shares_a_sort(self) -> bool:
         """Whether turning the shared axes into rows costs less than sorting their keys for each."""
-        few = dim.at_least(scatter_tiles.MAX_WARP_KEYS, self.count)
+        most = _MAX_UNSHARED if self.is_crowded else scatter_tiles.MAX_WARP_KEYS
+        few = dim.at_least(most, self.count)
         return not few and estimate(self.size(self.shared)) >= _MIN_SHARED
 
     def size(self, axes: Sequence[int]) -> Size:
@@ -122,7 +131,8 @@ class _Scatter:
         elif self.shares_a_sort:
             columns = markers.stored(updates.reshape(lines, self.count, shared))
             start = moved.reshape(lines, shared, length).mT
-            result = _combine(kind, start, columns, keys, self.target).mT
+            result = _combine(kind, start, columns, keys, self.target)
+            result = (result if self.is_crowded else markers.stored(result)).mT
         else:
             result = _combine(
                 kind,

@@ -47,13 +47,16 @@ _MAX_WAVES = 8
 _PIECE = 4096
 _CROWDED = 8
 _CACHED_BYTES = 32 << 20
+# Shorter pieces end sooner, if they too are crowded or the updates take at most `_FEW_BYTES`.
+_MIN_PIECE = 1024
+_FEW_BYTES = 2 << 20
 # Loads of updates that a thread has in flight.
 _AHEAD = 4
 # Spare threads share a vector's updates while each has this many on average, up to the next.
 _SPLIT_UPDATES = 2
 _MAX_SPLIT = 8
 # A block sorts about this many of its own keys quickly.
-_RANKED = 128
+_RANKED = 48
 # Every block computes the keys of its lines, but side by side: it costs the time of only a few.
 _KEY_REUSE = 4
 
@@ -86,6 +89,9 @@ def combine(kind: str, x: Array, updates: Array, keys: Array, target: Target) ->
         and dim.at_least(piece, places)
         and dim.at_least(count, _SORTERS[0][0] * _SORTERS[0][1] + 1)
     ):
+        least = places * (1 if dim.at_least(_FEW_BYTES, updates._type.nbytes) else _CROWDED)
+        while piece > _MIN_PIECE and dim.at_least(piece // 2, least):
+            piece //= 2
         return _in_pieces(kind, x, updates, keys, piece, target)
     if not dim.at_least(_capacity(target), count):
         long = sort.rows_longer_than(_capacity(target), outer, count)

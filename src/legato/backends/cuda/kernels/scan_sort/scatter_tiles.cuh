@@ -28,7 +28,7 @@ struct Tile {
     u32 key[1];
     io.load_key(line, own - line * io.count(), key);
     const uidx at = line * io.places() + key[0] - begin;
-    return (n < end) & (key[0] < (uidx)io.places()) & (at < size) ? at : -1;
+    return (n < end) & (key[0] < (uidx)io.places()) & (at < size) ? (int)at : -1;
   }
 
   LG_FN typename Io::T update(uidx n) const {
@@ -38,7 +38,19 @@ struct Tile {
   }
 };
 
+// Those of `lanes` whose low BITS are this lane's. Where many values differ, match.any takes longer.
+template <int BITS>
+LG_FN u32 lg_lanes_alike(u32 value, u32 lanes) {
+#pragma unroll
+  for (int bit = 0; bit < BITS; ++bit) {
+    const int set = (int)(value << (31 - bit)) >> 31;
+    lanes &= ~(__ballot_sync(0xffffffff, set) ^ set);
+  }
+  return lanes;
+}
+
 // A team is a warp. Its tile starts as the identity, and updates that share a key are combined in order.
+// Where it has whole lines, so that most lanes have an update, its places have SLOT_BITS bits.
 template <class Io>
 LG_FN void run(const Io io, u32 number, char* smem) {
   typedef typename Io::T T;
@@ -69,7 +81,9 @@ LG_FN void run(const Io io, u32 number, char* smem) {
       const int at = slots[k];
       const u32 waiting = __ballot_sync(0xffffffff, at >= 0);
       if (!waiting) continue;
-      const u32 peers = waiting & (waiting - 1) ? __match_any_sync(0xffffffff, at) : 0;
+      u32 peers = 0;
+      if constexpr (Io::SLOT_BITS != 0) peers = lg_lanes_alike<Io::SLOT_BITS>(at, waiting);
+      else if (waiting & (waiting - 1)) peers = __match_any_sync(0xffffffff, at);
       int turn = at < 0 ? -1 : __popc(peers & ((1u << lane) - 1));
       do {
         if (!turn) totals[at] = Io::combine(totals[at], updates[k]);

@@ -1,5 +1,6 @@
 """Scatters of single elements, and of integers, which need no sort."""
 
+import math
 from collections.abc import Iterator
 
 from legato.backends.cuda.codegen.functors import Io
@@ -36,6 +37,8 @@ _WARP_AHEAD = 16
 _UNPACKED = 4
 # Tiles run side by side, so a key that more than this many compute costs no more time.
 _MAX_REUSE = 4
+# With an update for every so many places, keys cost more than stores, and a tile has whole lines.
+_CROWDED = 4
 # Tiles are made smaller until an SM has this many threads.
 _THREADS_PER_SM = 1024
 _ATOMICS = {"sum": "atomicAdd", "min": "atomicMin", "max": "atomicMax", "set": "atomicMax"}
@@ -98,14 +101,15 @@ def accept(node: Node, target: Target) -> Template:
     return Template("scatter_tiles", (tiles, tiles))
 
 
-def _declare_tiles(
-    io: Io, operand: int, target: Target, team: int, width: int, longest: int
-) -> tuple[Size, int]:
-    """What `Tile` needs of the keys, which are `operand`. Gives a tile's size and its bound."""
+def _tile(size: Size, team: int, width: int, longest: int, target: Target) -> Size:
+    vectors = dim.ceildiv(size, max(target.sm_count * _THREADS_PER_SM // team, 1) * width)
+    return dim.minimum(dim.maximum(vectors, team // _WIDTH), longest // width) * width
+
+
+def _declare_tiles(io: Io, operand: int, team: int, width: int, tile: Size) -> int:
+    """What `Tile` needs of the keys, which are `operand`. Gives a bound on a tile's size."""
     result, keys, step = io.call.result, io.call.operands[operand], team * width
-    vectors = dim.ceildiv(result.size, max(target.sm_count * _THREADS_PER_SM // team, 1) * width)
-    tile = dim.minimum(dim.maximum(vectors, team // _WIDTH), longest // width) * width
-    most = -(-int(min(dim.bounds(tile)[1], longest)) // step) * step
+    most = -(-int(dim.bounds(tile)[1]) // step) * step
     seen = dim.bounds(keys.shape[1] * dim.ceildiv(tile, result.shape[1]))[1]
     ahead = -(-int(min(seen, team * (_WARP_AHEAD if team == 32 else _AHEAD))) // team)
     io.constants(WIDTH=width, MAX_TILE=most, AHEAD=max(ahead, 1))
@@ -113,17 +117,21 @@ def _declare_tiles(
     io.load("load_key", operand, keys.shape)
     io.store((result.size,), widen=False)
     io.store((result.size,), name="store_vector", width=width, widen=False)
-    return tile, most
+    return most
 
 
 def tiles_spec(io: Io, target: Target) -> KernelSpec:
-    result, warps = io.call.result, _WARP_THREADS // 32
+    result, updates, warps = io.call.result, io.call.operands[0], _WARP_THREADS // 32
+    places, longest = result.shape[1], _TILE_BYTES // warps // result.dtype.itemsize
+    tile, width = _tile(result.size, 32, _WIDTH, longest, target), _WIDTH
+    crowded = isinstance(places, int) and 0 < places <= longest
+    crowded = crowded and dim.at_least(_CROWDED * updates.shape[1], places)
+    if crowded:
+        tile, width = dim.maximum(tile // places, 1) * places, math.gcd(int(places), _WIDTH)
     declare_combine(io, dict(io.call.params)["kind"], result.dtype)
-    tile, most = _declare_tiles(
-        io, 1, target, 32, _WIDTH, _TILE_BYTES // warps // result.dtype.itemsize
-    )
-    io.constants(THREADS=_WARP_THREADS)
-    io.load("load_update", 0, io.call.operands[0].shape)
+    most = _declare_tiles(io, 1, 32, width, tile)
+    io.constants(THREADS=_WARP_THREADS, SLOT_BITS=(most - 1).bit_length() * crowded)
+    io.load("load_update", 0, updates.shape)
     blocks, nbytes = dim.ceildiv(result.size, tile * warps), warps * most * result.dtype.itemsize
     return io.spec("scatter_tiles", blocks, _WARP_THREADS, header=_HEADER, shared_bytes=nbytes)
 
@@ -143,7 +151,8 @@ def _set_spec(io: Io, target: Target) -> KernelSpec:
     threads, itemsize = min(max(needed, _THREADS), MAX_THREADS), x.dtype.itemsize
     width = min(VECTOR_BYTES // itemsize, _WIDTH)
     io.line(f"typedef {c_type(x.dtype)} T;")
-    tile, most = _declare_tiles(io, 2, target, threads, width, _TILE_BYTES // max(itemsize, 4))
+    tile = _tile(x.size, threads, width, _TILE_BYTES // max(itemsize, 4), target)
+    most = _declare_tiles(io, 2, threads, width, tile)
     io.constants(THREADS=threads)
     io.load("load", 0, (x.size,), widen=False)
     io.load("load_vector", 0, (x.size,), width, widen=False)

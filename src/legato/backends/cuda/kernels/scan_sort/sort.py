@@ -24,6 +24,11 @@ from legato.ops.shape import views
 BLOCK_LENGTH = 4096
 _POSITION_BITS = 12
 _BITONIC_ITEMS = 8
+# Few rows wait for one warp's instructions. They get fewer items to a thread, down to the first,
+# while a row and an SM have no more threads than the next two.
+_MIN_BITONIC_ITEMS = 2
+_SPREAD_THREADS = 256
+_SPREAD_THREADS_PER_SM = 256
 _MIN_BITONIC_THREADS = 64
 # A tile's threads, and the keys of each. Larger tiles give longer stretches to store, and smaller
 # ones more blocks, which matters until each SM has one.
@@ -121,17 +126,27 @@ def sort_specs(job: Job, target: Target) -> Iterator[KernelSpec]:
     io = Io(job)
     length = io.call.operands[0].shape[1]
     if dict(io.call.params).get("last", True) and not dim.at_least(length, BLOCK_LENGTH + 1):
-        spec = _bitonic_spec(io)
+        spec = _bitonic_spec(io, target)
         spec.conditions.append(BLOCK_LENGTH - length)
         yield spec
     yield _radix_spec(job)
 
 
-def _bitonic_spec(io: Io) -> KernelSpec:
+def _bitonic_items(rows: Size, longest: int, target: Target) -> int:
+    items = _BITONIC_ITEMS
+    while items > _MIN_BITONIC_ITEMS and 2 * longest <= _SPREAD_THREADS * items:
+        if not dim.at_least(target.sm_count * _SPREAD_THREADS_PER_SM * items, 2 * longest * rows):
+            break
+        items //= 2
+    return items
+
+
+def _bitonic_spec(io: Io, target: Target) -> KernelSpec:
     params, (rows, length) = dict(io.call.params), io.call.operands[0].shape
     longest = next_power_of_two(int(min(dim.bounds(length)[1], BLOCK_LENGTH)))
-    threads = max(longest // _BITONIC_ITEMS, _MIN_BITONIC_THREADS)
-    padded, slots = dim.power_of_two(dim.maximum(length, _BITONIC_ITEMS)), threads * _BITONIC_ITEMS
+    items = _bitonic_items(rows, longest, target)
+    threads = max(longest // items, _MIN_BITONIC_THREADS)
+    padded, slots = dim.power_of_two(dim.maximum(length, items)), threads * items
     word_bits = params["bits"] + _POSITION_BITS
     word, size = (
         ("u32", 4)
@@ -142,7 +157,7 @@ def _bitonic_spec(io: Io) -> KernelSpec:
     )
     keys.declare(io, params["dtype"], params["descending"])
     io.line(f"typedef {word} Packed;")
-    io.constants(THREADS=threads, ITEMS=_BITONIC_ITEMS)
+    io.constants(THREADS=threads, ITEMS=items)
     io.sizes(rows=rows, length=length, padded_length=padded, count=io.call.results[0].shape[1])
     io.load("load", 0, (rows, length), widen=False)
     keys.store_results(io, io.call.results[0].shape)
