@@ -24,12 +24,18 @@ _SMALL = 65536
 _TILE = 64
 # An axis shorter than this wastes most of a tile, and is served well enough by the cache.
 _MIN_TILED = 16
+# From so many taps on, the threads of a wide gather each load from a line of their own. That counts
+# from so many elements on.
+_MIN_TAPS = 3
+_MIN_GATHERED = 1 << 20
 
 
 def map_specs(nest: Nest) -> Iterator[KernelSpec]:
     if nest.rows:
         yield from _tiled(_without_short_end(nest))
         width, shifted = preferred_width(nest, nest.rows[-1]), peeled(nest, nest.rows[-1])
+        if _gathers_taps(nest):
+            width, shifted = 1, None
         # The peeled form of a single row is as fast, and serves any length.
         is_single = len(nest.rows) == 1 and isinstance(nest.rows[0].extent, dim.Dim)
         if width > 1 and not (shifted and (is_single or shifted.width > 2 * width)):
@@ -37,6 +43,15 @@ def map_specs(nest: Nest) -> Iterator[KernelSpec]:
         if shifted and not dim.at_least(_SMALL, points(nest.rows)):
             yield _peeled(nest, shifted)
     yield _scalar(nest)
+
+
+def _gathers_taps(nest: Nest) -> bool:
+    """Whether it moves an axis too short to tile out of the last place, as for filters."""
+    steps = [stride(x.position, nest.rows[-1]) for x in nest.loads()]
+    if len(steps) != 1 or not isinstance(step := steps[0], int):
+        return False
+    is_short = _MIN_TAPS <= step < _MIN_TILED and any(dim.same(v.extent, step) for v in nest.rows)
+    return is_short and dim.at_least(points(nest.rows), _MIN_GATHERED)
 
 
 def _wide(nest: Nest, vector: VectorLoop) -> KernelSpec:
