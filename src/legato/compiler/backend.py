@@ -67,6 +67,8 @@ class Template:
     pairs: bool = False
     #: Whether a store functor is worth having where it must also store the result for others.
     keeps_result: bool = False
+    #: Whether a kernel that transposes its rounded result is quicker than a functor that does.
+    keeps_order: bool = False
     #: Whether its only result starts as its first operand, and it changes that buffer directly.
     #: Nothing fuses into either.
     updates: bool = False

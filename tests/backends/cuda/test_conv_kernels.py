@@ -60,7 +60,7 @@ WINDOW = [
     case("conv_transpose1d", (5, 16, 1801), (16, 24, 6), stride=3, padding=2, output_padding=1),
     case("conv2d", (7, 24, 61, 39), (24, 24, 3, 3), padding=1),
     case("conv2d", (9, 16, 120, 41), (32, 16, 3, 5), stride=2, padding=(1, 4), dilation=(1, 2)),
-    case("conv1d", (5, 1, 9000), (72, 1, 10), stride=5),
+    case("conv1d", (5, 1, 9000), (72, 1, 20), stride=5),
 ]
 IN_REGISTERS = [
     case("conv1d", (3, 76, 301), (76, 1, 4), padding=5, dilation=2, groups=76),
@@ -81,6 +81,7 @@ TAPS_LAST = [
 POINTWISE = [
     case("conv1d", (3, 128, 301), (136, 128, 1)),
     case("conv1d", (3, 128, 70), (144, 128, 1)),
+    case("conv1d", (2, 520, 257), (128, 520, 1)),
     case("conv1d", (3, 128, 264), (128, 128, 1)),
 ]
 
@@ -257,6 +258,15 @@ def test_a_transposed_convolution_is_one_kernel_with_its_bias_and_activation():
         assert kernel_names(lambda x: layer(x, w, b), spec, target=target) == [kernel]
 
 
+def test_a_dgrad_whose_stores_would_lie_a_stride_apart_is_transposed_after_it_is_rounded():
+    def layer(x):
+        return nn.conv_transpose2d(lg.moveaxis(x, -1, 1), w, stride=2)
+
+    w, spec = lg.ones((64, 64, 3, 3), lg.float16), lg.Spec((8, 400, 40, 64), lg.float16)
+    dgrad, transpose = lg.jit(layer).compile(spec, target="sm_90").explain().kernels
+    assert "cast" in dgrad.ops and transpose.name == "transpose"
+
+
 @pytest.mark.parametrize("last", [False, True])
 def test_a_pointwise_convolution_is_a_gemm_that_reads_its_input_where_it_lies(last):
     function, shapes = case("conv1d", (8, 256, 1000), (512, 256, 1)).values
@@ -266,8 +276,8 @@ def test_a_pointwise_convolution_is_a_gemm_that_reads_its_input_where_it_lies(la
 
 def gated_depthwise(nn, x, pointwise, depthwise):
     arrays = torch if nn is F else lg
-    y = nn.glu(arrays.moveaxis(nn.conv1d(arrays.moveaxis(x, -1, 1), pointwise), 1, -1), -1)
-    return arrays.moveaxis(nn.conv1d(arrays.moveaxis(y, -1, 1), depthwise, groups=128), 1, -1)
+    y = nn.glu(nn.conv1d(arrays.moveaxis(x, -1, 1), pointwise), 1)
+    return arrays.moveaxis(nn.conv1d(y, depthwise, groups=128), 1, -1)
 
 
 def test_a_gate_between_convolutions_is_the_epilogue_of_the_first(compiled_device):

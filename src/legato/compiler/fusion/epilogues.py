@@ -7,7 +7,7 @@ from legato.compiler.backend import Implementation, Template
 from legato.compiler.fusion.elements import role
 from legato.ir import dim, dtypes
 from legato.ir.graph import Node, Value
-from legato.ops.shape.views import reshape_p, slice_p
+from legato.ops.shape.views import reshape_p, slice_p, transpose_p
 
 # So many ops before a value are looked at.
 _MAX_OPS = 32
@@ -26,8 +26,10 @@ def ends_epilogue(
             return False
         if isinstance(template := implementations.get(node), Template):
             is_paired = template.pairs and dim.same(size, 2 * value.type.size)
-            return is_paired or dim.same(size, value.type.size)
-        if role(node) == "map" or node.op in (reshape_p, slice_p):
+            # The transposes around the halves of a gate cancel. Others would move its stores.
+            is_moved = any(x.node and x.node.op is transpose_p for x in steps)
+            return is_paired or (dim.same(size, value.type.size) and not is_moved)
+        if role(node) == "map" or node.op in (reshape_p, slice_p, transpose_p):
             for operand in node.inputs:
                 found[operand] += 1
                 if found[operand] == uses[operand] and dim.at_least(operand.type.size, size):

@@ -139,7 +139,8 @@ class _Fuser:
             return "" if _can_reduce(node, accesses) else "what reads it runs over other rows"
         rounded = self.rounded_templates(node)
         paired = rounded and all(x.pairs for x in rounded) and _partner(accesses, value)
-        if rounded and not (paired or _is_one_map(accesses, value)):
+        in_order = any(x.keeps_order for x in rounded)
+        if rounded and not (paired or _is_one_map(accesses, value, in_order)):
             return "it rounds a template's wider result"
         repeats = all(x.region.kind == "load" and x.region.reuse > 1 for x in accesses)
         if (
@@ -191,9 +192,7 @@ class _Fuser:
         first = min(accesses, key=lambda access: access.region.position)
         own = {a: depth for a, depth in accesses.items() if a.region is first.region}
         # A template's epilogue can store it, and can also be a map that does so in the same layout.
-        rows = first.region.rows
-        alike = _is_one_map(own, value) and first.covers(value, rows) == rows
-        if self.chains[value].after_template and not alike:
+        if self.chains[value].after_template and not _is_one_map(own, value, in_order=True):
             return None
         later = self.first_use(value, (a for a in accesses if a not in own))
         if min(self.deadline(node), later) <= first.region.position:
@@ -381,10 +380,16 @@ def _partner(places: Collection[Access], value: Value) -> Access | None:
     return None
 
 
-def _is_one_map(accesses: Collection[Access], value: Value) -> bool:
-    """Whether they could be in the epilogue of a template that gives `value`."""
+def _is_one_map(accesses: Collection[Access], value: Value, in_order: bool) -> bool:
+    """Whether they could be in the epilogue of a template that gives `value`.
+
+    With `in_order` they may not transpose it.
+    """
     return len(accesses) == 1 and all(
-        _maps_each_element(x, value, None) and not _overwritten_by(x.region) for x in accesses
+        _maps_each_element(x, value, None)
+        and not _overwritten_by(x.region)
+        and (not in_order or x.covers(value, x.region.rows) == x.region.rows)
+        for x in accesses
     )
 
 

@@ -48,6 +48,10 @@ _MIN_GEMM_CHANNELS = 128
 _MAX_GEMM_POSITIONS = 4096
 # A GEMM for each image can store channels first by vectors. Shorter images would waste its tiles.
 _MIN_GEMM_POSITIONS = 256
+# Up to so many channels, storing odd rows sets the time, and the window kernel does that best.
+_MAX_ODD_CHANNELS = 512
+# Shorter rows would leave too much of its tile unused.
+_MIN_ODD_POSITIONS = 96
 # Transposing fewer weights takes less time than a launch.
 _MIN_LARGE_FILTERS = 1 << 15
 #: Up to so many taps, the kernel of a wgrad can store them last. That leaves part of a tile unused.
@@ -115,13 +119,17 @@ def _has_whole_vectors(x: Array) -> bool:
 
 def _pointwise(x: Array, w: Array, *, across: bool, tf32: bool) -> Array:
     flat, outputs = _flat(x), w.shape[0]
-    if not _suits_gemm(flat):
+    is_odd = across and not _has_whole_vectors(flat)
+    is_long = not dim.at_least(_MIN_GEMM_POSITIONS - 1, flat.shape[1])
+    flat = stored(flat) if is_odd and _suits_gemm(flat) else flat
+    fills_window = not dim.at_least(_MIN_ODD_POSITIONS - 1, flat.shape[1])
+    if not _suits_gemm(flat) or (is_odd and fills_window and int(x.shape[-1]) <= _MAX_ODD_CHANNELS):
         y = _padded(conv_fprop_p, flat, _flat(w), tf32=tf32, **POINTWISE)
-        return y.reshape(*x.shape[:-1], outputs)
-    matrix, in_place = w.reshape(outputs, x.shape[-1]).mT, _has_whole_vectors(flat)
-    if across and (in_place or not dim.at_least(_MIN_GEMM_POSITIONS - 1, flat.shape[1])):
-        matrix = broadcast_to(matrix, (x.shape[0], *matrix.shape))
-    y = bmm(stored(flat) if across and not in_place else flat, matrix, dtypes.float32)
+    else:
+        matrix = w.reshape(outputs, x.shape[-1]).mT
+        if across and (is_long or not is_odd):
+            matrix = broadcast_to(matrix, (x.shape[0], *matrix.shape))
+        y = bmm(flat, matrix, dtypes.float32)
     return y.reshape(*x.shape[:-1], outputs)
 
 

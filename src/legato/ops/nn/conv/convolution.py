@@ -98,7 +98,7 @@ def conv2d(
     implicit GEMMs. Other dtypes, sm_75 and the CPU store the im2col buffer. float32 is rounded to
     TF32 only under `matmul_precision("tf32")`, and never for the weight's gradient. Groups of fewer
     than 8 output channels, as in a depthwise convolution, have a direct kernel on every GPU, with
-    up to two spatial axes.
+    up to two spatial axes. So have short filters over up to 3 input channels.
     """
     return _conv(2, input, weight, bias, stride, padding, dilation, groups)
 

@@ -20,8 +20,9 @@ _MAX_ACCUMULATORS = 32
 _MAX_INPUTS = 64
 # A thread that holds up to so many floats leaves registers for one more block on an SM.
 _LIGHT_FLOATS = 80
-# With more taps, staging the inputs in shared memory costs less than loading them again.
+# With more taps, or more loads of each input, staging those in shared memory costs less.
 _MAX_TAPS = 16
+_MAX_RELOADS = 4
 # A block reads this much of a position. Less leaves it more runs, which share their inputs.
 _LINE_BYTES = 128
 _MAX_DENSE_LANES = 64
@@ -100,6 +101,10 @@ def choose(conv: Geometry, target: Target) -> Tiling | None:
         for run in range(grain, _MAX_ACCUMULATORS // width + 1, grain)
     ]
     tilings = [x for x in tilings if x.inputs <= _MAX_INPUTS and x.shared_bytes <= MAX_STATIC_SMEM]
+
+    spread = 1 if conv.transposed else math.prod(x.stride for x in conv.axes)
+    if all(x.inputs > _MAX_RELOADS * x.run * width * spread for x in tilings):
+        return None
 
     def cost(tiling: Tiling) -> float:
         """The loads and products of a row, or of one run while blocks are too few."""

@@ -18,7 +18,8 @@ _MIN_BLOCKS = 4
 # Up to these sizes, FMA keeps up with the stores.
 _MAX_CHANNELS = 3
 _MAX_K = 32
-# With more output channels, fp16 and bf16 repay an im2col buffer for the tensor cores.
+# With a longer K and more output channels, fp16 and bf16 repay an im2col buffer for tensor cores.
+_MAX_HALF_K = 16
 _MAX_HALF_OUT_CHANNELS = 64
 # The most threads that share a position, if the result lies across and if not. More would load
 # its inputs less often, and store shorter lines of positions.
@@ -35,7 +36,7 @@ def accept(node: Node, target: Target) -> Template | str:
     if conv.out_channels % _EDGE:
         return f"needs a multiple of {_EDGE} output channels"
     has_tensor_cores = dtypes.is_half(conv.dtype) and target.has_cp_async
-    if has_tensor_cores and conv.out_channels > _MAX_HALF_OUT_CHANNELS:
+    if has_tensor_cores and k > _MAX_HALF_K and conv.out_channels > _MAX_HALF_OUT_CHANNELS:
         return "is slower for so many output channels"
     sharers = -(-conv.out_channels // (_EDGE * min(_ABREAST.values())))
     return Template(NAME, reuse=(conv.taps * sharers, _THREADS))

@@ -69,6 +69,13 @@ class Geometry(NamedTuple):
         return math.prod(axis.stride for axis in self.axes) if self.transposed else 1
 
     @property
+    def has_like_phases(self) -> bool:
+        """Whether it has one axis, whose phases have as many taps, and those side by side."""
+        *others, axis = self.axes
+        is_line = all(other is UNIT_AXIS for other in others)
+        return is_line and axis.dilation == 1 and axis.taps % axis.stride == 0
+
+    @property
     def rows(self) -> Size:
         """The positions of a phase of the result, over the batch."""
         counts = (dim.ceildiv(a.positions, a.stride if self.transposed else 1) for a in self.axes)

@@ -269,9 +269,16 @@ struct Columns {
   static LG_FN void stage_taps_last(const ConvEpilogue<Io>& epilogue, const f32 (&acc)[Io::N / 2]) {
     const int row = threadIdx.x / 128 * 64 + lg_my_row();
     lg_cp_async_wait<typename Io::Mma, 0>();
+    constexpr int WIDTH = gcd(TAPS, 4);
 #pragma unroll
-    for (int i = 0; i < USED / 2; ++i)
-      epilogue.staged_row(row + i / 2 % 2 * 8)[(i / 4 / TAPS * 8 + lg_my_column() + i % 2) * TAPS + i / 4 % TAPS] = acc[i];
+    for (int n = 0; n < USED / 8; n += WIDTH)
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        Pack<f32, WIDTH> taps;
+#pragma unroll
+        for (int e = 0; e < WIDTH; ++e) taps.at[e] = acc[4 * (n + e) + i];
+        lg_store(epilogue.staged_row(row + i / 2 * 8) + (n / TAPS * 8 + lg_my_column() + i % 2) * TAPS + n % TAPS, taps);
+      }
   }
 };
 

@@ -27,6 +27,8 @@ NAMES: dict[Op, str] = {
 
 # A strided dgrad with fewer output channels fills a tile better with its phases side by side.
 _MIN_PHASE_CHANNELS = 16
+# With this K for each phase, a dgrad's MMAs hide stores that are not side by side.
+_MIN_K_TO_SCATTER = 450
 # From this K on, BF16x6 has less error than FMA, whose error grows with K.
 _MIN_BF16X6_K = 64
 # A smaller matmul is bound by latency, and a narrower one by memory.
@@ -45,7 +47,10 @@ def accept(node: Node, target: Target) -> Template | str:
         return "is slower for a depthwise convolution"
     if conv.phases > 1 and conv.out_channels < _MIN_PHASE_CHANNELS:
         return "is slower for a strided dgrad to few channels"
-    return Template(NAMES[node.op], reuse=(1, 1), copied=(0, 1))
+    # Unless a tile has all the phases, its stores with channels first would lie a stride apart.
+    scatters = conv.transposed and conv.axes[-1].stride > 1 and not conv.has_like_phases
+    keeps_order = scatters and conv.taps * conv.channels < _MIN_K_TO_SCATTER * conv.phases
+    return Template(NAMES[node.op], reuse=(1, 1), copied=(0, 1), keeps_order=keeps_order)
 
 
 def beats_library(matmul: Node, target: Target) -> bool:

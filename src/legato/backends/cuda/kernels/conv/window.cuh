@@ -13,7 +13,7 @@
 //
 // The kernel is persistent and warp-specialised. A block has two TEAMS that work apart, so that one's epilogue
 // overlaps another's MMAs. In a team, one warp loads windows and one filters, each into a ring, and two
-// warpgroups multiply SLABS times 64 rows each by N output channels. The last warpgroup has the producers.
+// warpgroups multiply 64 rows of each of SLABS by N output channels. The last warpgroup has the producers.
 // RESIDENT filters fill their ring once, and serve all the tiles of a team.
 //
 // Requires: sm_90a, fp16 or bf16, and with several groups a multiple of 16 channels in each.
@@ -24,7 +24,7 @@
 
 namespace lg::conv_window {
 
-constexpr int TEAMS = 2, CONSUMERS = 2, ATOM = 64;
+constexpr int TEAMS = 2, CONSUMERS = 2, ATOM = 64, SLAB = 64 * CONSUMERS, TEAM_THREADS = 128 * CONSUMERS;
 
 // The windows of a tile along one axis. The taps of each are APART, and shift it by SHIFT places.
 template <int TAPS, int STRIDE, int DILATION, int BEFORE, bool TRANSPOSED>
@@ -99,24 +99,38 @@ struct Ring {
   }
 };
 
-// Stores a warpgroup's accumulators, a slab's SLICE columns at a time. They pass through `staging`, so that
-// a thread has neighbouring elements: of a row of its own warp, or of a column if the result lies across.
+// Calls put(row, column, pair) for a thread's accumulators of a pass, which is a slab's SLICE columns. The places count
+// from the thread's first. The loop of passes stays rolled, as an epilogue may be long, but registers need constant indices.
+template <class Io, class Put>
+LG_FN void each_pair(const f32 (&acc)[Io::SLABS][Io::N / 2], int pass, Put put) {
+  constexpr int SLICES = Io::N / Io::SLICE;
+#pragma unroll
+  for (int known = 0; known < Io::SLABS * SLICES; ++known)
+    if (known == pass) {
+#pragma unroll
+      for (int i = 0; i < Io::SLICE / 2; i += 2) put(i / 2 % 2 * 8, i / 4 * 8, &acc[known / SLICES][known % SLICES * Io::SLICE / 2 + i]);
+    }
+}
+
+// Stores a team's accumulators, a slab's SLICE columns at a time. They pass through `staging`, so that a
+// thread has neighbouring elements: of a row of its own warp, or of a column if the result lies across.
 template <class Io>
-LG_FN void store(const Io& io, const Work<Io>& work, const f32 (&acc)[Io::SLABS][Io::N / 2], f32* staging, int warpgroup) {
+LG_FN void store(const Io& io, const Work<Io>& work, const f32 (&acc)[Io::SLABS][Io::N / 2], f32* staging) {
   typedef typename Io::Out0 Out;
   constexpr bool ACROSS = Io::ACROSS;
   constexpr int SLICE = Io::SLICE, SLICES = Io::N / SLICE, WIDTH = Out::WIDTH, ITEMS = SLICE / 2 / WIDTH, MEMBERS = Io::MEMBERS;
-  constexpr int VECS = (ACROSS ? 64 * MEMBERS : SLICE) / WIDTH, PITCH = ACROSS ? 68 : SLICE + 4, CHANNELS = Work<Io>::CHANNELS;
+  constexpr int VECS = (ACROSS ? SLAB * MEMBERS : SLICE) / WIDTH, PITCH = ACROSS ? SLAB + 4 : SLICE + 4, CHANNELS = Work<Io>::CHANNELS;
   constexpr int BATCH = ITEMS <= 8 ? ITEMS : ITEMS % 5 ? ITEMS / 2 : 5;
-  // Whether a thread's items have one place in their lines, which are APART. Across, a batch is then stored whole or not at all.
-  constexpr int SHARERS = ACROSS ? 128 : 32, APART = SHARERS % VECS ? 0 : SHARERS / VECS;
+  // If a thread's items have one place in their lines, those are APART. Across, a batch is then stored whole or not at all.
+  constexpr int SHARERS = ACROSS ? TEAM_THREADS : 32, APART = SHARERS % VECS ? 0 : SHARERS / VECS;
   constexpr bool TOGETHER = ACROSS && APART && Io::OUT_CHANNELS % (BATCH * (APART ? APART : 1)) == 0;
-  const u32 thread = ACROSS ? threadIdx.x % 128 : threadIdx.x / 32 % 4 * ITEMS * 32 + threadIdx.x % 32;
+  const u32 thread = ACROSS ? threadIdx.x % TEAM_THREADS : threadIdx.x % TEAM_THREADS / 32 * ITEMS * 32 + threadIdx.x % 32;
+  const u32 my_row = threadIdx.x / 128 % CONSUMERS * 64 + lg_my_row();
   const auto barrier = [&] {
-    if (ACROSS) lg_named_barrier<128>(1 + threadIdx.x / 128);
+    if (ACROSS) lg_named_barrier<TEAM_THREADS>(1 + threadIdx.x / TEAM_THREADS);
     else __syncwarp();
   };
-  const u32 mine = lg_shared_address((char*)staging, 4 * (ACROSS ? lg_my_column() * PITCH + lg_my_row() : lg_my_row() * PITCH + lg_my_column()));
+  const u32 mine = lg_shared_address((char*)staging, 4 * (ACROSS ? lg_my_column() * PITCH + my_row : my_row * PITCH + lg_my_column()));
   const idx right = (work.group + 1) * Io::OUT_CHANNELS;
 
 #pragma unroll 1
@@ -129,7 +143,7 @@ LG_FN void store(const Io& io, const Work<Io>& work, const f32 (&acc)[Io::SLABS]
     const auto locate = [&](int i) -> Item {
       const u32 at = thread + i * SHARERS, line = APART ? thread / VECS + i * APART : at / VECS;
       const u32 along = (APART ? threadIdx.x : at) % VECS * WIDTH, column = pass % SLICES * SLICE + along;
-      const u32 row = (warpgroup * Io::SLABS + pass / SLICES) * 64 + (ACROSS ? along / MEMBERS : line);
+      const u32 row = pass / SLICES * SLAB + (ACROSS ? along / MEMBERS : line);
       const u32 h = Io::PLANE ? row / Io::PITCH : 0, w = row - h * Io::PITCH;
       const int member = MEMBERS == 1 ? 0 : ACROSS ? along % MEMBERS : column / CHANNELS;
       const uidx y = (work.down.cell + h) * Work<Io>::Down::PHASES + work.down.phase;
@@ -156,21 +170,13 @@ LG_FN void store(const Io& io, const Work<Io>& work, const f32 (&acc)[Io::SLABS]
     };
     fetch(0);
     barrier();
-    // The loop of passes stays rolled, as an epilogue may be long. Registers need constant indices.
-#pragma unroll
-    for (int known = 0; known < Io::SLABS * SLICES; ++known)
-      if (known == pass) {
-#pragma unroll
-        for (int i = 0; i < SLICE / 2; i += 2) {
-          const f32* const pair = &acc[known / SLICES][known % SLICES * SLICE / 2 + i];
-          const int row = i / 2 % 2 * 8, column = i / 4 * 8;
-          if (ACROSS)
-            asm volatile("st.shared.f32 [%0], %1; st.shared.f32 [%0+%3], %2;" ::"r"(mine + 4 * (column * PITCH + row)), "f"(pair[0]),
-                         "f"(pair[1]), "n"(4 * PITCH) : "memory");
-          else
-            asm volatile("st.shared.v2.f32 [%0], {%1,%2};" ::"r"(mine + 4 * (row * PITCH + column)), "f"(pair[0]), "f"(pair[1]) : "memory");
-        }
-      }
+    each_pair<Io>(acc, pass, [&](int row, int column, const f32* pair) {
+      if (ACROSS)
+        asm volatile("st.shared.f32 [%0], %1; st.shared.f32 [%0+%3], %2;" ::"r"(mine + 4 * (column * PITCH + row)), "f"(pair[0]),
+                     "f"(pair[1]), "n"(4 * PITCH) : "memory");
+      else
+        asm volatile("st.shared.v2.f32 [%0], {%1,%2};" ::"r"(mine + 4 * (row * PITCH + column)), "f"(pair[0]), "f"(pair[1]) : "memory");
+    });
     barrier();
 #pragma unroll(BATCH == 8 ? 2 : 1)
     for (int base = 0; base < ITEMS; base += BATCH) {
@@ -217,7 +223,7 @@ LG_FN void run(const Io io, u32 block, char* smem) {
   smem += team * TEAM_BYTES;
   Ring<Io::WINDOW_STAGES> windows{barriers};
   Ring<Io::STAGES> filters{barriers[2 * Io::WINDOW_STAGES]};
-  if (!produces && threadIdx.x % (128 * CONSUMERS) == 0) windows.init(), filters.init(), lg_mbarrier_init_fence();
+  if (!produces && threadIdx.x % TEAM_THREADS == 0) windows.init(), filters.init(), lg_mbarrier_init_fence();
   __syncthreads();
 
   if (produces) {
@@ -285,7 +291,7 @@ LG_FN void run(const Io io, u32 block, char* smem) {
 #pragma unroll 1
         for (int chunk = 0; chunk < (rest ? REST > 0 : Io::CHANNELS / ATOM); ++chunk)
           work.each_window([&](int first0, int first1) {
-            const Tile<Mma, 64> window{smem, (int)windows.at.stage * WINDOW_BYTES + warpgroup * Io::SLABS * 64 * 128};
+            const Tile<Mma, 64> window{smem, (int)windows.at.stage * WINDOW_BYTES + warpgroup * 64 * 128};
             windows.full[windows.at.stage].wait(windows.at.parity);
             Job::each_tap(first0, first1, [&](int, int, int row) {
               const Tile<Mma, N> filter{smem, FILTERS + (int)filters.at.stage * FILTER_BYTES};
@@ -293,8 +299,8 @@ LG_FN void run(const Io io, u32 block, char* smem) {
               lg_wgmma_fence<Mma>();
 #pragma unroll
               for (int slab = 0; slab < Io::SLABS; ++slab)
-                if (rest) lg_mma_ABt<REST>(acc[slab], window.from_row(row + 64 * slab), filter, true);
-                else lg_mma_ABt<ATOM>(acc[slab], window.from_row(row + 64 * slab), filter, true);
+                if (rest) lg_mma_ABt<REST>(acc[slab], window.from_row(row + SLAB * slab), filter, true);
+                else lg_mma_ABt<ATOM>(acc[slab], window.from_row(row + SLAB * slab), filter, true);
               lg_wgmma_commit<Mma>();
               lg_wgmma_wait<Mma, 1>();
               release();
@@ -306,7 +312,7 @@ LG_FN void run(const Io io, u32 block, char* smem) {
 #pragma unroll
       for (auto& slab : acc) lg_fence_regs(slab);
       release();
-      store(io, work, acc, (f32*)(smem + STAGING + warpgroup * Io::STAGING_BYTES), warpgroup);
+      store(io, work, acc, (f32*)(smem + STAGING));
     }
   }
 }

@@ -196,11 +196,9 @@ class Tiling:
 
 
 def choose(conv: Geometry, target: Target, across: bool) -> Tiling | None:
-    down, axis = conv.axes
-    alike = down is UNIT_AXIS and axis.dilation == 1 and axis.taps % axis.stride == 0
     tilings = (
         Tiling(conv, target, across, *shape, members)
-        for members in dict.fromkeys([1, conv.phases if alike else 1])
+        for members in dict.fromkeys([1, conv.phases if conv.has_like_phases else 1])
         for shape in _SHAPES
     )
     return min(
