@@ -8,6 +8,7 @@ from legato.backends.cuda.kernels.attention import flash, operands
 from legato.backends.cuda.kernels.common import tiles
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import Template
+from legato.compiler.fusion.strided import has_aligned_rows
 from legato.compiler.fusion.tasks import Job
 from legato.ir import dim, dtypes
 from legato.ir.graph import Node, TensorType
@@ -17,8 +18,8 @@ _WARPS = 8
 _MAX_ROWS = 24
 # The queries and the result are in registers, which hold this many rows times channels.
 _MAX_HELD = 24 * 1280
-# Tiles in flight are one fewer than the stages.
-_STAGES = range(6, 1, -1)
+# Two stages suffice, or four if the keys are the values. More keep more tiles in flight.
+_STAGES = range(8, 1, -1)
 # Clusters of two blocks can fill a device, but clusters of four only this fraction of its SMs.
 _FILLED_BY_FOURS = 0.85
 
@@ -35,7 +36,7 @@ def _padded(rows: int) -> int:
 def _shared_bytes(rows: int, head_dim: int, stages: int, same: bool) -> int:
     stage = 2 * _TILE * head_dim * (1 if same else 2)
     exchange = _padded(rows) * (4 * _WARPS * _TILE + 2 * _TILE + 4)
-    return max(stages * stage + exchange, 4 * _padded(rows) * (head_dim + 4))
+    return max(stages * (stage + 8) + 2 * exchange, 4 * _padded(rows) * (head_dim + 4))
 
 
 def accept(node: Node, target: Target) -> Template | str:
@@ -51,6 +52,8 @@ def accept(node: Node, target: Target) -> Template | str:
         return f"has no registers for {rows} queries of that size"
     if _shared_bytes(rows, head_dim, _STAGES[-1], same=False) > target.smem_per_block:
         return "has no tile that fits the shared memory"
+    if not all(map(has_aligned_rows, node.inputs[1:])):
+        return "needs keys and values with no axis reversed"
     return Template("wide_attention", reuse=(4, 1, 1), copied=(1, 2))
 
 
@@ -75,8 +78,8 @@ def _spec(io: Io, target: Target, kv_splits: int) -> KernelSpec:
     io.constants(ROWS=rows, HEAD_DIM=head_dim, KV_SPLITS=kv_splits, STAGES=stages, SAME=same)
     io.constants(INVARIANT=io.is_invariant(1) and io.is_invariant(2))
     io.load("load_q", 0, shape, 2, widen=False)
-    io.address("k", 1, row_axis=2)
-    io.address("v", 2, row_axis=2)
+    io.tensor_map("copy_k", 1, (_TILE, 64))
+    io.tensor_map("copy_v", 2, (_TILE, 64))
     tiles.output(io, 0, shape, 4)
     return tiles.spec(
         io,
