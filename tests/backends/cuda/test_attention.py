@@ -158,6 +158,10 @@ DECODE_CASES = [
     Case(1, 20_000, heads=(4, 1), lengths=(20_000, 9)),
     Case(4, 700, 33, heads=(4, 2), causal=True, lengths=(2, 650), dynamic=True),
     Case(3, 9000, 80, 24, heads=(2, 1), dtype=lg.float32, causal=True, lengths=(0, 8000)),
+    Case(1, 1500, heads=(3, 3), lengths=(1500, 77)),
+    Case(1, 100, 32, heads=(400, 400), lengths=(100, 33)),
+    Case(1, 13_000, 80, heads=(7, 7)),
+    Case(2, 700, 256, heads=(8, 2), lengths=(700, 130)),
     Case(1, 500, 320, 512, mask="keys"),
     Case(7, 30_000, 128, heads=(8, 1), causal=True, lengths=(30_000, 700)),
 ]

@@ -116,7 +116,7 @@ DECODING = normal(1, 16, 1, 64, dtype=np.float16), normal(1, 16, 6000, 64, dtype
 
 
 def decode_step(q, k):
-    return lg.nn.attention(q, k, k)
+    return lg.nn.attention(q, k, k, kv_length=5000)
 
 
 @pytest.mark.parametrize(("sm_count", "splits"), [(132, 8), (32, 4), (24, 2), (8, 1)])

@@ -1,6 +1,7 @@
 """When Flash-Decoding serves an attention, on tensor cores or by FMA, and with what launch."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from legato.backends.cuda.codegen.functors import Io
@@ -20,16 +21,30 @@ from legato.ir.graph import Node
 _MAX_ROWS = 16
 # Where it has none, each few rows read the keys again, so beyond this the definition's GEMMs win.
 _MAX_QUERIES = 4
-# A thread's registers for the queries, keys, values and results on tensor cores.
-_MAX_HELD = 176
-# By FMA: the rows of a block, the channels of a thread, and the keys that it has in flight.
-_FMA_ROWS, _FMA_WIDTH, _AHEAD = 4, 16, 4
-# The warps of a block, at most and at least, and those that an SM has registers for.
-_WARPS, _MIN_WARPS, _WARPS_PER_SM = 8, 2, 12
+# A thread's registers for the queries, keys, values and results on tensor cores: at most, and at
+# most where an SM is to hold `_WARPS_PER_SM`.
+_MAX_HELD, _USUALLY_HELD = 224, 176
+# By FMA: the rows of a block, the channels of a thread, and the keys that it has in flight, as a
+# rule and at most.
+_FMA_ROWS, _FMA_WIDTH, _AHEAD, _MAX_AHEAD = 4, 16, 4, 8
+# The warps of a block as a rule, and those that an SM has registers for.
+_WARPS, _WARPS_PER_SM = 8, 12
 # Keys are split only while the launch has no more blocks than this for each SM.
 _BLOCKS_PER_SM = 2
 # Clusters can fill this share of the SMs with a block each. So many also saturate the memory.
 _FILLED = 0.8
+# Up to so many bytes of keys and values for each SM, latency is all that counts. FMA has less of
+# it, and gains nothing from a cluster until it takes so many steps.
+_FEW_BYTES, _MIN_FMA_STEPS = 64 << 10, 5
+# From so many for each SM, it pays to load the SMs evenly even though that takes a second kernel.
+_MANY_BYTES = 384 << 10
+# So large a share of the SMs' slots is as good as all.
+_EVEN = 0.9
+# A long launch with these numbers of blocks for each SM is spread evenly. That takes shared memory
+# from the L1 cache, which holds the loads in flight.
+_SPREAD = range(1, 6)
+# Up to so many keys, a block of one warp saves more in merging than it loses in the last wave.
+_FEW_KEYS = 512
 
 
 class _Layout(NamedTuple):
@@ -39,23 +54,62 @@ class _Layout(NamedTuple):
     rows: int
     #: What a warp takes in one step.
     keys: int
+    warps_per_sm: int
     constants: dict[str, int]
 
 
+class _Launch(NamedTuple):
+    layout: _Layout
+    warps: int
+    kv_splits: int = 1
+    conditions: Sequence[Size] = ()
+
+
+def _most_rows(call: Call) -> int:
+    return max(int(min(dim.bounds(call.rows)[1], 1e9)), 1)
+
+
+def _by_fma(call: Call, ahead: int) -> _Layout:
+    padded, vector = next_power_of_two(max(call.head_dims)), tiles.vector_length(call.x.q.dtype)
+    rows = min(_most_rows(call), _FMA_ROWS)
+    # Several rows share the cost of adding across threads less, so each thread takes more.
+    width = max(vector if rows == 1 else 8, padded // 32)
+    lanes, ahead = max(padded // width, 1), ahead if width <= 8 else ahead // 2
+    constants = {"LANES": lanes, "WIDTH": width, "AHEAD": ahead}
+    return _Layout(False, rows, 32 // lanes * ahead, _WARPS_PER_SM, constants)
+
+
 def _layout(call: Call, target: Target) -> _Layout:
-    (head_dim, value_dim), rows = call.head_dims, max(int(min(dim.bounds(call.rows)[1], 1e9)), 1)
+    (head_dim, value_dim), rows = call.head_dims, _most_rows(call)
     of_keys, of_values = -(-head_dim // 32) * 8, -(-value_dim // 64) * 16
     held = of_keys + of_values + -(-rows // 8) * (of_keys // 2 + of_values)
     has_mma = target.has_cp_async and dtypes.is_half(call.x.q.dtype)
-    if has_mma and rows <= _MAX_ROWS and held <= _MAX_HELD:
-        sixteens = 2 if of_keys + of_values <= 32 else 1
-        return _Layout(True, rows, 16 * sixteens, {"SIXTEENS": sixteens})
-    padded, vector = next_power_of_two(max(call.head_dims)), tiles.vector_length(call.x.q.dtype)
-    # Several rows share the cost of adding across threads less, so each thread takes more.
-    width = max(vector if rows == 1 else 8, padded // 32)
-    lanes, ahead = max(padded // width, 1), _AHEAD if width <= 8 else _AHEAD // 2
-    constants = {"LANES": lanes, "WIDTH": width, "AHEAD": ahead}
-    return _Layout(False, min(rows, _FMA_ROWS), 32 // lanes * ahead, constants)
+    if not has_mma or rows > _MAX_ROWS or held > _MAX_HELD:
+        return _by_fma(call, _MAX_AHEAD if rows == 1 else _AHEAD)
+    sixteens = 2 if of_keys + of_values <= 32 else 1
+    warps = _WARPS_PER_SM if held <= _USUALLY_HELD else _WARPS
+    return _Layout(True, rows, 16 * sixteens, warps, {"SIXTEENS": sixteens})
+
+
+def _bytes(call: Call, layout: _Layout) -> Size:
+    """What all the blocks read, if every key is live."""
+    row_bytes = sum(call.head_dims) * call.x.q.dtype.itemsize
+    read: Size = _blocks(call, layout) * call.x.keys * row_bytes
+    return read
+
+
+def _is_long(call: Call, layout: _Layout, target: Target) -> bool:
+    """Whether it is known to read so much that only the memory's bandwidth counts."""
+    read, blocks = _bytes(call, layout), _blocks(call, layout)
+    is_known = isinstance(blocks, int) and call.x.kv_length is None and not call.params["window"]
+    return is_known and dim.at_least(read, _MANY_BYTES * target.sm_count)
+
+
+def _even_parts(blocks: int, target: Target) -> int:
+    """The parts of the keys with which every SM has nearly the same few blocks."""
+    slots = [each * target.sm_count for each in (1, 2, 3)]
+    fullest = max(slots, key=lambda n: min(n // blocks * blocks / n, _EVEN))
+    return max(fullest // blocks, 1)
 
 
 def _blocks(call: Call, layout: _Layout) -> Size:
@@ -77,44 +131,69 @@ def accept(node: Node, target: Target) -> Template | Decomposition | str:
         by_fma = _MAX_ROWS if call.x.q.dtype == dtypes.float32 else 2
         if estimate(call.rows) > by_fma and not flash.unsupported(call, target):
             return "leaves so many rows to FlashAttention"
-    blocks, capacity = _blocks(call, layout), target.sm_count
-    if split := split_kv.across_the_gpu(node, blocks, capacity, _WARPS * layout.keys, target):
+    blocks, min_keys = _blocks(call, layout), _WARPS * layout.keys
+    if "parts" not in node.params and _is_long(call, layout, target):
+        if (parts := _even_parts(int(blocks), target)) > 1:
+            return split_kv.in_parts(node, parts)
+    elif split := split_kv.across_the_gpu(node, blocks, target.sm_count, min_keys, target):
         return split
     again = -(-estimate(call.rows) // layout.rows)
     return Template("decode_attention", call.reuse((32, again, again)))
 
 
-def _warps(blocks: int, kv_splits: int, target: Target) -> int:
+def _warps(layout: _Layout, blocks: int, sms: float, most: int = _WARPS) -> int:
     """As many as let all the blocks run at once. A last wave of a few would read slowly."""
-    each = -(-blocks // int(target.sm_count * (_FILLED if kv_splits > 1 else 1) or 1))
-    if each > _WARPS_PER_SM // _MIN_WARPS:
-        return _WARPS // 2
-    return min(_WARPS_PER_SM // max(each, 1), _WARPS)
+    warps = layout.warps_per_sm // max(math.ceil(blocks / sms), 1)
+    return min(warps, most) if warps > 1 else _WARPS // 2
 
 
-def _launches(call: Call, layout: _Layout, target: Target) -> list[tuple[int, int, list[Size]]]:
-    """The warps of a block, the blocks of a cluster, and when those apply."""
+def _quickest(call: Call, target: Target) -> Iterator[_Launch]:
+    """For a single row over few keys."""
+    layout, room = _by_fma(call, _AHEAD), _BLOCKS_PER_SM * target.sm_count
     blocks, steps = _blocks(call, layout), dim.ceildiv(call.x.keys, _WARPS * layout.keys)
-    if "parts" in call.params:
-        return [(_WARPS, 1, [])]
-    if isinstance(blocks, int) and blocks >= _FILLED * target.sm_count:
+    few = [_FEW_BYTES * target.sm_count - _bytes(call, layout), target.sm_count - blocks]
+    for splits, conditions in split_kv.cluster_splits(blocks, room, steps, target):
+        if splits == 1:
+            # Tensor cores win if several steps are sure to be live.
+            one_step = [1 - steps] if call.x.kv_length is None else []
+            yield _Launch(layout, _WARPS, 1, [*few, *one_step])
+            continue
+        # If a few more would be all the keys, one step beats two.
+        ahead = -(-estimate(call.x.keys) * _AHEAD // (splits * _WARPS * layout.keys))
+        longer = _by_fma(call, ahead) if _AHEAD < ahead <= _MAX_AHEAD else layout
+        yield _Launch(longer, _WARPS, splits, [*few, *conditions, steps - _MIN_FMA_STEPS])
+
+
+def _launches(call: Call, target: Target) -> Iterator[_Launch]:
+    """In order of preference."""
+    layout, sms = _layout(call, target), target.sm_count
+    blocks, steps = _blocks(call, layout), dim.ceildiv(call.x.keys, _WARPS * layout.keys)
+    if "parts" in call.params or _is_long(call, layout, target):
+        # With heads such as 80 a warp has less in flight, and a single row leaves room for more.
+        is_light = layout.on_tensor_cores and layout.rows == 1 and call.head_dims[0] % 64
+        count, most = estimate(blocks) * call.params.get("parts", 1), _WARPS_PER_SM
+        yield _Launch(layout, _warps(layout, count, sms, most if is_light else _WARPS))
+        return
+    if layout.rows == 1 and max(call.head_dims) <= flash.MAX_HEAD:
+        yield from _quickest(call, target)
+    if layout.on_tensor_cores:
+        crowded = blocks - layout.warps_per_sm // 2 * sms
+        yield _Launch(layout, 1, 1, [crowded, _FEW_KEYS - call.x.keys])
+    if isinstance(blocks, int) and blocks >= _FILLED * sms:
         steps = 1
-    launches = []
-    for splits, conditions in split_kv.cluster_splits(
-        blocks, _BLOCKS_PER_SM * target.sm_count, steps, target
-    ):
-        # A dynamic batch may be small, or be split because it is.
-        count = min(
-            estimate(blocks) * splits, _BLOCKS_PER_SM * target.sm_count if splits > 1 else 2**31
-        )
-        launches.append((_warps(count, splits, target), splits, conditions))
-    return launches
+    for splits, conditions in split_kv.cluster_splits(blocks, _BLOCKS_PER_SM * sms, steps, target):
+        if splits == 1:
+            yield _Launch(layout, _warps(layout, estimate(blocks), sms))
+            continue
+        # A dynamic batch is split only when it is small.
+        count = min(estimate(blocks) * splits, _BLOCKS_PER_SM * sms)
+        yield _Launch(layout, _warps(layout, count, _FILLED * sms), splits, conditions)
 
 
 def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
     call = Call.of(Io(job))
-    layout, parts = _layout(call, target), call.params.get("parts", 1)
-    for warps, kv_splits, conditions in _launches(call, layout, target):
+    parts = call.params.get("parts", 1)
+    for layout, warps, kv_splits, conditions in _launches(call, target):
         io = Io(job)
         operands.declare(io)
         io.constants(ON_TENSOR_CORES=layout.on_tensor_cores, ROWS=layout.rows, **layout.constants)
@@ -125,13 +204,16 @@ def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
         for number in range(len(io.call.results)):
             io.output(number, shape[:3] if number else shape)
         merged = dim.ceildiv(layout.rows, kv_splits) * kv_splits * (kv_splits > 1)
+        blocks = _blocks(call, layout) * parts
+        shared_bytes = int(warps * layout.rows + merged) * (2 + call.head_dims[1]) * 4
+        shares = _SPREAD if _is_long(call, layout, target) else ()
         spec = io.spec(
             "decode_attention",
-            _blocks(call, layout) * kv_splits * parts,
+            blocks * kv_splits,
             32 * warps,
             header="attention/flash_decode.cuh",
             cluster=kv_splits,
-            shared_bytes=int(warps * layout.rows + merged) * (2 + call.head_dims[1]) * 4,
+            shared_bytes=split_kv.spread(shared_bytes, blocks, kv_splits, shares, target),
         )
         spec.conditions += conditions
         yield spec

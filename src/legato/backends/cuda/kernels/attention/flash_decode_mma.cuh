@@ -22,7 +22,8 @@ LG_FN void run_mma(const Io& io, u32 tile, char* smem) {
   constexpr u32 MINUS_ZERO = 0x80000000;
   const SplitKv<Io> block(io, tile, smem);
   const int quad = threadIdx.x % 32 / 4, in_quad = threadIdx.x % 4;
-  const idx offset = (block.split * WARPS + threadIdx.x / 32) * KEYS;
+  // The first keys go to different blocks, as they may be the only live ones.
+  const idx offset = (threadIdx.x / 32 * SplitKv<Io>::SPLITS + block.split) * KEYS;
 
   // A thread has one key of each eight for the first GEMM. For the second it has the two whose scores it has.
   u32 k[2 * SIXTEENS][K_STEPS][4], v[4 * SIXTEENS][V_STEPS][4];

@@ -1,7 +1,7 @@
 """How far to split an attention's keys: over a cluster, or over the GPU with a second kernel."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import KernelSpec, next_power_of_two
@@ -56,6 +56,21 @@ def cluster_splits(
     return [(splits, conditions), (1, [])][splits == 1 :]
 
 
+def spread(
+    shared_bytes: int, blocks: Size, cluster: int, shares: Container[int], target: Target
+) -> int:
+    """Shared memory that holds each SM to its share of the blocks, if that is one of `shares`.
+
+    Under PDL blocks start wherever the launch before has left room, so some SMs would get more and
+    others none. Larger clusters than pairs need that freedom to fit.
+    """
+    share = -(-blocks * cluster // target.sm_count) if isinstance(blocks, int) else 0
+    if cluster > 2 or share not in shares:
+        return shared_bytes
+    # The driver adds a KiB to each block's.
+    return max(shared_bytes, (target.smem_per_block + 1024) // (share + 1))
+
+
 def across_the_gpu(
     node: Node, blocks: Size, capacity: int, min_keys: int, target: Target
 ) -> Decomposition | None:
@@ -70,10 +85,10 @@ def across_the_gpu(
         return None
     if each / target.max_cluster <= spread:
         return None
-    return _in_parts(node, parts)
+    return in_parts(node, parts)
 
 
-def _in_parts(node: Node, parts: int) -> Decomposition:
+def in_parts(node: Node, parts: int) -> Decomposition:
     result = node.outputs[0].type
     shapes = result.shape, result.shape[:3], result.shape[:3]
     types = tuple(TensorType((parts, *shape), dtypes.float32) for shape in shapes)
