@@ -237,7 +237,7 @@ def errors(found, exact):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("head_dim", [64, pytest.param(128, marks=pytest.mark.slow)])
 def test_float32_is_as_exact_as_fma_over_its_whole_range(gpu, head_dim):
     given = arrays(*[(2, 4, 500, head_dim)] * 4, dtype=np.float32)
     ours, theirs = lg.jit(with_gradients), lg.jit(by_fma)
@@ -280,4 +280,20 @@ def test_dropout_stores_no_scores_at_any_head_size(dtype, head_dim):
     names = kernel_names(
         lambda key, *x: with_gradients(*x, dropout=0.1, key=key), key, *[spec] * 4, target="sm_90"
     )
-    assert names == ["attention", "attention_gradient", "attention_gradient"]
+    # Maps pad odd heads to whole vectors.
+    assert [x for x in names if x != "map"] == ["attention", *["attention_gradient"] * 2]
+
+
+@pytest.mark.gpu
+def test_causal_heads_too_large_for_a_kernel_are_pytorchs(gpu):
+    given = arrays(*[(1, heads, 1450, 132) for heads in (8, 2, 2)], dtype=np.float32)
+    found = lg.jit(lambda *x: lg.nn.attention(*x, causal=True))(*given)
+    assert_close(found, causal_sdpa(*map(torch.from_numpy, given)))
+
+
+@pytest.mark.gpu
+def test_long_heads_that_are_no_whole_vectors_are_pytorchs(gpu):
+    of_q, of_k, of_v = (2, 8, 1300, 36), (2, 2, 1250, 36), (2, 2, 1250, 20)
+    given = arrays(of_q, of_k, of_v, (*of_q[:3], 20), dtype=np.float16)
+    wanted = pytorchs(lambda *x: F.scaled_dot_product_attention(*x, enable_gqa=True), *given)
+    assert_close(lg.jit(with_gradients)(*given), like(wanted, np.float16))

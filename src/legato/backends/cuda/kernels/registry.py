@@ -10,6 +10,7 @@ from legato.backends.cuda.kernels.attention import (
     flash,
     flash_bwd,
     flash_decode,
+    persistent,
     split_kv,
 )
 from legato.backends.cuda.kernels.conv import direct, few_inputs, implicit_gemm
@@ -58,7 +59,7 @@ def _one(spec: Callable[[Io, Target], KernelSpec]) -> Callable[[Job, Target], li
 
 _FEW_INPUTS = KernelTemplate(few_inputs.NAME, few_inputs.accept, _one(few_inputs.spec))
 _GEMV = KernelTemplate("gemv", gemv.accept, _one(gemv.spec))
-_FLASH = KernelTemplate("attention", flash.accept, flash.specs)
+_FLASH = KernelTemplate("attention", flash.accept, persistent.forward_specs)
 _DECODE = KernelTemplate("decode_attention", flash_decode.accept, flash_decode.specs)
 
 TEMPLATES: Mapping[Op, list[KernelTemplate]] = {
@@ -71,7 +72,9 @@ TEMPLATES: Mapping[Op, list[KernelTemplate]] = {
         _FLASH,
     ],
     attention_forward_p: [_FLASH],
-    attention_gradient_p: [KernelTemplate("attention_gradient", flash_bwd.accept, flash_bwd.specs)],
+    attention_gradient_p: [
+        KernelTemplate("attention_gradient", flash_bwd.accept, persistent.backward_specs)
+    ],
     split_kv.partial_attention_p: [_DECODE, _FLASH],
     split_kv.merge_attention_p: [
         KernelTemplate("merge_attention", split_kv.accept_merge, _one(split_kv.merge_spec))

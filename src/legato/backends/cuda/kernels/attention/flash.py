@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import KernelSpec
-from legato.backends.cuda.kernels.attention import operands, split_kv
+from legato.backends.cuda.kernels.attention import decompositions, operands, split_kv
 from legato.backends.cuda.kernels.attention.operands import Call, MaskSource
 from legato.backends.cuda.kernels.common import tiles
 from legato.backends.cuda.target import Target
@@ -27,6 +27,9 @@ MAX_BLOCKS_PER_SM = 3
 _MANY_IN_HEAD, _MANY_PER_SM = 512, 248
 # A block of a split takes at least this many keys. Fewer would not pay for merging.
 _MIN_SPLIT_KEYS = 256
+#: Launches with these numbers of blocks for each SM are spread evenly. With fewer, it is worth more
+#: to leave room for the next launch to start.
+SPREAD = (2, 3)
 
 
 class _Tiling(NamedTuple):
@@ -111,7 +114,7 @@ def has_whole_vectors(call: Call) -> bool:
 
 
 def is_copied(call: Call) -> bool:
-    """Whether cp.async fills the tiles."""
+    """Whether cp.async or TMA fills the tiles."""
     return planes(call) == 1 and has_whole_vectors(call)
 
 
@@ -128,8 +131,8 @@ def unsupported(call: Call, target: Target) -> str:
 
 def in_memory(call: Call) -> dict[str, int]:
     """The operands into which only strided views fuse, since they are read many times."""
-    arrays = operands.arrays(call) if has_whole_vectors(call) else {}
-    return {name: n for name, n in arrays.items() if name != "q" or "of" in call.params}
+    names = ("q", "k", "v", "cotangent") if "of" in call.params else ("k", "v")
+    return {name: operands.arrays(call)[name] for name in names if has_whole_vectors(call)}
 
 
 def template(name: str, call: Call) -> Template:
@@ -158,12 +161,12 @@ def _blocks(call: Call, tiling: _Tiling) -> Size:
 def accept(node: Node, target: Target) -> Template | Decomposition | str:
     call = Call.of(node)
     if problem := unsupported(call, target):
-        return problem
+        return decompositions.causal_chunks(node) or problem
     choice = _choose(call, target)
     assert choice is not None
     tiling, room = choice[0], capacity(choice[2], target)
     split = split_kv.across_the_gpu(node, _blocks(call, tiling), room, _MIN_SPLIT_KEYS, target)
-    return split or template("attention", call)
+    return split or decompositions.whole_vectors(node) or template("attention", call)
 
 
 def declare(io: Io, call: Call, target: Target, sources: Sequence[MaskSource]) -> None:
@@ -191,8 +194,8 @@ def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
         declare(io, call, target, sources)
         io.constants(TILE=tiling.tile, STAGES=tiling.stages, WARPGROUPS=tiling.warpgroups)
         io.constants(PACK=call.pack, KV_SPLITS=kv_splits, PARTS=parts)
-        io.constants(STORES_LSE=len(io.call.results) > 1)
-        io.constants(RESULT_COLUMNS=padded(call.head_dims[1], 32))
+        io.constants(STORES_LSE=len(io.call.results) > 1, PERSISTENT=False)
+        io.constants(RESULT_COLUMNS=accumulated(call.head_dims[1]))
         batch, heads, queries, _ = call.x.q.shape
         shape = (parts * batch * heads, queries, call.head_dims[1])
         tiles.output(io, 0, shape, call.head_dims[1])
@@ -204,7 +207,7 @@ def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
             tiling.warpgroups * tiles.WARPGROUP_THREADS,
             header="attention/flash_fwd.cuh",
             cluster=kv_splits,
-            shared_bytes=shared_bytes,
+            shared_bytes=split_kv.spread(shared_bytes, blocks, kv_splits, SPREAD, target),
             min_blocks_per_sm=tiling.min_blocks_per_sm,
             flops=2 * call.pairs * sum(call.head_dims),
         )

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import KernelSpec
-from legato.backends.cuda.kernels.attention import flash, operands, split_kv
+from legato.backends.cuda.kernels.attention import decompositions, flash, operands, split_kv
 from legato.backends.cuda.kernels.attention.operands import Call, MaskSource
 from legato.backends.cuda.kernels.common import tiles
 from legato.backends.cuda.target import Target
-from legato.compiler.backend import VECTOR_BYTES, Template
+from legato.compiler.backend import VECTOR_BYTES, Decomposition, Template
 from legato.compiler.fusion.tasks import Job
 from legato.ir import dim
 from legato.ir.dim import Size
@@ -36,7 +36,7 @@ class _Tiling(NamedTuple):
 
 def _part(call: Call) -> int:
     """The channels of the result that one block computes."""
-    channels = flash.padded(max(call.head_dims), 32)
+    channels = flash.accumulated(max(call.head_dims))
     most = KEY_CHANNELS // min(flash.planes(call), 2)
     if call.params["of"] != "keys" or channels <= most:
         return channels
@@ -75,7 +75,7 @@ def _choose(
     return flash.first_that_fits(tilings, sources, functools.partial(_shared_bytes, call), target)
 
 
-def accept(node: Node, target: Target) -> Template | str:
+def accept(node: Node, target: Target) -> Template | Decomposition | str:
     call = Call.of(node)
     if problem := flash.unsupported(call, target):
         return problem
@@ -83,7 +83,7 @@ def accept(node: Node, target: Target) -> Template | str:
         return "gives no gradient for a mask in float32, or of packed sequences"
     if not _choose(call, target):
         return "has no tile that fits the shared memory"
-    return flash.template("attention_gradient", call)
+    return decompositions.whole_vectors(node) or flash.template("attention_gradient", call)
 
 
 def flops(call: Call) -> Size:
@@ -128,7 +128,7 @@ def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
         io = Io(job)
         declare(io, call, target, sources)
         io.constants(TILE=tiling.tile, PART=part, CHANNEL_PARTS=parts, SPLITS=splits)
-        io.constants(WARPGROUPS=1)
+        io.constants(WARPGROUPS=1, PERSISTENT=False)
         _declare_results(io, call)
         spec = io.spec(
             "attention_gradient",
@@ -136,7 +136,7 @@ def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
             tiles.WARPGROUP_THREADS,
             header="attention/flash_bwd.cuh",
             cluster=splits,
-            shared_bytes=shared_bytes,
+            shared_bytes=split_kv.spread(shared_bytes, blocks, splits, flash.SPREAD, target),
             min_blocks_per_sm=tiling.min_blocks_per_sm,
             flops=flops(call),
         )

@@ -205,7 +205,7 @@ struct Backward {
     const Tile<Mma, TILE> other_second = other.from_column(PLANES * WIDE);
     const idx own = top + lg_my_row(), near = at.start + lg_my_column();
     f32 p[TILE / 2], ds[TILE / 2];
-    u32 dropout_bits[TILE / 4];
+    u32 dropout_bits[TILE / 8];
     lg_wgmma_fence<Mma>();
     gemm_ABt<Io, Io::HEAD_DIM, WIDE, OF_KEYS>(p, mine, other);
     gemm_ABt<Io, Io::VALUE_DIM, WIDE, OF_KEYS>(ds, mine.from_column(PLANES * WIDE), other_second);
@@ -240,8 +240,8 @@ struct Backward {
 #pragma unroll
     for (int i = 0; i < TILE / 2; ++i) {
       const f32 weight = lg_exp2<(PLANES > 1)>(fmaf(p[i], unit * LOG2_E, -term(1, i)));
-      ds[i] = weight * fmaf(work.dropout.apply(dropout_bits, i, ds[i]), io.dropout_gain() * PRODUCT_SCALE<Io>, -term(2, i));
-      p[i] = work.dropout.apply(dropout_bits, i, weight);
+      ds[i] = weight * fmaf(work.dropout.template apply<OF_KEYS>(dropout_bits, i, ds[i]), io.dropout_gain() * PRODUCT_SCALE<Io>, -term(2, i));
+      p[i] = work.dropout.template apply<OF_KEYS>(dropout_bits, i, weight);
     }
 
     if constexpr (Io::OF_SCORES) {

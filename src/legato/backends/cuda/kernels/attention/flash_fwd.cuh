@@ -32,7 +32,8 @@ LG_FN Softmax weigh_split(const Epilogue& epilogue, Softmax* shared, Softmax own
   for (int row = 0; row < 16; ++row) {
     const f32 of_row = __shfl_sync(WARP, factor, row);
 #pragma unroll
-    for (int column = 0; column < COLUMNS; column += 32) epilogue.staged_row(first_row + row)[column + lane] *= of_row;
+    for (int column = 0; column < COLUMNS; column += 32)
+      if (COLUMNS % 32 == 0 || column + lane < COLUMNS) epilogue.staged_row(first_row + row)[column + lane] *= of_row;
   }
   return all;
 }

@@ -85,7 +85,7 @@ struct Forward {
   f32 scores[TILE / 2];
   Accumulator<Io, N / 2> out;
   Fragments<Io, TILE / 2> p;
-  u32 dropout_bits[TILE / 4];
+  u32 dropout_bits[TILE / 8];
   // After `finish`, thread n of a warp has that of its row n % 16.
   Softmax found;
 
@@ -110,9 +110,8 @@ struct Forward {
 
   LG_FN void draw(idx step) { dropout.template draw<false>(dropout_bits, block.query_at(block.warp_top()), block.first + step * TILE); }
 
-  // Turns the scores of one of `steps` tiles into weights. `decay` is as for `OnlineSoftmax::step`.
-  template <class Decay>
-  LG_FN void softmax(idx step, idx steps, Decay decay) {
+  // Turns the scores of one of `steps` tiles into P.
+  LG_FN void weigh(idx step, idx steps) {
     const AttentionMask<Io>& attn_mask = block.attn_mask;
     const idx start = block.first + step * TILE, key = start + lg_my_column(), row = block.warp_top() + threadIdx.x % 32 / 4;
     lg_fence_regs(scores);
@@ -127,17 +126,9 @@ struct Forward {
         if ((Io::WINDOW && column < attn_mask.first_key(query) - key) || column >= attn_mask.end_key(query) - key) scores[i] = -LG_INFINITY;
       }
     }
-    online.step(scores, decay);
+    online.step(scores, out.sum);
 #pragma unroll
-    for (int i = 0; i < TILE / 2; ++i) scores[i] = dropout.apply(dropout_bits, i, scores[i]);
-  }
-  LG_FN void scale_rows(const f32 (&factors)[2]) {
-#pragma unroll
-    for (int i = 0; i < N / 2; ++i) out.sum[i] *= factors[i / 2 % 2];
-  }
-  // The softmax and P, where no GEMM is running.
-  LG_FN void weigh(idx step, idx steps) {
-    softmax(step, steps, [&](const f32 (&factors)[2]) { scale_rows(factors); });
+    for (int i = 0; i < TILE / 2; ++i) scores[i] = dropout.template apply<false>(dropout_bits, i, scores[i]);
     p.assign(scores);
   }
 
@@ -145,8 +136,9 @@ struct Forward {
   LG_FN void finish() {
     online.finish();
     const auto inverse = [&](int half) { return block.attn_mask.io.dropout_gain() / (online.row_sum[half] == 0 ? 1 : online.row_sum[half]); };
-    scale_rows({inverse(0), inverse(1)});
-    scale_rows({PRODUCT_SCALE<Io>, PRODUCT_SCALE<Io>});
+    const f32 factors[2] = {inverse(0), inverse(1)};
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) out.sum[i] = out.sum[i] * factors[i / 2 % 2] * PRODUCT_SCALE<Io>;
     const auto of_my_row = [](const f32 (&x)[2]) {
       const f32 upper = __shfl_sync(WARP, x[0], threadIdx.x % 8 * 4), lower = __shfl_sync(WARP, x[1], threadIdx.x % 8 * 4);
       return threadIdx.x % 16 < 8 ? upper : lower;

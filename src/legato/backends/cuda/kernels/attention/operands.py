@@ -13,7 +13,7 @@ from legato.ir import dim, dtypes
 from legato.ir.dim import Size
 from legato.ir.graph import Node, TensorType
 from legato.loops import expr as ex
-from legato.loops.index import broadcast_index, iterate, stride
+from legato.loops.index import Variable, broadcast_index, iterate, stride
 from legato.loops.printer import c_type, memory_type
 from legato.ops import random
 from legato.ops.core.apply import with_absent
@@ -67,6 +67,11 @@ class Call:
         return (keys, values) if isinstance(keys, int) and isinstance(values, int) else (0, 0)
 
     @property
+    def scale(self) -> float:
+        given = self.params["scale"]
+        return float(int(self.types[0].shape[3]) ** -0.5 if given is None else given)
+
+    @property
     def pack(self) -> int:
         """The heads of one key head that a block takes together. Dropout draws for one alone."""
         pack = self.types[0].shape[1] // self.types[1].shape[1]
@@ -106,11 +111,10 @@ class Call:
 
 def declare_sizes(io: Io) -> None:
     call = Call.of(io)
-    (batch, heads, queries, head_dim), key_heads = call.x.q.shape, call.x.k.shape[1]
+    (batch, heads, queries, _), key_heads = call.x.q.shape, call.x.k.shape[1]
     io.sizes(batch=batch, heads=heads, key_heads=key_heads, queries=queries, keys=call.x.keys)
-    scale = int(head_dim) ** -0.5 if call.params["scale"] is None else call.params["scale"]
-    io.scalar("scale", scale)
-    io.constants(RISING=1e-30 < scale < 1e30)
+    io.scalar("scale", call.scale)
+    io.constants(RISING=1e-30 < call.scale < 1e30)
 
 
 def declare(io: Io) -> None:
@@ -193,11 +197,20 @@ class MaskSource(NamedTuple):
     load: ex.Expr
     #: Whether it differs between the rows of a block.
     by_row: bool
+    #: The bytes, up to a vector's, at a multiple of which each row starts.
+    alignment: int
 
     def shared_bytes(self, queries: int, keys: int) -> int:
         """For a warpgroup. A row has a spare vector, as it may start anywhere in one."""
         row = keys * self.load.dtype.itemsize + VECTOR_BYTES
         return 4 * (queries if self.by_row else 1) * row
+
+
+def _alignment(load: ex.Expr, along: Variable) -> int:
+    """The bytes, up to a vector's, at a multiple of which the rows `along` an axis start."""
+    start, itemsize = load.position - along.value, load.dtype.itemsize
+    widths = (n for n in (16, 8, 4, 2, 1) if n * itemsize <= VECTOR_BYTES)
+    return itemsize * next(n for n in widths if dim.same(start % n, 0))
 
 
 def mask_sources(io: Io, pack: int) -> list[MaskSource]:
@@ -209,8 +222,13 @@ def mask_sources(io: Io, pack: int) -> list[MaskSource]:
     variables = iter(iterate(shape, "i")[0])
     axes = [None if dim.same(size, 1) else next(variables) for size in shape]
     head, query, key = [None, None, None, *axes][-3:]
+
+    def alignment(load: ex.Expr) -> int:
+        is_packed = call.x.cu_keys is not None
+        return load.dtype.itemsize if is_packed or key is None else _alignment(load, key)
+
     sources = [
-        MaskSource(x, query in x.variables or (pack > 1 and head in x.variables))
+        MaskSource(x, query in x.variables or (pack > 1 and head in x.variables), alignment(x))
         for x in ex.walk([io.call.loads[call.numbers.mask]])
         if x.op == "load" and x.children == (ex.TRUE,) and x.dtype.itemsize <= 4
         if key is not None and (step := stride(x.position, key)) is not None and dim.same(step, 1)
@@ -221,9 +239,10 @@ def mask_sources(io: Io, pack: int) -> list[MaskSource]:
 def declare_mask_tile(io: Io, sources: Sequence[MaskSource]) -> None:
     call, given = Call.of(io), {}
     for n in range(_MASK_SOURCES):
-        load, by_row = sources[n] if n < len(sources) else (None, False)
+        load, by_row, alignment = sources[n] if n < len(sources) else (None, False, 1)
         element = "u8" if load is None else memory_type(load.dtype)
-        flags = f"static constexpr int USED = {int(load is not None)}, BY_ROW = {int(by_row)};"
+        flags = f"static constexpr int USED = {int(load is not None)}, BY_ROW = {int(by_row)}"
+        flags += f", ALIGNMENT = {alignment};"
         io.line(f"struct MaskSource{n} {{ typedef {element} Element; {flags} }};")
         given[f"MaskSource{n}"] = load
     if call.x.mask is not None:

@@ -30,21 +30,24 @@ template <class Io>
 struct OnlineSoftmax {
   // P stays below 2 to this power, and so well within fp16.
   static constexpr f32 LAG = Io::PLANES > 1 ? 0 : 8;
+  static constexpr bool HAS_MAX_OF_THREE = Io::Mma::ASYNC && LAG > 0;
   // From a score to its exponent of 2.
   const f32 to_exponent;
   f32 row_max[2] = {-LG_INFINITY, -LG_INFINITY}, row_sum[2] = {}, offset[2] = {};
   bool is_huge = Io::PLANES > 1;
 
-  // Turns scores into P. If the max has moved, `decay` is given a factor for each row's results so far.
-  template <int COUNT, class Decay>
-  LG_FN void step(f32 (&scores)[COUNT], Decay decay) {
-    // fmaxf passes over a NaN, but its P is NaN all the same.
-    f32 maxima[4] = {scores[0], scores[1], scores[2], scores[3]};
+  // Turns scores into P, and rescales `out` to match.
+  template <int COUNT, int OUT>
+  LG_FN void step(f32 (&scores)[COUNT], f32 (&out)[OUT]) {
+    if (!HAS_MAX_OF_THREE || __any_sync(WARP, may_have_grown(scores, 0) | may_have_grown(scores, 1))) {
+      // fmaxf passes over a NaN, but its P is NaN all the same.
+      f32 maxima[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
-    for (int i = 4; i < COUNT; ++i) maxima[i % 4] = fmaxf(maxima[i % 4], scores[i]);
-    const f32 found[2] = {fmaxf(maxima[0], maxima[1]), fmaxf(maxima[2], maxima[3])};
-    const auto has_grown = [&](int half) { return (found[half] - row_max[half]) * to_exponent > LAG; };
-    if (LAG == 0 || __any_sync(WARP, has_grown(0) || has_grown(1))) rescale(found, decay);
+      for (int i = 4; i < COUNT; ++i) maxima[i % 4] = fmaxf(maxima[i % 4], scores[i]);
+      const f32 found[2] = {fmaxf(maxima[0], maxima[1]), fmaxf(maxima[2], maxima[3])};
+      const auto has_grown = [&](int half) { return (found[half] - row_max[half]) * to_exponent > LAG; };
+      if (LAG == 0 || __any_sync(WARP, has_grown(0) || has_grown(1))) rescale(found, out);
+    }
     rarely(is_huge, [&] {
 #pragma unroll
       for (int i = 0; i < COUNT; ++i) scores[i] -= base(i / 2 % 2);
@@ -72,8 +75,18 @@ struct OnlineSoftmax {
   // The exponent that the max itself gets.
   LG_FN f32 rounding(int half) const { return is_huge ? 0 : fmaf(base(half), to_exponent, -offset[half]); }
 
-  template <class Decay>
-  LG_FN void rescale(const f32 (&found)[2], Decay then) {
+  // Hopper takes the max of three integers in one instruction, and a float exceeds a positive one only if its bits do.
+  template <int COUNT>
+  LG_FN bool may_have_grown(const f32 (&scores)[COUNT], int half) const {
+    const int limit = __float_as_int(__fadd_rd(row_max[half], LAG / to_exponent));
+    int maxima[2] = {};
+#pragma unroll
+    for (int i = 2 * half; i < COUNT; i += 4) maxima[i / 4 % 2] = max(max(maxima[i / 4 % 2], __float_as_int(scores[i])), __float_as_int(scores[i + 1]));
+    return max(maxima[0], maxima[1]) > limit;
+  }
+
+  template <int OUT>
+  LG_FN void rescale(const f32 (&found)[2], f32 (&out)[OUT]) {
     const f32 old_max[2] = {row_max[0], row_max[1]}, old_rounding[2] = {rounding(0), rounding(1)};
 #pragma unroll
     for (int half = 0; half < 2; ++half)
@@ -86,7 +99,8 @@ struct OnlineSoftmax {
       decay[half] = exp2(fmaf(old_max[half] - base(half), to_exponent, rounding(half) - old_rounding[half]));
       row_sum[half] *= decay[half];
     }
-    then(decay);
+#pragma unroll
+    for (int i = 0; i < OUT; ++i) out[i] *= decay[i / 2 % 2];
   }
 };
 
