@@ -52,6 +52,28 @@ def test_a_chain_transposes_only_its_input_and_prepares_its_weights_once():
     assert not any("rsqrt" in kernel.ops for kernel in report.kernels)
 
 
+def conformer_convolution(nn, x, first, bias, gain, second):
+    """From and to [batch, time, channels]."""
+    y = nn.glu(nn.conv1d(x.mT, first, bias, padding=1), 1)
+    y = nn.silu(nn.group_norm(y[:, :, 1:], 4, gain))
+    return nn.conv1d(y, second, padding=1).mT
+
+
+def test_cotangents_keep_channels_last_through_gates_slices_and_norms(compiled_device):
+    def gradients(cotangent, *arrays):
+        return lg.vjp(lambda *xs: conformer_convolution(nn, *xs), *arrays)[1](cotangent)
+
+    weights = normal(64, 32, 3) / 8, normal(64), normal(32), normal(32, 32, 3) / 8
+    cotangent, *arrays = normal(3, 99, 32), normal(3, 100, 32), *weights
+    tensors = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in arrays]
+    wanted = torch.autograd.grad(
+        conformer_convolution(F, *tensors), tensors, torch.tensor(cotangent).double()
+    )
+    assert_close(lg.jit(gradients)(cotangent, *arrays), tuple(x.float().numpy() for x in wanted))
+    report = lg.jit(gradients).compile(cotangent, *arrays, target="sm_90").explain()
+    assert all(k.nbytes < 2 * cotangent.nbytes for k in report.kernels if k.name == "transpose")
+
+
 def test_a_convolution_never_stores_its_columns_in_either_direction():
     def gradients(x, w):
         return lg.grad(lambda x, w: (nn.conv1d(x, w) ** 2).sum(), (0, 1))(x, w)

@@ -9,6 +9,7 @@ from legato.ir.graph import Node, TensorType, Value
 from legato.loops import expr as ex
 from legato.loops.expr import TRUE, Expr, Slot
 from legato.loops.index import Index, Variable, flatten, reshape_index
+from legato.ops.core import rules
 from legato.ops.core.apply import constant_p
 from legato.ops.core.definition import Primitive, Role
 
@@ -20,6 +21,11 @@ def role(node: Node) -> Role:
     if is_literal(node):
         return "view"
     return node.op.role if isinstance(node.op, Primitive) else "opaque"
+
+
+def is_pointwise(node: Node) -> bool:
+    """Whether it is a map whose operands broadcast against each other."""
+    return role(node) == "map" and getattr(node.op, "batch", None) is rules.pointwise
 
 
 def is_literal(node: Node | None) -> bool:

@@ -12,13 +12,12 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from legato.compiler.fusion.cost_model import estimate
-from legato.compiler.fusion.elements import role
+from legato.compiler.fusion.elements import is_pointwise, role
 from legato.compiler.passes.rewrite import rewrite
 from legato.ir import dim
 from legato.ir.builder import Builder
 from legato.ir.dim import Shape, Size
 from legato.ir.graph import Graph, Node, Value
-from legato.ops.core import rules
 from legato.ops.core.apply import apply, to_value, traced
 from legato.ops.core.array import Array
 from legato.ops.core.definition import Primitive
@@ -90,7 +89,7 @@ def hoist_broadcasts(graph: Graph) -> Graph:
     in_memory = _needed_in_memory(graph)
 
     def rule(node: Node, original: Node, builder: Builder) -> Sequence[Value] | None:
-        function = _RULES.get(node.op, _pointwise if _is_pointwise(node) else None)
+        function = _RULES.get(node.op, _pointwise if is_pointwise(node) else None)
         if function is None or not (_is_source(node) or any(v in known for v in node.inputs)):
             return None
         operands = [
@@ -115,10 +114,6 @@ def hoist_broadcasts(graph: Graph) -> Graph:
 def _is_source(node: Node) -> bool:
     """A filled array is left as it is, since constant folding and fusion know those."""
     return node.op is broadcast_p and not dim.same(node.inputs[0].type.size, 1)
-
-
-def _is_pointwise(node: Node) -> bool:
-    return role(node) == "map" and getattr(node.op, "batch", None) is rules.pointwise
 
 
 def _needed_in_memory(graph: Graph) -> set[Value]:

@@ -8,17 +8,16 @@ from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from legato.compiler.fusion.cost_model import estimate
-from legato.compiler.fusion.elements import role
+from legato.compiler.fusion.elements import is_pointwise
 from legato.compiler.passes.rewrite import build, rewrite
 from legato.ir import dim
 from legato.ir.builder import Builder
 from legato.ir.dim import Shape, Size
 from legato.ir.graph import Graph, Node, TensorType, Value
-from legato.ops.core import rules
 from legato.ops.core.apply import to_value, traced
 from legato.ops.core.array import Array
 from legato.ops.shape.padding import pad_p
-from legato.ops.shape.views import concat_p, permute_dims, reshape_p, slice_p, transpose_p
+from legato.ops.shape.views import concat_p, permute_dims, reshape_p, slice_p, spread_p, transpose_p
 
 #: The axes from the outermost in memory to the innermost.
 _Order: TypeAlias = tuple[int, ...]
@@ -34,15 +33,15 @@ def sink_transposes(graph: Graph) -> Graph:
             orders[node.output] = tuple(map(axes.index, orders.get(node.inputs[0], sorted(axes))))
         elif not (known := [value for value in node.inputs if value in orders]):
             return None
-        elif node.op in (slice_p, pad_p, concat_p):
+        elif node.op in (slice_p, spread_p, pad_p):
             orders[node.output] = orders[known[0]]
         elif node.op is reshape_p:
             if order := _reshaped(orders[known[0]], known[0].type.shape, node.output.type.shape):
                 orders[node.output] = order
-        elif role(node) == "map" and getattr(node.op, "batch", None) is rules.pointwise:
+        elif node.op is concat_p or is_pointwise(node):
             shape = node.output.type.shape
-            whole = [v for v in known if dim.same_shape(v.type.shape, shape)]
-            if crossed := [v for v in whole if _is_crossed(orders[v], shape)]:
+            whole = [v for v in known if node.op is concat_p or dim.same_shape(v.type.shape, shape)]
+            if crossed := [v for v in whole if _is_crossed(orders[v], v.type.shape)]:
                 order = orders[max(crossed, key=lambda v: estimate(v.type.nbytes))]
                 result = _in_order(node, order, builder)
                 orders[result] = order
@@ -69,9 +68,12 @@ def _reshaped(order: _Order, old: Shape, new: Shape) -> _Order | None:
         if places[first : first + len(before)] != before:
             return None
         runs.append((first, after))
-    long = [axis for _, after in sorted(runs) for axis in after]
-    short = [axis for axis, size in enumerate(new) if dim.same(size, 1)]
-    return (*short, *long) if len(short) + len(long) == len(new) else None
+    result = [axis for _, after in sorted(runs) for axis in after]
+    # An axis of 1 goes outside the next, with which it can be joined again if it is padded.
+    for axis in reversed(range(len(new))):
+        if dim.same(new[axis], 1):
+            result.insert(result.index(axis + 1) if axis + 1 in result else len(result), axis)
+    return tuple(result) if len(result) == len(new) else None
 
 
 def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
@@ -100,5 +102,6 @@ def _in_order(node: Node, order: _Order, builder: Builder) -> Value:
     ]
     permuted = TensorType((type.shape[axis] for axis in order), type.dtype)
     back = [order.index(axis) for axis in range(type.ndim)]
-    results = builder.emit(node.op, operands, node.params, [permuted])
+    params = {"axis": order.index(node.params["axis"])} if node.op is concat_p else node.params
+    results = builder.emit(node.op, operands, params, [permuted])
     return build(builder, lambda x: permute_dims(x, back), *results)[0]

@@ -130,12 +130,21 @@ def slice_scatter(x: Array, source: Array, dim: int, start: Any, end: Any, step:
     first, _ = _span(length, start, end, step)
     if same(count, length) or same(count, 0):
         return x if same(count, 0) else source
-    if step > 1:
-        spaced = _pad_axis(lg.expand_dims(source, axis + 1), axis + 1, 0, step - 1)
-        source = spaced.reshape(*x.shape[:axis], count * step, *x.shape[axis + 1 :])
     places = (lg.arange(length) - first).reshape(length, *[1] * (x.ndim - axis - 1))
     inside = (places >= 0) & (places < count * step) & (places % step == 0)
-    return lg.where(inside, _pad_axis(source, axis, first, length - first - count * step), x)
+    return lg.where(inside, slice_backward(source, x.shape, axis, start, end, step), x)
+
+
+@lowers("slice_backward")
+def slice_backward(x: Array, shape: Any, dim: int, start: Any, end: Any, step: int) -> Array:
+    """Zeros of `shape`, with `x` as the slice."""
+    axis = axis_of(x, dim)
+    length, count = shape[axis], x.shape[axis]
+    first, _ = _span(length, start, end, step)
+    if step > 1:
+        spaced = _pad_axis(lg.expand_dims(x, axis + 1), axis + 1, 0, step - 1)
+        x = spaced.reshape(*x.shape[:axis], count * step, *x.shape[axis + 1 :])
+    return _pad_axis(x, axis, first, length - first - count * step)
 
 
 @lowers("select_scatter")
