@@ -67,8 +67,9 @@ def gradients(function, cotangent, *arrays):
 
 
 def torch_gradients(function, cotangent, *arrays):
-    tensors = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in arrays]
-    found = torch.autograd.grad(function(F, *tensors), tensors, torch.tensor(cotangent).double())
+    tensors = [torch.tensor(x.astype("f8"), requires_grad=True) for x in arrays]
+    cotangent = torch.tensor(cotangent.astype("f8"))
+    found = torch.autograd.grad(function(F, *tensors), tensors, cotangent)
     return tuple(y.numpy().astype(x.dtype) for x, y in zip(arrays, found, strict=True))
 
 
@@ -78,7 +79,8 @@ def layer_norm(nn, x, w, b):
 
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [((3, 501, 768), np.float16), ((1100, 77), np.float32), ((1030, 2056), np.float32)],
+    [((3, 501, 768), np.float16), ((1100, 77), np.float32), ((1030, 2056), np.float32),
+ ((1101, 1152), lg.bfloat16),],
     ids=str,
 )
 def test_the_gradients_of_a_norm_read_its_rows_once(compiled_device, shape, dtype):
@@ -87,6 +89,16 @@ def test_the_gradients_of_a_norm_read_its_rows_once(compiled_device, shape, dtyp
     function = lambda *xs: gradients(layer_norm, *xs)  # noqa: E731
     assert_close(lg.jit(function)(*arrays), torch_gradients(layer_norm, *arrays))
     assert kernel_names(function, *arrays) == ["row_reduce", "column_reduce"]
+
+
+def test_a_result_that_is_given_twice_needs_no_copy(compiled_device):
+    def f(x):
+        return [x - x.max(1, keepdims=True)] * 2
+
+    x = normal(70, 300)
+    first, second = lg.jit(f)(x)
+    assert_close([first, second], f(x), tolerance=0)
+    assert kernel_names(f, x) == ["row_reduce"]
 
 
 @pytest.mark.parametrize("groups", [1, 64])

@@ -3,15 +3,18 @@
 #include "common/mbarrier.cuh"
 #include "prelude.cuh"
 
-// Shared memory for COUNT values. All reductions of one size use the same, so a kernel may have any
-// number of them, and each waits for the readers of the one before.
+// Shared memory for COUNT values. Reductions whose sizes round to one power of two use the same, so a
+// kernel may have any number of them, and each waits for the readers of the one before.
 template <int BYTES>
 LG_FN void* lg_scratch_bytes() {
   alignas(16) __shared__ u8 bytes[BYTES];
   return bytes;
 }
-template <class T, int COUNT>
-LG_FN T* lg_scratch() { return static_cast<T*>(lg_scratch_bytes<sizeof(T) * COUNT>()); }
+template <class T, int COUNT, int BYTES = 16>
+LG_FN T* lg_scratch() {
+  if constexpr (BYTES < sizeof(T) * COUNT) return lg_scratch<T, COUNT, 2 * BYTES>();
+  else return static_cast<T*>(lg_scratch_bytes<BYTES>());
+}
 
 #if __CUDA_ARCH__ >= 800
 LG_FN f32 lg_max_or_nan(f32 a, f32 b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
@@ -128,7 +131,7 @@ LG_FN void lg_sum_groups(const f32 (&values)[STEPS][N], Store store) {
 
 // Combines each of N values over the threads of a cluster that are a multiple of LANES apart.
 template <int LANES, int BLOCK, int BLOCKS, class T, int N, class Combine>
-LG_FN void lg_reduce_strided(T (&values)[N], Combine combine) {
+LG_FN void lg_exchange_strided(T (&values)[N], Combine combine) {
   constexpr int SPAN = LANES < 32 ? 32 : LANES, PARTS = BLOCK / SPAN, COUNT = N * LANES;
   if constexpr (BLOCKS > 1) lg_cluster_arrive();
 #pragma unroll
@@ -164,4 +167,17 @@ LG_FN void lg_reduce_strided(T (&values)[N], Combine combine) {
 #pragma unroll
     for (int n = 0; n < N; ++n) values[n] = of_warps[n * LANES + lane];
   }
+}
+
+// The same for several arrays at once, with the barriers of one.
+template <int LANES, int BLOCK, int BLOCKS, class Combine, class T, int N, class... Others>
+LG_FN void lg_reduce_strided(Combine combine, T (&first)[N], Others&... others) {
+  constexpr int ARRAYS = 1 + sizeof...(Others);
+  T* const arrays[] = {first, others...};
+  T values[ARRAYS * N];
+#pragma unroll
+  for (int n = 0; n < ARRAYS * N; ++n) values[n] = arrays[n / N][n % N];
+  lg_exchange_strided<LANES, BLOCK, BLOCKS>(values, combine);
+#pragma unroll
+  for (int n = 0; n < ARRAYS * N; ++n) arrays[n / N][n % N] = values[n];
 }

@@ -7,6 +7,7 @@ vector of the row. In the column schedule neighbouring threads have neighbouring
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -35,6 +36,8 @@ from legato.loops.printer import Writer, c_type, from_memory, memory_type
 
 # A thread that keeps more of a row than this cannot also keep what it has computed from that.
 _ROOMY_BYTES = 64
+# Of one exchange in the column schedule. Each size takes static shared memory of its own.
+_EXCHANGED_BYTES = 12 << 10
 
 
 def reduction_specs(nest: Nest, target: Target) -> Iterator[KernelSpec]:
@@ -182,16 +185,28 @@ class RowWriter:
             with self._sweep(part, [body for _, _, body in terms]):
                 self._fold(part, terms)
         combiners = {x: self._combiner(x.detail.kind, x.dtype) for x in reductions}
-        for x, name in names.items():
-            if layout.across:
-                sizes = f"{layout.rows}, {layout.threads}, {layout.blocks}"
-                writer.line(f"lg_reduce_strided<{sizes}>({name}, {combiners[x]});")
-            elif layout.members <= 32:
-                writer.line(f"*{name} = lg_reduce_warp<{layout.members}>(*{name}, {combiners[x]});")
-        if layout.members > 32 and not layout.across:
+        if layout.across:
+            self._exchange_across(names, combiners)
+        elif layout.members > 32:
             self._exchange(names, combiners)
+        else:
+            for x, name in names.items():
+                writer.line(f"*{name} = lg_reduce_warp<{layout.members}>(*{name}, {combiners[x]});")
         named = self.vector.named if layout.across else ex.named
         self.results |= {x: named(name + each, x.dtype) for x, name in names.items()}
+
+    def _exchange_across(self, names: dict[Expr, str], combiners: dict[Expr, str]) -> None:
+        """Reductions of one kind share their barriers, as far as shared memory allows."""
+        layout, kinds = self.layout, defaultdict[object, list[Expr]](list)
+        sizes = f"{layout.rows}, {layout.threads}, {layout.blocks}"
+        for x in names:
+            kinds[x.detail.kind, x.dtype].append(x)
+        for alike in kinds.values():
+            values = layout.threads // max(layout.rows, 32) * layout.rows * self.vector.width
+            most = max(_EXCHANGED_BYTES // (values * alike[0].dtype.itemsize), 1)
+            for first in range(0, len(alike), most):
+                arrays = ", ".join(names[x] for x in alike[first : first + most])
+                self.writer.line(f"lg_reduce_strided<{sizes}>({combiners[alike[0]]}, {arrays});")
 
     def _exchange(self, names: dict[Expr, str], combiners: dict[Expr, str]) -> None:
         """Combine the accumulators of a row's warps."""
@@ -389,7 +404,7 @@ class RowWriter:
         """Have the cache fetch what will be kept of another row."""
         writer, (part,) = self.writer, self.parts
         first = Substitution({self.vector.elem: 0})
-        with writer.block(""):
+        with writer.block(f"if ({row} < {writer.index(points(self.rows))})"):
             self._locate(row)
             with self._steps(part, part.steps):
                 for x in part.kept:

@@ -32,9 +32,11 @@ MAX_ACCESSES = 16
 REGISTER_BYTES = 128
 # With fewer threads than this on each SM, a kernel cannot keep the memory busy.
 _BUSY_THREADS = 480
-# How much slower rows are that a cluster keeps in registers: usually, and with the largest blocks
-# or across, where no other block loads while one waits.
-_CLUSTER_COST = (1.25, 1.8)
+# However many threads it has, an SM reads at most so many times its share of the full speed.
+_MAX_SM_SHARE = 1.25
+# How much slower rows are that a cluster keeps in registers: usually, with the largest blocks, where
+# no other block loads while one waits, and across.
+_CLUSTER_COST = (1.25, 1.8, 3.0)
 # Likewise rows whose elements are found singly, by division: of under four bytes, and of more.
 _SCALAR_COST = (3.0, 1.5)
 # A shorter run of a row is too small a piece.
@@ -340,10 +342,12 @@ def _passes_cost(splitting: Splitting, layout: RowLayout, rows: int, target: Tar
     readings = 1 if fits else len(nest.passes()) + splitting.stores_elements
     threads = max(rows // (width if layout.across else 1), 1) * layout.group
     access_bytes = width * min((x.dtype.itemsize for x in nest.loads()), default=4)
-    slowness = max(target.sm_count * _busy_threads(access_bytes) / threads, 1)
+    blocks = max(threads // layout.threads, layout.blocks)
+    share = min(threads / _busy_threads(access_bytes), blocks * _MAX_SM_SHARE) / target.sm_count
+    slowness = max(1 / share, 1)
     if kept and layout.blocks > 1:
-        is_slow = layout.across or layout.threads == MAX_THREADS
-        slowness = max(slowness, _CLUSTER_COST[is_slow])
+        kind = 2 if layout.across else layout.threads == MAX_THREADS
+        slowness = max(slowness, _CLUSTER_COST[kind])
     return (readings + splitting.stores_elements) * slowness
 
 
