@@ -79,8 +79,12 @@ def layer_norm(nn, x, w, b):
 
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [((3, 501, 768), np.float16), ((1100, 77), np.float32), ((1030, 2056), np.float32),
- ((1101, 1152), lg.bfloat16),],
+    [
+        ((7, 501, 768), np.float16),
+        ((35000, 77), np.float32),
+        ((1300, 2056), np.float32),
+        ((2301, 1152), lg.bfloat16),
+    ],
     ids=str,
 )
 def test_the_gradients_of_a_norm_read_its_rows_once(compiled_device, shape, dtype):

@@ -57,6 +57,8 @@ _ACCUMULATOR_BYTES = 32
 _MAX_ACCUMULATORS = 32
 # A dependent launch takes as long as each SM needs to read this many bytes.
 _LAUNCH_BYTES = 64 << 10
+# In a cluster, each further pass of a column reduction takes as long as so many launches.
+_ACROSS_PASS = 1.5
 # A piece is a multiple of this, which keeps its loads wide and aligned.
 _GRAIN = 16
 # The columns in a piece of a column reduction. A block can keep that many in registers.
@@ -65,13 +67,17 @@ _COLUMN_PIECE = 256
 _PIECES_PER_SM = 16
 _MAX_GROWTH = 16
 # With column sums a thread takes so many elements, and has an accumulator for each in each sum.
-_SUMMED_ELEMENTS = (8, 16, 24)
+_SUMMED_ELEMENTS = (16, 24)
 _MAX_COLUMN_SUMS = 3
 _MAX_COLUMN_ACCUMULATORS = 48
 # A row's reductions take a thread as long as so many elements, and twice that with several warps.
 _ROW_ELEMENTS = 4
 # A block must take this many rows for its partial column sums to cost less than reading them again.
 _MIN_SUMMED_ROWS = 4
+# With fewer elements than this for each SM, reading them again from L2 is quicker.
+_MIN_SUMMED_POINTS = 20_000
+# Such a block leaves an SM the registers to start the launch after it.
+_SUMMING_BLOCK = 384
 
 
 @dataclass(frozen=True)
@@ -245,10 +251,13 @@ def _summing(nest: Nest, rows: int, length: int, width: int) -> tuple[int, int]:
     for elements in _SUMMED_ELEMENTS:
         members = -(-length // (elements // width))
         members = next_power_of_two(members) if members < 32 else -(-members // 32) * 32
-        groups = min(_LARGE_BLOCK // members, share)
+        groups = min(max(_SUMMING_BLOCK // members, 1), share)
         warp = max(32 // members, 1)
         groups = -(-groups // warp) * warp
-        if groups and elements * len(nest.column_sums()) <= _MAX_COLUMN_ACCUMULATORS:
+        if (
+            members <= _LARGE_BLOCK
+            and elements * len(nest.column_sums()) <= _MAX_COLUMN_ACCUMULATORS
+        ):
             each = -(-length // members) * width + _ROW_ELEMENTS * (1 + (members > 32))
             options.append((-(-share // groups) * each, members, groups))
     return min(options)[1:]
@@ -320,6 +329,8 @@ def piece_length(splitting: Splitting, target: Target) -> Size | None:
     nbytes = count * longest * sum(sizes)
     whole = nbytes * _passes_cost(splitting, layout, count, target)
     whole *= _SCALAR_COST[min(sizes) >= 4] if by_runs else 1
+    if across and layout.blocks > 1:
+        whole += (len(nest.passes()) - 1) * _ACROSS_PASS * target.sm_count * _LAUNCH_BYTES
     launches = 2 * splitting.rounds - 1 + splitting.stores_elements
     split = nbytes * (splitting.rounds + 2 * splitting.stores_elements)
     if whole <= split + launches * target.sm_count * _LAUNCH_BYTES:
@@ -355,6 +366,8 @@ def column_sum_blocks(nest: Nest, sums: int, target: Target) -> int | None:
     """The blocks of a reduction along rows that also has `sums` down the columns, if it can."""
     length = points(nest.columns)
     most = _LARGE_BLOCK * _MAX_COLUMN_ACCUMULATORS // _MAX_COLUMN_SUMS
-    fits = isinstance(length, int) and length <= most
-    is_tall = estimate(points(nest.rows)) >= target.sm_count * _MIN_SUMMED_ROWS
-    return target.sm_count if fits and is_tall and sums <= _MAX_COLUMN_SUMS else None
+    if not (isinstance(length, int) and length <= most and sums <= _MAX_COLUMN_SUMS):
+        return None
+    rows = estimate(points(nest.rows)) / target.sm_count
+    is_large = rows >= _MIN_SUMMED_ROWS and rows * length >= _MIN_SUMMED_POINTS
+    return target.sm_count if is_large else None
