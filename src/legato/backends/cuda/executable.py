@@ -18,12 +18,13 @@ from legato.backends.cuda.bound_plan import BoundPlan, LoadedKernels
 from legato.backends.cuda.driver.context import Context
 from legato.backends.cuda.driver.cublas_preload import preload
 from legato.backends.cuda.driver.launch.graph_cache import (
-    SHARED_GRAPHS_KEPT,
     Borrow,
     Direct,
     Graphs,
+    GraphsByAddresses,
     Operand,
     UpdatedGraphs,
+    foreign_replayer,
     replayer,
 )
 from legato.backends.cuda.driver.launch.host_control_flow import stretches
@@ -144,7 +145,7 @@ class _Binding:
         ]
 
     @functools.cached_property
-    def _for_others(self) -> tuple[Direct | Graphs, Checkpoint | None]:
+    def _for_others(self) -> tuple[Direct | Graphs | GraphsByAddresses, Checkpoint | None]:
         """What queues `call_at`, and the point in it by which every index has been checked."""
         steps, checkpoint = list(self._steps), None
         if checks := [n for n, step in enumerate(steps) if self._checks_indices(step)]:
@@ -156,7 +157,7 @@ class _Binding:
 
             steps.insert(checks[-1] + 1, LibraryLaunch(checkpoint.record, (), footprint))
         operands, borrow = self._operands(), self._borrow("call_at")
-        return replayer(self._context, steps, operands, borrow, SHARED_GRAPHS_KEPT), checkpoint
+        return foreign_replayer(self._context, steps, operands, borrow), checkpoint
 
     def _checks_indices(self, launch: Launch) -> bool:
         if isinstance(launch, Conditional):

@@ -1,5 +1,8 @@
 """The two ways to queue a bound plan: launch by launch, or as a graph."""
 
+import itertools
+import operator
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -30,8 +33,12 @@ _MAX_STATIC_BYTES = 4 << 20
 _MIN_LAUNCHES_TO_COPY = 48
 _TOPOLOGIES_KEPT = 16
 _GRAPHS_KEPT = 8
-#: Another library may take one program through all the layers of a model, each with its weights.
-SHARED_GRAPHS_KEPT = 128
+# Another library may take one program through all the layers of a model, each with its weights.
+_SHARED_GRAPHS_KEPT = 128
+# Patching half as many nodes as this costs too little to be worth more graphs.
+_MIN_LAUNCHES_BY_ADDRESSES = 12
+# The addresses of arrays up to this size seldom recur, so their nodes are patched.
+_MAX_PATCHED_BYTES = 1 << 20
 
 Borrow: TypeAlias = Callable[[Graph], GraphExec]
 
@@ -133,11 +140,7 @@ class Graphs:
                 self._copy(number, seen[number], addresses[number], stream)
 
     def _capture(self, key: Hashable, addresses: list[int], order: Order) -> CapturedGraph:
-        context = self._context
-        context.collect()
-        graph = context.pool.make_room_for(
-            None, lambda: CapturedGraph(context, self._launches, addresses, order)
-        )
+        graph = _capture(self._context, self._launches, addresses, order)
         self._captures_before_copying -= 1
         return self._graphs.keep(key, graph)
 
@@ -162,6 +165,67 @@ class Graphs:
         ok(cu.cuMemcpyDtoDAsync(target, source, self._operands[number].nbytes, stream))
 
 
+class GraphsByAddresses:
+    """For another library's calls, between which most arrays may move, as in training.
+
+    Patching most nodes costs as much as launching them, and a capture several times that. So such
+    a call is launched directly, and gets a graph of its own once its addresses recur.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        launches: Sequence[PlainLaunch],
+        operands: Sequence[Operand],
+        usual: Graphs,
+    ) -> None:
+        self._context, self._launches, self._usual = context, launches, usual
+        self._direct = Direct(launches)
+        #: For each runtime argument, the launches that use it.
+        self._users = defaultdict[int, set[int]](set)
+        for n, launch in enumerate(launches):
+            own = launch.runtime_arguments if isinstance(launch, KernelLaunch) else ()
+            for number in (*(number for _, number in own), *_library_operands([launch])):
+                self._users[number].add(n)
+        large = (n for n, x in enumerate(operands) if x.nbytes > _MAX_PATCHED_BYTES)
+        self._keyed = sorted({*large, *_library_operands(launches)})
+        self._graphs: Lru[CapturedGraph] = Lru(_SHARED_GRAPHS_KEPT)
+        self._seen: Lru[bool] = Lru(_SHARED_GRAPHS_KEPT)
+        #: The addresses of the last call that `usual` queued.
+        self._last: list[int] = []
+
+    def queue(self, addresses: list[int], stream: Any, pdl: bool) -> None:
+        if addresses == self._last:
+            self._usual.queue(addresses, stream, pdl)
+        elif graph := self._graphs.find(key := tuple(map(addresses.__getitem__, self._keyed))):
+            graph.launch(addresses, stream)
+        elif not self._has_mostly_moved(addresses):
+            self._last = addresses
+            self._usual.queue(addresses, stream, pdl)
+        elif self._seen.find(key):
+            # Branches would take the host longer to launch, and here its time is what counts.
+            order = in_line(len(self._launches))
+            graph = _capture(self._context, self._launches, addresses, order)
+            self._graphs.keep(key, graph).launch(addresses, stream)
+        else:
+            self._seen.keep(key, True)
+            self._direct.queue(addresses, stream, pdl)
+
+    def _has_mostly_moved(self, addresses: list[int]) -> bool:
+        moved = itertools.compress(itertools.count(), map(operator.ne, addresses, self._last))
+        users = set[int]().union(*map(self._users.__getitem__, moved))
+        return 2 * len(users) > max(len(self._launches), _MIN_LAUNCHES_BY_ADDRESSES)
+
+
+def _capture(
+    context: Context, launches: Sequence[Launch], addresses: list[int], order: Order
+) -> CapturedGraph:
+    context.collect()
+    return context.pool.make_room_for(
+        None, lambda: CapturedGraph(context, launches, addresses, order)
+    )
+
+
 def _library_operands(launches: Sequence[Launch]) -> Iterator[int]:
     for launch in launches:
         if isinstance(launch, LibraryLaunch):
@@ -183,3 +247,14 @@ def replayer(
     if len(plain) == len(launches) and cost <= _MAX_DIRECT:
         return Direct(plain)
     return Graphs(context, launches, operands, kept, borrow)
+
+
+def foreign_replayer(
+    context: Context, launches: Sequence[Launch], operands: Sequence[Operand], borrow: Borrow | None
+) -> Direct | Graphs | GraphsByAddresses:
+    """For calls on another library's memory."""
+    usual = replayer(context, launches, operands, borrow, _SHARED_GRAPHS_KEPT)
+    plain = [launch for launch in launches if not isinstance(launch, Conditional)]
+    if isinstance(usual, Direct) or len(plain) < len(launches):
+        return usual
+    return GraphsByAddresses(context, plain, operands, usual)
