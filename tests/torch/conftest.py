@@ -19,9 +19,9 @@ def programs(monkeypatch):
 
     from legato.torch.dynamo import compiled
 
-    def noting(program, device):
+    def noting(program, *rest):
         made.append(program)
-        return wrap(program, device)
+        return wrap(program, *rest)
 
     torch.compiler.reset()
     made, wrap = [], compiled.TensorProgram

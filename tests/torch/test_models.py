@@ -1,9 +1,12 @@
 """Unchanged transformers models under `torch.compile`, against eager PyTorch."""
 
+import contextlib
 import copy
+import functools
 
 import pytest
 import torch
+from torch import Tensor
 
 import legato.torch
 from tests.torch.support import MODELS, assert_agree, build, compiled, tensors
@@ -44,6 +47,48 @@ def test_a_models_gradients_agree_at_two_sizes(name, place):
         assert_agree([found[n] for n in large], [wanted[n] for n in large])
         if name == "resnet":
             assert_agree(list(twin.buffers()), list(model.buffers()))
+
+
+def test_layers_that_share_a_program_agree_whether_or_not_their_addresses_recur(place):
+    def layer(x, w):
+        for _ in range(4):
+            x = torch.nn.functional.layer_norm(x @ w, (64,))
+        return x
+
+    def gradients(layer):
+        return torch.autograd.grad(functools.reduce(layer, weights, x).sin().sum(), weights)
+
+    shared, kept = compiled(layer), []
+    weights = [torch.randn(64, 64, device=place, requires_grad=True) for _ in range(3)]
+    x = torch.empty(40, 64, device=place, requires_grad=True)
+    for step in range(10):
+        x.data.normal_()
+        kept += [torch.empty_like(x)] * (step > 6)
+        assert_agree(gradients(shared), gradients(layer), 1e-3)
+
+
+def test_activations_are_saved_in_one_buffer_unless_a_hook_is_there_to_see_them(place):
+    def f(x, w, mask):
+        a, b = (x @ w).tanh().split(8, 1)
+        y = (a.T @ b).sin().expand(3, 8, 8) @ (x @ w.T)[:8, 2:10].exp()
+        return (y * mask).cos(), a
+
+    def gradients(function):
+        y, a = function(*inputs, mask)
+        saved = [x.dtype for x in getattr(y.grad_fn, "saved_tensors", ())]
+        return torch.autograd.grad(y.sum() + a.sum(), inputs), saved
+
+    inputs = [torch.randn(n, 16, device=place).div(4).requires_grad_() for n in (9, 16)]
+    mask = torch.randn(8, 1, device=place).expand(3, 8, 8)
+    wanted, ours = gradients(f)[0], compiled(f)
+    for hooks in (contextlib.nullcontext(), torch.autograd.graph.save_on_cpu()):
+        with hooks:
+            found, saved = gradients(ours)
+        assert_agree(found, wanted)
+        assert saved.count(torch.uint8) == 1
+    torch.compiler.reset()
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.double, Tensor.float):
+        assert_agree(gradients(compiled(f))[0], wanted)
 
 
 def test_what_the_backward_needs_is_saved_in_its_cheapest_form(place, programs):

@@ -38,9 +38,12 @@ def backend(
     bits, and a float that overflows is infinite.
 
     A weight that moves makes the program compile once more, and is an argument from then on. A
-    tensor with gaps or repeats, or on a GPU not aligned to 256 bytes, is copied first. A graph uses
-    one GPU, and its CPU tensors are moved there and back. Under `lg.default_device("reference")`, a
-    graph of the CPU runs on the NumPy interpreter.
+    tensor with gaps, or on a GPU not aligned to 256 bytes, is copied first. A graph uses one GPU,
+    and its CPU tensors are moved there and back. Under `lg.default_device("reference")`, a graph of
+    the CPU runs on the NumPy interpreter.
+
+    Activations of fixed sizes are saved for the backward in one tensor of bytes, unless
+    `saved_tensors_hooks` are set when the graph compiles.
 
     Data that eager refuses on the CPU is refused on any device: a bad index, an integer divisor of
     0, bad probabilities or classes, a false `torch._check`. The call waits for the GPU to get as
@@ -93,7 +96,8 @@ def _needs_no_wrapper(examples: Sequence[Any]) -> bool:
 
 
 def _forward(module: fx.GraphModule, examples: Sequence[Any], is_training: bool = True) -> Compiled:
-    require_support(module)
+    if not is_training:  # Otherwise the joint graph has been checked.
+        require_support(module)
     settle(module)
     return Compiled(module, set(getattr(_metadata(), "static_input_indices", ())), is_training)
 

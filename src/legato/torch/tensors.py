@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
@@ -24,6 +25,8 @@ _NAMES = (
 DTYPES: dict[torch.dtype, DType] = {getattr(torch, name): getattr(lg, name) for name in _NAMES}
 TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 _GPU_ALIGNMENT = 256
+# That of the widest dtype.
+_CPU_ALIGNMENT = 16
 # DLPack's number for the stream that PyTorch calls 0.
 _DEFAULT_STREAM = 1
 _CALLS_KEPT = 256
@@ -104,15 +107,33 @@ def using(device: torch.device) -> AbstractContextManager[Any]:
     return torch.cuda.device(device) if device.type == "cuda" else guard
 
 
+def packed_offsets(nbytes: Iterable[int]) -> list[int]:
+    """Where tensors lie in a buffer that they share, and last its size."""
+    aligned = (-(-n // _GPU_ALIGNMENT) * _GPU_ALIGNMENT for n in nbytes)
+    return list(itertools.accumulate(aligned, initial=0))
+
+
 class TensorProgram:
-    """A program that takes and gives flat lists of tensors, as work on PyTorch's current stream."""
+    """A program that takes and gives flat lists of tensors, as work on PyTorch's current stream.
 
-    def __init__(self, program: lg.Program, device: torch.device) -> None:
+    Its first arguments may lie in one tensor of bytes, each at the offset that `inside` gives with
+    its spec. Its first `packed` results are given as one such tensor.
+    """
+
+    def __init__(
+        self,
+        program: lg.Program,
+        device: torch.device,
+        inside: Sequence[tuple[int, lg.Spec]] = (),
+        packed: int = 0,
+    ) -> None:
         self.program, self._device = program, device
-        bind = functools.partial(_Bound, extend.Foreign(program), device)
+        bind = functools.partial(_Bound, extend.Foreign(program), device, inside, packed)
         self._bind = functools.lru_cache(_CALLS_KEPT)(bind)
+        #: The last call's, with a check in C++ for dense tensors like its own once it has recurred.
+        self._last: tuple[_Bound | None, Callable[..., bool] | None] = None, None
 
-    def __call__(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         device, stream = self._device, None
         if device.type == "cuda":
             if torch._C._cuda_getDevice() != device.index:
@@ -121,12 +142,29 @@ class TensorProgram:
             if torch._C._cuda_isCurrentStreamCapturing():
                 raise lg.DeviceError("a legato program is a CUDA graph, and cannot be captured")
             stream = torch._C._cuda_getCurrentRawStream(device.index) or _DEFAULT_STREAM
-        dense = [x if is_usable(x) else _dense_copy(x) for x in tensors]
-        call = self._bind(tuple([(x.shape, x.dtype, x.device) for x in dense]))
+        call, are_alike = self._last
+        addresses = list(map(Tensor.data_ptr, tensors)) if are_alike and are_alike(*tensors) else []
+        if not (call and addresses and _are_aligned(addresses, device)):
+            tensors = [x if is_usable(x) else _dense_copy(x) for x in tensors]
+            last, call = call, self._bind(tuple([(x.shape, x.dtype, x.device) for x in tensors]))
+            self._last = call, _likeness(tensors) if call is last else None
+            addresses = list(map(Tensor.data_ptr, tensors))
         try:
-            return call(dense, stream)
+            return call(addresses, stream)
         except lg.OutOfRangeError as error:
             raise InputError(error.message, detail=error.detail, source=error.source) from None
+
+
+def _likeness(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Dynamo's check of dtypes, devices, sizes, strides, and lazy conjugation or negation."""
+    sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+    guards = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[no-any-return]
+
+
+def _are_aligned(addresses: Iterable[int], device: torch.device) -> bool:
+    alignment = _GPU_ALIGNMENT if device.type == "cuda" else _CPU_ALIGNMENT
+    return not math.gcd(*addresses) % alignment
 
 
 class _Bound:
@@ -136,28 +174,48 @@ class _Bound:
         self,
         foreign: extend.Foreign,
         device: torch.device,
+        inside: Sequence[tuple[int, lg.Spec]],
+        packed: int,
         kinds: Sequence[tuple[Any, Any, torch.device]],
     ) -> None:
         for _, _, place in kinds:
             if place.type != device.type or (place.type == "cuda" and place != device):
                 raise lg.ArgumentError(f"an array on {place} was used with {device}")
-        self._call = foreign.bind([lg.Spec(tuple(shape), as_dtype(x)) for shape, x, _ in kinds])
+        specs = [lg.Spec(tuple(shape), as_dtype(x)) for shape, x, _ in kinds]
+        if inside:
+            needed, buffer = max(at + _nbytes(spec) for at, spec in inside), specs.pop(0)
+            if buffer.dtype != lg.uint8 or _nbytes(buffer) < needed:
+                raise lg.ArgumentError(f"{needed} bytes were saved, but came back as {buffer}")
+        self._call = foreign.bind([*(spec for _, spec in inside), *specs])
+        self._offsets, self._packed = [offset for offset, _ in inside], packed
         # Inductor's way round the dispatcher. A training step has hundreds of results.
         self._empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
-        self._layouts: tuple[Sequence[lg.Spec], list[tuple[Any, ...]]] = (), []
+        self._layouts: tuple[Sequence[lg.Spec], list[tuple[Any, ...]], list[int]] = (), [], []
 
-    def __call__(self, tensors: Sequence[Tensor], stream: int | None) -> list[Tensor]:
+    def __call__(self, addresses: list[int], stream: int | None) -> list[Tensor]:
         results: list[Tensor] = []
 
         def allocate(specs: Sequence[lg.Spec]) -> list[int]:
-            known, layouts = self._layouts
+            known, layouts, offsets = self._layouts
             if known is not specs:
-                _, layouts = self._layouts = specs, list(map(_dense_layout, specs))
+                *offsets, nbytes = packed_offsets(map(_nbytes, specs[: self._packed]))
+                own = [lg.Spec([nbytes], lg.uint8)] * bool(offsets) + [*specs[self._packed :]]
+                layouts = list(map(_dense_layout, own))
+                self._layouts = specs, layouts, offsets
             results.extend(itertools.starmap(self._empty, layouts))
-            return [x.data_ptr() for x in results]
+            return _spread(list(map(Tensor.data_ptr, results)), offsets)
 
-        self._call([x.data_ptr() for x in tensors], allocate, stream=stream)
+        self._call(_spread(addresses, self._offsets), allocate, stream=stream)
         return results
+
+
+def _spread(addresses: list[int], offsets: Sequence[int]) -> list[int]:
+    """With any `offsets`, the first address stands for those."""
+    return [addresses[0] + offset for offset in offsets] + addresses[1:] if offsets else addresses
+
+
+def _nbytes(spec: lg.Spec) -> int:
+    return math.prod(map(int, spec.shape)) * spec.dtype.itemsize
 
 
 def _dense_layout(spec: lg.Spec) -> tuple[Any, ...]:

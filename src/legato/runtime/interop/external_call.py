@@ -3,12 +3,14 @@
 Nothing changes hands, so an array costs a few microseconds where `from_dlpack` costs tens.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from legato._util.errors import ArgumentError, DTypeError, SharingError
 from legato._util.lru import Lru
 from legato.backends.common.device import Device
+from legato.ir.dtypes import complex128
 from legato.ir.graph import TensorType
 from legato.ops.core import dlpack
 from legato.ops.core.arguments import as_int
@@ -142,6 +144,8 @@ def _type_on(device: Device, outline: dlpack.Outline) -> TensorType:
 
 
 def _require_aligned(device: Device, addresses: list[int], types: Sequence[TensorType]) -> None:
+    if len(addresses) == len(types) and device.can_compute_at(math.gcd(*addresses), complex128):
+        return
     for address, type in zip(addresses, types, strict=True):
         if not device.can_compute_at(address, type.dtype) and type.size:
             raise SharingError(f"the array {type} is not aligned, so it needs a copy")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.utils.dlpack import to_dlpack
 import legato as lg
 from legato import Array, extend
 from legato.torch.dynamo.output_views import Epilogue
+from legato.torch.dynamo.packing import unpack
 from legato.torch.dynamo.symbols import size_symbols
 from legato.torch.lowering.input_specs import Ports
 from legato.torch.lowering.interpreter import (
@@ -32,6 +33,7 @@ from legato.torch.tensors import (
     TORCH_DTYPES,
     Precision,
     TensorProgram,
+    as_dtype,
     device_name,
     is_usable,
     main_device,
@@ -62,11 +64,17 @@ class _Input:
     order: tuple[int, ...] | None = None
     #: Whether it is a number, or a tensor of the CPU in a program for a GPU.
     elsewhere: bool = False
+    #: The axes along which it only repeats. The program is given one element of each.
+    repeated: tuple[int, ...] = ()
+    #: If the argument is a buffer of saved tensors, where in that it lies.
+    offset: int | None = None
 
     def tensor(self, arguments: Sequence[Any], device: torch.device) -> Tensor:
         x = arguments[self.place]
         if self.elsewhere:
             x = torch.as_tensor(x, dtype=TORCH_DTYPES[self.spec.dtype], device=device)
+        for axis in self.repeated:
+            x = x.narrow(axis, 0, 1)
         return x.permute(self.order) if self.order else x
 
 
@@ -75,6 +83,7 @@ class _Variant:
     """A program in which some weights are constants, read where they lay when it was made."""
 
     run: TensorProgram
+    #: What gives each of the tensors that `run` takes.
     passed: Sequence[_Input]
     held: list[int]
     #: For each argument, its address if it is held.
@@ -101,7 +110,8 @@ class Compiled:
         self._sources = dict(self._name_sizes())
         self._epilogue = Epilogue(module.graph, self._ports.sizes, self._device)
         self._nodes = self._needed()
-        self._inputs = [
+        unpacked = [node for node in self._nodes if node.target is unpack]
+        self._inputs = [*map(self._unpacked, unpacked)] + [
             self._input(node, place)
             for place, node in enumerate(self._arguments)
             if node in self._nodes and self._size_of(node) is None
@@ -111,7 +121,8 @@ class Compiled:
         self._steady = {
             x.place
             for x in self._inputs
-            if x.place in weights and not (x.elsewhere or free_symbols(example_of(x.node)))
+            if x.place in weights
+            and not (x.elsewhere or x.repeated or free_symbols(example_of(x.node)))
         }
         self._offsets = list(self._assumed_offsets())
         self._variants: dict[Precision, _Variant] = {}
@@ -162,7 +173,7 @@ class Compiled:
         needed = {*self._epilogue.computed}
         needed.update(n for n in nodes if getattr(n.target, "overloadpacket", None) in _ASSERTIONS)
         for node in reversed(nodes):
-            if node in needed and self._size_of(node) is None:
+            if node in needed and self._size_of(node) is None and node.target is not unpack:
                 needed.update(node.all_input_nodes)
         return {node: None for node in nodes if node in needed}
 
@@ -180,7 +191,20 @@ class Compiled:
             return _Input(node, place, lg.Spec((), KINDS[type(example)]), elsewhere=True)
         order = memory_order(example)
         spec = self._ports.spec(example, node.name, order)
-        return _Input(node, place, spec, order, example.device != self._device)
+        # A dynamic size may have no other axis from which the program could learn it.
+        steps = enumerate(zip(example.shape, example.stride(), strict=True))
+        repeated = tuple(
+            axis
+            for axis, (n, step) in steps
+            if isinstance(n, int) and isinstance(step, int) and n > 1 and not (step or order)
+        )
+        spec = lg.Spec([1 if n in repeated else x for n, x in enumerate(spec.shape)], spec.dtype)
+        return _Input(node, place, spec, order, example.device != self._device, repeated)
+
+    def _unpacked(self, node: fx.Node) -> _Input:
+        buffer, offset, dtype, shape, _ = node.args
+        spec, order = lg.Spec(shape, as_dtype(dtype)), memory_order(example_of(node))
+        return _Input(node, self._arguments.index(buffer), spec, order, offset=offset)
 
     def _sizes_without_an_axis(self) -> list[Any]:
         """A size reaches a program only as an axis, so these are the axes of an empty tensor."""
@@ -215,15 +239,23 @@ class Compiled:
             program = lg.jit(named, device=name).compile(*specs.values())
         places = {x.place for x in held}
         addresses = [x.data_ptr() if n in places else None for n, x in enumerate(arguments)]
-        return _Variant(TensorProgram(program, device), passed, sorted(places), addresses)
+        inside = [(x.offset, x.spec) for x in passed if x.offset is not None]
+        buffer = [replace(x, order=None) for x in passed[: bool(inside)]]
+        run = TensorProgram(program, device, inside, len(self._epilogue.packed))
+        return _Variant(run, buffer + passed[len(inside) :], sorted(places), addresses)
 
     def _trace(self, given: dict[_Input, Array], seed: Array | None) -> list[Array]:
         scope = Scope(Sizes(self._ports.sizes), seed, self._is_training)
         scope.values.update((node, self._size_of(node)) for node in self._arguments)
         for x, array in given.items():
             array = lg.permute_dims(array, inverse(x.order)) if x.order else array
-            scope.values[x.node] = scope.conform(array, example_of(x.node))
-        scope.evaluate(self._module, self._nodes)
+            example = example_of(x.node)
+            if x.repeated:
+                sizes = enumerate(array.shape)
+                shape = [example.shape[n] if n in x.repeated else size for n, size in sizes]
+                array = lg.broadcast_to(array, shape)
+            scope.values[x.node] = scope.conform(array, example)
+        scope.evaluate(self._module, (x for x in self._nodes if x.target is not unpack))
         results = []
         for node in self._epilogue.computed:
             result, example = as_array(scope.values[node]), example_of(node)

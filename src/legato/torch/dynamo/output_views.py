@@ -15,6 +15,7 @@ import torch
 from torch import fx
 
 from legato import extend
+from legato.torch.dynamo.packing import pack
 from legato.torch.lowering.interpreter import example_of
 from legato.torch.lowering.sizes import Size, Sizes, hint, inverse, memory_order
 from legato.torch.ops.shapes import root_of, viewed_by
@@ -24,8 +25,12 @@ class Epilogue:
     """Gives the graph's results from its arguments and the results of its program."""
 
     def __init__(self, graph: fx.Graph, sizes: Sizes, device: torch.device) -> None:
+        #: Those of `computed` that share one buffer, which is the first of the results.
+        self.packed = [
+            x for node in graph.find_nodes(op="call_function", target=pack) for x in node.args
+        ]
         #: What the program must give: each with its axes in the order of their strides.
-        self.computed: list[fx.Node] = []
+        self.computed: list[fx.Node] = list(self.packed)
         #: Whether a call needs the values of the dynamic sizes.
         self.needs_sizes = False
         self._sizes, self._device, self._host = sizes, device, fx.Graph()
@@ -56,8 +61,11 @@ class Epilogue:
             return host.create_node(
                 node.op, node.target, *fx.node.map_arg((node.args, node.kwargs), self._make)
             )
+        if node.target is pack:
+            return host.call_function(operator.getitem, (self._results, 0))
+        place = len(self.computed) - max(len(self.packed) - 1, 0)
         self.computed.append(node)
-        result = host.call_function(operator.getitem, (self._results, len(self.computed) - 1))
+        result = host.call_function(operator.getitem, (self._results, place))
         if not isinstance(example, torch.Tensor):
             return host.call_method("item", (result,))
         if example.device != self._device:

@@ -10,6 +10,7 @@ import operator
 import torch
 from torch import Tensor, fx
 
+from legato.torch.dynamo.packing import pack_saved
 from legato.torch.lowering.interpreter import example_of
 from legato.torch.lowering.sizes import hint
 from legato.torch.ops.shapes import root_of
@@ -47,6 +48,9 @@ def choose_saved_forms(forward: fx.GraphModule, backward: fx.GraphModule, result
     fixed = {root_of(x).name for x in tensors if x in outputs[:results] or root_of(x) is not x}
     fixed.update(root_of(x).name for x in backward.graph.output_node().all_input_nodes)
     following = _following_convolutions(forward.graph)
+    saved = {
+        n: readers[x.name] for n, x in enumerate(outputs) if n >= results and x.name in readers
+    }
     for place, node in enumerate(outputs):
         if node not in tensors or node.name not in readers or node.name in fixed:
             continue
@@ -62,6 +66,7 @@ def choose_saved_forms(forward: fx.GraphModule, backward: fx.GraphModule, result
                 side.meta = side.meta | {"val": last}
     output.args = (tuple(outputs),)
     forward.graph.eliminate_dead_code(lambda x: x.target is not aten._to_copy.default)
+    pack_saved(forward.graph, backward.graph, saved, results)
     forward.recompile()
     backward.recompile()
 

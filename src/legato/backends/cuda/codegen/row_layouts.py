@@ -34,8 +34,8 @@ REGISTER_BYTES = 128
 _BUSY_THREADS = 480
 # However many threads it has, an SM reads at most so many times its share of the full speed.
 _MAX_SM_SHARE = 1.25
-# How much slower rows are that a cluster keeps in registers: usually, with the largest blocks, where
-# no other block loads while one waits, and across.
+# How much slower rows are that a cluster keeps in registers: usually, with the largest blocks,
+# where no other block loads while one waits, and across.
 _CLUSTER_COST = (1.25, 1.8, 3.0)
 # Likewise rows whose elements are found singly, by division: of under four bytes, and of more.
 _SCALAR_COST = (3.0, 1.5)
