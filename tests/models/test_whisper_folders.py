@@ -119,7 +119,9 @@ def test_a_repetition_penalty_gives_the_tokens_of_transformers_in_a_batch(folder
 
 @pytest.mark.parametrize("count", [2, 5])
 @pytest.mark.sampled(2)
-def test_a_head_start_keeps_each_clip_in_its_row(saved_whisper, compiled_device, count, monkeypatch):
+def test_a_head_start_keeps_each_clip_in_its_row(
+    saved_whisper, compiled_device, count, monkeypatch
+):
     monkeypatch.setattr(scheduler, "HEAD_START", 2)
     monkeypatch.setattr(pipeline, "Scheduler", lambda _: scheduler.Scheduler(is_async=True))
     clips = [AUDIO[n * 3000 :] * (1 - n / 8) for n in range(count)]

@@ -49,8 +49,7 @@ def backend(
     0, bad probabilities or classes, a false `torch._check`. The call waits for the GPU to get as
     far as its last check. An op whose result is not used is not checked.
 
-    The TF32 settings are read at each forward and backward. Attention's backward computes the
-    forward again, and with dropout attention stores its scores. Training refuses random ops inside
+    The TF32 settings are read at each forward and backward. Training refuses random ops inside
     `torch.cond`.
     """
     if options:
