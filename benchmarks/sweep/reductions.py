@@ -4,7 +4,7 @@ import torch
 
 import legato as lg
 from benchmarks.sweep import sizes
-from benchmarks.sweep.problem import Problem, by, eager_and_compiled, normal
+from benchmarks.sweep.problem import BF16, FP16, Problem, by, eager_and_compiled, normal
 
 #: legato's function and PyTorch's, of an array and its axes.
 OPS = {
@@ -15,16 +15,18 @@ OPS = {
     "max": (lg.max, torch.amax),
     "argmax": (lg.argmax, torch.argmax),
 }
+#: The gradient of a mean over more is subnormal in fp16, so that PyTorch too fails the check.
+MAX_FP16_MEAN = 1 << 15
 
 
 def _drawn(pick, names, shape, axis):
     name = pick.choice(names)
     ours, theirs = OPS[name]
-    # The gradient of a mean over millions is too small for fp16.
     backward = name in ("var", "mean square") and isinstance(axis, int) and pick.chance(0.5)
+    dtype = pick.dtype(0.35)
     return Problem(
         f"{name} of {by(*shape)} over {axis}",
-        pick.dtype(0.35),
+        BF16 if backward and dtype == FP16 and shape[axis] > MAX_FP16_MEAN else dtype,
         [normal(*shape)],
         lambda x: ours(x, axis),
         eager_and_compiled(lambda x: theirs(x, axis)),

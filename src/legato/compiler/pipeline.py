@@ -28,7 +28,9 @@ from legato.ir.graph import Graph
 from legato.ir.verifier import verify
 
 
-def optimize(graph: Graph, backend: Backend, declined: list[str]) -> Graph:
+def optimize(
+    graph: Graph, backend: Backend, declined: list[str], donated: Container[int] = ()
+) -> Graph:
     """The graph that fusion sees: only ops that fuse, or that `backend` has a kernel for."""
     graph = select_kernels(fold_batch_norms(graph), backend, declined, NORMS)
     if (hoisted := hoist_broadcasts(graph)) is not graph:
@@ -38,7 +40,8 @@ def optimize(graph: Graph, backend: Backend, declined: list[str]) -> Graph:
     graph = merge_projections(round_in_matmuls(simplify(graph)), backend)
     if any(node.op in NORMS for node in graph.all_nodes()):
         graph = simplify(select_kernels(graph, backend, declined))
-    graph = fuse_gemm_epilogues(fold_transposes(choose_gemms(graph, backend), backend), backend)
+    graph = choose_gemms(fold_transposes(graph, backend), backend, donated)
+    graph = fuse_gemm_epilogues(graph, backend)
     graph = join_fused_gemms(join_gemms(graph, backend), backend)
     graph = remove_fences(simplify(graph))
     graph = align_gemm_operands(graph)
@@ -50,9 +53,11 @@ def build_plan(graph: Graph, backend: Backend, donated: Container[int] = ()) -> 
     """The plan for `graph`, which may overwrite the inputs numbered in `donated`."""
     declined: list[str] = []
     graph = mark_copied_scatters(graph, donated)
-    graph, prepacking = split_off_prepacking(optimize(graph, backend, declined))
+    graph, prepacking = split_off_prepacking(optimize(graph, backend, declined, donated))
     assigner = Assigner(backend)
-    inputs, steps, outputs = assigner.program(fuse_into_tasks(graph, backend), donated)
+    inputs, steps, outputs = assigner.program(
+        fuse_into_tasks(graph, backend, donated=donated), donated
+    )
     constants = {buffer: data for data, buffer in assigner.constants.items()}
     stacking = plan_stacking(steps)
     return Plan(

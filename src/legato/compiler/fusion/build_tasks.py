@@ -1,6 +1,6 @@
 """Turning fusion's regions into tasks, by substituting producers into their consumers."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -42,8 +42,10 @@ from legato.ops.core.tracing import types_of
 from legato.ops.linalg.matmul import gemm_p
 
 
-def fuse_into_tasks(graph: Graph, backend: Backend, repeated: bool = False) -> Block:
-    fusion = fuse(graph, backend)
+def fuse_into_tasks(
+    graph: Graph, backend: Backend, repeated: bool = False, donated: Container[int] = ()
+) -> Block:
+    fusion = fuse(graph, backend, donated)
     owners: dict[Value, Value] = {}
     for node in graph.nodes:
         for value in node.outputs:

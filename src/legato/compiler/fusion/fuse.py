@@ -8,7 +8,7 @@ and stored by the first of them, or given a region of its own.
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Container, Hashable, Iterable
 from dataclasses import dataclass, replace
 
 from legato._util.errors import CompileError
@@ -16,6 +16,7 @@ from legato.compiler.backend import VECTOR_BYTES, Backend, Library, Template
 from legato.compiler.fusion.cost_model import estimate, reason_to_store, summarize
 from legato.compiler.fusion.elements import operand_reads, role
 from legato.compiler.fusion.epilogues import ends_epilogue
+from legato.compiler.fusion.followers import new_states
 from legato.compiler.fusion.regions import Access, ExternNode, Region, reduced_shape
 from legato.compiler.fusion.strided import as_matrix, as_runs
 from legato.ir import dim
@@ -44,13 +45,14 @@ class Fusion:
     aliases: dict[Value, Value]
 
 
-def fuse(graph: Graph, backend: Backend) -> Fusion:
-    return _Fuser(graph, backend).run()
+def fuse(graph: Graph, backend: Backend, donated: Container[int]) -> Fusion:
+    return _Fuser(graph, backend, donated).run()
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, backend: Backend) -> None:
+    def __init__(self, graph: Graph, backend: Backend, donated: Container[int]) -> None:
         self.graph = graph
+        self.new_states = new_states(graph, donated)
         self.costs = backend.costs
         opaque = (n for n in graph.nodes if role(n) == "opaque" and n.op is not constant_p)
         self.implementations = {n: None if n.subgraphs else backend.select(n) for n in opaque}
@@ -339,6 +341,7 @@ class _Fuser:
             if value not in self.pinned and len(places) == 1 and sharers[places[0].region] == 1
             if _maps_each_element(places[0].forwards(value) if flips else places[0], value, partner)
             and not self.updates(places[0].region, sources)
+            and self.new_states.isdisjoint(places[0].region.computed)
         }
         needed = min(
             readers[value].region.needed if value in readers else self.first_use(value, places)

@@ -1,11 +1,11 @@
 """Taking matmuls from the library for the backend's own GEMM, and aligning that one's operands."""
 
 import functools
-from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from legato.compiler.backend import VECTOR_BYTES, Backend, Library
 from legato.compiler.fusion.elements import role
+from legato.compiler.fusion.followers import followers, new_states, users_of
 from legato.compiler.fusion.strided import broadcast_batch_axes, has_aligned_rows, is_transposed
 from legato.compiler.passes.rewrite import build, rewrite
 from legato.ir import dim
@@ -19,29 +19,6 @@ from legato.ops.linalg.fused_gemm import fused_gemm_p
 from legato.ops.linalg.matmul import matmul_p
 from legato.ops.shape.padding import pad_axis
 from legato.ops.shape.views import broadcast_to, narrow, transpose_p
-
-# How many ops after a matmul are looked at for its epilogue.
-_MAX_FOLLOWERS = 64
-
-
-def users_of(graph: Graph) -> Mapping[Value, list[Node]]:
-    users = defaultdict[Value, list[Node]](list)
-    for node in graph.nodes:
-        for value in node.inputs:
-            users[value].append(node)
-    return users
-
-
-def followers(
-    value: Value, users: Mapping[Value, list[Node]], roles: Container[str] = ("view", "map")
-) -> Iterator[Node]:
-    """The nearest views and elementwise ops of `value`, and of those."""
-    found = list(users[value])
-    for node in found:
-        if role(node) in roles:
-            yield node
-            if len(found) < _MAX_FOLLOWERS:
-                found += [user for user in users[node.output] if user not in found]
 
 
 def has_epilogue(value: Value, users: Mapping[Value, list[Node]]) -> bool:
@@ -76,16 +53,20 @@ def round_in_matmuls(graph: Graph) -> Graph:
     return rewrite(graph, rule, round_in_matmuls)
 
 
-def choose_gemms(graph: Graph, backend: Backend) -> Graph:
+def choose_gemms(graph: Graph, backend: Backend, donated: Container[int] = ()) -> Graph:
     if not any(node.op is matmul_p for node in graph.all_nodes()):
         return graph
-    users = users_of(graph)
+    users, states = users_of(graph), new_states(graph, donated)
+
+    def fuses(value: Value) -> bool:
+        is_update = states and any(x.output in states for x in followers(value, users))
+        return not is_update and has_epilogue(value, users)
 
     def rule(node: Node, original: Node, builder: Builder) -> Sequence[Value] | None:
         library = backend.select(node) if node.op is matmul_p else None
         if not isinstance(library, Library) or library.yields == "never":
             return None
-        if library.yields == "to an epilogue" and not has_epilogue(original.output, users):
+        if library.yields == "to an epilogue" and not fuses(original.output):
             return None
         params = {"mn_major": (False, True), "dtype": node.params["dtype"], "absent": (1,)}
         return builder.emit(fused_gemm_p, node.inputs, params, [node.output.type])

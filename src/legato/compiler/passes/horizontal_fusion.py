@@ -9,8 +9,9 @@ from typing import Any
 
 from legato.compiler.backend import VECTOR_BYTES, Backend, Library, Template
 from legato.compiler.fusion.elements import role
+from legato.compiler.fusion.followers import followers, users_of
 from legato.compiler.fusion.strided import as_matrix, unreshaped
-from legato.compiler.passes.fused_gemms import followers, has_epilogue, users_of
+from legato.compiler.passes.fused_gemms import has_epilogue
 from legato.compiler.passes.rewrite import rewrite
 from legato.compiler.passes.weight_prepack import fixed_values
 from legato.ir import dim, dtypes

@@ -101,7 +101,7 @@ class Definition:
     fixed_sizes: Callable[..., Iterable[Size]] | None = None
     #: The op in terms of other ops, on `Array`s, for a backend that has no kernel for it.
     expansion: Callable[..., Any] | None = None
-    #: Whether it only marks its expansion for the transformations, and never has a kernel.
+    #: Whether the transformations and saved programs have its expansion in its place.
     transparent: bool = False
     # The rules that `ops.rules` describes. Those of an op with subgraphs are in `transforms`.
     jvp: Callable[..., Any] | None = None

@@ -42,17 +42,16 @@ def library_yields(matmul: Node, target: Target) -> Yields:
     matrices = [as_matrix(value)[1] for value in matmul.inputs]
     pitches = [b.shape[-1], *(x for m in matrices for x in (m.offset, m.leading, m.batch_stride))]
     is_odd = any(isinstance(pitch, int) and pitch % vector_length(a.dtype) for pitch in pitches)
-    return "always" if is_odd or _is_small(a, b, target) else "to an epilogue"
-
-
-def _is_small(a: TensorType, b: TensorType, target: Target) -> bool:
-    """Whether its time is mostly latency, of which PDL and weights fetched early hide a part."""
+    if is_odd:
+        return "always"
     sizes = dim.product(a.shape[:-2]), *a.shape[-2:], b.shape[-1]
     batch, m, k, n = (dim.bounds(size)[1] for size in sizes)
     # cuBLASLt can split K more ways than a cluster has blocks.
-    is_deep = k > _MAX_DEPTH and batch * max(m, 64) * n < target.sm_count * _MIN_RESULTS_PER_SM
-    is_small = m <= _FEW_ROWS or batch * m * k * n <= _FEW_TERMS
-    return target.has_wgmma and is_small and math.isfinite(k * n) and not is_deep
+    if k > _MAX_DEPTH and batch * max(m, 64) * n < target.sm_count * _MIN_RESULTS_PER_SM:
+        return "never"
+    # A small one's time is mostly latency, of which PDL and weights fetched early hide a part.
+    is_small = (m <= _FEW_ROWS or batch * m * k * n <= _FEW_TERMS) and math.isfinite(k * n)
+    return "always" if is_small and target.has_wgmma else "to an epilogue"
 
 
 def _serves(a: TensorType, target: Target) -> bool:
