@@ -78,6 +78,17 @@ def test_a_launch_beyond_the_targets_limits_is_refused_when_compiling():
         plan_of(lg.sort, lg.Spec([4096]), backend=backend)
 
 
+@pytest.mark.parametrize(
+    ("arch", "heads", "head_dim", "value_dim"), [(75, 4, 512, 512), (86, 16, 64, 256)]
+)
+def test_decoding_with_wide_values_fits_a_small_shared_memory(arch, heads, head_dim, value_dim):
+    shapes = (2, heads, 1, head_dim), (2, 1, 900, head_dim), (2, 1, 900, value_dim)
+    specs = (lg.Spec(shape, lg.float16) for shape in shapes)
+    plan = plan_of(lg.nn.attention, *specs, backend=CudaBackend(Target.of(arch)))
+    launches = [x for x in variants(plan) if x.name == "decode_attention"]
+    assert launches and all(x.shared_bytes <= Target.of(arch).smem_per_block for x in launches)
+
+
 def clustered(row, q, k, image, filters):
     """A long reduction, split-KV attention and a split-K convolution."""
     return lg.nn.softmax(row), lg.nn.attention(q, k, k), lg.nn.conv2d(image, filters, padding=1)

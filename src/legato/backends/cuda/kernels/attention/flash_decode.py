@@ -193,7 +193,11 @@ def _launches(call: Call, target: Target) -> Iterator[_Launch]:
 def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
     call = Call.of(Io(job))
     parts = call.params.get("parts", 1)
-    for layout, warps, kv_splits, conditions in _launches(call, target):
+    for layout, wanted, kv_splits, conditions in _launches(call, target):
+        # Shared memory has each warp's rows, and those that the block merges for its cluster.
+        merged = -(-layout.rows // kv_splits) * kv_splits * (kv_splits > 1)
+        row_bytes = (2 + call.head_dims[1]) * 4
+        warps = min(wanted, (target.smem_per_block // row_bytes - merged) // layout.rows)
         io = Io(job)
         operands.declare(io)
         io.constants(ON_TENSOR_CORES=layout.on_tensor_cores, ROWS=layout.rows, **layout.constants)
@@ -203,9 +207,8 @@ def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
         shape = (parts * batch, heads, queries, call.head_dims[1])
         for number in range(len(io.call.results)):
             io.output(number, shape[:3] if number else shape)
-        merged = dim.ceildiv(layout.rows, kv_splits) * kv_splits * (kv_splits > 1)
         blocks = _blocks(call, layout) * parts
-        shared_bytes = int(warps * layout.rows + merged) * (2 + call.head_dims[1]) * 4
+        shared_bytes = (warps * layout.rows + merged) * row_bytes
         shares = _SPREAD if _is_long(call, layout, target) else ()
         spec = io.spec(
             "decode_attention",
