@@ -203,6 +203,15 @@ def test_a_bias_has_its_gradient_where_keys_are_masked_too(any_gpu, shape):
     assert_close(lg.jit(f)(*given), like(pytorchs(theirs, *given, cotangent), np.float16))
 
 
+def test_a_bias_from_a_table_checks_no_index_beyond_the_last_key(compiled_device):
+    q, k, table = arrays((1, 2, 70, 64), (1, 2, 70, 64), (32,), dtype=np.float16)
+    buckets = np.random.default_rng(0).integers(0, 32, (1, 2, 70, 70), np.int32)
+    attend = lg.jit(lambda q, k, table, at: lg.nn.attention(q, k, k, mask=table[at - 1000]))
+    wide = (torch.tensor(x.astype("f8")) for x in (q, k, k, table[buckets]))
+    wanted = F.scaled_dot_product_attention(*wide).numpy().astype(np.float16)
+    assert_close(attend(q, k, table, buckets + 1000), wanted)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("queries", "keys"), [(3, 200), (3, 9000), (100, 1500)])
 def test_a_value_that_is_not_finite_reaches_only_the_rows_that_attend_to_it(gpu, queries, keys):

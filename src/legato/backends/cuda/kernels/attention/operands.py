@@ -227,10 +227,14 @@ def mask_sources(io: Io, pack: int) -> list[MaskSource]:
         is_packed = call.x.cu_keys is not None
         return load.dtype.itemsize if is_packed or key is None else _alignment(load, key)
 
+    parts = ex.walk([io.call.loads[call.numbers.mask]])
+    # Beyond the last key a source is staged as zeros, which a check of an index might refuse.
+    checked = set(ex.walk(x for x in parts if x.op == "check"))
     sources = [
         MaskSource(x, query in x.variables or (pack > 1 and head in x.variables), alignment(x))
-        for x in ex.walk([io.call.loads[call.numbers.mask]])
+        for x in parts
         if x.op == "load" and x.children == (ex.TRUE,) and x.dtype.itemsize <= 4
+        if x not in checked
         if key is not None and (step := stride(x.position, key)) is not None and dim.same(step, 1)
     ]
     return sorted(sources, key=lambda x: -x.shared_bytes(16, 64))[:_MASK_SOURCES]
