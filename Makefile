@@ -27,7 +27,8 @@ test-slow:
 # API errors are left out because cuda-bindings asks the driver for functions that it may lack.
 SANITIZE := LEGATO_REQUIRE_GPU=1 compute-sanitizer --error-exitcode 1 --report-api-errors no
 SANITIZED := -m pytest -q -m gpu tests/compiler tests/ops/test_samples.py \
-	$(patsubst %,tests/backends/cuda/test_%.py,attention convolution gated_delta lstm_gru scan_sort scatter)
+	$(patsubst %,tests/backends/cuda/test_%.py,attention attention_options attention_persistent \
+		conv_kernels convolution gated_delta gemm lstm_gru scan_sort scatter)
 
 # racecheck is too slow for the 65552 heads of one test.
 test-sanitizer:
