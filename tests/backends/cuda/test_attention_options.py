@@ -306,3 +306,14 @@ def test_long_heads_that_are_no_whole_vectors_are_pytorchs(gpu):
     given = arrays(of_q, of_k, of_v, (*of_q[:3], 20), dtype=np.float16)
     wanted = pytorchs(lambda *x: F.scaled_dot_product_attention(*x, enable_gqa=True), *given)
     assert_close(lg.jit(with_gradients)(*given), like(wanted, np.float16))
+
+
+def test_the_gradient_of_stored_scores_with_dropout_compiles_for_long_keys():
+    """One of its kernels is laid out by rows, over a cluster, and yet reduces nothing."""
+
+    def gradients(q, k):
+        return with_gradients(q, k, k, q, dropout=0.1, key=lg.random.key(0))
+
+    assert "row_reduce" in kernel_names(
+        gradients, lg.Spec([1, 3, "queries", 136]), lg.Spec([1, 1, 40000, 136])
+    )

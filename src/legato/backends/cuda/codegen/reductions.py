@@ -100,7 +100,7 @@ class RowWriter:
             self._with_column_sums(self.nest.piece, first, row)
         else:
             self._locate(f"{first} + {row}")
-            if layout.blocks > 1 and not layout.across:
+            if layout.blocks > 1 and not layout.across and self.nest.passes():
                 self._start_cluster()
             writer.line("lg_grid_dep_wait();")
             self._one_row({})
