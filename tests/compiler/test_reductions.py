@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import legato as lg
+from legato.compiler.plan import runs
 from tests.support import assert_close, kernel_names, normal
 
 
@@ -93,6 +94,17 @@ def test_the_gradients_of_a_norm_read_its_rows_once(compiled_device, shape, dtyp
     function = lambda *xs: gradients(layer_norm, *xs)  # noqa: E731
     assert_close(lg.jit(function)(*arrays), torch_gradients(layer_norm, *arrays))
     assert kernel_names(function, *arrays) == ["row_reduce", "column_reduce"]
+
+
+def test_a_reduction_with_column_sums_joins_an_earlier_one(compiled_device):
+    def f(x, y):
+        return y.sum(1), x.max(1), (x * y).sum(0)
+
+    x, y = (np.round(normal(4096, 1024, seed=n)) for n in range(2))
+    assert_close(lg.jit(f)(x, y), f(x, y), tolerance=0)
+    (plan,) = lg.jit(f).compile(x, y, target="sm_90")._target_plans
+    host, _ = (run.job.work for run in runs(plan.steps))
+    assert len(host.column_sums()) == 1
 
 
 def test_a_result_that_is_given_twice_needs_no_copy(compiled_device):

@@ -98,7 +98,7 @@ class _Merger:
             nests = self.with_column_sums(first, second, slots, first_hosts=True)
             nests = nests or self.with_column_sums(second, first, slots, first_hosts=False)
         else:
-            nests = _joined(first, _over(second, first.rows, first.columns))
+            nests = self.with_same_rows(first, _over(second, first.rows, first.columns))
         if not nests or len(nests[0].expressions()) > _MAX_EXPRESSIONS:
             return None
         unread = {v for v in earlier.writes if self.readers[v] == (v in later.reads)}
@@ -106,6 +106,13 @@ class _Merger:
         live = tuple(x for x in nests[0].stores if slots.values[x.slot] not in unread)
         nests[0] = replace(nests[0], stores=live)
         return [slots.task(nest, [earlier, later]) for nest in nests]
+
+    def with_same_rows(self, first: Nest, second: Nest) -> list[Nest] | None:
+        """Either may have column sums already."""
+        sums = len(first.column_sums()) + len(second.column_sums())
+        if sums and self.backend.column_sum_blocks(first, sums) is None:
+            return None
+        return _joined(replace(first, piece=first.piece or second.piece), second)
 
     def with_column_sums(
         self, host: Nest, guest: Nest, slots: Slots, *, first_hosts: bool
@@ -162,7 +169,8 @@ def _renumbering(nest: Nest, rows: Sequence[Variable], columns: Sequence[Variabl
 
 def _over(nest: Nest, rows: tuple[Variable, ...], columns: tuple[Variable, ...]) -> Nest:
     change = _renumbering(nest, rows, columns)
-    return Nest(rows, columns, tuple(store.changed(change) for store in nest.stores))
+    stores = tuple(store.changed(change) for store in nest.stores)
+    return replace(nest, rows=rows, columns=columns, stores=stores)
 
 
 def _joined(first: Nest, second: Nest) -> list[Nest] | None:
