@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import legato as lg
 from legato.torch import backend
 from legato.torch.dynamo import compiled as compiled_graphs
+from legato.torch.dynamo import saved_tensors
 from tests.torch.support import assert_agree, compiled
 
 
@@ -235,6 +236,24 @@ def test_results_share_memory_as_in_eager_and_belong_to_the_caller(place):
     y += 1
     assert (of_x.unique().item(), row.unique().item(), flat.unique().item()) == (5, 2, 2)
     assert [z.unique().item() for z in later] == [1, 2, 3, 4, 5]
+
+
+def test_a_convolution_is_saved_beside_a_flat_view_of_it(place, monkeypatch):
+    def f(x, w):
+        y = functional.conv2d(x, w)
+        flat = y.flatten(1).float()
+        return functional.layer_norm(flat, flat.shape[1:]), functional.conv2d(y, w)
+
+    def gradients(function):
+        return torch.autograd.grad([y.tanh().sum() for y in function(x, w)], [x, w])
+
+    def as_on_a_gpu(graph):
+        return set(graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default))
+
+    monkeypatch.setattr(saved_tensors, "_following_convolutions", as_on_a_gpu)
+    shapes = (2, 8, 6, 6), (8, 8, 1, 1)
+    x, w = (torch.randn(s, device=place).div(4).half().requires_grad_() for s in shapes)
+    assert_agree(gradients(compiled(f, dynamic=True)), gradients(f), 1e-2)
 
 
 def test_autocast_gives_eagers_dtypes_and_gradients(place):

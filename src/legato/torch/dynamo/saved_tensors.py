@@ -51,14 +51,20 @@ def choose_saved_forms(forward: fx.GraphModule, backward: fx.GraphModule, result
     saved = {
         n: readers[x.name] for n, x in enumerate(outputs) if n >= results and x.name in readers
     }
-    for place, node in enumerate(outputs):
-        if node not in tensors or node.name not in readers or node.name in fixed:
-            continue
-        reader, source = readers[node.name], _before_widening(node)
+    free = {
+        place: readers[node.name]
+        for place, node in enumerate(outputs)
+        if node in tensors and node.name in readers and node.name not in fixed
+    }
+    for place, reader in free.items():
+        source = _before_widening(outputs[place])
         if source and root_of(source).op != "placeholder" and root_of(source).name not in fixed:
-            node = outputs[place] = source
+            outputs[place] = source
             _widen_on_reading(reader, example_of(source))
-        if node in following:
+    # What was widened may be a view, which needs the strides that its root was traced with.
+    following -= {root_of(outputs[n]) for n in free if root_of(outputs[n]) is not outputs[n]}
+    for place, reader in free.items():
+        if (node := outputs[place]) in following:
             example = example_of(node)
             with example.fake_mode:
                 last = example.new_empty(example.movedim(1, -1).shape).movedim(-1, 1)
