@@ -174,6 +174,8 @@ def test_a_bad_index_fails_the_call(compiled_device, good, bad, message):
         ({"page_table": [[0], [0]], "kv_length": 1}, "page_table"),
         ({"cu_seqlens": [0]}, "at least two bounds"),
         ({"cu_seqlens": ([0, 3], [0, 1, 3])}, "the keys' cu_seqlens"),
+        ({"cu_seqlens": (None, [0, 9])}, "queries and keys"),
+        ({"cu_seqlens": ([0, 3], None)}, "queries and keys"),
         ({"cu_seqlens": [0, 1, 3], "kv_length": [1]}, "kv_length"),
         (
             {"cu_seqlens": [0, 3], "page_table": [[0]], "kv_length": 1, "mask": True},

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 from legato._util.errors import ArgumentError
@@ -118,7 +119,9 @@ def _call(
     if chance and key is None:
         raise ArgumentError("attention: dropout needs a key, from lg.random.key or split")
     is_pair = isinstance(cu_seqlens, tuple) and len(cu_seqlens) == 2
-    if is_pair and not any(isinstance(x, int) for x in cu_seqlens):
+    if is_pair and any(x is None for x in cu_seqlens):
+        raise ArgumentError("attention: a pair of cu_seqlens needs the bounds of queries and keys")
+    if is_pair and not any(isinstance(x, Integral) for x in cu_seqlens):
         bounds = cu_seqlens
     else:
         bounds = cu_seqlens, cu_seqlens if page_table is None else None
