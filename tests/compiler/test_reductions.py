@@ -51,6 +51,17 @@ def test_a_variance_in_pieces_keeps_its_digits_beside_a_large_mean(compiled_devi
     assert len(kernel_names(lg.var, x)) == 2
 
 
+def test_squared_distances_from_a_maximum_survive_infinite_and_huge_elements(compiled_device):
+    def f(x):
+        distance = x - x.max()
+        return (distance * distance).sum()
+
+    x, program = np.full(1 << 21, 1e36, np.float32), lg.jit(f)
+    assert program(x) == 0
+    x[7] = -np.inf
+    assert program(x) == np.inf
+
+
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 def test_pieces_keep_ties_infinities_and_nan(compiled_device, dtype):
     def f(x):

@@ -44,7 +44,9 @@ def online_form(reduction: Expr, column: Variable) -> Form | None:
     if column in centre.variables or has_reduction(x):
         return None
     if is_square:
-        return lambda pieces: _squares(pieces, x, centre)
+        # About any other centre than a mean, an infinite element must give infinity, and not NaN.
+        is_mean = ex.reduce("sum", x, [column]) in ex.walk([centre])
+        return (lambda pieces: _squares(pieces, x, centre)) if is_mean else None
     return lambda pieces: _exponentials(pieces, body.detail, x, centre)
 
 
