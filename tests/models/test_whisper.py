@@ -71,10 +71,18 @@ def test_float32_gives_the_greedy_tokens_of_transformers(compiled_device):
 
 @pytest.mark.parametrize("dtype", [lg.float16, lg.bfloat16], ids=str)
 @pytest.mark.sampled(2)
-def test_half_precision_gives_the_same_words(compiled_device, dtype):
-    text = load(compiled_device, dtype).transcribe(SPEECH, "en", timestamps=False).text
-    expected = peer_text(peer_tokens(language="en", task="transcribe"))
-    assert words(text) == words(expected)
+def test_half_precision_gives_float32s_best_tokens_or_ones_that_tie(compiled_device, dtype):
+    """In the sample, the logits of "good" and "god" are nearer than bf16 can tell apart."""
+    result = load(compiled_device, dtype).transcribe(SPEECH, "en", timestamps=False)
+    prompt, tokens = [50258, 50259, 50359, 50363], tokens_of(result)
+    with torch.no_grad():
+        logits = peer()[0](
+            peer_features(), decoder_input_ids=torch.tensor([prompt + tokens])
+        ).logits
+    logits = logits[0, len(prompt) - 1 :]
+    logits[:, peer()[0].generation_config.suppress_tokens] = -torch.inf
+    best, chosen = logits.amax(-1), logits[range(len(logits)), [*tokens, 50257]]
+    assert (best - chosen <= best.abs() * float(lg.finfo(dtype).eps)).all(), result.text
 
 
 def test_timestamps_and_the_detected_language_are_those_of_transformers(compiled_device):
