@@ -45,6 +45,7 @@ _EVEN = 0.9
 _SPREAD = range(1, 6)
 # Up to so many keys, a block of one warp saves more in merging than it loses in the last wave.
 _FEW_KEYS = 512
+_MMA_KEYS = 16
 
 
 class _Layout(NamedTuple):
@@ -88,7 +89,7 @@ def _layout(call: Call, target: Target) -> _Layout:
         return _by_fma(call, _MAX_AHEAD if rows == 1 else _AHEAD)
     sixteens = 2 if of_keys + of_values <= 32 else 1
     warps = _WARPS_PER_SM if held <= _USUALLY_HELD else _WARPS
-    return _Layout(True, rows, 16 * sixteens, warps, {"SIXTEENS": sixteens})
+    return _Layout(True, rows, _MMA_KEYS * sixteens, warps, {"SIXTEENS": sixteens})
 
 
 def _bytes(call: Call, layout: _Layout) -> Size:
@@ -173,6 +174,10 @@ def _launches(call: Call, target: Target) -> Iterator[_Launch]:
         is_light = layout.on_tensor_cores and layout.rows == 1 and call.head_dims[0] % 64
         count, most = estimate(blocks) * call.params.get("parts", 1), _WARPS_PER_SM
         yield _Launch(layout, _warps(layout, count, sms, most if is_light else _WARPS))
+        return
+    if 1 < layout.rows <= _FMA_ROWS and dim.at_least(_MMA_KEYS - 1, call.x.keys):
+        # Too few keys for one MMA gain nothing by it, and FMA does not round the weights.
+        yield _Launch(_by_fma(call, _AHEAD), _WARPS)
         return
     if layout.rows == 1 and max(call.head_dims) <= flash.MAX_HEAD:
         yield from _quickest(call, target)
