@@ -8,13 +8,11 @@ import html
 
 #: The work and the peer of each row to draw, and what to call it.
 HEADLINES = {
-    ("Whisper log-mel, 64 clips", "torch.compile in a graph"): "Whisper log-mel, 64 clips",
+    ("Whisper small, encoder, float16", "torch.compile in a graph"): "Whisper small, encoder",
     ("Whisper small, 100 tokens, float16", "tuned PyTorch"): "Whisper small, 100 tokens",
-    ("Gated delta rule, 8×2048", "FLA in a graph"): "Gated delta rule, 8×2048",  # noqa: RUF001
     ("ResNet-50, float16, batch 1", "torch.compile in a graph"): "ResNet-50, batch 1",
     ("BERT-base, float16 1×128", "torch.compile in a graph"): "BERT-base, 1×128",  # noqa: RUF001
-    ("GPT training step", "torch.compile in a graph"): "GPT training step",
-    ("fft, complex64, n = 512", "cuFFT in a graph"): "Complex FFT, n = 512",
+    ("Eager x + 1", "eager PyTorch"): "Eager x + 1",
 }
 WIDTH, LEFT, LONGEST, ROW, TOP = 820, 200, 330, 28, 36
 
