@@ -206,3 +206,8 @@ def _variant(job: Job, spec: KernelSpec, bits: int, conditions: tuple[Size, ...]
 
 def next_power_of_two(n: int) -> int:
     return int(dim.power_of_two(n))
+
+
+def floor_power_of_two(n: int) -> int:
+    """It is at least 1."""
+    return 1 << max(n, 1).bit_length() - 1

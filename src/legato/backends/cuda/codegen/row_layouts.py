@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from legato.backends.cuda.codegen.kernel import next_power_of_two
+from legato.backends.cuda.codegen.kernel import floor_power_of_two, next_power_of_two
 from legato.backends.cuda.codegen.vectorize import VectorLoop, peeled, preferred_width
 from legato.backends.cuda.target import MAX_THREADS, Target
 from legato.compiler.backend import Splitting
@@ -131,7 +131,7 @@ def _vectors(nest: Nest, across: bool) -> Iterator[Callable[[], VectorLoop]]:
         for group in nest.passes():
             largest = max(x.dtype.itemsize for x in group)
             most = min(_ACCUMULATOR_BYTES // largest, _MAX_ACCUMULATORS // len(group))
-            width = min(width, _floor_power_of_two(most))
+            width = min(width, floor_power_of_two(most))
     if nest.piece:
         width = min(width, _ACCUMULATOR_BYTES // 4)
 
@@ -183,10 +183,6 @@ def _is_streamed(load: Expr, nest: Nest) -> bool:
     return nest.columns[0] in load.variables and not is_shared
 
 
-def _floor_power_of_two(n: int) -> int:
-    return 1 << max(n.bit_length() - 1, 0)
-
-
 def _spread(work: int, each: int) -> int:
     return next_power_of_two(max(-(-work // max(each, 1)), 1))
 
@@ -230,7 +226,7 @@ def _layout(
     sizes = [x.dtype.itemsize for x in nest.loads() if _is_streamed(x, nest)]
     access_bytes = min(sizes, default=4) * width
     most = max(min(BYTES_IN_FLIGHT // max(max(sizes, default=4) * width, 4), MAX_ACCESSES), 1)
-    accesses = min(most, _floor_power_of_two(rows * length // (target.sm_count * _BUSY_THREADS)))
+    accesses = min(most, floor_power_of_two(rows * length // (target.sm_count * _BUSY_THREADS)))
     kept = sum(register_bytes(x, width) for x in reused_loads(nest))
     keeping = _spread(length, REGISTER_BYTES // kept) if kept and longest else 1
     cluster = target.max_cluster if sum(map(len, nest.passes())) <= _MAX_CLUSTERED_REDUCTIONS else 1
@@ -278,7 +274,7 @@ def _along(work: _Work, target: Target) -> tuple[int, int, int]:
     filling = _spread(target.sm_count * work.busy_threads, work.rows)
     group = min(work.widest, max(filling, _BLOCK))
     # Neighbouring threads should fill whole sectors.
-    group = max(group, min(_floor_power_of_two(work.length // 2), 4 if work.is_wide else 8))
+    group = max(group, min(floor_power_of_two(work.length // 2), 4 if work.is_wide else 8))
     is_short = work.length <= MAX_THREADS * _CLUSTER_ACCESSES and work.keeping <= MAX_THREADS
     blocks = 1 if is_short and work.rows < 2 * target.sm_count else work.max_cluster
     group = min(max(group, work.keeping), MAX_THREADS * blocks)
@@ -338,7 +334,7 @@ def piece_length(splitting: Splitting, target: Target) -> Size | None:
     if by_runs:
         return splitting.run
     blocks = nbytes // (_BLOCK * BYTES_IN_FLIGHT * target.sm_count * _PIECES_PER_SM)
-    return least * (1 if splitting.online else min(_floor_power_of_two(blocks), _MAX_GROWTH))
+    return least * (1 if splitting.online else min(floor_power_of_two(blocks), _MAX_GROWTH))
 
 
 def _is_peelable(run: Size, length: Size) -> bool:

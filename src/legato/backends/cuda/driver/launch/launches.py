@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from legato._util.errors import CompileError
+from legato.backends.cuda.codegen.kernel import floor_power_of_two
 from legato.backends.cuda.driver.api import cu, ok
 from legato.backends.cuda.driver.launch.tensor_maps import Geometry, descriptor
 from legato.backends.cuda.target import MAX_THREADS, PORTABLE_CLUSTER
@@ -156,7 +157,7 @@ def max_cluster_size(function: Any, shared_bytes: int) -> int:
     config.sharedMemBytes = shared_bytes
     size = int(ok(cu.cuOccupancyMaxPotentialClusterSize(function, config)))
     allow_shared_memory(function, 0)
-    return min(1 << max(size.bit_length() - 1, 0), PORTABLE_CLUSTER)
+    return min(floor_power_of_two(size), PORTABLE_CLUSTER)
 
 
 def check_parameters(function: Any, name: str, wanted: int) -> None:

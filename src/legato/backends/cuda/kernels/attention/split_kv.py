@@ -4,7 +4,7 @@ import math
 from collections.abc import Container, Sequence
 
 from legato.backends.cuda.codegen.functors import Io
-from legato.backends.cuda.codegen.kernel import KernelSpec, next_power_of_two
+from legato.backends.cuda.codegen.kernel import KernelSpec, floor_power_of_two, next_power_of_two
 from legato.backends.cuda.kernels.attention.operands import Call
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import Decomposition, Template
@@ -36,10 +36,6 @@ _MIN_STEPS = 3
 _MERGE_THREADS = 128
 
 
-def _floor_power_of_two(n: int) -> int:
-    return 1 << max(n, 1).bit_length() - 1
-
-
 def cluster_splits(
     blocks: Size, capacity: int, steps: Size, target: Target
 ) -> list[tuple[int, list[Size]]]:
@@ -51,7 +47,7 @@ def cluster_splits(
     splits = capacity // max(estimate(blocks), 1)
     if not isinstance(blocks, int):
         splits = max(splits, _DYNAMIC_SPLITS)
-    splits = _floor_power_of_two(int(min(splits, dim.bounds(steps)[1], target.max_cluster)))
+    splits = floor_power_of_two(int(min(splits, dim.bounds(steps)[1], target.max_cluster)))
     conditions = [capacity - blocks * splits, steps - max(splits // 2, _MIN_STEPS)]
     return [(splits, conditions), (1, [])][splits == 1 :]
 

@@ -25,7 +25,7 @@ from legato.ops.linalg.matmul import is_gemv
 _MAX_AXES = 5
 _SM80_THREADS = 256
 # Up to so many rows or multiply-adds, it is up to 1.4 times as fast as cuBLASLt. Beyond them it is
-# level, or up to 12% slower where no tiling fills the last wave.
+# level, or up to a fifth slower.
 _FEW_ROWS, _FEW_TERMS = 128, 1 << 30
 # The longest K for a result so small that SMs idle even when K is split, and that result's size.
 _MAX_DEPTH, _MIN_RESULTS_PER_SM = 4096, 512
