@@ -53,8 +53,8 @@ GROUPS = GPU_GROUPS | {"whisper-cpu": [whisper.cpu_rows], "perplexity": [languag
 # The rows of "fft" are among those of "signal", "perplexity" does not measure speed, and
 # "whisper-hour" has the machine to itself for minutes.
 LEFT_OUT = ["fft", "perplexity", "whisper-hour"]
-#: These time cold starts. They begin first, as nothing is timed alone until those are over, and
-#: each takes the place of two, so that its compilers find idle cores.
+#: These time cold starts. They begin first, as they are the longest, and each takes
+#: the place of two, so that its compilers find idle cores.
 COLD = [start.process_rows, pytorch.model_rows, delta.rows, training.rows]
 
 

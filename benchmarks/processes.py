@@ -11,6 +11,7 @@ import signal
 import socket
 import sys
 import tempfile
+import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -18,7 +19,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 
-from benchmarks.exclusive import NOBODY, SCHEDULER
+from benchmarks.exclusive import SCHEDULER, TIME
 
 #: Names a file to lock while timing, for runs that share a GPU with other programs.
 LOCK = "LEGATO_BENCH_LOCK"
@@ -93,8 +94,8 @@ class _Scheduler:
         self.queue, self.workers = deque(range(len(jobs))), []
         #: The connection and the process group of each that waits to be alone.
         self.asking = deque()
-        #: The connection of each that is `uninterrupted`.
-        self.busy = []
+        #: For how many nanoseconds jobs have stood still.
+        self.stopped = 0
 
     def start_jobs(self):
         idle = [worker for worker in self.workers if worker.job is None]
@@ -122,18 +123,14 @@ class _Scheduler:
     def accept(self):
         connection = self.listener.accept()[0]
         group = int.from_bytes(connection.recv(8))
-        if group != NOBODY:
+        if group != TIME:
             self.asking.append((connection, group))
             return
-        self.busy.append(connection)
-        with suppress(ConnectionError):
-            connection.sendall(b"!")
+        with connection, suppress(ConnectionError):
+            connection.sendall((time.monotonic_ns() - self.stopped).to_bytes(8))
 
     def listen(self):
-        ready = wait([self.listener, *self.busy, *(worker.pipe for worker in self.workers)])
-        for connection in set(self.busy).intersection(ready):
-            self.busy.remove(connection)
-            connection.close()
+        ready = wait([self.listener, *(worker.pipe for worker in self.workers)])
         if self.listener in ready:
             self.accept()
         for worker in (worker for worker in self.workers if worker.pipe in ready):
@@ -144,6 +141,7 @@ class _Scheduler:
         connection, group = self.asking.popleft()
         others = [worker for worker in self.workers if worker.process.pid != group]
         with connection, _machine_lock(), suppress(ConnectionError):
+            start = time.monotonic_ns()
             try:
                 for worker in others:
                     worker.signal(signal.SIGSTOP)
@@ -152,12 +150,13 @@ class _Scheduler:
             finally:
                 for worker in others:
                     worker.signal(signal.SIGCONT)
+                self.stopped += time.monotonic_ns() - start
 
     def run(self):
         self.start_jobs()
         while self.workers:
             yield from self.listen()
-            while self.asking and not self.busy:
+            while self.asking:
                 self.grant()
             self.start_jobs()
 

@@ -11,7 +11,7 @@ import torch
 
 import legato as lg
 from benchmarks import device_time, processes
-from benchmarks.exclusive import alone, uninterrupted
+from benchmarks.exclusive import alone, clock
 from benchmarks.sweep import attention, matmul, sorting
 from benchmarks.sweep.command import summary
 from benchmarks.sweep.draws import FAMILIES, draws
@@ -120,7 +120,7 @@ class TestProcesses:
             ("right", 2),
         ]
 
-    def test_a_job_is_alone_only_after_a_cold_start_and_with_the_others_stopped(self, tmp_path):
+    def test_while_a_job_is_alone_the_others_and_their_clock_stand_still(self, tmp_path):
         psutil = pytest.importorskip("psutil")
 
         def until(condition):
@@ -130,22 +130,20 @@ class TestProcesses:
             return condition()
 
         def cold():
-            with uninterrupted():
-                (tmp_path / "pid").symlink_to(str(os.getpid()))
-                until((tmp_path / "asking").exists)
-                time.sleep(0.1)
-                (tmp_path / "started").touch()
-            yield until((tmp_path / "timed").exists)
+            began, start = time.monotonic(), clock()
+            (tmp_path / "pid").symlink_to(str(os.getpid()))
+            until((tmp_path / "timed").exists)
+            counted = clock() - start
+            yield time.monotonic() - began - counted >= 0.1
 
         def timed():
             until((tmp_path / "pid").is_symlink)
             other = psutil.Process(int(os.readlink(tmp_path / "pid")))
-            (tmp_path / "asking").touch()
             with alone(), alone():
                 stopped = until(lambda: other.status() == psutil.STATUS_STOPPED)
-                started = (tmp_path / "started").exists()
+                time.sleep(0.1)
             (tmp_path / "timed").touch()
-            yield stopped and started
+            yield stopped
 
         jobs = [processes.Job("cold", cold), processes.Job("timed", timed)]
         assert [result for _, result in processes.run(jobs, 2)] == [True, True]

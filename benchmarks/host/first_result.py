@@ -2,10 +2,11 @@
 
 import json
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
+
+from benchmarks.exclusive import clock
 
 
 def traced(folder, tokens):
@@ -40,5 +41,5 @@ def peer(folder, tokens):
 if __name__ == "__main__":
     side, folder = {"traced": traced, "saved": saved, "peer": peer}[sys.argv[1]], Path(sys.argv[2])
     result = side(folder, np.load(folder / "tokens.npy"))
-    print(time.monotonic())
+    print(clock())
     np.save(folder / "result.npy", result)

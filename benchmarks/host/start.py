@@ -17,7 +17,7 @@ import torch
 
 import legato as lg
 from benchmarks.bert import Bert
-from benchmarks.exclusive import alone, uninterrupted
+from benchmarks.exclusive import alone, clock
 from benchmarks.models.networks import LENGTH, TOLERANCE, bert_peer
 from benchmarks.timing import Row, empty_caches, require_agreement, wall, weights_of
 
@@ -28,9 +28,8 @@ NEW_LENGTHS = 24
 def first_result(side, folder, environment, wanted):
     """The seconds from starting a process until it has the result on the host."""
     command = [sys.executable, "-m", "benchmarks.host.first_result", side, folder]
-    with uninterrupted():
-        start = time.monotonic()
-        output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
+    start = clock()
+    output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
     require_agreement(side, lg.asarray(np.load(folder / "result.npy")), wanted, TOLERANCE)
     return float(output.stdout.splitlines()[-1]) - start
 

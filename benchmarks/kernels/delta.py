@@ -8,14 +8,13 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 
 import legato as lg
-from benchmarks.exclusive import uninterrupted
+from benchmarks.exclusive import clock
 from benchmarks.timing import Row, Work, noise, require_agreement
 
 HEADS, DEPTH = 32, 128
@@ -86,11 +85,10 @@ def first_call(side):
 
         run, wait = partial(theirs, "chunk", *tensors), torch.cuda.synchronize
     torch.cuda.synchronize()
-    with uninterrupted():
-        start = time.perf_counter()
-        run()
-        wait()
-        return time.perf_counter() - start
+    start = clock()
+    run()
+    wait()
+    return clock() - start
 
 
 def first_call_row(folder):

@@ -2,14 +2,13 @@
 
 import json
 import sys
-import time
 
 import torch
 import transformers
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 import legato as lg
-from benchmarks.exclusive import uninterrupted
+from benchmarks.exclusive import clock
 from benchmarks.models.networks import LENGTH, TOLERANCE, bert_peer, randomized, resnet_peer
 from benchmarks.models.unchanged import SIDES
 from benchmarks.timing import BATCH, DEVICE, in_turns, noise, require_agreement
@@ -37,12 +36,11 @@ def whisper():
 def first_result(model, x, side):
     """The compiled model as a function, its result, and the seconds until that was on the host."""
     torch.cuda.synchronize()
-    with uninterrupted():
-        start = time.perf_counter()
-        compiled = torch.compile(model, **SIDES[side])
-        result = compiled(x)
-        result = (result if isinstance(result, torch.Tensor) else result[0]).cpu()
-        return (lambda: compiled(x)), result, time.perf_counter() - start
+    start = clock()
+    compiled = torch.compile(model, **SIDES[side])
+    result = compiled(x)
+    result = (result if isinstance(result, torch.Tensor) else result[0]).cpu()
+    return (lambda: compiled(x)), result, clock() - start
 
 
 def measure(name, side):

@@ -4,14 +4,13 @@ import json
 import subprocess
 import sys
 import tempfile
-import time
 
 import numpy as np
 import optree
 import torch
 
 import legato as lg
-from benchmarks.exclusive import uninterrupted
+from benchmarks.exclusive import clock
 from benchmarks.models import training_peer
 from benchmarks.timing import Row, empty_caches, graphed, wall
 from examples import gpt
@@ -30,10 +29,9 @@ def inputs():
 def measure(step, wait):
     """The time of the first step, which compiles, and the first few losses."""
     wait()
-    with uninterrupted():
-        start = time.perf_counter()
-        losses = [step().item()]
-        cold = time.perf_counter() - start
+    start = clock()
+    losses = [step().item()]
+    cold = clock() - start
     return {"cold": cold, "losses": losses + [step().item() for _ in range(CHECKED_STEPS - 1)]}
 
 
