@@ -6,14 +6,14 @@ import pytest
 
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
-    """The folder of a family's language model. Only the Llama has a tokenizer."""
+    """The folder of a family's language model. The Qwen2 and Qwen3 have no tokenizer."""
     from tests.models.tiny_language import make_peer, make_tokenizer
 
     @functools.cache
     def save(family):
         folder = tmp_path_factory.mktemp(family)
         make_peer(family).save_pretrained(folder)
-        if family == "llama":
+        if family not in ("qwen2", "qwen3"):
             make_tokenizer().save_pretrained(folder)
         return folder
 

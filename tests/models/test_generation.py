@@ -63,45 +63,21 @@ def test_penalised_draws_follow_the_distribution_of_transformers(saved, compiled
 def test_with_no_limit_the_text_goes_on_and_the_cache_grows(
     saved, family, compiled_device, monkeypatch
 ):
-    monkeypatch.setattr("legato.models.language.pipeline._ROOM", 8)
-    prompts = [TOKENS[:100], TOKENS[:120]]
-    results = load(saved(family), compiled_device).generate(prompts)
+    monkeypatch.setattr("legato.generation.runner._MIN_PAGES", 1)
+    prompts, model = [TOKENS[:20], TOKENS[60:90]], LanguageModel.load(saved(family), lg.float32)
+    results = model.generate(prompts)
     assert [x.tokens for x in results] == [
         peer_tokens(peer(family), x, 257 - len(x)) for x in prompts
     ]
     assert [(x.finish_reason, x.cut_by) for x in results] == [("length", "context")] * 2
 
 
-def test_a_stream_goes_on_across_a_growth_of_the_cache(saved, compiled_device, monkeypatch):
-    monkeypatch.setattr("legato.models.language.pipeline._ROOM", 8)
-    text = "".join(load(saved("llama"), compiled_device).stream(TOKENS[:110], 31))
-    expected = peer_tokens(peer("llama"), TOKENS[:110], 31)
-    assert text == make_tokenizer().decode(expected, skip_special_tokens=True)
-
-
-def test_a_stream_neither_allocates_nor_downloads_the_whole_context(folder, monkeypatch):
+def test_a_stream_takes_no_memory_for_the_whole_context(folder, cpu):
     edit(folder / "config.json", max_position_embeddings=2**27)
-    model, sizes, download = LanguageModel.load(folder, device="reference"), [], lg.Array.__array__
-    monkeypatch.setattr(model, "_decode", functools.partial(record_slots, model._decode, sizes))
-    next(model.stream(PROMPT))
-    assert max(sizes) < 2048
-
-    def counted(array, *args, **kwargs):
-        sizes.append(array.size)
-        return download(array, *args, **kwargs)
-
-    monkeypatch.undo()
-    pieces = model.stream(PROMPT)
-    next(pieces)
-    sizes.clear()
-    monkeypatch.setattr(lg.Array, "__array__", counted)
-    next(pieces)
-    assert 0 < max(sizes) <= 4
-
-
-def record_slots(decode, sizes, tokens, *rest):
-    sizes.append(tokens.shape[1])
-    return decode(tokens, *rest)
+    model = LanguageModel.load(folder)
+    before, pieces = lg.memory_stats()["array_bytes"], model.stream(PROMPT)
+    assert next(pieces)
+    assert lg.memory_stats()["array_bytes"] - before < 1 << 20
 
 
 def test_the_tokenizers_end_token_closes_a_chats_turn(folder):
@@ -148,7 +124,8 @@ def test_the_pieces_of_a_stream_are_what_all_its_tokens_decode_to(tokenizers, st
         tokens = random_tokens(theirs, seed)
         reply, pieces = Reply(ours, Limit(len(tokens), ""), (), stops, streams=True), []
         for token in tokens:
-            reply.extend([token])
+            if not reply.result:
+                reply.add(token)
             pieces.append(reply.take())
         ends = (n for n in range(len(tokens)) if any(x in decode(tokens[:n]) for x in stops))
         kept = tokens[: next(ends, None)]
@@ -180,7 +157,7 @@ def test_a_token_costs_the_same_in_a_long_stream_as_in_a_short(
         decoded.clear()
         reply = Reply(ours, Limit(count, ""), (), ["never"], streams=True)
         for n in range(count):
-            reply.extend([tokens[n % len(tokens)]])
+            reply.add(tokens[n % len(tokens)])
             reply.take()
         costs.append(sum(decoded) / count)
     assert 0 < costs[1] < 1.1 * costs[0]

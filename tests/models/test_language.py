@@ -102,7 +102,7 @@ def test_the_logits_of_a_batch_are_those_of_its_rows(saved):
 
 
 def test_a_prompt_is_prefilled_in_chunks(llama, monkeypatch):
-    monkeypatch.setattr("legato.models.language.pipeline._PREFILL_CHUNK", 3)
+    monkeypatch.setattr("legato.generation.engine._PREFILL_CHUNK", 3)
     assert llama.generate(PROMPT, 5).tokens == peer_tokens(peer("llama"), PROMPT, 5)
 
 

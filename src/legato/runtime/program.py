@@ -40,6 +40,7 @@ from legato.runtime.runner import common_device, require_allowed, solve_sizes, s
 from legato.runtime.saved import programs, pytree_json
 from legato.runtime.segments import Segments
 from legato.runtime.signature import Arguments, Spec, Structures, concrete_type
+from legato.runtime.specialization import specialized
 from legato.runtime.traced import Traced
 
 _STRUCTURES_KEPT = 16
@@ -181,6 +182,18 @@ class Program:
                 results, (tree for _, tree in arguments.structures)
             )
         return Call(binding, traced.donated, results, loaded.device, types)
+
+    def specialize(self, /, **sizes: int | Dim) -> Program:
+        """This program with dynamic sizes fixed, or given narrower bounds, and no new trace.
+
+        Kernels are chosen by a size's bounds, so `specialize(batch=lg.Dim("batch", 1, 16))` or
+        `specialize(batch=1)` may be faster for such calls.
+        """
+        traced = replace(self._traced, graph=specialized(self._traced.graph, sizes))
+        arch = self._target.arch if self._target else None
+        program = Program(traced, self._device, arch, self._saved)
+        program._calls = self._calls
+        return program
 
     def warmup(self) -> None:
         """Compile every variant of every kernel now, so that no later call compiles anything.

@@ -4,15 +4,15 @@ from typing import Any, TypeAlias
 
 import legato as lg
 from legato import Array, nn
+from legato.generation.kv_cache import PagedKVCache, Positions
 from legato.models.language.config import LINEAR, Config
 from legato.models.layers.attention import GroupedQueryAttention
 from legato.models.layers.gated_delta_net import GatedDeltaNet, RecurrentState
-from legato.models.layers.kv_cache import KVCache, Positions
 from legato.models.layers.mlp import GatedMLP
 from legato.models.layers.rope import RotaryEmbedding
 
 #: By the numbers of the layers of full attention, and of those of linear attention.
-KVCaches: TypeAlias = dict[int, KVCache]
+KVCaches: TypeAlias = dict[int, PagedKVCache]
 RecurrentStates: TypeAlias = dict[int, RecurrentState]
 
 
@@ -61,28 +61,26 @@ class CausalLM(nn.Module):
         self, tokens: Array, positions: Positions, kv_caches: KVCaches, states: RecurrentStates
     ) -> tuple[Array, KVCaches, RecurrentStates]:
         """The last hidden state for `tokens` [batch, time], and the caches after them."""
-        x, caches = self.embed_tokens(tokens), {**kv_caches, **states}
+        caches: dict[int, Any] = {**kv_caches, **states}
+        x = self.embed_tokens(tokens)
         for n, layer in enumerate(self.layers):
             x, caches[n] = layer(x, positions, caches[n])
-        return x, *self._by_kind(caches)
+        return x, {n: caches[n] for n in kv_caches}, {n: caches[n] for n in states}
 
-    def prefill(
-        self, tokens: Array, start: Array, kv_caches: KVCaches, states: RecurrentStates
-    ) -> tuple[Array, KVCaches, RecurrentStates]:
-        """For `tokens` that follow the `start` others which fill the caches."""
-        positions = Positions(start + lg.arange(tokens.shape[1], dtype=lg.int32))
-        return self(tokens, positions, kv_caches, states)
+    @property
+    def vocab_size(self) -> int:
+        return self.config.vocab_size
 
     def logits(self, hidden: Array) -> Array:
         return self.lm_head(self.norm(hidden)).astype(lg.float32)
 
-    def empty_caches(self, batch: int) -> tuple[KVCaches, RecurrentStates]:
-        dtype = self.embed_tokens.weight.dtype
-        caches = (layer.attention.empty_cache(batch, dtype) for layer in self.layers)
-        return self._by_kind(dict(enumerate(caches)))
+    def empty_kv_caches(self, pages: int) -> KVCaches:
+        return self._empty(pages, is_linear=False)
 
-    def _by_kind(self, caches: dict[int, Any]) -> tuple[KVCaches, RecurrentStates]:
-        return (
-            {n: x for n, x in caches.items() if isinstance(x, KVCache)},
-            {n: x for n, x in caches.items() if isinstance(x, RecurrentState)},
-        )
+    def empty_states(self, sequences: int) -> RecurrentStates:
+        return self._empty(sequences, is_linear=True)
+
+    def _empty(self, count: int, is_linear: bool) -> dict[int, Any]:
+        dtype = self.embed_tokens.weight.dtype
+        layers = ((n, x) for n, x in enumerate(self.layers) if x.is_linear == is_linear)
+        return {n: layer.attention.empty_cache(count, dtype) for n, layer in layers}

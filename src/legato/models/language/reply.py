@@ -1,9 +1,11 @@
 """Following one row's tokens as they come: where it ends, and how much of its text is certain."""
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 
+from legato.generation.sequence import TokenLogprob
 from legato.models.language.sampling_params import Limit
+from legato.models.language.tool_calls import ToolCall, ToolParser
 from legato.models.pretrained.detokenizer import Detokenizer
 from legato.models.pretrained.tokenizer import Tokenizer
 
@@ -12,14 +14,19 @@ from legato.models.pretrained.tokenizer import Tokenizer
 class Generation:
     """What a language model added to a prompt."""
 
-    #: Up to the stop string, if there was one. It is empty for a model without a tokenizer.
+    #: Up to the stop string, if there was one, and without tool calls. It is empty for a model
+    #: without a tokenizer.
     text: str
     #: Without the stop token, but with those that spell a stop string.
     tokens: list[int]
     #: "stop" for a stop token or string, and "length" for a limit.
     finish_reason: str
-    #: That limit: "max_tokens", "context", or the checkpoint's "max_new_tokens" or "max_length".
+    #: That limit: "max_tokens", "context", "kv_cache", or the checkpoint's "max_new_tokens" or
+    #: "max_length".
     cut_by: str | None = None
+    #: One for each of `tokens`, if they were asked for.
+    logprobs: list[TokenLogprob] | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 class Reply:
@@ -31,6 +38,8 @@ class Reply:
         stop_strings: Sequence[str],
         *,
         streams: bool,
+        has_logprobs: bool = False,
+        tools: ToolParser | None = None,
     ) -> None:
         self.limit, self.stop_tokens = limit, stop_tokens
         self._tokenizer, self._stop_strings = tokenizer, stop_strings
@@ -39,26 +48,43 @@ class Reply:
         self.follows = streams or bool(stop_strings)
         self._detokenizer = Detokenizer(tokenizer)
         self._tokens: list[int] = []
+        self._logprobs: list[TokenLogprob] | None = [] if has_logprobs else None
+        self._tools = tools
         #: Final text that was not taken yet, and then what may be the start of a stop string.
         self._ready: list[str] = []
         self._held = ""
         self._taken = 0
         self.result: Generation | None = None
         if not limit.tokens:
-            self._finish("length")
+            self.end(limit.name)
 
-    def extend(self, tokens: Iterable[int]) -> None:
-        for token in tokens:
-            if self.result:
-                return
-            if token in self.stop_tokens:
-                self._finish("stop")
-                return
-            self._tokens.append(token)
-            if self.follows and self._completes_stop_string(token):
-                self._finish("stop")
-            elif len(self._tokens) == self.limit.tokens:
-                self._finish("length")
+    def add(self, token: int, logprob: TokenLogprob | None = None) -> bool:
+        """Whether that was the last."""
+        if token in self.stop_tokens:
+            self.end(None)
+            return True
+        self._tokens.append(token)
+        if logprob and self._logprobs is not None:
+            self._logprobs.append(logprob)
+        if self.follows and self._completes_stop_string(token):
+            self.end(None)
+        elif len(self._tokens) == self.limit.tokens:
+            self.end(self.limit.name)
+        return self.result is not None
+
+    def end(self, cut_by: str | None) -> None:
+        text = self._tokenizer.decode(self._tokens)
+        if stops := self._stops_in(text):
+            text, cut_by = text[: min(stops)], None
+        text, calls = self._tools.split(text) if self._tools else (text, [])
+        self.result = Generation(
+            text=text,
+            tokens=self._tokens,
+            finish_reason="length" if cut_by else "stop",
+            cut_by=cut_by,
+            logprobs=self._logprobs,
+            tool_calls=calls,
+        )
 
     def take(self) -> str:
         """The text that is new since the last call, and that no later token can change."""
@@ -72,22 +98,13 @@ class Reply:
         stops = self._stop_strings
         begun = (n for stop in stops for n in range(len(stop)) if text.endswith(stop[:n]))
         cut = len(text) - max(begun, default=0)
-        self._ready.append(text[:cut])
+        self._ready.append(self._tools.before_calls(text[:cut]) if self._tools else text[:cut])
         self._held = text[cut:]
         # Pending text is a guess, so the whole text has the last word.
         return bool(
             stops
             and self._stops_in(text + self._detokenizer.pending(self._longest_stop))
             and self._stops_in(self._tokenizer.decode(self._tokens))
-        )
-
-    def _finish(self, reason: str) -> None:
-        text = self._tokenizer.decode(self._tokens)
-        if stops := self._stops_in(text):
-            text, reason = text[: min(stops)], "stop"
-        cut_by = self.limit.name if reason == "length" else None
-        self.result = Generation(
-            text=text, tokens=self._tokens, finish_reason=reason, cut_by=cut_by
         )
 
     def _stops_in(self, text: str) -> list[int]:

@@ -4,7 +4,8 @@ from typing import Any
 
 import legato as lg
 from legato import Array, nn
-from legato.models.layers.kv_cache import KVCache, Positions
+from legato.generation.kv_cache import PagedKVCache, Positions
+from legato.models.layers.kv_cache import KVCache
 from legato.models.layers.rope import RotaryEmbedding
 
 
@@ -93,10 +94,12 @@ class GroupedQueryAttention(nn.Module):
             None if qk_norm_eps is None else nn.RMSNorm(head_dim, qk_norm_eps) for _ in "qk"
         )
 
-    def empty_cache(self, batch: int, dtype: Any) -> KVCache:
-        return KVCache.zeros((batch, self.num_kv_heads, 0, self.head_dim), dtype)
+    def empty_cache(self, pages: int, dtype: Any) -> PagedKVCache:
+        return PagedKVCache.zeros(pages, self.num_kv_heads, self.head_dim, dtype)
 
-    def __call__(self, x: Array, positions: Positions, kv_cache: KVCache) -> tuple[Array, KVCache]:
+    def __call__(
+        self, x: Array, positions: Positions, kv_cache: PagedKVCache
+    ) -> tuple[Array, PagedKVCache]:
         q = split_heads(self.q_proj(x), self.num_heads)
         k = split_heads(self.k_proj(x), self.num_kv_heads)
         v = split_heads(self.v_proj(x), self.num_kv_heads)
@@ -104,12 +107,8 @@ class GroupedQueryAttention(nn.Module):
         q = self._rotated(q, self.q_norm, positions.position_ids)
         k = self._rotated(k, self.k_norm, positions.position_ids)
 
-        kv_cache = kv_cache.update(k, v, positions.cache_position)
-        if positions.cache_position is None:
-            y = nn.attention(q, *kv_cache, causal=True)
-        else:
-            length = positions.cache_position + 1
-            y = nn.attention(q, *kv_cache, mask=positions.mask, kv_length=length)
+        kv_cache = kv_cache.update(positions, k, v)
+        y = kv_cache.attend(positions, q)
         if self.gated:
             y = y * nn.sigmoid(gate)
         return self.o_proj(merge_heads(y)), kv_cache

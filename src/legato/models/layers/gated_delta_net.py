@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import legato as lg
 from legato import Array, nn
-from legato.models.layers.kv_cache import Positions
+from legato.generation.kv_cache import NOWHERE, Positions
 
 
 class DeltaNetSizes(NamedTuple):
@@ -33,14 +33,10 @@ class DeltaNetSizes(NamedTuple):
 
 
 class RecurrentState(NamedTuple):
-    #: The convolution's last inputs, as [batch, time, channels].
+    #: The convolution's last inputs, as a ring buffer of [sequences, taps, channels].
     conv: Array
-    #: float32 [batch, heads, key_head_dim, value_head_dim]
+    #: float32 [sequences, heads, key_head_dim, value_head_dim]
     matrix: Array
-
-    def for_decoding(self) -> RecurrentState:
-        """The inputs become a ring buffer, with a place for the newest, so that none moves."""
-        return RecurrentState(lg.pad(self.conv, ((0, 0), (0, 1), (0, 0))), self.matrix)
 
 
 class CausalConv1d(nn.Module):
@@ -52,15 +48,29 @@ class CausalConv1d(nn.Module):
     def __init__(self, channels: int, kernel_size: int) -> None:
         self.weight: Any = lg.Spec([channels, 1, kernel_size])
 
-    def __call__(self, x: Array, state: Array, step: Array | None) -> tuple[Array, Array]:
-        if step is None:
-            y, state = nn.causal_conv1d(x.mT, self.weight.mT, state=state.mT)
-            return y.mT, state.mT
-        taps = self.weight.shape[0]
-        ring = lg.dynamic_update_slice(state, x, (0, (step + taps - 1) % taps, 0))
-        inputs = (ring[:, (step + n) % taps, None].astype(lg.float32) for n in range(taps))
-        terms = (each * self.weight[n] for n, each in enumerate(inputs))
-        return functools.reduce(lg.add, terms).astype(x.dtype), ring
+    def __call__(self, x: Array, positions: Positions, ring: Array) -> tuple[Array, Array]:
+        """`ring` has each sequence's last inputs, that of position p at `p % taps`."""
+        taps, ids, at = self.weight.shape[0], positions.sequence_ids, positions.position_ids
+        if positions.is_step:
+            slots = lg.where(positions.is_live, ids, NOWHERE), at % taps
+            ring = ring.at[slots].set(x, mode="drop", unique=True)
+            return self._filtered([ring[ids, (at + 1 + n) % taps] for n in range(taps)]), ring
+
+        def earlier(back: int) -> Array:
+            new = x[:, lg.maximum(lg.arange(x.shape[1]) - back, 0)]
+            is_new = at - back >= positions.starts[ids]
+            return lg.where(is_new[..., None], new, ring[ids, (at - back) % taps])
+
+        y = self._filtered([*map(earlier, range(taps - 1, 0, -1)), x])
+        last = positions.kv_length[:, None] - 1
+        latest = last - (last - lg.arange(taps, dtype=lg.int32)) % taps
+        offsets = latest - positions.starts[:, None]
+        return y, lg.where(offsets[..., None] >= 0, positions.pick(x, offsets), ring)
+
+    def _filtered(self, inputs: list[Array]) -> Array:
+        terms = (x.astype(lg.float32) * self.weight[n] for n, x in enumerate(inputs))
+        total: Array = functools.reduce(lg.add, terms)
+        return total.astype(inputs[0].dtype)
 
 
 class GatedDeltaNet(nn.Module):
@@ -79,7 +89,7 @@ class GatedDeltaNet(nn.Module):
     def empty_cache(self, batch: int, dtype: Any) -> RecurrentState:
         sizes = self.sizes
         return RecurrentState(
-            lg.zeros((batch, sizes.conv_kernel_dim - 1, sizes.conv_dim), dtype),
+            lg.zeros((batch, sizes.conv_kernel_dim, sizes.conv_dim), dtype),
             lg.zeros((batch, sizes.num_value_heads, sizes.key_head_dim, sizes.value_head_dim)),
         )
 
@@ -92,16 +102,25 @@ class GatedDeltaNet(nn.Module):
             return t.reshape(*t.shape[:2], count, t.shape[2] // count)
 
         qkv, z, a, b = self.in_proj_qkv(x), self.in_proj_z(x), self.in_proj_a(x), self.in_proj_b(x)
-        qkv, conv_state = self.conv1d(qkv, state.conv, positions.step)
+        qkv, conv_state = self.conv1d(qkv, positions, state.conv)
         qkv = nn.silu(qkv)
         q = heads(qkv[..., :key_dim], sizes.num_key_heads)
         k = heads(qkv[..., key_dim : 2 * key_dim], sizes.num_key_heads)
         v = heads(qkv[..., 2 * key_dim :], sizes.num_value_heads)
         g = -lg.exp(self.A_log) * nn.softplus(a.astype(lg.float32) + self.dt_bias)
         beta = nn.sigmoid(b).astype(lg.float32)
+        # With no decay and nothing written, an idle sequence's state stays as it is.
+        g, beta = (lg.where(positions.is_live[..., None], t, 0) for t in (g, beta))
 
         y, matrix = nn.gated_delta_rule(
-            q, k, v, g=g, beta=beta, initial_state=state.matrix, l2norm=True
+            q,
+            k,
+            v,
+            g=g,
+            beta=beta,
+            initial_state=state.matrix,
+            l2norm=True,
+            cu_seqlens=positions.cu_seqlens,
         )
         y = self.norm(y) * nn.silu(heads(z, sizes.num_value_heads))
         y = self.out_proj(y.reshape(*x.shape[:2], sizes.value_dim))

@@ -13,48 +13,45 @@ _NAMED = "additional_chat_templates"
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
-def read(checkpoint: Checkpoint, settings: Settings) -> str | None:
-    """The default template. `settings` are those of tokenizer_config.json."""
+def read(checkpoint: Checkpoint, settings: Settings, name: str = "default") -> str | None:
+    """The template of that name. `settings` are those of tokenizer_config.json."""
     template: str | None
-    if file := next(
-        filter(checkpoint.find, (f"{_NAMED}/default.jinja", "chat_template.jinja")), ""
-    ):
+    files = (f"{_NAMED}/{name}.jinja", *["chat_template.jinja"] * (name == "default"))
+    if file := next(filter(checkpoint.find, files), ""):
         template = checkpoint.text(file)
-    elif any(checkpoint.folder.glob(f"{_NAMED}/*.jinja")):
+    elif any(checkpoint.folder.glob(f"{_NAMED}/*.jinja")) or checkpoint.find("chat_template.jinja"):
         return None
     elif "chat_template" in settings:
-        file, template = "tokenizer_config.json", _default(settings)
+        file, template = "tokenizer_config.json", _named(settings, name)
     else:
         file = "chat_template.json"
-        template = _default(checkpoint.settings(file, required=False))
+        template = _named(checkpoint.settings(file, required=False), name)
     if template and len(template) > _MAX_LENGTH:
         problem = f"the chat template is over the limit of {_MAX_LENGTH} characters"
         raise checkpoint.invalid(file, problem)
     return template
 
 
-def _default(settings: Settings) -> str | None:
+def _named(settings: Settings, name: str) -> str | None:
     is_list = list_of(
         lambda x: isinstance(x, dict) and is_text(x.get("name")) and is_text(x.get("template"))
     )
     if isinstance(settings.values.get("chat_template"), dict):
-        return settings.section("chat_template").text("default")
+        return settings.section("chat_template").text(name)
     wanted = "text, or a list of objects with a name and a template"
     given = settings.get("chat_template", [], lambda x: is_text(x) or is_list(x), wanted)
     templates = {"default": given} if is_text(given) else {x["name"]: x["template"] for x in given}
-    return templates.get("default")
+    return templates.get(name)
 
 
-def render(
-    template: str, messages: Sequence[Mapping[str, Any]], specials: Mapping[str, str]
-) -> str:
-    """A conversation, up to where the assistant's answer starts."""
+def render(template: str, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
+    """A conversation, up to where the assistant's answer starts. `options` are more variables."""
     if not all("role" in x and ("content" in x or "tool_calls" in x) for x in messages):
         raise lg.ArgumentError('a chat message needs a "role" and a "content"')
     optional("jinja2")
     from legato.models.pretrained import sandbox
 
-    variables = {"tools": None, "documents": None, "add_generation_prompt": True, **specials}
+    variables = {"tools": None, "documents": None, "add_generation_prompt": True, **options}
     try:
         return sandbox.render(template, [_normalised(x) for x in messages], variables)
     except Exception as error:  # A template's expressions raise whatever Python's would.

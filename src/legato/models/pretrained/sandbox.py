@@ -37,10 +37,10 @@ _BUDGET = "the budget"
 
 
 class _Budget:
-    def __init__(self, messages: Sequence[Any]) -> None:
+    def __init__(self, messages: Sequence[Any], variables: Mapping[str, Any]) -> None:
         self._seconds = _SECONDS + _SECONDS_PER_MESSAGE * len(messages)
         self._deadline = time.thread_time() + self._seconds
-        self._limit = _SIZE + _SIZE_PER_CHARACTER * growth.size(messages)
+        self._limit = _SIZE + _SIZE_PER_CHARACTER * growth.size([messages, variables])
         self._written = 0
 
     def require(self, size: int) -> None:
@@ -196,4 +196,5 @@ def _compile(template: str) -> jinja2.Template:
 
 def render(template: str, messages: Sequence[Any], variables: Mapping[str, Any]) -> str:
     compiled = _compile(template)
-    return compiled.render({**variables, "messages": messages, _BUDGET: _Budget(messages)})
+    budget = _Budget(messages, variables)
+    return compiled.render({**variables, "messages": messages, _BUDGET: budget})

@@ -28,6 +28,10 @@ class Tokenizer:
     #: The text of each special token, by a name such as eos_token.
     specials: Mapping[str, str] = field(default_factory=dict)
     template: str | None = None
+    #: The template for a conversation with tools, if that is another.
+    tool_template: str | None = None
+    #: As in tokenizer.json.
+    description: str = ""
     #: The ids that decoding does not skip, as it does special and unknown ones.
     text_ids: frozenset[int] = frozenset()
     #: The byte of each token that is decoded by byte fallback.
@@ -44,9 +48,9 @@ class Tokenizer:
         if files is None:
             return cls()
         description, splits = files.description, settings.flag("split_special_tokens")
-        tokenizers = optional("tokenizers")
+        tokenizers, text = optional("tokenizers"), json.dumps(description)
         try:
-            backend = tokenizers.Tokenizer.from_str(json.dumps(description))
+            backend = tokenizers.Tokenizer.from_str(text)
             # From 1.0, only a compiled one encodes and decodes. transformers still needs 0.x.
             if hasattr(backend, "compile"):
                 backend, options = backend.compile(), {"encode_special_tokens": splits}
@@ -70,6 +74,8 @@ class Tokenizer:
             vocab=files.vocab,
             specials=files.specials,
             template=chat_template.read(checkpoint, settings) if chat else None,
+            tool_template=chat_template.read(checkpoint, settings, "tool_use") if chat else None,
+            description=text if chat else "",
             text_ids=frozenset(files.vocab.values()) - skipped,
             byte_ids={n: int(m[1], 16) for x, n in pieces.items() if (m := _BYTE.fullmatch(x))},
             cleans_up_spaces=cleans_up,
@@ -92,13 +98,19 @@ class Tokenizer:
         except Exception as error:  # As for a word that is unknown, with no token for such.
             raise lg.ArgumentError(f"the model's tokenizer failed: {error}") from None
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        """The tokens of a conversation, up to where the assistant's answer starts."""
-        if self.template is None:
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **options: Any) -> list[int]:
+        """The tokens of a conversation, up to where the assistant's answer starts.
+
+        `options`, such as `tools`, are variables of the template.
+        """
+        tools = options.get("tools")
+        if (template := (tools and self.tool_template) or self.template) is None:
             raise lg.ArgumentError(
                 'the model has no chat template, or none named "default"; give it text or token ids'
             )
-        text = chat_template.render(self.template, messages, self.specials)
+        if tools and "tools" not in template:
+            raise lg.ArgumentError("the model's chat template has no place for tools")
+        text = chat_template.render(template, messages, {**self.specials, **options})
         return self.encode(text, add_specials=False)
 
     def decode(self, tokens: Sequence[int]) -> str:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import legato as lg
 from legato import Array
-from legato.models.logits import penalize_repetition
+from legato.generation.sampling import penalize_repetition
 from legato.models.whisper.vocabulary import FIRST, LANGUAGE, LATER, Vocabulary
 
 

@@ -198,28 +198,31 @@ class Update:
     `values` broadcasts to the shape of `x[key]`. With `mode="raise"` an index out of range is an
     `IndexError`, and with `mode="drop"` its update is skipped. `values` must fit the dtype of `x`
     without narrowing, and the axes that arrays index must together have under 2**32 positions.
+
+    `unique=True` promises that no element is updated twice, which saves looking for repeats. If one
+    is, which of its updates count is undefined.
     """
 
     _x: Array
     _key: Any
 
-    def set(self, values: ArrayLike, mode: str = "raise") -> Array:
+    def set(self, values: ArrayLike, mode: str = "raise", *, unique: bool = False) -> Array:
         """Replace the elements. Of updates to one element, the last wins."""
-        return self._apply("set", values, mode)
+        return self._apply("set", values, mode, unique)
 
-    def add(self, values: ArrayLike, mode: str = "raise") -> Array:
+    def add(self, values: ArrayLike, mode: str = "raise", *, unique: bool = False) -> Array:
         """Add to the elements. Every update to an element counts."""
-        return self._apply("sum", values, mode)
+        return self._apply("sum", values, mode, unique)
 
-    def min(self, values: ArrayLike, mode: str = "raise") -> Array:
+    def min(self, values: ArrayLike, mode: str = "raise", *, unique: bool = False) -> Array:
         """Keep the least of each element and its updates."""
-        return self._apply("min", values, mode)
+        return self._apply("min", values, mode, unique)
 
-    def max(self, values: ArrayLike, mode: str = "raise") -> Array:
+    def max(self, values: ArrayLike, mode: str = "raise", *, unique: bool = False) -> Array:
         """Keep the greatest of each element and its updates."""
-        return self._apply("max", values, mode)
+        return self._apply("max", values, mode, unique)
 
-    def _apply(self, kind: str, values: ArrayLike, mode: str) -> Array:
+    def _apply(self, kind: str, values: ArrayLike, mode: str, unique: bool) -> Array:
         x, name = self._x, ".at"
         drop = as_choice(name, "mode", mode, ("raise", "drop")) == "drop"
         updates = as_update(name, values, x)
@@ -245,7 +248,7 @@ class Update:
             ],
             list(selection.arrays),
             [(start, step) for start, step, _ in others],
-            unique=selection.unique,
+            unique=selection.unique or bool(unique),
             indices=list(selection.arrays.values()),
         )
         return _reshaped(result, x.shape)

@@ -1,0 +1,1 @@
+"""Generating tokens: a paged KV cache, continuous batching, sampling and beam search."""

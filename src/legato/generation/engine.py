@@ -1,0 +1,209 @@
+"""The engine: one thread that takes sequences from any other, and runs them in shared batches.
+
+The thread exists only while there is work. Callers never touch the scheduler or the pools, so a
+Ctrl-C cannot leave those half changed. On a GPU each launch is queued before the last is read.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Generator, Iterable
+from typing import TypeVar
+
+import legato as lg
+from legato.generation.cache_manager import CacheManager
+from legato.generation.loop import MAX_ROWS
+from legato.generation.runner import Launch, Runner, Tokens
+from legato.generation.scheduler import Scheduler
+from legato.generation.sequence import Call, Sequence
+
+T = TypeVar("T")
+
+# The tokens of one prefill, which bound the arena. Between two decode launches there are at most so
+# many while a row is in the middle of its text, and so many while none is.
+_PREFILL_CHUNK, _BUSY_PREFILL, _IDLE_PREFILL = 2048, 1024, 4096
+# A stream with so many reports unread pauses, until its reader has caught up.
+_MAX_UNREAD = 16
+
+
+class Engine:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        #: Guards `_inbox` and `_thread`. All else belongs to that thread.
+        self._lock = lg.extend.Lock()
+        self._inbox: list[Sequence] = []
+        self._thread: threading.Thread | None = None
+        self._reset()
+
+    def run(
+        self, sequences: list[Sequence], report: Callable[[], T] | None = None
+    ) -> Generator[T, None, None]:
+        """Generate until every listener has had its last token. Closing this cancels the rest.
+
+        It yields what `report` gives after each launch, on the engine's thread.
+        """
+        if not sequences:
+            return
+        call = Call(len(sequences), report)
+        for sequence in sequences:
+            sequence.call = call
+        try:
+            self._wake(sequences)
+            while True:
+                with self._lock:
+                    if call.events.empty() and call.is_paused:
+                        call.is_paused = False
+                        self._wake([])
+                if (event := call.events.get()) is None:
+                    return
+                if isinstance(event, BaseException):
+                    raise event
+                yield event
+        finally:
+            call.is_cancelled = True
+
+    def join(self) -> None:
+        """Wait until the engine is idle."""
+        while thread := self._thread:
+            thread.join()
+
+    @property
+    def used_blocks(self) -> int:
+        """The pages and recurrent states that sequences hold."""
+        cache = self._scheduler.cache
+        return cache.pages.used + (cache.slots.used if cache.slots else 0)
+
+    def _wake(self, sequences: list[Sequence]) -> None:
+        with self._lock:
+            if self._thread and not self._thread.is_alive():  # This is a forked child.
+                self._fail(lg.Error("the process forked while this was being generated"))
+                self._thread = None
+            self._inbox += sequences
+            if not self._thread:
+                # Not a daemon, or Python could end in the middle of a launch.
+                thread = threading.Thread(target=self._serve, name="legato-engine", daemon=False)
+                thread.start()
+                self._thread = thread
+
+    def _reset(self, waiting: Iterable[Sequence] = ()) -> None:
+        runner = self._runner
+        runner.clear()
+        slots = runner.states.reserve if runner.states.block_bytes else None
+        self._scheduler = Scheduler(CacheManager(runner.kv.reserve, slots))
+        self._scheduler.waiting += waiting
+        self._unread: Launch | None = None
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                if not self._has_work():
+                    return
+                self._step()
+            except BaseException as error:  # Whatever it is, callers must not wait for ever.
+                self._fail(error)
+
+    def _has_work(self) -> bool:
+        with self._lock:
+            if self._thread is not threading.current_thread():  # A Ctrl-C fell in `_wake`.
+                return False
+            self._scheduler.waiting += self._inbox
+            self._inbox.clear()
+            self._scheduler.retire()
+            if self._scheduler.has_work or self._unread:
+                return True
+            if self._runner.kv.is_oversized or self._runner.states.is_oversized:
+                self._reset(self._scheduler.waiting)
+            self._thread = None
+            return False
+
+    def _step(self) -> None:
+        scheduler, runner = self._scheduler, self._runner
+        launch = self._prefill()
+        if rows := scheduler.next_decode():
+            launch = runner.decode(rows)
+            for sequence, steps in rows:
+                sequence.computed += steps
+                sequence.pending += steps
+        while scheduler.too_long:
+            self._cut(scheduler.too_long[-1])
+            scheduler.too_long.pop()
+        before, self._unread = self._unread, launch
+        if before:
+            self._read(before)
+        if launch and (not runner.is_async or any(x.constraint for x, _ in rows)):
+            self._unread = None
+            self._read(launch)
+
+    def _prefill(self) -> Launch | None:
+        """Those that waited for a prefix are admitted as soon as it is queued."""
+        scheduler, runner, launch = self._scheduler, self._runner, None
+        budget = _BUSY_PREFILL if scheduler.is_decoding else _IDLE_PREFILL
+        while True:
+            runner.copy(scheduler.admit())
+            most = MAX_ROWS if runner.packs else 1
+            if not (chunks := scheduler.next_prefill(min(budget, _PREFILL_CHUNK), most)):
+                return launch
+            launch = runner.prefill(chunks)
+            runner.copy(scheduler.prefilled(chunks))
+            budget -= sum(chunk.length for chunk in chunks)
+
+    def _read(self, launch: Launch) -> None:
+        calls: dict[Call, None] = {}
+        for (sequence, steps), tokens in zip(launch.rows, launch.read(), strict=True):
+            sequence.pending -= steps
+            sequence.tokens += [token for token, _ in tokens]
+            if not sequence.is_done:
+                calls[sequence.call] = None
+                try:
+                    _deliver(sequence, tokens)
+                except Exception as error:
+                    _abort(sequence.call, error)
+        for call in calls:
+            self._report(call)
+
+    def _report(self, call: Call) -> None:
+        with self._lock:
+            if call.report:
+                call.events.put(call.report())
+            if not call.unfinished:
+                call.events.put(None)
+            call.is_paused |= call.events.qsize() >= _MAX_UNREAD
+
+    def _cut(self, sequence: Sequence) -> None:
+        if sequence.generated:
+            sequence.listener.end("kv_cache")
+            _finish(sequence)
+            self._report(sequence.call)
+        else:
+            problem = (
+                f"there is no memory for the caches of {len(sequence.tokens)} tokens of prompt"
+            )
+            _abort(sequence.call, lg.OutOfMemoryError(problem))
+
+    def _fail(self, error: BaseException) -> None:
+        """The pools may be gone, so what was running fails. What was only waiting goes on."""
+        scheduler = self._scheduler
+        for sequence in (*(scheduler.running or scheduler.waiting), *scheduler.too_long):
+            _abort(sequence.call, error)
+        self._reset(scheduler.waiting)
+
+
+def _deliver(sequence: Sequence, tokens: Tokens) -> None:
+    for token, logprob in tokens:
+        is_last = sequence.listener.add(token, logprob)
+        if sequence.constraint and sequence.constraint.add(token):
+            sequence.listener.end(None)
+        elif not is_last:
+            continue
+        return _finish(sequence)
+
+
+def _finish(sequence: Sequence) -> None:
+    sequence.has_ended = True
+    sequence.call.unfinished -= 1
+
+
+def _abort(call: Call, error: BaseException) -> None:
+    if not call.is_cancelled:
+        call.is_cancelled = True
+        call.events.put(error)

@@ -1,0 +1,106 @@
+"""The paged KV cache, as a model sees it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import legato as lg
+from legato import Array, nn
+
+#: Tokens. Smaller pages share more of a prefix; larger ones make shorter page tables.
+PAGE_SIZE = 32
+#: An index at which `mode="drop"` writes nothing.
+NOWHERE = 2**31 - 1
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
+class Positions(NamedTuple):
+    """Where the new tokens of some sequences stand. An idle sequence reads and writes nothing."""
+
+    #: [batch, time]: each token's position, and the number of its sequence.
+    position_ids: Array
+    sequence_ids: Array
+    #: [sequences]: the position of the first new token, and that after the last, or 0 if idle.
+    starts: Array
+    kv_length: Array
+    #: [sequences, pages for each]
+    page_table: Array
+    #: The bounds of the sequences along `time`, if they are packed in a batch of one.
+    cu_seqlens: Array | None = None
+
+    @classmethod
+    def batched(cls, starts: Array, time: Any, is_live: Array, page_table: Array) -> Positions:
+        """Each row of the batch is a sequence with `time` new tokens."""
+        position_ids = starts[:, None] + lg.arange(time, dtype=lg.int32)
+        rows = lg.arange(starts.shape[0], dtype=lg.int32)[:, None]
+        sequence_ids = lg.broadcast_to(rows, position_ids.shape)
+        kv_length = lg.where(is_live, position_ids[:, -1] + 1, 0)
+        return cls(position_ids, sequence_ids, starts, kv_length, page_table)
+
+    @classmethod
+    def packed(
+        cls, starts: Array, counts: Array, time: Any, is_live: Array, page_table: Array
+    ) -> Positions:
+        """The sequences follow each other, with `counts` new tokens that add up to `time`."""
+        bounds = lg.cumulative_sum(counts, dtype=lg.int32, include_initial=True)
+        places = lg.arange(time, dtype=lg.int32)[None]
+        ids = lg.searchsorted(bounds[1:], places, side="right").astype(lg.int32)
+        kv_length = lg.where(is_live, starts + counts, 0)
+        return cls(starts[ids] + places - bounds[ids], ids, starts, kv_length, page_table, bounds)
+
+    @property
+    def is_step(self) -> bool:
+        """Whether each sequence is known to have one new token."""
+        time = self.position_ids.shape[1]
+        return self.cu_seqlens is None and isinstance(time, int) and time == 1
+
+    def pick(self, x: Array, offsets: Array) -> Array:
+        """Of `x` [batch, time, ...], each sequence's new tokens at `offsets` [sequences, n]."""
+        if self.cu_seqlens is not None:
+            return x[0, lg.clip(self.cu_seqlens[:-1, None] + offsets, 0, x.shape[1] - 1)]
+        return x[self.sequence_ids[:, :1], lg.maximum(offsets, 0)]
+
+    @property
+    def is_live(self) -> Array:
+        """For each token."""
+        if self.cu_seqlens is None:
+            return lg.broadcast_to(self.kv_length[:, None] > 0, self.position_ids.shape)
+        return self.kv_length[self.sequence_ids] > 0
+
+
+class PagedKVCache(NamedTuple):
+    """One layer's, as [pages, heads, PAGE_SIZE, head_dim]."""
+
+    keys: Array
+    values: Array
+
+    @classmethod
+    def zeros(cls, pages: int, heads: int, head_dim: int, dtype: Any) -> PagedKVCache:
+        shape = (pages, heads, PAGE_SIZE, head_dim)
+        return cls(lg.zeros(shape, dtype), lg.zeros(shape, dtype))
+
+    def update(self, positions: Positions, keys: Array, values: Array) -> PagedKVCache:
+        """With those of the new tokens, which are [batch, heads, time, head_dim]."""
+        is_live = positions.is_live
+        at = lg.where(is_live, positions.position_ids, 0)
+        pages = positions.page_table[positions.sequence_ids, at // PAGE_SIZE]
+        slots = lg.where(is_live, pages, NOWHERE), slice(None), at % PAGE_SIZE
+
+        def written(cache: Array, new: Array) -> Array:
+            return cache.at[slots].set(new.transpose(0, 2, 1, 3), mode="drop", unique=True)
+
+        return PagedKVCache(written(self.keys, keys), written(self.values, values))
+
+    def attend(self, positions: Positions, queries: Array) -> Array:
+        """Causal attention of the new tokens to their sequences."""
+        return nn.attention(
+            queries,
+            *self,
+            causal=True,
+            kv_length=positions.kv_length,
+            page_table=positions.page_table,
+            cu_seqlens=positions.cu_seqlens,
+        )

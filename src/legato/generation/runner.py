@@ -1,0 +1,263 @@
+"""The compiled programs of a model, its pools on the device, and the arrays for each launch."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+import legato as lg
+from legato.generation import loop
+from legato.generation.cache_manager import Copies
+from legato.generation.kv_cache import pages_for
+from legato.generation.loop import (
+    MAX_ROWS,
+    MAX_STEPS,
+    NO_TOKEN,
+    DecodeFloats,
+    DecodeRow,
+    Features,
+    Model,
+    PrefillRow,
+)
+from legato.generation.sampling import Logprobs, Suppression
+from legato.generation.scheduler import Work
+from legato.generation.sequence import Sequence, TokenLogprob
+from legato.generation.storage import NO_BLOCK, Storage
+
+_MIN_PAGES, _MIN_SLOTS = 64, 8
+# Sizes are rounded up to so many significant bits, so that launches share bindings and graphs.
+_ROW_BITS, _TOKEN_BITS, _TABLE_BITS = 3, 4, 3
+_MIN_TABLE_WIDTH = 4
+
+Bitmask: TypeAlias = np.ndarray[Any, np.dtype[np.uint32]]
+Tokens: TypeAlias = list[tuple[int, TokenLogprob | None]]
+
+
+class Launch(NamedTuple):
+    """Queued work. `read` waits for it, and gives the new tokens of each of `rows`."""
+
+    rows: list[Work]
+    read: Callable[[], list[Tokens]]
+
+
+class Runner:
+    """With `kv_cache_tokens`, the KV cache has that size. Otherwise it grows as it fills."""
+
+    def __init__(
+        self, model: Model, suppression: Suppression, device: str, kv_cache_tokens: int | None
+    ) -> None:
+        self._model, self._suppression, self._device = model, suppression, device
+        pages = pages_for(kv_cache_tokens) if kv_cache_tokens else _MIN_PAGES
+        self.kv = Storage(model.empty_kv_caches, pages, device, is_fixed=bool(kv_cache_tokens))
+        self.states = Storage(model.empty_states, _MIN_SLOTS, device)
+        #: Whether launches run beside the host. Only then does it pay to queue ahead, to pad for
+        #: the sake of CUDA graphs, and to pack prompts: elsewhere attention stores every score.
+        self.is_async = device.startswith("cuda")
+        self._programs: dict[Any, lg.Program] = {}
+        self.clear()
+
+    def clear(self) -> None:
+        """Give back the pools."""
+        self.kv.clear()
+        self.states.clear()
+        #: The recurrent states of the last batch, which go back to their slots when it changes.
+        self._batch: tuple[list[int], Any] | None = None
+        self._previous: Any = np.zeros((MAX_STEPS, MAX_ROWS), np.int32)
+        self._previous_rows: dict[Sequence, int] = {}
+        #: For rows with a repetition penalty: the tokens so far, and how many those were.
+        self._seen: dict[Sequence, tuple[Bitmask, int]] = {}
+
+    @functools.cached_property
+    def packs(self) -> bool:
+        """Whether a prefill may have several sequences."""
+        with lg.default_device(self._device):
+            caches = lg.tree.leaves(self._model.empty_kv_caches(0))
+        specs = {lg.Spec([1, x.shape[1], 64, x.shape[3]], x.dtype) for x in caches}
+        return self.is_async and all(
+            lg.extend.has_kernel(lg.nn.attention, x, x, x, device=self._device) for x in specs
+        )
+
+    def copy(self, copies: Copies) -> None:
+        self.kv.copy(copies.pages)
+        if copies.slots:
+            self._store_batch()
+            self.states.copy(copies.slots)
+
+    def prefill(self, chunks: list[Work]) -> Launch:
+        tokens = [t for x, count in chunks for t in x.tokens[x.computed : x.computed + count]]
+        rows = [PrefillRow(x.computed, count, True, x.slot) for x, count in chunks]
+        pages = [x.pages[: pages_for(x.computed + count)] for x, count in chunks]
+        if self.packs:
+            padding = _rounded(len(tokens), _TOKEN_BITS) - len(tokens)
+            tokens += [0] * padding
+            rows.append(PrefillRow(0, padding, False, NO_BLOCK))
+            rows += [PrefillRow(0, 0, False, NO_BLOCK)] * (_rounded(len(rows), 1) - len(rows))
+        self._store_batch()
+        arguments = (
+            self.kv.arrays,
+            self.states.arrays or {},
+            np.array(tokens, np.int32),
+            np.array(rows, np.int32),
+            _page_table(pages, len(rows)),
+        )
+        self.kv.arrays, states, done = self._prefill(*arguments)
+        self.states.arrays = states or None
+        return Launch([], lambda: done.tolist()[:0])
+
+    def decode(self, rows: list[Work]) -> Launch:
+        sequences, params = [x for x, _ in rows], [x.params for x, _ in rows]
+        count = _rounded(len(rows), _ROW_BITS) if self.is_async else len(rows)
+        features = Features(
+            samples=any(x.temperature for x in params),
+            penalizes=any(x.repetition_penalty != 1 for x in params),
+            constrains=any(x.constraint for x in sequences),
+            logprobs=any(x.logprobs is not None for x in params),
+        )
+        floats = (
+            DecodeFloats(x.temperature, x.top_p, x.min_p, x.repetition_penalty) for x in params
+        )
+        slots = [x.slot for x in sequences] + [NO_BLOCK] * (count - len(rows))
+        arguments = (
+            self.kv.arrays,
+            self._batch_states(slots),
+            _table(itertools.starmap(self._decode_row, rows), count, np.int64, 0),
+            _table(floats, count, np.float32, 0),
+            _page_table([x.pages for x in sequences], count),
+            _table(
+                _ragged([x.stop_tokens for x in params], 1, NO_TOKEN), count, np.int32, NO_TOKEN
+            ),
+            self._previous,
+            self._seen_tokens(sequences, count) if features.penalizes else None,
+            self._allowed_tokens(sequences, count) if features.constrains else None,
+        )
+        program = self._decoder(features, count, arguments)
+        self.kv.arrays, states, tokens, logprobs = program(*arguments)
+        self._batch = (slots, states) if states else None
+        self._previous, self._previous_rows = tokens, {x: n for n, x in enumerate(sequences)}
+        self._seen = self._seen if features.penalizes else {}
+        return Launch(rows, functools.partial(_read, sequences, tokens, logprobs))
+
+    @functools.cached_property
+    def _prefill(self) -> Any:
+        rows = {0: lg.Dim("rows", 1)} if self.packs else {}
+        return lg.jit(
+            functools.partial(loop.prefill, self._model, self.packs),
+            donate_argnames=("kv_caches", "states"),
+            dynamic={
+                "kv_caches": {0: lg.Dim("pages", 1)},
+                "states": {0: lg.Dim("slots", 1)},
+                "tokens": {0: lg.Dim("time", 1)},
+                "table": rows,
+                "page_table": {**rows, 1: lg.Dim("width", 1)},
+            },
+            device=self._device,
+        )
+
+    def _decoder(self, features: Features, count: int, arguments: tuple[Any, ...]) -> lg.Program:
+        """One trace serves every batch size. It is compiled for each bucket of them."""
+        if features not in self._programs:
+            rows = {0: lg.Dim("rows", 1, MAX_ROWS)}
+            jitted = lg.jit(
+                functools.partial(loop.decode, self._model, self._suppression),
+                static_argnames="features",
+                donate_argnames=("kv_caches", "states"),
+                dynamic={
+                    **dict.fromkeys(("states", "integers", "floats", "seen", "allowed"), rows),
+                    "kv_caches": {0: lg.Dim("pages", 1)},
+                    "page_table": {**rows, 1: lg.Dim("width", 1)},
+                    "stop_tokens": {**rows, 1: lg.Dim("stops", 1)},
+                },
+                device=self._device,
+            )
+            self._programs[features] = jitted.compile(*arguments, features=features)
+        bounds = (0, 1, *(lg.extend.batch_buckets() if self.is_async else ()), MAX_ROWS)
+        below, most = next(pair for pair in itertools.pairwise(bounds) if count <= pair[1])
+        if (features, most) not in self._programs:
+            bucket = 1 if most == 1 else lg.Dim("rows", below + 1, most)
+            self._programs[features, most] = self._programs[features].specialize(rows=bucket)
+        return self._programs[features, most]
+
+    def _decode_row(self, sequence: Sequence, steps: int) -> DecodeRow:
+        return DecodeRow(
+            token=sequence.tokens[-1],
+            position=sequence.computed,
+            steps=steps,
+            previous_steps=sequence.pending,
+            previous_row=self._previous_rows[sequence] if sequence.pending else 0,
+            generated=sequence.generated,
+            min_tokens=sequence.params.min_tokens,
+            candidates=sequence.params.candidates(self._model.vocab_size),
+            seed=sequence.params.seed,
+        )
+
+    def _batch_states(self, slots: list[int]) -> Any:
+        if not self.states.block_bytes:
+            return {}
+        if self._batch and self._batch[0] == slots:
+            return self._batch[1]
+        self._store_batch()
+        return self.states.read(slots)
+
+    def _store_batch(self) -> None:
+        if self._batch:
+            self.states.write(*self._batch)
+            self._batch = None
+
+    def _bitmasks(self, count: int, fill: int) -> Bitmask:
+        return np.full((count, -(-self._model.vocab_size // 32)), fill, np.uint32)
+
+    def _seen_tokens(self, sequences: list[Sequence], count: int) -> Bitmask:
+        masks, before, self._seen = self._bitmasks(count, 0), self._seen, {}
+        for mask, sequence in zip(masks, sequences, strict=False):
+            mask[:], known = before.get(sequence, (0, 0))
+            new = np.array(sequence.tokens[known:], np.uint32)
+            np.bitwise_or.at(mask, new >> 5, np.uint32(1) << (new & 31))
+            self._seen[sequence] = mask, len(sequence.tokens)
+        return masks
+
+    def _allowed_tokens(self, sequences: list[Sequence], count: int) -> Bitmask:
+        masks = self._bitmasks(count, 2**32 - 1)
+        for mask, sequence in zip(masks, sequences, strict=False):
+            if sequence.constraint:
+                mask[:] = sequence.constraint.allowed()[: mask.size]
+        return masks
+
+
+def _rounded(size: int, bits: int) -> int:
+    return size + -size % (1 << max(size.bit_length() - bits, 0))
+
+
+def _table(rows: Iterable[Any], count: int, dtype: Any, fill: int) -> np.ndarray[Any, Any]:
+    """`rows`, and more up to `count`."""
+    given = list(rows)
+    return np.array(given + [[fill] * len(given[0])] * (count - len(given)), dtype)
+
+
+def _ragged(rows: list[Any], least: int, fill: int) -> list[list[int]]:
+    width = _rounded(max(least, *map(len, rows)), _TABLE_BITS)
+    return [[*row, *[fill] * (width - len(row))] for row in rows]
+
+
+def _page_table(pages: list[list[int]], count: int) -> np.ndarray[Any, Any]:
+    return _table(_ragged(pages, _MIN_TABLE_WIDTH, 0), count, np.int32, 0)
+
+
+def _read(sequences: list[Sequence], tokens: lg.Array, logprobs: Logprobs | None) -> list[Tokens]:
+    by_row = np.asarray(tokens)[:, : len(sequences)].T.tolist()
+    ids, values = map(np.asarray, logprobs) if logprobs else (None, None)
+
+    def logprob(step: int, row: int) -> TokenLogprob | None:
+        count = sequences[row].params.logprobs
+        if count is None or ids is None or values is None:
+            return None
+        own, *top = zip(ids[step, row].tolist(), values[step, row].tolist(), strict=True)
+        return TokenLogprob(*own, dict(top[:count]))
+
+    return [
+        [(token, logprob(step, row)) for step, token in enumerate(new) if token != NO_TOKEN]
+        for row, new in enumerate(by_row)
+    ]

@@ -1,0 +1,80 @@
+"""Holding a reply to a JSON schema, with llguidance."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import legato as lg
+from legato.models.checkpoint import optional
+from legato.models.pretrained.tokenizer import Tokenizer
+
+# As `json.dumps` writes. Free to choose, a model can fill its whole limit with white space.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Grammar:
+    """A schema, and how far one reply has come in it."""
+
+    def __init__(self, matcher: Any, end_tokens: Sequence[int]) -> None:
+        self._matcher, self.end_tokens = matcher, end_tokens
+        self._advance()
+
+    def copy(self) -> Grammar:
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
+
+    def allowed(self) -> np.ndarray[Any, np.dtype[np.uint32]]:
+        return self._allowed
+
+    def add(self, token: int) -> bool:
+        """Whether the value is now complete."""
+        if token in self.end_tokens:
+            return True
+        self._matcher.consume_token(token)
+        self._advance()
+        return bool(self._matcher.is_stopped())
+
+    def _advance(self) -> None:
+        self._allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
+        if self._matcher.is_error():
+            problem = self._matcher.get_error().strip().splitlines()[0]
+            raise lg.ArgumentError(f"json_schema cannot be followed: {problem:.300}")
+
+
+class Grammars:
+    """Makes those of one model."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Sequence[int]) -> None:
+        self._tokenizer, self._vocab_size, self._end_tokens = tokenizer, vocab_size, end_tokens
+
+    def for_schema(self, schema: Any) -> Grammar:
+        self._tokenizer.require("json_schema")
+        matcher = optional("llguidance").LLMatcher
+        try:
+            schema = json.loads(schema) if isinstance(schema, str) else schema
+            if not isinstance(schema, Mapping):
+                raise TypeError(f"it is a {type(schema).__name__}")
+            text = json.dumps(dict(schema), allow_nan=False)
+            grammar = matcher.grammar_from_json_schema(text, defaults=_LAYOUT)
+        except (RecursionError, TypeError, ValueError) as error:
+            raise lg.ArgumentError(f"json_schema must be a JSON object: {error}") from None
+        vocabulary = self._vocabulary
+        return Grammar(matcher(vocabulary, grammar, log_level=0), vocabulary.eos_tokens)
+
+    @functools.cached_property
+    def _vocabulary(self) -> Any:
+        tokenizer = self._tokenizer
+        own = [tokenizer.vocab[end]] if (end := tokenizer.specials.get("eos_token")) else []
+        size = max(self._vocab_size, max(tokenizer.vocab.values()) + 1)
+        ends = list(dict.fromkeys([*own, *self._end_tokens])) or None
+        try:
+            return optional("llguidance").LLTokenizer(tokenizer.description, size, ends)
+        except ValueError as error:
+            raise lg.ArgumentError(f"json_schema cannot use this tokenizer: {error}") from None

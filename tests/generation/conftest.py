@@ -1,0 +1,3 @@
+from tests.models.conftest import folder, saved
+
+__all__ = ["folder", "saved"]
