@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import legato as lg
 from legato import Array, nn
+from legato.extend import stored
 
 #: Tokens. Smaller pages share more of a prefix; larger ones make shorter page tables.
 PAGE_SIZE = 32
@@ -20,25 +21,26 @@ def pages_for(tokens: int) -> int:
 class Positions(NamedTuple):
     """Where the new tokens of some sequences stand. An idle sequence reads and writes nothing."""
 
-    #: [batch, time]: each token's position, and the number of its sequence.
+    #: [batch, time]: each token's position, the number of its sequence, and its page or `NOWHERE`.
     position_ids: Array
     sequence_ids: Array
+    pages: Array
     #: [sequences]: the position of the first new token, and that after the last, or 0 if idle.
     starts: Array
     kv_length: Array
     #: [sequences, pages for each]
     page_table: Array
     #: The bounds of the sequences along `time`, if they are packed in a batch of one.
-    cu_seqlens: Array | None = None
+    cu_seqlens: Array | None
 
     @classmethod
     def batched(cls, starts: Array, time: Any, is_live: Array, page_table: Array) -> Positions:
         """Each row of the batch is a sequence with `time` new tokens."""
-        position_ids = starts[:, None] + lg.arange(time, dtype=lg.int32)
-        rows = lg.arange(starts.shape[0], dtype=lg.int32)[:, None]
-        sequence_ids = lg.broadcast_to(rows, position_ids.shape)
-        kv_length = lg.where(is_live, position_ids[:, -1] + 1, 0)
-        return cls(position_ids, sequence_ids, starts, kv_length, page_table)
+        at = starts[:, None] + lg.arange(time, dtype=lg.int32)
+        ids = lg.broadcast_to(lg.arange(starts.shape[0], dtype=lg.int32)[:, None], at.shape)
+        pages = _pages(page_table, ids, at, is_live[:, None])
+        kv_length = stored(lg.where(is_live, at[:, -1] + 1, 0))
+        return cls(stored(at), ids, pages, starts, kv_length, page_table, None)
 
     @classmethod
     def packed(
@@ -47,9 +49,11 @@ class Positions(NamedTuple):
         """The sequences follow each other, with `counts` new tokens that add up to `time`."""
         bounds = lg.cumulative_sum(counts, dtype=lg.int32, include_initial=True)
         places = lg.arange(time, dtype=lg.int32)[None]
-        ids = lg.searchsorted(bounds[1:], places, side="right").astype(lg.int32)
-        kv_length = lg.where(is_live, starts + counts, 0)
-        return cls(starts[ids] + places - bounds[ids], ids, starts, kv_length, page_table, bounds)
+        ids = stored(lg.searchsorted(bounds[1:], places, side="right").astype(lg.int32))
+        at = stored(starts[ids] + places - bounds[ids])
+        kv_length = stored(lg.where(is_live, starts + counts, 0))
+        pages = _pages(page_table, ids, at, is_live[ids])
+        return cls(at, ids, pages, starts, kv_length, page_table, bounds)
 
     @property
     def is_step(self) -> bool:
@@ -66,9 +70,13 @@ class Positions(NamedTuple):
     @property
     def is_live(self) -> Array:
         """For each token."""
-        if self.cu_seqlens is None:
-            return lg.broadcast_to(self.kv_length[:, None] > 0, self.position_ids.shape)
-        return self.kv_length[self.sequence_ids] > 0
+        return self.pages != NOWHERE
+
+
+def _pages(page_table: Array, ids: Array, at: Array, is_live: Array) -> Array:
+    """Every layer reads this, and would otherwise wait for two loads in a row."""
+    pages = page_table[ids, lg.where(is_live, at, 0) // PAGE_SIZE]
+    return stored(lg.where(is_live, pages, NOWHERE))
 
 
 class PagedKVCache(NamedTuple):
@@ -84,10 +92,7 @@ class PagedKVCache(NamedTuple):
 
     def update(self, positions: Positions, keys: Array, values: Array) -> PagedKVCache:
         """With those of the new tokens, which are [batch, heads, time, head_dim]."""
-        is_live = positions.is_live
-        at = lg.where(is_live, positions.position_ids, 0)
-        pages = positions.page_table[positions.sequence_ids, at // PAGE_SIZE]
-        slots = lg.where(is_live, pages, NOWHERE), slice(None), at % PAGE_SIZE
+        slots = positions.pages, slice(None), positions.position_ids % PAGE_SIZE
 
         def written(cache: Array, new: Array) -> Array:
             return cache.at[slots].set(new.transpose(0, 2, 1, 3), mode="drop", unique=True)

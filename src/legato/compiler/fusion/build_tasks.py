@@ -96,7 +96,7 @@ class _TaskWriter:
 
     def bundle(self, units: Iterable[Region | ExternNode]) -> Task:
         regions = [unit for unit in units if isinstance(unit, Region)]
-        nests = [Nest(region.rows, (), self.stores(region)) for region in regions]
+        nests = [Nest(region.rows, region.columns, self.stores(region)) for region in regions]
         task = self.finish(side_by_side(nests), regions[-1].unfused)
         assert isinstance(task.work, Job)
         return replace(task, work=replace(task.work, bundled=True))

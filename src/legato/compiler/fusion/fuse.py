@@ -377,8 +377,9 @@ def _partner(places: Collection[Access], value: Value) -> Access | None:
     if len(places) != 2 or not dim.same(half % (VECTOR_BYTES // 2) + value.type.shape[-1] % 2, 0):
         return None
     for first, second in itertools.permutations(places):
-        beside = replace(first, index=(*first.index[:-1], first.index[-1] + half))
-        if second == beside and first.covers_half(value) is not None:
+        beside = (*first.index[:-1], first.index[-1] + half)
+        is_alike = first.region is second.region and first.mask is second.mask
+        if is_alike and dim.same_shape(second.index, beside) and first.covers_half(value) is not None:
             return second
     return None
 
