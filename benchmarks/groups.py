@@ -15,6 +15,7 @@ from benchmarks.host import latency, start, transfers
 from benchmarks.kernels import attention, bandwidth, convolution, delta, ops, signal
 from benchmarks.machine import configure_pytorch, this_machine
 from benchmarks.models import (
+    generation,
     language,
     long_file,
     networks,
@@ -46,8 +47,18 @@ GPU_GROUPS = {
     "whisper-hour": [long_file.rows],
     "delta": [delta.rows],
     "language": [language.gpu_rows],
+    "generation": [
+        *(partial(generation.step_rows, name) for name in generation.STEP_TARGETS),
+        generation.continuous_rows,
+        generation.beam_rows,
+    ],
     "training": [training.rows],
-    "release": [release.compile_rows, release.clip_rows],
+    "release": [
+        release.compile_rows,
+        release.clip_rows,
+        *(partial(release.language_rows, name) for name in release.LANGUAGE_WORK),
+        *(partial(release.one_clip_rows, name) for name in release.WHISPERS),
+    ],
 }
 GROUPS = GPU_GROUPS | {"whisper-cpu": [whisper.cpu_rows], "perplexity": [language.perplexity_rows]}
 # The rows of "fft" are among those of "signal", "perplexity" does not measure speed, and

@@ -11,13 +11,34 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
+import transformers
+
+from benchmarks.models.generation import LARGE, SHAPES
 from benchmarks.models.networks import bert_peer
-from benchmarks.models.whisper import random_peer, save
+from benchmarks.models.whisper import SIZES, random_peer, save
 from benchmarks.timing import DEVICE, Row, empty_caches
 
 RELEASE, PEER = "LEGATO_BENCH_RELEASE", "legato 0.1.0"
 ROOT = Path(__file__).parents[1]
 TURBO = {"width": 1280, "heads": 20, "layers": 32, "decoder_layers": 4, "mels": 128}
+WHISPERS = {
+    "tiny": dict(zip(("width", "heads", "layers"), SIZES["tiny"], strict=True)),
+    "turbo": TURBO,
+    "large-v3": LARGE,
+}
+#: For each model: the work, as a batch, a prompt's length and a count of tokens, and its target.
+LANGUAGE_WORK = {
+    "Qwen3-0.6B": {
+        (32, 128, 1): 12,
+        (1, 128, 1): 1,
+        (1, 128, 128): 1,
+        (1, 8192, 128): 1,
+        (4, 128, 128): 1,
+    },
+    "Llama-3.2-1B": {(1, 128, 128): 1, (1, 8192, 128): 1},
+    "Qwen3.5-0.8B": {(1, 128, 128): 1},
+}
 COMPILES = 3
 
 COMPILE = """
@@ -54,6 +75,44 @@ with alone():
         times.append(time.perf_counter() - start)
 print(statistics.median(times))
 """
+ONE_CLIP = """
+import json, statistics, sys, time
+import numpy as np
+from benchmarks.exclusive import alone
+from legato.models import Whisper
+
+model, times = Whisper.load(sys.argv[1]), []
+clip = np.random.default_rng(0).uniform(-0.5, 0.5, 480000).astype(np.float32)
+options = dict(language="en", timestamps=False, temperature=0, min_tokens=100, max_tokens=100)
+options |= json.loads(sys.argv[2])
+model.transcribe(clip, **options)
+with alone():
+    for _ in range(9):
+        start = time.perf_counter()
+        model.transcribe(clip, **options)
+        times.append(time.perf_counter() - start)
+print(statistics.median(times))
+"""
+# Every prompt is new, so no prefix is cached.
+GENERATE = """
+import json, statistics, sys, time
+import numpy as np
+from benchmarks.exclusive import alone
+from legato.models import LanguageModel
+
+model, random, medians = LanguageModel.load(sys.argv[1]), np.random.default_rng(0), []
+for batch, length, count in json.loads(sys.argv[2]):
+    prompts, times = random.integers(0, 100000, (7, batch, length)), []
+    for each in prompts[:2]:
+        assert [len(x.tokens) for x in model.generate(each, count)] == [count] * batch
+    with alone():
+        for each in prompts[2:]:
+            start = time.perf_counter()
+            model.generate(each, count)
+            times.append(time.perf_counter() - start)
+    medians.append(statistics.median(times))
+print(json.dumps(medians))
+"""
 
 
 def checkout():
@@ -88,3 +147,25 @@ def clip_rows():
         save(random_peer("float16", DEVICE, **TURBO), folder)
         times = [run_with(tree, CLIPS, folder, json.dumps(options)) for tree, options in sides]
     yield Row("Whisper turbo, 64 clips of 100 tokens, float16", PEER, *times, 1.15)
+
+
+def one_clip_rows(name):
+    sides = (ROOT, {"vad": False}), (checkout(), {})
+    with tempfile.TemporaryDirectory() as folder:
+        save(random_peer("float16", DEVICE, **WHISPERS[name]), folder)
+        times = [run_with(tree, ONE_CLIP, folder, json.dumps(options)) for tree, options in sides]
+    yield Row(f"Whisper {name}, one clip of 100 tokens, float16", PEER, *times, 1)
+
+
+def language_rows(name):
+    work, no_ends = LANGUAGE_WORK[name], {"bos_token_id": None, "eos_token_id": None}
+    with tempfile.TemporaryDirectory() as folder, torch.device(DEVICE):
+        config = transformers.AutoConfig.for_model(**SHAPES[name], **no_ends)
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(
+            folder
+        )
+        times = [
+            run_with(tree, GENERATE, folder, json.dumps(list(work))) for tree in (ROOT, checkout())
+        ]
+    for ((batch, length, count), target), *both in zip(work.items(), *times, strict=True):
+        yield Row(f"{name}, batch {batch}, {length} tokens in, {count} out", PEER, *both, target)

@@ -49,9 +49,9 @@ def random_like(places, seed):
     return (lg.random.normal(lg.random.key(seed), places.shape) * 0.02).astype(lg.bfloat16)
 
 
-def random_model(quantize=None, **changes):
-    """A model of Qwen3.5-0.8B's shape in bfloat16, with no stop token. `changes` go to `QWEN`."""
-    config = Config.from_settings(Settings(QWEN | changes, lg.FileError))
+def random_model(quantize=None, settings=QWEN):
+    """A model of the shape that `settings` give, in bfloat16, with no stop token."""
+    config = Config.from_settings(Settings(settings, lg.FileError))
     model, weights = lg.nn.skip_init(CausalLM, config), {}
     for seed, (name, spec) in enumerate(model.state_dict().items()):
         if name == "lm_head.weight" and config.tie_word_embeddings:
@@ -77,8 +77,12 @@ def token_seconds(model):
     return (long - short) / (LONG - SHORT)
 
 
+def copy_rate():
+    return 2 * bandwidth.NBYTES / bandwidth.copy_seconds(torch.zeros(bandwidth.NBYTES // 4).cuda())
+
+
 def gpu_rows():
-    rate = 2 * bandwidth.NBYTES / bandwidth.copy_seconds(torch.zeros(bandwidth.NBYTES // 4).cuda())
+    rate = copy_rate()
     model, work = random_model(), "A token of Qwen3.5-0.8B's shape"
     seconds, nbytes = token_seconds(model), weight_bytes(model)
     peer = f"its {nbytes / 1e6:.0f} MB at the copy rate, {rate / 1e12:.2f} TB/s"

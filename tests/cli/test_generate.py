@@ -2,6 +2,7 @@ import pytest
 from typer.testing import CliRunner
 
 from legato.cli.main import app
+from legato.models import LanguageModel
 from tests.models.tiny_language import edit, make_peer, make_tokenizer, peer_tokens
 from tests.support import run_python
 
@@ -69,3 +70,20 @@ def test_generate_prints_any_character_whatever_the_locale(tmp_path):
     done = run_python("-m", "legato", "generate", "Hello", *options, PYTHONIOENCODING="ascii")
     assert not expected.isascii()
     assert (done.returncode, done.stdout) == (0, expected + "\n")
+
+
+def test_generate_has_flags_for_sampling_a_system_prompt_and_quantising(tmp_path, command):
+    make_peer("llama").save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
+    options = {"max_tokens": 9, "temperature": 0.8, "top_k": 30, "top_p": 0.9, "min_p": 0.05}
+    options |= {"repetition_penalty": 1.3, "seed": 4, "stop": "zz"}
+    options |= {"json_schema": '{"type": "string", "pattern": "^[a-z]{20}$"}'}
+    wanted = LanguageModel.load(tmp_path, device="reference", quantize="int4").generate(
+        chat, **options
+    )
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    flags += ["--model=.", "--device=reference", "--system=Be brief.", "--quantize=int4"]
+    assert command("generate", "Hello", *flags)[1] == wanted.text + "\n"
+    (tmp_path / "chat_template.jinja").unlink()
+    assert "--system needs a model with a chat template" in command("generate", "Hello", *flags)[2]

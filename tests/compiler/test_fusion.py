@@ -198,6 +198,29 @@ def test_the_small_independent_maps_of_a_loop_share_a_launch(compiled_device):
     assert any({"multiply", "subtract"} <= set(kernel.ops) for kernel in kernels)
 
 
+@pytest.mark.parametrize("batch", [1, 3, lg.Dim("batch", 1, 4)], ids=str)
+def test_short_rows_of_one_length_share_a_launch_in_a_loop(compiled_device, batch):
+    def step(i, carry):
+        q, k, keys, values = carry
+        at = lg.arange(q.shape[0]), (i + 2 * lg.arange(q.shape[0])) % 5
+        keys = keys.at[at].set(lg.nn.softmax(k), "drop", unique=True)
+        values = values.at[at].set(k * 2, "drop", unique=True)
+        return lg.nn.softmax(q * 3), k, keys, values
+
+    def f(q, k, keys, values):
+        return lg.fori_loop(0, 3, step, (q, k, keys, values))
+
+    rows, dynamic = 3, {}
+    if isinstance(batch, int):
+        rows = batch
+    else:
+        dynamic = {name: {0: batch} for name in ("q", "k", "keys", "values")}
+    arrays = normal(rows, 4, 16), normal(rows, 2, 16), *normal(2, rows, 5, 2, 16)
+    assert_close(lg.jit(f, dynamic=dynamic)(*arrays), lg.jit(f, device="reference")(*arrays))
+    kernels = lg.jit(f, dynamic=dynamic).compile(*arrays, target="sm_90").explain().kernels
+    assert sum("put" in x.ops or "exp" in x.ops for x in kernels) == 1
+
+
 @pytest.mark.parametrize("length", [40, 4000])
 def test_a_carry_is_not_overwritten_while_a_map_beside_it_reads_it(compiled_device, length):
     def step(i, carry):

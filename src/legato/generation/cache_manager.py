@@ -91,6 +91,8 @@ class CacheManager:
 
     def detach(self, sequence: Sequence) -> None:
         """Take back its blocks, which stay cached. None of its steps may be pending."""
+        if not sequence.is_cacheable:
+            del sequence.tokens[sequence.prompt_length :]
         # A row that stopped early took fewer steps than were queued.
         sequence.computed = min(sequence.computed, sequence.prefill_length)
         self._publish_pages(sequence, 0)

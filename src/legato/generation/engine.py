@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Generator, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import legato as lg
 from legato.generation.cache_manager import CacheManager
-from legato.generation.loop import MAX_ROWS
-from legato.generation.runner import Launch, Runner, Tokens
+from legato.generation.launch import Launch, ModelRunner, Tokens
 from legato.generation.scheduler import Scheduler
 from legato.generation.sequence import Call, Sequence
 
@@ -27,7 +26,7 @@ _MAX_UNREAD = 16
 
 
 class Engine:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: ModelRunner) -> None:
         self._runner = runner
         #: Guards `_inbox` and `_thread`. All else belongs to that thread.
         self._lock = lg.extend.Lock()
@@ -42,25 +41,31 @@ class Engine:
 
         It yields what `report` gives after each launch, on the engine's thread.
         """
-        if not sequences:
-            return
         call = Call(len(sequences), report)
-        for sequence in sequences:
-            sequence.call = call
         try:
-            self._wake(sequences)
-            while True:
-                with self._lock:
-                    if call.events.empty() and call.is_paused:
-                        call.is_paused = False
-                        self._wake([])
-                if (event := call.events.get()) is None:
-                    return
-                if isinstance(event, BaseException):
-                    raise event
-                yield event
+            if sequences:
+                yield from self.follow(self.submit(sequences, call))
         finally:
             call.is_cancelled = True
+
+    def submit(self, sequences: list[Sequence], call: Call) -> Call:
+        for sequence in sequences:
+            sequence.call = call
+        self._wake(sequences)
+        return call
+
+    def follow(self, call: Call) -> Generator[Any, None, None]:
+        """The reports of a call that was submitted, until its end."""
+        while True:
+            with self._lock:
+                if call.events.empty() and call.is_paused:
+                    call.is_paused = False
+                    self._wake([])
+            if (event := call.events.get()) is None:
+                return
+            if isinstance(event, BaseException):
+                raise event
+            yield event
 
     def join(self) -> None:
         """Wait until the engine is idle."""
@@ -89,7 +94,7 @@ class Engine:
         runner = self._runner
         runner.clear()
         slots = runner.states.reserve if runner.states.block_bytes else None
-        self._scheduler = Scheduler(CacheManager(runner.kv.reserve, slots))
+        self._scheduler = Scheduler(CacheManager(runner.kv.reserve, slots), runner.max_rows)
         self._scheduler.waiting += waiting
         self._unread: Launch | None = None
 
@@ -140,8 +145,7 @@ class Engine:
         budget = _BUSY_PREFILL if scheduler.is_decoding else _IDLE_PREFILL
         while True:
             runner.copy(scheduler.admit())
-            most = MAX_ROWS if runner.packs else 1
-            if not (chunks := scheduler.next_prefill(min(budget, _PREFILL_CHUNK), most)):
+            if not (chunks := scheduler.next_prefill(min(budget, _PREFILL_CHUNK))):
                 return launch
             launch = runner.prefill(chunks)
             runner.copy(scheduler.prefilled(chunks))

@@ -38,7 +38,7 @@ class Positions(NamedTuple):
         """Each row of the batch is a sequence with `time` new tokens."""
         at = starts[:, None] + lg.arange(time, dtype=lg.int32)
         ids = lg.broadcast_to(lg.arange(starts.shape[0], dtype=lg.int32)[:, None], at.shape)
-        pages = _pages(page_table, ids, at, is_live[:, None])
+        pages = pages_of(page_table, ids, at, is_live[:, None])
         kv_length = stored(lg.where(is_live, at[:, -1] + 1, 0))
         return cls(stored(at), ids, pages, starts, kv_length, page_table, None)
 
@@ -49,10 +49,10 @@ class Positions(NamedTuple):
         """The sequences follow each other, with `counts` new tokens that add up to `time`."""
         bounds = lg.cumulative_sum(counts, dtype=lg.int32, include_initial=True)
         places = lg.arange(time, dtype=lg.int32)[None]
-        ids = stored(lg.searchsorted(bounds[1:], places, side="right").astype(lg.int32))
+        ids = stored(lg.sum(places[..., None] >= bounds[1:], axis=-1, dtype=lg.int32))
         at = stored(starts[ids] + places - bounds[ids])
         kv_length = stored(lg.where(is_live, starts + counts, 0))
-        pages = _pages(page_table, ids, at, is_live[ids])
+        pages = pages_of(page_table, ids, at, is_live[ids])
         return cls(at, ids, pages, starts, kv_length, page_table, bounds)
 
     @property
@@ -73,8 +73,11 @@ class Positions(NamedTuple):
         return self.pages != NOWHERE
 
 
-def _pages(page_table: Array, ids: Array, at: Array, is_live: Array) -> Array:
-    """Every layer reads this, and would otherwise wait for two loads in a row."""
+def pages_of(page_table: Array, ids: Array, at: Array, is_live: Array) -> Array:
+    """The pages of the positions `at` of the sequences `ids`, or `NOWHERE` for an idle one.
+
+    They are stored, or every layer would wait for two loads in a row.
+    """
     pages = page_table[ids, lg.where(is_live, at, 0) // PAGE_SIZE]
     return stored(lg.where(is_live, pages, NOWHERE))
 

@@ -1,11 +1,10 @@
-"""The compiled programs of a model, its pools on the device, and the arrays for each launch."""
+"""Running a decoder-only model: its programs, its pools, and the arrays for each launch."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,6 +12,7 @@ import legato as lg
 from legato.generation import loop
 from legato.generation.cache_manager import Copies
 from legato.generation.kv_cache import pages_for
+from legato.generation.launch import Buckets, Launch, Tokens, ragged_table, rounded, table
 from legato.generation.loop import (
     MAX_ROWS,
     MAX_STEPS,
@@ -29,23 +29,17 @@ from legato.generation.sequence import Sequence, TokenLogprob
 from legato.generation.storage import NO_BLOCK, Storage
 
 _MIN_PAGES, _MIN_SLOTS = 64, 8
-# Sizes are rounded up to so many significant bits, so that launches share bindings and graphs.
-_ROW_BITS, _TOKEN_BITS, _TABLE_BITS = 3, 4, 3
+# Padding a prefill costs more than padding a batch, so its length keeps more significant bits.
+_TOKEN_BITS = 4
 _MIN_TABLE_WIDTH = 4
 
 Bitmask: TypeAlias = np.ndarray[Any, np.dtype[np.uint32]]
-Tokens: TypeAlias = list[tuple[int, TokenLogprob | None]]
-
-
-class Launch(NamedTuple):
-    """Queued work. `read` waits for it, and gives the new tokens of each of `rows`."""
-
-    rows: list[Work]
-    read: Callable[[], list[Tokens]]
 
 
 class Runner:
     """With `kv_cache_tokens`, the KV cache has that size. Otherwise it grows as it fills."""
+
+    max_rows = MAX_ROWS
 
     def __init__(
         self, model: Model, suppression: Suppression, device: str, kv_cache_tokens: int | None
@@ -57,7 +51,7 @@ class Runner:
         #: Whether launches run beside the host. Only then does it pay to queue ahead, to pad for
         #: the sake of CUDA graphs, and to pack prompts: elsewhere attention stores every score.
         self.is_async = device.startswith("cuda")
-        self._programs: dict[Any, lg.Program] = {}
+        self._programs: dict[Features, Buckets] = {}
         self.clear()
 
     def clear(self) -> None:
@@ -88,29 +82,28 @@ class Runner:
             self.states.copy(copies.slots)
 
     def prefill(self, chunks: list[Work]) -> Launch:
+        self._store_batch()
+        for group in [chunks] if self.packs else ([chunk] for chunk in chunks):
+            pools = self.kv.arrays, self.states.arrays or {}
+            self.kv.arrays, states, done = self._prefill(*pools, *self._prefill_tables(group))
+            self.states.arrays = states or None
+        return Launch([], lambda: done.tolist()[:0])
+
+    def _prefill_tables(self, chunks: list[Work]) -> tuple[Any, ...]:
         tokens = [t for x, count in chunks for t in x.tokens[x.computed : x.computed + count]]
         rows = [PrefillRow(x.computed, count, True, x.slot) for x, count in chunks]
         pages = [x.pages[: pages_for(x.computed + count)] for x, count in chunks]
         if self.packs:
-            padding = _rounded(len(tokens), _TOKEN_BITS) - len(tokens)
+            padding = rounded(len(tokens), _TOKEN_BITS) - len(tokens)
             tokens += [0] * padding
             rows.append(PrefillRow(0, padding, False, NO_BLOCK))
-            rows += [PrefillRow(0, 0, False, NO_BLOCK)] * (_rounded(len(rows), 1) - len(rows))
-        self._store_batch()
-        arguments = (
-            self.kv.arrays,
-            self.states.arrays or {},
-            np.array(tokens, np.int32),
-            np.array(rows, np.int32),
-            _page_table(pages, len(rows)),
-        )
-        self.kv.arrays, states, done = self._prefill(*arguments)
-        self.states.arrays = states or None
-        return Launch([], lambda: done.tolist()[:0])
+            rows += [PrefillRow(0, 0, False, NO_BLOCK)] * (rounded(len(rows), 1) - len(rows))
+        page_table = ragged_table(pages, len(rows), _MIN_TABLE_WIDTH)
+        return np.array(tokens, np.int32), np.array(rows, np.int32), page_table
 
     def decode(self, rows: list[Work]) -> Launch:
         sequences, params = [x for x, _ in rows], [x.params for x, _ in rows]
-        count = _rounded(len(rows), _ROW_BITS) if self.is_async else len(rows)
+        count = rounded(len(rows)) if self.is_async else len(rows)
         features = Features(
             samples=any(x.temperature for x in params),
             penalizes=any(x.repetition_penalty != 1 for x in params),
@@ -124,18 +117,17 @@ class Runner:
         arguments = (
             self.kv.arrays,
             self._batch_states(slots),
-            _table(itertools.starmap(self._decode_row, rows), count, np.int64, 0),
-            _table(floats, count, np.float32, 0),
-            _page_table([x.pages for x in sequences], count),
-            _table(
-                _ragged([x.stop_tokens for x in params], 1, NO_TOKEN), count, np.int32, NO_TOKEN
-            ),
+            table(itertools.starmap(self._decode_row, rows), count, np.int64),
+            table(floats, count, np.float32),
+            ragged_table([x.pages for x in sequences], count, _MIN_TABLE_WIDTH),
+            ragged_table([x.stop_tokens for x in params], count, _MIN_TABLE_WIDTH, NO_TOKEN),
             self._previous,
             self._seen_tokens(sequences, count) if features.penalizes else None,
             self._allowed_tokens(sequences, count) if features.constrains else None,
         )
-        program = self._decoder(features, count, arguments)
-        self.kv.arrays, states, tokens, logprobs = program(*arguments)
+        self.kv.arrays, states, tokens, logprobs = self._decoders(features, arguments)[count](
+            *arguments
+        )
         self._batch = (slots, states) if states else None
         self._previous, self._previous_rows = tokens, {x: n for n, x in enumerate(sequences)}
         self._seen = self._seen if features.penalizes else {}
@@ -157,8 +149,7 @@ class Runner:
             device=self._device,
         )
 
-    def _decoder(self, features: Features, count: int, arguments: tuple[Any, ...]) -> lg.Program:
-        """One trace serves every batch size. It is compiled for each bucket of them."""
+    def _decoders(self, features: Features, arguments: tuple[Any, ...]) -> Buckets:
         if features not in self._programs:
             rows = {0: lg.Dim("rows", 1, MAX_ROWS)}
             jitted = lg.jit(
@@ -173,13 +164,9 @@ class Runner:
                 },
                 device=self._device,
             )
-            self._programs[features] = jitted.compile(*arguments, features=features)
-        bounds = (0, 1, *(lg.extend.batch_buckets() if self.is_async else ()), MAX_ROWS)
-        below, most = next(pair for pair in itertools.pairwise(bounds) if count <= pair[1])
-        if (features, most) not in self._programs:
-            bucket = 1 if most == 1 else lg.Dim("rows", below + 1, most)
-            self._programs[features, most] = self._programs[features].specialize(rows=bucket)
-        return self._programs[features, most]
+            program = jitted.compile(*arguments, features=features)
+            self._programs[features] = Buckets(program, MAX_ROWS, self.is_async)
+        return self._programs[features]
 
     def _decode_row(self, sequence: Sequence, steps: int) -> DecodeRow:
         return DecodeRow(
@@ -225,25 +212,6 @@ class Runner:
             if sequence.constraint:
                 mask[:] = sequence.constraint.allowed()[: mask.size]
         return masks
-
-
-def _rounded(size: int, bits: int) -> int:
-    return size + -size % (1 << max(size.bit_length() - bits, 0))
-
-
-def _table(rows: Iterable[Any], count: int, dtype: Any, fill: int) -> np.ndarray[Any, Any]:
-    """`rows`, and more up to `count`."""
-    given = list(rows)
-    return np.array(given + [[fill] * len(given[0])] * (count - len(given)), dtype)
-
-
-def _ragged(rows: list[Any], least: int, fill: int) -> list[list[int]]:
-    width = _rounded(max(least, *map(len, rows)), _TABLE_BITS)
-    return [[*row, *[fill] * (width - len(row))] for row in rows]
-
-
-def _page_table(pages: list[list[int]], count: int) -> np.ndarray[Any, Any]:
-    return _table(_ragged(pages, _MIN_TABLE_WIDTH, 0), count, np.int32, 0)
 
 
 def _read(sequences: list[Sequence], tokens: lg.Array, logprobs: Logprobs | None) -> list[Tokens]:

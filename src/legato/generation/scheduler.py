@@ -8,7 +8,7 @@ from collections import deque
 from typing import NamedTuple
 
 from legato.generation.cache_manager import CacheManager, Copies, page_ends
-from legato.generation.loop import MAX_ROWS, MAX_STEPS
+from legato.generation.loop import MAX_STEPS
 from legato.generation.sequence import Prefix, Sequence
 
 # A stream gets its tokens this many at a time. Fewer come sooner, and cost the host more.
@@ -23,8 +23,8 @@ class Work(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, cache: CacheManager) -> None:
-        self.cache = cache
+    def __init__(self, cache: CacheManager, max_rows: int) -> None:
+        self.cache, self._max_rows = cache, max_rows
         self.waiting: deque[Sequence] = deque()
         #: Oldest first.
         self.running: list[Sequence] = []
@@ -50,7 +50,7 @@ class Scheduler:
         for sequence in self.running if self.waiting else ():
             coming |= _coming(sequence)
         passed = followers = 0
-        while passed < len(self.waiting) and len(self.running) + followers < MAX_ROWS:
+        while passed < len(self.waiting) and len(self.running) + followers < self._max_rows:
             sequence = self.waiting[passed]
             if sequence.is_done:
                 del self.waiting[passed]
@@ -70,14 +70,14 @@ class Scheduler:
                 self.too_long.append(sequence)
         return copies
 
-    def next_prefill(self, budget: int, most: int) -> list[Work]:
-        """Chunks of up to `budget` tokens in all, for up to `most` sequences.
+    def next_prefill(self, budget: int) -> list[Work]:
+        """Chunks of up to `budget` tokens in all.
 
         The shortest go first, so that a long prompt holds up no other.
         """
         wanting = (x for x in self.running if x.needs_prefill and x.is_active)
         chunks = []
-        for sequence in sorted(wanting, key=lambda x: x.prefill_length - x.computed)[:most]:
+        for sequence in sorted(wanting, key=lambda x: x.prefill_length - x.computed):
             ends = (x for x in sequence.checkpoints if x > sequence.computed)
             if length := min(
                 min(ends, default=sequence.prefill_length) - sequence.computed, budget

@@ -72,11 +72,14 @@ class Sequence:
     #: The prompt, and then what has been generated and read from the device.
     tokens: list[int]
     max_tokens: int
-    params: SamplingParams
     listener: Listener
+    params: SamplingParams = field(default_factory=SamplingParams)
     constraint: Constraint | None = None
     #: Whether its tokens are wanted as they come.
     streams: bool = False
+    #: Whether its tokens alone decide its caches. If not, it shares none, and starts again when it
+    #: is preempted.
+    is_cacheable: bool = True
 
     call: Call = field(init=False)
     has_ended: bool = field(default=False, init=False)

@@ -78,12 +78,18 @@ class Storage:
         self.capacity = capacity
 
 
-def gather(pool: Any, blocks: Array) -> Any:
-    def rows(x: Array) -> Array:
-        is_block = (blocks != NO_BLOCK).reshape(blocks.shape[0], *[1] * (x.ndim - 1))
-        return lg.where(is_block, x[lg.maximum(blocks, 0)], 0)
+def where_rows(condition: Array, first: Any, second: Any) -> Any:
+    """For pytrees of arrays, along their first axis."""
 
-    return lg.tree.map(rows, pool)
+    def choose(x: Array, y: Array) -> Array:
+        return lg.where(condition.reshape(condition.shape[0], *[1] * (x.ndim - 1)), x, y)
+
+    return lg.tree.map(choose, first, second)
+
+
+def gather(pool: Any, blocks: Array) -> Any:
+    rows = lg.tree.map(lambda x: x[lg.maximum(blocks, 0)], pool)
+    return where_rows(blocks != NO_BLOCK, rows, lg.tree.map(lg.zeros_like, rows))
 
 
 def scatter(pool: Any, blocks: Array, rows: Any) -> Any:

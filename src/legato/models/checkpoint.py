@@ -28,6 +28,7 @@ _MAX_MIB = {
     "special_tokens_map.json": 16,
     "added_tokens.json": 16,
     "additional_chat_templates/default.jinja": 1,
+    "additional_chat_templates/tool_use.jinja": 1,
     "chat_template.jinja": 1,
     "chat_template.json": 1,
 }

@@ -379,7 +379,11 @@ def _partner(places: Collection[Access], value: Value) -> Access | None:
     for first, second in itertools.permutations(places):
         beside = (*first.index[:-1], first.index[-1] + half)
         is_alike = first.region is second.region and first.mask is second.mask
-        if is_alike and dim.same_shape(second.index, beside) and first.covers_half(value) is not None:
+        if (
+            is_alike
+            and dim.same_shape(second.index, beside)
+            and first.covers_half(value) is not None
+        ):
             return second
     return None
 

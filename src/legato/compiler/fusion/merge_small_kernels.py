@@ -82,7 +82,10 @@ def side_by_side(nests: Sequence[Nest]) -> Nest:
     alike = _in_rows(nests)
     if alike and not alike[0].columns:
         rows = alike[0].rows
-        renamed = (x.substitute(dict(zip(x.rows, (v.value for v in rows), strict=True)), rows, ()) for x in alike)
+        renamed = (
+            x.substitute(dict(zip(x.rows, (v.value for v in rows), strict=True)), rows, ())
+            for x in alike
+        )
         return Nest(rows, (), tuple(store for nest in renamed for store in nest.stores))
     nests = alike or nests
     rows, (at,) = iterate((reduce(dim.maximum, (points(nest.rows) for nest in nests)),), "i")

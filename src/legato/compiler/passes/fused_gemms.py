@@ -3,15 +3,20 @@
 import functools
 from collections.abc import Container, Mapping, Sequence
 
-from legato.compiler.backend import VECTOR_BYTES, Backend, Library
+from legato.compiler.backend import VECTOR_BYTES, Backend, Library, Template
 from legato.compiler.fusion.elements import role
 from legato.compiler.fusion.followers import followers, new_states, users_of
-from legato.compiler.fusion.strided import broadcast_batch_axes, has_aligned_rows, is_transposed
+from legato.compiler.fusion.strided import (
+    as_matrix,
+    broadcast_batch_axes,
+    has_aligned_rows,
+    is_transposed,
+)
 from legato.compiler.passes.rewrite import build, rewrite
 from legato.ir import dim
 from legato.ir.builder import Builder
 from legato.ir.graph import Graph, Node, Value
-from legato.ops.core.apply import with_absent
+from legato.ops.core.apply import constant_p, with_absent
 from legato.ops.core.array import Array
 from legato.ops.core.conversion import cast_p
 from legato.ops.core.markers import prepack, stored
@@ -53,10 +58,33 @@ def round_in_matmuls(graph: Graph) -> Graph:
     return rewrite(graph, rule, round_in_matmuls)
 
 
+def joining_gemms(graph: Graph, backend: Backend) -> set[Node]:
+    """Matmuls that would be GEMVs alone, but can be more columns of a GEMM of the same input."""
+    matmuls = {
+        n: backend.select(n) for n in graph.nodes if n.op is matmul_p and n.output.type.ndim == 2
+    }
+    gemms = {
+        n.inputs[0]: n
+        for n, x in matmuls.items()
+        if isinstance(x, Library) and x.yields == "always"
+    }
+
+    def joins(node: Node) -> bool:
+        (x, weight), source = node.inputs, as_matrix(node.inputs[1])[0].node
+        if x not in gemms or not (source and source.op is constant_p):
+            return False
+        params = {"mn_major": (False, True), "absent": (1,)}
+        operands = [x, weight, gemms[x].inputs[1]]
+        return bool(backend.select(Node(fused_gemm_p, operands, params, [], None)))
+
+    return {node for node, x in matmuls.items() if isinstance(x, Template) and joins(node)}
+
+
 def choose_gemms(graph: Graph, backend: Backend, donated: Container[int] = ()) -> Graph:
     if not any(node.op is matmul_p for node in graph.all_nodes()):
         return graph
     users, states = users_of(graph), new_states(graph, donated)
+    joining = joining_gemms(graph, backend)
 
     def fuses(value: Value) -> bool:
         is_update = states and any(x.output in states for x in followers(value, users))
@@ -64,9 +92,9 @@ def choose_gemms(graph: Graph, backend: Backend, donated: Container[int] = ()) -
 
     def rule(node: Node, original: Node, builder: Builder) -> Sequence[Value] | None:
         library = backend.select(node) if node.op is matmul_p else None
-        if not isinstance(library, Library) or library.yields == "never":
-            return None
-        if library.yields == "to an epilogue" and not fuses(original.output):
+        yields = library.yields if isinstance(library, Library) else "never"
+        is_taken = yields == "always" or (yields == "to an epilogue" and fuses(original.output))
+        if not (is_taken or original in joining):
             return None
         params = {"mn_major": (False, True), "dtype": node.params["dtype"], "absent": (1,)}
         return builder.emit(fused_gemm_p, node.inputs, params, [node.output.type])

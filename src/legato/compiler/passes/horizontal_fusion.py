@@ -11,7 +11,7 @@ from legato.compiler.backend import VECTOR_BYTES, Backend, Library, Template
 from legato.compiler.fusion.elements import role
 from legato.compiler.fusion.followers import followers, users_of
 from legato.compiler.fusion.strided import as_matrix, unreshaped
-from legato.compiler.passes.fused_gemms import has_epilogue
+from legato.compiler.passes.fused_gemms import has_epilogue, joining_gemms
 from legato.compiler.passes.rewrite import rewrite
 from legato.compiler.passes.weight_prepack import fixed_values
 from legato.ir import dim, dtypes
@@ -49,8 +49,12 @@ def merge_projections(graph: Graph, backend: Backend) -> Graph:
     """Give small-M matmuls, with the norm that only they read, to one template."""
 
     def merges(graph: Graph) -> Iterator[_Merge]:
-        users = _users(graph)
-        for family in _families(graph, lambda n: isinstance(backend.select(n), Template)):
+        users, joining = _users(graph), joining_gemms(graph, backend)
+
+        def is_gemv(node: Node) -> bool:
+            return node not in joining and isinstance(backend.select(node), Template)
+
+        for family in _families(graph, is_gemv):
             norm = unreshaped(family[0].inputs[0]).node
             norms = [norm] if norm and _only_feeds(norm, family, users) else []
             for first in range(0, len(family), _MAX_PROJECTIONS):

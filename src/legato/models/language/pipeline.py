@@ -213,7 +213,7 @@ class LanguageModel:
         )
         tokens, constraint = prompt.ids.tolist(), grammar and grammar.copy()
         return reply, sequence.Sequence(
-            tokens, limit.tokens, params, reply, constraint, reply.follows
+            tokens, limit.tokens, reply, params, constraint, reply.follows
         )
 
     def _limit(self, prompt: Prompt, request: Request) -> Limit:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,8 +29,8 @@ class Tokenizer:
     #: The text of each special token, by a name such as eos_token.
     specials: Mapping[str, str] = field(default_factory=dict)
     template: str | None = None
-    #: The template for a conversation with tools, if that is another.
-    tool_template: str | None = None
+    #: Gives the template for tools, if that is another. Looking for it may need the network.
+    tool_template: Callable[[], str | None] = lambda: None
     #: As in tokenizer.json.
     description: str = ""
     #: The ids that decoding does not skip, as it does special and unknown ones.
@@ -74,7 +75,9 @@ class Tokenizer:
             vocab=files.vocab,
             specials=files.specials,
             template=chat_template.read(checkpoint, settings) if chat else None,
-            tool_template=chat_template.read(checkpoint, settings, "tool_use") if chat else None,
+            tool_template=functools.cache(
+                lambda: chat_template.read(checkpoint, settings, "tool_use")
+            ),
             description=text if chat else "",
             text_ids=frozenset(files.vocab.values()) - skipped,
             byte_ids={n: int(m[1], 16) for x, n in pieces.items() if (m := _BYTE.fullmatch(x))},
@@ -104,7 +107,7 @@ class Tokenizer:
         `options`, such as `tools`, are variables of the template.
         """
         tools = options.get("tools")
-        if (template := (tools and self.tool_template) or self.template) is None:
+        if (template := (tools and self.tool_template()) or self.template) is None:
             raise lg.ArgumentError(
                 'the model has no chat template, or none named "default"; give it text or token ids'
             )

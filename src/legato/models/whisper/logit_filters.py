@@ -28,17 +28,25 @@ class Text(NamedTuple):
     last_timestamp: Array
 
     def at(self, place: Array) -> Array:
+        """A place is a scalar, or [windows, 1]."""
+        if place.ndim:
+            places = lg.broadcast_to(place[..., None], (*self.tokens.shape[:2], 1))
+            return lg.take_along_axis(self.tokens, places)[..., 0]
         return lg.dynamic_slice(self.tokens, (0, 0, place), (*self.tokens.shape[:2], 1))[..., 0]
 
     def seen(self, place: Array, size: int) -> Array:
         """[windows, hypotheses, size]: which tokens stand before `place`."""
         windows, hypotheses, places = self.tokens.shape
-        earlier = lg.where(lg.arange(places) < place, self.tokens, self.tokens[..., :1])
+        earlier = lg.where(lg.arange(places) < place[..., None], self.tokens, self.tokens[..., :1])
         where = lg.arange(windows)[:, None, None], lg.arange(hypotheses)[:, None], earlier
         return lg.zeros((windows, hypotheses, size), lg.bool).at[where].set(True)
 
     def then(self, token: Array, place: Array, is_timestamp: Array) -> "Text":
-        tokens = lg.dynamic_update_slice(self.tokens, token[..., None], (0, 0, place))
+        if place.ndim:
+            here = lg.arange(self.tokens.shape[2]) == place[..., None]
+            tokens = lg.where(here, token[..., None], self.tokens)
+        else:
+            tokens = lg.dynamic_update_slice(self.tokens, token[..., None], (0, 0, place))
         return Text(tokens, lg.where(is_timestamp, token, self.last_timestamp))
 
 

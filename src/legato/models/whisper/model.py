@@ -1,10 +1,11 @@
 """Whisper's encoder and decoder. Modules have transformers' names."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import legato as lg
 from legato import Array, nn
+from legato.generation.kv_cache import PAGE_SIZE
 from legato.models.layers.attention import MultiHeadAttention
 from legato.models.layers.kv_cache import KVCache
 from legato.models.layers.mlp import ACTIVATIONS
@@ -13,6 +14,37 @@ from legato.models.whisper.window import WINDOW_FRAMES
 
 #: What a layer's cross-attention reads: its keys and values, or the encoder's output itself.
 EncoderKV: TypeAlias = KVCache | Array
+
+
+class Paging(NamedTuple):
+    """Where windows with positions of their own have their caches, in pools that they share."""
+
+    #: Self-attention's pages, each with `PAGE_SIZE` positions of every beam, and each window's
+    #: page for this step.
+    page_table: Array
+    pages: Array
+    #: [windows, 1]: cross-attention has a whole window in one page.
+    slots: Array
+    is_live: Array
+
+    def update(self, kv_cache: KVCache, new: KVCache, position: Array) -> KVCache:
+        beams = new.keys.shape[1]
+        at = self.pages[:, None], position % PAGE_SIZE * beams + lg.arange(beams, dtype=lg.int32)
+        return KVCache(
+            *(x.at[at].set(y, "drop", unique=True) for x, y in zip(kv_cache, new, strict=True))
+        )
+
+    def of_text(self, position: Array, beams: Any, mask: Array | None) -> dict[str, Any]:
+        """The options of self-attention."""
+        if mask is not None:
+            missing = self.page_table.shape[1] * PAGE_SIZE * beams - mask.shape[3]
+            mask = lg.pad(mask, [(0, 0), (0, 0), (0, 0), (0, missing)])
+        length = lg.where(self.is_live, (position[:, 0] + 1) * beams, 0)
+        return {"page_table": self.page_table, "kv_length": length, "mask": mask}
+
+    def of_audio(self) -> dict[str, Any]:
+        """The options of cross-attention."""
+        return {"page_table": self.slots, "kv_length": lg.where(self.is_live, WINDOW_FRAMES, 0)}
 
 
 class _Layer(nn.Module):
@@ -54,17 +86,22 @@ class DecoderLayer(_Layer):
         kv_cache: KVCache,
         encoder_kv: EncoderKV,
         mask: Array | None,
+        paging: Paging | None,
     ) -> tuple[Array, KVCache]:
         h, beams = self.self_attn_layer_norm(x), x.shape[1]
-        kv_cache = kv_cache.update(*self.self_attn.project_kv(h), position * beams)
-        x = x + self.self_attn(h, kv_cache, kv_length=(position + 1) * beams, mask=mask)
-        x = x + self.cross_attention(x, encoder_kv)
+        if paging:
+            kv_cache = paging.update(kv_cache, self.self_attn.project_kv(h), position)
+            x = x + self.self_attn(h, kv_cache, **paging.of_text(position, beams, mask))
+        else:
+            kv_cache = kv_cache.update(*self.self_attn.project_kv(h), position * beams)
+            x = x + self.self_attn(h, kv_cache, kv_length=(position + 1) * beams, mask=mask)
+        x = x + self.cross_attention(x, encoder_kv, **(paging.of_audio() if paging else {}))
         return x + self.mlp(x), kv_cache
 
-    def cross_attention(self, x: Array, encoder_kv: EncoderKV) -> Array:
+    def cross_attention(self, x: Array, encoder_kv: EncoderKV, **pages: Any) -> Array:
         h = self.encoder_attn_layer_norm(x)
         if isinstance(encoder_kv, KVCache):
-            return self.encoder_attn(h, encoder_kv)
+            return self.encoder_attn(h, encoder_kv, **pages)
         return self.encoder_attn.absorbed(h, encoder_kv)
 
 
@@ -99,6 +136,7 @@ class Decoder(nn.Module):
         kv_caches: Sequence[KVCache],
         encoder_kv: Sequence[EncoderKV],
         mask: Array | None,
+        paging: Paging | None = None,
     ) -> tuple[Array, list[KVCache]]:
         """A decode step for `tokens` [batch, beams]: their last hidden state, and the KV caches.
 
@@ -106,7 +144,7 @@ class Decoder(nn.Module):
         """
         x, updated = self.embed_tokens(tokens) + self.embed_positions(position), []
         for layer, kv_cache, audio in zip(self.layers, kv_caches, encoder_kv, strict=True):
-            x, kv_cache = layer(x, position, kv_cache, audio, mask)
+            x, kv_cache = layer(x, position, kv_cache, audio, mask, paging)
             updated.append(kv_cache)
         return self.layer_norm(x), updated
 

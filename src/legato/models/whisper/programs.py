@@ -15,6 +15,7 @@ from legato.models.whisper.alignment import Alignment, affinities, entry_frames
 from legato.models.whisper.decoding import Method, decode_windows
 from legato.models.whisper.logit_filters import DecodeLimits
 from legato.models.whisper.model import WhisperModel
+from legato.models.whisper.sharing import Sharing
 from legato.models.whisper.vocabulary import Vocabulary
 from legato.models.whisper.window import WINDOW_FRAMES, WINDOW_SAMPLES
 from legato.speech.frames import Floats, Spliced
@@ -76,6 +77,7 @@ class Programs:
         self.capacity: int = model.config.max_target_positions
         self._end, self.device = vocabulary.end, device
         self._decode = functools.partial(decode_windows, model, vocabulary)
+        self._sharing = Sharing(model, vocabulary, device)
         self._single = lg.jit(self._encode_and_decode, static_argnames="method", device=device)
         self._encoder = lg.jit(model.encode, dynamic={"audio": {0: _WINDOWS}}, device=device)
         self._join = lg.jit(
@@ -169,15 +171,19 @@ class Programs:
             np.array([window.limits for window in windows], np.int32),
             np.array([window.temperature for window in windows], np.float32),
         )
-        if len(windows) == 1:
-            audio = self._staged(pool, windows)
-            tokens, scores, languages, encoded = self._single(audio, *rest, method=method)
+        turn, read = self._sharing.turn(len(windows)), None
+        if turn.is_shared:
+            encoded = self._encoded(pool, windows, head)
+            read = self._sharing.submit(method, encoded, rest)
+        elif len(windows) == 1:
+            *results, encoded = self._single(self._staged(pool, windows), *rest, method=method)
         else:
             encoded, decode = self._encoded(pool, windows, head), self._for(method, len(windows))
-            tokens, scores, languages = decode(encoded, *rest, method=method)
+            results = decode(encoded, *rest, method=method)
 
         def wait() -> list[Answer]:
-            rows = zip(tokens.tolist(), scores.tolist(), languages.tolist(), strict=True)
+            with turn:
+                rows = read() if read else list(zip(*(x.tolist() for x in results), strict=True))
             return [Answer(a, b[0], b[1], c, encoded, n) for n, (a, b, c) in enumerate(rows)]
 
         return wait

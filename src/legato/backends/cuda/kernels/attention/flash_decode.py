@@ -207,7 +207,8 @@ def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
         operands.declare(io)
         io.constants(ON_TENSOR_CORES=layout.on_tensor_cores, ROWS=layout.rows, **layout.constants)
         io.constants(PACK=call.pack, KV_SPLITS=kv_splits, PARTS=parts, THREADS=32 * warps)
-        io.constants(INVARIANT=io.is_invariant(1) and io.is_invariant(2))
+        is_paged = call.x.page_table is not None
+        io.constants(INVARIANT=io.is_invariant(1) and io.is_invariant(2) and not is_paged)
         batch, heads, queries, _ = call.x.q.shape
         shape = (parts * batch, heads, queries, call.head_dims[1])
         for number in range(len(io.call.results)):

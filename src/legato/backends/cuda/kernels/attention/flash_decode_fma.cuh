@@ -29,8 +29,8 @@ LG_FN void run_fma(const Io& io, u32 tile, char* smem) {
       v[a] = load_channels<V, WIDTH, PADDED>(io, row, channel);
     }
   };
-  // The first keys are fetched before it is known whether they are live.
-  constexpr bool EAGER = !Io::WINDOW && !Io::PAGE_SIZE;
+  // The first keys are fetched before it is known whether they are live. A checked page table has no bad page.
+  constexpr bool EAGER = !Io::WINDOW;
   if (!Io::INVARIANT) lg_grid_dep_wait();
   if (EAGER && io.keys() > 0) fetch(0, io.keys());
   if (Io::INVARIANT) lg_grid_dep_wait();

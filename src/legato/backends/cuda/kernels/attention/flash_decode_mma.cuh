@@ -28,10 +28,18 @@ LG_FN void run_mma(const Io& io, u32 tile, char* smem) {
   // A thread has one key of each eight for the first GEMM. For the second it has the two whose scores it has.
   u32 k[2 * SIXTEENS][K_STEPS][4], v[4 * SIXTEENS][V_STEPS][4];
   const auto scored_key = [&](int n) { return n / 2 * 8 + 2 * in_quad + n % 2; };
+  // If a step's keys lie in one page, that is looked up a step earlier, so that no fetch waits for it.
+  constexpr bool ONE_PAGE = Io::PAGE_SIZE && Io::PAGE_SIZE % KEYS == 0 && !Io::WINDOW;
+  idx page = 0, next_page = 0;
+  const auto page_of = [&](idx start) { return block.key_row(start, io.keys()).batch; };
+  const auto row_of = [&](idx key, idx end) {
+    if constexpr (ONE_PAGE) return Row{page, block.key_head, (idx)((uidx)lg_min(key, end - 1) % Io::PAGE_SIZE)};
+    else return block.key_row(key, end);
+  };
   const auto fetch_keys = [&](idx start, idx end) {
 #pragma unroll
     for (int n = 0; n < 2 * SIXTEENS; ++n) {
-      const Row row = block.key_row(start + 8 * n + quad, end);
+      const Row row = row_of(start + 8 * n + quad, end);
 #pragma unroll
       for (int i = 0; i < K_STEPS; ++i) load_words<K, 32 * K_STEPS>(io, row, 32 * i + 8 * in_quad, k[n][i]);
     }
@@ -39,15 +47,18 @@ LG_FN void run_mma(const Io& io, u32 tile, char* smem) {
   const auto fetch_values = [&](idx start, idx end) {
 #pragma unroll
     for (int n = 0; n < 4 * SIXTEENS; ++n) {
-      const Row row = block.key_row(start + scored_key(n), end);
+      const Row row = row_of(start + scored_key(n), end);
 #pragma unroll
       for (int i = 0; i < V_STEPS; ++i) load_words<V, 64 * V_STEPS>(io, row, 64 * i + 8 * quad, v[n][i]);
     }
   };
-  // The first keys are fetched before it is known whether they are live.
-  constexpr bool EAGER = !Io::WINDOW && !Io::PAGE_SIZE;
+  // The first keys are fetched before it is known whether they are live. A checked page table has no bad page.
+  constexpr bool EAGER = !Io::WINDOW;
   if (!Io::INVARIANT) lg_grid_dep_wait();
-  if (EAGER && offset < io.keys()) fetch_keys(offset, io.keys()), fetch_values(offset, io.keys());
+  if (EAGER && offset < io.keys()) {
+    if (ONE_PAGE) page = page_of(offset), next_page = page_of(offset + STRIDE);
+    fetch_keys(offset, io.keys()), fetch_values(offset, io.keys());
+  }
   if (Io::INVARIANT) lg_grid_dep_wait();
 
   Query queries[EIGHTS];
@@ -75,6 +86,7 @@ LG_FN void run_mma(const Io& io, u32 tile, char* smem) {
   f32 row_max[2] = {-LG_INFINITY, -LG_INFINITY}, row_sum[EIGHTS] = {}, out[V_STEPS][4][EIGHTS][4] = {};
   for (idx start = first; start < end; start += STRIDE) {
     const idx next = start + STRIDE;
+    if (ONE_PAGE) page = next_page, next_page = page_of(next + STRIDE);
     fetch_mask(start);
     f32 products[2 * SIXTEENS][4] = {};
 #pragma unroll
