@@ -88,8 +88,10 @@ def where_rows(condition: Array, first: Any, second: Any) -> Any:
 
 
 def gather(pool: Any, blocks: Array) -> Any:
+    """They are stored, or a scatter that still read the pool would need a copy of all of it."""
     rows = lg.tree.map(lambda x: x[lg.maximum(blocks, 0)], pool)
-    return where_rows(blocks != NO_BLOCK, rows, lg.tree.map(lg.zeros_like, rows))
+    rows = where_rows(blocks != NO_BLOCK, rows, lg.tree.map(lg.zeros_like, rows))
+    return lg.tree.map(lg.extend.stored, rows)
 
 
 def scatter(pool: Any, blocks: Array, rows: Any) -> Any:
