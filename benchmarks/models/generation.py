@@ -100,7 +100,7 @@ def continuous_rows():
         serve()
         seconds = time.perf_counter() - start
     work = f"Qwen3-0.6B, {REQUESTS} requests of 16 to 512 tokens out, {AT_A_TIME} at a time"
-    yield Row(work, "full batches", seconds, full * counts.sum() / (AT_A_TIME * mean), 0.8)
+    yield Row(work, "full batches", seconds, full * int(counts.sum()) / (AT_A_TIME * mean), 0.8)
 
 
 def large_whisper():

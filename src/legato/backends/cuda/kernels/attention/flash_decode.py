@@ -188,7 +188,12 @@ def _launches(call: Call, target: Target) -> Iterator[_Launch]:
         steps = 1
     for splits, conditions in split_kv.cluster_splits(blocks, _BLOCKS_PER_SM * sms, steps, target):
         if splits == 1:
-            yield _Launch(layout, _warps(layout, estimate(blocks), sms))
+            usual = _warps(layout, estimate(blocks), sms)
+            # A dynamic batch may turn out small enough for more warps.
+            few = _BLOCKS_PER_SM * sms
+            if dim.bounds(blocks)[0] <= few and _warps(layout, few, sms) > usual:
+                yield _Launch(layout, _warps(layout, few, sms), 1, [few - blocks])
+            yield _Launch(layout, usual)
             continue
         # A dynamic batch is split only when it is small.
         count = min(estimate(blocks) * splits, _BLOCKS_PER_SM * sms)

@@ -18,6 +18,8 @@ _MIN_STEPS = 4
 _K_SPLITS = (1, 2, 4, 8)
 # From so many steps, one wave of small tiles is bound by reading L2, and split-K's sum costs less.
 _LONG_STEPS = 32
+# Clusters of four can fill only this share of the SMs with a block each.
+_FILLED_BY_FOURS = 0.91
 # With few rows latency sets the time, so a block fetches up to this many steps at once.
 _MAX_STAGES = 6
 # BF16x6 has two stages of three planes each, and their mbarriers.
@@ -113,7 +115,7 @@ def _fprop_tilings(conv: Geometry, bf16x6: bool, target: Target) -> Iterator[Til
     yield Tiling(2, narrow, 3)
     if is_16_bit and conv.is_fixed and steps >= _LONG_STEPS and target.max_cluster >= 4:
         wide, paired = Tiling(2, 128, 4, 4), Tiling(1, narrow, 4, 2)
-        if out_channels % 128 == 0 and int(wide.blocks(conv)) <= target.sm_count:
+        if out_channels % 128 == 0 and int(wide.blocks(conv)) <= _FILLED_BY_FOURS * target.sm_count:
             yield wide
         if int(paired.blocks(conv)) < 3 * target.sm_count:
             yield paired
