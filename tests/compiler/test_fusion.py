@@ -221,6 +221,18 @@ def test_short_rows_of_one_length_share_a_launch_in_a_loop(compiled_device, batc
     assert sum("put" in x.ops or "exp" in x.ops for x in kernels) == 1
 
 
+def test_reductions_that_check_indices_share_a_launch_and_still_check(compiled_device):
+    def f(x, rows):
+        picked = x[rows] * 2
+        return picked.argmax(1), lg.exp(picked - picked.max(1, keepdims=True)).sum(1) + 1
+
+    x, rows = normal(5, 300), np.array([4, 0])
+    assert_close(lg.jit(f)(x, rows), lg.jit(f, device="reference")(x, rows))
+    assert kernel_names(f, lg.Spec(x.shape), lg.Spec([2], lg.int64)) == ["row_reduce"]
+    with pytest.raises(IndexError):
+        lg.jit(f)(x, rows + 1)[1].tolist()
+
+
 @pytest.mark.parametrize("length", [40, 4000])
 def test_a_carry_is_not_overwritten_while_a_map_beside_it_reads_it(compiled_device, length):
     def step(i, carry):

@@ -92,6 +92,8 @@ class _Merger:
         (rows, columns), sizes = (_sizes(task) for task in (earlier, later))
         if not dim.same_shape(sizes, (columns, rows) if self.across else (rows, columns)):
             return None
+        if self.across and (earlier.origin.checks or later.origin.checks):
+            return None
         slots = Slots()
         first, second = slots.nest(earlier), slots.nest(later)
         if self.across:
@@ -148,7 +150,7 @@ def _needs(task: Task) -> tuple[Value, ...]:
 
 
 def _is_plain(task: Task) -> bool:
-    return reduction_of(task) is not None and not (task.starts_as or task.origin.checks)
+    return reduction_of(task) is not None and not task.starts_as
 
 
 def _sizes(task: Task) -> tuple[Size, Size]:

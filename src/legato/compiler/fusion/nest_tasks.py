@@ -59,7 +59,9 @@ class Slots:
         )
         ops = tuple(dict.fromkeys(op for x in sources for op in x.origin.ops))
         starts_as = {v: x.starts_as[v] for x in sources for v in writes if v in x.starts_as}
-        return Task(job, reads, writes, replace(sources[-1].origin, ops=ops), starts_as)
+        checks = tuple(dict.fromkeys(check for x in sources for check in x.origin.checks))
+        origin = replace(sources[-1].origin, ops=ops, checks=checks)
+        return Task(job, reads, writes, origin, starts_as)
 
 
 def store_repeated(

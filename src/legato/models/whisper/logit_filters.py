@@ -42,11 +42,8 @@ class Text(NamedTuple):
         return lg.zeros((windows, hypotheses, size), lg.bool).at[where].set(True)
 
     def then(self, token: Array, place: Array, is_timestamp: Array) -> "Text":
-        if place.ndim:
-            here = lg.arange(self.tokens.shape[2]) == place[..., None]
-            tokens = lg.where(here, token[..., None], self.tokens)
-        else:
-            tokens = lg.dynamic_update_slice(self.tokens, token[..., None], (0, 0, place))
+        here = lg.arange(self.tokens.shape[2]) == place[..., None]
+        tokens = lg.where(here, token[..., None], self.tokens)
         return Text(tokens, lg.where(is_timestamp, token, self.last_timestamp))
 
 

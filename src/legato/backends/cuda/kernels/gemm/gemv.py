@@ -52,7 +52,7 @@ _MAX_NORM_VECS = 8
 # Normalising more elements than this, over all blocks, takes longer than a kernel of its own.
 _MAX_NORMALISED = 1 << 22
 # With more rows than this a block normalises slowly, so the limit is a quarter of that.
-_QUICK_NORM_ROWS = 8
+_QUICK_NORM_ROWS = 4
 
 
 class _Layout(NamedTuple):
