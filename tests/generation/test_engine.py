@@ -16,6 +16,7 @@ from legato.generation.runner import Runner
 from legato.models import LanguageModel
 from tests.models.test_language import HYBRID, PROMPT, TOKENS, peer
 from tests.models.tiny_language import make_tokenizer, peer_tokens
+from tests.support import run_python
 
 FAMILIES = pytest.mark.parametrize("family", ["llama", HYBRID])
 
@@ -251,6 +252,51 @@ def test_a_failed_launch_fails_its_calls_and_no_later_one(fresh, family, monkeyp
         model.generate(TOKENS[:40], 5)
     assert model.generate(TOKENS[:40], 5).tokens == expected(family, TOKENS[:40], 5)
     assert_all_came_back(model)
+
+
+def test_a_prompt_with_no_memory_for_its_prefill_fails_alone(fresh, monkeypatch):
+    model, real = fresh(), Runner.prefill
+
+    def prefill(runner, chunks):
+        if any(x.length > 150 for x in chunks):
+            raise lg.OutOfMemoryError("no room for the arena")
+        return real(runner, chunks)
+
+    monkeypatch.setattr(Runner, "prefill", prefill)
+    futures = join_on_second_launch(monkeypatch, model, lambda: model.generate(TOKENS[1:]))
+    assert model.generate(PROMPT, 60).tokens == expected("llama", PROMPT, 60)
+    assert isinstance(futures[0].exception(), lg.OutOfMemoryError)
+
+
+LIFETIME = """
+import atexit, os, sys, threading, legato
+atexit.register(lambda: print(len(model.generate([1], 3).tokens)))
+from legato.models import LanguageModel
+
+model, started = LanguageModel.load(sys.argv[1], device="cpu"), threading.Barrier(4)
+
+def work(count):
+    model.generate([1], count)
+    started.wait()
+    while True:
+        model.generate([1], count)
+
+for count in (200, 130, 70):
+    threading.Thread(target=work, args=[count], daemon=True).start()
+started.wait()
+pieces = model.stream("a")
+next(pieces)
+if not os.fork():
+    try:
+        list(pieces)
+    finally:
+        os._exit(len(model.generate([1], 2).tokens))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+def test_a_fork_and_the_end_of_python_do_not_wait_for_other_threads_calls(saved):
+    assert run_python("-c", LIFETIME, saved("llama")).stdout.split() == ["2", "3"]
 
 
 def test_ctrl_c_cancels_the_call(fresh, launches, monkeypatch):

@@ -35,6 +35,7 @@ WEATHER = {
 }
 TOOLS = [{"type": "function", "function": WEATHER}, {"name": "now"}]
 OSLO = ToolCall("weather", {"city": "Oslo", "days": 2})
+MARKUP = "</think> <tool_call>"
 AS_JSON = '{"name": "weather", "arguments": {"city": "Oslo", "days": 2}}'
 AS_XML = (
     "<tool_call>\n<function=weather>\n<parameter=city>\n{}\n</parameter>\n"
@@ -69,6 +70,7 @@ def test_a_schema_streams_and_may_be_text_and_a_limit_cuts_it(saved, cpu):
         3,
         {"type": "text"},
         {"$ref": "#/none"},
+        {"properties": {"a": {"enum": [2**53 + 1]}}},
         {"enum": [{1}]},
         {"type": "array", "uniqueItems": True},
     ],
@@ -122,6 +124,15 @@ def test_tools_or_options_that_would_be_ignored_are_refused(saved, prompt, optio
         ('<tool_call>{"name": "other", "arguments": {}}</tool_call>', None, []),
         ('{"name": ["weather"]} is 1 < 2 <tool', None, []),
         ("[1, 2]", None, []),
+        (f"<think>I could say <tool_call>{AS_JSON}</tool_call> but", None, []),
+        (
+            f"<think>Yes.</think>\n<tool_call>{AS_JSON}</tool_call>\n",
+            "<think>Yes.</think>\n",
+            [OSLO],
+        ),
+        (AS_XML.format(MARKUP), "", [ToolCall("weather", {"city": MARKUP, "days": 2})]),
+        ("<tool_call><function=now><parameter=a>1</function></tool_call>", None, []),
+        ('{"name": "now", "description": "The time."}', None, []),
     ],
 )
 def test_calls_are_taken_out_of_the_text_also_in_a_stream(saved, reply, text, calls):
@@ -133,6 +144,33 @@ def test_calls_are_taken_out_of_the_text_also_in_a_stream(saved, reply, text, ca
             pieces.append(made.take())
     assert (made.result.text, made.result.tool_calls) == (reply if text is None else text, calls)
     assert "".join(pieces) == made.result.text
+
+
+def test_a_call_in_reasoning_that_the_template_opened_is_text():
+    reply = f"<tool_call>{AS_JSON}</tool_call>"
+    assert ToolParser(TOOLS, "assistant\n<think>\n").split(reply) == (reply, [])
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"$ref": "#/$defs/code"}, "7", "7"),
+        ({"const": "7"}, "7", "7"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "null", None),
+        ({"type": None, "enum": None, "$ref": "#/properties/x"}, "[7]", [7]),
+        ([], "True", True),
+    ],
+)
+def test_an_argument_in_xml_has_the_type_of_its_schema(schema, text, value):
+    parameters = {"properties": {"x": schema}, "$defs": {"code": {"enum": ["7"]}}}
+    reply = f"<tool_call><function=f><parameter=x>{text}</parameter></function></tool_call>"
+    parser = ToolParser([{"name": "f", "parameters": parameters}])
+    assert parser.split(reply) == ("", [ToolCall("f", {"x": value})])
+
+
+def test_a_literal_may_spell_a_special_token(saved):
+    result = load(saved("llama"), "reference").generate("a", json_schema={"const": "a<end>"})
+    assert result.text == '"a<end>"'
 
 
 def test_spaces_in_json_are_not_cleaned_up(folder):

@@ -25,7 +25,7 @@ def crowded(compiled_device):
         yield model
     for engine in sharing._engines.values():
         engine.join()
-        assert engine.used_blocks == 0
+        assert engine._runner.states.arrays is None
 
 
 @pytest.mark.parametrize("beams", [1, 5])

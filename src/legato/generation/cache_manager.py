@@ -91,17 +91,16 @@ class CacheManager:
 
     def detach(self, sequence: Sequence) -> None:
         """Take back its blocks, which stay cached. None of its steps may be pending."""
-        if not sequence.is_cacheable:
-            del sequence.tokens[sequence.prompt_length :]
         # A row that stopped early took fewer steps than were queued.
-        sequence.computed = min(sequence.computed, sequence.prefill_length)
+        valid = sequence.prefill_length if sequence.is_cacheable else 0
+        sequence.computed = min(sequence.computed, valid)
         self._publish_pages(sequence, 0)
         self.pages.release(sequence.pages)
         if self.slots:
             if sequence.computed:
                 self.slots.publish(sequence.prefix(sequence.computed), sequence.slot)
             self.slots.release([sequence.slot])
-        sequence.pages, sequence.slot, sequence.computed = [], NO_BLOCK, 0
+        sequence.forget_caches()
 
     def _publish_pages(self, sequence: Sequence, start: int) -> None:
         for length in page_ends(start, sequence.computed):

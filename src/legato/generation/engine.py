@@ -6,8 +6,12 @@ Ctrl-C cannot leave those half changed. On a GPU each launch is queued before th
 
 from __future__ import annotations
 
+import atexit
+import os
 import threading
+import weakref
 from collections.abc import Callable, Generator, Iterable
+from itertools import islice
 from typing import Any, TypeVar
 
 import legato as lg
@@ -33,6 +37,7 @@ class Engine:
         self._inbox: list[Sequence] = []
         self._thread: threading.Thread | None = None
         self._reset()
+        _engines.add(self)
 
     def run(
         self, sequences: list[Sequence], report: Callable[[], T] | None = None
@@ -44,7 +49,7 @@ class Engine:
         call = Call(len(sequences), report)
         try:
             if sequences:
-                yield from self.follow(self.submit(sequences, call))
+                yield from self.reports(self.submit(sequences, call))
         finally:
             call.is_cancelled = True
 
@@ -54,13 +59,16 @@ class Engine:
         self._wake(sequences)
         return call
 
-    def follow(self, call: Call) -> Generator[Any, None, None]:
-        """The reports of a call that was submitted, until its end."""
+    def reports(self, call: Call) -> Generator[Any, None, None]:
+        """Those of a call that was submitted, until its end."""
         while True:
             with self._lock:
                 if call.events.empty() and call.is_paused:
                     call.is_paused = False
                     self._wake([])
+            if _exiting.is_set() and threading.current_thread() is threading.main_thread():
+                while call.events.empty():
+                    self._turn()
             if (event := call.events.get()) is None:
                 return
             if isinstance(event, BaseException):
@@ -80,13 +88,9 @@ class Engine:
 
     def _wake(self, sequences: list[Sequence]) -> None:
         with self._lock:
-            if self._thread and not self._thread.is_alive():  # This is a forked child.
-                self._fail(lg.Error("the process forked while this was being generated"))
-                self._thread = None
             self._inbox += sequences
-            if not self._thread:
-                # Not a daemon, or Python could end in the middle of a launch.
-                thread = threading.Thread(target=self._serve, name="legato-engine", daemon=False)
+            if not (self._thread or _exiting.is_set()):
+                thread = threading.Thread(target=self._serve, name="legato-engine", daemon=True)
                 thread.start()
                 self._thread = thread
 
@@ -97,38 +101,47 @@ class Engine:
         self._scheduler = Scheduler(CacheManager(runner.kv.reserve, slots), runner.max_rows)
         self._scheduler.waiting += waiting
         self._unread: Launch | None = None
+        #: Those for which memory is being taken, and which fail if there is none.
+        self._at_stake: list[Sequence] = []
 
     def _serve(self) -> None:
-        while True:
-            try:
-                if not self._has_work():
-                    return
-                self._step()
-            except BaseException as error:  # Whatever it is, callers must not wait for ever.
-                self._fail(error)
-
-    def _has_work(self) -> bool:
         with self._lock:
             if self._thread is not threading.current_thread():  # A Ctrl-C fell in `_wake`.
-                return False
+                return
+        while True:
+            has_worked = self._turn()
+            with self._lock:
+                if _exiting.is_set() or not (has_worked or self._inbox or self._scheduler.has_work):
+                    self._thread = None
+                    return
+
+    def _turn(self) -> bool:
+        """Whether there was anything to do."""
+        with self._lock:
             self._scheduler.waiting += self._inbox
             self._inbox.clear()
+        try:
             self._scheduler.retire()
             if self._scheduler.has_work or self._unread:
+                self._step()
                 return True
-            if self._runner.kv.is_oversized or self._runner.states.is_oversized:
+            if not self._runner.keeps_pools:
                 self._reset(self._scheduler.waiting)
-            self._thread = None
-            return False
+        except BaseException as error:  # Whatever it is, callers must not wait for ever.
+            self._fail(error)
+        return False
 
     def _step(self) -> None:
         scheduler, runner = self._scheduler, self._runner
         launch = self._prefill()
+        self._at_stake = scheduler.running[-1:]
         if rows := scheduler.next_decode():
+            self._at_stake = [row.sequence for row in rows]
             launch = runner.decode(rows)
             for sequence, steps in rows:
                 sequence.computed += steps
                 sequence.pending += steps
+        self._at_stake = []
         while scheduler.too_long:
             self._cut(scheduler.too_long[-1])
             scheduler.too_long.pop()
@@ -144,9 +157,11 @@ class Engine:
         scheduler, runner, launch = self._scheduler, self._runner, None
         budget = _BUSY_PREFILL if scheduler.is_decoding else _IDLE_PREFILL
         while True:
+            self._at_stake = list(islice((x for x in scheduler.waiting if x.is_active), 1))
             runner.copy(scheduler.admit())
             if not (chunks := scheduler.next_prefill(min(budget, _PREFILL_CHUNK))):
                 return launch
+            self._at_stake = [chunk.sequence for chunk in chunks]
             launch = runner.prefill(chunks)
             runner.copy(scheduler.prefilled(chunks))
             budget -= sum(chunk.length for chunk in chunks)
@@ -185,11 +200,24 @@ class Engine:
             _abort(sequence.call, lg.OutOfMemoryError(problem))
 
     def _fail(self, error: BaseException) -> None:
-        """The pools may be gone, so what was running fails. What was only waiting goes on."""
+        """The pools may be gone, so sequences that do not fail start again from their tokens."""
         scheduler = self._scheduler
-        for sequence in (*(scheduler.running or scheduler.waiting), *scheduler.too_long):
+        is_contained = isinstance(error, MemoryError) and self._at_stake
+        failed = [*self._at_stake, *(() if is_contained else scheduler.running)]
+        for sequence in (*(failed or scheduler.waiting), *scheduler.too_long):
             _abort(sequence.call, error)
-        self._reset(scheduler.waiting)
+        for sequence in scheduler.running:
+            sequence.forget_caches()
+        self._reset([*scheduler.running, *scheduler.waiting])
+
+    def _after_fork(self) -> None:
+        """The child has no engine thread, which may have stopped at any point."""
+        if self._thread:
+            error = lg.Error("the process forked while this was being generated")
+            for sequence in (*self._inbox, *self._scheduler.running, *self._scheduler.waiting):
+                _abort(sequence.call, error)
+            self._thread = None
+            self._reset()
 
 
 def _deliver(sequence: Sequence, tokens: Tokens) -> None:
@@ -211,3 +239,21 @@ def _abort(call: Call, error: BaseException) -> None:
     if not call.is_cancelled:
         call.is_cancelled = True
         call.events.put(error)
+
+
+def _stop_threads() -> None:
+    """Python must not end in the middle of a launch. Later calls run on the main thread."""
+    _exiting.set()
+    for engine in list(_engines):
+        engine.join()
+
+
+def _forget_threads() -> None:
+    for engine in list(_engines):
+        engine._after_fork()
+
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+_exiting = threading.Event()
+atexit.register(_stop_threads)
+os.register_at_fork(after_in_child=_forget_threads)

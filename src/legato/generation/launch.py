@@ -33,6 +33,10 @@ class ModelRunner(Protocol):
     #: Whether launches run beside the host, so that it pays to queue one ahead.
     is_async: bool
 
+    @property
+    def keeps_pools(self) -> bool:
+        """Whether they are worth their memory while there is no work."""
+
     def clear(self) -> None:
         """Give back the pools."""
 

@@ -65,6 +65,10 @@ class Runner:
         #: For rows with a repetition penalty: the tokens so far, and how many those were.
         self._seen: dict[Sequence, tuple[Bitmask, int]] = {}
 
+    @property
+    def keeps_pools(self) -> bool:
+        return not (self.kv.is_oversized or self.states.is_oversized)
+
     @functools.cached_property
     def packs(self) -> bool:
         """Whether a prefill may have several sequences."""
@@ -87,7 +91,12 @@ class Runner:
             pools = self.kv.arrays, self.states.arrays or {}
             self.kv.arrays, states, done = self._prefill(*pools, *self._prefill_tables(group))
             self.states.arrays = states or None
-        return Launch([], lambda: done.tolist()[:0])
+
+        def read() -> list[Tokens]:
+            done.tolist()
+            return []
+
+        return Launch([], read)
 
     def _prefill_tables(self, chunks: list[Work]) -> tuple[Any, ...]:
         tokens = [t for x, count in chunks for t in x.tokens[x.computed : x.computed + count]]

@@ -42,22 +42,22 @@ class Scheduler:
     def retire(self) -> None:
         """Take back the pages of those that have ended or paused, once their tokens are read."""
         for sequence in [x for x in self.running if not (x.is_active or x.pending)]:
-            self._preempt(sequence)
+            self._take_off(sequence)
 
     def admit(self) -> Copies:
         """Start waiting sequences while there is room."""
         copies, coming = Copies([], []), dict[Prefix, Sequence]()
         for sequence in self.running if self.waiting else ():
             coming |= _coming(sequence)
-        passed = followers = 0
-        while passed < len(self.waiting) and len(self.running) + followers < self._max_rows:
+        passed = sharers = 0
+        while passed < len(self.waiting) and len(self.running) + sharers < self._max_rows:
             sequence = self.waiting[passed]
             if sequence.is_done:
                 del self.waiting[passed]
             elif sequence.call.is_paused:
                 passed += 1
-            elif self._follows(sequence, coming):
-                passed, followers = passed + 1, followers + 1
+            elif self._awaits_prefix(sequence, coming):
+                passed, sharers = passed + 1, sharers + 1
             # A page to spare for each running row keeps the newcomer from being preempted at once.
             elif self.cache.attach(sequence, len(self.running), copies):
                 del self.waiting[passed]
@@ -95,7 +95,7 @@ class Scheduler:
 
     def next_decode(self) -> list[Work]:
         ready = [x for x in self.running if _can_decode(x)]
-        most = _STREAM_STEPS if any(x.streams for x in ready) else MAX_STEPS
+        most = _STREAM_STEPS if any(x.is_watched for x in ready) else MAX_STEPS
         # A grammar must see each token before it can say what may follow.
         most = 1 if any(x.constraint for x in ready) else most
         rows = []
@@ -117,16 +117,17 @@ class Scheduler:
             if len(self.running) == 1:
                 self.too_long.append(sequence)
                 break
-            self._preempt(youngest)
+            self._take_off(youngest)
         return 0
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _take_off(self, sequence: Sequence) -> None:
+        """Out of the running ones, and to the head of the queue if it has more to do."""
         self.cache.detach(sequence)
         self.running.remove(sequence)
         if not sequence.is_done:
             self.waiting.appendleft(sequence)
 
-    def _follows(self, sequence: Sequence, coming: dict[Prefix, Sequence]) -> bool:
+    def _awaits_prefix(self, sequence: Sequence, coming: dict[Prefix, Sequence]) -> bool:
         """Whether it should wait for a prefix of its own that another is about to compute."""
         shared = None
         start = self.cache.cached(sequence)[0] if coming else sequence.prefill_length

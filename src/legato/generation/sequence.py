@@ -75,8 +75,8 @@ class Sequence:
     listener: Listener
     params: SamplingParams = field(default_factory=SamplingParams)
     constraint: Constraint | None = None
-    #: Whether its tokens are wanted as they come.
-    streams: bool = False
+    #: Whether its tokens are wanted as they come, for a stream or a stop string.
+    is_watched: bool = False
     #: Whether its tokens alone decide its caches. If not, it shares none, and starts again when it
     #: is preempted.
     is_cacheable: bool = True
@@ -117,6 +117,11 @@ class Sequence:
     @property
     def needs_prefill(self) -> bool:
         return self.computed < self.prefill_length
+
+    def forget_caches(self) -> None:
+        self.pages, self.slot, self.computed, self.pending = [], NO_BLOCK, 0, 0
+        if not self.is_cacheable:
+            del self.tokens[self.prompt_length :]
 
     def prefix(self, length: int) -> Prefix:
         """Digests are chained page by page, so one stands for all the tokens before it."""

@@ -51,7 +51,11 @@ def _are_small(tasks: Sequence[Task], costs: Costs) -> bool:
 
 
 def _in_rows(nests: Sequence[Nest]) -> list[Nest]:
-    """The nests with columns of one short length, for which a map gives its last axes, or none."""
+    """The nests in a form that keeps their wide accesses when they are joined, or none of them.
+
+    That is maps of one shape as they are, or rows of one short length, which for a map are its
+    last axes.
+    """
     length = next((points(x.columns) for x in nests if x.columns), None)
     if length is None:
         shapes = [tuple(v.extent for v in nest.rows) for nest in nests]

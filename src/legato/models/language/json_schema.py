@@ -35,7 +35,7 @@ class Grammar:
 
     def add(self, token: int) -> bool:
         """Whether the value is now complete."""
-        if token in self.end_tokens:
+        if token in self.end_tokens and self._matcher.is_accepting():
             return True
         self._matcher.consume_token(token)
         self._advance()
@@ -44,7 +44,7 @@ class Grammar:
     def _advance(self) -> None:
         self._allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
         if self._matcher.is_error():
-            problem = self._matcher.get_error().strip().splitlines()[0]
+            problem = " ".join(self._matcher.get_error().partition("<state>")[0].split())
             raise lg.ArgumentError(f"json_schema cannot be followed: {problem:.300}")
 
 
@@ -61,10 +61,14 @@ class Grammars:
             schema = json.loads(schema) if isinstance(schema, str) else schema
             if not isinstance(schema, Mapping):
                 raise TypeError(f"it is a {type(schema).__name__}")
-            text = json.dumps(dict(schema), allow_nan=False)
-            grammar = matcher.grammar_from_json_schema(text, defaults=_LAYOUT)
+            text = json.dumps({**schema, "x-guidance": _LAYOUT}, allow_nan=False)
+            json.loads(text, object_hook=_require_exact_literals)
         except (RecursionError, TypeError, ValueError) as error:
-            raise lg.ArgumentError(f"json_schema must be a JSON object: {error}") from None
+            raise lg.ArgumentError(f"json_schema is not a usable JSON object: {error}") from None
+        # Forced text would be tokenised, and "</s>" in a literal would become that special token.
+        grammar = matcher.grammar_from_lark(
+            f'%llguidance {{"no_forcing": true}}\nstart: %json {text}'
+        )
         vocabulary = self._vocabulary
         return Grammar(matcher(vocabulary, grammar, log_level=0), vocabulary.eos_tokens)
 
@@ -78,3 +82,15 @@ class Grammars:
             return optional("llguidance").LLTokenizer(tokenizer.description, size, ends)
         except ValueError as error:
             raise lg.ArgumentError(f"json_schema cannot use this tokenizer: {error}") from None
+
+
+def _require_exact_literals(schema: dict[str, Any]) -> dict[str, Any]:
+    """llguidance reads numbers as float64."""
+
+    def exact(digits: str) -> int:
+        if abs(int(digits)) > 2**53:
+            raise ValueError(f"the literal {digits} is beyond 2**53")
+        return 0
+
+    json.loads(json.dumps([schema.get("const"), schema.get("enum")]), parse_int=exact)
+    return schema

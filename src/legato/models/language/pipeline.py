@@ -123,7 +123,8 @@ class LanguageModel:
 
         `logprobs`, from 0 to 20, asks for each token's log-probability, and for those of so many
         alternatives. `tools`, in OpenAI's format, and `template_options` go to the chat template.
-        With a `json_schema`, the text is a JSON value that it accepts, unless a limit cuts it.
+        With a `json_schema`, the text is a JSON value that it accepts, unless a limit or `stop`
+        cuts it.
 
         Any thread may call this, and calls that overlap share batches. Each row gives what it would
         alone, rounding aside, and so with a `seed` the same draws. Nothing is traced for a new
@@ -209,11 +210,13 @@ class LanguageModel:
             request.stop_strings,
             streams=streams,
             has_logprobs=params.logprobs is not None,
-            tools=ToolParser(tools) if tools else None,
+            tools=ToolParser(tools, tokenizer.decode_raw(prompt.ids[-8:].tolist()))
+            if tools
+            else None,
         )
         tokens, constraint = prompt.ids.tolist(), grammar and grammar.copy()
         return reply, sequence.Sequence(
-            tokens, limit.tokens, reply, params, constraint, reply.follows
+            tokens, limit.tokens, reply, params, constraint, reply.is_watched
         )
 
     def _limit(self, prompt: Prompt, request: Request) -> Limit:

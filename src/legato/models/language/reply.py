@@ -41,11 +41,11 @@ class Reply:
         has_logprobs: bool = False,
         tools: ToolParser | None = None,
     ) -> None:
-        self.limit, self.stop_tokens = limit, stop_tokens
+        self._limit, self._stop_tokens = limit, stop_tokens
         self._tokenizer, self._stop_strings = tokenizer, stop_strings
         self._longest_stop = max(map(len, stop_strings), default=0)
         #: Whether the text is needed as it comes, and not only at the end.
-        self.follows = streams or bool(stop_strings)
+        self.is_watched = streams or bool(stop_strings)
         self._detokenizer = Detokenizer(tokenizer)
         self._tokens: list[int] = []
         self._logprobs: list[TokenLogprob] | None = [] if has_logprobs else None
@@ -60,16 +60,16 @@ class Reply:
 
     def add(self, token: int, logprob: TokenLogprob | None = None) -> bool:
         """Whether that was the last."""
-        if token in self.stop_tokens:
+        if token in self._stop_tokens:
             self.end(None)
             return True
         self._tokens.append(token)
         if logprob and self._logprobs is not None:
             self._logprobs.append(logprob)
-        if self.follows and self._completes_stop_string(token):
+        if self.is_watched and self._completes_stop_string(token):
             self.end(None)
-        elif len(self._tokens) == self.limit.tokens:
-            self.end(self.limit.name)
+        elif len(self._tokens) == self._limit.tokens:
+            self.end(self._limit.name)
         return self.result is not None
 
     def end(self, cut_by: str | None) -> None:

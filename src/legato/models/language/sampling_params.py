@@ -19,6 +19,9 @@ from legato.models.pretrained.tokenizer import Tokenizer
 
 Ids: TypeAlias = np.ndarray[Any, np.dtype[np.int32]]
 
+# Any more would overflow float32, and draw the same tokens.
+_MAX_TEMPERATURE = 1e38
+
 
 class Prompt(NamedTuple):
     ids: Ids
@@ -84,7 +87,7 @@ class Request:
             raise lg.ArgumentError("a stop string cannot be empty")
         ids = [require_count("a stop token", x, 0) for x in stops if not isinstance(x, str)]
         params = SamplingParams(
-            temperature=float(temperature),
+            temperature=min(float(temperature), _MAX_TEMPERATURE),
             top_k=None if top_k is None else require_count("top_k", top_k, 1),
             top_p=float(top_p),
             min_p=float(min_p),
@@ -136,8 +139,8 @@ def _template_options(options: Any, tools: Any) -> dict[str, Any]:
     options = {} if options is None else options
     if not (isinstance(options, Mapping) and all(isinstance(name, str) for name in options)):
         raise lg.DTypeError(f"template_options must be a dict of names, not {options!r:.60}")
-    for name in options.keys() & {"messages", "tools"}:
-        raise lg.ArgumentError(f"template_options cannot set {name}, which have their own argument")
+    if "messages" in options or "tools" in options:
+        raise lg.ArgumentError("template_options cannot set messages or tools; give them directly")
     return {**options, **({"tools": tools} if (tools := checked_tools(tools)) else {})}
 
 

@@ -15,9 +15,14 @@ from typing import Any
 
 import legato as lg
 
-_OPEN, _CLOSE, _END_OF_THOUGHT = "<tool_call>", "</tool_call>", "</think>"
-_FUNCTION = re.compile(r"\s*<function=([^>]+)>(.*?)</function>\s*", re.S)
-_PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.S)
+_OPEN, _THINK, _END_OF_THOUGHT = "<tool_call>", "<think>", "</think>"
+_CLOSE = re.compile(r"\s*(</tool_call>|\Z)")
+_SPACE = re.compile(r"\s*")
+_FUNCTION = re.compile(r"<function=([^<>]+)>(.*?)</function>", re.S)
+_PARAMETER = re.compile(r"<parameter=([^<>]+)>\n?(.*?)\n?</parameter>", re.S)
+_KEYS = {"name", "arguments", "parameters", "type", "id"}
+# References may go in a circle.
+_MAX_SCHEMA_DEPTH = 8
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 
 
@@ -43,9 +48,10 @@ def _function(tool: Mapping[str, Any]) -> Any:
 
 
 class ToolParser:
-    """For one reply."""
+    """For one reply. A template may have opened its reasoning, at the end of the `prompt`."""
 
-    def __init__(self, tools: Sequence[Mapping[str, Any]]) -> None:
+    def __init__(self, tools: Sequence[Mapping[str, Any]], prompt: str = "") -> None:
+        self._starts_in_thought = prompt.rstrip().endswith(_THINK)
         self._functions = {x["name"]: x for x in map(_function, tools)}
         self._held, self._has_begun, self._may_be_call = "", False, False
 
@@ -65,58 +71,86 @@ class ToolParser:
 
     def split(self, reply: str) -> tuple[str, list[ToolCall]]:
         """The text without the calls, and those. Calls that the model only thought of are text."""
-        if calls := self._from_json(reply):
-            return "", calls
-        thought = reply.find(_END_OF_THOUGHT) + 1
-        text, *parts = reply[thought:].split(_OPEN)
-        kept = [reply[:thought], text]
-        for part in parts:
-            body, _, after = part.rpartition(_CLOSE) if _CLOSE in part else (part, "", "")
-            found = self._from_json(body) or self._from_xml(body)
-            kept.append((after if after.strip() else "") if found else _OPEN + part)
-            calls += found
-        return "".join(kept), calls
+        done = 0
+        if self._starts_in_thought or reply.lstrip().startswith(_THINK):
+            if (done := reply.find(_END_OF_THOUGHT)) < 0:
+                return reply, []
+        elif (found := self._from_json(reply, 0)) and not reply[found[1] :].strip():
+            return "", found[0]
+        kept, calls, start = [reply[:done]], list[ToolCall](), done
+        while (start := reply.find(_OPEN, start)) >= 0:
+            before, start = reply[done:start], start + len(_OPEN)
+            found = self._from_json(reply, start) or self._from_xml(reply, start)
+            if found and (end := _CLOSE.match(reply, found[1])):
+                kept.append(before if before.strip() or not calls else "")
+                calls += found[0]
+                done = start = end.end()
+        rest = reply[done:]
+        return "".join(kept) + (rest if rest.strip() or not calls else ""), calls
 
-    def _from_json(self, text: str) -> list[ToolCall]:
+    def _from_json(self, text: str, start: int) -> tuple[list[ToolCall], int] | None:
+        """The calls that stand at `start`, and where they end."""
         try:
-            value = json.loads(text, strict=False)
-            entries = value if isinstance(value, list) else [value]
-            calls = [ToolCall(x["name"], _arguments(x)) for x in entries]
-            return calls if all(x.name in self._functions for x in calls) else []
+            value, end = json.JSONDecoder(strict=False).raw_decode(text, _after_space(text, start))
+            calls = list(map(_call, value if isinstance(value, list) else [value]))
+            return (calls, end) if calls and all(x.name in self._functions for x in calls) else None
         except (KeyError, RecursionError, TypeError, ValueError):
-            return []
+            return None
 
-    def _from_xml(self, text: str) -> list[ToolCall]:
-        match = _FUNCTION.fullmatch(text)
-        if not (match and (function := self._functions.get(match[1].strip()))):
-            return []
-        schemas = (function.get("parameters") or {}).get("properties") or {}
-        pairs = _PARAMETER.findall(match[2])
-        return [ToolCall(function["name"], {n: _typed(x, schemas.get(n)) for n, x in pairs})]
+    def _from_xml(self, text: str, start: int) -> tuple[list[ToolCall], int] | None:
+        match = _FUNCTION.match(text, _after_space(text, start))
+        if not match or _PARAMETER.sub("", match[2]).strip():
+            return None
+        if not (function := self._functions.get(match[1].strip())):
+            return None
+        root = function.get("parameters")
+        arguments = {
+            name: _typed(value, _types(_at(root, "properties", name), root))
+            for name, value in _PARAMETER.findall(match[2])
+        }
+        return [ToolCall(function["name"], arguments)], match.end()
 
 
-def _arguments(entry: Any) -> dict[str, Any]:
+def _after_space(text: str, start: int) -> int:
+    match = _SPACE.match(text, start)
+    assert match
+    return match.end()
+
+
+def _call(entry: Any) -> ToolCall:
+    name = entry["name"]
     given = entry.get("arguments", entry.get("parameters")) or {}
     given = json.loads(given) if isinstance(given, str) else given
-    if not isinstance(given, dict):
-        raise TypeError("the arguments are not an object")
-    return given
+    if not (isinstance(given, dict) and entry.keys() <= _KEYS):
+        raise TypeError("it is not a call")
+    return ToolCall(name, given)
 
 
-def _typed(text: str, schema: Any) -> Any:
+def _typed(text: str, types: set[str]) -> Any:
     """In XML a string has no quotes, so only the schema can tell "7" from 7."""
-    if _takes_text(schema):
-        return text
+    if "string" in types:
+        return None if "null" in types and text in ("null", "None") else text
     try:
         return json.loads(text, strict=False)
     except (RecursionError, ValueError):
         return _PYTHON_CONSTANTS.get(text.strip(), text)
 
 
-def _takes_text(schema: Any) -> bool:
-    if not isinstance(schema, Mapping):
-        return False
-    is_text = "string" in schema.get("type", ()) or any(
-        isinstance(x, str) for x in schema.get("enum", ())
-    )
-    return is_text or any(map(_takes_text, [*schema.get("anyOf", ()), *schema.get("oneOf", ())]))
+def _at(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value
+
+
+def _types(schema: Any, root: Any, depth: int = 0) -> set[str]:
+    """The JSON types that `schema` names, and "string" if it has such a literal."""
+
+    def listed(key: str) -> list[Any]:
+        value = _at(schema, key)
+        return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+    found = {x for x in listed("type") if isinstance(x, str)}
+    found |= {"string" for x in (*listed("enum"), _at(schema, "const")) if isinstance(x, str)}
+    parts = [*listed("anyOf"), *listed("oneOf"), *listed("allOf")]
+    parts += [_at(root, *str(reference).split("/")[1:]) for reference in listed("$ref")]
+    return found.union(*(_types(x, root, depth + 1) for x in parts if depth < _MAX_SCHEMA_DEPTH))

@@ -40,6 +40,7 @@ class Job:
     def __init__(self, encoded: Array, row: int, settings: tuple[Any, ...]) -> None:
         prompt, limits, temperature = (x[row : row + 1] for x in settings)
         self.inputs = encoded, np.array(row, np.int32), prompt, limits, temperature
+        self._start, self._limit = int(prompt[0, 0]), int(DecodeLimits(*limits[0]).limit)
         self.results: list[Any] | None = None
 
     def add(self, token: int, logprob: TokenLogprob | None) -> bool:
@@ -49,8 +50,7 @@ class Job:
         raise lg.OutOfMemoryError("there is no memory for the KV cache of a window")
 
     def sequence(self) -> Sequence:
-        prompt, limits = self.inputs[2][0], DecodeLimits(*self.inputs[3][0].tolist())
-        return Sequence([int(prompt[0])], limits.limit - 1, self, is_cacheable=False)
+        return Sequence([self._start], self._limit - 1, self, is_cacheable=False)
 
 
 class _Window(NamedTuple):
@@ -69,6 +69,8 @@ class _Slots(NamedTuple):
 
 class WhisperRunner:
     max_rows = _MAX_WINDOWS
+    #: They hold no prefix, and there are some for each `Method`.
+    keeps_pools = False
 
     def __init__(
         self, model: WhisperModel, vocabulary: Vocabulary, method: Method, device: str

@@ -68,7 +68,7 @@ class Sharing:
 
         def read() -> list[Any]:
             try:
-                list(engine.follow(call))
+                list(engine.reports(call))
             finally:
                 call.is_cancelled = True
             return [job.results for job in jobs]
