@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -44,7 +45,8 @@ class Grammar:
     def _advance(self) -> None:
         self._allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
         if self._matcher.is_error():
-            problem = " ".join(self._matcher.get_error().partition("<state>")[0].split())
+            # What follows the cause is the parser's state, or the grammar with line numbers.
+            problem = " ".join(re.split(r"<state>|\n +1 \| ", self._matcher.get_error())[0].split())
             raise lg.ArgumentError(f"json_schema cannot be followed: {problem:.300}")
 
 
