@@ -1,13 +1,11 @@
 """The generation engine: decode steps beside the copy rate, continuous batching, and beams."""
 
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 import legato as lg
-from benchmarks.exclusive import alone
 from benchmarks.models.language import QWEN, copy_rate, random_model, weight_bytes
 from benchmarks.models.whisper import AUDIO, exactly, random_peer, save
 from benchmarks.timing import DEVICE, Row, wall
@@ -93,12 +91,8 @@ def continuous_rows():
             results = pool.map(model.generate, prompts(REQUESTS, PROMPT), counts)
             assert [len(x.tokens) for x in results] == counts.tolist()
 
-    full = wall(lambda: model.generate(prompts(AT_A_TIME, PROMPT), mean), repeats=1, warmups=2)
-    serve()
-    with alone():
-        start = time.perf_counter()
-        serve()
-        seconds = time.perf_counter() - start
+    full = wall(lambda: model.generate(prompts(AT_A_TIME, PROMPT), mean), repeats=3, warmups=2)
+    seconds = wall(serve, repeats=3, warmups=2)
     work = f"Qwen3-0.6B, {REQUESTS} requests of 16 to 512 tokens out, {AT_A_TIME} at a time"
     yield Row(work, "full batches", seconds, full * int(counts.sum()) / (AT_A_TIME * mean), 0.8)
 

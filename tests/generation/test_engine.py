@@ -299,7 +299,7 @@ def test_a_fork_and_the_end_of_python_do_not_wait_for_other_threads_calls(saved)
     assert run_python("-c", LIFETIME, saved("llama")).stdout.split() == ["2", "3"]
 
 
-def test_ctrl_c_cancels_the_call(fresh, launches, monkeypatch):
+def test_ctrl_c_cancels_the_call(fresh, launches, monkeypatch, request):
     model, real, raised = fresh(), Runner.decode, threading.Event()
 
     def decode(runner, rows):
@@ -310,6 +310,9 @@ def test_ctrl_c_cancels_the_call(fresh, launches, monkeypatch):
 
     if threading.current_thread() is not threading.main_thread():
         pytest.skip("signals need the main thread")
+    # A shell starts a background job with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     monkeypatch.setattr(Runner, "decode", decode)
     with pytest.raises(KeyboardInterrupt):
         model.generate(PROMPT)

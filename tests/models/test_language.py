@@ -51,12 +51,20 @@ def test_smollm2_gives_the_greedy_tokens_of_transformers(compiled_device):
         cached = huggingface_hub.try_to_load_from_cache(LANGUAGE, "model.safetensors")
         if not isinstance(cached, str):
             pytest.skip(f"HF_HUB_OFFLINE is set and {LANGUAGE} is not cached")
-    result = LanguageModel.load(LANGUAGE, lg.float32).generate(CHAT, 10)
+    ours = LanguageModel.load(LANGUAGE, lg.float32)
+    result = ours.generate(CHAT, 10)
     tokenizer = transformers.AutoTokenizer.from_pretrained(LANGUAGE)
     model = transformers.AutoModelForCausalLM.from_pretrained(LANGUAGE, dtype=torch.float32)
     prompt = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
     assert result.tokens == peer_tokens(model, prompt, 10)
     assert result.text == tokenizer.decode(result.tokens)
+
+    # A batch that joins a running stream, and shares the first prompt's pages.
+    pieces = ours.stream("Once upon a time", 40)
+    next(pieces)
+    prompts = [prompt + result.tokens[:3], prompt[:-2], tokenizer.encode("The capital of Peru")]
+    found = [x.tokens for x in ours.generate(prompts, 6)]
+    assert found == [peer_tokens(model, x, 6) for x in prompts]
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])

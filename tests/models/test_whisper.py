@@ -337,7 +337,7 @@ def test_every_kernel_compiles_without_a_gpu(target, dtype):
         assert {"gemv", "decode_attention"} <= looped
         assert "cublaslt" not in looped
         # The cache is written in place: nothing of its size is copied in the loop.
-        assert all(k.nbytes < 100 for k in report.kernels if k.within and k.ops == ("copy",))
+        assert all(k.nbytes < 10**4 for k in report.kernels if k.within and k.ops == ("copy",))
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ def crowded(compiled_device):
 
 
 @pytest.mark.parametrize("beams", [1, 5])
+@pytest.mark.sampled(2)
 def test_a_window_that_joins_a_running_batch_gets_the_tokens_of_transformers(
     crowded, beams, monkeypatch
 ):

@@ -78,8 +78,10 @@ def table(rows: Iterable[Any], count: int, dtype: Any, fill: int = 0) -> np.ndar
     return np.array(given + [[fill] * len(given[0])] * (count - len(given)), dtype)
 
 
-def ragged_table(rows: list[Any], count: int, least: int, fill: int = 0) -> np.ndarray[Any, Any]:
+def ragged_table(
+    rows: list[Any], count: int, least: int, fill: int = 0, bits: int = 3
+) -> np.ndarray[Any, Any]:
     """As `table`, for integers in rows of any lengths. It has at least `least` columns."""
     longest = max(map(len, rows))
-    width = least if longest <= least else rounded(longest)
+    width = least if longest <= least else rounded(longest, bits)
     return table(([*row, *[fill] * (width - len(row))] for row in rows), count, np.int32, fill)

@@ -107,7 +107,7 @@ class Runner:
             tokens += [0] * padding
             rows.append(PrefillRow(0, padding, False, NO_BLOCK))
             rows += [PrefillRow(0, 0, False, NO_BLOCK)] * (rounded(len(rows), 1) - len(rows))
-        page_table = ragged_table(pages, len(rows), _MIN_TABLE_WIDTH)
+        page_table = self._page_table(pages, len(rows))
         return np.array(tokens, np.int32), np.array(rows, np.int32), page_table
 
     def decode(self, rows: list[Work]) -> Launch:
@@ -128,7 +128,7 @@ class Runner:
             self._batch_states(slots),
             table(itertools.starmap(self._decode_row, rows), count, np.int64),
             table(floats, count, np.float32),
-            ragged_table([x.pages for x in sequences], count, _MIN_TABLE_WIDTH),
+            self._page_table([x.pages for x in sequences], count),
             ragged_table([x.stop_tokens for x in params], count, _MIN_TABLE_WIDTH, NO_TOKEN),
             self._previous,
             self._seen_tokens(sequences, count) if features.penalizes else None,
@@ -176,6 +176,10 @@ class Runner:
             program = jitted.compile(*arguments, features=features)
             self._programs[features] = Buckets(program, MAX_ROWS, self.is_async)
         return self._programs[features]
+
+    def _page_table(self, pages: list[list[int]], count: int) -> np.ndarray[Any, Any]:
+        """A GPU's attention skips the padding, and each width costs it a CUDA graph."""
+        return ragged_table(pages, count, _MIN_TABLE_WIDTH, bits=2 if self.is_async else 3)
 
     def _decode_row(self, sequence: Sequence, steps: int) -> DecodeRow:
         return DecodeRow(

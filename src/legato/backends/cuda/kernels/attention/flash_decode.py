@@ -189,6 +189,8 @@ def _launches(call: Call, target: Target) -> Iterator[_Launch]:
     for splits, conditions in split_kv.cluster_splits(blocks, _BLOCKS_PER_SM * sms, steps, target):
         if splits == 1:
             usual = _warps(layout, estimate(blocks), sms)
+            if not isinstance(blocks, int) and estimate(blocks) > sms:
+                usual = max(usual, _WARPS // 2)
             # A dynamic batch may turn out small enough for more warps.
             few = _BLOCKS_PER_SM * sms
             if dim.bounds(blocks)[0] <= few and _warps(layout, few, sms) > usual:
