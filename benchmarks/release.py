@@ -62,34 +62,21 @@ import numpy as np
 from benchmarks.exclusive import alone
 from legato.models import Whisper
 
-model, times = Whisper.load(sys.argv[1]), []
-clips = np.random.default_rng(0).uniform(-0.5, 0.5, (64, 480000)).astype(np.float32)
+model, count, times = Whisper.load(sys.argv[1]), int(sys.argv[3]), []
+clips = np.random.default_rng(0).uniform(-0.5, 0.5, (count, 480000)).astype(np.float32)
 options = dict(language="en", timestamps=False, temperature=0, min_tokens=100, max_tokens=100)
 options |= json.loads(sys.argv[2])
-results = list(model.transcribe_many(clips, 64, **options))
-assert [sum(len(x.tokens) for x in result.segments) for result in results] == [100] * 64
-with alone():
-    for _ in range(5):
-        start = time.perf_counter()
-        list(model.transcribe_many(clips, 64, **options))
-        times.append(time.perf_counter() - start)
-print(statistics.median(times))
-"""
-ONE_CLIP = """
-import json, statistics, sys, time
-import numpy as np
-from benchmarks.exclusive import alone
-from legato.models import Whisper
 
-model, times = Whisper.load(sys.argv[1]), []
-clip = np.random.default_rng(0).uniform(-0.5, 0.5, 480000).astype(np.float32)
-options = dict(language="en", timestamps=False, temperature=0, min_tokens=100, max_tokens=100)
-options |= json.loads(sys.argv[2])
-model.transcribe(clip, **options)
+def transcribe():
+    if count == 1:
+        return [model.transcribe(clips[0], **options)]
+    return list(model.transcribe_many(clips, count, **options))
+
+assert [sum(len(x.tokens) for x in result.segments) for result in transcribe()] == [100] * count
 with alone():
-    for _ in range(9):
+    for _ in range(9 if count == 1 else 5):
         start = time.perf_counter()
-        model.transcribe(clip, **options)
+        transcribe()
         times.append(time.perf_counter() - start)
 print(statistics.median(times))
 """
@@ -141,20 +128,21 @@ def compile_rows():
     yield Row("Compiling BERT-base, from empty caches", PEER, *times, 1 / 1.5)
 
 
-def clip_rows():
-    sides = (ROOT, {"vad": False}), (checkout(), {})
-    with tempfile.TemporaryDirectory() as folder:
-        save(random_peer("float16", DEVICE, **TURBO), folder)
-        times = [run_with(tree, CLIPS, folder, json.dumps(options)) for tree, options in sides]
-    yield Row("Whisper turbo, 64 clips of 100 tokens, float16", PEER, *times, 1.15)
-
-
-def one_clip_rows(name):
+def clip_seconds(name, count):
+    """Ours and the release's."""
     sides = (ROOT, {"vad": False}), (checkout(), {})
     with tempfile.TemporaryDirectory() as folder:
         save(random_peer("float16", DEVICE, **WHISPERS[name]), folder)
-        times = [run_with(tree, ONE_CLIP, folder, json.dumps(options)) for tree, options in sides]
-    yield Row(f"Whisper {name}, one clip of 100 tokens, float16", PEER, *times, 1)
+        return [run_with(tree, CLIPS, folder, json.dumps(x), str(count)) for tree, x in sides]
+
+
+def clip_rows():
+    work = "Whisper turbo, 64 clips of 100 tokens, float16"
+    yield Row(work, PEER, *clip_seconds("turbo", 64), 1.15)
+
+
+def one_clip_rows(name):
+    yield Row(f"Whisper {name}, one clip of 100 tokens, float16", PEER, *clip_seconds(name, 1), 1)
 
 
 def language_rows(name):

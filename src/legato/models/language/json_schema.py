@@ -77,9 +77,8 @@ class Grammars:
     @functools.cached_property
     def _vocabulary(self) -> Any:
         tokenizer = self._tokenizer
-        own = [tokenizer.vocab[end]] if (end := tokenizer.specials.get("eos_token")) else []
         size = max(self._vocab_size, max(tokenizer.vocab.values()) + 1)
-        ends = list(dict.fromkeys([*own, *self._end_tokens])) or None
+        ends = list(dict.fromkeys([*tokenizer.end_tokens, *self._end_tokens])) or None
         try:
             return optional("llguidance").LLTokenizer(tokenizer.description, size, ends)
         except ValueError as error:

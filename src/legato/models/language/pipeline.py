@@ -199,8 +199,8 @@ class LanguageModel:
     ) -> tuple[Reply, sequence.Sequence]:
         tokenizer, stops = self._tokenizer, list(grammar.end_tokens if grammar else ())
         # The tokenizer's end token closes a turn, and many checkpoints list only that of a text.
-        if prompt.is_chat and (end := tokenizer.specials.get("eos_token")):
-            stops.append(tokenizer.vocab[end])
+        if prompt.is_chat:
+            stops += tokenizer.end_tokens
         params, limit = request.params_for(prompt.ids.size, stops), self._limit(prompt, request)
         tools = None if grammar else request.template_options.get("tools")
         reply = Reply(

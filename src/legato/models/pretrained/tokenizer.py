@@ -85,6 +85,11 @@ class Tokenizer:
             encode_options=options,
         )
 
+    @property
+    def end_tokens(self) -> list[int]:
+        """Its `eos_token`, if it has one."""
+        return [self.vocab[end]] if (end := self.specials.get("eos_token")) else []
+
     def require(self, purpose: str) -> None:
         if self.backend is None:
             raise lg.ArgumentError(f"the model has no tokenizer.json, which {purpose} needs")
