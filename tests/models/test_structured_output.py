@@ -168,6 +168,21 @@ def test_an_argument_in_xml_has_the_type_of_its_schema(schema, text, value):
     assert parser.split(reply) == ("", [ToolCall("f", {"x": value})])
 
 
+@pytest.mark.parametrize(
+    ("least", "most"), [(2**53 + 1, 2**53 + 3), (0, 10**17 - 1), (1 - 10**17, 0), (0, 2**63 - 1)]
+)
+def test_bounds_that_float64_cannot_hold_are_not_loosened(saved, least, most):
+    model = load(saved("llama"), "reference")
+
+    def accepts(number):
+        grammar = model._grammars.for_schema({"type": "integer", "minimum": least, "maximum": most})
+        tokens = model._tokenizer.encode(str(number)) + grammar.end_tokens[:1]
+        return grammar._matcher.validate_tokens(tokens) == len(tokens)
+
+    assert accepts((least + most) // 2)
+    assert not (accepts(least - 1) or accepts(most + 1))
+
+
 def test_a_literal_may_spell_a_special_token(saved):
     result = load(saved("llama"), "reference").generate("a", json_schema={"const": "a<end>"})
     assert result.text == '"a<end>"'

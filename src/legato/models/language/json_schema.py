@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from legato.models.pretrained.tokenizer import Tokenizer
 
 # As `json.dumps` writes. Free to choose, a model can fill its whole limit with white space.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 
 
 class Grammar:
@@ -64,8 +66,8 @@ class Grammars:
             if not isinstance(schema, Mapping):
                 raise TypeError(f"it is a {type(schema).__name__}")
             text = json.dumps({**schema, "x-guidance": _LAYOUT}, allow_nan=False)
-            json.loads(text, object_hook=_require_exact_literals)
-        except (RecursionError, TypeError, ValueError) as error:
+            text = json.dumps(json.loads(text, object_hook=_in_float64))
+        except (OverflowError, RecursionError, TypeError, ValueError) as error:
             raise lg.ArgumentError(f"json_schema is not a usable JSON object: {error}") from None
         # Forced text would be tokenised, and "</s>" in a literal would become that special token.
         grammar = matcher.grammar_from_lark(
@@ -85,8 +87,10 @@ class Grammars:
             raise lg.ArgumentError(f"json_schema cannot use this tokenizer: {error}") from None
 
 
-def _require_exact_literals(schema: dict[str, Any]) -> dict[str, Any]:
-    """llguidance reads numbers as float64."""
+def _in_float64(schema: dict[str, Any]) -> dict[str, Any]:
+    """llguidance reads numbers so. A bound that it would loosen is tightened, and a literal that it
+    could change is refused.
+    """
 
     def exact(digits: str) -> int:
         if abs(int(digits)) > 2**53:
@@ -94,4 +98,8 @@ def _require_exact_literals(schema: dict[str, Any]) -> dict[str, Any]:
         return 0
 
     json.loads(json.dumps([schema.get("const"), schema.get("enum")]), parse_int=exact)
+    for key, inwards in _BOUNDS.items():
+        bound = schema.get(key)
+        if isinstance(bound, int) and (int(float(bound)) - bound) * inwards < 0:
+            schema[key] = int(math.nextafter(bound, inwards * math.inf))
     return schema
