@@ -177,6 +177,10 @@ LG_FN T lg_reduce_block(T value, Combine combine, T* partial) {
   return value;
 }
 
+// A barrier for THREADS threads, which are whole warps. Number 0 is that of __syncthreads.
+template <int THREADS>
+LG_FN void lg_named_barrier(int number) { asm volatile("barrier.sync %0, %1;" ::"r"(number), "n"(THREADS) : "memory"); }
+
 // From sm_90: a barrier for a whole cluster, and where another of its blocks has the shared memory `at`.
 LG_FN void lg_sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 template <class T>

@@ -56,10 +56,11 @@ struct SplitVectors {
 //
 // The kernel is warp-specialised. The block's first THREADS multiply, and only they return. As many again fetch
 // and split the operands, into two stages of three planes at the start of `smem`. Four mbarriers follow those.
+// Later barriers of the block must count THREADS, and those of the cluster be the Epilogue's.
 //
 //   fetch(step, copy)          calls copy(slot, address in plane 0, source, live), a SplitVectors::Copy, for each slot
 //   multiply(acc, a, b, add)   multiplies the left tile of plane a by the right tile of plane b
-template <int VECTORS, int PLANE_BYTES, bool SWAP, int THREADS, int COUNT, class Fetch, class Multiply>
+template <int VECTORS, int PLANE_BYTES, bool SWAP, int THREADS, class Epilogue, int COUNT, class Fetch, class Multiply>
 LG_FN bool lg_bf16x6_pipeline(char* smem, idx steps, f32 (&total)[COUNT], Fetch fetch, Multiply multiply) {
   typedef Wgmma<BF16> Mma;
   constexpr int STAGES = 2, LEFT[] = {2, 0, 1, 1, 0, 0}, RIGHT[] = {0, 2, 1, 0, 1, 0};
@@ -93,6 +94,7 @@ LG_FN bool lg_bf16x6_pipeline(char* smem, idx steps, f32 (&total)[COUNT], Fetch 
       arrive(full[at.stage]);
     }
     any(vectors.remainders << 16);
+    Epilogue::stand_by();
     asm volatile("exit;");
     __builtin_unreachable();
   }

@@ -49,9 +49,11 @@ struct Epilogue {
   // Between `stage` and `store`, a warp may change its own 16 rows here.
   LG_FN f32* staged_row(int row) const { return (f32*)smem + row * PITCH; }
 
+  static LG_FN void wait_for_tiles() { lg_cp_async_wait<Mma, 0, THREADS>(); }
+
   LG_FN void stage(const f32 (&acc)[N / 2]) const {
     f32* const mine = staged_row(threadIdx.x / 128 * 64 + lg_my_row()) + lg_my_column() * STEP;
-    lg_cp_async_wait<Mma, 0>();
+    wait_for_tiles();
 #pragma unroll
     for (int i = 0; i < N / 2; i += 2) {
       f32* const to = mine + i / 2 % 2 * 8 * PITCH + i / 4 * 8 * STEP;
@@ -88,6 +90,11 @@ struct Epilogue {
     if (K_SPLITS > 1) barrier();
   }
 
+  // In place of `store`, for the block's threads beyond THREADS: a cluster's barriers count them too.
+  static LG_FN void stand_by() {
+    if constexpr (K_SPLITS > 1) barrier(), barrier();
+  }
+
   LG_FN Pack<f32, WIDTH> total(int row, int vec) const {
     const f32* const at = staged_row(row) + vec * WIDTH * STEP;
     Pack<f32, WIDTH> sum = part(at, 0);
@@ -102,7 +109,7 @@ struct Epilogue {
 
   static LG_FN void barrier() {
     if constexpr (K_SPLITS > 1) lg_sync_cluster();
-    else __syncthreads();
+    else lg_named_barrier<THREADS>(0);
   }
 
   static LG_FN Pack<f32, WIDTH> part(const f32* at, int rank) {

@@ -1,4 +1,4 @@
-// mbarriers, named barriers and register budgets: what the roles of a warp-specialised kernel meet by.
+// mbarriers, cluster barriers and register budgets: what the roles of a warp-specialised kernel meet by.
 //
 // Requires: sm_90.
 #pragma once
@@ -46,10 +46,6 @@ struct RingPosition {
     if (++stage == STAGES) stage = 0, parity ^= 1;
   }
 };
-
-// A barrier for THREADS threads, which are whole warps. Number 0 is that of __syncthreads.
-template <int THREADS>
-LG_FN void lg_named_barrier(int number) { asm volatile("barrier.sync %0, %1;" ::"r"(number), "n"(THREADS) : "memory"); }
 
 // True in one thread of a converged warp. The assembler keeps what follows in uniform registers.
 LG_FN bool lg_elect_one() {

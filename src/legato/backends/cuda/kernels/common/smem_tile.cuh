@@ -47,12 +47,13 @@ LG_FN void lg_cp_async(u32 to, const void* from, bool live) {
 }
 LG_FN void lg_cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Waits for the whole block, and for all its cp.async groups but the last PENDING.
-template <class Mma, int PENDING>
+// Waits for the whole block, or its first THREADS, and for all their cp.async groups but the last PENDING.
+template <class Mma, int PENDING, int THREADS = 0>
 LG_FN void lg_cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
   if (Mma::ASYNC) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-  asm volatile("barrier.sync 0;" ::: "memory");  // Warps may reach it at different places.
+  if constexpr (THREADS > 0) lg_named_barrier<THREADS>(0);
+  else asm volatile("barrier.sync 0;" ::: "memory");  // Warps may reach it at different places.
 }
 
 // Eight neighbouring threads copy a row of an atom, so a thread has the same vector of every few rows.

@@ -107,14 +107,14 @@ struct CpAsync {
 
 // Multiplies the tiles of each step, in a ring of STAGES, while later ones are fetched. The first
 // STAGES must be under way, a cp.async group each. With LAG, an MMA runs on into the next step.
-template <class Mma, int STAGES, int LAG, int STAGE_BYTES, int COUNT, class Fetch, class Multiply>
+template <class Mma, int THREADS, int STAGES, int LAG, int STAGE_BYTES, int COUNT, class Fetch, class Multiply>
 LG_FN void lg_pipeline(idx steps, f32 (&acc)[COUNT], Fetch fetch, Multiply multiply) {
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) acc[i] = 0;
   lg_fence_regs(acc);
   for (idx step = 0; step < steps; ++step) {
-    if (step == 0) lg_cp_async_wait<Mma, STAGES - 1>();
-    else lg_cp_async_wait<Mma, STAGES - 2 - LAG>();
+    if (step == 0) lg_cp_async_wait<Mma, STAGES - 1, THREADS>();
+    else lg_cp_async_wait<Mma, STAGES - 2 - LAG, THREADS>();
     lg_wgmma_fence<Mma>();
     const int stage = (uidx)step % STAGES;
     multiply(acc, stage, stage, true);
@@ -129,6 +129,10 @@ LG_FN void lg_pipeline(idx steps, f32 (&acc)[COUNT], Fetch fetch, Multiply multi
   lg_wgmma_wait<Mma>();
   lg_fence_regs(acc);
 }
+
+template <class Io>
+using ConvEpilogue = Epilogue<typename Io::Mma, typename Io::Out0, 64 * Io::WARPGROUPS, Io::N, 128 * Io::WARPGROUPS, Io::K_SPLITS,
+                              Io::Out0::ACROSS && Io::N <= 128 * Io::WARPGROUPS>;
 
 // Whether `Mma` is the type of the pieces of float32 operands.
 template <class Io, class Mma>
@@ -190,7 +194,7 @@ LG_FN bool accumulate(f32 (&acc)[Io::N / 2], const Im2col<Io>& matrix, char* sme
 
   if constexpr (IN_PIECES<Io, Mma>) {
     lg_grid_dep_wait();
-    return lg_bf16x6_pipeline<Rows::COUNT + Filters::COUNT, STAGE_BYTES, true, THREADS>(smem, steps, acc, fetch, multiply);
+    return lg_bf16x6_pipeline<Rows::COUNT + Filters::COUNT, STAGE_BYTES, true, THREADS, ConvEpilogue<Io>>(smem, steps, acc, fetch, multiply);
   } else {
     if (!Io::INVARIANT) lg_grid_dep_wait();
 #pragma unroll
@@ -204,14 +208,10 @@ LG_FN bool accumulate(f32 (&acc)[Io::N / 2], const Im2col<Io>& matrix, char* sme
       lg_cp_async_commit();
     }
     started();
-    lg_pipeline<Mma, STAGES, Io::LAG, STAGE_BYTES>(steps, acc, fetch, multiply);
+    lg_pipeline<Mma, THREADS, STAGES, Io::LAG, STAGE_BYTES>(steps, acc, fetch, multiply);
     return true;
   }
 }
-
-template <class Io>
-using ConvEpilogue = Epilogue<typename Io::Mma, typename Io::Out0, 64 * Io::WARPGROUPS, Io::N, 128 * Io::WARPGROUPS, Io::K_SPLITS,
-                              Io::Out0::ACROSS && Io::N <= 128 * Io::WARPGROUPS>;
 
 // A block takes 64 rows of one phase for each of its WARPGROUPS, and N output channels. Split-K: the K_SPLITS
 // blocks of a cluster divide the columns. Invariant filters are fetched before the previous kernel has finished.
@@ -268,7 +268,7 @@ struct Columns {
   // What `Epilogue::stage` does, with the taps of each channel side by side.
   static LG_FN void stage_taps_last(const ConvEpilogue<Io>& epilogue, const f32 (&acc)[Io::N / 2]) {
     const int row = threadIdx.x / 128 * 64 + lg_my_row();
-    lg_cp_async_wait<typename Io::Mma, 0>();
+    epilogue.wait_for_tiles();
     constexpr int WIDTH = gcd(TAPS, 4);
 #pragma unroll
     for (int n = 0; n < USED / 8; n += WIDTH)
@@ -323,14 +323,14 @@ LG_FN bool accumulate(f32 (&acc)[Io::N / 2], const Im2col<Io>& matrix, char* sme
 
   lg_grid_dep_wait();
   if constexpr (IN_PIECES<Io, Mma>) {
-    return lg_bf16x6_pipeline<My::COUNT * ATOMS, STAGE_BYTES, false, 2 * ROWS>(smem, steps, acc, fetch, multiply);
+    return lg_bf16x6_pipeline<My::COUNT * ATOMS, STAGE_BYTES, false, 2 * ROWS, ConvEpilogue<Io>>(smem, steps, acc, fetch, multiply);
   } else {
 #pragma unroll 1
     for (int step = 0; step < Io::STAGES; ++step) {
       if (step < steps) fetch(step, {step});
       lg_cp_async_commit();
     }
-    lg_pipeline<Mma, Io::STAGES, Io::LAG, STAGE_BYTES>(steps, acc, fetch, multiply);
+    lg_pipeline<Mma, 2 * ROWS, Io::STAGES, Io::LAG, STAGE_BYTES>(steps, acc, fetch, multiply);
     return true;
   }
 }
