@@ -27,7 +27,8 @@ WHISPERS = {
     "turbo": TURBO,
     "large-v3": LARGE,
 }
-#: For each model: the work, as a batch, a prompt's length and a count of tokens, and its target.
+#: For each model and any quantisation: the work, as a batch, a prompt's length and a count of
+#: tokens, and its target.
 LANGUAGE_WORK = {
     "Qwen3-0.6B": {
         (32, 128, 1): 12,
@@ -37,6 +38,8 @@ LANGUAGE_WORK = {
         (4, 128, 128): 1,
     },
     "Llama-3.2-1B": {(1, 128, 128): 1, (1, 8192, 128): 1},
+    "Llama-3.1-8B": {(1, 128, 128): 1, (1, 8192, 128): 1},
+    "Llama-3.1-8B int4": {(1, 128, 128): 1},
     "Qwen3.5-0.8B": {(1, 128, 128): 1},
 }
 COMPILES = 3
@@ -87,7 +90,8 @@ import numpy as np
 from benchmarks.exclusive import alone
 from legato.models import LanguageModel
 
-model, random, medians = LanguageModel.load(sys.argv[1]), np.random.default_rng(0), []
+model = LanguageModel.load(sys.argv[1], quantize=sys.argv[3] or None)
+random, medians = np.random.default_rng(0), []
 for batch, length, count in json.loads(sys.argv[2]):
     prompts, times = random.integers(0, 100000, (7, batch, length)), []
     for each in prompts[:2]:
@@ -147,13 +151,14 @@ def one_clip_rows(name):
 
 def language_rows(name):
     work, no_ends = LANGUAGE_WORK[name], {"bos_token_id": None, "eos_token_id": None}
+    shape, _, quantize = name.partition(" ")
     with tempfile.TemporaryDirectory() as folder, torch.device(DEVICE):
-        config = transformers.AutoConfig.for_model(**SHAPES[name], **no_ends)
+        config = transformers.AutoConfig.for_model(**SHAPES[shape], **no_ends)
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(
             folder
         )
-        times = [
-            run_with(tree, GENERATE, folder, json.dumps(list(work))) for tree in (ROOT, checkout())
-        ]
+        torch.cuda.empty_cache()
+        arguments = GENERATE, folder, json.dumps(list(work)), quantize
+        times = [run_with(tree, *arguments) for tree in (ROOT, checkout())]
     for ((batch, length, count), target), *both in zip(work.items(), *times, strict=True):
         yield Row(f"{name}, batch {batch}, {length} tokens in, {count} out", PEER, *both, target)

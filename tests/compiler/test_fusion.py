@@ -248,7 +248,8 @@ def test_a_carry_is_not_overwritten_while_a_map_beside_it_reads_it(compiled_devi
     (plan,) = lg.jit(f).compile(*arrays, target="sm_90")._target_plans
     bundles = [run for run in runs(plan.steps) if run.job.bundled]
     assert bundles
-    assert all(b.nbytes == 8 * length for run in bundles for b in run.writes if b in run.reads)
+    unordered = [run for run in bundles if not run.job.loads_first]
+    assert all(b.nbytes == 8 * length for run in unordered for b in run.writes if b in run.reads)
 
 
 @pytest.mark.parametrize("dims", [64, 256])

@@ -28,6 +28,8 @@ class Costs:
     byte: float
     #: From this many elements, a map that transposes a reduction's operand is worth its launch.
     min_transposed: float = math.inf
+    #: A map of up to this many points may be asked for `Job.loads_first`, which saves a copy.
+    max_loads_first: int = 0
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from legato.backends.cuda.codegen import row_layouts
 from legato.backends.cuda.codegen.kernel import Kernel, Variant, finish
-from legato.backends.cuda.codegen.maps import map_specs
+from legato.backends.cuda.codegen.maps import map_specs, one_block_spec
 from legato.backends.cuda.codegen.reductions import reduction_specs
 from legato.backends.cuda.kernels import registry
 from legato.backends.cuda.kernels.conv import implicit_gemm
@@ -22,11 +22,13 @@ from legato.ops.core.tracing import types_of
 from legato.ops.linalg.matmul import gemm_p, is_gemv, matmul_p
 from legato.ops.linalg.triangular import solve_lower_p
 
+_COSTS = Costs(launch=3e7, byte=8, min_transposed=1 << 19, max_loads_first=2048)
+
 
 @dataclass(frozen=True)
 class CudaBackend:
     target: Target
-    costs: Costs = Costs(launch=3e7, byte=8, min_transposed=1 << 19)  # noqa: RUF009
+    costs: Costs = _COSTS
 
     @property
     def name(self) -> str:
@@ -99,7 +101,8 @@ class CudaBackend:
             return _unfused(job, self.target, work.op, dict(work.params))
         if work.columns:
             return finish(job, reduction_specs(work, self.target))
-        return finish(job, map_specs(normalize(work)))
+        nest = normalize(work)
+        return finish(job, [one_block_spec(nest)] if job.loads_first else map_specs(nest))
 
 
 def _unfused(job: Job, target: Target, op: Op, params: Params) -> Kernel:

@@ -127,6 +127,8 @@ class Job:
     invariant: frozenset[Slot] = frozenset()
     #: Whether it is several maps, so that a point whose store is masked may still read there.
     bundled: bool = False
+    #: Whether it is a small map that must make every load before any store, as buffers are shared.
+    loads_first: bool = False
 
     @property
     def input_slots(self) -> list[Slot]:

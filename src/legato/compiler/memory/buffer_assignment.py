@@ -5,7 +5,6 @@ import itertools
 import math
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from legato.compiler.backend import Backend
 from legato.compiler.fusion.tasks import (
@@ -15,27 +14,15 @@ from legato.compiler.fusion.tasks import (
     Repeat,
     Task,
     TemplateCall,
-    input_slot,
-    output_slot,
 )
+from legato.compiler.memory.copies import Move, copy_jobs, with_copies
 from legato.compiler.plan import Branch, Buffer, LaunchStep, Loop, Step
 from legato.ir import dim
-from legato.ir.graph import TensorType, Value
+from legato.ir.graph import Value
 from legato.loops import expr as ex
 from legato.loops.expr import Expr, Slot
-from legato.loops.index import iterate
 from legato.loops.nest import Nest, Store
 from legato.ops.core.storage import Data
-
-# Copies of up to this many elements cost only their launch, so this many of them share one.
-_SMALL_COPY = 4096
-_COPIES_AT_ONCE = 16
-
-
-class _Move(NamedTuple):
-    type: TensorType
-    source: Buffer
-    target: Buffer
 
 
 class Assigner:
@@ -43,6 +30,7 @@ class Assigner:
 
     def __init__(self, backend: Backend) -> None:
         self.lower = functools.cache(backend.lower)
+        self.max_loads_first = backend.costs.max_loads_first
         self.constants: dict[Data, Buffer] = {}
         self.check_ids = itertools.count(1)
 
@@ -63,28 +51,30 @@ class Assigner:
             output = next((b for b in spare if scope.settle(value, b)), None)
             outputs.append(output or Buffer("output", value.type.nbytes))
             taken.add(outputs[-1])
-        return inputs, list(scope.steps(outputs)), outputs
+        return inputs, scope.steps(outputs), outputs
 
-    def copies(self, moves: Sequence[_Move], origin: Origin) -> Iterator[LaunchStep]:
-        """Make `moves`, none of which writes what another reads. Small ones share a launch."""
-        small: list[_Move] = []
-        large: list[_Move] = []
-        for move in moves:
-            (small if dim.at_least(_SMALL_COPY, move.type.size) else large).append(move)
-        groups = [small[n : n + _COPIES_AT_ONCE] for n in range(0, len(small), _COPIES_AT_ONCE)]
-        for group in groups + [[move] for move in large]:
-            types = tuple(TensorType((move.type.size,), move.type.dtype) for move in group)
-            longest = functools.reduce(dim.maximum, (type.size for type in types))
-            rows, (at,) = iterate((longest,), "i")
-            stores = []
-            for n, type in enumerate(types):
-                live = ex.within(at, type.size)
-                stores.append(
-                    Store(output_slot(n, type), at, ex.load(input_slot(n, type), at, live), live)
-                )
-            job = Job(Nest(rows, (), tuple(stores)), types, types, (longest,))
-            sources, targets = tuple(m.source for m in group), tuple(m.target for m in group)
+    def copies(self, moves: Sequence[Move], origin: Origin) -> Iterator[LaunchStep]:
+        for job, sources, targets in copy_jobs(moves):
             yield LaunchStep(self.lower(job), sources, targets, origin, job=job)
+
+    def then_copies(self, steps: list[Step], moves: Sequence[Move]) -> list[Step]:
+        """`steps`, and then `moves` as if all at once."""
+        step = steps[-1] if steps and moves else None
+        if isinstance(step, LaunchStep) and (
+            both := with_copies(step, moves, self.max_loads_first)
+        ):
+            return [*steps[:-1], replace(step, call=self.lower(both.job), **both._asdict())]
+        # A source that is also a target, as in a swap, is set aside first.
+        overwritten = {move.target for move in moves}
+        first, last = [], []
+        for move in moves:
+            if move.source in overwritten:
+                first.append(move._replace(target=Buffer("arena", move.type.nbytes)))
+                last.append(move._replace(source=first[-1].target))
+            else:
+                last.append(move)
+        origin = Origin(("copy",), None, unfused="a result needs a buffer of its own")
+        return [*steps, *self.copies(first, origin), *self.copies(last, origin)]
 
 
 def _reads_only_what_it_writes(task: Task, operands: Container[Value], result: Value) -> bool:
@@ -203,31 +193,19 @@ class _Scope:
         reads = () if time is None else map(self.head, self.block.tasks[time].reads)
         return {self.buffers[head] for head in reads if head in self.buffers}
 
-    def steps(self, targets: Sequence[Buffer]) -> Iterator[Step]:
+    def steps(self, targets: Sequence[Buffer]) -> list[Step]:
         """The block's steps, which leave its outputs in `targets`."""
         pairs = zip(self.block.outputs, targets, strict=True)
         unsettled = [(value, target) for value, target in pairs if not self.settle(value, target)]
-        for task in self.block.tasks:
-            yield from self._task_steps(task)
-
-        # A source that is also a target, as in a swap, is set aside first.
-        overwritten = {target for _, target in unsettled}
-        first, last = [], []
-        for value, target in unsettled:
-            source = self.buffer(value)
-            if source in overwritten:
-                first.append(_Move(value.type, source, Buffer("arena", value.type.nbytes)))
-                source = first[-1].target
-            last.append(_Move(value.type, source, target))
-        origin = Origin(("copy",), None, unfused="a result needs a buffer of its own")
-        yield from self.assigner.copies(first, origin)
-        yield from self.assigner.copies(last, origin)
+        steps = [step for task in self.block.tasks for step in self._task_steps(task)]
+        moves = [Move(value.type, self.buffer(value), target) for value, target in unsettled]
+        return self.assigner.then_copies(steps, moves)
 
     def _task_steps(self, task: Task) -> Iterator[Step]:
         assigner, work = self.assigner, task.work
         reads, writes = (tuple(map(self.buffer, values)) for values in (task.reads, task.writes))
         moves = [
-            _Move(value.type, self.buffer(source), self.buffer(value))
+            Move(value.type, self.buffer(source), self.buffer(value))
             for value, source in task.starts_as.items()
             if value not in self.heads
         ]

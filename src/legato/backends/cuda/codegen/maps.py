@@ -1,4 +1,4 @@
-"""The two schedules for a nest without reductions: the plain map, and the tiled transpose."""
+"""The schedules for a nest without reductions: plain maps, and the tiled transpose."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from legato.loops.index import Variable, digits, points, stride
 from legato.loops.nest import MIN_CONTIGUOUS, Nest, Store, is_dense_along
 from legato.loops.printer import Writer, c_type, memory_type
 
-_THREADS = 256
+_THREADS, _MAX_THREADS = 256, 1024
 # Elements for each thread where it cannot use wide accesses, to keep enough loads in flight. Of
 # those under four bytes it takes twice as many.
 _SCALAR_ITEMS = 4
@@ -87,35 +87,53 @@ def _peeled(nest: Nest, vector: VectorLoop) -> KernelSpec:
 
 
 def _scalar(nest: Nest) -> KernelSpec:
-    writer = Writer()
-    total = points(nest.rows)
+    writer, total = Writer(), points(nest.rows)
     narrow = all(store.slot.dtype.itemsize < 4 for store in nest.stores)
     items = 1 if dim.at_least(_SMALL, total) else _SCALAR_ITEMS * (1 + narrow)
-    end = writer.index(total)
-    each = f"for (int k = 0; k < {items}; ++k)"
     writer.line(f"const idx first = (idx)blockIdx.x * {_THREADS * items} + threadIdx.x;")
     writer.line("lg_grid_dep_wait();")
-    writer.line(f"if (first >= {end}) return;")
+    writer.line(f"if (first >= {writer.index(total)}) return;")
+    _compute_items(writer, nest, _THREADS, items, "first")
+    _store_items(writer, nest, _THREADS, items)
+    return KernelSpec("map", writer, dim.ceildiv(total, _THREADS * items), _THREADS)
+
+
+def one_block_spec(nest: Nest) -> KernelSpec:
+    """A barrier lies between its loads and its stores, so it may overwrite whatever it reads."""
+    writer, most = Writer(), int(dim.bounds(points(nest.rows))[1])
+    items = -(-most // _MAX_THREADS)
+    threads = -(-most // (32 * items)) * 32
+    writer.line("const idx first = threadIdx.x;")
+    writer.line("lg_grid_dep_wait();")
+    _compute_items(writer, nest, threads, items, "0")
+    writer.line("__syncthreads();")
+    _store_items(writer, nest, threads, items)
+    return KernelSpec("map", writer, 1, threads)
+
+
+def _compute_items(writer: Writer, nest: Nest, threads: int, items: int, spare: str) -> None:
+    """Past the end a thread repeats the item `spare`, so that no branch separates the loads."""
     for store in nest.stores:
         writer.line(f"{memory_type(store.slot.dtype)} {store.slot.name}_value[{items}];")
         writer.line(f"idx {store.slot.name}_at[{items}];")
         writer.line(f"bool {store.slot.name}_live[{items}];")
+    item, end = f"first + k * {threads}", writer.index(points(nest.rows))
     writer.line("#pragma unroll")
-    with writer.block(each):
-        # Past the end a thread repeats its first item, so that no branch separates the loads.
-        writer.line(
-            f"const idx item = first + k * {_THREADS} < {end} ? first + k * {_THREADS} : first;"
-        )
+    with writer.block(f"for (int k = 0; k < {items}; ++k)"):
+        writer.line(f"const idx item = {item} < {end} ? {item} : {spare};")
         writer.locate("item", nest.rows)
         for store in nest.stores:
             writer.line(f"{store.slot.name}_value[k] = {writer.value(store.value)};")
             writer.line(f"{store.slot.name}_at[k] = {writer.index(store.offset)};")
             writer.line(f"{store.slot.name}_live[k] = {writer.value(store.mask)};")
+
+
+def _store_items(writer: Writer, nest: Nest, threads: int, items: int) -> None:
+    is_inside = f"first + k * {threads} < {writer.index(points(nest.rows))}"
     writer.line("#pragma unroll")
-    with writer.block(f"{each} if (first + k * {_THREADS} < {end})"):
+    with writer.block(f"for (int k = 0; k < {items}; ++k) if ({is_inside})"):
         for name in (store.slot.name for store in nest.stores):
             writer.line(f"if ({name}_live[k]) {name}[{name}_at[k]] = {name}_value[k];")
-    return KernelSpec("map", writer, dim.ceildiv(total, _THREADS * items), _THREADS)
 
 
 def _without_short_end(nest: Nest) -> Nest:
