@@ -55,8 +55,8 @@ struct SplitVectors {
 // Adds `steps` products to `total`, and says whether that is right in the whole block.
 //
 // The kernel is warp-specialised. The block's first THREADS multiply, and only they return. As many again fetch
-// and split the operands, into two stages of three planes at the start of `smem`. Four mbarriers follow those.
-// Later barriers of the block must count THREADS, and those of the cluster be the Epilogue's.
+// and split the operands, into two stages of three planes at the start of `smem`. Four mbarriers and a flag follow.
+// Later barriers of the block must be lg_sync_first, and those of the cluster be the Epilogue's.
 //
 //   fetch(step, copy)          calls copy(slot, address in plane 0, source, live), a SplitVectors::Copy, for each slot
 //   multiply(acc, a, b, add)   multiplies the left tile of plane a by the right tile of plane b
@@ -71,13 +71,12 @@ LG_FN bool lg_bf16x6_pipeline(char* smem, idx steps, f32 (&total)[COUNT], Fetch 
     __syncwarp();
     if (threadIdx.x % 32 == 0) barrier.arrive();
   };
-  // The two roles reach it at different places.
-  const auto any = [](u32 mine) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; barrier.red.or.pred p, 1, %1, p; selp.u32 %0, 1, 0, p; }"
-                 : "+r"(mine) : "n"(2 * THREADS) : "memory");
-    return mine;
-  };
-  if (threadIdx.x < 2 * STAGES) full[threadIdx.x].init(THREADS / 32);
+  u32* const is_wrong = (u32*)(smem + 3 * STAGES * PLANE_BYTES + 16 * STAGES);
+  if (threadIdx.x == 0) {
+#pragma unroll
+    for (int n = 0; n < 2 * STAGES; ++n) full[n].init(THREADS / 32);
+    *is_wrong = 0;
+  }
   __syncthreads();
   RingPosition<STAGES> at;
 
@@ -90,10 +89,10 @@ LG_FN bool lg_bf16x6_pipeline(char* smem, idx steps, f32 (&total)[COUNT], Fetch 
       empty[at.stage].wait(at.parity ^ 1);
 #pragma unroll
       for (int slot = 0; slot < VECTORS; ++slot) vectors.split(slot, at.stage);
+      if (step + 1 == steps && vectors.remainders << 16) atomicOr(is_wrong, 1);
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
       arrive(full[at.stage]);
     }
-    any(vectors.remainders << 16);
     Epilogue::stand_by();
     asm volatile("exit;");
     __builtin_unreachable();
@@ -118,5 +117,7 @@ LG_FN bool lg_bf16x6_pipeline(char* smem, idx steps, f32 (&total)[COUNT], Fetch 
   bool wrong = false;
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) wrong |= !(fabsf(total[i]) < 0x1p126f);
-  return !any(wrong);
+  if (wrong) atomicOr(is_wrong, 1);
+  lg_sync_first<THREADS>();
+  return !*is_wrong;
 }

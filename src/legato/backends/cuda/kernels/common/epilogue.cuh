@@ -109,7 +109,7 @@ struct Epilogue {
 
   static LG_FN void barrier() {
     if constexpr (K_SPLITS > 1) lg_sync_cluster();
-    else lg_named_barrier<THREADS>(0);
+    else lg_sync_first<THREADS>();
   }
 
   static LG_FN Pack<f32, WIDTH> part(const f32* at, int rank) {

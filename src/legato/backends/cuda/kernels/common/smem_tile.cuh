@@ -47,12 +47,16 @@ LG_FN void lg_cp_async(u32 to, const void* from, bool live) {
 }
 LG_FN void lg_cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
+// A barrier for the block's first THREADS.
+template <int THREADS>
+LG_FN void lg_sync_first() { lg_named_barrier<THREADS>(1); }
+
 // Waits for the whole block, or its first THREADS, and for all their cp.async groups but the last PENDING.
 template <class Mma, int PENDING, int THREADS = 0>
 LG_FN void lg_cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
   if (Mma::ASYNC) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-  if constexpr (THREADS > 0) lg_named_barrier<THREADS>(0);
+  if constexpr (THREADS > 0) lg_sync_first<THREADS>();
   else asm volatile("barrier.sync 0;" ::: "memory");  // Warps may reach it at different places.
 }
 

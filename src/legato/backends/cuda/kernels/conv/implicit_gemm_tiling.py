@@ -22,9 +22,9 @@ _LONG_STEPS = 32
 _FILLED_BY_FOURS = 0.91
 # With few rows latency sets the time, so a block fetches up to this many steps at once.
 _MAX_STAGES = 6
-# BF16x6 has two stages of three planes each, and their mbarriers.
+# BF16x6 has two stages of three planes each, their mbarriers and a flag.
 _BF16X6_PLANES = 6
-_BARRIER_BYTES = 32
+_BARRIER_BYTES = 48
 _BF16X6_K = 64
 # Its warpgroups and columns, and the cycles of a busy SM for a step of each.
 _BF16X6_STEP = {(2, 128): 4500, (2, 96): 3900, (2, 64): 2900, (1, 64): 1700, (1, 32): 1250}
