@@ -77,7 +77,7 @@ def transcribe():
 
 assert [sum(len(x.tokens) for x in result.segments) for result in transcribe()] == [100] * count
 with alone():
-    for _ in range(9 if count == 1 else 5):
+    for _ in range(25 if count == 1 else 5):
         start = time.perf_counter()
         transcribe()
         times.append(time.perf_counter() - start)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 import legato as lg
 from legato import nn
+from legato.backends.cuda.kernels.conv import implicit_gemm_tiling, window
 from tests.backends.cuda.test_convolution import case, check, drawn, with_gradients
 from tests.support import assert_close, kernel_names, normal
 
@@ -114,6 +115,38 @@ def test_those_cases_reach_their_kernels(cases, kernel):
     for function, shapes in (x.values for x in cases):
         function, inputs = in_layout(function, scaled(shapes, np.float16), cases is IN_REGISTERS)
         assert kernel in kernel_names(lambda *xs, f=function: f(nn, *xs), *inputs)
+
+
+DEEP = [
+    case("conv1d", (3, 200, 131), (768, 200, 8), stride=2, padding=3),
+    case("conv_transpose1d", (3, 776, 45), (776, 768, 6), stride=3, padding=2),
+]
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("is_split", [False, True])
+@pytest.mark.parametrize("tile", implicit_gemm_tiling._TIMED, ids=str)
+def test_every_tiling_that_the_model_of_times_can_choose(gpu, monkeypatch, tile, is_split, last):
+    def one_tiling(conv, target):
+        splits = min(implicit_gemm_tiling._TIMED[tile], target.max_cluster) if is_split else 1
+        return [implicit_gemm_tiling.Tiling(*tile[:3], splits, tile[3])]
+
+    monkeypatch.setattr(implicit_gemm_tiling, "_timed_tilings", one_tiling)
+    monkeypatch.setattr(window, "specs", lambda *_: ())
+    for function, shapes in (x.values for x in DEEP):
+        function, inputs = in_layout(function, scaled(shapes, np.float16), last)
+        found = lg.jit(lambda *xs, f=function: f(nn, *xs))(*inputs)
+        wanted = function(F, *(torch.from_numpy(x).float() for x in inputs))
+        np.testing.assert_allclose(np.asarray(found), wanted, rtol=2e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(("stride", "kernel"), [(5, "conv_fprop"), (1, "conv_window")])
+def test_short_images_with_large_filters_share_tiles(stride, kernel):
+    def layer(x, w):
+        return channels_last(lambda nn, *xs: nn.conv1d(*xs, stride=stride, padding=3))(nn, x, w)
+
+    specs = lg.Spec((10, 360, 768), lg.float16), lg.Spec((1536, 768, 10), lg.float16)
+    assert kernel_names(layer, *specs)[-1] == kernel
 
 
 def test_a_wgrad_with_few_rows_needs_no_other_kernel():

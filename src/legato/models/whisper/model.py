@@ -138,7 +138,7 @@ class Decoder(nn.Module):
         mask: Array | None,
         paging: Paging | None = None,
     ) -> tuple[Array, list[KVCache]]:
-        """A decode step for `tokens` [batch, beams]: their last layer's output, and the KV caches.
+        """A decode step for `tokens` [batch, beams]: their last hidden state, and the KV caches.
 
         The beams of a window lie side by side in its cache, and `mask` says which keys are whose.
         """
@@ -146,7 +146,7 @@ class Decoder(nn.Module):
         for layer, kv_cache, audio in zip(self.layers, kv_caches, encoder_kv, strict=True):
             x, kv_cache = layer(x, position, kv_cache, audio, mask, paging)
             updated.append(kv_cache)
-        return x, updated
+        return self.layer_norm(x), updated
 
     def empty_caches(self, batch: int | lg.Dim, length: int) -> list[KVCache]:
         table = self.embed_tokens.weight
@@ -160,7 +160,7 @@ class Decoder(nn.Module):
         self, tokens: Array, encoder_kv: Sequence[KVCache], heads: Sequence[tuple[int, int]]
     ) -> tuple[Array, Array]:
         """For `tokens` [1, T]: those of some (layer, head) pairs, as [heads, T, frames], and the
-        last layer's output.
+        last hidden state.
         """
         x, found = self.embed_tokens(tokens) + self.embed_positions.weight[: tokens.shape[1]], []
         for n, (layer, kv) in enumerate(zip(self.layers, encoder_kv, strict=True)):
@@ -169,7 +169,7 @@ class Decoder(nn.Module):
             found += [layer.encoder_attn.probabilities(h, kv, head) for m, head in heads if m == n]
             x = x + layer.cross_attention(x, kv)
             x = x + layer.mlp(x)
-        return lg.stack(found), x
+        return lg.stack(found), self.layer_norm(x)
 
 
 class WhisperModel(nn.Module):
@@ -189,11 +189,7 @@ class WhisperModel(nn.Module):
         return self.encoder(features.astype(self.dtype))
 
     def logits(self, hidden: Array, tokens: Sequence[int] | None = None) -> Array:
-        """Those of every token, or of `tokens`, from the last layer's output.
-
-        The final norm is here, where it fuses into the GEMV. The vocabulary may have been padded.
-        """
-        hidden = self.decoder.layer_norm(hidden)
+        """Those of every token, or of `tokens`. The vocabulary may have been padded."""
         if tokens is not None:
             return nn.linear(hidden, self.proj_out.weight[lg.asarray(tokens)]).astype(lg.float32)
         return self.proj_out(hidden)[..., : self.config.vocab_size].astype(lg.float32)

@@ -16,10 +16,6 @@ OCTET = 8
 # The least work for each block of a cluster.
 _MIN_STEPS = 4
 _K_SPLITS = (1, 2, 4, 8)
-# From so many steps, one wave of small tiles is bound by reading L2, and split-K's sum costs less.
-_LONG_STEPS = 32
-# Clusters of four can fill only this share of the SMs with a block each.
-_FILLED_BY_FOURS = 0.91
 # With few rows latency sets the time, so a block fetches up to this many steps at once.
 _MAX_STAGES = 6
 # BF16x6 has two stages of three planes each, their mbarriers and a flag.
@@ -32,6 +28,19 @@ _BF16X6_STEP = {(2, 128): 4500, (2, 96): 3900, (2, 64): 2900, (1, 64): 1700, (1,
 _BF16X6_LATENCY = 2600
 _BLOCK_CYCLES = 6000
 _SPLIT_CYCLES = 3000
+# What `nanoseconds` is fitted to: 16-bit sums of at least so many steps, in tiles of these
+# warpgroups, columns, stages and lag, with up to so many splits.
+_MIN_TIMED_STEPS = 6
+_TIMED = {
+    (2, 256, 4, 1): 8,
+    (2, 192, 5, 1): 4,
+    (2, 128, 6, 1): 8,
+    (2, 128, 3, 0): 4,
+    (2, 64, 3, 0): 2,
+    (1, 128, 4, 0): 4,
+    (1, 64, 6, 0): 8,
+    (1, 64, 4, 0): 2,
+}
 
 
 class Tiling(NamedTuple):
@@ -62,6 +71,49 @@ class Tiling(NamedTuple):
         return tiled * conv.groups * (conv.pieces or conv.phases) * self.k_splits
 
 
+def _busiest_sm(tiling: Tiling, conv: Geometry, bf16x6: bool, target: Target) -> tuple[int, int]:
+    """Its blocks, and the waves in which it runs them."""
+    # A cluster lies within one GPC, which leaves some SMs of each idle.
+    sms = target.sm_count - (tiling.k_splits > 2) * target.sm_count // 11
+    each = -(-estimate(tiling.blocks(conv)) // (sms if conv.is_fixed else 1))
+    return each, -(-each // (target.smem_per_block // tiling.shared_bytes(bf16x6)))
+
+
+def steps_of(conv: Geometry, itemsize: int = 2) -> int:
+    """The K steps of an fprop's or a dgrad's tile."""
+    return -(-conv.taps * conv.channels * itemsize // (conv.phases * tiles.ATOM_BYTES))
+
+
+def is_timed(conv: Geometry, target: Target) -> bool:
+    """Whether `nanoseconds` chooses its tiling."""
+    is_known = conv.out_channels % 64 == 0 and steps_of(conv) >= _MIN_TIMED_STEPS
+    return conv.is_fixed and is_known and dtypes.is_half(conv.dtype) and target.has_wgmma
+
+
+def nanoseconds(tiling: Tiling, conv: Geometry, target: Target) -> float:
+    """The terms are fitted to 52 shapes on an H100. Its choice is 3% from the best, on average."""
+    each, waves = _busiest_sm(tiling, conv, False, target)
+    all_rows, area, splits = estimate(conv.rows), tiling.rows * tiling.columns, tiling.k_splits
+    rows = all_rows / max(-(-all_rows // tiling.rows), 1)
+    # A step multiplies, shares L2 with all the other blocks, and waits for what is in flight.
+    step = each * area / 75
+    step += 0.73 * estimate(tiling.blocks(conv)) / target.sm_count * (rows + tiling.columns)
+    step += waves * 134 * (1 + 1 / (tiling.stages - 1 - tiling.lag))
+    ending = each * rows * tiling.columns / 18
+    if splits > 1:
+        ending += each * rows * tiling.columns / 14 + waves * (1130 + splits * area / 35)
+    return 1240 + -(-steps_of(conv) // splits) * step + ending
+
+
+def _timed_tilings(conv: Geometry, target: Target) -> Iterator[Tiling]:
+    for ((warpgroups, columns, stages, lag), most), n in itertools.product(
+        _TIMED.items(), _K_SPLITS
+    ):
+        can_split = n == 1 or n <= min(most, target.max_cluster, steps_of(conv) // (_MIN_STEPS - 1))
+        if can_split and (conv.out_channels % columns == 0 or columns == 128):
+            yield Tiling(warpgroups, columns, stages, n, lag)
+
+
 def _bf16x6_cycles(tiling: Tiling, conv: Geometry, target: Target) -> float:
     k = (
         estimate(conv.rows) / conv.pieces
@@ -69,10 +121,7 @@ def _bf16x6_cycles(tiling: Tiling, conv: Geometry, target: Target) -> float:
         else conv.taps * conv.channels / conv.phases
     )
     steps = -(-k // (_BF16X6_K * tiling.k_splits))
-    # A cluster lies within one GPC, which leaves some SMs of each idle.
-    sms = target.sm_count - (tiling.k_splits > 2) * target.sm_count // 11
-    each = -(-estimate(tiling.blocks(conv)) // (sms if conv.is_fixed else 1))
-    waves = -(-each // (target.smem_per_block // tiling.shared_bytes(True)))
+    each, waves = _busiest_sm(tiling, conv, True, target)
     step = max(each * _BF16X6_STEP[tiling[:2]], waves * _BF16X6_LATENCY)
     return steps * step + waves * (_BLOCK_CYCLES + _SPLIT_CYCLES * (tiling.k_splits > 1))
 
@@ -92,6 +141,8 @@ def for_fprop(conv: Geometry, bf16x6: bool, target: Target) -> list[Tiling]:
     """From the tiling for the most rows to that for the fewest, most split."""
     if bf16x6 and conv.is_fixed:
         return [_bf16x6_tiling(conv, target)]
+    if is_timed(conv, target):
+        return [min(_timed_tilings(conv, target), key=lambda x: nanoseconds(x, conv, target))]
     tilings = list(_fprop_tilings(conv, bf16x6, target))
     if conv.is_fixed:
         return tilings
@@ -102,8 +153,7 @@ def for_fprop(conv: Geometry, bf16x6: bool, target: Target) -> list[Tiling]:
 
 def _fprop_tilings(conv: Geometry, bf16x6: bool, target: Target) -> Iterator[Tiling]:
     out_channels, is_16_bit = conv.out_channels, dtypes.is_half(conv.dtype)
-    row_bytes = conv.taps * conv.channels * (2 if bf16x6 else conv.dtype.itemsize)
-    steps = -(-row_bytes // (conv.phases * tiles.ATOM_BYTES))
+    steps = steps_of(conv, 2 if bf16x6 else conv.dtype.itemsize)
     narrow = 32 if out_channels <= 32 else 64
     if is_16_bit and target.has_wgmma and out_channels % 256 == 0 and steps > 8:
         yield Tiling(2, 256, 4, lag=1)
@@ -113,12 +163,6 @@ def _fprop_tilings(conv: Geometry, bf16x6: bool, target: Target) -> Iterator[Til
         elif -out_channels % 128 <= out_channels // 4:
             yield Tiling(2, 128, 3)
     yield Tiling(2, narrow, 3)
-    if is_16_bit and conv.is_fixed and steps >= _LONG_STEPS and target.max_cluster >= 4:
-        wide, paired = Tiling(2, 128, 4, 4), Tiling(1, narrow, 4, 2)
-        if out_channels % 128 == 0 and int(wide.blocks(conv)) <= _FILLED_BY_FOURS * target.sm_count:
-            yield wide
-        if int(paired.blocks(conv)) < 3 * target.sm_count:
-            yield paired
     for splits in _K_SPLITS:
         if splits == 1 or splits <= min(target.max_cluster, steps // _MIN_STEPS):
             yield Tiling(1, narrow, min(max(-(-steps // splits), 2), _MAX_STAGES), splits)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from legato.backends.cuda.codegen.functors import Io, dtype_tag
 from legato.backends.cuda.codegen.kernel import KernelSpec
 from legato.backends.cuda.kernels.common.tiles import WARPGROUP_THREADS
-from legato.backends.cuda.kernels.conv import geometry, window_tiling
+from legato.backends.cuda.kernels.conv import geometry, implicit_gemm_tiling, window_tiling
 from legato.backends.cuda.kernels.conv.window_tiling import CHUNK, CONSUMERS, TEAMS, Tiling
 from legato.backends.cuda.target import REGISTERS_PER_SM, Target
 from legato.compiler.fusion.tasks import Job
@@ -20,6 +20,10 @@ _MMA_K = 16
 _PRODUCER_REGISTERS = 32
 # With fewer of a tile's rows in use, tiles that run on from one image to the next are faster.
 _MIN_PERCENT_USED = 55
+# The implicit GEMM must promise this share of the time, or the next for channels first, which it
+# stores by single elements. With fewer steps or channels the epilogue counts, which it cannot hide.
+_GEMM_SHARE, _GEMM_SHARE_ACROSS = 0.87, 0.78
+_MIN_GEMM_STEPS, _MIN_GEMM_CHANNELS = 16, 128
 
 
 def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
@@ -34,7 +38,8 @@ def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
     filled = conv.channels >= _MMA_K or conv.taps == 1
     if not (whole_steps and copyable and filled):
         return
-    if tiling := window_tiling.choose(conv.with_rank(2), target, io.stores_across()):
+    tiling = window_tiling.choose(conv.with_rank(2), target, io.stores_across())
+    if tiling and not _loses_to_implicit_gemm(tiling):
         spec = _spec(io, tiling)
         spec.conditions += [
             2 * tiling.tiles - target.sm_count,
@@ -42,6 +47,18 @@ def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
             *(n - 1 for n in (*(axis.size for axis in conv.axes), *_strides(io))),
         ]
         yield spec
+
+
+def _loses_to_implicit_gemm(tiling: Tiling) -> bool:
+    """That has wider tiles and split-K, and its tiles run on from one short image to the next."""
+    conv, target, gemm = tiling.conv, tiling.target, implicit_gemm_tiling
+    steps = gemm.steps_of(conv)
+    is_deep = steps >= _MIN_GEMM_STEPS and conv.out_channels >= _MIN_GEMM_CHANNELS
+    if tiling.is_plane or not (is_deep and gemm.is_timed(conv, target)):
+        return False
+    (rival,) = gemm.for_fprop(conv, False, target)
+    share = _GEMM_SHARE_ACROSS if tiling.across else _GEMM_SHARE
+    return gemm.nanoseconds(rival, conv, target) < share * tiling.nanoseconds(steps)
 
 
 def _strides(io: Io) -> Iterator[Size]:

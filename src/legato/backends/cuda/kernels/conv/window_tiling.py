@@ -194,6 +194,15 @@ class Tiling:
         step = self.slabs * (self.columns + 24) + (0 if self.resident_stages else 16)
         return max(each, 1.25) * step * (_SCATTER_COST if scattered else 1)
 
+    def nanoseconds(self, steps: int) -> float:
+        """For one axis, and `steps` for each tile. It is fitted with the implicit GEMM's time."""
+        waves = estimate(self.tiles) / self.target.sm_count
+        each, inputs = math.ceil(waves), self.window_rows / _shared_taps(self.axes[1])
+        loaded = inputs + (0 if self.resident_stages else self.columns)
+        multiplying = 2.12 * each * self.slabs * (self.columns + 24)
+        step = math.hypot(multiplying, 0.875 * waves * loaded + 1.58 * each * inputs)
+        return 1820 + steps * step + 4.2 * each * self.slabs * self.columns
+
 
 def choose(conv: Geometry, target: Target, across: bool) -> Tiling | None:
     tilings = (

@@ -34,8 +34,8 @@ _SLAB_BYTES = 256
 _MAX_WIDTH = 8
 # For a dynamic width of rows, slabs of this many vectors serve those of up to twice as many.
 _FEW_COLUMNS = 4
-# A block's rows lie together in stretches of at least this size.
-_GRANULE_BYTES = 128
+# A block's rows lie together in stretches of at least this size, or the next if SMs would be idle.
+_GRANULE_BYTES, _SECTOR_BYTES = 128, 32
 # The table of a block's rows in shared memory takes at most this, and a quarter for wide rows.
 _TABLE_BYTES = 32 << 10
 # Each block looks at all its keys, so there are more than one wave only for this much each, and
@@ -263,7 +263,8 @@ def _spec(io: Io, layout: _Layout, target: Target) -> KernelSpec:
         _vector_functor(io, "load_total", 5, layout.width)
 
     slab_bytes, slot_bytes = layout.columns * layout.width * x.dtype.itemsize, 4 if is_sorted else 2
-    granule = max(_GRANULE_BYTES // slab_bytes, 1)
+    is_scarce = dim.at_least(target.sm_count * _GRANULE_BYTES, x.nbytes)
+    granule = max((_SECTOR_BYTES if is_scarce else _GRANULE_BYTES) // slab_bytes, 1)
     table_bytes = _TABLE_BYTES // (4 if granule == 1 else 1)
     max_rows = table_bytes // (2 * slot_bytes)
     slabs, granules = dim.ceildiv(vectors, layout.columns), dim.ceildiv(places, granule)
