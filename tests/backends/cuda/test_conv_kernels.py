@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import legato as lg
 from legato import nn
 from legato.backends.cuda.kernels.conv import implicit_gemm_tiling, window
+from legato.compiler.passes import conv_as_gemm
 from tests.backends.cuda.test_convolution import case, check, drawn, with_gradients
 from tests.support import assert_close, kernel_names, normal
 
@@ -132,6 +133,7 @@ def test_every_tiling_that_the_model_of_times_can_choose(gpu, monkeypatch, tile,
         return [implicit_gemm_tiling.Tiling(*tile[:3], splits, tile[3])]
 
     monkeypatch.setattr(implicit_gemm_tiling, "_timed_tilings", one_tiling)
+    monkeypatch.setattr(conv_as_gemm, "lowering", lambda *_: None)
     monkeypatch.setattr(window, "specs", lambda *_: ())
     for function, shapes in (x.values for x in DEEP):
         function, inputs = in_layout(function, scaled(shapes, np.float16), last)
@@ -142,11 +144,39 @@ def test_every_tiling_that_the_model_of_times_can_choose(gpu, monkeypatch, tile,
 
 @pytest.mark.parametrize(("stride", "kernel"), [(5, "conv_fprop"), (1, "conv_window")])
 def test_short_images_with_large_filters_share_tiles(stride, kernel):
-    def layer(x, w):
+    def layer(x):
         return channels_last(lambda nn, *xs: nn.conv1d(*xs, stride=stride, padding=3))(nn, x, w)
 
-    specs = lg.Spec((10, 360, 768), lg.float16), lg.Spec((1536, 768, 10), lg.float16)
-    assert kernel_names(layer, *specs)[-1] == kernel
+    w = lg.zeros((1536, 768, 10), lg.float16)
+    assert kernel_names(layer, lg.Spec((10, 360, 768), lg.float16)) == [kernel]
+
+
+#: Their filters are large beside their positions.
+AS_GEMMS = [
+    case("conv1d", (2, 200, 51), (264, 200, 7), padding=9),
+    case("conv1d", (3, 136, 97), (200, 136, 10), stride=5, padding=3),
+    case("conv1d", (1, 368, 11), (368, 368, 2), stride=3),
+    case("conv1d", (2, 104, 40), (136, 104, 19), padding=9),
+    case("conv2d", (2, 168, 13, 6), (280, 168, 3, 2), stride=(2, 1), padding=(1, 0)),
+    case("conv3d", (1, 136, 3, 4, 5), (168, 136, 2, 2, 3), padding=1),
+    case("conv_transpose1d", (3, 192, 33), (192, 96, 16), stride=8, padding=4, output_padding=3),
+    case("conv_transpose2d", (1, 256, 7, 9), (256, 120, 3, 3), stride=2, padding=1),
+]
+DILATED = [case("conv1d", (2, 200, 51), (264, 200, 7), padding=9, dilation=3)]
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(("function", "shapes"), AS_GEMMS)
+def test_large_filters_that_vary_go_to_gemms(function, shapes, last):
+    function, inputs = in_layout(function, scaled(shapes, np.float16), last)
+    assert not [x for x in kernel_names(with_gradients(function), *inputs) if "conv" in x]
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "last", "dtype"), with_layouts(AS_GEMMS + AS_GEMMS[::-1] + DILATED)
+)
+def test_values_and_gradients_of_large_filters(any_gpu, function, shapes, last, dtype):
+    check(*in_layout(function, scaled(shapes, dtype), last))
 
 
 def test_a_wgrad_with_few_rows_needs_no_other_kernel():
@@ -155,7 +185,7 @@ def test_a_wgrad_with_few_rows_needs_no_other_kernel():
             cotangent
         )
 
-    specs = (lg.Spec(shape, lg.float16) for shape in ((1, 106, 512), (1, 100, 256), (256, 512, 7)))
+    specs = (lg.Spec(shape, lg.float16) for shape in ((1, 106, 256), (1, 100, 128), (128, 256, 7)))
     assert kernel_names(gradient, *specs) == ["conv_wgrad"]
 
 

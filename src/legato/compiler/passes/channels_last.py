@@ -10,6 +10,7 @@ from legato.compiler.backend import Backend, Template
 from legato.compiler.passes.conv_lowering import lowering
 from legato.compiler.passes.rewrite import build, rewrite
 from legato.compiler.passes.sink_transposes import sink_transposes
+from legato.compiler.passes.weight_prepack import fixed_values
 from legato.ir.builder import Builder
 from legato.ir.graph import Graph, Node, Value
 from legato.ops.nn.conv.conv_nhwc import conv_dgrad_p, conv_fprop_p, conv_wgrad_p
@@ -25,11 +26,14 @@ def choose_layouts(graph: Graph, backend: Backend) -> Graph:
 
 
 def _lower_convolutions(graph: Graph, backend: Backend) -> Graph:
+    fixed = fixed_values(graph)
+
     def rule(node: Node, original: Node, builder: Builder) -> Sequence[Value] | None:
         if node.op not in _CONVOLUTIONS:
             return None
         template = backend.select(node)
         assert isinstance(template, Template)
-        return build(builder, lowering(node, template), *node.inputs)
+        form = lowering(node, template, is_prepacked=original.inputs[1] in fixed)
+        return build(builder, form, *node.inputs)
 
     return rewrite(graph, rule, lambda subgraph: _lower_convolutions(subgraph, backend))

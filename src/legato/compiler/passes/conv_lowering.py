@@ -7,6 +7,7 @@ from typing import Any
 from legato.compiler.backend import VECTOR_BYTES, Template
 from legato.compiler.fusion.elements import role
 from legato.compiler.fusion.strided import as_runs, is_transposed, unreshaped
+from legato.compiler.passes import conv_as_gemm
 from legato.ir import dim, dtypes
 from legato.ir.dim import Shape, Size
 from legato.ir.graph import Node, Value
@@ -60,8 +61,11 @@ MAX_TAPS_LAST = 16
 POINTWISE: dict[str, Any] = {"stride": (1,), "padding": ((0, 0),), "dilation": (1,), "groups": 1}
 
 
-def lowering(node: Node, template: Template) -> Callable[..., Array]:
-    """What replaces a convolution that `template` serves, as a function of its inputs."""
+def lowering(node: Node, template: Template, *, is_prepacked: bool) -> Callable[..., Array]:
+    """What replaces a convolution that `template` serves, as a function of its inputs.
+
+    `is_prepacked` says whether the filters are fixed, and so are rearranged only once.
+    """
     params, is_wgrad = node.params, node.op is conv_wgrad_p
     if not template.copied:
         assert isinstance(node.op, Composite)
@@ -71,6 +75,9 @@ def lowering(node: Node, template: Template) -> Callable[..., Array]:
         if is_wgrad:
             return functools.partial(_pointwise_wgrad, across=across, **params)
         return functools.partial(_pointwise, across=across[0], tf32=params["tf32"])
+    is_copied = is_wgrad or (not is_prepacked and _is_large_copy(node.inputs[1]))
+    if is_copied and (explicit := conv_as_gemm.lowering(node, _lies_across(node.inputs[0]))):
+        return explicit
     if is_wgrad:
         return functools.partial(_wgrad, **params)
     form = functools.partial(_dgrad if node.op is conv_dgrad_p else _fprop, **params)

@@ -43,7 +43,8 @@ _SCALAR_COST = (3.0, 1.5)
 _MIN_RUN = 128
 # The shared memory of a cluster's reductions grows with their number.
 _MAX_CLUSTERED_REDUCTIONS = 8
-# A cluster's barriers cost as much as this many accesses by each thread of one block.
+# A cluster's barriers cost as much as this many accesses by each thread of one block, or as
+# fewer where SMs are idle that its other blocks can have.
 _CLUSTER_ACCESSES = 4
 # For a dynamic length, the longest row of each variant but the last.
 _ROW_BOUNDS = (64, 1024, 8192)
@@ -275,7 +276,9 @@ def _along(work: _Work, target: Target) -> tuple[int, int, int]:
     group = min(work.widest, max(filling, _BLOCK))
     # Neighbouring threads should fill whole sectors.
     group = max(group, min(floor_power_of_two(work.length // 2), 4 if work.is_wide else 8))
-    is_short = work.length <= MAX_THREADS * _CLUSTER_ACCESSES and work.keeping <= MAX_THREADS
+    waves = -(-work.rows * work.max_cluster // int(_MAX_SM_SHARE * target.sm_count))
+    is_short = work.length <= MAX_THREADS * min(waves, _CLUSTER_ACCESSES)
+    is_short = is_short and work.keeping <= MAX_THREADS
     blocks = 1 if is_short and work.rows < 2 * target.sm_count else work.max_cluster
     group = min(max(group, work.keeping), MAX_THREADS * blocks)
     members = min(group, max(_LARGE_BLOCK, group // blocks))

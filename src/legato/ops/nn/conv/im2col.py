@@ -47,6 +47,16 @@ def patches(
     return views.permute_dims(x, (0, 1, *range(3, x.ndim, 2), *range(2, x.ndim, 2)))
 
 
+def add_patches(x: Array, space: Shape, stride: Ints, padding: Padding, dilation: Ints) -> Array:
+    """The transpose of `patches`: [N, C, *kernel, *positions] as [N, C, *space]."""
+    axes = zip(space, stride, padding, dilation, strict=True)
+    for done, (size, step, (before, after), gap) in enumerate(axes):
+        frames = views.moveaxis(x, (2 + len(space) - done, 2), (-2, -1))
+        x = sliding_window.overlap_add(frames, step, before + size + after, gap)
+        x = views.narrow(x, x.ndim - 1, before, size)
+    return x
+
+
 def _as_window(
     name: str, kernel_size: PerAxis, stride: PerAxis, padding: PerAxis, dilation: PerAxis
 ) -> dict[str, Any]:
@@ -129,12 +139,5 @@ def col2im_p(
     positions = _positions("col2im", shape[2:], kernel, stride, padding, dilation)
     wanted = batch * dim.product(positions), channels * dim.product(kernel)
     require_shape("col2im", "the columns", cols.shape, wanted)
-    x = views.permute_dims(
-        widen(cols).reshape(batch, *positions, channels, *kernel), (0, 3, 1, 4, 2, 5)
-    )
-    axes = zip(shape[2:], stride, padding, dilation, strict=True)
-    for size, step, (before, after), gap in axes:
-        frames = views.moveaxis(x, (2, 3), (-2, -1))
-        x = sliding_window.overlap_add(frames, step, before + size + after, gap)
-        x = views.narrow(x, x.ndim - 1, before, size)
-    return astype(x, cols.dtype)
+    x = views.moveaxis(widen(cols).reshape(batch, *positions, channels, *kernel), (1, 2), (-2, -1))
+    return astype(add_patches(x, shape[2:], stride, padding, dilation), cols.dtype)
