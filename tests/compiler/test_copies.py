@@ -43,3 +43,14 @@ def test_every_carry_is_read_before_it_is_replaced(compiled_device, name, length
     for n in range(TRIPS):
         a, b = STEPS[name](np, n, a, b)
     np.testing.assert_array_equal([np.asarray(x) for x in found], [a, b])
+
+
+@pytest.mark.parametrize(("rounds", "launches"), [(1, 1), (20, 2)])
+def test_a_long_computation_is_not_confined_to_one_block_for_a_copy(rounds, launches):
+    def f(x, y):
+        for _ in range(rounds):
+            x = lg.sin(x) + lg.exp(-x)
+        return x, y
+
+    program = lg.jit(f).compile(lg.Spec([2048]), lg.Spec([]), target="sm_90")
+    assert len(program.explain().kernels) == launches

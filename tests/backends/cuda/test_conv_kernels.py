@@ -179,6 +179,17 @@ def test_values_and_gradients_of_large_filters(any_gpu, function, shapes, last, 
     check(*in_layout(function, scaled(shapes, dtype), last))
 
 
+@pytest.mark.parametrize(
+    ("function", "x", "w"),
+    [
+        (lambda x, w: nn.conv_transpose1d(x, w, stride=4), (1, 1024, 8), (1024, 8, 64)),
+        (lambda x, w: nn.conv1d(x, lg.flip(w, axis=-1)), (1, 1024, 24), (64, 1024, 9)),
+    ],
+)
+def test_filters_that_must_be_rearranged_anyway_are_not_gathered_by_a_gemv(function, x, w):
+    assert "gemv" not in kernel_names(function, lg.Spec(x, lg.float16), lg.Spec(w, lg.float16))
+
+
 def test_a_wgrad_with_few_rows_needs_no_other_kernel():
     def gradient(x, cotangent, w):
         return lg.vjp(lambda w: channels_last(lambda nn, *xs: nn.conv1d(*xs))(nn, x, w), w)[1](

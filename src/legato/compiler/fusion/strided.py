@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from legato._util.lru import Lru
 from legato.compiler.backend import VECTOR_BYTES
-from legato.compiler.fusion.elements import is_literal, operand_reads
+from legato.compiler.fusion.elements import is_literal, operand_reads, role
 from legato.compiler.fusion.tasks import Matrix
 from legato.ir import dim
 from legato.ir.dim import Size
@@ -93,6 +93,18 @@ def is_transposed(value: Value, through: tuple[Op, ...] = ()) -> bool:
     """
     *_, down, across = _strided_sources(value, through)[-1].steps
     return dim.same(down, 1) and not dim.same(across, 1)
+
+
+def lies_in_order(value: Value, axes: Sequence[int]) -> bool:
+    """Whether it is only a dense array with these of its axes from outermost to innermost."""
+    source, _, _, steps = _strided_sources(value)[-1]
+    if source.node and role(source.node) == "view":
+        return False
+    sizes = [value.type.shape[axis] for axis in axes]
+    return all(
+        dim.same(sizes[n], 1) or dim.same(steps[axis], dim.product(sizes[n + 1 :]))
+        for n, axis in enumerate(axes)
+    )
 
 
 def as_matrix(value: Value, min_overlapping_bytes: int = 0) -> tuple[Value, Matrix]:

@@ -9,7 +9,6 @@ from legato.compiler.fusion.merge_small_kernels import side_by_side
 from legato.compiler.fusion.tasks import Job, input_slot, output_slot
 from legato.compiler.plan import Buffer, LaunchStep
 from legato.ir import dim
-from legato.ir.dim import Size
 from legato.ir.graph import TensorType
 from legato.loops import expr as ex
 from legato.loops.index import iterate, points
@@ -18,6 +17,8 @@ from legato.loops.nest import Nest, Store
 # Copies of up to this many elements cost only their launch, so this many of them share one.
 _SMALL_COPY = 4096
 _COPIES_AT_ONCE = 16
+# A map that loads first has one SM, on which more operations than this take longer than a launch.
+_MAX_OPERATIONS = 100_000
 
 
 class Move(NamedTuple):
@@ -50,17 +51,14 @@ def with_copies(step: LaunchStep, moves: Sequence[Move], max_points: int) -> Bou
 
     A loop's body nearly always ends so, as its bookkeeping reads the carries that it replaces.
     """
-
-    def is_small(count: Size) -> bool:
-        least, most = dim.bounds(count)
-        return least > 0 and most <= max_points
-
     job = step.job
     if not (job and isinstance(nest := job.work, Nest)) or nest.columns:
         return None
-    if not all(map(is_small, [points(nest.rows), *(move.type.size for move in moves)])):
+    bounds = [dim.bounds(n) for n in (points(nest.rows), *(move.type.size for move in moves))]
+    least, most = min(low for low, _ in bounds), max(high for _, high in bounds)
+    if least < 1 or most > max_points or len(moves) > _COPIES_AT_ONCE:
         return None
-    if len(moves) > _COPIES_AT_ONCE:
+    if most * len(nest.expressions()) > _MAX_OPERATIONS:
         return None
     if any(move.source in step.updates or move.target in step.writes for move in moves):
         return None

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from legato.compiler.fusion.strided import lies_in_order
 from legato.ir import dim, dtypes
 from legato.ir.dim import Shape
 from legato.ir.graph import Node
@@ -50,6 +51,10 @@ def lowering(node: Node, lies_across: bool) -> Callable[..., Array] | None:
     window = {name: params[name] for name in ("stride", "padding", "dilation")}
     if is_wgrad:
         return functools.partial(_wgrad, kernel=params["kernel"], **window)
+    if not lies_in_order(
+        node.inputs[1], [*((-1, 0) if is_dgrad else (0, -1)), *range(1, x.ndim - 1)]
+    ):
+        return None
     if not is_dgrad:
         return functools.partial(_fprop, **window)
     # col2im would go through the gaps of a dilated kernel, and cannot extend its result.

@@ -75,7 +75,7 @@ def lowering(node: Node, template: Template, *, is_prepacked: bool) -> Callable[
         if is_wgrad:
             return functools.partial(_pointwise_wgrad, across=across, **params)
         return functools.partial(_pointwise, across=across[0], tf32=params["tf32"])
-    is_copied = is_wgrad or (not is_prepacked and _is_large_copy(node.inputs[1]))
+    is_copied = is_wgrad or not is_prepacked
     if is_copied and (explicit := conv_as_gemm.lowering(node, _lies_across(node.inputs[0]))):
         return explicit
     if is_wgrad:
