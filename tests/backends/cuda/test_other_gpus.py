@@ -98,8 +98,8 @@ CLUSTERED = [
     normal(1, 60_000),
     normal(1, 2, 1, 64, dtype=np.float16),
     normal(1, 2, 6000, 64, dtype=np.float16),
-    normal(1, 512, 7, 7, dtype=np.float16),
-    normal(64, 512, 3, 3, dtype=np.float16),
+    normal(1, 384, 7, 7, dtype=np.float16),
+    normal(64, 384, 3, 3, dtype=np.float16),
 ]
 
 
