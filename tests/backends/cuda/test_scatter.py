@@ -167,3 +167,10 @@ def _rows(x):
 def test_only_indices_that_may_repeat_are_combined(function, unique):
     names = kernel_names(function, lg.Spec([64, 100]), lg.Spec([64, 9], lg.int64))
     assert any(name.startswith(("scatter", "radix")) for name in names) != unique
+
+
+@pytest.mark.parametrize(("width", "kernels"), [(8, 2), (576, 1)])
+def test_pieces_have_results_of_their_own_only_if_those_are_small(width, kernels):
+    x, updates = (lg.Spec((rows, width), lg.float16) for rows in (3213, 12852))
+    names = kernel_names(lambda x, at, y: x.at[at].add(y), x, lg.Spec([12852], lg.int64), updates)
+    assert len(names) == kernels

@@ -240,7 +240,9 @@ class RowWriter:
         writer, count = self.writer, len(self.nest.passes())
         writer.line(f"__shared__ u64 barrier_words[{count}];")
         writer.line("const Mbarrier barriers = {(u32)__cvta_generic_to_shared(barrier_words)};")
-        writer.line(f"if (threadIdx.x < {count}) barriers[threadIdx.x].init(1);")
+        # The assembler counts mbarriers by these instructions, and synccheck relies on that count.
+        for n in range(count):
+            writer.line(f"if (threadIdx.x == 0) barriers[{n}].init(1);")
         writer.line("lg_mbarrier_init_fence();")
         writer.line("lg_cluster_arrive();")
 

@@ -47,6 +47,8 @@ _MAX_WAVES = 8
 _PIECE = 4096
 _CROWDED = 8
 _CACHED_BYTES = 32 << 20
+# But storing and reading more of those results than this takes longer than a block's own sort.
+_PARTIAL_BYTES = 12 << 20
 # Shorter pieces end sooner, if they too are crowded or the updates take at most `_FEW_BYTES`.
 _MIN_PIECE = 1024
 _FEW_BYTES = 2 << 20
@@ -83,7 +85,10 @@ def combine(kind: str, x: Array, updates: Array, keys: Array, target: Target) ->
     """
     (outer, count, inner), places, operands = updates.shape, x.shape[1], [x, updates, keys]
     piece = _PIECE
-    cheap = dim.at_least(piece // _CROWDED, places) or dim.at_least(_CACHED_BYTES, updates.size * 4)
+    partial_bytes = 4 * outer * dim.ceildiv(count, piece) * places * inner
+    sorts = dim.at_least(_capacity(target), count) and dim.at_least(partial_bytes, _PARTIAL_BYTES)
+    is_cached = dim.at_least(_CACHED_BYTES, updates.size * 4) and not sorts
+    cheap = dim.at_least(piece // _CROWDED, places) or is_cached
     if (
         cheap
         and dim.at_least(piece, places)
