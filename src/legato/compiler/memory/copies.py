@@ -52,7 +52,7 @@ def with_copies(step: LaunchStep, moves: Sequence[Move], max_points: int) -> Bou
     A loop's body nearly always ends so, as its bookkeeping reads the carries that it replaces.
     """
     job = step.job
-    if not (job and isinstance(nest := job.work, Nest)) or nest.columns:
+    if not isinstance(nest := job.work, Nest) or nest.columns:
         return None
     bounds = [dim.bounds(n) for n in (points(nest.rows), *(move.type.size for move in moves))]
     least, most = min(low for low, _ in bounds), max(high for _, high in bounds)

@@ -44,16 +44,14 @@ def lowering(node: Node, lies_across: bool) -> Callable[..., Array] | None:
     # The side that has a row for each patch, and the filters.
     dense, filters = (other, y) if is_wgrad else (x if is_dgrad else y, other)
     growth = int(dim.product(dense.shape[:-1])) / int(dense.shape[-1])
-    if int(filters.size) < _MIN_FILTERS or growth > (
-        _MAX_DGRAD_GROWTH if is_dgrad else _MAX_GROWTH
-    ):
+    max_growth = _MAX_DGRAD_GROWTH if is_dgrad else _MAX_GROWTH
+    if int(filters.size) < _MIN_FILTERS or growth > max_growth:
         return None
     window = {name: params[name] for name in ("stride", "padding", "dilation")}
     if is_wgrad:
         return functools.partial(_wgrad, kernel=params["kernel"], **window)
-    if not lies_in_order(
-        node.inputs[1], [*((-1, 0) if is_dgrad else (0, -1)), *range(1, x.ndim - 1)]
-    ):
+    channel_axes = (-1, 0) if is_dgrad else (0, -1)
+    if not lies_in_order(node.inputs[1], [*channel_axes, *range(1, x.ndim - 1)]):
         return None
     if not is_dgrad:
         return functools.partial(_fprop, **window)

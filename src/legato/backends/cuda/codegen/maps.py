@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from legato.backends.cuda.codegen.kernel import KernelSpec
 from legato.backends.cuda.codegen.vectorize import VectorLoop, peeled, preferred_width
-from legato.backends.cuda.target import MAX_STATIC_SMEM
+from legato.backends.cuda.target import MAX_STATIC_SMEM, MAX_THREADS
 from legato.ir import dim
 from legato.ir.dim import Size
 from legato.loops.expr import TRUE, Expr, Substitution
@@ -14,7 +14,7 @@ from legato.loops.index import Variable, digits, points, stride
 from legato.loops.nest import MIN_CONTIGUOUS, Nest, Store, is_dense_along
 from legato.loops.printer import Writer, c_type, memory_type
 
-_THREADS, _MAX_THREADS = 256, 1024
+_THREADS = 256
 # Elements for each thread where it cannot use wide accesses, to keep enough loads in flight. Of
 # those under four bytes it takes twice as many.
 _SCALAR_ITEMS = 4
@@ -101,7 +101,7 @@ def _scalar(nest: Nest) -> KernelSpec:
 def one_block_spec(nest: Nest) -> KernelSpec:
     """A barrier lies between its loads and its stores, so it may overwrite whatever it reads."""
     writer, most = Writer(), int(dim.bounds(points(nest.rows))[1])
-    items = -(-most // _MAX_THREADS)
+    items = -(-most // MAX_THREADS)
     threads = -(-most // (32 * items)) * 32
     writer.line("const idx first = threadIdx.x;")
     writer.line("lg_grid_dep_wait();")
