@@ -296,8 +296,9 @@ def test_dropout_stores_no_scores_at_any_head_size(dtype, head_dim):
 
 
 @pytest.mark.gpu
-def test_causal_heads_too_large_for_a_kernel_are_pytorchs(gpu):
-    given = arrays(*[(1, heads, 1450, 132) for heads in (8, 2, 2)], dtype=np.float32)
+@pytest.mark.parametrize("tokens", [811, 1450, 1621], ids=["2 chunks", "3 chunks", "4 chunks"])
+def test_causal_heads_too_large_for_a_kernel_are_pytorchs(gpu, tokens):
+    given = arrays(*[(1, heads, tokens, 132) for heads in (8, 2, 2)], dtype=np.float32)
     found = lg.jit(lambda *x: lg.nn.attention(*x, causal=True))(*given)
     assert_close(found, causal_sdpa(*map(torch.from_numpy, given)))
 

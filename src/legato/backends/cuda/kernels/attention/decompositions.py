@@ -1,6 +1,7 @@
 """Attentions that are quicker as others, of more convenient shapes."""
 
 import itertools
+import math
 
 from legato.backends.cuda.kernels.attention import operands
 from legato.backends.cuda.kernels.attention.operands import Call
@@ -18,10 +19,10 @@ from legato.ops.shape.views import concat
 
 # From so many scores, and so many queries and keys in a head, it pays to copy the operands.
 _MIN_PADDED_SCORES, _MIN_PADDED_LENGTH = 24 << 20, 384
-# More chunks skip more of the masked scores, but each has its own launches.
-_CHUNKS = 4
-# From so many scores, a chunk's GEMMs still fill the device.
-_MIN_CHUNKED_SCORES = 16 << 20
+# More chunks skip more of the masked scores, but each has its own launches. So n chunks pay from
+# n squared times these scores: in fp16 or bf16, and in the wider dtypes, whose GEMMs are slower.
+_HALF_CHUNK_SCORES, _CHUNK_SCORES = 4 << 20, 5 << 18
+_MAX_CHUNKS = 4
 
 
 def whole_vectors(node: Node) -> Decomposition | None:
@@ -53,11 +54,13 @@ def causal_chunks(node: Node) -> Decomposition | None:
     tokens = call.x.q.shape[2]
     if node.op is not attention_p or not node.params["causal"] or len(node.inputs) > 3:
         return None
-    if not isinstance(tokens, int) or tokens < _CHUNKS or not dim.same(tokens, call.x.keys):
+    if not isinstance(tokens, int) or tokens < _MAX_CHUNKS or not dim.same(tokens, call.x.keys):
         return None
-    if estimate(dim.product(call.x.q.shape[:3]) * tokens) < _MIN_CHUNKED_SCORES:
+    scores = int(estimate(dim.product(call.x.q.shape[:3]) * tokens))
+    least = _HALF_CHUNK_SCORES if dtypes.is_half(call.x.q.dtype) else _CHUNK_SCORES
+    if (count := min(math.isqrt(scores // least), _MAX_CHUNKS)) < 2:
         return None
-    bounds = [tokens * n // _CHUNKS for n in range(_CHUNKS + 1)]
+    bounds = [tokens * n // count for n in range(count + 1)]
 
     def chunks(q: Array, k: Array, v: Array) -> Array:
         results = (

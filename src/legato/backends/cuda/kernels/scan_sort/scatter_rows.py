@@ -47,11 +47,11 @@ _MAX_WAVES = 8
 _PIECE = 4096
 _CROWDED = 8
 _CACHED_BYTES = 32 << 20
-# But storing and reading more of those results than this takes longer than a block's own sort.
-_PARTIAL_BYTES = 12 << 20
-# Shorter pieces end sooner, if they too are crowded or the updates take at most `_FEW_BYTES`.
+# But up to so many updates, a block's own sort is quicker than so many bytes of those results.
+_PARTIAL_BYTES = ((8192, 2 << 20), (16384, 12 << 20))
+# Shorter pieces end sooner, while their results take few bytes, or a small share of the updates'.
 _MIN_PIECE = 1024
-_FEW_BYTES = 2 << 20
+_FEW_BYTES, _SMALL_SHARE = 3 << 20, 6
 # Loads of updates that a thread has in flight.
 _AHEAD = 4
 # Spare threads share a vector's updates while each has this many on average, up to the next.
@@ -79,24 +79,39 @@ def _capacity(target: Target) -> int:
     return max(threads * items for threads, items in _sorters(target))
 
 
+def _piece(updates: TensorType, places: Size, target: Target) -> int | None:
+    """How many updates to take at a time, if not all."""
+    outer, count, inner = updates.shape
+
+    def partial_bytes(piece: int) -> Size:
+        total: Size = 4 * outer * dim.ceildiv(count, piece) * places * inner
+        return total
+
+    if not (dim.at_least(count, _PIECE + 1) and dim.at_least(_PIECE, places)):
+        return None
+    if not dim.at_least(_PIECE // _CROWDED, places):
+        sorts = any(
+            dim.at_least(min(most, _capacity(target)), count)
+            and dim.at_least(partial_bytes(_PIECE), least)
+            for most, least in _PARTIAL_BYTES
+        )
+        if sorts or not dim.at_least(_CACHED_BYTES, updates.size * 4):
+            return None
+    piece = _PIECE
+    while piece > _MIN_PIECE and (
+        dim.at_least(_FEW_BYTES, partial_bytes(piece // 2))
+        or dim.at_least(piece // 2 * updates.dtype.itemsize, 4 * _SMALL_SHARE * places)
+    ):
+        piece //= 2
+    return piece
+
+
 def combine(kind: str, x: Array, updates: Array, keys: Array, target: Target) -> Array:
     """`x` [outer, places, inner] with `updates` [outer, count, inner] combined into the places that
     `keys` [outer, count] name. A key out of range names none.
     """
     (outer, count, inner), places, operands = updates.shape, x.shape[1], [x, updates, keys]
-    piece = _PIECE
-    partial_bytes = 4 * outer * dim.ceildiv(count, piece) * places * inner
-    sorts = dim.at_least(_capacity(target), count) and dim.at_least(partial_bytes, _PARTIAL_BYTES)
-    is_cached = dim.at_least(_CACHED_BYTES, updates.size * 4) and not sorts
-    cheap = dim.at_least(piece // _CROWDED, places) or is_cached
-    if (
-        cheap
-        and dim.at_least(piece, places)
-        and dim.at_least(count, _SORTERS[0][0] * _SORTERS[0][1] + 1)
-    ):
-        least = places * (1 if dim.at_least(_FEW_BYTES, updates._type.nbytes) else _CROWDED)
-        while piece > _MIN_PIECE and dim.at_least(piece // 2, least):
-            piece //= 2
+    if piece := _piece(updates._type, places, target):
         return _in_pieces(kind, x, updates, keys, piece, target)
     if not dim.at_least(_capacity(target), count):
         long = sort.rows_longer_than(_capacity(target), outer, count)
