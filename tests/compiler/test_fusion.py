@@ -260,3 +260,14 @@ def test_a_norm_and_the_rotation_of_all_or_part_of_its_row_are_one_kernel(compil
     arguments = normal(4, 8, 3, 256), normal(256), np.arange(3, dtype=np.int32)
     assert kernel_names(f, *arguments) == ["row_reduce"]
     assert_close(lg.jit(f)(*arguments), lg.jit(f, device="reference")(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("frames", "dtype"), [(750, np.float16), (1500, lg.bfloat16), (750, np.float32)], ids=str
+)
+def test_a_large_map_whose_rows_allow_only_short_vectors(compiled_device, frames, dtype):
+    def f(x, scale):
+        return x * scale, x > scale
+
+    x, scale = normal(3, 511, frames, dtype=dtype), normal(3, 1, frames, dtype=dtype, seed=1)
+    assert_close(lg.jit(f, donate_argnames="x")(lg.asarray(x), scale), f(x, scale), 0)

@@ -12,7 +12,7 @@ from legato.ir.dim import Size
 from legato.loops.expr import TRUE, Expr, Substitution
 from legato.loops.index import Variable, digits, points, stride
 from legato.loops.nest import MIN_CONTIGUOUS, Nest, Store, is_dense_along
-from legato.loops.printer import Writer, c_type, memory_type
+from legato.loops.printer import Writer, c_type, from_memory, memory_type
 
 _THREADS = 256
 # Elements for each thread where it cannot use wide accesses, to keep enough loads in flight. Of
@@ -20,6 +20,10 @@ _THREADS = 256
 _SCALAR_ITEMS = 4
 # Below this many elements a kernel is bound by latency, and more threads beat busier ones.
 _SMALL = 65536
+# Where rows allow only short vectors, a thread takes this many bytes of them, if so many threads
+# are left.
+_THREAD_BYTES = 16
+_MIN_THREADS = 1 << 16
 
 _TILE = 64
 # An axis shorter than this wastes most of a tile, and is served well enough by the cache.
@@ -58,12 +62,46 @@ def _wide(nest: Nest, vector: VectorLoop) -> KernelSpec:
     nest = vector.split(nest)
     writer = Writer()
     total = points(nest.rows)
+    loads = [x for x in nest.loads() if vector.packed(x.position, x.args[0])]
+    dtypes = [x.dtype for x in loads] + [store.slot.dtype for store in nest.stores]
+    items = _THREAD_BYTES // (vector.width * max(dtype.itemsize for dtype in dtypes))
+    if items > 1 and dim.at_least(total, items * _MIN_THREADS):
+        return _several_vectors(nest, vector, loads, items)
     writer.line(f"const idx item = (idx)blockIdx.x * {_THREADS} + threadIdx.x;")
     writer.line("lg_grid_dep_wait();")
     writer.line(f"if (item >= {writer.index(total)}) return;")
     writer.locate("item", nest.rows)
     vector.store_all(writer, nest.stores)
     return KernelSpec("map", writer, dim.ceildiv(total, _THREADS), _THREADS, vector.conditions)
+
+
+def _several_vectors(nest: Nest, vector: VectorLoop, loads: list[Expr], items: int) -> KernelSpec:
+    """A thread takes `items` short vectors, and makes the wide `loads` of all before it stores."""
+    writer, total = Writer(), points(nest.rows)
+
+    @contextmanager
+    def each_item() -> Iterator[None]:
+        writer.line("#pragma unroll")
+        with writer.block(f"for (int k = 0; k < {items}; ++k)"):
+            writer.line(f"const idx item = first + k * {_THREADS};")
+            with writer.block(f"if (item < {writer.index(total)})"):
+                writer.locate("item", nest.rows)
+                yield
+
+    names = {x: writer.fresh("loaded") for x in loads}
+    writer.line(f"const idx first = (idx)blockIdx.x * {_THREADS * items} + threadIdx.x;")
+    for x, name in names.items():
+        writer.line(f"Words<{memory_type(x.dtype)}, {vector.width}> {name}[{items}] = {{}};")
+    writer.line("lg_grid_dep_wait();")
+    with each_item():
+        for x, name in names.items():
+            writer.line(f"{name}[k] = {vector.load_pack(writer, x)};")
+    with each_item():
+        for x, name in names.items():
+            writer.known[x] = from_memory(f"{name}[k].at(elem)", x.dtype)
+        vector.store_all(writer, nest.stores)
+    blocks = dim.ceildiv(total, _THREADS * items)
+    return KernelSpec("map", writer, blocks, _THREADS, vector.conditions)
 
 
 def _peeled(nest: Nest, vector: VectorLoop) -> KernelSpec:

@@ -95,6 +95,20 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   T at[N];
 };
 
+// A vector in whole registers. The compiler would give each element of a Pack its own.
+template <class T, int N>
+struct Words {
+  u32 word[(sizeof(T) * N + 3) / 4];
+
+  LG_FN void operator=(const Pack<T, N>& pack) { memcpy(word, &pack, sizeof pack); }
+  LG_FN T at(int n) const {
+    if constexpr (sizeof(T) < 4) return (T)(word[n * sizeof(T) / 4] >> n * sizeof(T) % 4 * 8);
+    T value;
+    memcpy(&value, word + n * sizeof(T) / 4, sizeof value);
+    return value;
+  }
+};
+
 template <int BYTES> struct Word { typedef uint4 type; };
 template <> struct Word<8> { typedef uint2 type; };
 template <> struct Word<4> { typedef u32 type; };

@@ -26,20 +26,6 @@ LG_FN f32 lg_min_or_nan(f32 a, f32 b) { return a < b || a != a ? a : b; }
 
 LG_FN void lg_prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
-// A vector in whole registers. The compiler would give each element of a Pack its own.
-template <class T, int N>
-struct Words {
-  u32 word[(sizeof(T) * N + 3) / 4];
-
-  LG_FN void operator=(const Pack<T, N>& pack) { memcpy(word, &pack, sizeof pack); }
-  LG_FN T at(int n) const {
-    if constexpr (sizeof(T) < 4) return (T)(word[n * sizeof(T) / 4] >> n * sizeof(T) % 4 * 8);
-    T value;
-    memcpy(&value, word + n * sizeof(T) / 4, sizeof value);
-    return value;
-  }
-};
-
 // Hides where `vectors` came from, so that no registers go to keeping what was computed from them.
 template <class T, int N, int STEPS>
 LG_FN void lg_forget(Words<T, N> (&vectors)[STEPS]) {
