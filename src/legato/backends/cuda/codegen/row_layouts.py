@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from legato.backends.cuda.codegen import small_columns
 from legato.backends.cuda.codegen.kernel import floor_power_of_two, next_power_of_two
 from legato.backends.cuda.codegen.vectorize import VectorLoop, peeled, preferred_width
 from legato.backends.cuda.target import MAX_THREADS, Target
@@ -225,6 +226,9 @@ def _layout(
         members, groups = _summing(nest, rows, length, width)
         return RowLayout(vector, members, members * groups, longest=longest)
     sizes = [x.dtype.itemsize for x in nest.loads() if _is_streamed(x, nest)]
+    if across and (block := _small_columns(nest, width, target)):
+        vector, members = VectorLoop(vector.original, block.width), block.threads // block.lanes
+        return RowLayout(vector, members, block.threads, True, longest=longest, is_brief=True)
     access_bytes = min(sizes, default=4) * width
     most = max(min(BYTES_IN_FLIGHT // max(max(sizes, default=4) * width, 4), MAX_ACCESSES), 1)
     accesses = min(most, floor_power_of_two(rows * length // (target.sm_count * _BUSY_THREADS)))
@@ -238,6 +242,11 @@ def _layout(
     members, threads, blocks = (_across if across else _along)(work, target)
     is_brief = rows * members * blocks <= target.sm_count * 2 * _BUSY_THREADS
     return RowLayout(vector, members, threads, across, blocks, longest, is_brief)
+
+
+def _small_columns(nest: Nest, width: int, target: Target) -> small_columns.Block | None:
+    itemsize = max((x.dtype.itemsize for x in nest.loads() if _is_streamed(x, nest)), default=4)
+    return small_columns.choose(nest, width, itemsize, len(reused_loads(nest)), target)
 
 
 def _summing(nest: Nest, rows: int, length: int, width: int) -> tuple[int, int]:
@@ -310,6 +319,8 @@ def piece_length(splitting: Splitting, target: Target) -> Size | None:
     if is_open and (splitting.online or splitting.rounds > 1 or splitting.stores_elements):
         return None
     layout = next(x for x, conditions in layouts(nest, across, target) if not conditions)
+    if across and _small_columns(nest, layout.vector.width, target):
+        return None
     count, longest = _typical_sizes(nest, layout.longest)
     sizes = [x.dtype.itemsize for x in nest.loads() if _is_streamed(x, nest)] or [4]
     least = _BLOCK * BYTES_IN_FLIGHT // max(sizes)
