@@ -320,3 +320,12 @@ def test_the_gradient_of_stored_scores_with_dropout_compiles_for_long_keys():
     assert "row_reduce" in kernel_names(
         gradients, lg.Spec([1, 3, "queries", 136]), lg.Spec([1, 1, 40000, 136])
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("queries", "keys"), [(120, 120), (205, 205), (40, 750)])
+def test_a_few_float32_heads_that_are_split_finely_are_pytorchs(gpu, queries, keys):
+    of_q, of_k = (1, 4, queries, 64), (1, 2, keys, 64)
+    given = arrays(of_q, of_k, of_k, of_q, dtype=np.float32)
+    found = lg.jit(lambda *x: with_gradients(*x, causal=True))(*given)
+    assert_close(found, like(pytorchs(causal_sdpa, *given), np.float32))

@@ -187,3 +187,9 @@ def test_a_tiling_fits_any_problem(target):
         target.check_launch(
             "gemm", tiling.threads, tiling.shared_bytes(problem, target), tiling.cluster
         )
+
+
+@pytest.mark.parametrize(("rows", "kernel"), [(1, "gemv"), (8, "gemm")])
+def test_several_rows_of_an_odd_k_are_padded_for_tensor_cores(rows, kernel):
+    x, w = (lg.Spec((n, 513), lg.float16) for n in (rows, 3584))
+    assert kernel_names(lg.nn.linear, x, w)[-1] == kernel

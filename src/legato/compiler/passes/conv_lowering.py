@@ -34,6 +34,10 @@ _PARTIAL_SUMS = 1 << 22
 # pieces may be empty, so there are fewer.
 _MIN_ROWS = 512
 _MAX_DYNAMIC = 64
+# But until its pieces have so many tiles in all, they go down to so many rows: in fp16 or bf16, and
+# in float32.
+_SHORT_PIECES = ((256, 256), (512, 64))
+_TILE = 64
 # A block of a direct wgrad takes about so many channels and inputs, and so many blocks fill a GPU.
 _DIRECT_CHANNELS = 32
 _DIRECT_INPUTS = 8192
@@ -227,8 +231,14 @@ def _wgrad(
         flat = cotangent.reshape(*cols.shape[:2], outputs)
         found = _wgrad(cols, flat, kernel=(1,), pieces=pieces, tf32=tf32, **POINTWISE)
         return found.reshape(pieces, outputs, *kernel, channels)
-    most = _PARTIAL_SUMS // int(outputs * channels * dim.product(kernel))
-    split = _split_k(cotangent, _MIN_ROWS, most, _MAX_DYNAMIC)
+    columns = channels * dim.product(kernel)
+    most = _PARTIAL_SUMS // int(outputs * columns)
+    tiles = groups * -(-int(outputs // groups) // _TILE) * -(-int(columns) // _TILE)
+    enough, fewest = _SHORT_PIECES[not dtypes.is_half(x.dtype)]
+    split = max(
+        _split_k(cotangent, _MIN_ROWS, most, _MAX_DYNAMIC),
+        _split_k(cotangent, fewest, enough // tiles, 1),
+    )
     operands = _in_vectors(x, groups), _in_vectors(cotangent, groups)
     result = _in_pieces(*operands, split, pieces, kernel=kernel, groups=groups, tf32=tf32, **window)
     result = result.reshape(pieces, groups, result.shape[1] // groups, *result.shape[2:])

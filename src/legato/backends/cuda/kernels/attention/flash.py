@@ -25,8 +25,9 @@ MAX_HEAD = 256
 MAX_BLOCKS_PER_SM = 3
 # From this many rows, in a head and for each SM, blocks of two warpgroups still fill the device.
 _MANY_IN_HEAD, _MANY_PER_SM = 512, 248
-# A block of a split takes at least this many keys. Fewer would not pay for merging.
-_MIN_SPLIT_KEYS = 256
+# A block of a split takes at least this many keys: in fp16 or bf16, and in float32, whose steps are
+# slower. Fewer would not pay for merging.
+_MIN_SPLIT_KEYS = (256, 64)
 #: Launches with these numbers of blocks for each SM are spread evenly. With fewer, it is worth more
 #: to leave room for the next launch to start.
 SPREAD = (2, 3)
@@ -165,7 +166,8 @@ def accept(node: Node, target: Target) -> Template | Decomposition | str:
     choice = _choose(call, target)
     assert choice is not None
     tiling, room = choice[0], capacity(choice[2], target)
-    split = split_kv.across_the_gpu(node, _blocks(call, tiling), room, _MIN_SPLIT_KEYS, target)
+    least = _MIN_SPLIT_KEYS[planes(call) > 1]
+    split = split_kv.across_the_gpu(node, _blocks(call, tiling), room, least, target)
     return split or decompositions.whole_vectors(node) or template("attention", call)
 
 
@@ -187,7 +189,7 @@ def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
     assert choice is not None
     (tiling, sources, shared_bytes), parts = choice, call.params.get("parts", 1)
     blocks = _blocks(call, tiling) * parts
-    steps = 1 if parts > 1 else call.keys_per_sequence // _MIN_SPLIT_KEYS
+    steps = 1 if parts > 1 else call.keys_per_sequence // _MIN_SPLIT_KEYS[planes(call) > 1]
     room = capacity(shared_bytes, target)
     for kv_splits, conditions in split_kv.cluster_splits(blocks, room, steps, target):
         io = Io(job)

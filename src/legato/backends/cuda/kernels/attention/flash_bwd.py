@@ -24,8 +24,8 @@ KEY_CHANNELS = 128
 _SUMMARIES = ("row_max", "log_sum", "mean")
 # The GEMMs of each pair of a query and a key.
 _GEMMS = {"scores": 2, "queries": 3, "keys": 4}
-# A block of a split takes at least this many rows of the other side.
-_MIN_SPLIT_ROWS = 256
+# A block of a split takes at least this many rows of the other side: in 16 bits, and in float32.
+_MIN_SPLIT_ROWS = (256, 32)
 
 
 class _Tiling(NamedTuple):
@@ -123,7 +123,8 @@ def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
     others = others if call.x.cu_queries is None else others // call.x.sequences
     parts = -(-max(call.head_dims) // part)
     blocks = batch * own_heads * flash.row_tiles(call, own, tiles.WARPGROUP_ROWS) * parts
-    room, steps = flash.capacity(shared_bytes, target), others // _MIN_SPLIT_ROWS
+    room = flash.capacity(shared_bytes, target)
+    steps = others // _MIN_SPLIT_ROWS[flash.planes(call) > 1]
     for splits, conditions in split_kv.cluster_splits(blocks, room, steps, target):
         io = Io(job)
         declare(io, call, target, sources)

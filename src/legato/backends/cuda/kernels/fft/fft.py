@@ -80,11 +80,10 @@ def _plan(
         rows = int(dim.power_of_two(max(neighbours, _THREADS // row_threads)))
     total = estimate(dim.product(x.shape[:-1]))
     rows = max(min(rows, total), 1)
-    least = max(
-        _MIN_THREADS // row_threads,
-        _SECTOR_BYTES // x.dtype.itemsize * (reads_across or writes_across),
-        1,
-    )
+    # Neighbours fill whole sectors only if their number is a multiple of a sector's.
+    is_whole = x.ndim > 1 and dim.same(x.shape[-2] % (_SECTOR_BYTES // dtype.itemsize), 0)
+    sector = _SECTOR_BYTES // x.dtype.itemsize * (is_whole and (reads_across or writes_across))
+    least = max(_MIN_THREADS // row_threads, sector, 1)
     while (
         dim.at_least(target.sm_count * rows // 2, dim.product(x.shape[:-1])) and rows // 2 >= least
     ):

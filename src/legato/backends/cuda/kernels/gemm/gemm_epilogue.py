@@ -13,8 +13,8 @@ from legato.loops.nest import Store
 from legato.loops.printer import c_type
 
 _WIDTH = 8
-# Narrower vectors are slower than whole ones that start where each row allows.
-_MIN_WIDTH = 4
+#: Narrower vectors are slower than whole ones that start where each row allows.
+MIN_WIDTH = 4
 _NAMES = (ex.named(RESULT, dtypes.float32), ex.named(PARTNER, dtypes.float32))
 
 
@@ -55,7 +55,7 @@ def write_epilogue(io: Io, staged: DType, paired: bool) -> None:
         return dim.same(extents[-1] % width, 0) and vector.packed(offset, TRUE) is not None
 
     width = next((width for width in (_WIDTH, 4, 2) if packs(width)), 1)
-    start = _row_start(stores_at(axes[-1].value)[-1], axes[-1]) if width < _MIN_WIDTH else None
+    start = _row_start(stores_at(axes[-1].value)[-1], axes[-1]) if width < MIN_WIDTH else None
     ragged = start is not None and not dim.at_least(_WIDTH, extents[-1])
     skew = dim.ceildiv(start, _WIDTH) * _WIDTH - start if ragged and start is not None else 0
     io.line(f"typedef {dtype_tag(staged)} Staged;")

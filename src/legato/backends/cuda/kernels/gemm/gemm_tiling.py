@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from legato.backends.cuda.kernels.common.tiles import ATOM_BYTES, WARPGROUP_ROWS, WARPGROUP_THREADS
+from legato.backends.cuda.kernels.gemm.gemm_epilogue import MIN_WIDTH
 from legato.backends.cuda.target import Target
 from legato.compiler.fusion.cost_model import typical_sizes
 from legato.ir import dim, dtypes
@@ -24,6 +25,8 @@ _RESERVED_BYTES = 1024
 # In nanoseconds: any launch, from asking for a stage to freeing it, and what a further wave, each
 # pair of splits, the epilogue's own warps and a multicast's barriers add.
 _LAUNCH, _LATENCY, _WAVE, _SPLIT, _PERSISTENT, _MULTICAST = 2000, 900, 1500, 35, 700, 860
+# Storing the ends of a ragged row takes a persistent block so many.
+_ROW_ENDS = 13
 # Each variant of a GEMM with dynamic sizes is one more kernel to compile, so it must pay.
 _MAX_VARIANTS, _MIN_GAIN = 3, 0.97
 _SAMPLES, _MAX_SAMPLED_TERMS = 16, 1 << 40
@@ -45,6 +48,14 @@ class Problem:
     @property
     def sizes(self) -> tuple[Size, ...]:
         return self.batch, self.m, self.n, self.k
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether the result's rows are known not to start on vectors, so that a tile stores the
+        ends of each singly.
+        """
+        length = self.m if self.transposed_result else self.n
+        return isinstance(length, int) and length % MIN_WIDTH != 0
 
     @property
     def steps(self) -> Size:
@@ -125,6 +136,11 @@ class Tiling:
         each = dim.ceildiv(problem.steps, self.k_splits) * step + rows * (self.n // 16) // 3
         if self.k_splits > 1:
             each += rows * (self.n * 3 // 10) + self.k_splits**2 * _SPLIT
+        if problem.is_ragged:
+            # A persistent block's stores run beside its next tile, but on fewer warps.
+            stores = rows * (_ROW_ENDS + self.n // 8)
+            in_turn = each + stores // (2 * self.blocks_per_sm * self.k_splits)
+            each = dim.maximum(each, stores) if self.persistent else in_turn
         if self.persistent:
             return tiles * each + _PERSISTENT + (self.multicast > 1) * _MULTICAST
         return tiles * each + (dim.ceildiv(tiles, self.blocks_per_sm) - 1) * _WAVE

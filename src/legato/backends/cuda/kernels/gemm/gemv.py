@@ -30,6 +30,9 @@ _TENSOR_ROWS = 3
 # Without tensor cores, more rows than this are left to the library unless the weights are few.
 _MAX_SCALAR_ROWS = 8
 _FEW_WEIGHTS = 1 << 20
+# With several rows of an odd K, so many multiply-adds take as long as padding them for the GEMM. It
+# is twice as many if K is even, and again in float32.
+_MAX_ODD_TERMS = 3 << 20
 # Each block reads all of the input. Hopper's GEMM is quicker from so many elements of that, or from
 # so many weights for over 8 rows.
 _MAX_INPUT, _MAX_WEIGHTS = 32 << 10, 16 << 20
@@ -140,6 +143,13 @@ def _suits_gemm(rows: Size, weight: Value) -> bool:
     return fewest > 1 and (is_large or fewest * k >= _MAX_INPUT)
 
 
+def _is_too_odd(x: TensorType, layout: _Layout, columns: int) -> bool:
+    fewest, itemsize = dim.bounds(x.shape[-2])[0], x.dtype.itemsize
+    most = _MAX_ODD_TERMS * min(layout.width, 2) * itemsize // 2
+    is_odd = layout.width * itemsize < 16
+    return is_odd and fewest > 1 and fewest * int(x.shape[-1]) * columns > most
+
+
 def accept(node: Node, target: Target) -> Template | str:
     """For a matmul, or for a norm with its linear layers."""
     x = node.inputs[0].type
@@ -156,6 +166,8 @@ def accept(node: Node, target: Target) -> Template | str:
     too_many = layout.rows > _MAX_SCALAR_ROWS and total * k > _FEW_WEIGHTS * len(weights)
     if not layout.tensor and (too_many or layout.steps > _MAX_STEPS):
         return "needs tensor cores for this size"
+    if _is_too_odd(x, layout, total):
+        return "would be slower than a GEMM, as its rows are not whole vectors"
     small = all(estimate(count) * k <= _MAX_REREAD_WEIGHTS for count in columns)
     if dim.bounds(rows)[1] > _BLOCK_M and not (layout.tensor and small):
         return f"takes over {_BLOCK_M} rows only with small weights, on tensor cores"

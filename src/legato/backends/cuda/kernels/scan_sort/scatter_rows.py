@@ -48,7 +48,7 @@ _PIECE = 4096
 _CROWDED = 8
 _CACHED_BYTES = 32 << 20
 # But up to so many updates, a block's own sort is quicker than so many bytes of those results.
-_PARTIAL_BYTES = ((8192, 2 << 20), (16384, 12 << 20))
+_PARTIAL_BYTES = ((8192, 2 << 20), (16384, 6 << 20))
 # Shorter pieces end sooner, while their results take few bytes, or a small share of the updates'.
 _MIN_PIECE = 1024
 _FEW_BYTES, _SMALL_SHARE = 3 << 20, 6

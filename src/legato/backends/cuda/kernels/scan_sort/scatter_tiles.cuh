@@ -1,9 +1,10 @@
 // Scatter of single elements, in tiles of the result that stay on the SM.
 //
 // The result is [outer, places]. A team of threads has io.tile() neighbouring elements, and goes through
-// the keys of the lines that those are in, AHEAD to a thread at a time.
+// the keys of the lines that those are in, AHEAD to a thread at a time. If PARTS is not 0, each line is
+// cut into so many tiles, so that none has two lines' keys.
 //
-// Requires: WIDTH divides io.tile(), which is at most MAX_TILE.
+// Requires: WIDTH divides io.tile(), which is at most MAX_TILE, and with PARTS it divides io.places().
 #pragma once
 #include "prelude.cuh"
 
@@ -18,6 +19,10 @@ struct Tile {
   uidx first, end;
 
   LG_FN Tile(const Io& io, idx number) : io(io), begin(number * io.tile()), size(lg_min(io.tile(), io.size() - begin)) {
+    if constexpr (Io::PARTS != 0) {
+      const idx skipped = number % Io::PARTS * io.tile();
+      begin = number / Io::PARTS * io.places() + skipped, size = lg_min(io.tile(), io.places() - skipped);
+    }
     first = begin / (uidx)io.places() * io.count();
     end = ((begin + size - 1) / (uidx)io.places() + 1) * io.count();
   }

@@ -39,7 +39,7 @@ _UNPACKED = 4
 _MAX_REUSE = 4
 # With an update for every so many places, keys cost more than stores, and a tile has whole lines.
 _CROWDED = 4
-# Tiles are made smaller until an SM has this many threads.
+# Tiles are made smaller until an SM has this many threads, or half if each has keys to go through.
 _THREADS_PER_SM = 1024
 _ATOMICS = {"sum": "atomicAdd", "min": "atomicMin", "max": "atomicMax", "set": "atomicMax"}
 
@@ -101,8 +101,8 @@ def accept(node: Node, target: Target) -> Template:
     return Template("scatter_tiles", (tiles, tiles))
 
 
-def _tile(size: Size, team: int, width: int, longest: int, target: Target) -> Size:
-    vectors = dim.ceildiv(size, max(target.sm_count * _THREADS_PER_SM // team, 1) * width)
+def _tile(size: Size, team: int, width: int, longest: int, threads: int) -> Size:
+    vectors = dim.ceildiv(size, max(threads // team, 1) * width)
     return dim.minimum(dim.maximum(vectors, team // _WIDTH), longest // width) * width
 
 
@@ -123,14 +123,14 @@ def _declare_tiles(io: Io, operand: int, team: int, width: int, tile: Size) -> i
 def tiles_spec(io: Io, target: Target) -> KernelSpec:
     result, updates, warps = io.call.result, io.call.operands[0], _WARP_THREADS // 32
     places, longest = result.shape[1], _TILE_BYTES // warps // result.dtype.itemsize
-    tile, width = _tile(result.size, 32, _WIDTH, longest, target), _WIDTH
+    tile, width = _tile(result.size, 32, _WIDTH, longest, target.sm_count * _THREADS_PER_SM), _WIDTH
     crowded = isinstance(places, int) and 0 < places <= longest
     crowded = crowded and dim.at_least(_CROWDED * updates.shape[1], places)
     if crowded:
         tile, width = dim.maximum(tile // places, 1) * places, math.gcd(int(places), _WIDTH)
     declare_combine(io, dict(io.call.params)["kind"], result.dtype)
     most = _declare_tiles(io, 1, 32, width, tile)
-    io.constants(THREADS=_WARP_THREADS, SLOT_BITS=(most - 1).bit_length() * crowded)
+    io.constants(THREADS=_WARP_THREADS, SLOT_BITS=(most - 1).bit_length() * crowded, PARTS=0)
     io.load("load_update", 0, updates.shape)
     blocks, nbytes = dim.ceildiv(result.size, tile * warps), warps * most * result.dtype.itemsize
     return io.spec("scatter_tiles", blocks, _WARP_THREADS, header=_HEADER, shared_bytes=nbytes)
@@ -151,13 +151,23 @@ def _set_spec(io: Io, target: Target) -> KernelSpec:
     threads, itemsize = min(max(needed, _THREADS), MAX_THREADS), x.dtype.itemsize
     width = min(VECTOR_BYTES // itemsize, _WIDTH)
     io.line(f"typedef {c_type(x.dtype)} T;")
-    tile = _tile(x.size, threads, width, _TILE_BYTES // max(itemsize, 4), target)
+    longest, (outer, places), parts = _TILE_BYTES // max(itemsize, 4), x.shape, 0
+    is_busy = estimate(updates.shape[1]) >= _THREADS
+    each = max(_THREADS_PER_SM >> is_busy, threads)
+    tile = _tile(x.size, threads, width, longest, target.sm_count * each)
+    is_cut = isinstance(places, int) and isinstance(tile, int) and tile < places
+    # Odd lines are then taken by single elements, which only a small array can afford.
+    if is_cut and (places % width == 0 or dim.at_least(2 * threads, tile)):
+        width = math.gcd(int(places), width)
+        wanted = max(int(places // tile), -(-int(places) // longest))
+        tile = dim.ceildiv(places, wanted * width) * width
+        parts = int(dim.ceildiv(places, tile))
     most = _declare_tiles(io, 2, threads, width, tile)
-    io.constants(THREADS=threads)
+    io.constants(THREADS=threads, PARTS=parts)
     io.load("load", 0, (x.size,), widen=False)
     io.load("load_vector", 0, (x.size,), width, widen=False)
     io.load("load_update", 1, updates.shape, widen=False)
-    blocks = dim.ceildiv(x.size, tile)
+    blocks = outer * parts if parts else dim.ceildiv(x.size, tile)
     return io.spec("scatter_set", blocks, threads, header=_HEADER, shared_bytes=4 * most)
 
 
