@@ -21,9 +21,10 @@ _SCALAR_ITEMS = 4
 # Below this many elements a kernel is bound by latency, and more threads beat busier ones.
 _SMALL = 65536
 # Where rows allow only short vectors, a thread takes this many bytes of them, if so many threads
-# are left.
+# are left. It holds at most so many in registers.
 _THREAD_BYTES = 16
 _MIN_THREADS = 1 << 16
+_MAX_LOADS = 16
 
 _TILE = 64
 # An axis shorter than this wastes most of a tile, and is served well enough by the cache.
@@ -65,6 +66,7 @@ def _wide(nest: Nest, vector: VectorLoop) -> KernelSpec:
     loads = [x for x in nest.loads() if vector.packed(x.position, x.args[0])]
     dtypes = [x.dtype for x in loads] + [store.slot.dtype for store in nest.stores]
     items = _THREAD_BYTES // (vector.width * max(dtype.itemsize for dtype in dtypes))
+    items = min(items, _MAX_LOADS // max(len(loads), 1))
     if items > 1 and dim.at_least(total, items * _MIN_THREADS):
         return _several_vectors(nest, vector, loads, items)
     writer.line(f"const idx item = (idx)blockIdx.x * {_THREADS} + threadIdx.x;")

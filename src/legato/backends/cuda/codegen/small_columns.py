@@ -15,8 +15,8 @@ _LONG, _NARROW = 2048, 12
 _WIDTHS, _LANES, _THREADS = (1, 2, 4), (4, 8, 16, 32), (256, 512, 1024)
 # The most columns of a block, which bounds its shared memory, and the most loads of a thread.
 _MAX_COLUMNS, _MAX_STEPS = 32, 16
-# The registers, in bytes, in which the threads of a block may keep their loads.
-_KEPT_BYTES = 64 * MAX_THREADS
+# What the registers of a block's threads have room for: bytes of kept loads, and accumulators.
+_KEPT_BYTES, _ACCUMULATORS = 64 * MAX_THREADS, 8 * MAX_THREADS
 _SECTOR_BYTES = 32
 # Picoseconds of an SM: for an element in a reduction, and in a store; for a thread, and for each
 # step of its exchange of one accumulator. Then those of the GPU, for reading half a sector.
@@ -50,6 +50,7 @@ def choose(nest: Nest, widest: int, itemsize: int, kept: int, target: Target) ->
         steps = -(-length * lanes // threads)
         is_dense = width * lanes * itemsize >= _SECTOR_BYTES // 2 and lanes * width < 2 * columns
         has_room = kept * max(width * itemsize, 4) * steps * threads <= _KEPT_BYTES
+        has_room = has_room and reductions * width * threads <= _ACCUMULATORS
         is_small = width <= widest and width * lanes <= _MAX_COLUMNS and steps <= _MAX_STEPS
         return is_dense and has_room and is_small and threads // lanes < 2 * length
 

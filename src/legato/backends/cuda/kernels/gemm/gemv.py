@@ -131,11 +131,16 @@ def _scratch_bytes(layout: _Layout, columns: Sequence[Size], norm: bool) -> int:
     return _THREADS // 32 * each * 4
 
 
+def _is_computed(weight: Value) -> bool:
+    """As from int4. A GEMM would need it stored."""
+    source = as_matrix(weight)[0].node
+    return source is not None and role(source) != "opaque"
+
+
 def _suits_gemm(rows: Size, weight: Value) -> bool:
-    """Never if the weight is computed, as from int4, since the GEMM would need it stored."""
-    source, (k, n) = as_matrix(weight)[0].node, map(estimate, weight.type.shape[-2:])
-    if source and role(source) != "opaque":
+    if _is_computed(weight):
         return False
+    k, n = map(estimate, weight.type.shape[-2:])
     fewest, most = dim.bounds(rows)
     if most > _BLOCK_M:
         return k * n > _FEW_WEIGHTS or _BLOCK_M * k >= _MAX_INPUT
@@ -166,7 +171,7 @@ def accept(node: Node, target: Target) -> Template | str:
     too_many = layout.rows > _MAX_SCALAR_ROWS and total * k > _FEW_WEIGHTS * len(weights)
     if not layout.tensor and (too_many or layout.steps > _MAX_STEPS):
         return "needs tensor cores for this size"
-    if _is_too_odd(x, layout, total):
+    if _is_too_odd(x, layout, total) and not any(map(_is_computed, weights)):
         return "would be slower than a GEMM, as its rows are not whole vectors"
     small = all(estimate(count) * k <= _MAX_REREAD_WEIGHTS for count in columns)
     if dim.bounds(rows)[1] > _BLOCK_M and not (layout.tensor and small):
