@@ -35,7 +35,7 @@ _FEW_WEIGHTS = 1 << 20
 _MAX_ODD_TERMS = 3 << 20
 # Each block reads all of the input. Hopper's GEMM is quicker from so many elements of that, or from
 # so many weights for over 8 rows.
-_MAX_INPUT, _MAX_WEIGHTS = 32 << 10, 16 << 20
+_MAX_INPUT, _MAX_WEIGHTS = 32 << 10, 8 << 20
 _THREADS = 256
 # On tensor cores, fewer blocks hold more weights. That pays for quantized ones, and for this many
 # if their columns are few enough for all the blocks to run at once.

@@ -25,8 +25,8 @@ from legato.ops.shape import creation, views
 MAX_WARP_KEYS = 1024
 MAX_BLOCK_KEYS = 8192
 _HEADER = "scan_sort/scatter_tiles.cuh"
-# A block has the fewest, unless it takes more to have all the keys of a line in flight.
-_THREADS = 256
+# A block has the fewest, unless it takes more for each to have so few keys of a line.
+_THREADS, _FEW_KEYS = 256, 2
 _WARP_THREADS = 128
 _TILE_BYTES = 32 << 10
 _WIDTH = 8
@@ -147,7 +147,7 @@ def set_specs(job: Job, target: Target) -> Iterator[KernelSpec]:
 
 def _set_spec(io: Io, target: Target) -> KernelSpec:
     x, updates = io.call.operands[:2]
-    needed = next_power_of_two(estimate(updates.shape[1])) // _AHEAD
+    needed = next_power_of_two(estimate(updates.shape[1])) // _FEW_KEYS
     threads, itemsize = min(max(needed, _THREADS), MAX_THREADS), x.dtype.itemsize
     width = min(VECTOR_BYTES // itemsize, _WIDTH)
     io.line(f"typedef {c_type(x.dtype)} T;")
