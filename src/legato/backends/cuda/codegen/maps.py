@@ -7,6 +7,7 @@ from dataclasses import replace
 from legato.backends.cuda.codegen.kernel import KernelSpec
 from legato.backends.cuda.codegen.vectorize import VectorLoop, peeled, preferred_width
 from legato.backends.cuda.target import MAX_STATIC_SMEM, MAX_THREADS
+from legato.compiler.backend import VECTOR_BYTES
 from legato.ir import dim
 from legato.ir.dim import Size
 from legato.loops.expr import TRUE, Expr, Substitution
@@ -20,9 +21,8 @@ _THREADS = 256
 _SCALAR_ITEMS = 4
 # Below this many elements a kernel is bound by latency, and more threads beat busier ones.
 _SMALL = 65536
-# Where rows allow only short vectors, a thread takes this many bytes of them, if so many threads
-# are left. It holds at most so many in registers.
-_THREAD_BYTES = 16
+# Where rows allow only short vectors, a thread takes a whole one's worth, if so many threads are
+# left. It holds at most so many in registers.
 _MIN_THREADS = 1 << 16
 _MAX_LOADS = 16
 
@@ -65,7 +65,7 @@ def _wide(nest: Nest, vector: VectorLoop) -> KernelSpec:
     total = points(nest.rows)
     loads = [x for x in nest.loads() if vector.packed(x.position, x.args[0])]
     dtypes = [x.dtype for x in loads] + [store.slot.dtype for store in nest.stores]
-    items = _THREAD_BYTES // (vector.width * max(dtype.itemsize for dtype in dtypes))
+    items = VECTOR_BYTES // (vector.width * max(dtype.itemsize for dtype in dtypes))
     items = min(items, _MAX_LOADS // max(len(loads), 1))
     if items > 1 and dim.at_least(total, items * _MIN_THREADS):
         return _several_vectors(nest, vector, loads, items)

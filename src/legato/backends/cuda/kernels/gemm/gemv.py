@@ -8,7 +8,7 @@ from legato.backends.cuda.codegen.functors import Io, dtype_tag
 from legato.backends.cuda.codegen.kernel import KernelSpec, next_power_of_two
 from legato.backends.cuda.kernels.gemm import int4_dequant
 from legato.backends.cuda.target import Target
-from legato.compiler.backend import Template
+from legato.compiler.backend import VECTOR_BYTES, Template
 from legato.compiler.fusion.cost_model import estimate
 from legato.compiler.fusion.elements import role
 from legato.compiler.fusion.strided import as_matrix
@@ -91,7 +91,7 @@ def _layout(
 ) -> _Layout:
     most, k = int(dim.bounds(x.shape[-2])[1]), int(x.shape[-1])
     rows, m_tiles = min(most, _BLOCK_M), -(-most // _BLOCK_M)
-    width, total = min(16 // x.dtype.itemsize, k & -k), sum(map(estimate, columns))
+    width, total = min(VECTOR_BYTES // x.dtype.itemsize, k & -k), sum(map(estimate, columns))
     vecs = k // width
     # A row over several warps holds up all of them, so it may as well have all that it can.
     row_threads = _THREADS // next_power_of_two(rows)
@@ -151,7 +151,7 @@ def _suits_gemm(rows: Size, weight: Value) -> bool:
 def _is_too_odd(x: TensorType, layout: _Layout, columns: int) -> bool:
     fewest, itemsize = dim.bounds(x.shape[-2])[0], x.dtype.itemsize
     most = _MAX_ODD_TERMS * min(layout.width, 2) * itemsize // 2
-    is_odd = layout.width * itemsize < 16
+    is_odd = layout.width * itemsize < VECTOR_BYTES
     return is_odd and fewest > 1 and fewest * int(x.shape[-1]) * columns > most
 
 
