@@ -76,6 +76,8 @@ class Template:
     updates: bool = False
     #: Whether a store functor may reverse axes.
     flips: bool = False
+    #: Whether it runs a whole loop. It then gets a workspace, and the flag that stops loops.
+    persistent: bool = False
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,14 @@ class Call(Protocol):
 
     def name_at(self, sizes: Mapping[str, int]) -> str:
         """The schedule, template or library that runs it for these sizes."""
+
+
+class PersistentCall(Call, Protocol):
+    """That of a persistent job. Its last buffer is its workspace."""
+
+    @property
+    def workspace_bytes(self) -> Size:
+        """What must be zeros at the launch: whole words of 4 bytes."""
 
 
 class Backend(Protocol):

@@ -70,8 +70,12 @@ def runs(steps: Iterable[Step]) -> Iterator[LaunchStep]:
 
 
 def has_loops(steps: Iterable[Step]) -> bool:
-    branches = (step for step in steps if not isinstance(step, LaunchStep))
-    return any(isinstance(s, Loop) or has_loops(s.then + s.otherwise) for s in branches)
+    return any(
+        step.job.is_persistent
+        if isinstance(step, LaunchStep)
+        else isinstance(step, Loop) or has_loops(step.then + step.otherwise)
+        for step in steps
+    )
 
 
 @dataclass(frozen=True, eq=False)

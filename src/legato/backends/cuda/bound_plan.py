@@ -25,11 +25,13 @@ from legato.backends.cuda.driver.launch.launches import (
     LibraryLaunch,
     PlainLaunch,
     RuntimeArgument,
+    allow_large_clusters,
     allow_shared_memory,
     check_parameters,
 )
 from legato.backends.cuda.driver.launch.tensor_maps import Geometry, geometry_of
 from legato.backends.cuda.nvrtc import SET_CONDITION
+from legato.backends.cuda.target import PORTABLE_CLUSTER
 from legato.compiler.fusion.tasks import LibraryGemm
 from legato.compiler.memory.arena import lay_out
 from legato.compiler.plan import Buffer, LaunchStep, Loop, Plan, Step, runs
@@ -95,6 +97,8 @@ class LoadedKernels:
                 check_parameters(function, variant.name, buffers + len(variant.sizes))
             if variant.shared_bytes:
                 allow_shared_memory(function, variant.shared_bytes)
+            if variant.cluster > PORTABLE_CLUSTER:
+                allow_large_clusters(function)
             self._functions[id(variant)] = function
         return function
 
@@ -121,8 +125,9 @@ class BoundPlan:
         self.layout = lay_out(plan, sizes)
 
     @property
-    def clusters(self) -> tuple[int, ...]:
-        return tuple([variant.cluster for variant in self._variants.values()])
+    def attributes(self) -> tuple[tuple[int, bool], ...]:
+        """What of its launches an update of a graph cannot change."""
+        return tuple([(x.cluster, x.cooperative) for x in self._variants.values()])
 
     def launches(
         self, outside: Mapping[Buffer, Argument], arena: int, error_flag: RuntimeArgument
@@ -171,7 +176,14 @@ class BoundPlan:
         function = self._kernels.function(variant, len(run.buffers))
         has_pdl = variant.ours and context.target.has_pdl
         return _BoundKernel(
-            KernelConfig(function, blocks, variant.threads, variant.shared_bytes, has_pdl),
+            KernelConfig(
+                function,
+                blocks,
+                variant.threads,
+                variant.shared_bytes,
+                has_pdl,
+                variant.cooperative,
+            ),
             tuple(map(evaluate, variant.sizes)),
             tuple([(geometry_of(x, evaluate), x.buffer) for x in variant.tensor_maps]),
         )
@@ -192,6 +204,8 @@ class BoundPlan:
         arguments += call.sizes
         if run.check_id:
             arguments += error_flag, run.check_id
+        if run.job.is_persistent:
+            arguments.append(error_flag)
         tensor_maps = [(geometry, arguments[number]) for geometry, number in call.tensor_maps]
         return KernelLaunch(call.config, arguments, footprint, tensor_maps)
 

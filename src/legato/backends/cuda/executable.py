@@ -125,7 +125,7 @@ class _Binding:
         ]
 
     def _borrow(self, caller: str) -> Borrow | None:
-        kind = caller, self._bound.clusters
+        kind = caller, self._bound.attributes
         update = functools.partial(self._executable.updated_graphs.updated_to, kind=kind)
         return update if self._is_dynamic else None
 

@@ -131,6 +131,10 @@ class Job:
     loads_first: bool = False
 
     @property
+    def is_persistent(self) -> bool:
+        return isinstance(self.work, TemplateCall) and self.work.template.persistent
+
+    @property
     def input_slots(self) -> list[Slot]:
         return [input_slot(n, type) for n, type in enumerate(self.inputs)]
 

@@ -5,8 +5,9 @@ import itertools
 import math
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import cast
 
-from legato.compiler.backend import Backend
+from legato.compiler.backend import Backend, PersistentCall
 from legato.compiler.fusion.tasks import (
     Block,
     Job,
@@ -15,7 +16,7 @@ from legato.compiler.fusion.tasks import (
     Task,
     TemplateCall,
 )
-from legato.compiler.memory.copies import Move, copy_jobs, with_copies
+from legato.compiler.memory.copies import Move, clearing_job, copy_jobs, with_copies
 from legato.compiler.plan import Branch, Buffer, LaunchStep, Loop, Step
 from legato.ir import dim
 from legato.ir.graph import Value
@@ -56,6 +57,12 @@ class Assigner:
     def copies(self, moves: Sequence[Move], origin: Origin) -> Iterator[LaunchStep]:
         for job, sources, targets in copy_jobs(moves):
             yield LaunchStep(self.lower(job), sources, targets, origin, job=job)
+
+    def cleared(self, workspace: Buffer, origin: Origin) -> Iterator[LaunchStep]:
+        if not dim.same(workspace.nbytes, 0):
+            job, reason = clearing_job(workspace.nbytes), "a persistent kernel's workspace"
+            origin = Origin(("zeros",), origin.source, unfused=reason)
+            yield LaunchStep(self.lower(job), (), (workspace,), origin, job=job)
 
     def then_copies(self, steps: list[Step], moves: Sequence[Move]) -> list[Step]:
         """`steps`, and then `moves` as if all at once."""
@@ -220,9 +227,12 @@ class _Scope:
                 )
             updates = tuple(map(self.buffer, task.starts_as))
             check_id = next(assigner.check_ids) if work.checks else 0
-            yield LaunchStep(
-                assigner.lower(work), reads, writes, task.origin, updates, check_id, job=work
-            )
+            call = assigner.lower(work)
+            if work.is_persistent:
+                workspace = Buffer("arena", cast(PersistentCall, call).workspace_bytes)
+                yield from assigner.cleared(workspace, task.origin)
+                writes, updates = (*writes, workspace), (*updates, workspace)
+            yield LaunchStep(call, reads, writes, task.origin, updates, check_id, job=work)
         elif isinstance(work, Repeat):
             body = _Scope(assigner, work.body, writes + reads, writes).steps(writes)
             yield Loop(writes[0], tuple(body), task.origin)

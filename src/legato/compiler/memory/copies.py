@@ -8,7 +8,8 @@ from typing import NamedTuple
 from legato.compiler.fusion.merge_small_kernels import side_by_side
 from legato.compiler.fusion.tasks import Job, input_slot, output_slot
 from legato.compiler.plan import Buffer, LaunchStep
-from legato.ir import dim
+from legato.ir import dim, dtypes
+from legato.ir.dim import Size
 from legato.ir.graph import TensorType
 from legato.loops import expr as ex
 from legato.loops.index import iterate, points
@@ -44,6 +45,14 @@ def copy_jobs(moves: Sequence[Move]) -> Iterator[BoundJob]:
         types, nest = _flat_types(group), _copy_nest(group, 0, 0)
         job = Job(nest, types, types, (points(nest.rows),))
         yield BoundJob(job, tuple(m.source for m in group), tuple(m.target for m in group))
+
+
+def clearing_job(nbytes: Size) -> Job:
+    """Fills its only output with zeros, in words of 4 bytes."""
+    type = TensorType((dim.floordiv(nbytes, 4),), dtypes.uint32)
+    rows, (at,) = iterate(type.shape, "i")
+    store = Store(output_slot(0, type), at, ex.literal(0, type.dtype))
+    return Job(Nest(rows, (), (store,)), (), (type,), (type.size,))
 
 
 def with_copies(step: LaunchStep, moves: Sequence[Move], max_points: int) -> BoundJob | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -60,7 +61,8 @@ class Variant:
     """One compiled form of a kernel.
 
     Its arguments are the job's buffers, `sizes`, the error flag and check id if it checks, and
-    `tensor_maps`.
+    `tensor_maps`. A persistent one has a workspace after its buffers, and before `tensor_maps` the
+    error flag again, as `stop_flag`.
     """
 
     name: str
@@ -79,6 +81,9 @@ class Variant:
     #: What it wraps, if it is a template. Then `blocks` counts that one's tiles.
     instance: Instance | None = None
     tensor_maps: tuple[TensorMap, ...] = ()
+    #: Whether its blocks wait for each other, so that all must be resident.
+    cooperative: bool = False
+    workspace_bytes: Size = 0
 
 
 @dataclass(frozen=True)
@@ -88,6 +93,10 @@ class Kernel:
     variants: tuple[Variant, ...]
     #: Its floating-point operations, if arithmetic may be what sets its time. For profiles.
     flops: Size = 0
+
+    @property
+    def workspace_bytes(self) -> Size:
+        return functools.reduce(dim.maximum, (x.workspace_bytes for x in self.variants))
 
     def name_at(self, sizes: Mapping[str, int]) -> str:
         return self.choose(sizes).name
@@ -124,6 +133,8 @@ class KernelSpec:
     span: Size = 0
     instance: Instance | None = None
     tensor_maps: tuple[TensorMap, ...] = ()
+    cooperative: bool = False
+    workspace_bytes: Size = 0
 
 
 def multiple_of(size: Size, factor: int) -> Size:
@@ -136,8 +147,10 @@ def parameters(job: Job, writer: Writer) -> list[tuple[str, str]]:
     return [
         *((f"const {memory_type(slot.dtype)}*", slot.name) for slot in job.input_slots),
         *((f"{memory_type(slot.dtype)}*", slot.name) for slot in job.output_slots),
+        *([("char*", "workspace")] if job.is_persistent else []),
         *(("i64", name) for name in writer.sizes.values()),
         *([("i32*", "error_flag"), ("i32", "check_id")] if job.checks else []),
+        *([("const volatile i32*", "stop_flag")] if job.is_persistent else []),
     ]
 
 
@@ -183,7 +196,8 @@ def _variant(job: Job, spec: KernelSpec, bits: int, conditions: tuple[Size, ...]
         yield f'extern "C" __global__ void __launch_bounds__({bounds}) {cluster}'
         maps = (f"const __grid_constant__ TensorMap map{n}" for n in range(len(spec.tensor_maps)))
         yield f"{spec.name}({', '.join([*map(' '.join, parameters(job, spec.writer)), *maps])}) {{"
-        yield "  lg_grid_dep_launch();"
+        if not job.is_persistent:  # The next kernel would hold its SMs for the whole loop.
+            yield "  lg_grid_dep_launch();"
         if job.checks:
             yield _DEFERRED_CHECKS
         yield spec.writer.text()
@@ -201,6 +215,8 @@ def _variant(job: Job, spec: KernelSpec, bits: int, conditions: tuple[Size, ...]
         cluster=spec.cluster,
         instance=spec.instance,
         tensor_maps=spec.tensor_maps,
+        cooperative=spec.cooperative,
+        workspace_bytes=spec.workspace_bytes,
     )
 
 

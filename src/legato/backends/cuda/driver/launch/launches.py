@@ -16,9 +16,13 @@ from legato.backends.cuda.target import MAX_THREADS, PORTABLE_CLUSTER
 from legato.compiler.schedule.dependencies import Footprint
 
 _MAX_SHARED = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_LARGE_CLUSTERS = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
 _PDL = cu.CUlaunchAttribute()
 _PDL.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 _PDL.value.programmaticStreamSerializationAllowed = 1
+_COOPERATIVE = cu.CUlaunchAttribute()
+_COOPERATIVE.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+_COOPERATIVE.value.cooperative = 1
 
 
 @dataclass(frozen=True)
@@ -42,13 +46,22 @@ def no_footprint() -> Footprint:
 class KernelConfig:
     """A kernel with its grid, which identical layers share. Use it under the device's lock."""
 
-    __slots__ = ("_configs", "_stream", "blocks", "function", "has_pdl", "shared_bytes", "threads")
+    __slots__ = (
+        *("_configs", "_stream", "blocks", "cooperative", "function", "has_pdl", "shared_bytes"),
+        "threads",
+    )
 
     def __init__(
-        self, function: Any, blocks: int, threads: int, shared_bytes: int, has_pdl: bool
+        self,
+        function: Any,
+        blocks: int,
+        threads: int,
+        shared_bytes: int,
+        has_pdl: bool,
+        cooperative: bool = False,
     ) -> None:
         self.function, self.blocks, self.threads = function, blocks, threads
-        self.shared_bytes = shared_bytes
+        self.shared_bytes, self.cooperative = shared_bytes, cooperative
         #: Whether it waits for the kernel before it, on a GPU where it can start before that ends.
         self.has_pdl = has_pdl
         self._configs: dict[bool, Any] = {}
@@ -62,7 +75,9 @@ class KernelConfig:
         if config is None:
             config = self.with_dimensions(cu.CUlaunchConfig())
             config.hStream = stream
-            if pdl and self.has_pdl:
+            if self.cooperative:
+                config.attrs, config.numAttrs = [_COOPERATIVE], 1
+            elif pdl and self.has_pdl:
                 config.attrs, config.numAttrs = [_PDL], 1
             self._configs[pdl] = config
         return config
@@ -143,6 +158,10 @@ class KernelLaunch:
 
 def allow_shared_memory(function: Any, nbytes: int) -> None:
     ok(cu.cuFuncSetAttribute(function, _MAX_SHARED, nbytes))
+
+
+def allow_large_clusters(function: Any) -> None:
+    ok(cu.cuFuncSetAttribute(function, _LARGE_CLUSTERS, 1))
 
 
 def max_cluster_size(function: Any, shared_bytes: int) -> int:
