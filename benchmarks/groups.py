@@ -12,7 +12,7 @@ import transformers
 
 from benchmarks import processes, release
 from benchmarks.host import latency, start, transfers
-from benchmarks.kernels import attention, bandwidth, convolution, delta, ops, signal
+from benchmarks.kernels import attention, bandwidth, convolution, delta, ops, recurrent, signal
 from benchmarks.machine import configure_pytorch, this_machine
 from benchmarks.models import (
     generation,
@@ -37,7 +37,8 @@ GPU_GROUPS = {
     "fft": [signal.fft_rows],
     "convolution": [convolution.rows],
     "attention": [attention.rows],
-    "ops": [ops.rows, ops.epilogue_rows, ops.recurrent_rows, ops.eager_rows],
+    "ops": [ops.rows, ops.epilogue_rows, ops.eager_rows],
+    "recurrent": [partial(recurrent.rows, name) for name in recurrent.SETS],
     "models": [networks.bert_rows, networks.resnet_rows],
     "onnx": [onnx_models.rows],
     "pytorch": [pytorch.mel_loss_rows, *(partial(pytorch.model_rows, x) for x in pytorch.MODELS)],

@@ -32,7 +32,7 @@ def names(drawn):
 
 def test_a_seed_fixes_its_draws_whatever_else_is_asked_for():
     whole = draws(1)
-    assert names(whole) == names(draws(1)) == names(draws(1, 400))[:160]
+    assert names(whole) == names(draws(1)) == names(draws(1, 400))[:172]
     assert names(draws(1, families=["scan"])) == names(x for x in whole if x.family == "scan")
     assert len(set(names(whole)) & set(names(draws(2)))) < 5
 
@@ -40,7 +40,7 @@ def test_a_seed_fixes_its_draws_whatever_else_is_asked_for():
 def test_a_seed_draws_every_family_dtype_and_direction():
     whole = draws(1)
     counts = Counter(x.family for x in whole)
-    assert len(whole) == 160
+    assert len(whole) == 172
     assert all(counts[family] >= len(kinds) for family, (kinds, _) in FAMILIES.items())
     found = {(x.problem.dtype, x.problem.backward) for x in whole}
     assert found >= {(dtype, way) for dtype in (FP16, BF16, FP32) for way in (False, True)}

@@ -12,7 +12,7 @@ from benchmarks.sweep import attention, indexing, matmul, scans, sorting
 from benchmarks.sweep.attention import Shape
 from benchmarks.sweep.convolution import Layer, convolution
 from benchmarks.sweep.fft import transform
-from benchmarks.sweep.problem import BF16, FP16, FP32, Peer, Problem, by, normal, weight
+from benchmarks.sweep.problem import BF16, FP16, FP32, Peer, normal
 from benchmarks.sweep.trial import Trial, measure
 from benchmarks.timing import Row, in_turns, noise, require_agreement
 
@@ -41,30 +41,6 @@ PROBLEMS = [
     indexing.scatter_add(FP32, 32768, 8192, 768),
     transform("rfft", 64, 160000),
 ]
-#: The cell, the batch, the steps and the width.
-RECURRENT = [("lstm", 1, 1000, 128), ("lstm", 16, 500, 512), ("lstm", 64, 250, 1024)]
-RECURRENT += [("gru", 8, 1000, 256)]
-
-
-def recurrent(cell, batch, steps, width):
-    def theirs(x, *weights):
-        h = x.new_zeros(1, batch, width)
-        state = (h, h) if cell == "lstm" else h
-        return getattr(torch, cell)(x, state, weights, True, 1, 0.0, False, False, True)[0]
-
-    def in_one_buffer(x, *weights):
-        parts = torch.cat([w.flatten() for w in weights]).split([w.numel() for w in weights])
-        return x, *(part.view_as(w) for part, w in zip(parts, weights, strict=True))
-
-    gates = (4 if cell == "lstm" else 3) * width
-    matrix, bias = weight(gates, width, scale=0.5 * width**-0.5), weight(gates, scale=0.1)
-    return Problem(
-        f"{cell.upper()} {by(batch, steps, width)}",
-        FP16,
-        [normal(batch, steps, width), matrix, matrix, bias, bias],
-        lambda *operands: getattr(lg.nn, cell)(*operands)[0],
-        [Peer("cuDNN", theirs, in_one_buffer)],
-    )
 
 
 def _row(problem, target):
@@ -76,10 +52,6 @@ def _row(problem, target):
 
 def rows():
     return (_row(problem, TARGET) for problem in PROBLEMS)
-
-
-def recurrent_rows():
-    return (_row(recurrent(*shape), None) for shape in RECURRENT)
 
 
 def epilogue_rows():

@@ -9,6 +9,7 @@ from benchmarks.sweep import (
     indexing,
     matmul,
     norms,
+    recurrences,
     reductions,
     scans,
     sorting,
@@ -27,6 +28,7 @@ FAMILIES = {
     "sort": (sorting.KINDS, 14),
     "indexing": (indexing.KINDS, 14),
     "fft": (fft.KINDS, 14),
+    "recurrence": (recurrences.KINDS, 12),
 }
 DRAWS = sum(share for _, share in FAMILIES.values())
 #: A problem is drawn again if it would take over about 10 ms, or if its reference would not leave

@@ -24,6 +24,7 @@ from legato.compiler.passes.select import select_kernels
 from legato.compiler.passes.simplify import remove_fences, simplify
 from legato.compiler.passes.weight_prepack import split_off_prepacking
 from legato.compiler.plan import Plan
+from legato.compiler.recurrence.persistent_scan import pair_scans
 from legato.ir.graph import Graph
 from legato.ir.verifier import verify
 
@@ -36,6 +37,7 @@ def optimize(
     if (hoisted := hoist_broadcasts(graph)) is not graph:
         # A matmul with other sizes may have another kernel, or none.
         graph = select_kernels(hoisted, backend, [], NORMS)
+    graph = pair_scans(graph, backend)
     graph = choose_layouts(convolve_matmuls(graph, backend), backend)
     graph = merge_projections(round_in_matmuls(simplify(graph)), backend)
     if any(node.op in NORMS for node in graph.all_nodes()):

@@ -172,7 +172,8 @@ def _through_expansion(node: Node, primals: list[Array], tangents: list[Tangent]
     op = node.op
     if not (isinstance(op, Definition) and op.expansion):
         raise CompileError(f"{op.name} has no derivative")
-    return push(expansion_graph(op, types_of(primals), node.params), primals, tangents)
+    params = {**node.params, **dict(op.when_differentiated if isinstance(op, Composite) else ())}
+    return push(expansion_graph(op, types_of(primals), params), primals, tangents)
 
 
 def joint_graph(

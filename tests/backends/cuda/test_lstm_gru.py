@@ -96,11 +96,12 @@ def test_half_types_and_autocast_stay_near_float32(device):
     assert_close(mixed[0], np.asarray(mixed[0]).astype(np.float16).astype(np.float32), 0)
 
 
-def test_each_loop_has_one_product_and_few_kernels():
+def test_too_wide_a_layer_has_one_matmul_and_few_kernels_in_each_loop():
     def loss(x, weights):
         return lg.nn.lstm(x, *weights, lengths=lg.arange(32))[0].sum()
 
-    operands = normal(32, 9, FEATURES), weights_of("lstm", size=200)
+    shapes = (4 * 4096, FEATURES), (4 * 4096, 4096)
+    operands = lg.Spec([32, 9, FEATURES]), list(map(lg.Spec, shapes))
     report = lg.jit(lg.grad(loss, (0, 1))).compile(*operands, target="sm_90").explain()
     inside = [kernel for kernel in report.kernels if kernel.within]
     assert sum("matmul" in kernel.ops for kernel in inside) == 2
@@ -129,11 +130,22 @@ def test_resident_weights_give_the_results_of_the_reference(any_gpu, cell, size,
 
 @pytest.mark.parametrize(
     ("target", "size", "resident"),
-    [("sm_90", 128, True), ("sm_86", 128, True), ("sm_75", 128, False), ("sm_90", 129, False)],
+    [("sm_90", 1024, True), ("sm_86", 129, True), ("sm_75", 300, True), ("sm_75", 1024, False)],
 )
-def test_a_layer_is_one_kernel_where_its_weights_fit_an_sm(target, size, resident):
+def test_a_layer_is_one_kernel_where_its_weights_fit_the_sms(target, size, resident):
     operands = normal(4, 9, FEATURES), *weights_of("lstm", size=size)
-    assert ("recurrence" in kernel_names(lg.nn.lstm, *operands, target=target)) == resident
+    assert ("persistent_scan" in kernel_names(lg.nn.lstm, *operands, target=target)) == resident
+
+
+def test_only_a_gradient_stores_the_states():
+    batch, steps, size = 4, 1000, 64
+    operands = (
+        normal(batch, steps, FEATURES, dtype=np.float16),
+        *weights_of("lstm", np.float16, size),
+    )
+    report = lg.jit(lg.nn.lstm).compile(*operands, target="sm_90").explain()
+    projections = 2 * batch * steps * 4 * size
+    assert report.arena_bytes < 1.1 * projections
 
 
 @pytest.mark.parametrize(

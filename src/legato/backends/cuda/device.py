@@ -15,7 +15,7 @@ from legato.backends.cuda.driver.memory.pool import block_size
 from legato.backends.cuda.driver.memory.staging import SMALL_BYTES, landed
 from legato.backends.cuda.driver.memory.storage import CudaStorage, ForeignStorage
 from legato.backends.cuda.executable import CudaExecutable
-from legato.backends.cuda.nvrtc import SET_CONDITION, Nvrtc, all_sources, largest_cluster
+from legato.backends.cuda.nvrtc import SET_CONDITION, Nvrtc, all_sources, largest_cluster, variants
 from legato.backends.cuda.probe import Gpu
 from legato.backends.cuda.target import Target
 from legato.compiler.memory.arena import ALIGNMENT
@@ -123,7 +123,8 @@ class CudaDevice(Device):
             plan = plan_for(own)
         # A saved program has the kernels for its architecture's usual card, which spare a compile.
         if saved and own != usual and not is_saved(plan) and is_saved(other := plan_for(usual)):
-            plan = other
+            # The blocks of a cooperative launch must all be resident.
+            plan = other if own > usual or not any(x.cooperative for x in variants(other)) else plan
         return CudaExecutable(self.context, plan, self.constants(plan, saved), saved)
 
     def backend(self) -> CudaBackend:
@@ -138,10 +139,12 @@ class CudaDevice(Device):
         if not self._asked_max_cluster:
             module = self.context.load([SET_CONDITION], saved)[SET_CONDITION]
             function = function_of(module, "set_condition")
-            size = max_cluster_size(function, self._target.smem_per_block)
-            self._target = replace(self._target, max_cluster=min(size, self._target.max_cluster))
+            target = self._target
+            size = min(max_cluster_size(function, target.smem_per_block), target.max_large_cluster)
+            portable = min(size, target.max_cluster)
+            self._target = replace(target, max_cluster=portable, max_large_cluster=size)
             self._asked_max_cluster = True
-        return self._target.max_cluster
+        return self._target.max_large_cluster
 
     def synchronize(self) -> None:
         context = self.context

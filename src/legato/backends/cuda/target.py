@@ -10,6 +10,8 @@ from legato.ir import dtypes
 OLDEST_ARCH = 75
 #: The largest cluster that CUDA calls portable. Only a part of a GPU, as in MIG, may lack it.
 PORTABLE_CLUSTER = 8
+#: And the largest of all, with the architectures that have it.
+LARGE_CLUSTER, _LARGE_CLUSTERS = 16, (90, 100, 103)
 #: These are the same on every architecture from `OLDEST_ARCH` on.
 MAX_THREADS = 1024
 REGISTERS_PER_SM = 1 << 16
@@ -28,6 +30,8 @@ class Target:
     smem_per_block: int
     #: The most blocks that can share their memory: a power of two, and 1 without clusters.
     max_cluster: int
+    #: The same for a kernel that asks for more than is portable. Few such clusters run at once.
+    max_large_cluster: int
     #: cp.async came with mma.sync for bf16 and TF32.
     has_cp_async: bool
     has_wgmma: bool
@@ -39,18 +43,21 @@ class Target:
     has_pdl: bool
     #: Only a vGPU may lack the virtual memory API.
     has_virtual_memory: bool = True
+    #: Under MPS a graph's loop cannot have one, and a process may not get all the SMs.
+    has_cooperative_launch: bool = True
 
     @classmethod
-    def of(
-        cls, arch: int, sm_count: int | None = None, max_cluster: int = PORTABLE_CLUSTER
-    ) -> Target:
+    def of(cls, arch: int, sm_count: int | None = None, max_cluster: int = LARGE_CLUSTER) -> Target:
         """The default `sm_count` is a usual card's, of this architecture or the nearest."""
         nearest = min(_USUAL_SM_COUNTS, key=lambda known: abs(known - arch))
+        most = 1 if arch < 90 else LARGE_CLUSTER if arch in _LARGE_CLUSTERS else PORTABLE_CLUSTER
+        max_cluster = min(max_cluster, most)
         return cls(
             arch,
             sm_count or _USUAL_SM_COUNTS[nearest],
             _SHARED_KIB.get(arch, 99) << 10,
-            max_cluster if arch >= 90 else 1,
+            min(max_cluster, PORTABLE_CLUSTER),
+            max_cluster,
             has_cp_async=arch >= 80,
             has_wgmma=arch == 90,
             has_tcgen05=100 <= arch < 120,
@@ -76,7 +83,7 @@ class Target:
         for asked, limit, what in (
             (threads, MAX_THREADS, "threads in a block"),
             (shared_bytes, self.smem_per_block, "bytes of shared memory"),
-            (cluster, self.max_cluster, "blocks in a cluster"),
+            (cluster, self.max_large_cluster, "blocks in a cluster"),
         ):
             if asked > limit:
                 raise CompileError(

@@ -6,7 +6,7 @@ from typing import Any
 
 from legato._util.source import Source
 from legato.compiler.backend import Backend, Library, Template
-from legato.compiler.fusion.elements import element, is_literal, role
+from legato.compiler.fusion.elements import element, is_literal, op_names, role
 from legato.compiler.fusion.fuse import fuse
 from legato.compiler.fusion.merge_reductions import merge_reductions
 from legato.compiler.fusion.merge_small_kernels import bundles, side_by_side
@@ -192,7 +192,7 @@ class _TaskWriter:
         )
         working = [node for node in nodes if role(node) != "view"] or nodes
         origin = Origin(
-            tuple(dict.fromkeys(node.params.get("kind", node.op.name) for node in working)),
+            tuple(dict.fromkeys(name for node in working for name in op_names(node))),
             (main or working[-1]).source,
             tuple(self.checks),
             unfused,

@@ -23,6 +23,11 @@ def role(node: Node) -> Role:
     return node.op.role if isinstance(node.op, Primitive) else "opaque"
 
 
+def op_names(node: Node) -> tuple[str, ...]:
+    """What a report lists it as. An op that stands for several has them as the parameter `ops`."""
+    return tuple(node.params.get("ops") or [node.params.get("kind", node.op.name)])
+
+
 def is_pointwise(node: Node) -> bool:
     """Whether it is a map whose operands broadcast against each other."""
     return role(node) == "map" and getattr(node.op, "batch", None) is rules.pointwise

@@ -133,6 +133,8 @@ class Composite(Definition):
     keeps_result: bool = False
     #: Whether, with no backward, it stays whole when differentiated, for the sake of its kernel.
     keeps_kernel: bool = False
+    #: Further parameters of its function, for where that is differentiated. Results stay equal.
+    when_differentiated: tuple[tuple[str, Any], ...] = ()
     #: Those of its function's parameters that are operands, up to any that takes several.
     operand_names: tuple[str, ...] = ()
 

@@ -78,14 +78,14 @@ def gelu(input: ArrayLike, approximate: str = "none") -> Array:
     return gelu_p(as_real("gelu", input), approximate=approximate)
 
 
-def _sigmoid_for(dtype: DType, x: Array) -> Array:
+def sigmoid_for(dtype: DType, x: Array) -> Array:
     """The sigmoid of a widened array, as precisely as a result of `dtype` needs it."""
     return approx_sigmoid(x) if dtypes.is_half(dtype) else sigmoid(x)
 
 
 def _gelu_gate(dtype: DType, x: Array, approximate: str) -> Array:
     if approximate == "tanh":
-        return _sigmoid_for(dtype, x * (_GELU_LINEAR + _GELU_CUBIC * x * x))
+        return sigmoid_for(dtype, x * (_GELU_LINEAR + _GELU_CUBIC * x * x))
     return approx_normal_cdf(x) if dtypes.is_half(dtype) else 0.5 * (1 + erf(x * math.sqrt(0.5)))
 
 
@@ -308,4 +308,4 @@ def glu(input: ArrayLike, dim: int = -1) -> Array:
 def glu_p(x: Array, *, axis: int) -> Array:
     halves = widen(x).reshape(*x.shape[:axis], 2, x.shape[axis] // 2, *x.shape[axis + 1 :])
     value, gate = (halves[(slice(None),) * axis + (half,)] for half in range(2))
-    return astype(value * _sigmoid_for(x.dtype, gate), x.dtype)
+    return astype(value * sigmoid_for(x.dtype, gate), x.dtype)

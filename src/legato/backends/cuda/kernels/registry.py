@@ -16,7 +16,7 @@ from legato.backends.cuda.kernels.attention import (
 from legato.backends.cuda.kernels.conv import direct, few_inputs, implicit_gemm
 from legato.backends.cuda.kernels.fft import fft, four_step, mel
 from legato.backends.cuda.kernels.gemm import gemm, gemv
-from legato.backends.cuda.kernels.recurrent import gated_delta, lstm_gru
+from legato.backends.cuda.kernels.recurrent import gated_delta, persistent_scan
 from legato.backends.cuda.kernels.scan_sort import (
     merge_sort,
     scan,
@@ -29,14 +29,15 @@ from legato.backends.cuda.kernels.scan_sort import (
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import Decomposition, Template
 from legato.compiler.fusion.tasks import Job, TemplateCall
+from legato.compiler.recurrence.persistent_scan import persistent_scan_p
 from legato.ir.graph import Node, Op
+from legato.ops.control.scan import scan_p
 from legato.ops.indexing.scatter import scatter_p
 from legato.ops.linalg.fused_gemm import fused_gemm_p
 from legato.ops.linalg.matmul import matmul_p
 from legato.ops.nn.attention.flash import attention_forward_p, attention_gradient_p, attention_p
 from legato.ops.nn.conv.conv_nhwc import conv_wgrad_p
 from legato.ops.nn.norm_linear import projections_p
-from legato.ops.nn.recurrent.lstm_gru import recurrence_p
 from legato.ops.reduce.cumulative import linear_scan_p, prefix_p
 from legato.ops.reduce.sort_keys import merge_runs_p, sort_tiles_p
 from legato.ops.reduce.sorting import sort_rows_p
@@ -61,6 +62,9 @@ _FEW_INPUTS = KernelTemplate(few_inputs.NAME, few_inputs.accept, _one(few_inputs
 _GEMV = KernelTemplate("gemv", gemv.accept, _one(gemv.spec))
 _FLASH = KernelTemplate("attention", flash.accept, persistent.forward_specs)
 _DECODE = KernelTemplate("decode_attention", flash_decode.accept, flash_decode.specs)
+_PERSISTENT_SCAN = KernelTemplate(
+    persistent_scan.NAME, persistent_scan.accept, persistent_scan.specs
+)
 
 TEMPLATES: Mapping[Op, list[KernelTemplate]] = {
     matmul_p: [_GEMV],
@@ -79,7 +83,8 @@ TEMPLATES: Mapping[Op, list[KernelTemplate]] = {
     split_kv.merge_attention_p: [
         KernelTemplate("merge_attention", split_kv.accept_merge, _one(split_kv.merge_spec))
     ],
-    recurrence_p: [KernelTemplate("recurrence", lstm_gru.accept, _one(lstm_gru.spec))],
+    scan_p: [_PERSISTENT_SCAN],
+    persistent_scan_p: [_PERSISTENT_SCAN],
     scan.scan_p: [KernelTemplate("prefix", scan.accept, scan.specs)],
     sort.radix_count_p: [KernelTemplate("radix_count", sort.accept, sort.count_specs)],
     sort.sort_pass_p: [KernelTemplate("sort", sort.accept, sort.sort_specs)],
@@ -141,7 +146,7 @@ def select(node: Node, target: Target) -> Template | Decomposition | None:
 def reasons(node: Node, target: Target) -> list[str]:
     """Why each template that does not serve `node` declines."""
     answers = ((x.name, x.accept(node, target)) for x in TEMPLATES.get(node.op, ()))
-    return [f"{name} {answer}" for name, answer in answers if isinstance(answer, str)]
+    return [f"{name} {answer}" for name, answer in answers if answer and isinstance(answer, str)]
 
 
 def variants(job: Job, target: Target) -> Iterable[KernelSpec]:

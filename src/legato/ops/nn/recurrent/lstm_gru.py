@@ -6,7 +6,8 @@ is rounded at each step to the dtype of the weights that it meets.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from legato._util.errors import ArgumentError, DTypeError
@@ -22,7 +23,7 @@ from legato.ops.core.array import Array, ArrayLike
 from legato.ops.core.conversion import as_real, astype, promote, together, widen
 from legato.ops.core.definition import FREE, Given, Sample
 from legato.ops.linalg.matmul import bmm, linear_p
-from legato.ops.nn.activations import sigmoid
+from legato.ops.nn.activations import sigmoid_for
 from legato.ops.pointwise.logic import where
 from legato.ops.pointwise.transcendental import tanh
 from legato.ops.shape import views
@@ -55,11 +56,10 @@ def lstm(
     So `lengths` act as packing does in PyTorch, even for a NaN, and the state stays. They are
     clamped to 0 and T. B and T may be dynamic. For both directions, call it again with `reverse`.
 
-    A layer is one loop on the device, outside `jit` too. On a GPU, up to 128 units run as one
-    kernel. Otherwise a step is one matmul and about three small kernels, and about five in the
-    backward. The input's projection and the weights' gradients are single GEMMs outside the loop.
-    Every step's state is stored in float32, even with no gradient. In fp16 and bf16, `h` is rounded
-    at each step and `c` only at the end.
+    A layer is one loop on the device, outside `jit` too. On a GPU with room on its SMs for `w_hh`,
+    that loop is one kernel, and so is the backward's. The input's projection and the weights'
+    gradients are single GEMMs outside the loop. Only a gradient stores every step's state, in
+    float32. In fp16 and bf16, `h` is rounded at each step and `c` only at the end.
     """
     if not (state is None or (isinstance(state, tuple | list) and len(state) == 2)):
         raise ArgumentError("lstm: the state must be a pair, (h, c)")
@@ -118,13 +118,14 @@ def _split(gates: Array, cell: str) -> Sequence[Array]:
 def _lstm_gates(inputs: Array, hidden: Array) -> Sequence[Array]:
     # Added whole, `inputs` would become the GEMM's residual, which a kernel must first copy out.
     i, f, g, o = map(Array.__add__, _split(inputs, "lstm"), _split(hidden, "lstm"))
+    sigmoid = functools.partial(sigmoid_for, inputs.dtype)
     return sigmoid(i), sigmoid(f), tanh(g), sigmoid(o)
 
 
 def _gru_gates(inputs: Array, hidden: Array) -> Sequence[Array]:
     (x_r, x_z, x_n), (h_r, h_z, h_n) = _split(inputs, "gru"), _split(hidden, "gru")
-    r = sigmoid(x_r + h_r)
-    return r, sigmoid(x_z + h_z), tanh(x_n + r * h_n), h_n
+    r, z = (sigmoid_for(inputs.dtype, x) for x in (x_r + h_r, x_z + h_z))
+    return r, z, tanh(x_n + r * h_n), h_n
 
 
 def _advance(cell: str, inputs: Array, hidden: Array, state: State, live: Array | None) -> State:
@@ -185,6 +186,28 @@ def _if_live(live: Array | None, x: Array, otherwise: ArrayLike) -> Array:
     return x if live is None else where(live, x, otherwise)
 
 
+def _run(
+    keep: Callable[[State, Array | None], Array],
+    inputs: Array,
+    first: Sequence[Array],
+    weight: Array,
+    bias: Array | None,
+    live: Array | None,
+    cell: str,
+    reverse: bool,
+    tf32: bool,
+) -> tuple[State, Array]:
+    """The last state, and for each step what `keep` makes of its state and its row of `live`."""
+
+    def step(state: State, row: Any) -> tuple[State, Array]:
+        own, alive = row
+        following = _advance(cell, own, _project(state[0], weight, bias, tf32), state, alive)
+        return following, keep(following, alive)
+
+    h, *c = first
+    return scan(step, [astype(h, weight.dtype), *c], (inputs, live), reverse=reverse)
+
+
 def _history(first: Array, states: Array, reverse: bool) -> tuple[Array, Array]:
     """The state before each step, and that after them all."""
     steps = states.shape[0]
@@ -220,41 +243,46 @@ def recurrence_backward_p(
     reverse: bool,
     tf32: bool,
 ) -> list[Array]:
-    """The loop finds only the states' cotangents. The rest is computed for all steps at once."""
+    """The forward's matmuls are computed again for all steps at once, and so is the weight's.
+
+    A step starts with the matmul of what the one before it found, so its slopes need not wait.
+    """
     before = list(unstack(_history(first, states, reverse)[0], axis=1))
-    slopes = _slopes(cell, inputs, _project(before[0], weight, bias, tf32), before, live)
 
-    def step(following: State, row: Any) -> tuple[State, Array]:
-        own, gates, kept, leak = row
-        total = [a + b for a, b in zip(following, unstack(own), strict=True)]
-        if leak is not None:
-            total[1] = total[1] + total[0] * leak
-        dh, *dc = (a * b for a, b in zip(total, kept, strict=True))
-        return [dh + _project(_driven(total) * gates, weight.T, None, tf32), *dc], views.stack(
-            total
-        )
+    def flow_back(pending: Array, kept: State) -> State:
+        return [kept[0] + _project(pending, weight.T, None, tf32), *kept[1:]]
 
-    start, rows = list(unstack(zeros_like(first))), (cotangent, *slopes[1:])
-    of_first, totals = scan(step, start, rows, reverse=not reverse)
-    driven = _driven(list(unstack(totals, axis=1)))
-    of_inputs, of_hidden = driven * slopes.inputs, driven * slopes.hidden
+    def step(carry: tuple[Array, State], row: Any) -> tuple[tuple[Array, State], list[Array]]:
+        own, *operands = row
+        slopes = _slopes(cell, *operands)
+        total = [a + b for a, b in zip(flow_back(*carry), unstack(own), strict=True)]
+        if slopes.leak is not None:
+            total[1] = total[1] + total[0] * slopes.leak
+        of_hidden = astype(_driven(total) * slopes.hidden, weight.dtype)
+        kept = [a * b for a, b in zip(total, slopes.kept, strict=True)]
+        return (of_hidden, kept), [astype(_driven(total) * slopes.inputs, inputs.dtype), of_hidden]
+
+    start = zeros(inputs.shape[1:], weight.dtype), list(unstack(zeros_like(first)))
+    rows = cotangent, inputs, _project(before[0], weight, bias, tf32), before, live
+    last, (of_inputs, of_hidden) = scan(step, start, rows, reverse=not reverse)
     left, right = (
         astype(x, weight.dtype).reshape(dim.product(x.shape[:2]), x.shape[2])
         for x in (of_hidden, before[0])
     )
     return [
-        astype(of_inputs, inputs.dtype),
-        views.stack(of_first),
+        of_inputs,
+        views.stack(flow_back(*last)),
         bmm(left.T, right, tf32=tf32),
-        *([] if bias is None else [of_hidden.sum((0, 1))]),
+        *([] if bias is None else [of_hidden.sum((0, 1), dtype=bias.dtype)]),
     ]
 
 
-_SAMPLE = Sample(lambda x, w: gru(x, w, w, reverse=True), Given((2, FREE, 2)), Given((6, 2)))
+def _recurrence_sample(inputs: Array, first: Array, weight: Array) -> Array:
+    return recurrence_p(inputs, first, weight, None, None, cell="gru", reverse=True, tf32=False)
 
 
 @composite(
-    samples=[_SAMPLE],
+    samples=[Sample(_recurrence_sample, *map(Given, [(FREE, 2, 6), (1, 2, 2), (6, 2)]))],
     backward=recurrence_backward_p,
     keeps_result=True,
     fixed_sizes=_fixed_sizes,
@@ -272,18 +300,16 @@ def recurrence_p(
 ) -> Array:
     """The state after each step, [T, parts, B, H]. Where `live` [T, B, 1] is false it stays."""
 
-    def step(state: State, row: Any) -> tuple[State, Array]:
-        own, alive = row
-        following = _advance(cell, own, _project(state[0], weight, bias, tf32), state, alive)
-        return following, views.stack([widen(part) for part in following])
+    def keep(state: State, alive: Array | None) -> Array:
+        return views.stack([widen(part) for part in state])
 
-    h, *c = unstack(first)
-    return scan(step, [astype(h, weight.dtype), *c], (inputs, live), reverse=reverse)[1]  # type: ignore[no-any-return]
+    return _run(keep, inputs, unstack(first), weight, bias, live, cell, reverse, tf32)[1]
 
 
 @composite(
-    samples=[_SAMPLE],
+    samples=[Sample(lambda x, w: gru(x, w, w, reverse=True), Given((2, FREE, 2)), Given((6, 2)))],
     fixed_sizes=lambda x, w_ih, w_hh, *rest, **params: (*w_ih.shape, *w_hh.shape),
+    when_differentiated=(("keeps_states", True),),
 )
 def recurrent_layer_p(
     x: Array,
@@ -297,6 +323,7 @@ def recurrent_layer_p(
     reverse: bool,
     narrow: DType,
     tf32: bool,
+    keeps_states: bool = False,
 ) -> list[Array]:
     """`y` and the parts of the last state. The operands of matmuls are rounded to `narrow`."""
     require_rank(cell, "x", x.shape, 3)
@@ -320,15 +347,23 @@ def recurrent_layer_p(
     if lengths is not None:
         live = arange(steps)[:, None, None] < astype(lengths, dtypes.int64)[:, None]
     # A NaN in the padding would survive a cotangent of 0, and reach the weights' gradients.
-    cleared = _if_live(live, views.moveaxis(x, 0, 1), 0)
+    cleared = x if live is None else where(views.moveaxis(live, 0, 1), x, 0)
     operands = (a if a is None else astype(a, narrow) for a in (cleared, w_ih, b_ih))
-    inputs = linear_p(*operands, tf32=tf32)
-    first = views.stack(
-        [zeros((batch, size), wide) if a is None else astype(a, wide) for a in state]
-    )
-    bias = None if b_hh is None else astype(b_hh, wide)
-    states = recurrence_p(
-        inputs, first, astype(w_hh, narrow), bias, live, cell=cell, reverse=reverse, tf32=tf32
-    )
-    y = views.moveaxis(_if_live(live, states[:, 0], 0), 0, 1)
-    return [astype(a, x.dtype) for a in (y, *unstack(_history(first, states, reverse)[1]))]
+    inputs = views.moveaxis(linear_p(*operands, tf32=tf32), 0, 1)
+    parts = [zeros((batch, size), wide) if a is None else astype(a, wide) for a in state]
+    rest = astype(w_hh, narrow), None if b_hh is None else astype(b_hh, wide), live
+    if keeps_states:
+        first = views.stack(parts)
+        states = recurrence_p(inputs, first, *rest, cell=cell, reverse=reverse, tf32=tf32)
+        y, last = _if_live(live, states[:, 0], 0), [*unstack(_history(first, states, reverse)[1])]
+    else:
+        last, y = _run(
+            lambda state, alive: _if_live(alive, state[0], 0),
+            inputs,
+            parts,
+            *rest,
+            cell,
+            reverse,
+            tf32,
+        )
+    return [astype(a, x.dtype) for a in (views.moveaxis(y, 0, 1), *last)]

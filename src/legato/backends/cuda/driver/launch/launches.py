@@ -12,7 +12,7 @@ from legato._util.errors import CompileError
 from legato.backends.cuda.codegen.kernel import floor_power_of_two
 from legato.backends.cuda.driver.api import cu, ok
 from legato.backends.cuda.driver.launch.tensor_maps import Geometry, descriptor
-from legato.backends.cuda.target import MAX_THREADS, PORTABLE_CLUSTER
+from legato.backends.cuda.target import LARGE_CLUSTER, MAX_THREADS
 from legato.compiler.schedule.dependencies import Footprint
 
 _MAX_SHARED = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -170,13 +170,14 @@ def max_cluster_size(function: Any, shared_bytes: int) -> int:
     `function` is any kernel with no shared memory or cluster size of its own.
     """
     allow_shared_memory(function, shared_bytes)
+    allow_large_clusters(function)
     config = cu.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = PORTABLE_CLUSTER, 1, 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = LARGE_CLUSTER, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = MAX_THREADS, 1, 1
     config.sharedMemBytes = shared_bytes
     size = int(ok(cu.cuOccupancyMaxPotentialClusterSize(function, config)))
     allow_shared_memory(function, 0)
-    return min(floor_power_of_two(size), PORTABLE_CLUSTER)
+    return min(floor_power_of_two(size), LARGE_CLUSTER)
 
 
 def check_parameters(function: Any, name: str, wanted: int) -> None:

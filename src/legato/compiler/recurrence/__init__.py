@@ -1,0 +1,1 @@
+"""Turning a `scan` whose body is a recurrent cell into one op, for a persistent kernel."""
