@@ -12,6 +12,8 @@ import pytest
 import legato as lg
 from legato import nn
 from legato.backends.cuda.kernels.recurrent import persistent_scan, scan_layout
+from legato.backends.cuda.kernels.recurrent.scan_layout import CellShape, MatmulShape
+from legato.backends.cuda.target import Target
 from tests import cells
 from tests.support import assert_close, environment_with, kernel_names, normal, run_python
 
@@ -104,21 +106,21 @@ def test_any_batch_and_length_run_without_compiling_again(any_gpu, cell):
 @pytest.mark.parametrize(
     "cell", [PLAIN, replace(PLAIN, norm="rms", dtype=lg.float32, width=72)], ids=str
 )
-def test_every_layout_gives_the_same_numbers(gpu, cell):
+@pytest.mark.parametrize("number", range(12))
+def test_every_layout_gives_the_same_numbers(gpu, cell, number):
     cell = replace(cell, batch=200, width=cell.width + 3)
     operands = cell.operands()
-    wanted = jit(cell, device="reference")(*operands)
-    for number in range(12):
 
-        def choose(*arguments, number=number):
-            found = list(scan_layout.candidates(*arguments))
-            return found[number * (len(found) - 1) // 11]
+    def choose(*arguments):
+        found = list(scan_layout.candidates(*arguments))
+        return found[number * (len(found) - 1) // 11]
 
-        with (
-            mock.patch.object(scan_layout, "choose", choose),
-            mock.patch.object(persistent_scan, "_GRAPH_CYCLES", np.inf),
-        ):
-            assert_close(jit(cell)(*operands), wanted, tolerance(cell))
+    with (
+        mock.patch.object(scan_layout, "choose", choose),
+        mock.patch.object(persistent_scan, "_GRAPH_CYCLES", np.inf),
+    ):
+        found = jit(cell)(*operands)
+    assert_close(found, jit(cell, device="reference")(*operands), tolerance(cell))
 
 
 @pytest.mark.gpu
@@ -266,6 +268,101 @@ def test_a_scan_inside_a_loop_is_one_kernel_of_its_body(any_gpu):
     program = lg.jit(repeated).compile(*operands)
     assert any(x.name == KERNEL and x.within for x in program.explain().kernels)
     assert_close(program(*operands), lg.jit(repeated, device="reference")(*operands))
+
+
+def mapped_layer(x, w_ih, w_hh):
+    return lg.vmap(lambda x: nn.lstm(x, w_ih, w_hh))(x)
+
+
+def on_vectors(xs, w, h):
+    return lg.scan(lambda h, x: (lg.tanh(x + w @ h), h.sum()), h, xs)
+
+
+def with_swapped_carries(xs, w, h):
+    def step(carry, x):
+        newer, older, gate = carry
+        return (lg.tanh(x + gate * (older @ w)), newer, nn.sigmoid(newer @ w[:, :1])), None
+
+    return lg.scan(step, (h, -h, h[:, :1]), xs)
+
+
+def with_one_carry(xs, w, state):
+    def step(state, x):
+        c = state[:, 20:] / 2 + lg.tanh(x + state @ w)
+        return lg.concat([lg.tanh(c), c], axis=1), c.T
+
+    return lg.scan(step, state, xs)
+
+
+def with_a_loss(xs, w, h):
+    def step(carry, x):
+        h = lg.tanh(x + carry[0] @ w)
+        return (h, carry[1] + ((h - x) ** 2).sum()), None
+
+    return lg.scan(step, (h, 0.0), xs)
+
+
+def with_other_dtypes(xs, w, h):
+    def step(carry, row):
+        (h, phase), (x, keeps) = carry, row
+        scores = x + h @ w
+        best = lg.argmax(scores, axis=1)[:, None]
+        phase = phase / 2 + (scores * 1j).sum(1, keepdims=True)
+        moved = lg.where(lg.arange(40) == best, 1, lg.tanh(scores + lg.imag(phase) / 9))
+        h = lg.where(keeps & lg.any(scores > 0.4, axis=1, keepdims=True), h, moved)
+        return (h, phase), best
+
+    return lg.scan(step, (h, h[:, :1] * 1j), (xs, xs[..., :1] > 0))
+
+
+def with_dropout(xs, w, h):
+    def step(carry, x):
+        key = lg.random.fold_in(lg.random.key(0), carry[0])
+        return (carry[0] + 1, lg.tanh(x + nn.dropout(carry[1], 0.3, key=key) @ w)), None
+
+    return lg.scan(step, (0, h), xs)
+
+
+def with_work_around(xs, w, h, cache):
+    last, ys = rnn(xs[::-1] * 2, w.T * 0.5, h + 1)
+    return cache.at[1].set(last), (ys + xs).transpose(1, 2, 0)
+
+
+def shaped(*shapes):
+    return [normal(*shape, seed=n) / 5 for n, shape in enumerate(shapes)]
+
+
+FORMS = pytest.mark.parametrize(
+    ("function", "operands"),
+    [
+        (mapped_layer, shaped((2, 3, 6, 5), (80, 5), (80, 20))),
+        (on_vectors, shaped((6, 20), (20, 20), (20,))),
+        (lg.vmap(on_vectors, (0, None, 0)), shaped((3, 6, 20), (20, 20), (3, 20))),
+        (with_swapped_carries, shaped((6, 20, 20), (20, 20), (20, 20))),
+        (with_one_carry, shaped((6, 3, 20), (40, 20), (3, 40))),
+        (with_other_dtypes, shaped((6, 3, 40), (40, 40), (3, 40))),
+        (with_dropout, shaped((6, 3, 20), (20, 20), (3, 20))),
+        (with_work_around, shaped((6, 3, 20), (20, 20), (3, 20), (2, 3, 20))),
+        (with_a_loss, shaped((6, 3, 20), (20, 20), (3, 20))),
+    ],
+)
+
+
+@FORMS
+def test_other_forms_of_state_are_cells_too(function, operands):
+    assert KERNEL in kernel_names(function, *operands)
+
+
+@FORMS
+def test_other_forms_of_state_agree_with_the_reference(gpu, function, operands):
+    assert_close(lg.jit(function)(*operands), lg.jit(function, device="reference")(*operands))
+
+
+def test_without_cooperative_launches_a_cluster_is_the_largest_group():
+    target = replace(Target.of(90), has_cooperative_launch=False)
+    narrow, wide = (CellShape(n, (MatmulShape(2, 1, 4),), (), 10, 80) for n in (512, 1024))
+    assert scan_layout.choose(narrow, 8, 1, target).is_clustered
+    assert scan_layout.choose(wide, 8, 1, target) is None
 
 
 @pytest.mark.parametrize(

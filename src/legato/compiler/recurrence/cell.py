@@ -233,10 +233,13 @@ class _Analysis:
 
     def coverings(self, shape: Shape) -> Iterator[list[Index]]:
         """Lists of indices that, over all rows and units, reach each element."""
-        axes = [n for n, size in enumerate(shape) if dim.same(size, self.row.extent)]
-        for axis in axes if not dim.same(self.own_row, 0) else ():
-            for places in self.slices(shape[:axis] + shape[axis + 1 :]):
-                yield [(*at[:axis], self.own_row, *at[axis:]) for at in places]
+        # Several neighbouring axes may be the rows, as under `vmap`.
+        for first, end in itertools.combinations(range(len(shape) + 1), 2):
+            is_batch = dim.same(dim.product(shape[first:end]), self.row.extent)
+            if is_batch and not any(dim.same(shape[n], 1) for n in (first, end - 1)):
+                row = unflatten(self.own_row, shape[first:end])
+                for places in self.slices(shape[:first] + shape[end:]):
+                    yield [(*at[:first], *row, *at[first:]) for at in places]
         yield from self.slices(shape)
 
     def slices(self, shape: Shape) -> Iterator[list[Index]]:

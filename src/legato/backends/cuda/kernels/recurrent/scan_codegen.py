@@ -211,11 +211,12 @@ class _Loop:
             io.load(f"{name}_load", operand, io.call.operands[operand].shape, vector, widen=False)
         for reduction, offset in zip(self.cell.reductions, memory.reductions, strict=True):
             dtype, kind = reduction.outputs[0].dtype, reduction.kind
-            identity = self.writer.value(ex.literal(ex.identity(kind, dtype), dtype))
+            identity = ex.literal(ex.identity(kind, dtype), dtype)
             with self.writer.block(f"struct {self.names[reduction]}_shape", ";"):
                 io.line(f"typedef {c_type(dtype)} T;")
                 io.constants(PARTIALS=offset)
-                io.line(f"static LG_FN T identity() {{ return {identity}; }}")
+                with self.writer.block("static LG_FN T identity()"):
+                    io.line(f"return {self.writer.value(identity)};")
                 io.line("static " + binary_function("combine", dtype, ex.COMBINE[kind]))
 
     def write(self, groups: Size) -> None:
