@@ -23,6 +23,10 @@ def layer(cell, dtype, batch, steps, width, *, ways=1, backward=False):
         state = (h, h) if cell == "lstm" else h
         return getattr(torch, cell)(x, state, weights, True, 1, 0.0, backward, ways > 1, True)[0]
 
+    def without_cudnn(*operands):
+        with torch.backends.cudnn.flags(enabled=False):
+            return theirs(*operands)
+
     def as_cudnn_likes(x, *weights):
         """Time is outermost, and the weights are in one buffer."""
         options = {"bidirectional": ways > 1, "device": x.device, "dtype": x.dtype}
@@ -39,6 +43,7 @@ def layer(cell, dtype, batch, steps, width, *, ways=1, backward=False):
         ours,
         [Peer("cuDNN", theirs, as_cudnn_likes)],
         backward,
+        reference=without_cudnn,
         flops=4 * ways * batch * steps * gates * width,
         elements=ways * batch * steps * gates,
     )

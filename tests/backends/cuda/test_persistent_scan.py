@@ -200,9 +200,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 for width in (48, 600, 1800):
     start = np.eye(3, width, dtype=np.float16)
     endless = ring(10**9, width).compile(start)
-    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+    running = endless(start)
+    threading.Timer(2, os.kill, (os.getpid(), signal.SIGINT)).start()
     try:
-        np.asarray(endless(start))
+        np.asarray(running)
     except KeyboardInterrupt:
         print(np.asarray(ring(7, width)(start))[0].argmax(), end=" ")
 """

@@ -174,7 +174,8 @@ class BoundPlan:
         if not (blocks := evaluate(variant.blocks)):
             return None
         function = self._kernels.function(variant, len(run.buffers))
-        has_pdl = variant.ours and context.target.has_pdl
+        # A loop that started early would crowd its blocks onto the first SMs to fall free.
+        has_pdl = variant.ours and context.target.has_pdl and not run.job.is_persistent
         return _BoundKernel(
             KernelConfig(
                 function,

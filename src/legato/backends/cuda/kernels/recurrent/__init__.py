@@ -1,1 +1,1 @@
-"""LSTM, GRU and the gated delta rule."""
+"""Recurrent cells as persistent kernels, and the gated delta rule."""

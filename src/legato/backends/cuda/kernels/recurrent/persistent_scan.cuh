@@ -89,6 +89,7 @@ LG_FN void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0]
 template <class Io>
 LG_FN void run(const Io io, u32 tile, char* smem) {
   BlockGroup<Io> group(tile, smem, io.workspace);
+  lg_grid_dep_wait();
   io.run_cells(group);
   group.leave();
 }

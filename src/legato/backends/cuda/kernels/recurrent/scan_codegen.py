@@ -220,19 +220,13 @@ class _Loop:
                 io.line("static " + binary_function("combine", dtype, ex.COMBINE[kind]))
 
     def write(self, groups: Size) -> None:
-        writer, io = self.writer, self.io
+        writer = self.writer
         rows, steps = writer.index(rows_run(self.recurrence)), writer.index(self.recurrence.length)
         head = f"template <class Io> LG_FN void {self.name}"
         with writer.block(f"{head}({_NAMESPACE}::BlockGroup<Io>& group, idx number) const"):
             writer.line(f"using namespace {_NAMESPACE};")
-            first = self.first_operand + len(self.recurrence.inputs)
-            is_early = all(io.is_invariant(first + n) for n in range(len(self.cell.matmuls)))
-            if not is_early:
-                writer.line("lg_grid_dep_wait();")
             for name in (self.names[x] for x in self.cell.matmuls):
                 writer.line(f"ResidentMatmul<Io, {name}_shape> {name}(*this, group);")
-            if is_early:
-                writer.line("lg_grid_dep_wait();")
             writer.line("Stop<Io> stop;")
             stride = f"first += {writer.index(groups)} * ROWS"
             with writer.block(f"for (idx first = number * ROWS; first < {rows}; {stride})"):
