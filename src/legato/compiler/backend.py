@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
@@ -13,6 +13,7 @@ from legato.loops.nest import Nest
 
 if TYPE_CHECKING:
     from legato.compiler.fusion.tasks import Job
+    from legato.compiler.plan import Step
 
 
 #: The size of a vector that a template copies.
@@ -148,3 +149,6 @@ class Backend(Protocol):
         """The pieces in which a reduction along rows could also make `sums` down its columns."""
 
     def lower(self, job: Job) -> Call: ...
+
+    def merge_loops(self, steps: Sequence[Step], declined: list[str]) -> Sequence[Step]:
+        """`steps` with loops as persistent kernels. `declined` gains why any other is not."""

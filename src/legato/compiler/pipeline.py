@@ -21,6 +21,7 @@ from legato.compiler.passes.horizontal_fusion import (
 )
 from legato.compiler.passes.matmul_as_conv import convolve_matmuls
 from legato.compiler.passes.select import select_kernels
+from legato.compiler.passes.shared_tables import store_shared_tables
 from legato.compiler.passes.simplify import remove_fences, simplify
 from legato.compiler.passes.weight_prepack import split_off_prepacking
 from legato.compiler.plan import Plan
@@ -45,7 +46,7 @@ def optimize(
     graph = choose_gemms(fold_transposes(graph, backend), backend, donated)
     graph = fuse_gemm_epilogues(graph, backend)
     graph = join_fused_gemms(join_gemms(graph, backend), backend)
-    graph = remove_fences(simplify(graph))
+    graph = store_shared_tables(remove_fences(simplify(graph)))
     graph = align_gemm_operands(graph)
     verify(graph)
     return graph
@@ -61,6 +62,7 @@ def build_plan(graph: Graph, backend: Backend, donated: Container[int] = ()) -> 
         fuse_into_tasks(graph, backend, donated=donated), donated
     )
     constants = {buffer: data for data, buffer in assigner.constants.items()}
+    steps = list(backend.merge_loops(steps, declined))
     stacking = plan_stacking(steps)
     return Plan(
         tuple(inputs),

@@ -40,6 +40,17 @@ class LaunchStep:
         return self.reads + self.writes
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PersistentStep(LaunchStep):
+    """One launch for many steps. Its last buffer is its workspace."""
+
+    #: For reports: each one's main step, with the ops of all that it has.
+    phases: tuple[LaunchStep, ...]
+    checks: Mapping[int, Origin]
+    #: Whether it is a whole loop, and not a part of one trip.
+    loops: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Loop:
     """Repeats `body` for as long as the boolean in `predicate` is true."""
@@ -89,12 +100,18 @@ class Plan:
     stacking: Mapping[Buffer, tuple[Buffer, ...]]
     #: What to run once, as the plan is loaded, for the constants that are `Prepacked`.
     prepacking: Graph | None = None
-    #: For `explain()`: the ops whose kernels declined them, and why.
+    #: For `explain()`: the ops whose kernels declined them, the loops that stay apart, and why.
     declined: tuple[str, ...] = ()
 
     @property
     def checks(self) -> dict[int, Origin]:
-        return {run.check_id: run.origin for run in runs(self.steps) if run.check_id}
+        return {n: origin for run in runs(self.steps) for n, origin in checks_of(run).items()}
+
+
+def checks_of(run: LaunchStep) -> Mapping[int, Origin]:
+    if isinstance(run, PersistentStep):
+        return run.checks
+    return {run.check_id: run.origin} if run.check_id else {}
 
 
 def index_error(origin: Origin) -> OutOfRangeError:

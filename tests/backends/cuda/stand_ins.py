@@ -79,3 +79,10 @@ def refusing(function):
     refusal = (cu.CUresult.CUDA_ERROR_NOT_SUPPORTED, None)
     with mock.patch.object(cu, function, return_value=refusal):
         return register(device.CudaDevice(devices.device_info().gpus[0]))
+
+
+@functools.cache
+def without_cooperative_launch():
+    """As under MPS. Its loops are those of a CUDA graph."""
+    with mock.patch.object(context, "_has_cooperative_launch", return_value=False):
+        return register(device.CudaDevice(devices.device_info().gpus[0]))

@@ -1,5 +1,6 @@
 """What the compiler needs to know of the CPU."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from legato.backends.cpu.blas import PREFIXES
@@ -7,6 +8,7 @@ from legato.backends.cpu.codegen import CKernel, generate
 from legato.backends.cpu.kernels import KERNELS
 from legato.compiler.backend import Costs, Implementation, Library, Splitting, UnfusedKernel
 from legato.compiler.fusion.tasks import GemmCall, Job, LibraryGemm, UnfusedCall
+from legato.compiler.plan import Step
 from legato.ir import dim
 from legato.ir.dim import Size
 from legato.ir.graph import Node
@@ -50,6 +52,9 @@ class CpuBackend:
 
     def column_sum_blocks(self, nest: Nest, sums: int) -> int | None:
         return None
+
+    def merge_loops(self, steps: Sequence[Step], declined: list[str]) -> Sequence[Step]:
+        return steps
 
     def lower(self, job: Job) -> CKernel | LibraryGemm:
         if isinstance(job.work, GemmCall):

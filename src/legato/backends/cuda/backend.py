@@ -1,5 +1,6 @@
 """What the compiler needs to know of a GPU model. Nothing here needs a GPU."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from legato.backends.cuda.codegen import row_layouts
@@ -10,9 +11,18 @@ from legato.backends.cuda.kernels import registry
 from legato.backends.cuda.kernels.conv import implicit_gemm
 from legato.backends.cuda.kernels.gemm import gemm
 from legato.backends.cuda.kernels.linalg import trsm
+from legato.backends.cuda.persistent.loops import make_persistent
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import Costs, Implementation, Library, Splitting, UnfusedKernel
-from legato.compiler.fusion.tasks import GemmCall, Job, LibraryGemm, TemplateCall, UnfusedCall
+from legato.compiler.fusion.tasks import (
+    GemmCall,
+    Job,
+    LibraryGemm,
+    Persistent,
+    TemplateCall,
+    UnfusedCall,
+)
+from legato.compiler.plan import Step
 from legato.ir import dim, dtypes
 from legato.ir.dim import Size
 from legato.ir.graph import Node, Op, Params
@@ -85,10 +95,14 @@ class CudaBackend:
     def column_sum_blocks(self, nest: Nest, sums: int) -> int | None:
         return row_layouts.column_sum_blocks(nest, sums, self.target)
 
+    def merge_loops(self, steps: Sequence[Step], declined: list[str]) -> Sequence[Step]:
+        return make_persistent(steps, self.target, self.lower, declined)
+
     def lower(self, job: Job) -> Kernel | LibraryGemm:
         work = job.work
         if isinstance(work, GemmCall):
             return LibraryGemm("cublaslt", work, job.inputs[0].dtype, job.outputs[0].dtype)
+        assert not isinstance(work, Persistent)
         kernel = self._kernel(job, work)
         for x in kernel.variants:
             self.target.check_launch(x.name, x.threads, x.shared_bytes, x.cluster)

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from legato._util.source import user_source
 from legato.backends.common.device import (
     Constants,
@@ -33,6 +35,7 @@ from legato.backends.cuda.driver.launch.launches import (
     Conditional,
     Launch,
     LibraryLaunch,
+    PlainLaunch,
     RuntimeArgument,
 )
 from legato.backends.cuda.driver.launch.timing import time_launches
@@ -40,8 +43,9 @@ from legato.backends.cuda.driver.memory.pool import block_size
 from legato.backends.cuda.driver.memory.storage import CudaStorage
 from legato.backends.cuda.driver.sync.error_flags import Checkpoint, ErrorFlag
 from legato.backends.cuda.nvrtc import all_sources
+from legato.backends.cuda.persistent.layout import CLOCKS_AT, TRIPS_AT
 from legato.compiler.fusion.tasks import LibraryGemm
-from legato.compiler.plan import Buffer, Plan, has_loops, runs
+from legato.compiler.plan import Buffer, PersistentStep, Plan, checks_of, has_loops, runs
 from legato.compiler.schedule.dependencies import Footprint
 
 
@@ -162,7 +166,7 @@ class _Binding:
     def _checks_indices(self, launch: Launch) -> bool:
         if isinstance(launch, Conditional):
             return any(map(self._checks_indices, itertools.chain(*launch.bodies)))
-        return bool(self._runs[launch].check_id)
+        return bool(checks_of(self._runs[launch]))
 
     def call(
         self,
@@ -258,11 +262,28 @@ class _Binding:
 
         def queue(addresses: list[int], stream: Any, pdl: bool) -> None:
             around = {launch: ranges[run] for launch, run in self._runs.items()}
-            timed = time_launches(self._context, self._steps, addresses, around)
-            times.extend(KernelTime(self._runs[launch], seconds) for launch, seconds in timed)
+            merged = {x for x, run in self._runs.items() if isinstance(run, PersistentStep)}
+            time_launches(self._context, self._steps, addresses, around, merged, note)
+
+        def note(launch: PlainLaunch, seconds: float) -> None:
+            run = self._runs[launch]
+            if isinstance(run, PersistentStep):
+                times.extend(self._phases(run, seconds))
+            else:
+                times.append(KernelTime(run, seconds))
 
         self._finish(inputs, queue)
         return times
+
+    def _phases(self, run: PersistentStep, seconds: float) -> list[KernelTime]:
+        """Each one's share of a launch that has just ended, by the cycles in its workspace."""
+        counters = np.zeros(CLOCKS_AT + 8 * len(run.phases), np.uint8)
+        workspace = self._arena_start + self._bound.layout.ranges[run.writes[-1]].start
+        self._context.staging.download(workspace, counters)()
+        trips = int(counters[TRIPS_AT:].view(np.uint32)[0]) if run.loops else 1
+        cycles = counters[CLOCKS_AT:].view(np.uint64).tolist()
+        each = seconds / max(trips * sum(cycles), 1)
+        return [KernelTime(x, n * each) for x, n in zip(run.phases, cycles, strict=True)] * trips
 
     def _finish(
         self, inputs: Sequence[CudaStorage], queue: Callable[[list[int], Any, bool], None]

@@ -37,10 +37,10 @@ def _library() -> ModuleType:
 
 @functools.cache
 def headers() -> Mapping[str, str]:
-    """The text of each file that a kernel may include, by its path in `codegen/` or `kernels/`."""
+    """The text of each file that a kernel may include, by the name under which it does."""
     found = {
         f"{family.name}/{file.name}": file.read_text()
-        for family in _PACKAGE.joinpath("kernels").iterdir()
+        for family in (*_PACKAGE.joinpath("kernels").iterdir(), _PACKAGE.joinpath("persistent"))
         if family.is_dir()
         for file in family.iterdir()
         if file.name.endswith(".cuh")

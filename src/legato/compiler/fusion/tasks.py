@@ -113,10 +113,15 @@ class LibraryGemm:
 
 
 @dataclass(frozen=True)
+class Persistent:
+    """The work of a kernel that a backend has made of many jobs."""
+
+
+@dataclass(frozen=True)
 class Job:
     """One launch, with no tie to particular values: identical layers give equal jobs."""
 
-    work: Nest | TemplateCall | GemmCall | UnfusedCall
+    work: Nest | TemplateCall | GemmCall | UnfusedCall | Persistent
     inputs: tuple[TensorType, ...]
     outputs: tuple[TensorType, ...]
     #: The sizes of everything fused in. Index arithmetic stays within a small multiple of them.
@@ -129,10 +134,13 @@ class Job:
     bundled: bool = False
     #: Whether it is a small map that must make every load before any store, as buffers are shared.
     loads_first: bool = False
+    #: In a persistent kernel, the outputs that it sends to the other blocks.
+    posted: frozenset[Slot] = frozenset()
 
     @property
     def is_persistent(self) -> bool:
-        return isinstance(self.work, TemplateCall) and self.work.template.persistent
+        work = self.work
+        return work.template.persistent if isinstance(work, TemplateCall) else work == Persistent()
 
     @property
     def input_slots(self) -> list[Slot]:

@@ -16,7 +16,7 @@ from legato.compiler.fusion.tasks import (
     Task,
     TemplateCall,
 )
-from legato.compiler.memory.copies import Move, clearing_job, copy_jobs, with_copies
+from legato.compiler.memory.copies import Move, clearing_step, copy_jobs, with_copies
 from legato.compiler.plan import Branch, Buffer, LaunchStep, Loop, Step
 from legato.ir import dim
 from legato.ir.graph import Value
@@ -57,12 +57,6 @@ class Assigner:
     def copies(self, moves: Sequence[Move], origin: Origin) -> Iterator[LaunchStep]:
         for job, sources, targets in copy_jobs(moves):
             yield LaunchStep(self.lower(job), sources, targets, origin, job=job)
-
-    def cleared(self, workspace: Buffer, origin: Origin) -> Iterator[LaunchStep]:
-        if not dim.same(workspace.nbytes, 0):
-            job, reason = clearing_job(workspace.nbytes), "a persistent kernel's workspace"
-            origin = Origin(("zeros",), origin.source, unfused=reason)
-            yield LaunchStep(self.lower(job), (), (workspace,), origin, job=job)
 
     def then_copies(self, steps: list[Step], moves: Sequence[Move]) -> list[Step]:
         """`steps`, and then `moves` as if all at once."""
@@ -230,7 +224,8 @@ class _Scope:
             call = assigner.lower(work)
             if work.is_persistent:
                 workspace = Buffer("arena", cast(PersistentCall, call).workspace_bytes)
-                yield from assigner.cleared(workspace, task.origin)
+                if not dim.same(workspace.nbytes, 0):
+                    yield clearing_step(workspace, task.origin, assigner.lower)
                 writes, updates = (*writes, workspace), (*updates, workspace)
             yield LaunchStep(call, reads, writes, task.origin, updates, check_id, job=work)
         elif isinstance(work, Repeat):

@@ -1,15 +1,15 @@
 """The jobs that copy buffers: by themselves, or as part of the map before them."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from legato.compiler.backend import Call
 from legato.compiler.fusion.merge_small_kernels import side_by_side
-from legato.compiler.fusion.tasks import Job, input_slot, output_slot
+from legato.compiler.fusion.tasks import Job, Origin, input_slot, output_slot
 from legato.compiler.plan import Buffer, LaunchStep
 from legato.ir import dim, dtypes
-from legato.ir.dim import Size
 from legato.ir.graph import TensorType
 from legato.loops import expr as ex
 from legato.loops.index import iterate, points
@@ -47,12 +47,14 @@ def copy_jobs(moves: Sequence[Move]) -> Iterator[BoundJob]:
         yield BoundJob(job, tuple(m.source for m in group), tuple(m.target for m in group))
 
 
-def clearing_job(nbytes: Size) -> Job:
-    """Fills its only output with zeros, in words of 4 bytes."""
-    type = TensorType((dim.floordiv(nbytes, 4),), dtypes.uint32)
+def clearing_step(workspace: Buffer, user: Origin, lower: Callable[[Job], Call]) -> LaunchStep:
+    """Fills a persistent kernel's workspace with zeros, in words of 4 bytes."""
+    type = TensorType((dim.floordiv(workspace.nbytes, 4),), dtypes.uint32)
     rows, (at,) = iterate(type.shape, "i")
     store = Store(output_slot(0, type), at, ex.literal(0, type.dtype))
-    return Job(Nest(rows, (), (store,)), (), (type,), (type.size,))
+    job = Job(Nest(rows, (), (store,)), (), (type,), (type.size,))
+    origin = Origin(("zeros",), user.source, unfused="a persistent kernel's workspace")
+    return LaunchStep(lower(job), (), (workspace,), origin, job=job)
 
 
 def with_copies(step: LaunchStep, moves: Sequence[Move], max_points: int) -> BoundJob | None:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from legato._util.errors import ArgumentError
 from legato.compiler.memory.arena import lay_out
-from legato.compiler.plan import LaunchStep, Loop, Plan, Step
+from legato.compiler.plan import LaunchStep, Loop, PersistentStep, Plan, Step, runs
 from legato.ir import dim
 
 
 @dataclass(frozen=True)
 class KernelReport:
-    """One launch."""
+    """One launch, or one phase of a persistent kernel."""
 
     #: The schedule, template or library that runs it.
     name: str
@@ -21,7 +21,7 @@ class KernelReport:
     nbytes: int
     #: The line of user code that it came from.
     source: str
-    #: The loops and branches that it is inside, outermost first.
+    #: The loops and branches that it is inside, outermost first. A phase's end in "persistent".
     within: tuple[str, ...]
     #: Why its result is stored rather than fused into what uses it.
     unfused: str
@@ -40,7 +40,10 @@ class Report:
     #: The values of the dynamic sizes that these figures are for.
     sizes: Mapping[str, int]
     #: For each op that has tuned kernels and got none of them, a line that says why.
+    #: There is also one for each loop that is not one kernel.
     declined: tuple[str, ...] = ()
+    #: Fewer than `kernels` if some of those are phases.
+    launches: int = 0
 
     def __str__(self) -> str:
         rows = [("#", "kernel", "ops", "bytes", "source", "stored because")]
@@ -48,7 +51,7 @@ class Report:
             name = ": ".join((*k.within, k.name))
             rows.append((str(n), name, ", ".join(k.ops), f"{k.nbytes:,}", k.source, k.unfused))
         summary = (
-            f"{self.target}: {len(self.kernels)} launches, {self.host_syncs} host syncs, "
+            f"{self.target}: {self.launches} launches, {self.host_syncs} host syncs, "
             f"an arena of {self.arena_bytes:,} bytes"
         )
         return format_table(rows, "\n".join([*self.declined, summary]), self.sizes)
@@ -64,7 +67,8 @@ def explain(segments: Sequence[Plan | None], target: str, sizes: Mapping[str, in
     )
     arena_bytes = max(lay_out(plan, sizes).nbytes for plan in plans)
     declined = tuple(dict.fromkeys(line for plan in plans for line in plan.declined))
-    return Report(target, kernels, len(plans) - 1, arena_bytes, sizes, declined)
+    launches = sum(1 for plan in plans for _ in runs(plan.steps))
+    return Report(target, kernels, len(plans) - 1, arena_bytes, sizes, declined, launches)
 
 
 def _kernel(run: LaunchStep, within: tuple[str, ...], sizes: Mapping[str, int]) -> KernelReport:
@@ -76,9 +80,12 @@ def _kernel(run: LaunchStep, within: tuple[str, ...], sizes: Mapping[str, int]) 
 def scoped_runs(
     steps: Sequence[Step], *within: str
 ) -> Iterator[tuple[LaunchStep, tuple[str, ...]]]:
-    """Every launch, with the loops and branches that it is inside."""
+    """Every launch or phase, with the loops and branches that it is inside."""
     for step in steps:
-        if isinstance(step, LaunchStep):
+        if isinstance(step, PersistentStep):
+            inside = (*within, *["while"] * step.loops, "persistent")
+            yield from ((phase, inside) for phase in step.phases)
+        elif isinstance(step, LaunchStep):
             yield step, within
         elif isinstance(step, Loop):
             yield from scoped_runs(step.body, *within, "while")

@@ -12,7 +12,7 @@ from legato.backends.common.host_storage import HostDevice
 from legato.backends.cuda.codegen.kernel import Kernel
 from legato.backends.cuda.nvrtc import INSTALL_HINT
 from legato.compiler.fusion.tasks import LibraryGemm
-from legato.compiler.plan import LaunchStep
+from legato.compiler.plan import LaunchStep, runs
 from legato.compiler.schedule.bytes_moved import bytes_touched
 from legato.ir import dim, dtypes
 from legato.ops.core.array import Array
@@ -48,7 +48,8 @@ def profile(loaded: Segments, arrays: Sequence[Array], sizes: Mapping[str, int])
             )
         types = runner.bind(sizes).output_types
         own = dict(scoped_runs(plan.steps))
-        stepper, ranges = runner.executable.stepper(sizes), _ranges(device, list(own), sizes)
+        stepper = runner.executable.stepper(sizes)
+        ranges = _ranges(device, list(runs(plan.steps)), sizes)
         results = list(map(Array, types, stepper.warm_up(inputs(), ranges)))
         timings.extend(_medians([stepper.time(inputs(), ranges) for _ in range(_TIMED_CALLS)]))
         scopes.update(own)
@@ -64,19 +65,19 @@ def profile(loaded: Segments, arrays: Sequence[Array], sizes: Mapping[str, int])
     return Profile(device.name, kernels, ceiling, known, tuple((rows[r], s) for r, s in timings))
 
 
-def _ranges(device: Device, runs: Sequence[LaunchStep], sizes: Mapping[str, int]) -> Ranges:
+def _ranges(device: Device, steps: Sequence[LaunchStep], sizes: Mapping[str, int]) -> Ranges:
     try:
         import nvtx
     except ImportError as error:
         if isinstance(device, HostDevice):
-            return dict.fromkeys(runs, nullcontext())
+            return dict.fromkeys(steps, nullcontext())
         raise DependencyError(f"profiling on a GPU needs nvtx; {INSTALL_HINT}") from error
 
     def named(run: LaunchStep) -> Any:
         name, source = run.call.name_at(sizes), run.origin.source
         return nvtx.annotate(f"{name} at {source}" if source else name, domain="legato")
 
-    return {run: named(run) for run in runs}
+    return {run: named(run) for run in steps}
 
 
 def _medians(calls: Sequence[Sequence[KernelTime]]) -> list[KernelTime]:

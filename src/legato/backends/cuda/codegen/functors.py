@@ -7,7 +7,8 @@ A template is a header in `kernels/` that defines, in the namespace `lg::NAME`:
 All the threads of a block call it for one `tile`, and the blocks of a cluster for consecutive ones.
 `smem` is `Io::SHARED_BYTES` of shared memory, aligned to `SMEM_ALIGNMENT`. A caller that uses
 that again puts a barrier between. A template knows nothing else of the launch, so one kernel can
-hold many.
+hold many. One that calls `io.wait()`, once and in all its threads, in place of `lg_grid_dep_wait`
+can also prefetch in a persistent kernel.
 
 The struct `Io` has its types and constants, and the functors as methods. It sees each operand in a
 shape of its choosing:
@@ -327,6 +328,7 @@ class Io:
     ) -> KernelSpec:
         """The launch that gives each block one tile of the template `name`, from `header`."""
         self.constants(SHARED_BYTES=shared_bytes)
+        self.line("LG_FN void wait() const { lg_grid_dep_wait(); }")
         maps = [f"map{n}" for n in range(len(self._tensor_maps))]
         if maps:
             prefetches = " ".join(f"lg_prefetch_tensor_map({map});" for map in maps)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from legato.compiler.fusion.tasks import Job
 from legato.ir import dim
 from legato.ir.dim import Size
+from legato.loops.expr import Slot
 from legato.loops.printer import Writer, memory_type
 
 # With every array below this many elements, sums of a few offsets still fit in 32 bits.
@@ -146,7 +147,7 @@ def parameters(job: Job, writer: Writer) -> list[tuple[str, str]]:
     """The C type and name of each argument."""
     return [
         *((f"const {memory_type(slot.dtype)}*", slot.name) for slot in job.input_slots),
-        *((f"{memory_type(slot.dtype)}*", slot.name) for slot in job.output_slots),
+        *((_output_type(job, slot), slot.name) for slot in job.output_slots),
         *([("char*", "workspace")] if job.is_persistent else []),
         *(("i64", name) for name in writer.sizes.values()),
         *([("i32*", "error_flag"), ("i32", "check_id")] if job.checks else []),
@@ -154,21 +155,33 @@ def parameters(job: Job, writer: Writer) -> list[tuple[str, str]]:
     ]
 
 
+def _output_type(job: Job, slot: Slot) -> str:
+    element = memory_type(slot.dtype)
+    return f"lg::persistent::Mailbox<{element}>" if slot in job.posted else f"{element}*"
+
+
 def finish(job: Job, specs: Iterable[KernelSpec]) -> Kernel:
     """The kernel of the specs that can apply, up to the first that always does."""
     variants = []
     for spec in specs:
-        narrow = [_NARROW_INDEX_LIMIT - span for span in (*job.spans, spec.span)]
         if _refuted(spec.conditions):
             continue
-        always = not _open(spec.conditions)
-        if not _refuted(narrow):
-            variants.append(_variant(job, spec, 32, _open(spec.conditions + narrow)))
-        if _refuted(narrow) or (always and _open(narrow)):
-            variants.append(_variant(job, spec, 64, _open(spec.conditions)))
-        if always:
+        widths = index_widths((*job.spans, spec.span), spec.conditions)
+        variants += (_variant(job, spec, bits, conditions) for bits, conditions in widths)
+        if not _open(spec.conditions):
             return Kernel(tuple(variants), spec.flops)
     raise AssertionError("the last spec of a kernel must accept every size")
+
+
+def index_widths(
+    spans: Iterable[Size], conditions: Sequence[Size] = ()
+) -> Iterator[tuple[int, tuple[Size, ...]]]:
+    """The bits of an index in each variant, and its conditions with those that are given."""
+    narrow = [_NARROW_INDEX_LIMIT - span for span in spans]
+    if not _refuted(narrow):
+        yield 32, _open([*conditions, *narrow])
+    if _refuted(narrow) or (_open(narrow) and not _open(conditions)):
+        yield 64, _open(conditions)
 
 
 def _refuted(conditions: Sequence[Size]) -> bool:

@@ -138,15 +138,15 @@ def _scalar(nest: Nest) -> KernelSpec:
     return KernelSpec("map", writer, dim.ceildiv(total, _THREADS * items), _THREADS)
 
 
-def one_block_spec(nest: Nest) -> KernelSpec:
+def one_block_spec(nest: Nest, threads: int = 0, writer: Writer | None = None) -> KernelSpec:
     """A barrier lies between its loads and its stores, so it may overwrite whatever it reads."""
-    writer, most = Writer(), int(dim.bounds(points(nest.rows))[1])
-    items = -(-most // MAX_THREADS)
-    threads = -(-most // (32 * items)) * 32
+    writer, most = writer or Writer(), int(dim.bounds(points(nest.rows))[1])
+    items = -(-most // (threads or MAX_THREADS))
+    threads = threads or -(-most // (32 * items)) * 32
     writer.line("const idx first = threadIdx.x;")
     writer.line("lg_grid_dep_wait();")
     _compute_items(writer, nest, threads, items, "0")
-    writer.line("__syncthreads();")
+    writer.line("lg_sync_block();")
     _store_items(writer, nest, threads, items)
     return KernelSpec("map", writer, 1, threads)
 

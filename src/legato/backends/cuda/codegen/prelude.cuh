@@ -1,5 +1,5 @@
 // What every kernel needs around scalar.h, whose text replaces the line that includes it. The
-// kernel's own source defines idx and uidx first.
+// kernel's own source defines idx and uidx first, and LG_COMPUTE_THREADS if its blocks have others too.
 #pragma once
 #define LG_FN __device__ __forceinline__
 #define LG_UNROLL _Pragma("unroll")
@@ -84,8 +84,28 @@ LG_FN void lg_grid_dep_launch() {
 #endif
 }
 LG_FN void lg_grid_dep_wait() {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && !defined(LG_COMPUTE_THREADS)
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+#ifdef LG_COMPUTE_THREADS
+// The compiler would compute what every phase derives from the thread's index once, before the loop, and spill it.
+LG_FN uint3 lg_thread_index() {
+  u32 x;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(x));
+  __builtin_assume(x < 1024);
+  return {x, 0, 0};
+}
+#define threadIdx lg_thread_index()
+#endif
+
+// __syncthreads, for code that may be a phase of a persistent kernel.
+LG_FN void lg_sync_block() {
+#ifdef LG_COMPUTE_THREADS
+  asm volatile("barrier.sync 1, %0;" ::"n"(LG_COMPUTE_THREADS) : "memory");
+#else
+  __syncthreads();
 #endif
 }
 
@@ -183,9 +203,9 @@ LG_FN T lg_reduce_block(T value, Combine combine, T* partial) {
   value = lg_reduce_warp<(GROUP < 32 ? GROUP : 32)>(value, combine);
   if constexpr (GROUP > 32) {
     constexpr int WARPS = GROUP / 32;
-    __syncthreads();
+    lg_sync_block();
     if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = value;
-    __syncthreads();
+    lg_sync_block();
     value = lg_reduce_warp<WARPS>(partial[threadIdx.x / GROUP * WARPS + threadIdx.x % WARPS], combine);
   }
   return value;

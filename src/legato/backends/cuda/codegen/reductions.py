@@ -99,11 +99,11 @@ class RowWriter:
             blocks = self.nest.piece.extent
             self._with_column_sums(self.nest.piece, first, row)
         else:
-            self._locate(f"{first} + {row}")
+            self.locate(f"{first} + {row}")
             if layout.blocks > 1 and not layout.across and self.nest.passes():
                 self._start_cluster()
             writer.line("lg_grid_dep_wait();")
-            self._one_row({})
+            self.one_row({})
         return KernelSpec(
             "column_reduce" if layout.across else "row_reduce",
             writer,
@@ -115,7 +115,7 @@ class RowWriter:
             MAX_THREADS // layout.threads if self.is_crowded else 0,
         )
 
-    def _locate(self, row: str) -> None:
+    def locate(self, row: str) -> None:
         writer = self.writer
         writer.line(f"const idx row = {row};")
         # Threads past the last row repeat it, since their neighbours need them to reduce.
@@ -131,8 +131,8 @@ class RowWriter:
         writer.line("lg_grid_dep_wait();")
         total, apart = writer.index(points(self.rows)), piece.extent * layout.rows
         with writer.block(f"for (idx first = {first}; first < {total}; first += {apart})"):
-            self._locate(f"first + {row}")
-            self._one_row(sums, ahead=f"first + {apart} + {row}")
+            self.locate(f"first + {row}")
+            self.one_row(sums, ahead=f"first + {apart} + {row}")
             # With two exchanges, each one's barrier keeps warps from overwriting the other's parts.
             if self.exchanges == 1:
                 self._sync_group()
@@ -143,7 +143,7 @@ class RowWriter:
             with writer.block(f"lg_sum_groups<{sizes}>({name}, [&]({parameters})", ");"):
                 writer.line(f"{writer.element(store.slot, store.offset)} = total;")
 
-    def _one_row(self, sums: dict[Store, str], ahead: str | None = None) -> None:
+    def one_row(self, sums: dict[Store, str], ahead: str | None = None) -> None:
         writer, nest = self.writer, self.nest
         self._keep_loads()
         if ahead:
@@ -188,7 +188,7 @@ class RowWriter:
         if layout.across:
             self._exchange_across(names, combiners)
         elif layout.members > 32:
-            self._exchange(names, combiners)
+            self.exchange(names, combiners)
         else:
             for x, name in names.items():
                 writer.line(f"*{name} = lg_reduce_warp<{layout.members}>(*{name}, {combiners[x]});")
@@ -208,7 +208,7 @@ class RowWriter:
                 arrays = ", ".join(names[x] for x in alike[first : first + most])
                 self.writer.line(f"lg_reduce_strided<{sizes}>({combiners[alike[0]]}, {arrays});")
 
-    def _exchange(self, names: dict[Expr, str], combiners: dict[Expr, str]) -> None:
+    def exchange(self, names: dict[Expr, str], combiners: dict[Expr, str]) -> None:
         """Combine the accumulators of a row's warps."""
         writer, layout = self.writer, self.layout
         sizes = f"{layout.members}, {layout.threads}, {layout.blocks}"
@@ -407,7 +407,7 @@ class RowWriter:
         writer, (part,) = self.writer, self.parts
         first = Substitution({self.vector.elem: 0})
         with writer.block(f"if ({row} < {writer.index(points(self.rows))})"):
-            self._locate(row)
+            self.locate(row)
             with self._steps(part, part.steps):
                 for x in part.kept:
                     if x.args[0] is ex.TRUE and not ex.computed_in(x.position):

@@ -49,7 +49,11 @@ class Context:
         self.pool = Pool(self.timeline)
         virtual = has_virtual_memory(gpu.ordinal)
         #: Its `max_cluster` is the architecture's, which a MIG slice may not reach.
-        self.target = replace(Target.of(gpu.arch, gpu.sm_count), has_virtual_memory=virtual)
+        self.target = replace(
+            Target.of(gpu.arch, gpu.sm_count),
+            has_virtual_memory=virtual,
+            has_cooperative_launch=_has_cooperative_launch(gpu.ordinal),
+        )
         self.arena = VirtualArena(gpu.ordinal, self.pool) if virtual else PlainArena(self.pool)
         self.external_streams = ExternalStreams(self.handle, self.stream, self.timeline, self.pool)
         self.pool.reliefs.append(self.collect)
@@ -119,3 +123,10 @@ def function_of(module: Module, name: str) -> Any:
     if found[0] == cu.CUresult.CUDA_ERROR_NOT_FOUND:
         raise CompileError(f'the source has no kernel {name}; declare it extern "C" __global__')
     return ok(found)
+
+
+def _has_cooperative_launch(ordinal: int) -> bool:
+    device, names = ok(cu.cuDeviceGet(ordinal)), cu.CUdevice_attribute
+    asked = names.CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH, names.CU_DEVICE_ATTRIBUTE_MPS_ENABLED
+    has_it, is_shared = (ok(cu.cuDeviceGetAttribute(name, device)) for name in asked)
+    return bool(has_it and not is_shared)

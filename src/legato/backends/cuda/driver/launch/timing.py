@@ -7,7 +7,7 @@ with an event between each two, which the device plays without waiting for Pytho
 import functools
 import itertools
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -31,8 +31,13 @@ def time_launches(
     launches: Sequence[Launch],
     addresses: list[int],
     ranges: Mapping[PlainLaunch, AbstractContextManager[Any]],
-) -> list[tuple[PlainLaunch, float]]:
-    """Make one call. Gives each launch that ran, with its seconds."""
+    inspected: Container[PlainLaunch],
+    note: Callable[[PlainLaunch, float], None],
+) -> None:
+    """Make one call, and `note` each launch that ran with its seconds.
+
+    One that is `inspected` is noted before the next can overwrite its buffers.
+    """
     graphs: dict[Sequence[PlainLaunch | None], CapturedGraph] = {}
     events: dict[Sequence[PlainLaunch | None], list[Any]] = {}
 
@@ -54,17 +59,18 @@ def time_launches(
         graphs[stretch].launch(addresses, context.stream)
         return _intervals(context, events[stretch])
 
-    timed: list[tuple[PlainLaunch, float]] = []
     with ExitStack() as cleanup:
         cleanup.callback(context.collect)
         try:
             empty = statistics.median(play((None,) * _SAMPLES))
             for stretch in stretches(context, launches, addresses):
-                seconds = [max(interval - empty, _FLOOR) for interval in play(stretch)]
-                timed += zip(stretch, seconds, strict=True)
+                cuts = [n for n, launch in enumerate(stretch, 1) if launch in inspected]
+                for first, end in itertools.pairwise(sorted({0, *cuts, len(stretch)})):
+                    piece = stretch[first:end]
+                    for launch, interval in zip(piece, play(piece), strict=True):
+                        note(launch, max(interval - empty, _FLOOR))
         finally:
             graphs.clear()  # They go before their events.
-    return timed
 
 
 def time_copy(context: Context, nbytes: int) -> float:

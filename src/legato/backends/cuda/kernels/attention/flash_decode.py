@@ -48,7 +48,7 @@ _FEW_KEYS = 512
 _MMA_KEYS = 16
 
 
-class _Layout(NamedTuple):
+class Layout(NamedTuple):
     """How a block's work lies over its threads."""
 
     on_tensor_cores: bool
@@ -60,7 +60,7 @@ class _Layout(NamedTuple):
 
 
 class _Launch(NamedTuple):
-    layout: _Layout
+    layout: Layout
     warps: int
     kv_splits: int = 1
     conditions: Sequence[Size] = ()
@@ -70,17 +70,17 @@ def _most_rows(call: Call) -> int:
     return max(int(min(dim.bounds(call.rows)[1], 1e9)), 1)
 
 
-def _by_fma(call: Call, ahead: int) -> _Layout:
+def _by_fma(call: Call, ahead: int) -> Layout:
     padded, vector = next_power_of_two(max(call.head_dims)), tiles.vector_length(call.x.q.dtype)
     rows = min(_most_rows(call), _FMA_ROWS)
     # Several rows share the cost of adding across threads less, so each thread takes more.
     width = max(vector if rows == 1 else 8, padded // 32)
     lanes, ahead = max(padded // width, 1), ahead if width <= 8 else ahead // 2
     constants = {"LANES": lanes, "WIDTH": width, "AHEAD": ahead}
-    return _Layout(False, rows, 32 // lanes * ahead, _WARPS_PER_SM, constants)
+    return Layout(False, rows, 32 // lanes * ahead, _WARPS_PER_SM, constants)
 
 
-def _layout(call: Call, target: Target) -> _Layout:
+def layout_of(call: Call, target: Target) -> Layout:
     (head_dim, value_dim), rows = call.head_dims, _most_rows(call)
     of_keys, of_values = -(-head_dim // 32) * 8, -(-value_dim // 64) * 16
     held = of_keys + of_values + -(-rows // 8) * (of_keys // 2 + of_values)
@@ -89,19 +89,19 @@ def _layout(call: Call, target: Target) -> _Layout:
         return _by_fma(call, _MAX_AHEAD if rows == 1 else _AHEAD)
     sixteens = 2 if of_keys + of_values <= 32 else 1
     warps = _WARPS_PER_SM if held <= _USUALLY_HELD else _WARPS
-    return _Layout(True, rows, _MMA_KEYS * sixteens, warps, {"SIXTEENS": sixteens})
+    return Layout(True, rows, _MMA_KEYS * sixteens, warps, {"SIXTEENS": sixteens})
 
 
-def _bytes(call: Call, layout: _Layout) -> Size:
+def _bytes(call: Call, layout: Layout) -> Size:
     """What all the blocks read, if every key is live."""
     row_bytes = sum(call.head_dims) * call.x.q.dtype.itemsize
-    read: Size = _blocks(call, layout) * call.x.keys * row_bytes
+    read: Size = block_count(call, layout) * call.x.keys * row_bytes
     return read
 
 
-def _is_long(call: Call, layout: _Layout, target: Target) -> bool:
+def _is_long(call: Call, layout: Layout, target: Target) -> bool:
     """Whether it is known to read so much that only the memory's bandwidth counts."""
-    read, blocks = _bytes(call, layout), _blocks(call, layout)
+    read, blocks = _bytes(call, layout), block_count(call, layout)
     is_known = isinstance(blocks, int) and call.x.kv_length is None and not call.params["window"]
     return is_known and dim.at_least(read, _MANY_BYTES * target.sm_count)
 
@@ -113,7 +113,7 @@ def _even_parts(blocks: int, target: Target) -> int:
     return max(fullest // blocks, 1)
 
 
-def _blocks(call: Call, layout: _Layout) -> Size:
+def block_count(call: Call, layout: Layout) -> Size:
     return call.groups * dim.ceildiv(call.rows, layout.rows)
 
 
@@ -123,7 +123,7 @@ def accept(node: Node, target: Target) -> Template | Decomposition | str:
         return problem
     if call.x.key is not None or call.x.cu_queries is not None:
         return "has no dropout, and no packed sequences"
-    layout = _layout(call, target)
+    layout = layout_of(call, target)
     if not layout.on_tensor_cores:
         if not dim.at_least(_MAX_QUERIES, call.x.q.shape[2]):
             return f"takes up to {_MAX_QUERIES} queries, or {_MAX_ROWS} rows on tensor cores"
@@ -132,7 +132,7 @@ def accept(node: Node, target: Target) -> Template | Decomposition | str:
         by_fma = _MAX_ROWS if call.x.q.dtype == dtypes.float32 else 2
         if estimate(call.rows) > by_fma and not flash.unsupported(call, target):
             return "leaves so many rows to FlashAttention"
-    blocks, min_keys = _blocks(call, layout), _WARPS * layout.keys
+    blocks, min_keys = block_count(call, layout), _WARPS * layout.keys
     if "parts" not in node.params and _is_long(call, layout, target):
         if (parts := _even_parts(int(blocks), target)) > 1:
             return split_kv.in_parts(node, parts)
@@ -142,7 +142,7 @@ def accept(node: Node, target: Target) -> Template | Decomposition | str:
     return Template("decode_attention", call.reuse((32, again, again)))
 
 
-def _warps(layout: _Layout, blocks: int, sms: float, most: int = _WARPS) -> int:
+def _warps(layout: Layout, blocks: int, sms: float, most: int = _WARPS) -> int:
     """As many as let all the blocks run at once. A last wave of a few would read slowly."""
     warps = layout.warps_per_sm // max(math.ceil(blocks / sms), 1)
     return min(warps, most) if warps > 1 else _WARPS // 2
@@ -151,7 +151,7 @@ def _warps(layout: _Layout, blocks: int, sms: float, most: int = _WARPS) -> int:
 def _quickest(call: Call, target: Target) -> Iterator[_Launch]:
     """For a single row over few keys."""
     layout, room = _by_fma(call, _AHEAD), _BLOCKS_PER_SM * target.sm_count
-    blocks, steps = _blocks(call, layout), dim.ceildiv(call.x.keys, _WARPS * layout.keys)
+    blocks, steps = block_count(call, layout), dim.ceildiv(call.x.keys, _WARPS * layout.keys)
     few = [_FEW_BYTES * target.sm_count - _bytes(call, layout), target.sm_count - blocks]
     for splits, conditions in split_kv.cluster_splits(blocks, room, steps, target):
         if splits == 1:
@@ -167,8 +167,8 @@ def _quickest(call: Call, target: Target) -> Iterator[_Launch]:
 
 def _launches(call: Call, target: Target) -> Iterator[_Launch]:
     """In order of preference."""
-    layout, sms = _layout(call, target), target.sm_count
-    blocks, steps = _blocks(call, layout), dim.ceildiv(call.x.keys, _WARPS * layout.keys)
+    layout, sms = layout_of(call, target), target.sm_count
+    blocks, steps = block_count(call, layout), dim.ceildiv(call.x.keys, _WARPS * layout.keys)
     if "parts" in call.params or _is_long(call, layout, target):
         # With heads such as 80 a warp has less in flight, and a single row leaves room for more.
         is_light = layout.on_tensor_cores and layout.rows == 1 and call.head_dims[0] % 64
@@ -202,6 +202,23 @@ def _launches(call: Call, target: Target) -> Iterator[_Launch]:
         yield _Launch(layout, _warps(layout, count, _FILLED * sms), splits, conditions)
 
 
+def has_invariant_kv(io: Io) -> bool:
+    return io.is_invariant(1) and io.is_invariant(2) and Call.of(io).x.page_table is None
+
+
+def declare(io: Io, layout: Layout, warps: int, kv_splits: int = 1) -> None:
+    call = Call.of(io)
+    parts = call.params.get("parts", 1)
+    operands.declare(io)
+    io.constants(ON_TENSOR_CORES=layout.on_tensor_cores, ROWS=layout.rows, **layout.constants)
+    io.constants(PACK=call.pack, KV_SPLITS=kv_splits, PARTS=parts, THREADS=32 * warps)
+    io.constants(INVARIANT=has_invariant_kv(io))
+    batch, heads, queries, _ = call.x.q.shape
+    shape = (parts * batch, heads, queries, call.head_dims[1])
+    for number in range(len(io.call.results)):
+        io.output(number, shape[:3] if number else shape)
+
+
 def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
     call = Call.of(Io(job))
     parts = call.params.get("parts", 1)
@@ -211,16 +228,9 @@ def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
         row_bytes = (2 + call.head_dims[1]) * 4
         warps = min(wanted, (target.smem_per_block // row_bytes - merged) // layout.rows)
         io = Io(job)
-        operands.declare(io)
-        io.constants(ON_TENSOR_CORES=layout.on_tensor_cores, ROWS=layout.rows, **layout.constants)
-        io.constants(PACK=call.pack, KV_SPLITS=kv_splits, PARTS=parts, THREADS=32 * warps)
-        is_paged = call.x.page_table is not None
-        io.constants(INVARIANT=io.is_invariant(1) and io.is_invariant(2) and not is_paged)
-        batch, heads, queries, _ = call.x.q.shape
-        shape = (parts * batch, heads, queries, call.head_dims[1])
-        for number in range(len(io.call.results)):
-            io.output(number, shape[:3] if number else shape)
-        blocks = _blocks(call, layout) * parts
+        declare(io, layout, warps, kv_splits)
+        io.constants(GRID_SPLITS=1, EAGER=not call.params["window"])
+        blocks = block_count(call, layout) * parts
         shared_bytes = (warps * layout.rows + merged) * row_bytes
         shares = _SPREAD if _is_long(call, layout, target) else ()
         spec = io.spec(

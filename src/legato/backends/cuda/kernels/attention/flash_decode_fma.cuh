@@ -15,12 +15,12 @@ template <class Io>
 LG_FN void run_fma(const Io& io, u32 tile, char* smem) {
   typedef typename Io::Dtype Dtype;
   constexpr int LANES = Io::LANES, WIDTH = Io::WIDTH, AHEAD = Io::AHEAD, ROWS = Io::ROWS;
-  constexpr int PADDED = LANES * WIDTH, GROUPS = Io::THREADS / LANES, SPLITS = SplitKv<Io>::SPLITS;
+  constexpr int PADDED = LANES * WIDTH, GROUPS = Io::THREADS / LANES;
   const SplitKv<Io> block(io, tile, smem);
   const int channel = threadIdx.x % LANES * WIDTH, group = threadIdx.x / LANES;
 
-  Pack<typename Dtype::Element, WIDTH> k[AHEAD], v[AHEAD];
-  const auto key_at = [&](idx start, int a) { return start + (a * SPLITS + block.split) * GROUPS + group; };
+  Pack<typename Dtype::Element, WIDTH> k[AHEAD] = {}, v[AHEAD] = {};
+  const auto key_at = [&](idx start, int a) { return start + (a * block.splits() + block.split) * GROUPS + group; };
   const auto fetch = [&](idx start, idx end) {
 #pragma unroll
     for (int a = 0; a < AHEAD; ++a) {
@@ -30,10 +30,10 @@ LG_FN void run_fma(const Io& io, u32 tile, char* smem) {
     }
   };
   // The first keys are fetched before it is known whether they are live. A checked page table has no bad page.
-  constexpr bool EAGER = !Io::WINDOW;
-  if (!Io::INVARIANT) lg_grid_dep_wait();
+  constexpr bool EAGER = Io::EAGER;
+  if (!Io::INVARIANT) io.wait();
   if (EAGER && io.keys() > 0) fetch(0, io.keys());
-  if (Io::INVARIANT) lg_grid_dep_wait();
+  if (Io::INVARIANT) io.wait();
 
   f32 q[ROWS][WIDTH], row_max[ROWS], row_sum[ROWS] = {}, out[ROWS][WIDTH] = {};
 #pragma unroll
@@ -47,7 +47,7 @@ LG_FN void run_fma(const Io& io, u32 tile, char* smem) {
 
   const AttentionMask<Io> attn_mask(io, block.batch);
   const idx first = attn_mask.first_key(block.query(0).token), end = attn_mask.end_key(block.query(ROWS - 1).token);
-  for (idx start = first; start < end; start += AHEAD * SPLITS * GROUPS) {
+  for (idx start = first; start < end; start += AHEAD * block.splits() * GROUPS) {
     if (!EAGER || start > 0) fetch(start, end);
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {

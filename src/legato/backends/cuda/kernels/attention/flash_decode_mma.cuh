@@ -17,16 +17,16 @@ template <class Io>
 LG_FN void run_mma(const Io& io, u32 tile, char* smem) {
   typedef typename Io::Dtype Dtype;
   constexpr int EIGHTS = (Io::ROWS + 7) / 8, SIXTEENS = Io::SIXTEENS, KEYS = 16 * SIXTEENS, WARPS = Io::THREADS / 32;
-  constexpr int K_STEPS = (Io::HEAD_DIM + 31) / 32, V_STEPS = (Io::VALUE_DIM + 63) / 64, STRIDE = SplitKv<Io>::SPLITS * WARPS * KEYS;
+  constexpr int K_STEPS = (Io::HEAD_DIM + 31) / 32, V_STEPS = (Io::VALUE_DIM + 63) / 64;
   // The P of a masked key, which no other has.
   constexpr u32 MINUS_ZERO = 0x80000000;
   const SplitKv<Io> block(io, tile, smem);
   const int quad = threadIdx.x % 32 / 4, in_quad = threadIdx.x % 4;
   // The first keys go to different blocks, as they may be the only live ones.
-  const idx offset = (threadIdx.x / 32 * SplitKv<Io>::SPLITS + block.split) * KEYS;
+  const idx offset = (threadIdx.x / 32 * block.splits() + block.split) * KEYS, stride = block.splits() * WARPS * KEYS;
 
   // A thread has one key of each eight for the first GEMM. For the second it has the two whose scores it has.
-  u32 k[2 * SIXTEENS][K_STEPS][4], v[4 * SIXTEENS][V_STEPS][4];
+  u32 k[2 * SIXTEENS][K_STEPS][4] = {}, v[4 * SIXTEENS][V_STEPS][4] = {};
   const auto scored_key = [&](int n) { return n / 2 * 8 + 2 * in_quad + n % 2; };
   // If a step's keys lie in one page, that is looked up a step earlier, so that no fetch waits for it.
   constexpr bool ONE_PAGE = Io::PAGE_SIZE && Io::PAGE_SIZE % KEYS == 0 && !Io::WINDOW;
@@ -53,13 +53,13 @@ LG_FN void run_mma(const Io& io, u32 tile, char* smem) {
     }
   };
   // The first keys are fetched before it is known whether they are live. A checked page table has no bad page.
-  constexpr bool EAGER = !Io::WINDOW;
-  if (!Io::INVARIANT) lg_grid_dep_wait();
+  constexpr bool EAGER = Io::EAGER;
+  if (!Io::INVARIANT) io.wait();
   if (EAGER && offset < io.keys()) {
-    if (ONE_PAGE) page = page_of(offset), next_page = page_of(offset + STRIDE);
+    if (ONE_PAGE) page = page_of(offset), next_page = page_of(offset + stride);
     fetch_keys(offset, io.keys()), fetch_values(offset, io.keys());
   }
-  if (Io::INVARIANT) lg_grid_dep_wait();
+  if (Io::INVARIANT) io.wait();
 
   Query queries[EIGHTS];
   u32 q[2][K_STEPS][4] = {};
@@ -80,13 +80,16 @@ LG_FN void run_mma(const Io& io, u32 tile, char* smem) {
 #pragma unroll
       for (int n = 0; n < 4 * SIXTEENS; ++n) user_mask[e][n] = attn_mask.user_mask(queries[e], start + scored_key(n));
   };
-  if (!EAGER && first < end) fetch_keys(first, end), fetch_values(first, end);
+  if (!EAGER && first < end) {
+    if (ONE_PAGE) page = page_of(first), next_page = page_of(first + stride);
+    fetch_keys(first, end), fetch_values(first, end);
+  }
 
   // out[i][w][e][2 * c + r] is channel 64 * i + 8 * quad + 2 * w + c of row 8 * e + 2 * in_quad + r.
   f32 row_max[2] = {-LG_INFINITY, -LG_INFINITY}, row_sum[EIGHTS] = {}, out[V_STEPS][4][EIGHTS][4] = {};
-  for (idx start = first; start < end; start += STRIDE) {
-    const idx next = start + STRIDE;
-    if (ONE_PAGE) page = next_page, next_page = page_of(next + STRIDE);
+  for (idx start = first; start < end; start += stride) {
+    const idx next = start + stride;
+    if (ONE_PAGE) page = next_page, next_page = page_of(next + stride);
     fetch_mask(start);
     f32 products[2 * SIXTEENS][4] = {};
 #pragma unroll

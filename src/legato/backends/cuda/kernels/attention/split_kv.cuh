@@ -2,7 +2,8 @@
 //
 // A block takes ROWS rows. Those are queries, each in the PACK heads that share a key head. KV_SPLITS blocks of a
 // cluster divide the keys, and merge through shared memory. PARTS such clusters divide them too, and each stores its
-// own result for another kernel to merge. The order of every sum is fixed.
+// own result for another kernel to merge. In a persistent kernel, up to GRID_SPLITS blocks do, as grid_attention.cuh
+// says. The order of every sum is fixed.
 #pragma once
 #include "attention/mask.cuh"
 
@@ -11,7 +12,7 @@ namespace lg::attention {
 template <class Io>
 struct SplitKv {
   static constexpr int ROWS = Io::ROWS, PACK = Io::PACK, WARPS = Io::THREADS / 32, KV_SPLITS = Io::KV_SPLITS;
-  static constexpr int SPLITS = KV_SPLITS * Io::PARTS, ROWS_PER_BLOCK = (ROWS + KV_SPLITS - 1) / KV_SPLITS;
+  static constexpr int SPLITS = KV_SPLITS * Io::PARTS * Io::GRID_SPLITS, ROWS_PER_BLOCK = (ROWS + KV_SPLITS - 1) / KV_SPLITS;
 
   // A row's softmax over some keys, with its result not yet divided by the sum.
   struct Partial {
@@ -31,6 +32,12 @@ struct SplitKv {
     if constexpr (KV_SPLITS > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
   }
 
+  // The blocks that divide the keys.
+  LG_FN int splits() const {
+    if constexpr (Io::GRID_SPLITS > 1) return io.splits;
+    else return SPLITS;
+  }
+
   // A row beyond the last is the last again.
   LG_FN Query query(int row) const {
     const uidx at = lg_min(top + (row < ROWS ? row : ROWS - 1), io.queries() * PACK - 1);
@@ -46,7 +53,7 @@ struct SplitKv {
   LG_FN void merge_and_store() const {
     Partial* const of_blocks = of_warps + WARPS * ROWS;
     const int rank = split % KV_SPLITS;
-    __syncthreads();
+    lg_sync_block();
     if constexpr (KV_SPLITS > 1) asm volatile("barrier.cluster.wait;" ::: "memory");
     merge<WARPS, ROWS>(of_warps, [&](int row, int channel, f32 row_max, f32 row_sum, f32 out) {
       if constexpr (KV_SPLITS > 1) {
@@ -54,10 +61,14 @@ struct SplitKv {
         Partial* const to = lg_in_block(&of_blocks[row / KV_SPLITS * KV_SPLITS + rank], row % KV_SPLITS);
         if (channel == 0) to->row_max = row_max, to->row_sum = row_sum;
         to->out[channel] = out;
-      } else {
+      } else if (splits() == 1 || Io::GRID_SPLITS == 1) {
         store(row, channel, row_max, row_sum, out);
+      } else if constexpr (Io::GRID_SPLITS > 1) {
+        io.post(row * Io::VALUE_DIM + channel, row_max, row_sum, out);
       }
     });
+    if constexpr (Io::GRID_SPLITS > 1)
+      if (splits() > 1) io.merge_blocks([&](int row, int channel, f32 row_max, f32 row_sum, f32 out) { store(row, channel, row_max, row_sum, out); });
     if constexpr (KV_SPLITS > 1) {
       lg_sync_cluster();
       if (rank >= ROWS) return;
@@ -92,7 +103,7 @@ struct SplitKv {
   LG_FN void store(int row, int channel, f32 row_max, f32 row_sum, f32 out) const {
     if (top + row >= io.queries() * PACK) return;
     const Query at = query(row);
-    const idx outer = split / KV_SPLITS * io.batch() + batch;
+    const idx outer = (Io::PARTS > 1 ? split / KV_SPLITS * io.batch() : 0) + batch;
     lg_put<typename Io::Out0>(io, {row_sum == 0 ? 0 : out / row_sum}, outer, at.head, at.token, channel);
     if constexpr (Io::PARTS > 1)
       if (channel == 0) {

@@ -24,6 +24,13 @@ struct Mbarrier {
     asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
                  ::"r"(address), "r"(parity) : "memory");
   }
+  // The same, but it gives up after a while.
+  LG_FN bool try_wait(u32 parity) const {
+    u32 ended;
+    asm volatile("{ .reg .pred done; mbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2; selp.u32 %0, 1, 0, done; }"
+                 : "=r"(ended) : "r"(address), "r"(parity) : "memory");
+    return ended;
+  }
 };
 
 // Follows `init`, and comes before the barrier of the block or the cluster that publishes it.

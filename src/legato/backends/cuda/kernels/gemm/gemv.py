@@ -12,6 +12,7 @@ from legato.compiler.backend import VECTOR_BYTES, Template
 from legato.compiler.fusion.cost_model import estimate
 from legato.compiler.fusion.elements import role
 from legato.compiler.fusion.strided import as_matrix
+from legato.compiler.fusion.tasks import TemplateCall
 from legato.ir import dim, dtypes
 from legato.ir.dim import Shape, Size
 from legato.ir.graph import Node, Params, TensorType, Value
@@ -86,16 +87,22 @@ def _roles(count: int, params: Params) -> tuple[int | None, int | None, list[int
     return gain, shift, weights
 
 
-def _layout(
-    x: TensorType, columns: Sequence[Size], target: Target, quantized: bool = False
-) -> _Layout:
-    most, k = int(dim.bounds(x.shape[-2])[1]), int(x.shape[-1])
-    rows, m_tiles = min(most, _BLOCK_M), -(-most // _BLOCK_M)
-    width, total = min(VECTOR_BYTES // x.dtype.itemsize, k & -k), sum(map(estimate, columns))
+def _row_layout(x: TensorType) -> tuple[int, int, int, int]:
+    """A `_Layout`'s rows, width, vecs and row_threads."""
+    rows, k = min(int(dim.bounds(x.shape[-2])[1]), _BLOCK_M), int(x.shape[-1])
+    width = min(VECTOR_BYTES // x.dtype.itemsize, k & -k)
     vecs = k // width
     # A row over several warps holds up all of them, so it may as well have all that it can.
     row_threads = _THREADS // next_power_of_two(rows)
-    row_threads = min(row_threads, 32) if vecs <= 32 * _NORM_VECS else row_threads
+    return rows, width, vecs, min(row_threads, 32) if vecs <= 32 * _NORM_VECS else row_threads
+
+
+def _layout(
+    x: TensorType, columns: Sequence[Size], target: Target, quantized: bool = False
+) -> _Layout:
+    rows, width, vecs, row_threads = _row_layout(x)
+    m_tiles, k = -(-int(dim.bounds(x.shape[-2])[1]) // _BLOCK_M), int(x.shape[-1])
+    total = sum(map(estimate, columns))
     is_one_wave = total <= _COLUMNS_PER_SM * target.sm_count
     wanted = rows >= _TENSOR_ROWS or quantized or (total * k >= _MANY_WEIGHTS and is_one_wave)
     if wanted and width == 8 and target.has_cp_async:
@@ -127,7 +134,7 @@ def _scratch_bytes(layout: _Layout, columns: Sequence[Size], norm: bool) -> int:
     if layout.tensor:
         each = _BLOCK_M * max(map(layout.block_n_of, columns))
     else:
-        each = layout.rows if _THREADS // layout.block_n > 32 else norm and layout.row_threads > 32
+        each = max(layout.rows * (_THREADS // layout.block_n > 32), 2 * norm)
     return _THREADS // 32 * each * 4
 
 
@@ -190,37 +197,52 @@ def accept(node: Node, target: Target) -> Template | str:
     return Template("gemv", reuse=(readers, *(count * layout.m_tiles for count in again)))
 
 
-def spec(io: Io, target: Target) -> KernelSpec:
+def weight_operands(call: TemplateCall) -> list[int]:
+    return _roles(len(call.operands), dict(call.params))[2]
+
+
+def declare_rows(io: Io, scratch_bytes: int, spreads: bool = False) -> int:
+    """What `gemv_input.cuh` needs. Gives the shared memory, with that for the normalised rows.
+
+    If it `spreads`, even a short row is normalised by many warps, which takes fewer registers.
+    """
     (x, *_), params = io.call.operands, dict(io.call.params)
-    gain, shift, weights = _roles(len(io.call.operands), params)
-    rows, k = x.shape[-2:]
-    columns = [result.shape[-1] for result in io.call.results]
-    quantized = any(io.call.loads[n].op != "load" for n in weights)
-    layout, norm = _layout(x, columns, target, quantized), params.get("norm")
+    gain, shift, _ = _roles(len(io.call.operands), params)
+    (rows, k), norm = x.shape[-2:], params.get("norm")
+    most, width, vecs, row_threads = _row_layout(x)
+    row_threads = _THREADS // next_power_of_two(most) if spreads and vecs > 32 else row_threads
     # Rows that lie half a line of banks apart can be read two at a time.
-    pitch = layout.vecs + (4 - layout.vecs) % 8
-
-    scratch_bytes = _scratch_bytes(layout, columns, bool(norm))
-    input_bytes = layout.rows * pitch * layout.width * x.dtype.itemsize if norm else 0
-
+    pitch = vecs + (4 - vecs) % 8
     io.line(f"typedef {dtype_tag(x.dtype)} Dtype;")
     io.line("typedef Dtype::Element Element;")
-    io.constants(TENSOR_CORES=layout.tensor, SCRATCH_BYTES=scratch_bytes)
-    io.constants(M=layout.rows, WIDTH=layout.width, VECS=layout.vecs, STEPS=layout.steps)
-    io.constants(THREADS=_THREADS, SPAN=layout.span, GROUP=_THREADS // layout.block_n)
-    io.constants(M_TILES=layout.m_tiles > 1)
-    io.constants(
-        NORM=bool(norm), CENTRED=norm == "layer", ROW_THREADS=layout.row_threads, PITCH=pitch
-    )
+    io.constants(M=most, WIDTH=width, VECS=vecs, THREADS=_THREADS, SCRATCH_BYTES=scratch_bytes)
+    io.constants(NORM=bool(norm), CENTRED=norm == "layer", ROW_THREADS=row_threads, PITCH=pitch)
     io.constants(HAS_GAIN=gain is not None, HAS_SHIFT=shift is not None)
-    io.constants(INVARIANT=all(map(io.is_invariant, weights)))
     io.constants(INVARIANT_NORM=all(io.is_invariant(n) for n in (gain, shift) if n is not None))
     io.sizes(rows=rows)
     io.scalar("eps", params.get("eps", 0))
-    io.load("load_x", 0, (rows, k), layout.width, widen=False)
+    io.load("load_x", 0, (rows, k), width, widen=False)
     for name, operand in (("gain", gain), ("shift", shift)):
         if operand is not None:
-            io.load(f"load_{name}", operand, (k,), layout.width)
+            io.load(f"load_{name}", operand, (k,), width)
+    return scratch_bytes + (most * pitch * width * x.dtype.itemsize if norm else 0)
+
+
+def declare_outputs(io: Io) -> None:
+    outputs = ", ".join(f"Out{n}" for n in range(len(io.call.results)))
+    io.line(f"typedef lg::gemv::Outputs<{outputs}> All;")
+
+
+def spec(io: Io, target: Target) -> KernelSpec:
+    x, weights = io.call.operands[0], weight_operands(io.call)
+    rows, k = x.shape[-2:]
+    columns = [result.shape[-1] for result in io.call.results]
+    quantized = any(io.call.loads[n].op != "load" for n in weights)
+    layout, norm = _layout(x, columns, target, quantized), dict(io.call.params).get("norm")
+    shared_bytes = declare_rows(io, _scratch_bytes(layout, columns, bool(norm)))
+    io.constants(TENSOR_CORES=layout.tensor, STEPS=layout.steps, M_TILES=layout.m_tiles > 1)
+    io.constants(SPAN=layout.span, GROUP=_THREADS // layout.block_n)
+    io.constants(INVARIANT=all(map(io.is_invariant, weights)))
     for number, (operand, count) in enumerate(zip(weights, columns, strict=True)):
         io.output(number, (rows, count), BLOCK_N=layout.block_n_of(count))
         io.sizes(output=number, columns=count)
@@ -234,14 +256,14 @@ def spec(io: Io, target: Target) -> KernelSpec:
             output=number,
             shortcut=int4_dequant.write_dequantization if layout.tensor else None,
         )
-    io.line(f"typedef lg::gemv::Outputs<{', '.join(f'Out{n}' for n in range(len(weights)))}> All;")
+    declare_outputs(io)
     return io.spec(
         "gemv",
         _blocks(columns, layout) * dim.ceildiv(rows, _BLOCK_M),
         _THREADS,
         header="gemm/gemv.cuh",
         min_blocks_per_sm=2 * layout.tensor,
-        shared_bytes=scratch_bytes + input_bytes,
+        shared_bytes=shared_bytes,
     )
 
 

@@ -17,7 +17,7 @@ LG_FN void columns_fma(const Io& io, idx first, char* smem) {
   // A thread stores rows member, member + GROUP and so on.
   constexpr int MINE = (M + GROUP - 1) / GROUP;
   const int member = threadIdx.x % GROUP;
-  Out outs[MINE];
+  Out outs[MINE] = {};
   const idx n = first + threadIdx.x / GROUP, columns = io.columns(outs[0]);
   const auto stores = [&](int i) { return n < columns && member + i * GROUP < io.rows(); };
 

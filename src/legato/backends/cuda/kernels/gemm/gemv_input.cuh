@@ -33,19 +33,31 @@ struct Rows {
   // Waits for the previous kernel, having fetched what can be before that.
   LG_FN Rows(const Io& io, char* smem) : io(io), smem(smem) {
     if (Io::INVARIANT_NORM) fetch_norm();
-    lg_grid_dep_wait();
+    io.wait();
     if (!Io::INVARIANT_NORM) fetch_norm();
   }
 
+  // Each `pass` has scratch of its own, and so needs only one barrier.
   template <class Term>
-  LG_FN f32 mean(Term term) const {
-    static_assert(ROW_THREADS <= 32 || THREADS / 32 * sizeof(f32) <= Io::SCRATCH_BYTES);
+  LG_FN f32 mean(int pass, Term term) const {
+    constexpr int WARPS = ROW_THREADS / 32;
+    static_assert(WARPS <= 1 || 2 * THREADS / 32 * sizeof(f32) <= Io::SCRATCH_BYTES);
     f32 sums[2] = {};
 #pragma unroll
     for (int i = 0; i < EACH; ++i)
 #pragma unroll
       for (int e = 0; e < WIDTH; ++e) sums[e % 2] += vec_of(i) < VECS ? term(i, e) : 0;
-    return lg_reduce_block<ROW_THREADS>(sums[0] + sums[1], [](f32 a, f32 b) { return a + b; }, (f32*)smem) * (1.0f / (VECS * WIDTH));
+    f32 sum = lg_reduce_warp<(WARPS ? 32 : ROW_THREADS)>(sums[0] + sums[1], [](f32 a, f32 b) { return a + b; });
+    if constexpr (WARPS > 1) {
+      f32* const parts = (f32*)smem + pass * (THREADS / 32);
+      if (threadIdx.x % 32 == 0) parts[threadIdx.x / 32] = sum;
+      lg_sync_block();
+      auto all = lg_load<f32, WARPS>(parts + threadIdx.x / ROW_THREADS * WARPS);
+#pragma unroll
+      for (int n = WARPS - 1; n > 0; --n) all.at[n & n - 1] += all.at[n];
+      sum = all.at[0];
+    }
+    return sum * (1.0f / (VECS * WIDTH));
   }
 
   // Every thread calls it before `load`.
@@ -57,9 +69,9 @@ struct Rows {
         Vec x[EACH];
 #pragma unroll
         for (int i = 0; i < EACH; ++i) io.load_x(lg_min(row, io.rows() - 1), lg_min(vec_of(i), VECS - 1), x[i].at);
-        const f32 centre = Io::CENTRED ? mean([&](int i, int e) { return Dtype::widen(x[i].at[e]); }) : 0;
+        const f32 centre = Io::CENTRED ? mean(0, [&](int i, int e) { return Dtype::widen(x[i].at[e]); }) : 0;
         const auto centred = [&](int i, int e) { return Dtype::widen(x[i].at[e]) - centre; };
-        const f32 scale = rsqrtf(mean([&](int i, int e) { return centred(i, e) * centred(i, e); }) + io.eps());
+        const f32 scale = rsqrtf(mean(1, [&](int i, int e) { return centred(i, e) * centred(i, e); }) + io.eps());
 #pragma unroll
         for (int i = 0; i < EACH; ++i) {
 #pragma unroll
@@ -72,7 +84,7 @@ struct Rows {
           if (row < io.rows() && vec_of(i) < VECS) lg_store(staged(row, vec_of(i)), x[i]);
         }
       }
-      __syncthreads();
+      lg_sync_block();
     }
   }
 

@@ -22,7 +22,7 @@ LG_FN void columns_mma(const Io& io, idx first, char* smem) {
   constexpr int MINE = (Io::M * BLOCK_N + Io::THREADS - 1) / Io::THREADS, STRIDE = 4 * WARPS;
   typedef Pack<typename Io::Element, 8> Vec;
   const int line = threadIdx.x % 32 / 4, warp = threadIdx.x / 32, near = 4 * warp + threadIdx.x % 4;
-  Out outs[MINE];
+  Out outs[MINE] = {};
   const idx n = first + threadIdx.x % BLOCK_N, columns = io.columns(outs[0]);
   const auto row_of = [](int i) { return (i * Io::THREADS + (int)threadIdx.x) / BLOCK_N; };
   const auto stores = [&](int i) { return n < columns && row_of(i) < io.rows(); };
@@ -81,7 +81,7 @@ LG_FN void columns_mma(const Io& io, idx first, char* smem) {
 #pragma unroll
     for (int i = 0; i < (Io::M > 8 ? 4 : 2); ++i)
       parts[(warp * 16 + line + i / 2 * 8) * BLOCK_N + 8 * t + threadIdx.x % 4 * 2 + i % 2] = acc[t][i];
-  __syncthreads();
+  lg_sync_block();
 #pragma unroll
   for (int i = 0; i < MINE; ++i)
     if (stores(i)) {

@@ -26,11 +26,15 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
     return x;
   };
 
-  lg_grid_dep_wait();
-  if (sequence >= io.sequences()) return;
-  f32 state[EACH][WIDTH];
+  // A persistent kernel's block may have more threads.
+  const bool is_live = threadIdx.x < Io::THREADS && sequence < io.sequences();
+  f32 state[EACH][WIDTH] = {};
+  if (!Io::INVARIANT) io.wait();
 #pragma unroll
-  for (int r = 0; r < EACH; ++r) io.load_state(sequence, head, lg_min(top + r, KEY_DIM - 1), column, state[r]);
+  for (int r = 0; r < EACH; ++r)
+    if (is_live) io.load_state(sequence, head, lg_min(top + r, KEY_DIM - 1), column, state[r]);
+  if (Io::INVARIANT) io.wait();
+  if (!is_live) return;
   idx batch = sequence, first = 0, end = io.tokens();
   if constexpr (Io::PACKED) {
     i64 from[1], to[1];
@@ -38,7 +42,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
     batch = 0, first = from[0], end = to[0];
   }
 
-  struct Token { f32 q[EACH / VEC][VEC], k[EACH / VEC][VEC], v[WIDTH], g[1], beta[1]; } next;
+  struct Token { f32 q[EACH / VEC][VEC], k[EACH / VEC][VEC], v[WIDTH], g[1], beta[1]; } next = {};
   const auto fetch = [&](idx t) {
 #pragma unroll
     for (int i = 0; i < EACH / VEC; ++i) {

@@ -94,7 +94,8 @@ def _accept_steps(operands: list[TensorType], target: Target) -> Template | str:
     )
 
 
-def _spec_steps(io: Io) -> KernelSpec:
+def steps_spec(io: Io, threads: int = _STEP_THREADS, prefetches: bool = False) -> KernelSpec:
+    """With `prefetches`, it loads the state before it waits."""
     (q, _, v, _, _, state, *bounds), params = io.call.operands, dict(io.call.params)
     sequences, heads, key_dim, value_dim = state.shape[0], *map(int, state.shape[1:])
     width = math.gcd(value_dim, 4)
@@ -103,8 +104,9 @@ def _spec_steps(io: Io) -> KernelSpec:
     each = next_power_of_two(-(-key_dim * lanes // 32))
     vec = math.gcd(key_dim, each, tiles.vector_length(q.dtype))
     io.constants(LANES=lanes, WIDTH=width, EACH=each, VEC=vec, KEY_DIM=key_dim, VALUE_DIM=value_dim)
-    io.constants(THREADS=_STEP_THREADS, VALUE_HEADS=heads, HEADS_PER_KEY=heads // q.shape[2])
+    io.constants(THREADS=threads, VALUE_HEADS=heads, HEADS_PER_KEY=heads // q.shape[2])
     io.constants(PACKED=bool(bounds), L2NORM=params["l2norm"], SINGLE=dim.same(q.shape[1], 1))
+    io.constants(INVARIANT=prefetches)
     io.sizes(sequences=sequences, tokens=q.shape[1])
     io.scalar("scale", params["scale"])
     io.scalar("eps", NORM_EPS)
@@ -114,14 +116,14 @@ def _spec_steps(io: Io) -> KernelSpec:
     io.output(0, v.shape, width)
     io.output(1, state.shape, width)
     warps = sequences * heads * -(-value_dim // (width * lanes))
-    blocks = dim.ceildiv(warps, _STEP_THREADS // 32)
-    return io.spec("delta_steps", blocks, _STEP_THREADS, header="recurrent/delta_recurrent.cuh")
+    blocks = dim.ceildiv(warps, threads // 32)
+    return io.spec("delta_steps", blocks, threads, header="recurrent/delta_recurrent.cuh")
 
 
 def spec(io: Io, target: Target) -> KernelSpec:
     call, name, params = io.call, io.call.template.name, dict(io.call.params)
     if name == "delta_steps":
-        return _spec_steps(io)
+        return steps_spec(io)
     operands = dict(zip(_COPIED[name], call.operands, strict=False))
     q, (batch, heads, chunks, *_) = call.operands[0], operands["factors"].shape
     atoms = -(-int(q.shape[3]) // 64)

@@ -1,0 +1,390 @@
+"""The source of a persistent kernel.
+
+A trip walks a table, which has for each phase its kind and then its arguments. Identical layers so
+share their code. The kernel's only parameter is an array: the buffers, the workspace, the sizes
+and the stop flag.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from legato.backends.cuda.codegen.kernel import (
+    Kernel,
+    Variant,
+    index_widths,
+    parameters,
+    prelude,
+)
+from legato.backends.cuda.persistent import layout, nests, templates
+from legato.backends.cuda.persistent.layout import (
+    SMEM_UNIT,
+    THREADS,
+    WORKSPACE_UNIT,
+    mailbox_words,
+    rounded_up,
+)
+from legato.backends.cuda.persistent.nests import NestCode, most
+from legato.backends.cuda.persistent.rewrites import buffers_of, call_of
+from legato.backends.cuda.persistent.schedule import Part, Phase, Schedule
+from legato.backends.cuda.target import Target
+from legato.compiler.fusion.tasks import Job
+from legato.compiler.plan import Buffer, LaunchStep
+from legato.ir import dim
+from legato.ir.dim import Size
+from legato.loops.nest import Nest
+from legato.loops.printer import Writer, memory_type
+
+# The bytes of weights that a block has asked for and not yet got. With fewer the memory idles,
+# and with more the block's polls wait behind them.
+_IN_FLIGHT = 36 << 10
+# The rest of an SM's memory is its L1 cache, which holds attention's loads in flight.
+_MAX_SHARED_BYTES = 195 << 10
+# The ring holds the largest chunk at least, and a warp's last read may pass its end.
+_MIN_RING_BYTES, _RING_SLACK = 34 << 10, 512
+# The vectors of mailboxes that a thread polls at once.
+_MAX_POLLED = 14
+# The largest arrays that are prefetched whole: into each SM's L1 cache as their phase starts, and
+# into the L2 cache in their turn among the weights.
+_MAX_L1_PREFETCH, _MAX_L2_PREFETCH = 16 << 10, 4 << 20
+# CUDA's limit on a kernel's parameters.
+_MAX_ARGUMENTS = 32764 // 8
+_MAX_ENTRY = 0xFFFF
+_INLINE = "__attribute__((always_inline))"
+
+T = TypeVar("T")
+
+
+def global_buffers(plan: Schedule, predicate: Buffer | None) -> list[Buffer]:
+    parts = (part for phase in plan.phases for part in _parts_of(phase))
+    used = [buffer for part in parts for step in part.steps for buffer in step.buffers]
+    used += [predicate] if predicate else []
+    return list(dict.fromkeys([*(x for x in used if x not in plan.offsets), *plan.kept]))
+
+
+def _parts_of(phase: Phase) -> list[Part]:
+    return [*phase.replicated, *filter(None, [phase.distributed])]
+
+
+def generate(
+    plan: Schedule, buffers: Sequence[Buffer], predicate: Buffer | None, target: Target
+) -> Kernel | None:
+    """None if it has too many phases or arrays."""
+    return _KernelWriter(plan, buffers, predicate, target).kernel()
+
+
+class _KernelWriter:
+    def __init__(
+        self, plan: Schedule, buffers: Sequence[Buffer], predicate: Buffer | None, target: Target
+    ) -> None:
+        self.plan, self.predicate, self.target = plan, predicate, target
+        self.numbers = {buffer: n for n, buffer in enumerate(buffers)}
+        self.sizes: dict[Size, int] = {}
+        #: The name of each definition, by its text with a `@` for that.
+        self.definitions: dict[str, str] = {}
+        self.headers = dict.fromkeys(["reductions.cuh", "persistent/runtime.cuh"])
+        self.made: dict[Hashable, Any] = {}
+        self.matrices: list[str] = []
+        self.streams = any(x.distributed and x.distributed.is_streamed for x in plan.phases)
+        self.scratch_bytes = 0
+        self.workspace_bytes = rounded_up(layout.CLOCKS_AT + 8 * len(plan.phases), WORKSPACE_UNIT)
+        #: What has been posted and not yet received: its mailbox, and the size of its elements.
+        self.mailboxes: dict[Buffer, tuple[int, int]] = {}
+        #: The entries of the phase at hand.
+        self.entries: list[int] = []
+
+    def kernel(self) -> Kernel | None:
+        plan, table, kinds = self.plan, list[int](), dict[str, tuple[int, int]]()
+        for phase in plan.phases:
+            self.entries = []
+            body = "\n".join(f"  {line}" for line in self._phase(phase))
+            name = self._define(
+                "phase", f"LG_FN void @(Block& block, const u16* at) {{\n{body}\n}}"
+            )
+            table += kinds.setdefault(name, (len(kinds), len(self.entries)))[0], *self.entries
+        computing = list(self._computing(kinds))
+        arguments = len(self.numbers) + len(self.sizes) + 2
+        table_at = layout.CONTROL_BYTES + 8 * arguments
+        scratch_at = rounded_up(table_at + 2 * len(table), 128)
+        arrays_at = rounded_up(scratch_at + self.scratch_bytes, 128)
+        ring_at = rounded_up(arrays_at + plan.shared_bytes, 128)
+        ring_bytes = min(self.target.smem_per_block, _MAX_SHARED_BYTES) - ring_at
+        if arguments > _MAX_ARGUMENTS or max(table) > _MAX_ENTRY or ring_bytes < _MIN_RING_BYTES:
+            return None
+        barriers = sum(part.after_barrier for phase in plan.phases for part in _parts_of(phase))
+        config = {
+            "BLOCKS": plan.blocks,
+            "LOOPS": int(self.predicate is not None),
+            "BARRIERS": barriers + plan.ends_with_barrier,
+            "RING_BYTES": ring_bytes - _RING_SLACK,
+            "WORKSPACE": len(self.numbers),
+            "STOP_FLAG": arguments - 1,
+            "ARGUMENTS_AT": layout.CONTROL_BYTES,
+            "TABLE_AT": table_at,
+            "SCRATCH_AT": scratch_at,
+            "ARRAYS_AT": arrays_at,
+            "RING_AT": ring_at,
+            "CLOCKS_AT": layout.CLOCKS_AT,
+        }
+        text = "\n".join(self._text(config, table, arguments, computing))
+        steps = (s for phase in plan.phases for part in _parts_of(phase) for s in part.steps)
+        variants = (
+            Variant(
+                "persistent",
+                f"#define LG_COMPUTE_THREADS {THREADS}\n{prelude(bits)}\n{text}\n",
+                tuple(self.sizes),
+                plan.blocks,
+                THREADS + layout.HELPER_THREADS,
+                conditions,
+                ours=True,
+                shared_bytes=ring_at + ring_bytes * self.streams,
+                cooperative=True,
+                workspace_bytes=self.workspace_bytes,
+            )
+            for bits, conditions in index_widths(
+                dict.fromkeys(span for step in steps for span in step.job.spans)
+            )
+        )
+        return Kernel(tuple(variants))
+
+    def _text(
+        self, config: dict[str, int], table: Sequence[int], arguments: int, computing: Sequence[str]
+    ) -> Iterator[str]:
+        yield from (f'#include "{header}"' for header in self.headers)
+        constants = ", ".join(f"{name} = {value}" for name, value in config.items())
+        yield f"struct Config {{ static constexpr int {constants}; }};"
+        yield "typedef lg::persistent::Block<Config> Block;"
+        yield f"__device__ const u16 ENTRIES[] = {{{', '.join(map(str, table))}}};"
+        produce = ""
+        if self.streams:
+            matrices = ", ".join(self.matrices)
+            yield f"__constant__ lg::persistent::Matrix MATRICES[] = {{{matrices}}};"
+            address = "[&](u32 n) { return (u64)block.global<char>(n); }"
+            given = f"MATRICES, {address}, block.number, Config::BLOCKS, done"
+            produce = f"block.ring.produce<{_IN_FLIGHT}, Config::LOOPS>({given});"
+        yield from (text.replace("@", name) for text, name in self.definitions.items())
+        yield f'extern "C" __global__ void __launch_bounds__({THREADS + layout.HELPER_THREADS}, 1)'
+        yield f"persistent(const __grid_constant__ lg::persistent::Arguments<{arguments}> given) {{"
+        yield "  extern __shared__ __align__(128) char smem[];"
+        yield "  Block block(smem, Config::BLOCKS > 1 ? blockIdx.x : 0, given, ENTRIES);"
+        yield f"  if (threadIdx.x >= {THREADS}) {{"
+        yield "    lg_setmaxnreg_dec<lg::persistent::HELPER_REGISTERS>();"
+        yield f"    block.help([&](const volatile u32* done) {{ {produce} }});"
+        yield "  } else {"
+        yield "    lg_setmaxnreg_inc<lg::persistent::REGISTERS>();"
+        yield from (f"    {line}" for line in computing)
+        yield "  }"
+        yield "}"
+
+    def _computing(self, kinds: dict[str, tuple[int, int]]) -> Iterator[str]:
+        """What the threads that compute do, from the launch to the end."""
+        plan, predicate = self.plan, self.predicate
+        kept = [
+            (self._pointer(x, "u8", str), f"block.global<u8>({self.numbers[x]})", x.nbytes)
+            for x in plan.kept
+        ]
+        yield from (f"Block::copy({own}, {home}, {self._size(n)});" for own, home, n in kept)
+        yield "lg_sync_block();"
+        test = f"block.goes_on({self._pointer(predicate, 'u8', str)})" if predicate else ""
+        yield f"while ({test}) {{" if predicate else "{"
+        yield "  int next = 0;"
+        yield "#pragma unroll 1"
+        yield f"  for (int phase = 0; phase < {len(plan.phases)}; ++phase) {{"
+        yield "    const u16* const at = block.table() + next + 1;"
+        yield "    switch (block.table()[next]) {"
+        for name, (kind, entries) in kinds.items():
+            yield f"      case {kind}: {name}(block, at), next += {entries + 1}; break;"
+        yield "    }"
+        yield "    block.end_phase(phase);"
+        yield "  }"
+        yield "  ++block.trip;"
+        yield "}"
+        yield "if (block.number == 0) {"
+        yield from (f"  Block::copy({home}, {own}, {self._size(n)});" for own, home, n in kept)
+        yield "}"
+        yield "block.finish();"
+
+    def _phase(self, phase: Phase) -> Iterator[str]:
+        part = phase.distributed
+        for buffer in self._worth_caching(phase):
+            self.matrices.append(f"{{{self.numbers[buffer]}, {buffer.nbytes // 16}, 0, 0, 0, 0, 8}}")
+        for buffer in self._prefetched(phase):
+            array = self._pointer(buffer, "char", self._entry)
+            yield f"block.prefetch({array}, {buffer.nbytes});"
+        yield f"const auto prologue = [&](bool has_work) {_INLINE} {{"
+        yield from (f"  {line}" for line in self._prologue(phase))
+        yield "};"
+        if part is None or isinstance(part.steps[0].job.work, Nest):
+            yield "prologue(true);"
+            if part:
+                yield self._nest(part.steps[0], phase, nests.nest_code, self.plan.blocks)
+            elif self.plan.ends_with_barrier:
+                yield "block.sync_grid();"
+        elif part.is_streamed:
+            yield from self._streamed(part, phase)
+        else:
+            step = self._as_run_in(part.steps[0], phase)
+            code = self._once(templates.tiled_code, step.job, self.target)
+            yield from self._template(step, phase, code)
+
+    def _prefetched(self, phase: Phase) -> list[Buffer]:
+        steps = (s for part in _parts_of(phase) for s in part.steps if isinstance(s.job.work, Nest))
+        read = dict.fromkeys(x for step in steps for x in step.reads if x not in self.plan.written)
+        return [x for x in read if isinstance(x.nbytes, int) and x.nbytes <= _MAX_L1_PREFETCH]
+
+    def _worth_caching(self, phase: Phase) -> list[Buffer]:
+        """What its templates, and the maps that follow a GEMV, read in global memory.
+
+        Much of that is as cold as the weights: a cross-attention KV cache, or a recurrent state.
+        """
+        part = phase.distributed
+        if part is None or isinstance(part.steps[0].job.work, Nest):
+            return []
+        steps = part.steps[part.is_streamed :]
+        read = dict.fromkeys(x for step in steps for x in step.reads if x not in self.plan.offsets)
+        fixed = (x for x in read if isinstance(x.nbytes, int))
+        return [x for x in fixed if _MAX_L1_PREFETCH < x.nbytes <= _MAX_L2_PREFETCH]
+
+    def _prologue(self, phase: Phase) -> Iterator[str]:
+        yield from self._receiving()
+        for part in phase.replicated:
+            yield from ["block.sync_grid();"] * part.after_barrier
+            call = self._nest(part.steps[0], None, nests.nest_code, 1)
+            yield f"{'if (has_work) ' * (part in phase.private)}{call[:-1]}, lg_sync_block();"
+        if phase.distributed and phase.distributed.after_barrier:
+            yield "block.sync_grid();"
+
+    def _receiving(self) -> Iterator[str]:
+        rounds: list[list[str]] = [[]]
+        polled, words_each = 0, 4 * THREADS
+        for buffer, (mailbox, itemsize) in self.mailboxes.items():
+            words, to = self._entry(mailbox), self._pointer(buffer, "char", self._entry)
+            count = buffer.nbytes if itemsize == 1 else dim.floordiv(buffer.nbytes, 2)
+            for first in range(0, most(count), _MAX_POLLED * words_each):
+                vectors = min(-(-(most(count) - first) // words_each), _MAX_POLLED)
+                if polled + vectors > _MAX_POLLED:
+                    rounds, polled = [*rounds, []], 0
+                polled += vectors
+                type = f"lg::persistent::Receiver<{THREADS}, {vectors}, {int(itemsize == 1)}>"
+                places = f"block.words({words}) + {first}, {to} + {first * min(itemsize, 2)}"
+                rounds[-1].append(f"{type}({places}, {self._size(count - first)})")
+        self.mailboxes = {}
+        if rounds[0]:
+            yield from (f"lg::persistent::receive(block.tag(), {', '.join(x)});" for x in rounds)
+            yield "lg_sync_block();"
+
+    def _as_run_in(self, step: LaunchStep, phase: Phase) -> LaunchStep:
+        """With a job that says what it posts, and what it may read before the prologue."""
+        changing = {*phase.received, *(x for part in phase.replicated for x in part.writes)}
+        if any(part.after_barrier for part in _parts_of(phase)):
+            changing |= self.plan.written.difference(self.plan.offsets)
+        job, buffers = step.job, buffers_of(step)
+        invariant = frozenset(slot for slot in job.input_slots if buffers[slot] not in changing)
+        posted = frozenset(slot for slot in job.output_slots if buffers[slot] in phase.posted)
+        return replace(step, job=replace(job, invariant=invariant, posted=posted))
+
+    def _streamed(self, part: Part, phase: Phase) -> Iterator[str]:
+        blocks, gemv = self.plan.blocks, self._as_run_in(part.steps[0], phase)
+        matrices = templates.streamed_matrices(call_of(gemv))
+        shifts = templates.shifts_of(matrices, blocks, part.columns)
+        for x, shift in zip(matrices, shifts, strict=True):
+            fields = self.numbers[buffers_of(gemv)[x.slot]], x.columns, x.k, x.chunk_k, shift
+            self.matrices.append(f"{{{', '.join(map(str, (*fields, x.offset, x.pitch)))}}}")
+        code = self._once(templates.streamed_gemv, gemv.job, blocks, shifts)
+        yield from self._template(gemv, phase, code)
+        for step in part.steps[1:]:
+            shift = shifts[[x.columns for x in matrices].index(part.columns)]
+            yield "lg_sync_block();"
+            yield self._nest(step, phase, nests.follower_code, blocks, part.columns, shift)
+
+    def _template(
+        self, step: LaunchStep, phase: Phase, code: templates.TemplateCode
+    ) -> Iterator[str]:
+        spec = code.spec
+        assert spec.instance
+        self.headers[spec.instance.header] = None
+        self.scratch_bytes = max(self.scratch_bytes, spec.shared_bytes)
+        struct = self._define("Io", f"struct @ {{\n{spec.instance.members}\n}};")
+        fields = f"{{{', '.join(self._arguments(step, phase, spec.writer))}}}"
+        yield f"u32* const words = {self._words(code.mailbox_bytes)};"
+        if not code.waits:
+            tiles = f"tile < {self._size(spec.blocks)}; tile += Config::BLOCKS"
+            yield f"const {struct} io{fields};"
+            yield "prologue(true);"
+            yield f"for (u32 tile = block.number; {tiles}) {code.call}, lg_sync_block();"
+            return
+        yield f"const auto wait = [&]() {_INLINE} {{ prologue(true); }};"
+        yield f"const lg::persistent::Waiting<{struct}, decltype(wait)> io{{{fields}, wait}};"
+        yield "const u32 tile = block.number;"
+        if dim.same(spec.blocks, self.plan.blocks) and not code.reports_work:
+            yield f"{code.call};"
+        else:
+            call = code.call if code.reports_work else f"({code.call}, true)"
+            yield f"if (!(tile < {self._size(spec.blocks)} && {call})) prologue(false);"
+
+    def _nest(
+        self, step: LaunchStep, phase: Phase | None, make: Callable[..., NestCode], *options: int
+    ) -> str:
+        """Its call. With no `phase` it is replicated."""
+        step = self._as_run_in(step, phase) if phase else step
+        job = replace(step.job, invariant=frozenset())
+        code = self._once(make, job, *options)
+        self.scratch_bytes = max(self.scratch_bytes, code.scratch_bytes)
+        own = ["const Block& block", "u32 number", "u32* words"]
+        declared = ", ".join([*own, *map(" ".join, parameters(job, code.writer))])
+        name = self._define("step", f"LG_FN void @({declared}) {{\n{code.writer.text()}\n}}")
+        given = ["block", "block.number" if phase else "0", self._words(code.mailbox_bytes)]
+        return f"{name}({', '.join([*given, *self._arguments(step, phase, code.writer)])});"
+
+    def _arguments(self, step: LaunchStep, phase: Phase | None, writer: Writer) -> Iterator[str]:
+        """In the order of `parameters`."""
+        job: Job = step.job
+        for slot, buffer in buffers_of(step).items():
+            type = memory_type(slot.dtype)
+            if slot not in job.posted:
+                yield self._pointer(buffer, type, self._entry)
+                continue
+            assert phase and phase.distributed
+            words = mailbox_words(most(buffer.nbytes), slot.dtype.itemsize)
+            self.mailboxes[buffer] = self._reserve(4 * words), slot.dtype.itemsize
+            given = [self._entry(self.mailboxes[buffer][0])]
+            steps = phase.distributed.steps
+            if any(buffer in x.reads for x in steps[1:] if x.writes != step.writes):
+                given.append(self._pointer(buffer, type, self._entry))
+            yield f"block.mailbox<{type}>({', '.join(given)})"
+        yield from map(self._size, writer.sizes, ["i64"] * len(writer.sizes))
+        if job.checks:
+            yield from ("&block.control().failed", self._entry(step.check_id))
+
+    def _pointer(self, buffer: Buffer, type: str, entry: Callable[[int], str]) -> str:
+        if buffer in self.plan.offsets:
+            return f"block.shared<{type}>({entry(self.plan.offsets[buffer] // SMEM_UNIT)})"
+        return f"block.global<{type}>({entry(self.numbers[buffer])})"
+
+    def _entry(self, value: int) -> str:
+        self.entries.append(value)
+        return f"at[{len(self.entries) - 1}]"
+
+    def _size(self, size: Size, type: str = "int") -> str:
+        if isinstance(size, int):
+            return str(size)
+        number = self.sizes.setdefault(size, len(self.numbers) + 1 + len(self.sizes))
+        return f"({type})block.arguments()[{number}]"
+
+    def _reserve(self, nbytes: int) -> int:
+        """A part of the workspace, as an entry has it."""
+        start = self.workspace_bytes
+        self.workspace_bytes += rounded_up(nbytes, WORKSPACE_UNIT)
+        return start // WORKSPACE_UNIT
+
+    def _words(self, nbytes: int) -> str:
+        return f"block.words({self._entry(self._reserve(nbytes))})" if nbytes else "nullptr"
+
+    def _define(self, prefix: str, text: str) -> str:
+        return self.definitions.setdefault(text, f"{prefix}{len(self.definitions)}")
+
+    def _once(self, make: Callable[..., T], *arguments: Hashable) -> T:
+        if (key := (make, *arguments)) not in self.made:
+            self.made[key] = make(*arguments)
+        made: T = self.made[key]
+        return made

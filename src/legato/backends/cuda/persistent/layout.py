@@ -1,0 +1,17 @@
+"""The numbers that the headers of this package have too."""
+
+THREADS, WARPS, HELPER_THREADS = 256, 8, 128
+SMEM_UNIT, WORKSPACE_UNIT = 16, 256
+TILE_N = 8
+#: The bytes of `Control`, rounded up.
+CONTROL_BYTES = 832
+#: In the workspace: where the number of trips is, and where the cycles of each phase start.
+TRIPS_AT, CLOCKS_AT = 256, 512
+
+
+def rounded_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def mailbox_words(nbytes: int, itemsize: int) -> int:
+    return nbytes if itemsize == 1 else nbytes // 2
