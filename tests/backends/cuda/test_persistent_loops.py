@@ -10,6 +10,7 @@ import pytest
 import legato as lg
 from legato import nn
 from legato.backends.cuda.backend import CudaBackend
+from legato.backends.cuda.persistent import payoff
 from legato.backends.cuda.target import Target
 from legato.runtime.devices import get_device
 from tests.backends.cuda.loop_bodies import Body
@@ -24,6 +25,11 @@ PERSISTENT = ("while", "persistent")
 def hopper(gpu):
     if get_device(gpu).arch != 90:
         pytest.skip("persistent loops need sm_90")
+
+
+@pytest.fixture
+def at_any_cost(monkeypatch):
+    monkeypatch.setattr(payoff, "pays", lambda *arguments: True)
 
 
 def half(*shape, seed=0):
@@ -100,6 +106,12 @@ def test_a_map_that_may_be_of_any_size_keeps_its_own_launch():
     assert report.declined[0].endswith("has no bound")
 
 
+def test_a_loop_whose_blocks_would_exchange_much_keeps_its_launches():
+    trips, _, *weights = swiglu_arrays(width=1024, inner=1024)
+    (line,) = report_of(swiglu, trips, half(16, 1024), *weights).declined
+    assert "would be slower" in line
+
+
 def test_without_a_cooperative_launch_the_loop_is_a_graphs():
     target = replace(Target.of(90), has_cooperative_launch=False)
     (line,) = plan_of(swiglu, *swiglu_arrays(), backend=CudaBackend(target)).declined
@@ -108,7 +120,7 @@ def test_without_a_cooperative_launch_the_loop_is_a_graphs():
 
 @pytest.mark.parametrize("seed", range(48))
 @pytest.mark.sampled(12)
-def test_a_generated_body_compiles(seed, cpu):
+def test_a_generated_body_compiles(seed, cpu, at_any_cost):
     body = Body(seed)
     report = report_of(body.function, *body.arrays)
     assert phases(report) or any("is not one kernel" in line for line in report.declined)
@@ -116,16 +128,24 @@ def test_a_generated_body_compiles(seed, cpu):
 
 @pytest.mark.parametrize("seed", range(48))
 def test_a_generated_body_agrees_with_the_graph_and_the_reference_and_repeats_its_bits(
-    seed, hopper
+    seed, hopper, at_any_cost
 ):
     body = Body(seed)
     compiled = lg.jit(body.function)
     first, *others = (lg.tree.map(np.asarray, compiled(*body.arrays)) for _ in range(4))
     for other in others:
         assert_close(other, first, 0)
-    for device in (without_cooperative_launch(), "reference"):
-        expected = lg.jit(body.function, device=device)(*body.arrays)
-        assert_close(first, expected, 3 * TOLERANCES[body.dtype])
+    graph, reference = (
+        lg.jit(body.function, device=device)(*body.arrays)
+        for device in (without_cooperative_launch(), "reference")
+    )
+    # Some bodies magnify a rounding. The reference in float64 shows by how much.
+    widened = lg.tree.map(lambda x: x.astype(float) if x.dtype == body.dtype else x, body.arrays)
+    exact = lg.tree.map(np.asarray, lg.jit(body.function, device="reference")(*widened))
+    for ours, *peers, wide in zip(*map(lg.tree.leaves, (first, graph, reference, exact)), strict=True):
+        rounding = np.abs(np.asarray(peers[1]).astype(float) - wide).max() / np.abs(wide).max()
+        for peer in peers:
+            assert_close(ours, peer, 2 * TOLERANCES[body.dtype] + 3 * rounding)
 
 
 @repeat

@@ -103,7 +103,7 @@ LG_FN uint3 lg_thread_index() {
 // __syncthreads, for code that may be a phase of a persistent kernel.
 LG_FN void lg_sync_block() {
 #ifdef LG_COMPUTE_THREADS
-  asm volatile("barrier.sync 1, %0;" ::"n"(LG_COMPUTE_THREADS) : "memory");
+  asm volatile("bar.sync 1, %0;" ::"n"(LG_COMPUTE_THREADS) : "memory");
 #else
   __syncthreads();
 #endif

@@ -7,6 +7,7 @@ and the stop flag.
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any, TypeVar
 
 from legato.backends.cuda.codegen.kernel import (
@@ -35,13 +36,13 @@ from legato.ir.dim import Size
 from legato.loops.nest import Nest
 from legato.loops.printer import Writer, memory_type
 
-# The bytes of weights that a block has asked for and not yet got. With fewer the memory idles,
-# and with more the block's polls wait behind them.
-_IN_FLIGHT = 36 << 10
+# The bytes of weights that a block has in flight: while it waits for its input, which more would
+# delay, and while it waits for them.
+_FEWEST_IN_FLIGHT, _MOST_IN_FLIGHT = 32 << 10, 52 << 10
 # The rest of an SM's memory is its L1 cache, which holds attention's loads in flight.
 _MAX_SHARED_BYTES = 195 << 10
-# The ring holds the largest chunk at least, and a warp's last read may pass its end.
-_MIN_RING_BYTES, _RING_SLACK = 34 << 10, 512
+# A warp's last read may pass the end of the ring.
+_MIN_STAGES, _RING_SLACK = 3, 512
 # The vectors of mailboxes that a thread polls at once.
 _MAX_POLLED = 14
 # The largest arrays that are prefetched whole: into each SM's L1 cache as their phase starts, and
@@ -56,14 +57,10 @@ T = TypeVar("T")
 
 
 def global_buffers(plan: Schedule, predicate: Buffer | None) -> list[Buffer]:
-    parts = (part for phase in plan.phases for part in _parts_of(phase))
+    parts = (part for phase in plan.phases for part in phase.parts)
     used = [buffer for part in parts for step in part.steps for buffer in step.buffers]
     used += [predicate] if predicate else []
     return list(dict.fromkeys([*(x for x in used if x not in plan.offsets), *plan.kept]))
-
-
-def _parts_of(phase: Phase) -> list[Part]:
-    return [*phase.replicated, *filter(None, [phase.distributed])]
 
 
 def generate(
@@ -85,7 +82,9 @@ class _KernelWriter:
         self.headers = dict.fromkeys(["reductions.cuh", "persistent/runtime.cuh"])
         self.made: dict[Hashable, Any] = {}
         self.matrices: list[str] = []
-        self.streams = any(x.distributed and x.distributed.is_streamed for x in plan.phases)
+        parts = (x.distributed for x in plan.phases if x.distributed and x.distributed.is_streamed)
+        streamed = [x for part in parts for x in templates.streamed_matrices(call_of(part.steps[0]))]
+        self.streams, self.longest_chunk = bool(streamed), templates.longest_chunk(streamed)
         self.scratch_bytes = 0
         self.workspace_bytes = rounded_up(layout.CLOCKS_AT + 8 * len(plan.phases), WORKSPACE_UNIT)
         #: What has been posted and not yet received: its mailbox, and the size of its elements.
@@ -108,15 +107,20 @@ class _KernelWriter:
         scratch_at = rounded_up(table_at + 2 * len(table), 128)
         arrays_at = rounded_up(scratch_at + self.scratch_bytes, 128)
         ring_at = rounded_up(arrays_at + plan.shared_bytes, 128)
-        ring_bytes = min(self.target.smem_per_block, _MAX_SHARED_BYTES) - ring_at
-        if arguments > _MAX_ARGUMENTS or max(table) > _MAX_ENTRY or ring_bytes < _MIN_RING_BYTES:
+        room = min(self.target.smem_per_block, _MAX_SHARED_BYTES) - ring_at - _RING_SLACK
+        stage_bytes = 2 * layout.TILE_N * self.longest_chunk + 2 * layout.GAP
+        stages = min(room // stage_bytes, layout.MAX_STAGES)
+        if arguments > _MAX_ARGUMENTS or max(table) > _MAX_ENTRY or stages < _MIN_STAGES:
             return None
-        barriers = sum(part.after_barrier for phase in plan.phases for part in _parts_of(phase))
+        barriers = sum(part.after_barrier for phase in plan.phases for part in phase.parts)
         config = {
             "BLOCKS": plan.blocks,
             "LOOPS": int(self.predicate is not None),
             "BARRIERS": barriers + plan.ends_with_barrier,
-            "RING_BYTES": ring_bytes - _RING_SLACK,
+            "STAGES": stages,
+            "STAGE_BYTES": stage_bytes,
+            "FEWEST_IN_FLIGHT": min(round(_FEWEST_IN_FLIGHT / stage_bytes), stages - 1),
+            "MOST_IN_FLIGHT": min(round(_MOST_IN_FLIGHT / stage_bytes), stages - 1),
             "WORKSPACE": len(self.numbers),
             "STOP_FLAG": arguments - 1,
             "ARGUMENTS_AT": layout.CONTROL_BYTES,
@@ -127,7 +131,7 @@ class _KernelWriter:
             "CLOCKS_AT": layout.CLOCKS_AT,
         }
         text = "\n".join(self._text(config, table, arguments, computing))
-        steps = (s for phase in plan.phases for part in _parts_of(phase) for s in part.steps)
+        steps = (s for phase in plan.phases for part in phase.parts for s in part.steps)
         variants = (
             Variant(
                 "persistent",
@@ -137,7 +141,7 @@ class _KernelWriter:
                 THREADS + layout.HELPER_THREADS,
                 conditions,
                 ours=True,
-                shared_bytes=ring_at + ring_bytes * self.streams,
+                shared_bytes=ring_at + (stages * stage_bytes + _RING_SLACK) * self.streams,
                 cooperative=True,
                 workspace_bytes=self.workspace_bytes,
             )
@@ -155,21 +159,18 @@ class _KernelWriter:
         yield f"struct Config {{ static constexpr int {constants}; }};"
         yield "typedef lg::persistent::Block<Config> Block;"
         yield f"__device__ const u16 ENTRIES[] = {{{', '.join(map(str, table))}}};"
-        produce = ""
         if self.streams:
             matrices = ", ".join(self.matrices)
             yield f"__constant__ lg::persistent::Matrix MATRICES[] = {{{matrices}}};"
-            address = "[&](u32 n) { return (u64)block.global<char>(n); }"
-            given = f"MATRICES, {address}, block.number, Config::BLOCKS, done"
-            produce = f"block.ring.produce<{_IN_FLIGHT}, Config::LOOPS>({given});"
         yield from (text.replace("@", name) for text, name in self.definitions.items())
         yield f'extern "C" __global__ void __launch_bounds__({THREADS + layout.HELPER_THREADS}, 1)'
         yield f"persistent(const __grid_constant__ lg::persistent::Arguments<{arguments}> given) {{"
         yield "  extern __shared__ __align__(128) char smem[];"
         yield "  Block block(smem, Config::BLOCKS > 1 ? blockIdx.x : 0, given, ENTRIES);"
-        yield f"  if (threadIdx.x >= {THREADS}) {{"
+        yield f"  if (lg::persistent::uniform(threadIdx.x / 32) >= {layout.WARPS}) {{"
         yield "    lg_setmaxnreg_dec<lg::persistent::HELPER_REGISTERS>();"
-        yield f"    block.help([&](const volatile u32* done) {{ {produce} }});"
+        yield from ["    block.stream(MATRICES);"] * self.streams
+        yield "    block.watch_host();"
         yield "  } else {"
         yield "    lg_setmaxnreg_inc<lg::persistent::REGISTERS>();"
         yield from (f"    {line}" for line in computing)
@@ -191,7 +192,7 @@ class _KernelWriter:
         yield "#pragma unroll 1"
         yield f"  for (int phase = 0; phase < {len(plan.phases)}; ++phase) {{"
         yield "    const u16* const at = block.table() + next + 1;"
-        yield "    switch (block.table()[next]) {"
+        yield "    switch (lg::persistent::uniform(block.table()[next])) {"
         for name, (kind, entries) in kinds.items():
             yield f"      case {kind}: {name}(block, at), next += {entries + 1}; break;"
         yield "    }"
@@ -228,7 +229,7 @@ class _KernelWriter:
             yield from self._template(step, phase, code)
 
     def _prefetched(self, phase: Phase) -> list[Buffer]:
-        steps = (s for part in _parts_of(phase) for s in part.steps if isinstance(s.job.work, Nest))
+        steps = (s for part in phase.parts for s in part.steps if isinstance(s.job.work, Nest))
         read = dict.fromkeys(x for step in steps for x in step.reads if x not in self.plan.written)
         return [x for x in read if isinstance(x.nbytes, int) and x.nbytes <= _MAX_L1_PREFETCH]
 
@@ -247,12 +248,37 @@ class _KernelWriter:
 
     def _prologue(self, phase: Phase) -> Iterator[str]:
         yield from self._receiving()
-        for part in phase.replicated:
-            yield from ["block.sync_grid();"] * part.after_barrier
-            call = self._nest(part.steps[0], None, nests.nest_code, 1)
-            yield f"{'if (has_work) ' * (part in phase.private)}{call[:-1]}, lg_sync_block();"
+        for group in self._independent(phase.replicated):
+            yield from ["block.sync_grid();"] * group[0].after_barrier
+            for place, part in enumerate(group):
+                first_warp = place * layout.WARPS // len(group)
+                call = self._nest(part.steps[0], None, nests.nest_code, 1, first_warp)
+                yield f"{'if (has_work) ' * (part in phase.private)}{call}"
+            yield f"{'if (has_work) ' * phase.private.issuperset(group)}lg_sync_block();"
         if phase.distributed and phase.distributed.after_barrier:
             yield "block.sync_grid();"
+
+    def _independent(self, parts: Sequence[Part]) -> list[list[Part]]:
+        """In runs that need no barrier of the block between them. Reductions share its scratch."""
+
+        def overlap(a: Buffer, b: Buffer) -> bool:
+            starts = [self.plan.offsets.get(x) for x in (a, b)]
+            if starts[0] is None or starts[1] is None:
+                return a is b
+            return starts[0] < starts[1] + most(b.nbytes) and starts[1] < starts[0] + most(a.nbytes)
+
+        def conflict(a: Part, b: Part) -> bool:
+            pairs = [*product(a.writes, b.reads | b.writes), *product(a.reads, b.writes)]
+            are_reductions = all(getattr(x.steps[0].job.work, "columns", ()) for x in (a, b))
+            return are_reductions or any(overlap(*pair) for pair in pairs)
+
+        groups: list[list[Part]] = []
+        for part in parts:
+            is_apart = not groups or part.after_barrier or len(groups[-1]) == layout.WARPS
+            if is_apart or any(conflict(earlier, part) for earlier in groups[-1]):
+                groups.append([])
+            groups[-1].append(part)
+        return groups
 
     def _receiving(self) -> Iterator[str]:
         rounds: list[list[str]] = [[]]
@@ -267,7 +293,7 @@ class _KernelWriter:
                 polled += vectors
                 type = f"lg::persistent::Receiver<{THREADS}, {vectors}, {int(itemsize == 1)}>"
                 places = f"block.words({words}) + {first}, {to} + {first * min(itemsize, 2)}"
-                rounds[-1].append(f"{type}({places}, {self._size(count - first)})")
+                rounds[-1].append(f"{type}{{{places}, {self._size(count - first)}}}")
         self.mailboxes = {}
         if rounds[0]:
             yield from (f"lg::persistent::receive(block.tag(), {', '.join(x)});" for x in rounds)
@@ -276,7 +302,7 @@ class _KernelWriter:
     def _as_run_in(self, step: LaunchStep, phase: Phase) -> LaunchStep:
         """With a job that says what it posts, and what it may read before the prologue."""
         changing = {*phase.received, *(x for part in phase.replicated for x in part.writes)}
-        if any(part.after_barrier for part in _parts_of(phase)):
+        if any(part.after_barrier for part in phase.parts):
             changing |= self.plan.written.difference(self.plan.offsets)
         job, buffers = step.job, buffers_of(step)
         invariant = frozenset(slot for slot in job.input_slots if buffers[slot] not in changing)
@@ -285,12 +311,12 @@ class _KernelWriter:
 
     def _streamed(self, part: Part, phase: Phase) -> Iterator[str]:
         blocks, gemv = self.plan.blocks, self._as_run_in(part.steps[0], phase)
-        matrices = templates.streamed_matrices(call_of(gemv))
+        matrices = templates.streamed_matrices(call_of(gemv), self.longest_chunk)
         shifts = templates.shifts_of(matrices, blocks, part.columns)
         for x, shift in zip(matrices, shifts, strict=True):
             fields = self.numbers[buffers_of(gemv)[x.slot]], x.columns, x.k, x.chunk_k, shift
             self.matrices.append(f"{{{', '.join(map(str, (*fields, x.offset, x.pitch)))}}}")
-        code = self._once(templates.streamed_gemv, gemv.job, blocks, shifts)
+        code = self._once(templates.streamed_gemv, gemv.job, blocks, shifts, self.longest_chunk)
         yield from self._template(gemv, phase, code)
         for step in part.steps[1:]:
             shift = shifts[[x.columns for x in matrices].index(part.columns)]

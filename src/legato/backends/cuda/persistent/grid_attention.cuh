@@ -12,7 +12,7 @@ using namespace persistent;
 
 template <class Io>
 struct Split : Io {
-  static constexpr int ITEMS = Io::ROWS * Io::VALUE_DIM, AT_ONCE = Io::GRID_SPLITS < 8 ? Io::GRID_SPLITS : 8;
+  static constexpr int ITEMS = Io::ROWS * Io::VALUE_DIM, AT_ONCE = Io::GRID_SPLITS <= 12 ? Io::GRID_SPLITS : 8;
   // [GRID_SPLITS][ITEMS], of the blocks that have these rows.
   uint4* partials;
   int split, splits;

@@ -2,9 +2,9 @@
 
 THREADS, WARPS, HELPER_THREADS = 256, 8, 128
 SMEM_UNIT, WORKSPACE_UNIT = 16, 256
-TILE_N = 8
+TILE_N, GAP, MAX_STAGES = 8, 64, 16
 #: The bytes of `Control`, rounded up.
-CONTROL_BYTES = 832
+CONTROL_BYTES = 448
 #: In the workspace: where the number of trips is, and where the cycles of each phase start.
 TRIPS_AT, CLOCKS_AT = 256, 512
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from legato.backends.cuda.persistent import codegen, rewrites, schedule, templates
+from legato.backends.cuda.persistent import codegen, payoff, rewrites, schedule, templates
 from legato.backends.cuda.persistent.nests import most
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import Call
@@ -24,7 +24,7 @@ from legato.loops.nest import Nest
 # It takes so many points, or so many if neighbouring threads would not read neighbours. A size with
 # no bound is taken to be typical, and the smaller limit leaves it room to be much more.
 _MAX_POINTS, _MAX_SCATTERED_POINTS = 1 << 20, 1 << 14
-# A launch for each trip costs about what merging so many steps saves.
+# Fewer steps would save too little to be worth a launch in each trip, and its compilation.
 _MIN_STEPS_OF_RUN = 8
 
 
@@ -82,14 +82,15 @@ class _Pass:
         written |= {*_uses([step for step, _ in pieces if not isinstance(step, LaunchStep)])}
         has_gemv = any(rewrites.template_name(step) == "gemv" for step, _ in pieces)
         reasons = [self._unsupported(step, written, has_gemv) for step, _ in pieces]
-        if not any(reasons) and (whole := self._merged(pieces, loop, loop.predicate)):
+        whole = next(filter(None, reasons), "") or self._merged(pieces, loop, loop.predicate)
+        if not isinstance(whole, str):
             return [self._clearing(whole), whole]
-        self._decline(loop, next(filter(None, reasons), "it has too many steps or arrays"))
+        self._decline(loop, whole)
         before, body = list[Step](), list[Step]()
         for is_apart, run in itertools.groupby(zip(pieces, reasons, strict=True), lambda x: bool(x[1])):
             run_pieces = [piece for piece, _ in run]
             is_long = any(reasons) and not is_apart and len(run_pieces) >= _MIN_STEPS_OF_RUN
-            if is_long and (merged := self._merged(run_pieces, loop, None)):
+            if is_long and not isinstance(merged := self._merged(run_pieces, loop, None), str):
                 before.append(self._clearing(merged))
                 body.append(merged)
             else:
@@ -126,18 +127,21 @@ class _Pass:
 
     def _merged(
         self, pieces: Sequence[rewrites.Piece], loop: Loop, predicate: Buffer | None
-    ) -> PersistentStep | None:
+    ) -> PersistentStep | str:
+        """The kernel, or why there is none."""
         steps = [step for step, _ in pieces if isinstance(step, LaunchStep)]
         if not steps:
-            return None
-        inside = Counter(_uses([step for _, originals in pieces for step in originals]))
-        outside = Counter(_uses(self.steps)) - inside
+            return "it does nothing"
+        launches = [step for _, originals in pieces for step in originals]
+        outside = Counter(_uses(self.steps)) - Counter(_uses(launches))
         plan = schedule.schedule(steps, predicate, outside, self.target.sm_count)
+        if not payoff.pays(plan, len(launches), predicate is not None, self.target):
+            return "that would be slower, as its blocks would exchange too much"
         used = codegen.global_buffers(plan, predicate)
         reads, writes = (tuple(x for x in used if (x in plan.written) == side) for side in (0, 1))
         kernel = codegen.generate(plan, reads + writes, predicate, self.target)
         if kernel is None:
-            return None
+            return "it has too many steps or arrays"
         for x in kernel.variants:
             self.target.check_launch(x.name, x.threads, x.shared_bytes, x.cluster)
         workspace = Buffer("arena", kernel.workspace_bytes)
@@ -160,8 +164,7 @@ class _Pass:
 
 def _report(phase: schedule.Phase, last: LaunchStep) -> LaunchStep:
     """The phase as `explain()` and `profile()` show it."""
-    parts = [*phase.replicated, *filter(None, [phase.distributed])]
-    if not parts:
+    if not (parts := phase.parts):
         origin, nothing = Origin((), last.origin.source), Job(Persistent(), (), ())
         return LaunchStep(_Named("exchange"), (), (), origin, job=nothing)
     main = parts[-1].steps[0]

@@ -67,65 +67,73 @@ struct Receiver {
   const u32* words;
   char* to;
   int count;
-  // Left undefined, a register that only some threads load would be live all round the loop.
-  uint4 held[VECTORS] = {};
-  bool waits[VECTORS];
+  uint4 held[VECTORS];
 
-  static LG_FN int word_of(int n) { return 4 * (n * THREADS + threadIdx.x); }
-  LG_FN Receiver(const u32* words, char* to, int count) : words(words), to(to), count(count) {
-#pragma unroll
-    for (int n = 0; n < VECTORS; ++n) waits[n] = word_of(n) < count;
-  }
-  LG_FN void poll() {
-#pragma unroll
-    for (int n = 0; n < VECTORS; ++n)
-      if (waits[n])
-        asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(held[n].x), "=r"(held[n].y), "=r"(held[n].z), "=r"(held[n].w) : "l"(words + word_of(n)));
-  }
-  // Stores what has come, and says whether more is to come.
-  LG_FN bool deliver(u32 tag) {
-    bool any = false;
+  // A thread's vectors, in words.
+  static LG_FN int word_of(u32 thread, int n) { return 4 * (n * THREADS + thread); }
+  LG_FN bool has(u32 thread, int n) const { return 4 * (n + 1) * THREADS <= count || word_of(thread, n) < count; }
+
+  LG_FN void poll(u32 thread, u32 wanted) {
 #pragma unroll
     for (int n = 0; n < VECTORS; ++n) {
-      if (!waits[n]) continue;
-      const uint4 v = held[n];
-      const int left = count % 4 ? count - word_of(n) : 4;
-      const u32 want = tag << 16;
-      const u32 differs = (v.x ^ want) | (left > 1 ? v.y ^ want : 0) | (left > 2 ? v.z ^ want : 0) | (left > 3 ? v.w ^ want : 0);
-      any |= waits[n] = differs >> 16;
-      if (waits[n]) continue;
-      if constexpr (BYTES) *(u32*)(to + word_of(n)) = __byte_perm(__byte_perm(v.x, v.y, 0x40), __byte_perm(v.z, v.w, 0x40), 0x5410);
-      else *(uint2*)(to + 2 * word_of(n)) = {__byte_perm(v.x, v.y, 0x5410), __byte_perm(v.z, v.w, 0x5410)};
+      held[n] = {wanted, wanted, wanted, wanted};
+      asm volatile("{ .reg .pred has; setp.ne.u32 has, %5, 0; @has ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+                   : "+r"(held[n].x), "+r"(held[n].y), "+r"(held[n].z), "+r"(held[n].w)
+                   : "l"(words + word_of(thread, n)), "r"((u32)has(thread, n)));
     }
-    return any;
+  }
+  // Its high half is 0 if all have come.
+  LG_FN u32 difference(u32 thread, u32 wanted) const {
+    u32 all = 0;
+#pragma unroll
+    for (int n = 0; n < VECTORS; ++n) {
+      const int left = count % 4 ? count - word_of(thread, n) : 4;
+      const uint4 v = held[n];
+      all |= (v.x ^ wanted) | (left > 1 ? v.y ^ wanted : 0) | (left > 2 ? v.z ^ wanted : 0) | (left > 3 ? v.w ^ wanted : 0);
+    }
+    return all;
+  }
+  LG_FN void deliver(u32 thread) const {
+#pragma unroll
+    for (int n = 0; n < VECTORS; ++n) {
+      const uint4 v = held[n];
+      if (!has(thread, n)) continue;
+      if constexpr (BYTES) *(u32*)(to + word_of(thread, n)) = __byte_perm(__byte_perm(v.x, v.y, 0x40), __byte_perm(v.z, v.w, 0x40), 0x5410);
+      else *(uint2*)(to + 2 * word_of(thread, n)) = {__byte_perm(v.x, v.y, 0x5410), __byte_perm(v.z, v.w, 0x5410)};
+    }
   }
 };
 
 // All the loads of all `receivers` are in flight at once. A barrier of the block must follow.
 template <class... Receivers>
 LG_FN void receive(u32 tag, Receivers... receivers) {
+  const u32 thread = threadIdx.x, wanted = tag << 16;
   for (Patience patience;; patience.spend()) {
-    (receivers.poll(), ...);
-    if (!(receivers.deliver(tag) | ...)) return;
+    (receivers.poll(thread, wanted), ...);
+    if (__all_sync(~0u, (receivers.difference(thread, wanted) | ...) >> 16 == 0)) break;
   }
+  (receivers.deliver(thread), ...);
 }
 
-// One element, for one thread.
+// One element, of a multiple of 8 bytes, for one thread.
 template <class T>
 LG_FN T receive_element(const u32* words, idx n, u32 tag) {
   constexpr int WORDS = Mailbox<T>::WORDS;
-  u16 parts[WORDS];
+  static_assert(WORDS % 4 == 0);
+  u32 held[WORDS];
   for (Patience patience;; patience.spend()) {
+#pragma unroll
+    for (int w = 0; w < WORDS; w += 4)
+      asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(held[w]), "=r"(held[w + 1]), "=r"(held[w + 2]), "=r"(held[w + 3]) : "l"(words + n * WORDS + w));
     u32 differs = 0;
 #pragma unroll
-    for (int w = 0; w < WORDS; ++w) {
-      u32 word;
-      asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(words + n * WORDS + w));
-      differs |= word ^ tag << 16, parts[w] = word;
-    }
+    for (u32 word : held) differs |= word ^ tag << 16;
     if (differs >> 16 == 0) break;
   }
+  u16 parts[WORDS];
+#pragma unroll
+  for (int w = 0; w < WORDS; ++w) parts[w] = held[w];
   T value;
   memcpy(&value, parts, sizeof value);
   return value;

@@ -4,7 +4,6 @@ The code has `block`, and `number`, which counts the blocks that share the work 
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from legato.backends.cuda.codegen.kernel import floor_power_of_two, next_power_of_two
@@ -12,7 +11,7 @@ from legato.backends.cuda.codegen.maps import one_block_spec
 from legato.backends.cuda.codegen.reductions import RowWriter
 from legato.backends.cuda.codegen.row_layouts import RowLayout
 from legato.backends.cuda.codegen.vectorize import VectorLoop, preferred_width
-from legato.backends.cuda.persistent.layout import THREADS, WARPS, mailbox_words
+from legato.backends.cuda.persistent.layout import THREADS, WARPS, rounded_up
 from legato.backends.cuda.persistent.rewrites import over_columns
 from legato.compiler.fusion.cost_model import estimate
 from legato.compiler.fusion.orientation import orient
@@ -45,15 +44,16 @@ def most(size: Size) -> int:
     return int(bound) if math.isfinite(bound) else estimate(size)
 
 
-def nest_code(job: Job, blocks: int) -> NestCode:
+def nest_code(job: Job, blocks: int, first_warp: int = 0) -> NestCode:
+    """Small maps that start at different warps run side by side."""
     nest = job.work
     assert isinstance(nest, Nest)
     if nest.columns:
         nest = with_one_column(orient(nest).nest)
-        return _RowsWriter(nest, _row_layout(nest, blocks)).code(blocks)
+        return _RowsWriter(nest, blocks).code()
     nest = normalize(nest)
     if not job.loads_first:
-        return NestCode(_map(nest, blocks))
+        return NestCode(_map(nest, blocks, first_warp))
     writer = Writer()
     writer.line("if (number) return;")
     return NestCode(one_block_spec(nest, THREADS, writer).writer)
@@ -75,20 +75,23 @@ def follower_code(job: Job, blocks: int, columns: int, shift: int) -> NestCode:
 
 
 def _vector(nest: Nest, variable: Variable, elements: int, threads: int) -> VectorLoop:
-    """The widest that leaves no thread idle."""
+    """The narrowest with which each thread has one at most."""
     is_fixed = isinstance(variable.extent, int) and nest.stop is None
     width = preferred_width(nest, variable) if is_fixed else 1
     return VectorLoop(
-        variable, min(width, floor_power_of_two(elements // threads)), conditional=False
+        variable, min(width, next_power_of_two(-(-elements // threads))), conditional=False
     )
 
 
-def _map(nest: Nest, blocks: int) -> Writer:
+def _map(nest: Nest, blocks: int, first_warp: int) -> Writer:
     writer, threads = Writer(), THREADS * blocks
-    vector = _vector(nest, nest.rows[-1], most(points(nest.rows)), threads) if nest.rows else None
+    # Half of a block leaves room for a neighbour, and is no slower.
+    vector = _vector(nest, nest.rows[-1], most(points(nest.rows)), threads // 2) if nest.rows else None
     nest = vector.split(nest) if vector else nest
-    first, total = f"number * {THREADS} + threadIdx.x", writer.index(points(nest.rows))
-    with writer.block(f"for (idx item = {first}; item < {total}; item += {threads})"):
+    first = f"number * {THREADS} + (threadIdx.x - {32 * first_warp}) % {THREADS}"
+    total, is_once = writer.index(points(nest.rows)), dim.at_least(threads, points(nest.rows))
+    loop = f"idx item = {first}; item < {total}"
+    with writer.block(f"if ({loop})" if is_once else f"for ({loop}; item += {threads})"):
         writer.locate("item", nest.rows)
         if vector:
             vector.store_all(writer, nest.stores)
@@ -113,12 +116,12 @@ def _row_layout(nest: Nest, blocks: int) -> RowLayout:
 
 
 class _RowsWriter(RowWriter):
-    def __init__(self, nest: Nest, layout: RowLayout) -> None:
-        super().__init__(nest, layout)
-        self.scratch_bytes = self.mailbox_bytes = 0
+    def __init__(self, nest: Nest, blocks: int) -> None:
+        super().__init__(nest, _row_layout(nest, blocks))
+        self.blocks, self.scratch_bytes, self.mailbox_bytes = blocks, 0, 0
 
-    def code(self, blocks: int) -> NestCode:
-        writer, layout = self.writer, self.layout
+    def code(self) -> NestCode:
+        writer, layout, blocks = self.writer, self.layout, self.blocks
         rank = f"number % {layout.blocks} * {layout.members}"
         writer.line(f"const idx member = {rank} + threadIdx.x % {layout.members};")
         first, total = f"number / {layout.blocks} * {layout.rows}", writer.index(points(self.rows))
@@ -131,25 +134,33 @@ class _RowsWriter(RowWriter):
         return NestCode(writer, self.scratch_bytes, self.mailbox_bytes)
 
     def exchange(self, names: dict[Expr, str], combiners: dict[Expr, str]) -> None:
-        writer, exchanges = self.writer, self._within_block(names, combiners)
+        writer = self.writer
+        self._within_block(names, combiners)
         self.exchanges += 1
         if self.layout.blocks == 1:
             return
-        places = []
-        for x, name, exchange in zip(names, names.values(), exchanges, strict=True):
-            places.append(f"words + {self.mailbox_bytes // 4}, number, block.tag()")
-            self.mailbox_bytes += 4 * THREADS * mailbox_words(*[x.dtype.itemsize] * 2)
-            writer.line(f"{exchange}.post(*{name}, {places[-1]});")
-        for (x, name), exchange, place in zip(names.items(), exchanges, places, strict=True):
-            identity = writer.value(ex.literal(ex.identity(x.detail.kind, x.dtype), x.dtype))
-            writer.line(f"*{name} = {exchange}.receive({identity}, {place});")
+        # The widest come first, so that the struct has no gaps.
+        order = sorted(names, key=lambda x: -x.dtype.itemsize)
+        struct, parts = writer.fresh("Parts"), writer.fresh("parts")
+        fields = " ".join(f"{c_type(x.dtype)} {names[x]};" for x in order)
+        writer.line(f"struct alignas({_LARGEST_ITEM}) {struct} {{ {fields} }};")
+        own = ", ".join(f"*{names[x]}" for x in order)
+        identities = (ex.literal(ex.identity(x.detail.kind, x.dtype), x.dtype) for x in order)
+        values = f"{{{own}}}, {{{', '.join(map(writer.value, identities))}}}"
+        place = f"words + {self.mailbox_bytes // 4}, number, block.tag()"
+        gather = f"lg::persistent::all_gather<{self.layout.blocks}, {struct}>"
+        writer.line(f"const auto {parts} = {gather}({values}, {place});")
+        for name in names.values():
+            writer.line(f"*{name} = {parts}.{name};")
+        nbytes = rounded_up(sum(x.dtype.itemsize for x in names), _LARGEST_ITEM)
+        self.mailbox_bytes += 2 * nbytes * self.blocks
         self._within_block(names, combiners)
 
-    def _within_block(self, names: dict[Expr, str], combiners: dict[Expr, str]) -> Sequence[str]:
+    def _within_block(self, names: dict[Expr, str], combiners: dict[Expr, str]) -> None:
         writer, layout = self.writer, self.layout
         exchanges = [writer.fresh("exchange") for _ in names]
         for (x, name), exchange in zip(names.items(), exchanges, strict=True):
-            make = f"row_exchange<{layout.members}, {layout.blocks}, {c_type(x.dtype)}>"
+            make = f"row_exchange<{layout.members}, {c_type(x.dtype)}>"
             arguments = f"block.scratch() + {self.scratch_bytes}, {combiners[x]}"
             writer.line(f"const auto {exchange} = lg::persistent::{make}({arguments});")
             writer.line(f"{exchange}.share(*{name});")
@@ -157,4 +168,3 @@ class _RowsWriter(RowWriter):
         writer.line("lg_sync_block();")
         for name, exchange in zip(names.values(), exchanges, strict=True):
             writer.line(f"*{name} = {exchange}.gather();")
-        return exchanges

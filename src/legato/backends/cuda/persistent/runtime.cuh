@@ -1,6 +1,6 @@
 // What the phases of a persistent kernel share: their arguments, the grid barrier, and the ways in which a loop stops.
 //
-// A block has THREADS threads that compute, and then a warpgroup of helpers: one thread streams weights, and one of
+// A block has THREADS threads that compute, and then a warpgroup of helpers: one warp streams weights, and one thread of
 // block 0 watches the host's stop flag. All the blocks must be resident.
 //
 // `Config` has the kernel's sizes, and where its parts lie in shared memory and in the workspace.
@@ -20,6 +20,9 @@ constexpr int SMEM_UNIT = 16, WORKSPACE_UNIT = 256;
 // A read of host memory takes microseconds, so the stop flag is read only once in so many naps.
 constexpr int NAP_NS = 500, NAPS_PER_READ = 256;
 
+// Tells the compiler that a whole warp has this value, so that it branches on it without divergence.
+LG_FN u32 uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
+
 template <int COUNT>
 struct Arguments {
   char* at[COUNT];
@@ -27,7 +30,7 @@ struct Arguments {
 
 // The start of shared memory.
 struct Control {
-  RingState ring;
+  u64 full[MAX_STAGES], empty[MAX_STAGES];
   // The id of a check that has failed in this block, and whether the host has been told.
   i32 failed, reported;
   // The host's flag is set; a barrier has said that this trip is the last; the last trip has ended.
@@ -47,7 +50,7 @@ struct Counters {
 template <class Config>
 struct Block {
   static constexpr int BLOCKS = Config::BLOCKS;
-  typedef WeightRing<Config::RING_BYTES, WARPS> Ring;
+  typedef WeightRing<Config::STAGES, Config::STAGE_BYTES, WARPS> Ring;
   static_assert(sizeof(Control) <= Config::ARGUMENTS_AT && sizeof(Counters) <= Config::CLOCKS_AT);
 
   char* smem;
@@ -80,7 +83,8 @@ struct Block {
   LG_FN Block(char* smem, u32 number, const Arguments<COUNT>& given, const u16 (&entries)[ENTRIES])
       : smem(smem), number(number), workspace(given.at[Config::WORKSPACE]) {
     Control& flags = control();
-    ring = {smem + Config::RING_AT, &flags.ring};
+    const auto barriers_at = [](u64* words) { return Mbarrier{(u32)__cvta_generic_to_shared(words)}; };
+    ring = {smem + Config::RING_AT, barriers_at(flags.full), barriers_at(flags.empty)};
     trip = 1 + (Config::LOOPS ? 0 : counters().trips), barriers = (trip - 1) * Config::BARRIERS;
     for (int n = threadIdx.x; n < COUNT; n += THREADS + HELPERS)
       arguments()[n] = (i64)given.at[n] - (n < Config::WORKSPACE ? (i64)workspace : 0);
@@ -92,10 +96,15 @@ struct Block {
     __syncthreads();
   }
 
-  template <class Produce>
-  LG_FN void help(Produce produce) {
+  template <int COUNT>
+  LG_FN void stream(const Matrix (&matrices)[COUNT]) {
+    const auto address = [&](u32 entry) { return (u64)global<char>(entry); };
+    if (uniform(threadIdx.x / 32) == WARPS)
+      ring.template produce<Config::FEWEST_IN_FLIGHT, Config::MOST_IN_FLIGHT, Config::LOOPS>(matrices, address, number, BLOCKS, &control().done);
+  }
+
+  LG_FN void watch_host() const {
     volatile Control& flags = control();
-    if (__shfl_sync(~0u, threadIdx.x / 32, 0) == WARPS && lg_elect_one()) produce(&flags.done);
     if (Config::LOOPS && number == 0 && threadIdx.x == THREADS + 32)
       for (u32 naps = 0; !flags.done; ++naps) {
         if (naps % NAPS_PER_READ == 0 && stop_flag()) flags.interrupted = 1;
@@ -148,7 +157,7 @@ struct Block {
   }
 
   LG_FN bool goes_on(const u8* predicate) const {
-    const bool holds = *predicate && !control().stopping;
+    const bool holds = uniform(*predicate && !control().stopping);
     lg_sync_block();
     return holds;
   }
@@ -176,9 +185,8 @@ struct Waiting : Io {
   Wait wait;
 };
 
-// Combines a value of each warp over the aligned groups of GROUP threads, and then over the BLOCKS blocks that post to
-// `words`, in a fixed order.
-template <int GROUP, int BLOCKS, class T, class Combine>
+// Combines a value over the aligned groups of GROUP threads, which have several warps, in a fixed order.
+template <int GROUP, class T, class Combine>
 struct RowExchange {
   Combine combine;
   T* parts;
@@ -195,16 +203,17 @@ struct RowExchange {
     for (int n = 1; n < GROUP / 32; ++n) value = combine(value, first[n]);
     return value;
   }
-  LG_FN void post(T value, u32* words, u32 block, u32 tag) const {
-    if (threadIdx.x == 0) Mailbox<T>{words, nullptr, tag}[block] = value;
-  }
-  LG_FN T receive(T identity, const u32* words, u32 block, u32 tag) const {
-    static_assert(GROUP == THREADS && BLOCKS <= THREADS);
-    return threadIdx.x < BLOCKS ? receive_element<T>(words, block / BLOCKS * BLOCKS + threadIdx.x, tag) : identity;
-  }
 };
 
-template <int GROUP, int BLOCKS, class T, class Combine>
-LG_FN RowExchange<GROUP, BLOCKS, T, Combine> row_exchange(char* scratch, Combine combine) { return {combine, (T*)scratch}; }
+template <int GROUP, class T, class Combine>
+LG_FN RowExchange<GROUP, T, Combine> row_exchange(char* scratch, Combine combine) { return {combine, (T*)scratch}; }
+
+// Each of a group of BLOCKS blocks posts its `own`, and gives each of its first threads that of one of them.
+template <int BLOCKS, class T>
+LG_FN T all_gather(T own, T otherwise, u32* words, u32 block, u32 tag) {
+  static_assert(BLOCKS <= THREADS);
+  if (threadIdx.x == 0) Mailbox<T>{words, nullptr, tag}[block] = own;
+  return threadIdx.x < BLOCKS ? receive_element<T>(words, block / BLOCKS * BLOCKS + threadIdx.x, tag) : otherwise;
+}
 
 }  // namespace lg::persistent

@@ -71,6 +71,10 @@ class Phase:
     #: Those of `replicated` that only the blocks with a tile of `distributed` need.
     private: frozenset[Part] = frozenset()
 
+    @property
+    def parts(self) -> list[Part]:
+        return [*self.replicated, *filter(None, [self.distributed])]
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -155,10 +159,10 @@ def _parts(steps: Sequence[LaunchStep]) -> Iterator[Part]:
 
 def _is_small(step: LaunchStep) -> bool:
     limit = _MAX_REPLICATED_OPERATIONS * (1 + bool(step.updates))
-    return isinstance(step.job.work, Nest) and _operations(step.job) <= limit
+    return isinstance(step.job.work, Nest) and operations(step.job) <= limit
 
 
-def _operations(job: Job) -> float:
+def operations(job: Job) -> float:
     nest = job.work
     assert isinstance(nest, Nest)
     types = dict(zip(job.input_slots, job.inputs, strict=True))

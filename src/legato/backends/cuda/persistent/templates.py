@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from legato.backends.cuda.codegen.functors import Io
-from legato.backends.cuda.codegen.kernel import KernelSpec
+from legato.backends.cuda.codegen.kernel import KernelSpec, next_power_of_two
 from legato.backends.cuda.kernels.attention import flash_decode
 from legato.backends.cuda.kernels.attention.operands import Call
 from legato.backends.cuda.kernels.gemm import gemv
@@ -18,19 +18,24 @@ from legato.ir import dim, dtypes
 from legato.loops import expr as ex
 from legato.loops.expr import Slot, Substitution
 from legato.loops.index import iterate, stride
+from legato.loops.printer import c_type
 
 # Every block needs all of a GEMV's input: so many bytes at most for one row, and for several.
 _MAX_INPUT_BYTES = 64 << 10, 32 << 10
 # The vectors of weights that wait in a thread's registers for the input. More would be spilled.
 _HELD_VECTORS = 25
-# The warps take so much of K in a step, and a chunk has at most so much.
-_STEP_K, _MAX_CHUNK_K = 32 * WARPS, 2048
+# The warps take so much of K in a step, and a stage of the ring has room for so much.
+# Smaller chunks would come too slowly, and larger ones be too coarse to pace.
+_STEP_K, _MIN_CHUNK_K, _MAX_CHUNK_K = 32 * WARPS, 768, 1280
 _MAX_SCRATCH_BYTES = 48 << 10
 # With one block on each SM, a template gets slower than its own launch beyond so many tiles each.
 _MAX_TILES_PER_SM = 2
 # One block reads so many bytes of keys and values sooner than several can and then merge.
-_UNSPLIT_BYTES = 128 << 10
+# Once they merge anyway, each may as well read little.
+_UNSPLIT_BYTES, _SPLIT_BYTES = 64 << 10, 32 << 10
 _MAX_GRID_SPLITS = 32
+# The channels of results that a block merges, over all its rows, if there are SMs for the others.
+_MAX_MERGED = 512
 _PARTIAL_BYTES = 16
 
 
@@ -42,11 +47,13 @@ class Matrix(NamedTuple):
     k: int
     offset: int
     pitch: int
+    #: The most of K that a stage of the ring has room for.
+    longest_chunk: int
 
     @property
     def chunk_k(self) -> int:
         """All of K, or its most even cut into whole steps."""
-        chunks = -(-self.k // _MAX_CHUNK_K)
+        chunks = -(-self.k // self.longest_chunk)
         return self.k if chunks == 1 else rounded_up(-(-self.k // chunks), _STEP_K)
 
 
@@ -62,7 +69,7 @@ class TemplateCode:
     mailbox_bytes: int = 0
 
 
-def streamed_matrices(call: TemplateCall) -> list[Matrix]:
+def streamed_matrices(call: TemplateCall, longest_chunk: int = _MAX_CHUNK_K) -> list[Matrix]:
     """One for each result of a GEMV, or none if they cannot all be streamed."""
     x = call.operands[0]
     if call.template.name != "gemv" or not dtypes.is_half(x.dtype):
@@ -83,8 +90,18 @@ def streamed_matrices(call: TemplateCall) -> list[Matrix]:
             return []
         if step != 1 or offset % 8 or pitch % 8 or pitch < 0 or not columns:
             return []
-        found.append(Matrix(load.detail, columns, k, offset, pitch))
+        found.append(Matrix(load.detail, columns, k, offset, pitch, longest_chunk))
     return found
+
+
+def longest_chunk(matrices: Sequence[Matrix]) -> int:
+    """The size of stage with which these fill the ring best."""
+
+    def room(longest: int) -> int:
+        cut = (x._replace(longest_chunk=longest) for x in matrices)
+        return sum(x.columns * -(-x.k // x.chunk_k) * longest for x in cut)
+
+    return min(range(_MAX_CHUNK_K, _MIN_CHUNK_K - 1, -_STEP_K), key=room)
 
 
 def shifts_of(matrices: Sequence[Matrix], blocks: int, aligned_columns: int) -> tuple[int, ...]:
@@ -98,9 +115,25 @@ def shifts_of(matrices: Sequence[Matrix], blocks: int, aligned_columns: int) -> 
     return tuple(shifts)
 
 
-def streamed_gemv(job: Job, blocks: int, shifts: Sequence[int]) -> TemplateCode:
+def _declare_norm(io: Io) -> None:
+    """The rest of what `streamed_input.cuh` needs. Short pieces spread a row over more threads."""
+    rows, k = io.call.operands[0].shape[-2:]
+    threads = THREADS // next_power_of_two(most(rows))
+    piece = min(max(next_power_of_two(-(-int(k) // threads)), 2), 8)
+    io.constants(PIECE=piece, ROW_THREADS=threads)
+    io.load("load_piece", 0, (rows, k), piece)
+    for name, operand in zip(("gain", "shift"), gemv.norm_operands(io.call), strict=True):
+        dtype = dtypes.float32 if operand is None else io.call.operands[operand].dtype
+        widened = f"lg_from_{c_type(dtype)}(x)" if dtypes.is_half(dtype) else "x"
+        io.line(f"typedef {c_type(dtype)} {name.title()};")
+        io.line(f"static LG_FN f32 widen_{name}({name.title()} x) {{ return {widened}; }}")
+        if operand is not None:
+            io.load(f"load_{name}", operand, (k,), piece, widen=False)
+
+
+def streamed_gemv(job: Job, blocks: int, shifts: Sequence[int], longest: int) -> TemplateCode:
     io = Io(job)
-    matrices, rows = streamed_matrices(io.call), io.call.operands[0].shape[-2]
+    matrices, rows = streamed_matrices(io.call, longest), io.call.operands[0].shape[-2]
     tiles = [0] * blocks
     for number, (matrix, shift) in enumerate(zip(matrices, shifts, strict=True)):
         each, left = divmod(matrix.columns, blocks)
@@ -111,8 +144,10 @@ def streamed_gemv(job: Job, blocks: int, shifts: Sequence[int]) -> TemplateCode:
     batch = min(max(tiles), THREADS // (TILE_N * most(rows)))
     chunk_k = matrices[0].chunk_k
     held = min(batch * -(-matrices[0].k // chunk_k), _HELD_VECTORS // -(-chunk_k // _STEP_K))
-    io.constants(BLOCKS=blocks, MOST_TILES=max(tiles), BATCH=batch, HELD=held, CHUNK_K=chunk_k)
-    shared_bytes = gemv.declare_rows(io, 4 * batch * most(rows) * TILE_N * WARPS, spreads=True)
+    io.constants(BLOCKS=blocks, FEWEST_TILES=min(tiles), MOST_TILES=max(tiles))
+    io.constants(BATCH=batch, HELD=held, CHUNK_K=chunk_k)
+    shared_bytes = gemv.declare_rows(io, 4 * batch * most(rows) * TILE_N * WARPS)
+    _declare_norm(io)
     gemv.declare_outputs(io)
     header = "persistent/streamed_gemv.cuh"
     return TemplateCode(
@@ -122,15 +157,13 @@ def streamed_gemv(job: Job, blocks: int, shifts: Sequence[int]) -> TemplateCode:
     )
 
 
-_FMA = None
-_SIXTEENS = 0
-
-
 def _attention_layout(call: Call, target: Target) -> flash_decode.Layout:
+    """With SMs to spare, a block takes fewer rows, and a warp fewer keys of a cache that grows."""
     layout = flash_decode.layout_of(call, target)
-    if _FMA and (len(_FMA) < 3 or call.x.kv_length is not None):
-        return flash_decode._by_fma(call, _FMA[1])._replace(rows=min(_FMA[0], call.rows))
-    if _SIXTEENS and call.x.kv_length is not None:
+    fewer = layout._replace(rows=min(layout.rows, max(_MAX_MERGED // call.head_dims[1], 1)))
+    if most(flash_decode.block_count(call, fewer)) * _MAX_GRID_SPLITS <= target.sm_count:
+        layout = fewer
+    if layout.on_tensor_cores and layout.rows == 1 and call.x.kv_length is not None:
         return layout._replace(keys=16, constants={"SIXTEENS": 1})
     return layout
 
@@ -139,8 +172,9 @@ def _attention(job: Job, target: Target) -> TemplateCode:
     io = Io(job)
     call = Call.of(io)
     layout = _attention_layout(call, target)
-    groups, keys_per_split = flash_decode.block_count(call, layout), WARPS * layout.keys
-    unsplit = _UNSPLIT_BYTES // (sum(call.head_dims) * call.x.q.dtype.itemsize)
+    groups = flash_decode.block_count(call, layout)
+    key_bytes = sum(call.head_dims) * call.x.q.dtype.itemsize
+    unsplit, keys_per_split = _UNSPLIT_BYTES // key_bytes, _SPLIT_BYTES // key_bytes
     longest = min(dim.bounds(call.x.keys)[1], call.params["window"] or float("inf"))
     splits = min(target.sm_count // max(most(groups), 1), _MAX_GRID_SPLITS)
     splits = 1 if longest <= unsplit else max(-int(-min(longest / keys_per_split, splits) // 1), 1)
@@ -149,6 +183,7 @@ def _attention(job: Job, target: Target) -> TemplateCode:
     # Keys that cannot be fetched early are better fetched once it is known which are live.
     is_eager = flash_decode.has_invariant_kv(io) and not call.params["window"]
     io.constants(GRID_SPLITS=splits, EAGER=is_eager, KNOWS_LENGTH=knows_length)
+    io.constants(KEEPS_Q=call.head_dims[0] <= 128)
     io.constants(UNSPLIT_KEYS=unsplit, KEYS_PER_SPLIT=keys_per_split)
     io.sizes(tiles=groups * splits)
     spec = io.spec(
@@ -203,7 +238,8 @@ def unsupported(job: Job, streams: bool, target: Target) -> str:
     if name not in _TILED or "parts" in dict(call.params):
         return f"{name} cannot be a phase"
     if streams and (matrices := streamed_matrices(call)):
-        code = streamed_gemv(job, target.sm_count, shifts_of(matrices, target.sm_count, 0))
+        shifts = shifts_of(matrices, target.sm_count, 0)
+        code = streamed_gemv(job, target.sm_count, shifts, _MAX_CHUNK_K)
         fewest = dim.bounds(call.operands[0].shape[-2])[0]
     else:
         code = tiled_code(job, target)

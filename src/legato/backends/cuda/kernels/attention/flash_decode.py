@@ -229,7 +229,7 @@ def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
         warps = min(wanted, (target.smem_per_block // row_bytes - merged) // layout.rows)
         io = Io(job)
         declare(io, layout, warps, kv_splits)
-        io.constants(GRID_SPLITS=1, EAGER=not call.params["window"])
+        io.constants(GRID_SPLITS=1, EAGER=not call.params["window"], KEEPS_Q=True)
         blocks = block_count(call, layout) * parts
         shared_bytes = (warps * layout.rows + merged) * row_bytes
         shares = _SPREAD if _is_long(call, layout, target) else ()

@@ -63,13 +63,16 @@ LG_FN void run_mma(const Io& io, u32 tile, char* smem) {
 
   Query queries[EIGHTS];
   u32 q[2][K_STEPS][4] = {};
+  const auto fetch_queries = [&](int i) {
 #pragma unroll
-  for (int e = 0; e < EIGHTS; ++e) {
-    queries[e] = block.query(8 * e + quad);
-#pragma unroll
-    for (int i = 0; i < K_STEPS; ++i)
+    for (int e = 0; e < EIGHTS; ++e)
       load_words<Q, 32 * K_STEPS>(io, Row{block.batch, queries[e].head, queries[e].token}, 32 * i + 8 * in_quad, q[e][i]);
-  }
+  };
+#pragma unroll
+  for (int e = 0; e < EIGHTS; ++e) queries[e] = block.query(8 * e + quad);
+#pragma unroll
+  for (int i = 0; i < K_STEPS; ++i)
+    if (Io::KEEPS_Q) fetch_queries(i);
 
   const AttentionMask<Io> attn_mask(io, block.batch);
   const idx first = attn_mask.first_key(block.query(0).token) + offset, end = attn_mask.end_key(block.query(Io::ROWS - 1).token);
@@ -96,6 +99,11 @@ LG_FN void run_mma(const Io& io, u32 tile, char* smem) {
     for (int i = 0; i < K_STEPS; ++i)
 #pragma unroll
       for (int w = 0; w < 4; w += 2) {
+        if (!Io::KEEPS_Q && w == 0) {
+          // Otherwise the compiler would move the loads out of the loop.
+          asm volatile("" ::: "memory");
+          fetch_queries(i);
+        }
         const u32 left[4] = {q[0][i][w], q[1][i][w], q[0][i][w + 1], q[1][i][w + 1]};
 #pragma unroll
         for (int n = 0; n < 2 * SIXTEENS; ++n) lg_mma<Dtype>(products[n], left, k[n][i][w], k[n][i][w + 1]);

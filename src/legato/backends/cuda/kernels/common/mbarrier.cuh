@@ -31,6 +31,13 @@ struct Mbarrier {
                  : "=r"(ended) : "r"(address), "r"(parity) : "memory");
     return ended;
   }
+  // The same, without waiting.
+  LG_FN bool test(u32 parity) const {
+    u32 ended;
+    asm volatile("{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.u32 %0, 1, 0, done; }"
+                 : "=r"(ended) : "r"(address), "r"(parity) : "memory");
+    return ended;
+  }
 };
 
 // Follows `init`, and comes before the barrier of the block or the cluster that publishes it.

@@ -201,30 +201,27 @@ def weight_operands(call: TemplateCall) -> list[int]:
     return _roles(len(call.operands), dict(call.params))[2]
 
 
-def declare_rows(io: Io, scratch_bytes: int, spreads: bool = False) -> int:
-    """What `gemv_input.cuh` needs. Gives the shared memory, with that for the normalised rows.
+def norm_operands(call: TemplateCall) -> tuple[int | None, int | None]:
+    """The numbers of the gain and the shift."""
+    return _roles(len(call.operands), dict(call.params))[:2]
 
-    If it `spreads`, even a short row is normalised by many warps, which takes fewer registers.
-    """
+
+def declare_rows(io: Io, scratch_bytes: int) -> int:
+    """The input and its norm. Gives the shared memory, with that for the normalised rows."""
     (x, *_), params = io.call.operands, dict(io.call.params)
-    gain, shift, _ = _roles(len(io.call.operands), params)
-    (rows, k), norm = x.shape[-2:], params.get("norm")
-    most, width, vecs, row_threads = _row_layout(x)
-    row_threads = _THREADS // next_power_of_two(most) if spreads and vecs > 32 else row_threads
+    (rows, k), norm, (gain, shift) = x.shape[-2:], params.get("norm"), norm_operands(io.call)
+    most, width, vecs, _ = _row_layout(x)
     # Rows that lie half a line of banks apart can be read two at a time.
     pitch = vecs + (4 - vecs) % 8
     io.line(f"typedef {dtype_tag(x.dtype)} Dtype;")
     io.line("typedef Dtype::Element Element;")
     io.constants(M=most, WIDTH=width, VECS=vecs, THREADS=_THREADS, SCRATCH_BYTES=scratch_bytes)
-    io.constants(NORM=bool(norm), CENTRED=norm == "layer", ROW_THREADS=row_threads, PITCH=pitch)
+    io.constants(NORM=bool(norm), CENTRED=norm == "layer", PITCH=pitch)
     io.constants(HAS_GAIN=gain is not None, HAS_SHIFT=shift is not None)
     io.constants(INVARIANT_NORM=all(io.is_invariant(n) for n in (gain, shift) if n is not None))
     io.sizes(rows=rows)
     io.scalar("eps", params.get("eps", 0))
     io.load("load_x", 0, (rows, k), width, widen=False)
-    for name, operand in (("gain", gain), ("shift", shift)):
-        if operand is not None:
-            io.load(f"load_{name}", operand, (k,), width)
     return scratch_bytes + (most * pitch * width * x.dtype.itemsize if norm else 0)
 
 
@@ -241,8 +238,11 @@ def spec(io: Io, target: Target) -> KernelSpec:
     layout, norm = _layout(x, columns, target, quantized), dict(io.call.params).get("norm")
     shared_bytes = declare_rows(io, _scratch_bytes(layout, columns, bool(norm)))
     io.constants(TENSOR_CORES=layout.tensor, STEPS=layout.steps, M_TILES=layout.m_tiles > 1)
-    io.constants(SPAN=layout.span, GROUP=_THREADS // layout.block_n)
+    io.constants(SPAN=layout.span, GROUP=_THREADS // layout.block_n, ROW_THREADS=layout.row_threads)
     io.constants(INVARIANT=all(map(io.is_invariant, weights)))
+    for name, operand in zip(("gain", "shift"), norm_operands(io.call), strict=True):
+        if operand is not None:
+            io.load(f"load_{name}", operand, (k,), layout.width)
     for number, (operand, count) in enumerate(zip(weights, columns, strict=True)):
         io.output(number, (rows, count), BLOCK_N=layout.block_n_of(count))
         io.sizes(output=number, columns=count)
