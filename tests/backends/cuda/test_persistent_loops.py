@@ -142,7 +142,9 @@ def test_a_generated_body_agrees_with_the_graph_and_the_reference_and_repeats_it
     # Some bodies magnify a rounding. The reference in float64 shows by how much.
     widened = lg.tree.map(lambda x: x.astype(float) if x.dtype == body.dtype else x, body.arrays)
     exact = lg.tree.map(np.asarray, lg.jit(body.function, device="reference")(*widened))
-    for ours, *peers, wide in zip(*map(lg.tree.leaves, (first, graph, reference, exact)), strict=True):
+    for ours, *peers, wide in zip(
+        *map(lg.tree.leaves, (first, graph, reference, exact)), strict=True
+    ):
         rounding = np.abs(np.asarray(peers[1]).astype(float) - wide).max() / np.abs(wide).max()
         for peer in peers:
             assert_close(ours, peer, 2 * TOLERANCES[body.dtype] + 3 * rounding)

@@ -17,7 +17,7 @@ from legato.backends.cuda.codegen.kernel import (
     parameters,
     prelude,
 )
-from legato.backends.cuda.persistent import layout, nests, templates
+from legato.backends.cuda.persistent import layout, nests, streaming, templates
 from legato.backends.cuda.persistent.layout import (
     SMEM_UNIT,
     THREADS,
@@ -83,8 +83,8 @@ class _KernelWriter:
         self.made: dict[Hashable, Any] = {}
         self.matrices: list[str] = []
         parts = (x.distributed for x in plan.phases if x.distributed and x.distributed.is_streamed)
-        streamed = [x for part in parts for x in templates.streamed_matrices(call_of(part.steps[0]))]
-        self.streams, self.longest_chunk = bool(streamed), templates.longest_chunk(streamed)
+        streamed = [x for part in parts for x in streaming.matrices_of(call_of(part.steps[0]))]
+        self.streams, self.stage = bool(streamed), streaming.best_stage(streamed, plan.blocks)
         self.scratch_bytes = 0
         self.workspace_bytes = rounded_up(layout.CLOCKS_AT + 8 * len(plan.phases), WORKSPACE_UNIT)
         #: What has been posted and not yet received: its mailbox, and the size of its elements.
@@ -108,7 +108,7 @@ class _KernelWriter:
         arrays_at = rounded_up(scratch_at + self.scratch_bytes, 128)
         ring_at = rounded_up(arrays_at + plan.shared_bytes, 128)
         room = min(self.target.smem_per_block, _MAX_SHARED_BYTES) - ring_at - _RING_SLACK
-        stage_bytes = 2 * layout.TILE_N * self.longest_chunk + 2 * layout.GAP
+        stage_bytes = self.stage.nbytes
         stages = min(room // stage_bytes, layout.MAX_STAGES)
         if arguments > _MAX_ARGUMENTS or max(table) > _MAX_ENTRY or stages < _MIN_STAGES:
             return None
@@ -118,6 +118,7 @@ class _KernelWriter:
             "LOOPS": int(self.predicate is not None),
             "BARRIERS": barriers + plan.ends_with_barrier,
             "STAGES": stages,
+            "TILE_N": self.stage.tile_n,
             "STAGE_BYTES": stage_bytes,
             "FEWEST_IN_FLIGHT": min(round(_FEWEST_IN_FLIGHT / stage_bytes), stages - 1),
             "MOST_IN_FLIGHT": min(round(_MOST_IN_FLIGHT / stage_bytes), stages - 1),
@@ -208,7 +209,9 @@ class _KernelWriter:
     def _phase(self, phase: Phase) -> Iterator[str]:
         part = phase.distributed
         for buffer in self._worth_caching(phase):
-            self.matrices.append(f"{{{self.numbers[buffer]}, {buffer.nbytes // 16}, 0, 0, 0, 0, 8}}")
+            self.matrices.append(
+                f"{{{self.numbers[buffer]}, {buffer.nbytes // 16}, 0, 0, 0, 0, 8}}"
+            )
         for buffer in self._prefetched(phase):
             array = self._pointer(buffer, "char", self._entry)
             yield f"block.prefetch({array}, {buffer.nbytes});"
@@ -311,12 +314,18 @@ class _KernelWriter:
 
     def _streamed(self, part: Part, phase: Phase) -> Iterator[str]:
         blocks, gemv = self.plan.blocks, self._as_run_in(part.steps[0], phase)
-        matrices = templates.streamed_matrices(call_of(gemv), self.longest_chunk)
-        shifts = templates.shifts_of(matrices, blocks, part.columns)
+        matrices = streaming.matrices_of(call_of(gemv))
+        shifts = streaming.shifts_of(matrices, blocks, part.columns)
         for x, shift in zip(matrices, shifts, strict=True):
-            fields = self.numbers[buffers_of(gemv)[x.slot]], x.columns, x.k, x.chunk_k, shift
+            fields = (
+                self.numbers[buffers_of(gemv)[x.slot]],
+                x.columns,
+                x.k,
+                self.stage.chunk_k(x.k),
+                shift,
+            )
             self.matrices.append(f"{{{', '.join(map(str, (*fields, x.offset, x.pitch)))}}}")
-        code = self._once(templates.streamed_gemv, gemv.job, blocks, shifts, self.longest_chunk)
+        code = self._once(templates.streamed_code, gemv.job, blocks, shifts, self.stage)
         yield from self._template(gemv, phase, code)
         for step in part.steps[1:]:
             shift = shifts[[x.columns for x in matrices].index(part.columns)]

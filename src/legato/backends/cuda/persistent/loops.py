@@ -87,7 +87,9 @@ class _Pass:
             return [self._clearing(whole), whole]
         self._decline(loop, whole)
         before, body = list[Step](), list[Step]()
-        for is_apart, run in itertools.groupby(zip(pieces, reasons, strict=True), lambda x: bool(x[1])):
+        for is_apart, run in itertools.groupby(
+            zip(pieces, reasons, strict=True), lambda x: bool(x[1])
+        ):
             run_pieces = [piece for piece, _ in run]
             is_long = any(reasons) and not is_apart and len(run_pieces) >= _MIN_STEPS_OF_RUN
             if is_long and not isinstance(merged := self._merged(run_pieces, loop, None), str):

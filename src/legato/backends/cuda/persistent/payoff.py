@@ -7,7 +7,7 @@ where a launch hardly does. Times are in microseconds, as measured on an H200.
 import functools
 from collections.abc import Callable, Iterator
 
-from legato.backends.cuda.persistent import templates
+from legato.backends.cuda.persistent import streaming, templates
 from legato.backends.cuda.persistent.nests import most
 from legato.backends.cuda.persistent.rewrites import call_of, template_name
 from legato.backends.cuda.persistent.schedule import Phase, Schedule, operations
@@ -24,8 +24,8 @@ _RECEIVED_BYTES_PER_US, _STREAMED_BYTES_PER_SM_US, _OPERATIONS_PER_US = 10e3, 33
 
 def pays(plan: Schedule, launches: int, loops: bool, target: Target) -> bool:
     parts = (x.distributed for x in plan.phases if x.distributed and x.distributed.is_streamed)
-    weights = (x for part in parts for x in templates.streamed_matrices(call_of(part.steps[0])))
-    streaming = sum(2 * x.columns * x.k for x in weights) / _STREAMED_BYTES_PER_SM_US / plan.blocks
+    weights = (x for part in parts for x in streaming.matrices_of(call_of(part.steps[0])))
+    memory = sum(2 * x.columns * x.k for x in weights) / _STREAMED_BYTES_PER_SM_US / plan.blocks
 
     @functools.cache
     def tiles_each(job: Job) -> int:
@@ -34,8 +34,8 @@ def pays(plan: Schedule, launches: int, loops: bool, target: Target) -> bool:
     latency = sum(time for phase in plan.phases for time in _times(phase, tiles_each))
     latency += _BARRIER * (plan.ends_with_barrier and plan.blocks > 1)
     # Streaming goes on through the phases, but hardly through launches.
-    together = max(latency, streaming) + min(latency, streaming) / 2
-    return together + (-_TRIP if loops else _START) < launches * _LAUNCH + streaming
+    together = max(latency, memory) + min(latency, memory) / 2
+    return together + (-_TRIP if loops else _START) < launches * _LAUNCH + memory
 
 
 def _times(phase: Phase, tiles_each: Callable[[Job], int]) -> Iterator[float]:

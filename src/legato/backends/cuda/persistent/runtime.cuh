@@ -50,7 +50,7 @@ struct Counters {
 template <class Config>
 struct Block {
   static constexpr int BLOCKS = Config::BLOCKS;
-  typedef WeightRing<Config::STAGES, Config::STAGE_BYTES, WARPS> Ring;
+  typedef WeightRing<Config::STAGES, Config::STAGE_BYTES, Config::TILE_N, WARPS> Ring;
   static_assert(sizeof(Control) <= Config::ARGUMENTS_AT && sizeof(Counters) <= Config::CLOCKS_AT);
 
   char* smem;

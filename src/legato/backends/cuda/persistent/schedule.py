@@ -15,7 +15,7 @@ import itertools
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from legato.backends.cuda.persistent import rewrites, templates
+from legato.backends.cuda.persistent import rewrites, streaming
 from legato.backends.cuda.persistent.layout import SMEM_UNIT, rounded_up
 from legato.backends.cuda.persistent.nests import most
 from legato.compiler.fusion.tasks import Job, TemplateCall
@@ -95,7 +95,7 @@ class Schedule:
 def streams(step: LaunchStep, written: Container[Buffer]) -> bool:
     """Whether it is a GEMV whose weights can be fetched at any time."""
     work, buffers = step.job.work, rewrites.buffers_of(step)
-    matrices = templates.streamed_matrices(work) if isinstance(work, TemplateCall) else []
+    matrices = streaming.matrices_of(work) if isinstance(work, TemplateCall) else []
     return bool(matrices) and not any(buffers[matrix.slot] in written for matrix in matrices)
 
 

@@ -2,31 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from legato.backends.cuda.codegen.functors import Io
-from legato.backends.cuda.codegen.kernel import KernelSpec, next_power_of_two
+from legato.backends.cuda.codegen.kernel import KernelSpec
 from legato.backends.cuda.kernels.attention import flash_decode
 from legato.backends.cuda.kernels.attention.operands import Call
 from legato.backends.cuda.kernels.gemm import gemv
 from legato.backends.cuda.kernels.recurrent import gated_delta
-from legato.backends.cuda.persistent.layout import THREADS, TILE_N, WARPS, rounded_up
+from legato.backends.cuda.persistent import streaming
+from legato.backends.cuda.persistent.layout import THREADS, WARPS
 from legato.backends.cuda.persistent.nests import most
 from legato.backends.cuda.target import Target
 from legato.compiler.fusion.tasks import Job, TemplateCall
-from legato.ir import dim, dtypes
-from legato.loops import expr as ex
-from legato.loops.expr import Slot, Substitution
-from legato.loops.index import iterate, stride
-from legato.loops.printer import c_type
+from legato.ir import dim
 
-# Every block needs all of a GEMV's input: so many bytes at most for one row, and for several.
-_MAX_INPUT_BYTES = 64 << 10, 32 << 10
-# The vectors of weights that wait in a thread's registers for the input. More would be spilled.
-_HELD_VECTORS = 25
-# The warps take so much of K in a step, and a stage of the ring has room for so much.
-# Smaller chunks would come too slowly, and larger ones be too coarse to pace.
-_STEP_K, _MIN_CHUNK_K, _MAX_CHUNK_K = 32 * WARPS, 768, 1280
 _MAX_SCRATCH_BYTES = 48 << 10
 # With one block on each SM, a template gets slower than its own launch beyond so many tiles each.
 _MAX_TILES_PER_SM = 2
@@ -37,24 +26,6 @@ _MAX_GRID_SPLITS = 32
 # The channels of results that a block merges, over all its rows, if there are SMs for the others.
 _MAX_MERGED = 512
 _PARTIAL_BYTES = 16
-
-
-class Matrix(NamedTuple):
-    """Weights that can be streamed. Distances are in elements."""
-
-    slot: Slot
-    columns: int
-    k: int
-    offset: int
-    pitch: int
-    #: The most of K that a stage of the ring has room for.
-    longest_chunk: int
-
-    @property
-    def chunk_k(self) -> int:
-        """All of K, or its most even cut into whole steps."""
-        chunks = -(-self.k // self.longest_chunk)
-        return self.k if chunks == 1 else rounded_up(-(-self.k // chunks), _STEP_K)
 
 
 @dataclass(frozen=True)
@@ -69,92 +40,11 @@ class TemplateCode:
     mailbox_bytes: int = 0
 
 
-def streamed_matrices(call: TemplateCall, longest_chunk: int = _MAX_CHUNK_K) -> list[Matrix]:
-    """One for each result of a GEMV, or none if they cannot all be streamed."""
-    x = call.operands[0]
-    if call.template.name != "gemv" or not dtypes.is_half(x.dtype):
-        return []
-    rows, k = most(x.shape[-2]), int(x.shape[-1])
-    if k % 8 or rows > gemv.ROW_LIMITS[0] or 2 * rows * k > _MAX_INPUT_BYTES[rows > 1]:
-        return []
-    found = []
-    for operand, result in zip(gemv.weight_operands(call), call.results, strict=True):
-        load, columns = call.loads[operand], result.shape[-1]
-        variables = iterate(call.operands[operand].shape, "i")[0]
-        if load.op != "load" or load.children != (ex.TRUE,) or not isinstance(columns, int):
-            return []
-        step, *others = (stride(load.position, variable) for variable in variables)
-        offset = Substitution(dict.fromkeys(variables, 0)).index(load.position)
-        pitch = others[0] if others else k
-        if not (isinstance(step, int) and isinstance(offset, int) and isinstance(pitch, int)):
-            return []
-        if step != 1 or offset % 8 or pitch % 8 or pitch < 0 or not columns:
-            return []
-        found.append(Matrix(load.detail, columns, k, offset, pitch, longest_chunk))
-    return found
-
-
-def longest_chunk(matrices: Sequence[Matrix]) -> int:
-    """The size of stage with which these fill the ring best."""
-
-    def room(longest: int) -> int:
-        cut = (x._replace(longest_chunk=longest) for x in matrices)
-        return sum(x.columns * -(-x.k // x.chunk_k) * longest for x in cut)
-
-    return min(range(_MAX_CHUNK_K, _MIN_CHUNK_K - 1, -_STEP_K), key=room)
-
-
-def shifts_of(matrices: Sequence[Matrix], blocks: int, aligned_columns: int) -> tuple[int, ...]:
-    """For each, the first block with a column left over. Those with `aligned_columns` get one."""
-    shifts, shared, following = [], dict[int, int](), 0
-    for matrix in matrices:
-        shifts.append(shared.get(matrix.columns, following))
-        following = (shifts[-1] + matrix.columns) % blocks
-        if matrix.columns == aligned_columns:
-            shared[aligned_columns] = shifts[-1]
-    return tuple(shifts)
-
-
-def _declare_norm(io: Io) -> None:
-    """The rest of what `streamed_input.cuh` needs. Short pieces spread a row over more threads."""
-    rows, k = io.call.operands[0].shape[-2:]
-    threads = THREADS // next_power_of_two(most(rows))
-    piece = min(max(next_power_of_two(-(-int(k) // threads)), 2), 8)
-    io.constants(PIECE=piece, ROW_THREADS=threads)
-    io.load("load_piece", 0, (rows, k), piece)
-    for name, operand in zip(("gain", "shift"), gemv.norm_operands(io.call), strict=True):
-        dtype = dtypes.float32 if operand is None else io.call.operands[operand].dtype
-        widened = f"lg_from_{c_type(dtype)}(x)" if dtypes.is_half(dtype) else "x"
-        io.line(f"typedef {c_type(dtype)} {name.title()};")
-        io.line(f"static LG_FN f32 widen_{name}({name.title()} x) {{ return {widened}; }}")
-        if operand is not None:
-            io.load(f"load_{name}", operand, (k,), piece, widen=False)
-
-
-def streamed_gemv(job: Job, blocks: int, shifts: Sequence[int], longest: int) -> TemplateCode:
-    io = Io(job)
-    matrices, rows = streamed_matrices(io.call, longest), io.call.operands[0].shape[-2]
-    tiles = [0] * blocks
-    for number, (matrix, shift) in enumerate(zip(matrices, shifts, strict=True)):
-        each, left = divmod(matrix.columns, blocks)
-        counts = (each + ((block - shift) % blocks < left) for block in range(blocks))
-        tiles = [n + -(-count // TILE_N) for n, count in zip(tiles, counts, strict=True)]
-        shape = rows, matrix.columns
-        io.output(number, shape, COLUMNS=matrix.columns, SHIFT=shift, NUMBER=number)
-    batch = min(max(tiles), THREADS // (TILE_N * most(rows)))
-    chunk_k = matrices[0].chunk_k
-    held = min(batch * -(-matrices[0].k // chunk_k), _HELD_VECTORS // -(-chunk_k // _STEP_K))
-    io.constants(BLOCKS=blocks, FEWEST_TILES=min(tiles), MOST_TILES=max(tiles))
-    io.constants(BATCH=batch, HELD=held, CHUNK_K=chunk_k)
-    shared_bytes = gemv.declare_rows(io, 4 * batch * most(rows) * TILE_N * WARPS)
-    _declare_norm(io)
-    gemv.declare_outputs(io)
-    header = "persistent/streamed_gemv.cuh"
-    return TemplateCode(
-        io.spec("streamed_gemv", blocks, THREADS, header=header, shared_bytes=shared_bytes),
-        "lg::streamed_gemv::run(io, tile, block.ring, block.scratch(), decltype(io)::All{})",
-        waits=True,
-    )
+def streamed_code(
+    job: Job, blocks: int, shifts: Sequence[int], stage: streaming.Stage
+) -> TemplateCode:
+    call = "lg::streamed_gemv::run(io, tile, block.ring, block.scratch(), decltype(io)::All{})"
+    return TemplateCode(streaming.gemv_spec(job, blocks, shifts, stage), call, waits=True)
 
 
 def _attention_layout(call: Call, target: Target) -> flash_decode.Layout:
@@ -237,9 +127,9 @@ def unsupported(job: Job, streams: bool, target: Target) -> str:
     name = call.template.name
     if name not in _TILED or "parts" in dict(call.params):
         return f"{name} cannot be a phase"
-    if streams and (matrices := streamed_matrices(call)):
-        shifts = shifts_of(matrices, target.sm_count, 0)
-        code = streamed_gemv(job, target.sm_count, shifts, _MAX_CHUNK_K)
+    if streams and (matrices := streaming.matrices_of(call)):
+        shifts = streaming.shifts_of(matrices, target.sm_count, 0)
+        code = streamed_code(job, target.sm_count, shifts, streaming.Stage())
         fewest = dim.bounds(call.operands[0].shape[-2])[0]
     else:
         code = tiled_code(job, target)
