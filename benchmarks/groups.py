@@ -57,6 +57,7 @@ GPU_GROUPS = {
     "release": [
         release.compile_rows,
         release.clip_rows,
+        *(partial(release.first_token_rows, name) for name in ("Qwen3-0.6B", "Qwen3.5-0.8B")),
         *(partial(release.language_rows, name) for name in release.LANGUAGE_WORK),
         *(partial(release.one_clip_rows, name) for name in release.WHISPERS),
     ],
@@ -67,7 +68,7 @@ GROUPS = GPU_GROUPS | {"whisper-cpu": [whisper.cpu_rows], "perplexity": [languag
 LEFT_OUT = ["fft", "perplexity", "whisper-hour"]
 #: These time cold starts. They begin first, as they are the longest, and each takes
 #: the place of two, so that its compilers find idle cores.
-COLD = [start.process_rows, pytorch.model_rows, delta.rows, training.rows]
+COLD = [start.process_rows, release.first_token_rows, pytorch.model_rows, delta.rows, training.rows]
 
 
 def _jobs(group):

@@ -23,10 +23,11 @@ RELEASE, PEER = "LEGATO_BENCH_RELEASE", "legato 0.1.0"
 ROOT = Path(__file__).parents[1]
 TURBO = {"width": 1280, "heads": 20, "layers": 32, "decoder_layers": 4, "mels": 128}
 WHISPERS = {
-    "tiny": dict(zip(("width", "heads", "layers"), SIZES["tiny"], strict=True)),
+    **{name: dict(zip(("width", "heads", "layers"), x, strict=True)) for name, x in SIZES.items()},
     "turbo": TURBO,
     "large-v3": LARGE,
 }
+STEP_TARGETS = {"small": 1.3, "large-v3": 1.5}
 #: For each model and any quantisation: the work, as a batch, a prompt's length and a count of
 #: tokens, and its target.
 LANGUAGE_WORK = {
@@ -58,30 +59,34 @@ with alone():
     np.asarray(lg.jit(model)(np.arange(128)[None]))
     print(time.perf_counter() - start)
 """
-# Random weights never end a text, so each clip gets 100 tokens. 0.1.0 has no speech detector.
+# Random weights never end a text, so each clip gets the tokens that it is asked for. 0.1.0 has no
+# speech detector.
 CLIPS = """
 import json, statistics, sys, time
 import numpy as np
 from benchmarks.exclusive import alone
 from legato.models import Whisper
 
-model, count, times = Whisper.load(sys.argv[1]), int(sys.argv[3]), []
+model, count = Whisper.load(sys.argv[1]), int(sys.argv[3])
 clips = np.random.default_rng(0).uniform(-0.5, 0.5, (count, 480000)).astype(np.float32)
-options = dict(language="en", timestamps=False, temperature=0, min_tokens=100, max_tokens=100)
-options |= json.loads(sys.argv[2])
+options = dict(language="en", timestamps=False, temperature=0) | json.loads(sys.argv[2])
 
-def transcribe():
+def transcribe(tokens):
+    lengths = dict(min_tokens=tokens, max_tokens=tokens)
     if count == 1:
-        return [model.transcribe(clips[0], **options)]
-    return list(model.transcribe_many(clips, count, **options))
+        return [model.transcribe(clips[0], **options, **lengths)]
+    return list(model.transcribe_many(clips, count, **options, **lengths))
 
-assert [sum(len(x.tokens) for x in result.segments) for result in transcribe()] == [100] * count
+def seconds(tokens):
+    start = time.perf_counter()
+    transcribe(tokens)
+    return time.perf_counter() - start
+
+assert [sum(len(x.tokens) for x in result.segments) for result in transcribe(100)] == [100] * count
 with alone():
-    for _ in range(25 if count == 1 else 5):
-        start = time.perf_counter()
-        transcribe()
-        times.append(time.perf_counter() - start)
-print(statistics.median(times))
+    lengths, repeats = ((100, 20), 15) if count == 1 else ((100,), 5)
+    turns = [list(map(seconds, lengths)) for _ in range(repeats)]
+print(json.dumps([statistics.median(times) for times in zip(*turns)]))
 """
 # Every prompt is new, so no prefix is cached.
 GENERATE = """
@@ -103,6 +108,15 @@ for batch, length, count in json.loads(sys.argv[2]):
             times.append(time.perf_counter() - start)
     medians.append(statistics.median(times))
 print(json.dumps(medians))
+"""
+FIRST_TOKEN = """
+import sys
+from benchmarks.exclusive import clock
+from legato.models import LanguageModel
+
+model, start = LanguageModel.load(sys.argv[1]), clock()
+assert len(model.generate(list(range(128)), 1).tokens) == 1
+print(clock() - start)
 """
 
 
@@ -133,7 +147,7 @@ def compile_rows():
 
 
 def clip_seconds(name, count):
-    """Ours and the release's."""
+    """Ours and the release's: for 100 tokens and, if there is one clip, for 20."""
     sides = (ROOT, {"vad": False}), (checkout(), {})
     with tempfile.TemporaryDirectory() as folder:
         save(random_peer("float16", DEVICE, **WHISPERS[name]), folder)
@@ -142,22 +156,44 @@ def clip_seconds(name, count):
 
 def clip_rows():
     work = "Whisper turbo, 64 clips of 100 tokens, float16"
-    yield Row(work, PEER, *clip_seconds("turbo", 64), 1.15)
+    (ours,), (theirs,) = clip_seconds("turbo", 64)
+    yield Row(work, PEER, ours, theirs, 1.15)
 
 
 def one_clip_rows(name):
-    yield Row(f"Whisper {name}, one clip of 100 tokens, float16", PEER, *clip_seconds(name, 1), 1)
+    sides = clip_seconds(name, 1)
+    yield Row(f"Whisper {name}, one clip of 100 tokens, float16", PEER, *(x[0] for x in sides), 1)
+    steps = ((many - few) / 80 for many, few in sides)
+    yield Row(f"Whisper {name}, decoder step, float16", PEER, *steps, STEP_TARGETS.get(name))
+
+
+def save_language_model(shape, folder):
+    """With random weights, and no token that ends a text."""
+    config = transformers.AutoConfig.for_model(
+        **SHAPES[shape], bos_token_id=None, eos_token_id=None
+    )
+    with torch.device(DEVICE):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    del model
+    torch.cuda.empty_cache()
+
+
+def first_token_rows(name):
+    def seconds(tree):
+        with tempfile.TemporaryDirectory() as caches:
+            return run_with(tree, FIRST_TOKEN, folder, environment=empty_caches(caches))
+
+    with tempfile.TemporaryDirectory() as folder:
+        save_language_model(name, folder)
+        times = list(map(seconds, (ROOT, checkout())))
+    yield Row(f"{name}, the first token from empty caches", PEER, *times, 1 / 2)
 
 
 def language_rows(name):
-    work, no_ends = LANGUAGE_WORK[name], {"bos_token_id": None, "eos_token_id": None}
-    shape, _, quantize = name.partition(" ")
-    with tempfile.TemporaryDirectory() as folder, torch.device(DEVICE):
-        config = transformers.AutoConfig.for_model(**SHAPES[shape], **no_ends)
-        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(
-            folder
-        )
-        torch.cuda.empty_cache()
+    work, (shape, _, quantize) = LANGUAGE_WORK[name], name.partition(" ")
+    with tempfile.TemporaryDirectory() as folder:
+        save_language_model(shape, folder)
         arguments = GENERATE, folder, json.dumps(list(work)), quantize
         times = [run_with(tree, *arguments) for tree in (ROOT, checkout())]
     for ((batch, length, count), target), *both in zip(work.items(), *times, strict=True):

@@ -10,6 +10,7 @@ from benchmarks.models.language import QWEN, copy_rate, random_model, weight_byt
 from benchmarks.models.whisper import AUDIO, exactly, random_peer, save
 from benchmarks.timing import DEVICE, Row, wall
 from legato.models import Whisper
+from legato.models.language.config import LINEAR
 
 _LLAMA = {
     "model_type": "llama",
@@ -41,9 +42,10 @@ SHAPES = {
 LARGE = {"width": 1280, "heads": 20, "layers": 32, "mels": 128}
 #: By batch and context: the least share of the copy rate.
 STEP_TARGETS = {
-    "Qwen3-0.6B": {(1, 128): None, (1, 8192): 0.45, (32, 128): 0.4},
-    "Llama-3.2-1B": {(1, 128): None, (1, 8192): None, (32, 128): 0.55},
-    "Llama-3.1-8B": {(1, 128): None, (32, 128): 0.75},
+    "Qwen3-0.6B": {(1, 128): 0.62, (1, 8192): 0.45, (32, 128): 0.4},
+    "Qwen3.5-0.8B": {(1, 128): 0.68, (1, 8192): None},
+    "Llama-3.2-1B": {(1, 128): 0.85, (1, 8192): None, (32, 128): 0.55},
+    "Llama-3.1-8B": {(1, 128): 0.93, (32, 128): 0.75},
 }
 FEW, MANY = 8, 72
 REQUESTS, AT_A_TIME, PROMPT = 256, 64, 128
@@ -68,7 +70,8 @@ def step_bytes(model, batch, context):
     """The weights, without an embedding that is only looked up, and every row's keys and values."""
     config = model._config
     unread = 0 if config.tie_word_embeddings else 2 * config.vocab_size * config.hidden_size
-    token = 4 * len(config.layer_types) * config.num_key_value_heads * config.head_dim
+    layers = sum(kind != LINEAR for kind in config.layer_types)
+    token = 4 * layers * config.num_key_value_heads * config.head_dim
     return weight_bytes(model) - unread + batch * context * token
 
 

@@ -162,7 +162,7 @@ def _output_type(job: Job, slot: Slot) -> str:
 
 def finish(job: Job, specs: Iterable[KernelSpec]) -> Kernel:
     """The kernel of the specs that can apply, up to the first that always does."""
-    variants = []
+    variants: list[Variant] = []
     for spec in specs:
         if _refuted(spec.conditions):
             continue

@@ -5,36 +5,15 @@ share their code. The kernel's only parameter is an array: the buffers, the work
 and the stop flag.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import replace
-from itertools import product
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
 
-from legato.backends.cuda.codegen.kernel import (
-    Kernel,
-    Variant,
-    index_widths,
-    parameters,
-    prelude,
-)
-from legato.backends.cuda.persistent import layout, nests, streaming, templates
-from legato.backends.cuda.persistent.layout import (
-    SMEM_UNIT,
-    THREADS,
-    WORKSPACE_UNIT,
-    mailbox_words,
-    rounded_up,
-)
-from legato.backends.cuda.persistent.nests import NestCode, most
-from legato.backends.cuda.persistent.rewrites import buffers_of, call_of
-from legato.backends.cuda.persistent.schedule import Part, Phase, Schedule
+from legato.backends.cuda.codegen.kernel import Kernel, Variant, index_widths, prelude
+from legato.backends.cuda.persistent import layout
+from legato.backends.cuda.persistent.layout import THREADS, rounded_up
+from legato.backends.cuda.persistent.phases import PhaseWriter
+from legato.backends.cuda.persistent.schedule import Schedule
 from legato.backends.cuda.target import Target
-from legato.compiler.fusion.tasks import Job
-from legato.compiler.plan import Buffer, LaunchStep
-from legato.ir import dim
-from legato.ir.dim import Size
-from legato.loops.nest import Nest
-from legato.loops.printer import Writer, memory_type
+from legato.compiler.plan import Buffer
 
 # The bytes of weights that a block has in flight: while it waits for its input, which more would
 # delay, and while it waits for them.
@@ -43,383 +22,139 @@ _FEWEST_IN_FLIGHT, _MOST_IN_FLIGHT = 32 << 10, 52 << 10
 _MAX_SHARED_BYTES = 195 << 10
 # A warp's last read may pass the end of the ring.
 _MIN_STAGES, _RING_SLACK = 3, 512
-# The vectors of mailboxes that a thread polls at once.
-_MAX_POLLED = 14
-# The largest arrays that are prefetched whole: into each SM's L1 cache as their phase starts, and
-# into the L2 cache in their turn among the weights.
-_MAX_L1_PREFETCH, _MAX_L2_PREFETCH = 16 << 10, 4 << 20
-# CUDA's limit on a kernel's parameters.
-_MAX_ARGUMENTS = 32764 // 8
-_MAX_ENTRY = 0xFFFF
-_INLINE = "__attribute__((always_inline))"
-
-T = TypeVar("T")
+# CUDA's limits on a kernel's parameters and on its constant memory, and that of the table's type.
+_MAX_ARGUMENTS, _MAX_MATRICES, _MAX_ENTRY = 32764 // 8, 65536 // 40, 0xFFFF
+# One thread compiles all of them, at about ten a second.
+_MAX_DISTINCT_STEPS = 150
+_BLOCK = THREADS + layout.HELPER_THREADS
 
 
-def global_buffers(plan: Schedule, predicate: Buffer | None) -> list[Buffer]:
-    parts = (part for phase in plan.phases for part in phase.parts)
-    used = [buffer for part in parts for step in part.steps for buffer in step.buffers]
-    used += [predicate] if predicate else []
+def global_buffers(plan: Schedule) -> list[Buffer]:
+    used = [buffer for step in plan.steps for buffer in step.buffers]
+    used += [plan.predicate] if plan.predicate else []
     return list(dict.fromkeys([*(x for x in used if x not in plan.offsets), *plan.kept]))
 
 
-def generate(
-    plan: Schedule, buffers: Sequence[Buffer], predicate: Buffer | None, target: Target
-) -> Kernel | None:
-    """None if it has too many phases or arrays."""
-    return _KernelWriter(plan, buffers, predicate, target).kernel()
-
-
-class _KernelWriter:
-    def __init__(
-        self, plan: Schedule, buffers: Sequence[Buffer], predicate: Buffer | None, target: Target
-    ) -> None:
-        self.plan, self.predicate, self.target = plan, predicate, target
-        self.numbers = {buffer: n for n, buffer in enumerate(buffers)}
-        self.sizes: dict[Size, int] = {}
-        #: The name of each definition, by its text with a `@` for that.
-        self.definitions: dict[str, str] = {}
-        self.headers = dict.fromkeys(["reductions.cuh", "persistent/runtime.cuh"])
-        self.made: dict[Hashable, Any] = {}
-        self.matrices: list[str] = []
-        parts = (x.distributed for x in plan.phases if x.distributed and x.distributed.is_streamed)
-        streamed = [x for part in parts for x in streaming.matrices_of(call_of(part.steps[0]))]
-        self.streams, self.stage = bool(streamed), streaming.best_stage(streamed, plan.blocks)
-        self.scratch_bytes = 0
-        self.workspace_bytes = rounded_up(layout.CLOCKS_AT + 8 * len(plan.phases), WORKSPACE_UNIT)
-        #: What has been posted and not yet received: its mailbox, and the size of its elements.
-        self.mailboxes: dict[Buffer, tuple[int, int]] = {}
-        #: The entries of the phase at hand.
-        self.entries: list[int] = []
-
-    def kernel(self) -> Kernel | None:
-        plan, table, kinds = self.plan, list[int](), dict[str, tuple[int, int]]()
-        for phase in plan.phases:
-            self.entries = []
-            body = "\n".join(f"  {line}" for line in self._phase(phase))
-            name = self._define(
-                "phase", f"LG_FN void @(Block& block, const u16* at) {{\n{body}\n}}"
-            )
-            table += kinds.setdefault(name, (len(kinds), len(self.entries)))[0], *self.entries
-        computing = list(self._computing(kinds))
-        arguments = len(self.numbers) + len(self.sizes) + 2
-        table_at = layout.CONTROL_BYTES + 8 * arguments
-        scratch_at = rounded_up(table_at + 2 * len(table), 128)
-        arrays_at = rounded_up(scratch_at + self.scratch_bytes, 128)
-        ring_at = rounded_up(arrays_at + plan.shared_bytes, 128)
-        room = min(self.target.smem_per_block, _MAX_SHARED_BYTES) - ring_at - _RING_SLACK
-        stage_bytes = self.stage.nbytes
-        stages = min(room // stage_bytes, layout.MAX_STAGES)
-        if arguments > _MAX_ARGUMENTS or max(table) > _MAX_ENTRY or stages < _MIN_STAGES:
-            return None
-        barriers = sum(part.after_barrier for phase in plan.phases for part in phase.parts)
-        config = {
-            "BLOCKS": plan.blocks,
-            "LOOPS": int(self.predicate is not None),
-            "BARRIERS": barriers + plan.ends_with_barrier,
-            "STAGES": stages,
-            "TILE_N": self.stage.tile_n,
-            "STAGE_BYTES": stage_bytes,
-            "FEWEST_IN_FLIGHT": min(round(_FEWEST_IN_FLIGHT / stage_bytes), stages - 1),
-            "MOST_IN_FLIGHT": min(round(_MOST_IN_FLIGHT / stage_bytes), stages - 1),
-            "WORKSPACE": len(self.numbers),
-            "STOP_FLAG": arguments - 1,
-            "ARGUMENTS_AT": layout.CONTROL_BYTES,
-            "TABLE_AT": table_at,
-            "SCRATCH_AT": scratch_at,
-            "ARRAYS_AT": arrays_at,
-            "RING_AT": ring_at,
-            "CLOCKS_AT": layout.CLOCKS_AT,
-        }
-        text = "\n".join(self._text(config, table, arguments, computing))
-        steps = (s for phase in plan.phases for part in phase.parts for s in part.steps)
-        variants = (
-            Variant(
-                "persistent",
-                f"#define LG_COMPUTE_THREADS {THREADS}\n{prelude(bits)}\n{text}\n",
-                tuple(self.sizes),
-                plan.blocks,
-                THREADS + layout.HELPER_THREADS,
-                conditions,
-                ours=True,
-                shared_bytes=ring_at + (stages * stage_bytes + _RING_SLACK) * self.streams,
-                cooperative=True,
-                workspace_bytes=self.workspace_bytes,
-            )
-            for bits, conditions in index_widths(
-                dict.fromkeys(span for step in steps for span in step.job.spans)
-            )
+def generate(plan: Schedule, buffers: Sequence[Buffer], target: Target) -> Kernel | None:
+    """None if it has too many steps or arrays."""
+    code = PhaseWriter(plan, buffers, target)
+    computing = list(_computing(plan, code))
+    config, stage_bytes = _config(plan, code, target), code.stage.nbytes
+    fits = (
+        config["STOP_FLAG"] < _MAX_ARGUMENTS,
+        config["STAGES"] >= _MIN_STAGES,
+        len(code.stream) <= _MAX_MATRICES,
+        max(code.table) <= _MAX_ENTRY,
+        code.distinct_steps <= _MAX_DISTINCT_STEPS,
+    )
+    if not all(fits):
+        return None
+    ring_bytes = config["STAGES"] * stage_bytes + _RING_SLACK if plan.matrices else 0
+    text = "\n".join(_text(plan, code, config, computing))
+    spans = dict.fromkeys(span for step in plan.steps for span in step.job.spans)
+    variants = (
+        Variant(
+            "persistent",
+            f"#define LG_COMPUTE_THREADS {THREADS}\n{prelude(bits)}\n{text}\n",
+            tuple(code.sizes),
+            plan.blocks,
+            _BLOCK,
+            conditions,
+            shared_bytes=config["RING_AT"] + ring_bytes,
+            cooperative=True,
+            workspace_bytes=code.workspace_bytes,
         )
-        return Kernel(tuple(variants))
+        for bits, conditions in index_widths(spans)
+    )
+    return Kernel(tuple(variants))
 
-    def _text(
-        self, config: dict[str, int], table: Sequence[int], arguments: int, computing: Sequence[str]
-    ) -> Iterator[str]:
-        yield from (f'#include "{header}"' for header in self.headers)
-        constants = ", ".join(f"{name} = {value}" for name, value in config.items())
-        yield f"struct Config {{ static constexpr int {constants}; }};"
-        yield "typedef lg::persistent::Block<Config> Block;"
-        yield f"__device__ const u16 ENTRIES[] = {{{', '.join(map(str, table))}}};"
-        if self.streams:
-            matrices = ", ".join(self.matrices)
-            yield f"__constant__ lg::persistent::Matrix MATRICES[] = {{{matrices}}};"
-        yield from (text.replace("@", name) for text, name in self.definitions.items())
-        yield f'extern "C" __global__ void __launch_bounds__({THREADS + layout.HELPER_THREADS}, 1)'
-        yield f"persistent(const __grid_constant__ lg::persistent::Arguments<{arguments}> given) {{"
-        yield "  extern __shared__ __align__(128) char smem[];"
-        yield "  Block block(smem, Config::BLOCKS > 1 ? blockIdx.x : 0, given, ENTRIES);"
-        yield f"  if (lg::persistent::uniform(threadIdx.x / 32) >= {layout.WARPS}) {{"
-        yield "    lg_setmaxnreg_dec<lg::persistent::HELPER_REGISTERS>();"
-        yield from ["    block.stream(MATRICES);"] * self.streams
-        yield "    block.watch_host();"
-        yield "  } else {"
-        yield "    lg_setmaxnreg_inc<lg::persistent::REGISTERS>();"
-        yield from (f"    {line}" for line in computing)
-        yield "  }"
-        yield "}"
 
-    def _computing(self, kinds: dict[str, tuple[int, int]]) -> Iterator[str]:
-        """What the threads that compute do, from the launch to the end."""
-        plan, predicate = self.plan, self.predicate
-        kept = [
-            (self._pointer(x, "u8", str), f"block.global<u8>({self.numbers[x]})", x.nbytes)
-            for x in plan.kept
-        ]
-        yield from (f"Block::copy({own}, {home}, {self._size(n)});" for own, home, n in kept)
-        yield "lg_sync_block();"
-        test = f"block.goes_on({self._pointer(predicate, 'u8', str)})" if predicate else ""
-        yield f"while ({test}) {{" if predicate else "{"
-        yield "  int next = 0;"
-        yield "#pragma unroll 1"
-        yield f"  for (int phase = 0; phase < {len(plan.phases)}; ++phase) {{"
-        yield "    const u16* const at = block.table() + next + 1;"
-        yield "    switch (lg::persistent::uniform(block.table()[next])) {"
-        for name, (kind, entries) in kinds.items():
-            yield f"      case {kind}: {name}(block, at), next += {entries + 1}; break;"
-        yield "    }"
-        yield "    block.end_phase(phase);"
-        yield "  }"
-        yield "  ++block.trip;"
-        yield "}"
-        yield "if (block.number == 0) {"
-        yield from (f"  Block::copy({home}, {own}, {self._size(n)});" for own, home, n in kept)
-        yield "}"
-        yield "block.finish();"
+def _config(plan: Schedule, code: PhaseWriter, target: Target) -> dict[str, int]:
+    """The `Config` of `runtime.cuh`."""
+    arguments, stage_bytes = len(code.numbers) + len(code.sizes) + 2, code.stage.nbytes
+    table_at = layout.CONTROL_BYTES + 8 * arguments
+    scratch_at = rounded_up(table_at + 2 * len(code.table), 128)
+    arrays_at = rounded_up(scratch_at + code.scratch_bytes, 128)
+    ring_at = rounded_up(arrays_at + plan.shared_bytes, 128)
+    room = min(target.smem_per_block, _MAX_SHARED_BYTES) - ring_at - _RING_SLACK
+    stages = min(room // stage_bytes, layout.MAX_STAGES)
+    barriers = sum(part.after_barrier for phase in plan.phases for part in phase.parts)
+    return {
+        "BLOCKS": plan.blocks,
+        "LOOPS": int(plan.predicate is not None),
+        "BARRIERS": barriers + plan.ends_with_barrier,
+        "STAGES": stages,
+        "STAGE_BYTES": stage_bytes,
+        "FEWEST_IN_FLIGHT": min(round(_FEWEST_IN_FLIGHT / stage_bytes), stages - 1),
+        "MOST_IN_FLIGHT": min(round(_MOST_IN_FLIGHT / stage_bytes), stages - 1),
+        "WORKSPACE": len(code.numbers),
+        "STOP_FLAG": arguments - 1,
+        "ARGUMENTS_AT": layout.CONTROL_BYTES,
+        "TABLE_AT": table_at,
+        "SCRATCH_AT": scratch_at,
+        "ARRAYS_AT": arrays_at,
+        "RING_AT": ring_at,
+        "CLOCKS_AT": layout.CLOCKS_AT,
+    }
 
-    def _phase(self, phase: Phase) -> Iterator[str]:
-        part = phase.distributed
-        for buffer in self._worth_caching(phase):
-            self.matrices.append(
-                f"{{{self.numbers[buffer]}, {buffer.nbytes // 16}, 0, 0, 0, 0, 8}}"
-            )
-        for buffer in self._prefetched(phase):
-            array = self._pointer(buffer, "char", self._entry)
-            yield f"block.prefetch({array}, {buffer.nbytes});"
-        yield f"const auto prologue = [&](bool has_work) {_INLINE} {{"
-        yield from (f"  {line}" for line in self._prologue(phase))
-        yield "};"
-        if part is None or isinstance(part.steps[0].job.work, Nest):
-            yield "prologue(true);"
-            if part:
-                yield self._nest(part.steps[0], phase, nests.nest_code, self.plan.blocks)
-            elif self.plan.ends_with_barrier:
-                yield "block.sync_grid();"
-        elif part.is_streamed:
-            yield from self._streamed(part, phase)
-        else:
-            step = self._as_run_in(part.steps[0], phase)
-            code = self._once(templates.tiled_code, step.job, self.target)
-            yield from self._template(step, phase, code)
 
-    def _prefetched(self, phase: Phase) -> list[Buffer]:
-        steps = (s for part in phase.parts for s in part.steps if isinstance(s.job.work, Nest))
-        read = dict.fromkeys(x for step in steps for x in step.reads if x not in self.plan.written)
-        return [x for x in read if isinstance(x.nbytes, int) and x.nbytes <= _MAX_L1_PREFETCH]
+def _braced(values: Sequence[object]) -> str:
+    return f"{{{', '.join(map(str, values))}}}"
 
-    def _worth_caching(self, phase: Phase) -> list[Buffer]:
-        """What its templates, and the maps that follow a GEMV, read in global memory.
 
-        Much of that is as cold as the weights: a cross-attention KV cache, or a recurrent state.
-        """
-        part = phase.distributed
-        if part is None or isinstance(part.steps[0].job.work, Nest):
-            return []
-        steps = part.steps[part.is_streamed :]
-        read = dict.fromkeys(x for step in steps for x in step.reads if x not in self.plan.offsets)
-        fixed = (x for x in read if isinstance(x.nbytes, int))
-        return [x for x in fixed if _MAX_L1_PREFETCH < x.nbytes <= _MAX_L2_PREFETCH]
+def _text(
+    plan: Schedule, code: PhaseWriter, config: Mapping[str, int], computing: Sequence[str]
+) -> Iterator[str]:
+    yield from (f'#include "{header}"' for header in code.headers)
+    constants = ", ".join(f"{name} = {value}" for name, value in config.items())
+    yield f"struct Config {{ static constexpr int {constants}; }};"
+    yield "typedef lg::persistent::Block<Config> Block;"
+    yield "typedef lg::persistent::Arguments<Config::STOP_FLAG + 1> Arguments;"
+    yield f"__device__ const u16 ENTRIES[] = {_braced(code.table)};"
+    if plan.matrices:
+        matrices = _braced(list(map(_braced, code.stream)))
+        yield f"__constant__ lg::persistent::Matrix MATRICES[] = {matrices};"
+    yield from (text.replace("@", name) for text, name in code.definitions.items())
+    yield f'extern "C" __global__ void __launch_bounds__({_BLOCK}, 1)'
+    yield "persistent(const __grid_constant__ Arguments given) {"
+    yield "  extern __shared__ __align__(128) char smem[];"
+    yield "  Block block(smem, Config::BLOCKS > 1 ? blockIdx.x : 0, given, ENTRIES);"
+    yield f"  if (lg::persistent::uniform(threadIdx.x / 32) >= {layout.WARPS}) {{"
+    yield "    lg_setmaxnreg_dec<lg::persistent::HELPER_REGISTERS>();"
+    if plan.matrices:
+        yield "    block.stream(MATRICES);"
+    yield "    block.watch_host();"
+    yield "  } else {"
+    yield "    lg_setmaxnreg_inc<lg::persistent::REGISTERS>();"
+    yield from (f"    {line}" for line in computing)
+    yield "  }"
+    yield "}"
 
-    def _prologue(self, phase: Phase) -> Iterator[str]:
-        yield from self._receiving()
-        for group in self._independent(phase.replicated):
-            yield from ["block.sync_grid();"] * group[0].after_barrier
-            for place, part in enumerate(group):
-                first_warp = place * layout.WARPS // len(group)
-                call = self._nest(part.steps[0], None, nests.nest_code, 1, first_warp)
-                yield f"{'if (has_work) ' * (part in phase.private)}{call}"
-            yield f"{'if (has_work) ' * phase.private.issuperset(group)}lg_sync_block();"
-        if phase.distributed and phase.distributed.after_barrier:
-            yield "block.sync_grid();"
 
-    def _independent(self, parts: Sequence[Part]) -> list[list[Part]]:
-        """In runs that need no barrier of the block between them. Reductions share its scratch."""
-
-        def overlap(a: Buffer, b: Buffer) -> bool:
-            starts = [self.plan.offsets.get(x) for x in (a, b)]
-            if starts[0] is None or starts[1] is None:
-                return a is b
-            return starts[0] < starts[1] + most(b.nbytes) and starts[1] < starts[0] + most(a.nbytes)
-
-        def conflict(a: Part, b: Part) -> bool:
-            pairs = [*product(a.writes, b.reads | b.writes), *product(a.reads, b.writes)]
-            are_reductions = all(getattr(x.steps[0].job.work, "columns", ()) for x in (a, b))
-            return are_reductions or any(overlap(*pair) for pair in pairs)
-
-        groups: list[list[Part]] = []
-        for part in parts:
-            is_apart = not groups or part.after_barrier or len(groups[-1]) == layout.WARPS
-            if is_apart or any(conflict(earlier, part) for earlier in groups[-1]):
-                groups.append([])
-            groups[-1].append(part)
-        return groups
-
-    def _receiving(self) -> Iterator[str]:
-        rounds: list[list[str]] = [[]]
-        polled, words_each = 0, 4 * THREADS
-        for buffer, (mailbox, itemsize) in self.mailboxes.items():
-            words, to = self._entry(mailbox), self._pointer(buffer, "char", self._entry)
-            count = buffer.nbytes if itemsize == 1 else dim.floordiv(buffer.nbytes, 2)
-            for first in range(0, most(count), _MAX_POLLED * words_each):
-                vectors = min(-(-(most(count) - first) // words_each), _MAX_POLLED)
-                if polled + vectors > _MAX_POLLED:
-                    rounds, polled = [*rounds, []], 0
-                polled += vectors
-                type = f"lg::persistent::Receiver<{THREADS}, {vectors}, {int(itemsize == 1)}>"
-                places = f"block.words({words}) + {first}, {to} + {first * min(itemsize, 2)}"
-                rounds[-1].append(f"{type}{{{places}, {self._size(count - first)}}}")
-        self.mailboxes = {}
-        if rounds[0]:
-            yield from (f"lg::persistent::receive(block.tag(), {', '.join(x)});" for x in rounds)
-            yield "lg_sync_block();"
-
-    def _as_run_in(self, step: LaunchStep, phase: Phase) -> LaunchStep:
-        """With a job that says what it posts, and what it may read before the prologue."""
-        changing = {*phase.received, *(x for part in phase.replicated for x in part.writes)}
-        if any(part.after_barrier for part in phase.parts):
-            changing |= self.plan.written.difference(self.plan.offsets)
-        job, buffers = step.job, buffers_of(step)
-        invariant = frozenset(slot for slot in job.input_slots if buffers[slot] not in changing)
-        posted = frozenset(slot for slot in job.output_slots if buffers[slot] in phase.posted)
-        return replace(step, job=replace(job, invariant=invariant, posted=posted))
-
-    def _streamed(self, part: Part, phase: Phase) -> Iterator[str]:
-        blocks, gemv = self.plan.blocks, self._as_run_in(part.steps[0], phase)
-        matrices = streaming.matrices_of(call_of(gemv))
-        shifts = streaming.shifts_of(matrices, blocks, part.columns)
-        for x, shift in zip(matrices, shifts, strict=True):
-            fields = (
-                self.numbers[buffers_of(gemv)[x.slot]],
-                x.columns,
-                x.k,
-                self.stage.chunk_k(x.k),
-                shift,
-            )
-            self.matrices.append(f"{{{', '.join(map(str, (*fields, x.offset, x.pitch)))}}}")
-        code = self._once(templates.streamed_code, gemv.job, blocks, shifts, self.stage)
-        yield from self._template(gemv, phase, code)
-        for step in part.steps[1:]:
-            shift = shifts[[x.columns for x in matrices].index(part.columns)]
-            yield "lg_sync_block();"
-            yield self._nest(step, phase, nests.follower_code, blocks, part.columns, shift)
-
-    def _template(
-        self, step: LaunchStep, phase: Phase, code: templates.TemplateCode
-    ) -> Iterator[str]:
-        spec = code.spec
-        assert spec.instance
-        self.headers[spec.instance.header] = None
-        self.scratch_bytes = max(self.scratch_bytes, spec.shared_bytes)
-        struct = self._define("Io", f"struct @ {{\n{spec.instance.members}\n}};")
-        fields = f"{{{', '.join(self._arguments(step, phase, spec.writer))}}}"
-        yield f"u32* const words = {self._words(code.mailbox_bytes)};"
-        if not code.waits:
-            tiles = f"tile < {self._size(spec.blocks)}; tile += Config::BLOCKS"
-            yield f"const {struct} io{fields};"
-            yield "prologue(true);"
-            yield f"for (u32 tile = block.number; {tiles}) {code.call}, lg_sync_block();"
-            return
-        yield f"const auto wait = [&]() {_INLINE} {{ prologue(true); }};"
-        yield f"const lg::persistent::Waiting<{struct}, decltype(wait)> io{{{fields}, wait}};"
-        yield "const u32 tile = block.number;"
-        if dim.same(spec.blocks, self.plan.blocks) and not code.reports_work:
-            yield f"{code.call};"
-        else:
-            call = code.call if code.reports_work else f"({code.call}, true)"
-            yield f"if (!(tile < {self._size(spec.blocks)} && {call})) prologue(false);"
-
-    def _nest(
-        self, step: LaunchStep, phase: Phase | None, make: Callable[..., NestCode], *options: int
-    ) -> str:
-        """Its call. With no `phase` it is replicated."""
-        step = self._as_run_in(step, phase) if phase else step
-        job = replace(step.job, invariant=frozenset())
-        code = self._once(make, job, *options)
-        self.scratch_bytes = max(self.scratch_bytes, code.scratch_bytes)
-        own = ["const Block& block", "u32 number", "u32* words"]
-        declared = ", ".join([*own, *map(" ".join, parameters(job, code.writer))])
-        name = self._define("step", f"LG_FN void @({declared}) {{\n{code.writer.text()}\n}}")
-        given = ["block", "block.number" if phase else "0", self._words(code.mailbox_bytes)]
-        return f"{name}({', '.join([*given, *self._arguments(step, phase, code.writer)])});"
-
-    def _arguments(self, step: LaunchStep, phase: Phase | None, writer: Writer) -> Iterator[str]:
-        """In the order of `parameters`."""
-        job: Job = step.job
-        for slot, buffer in buffers_of(step).items():
-            type = memory_type(slot.dtype)
-            if slot not in job.posted:
-                yield self._pointer(buffer, type, self._entry)
-                continue
-            assert phase and phase.distributed
-            words = mailbox_words(most(buffer.nbytes), slot.dtype.itemsize)
-            self.mailboxes[buffer] = self._reserve(4 * words), slot.dtype.itemsize
-            given = [self._entry(self.mailboxes[buffer][0])]
-            steps = phase.distributed.steps
-            if any(buffer in x.reads for x in steps[1:] if x.writes != step.writes):
-                given.append(self._pointer(buffer, type, self._entry))
-            yield f"block.mailbox<{type}>({', '.join(given)})"
-        yield from map(self._size, writer.sizes, ["i64"] * len(writer.sizes))
-        if job.checks:
-            yield from ("&block.control().failed", self._entry(step.check_id))
-
-    def _pointer(self, buffer: Buffer, type: str, entry: Callable[[int], str]) -> str:
-        if buffer in self.plan.offsets:
-            return f"block.shared<{type}>({entry(self.plan.offsets[buffer] // SMEM_UNIT)})"
-        return f"block.global<{type}>({entry(self.numbers[buffer])})"
-
-    def _entry(self, value: int) -> str:
-        self.entries.append(value)
-        return f"at[{len(self.entries) - 1}]"
-
-    def _size(self, size: Size, type: str = "int") -> str:
-        if isinstance(size, int):
-            return str(size)
-        number = self.sizes.setdefault(size, len(self.numbers) + 1 + len(self.sizes))
-        return f"({type})block.arguments()[{number}]"
-
-    def _reserve(self, nbytes: int) -> int:
-        """A part of the workspace, as an entry has it."""
-        start = self.workspace_bytes
-        self.workspace_bytes += rounded_up(nbytes, WORKSPACE_UNIT)
-        return start // WORKSPACE_UNIT
-
-    def _words(self, nbytes: int) -> str:
-        return f"block.words({self._entry(self._reserve(nbytes))})" if nbytes else "nullptr"
-
-    def _define(self, prefix: str, text: str) -> str:
-        return self.definitions.setdefault(text, f"{prefix}{len(self.definitions)}")
-
-    def _once(self, make: Callable[..., T], *arguments: Hashable) -> T:
-        if (key := (make, *arguments)) not in self.made:
-            self.made[key] = make(*arguments)
-        made: T = self.made[key]
-        return made
+def _computing(plan: Schedule, code: PhaseWriter) -> Iterator[str]:
+    """What the threads that compute do, from the launch to the end."""
+    predicate = plan.predicate
+    kept = [
+        (code.pointer(x, "u8", str), f"block.global<u8>({code.numbers[x]})", x.nbytes)
+        for x in plan.kept
+    ]
+    yield from (f"Block::copy({own}, {home}, {code.size(n)});" for own, home, n in kept)
+    yield "lg_sync_block();"
+    test = f"block.goes_on({code.pointer(predicate, 'u8', str)})" if predicate else ""
+    yield f"while ({test}) {{" if predicate else "{"
+    yield "  int next = 0;"
+    yield "#pragma unroll 1"
+    yield f"  for (int phase = 0; phase < {len(plan.phases)}; ++phase) {{"
+    yield "    const u16* const at = block.table() + next + 1;"
+    yield "    switch (lg::persistent::uniform(block.table()[next])) {"
+    for name, (kind, entries) in code.kinds.items():
+        yield f"      case {kind}: {name}(block, at), next += {entries + 1}; break;"
+    yield "    }"
+    yield "    block.end_phase(phase);"
+    yield "  }"
+    yield "  ++block.trip;"
+    yield "}"
+    yield "if (block.number == 0) {"
+    yield from (f"  Block::copy({home}, {own}, {code.size(n)});" for own, home, n in kept)
+    yield "}"
+    yield "block.finish();"

@@ -2,7 +2,7 @@
 
 THREADS, WARPS, HELPER_THREADS = 256, 8, 128
 SMEM_UNIT, WORKSPACE_UNIT = 16, 256
-MAX_STAGES, RUN, GAP = 16, 4, 64
+TILE_N, GAP, MAX_STAGES = 8, 64, 16
 #: The bytes of `Control`, rounded up.
 CONTROL_BYTES = 448
 #: In the workspace: where the number of trips is, and where the cycles of each phase start.

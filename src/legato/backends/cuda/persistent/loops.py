@@ -137,24 +137,23 @@ class _Pass:
         launches = [step for _, originals in pieces for step in originals]
         outside = Counter(_uses(self.steps)) - Counter(_uses(launches))
         plan = schedule.schedule(steps, predicate, outside, self.target.sm_count)
-        if not payoff.pays(plan, len(launches), predicate is not None, self.target):
+        if not payoff.pays(plan, len(launches), self.target):
             return "that would be slower, as its blocks would exchange too much"
-        used = codegen.global_buffers(plan, predicate)
+        used = codegen.global_buffers(plan)
         reads, writes = (tuple(x for x in used if (x in plan.written) == side) for side in (0, 1))
-        kernel = codegen.generate(plan, reads + writes, predicate, self.target)
+        kernel = codegen.generate(plan, reads + writes, self.target)
         if kernel is None:
             return "it has too many steps or arrays"
         for x in kernel.variants:
             self.target.check_launch(x.name, x.threads, x.shared_bytes, x.cluster)
         workspace = Buffer("arena", kernel.workspace_bytes)
-        types = (tuple(TensorType((x.nbytes,), dtypes.uint8) for x in s) for s in (reads, writes))
         return PersistentStep(
             kernel,
             reads,
             (*writes, workspace),
             loop.origin,
             (*(x for x in writes if x in plan.carried), workspace),
-            job=Job(Persistent(), *types),
+            job=Job(Persistent(), _as_bytes(reads), _as_bytes(writes)),
             phases=tuple(_report(phase, steps[-1]) for phase in plan.phases),
             checks={step.check_id: step.origin for step in steps if step.check_id},
             loops=predicate is not None,
@@ -162,6 +161,10 @@ class _Pass:
 
     def _clearing(self, step: PersistentStep) -> LaunchStep:
         return clearing_step(step.writes[-1], step.origin, self.lower)
+
+
+def _as_bytes(buffers: Sequence[Buffer]) -> tuple[TensorType, ...]:
+    return tuple(TensorType((buffer.nbytes,), dtypes.uint8) for buffer in buffers)
 
 
 def _report(phase: schedule.Phase, last: LaunchStep) -> LaunchStep:

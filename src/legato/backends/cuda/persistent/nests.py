@@ -86,9 +86,8 @@ def _vector(nest: Nest, variable: Variable, elements: int, threads: int) -> Vect
 def _map(nest: Nest, blocks: int, first_warp: int) -> Writer:
     writer, threads = Writer(), THREADS * blocks
     # Half of a block leaves room for a neighbour, and is no slower.
-    vector = (
-        _vector(nest, nest.rows[-1], most(points(nest.rows)), threads // 2) if nest.rows else None
-    )
+    elements = most(points(nest.rows))
+    vector = _vector(nest, nest.rows[-1], elements, threads // 2) if nest.rows else None
     nest = vector.split(nest) if vector else nest
     first = f"number * {THREADS} + (threadIdx.x - {32 * first_warp}) % {THREADS}"
     total, is_once = writer.index(points(nest.rows)), dim.at_least(threads, points(nest.rows))

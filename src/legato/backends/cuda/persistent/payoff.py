@@ -7,9 +7,9 @@ where a launch hardly does. Times are in microseconds, as measured on an H200.
 import functools
 from collections.abc import Callable, Iterator
 
-from legato.backends.cuda.persistent import streaming, templates
+from legato.backends.cuda.persistent import templates
 from legato.backends.cuda.persistent.nests import most
-from legato.backends.cuda.persistent.rewrites import call_of, template_name
+from legato.backends.cuda.persistent.rewrites import template_name
 from legato.backends.cuda.persistent.schedule import Phase, Schedule, operations
 from legato.backends.cuda.target import Target
 from legato.compiler.fusion.tasks import Job
@@ -22,10 +22,9 @@ _TILE = 1.5
 _RECEIVED_BYTES_PER_US, _STREAMED_BYTES_PER_SM_US, _OPERATIONS_PER_US = 10e3, 33e3, 250e3
 
 
-def pays(plan: Schedule, launches: int, loops: bool, target: Target) -> bool:
-    parts = (x.distributed for x in plan.phases if x.distributed and x.distributed.is_streamed)
-    weights = (x for part in parts for x in streaming.matrices_of(call_of(part.steps[0])))
-    memory = sum(2 * x.columns * x.k for x in weights) / _STREAMED_BYTES_PER_SM_US / plan.blocks
+def pays(plan: Schedule, launches: int, target: Target) -> bool:
+    streamed = sum(2 * x.columns * x.k for x in plan.matrices)
+    memory = streamed / _STREAMED_BYTES_PER_SM_US / plan.blocks
 
     @functools.cache
     def tiles_each(job: Job) -> int:
@@ -35,7 +34,7 @@ def pays(plan: Schedule, launches: int, loops: bool, target: Target) -> bool:
     latency += _BARRIER * (plan.ends_with_barrier and plan.blocks > 1)
     # Streaming goes on through the phases, but hardly through launches.
     together = max(latency, memory) + min(latency, memory) / 2
-    return together + (-_TRIP if loops else _START) < launches * _LAUNCH + memory
+    return together + (-_TRIP if plan.predicate else _START) < launches * _LAUNCH + memory
 
 
 def _times(phase: Phase, tiles_each: Callable[[Job], int]) -> Iterator[float]:

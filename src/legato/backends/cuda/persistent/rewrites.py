@@ -167,7 +167,7 @@ def with_deferred_updates(gemv: LaunchStep, targets: Container[Buffer]) -> list[
     Every block can then make such an update, as of a KV cache, and read it with no barrier.
     """
     call, bindings = call_of(gemv), dict(_bindings(gemv))
-    groups, maps = [], []
+    groups, maps = [], list[Nest]()
     for result, stores in zip(call.results, call.stores, strict=True):
         variables, index = iterate(result.shape, "i")
         at, group = flatten(index, result.shape), []

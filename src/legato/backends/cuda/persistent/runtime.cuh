@@ -50,7 +50,7 @@ struct Counters {
 template <class Config>
 struct Block {
   static constexpr int BLOCKS = Config::BLOCKS;
-  typedef WeightRing<Config::STAGES, Config::STAGE_BYTES, Config::TILE_N, WARPS> Ring;
+  typedef WeightRing<Config::STAGES, Config::STAGE_BYTES, WARPS> Ring;
   static_assert(sizeof(Control) <= Config::ARGUMENTS_AT && sizeof(Counters) <= Config::CLOCKS_AT);
 
   char* smem;
@@ -174,7 +174,9 @@ struct Block {
   LG_FN volatile i32& stop_flag() const { return *(volatile i32*)arguments()[Config::STOP_FLAG]; }
   LG_FN bool report() const {
     Control& flags = control();
-    if (flags.failed && !flags.reported) stop_flag() = flags.reported = flags.failed;
+    // An earlier failure may be the cause of this one.
+    if (flags.failed && !flags.reported && !stop_flag()) stop_flag() = flags.failed;
+    flags.reported = flags.failed;
     return flags.failed;
   }
 };

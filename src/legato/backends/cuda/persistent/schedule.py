@@ -79,6 +79,8 @@ class Phase:
 @dataclass(frozen=True)
 class Schedule:
     blocks: int
+    #: That of the loop, or None if the steps are run once.
+    predicate: Buffer | None
     phases: Sequence[Phase]
     #: Whether a grid barrier ends the trip.
     ends_with_barrier: bool
@@ -90,6 +92,16 @@ class Schedule:
     carried: frozenset[Buffer]
     #: Those in shared memory that are loaded at the start and stored at the end.
     kept: Sequence[Buffer]
+
+    @property
+    def steps(self) -> list[LaunchStep]:
+        return [step for phase in self.phases for part in phase.parts for step in part.steps]
+
+    @functools.cached_property
+    def matrices(self) -> list[streaming.Matrix]:
+        """Those that are streamed."""
+        firsts = (x.steps[0] for phase in self.phases for x in phase.parts if x.is_streamed)
+        return [x for step in firsts for x in streaming.matrices_of(rewrites.call_of(step))]
 
 
 def streams(step: LaunchStep, written: Container[Buffer]) -> bool:
@@ -130,8 +142,8 @@ def schedule(
     _place_barriers([*parts, test], in_global if blocks > 1 else frozenset(), bool(predicate))
     phases = _phases(parts, frozenset(local), lasting, test.after_barrier)
     kept = [x for x in local if x in lasting]
-    sets = frozenset(written), frozenset(carried)
-    return Schedule(blocks, phases, test.after_barrier, offsets, shared_bytes, *sets, kept)
+    arrays = offsets, shared_bytes, frozenset(written), frozenset(carried), kept
+    return Schedule(blocks, predicate, phases, test.after_barrier, *arrays)
 
 
 def _passed_on(part: Part) -> set[Buffer]:

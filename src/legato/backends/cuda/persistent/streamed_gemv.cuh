@@ -1,11 +1,11 @@
 // GEMV for up to 16 rows of fp16/bf16, whose weights come through the ring. A block takes its share of each output.
 //
-// The warps split K. The first HELD chunks are in registers before the input arrives. 8 rows of a tile are the A operand
+// The warps split K. The first HELD chunks are in registers before the input arrives. A tile's 8 rows are the A operand
 // of mma.sync twice over, with the even words of each vector above the odd. Each row of x is two columns of B, one for each
 // of those, so an instruction takes four rows, and a result is the sum of two accumulators. After every BATCH tiles the
 // warps' sums are added in shared memory, by a thread for each result.
 //
-// Requires: BATCH * TILE_N * M is at most THREADS, and HELD at most the chunks of BATCH tiles.
+// Requires: BATCH * 8 * M is at most THREADS, and HELD at most the chunks of BATCH tiles.
 #pragma once
 #include "common/mma.cuh"
 #include "gemm/gemv.cuh"
@@ -18,7 +18,6 @@ using namespace persistent;
 // One output's tiles are numbers `start` on among the block's.
 template <class Io, class Out>
 struct Epilogue {
-  static constexpr int TILE_N = Io::TILE_N;
   Share share;
   int start;
   Out out = {};
@@ -50,27 +49,25 @@ struct Epilogue {
 
 template <class Io, class Ring, class... Epilogues>
 LG_FN void multiply(const Io& io, Ring& ring, char* smem, int tiles, Epilogues... epilogues) {
-  constexpr int M = Io::M, TILE_N = Io::TILE_N, EIGHTS = Ring::EIGHTS, QUADS = (M + 3) / 4, STRIDE = 4 * WARPS, HELD = Io::HELD;
+  constexpr int M = Io::M, QUADS = (M + 3) / 4, STRIDE = 4 * WARPS, HELD = Io::HELD;
   constexpr int CHUNK_K = Io::CHUNK_K, STEPS = (CHUNK_K - 1) / (8 * STRIDE) + 1, CHUNKS = (Io::VECS * 8 - 1) / CHUNK_K + 1;
   constexpr int HELD_TILES = (HELD + CHUNKS - 1) / CHUNKS;
   constexpr bool KEEPS_X = CHUNKS * STEPS * QUADS <= 16;
   static_assert(WARPS == 8 && HELD_TILES <= Io::BATCH && Io::BATCH * M * TILE_N * WARPS * sizeof(f32) <= Io::SCRATCH_BYTES);
   const u32 thread = threadIdx.x, line = thread % 32 / 4, in_line = thread % 4, warp = thread / 32;
-  u32 places[EIGHTS];
-#pragma unroll
-  for (int e = 0; e < EIGHTS; ++e) places[e] = Ring::template place<CHUNK_K>(thread, e);
+  const u32 place = Ring::template place<CHUNK_K>(thread);
   f32* const parts = (f32*)smem;
 
   Input<Io> input(io, smem, thread);
   (epilogues.begin(io, thread, 0), ...);
-  uint4 held[HELD][EIGHTS][STEPS];
+  uint4 held[HELD][STEPS];
 #pragma unroll
   for (int n = 0; n < HELD; ++n) {
     if (n < Io::FEWEST_TILES * CHUNKS || n < tiles * CHUNKS) {
-      ring.take(held[n], places, thread % 32 == 0);
+      ring.take(held[n], place, thread % 32 == 0);
     } else {
 #pragma unroll
-      for (int i = 0; i < EIGHTS * STEPS; ++i) held[n][i / STEPS][i % STEPS] = {};
+      for (uint4& vector : held[n]) vector = {};
     }
   }
   io.wait();
@@ -90,35 +87,30 @@ LG_FN void multiply(const Io& io, Ring& ring, char* smem, int tiles, Epilogues..
       if (n / QUADS * STRIDE < Io::VECS) kept[n / QUADS][n % QUADS] = load_x(n / QUADS, n % QUADS);
 
   // `first` is the number of its first chunk, if that may be held.
-  const u32 row = row_of_eight(thread % 32);
-  f32* const mine = parts + (in_line * TILE_N + row) * WARPS + warp;
+  f32* const mine = parts + (in_line * TILE_N + row_of_tile(thread % 32)) * WARPS + warp;
   const auto multiply_tile = [&](int slot, int first) {
-    f32 acc[2][EIGHTS][QUADS][4] = {};
+    f32 acc[2][QUADS][4] = {};
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-      uint4 taken[EIGHTS][STEPS];
-      if (first + chunk >= HELD) ring.take(taken, places, thread % 32 == 0);
+      uint4 taken[STEPS];
+      if (first + chunk >= HELD) ring.take(taken, place, thread % 32 == 0);
 #pragma unroll
       for (int n = 0; n < STEPS; ++n) {
         const int step = chunk * STEPS + n;
         if (step * STRIDE >= Io::VECS) break;
+        const uint4 w = !is_inside(step) ? uint4{} : first + chunk < HELD ? held[min(first + chunk, HELD - 1)][n] : taken[n];
+        const u32 a[4] = {w.x, w.y, w.z, w.w};
 #pragma unroll
         for (int quad = 0; quad < QUADS; ++quad) {
           const uint2 x = KEEPS_X ? kept[KEEPS_X * step][quad] : load_x(step, quad);
-#pragma unroll
-          for (int e = 0; e < EIGHTS; ++e) {
-            const uint4 w = !is_inside(step) ? uint4{} : first + chunk < HELD ? held[min(first + chunk, HELD - 1)][e][n] : taken[e][n];
-            const u32 a[4] = {w.x, w.y, w.z, w.w};
-            lg_mma<typename Io::Dtype>(acc[n % 2][e][quad], a, x.x, x.y);
-          }
+          lg_mma<typename Io::Dtype>(acc[n % 2][quad], a, x.x, x.y);
         }
       }
     }
 #pragma unroll
-    for (int n = 0; n < EIGHTS * QUADS; ++n) {
-      const int e = n / QUADS, quad = n % QUADS;
-      const f32 sum = (acc[0][e][quad][0] + acc[0][e][quad][3]) + (acc[1][e][quad][0] + acc[1][e][quad][3]);
-      if (4 * quad + in_line < M && (8 * e + 8 <= TILE_N || 8 * e + row < TILE_N)) mine[((slot * M + 4 * quad) * TILE_N + 8 * e) * WARPS] = sum;
+    for (int quad = 0; quad < QUADS; ++quad) {
+      const f32 sum = (acc[0][quad][0] + acc[0][quad][3]) + (acc[1][quad][0] + acc[1][quad][3]);
+      if (4 * quad + in_line < M) mine[(slot * M + 4 * quad) * TILE_N * WARPS] = sum;
     }
   };
 

@@ -1,13 +1,12 @@
 """A GEMV whose weights come through the ring: which can, the size of a stage, and its `Io`."""
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import KernelSpec, next_power_of_two
 from legato.backends.cuda.kernels.gemm import gemv
-from legato.backends.cuda.persistent.layout import GAP, RUN, THREADS, WARPS, rounded_up
+from legato.backends.cuda.persistent.layout import GAP, THREADS, TILE_N, WARPS, rounded_up
 from legato.backends.cuda.persistent.nests import most
 from legato.compiler.fusion.tasks import Job, TemplateCall
 from legato.ir import dtypes
@@ -19,13 +18,11 @@ from legato.loops.printer import c_type
 # Every block needs all of a GEMV's input: so many bytes at most for one row, and for several.
 _MAX_INPUT_BYTES = 64 << 10, 32 << 10
 # The vectors of weights that wait in a thread's registers for the input. More would be spilled.
-_HELD_VECTORS = 30
+_HELD_VECTORS = 25
 # The warps take so much of K in a step.
 _STEP_K = 32 * WARPS
-# The stages to choose from. Smaller ones would come too slowly, and larger be too coarse to pace.
-_TILES, _LONGEST_CHUNKS, _MAX_STAGE_BYTES = (8, 10, 12), (1280, 1024, 768), 26 << 10
-# A tile of over 8 rows takes twice the registers and instructions, so it must save this factor.
-_TALL_TILE_COST = 1.15
+# The most of K for a stage. Smaller chunks would come too slowly, and larger be too coarse to pace.
+_LONGEST_CHUNKS = 1280, 1024, 768
 
 
 class Matrix(NamedTuple):
@@ -39,14 +36,14 @@ class Matrix(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """The rows of a matrix, and the most of its K, that a stage of the ring has room for."""
+    """A stage of the ring."""
 
-    tile_n: int = 8
+    #: The most of K that it has room for.
     longest_chunk: int = 1024
 
     @property
     def nbytes(self) -> int:
-        return rounded_up(2 * self.tile_n * self.longest_chunk + self.tile_n // RUN * GAP, 128)
+        return rounded_up(2 * TILE_N * self.longest_chunk + GAP, 128)
 
     def chunk_k(self, k: int) -> int:
         """All of K, or its most even cut into whole steps."""
@@ -54,18 +51,13 @@ class Stage(NamedTuple):
         return k if chunks == 1 else rounded_up(-(-k // chunks), _STEP_K)
 
 
-def best_stage(matrices: Sequence[Matrix], blocks: int) -> Stage:
-    """That with which a block's share of these takes the least room."""
+def best_stage(matrices: Sequence[Matrix]) -> Stage:
+    """That with which these take the least room."""
 
-    def room(stage: Stage) -> float:
-        chunks = sum(
-            -(-x.columns // (blocks * stage.tile_n)) * -(-x.k // stage.chunk_k(x.k))
-            for x in matrices
-        )
-        return chunks * stage.nbytes * (_TALL_TILE_COST if stage.tile_n > 8 else 1)
+    def room(stage: Stage) -> int:
+        return stage.nbytes * sum(x.columns * -(-x.k // stage.chunk_k(x.k)) for x in matrices)
 
-    stages = itertools.starmap(Stage, itertools.product(_TILES, _LONGEST_CHUNKS))
-    return min((stage for stage in stages if stage.nbytes <= _MAX_STAGE_BYTES), key=room)
+    return min(map(Stage, _LONGEST_CHUNKS), key=room)
 
 
 def matrices_of(call: TemplateCall) -> list[Matrix]:
@@ -127,17 +119,14 @@ def gemv_spec(job: Job, blocks: int, shifts: Sequence[int], stage: Stage) -> Ker
     for number, (matrix, shift) in enumerate(zip(matrices, shifts, strict=True)):
         each, left = divmod(matrix.columns, blocks)
         counts = (each + ((block - shift) % blocks < left) for block in range(blocks))
-        tiles = [n + -(-count // stage.tile_n) for n, count in zip(tiles, counts, strict=True)]
+        tiles = [n + -(-count // TILE_N) for n, count in zip(tiles, counts, strict=True)]
         shape = rows, matrix.columns
         io.output(number, shape, COLUMNS=matrix.columns, SHIFT=shift, NUMBER=number)
-    results, chunk_k = stage.tile_n * most(rows), stage.chunk_k(int(k))
-    batch, vectors = (
-        min(max(tiles), THREADS // results),
-        -(-stage.tile_n // 8) * -(-chunk_k // _STEP_K),
-    )
-    held = min(batch * -(-int(k) // chunk_k), _HELD_VECTORS // vectors)
+    results, chunk_k = TILE_N * most(rows), stage.chunk_k(int(k))
+    batch = min(max(tiles), THREADS // results)
+    held = min(batch * -(-int(k) // chunk_k), _HELD_VECTORS // -(-chunk_k // _STEP_K))
     io.constants(BLOCKS=blocks, FEWEST_TILES=min(tiles), MOST_TILES=max(tiles))
-    io.constants(TILE_N=stage.tile_n, CHUNK_K=chunk_k, BATCH=batch, HELD=held)
+    io.constants(CHUNK_K=chunk_k, BATCH=batch, HELD=held)
     shared_bytes = gemv.declare_rows(io, 4 * batch * results * WARPS)
     _declare_norm(io)
     gemv.declare_outputs(io)

@@ -1,7 +1,7 @@
 // The ring in shared memory through which a block's weights stream, phases ahead of their use.
 //
-// A matrix is [columns, K], as a linear layer stores it, and the blocks share its rows evenly. A tile is up to TILE_N of
-// a block's rows. A chunk, which has a stage of the ring, is a part of K of each row of a tile. One warp copies chunks in the
+// A matrix is [columns, K], as a linear layer stores it, and the blocks share its rows evenly. A tile is up to 8 of a
+// block's rows. A chunk, which has a stage of the ring, is a part of K of each row of a tile. One warp copies chunks in the
 // order in which the block will use them, and goes on into the next trip. It has about a thousand cycles for each, which
 // a ring of chunks of any size would take for its bookkeeping alone.
 //
@@ -11,13 +11,13 @@
 
 namespace lg::persistent {
 
-constexpr int MAX_STAGES = 16;
-// A warp reads a tile 8 rows at a time. Each RUN of rows lies half a line of banks after the last, so that two rows can be
-// read at once. Whole rows of a run are one copy.
-constexpr int RUN = 4, GAP = 64;
+constexpr int TILE_N = 8, MAX_STAGES = 16;
+// The halves of a tile lie half a line of banks apart, so that a row of each can be read at a time. Whole rows of a half
+// are one copy.
+constexpr int HALF = TILE_N / 2, GAP = 64;
 
-// The row among 8 that a thread takes.
-LG_FN u32 row_of_eight(u32 lane) { return lane / 4 % 2 * RUN + lane / 8; }
+// The row of a tile that a thread takes.
+LG_FN u32 row_of_tile(u32 lane) { return lane / 4 % 2 * HALF + lane / 8; }
 
 // A block's columns. Those left over go to the blocks from `shift` on.
 struct Share {
@@ -35,7 +35,7 @@ struct Matrix {
   u64 offset, pitch;
 };
 
-template <int STAGES, int STAGE_BYTES, int TILE_N, int WARPS>
+template <int STAGES, int STAGE_BYTES, int WARPS>
 struct WeightRing {
   static_assert(STAGES <= MAX_STAGES);
   char* stages;
@@ -47,22 +47,19 @@ struct WeightRing {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
 
-  static constexpr int EIGHTS = (TILE_N + 7) / 8;
-
   // Where a thread reads in a stage: in a row, the vectors that its warp takes in turns with the others, four at a time.
   template <int CHUNK_K>
-  static LG_FN u32 place(u32 thread, int eight) {
-    const u32 row = TILE_N % 8 ? min(8 * eight + row_of_eight(thread % 32), TILE_N - 1) : 8 * eight + row_of_eight(thread % 32);
-    return row * 2 * CHUNK_K + row / RUN * GAP + thread / 32 * 64 + thread % 4 * 16;
+  static LG_FN u32 place(u32 thread) {
+    const u32 row = row_of_tile(thread % 32);
+    return row * 2 * CHUNK_K + row / HALF * GAP + thread / 32 * 64 + thread % 4 * 16;
   }
 
   // Beyond the chunk's rows or K it gives whatever is there, and may read a step beyond the ring.
   template <int STEPS>
-  LG_FN void take(uint4 (&vectors)[EIGHTS][STEPS], const u32 (&places)[EIGHTS], bool is_leader) {
+  LG_FN void take(uint4 (&vectors)[STEPS], u32 place, bool is_leader) {
     full[at.stage].wait(at.parity);
 #pragma unroll
-    for (int n = 0; n < EIGHTS * STEPS; ++n)
-      vectors[n / STEPS][n % STEPS] = *(const uint4*)(stages + at.stage * STAGE_BYTES + places[n / STEPS] + n % STEPS * WARPS * 64);
+    for (int n = 0; n < STEPS; ++n) vectors[n] = *(const uint4*)(stages + at.stage * STAGE_BYTES + place + n * WARPS * 64);
     __syncwarp();
     if (is_leader) empty[at.stage].arrive();
     at.advance();
@@ -83,8 +80,8 @@ struct WeightRing {
     const auto land = [&] { landed.advance(), full[landed.stage].wait(landed.parity); };
     const auto stream = [&](const Matrix matrix) {
       const Share share(block, blocks, matrix.columns, matrix.shift);
-      const u32 together = matrix.pitch == matrix.k && matrix.k == matrix.chunk_k ? RUN : 1, row = lane * together;
-      const u32 to = (u32)__cvta_generic_to_shared(stages) + row * 2 * matrix.chunk_k + row / RUN * GAP;
+      const u32 together = matrix.pitch == matrix.k && matrix.k == matrix.chunk_k ? HALF : 1, row = lane * together;
+      const u32 to = (u32)__cvta_generic_to_shared(stages) + row * 2 * matrix.chunk_k + row / HALF * GAP;
       u64 from = address(matrix.argument) + 2 * (matrix.offset + (share.first + row) * matrix.pitch);
       if (matrix.k == 0) {
         if (lane == 0 && share.count) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(16 * share.count) : "memory");
