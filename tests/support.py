@@ -74,9 +74,14 @@ def run_python(*arguments, timeout=300, **environment):
     return subprocess.run(command, env=env, text=True, capture_output=True, timeout=timeout)
 
 
-_COUNT = lg.jit(lambda end: lg.while_loop(lambda i: i < end, lambda i: i + 1, 0))
+def _slowly_add_one(i):
+    """The branch keeps the loop from becoming one kernel."""
+    return lg.cond(i >= 0, lambda: i + 1, lambda: i)
+
+
+_COUNT = lg.jit(lambda end: lg.while_loop(lambda i: i < end, _slowly_add_one, 0))
 
 
 def keep_busy(trips=5000):
-    """Queue a loop that holds a GPU for about 5 µs a trip."""
+    """Queue a loop that holds a GPU for about 10 µs a trip."""
     return _COUNT(trips)

@@ -245,7 +245,7 @@ def test_a_carry_is_not_overwritten_while_a_map_beside_it_reads_it(compiled_devi
 
     arrays = np.zeros(1, np.int64), np.zeros(length, np.int64), np.zeros(3, np.int32)
     assert_close(lg.jit(f)(*arrays), lg.jit(f, device="reference")(*arrays))
-    (plan,) = lg.jit(f).compile(*arrays, target="sm_90")._target_plans
+    (plan,) = lg.jit(f).compile(*arrays, target="sm_80")._target_plans
     bundles = [run for run in runs(plan.steps) if run.job.bundled]
     assert bundles
     unordered = [run for run in bundles if not run.job.loads_first]

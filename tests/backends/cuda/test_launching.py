@@ -35,7 +35,7 @@ def assert_equal(results, wanted):
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 def test_new_lengths_share_a_few_graphs_and_calls_in_flight_keep_theirs(gpu, dtype):
     f, w = lg.jit(layers, dynamic=ROWS), signs(64, 64)
-    slow = lg.jit(lambda x: lg.fori_loop(0, 5000, lambda i, y: y + 1, x))
+    slow = lg.jit(lambda x: lg.fori_loop(0, 100_000, lambda i, y: y + 1, x))
     hosts = [signs(n, 64, seed=n) for n in [0, 1, 2, *range(3, 2000, 13)]]
     arrays, weight = [lg.asarray(x, dtype) for x in hosts], lg.asarray(w, dtype)
     before = graphs()
@@ -121,7 +121,7 @@ def test_weights_that_an_earlier_call_is_still_writing_are_not_prefetched(gpu):
     fill = lg.jit(lambda c: lg.broadcast_to(c, shape))
     gemv, tiny = lg.jit(lambda x, w: x @ w.T), lg.jit(lambda x: x * 1)
     x, values = lg.ones((1, 2048), dtype=lg.float16), [lg.asarray(np.float16(n)) for n in range(16)]
-    busy = lg.jit(lambda x: lg.fori_loop(0, 5000, lambda i, y: y + 1, x))
+    busy = lg.jit(lambda x: lg.fori_loop(0, 100_000, lambda i, y: y + 1, x))
     for _ in range(2):
         busy(0)  # The calls queue up behind it, and then run with no gaps.
         results = []
@@ -143,7 +143,7 @@ def test_eager_ops_that_overlap_see_each_others_results_and_uploads(gpu, rows):
             x = (x[::-1] + xp.max(x, axis=1, keepdims=True)) % 7
         return x
 
-    busy, wanted = lg.jit(lambda x: lg.fori_loop(0, 5000, lambda i, y: y + 1, x)), chain(np)
+    busy, wanted = lg.jit(lambda x: lg.fori_loop(0, 100_000, lambda i, y: y + 1, x)), chain(np)
     for _ in range(3):
         busy(0)
         np.testing.assert_array_equal(chain(lg), wanted)

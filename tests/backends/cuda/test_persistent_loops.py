@@ -107,8 +107,14 @@ def test_a_map_that_may_be_of_any_size_keeps_its_own_launch():
 
 
 def test_a_loop_whose_blocks_would_exchange_much_keeps_its_launches():
-    trips, _, *weights = swiglu_arrays(width=1024, inner=1024)
-    (line,) = report_of(swiglu, trips, half(16, 1024), *weights).declined
+    @repeat
+    def layers(i, x, w):
+        for _ in range(8):
+            x = nn.linear(x, w)
+        return x
+
+    assert not report_of(layers, np.int32(2), half(1, 1024), half(1024, 1024)).declined
+    (line,) = report_of(layers, np.int32(2), half(16, 1024), half(1024, 1024)).declined
     assert "would be slower" in line
 
 
