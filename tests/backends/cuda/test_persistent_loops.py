@@ -118,6 +118,50 @@ def test_a_loop_whose_blocks_would_exchange_much_keeps_its_launches():
     assert "would be slower" in line
 
 
+def test_floats_of_any_number_keep_their_launch_beside_a_gemv_too():
+    function = repeat(lambda i, x, w, data: nn.linear(x, w) + lg.tanh(data * x[0, 0]).mean())
+    program = lg.jit(function)
+    arrays = np.int32(2), normal(1, 64), normal(64, 64), lg.Spec(["n"])
+    assert program.compile(*arrays, target="sm_90").explain(n=8).declined[0].endswith("no bound")
+
+
+def test_a_tall_map_of_a_gemvs_few_columns_is_spread_over_every_block():
+    @repeat
+    def function(i, particles, v):
+        return particles * 0.9 + nn.linear(particles[:21].reshape(1, 63)[:, :56], v)
+
+    report = report_of(function, np.int32(2), half(100_000, 3), half(3, 56))
+    assert [kernel.name for kernel in phases(report)][:2] == ["gemv", "map"]
+
+
+def test_a_body_of_many_different_steps_is_not_compiled_as_one_function():
+    @repeat
+    def function(i, x):
+        for n in range(70):
+            x = lg.tanh(x[::-1] * (n + 2.5) - x.mean())[::-1] + lg.extend.stored(x * n)[::-1]
+        return x
+
+    (line,) = plan_of(
+        function, np.int32(2), normal(3000), backend=CudaBackend(Target.of(90))
+    ).declined
+    assert line.endswith("too many steps or arrays")
+
+
+def test_bad_bounds_of_packed_sequences_are_an_error_in_a_loop_too(compiled_device):
+    @repeat
+    def function(i, carry, w, bounds):
+        x, state = carry
+        q = nn.linear(x, w).reshape(1, 4, 2, 32)
+        gates = lg.full((1, 4, 2), 0.5)
+        options = {"g": -gates, "beta": gates, "l2norm": True, "cu_seqlens": bounds}
+        y, state = nn.gated_delta_rule(q, q, q, initial_state=state, **options)
+        return nn.linear(y.reshape(4, 64), w), state
+
+    carry, bounds = (half(4, 64), normal(2, 2, 32, 32)), np.array([0, 1, 3], np.int32)
+    with pytest.raises(lg.OutOfRangeError):
+        lg.jit(function)(np.int32(2), carry, half(64, 64), bounds)[0].tolist()
+
+
 def test_without_a_cooperative_launch_the_loop_is_a_graphs():
     target = replace(Target.of(90), has_cooperative_launch=False)
     (line,) = plan_of(swiglu, *swiglu_arrays(), backend=CudaBackend(target)).declined

@@ -387,3 +387,19 @@ def test_a_scan_with_no_matmul_needs_no_reason():
     assert not report_of(
         lambda xs: lg.scan(lambda h, x: (h * x, h), xs[0], xs), lg.Spec([9, 4])
     ).declined
+
+
+@pytest.mark.parametrize("length", [200_000, "steps"])
+def test_a_scan_that_keeps_only_a_sum_does_not_store_every_step(length):
+    def loss(tokens, h, table, w):
+        def step(carry, token):
+            h = lg.tanh(table[token] + carry[0] @ w)
+            return (h, carry[1] + (h * h).sum()), None
+
+        return lg.scan(step, (h, 0.0), tokens)[0]
+
+    specs = lg.Spec([length, 64], lg.int32), *map(lg.Spec, ([64, 512], [256, 512], [512, 512]))
+    sizes = {"steps": 200_000} if length == "steps" else {}
+    report = lg.jit(loss).compile(*specs, target="sm_90").explain(**sizes)
+    assert report.arena_bytes < 4 << 20
+    assert "too much memory" in report.declined[0]

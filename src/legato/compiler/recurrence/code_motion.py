@@ -19,7 +19,7 @@ from legato.ir import dim, dtypes
 from legato.ir.builder import Builder
 from legato.ir.dim import Size
 from legato.ir.dtypes import DType
-from legato.ir.graph import Graph, Node, Params, Value
+from legato.ir.graph import Graph, Node, Params, TensorType, Value
 from legato.loops import expr as ex
 from legato.loops.index import Index, iterate
 from legato.ops.core.apply import apply_many, constant_p
@@ -132,9 +132,9 @@ class Fission:
         #: Whether all that runs for every step at once can.
         self.is_possible = all(_can_move(value.node) for value in self._moved if value.node)
 
-    def stacked_sizes(self) -> list[Size]:
-        """Of each value that is now held for all steps, and was not, the elements in one step."""
-        return [value.type.size for value in self._moved if value not in self.body.outputs]
+    def stacked_types(self) -> list[TensorType]:
+        """Of each value that may now be held for all steps."""
+        return [value.type for value in (*self._moved, *self.step.outputs[len(self.kept) :])]
 
     def _added_to(self, number: int, uses: Counter[Value]) -> Value | None:
         total, result = self.body.inputs[number], self.body.outputs[number]

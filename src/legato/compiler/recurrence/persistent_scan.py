@@ -16,6 +16,7 @@ from legato.compiler.passes.select import expand
 from legato.compiler.passes.simplify import remove_fences, simplify
 from legato.compiler.recurrence.cell import Cell, Columns, Matmul, NotACellError, analyze
 from legato.compiler.recurrence.code_motion import Fission, split_matmuls
+from legato.ir import dim
 from legato.ir.builder import Builder
 from legato.ir.dim import Size
 from legato.ir.graph import Graph, Node, TensorType, Value
@@ -28,9 +29,10 @@ from legato.ops.linalg.matmul import matmul_p
 from legato.ops.shape import views
 from legato.ops.shape.padding import pad_axis
 
-# What leaves the loop is held for all steps. A value may be so many times the largest of a step's
-# recurrence and results, since a loop may well have been written to save that memory.
-_MAX_GROWTH = 4
+# What leaves the loop is held for all steps, and a loop may well have been written to save that
+# memory. A value may have so many times the elements of the scan's own sequences and results, or
+# any number up to so many bytes.
+_MAX_GROWTH, _MAX_STACKED_BYTES = 8, 256 << 20
 
 
 @dataclass(frozen=True)
@@ -69,11 +71,14 @@ class ScanAsCell:
         self._fission = fission = Fission(simplify(body), carried, sliced)
         step, kept = fission.step, len(fission.kept)
         cell = analyze(step, kept, fission.sliced)
-        own = [*(v for n in step.nodes for v in n.outputs), *body.inputs[carried:][:sliced]]
-        largest = max(estimate(value.type.size) for value in (*own, *body.outputs[carried:]))
-        too_large = any(estimate(x) > _MAX_GROWTH * largest for x in fission.stacked_sizes())
-        if too_large or not fission.is_possible:
+        if not fission.is_possible:
             raise NotACellError("cannot do the rest of the body for all steps at once")
+        own = (*body.inputs[carried:][:sliced], *body.outputs[carried:])
+        allowed = _MAX_GROWTH * sum(estimate(value.type.size) for value in own)
+        for type in fission.stacked_types():
+            is_small = dim.at_least(_MAX_STACKED_BYTES, type.nbytes * node.params["length"])
+            if not is_small and estimate(type.size) > allowed:
+                raise NotACellError("would need too much memory to do the rest for all steps")
         read = {x.input for x in (*cell.reads, *(carry.first for carry in cell.carries))}
         self.recurrence = Recurrence(
             cell,

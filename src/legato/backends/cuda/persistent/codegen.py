@@ -24,8 +24,8 @@ _MAX_SHARED_BYTES = 195 << 10
 _MIN_STAGES, _RING_SLACK = 3, 512
 # CUDA's limits on a kernel's parameters and on its constant memory, and that of the table's type.
 _MAX_ARGUMENTS, _MAX_MATRICES, _MAX_ENTRY = 32764 // 8, 65536 // 40, 0xFFFF
-# One thread compiles all of them, at about ten a second.
-_MAX_DISTINCT_STEPS = 150
+# They are one function, whose time to compile grows faster than their number: about 10 s for these.
+_MAX_DISTINCT_STEPS = 56
 _BLOCK = THREADS + layout.HELPER_THREADS
 
 

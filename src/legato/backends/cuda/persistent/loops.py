@@ -120,8 +120,8 @@ class _Pass:
             return f"{name} cannot be a phase"
         count = points(work.rows + work.columns)
         is_bounded = math.isfinite(dim.bounds(count)[1])
-        # Beside a GEMV, a size with no bound is that of a table or the like.
-        if not (is_bounded or has_gemv):
+        # Beside a GEMV, integers of any number are a page table, stop tokens or the like.
+        if not (is_bounded or (has_gemv and _walks_only_integers(work))):
             return "the size of a map or reduction has no bound"
         is_dense = is_bounded and not (work.columns and orient(work).across)
         is_small = most(count) <= (_MAX_POINTS if is_dense else _MAX_SCATTERED_POINTS)
@@ -161,6 +161,11 @@ class _Pass:
 
     def _clearing(self, step: PersistentStep) -> LaunchStep:
         return clearing_step(step.writes[-1], step.origin, self.lower)
+
+
+def _walks_only_integers(nest: Nest) -> bool:
+    walked = (x.dtype for x in nest.loads() if x.variables)
+    return not any(map(dtypes.is_inexact, (*walked, *(x.slot.dtype for x in nest.stores))))
 
 
 def _as_bytes(buffers: Sequence[Buffer]) -> tuple[TensorType, ...]:

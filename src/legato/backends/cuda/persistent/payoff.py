@@ -9,16 +9,19 @@ from collections.abc import Callable, Iterator
 
 from legato.backends.cuda.persistent import templates
 from legato.backends.cuda.persistent.nests import most
-from legato.backends.cuda.persistent.rewrites import template_name
 from legato.backends.cuda.persistent.schedule import Phase, Schedule, operations
 from legato.backends.cuda.target import Target
 from legato.compiler.fusion.tasks import Job
+from legato.loops.index import points
+from legato.loops.nest import Nest
 
 _LAUNCH, _PHASE, _REPLICATED_STEP, _BARRIER = 2.4, 1.1, 0.2, 2.0
 # What a graph adds to each trip of its loop, and what starting a persistent kernel takes.
 _TRIP, _START = 3.0, 5.0
 # Of a template whose operands are not streamed, for each tile that a block takes.
 _TILE = 1.5
+# An estimate, for a distributed map or reduction: a vector for each thread, in a trip to L2.
+_POINTS_PER_US = 400e3
 _RECEIVED_BYTES_PER_US, _STREAMED_BYTES_PER_SM_US, _OPERATIONS_PER_US = 10e3, 33e3, 250e3
 
 
@@ -46,5 +49,7 @@ def _times(phase: Phase, tiles_each: Callable[[Job], int]) -> Iterator[float]:
             yield _REPLICATED_STEP + operations(job) / _OPERATIONS_PER_US
             continue
         yield _PHASE + _REPLICATED_STEP * (len(part.steps) - 1)
-        if template_name(part.steps[0]) and not part.is_streamed:
+        if isinstance(nest := job.work, Nest):
+            yield most(points(nest.rows + nest.columns)) / _POINTS_PER_US
+        elif not part.is_streamed:
             yield _TILE * tiles_each(job)

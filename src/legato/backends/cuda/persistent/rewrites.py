@@ -16,6 +16,8 @@ from legato.loops.nest import Nest, Store
 
 # Every block makes a deferred update, which beats a barrier for up to so many elements.
 _MAX_DEFERRED = 8192
+# A map that follows a GEMV runs only where its columns are, so it may have only so many rows.
+_MAX_FOLLOWING_ROWS = 64
 
 #: A step, and those of the plan that it stands for.
 Piece: TypeAlias = tuple[Step, tuple[Step, ...]]
@@ -144,6 +146,7 @@ def followers(gemv: LaunchStep, later: Sequence[LaunchStep]) -> tuple[int, int]:
             return count, columns
         length = lengths.pop() if len(lengths) == 1 else 0
         fits = length > 1 and columns in (0, length) and dim.same(points(nest.rows) % length, 0)
+        fits = fits and dim.at_least(_MAX_FOLLOWING_ROWS * length, points(nest.rows))
         if not (fits and touched.isdisjoint(step.writes)):
             return count, columns
         nest, buffers = over_columns(nest, length), buffers_of(step)

@@ -97,7 +97,9 @@ def _delta_steps(job: Job, target: Target) -> TemplateCode:
     """A block has as few warps as give every SM one tile at most."""
     for warps in range(1, WARPS + 1):
         io = Io(job)
-        spec = gated_delta.steps_spec(io, 32 * warps, io.is_invariant(5))
+        spec = gated_delta.steps_spec(
+            io, 32 * warps, io.is_invariant(gated_delta.STEP_OPERANDS - 1)
+        )
         if waits := dim.at_least(target.sm_count, spec.blocks):
             break
     return TemplateCode(spec, "lg::delta_steps::run(io, tile, block.scratch())", waits)
@@ -127,6 +129,9 @@ def unsupported(job: Job, streams: bool, target: Target) -> str:
     name = call.template.name
     if name not in _TILED or "parts" in dict(call.params):
         return f"{name} cannot be a phase"
+    if name == "delta_steps" and len(call.operands) > gated_delta.STEP_OPERANDS:
+        # With bad bounds it would leave tokens out, whose results other blocks wait for.
+        return "delta_steps cannot be a phase with packed sequences"
     if streams and (matrices := streaming.matrices_of(call)):
         shifts = streaming.shifts_of(matrices, target.sm_count, 0)
         code = streamed_code(job, target.sm_count, shifts, streaming.Stage())

@@ -44,6 +44,8 @@ _GIVES = ("outputs", "states", "cotangents")
 _ROWS = 16
 _MAX_ROWS = 32
 # Small blocks spread one sequence's heads over the device.
+#: Those of `delta_steps` without packing. The last is the state.
+STEP_OPERANDS = 6
 _STEP_THREADS = 64
 # The key channels for which a block has registers in the chunked templates.
 _MAX_KEY_DIM = 128
