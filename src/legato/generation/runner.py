@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
+import threading
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -52,6 +54,7 @@ class Runner:
         #: the sake of CUDA graphs, and to pack prompts: elsewhere attention stores every score.
         self.is_async = device.startswith("cuda")
         self._programs: dict[Features, Buckets] = {}
+        self._compiling: threading.Thread | None = None
         self.clear()
 
     def clear(self) -> None:
@@ -86,6 +89,8 @@ class Runner:
             self.states.copy(copies.slots)
 
     def prefill(self, chunks: list[Work]) -> Launch:
+        if self.is_async and not self._programs and len(chunks) == 1:
+            self._compile_decoder_meanwhile(chunks[0].sequence)
         self._store_batch()
         for group in [chunks] if self.packs else ([chunk] for chunk in chunks):
             pools = self.kv.arrays, self.states.arrays or {}
@@ -97,6 +102,34 @@ class Runner:
             return []
 
         return Launch([], read)
+
+    def _compile_decoder_meanwhile(self, sequence: Sequence) -> None:
+        """One row's loop may be a single kernel, which takes one core as long as all the rest."""
+        features = _features([sequence])
+        with lg.default_device(self._device):
+            pools = self._model.empty_kv_caches(1), self._model.empty_states(1)
+        no_steps = (
+            *pools,
+            np.zeros((1, len(DecodeRow._fields)), np.int64),
+            np.zeros((1, len(DecodeFloats._fields)), np.float32),
+            *[np.zeros((1, _MIN_TABLE_WIDTH), np.int32)] * 2,
+            self._previous,
+            *(
+                self._bitmasks(1, 0) if x else None
+                for x in (features.penalizes, features.constrains)
+            ),
+        )
+        program = self._decoders(features, no_steps)[1]
+        # That plans it. Planning holds the GIL, so it would gain nothing from a thread.
+        program.explain()
+
+        def call() -> None:
+            # The first real call will meet any error again, and report it.
+            with contextlib.suppress(lg.Error, MemoryError):
+                program(*no_steps)
+
+        self._compiling = threading.Thread(target=call, name="legato-compile", daemon=False)
+        self._compiling.start()
 
     def _prefill_tables(self, chunks: list[Work]) -> tuple[Any, ...]:
         tokens = [t for x, count in chunks for t in x.tokens[x.computed : x.computed + count]]
@@ -113,12 +146,9 @@ class Runner:
     def decode(self, rows: list[Work]) -> Launch:
         sequences, params = [x for x, _ in rows], [x.params for x, _ in rows]
         count = rounded(len(rows)) if self.is_async else len(rows)
-        features = Features(
-            samples=any(x.temperature for x in params),
-            penalizes=any(x.repetition_penalty != 1 for x in params),
-            constrains=any(x.constraint for x in sequences),
-            logprobs=any(x.logprobs is not None for x in params),
-        )
+        features = _features(sequences)
+        if self._compiling:
+            self._compiling.join()
         floats = (
             DecodeFloats(x.temperature, x.top_p, x.min_p, x.repetition_penalty) for x in params
         )
@@ -225,6 +255,15 @@ class Runner:
             if sequence.constraint:
                 mask[:] = sequence.constraint.allowed()[: mask.size]
         return masks
+
+
+def _features(sequences: list[Sequence]) -> Features:
+    return Features(
+        samples=any(x.params.temperature for x in sequences),
+        penalizes=any(x.params.repetition_penalty != 1 for x in sequences),
+        constrains=any(x.constraint for x in sequences),
+        logprobs=any(x.params.logprobs is not None for x in sequences),
+    )
 
 
 def _read(sequences: list[Sequence], tokens: lg.Array, logprobs: Logprobs | None) -> list[Tokens]:
