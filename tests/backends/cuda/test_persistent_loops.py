@@ -162,6 +162,20 @@ def test_bad_bounds_of_packed_sequences_are_an_error_in_a_loop_too(compiled_devi
         lg.jit(function)(np.int32(2), carry, half(64, 64), bounds)[0].tolist()
 
 
+def test_many_layers_of_wide_attention_are_one_kernel():
+    @repeat
+    def function(i, x, w, k, v):
+        for _ in range(32):
+            q = nn.linear(x, w).reshape(1, 32, 1, 128)
+            x = nn.attention(q, k, v, kv_length=i + 1).reshape(1, 4096)
+        return x
+
+    shapes = [1, 4096], [4096, 4096], *[[1, 8, 8192, 128]] * 2
+    report = report_of(function, np.int32(2), *(lg.Spec(x, lg.bfloat16) for x in shapes))
+    assert report.declined == ()
+    assert [kernel.name for kernel in phases(report)].count("decode_attention") == 32
+
+
 def test_without_a_cooperative_launch_the_loop_is_a_graphs():
     target = replace(Target.of(90), has_cooperative_launch=False)
     (line,) = plan_of(swiglu, *swiglu_arrays(), backend=CudaBackend(target)).declined

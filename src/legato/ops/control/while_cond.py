@@ -73,6 +73,8 @@ def while_loop(cond_fun: Callable[[T], ArrayLike], body_fun: Callable[[T], T], i
     The value is any pytree of arrays, and keeps its structure, shapes and dtypes. A Python number
     in it takes the dtype that the body gives it.
 
+    On Hopper a loop of small steps, such as a decoder's for one row, is a single kernel.
+
     It has forward mode only, which runs the loop twice. `custom_vjp` can give it a reverse mode.
     """
     return _loop("while_loop", cond_fun, body_fun, init_val)  # type: ignore[no-any-return]

@@ -26,6 +26,8 @@ _MIN_STAGES, _RING_SLACK = 3, 512
 _MAX_ARGUMENTS, _MAX_MATRICES, _MAX_ENTRY = 32764 // 8, 65536 // 40, 0xFFFF
 # They are one function, whose time to compile grows faster than their number: about 10 s for these.
 _MAX_DISTINCT_STEPS = 56
+# Mailboxes start at multiples of the first of these with which an entry can reach them all.
+_WORKSPACE_UNITS = 256, 8192
 _BLOCK = THREADS + layout.HELPER_THREADS
 
 
@@ -37,7 +39,10 @@ def global_buffers(plan: Schedule) -> list[Buffer]:
 
 def generate(plan: Schedule, buffers: Sequence[Buffer], target: Target) -> Kernel | None:
     """None if it has too many steps or arrays."""
-    code = PhaseWriter(plan, buffers, target)
+    for unit in _WORKSPACE_UNITS:
+        code = PhaseWriter(plan, buffers, target, unit)
+        if code.workspace_bytes <= _MAX_ENTRY * unit:
+            break
     computing = list(_computing(plan, code))
     config, stage_bytes = _config(plan, code, target), code.stage.nbytes
     fits = (
@@ -88,6 +93,7 @@ def _config(plan: Schedule, code: PhaseWriter, target: Target) -> dict[str, int]
         "FEWEST_IN_FLIGHT": min(round(_FEWEST_IN_FLIGHT / stage_bytes), stages - 1),
         "MOST_IN_FLIGHT": min(round(_MOST_IN_FLIGHT / stage_bytes), stages - 1),
         "WORKSPACE": len(code.numbers),
+        "WORKSPACE_UNIT": code.unit,
         "STOP_FLAG": arguments - 1,
         "ARGUMENTS_AT": layout.CONTROL_BYTES,
         "TABLE_AT": table_at,

@@ -1,7 +1,7 @@
 """The numbers that the headers of this package have too."""
 
 THREADS, WARPS, HELPER_THREADS = 256, 8, 128
-SMEM_UNIT, WORKSPACE_UNIT = 16, 256
+SMEM_UNIT = 16
 TILE_N, GAP, MAX_STAGES = 8, 64, 16
 #: The bytes of `Control`, rounded up.
 CONTROL_BYTES = 448

@@ -10,7 +10,6 @@ from legato.backends.cuda.persistent import layout, nests, streaming, templates
 from legato.backends.cuda.persistent.layout import (
     SMEM_UNIT,
     THREADS,
-    WORKSPACE_UNIT,
     mailbox_words,
     rounded_up,
 )
@@ -36,9 +35,15 @@ T = TypeVar("T")
 
 
 class PhaseWriter:
-    """Writes every phase of `plan`. `buffers` are the kernel's first arguments."""
+    """Writes every phase of `plan`. `buffers` are the kernel's first arguments.
 
-    def __init__(self, plan: Schedule, buffers: Sequence[Buffer], target: Target) -> None:
+    The table counts the workspace in `unit`s of so many bytes.
+    """
+
+    def __init__(
+        self, plan: Schedule, buffers: Sequence[Buffer], target: Target, unit: int
+    ) -> None:
+        self.unit = unit
         self.plan, self.target, self.stage = plan, target, streaming.best_stage(plan.matrices)
         #: The place of each among the arguments. The workspace lies between.
         self.numbers = {buffer: n for n, buffer in enumerate(buffers)}
@@ -49,7 +54,7 @@ class PhaseWriter:
         #: The fields of each `Matrix` of `weight_ring.cuh`, in the order of their use.
         self.stream: list[tuple[int, ...]] = []
         self.scratch_bytes = 0
-        self.workspace_bytes = rounded_up(layout.CLOCKS_AT + 8 * len(plan.phases), WORKSPACE_UNIT)
+        self.workspace_bytes = rounded_up(layout.CLOCKS_AT + 8 * len(plan.phases), self.unit)
         #: For each distinct function, its number and how many entries it takes; and their steps.
         self.kinds: dict[str, tuple[int, int]] = {}
         self.distinct_steps = 0
@@ -262,8 +267,8 @@ class PhaseWriter:
     def _reserve(self, nbytes: int) -> int:
         """A part of the workspace, as an entry has it."""
         start = self.workspace_bytes
-        self.workspace_bytes += rounded_up(nbytes, WORKSPACE_UNIT)
-        return start // WORKSPACE_UNIT
+        self.workspace_bytes += rounded_up(nbytes, self.unit)
+        return start // self.unit
 
     def _words(self, nbytes: int) -> str:
         return f"block.words({self._entry(self._reserve(nbytes))})" if nbytes else "nullptr"

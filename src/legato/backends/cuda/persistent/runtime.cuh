@@ -15,8 +15,8 @@ namespace lg::persistent {
 constexpr int THREADS = 256, WARPS = THREADS / 32, HELPERS = 128;
 // With these for each thread, the two roles have all of an SM's registers.
 constexpr int REGISTERS = 232, HELPER_REGISTERS = 40;
-// The table counts shared memory and the workspace in these units.
-constexpr int SMEM_UNIT = 16, WORKSPACE_UNIT = 256;
+// The table counts shared memory in these units.
+constexpr int SMEM_UNIT = 16;
 // A read of host memory takes microseconds, so the stop flag is read only once in so many naps.
 constexpr int NAP_NS = 500, NAPS_PER_READ = 256;
 
@@ -74,7 +74,7 @@ struct Block {
   LG_FN T* global(u32 entry) const { return (T*)(workspace + arguments()[entry]); }
   template <class T>
   LG_FN T* shared(u32 entry) const { return (T*)(smem + Config::ARRAYS_AT + entry * SMEM_UNIT); }
-  LG_FN u32* words(u32 entry) const { return (u32*)(workspace + entry * WORKSPACE_UNIT); }
+  LG_FN u32* words(u32 entry) const { return (u32*)(workspace + entry * Config::WORKSPACE_UNIT); }
   template <class T>
   LG_FN Mailbox<T> mailbox(u32 entry, T* own = nullptr) const { return {words(entry), own, tag()}; }
 

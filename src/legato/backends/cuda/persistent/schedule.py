@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -132,12 +133,17 @@ def schedule(
         for x in in_order
         if dim.at_least(_MAX_KEPT_BYTES if x in lasting else _MAX_ARRAY_BYTES, x.nbytes)
     ]
+    users = Counter(x for part in parts for x in part.reads | part.writes)
     while True:
         local = _settle(parts, local) if blocks > 1 else local
         offsets, shared_bytes = _allocate([*parts, test], local, lasting)
         if shared_bytes <= _MAX_TOTAL_BYTES:
             break
-        local.remove(max(local, key=lambda x: most(x.nbytes) * (1 + (x in lasting))))
+        # All that are alike go, so that layers stay alike. What one part alone uses, as a GLU's
+        # inputs are, needs no barrier in global memory.
+        burdens = {x: most(x.nbytes) * (1 + (x in lasting or users[x] == 1)) for x in local}
+        heaviest = max(burdens.values())
+        local = [x for x in local if burdens[x] < heaviest]
     in_global = frozenset(written.difference(local))
     _place_barriers([*parts, test], in_global if blocks > 1 else frozenset(), bool(predicate))
     phases = _phases(parts, frozenset(local), lasting, test.after_barrier)
