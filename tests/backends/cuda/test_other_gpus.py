@@ -69,7 +69,8 @@ def test_each_models_plans_agree_with_the_reference(op, arch):
 )
 def test_a_target_has_its_architectures_features(arch, features):
     flags = {name: x for name, x in vars(Target.of(arch)).items() if name.startswith("has_")}
-    assert {name[4:] for name, x in flags.items() if x} == features | {"virtual_memory"}
+    of_the_driver = {"virtual_memory", "cooperative_launch"}
+    assert {name[4:] for name, x in flags.items() if x} == features | of_the_driver
 
 
 def test_a_launch_beyond_the_targets_limits_is_refused_when_compiling():
