@@ -36,6 +36,12 @@ def iterate(shape: Shape, prefix: str) -> tuple[tuple[Variable, ...], Index]:
     return tuple(v for v in variables if not dim.same(v.extent, 1)), index
 
 
+def values_at(shape: Shape, index: Index) -> dict[Variable, Size]:
+    """The values that put the variables of `iterate(shape, "i")` at `index`."""
+    used = (i for i, size in zip(index, shape, strict=True) if not dim.same(size, 1))
+    return dict(zip(iterate(shape, "i")[0], used, strict=True))
+
+
 def points(variables: Iterable[Variable]) -> Size:
     return dim.product(variable.extent for variable in variables)
 

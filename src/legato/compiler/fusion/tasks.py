@@ -139,8 +139,9 @@ class Job:
 
     @property
     def is_persistent(self) -> bool:
-        work = self.work
-        return work.template.persistent if isinstance(work, TemplateCall) else work == Persistent()
+        if isinstance(self.work, TemplateCall):
+            return self.work.template.persistent
+        return isinstance(self.work, Persistent)
 
     @property
     def input_slots(self) -> list[Slot]:

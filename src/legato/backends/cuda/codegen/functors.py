@@ -53,7 +53,7 @@ from legato.ir.dim import Shape, Size
 from legato.ir.dtypes import DType
 from legato.loops import expr as ex
 from legato.loops.expr import Expr, Substitution
-from legato.loops.index import Index, Variable, iterate, reshape_index, stride
+from legato.loops.index import Index, Variable, iterate, reshape_index, stride, values_at
 from legato.loops.nest import Store, is_dense_along
 from legato.loops.printer import Writer, c_type, from_memory
 
@@ -83,6 +83,12 @@ class Io:
     def scalar(self, name: str, value: float) -> None:
         text = self._methods.value(ex.literal(value, dtypes.float32))
         self._methods.line(f"LG_FN f32 {name}() const {{ return {text}; }}")
+
+    def widening(self, name: str, dtype: DType) -> None:
+        """The type `Name`, and `widen_name` from it to float32."""
+        widened = f"lg_from_{c_type(dtype)}(x)" if dtypes.is_half(dtype) else "x"
+        self.line(f"typedef {c_type(dtype)} {name.title()};")
+        self.line(f"static LG_FN f32 widen_{name}({name.title()} x) {{ return {widened}; }}")
 
     def line(self, text: str) -> None:
         self._methods.line(text)
@@ -123,7 +129,7 @@ class Io:
         vector = VectorLoop(axes[-1], width, conditional=False)
         index = (*map(_position, axes[:-1]), vector.position)
         index = view(index, own) if view else reshape_index(index, shape, own)
-        value = Substitution(_assign(own, index)).expr(self.call.loads[operand])
+        value = Substitution(values_at(own, index)).expr(self.call.loads[operand])
         value = ex.widen(value) if widen else value
         arguments = _arguments(axes, f"{c_type(value.dtype)} (&out)[{width}]")
         tag = "" if output is None else f"const Out{output}&, "
@@ -145,7 +151,7 @@ class Io:
         Each is named by a struct with its `Element`, and `NAME_source` of that has its address.
         """
         writer, own, axes = self._methods, self.call.operands[operand].shape, _axes(shape)
-        change = Substitution(_assign(own, view(tuple(map(_position, axes)), own)))
+        change = Substitution(values_at(own, view(tuple(map(_position, axes)), own)))
         loads = {tag: change.expr(load) for tag, load in given.items() if load is not None}
         for tag, load in loads.items():
             with writer.block(f"LG_FN auto {name}_source({tag}, {_arguments(axes)}) const"):
@@ -186,7 +192,7 @@ class Io:
         """
         type, load = self.call.operands[operand], self.call.loads[operand]
         axes, outside = _axes(type.shape), type.ndim - len(box)
-        values = _assign(type.shape, tuple(map(_position, axes)))
+        values = values_at(type.shape, tuple(map(_position, axes)))
         offset = Substitution(values).index(load.position)
         strides = {axis: step for axis in axes if (step := stride(offset, axis)) is not None}
         used = [*(a for a in axes[:outside] if not dim.same(strides[a], 0)), *axes[outside:]][::-1]
@@ -302,7 +308,7 @@ class Io:
         self, number: int, shape: Shape, index: Index, named: Mapping[Expr, Expr] | None = None
     ) -> list[Store]:
         own = self.call.results[number].shape
-        change = Substitution(_assign(own, reshape_index(index, shape, own)), named)
+        change = Substitution(values_at(own, reshape_index(index, shape, own)), named)
         return [store.changed(change) for store in self.call.stores[number]]
 
     def loads_across(self, operand: int) -> bool:
@@ -377,12 +383,6 @@ def _axes(shape: Shape) -> list[Variable]:
 
 def _position(variable: Variable) -> Size:
     return 0 if dim.same(variable.extent, 1) else variable.value
-
-
-def _assign(shape: Shape, index: Index) -> dict[Variable, Size]:
-    """The values that put the variables of `iterate(shape, "i")` at `index`."""
-    used = (i for i, size in zip(index, shape, strict=True) if not dim.same(size, 1))
-    return dict(zip(iterate(shape, "i")[0], used, strict=True))
 
 
 def _arguments(axes: Iterable[Variable], *last: str) -> str:

@@ -11,7 +11,3 @@ TRIPS_AT, CLOCKS_AT = 256, 512
 
 def rounded_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
-
-
-def mailbox_words(nbytes: int, itemsize: int) -> int:
-    return nbytes if itemsize == 1 else nbytes // 2

@@ -7,12 +7,7 @@ from typing import Any, TypeVar
 
 from legato.backends.cuda.codegen.kernel import parameters
 from legato.backends.cuda.persistent import layout, nests, streaming, templates
-from legato.backends.cuda.persistent.layout import (
-    SMEM_UNIT,
-    THREADS,
-    mailbox_words,
-    rounded_up,
-)
+from legato.backends.cuda.persistent.layout import SMEM_UNIT, THREADS, rounded_up
 from legato.backends.cuda.persistent.nests import NestCode, most
 from legato.backends.cuda.persistent.rewrites import buffers_of, call_of
 from legato.backends.cuda.persistent.schedule import Part, Phase, Schedule
@@ -32,6 +27,10 @@ _MAX_L1_PREFETCH, _MAX_L2_PREFETCH = 16 << 10, 4 << 20
 _INLINE = "__attribute__((always_inline))"
 
 T = TypeVar("T")
+
+
+def _mailbox_words(buffer: Buffer, itemsize: int) -> Size:
+    return dim.floordiv(buffer.nbytes, min(itemsize, 2))
 
 
 class PhaseWriter:
@@ -151,7 +150,7 @@ class PhaseWriter:
         polled, words_each = 0, 4 * THREADS
         for buffer, (mailbox, itemsize) in self._mailboxes.items():
             words, to = self._entry(mailbox), self.pointer(buffer, "char", self._entry)
-            count = buffer.nbytes if itemsize == 1 else dim.floordiv(buffer.nbytes, 2)
+            count = _mailbox_words(buffer, itemsize)
             for first in range(0, most(count), _MAX_POLLED * words_each):
                 vectors = min(-(-(most(count) - first) // words_each), _MAX_POLLED)
                 if polled + vectors > _MAX_POLLED:
@@ -238,7 +237,7 @@ class PhaseWriter:
                 yield self.pointer(buffer, type, self._entry)
                 continue
             assert phase and phase.distributed
-            words = mailbox_words(most(buffer.nbytes), slot.dtype.itemsize)
+            words = most(_mailbox_words(buffer, slot.dtype.itemsize))
             self._mailboxes[buffer] = self._reserve(4 * words), slot.dtype.itemsize
             given = [self._entry(self._mailboxes[buffer][0])]
             steps = phase.distributed.steps

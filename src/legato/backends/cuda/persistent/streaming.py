@@ -13,7 +13,6 @@ from legato.ir import dtypes
 from legato.loops import expr as ex
 from legato.loops.expr import Slot, Substitution
 from legato.loops.index import iterate, stride
-from legato.loops.printer import c_type
 
 # Every block needs all of a GEMV's input: so many bytes at most for one row, and for several.
 _MAX_INPUT_BYTES = 64 << 10, 32 << 10
@@ -104,10 +103,7 @@ def _declare_norm(io: Io) -> None:
     io.constants(PIECE=piece, ROW_THREADS=threads)
     io.load("load_piece", 0, (rows, k), piece)
     for name, operand in zip(("gain", "shift"), gemv.norm_operands(io.call), strict=True):
-        dtype = dtypes.float32 if operand is None else io.call.operands[operand].dtype
-        widened = f"lg_from_{c_type(dtype)}(x)" if dtypes.is_half(dtype) else "x"
-        io.line(f"typedef {c_type(dtype)} {name.title()};")
-        io.line(f"static LG_FN f32 widen_{name}({name.title()} x) {{ return {widened}; }}")
+        io.widening(name, dtypes.float32 if operand is None else io.call.operands[operand].dtype)
         if operand is not None:
             io.load(f"load_{name}", operand, (k,), piece, widen=False)
 

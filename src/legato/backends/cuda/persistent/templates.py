@@ -1,5 +1,6 @@
 """The templates that can be a phase of a persistent kernel, and how each is laid out there."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -65,9 +66,9 @@ def _attention(job: Job, target: Target) -> TemplateCode:
     groups = flash_decode.block_count(call, layout)
     key_bytes = sum(call.head_dims) * call.x.q.dtype.itemsize
     unsplit, keys_per_split = _UNSPLIT_BYTES // key_bytes, _SPLIT_BYTES // key_bytes
-    longest = min(dim.bounds(call.x.keys)[1], call.params["window"] or float("inf"))
+    longest = min(dim.bounds(call.x.keys)[1], call.params["window"] or math.inf)
     splits = min(target.sm_count // max(most(groups), 1), _MAX_GRID_SPLITS)
-    splits = 1 if longest <= unsplit else max(-int(-min(longest / keys_per_split, splits) // 1), 1)
+    splits = 1 if longest <= unsplit else max(math.ceil(min(longest / keys_per_split, splits)), 1)
     flash_decode.declare(io, layout, WARPS)
     knows_length = call.x.kv_length is not None and io.is_invariant(call.numbers.kv_length)
     # Keys that cannot be fetched early are better fetched once it is known which are live.

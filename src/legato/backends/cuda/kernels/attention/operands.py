@@ -182,9 +182,7 @@ def _declare_mask(io: Io, call: Call) -> None:
     mask = call.x.mask
     dtype = dtypes.bool_ if mask is None else mask.dtype
     io.constants(HAS_MASK=mask is not None, ADDS_MASK=dtype != dtypes.bool_)
-    io.line(f"typedef {c_type(dtype)} Mask;")
-    widened = f"lg_from_{c_type(dtype)}(x)" if dtypes.is_half(dtype) else "x"
-    io.line(f"static LG_FN f32 widen_mask(Mask x) {{ return {widened}; }}")
+    io.widening("mask", dtype)
     if mask is not None:
         io.load(
             "load_mask", call.numbers.mask, _scores_shape(call), 1, broadcast_index, widen=False

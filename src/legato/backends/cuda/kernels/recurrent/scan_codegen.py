@@ -18,7 +18,7 @@ from legato.ir import dim, dtypes
 from legato.ir.dim import Size
 from legato.loops import expr as ex
 from legato.loops.expr import TRUE, Expr, Substitution
-from legato.loops.index import Index, Variable, iterate
+from legato.loops.index import Index, Variable, values_at
 from legato.loops.nest import Store
 from legato.loops.printer import Writer, binary_function, c_type
 
@@ -157,9 +157,7 @@ class _Loop:
         operand = self.first_operand + recurrence.inputs.index(read.input)
         is_sliced = 0 <= read.input - recurrence.carried < recurrence.sliced
         index = (self.time, *read.index) if is_sliced else read.index
-        shape = call.operands[operand].shape
-        used = (i for i, size in zip(index, shape, strict=True) if not dim.same(size, 1))
-        values = dict(zip(iterate(shape, "i")[0], used, strict=True))
+        values = values_at(call.operands[operand].shape, index)
         return self.if_has_rows(Substitution(values).expr(call.loads[operand]), self.cell.row)
 
     def if_has_rows(self, root: Expr, row: Variable) -> Expr:
