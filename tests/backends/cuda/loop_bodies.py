@@ -11,7 +11,10 @@ TRIPS, VOCABULARY = 4, 50
 
 
 class Body:
-    """`function(*arrays)` runs the loop. Each layer is a function of `x`, and may have a carry."""
+    """`function(last, state, weights)` runs the loop from `state` until it has made `last` trips.
+
+    Each layer is a function of `x`, and may have a carry.
+    """
 
     def __init__(self, seed):
         self.random = random = np.random.default_rng(seed)
@@ -25,7 +28,8 @@ class Body:
         kinds = [self.mlp, self.glu, self.attention, self.ring, self.lookup, self.statistics]
         kinds += [self.logits, self.swap, self.mlp, self.attention, self.branch]
         self.layers = [kinds[n]() for n in random.permutation(len(kinds))[: random.integers(2, 6)]]
-        self.arrays = self.normal(self.rows, self.width), self.weights, self.carries
+        self.start = np.int32(0), self.normal(self.rows, self.width), self.carries
+        self.arrays = np.int32(TRIPS), self.start, self.weights
 
     def normal(self, *shape, scale=1.0):
         return (self.random.standard_normal(shape) * scale).astype(self.dtype)
@@ -164,7 +168,7 @@ class Body:
 
         return layer
 
-    def function(self, x, weights, carries):
+    def function(self, last, state, weights):
         def step(state):
             i, x, carries = state
             carries = list(carries)
@@ -172,4 +176,4 @@ class Body:
                 x = layer(x, i, weights, carries)
             return i + 1, lg.tanh(x / 2), carries
 
-        return lg.while_loop(lambda s: s[0] < TRIPS, step, (lg.zeros((), lg.int32), x, carries))
+        return lg.while_loop(lambda s: s[0] < last, step, state)

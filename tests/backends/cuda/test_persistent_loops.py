@@ -13,7 +13,7 @@ from legato.backends.cuda.backend import CudaBackend
 from legato.backends.cuda.persistent import payoff
 from legato.backends.cuda.target import Target
 from legato.runtime.devices import get_device
-from tests.backends.cuda.loop_bodies import Body
+from tests.backends.cuda.loop_bodies import TRIPS, Body
 from tests.backends.cuda.stand_ins import without_cooperative_launch
 from tests.backends.cuda.test_other_gpus import plan_of
 from tests.support import TOLERANCES, assert_close, environment_with, normal, run_python
@@ -176,6 +176,20 @@ def test_many_layers_of_wide_attention_are_one_kernel():
     assert [kernel.name for kernel in phases(report)].count("decode_attention") == 32
 
 
+def test_what_is_made_once_for_every_layer_comes_before_the_first():
+    @repeat
+    def function(i, x, weights, k, v):
+        for w in weights:
+            q = nn.rope(nn.linear(x, w).reshape(1, 4, 1, 64), i[None])
+            x = nn.attention(q, k, v, kv_length=i + 1).reshape(1, 256)
+        return x
+
+    arrays = half(1, 256), [half(256, 256)] * 3, *[half(1, 4, 99, 64)] * 2
+    first, *later = phases(report_of(function, np.int32(2), *arrays))
+    assert "cos" in first.ops
+    assert later[0].ops == later[2].ops
+
+
 def test_without_a_cooperative_launch_the_loop_is_a_graphs():
     target = replace(Target.of(90), has_cooperative_launch=False)
     (line,) = plan_of(swiglu, *swiglu_arrays(), backend=CudaBackend(target)).declined
@@ -199,19 +213,14 @@ def test_a_generated_body_agrees_with_the_graph_and_the_reference_and_repeats_it
     first, *others = (lg.tree.map(np.asarray, compiled(*body.arrays)) for _ in range(4))
     for other in others:
         assert_close(other, first, 0)
-    graph, reference = (
-        lg.jit(body.function, device=device)(*body.arrays)
-        for device in (without_cooperative_launch(), "reference")
-    )
-    # Some bodies magnify a rounding. The reference in float64 shows by how much.
-    widened = lg.tree.map(lambda x: x.astype(float) if x.dtype == body.dtype else x, body.arrays)
-    exact = lg.tree.map(np.asarray, lg.jit(body.function, device="reference")(*widened))
-    for ours, *peers, wide in zip(
-        *map(lg.tree.leaves, (first, graph, reference, exact)), strict=True
-    ):
-        rounding = np.abs(np.asarray(peers[1]).astype(float) - wide).max() / np.abs(wide).max()
+    # Trips magnify each other's roundings. So the peers make one, from where the kernel had got to.
+    peers = [lg.jit(body.function, device=x) for x in (without_cooperative_launch(), "reference")]
+    before = body.start
+    for last in np.arange(1, TRIPS + 1, dtype=np.int32):
+        after = lg.tree.map(np.asarray, compiled(last, body.start, body.weights))
         for peer in peers:
-            assert_close(ours, peer, 2 * TOLERANCES[body.dtype] + 3 * rounding)
+            assert_close(after, peer(last, before, body.weights), 2 * TOLERANCES[body.dtype])
+        before = after
 
 
 @repeat

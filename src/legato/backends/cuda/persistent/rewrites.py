@@ -1,5 +1,6 @@
-"""Rewrites of a loop's steps that save a persistent kernel an exchange or a barrier."""
+"""Rewrites of a loop's steps that save a persistent kernel an exchange, a barrier or code."""
 
+from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
@@ -118,6 +119,28 @@ def _joined(first: Step, second: Step) -> LaunchStep | None:
     bindings = {**_bindings(first), **{apart[s]: x for s, x in _bindings(second).items()}}
     work = replace(parts, params=params, results=merge.results, stores=stores)
     return _rebuilt(both, work, bindings)
+
+
+def split_off_shared(steps: Sequence[LaunchStep]) -> tuple[list[LaunchStep], list[LaunchStep]]:
+    """The maps that are made once for several layers and need none of them, and the other steps.
+
+    They make such things as RoPE's angles. Left where they are first needed, they would give the
+    first layer code of its own.
+    """
+    readers = Counter(x for step in steps for x in {*step.reads})
+    uses = Counter(step.job for step in steps)
+    shared, others = list[LaunchStep](), list[LaunchStep]()
+    read, written = set[Buffer](), set[Buffer]()
+    for step in steps:
+        is_free = written.isdisjoint(step.buffers) and read.isdisjoint(step.writes)
+        is_shared = any(readers[x] > 1 for x in step.writes) and uses[step.job] == 1
+        if is_free and not template_name(step) and (not others or (is_shared and not step.updates)):
+            shared.append(step)
+            continue
+        others.append(step)
+        read.update(step.reads)
+        written.update(step.writes)
+    return shared, others
 
 
 def over_columns(nest: Nest, columns: int) -> Nest:

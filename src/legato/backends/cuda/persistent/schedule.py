@@ -116,7 +116,8 @@ def schedule(
     steps: Sequence[LaunchStep], predicate: Buffer | None, outside: Container[Buffer], sm_count: int
 ) -> Schedule:
     """With a `predicate` the steps are a loop. `outside` has the buffers that other steps use."""
-    parts = list(_parts(steps))
+    shared, others = rewrites.split_off_shared(steps)
+    parts = list(_parts([*shared, *others]))
     # The loop's test reads the predicate before the first trip, and after each.
     test = Part([], is_replicated=True)
     test.reads = frozenset([predicate] if predicate else [])
@@ -145,11 +146,22 @@ def schedule(
         heaviest = max(burdens.values())
         local = [x for x in local if burdens[x] < heaviest]
     in_global = frozenset(written.difference(local))
+    if others and _awaited(parts[: len(shared)], parts[len(shared) :]) & in_global:
+        parts[len(shared)].after_barrier = True
     _place_barriers([*parts, test], in_global if blocks > 1 else frozenset(), bool(predicate))
     phases = _phases(parts, frozenset(local), lasting, test.after_barrier)
     kept = [x for x in local if x in lasting]
     arrays = offsets, shared_bytes, frozenset(written), frozenset(carried), kept
     return Schedule(blocks, predicate, phases, test.after_barrier, *arrays)
+
+
+def _awaited(first: Sequence[Part], later: Sequence[Part]) -> set[Buffer]:
+    """What distributed parts of the `first` write for several `later` ones.
+
+    Its barrier comes at once, and not before the first of those, which would then differ.
+    """
+    readers = Counter(x for part in later for x in part.reads)
+    return {x for part in first if not part.is_replicated for x in part.writes if readers[x] > 1}
 
 
 def _passed_on(part: Part) -> set[Buffer]:
