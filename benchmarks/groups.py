@@ -20,6 +20,7 @@ from benchmarks.models import (
     long_file,
     networks,
     onnx_models,
+    parakeet,
     pytorch,
     training,
     unchanged,
@@ -46,6 +47,7 @@ GPU_GROUPS = {
     "whisper": [partial(whisper.size_rows, size) for size in whisper.SIZES],
     "whisper-batch": [whisper.batch_rows],
     "whisper-hour": [long_file.rows],
+    "parakeet": [parakeet.rows],
     "delta": [delta.rows],
     "language": [language.gpu_rows],
     "generation": [
@@ -64,8 +66,8 @@ GPU_GROUPS = {
 }
 GROUPS = GPU_GROUPS | {"whisper-cpu": [whisper.cpu_rows], "perplexity": [language.perplexity_rows]}
 # The rows of "fft" are among those of "signal", "perplexity" does not measure speed, and
-# "whisper-hour" has the machine to itself for minutes.
-LEFT_OUT = ["fft", "perplexity", "whisper-hour"]
+# "whisper-hour" and "parakeet" have the machine to themselves for minutes.
+LEFT_OUT = ["fft", "perplexity", "whisper-hour", "parakeet"]
 #: These time cold starts. They begin first, as they are the longest, and each takes
 #: the place of two, so that its compilers find idle cores.
 COLD = [start.process_rows, release.first_token_rows, pytorch.model_rows, delta.rows, training.rows]

@@ -50,13 +50,17 @@ print(json.dumps({
 """
 
 
-def write_speech(path, minutes):
-    import soundfile  # The other groups run without it.
-
+def speech(seconds):
     folder = os.environ.get("LEGATO_TEST_RECORDINGS")
     files = sorted(Path(folder).glob("librispeech/*.flac")) if folder else []
     clips = [lg.audio.load(x, 16000)[0] for x in files or [ROOT / "examples" / "sample.flac"]]
-    soundfile.write(path, np.resize(np.concatenate(clips), minutes * 60 * 16000), 16000)
+    return np.resize(np.concatenate(clips), seconds * 16000)
+
+
+def write_speech(path, minutes):
+    import soundfile  # The other groups run without it.
+
+    soundfile.write(path, speech(60 * minutes), 16000)
     return path
 
 

@@ -24,3 +24,11 @@ def saved(tmp_path_factory):
 def folder(saved, tmp_path):
     """A copy of the Llama, to change."""
     return shutil.copytree(saved("llama"), tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def speech_peer(tmp_path_factory):
+    """The `Peer` of one of the kinds in `tiny_speech`."""
+    from tests.models.tiny_speech import Peer
+
+    return functools.cache(lambda kind: Peer(kind, tmp_path_factory.mktemp(kind)))

@@ -5,9 +5,10 @@ import codecs
 import pytest
 from transformers.models.whisper.generation_whisper import _dynamic_time_warping
 
-from legato.models.whisper.alignment import entry_frames, split_words
+from legato.models.whisper.alignment import entry_frames
 from legato.models.whisper.window import phrases
 from legato.speech.repetition import is_loop
+from legato.speech.scripts import split_words
 from tests.support import normal
 
 STAMP = 1000  # The timestamp for 0 s. Each later one is a frame on.

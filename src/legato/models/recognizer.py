@@ -7,17 +7,20 @@ import contextlib
 import functools
 import inspect
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 import legato as lg
-from legato.models.arguments import require_count
+from legato.models.arguments import as_hotwords, require_count
 from legato.models.checkpoint import Checkpoint
 from legato.models.voice_activity import detector_for
 from legato.speech import channels as channel_modes
 from legato.speech import pipeline
 from legato.speech.decoder import Decoder
 from legato.speech.frames import SAMPLE_RATE
+from legato.speech.live.batcher import Batcher
+from legato.speech.live.stream import LiveStream
 from legato.speech.recording import Options
 from legato.speech.transcript import Segment, Transcript
 
@@ -26,12 +29,17 @@ class Recognizer(abc.ABC):
     """A speech recogniser on one device. Get one from `Recognizer.load`."""
 
     _families: ClassVar[dict[str, type[Recognizer]]] = {}
-    #: What config.json calls a family.
-    _model_type: ClassVar[str]
-    _device: str
+    #: What config.json calls a family's models.
+    _model_types: ClassVar[Sequence[str]] = ()
 
     def __init_subclass__(cls) -> None:
-        Recognizer._families.setdefault(cls._model_type, cls)
+        for name in cls._model_types:
+            Recognizer._families.setdefault(name, cls)
+
+    def __init__(self, device: str) -> None:
+        self._device, self._batcher = device, Batcher(device)
+        #: Live streams with the same options share one, and so its batches.
+        self._live_decoders = weakref.WeakValueDictionary[str, Decoder]()
 
     @classmethod
     def load(
@@ -99,6 +107,26 @@ class Recognizer(abc.ABC):
         events = self._events(audios, batch_size=batch_size, **options)
         return _transcripts(events, return_errors, as_completed)
 
+    def live(
+        self,
+        sample_rate: int = SAMPLE_RATE,
+        language: str | None = None,
+        *,
+        vad: Any = True,
+        **options: Any,
+    ) -> LiveStream:
+        """A stream to `push` samples into as they are recorded, and then to `close`.
+
+        It takes `vad` and the family's options, as `transcribe` does, but for those of timestamps.
+        Streams that have the same ones share batches.
+        """
+        self._require_options(options, "live stream", {"timestamps", "word_timestamps"})
+        options |= {"language": language, "hotwords": as_hotwords(options.get("hotwords"))}
+        decoder = self._decoder(**options, timestamps=False, word_timestamps=True)
+        decoder = self._live_decoders.setdefault(repr(sorted(options.items())), decoder)
+        rate = require_count("sample_rate", sample_rate, 1)
+        return LiveStream(rate, decoder, detector_for(vad, self._device), self._batcher)
+
     def _events(
         self,
         audios: Iterable[Any],
@@ -110,8 +138,7 @@ class Recognizer(abc.ABC):
         progress: Callable[[int, float], object] | None = None,
         **options: Any,
     ) -> Generator[pipeline.Event, None, None]:
-        for name in options.keys() - self._family_options:
-            raise lg.DTypeError(f"{type(self).__name__} has no option {name!r}")
+        self._require_options(options)
         if not isinstance(channels, str) or channels not in channel_modes.MODES:
             modes = ", ".join(map(repr, channel_modes.MODES))
             raise lg.ArgumentError(f"channels must be one of {modes}, not {channels!r}")
@@ -123,6 +150,13 @@ class Recognizer(abc.ABC):
         detector = detector_for(vad, self._device)
         batching = pipeline.Batching(self._device, size, decoder.bytes_per_chunk)
         return pipeline.transcribe(audios, common, decoder, detector, batching, progress)
+
+    def _require_options(
+        self, given: Iterable[str], of: str = "", lacks: Iterable[str] = ()
+    ) -> None:
+        for name in sorted({*given} - self._family_options.difference(lacks)):
+            owner = type(self).__name__ + (of and f"'s {of}")
+            raise lg.DTypeError(f"{owner} has no option {name!r}")
 
     @functools.cached_property
     def _family_options(self) -> frozenset[str]:

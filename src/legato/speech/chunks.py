@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from legato.speech.channels import Track
+from legato.speech.decoder import Hypothesis
 from legato.speech.frames import (
     FRAME_RATE,
     SILENCE,
@@ -32,8 +33,8 @@ _MARGIN = frames_in(0.4)
 _SHORTEST_GAP = frames_in(0.6)
 # Without a detector, only this much digital silence is a gap.
 _SHORTEST_SILENCE = frames_in(2)
-# The model makes words up for a scrap too short to hold one.
-_SHORTEST_CHUNK = frames_in(0.1)
+#: The model makes words up for a scrap too short to hold one.
+SHORTEST_CHUNK = frames_in(0.1)
 # The share of a window in which a chunk may end, and the cost of ending at the start of that.
 _CUT_WITHIN, _EARLY_CUT = 0.3, 0.6
 # A cut that costs less than this is between words.
@@ -149,6 +150,12 @@ class Chunk:
         return [self[a:b] for a, b in zip([0, *cuts], [*cuts, len(self)], strict=True)]
 
 
+@dataclass(frozen=True)
+class Heard:
+    chunk: Chunk
+    hypothesis: Hypothesis
+
+
 class Chunker:
     """Takes one track, a section at a time."""
 
@@ -196,7 +203,7 @@ class Chunker:
 
     def _if_heard(self, chunk: Chunk) -> Iterator[Chunk]:
         has_sound = chunk.speech.any() if self._is_detected else chunk.powers.max() > SILENCE
-        if has_sound and len(chunk) >= _SHORTEST_CHUNK:
+        if has_sound and len(chunk) >= SHORTEST_CHUNK:
             yield chunk
 
 

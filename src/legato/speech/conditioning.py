@@ -25,13 +25,22 @@ _WINDOW = np.sin(np.pi * (np.arange(2 * FRAME_SAMPLES) + 0.5) / (2 * FRAME_SAMPL
 )
 
 
+def amplifier(chunk: Chunk) -> Callable[[Spliced], Spliced] | None:
+    """What to do to its samples if they are quiet."""
+    gain = _gain(chunk)
+    return functools.partial(_conditioned, gain, False) if gain > 1 else None
+
+
 def conditioner(chunk: Chunk) -> Callable[[Spliced], Spliced] | None:
-    """What to do to its samples, if anything."""
-    powers = np.sort(chunk.powers)
-    peak = float(np.sqrt(powers[-1]))
-    gain = _USUAL_LEVEL / peak if 0 < peak < _QUIET else 1
+    """What to do to its samples if they are quiet or noisy."""
+    powers, gain = np.sort(chunk.powers), _gain(chunk)
     is_noisy = len(powers) >= _SHORTEST and powers[len(powers) // 20] > _NOISY * powers.mean()
     return functools.partial(_conditioned, gain, is_noisy) if gain > 1 or is_noisy else None
+
+
+def _gain(chunk: Chunk) -> float:
+    peak = float(np.sqrt(chunk.powers.max()))
+    return _USUAL_LEVEL / peak if 0 < peak < _QUIET else 1
 
 
 def _conditioned(gain: float, is_noisy: bool, spliced: Spliced) -> Spliced:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from legato.speech.frames import Spliced
 from legato.speech.scheduler import TaskGroup
@@ -14,8 +14,7 @@ from legato.speech.scheduler import TaskGroup
 Languages: TypeAlias = Mapping[str, float]
 
 
-@dataclass(frozen=True)
-class Span:
+class Span(NamedTuple):
     """A word or a phrase. Its times are frames of the chunk."""
 
     text: str
@@ -35,20 +34,21 @@ class Span:
 @dataclass(frozen=True, kw_only=True)
 class Hypothesis:
     phrases: Sequence[Span]
-    language: str
-    #: What the model takes the chunk for, whatever it was told. Empty if it knows one language.
-    languages: Languages
-    #: The same for equal stretches of its window, if it can tell and was to detect the language.
-    language_track: Sequence[Languages]
+    language: str | None
     avg_logprob: float
-    no_speech_prob: float
-    temperature: float
+    #: The rest is an `Autoregressive` model's.
+    #: What the model takes the chunk for, whatever it was told. Empty if it knows one language.
+    languages: Languages = field(default_factory=dict)
+    #: The same for equal stretches of its window, if it can tell and was to detect the language.
+    language_track: Sequence[Languages] = ()
+    no_speech_prob: float = 0.0
+    temperature: float = 0.0
     #: The frame at which the model said that it stops, though the speech goes on.
-    unheard_from: int | None
+    unheard_from: int | None = None
     #: Whether the model had no room for more tokens.
-    is_truncated: bool
+    is_truncated: bool = False
     #: Whether a limit of the caller's decided its length, which no retry should then undo.
-    is_limited: bool
+    is_limited: bool = False
 
     @property
     def text(self) -> str:
@@ -65,14 +65,16 @@ class Request:
     #: What is first to be done to them. It may be slow, and is best left to a thread.
     prepare: Callable[[Spliced], Spliced] | None
     #: None has it detected.
-    language: str | None
-    temperature: float
+    language: str | None = None
+    temperature: float = 0.0
     #: Whether this is where the speech starts, and so what the caller's prompt leads to.
     is_opening: bool = False
     #: Whether words must be aligned even if the result `is_limited` and no times are wanted.
     needs_words: bool = False
     #: Whether only `Hypothesis.languages` is wanted.
     language_only: bool = False
+    #: The zeros that fill up its last frame, where the recording ends.
+    padding: int = 0
 
 
 class Decoder(Protocol):
@@ -83,8 +85,19 @@ class Decoder(Protocol):
     fill: int
     #: About the most device memory that each chunk of a batch takes.
     bytes_per_chunk: int
+    #: How many batches' worth of chunks should wait, so that those of one length fill a batch.
+    sorted_batches: int
     #: The one that was given, or None to detect it.
     language: str | None
+
+    async def decode(self, request: Request, tasks: TaskGroup, pool: Executor) -> Hypothesis:
+        """It submits its work to `tasks`, and may copy arrays on the threads of `pool`."""
+
+
+@runtime_checkable
+class Autoregressive(Decoder, Protocol):
+    """One whose text is not tied to frames. It can loop, skip or make words up."""
+
     #: The first is the usual one. The others are tried in turn on a loop.
     temperatures: Sequence[float]
     has_prompt: bool
@@ -94,6 +107,3 @@ class Decoder(Protocol):
     #: log-probability is under the second.
     no_speech_threshold: float
     logprob_threshold: float
-
-    async def decode(self, request: Request, tasks: TaskGroup, pool: Executor) -> Hypothesis:
-        """It submits its work to `tasks`, and may copy arrays on the threads of `pool`."""

@@ -10,7 +10,7 @@ import re
 from dataclasses import replace
 
 from legato.speech.chunks import Chunk
-from legato.speech.decoder import Decoder, Hypothesis, Span
+from legato.speech.decoder import Autoregressive, Hypothesis, Span
 from legato.speech.frames import FRAME_RATE
 from legato.speech.repetition import compresses, is_loop, longest_repeat
 from legato.speech.scripts import letters, spoken_length
@@ -38,7 +38,9 @@ _LAUGHTER = re.compile(
 _ONE_SOUND = re.compile(r".{0,4}?(.{1,3}?)\1{3,}.{0,3}")
 
 
-def is_invented(chunk: Chunk, found: Hypothesis, decoder: Decoder, is_detected: bool) -> bool:
+def is_invented(
+    chunk: Chunk, found: Hypothesis, decoder: Autoregressive, is_detected: bool
+) -> bool:
     """Whether the chunk holds no speech after all."""
     text, is_quiet = found.text, found.no_speech_prob > decoder.no_speech_threshold
     if found.is_limited and not is_quiet:
@@ -84,7 +86,7 @@ def drill_words(chunk: Chunk, found: Hypothesis) -> frozenset[str]:
     return frozenset(letters(word.text) for word in found.words[repeat.start : repeat.end])
 
 
-def is_convincing(found: Hypothesis, decoder: Decoder) -> bool:
+def is_convincing(found: Hypothesis, decoder: Autoregressive) -> bool:
     """The higher bar for a part of what was taken for no speech, as of many some pass by chance."""
     return knows_language(found) or found.avg_logprob >= decoder.logprob_threshold
 

@@ -49,6 +49,7 @@ class Evidence:
 
     @classmethod
     def of(cls, chunk: Chunk, hypothesis: Hypothesis, stream: int = 0) -> Evidence:
+        assert hypothesis.language is not None
         return cls(hypothesis.languages or {hypothesis.language: 1}, chunk.seconds, stream)
 
     @classmethod

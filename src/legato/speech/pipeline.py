@@ -7,8 +7,9 @@
     chunks        cuts each track at pauses, and takes out the long gaps
     conditioning  amplifies a quiet chunk, and lowers steady noise
     decoder       is the model, which gives timed tokens for a chunk
-    languages     settles each chunk's language with its neighbours
-    retry         hears again what looped or was left out, and `invention` drops what was made up
+    review        is for an autoregressive one. It has `languages` settle each chunk's with its
+                  neighbours, `retry` hear again what looped or was left out, and `invention` drop
+                  what was made up
     timing        maps the result back to the recording
 
 `recording` holds these steps as coroutines, and `scheduler` batches what they ask of the device.
@@ -28,10 +29,10 @@ import numpy as np
 
 import legato as lg
 from legato.speech import vad
-from legato.speech.decoder import Decoder
+from legato.speech.decoder import Autoregressive, Decoder
 from legato.speech.frames import SAMPLE_RATE
 from legato.speech.recording import Options, Recording, Shared
-from legato.speech.scheduler import HEAD_START, Scheduler, Stage
+from legato.speech.scheduler import HEAD_START, Scheduler
 from legato.speech.staging import Inline, copying_threads
 from legato.speech.transcript import Segment, Transcript
 
@@ -46,8 +47,6 @@ _CHUNKS_ON_GPU, _CHUNKS_ON_CPU = 64, 8
 _CHUNKS_PER_RECORDING = 16
 # The batches' worth of recordings that may be under way: at the detector, decoded, and aligned.
 _BATCHES_AHEAD = 4
-# A window of the detector takes 11 MB in fp16. A GPU takes about as long for 64 as for one.
-_WINDOWS_ON_GPU, _WINDOWS_ON_CPU = 64, 8
 
 
 @dataclass(frozen=True)
@@ -89,17 +88,18 @@ def transcribe(
     pool = Inline() if is_one_clip else copying_threads()
     detection = None
     if detector:
-        most = _WINDOWS_ON_GPU if on_gpu else _WINDOWS_ON_CPU
+        most = vad.batch_size(on_gpu)
         most = min(most, 4 * batching.size) if on_gpu and not is_one_clip else most
-        launch = functools.partial(detector.launch, pool=pool)
-        detection = Stage(launch, most, chunks=vad.HOP / decoder.window)
-    shared = Shared(options, decoder, detection, Scheduler(on_gpu), reading, pool)
+        detection = detector.stage(most, pool, decoder.window)
+    scheduler = Scheduler(on_gpu, decoder.sorted_batches)
+    reviewed = decoder if isinstance(decoder, Autoregressive) else None
+    shared = Shared(options, decoder, reviewed, detection, scheduler, reading, pool)
     for_clips = replace(shared, readers=pool)
     waiting = enumerate(_taken(audios, failures))
     unfinished, readers, events = dict[int, Recording](), deque[Recording](), deque[Event]()
 
     side_by_side = 1 if is_one_clip else batching.size
-    most_unfinished = _BATCHES_AHEAD * side_by_side
+    most_unfinished = (_BATCHES_AHEAD + decoder.sorted_batches - 1) * side_by_side
 
     clips: list[Recording] = []
 

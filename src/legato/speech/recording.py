@@ -12,13 +12,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import legato as lg
-from legato.speech import languages, vad
-from legato.speech.channels import Candidates, Channel, Router, candidates, talk_at_once
-from legato.speech.chunks import Chunk, Chunker
-from legato.speech.decoder import Decoder, Hypothesis
-from legato.speech.frames import FRAME_RATE, Floats
-from legato.speech.languages import Evidence
-from legato.speech.retry import Heard, Listener
+from legato.speech import vad
+from legato.speech.channels import Candidates, Router, candidates, talk_at_once
+from legato.speech.chunks import Chunk, Chunker, Heard
+from legato.speech.conditioning import amplifier
+from legato.speech.decoder import Autoregressive, Decoder, Request
+from legato.speech.frames import FRAME_RATE, SAMPLE_RATE, Floats
+from legato.speech.retry import Listener
+from legato.speech.review import Review
 from legato.speech.scheduler import Future, Scheduler, Stage, TaskGroup
 from legato.speech.scripts import joined
 from legato.speech.source import Section, sections
@@ -27,8 +28,6 @@ from legato.speech.transcript import Segment, Transcript
 
 #: What can be wrong with one recording, and leave the others alone.
 _ERRORS = (lg.ArgumentError, lg.DTypeError, lg.FileError, lg.ShapeError)
-# How many chunks on each side have a say in a chunk's language.
-_BEFORE, _AFTER = 4, 2
 
 
 @dataclass(frozen=True)
@@ -48,6 +47,8 @@ class Shared:
 
     options: Options
     decoder: Decoder
+    #: The same, if it is of that kind.
+    reviewed: Autoregressive | None
     #: The detector's, or None to go without.
     detection: Stage | None
     scheduler: Scheduler
@@ -63,7 +64,9 @@ class Recording:
         self._shared, self._tell = shared, tell
         self._is_detected = shared.detection is not None
         self._tasks = TaskGroup(shared.scheduler, _ERRORS, self._fail)
-        self._listener = Listener(shared.decoder, self._tasks, shared.pool, self._is_detected)
+        self._review = shared.reviewed and Review(
+            Listener(shared.reviewed, self._tasks, shared.pool, self._is_detected)
+        )
         self._sections = sections(audio, shared.options.sample_rate)
         self._reading: Any = shared.readers.submit(self._read)
         self._router = Router(shared.options.channels)
@@ -75,12 +78,8 @@ class Recording:
         #: The frame up to which it has been cut into chunks, and at the end its seconds.
         self._position, self._duration = 0, math.inf
         self._count = 0
-        #: By the numbers of chunks: the first frame of each unfinished one, what the model takes
-        #: each one's language for (None if it has no speech), and what was decided before each.
+        #: The first frame of each unfinished chunk, by its number.
         self._starts: dict[int, int] = {}
-        self._evidence: defaultdict[int, Future[Evidence | None]] = defaultdict(Future)
-        self._decided: defaultdict[int, Future[Sequence[Evidence]]] = defaultdict(Future)
-        self._decided[0].set(())
         self._early: list[tuple[float, int, int, Segment]] = []
         self._segments: list[Segment] = []
 
@@ -126,15 +125,14 @@ class Recording:
             chunks += ((stream, chunk) for chunk in cut)
         for stream, chunker in self._chunkers.items():
             chunks += ((stream, chunk) for chunk in chunker.close(None if is_last else end))
+        self._duration = math.inf if section.duration is None else section.duration
         for stream, chunk in sorted(chunks, key=lambda pair: pair[1].source[0]):
             self._starts[self._count] = int(chunk.source[0])
             self._tasks.spawn(self._transcribe(self._count, stream, chunk))
             self._count += 1
         self._position = end
-        if section.duration is not None:
-            self._duration = section.duration
-            for number in range(self._count, self._count + _AFTER):
-                self._evidence[number].set(None)
+        if is_last and self._review:
+            self._review.end(self._count)
         self._deliver()
 
     async def _find_speech(
@@ -144,67 +142,29 @@ class Recording:
             voices, probabilities = await self._find_speech(found.voices, detection)
             if talk_at_once(probabilities):
                 return voices, probabilities
-        each = await self._tasks.gather(self._detect(x, detection) for x in found.channels.values())
+        each = await self._tasks.gather(
+            vad.detect(x.samples, x.powers, detection, self._tasks) for x in found.channels.values()
+        )
         return found, dict(zip(found.channels, each, strict=True))
 
-    async def _detect(self, channel: Channel, detection: Stage) -> Floats:
-        places, submit = list(vad.windows(channel.powers)), self._tasks.submit
-        futures = [submit(detection, channel.samples[x]) for x, _ in places]
-        return vad.stitched(len(channel.powers), places, [await future for future in futures])
-
     async def _transcribe(self, number: int, stream: int, chunk: Chunk) -> None:
-        listener, given = self._listener, self._shared.decoder.language
-        self._shared.scheduler.meanwhile(lambda: (chunk.seconds, chunk.stretches))
-        found = await listener.decode(listener.request(chunk, given, is_opening=not number))
-        own = Evidence.of(chunk, found, stream)
-        has_speech = not listener.is_invented(chunk, found)
-        self._evidence[number].set(own if has_speech else None)
-
-        before, parts = await self._decided[number], [(chunk, found.language)]
-        if found.language_track:
-            ahead = [await self._evidence[number + n] for n in range(1, _AFTER + 1)]
-            parts = await self._by_language(chunk, found, own, before, list(filter(None, ahead)))
-        decided = [Evidence.certain(*part, stream) for part in parts if has_speech or parts[1:]]
-        self._decided[number + 1].set([*before, *decided][-_BEFORE:])
-        del self._decided[number], self._evidence[number]
-
-        is_opening = not before
-        lacks_prompt = is_opening and number and has_speech and self._shared.decoder.has_prompt
-        if decided and (parts != [(chunk, found.language)] or lacks_prompt):
-            each = (listener.hear(*part, is_opening and not n) for n, part in enumerate(parts))
-            heard = list(itertools.chain(*await self._tasks.gather(each)))
-        else:
-            heard = await listener.review(chunk, found, is_opening)
-        self._finish(number, heard)
-
-    async def _by_language(
-        self,
-        chunk: Chunk,
-        found: Hypothesis,
-        own: Evidence,
-        before: Sequence[Evidence],
-        after: Sequence[Evidence],
-    ) -> list[tuple[Chunk, str]]:
-        """The chunk in parts that each have one language."""
-        stream, main = own.stream, languages.choose(own, before, after)
-        last = next((x.likeliest for x in reversed(before) if x.stream == stream), None)
-        following = next((x for x in after if x.stream == stream), None)
-        coming = languages.choose(following, [own]) if following else None
-        window = self._shared.decoder.window
-        is_doubted = languages.is_doubted(chunk, found.language_track, window, main)
-        is_overruled = own.likeliest != main and own.seconds > languages.LONG_SECONDS
-        if not (is_doubted or is_overruled or {last, coming} - {None, main}):
-            return [(chunk, main)]
-        # A guess at the next chunk that is as short or unsure as this one's end must not sway it.
-        is_anchor = following and following.languages[following.likeliest] >= languages.CLEAR
-        return await languages.split(
-            chunk, main, last, coming if is_anchor else None, self._listener.probe
+        if self._review:
+            self._shared.scheduler.meanwhile(lambda: (chunk.seconds, chunk.stretches))
+            self._finish(number, await self._review.hear(number, stream, chunk))
+            return
+        beyond = (int(chunk.source[-1]) + 1) / FRAME_RATE - self._duration
+        request = Request(
+            chunk.samples,
+            amplifier(chunk) if self._is_detected else None,
+            padding=round(max(beyond, 0) * SAMPLE_RATE),
         )
+        found = await self._shared.decoder.decode(request, self._tasks, self._shared.pool)
+        self._finish(number, [Heard(chunk, found)])
 
     def _finish(self, number: int, heard: Sequence[Heard]) -> None:
         options, order = self._shared.options, itertools.count()
         for part in heard:
-            timer = Timer(part.chunk, self._duration)
+            timer = Timer(part.chunk, self._duration, fits=bool(self._review))
             for segment in timer.segments(
                 part.hypothesis, options.timestamps, options.word_timestamps
             ):

@@ -14,9 +14,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from legato.speech.chunks import Chunk
+from legato.speech.chunks import Chunk, Heard
 from legato.speech.conditioning import conditioner
-from legato.speech.decoder import Decoder, Hypothesis, Request
+from legato.speech.decoder import Autoregressive, Hypothesis, Request
 from legato.speech.frames import FRAME_RATE, frames_in, without_short
 from legato.speech.invention import (
     drill_words,
@@ -67,14 +67,8 @@ class _Fault:
 
 
 @dataclass(frozen=True)
-class Heard:
-    chunk: Chunk
-    hypothesis: Hypothesis
-
-
-@dataclass(frozen=True)
 class Listener:
-    decoder: Decoder
+    decoder: Autoregressive
     tasks: TaskGroup
     pool: Executor
     is_detected: bool
@@ -102,7 +96,11 @@ class Listener:
         return is_invented(chunk, found, self.decoder, self.is_detected)
 
     async def hear(
-        self, chunk: Chunk, language: str, is_opening: bool, drill: frozenset[str] = frozenset()
+        self,
+        chunk: Chunk,
+        language: str | None,
+        is_opening: bool,
+        drill: frozenset[str] = frozenset(),
     ) -> list[Heard]:
         found = await self.decode(self.request(chunk, language, is_opening))
         return await self.review(chunk, found, is_opening, drill)
@@ -148,7 +146,12 @@ class Listener:
         return [x for x in parts if x.hypothesis in sure or _is_of(drill, x.hypothesis)]
 
     async def _in_parts(
-        self, chunk: Chunk, cuts: list[int], language: str, is_opening: bool, drill: frozenset[str]
+        self,
+        chunk: Chunk,
+        cuts: list[int],
+        language: str | None,
+        is_opening: bool,
+        drill: frozenset[str],
     ) -> list[Heard]:
         parts = enumerate(chunk.split(cuts))
         each = (self.hear(part, language, is_opening and not n, drill) for n, part in parts)

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 from legato.speech.frames import frames_in
 
@@ -57,6 +57,30 @@ def spoken_length(text: str) -> int:
 def longest_word(text: str) -> int:
     """The most frames that it may take to say."""
     return frames_in(0.5 + 0.11 * spoken_length(text))
+
+
+def opens_word(before: str, text: str) -> bool:
+    """Whether a token's `text` starts a word, after the text `before`."""
+    first = text[:1]
+    return first.isspace() or (first.isalnum() and any(map(is_unspaced, before[-1:] + first)))
+
+
+def split_words(texts: Sequence[str]) -> Iterator[tuple[str, int, int]]:
+    """Each word with the space before it and its punctuation, and the range of its tokens.
+
+    `texts` has each token's. That of a token which ends no character is empty. In a script
+    without spaces, each token that ends one is a word.
+    """
+    start, first, word = 0, 0, ""
+    for after, text in enumerate(texts, 1):
+        if not text:
+            continue
+        if opens_word(word, text) and any(map(str.isalnum, word)):
+            yield word, start, first
+            start, word = first, ""
+        first, word = after, word + text
+    if word:
+        yield word, start, len(texts)
 
 
 def joined(texts: Iterable[str]) -> str:

@@ -47,7 +47,7 @@ class Section:
         """[channels, frames]. It raises if the samples are no audio."""
         # No sample is louder than its frame, so sound audio is spared a search for its peak.
         if not self.moments[1].max(initial=0) < _LOUDEST**2:
-            _checked(self.samples)
+            checked(self.samples)
         return variance(*self.moments)
 
     @property
@@ -80,10 +80,8 @@ def _section(parts: list[Floats], first: int, duration: float | None) -> Section
     return Section(samples, moments(samples), first, duration)
 
 
-def _blocks(audio: Any, sample_rate: int) -> Generator[Floats, None, None]:
-    if isinstance(audio, str | os.PathLike):
-        yield from lg.audio.stream(audio, SAMPLE_RATE, mono=False)
-        return
+def as_channels(audio: Any) -> Floats:
+    """Samples that a user gave, as [channels, time]."""
     try:
         samples = np.asarray(audio)
     except ValueError:
@@ -92,9 +90,16 @@ def _blocks(audio: Any, sample_rate: int) -> Generator[Floats, None, None]:
         raise lg.DTypeError(f"audio must be a path, or floats from -1 to 1, not {samples.dtype}")
     if samples.ndim not in (1, 2) or (samples.ndim == 2 and len(samples) > samples.shape[1] > 0):
         raise lg.ShapeError(f"audio must be [time] or [channels, time], not {list(samples.shape)}")
+    return np.atleast_2d(samples)
+
+
+def _blocks(audio: Any, sample_rate: int) -> Generator[Floats, None, None]:
+    if isinstance(audio, str | os.PathLike):
+        yield from lg.audio.stream(audio, SAMPLE_RATE, mono=False)
+        return
+    samples, resampler = as_channels(audio), None
     if not samples.size:
         return
-    samples, resampler = np.atleast_2d(samples), None
     if sample_rate != SAMPLE_RATE:
         soxr = importlib.import_module("soxr")
         resampler = soxr.ResampleStream(sample_rate, SAMPLE_RATE, len(samples))
@@ -106,11 +111,11 @@ def _blocks(audio: Any, sample_rate: int) -> Generator[Floats, None, None]:
         block = samples[:, start : start + step].astype(np.float32)
         if resampler:
             is_last = start + step >= samples.shape[1]
-            block = resampler.resample_chunk(np.ascontiguousarray(_checked(block).T), is_last).T
+            block = resampler.resample_chunk(np.ascontiguousarray(checked(block).T), is_last).T
         yield block
 
 
-def _checked(samples: Floats) -> Floats:
+def checked(samples: Floats) -> Floats:
     # Unlike `abs`, this takes no temporary array.
     peak = max(-samples.min(initial=0), samples.max(initial=0))
     if not math.isfinite(peak):

@@ -35,6 +35,12 @@ class Inline(Executor):
         return future
 
 
+def prepared(requests: Sequence[Any], pool: Executor) -> list[Spliced]:
+    """The `samples` of each, after any `prepare` that it has."""
+    jobs = [pool.submit(x.prepare, x.samples) if x.prepare else None for x in requests]
+    return [job.result() if job else x.samples for job, x in zip(jobs, requests, strict=True)]
+
+
 def staged(windows: Sequence[Spliced], length: int, pool: Executor, device: str) -> Floats:
     """[windows, length], padded with zeros."""
     # Sizes are rounded up so that the pool of pinned memory has a block to give again.

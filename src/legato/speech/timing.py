@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from typing import Any
 
 from legato.speech.chunks import MIXED, Chunk
 from legato.speech.decoder import Hypothesis, Span
@@ -19,47 +20,70 @@ _LONGEST_EDGE_WORD = frames_in(1.4)
 _SHORT_WORD = frames_in(0.12)
 
 
-class Timer:
-    """Times what was heard in one chunk of a recording of `duration` seconds."""
+def timed_words(words: Sequence[Span], source: Any, duration: float) -> list[Word]:
+    """`source` has the recording's frame for each of the chunk's."""
+    times = (_seconds(word, source, duration) for word in words)
+    return [
+        Word(start=start, end=end, text=word.text, probability=word.probability)
+        for word, (start, end) in zip(words, times, strict=True)
+    ]
 
-    def __init__(self, chunk: Chunk, duration: float) -> None:
-        self._chunk, self._duration = chunk, duration
+
+def _seconds(span: Span, source: Any, duration: float) -> tuple[float, float]:
+    start = source.item(min(span.start, len(source) - 1))
+    end = source.item(span.end - 1) + 1 if span.end > span.start else start
+    return min(start / FRAME_RATE, duration), min(end / FRAME_RATE, duration)
+
+
+class Timer:
+    """Times what was heard in one chunk of a recording of `duration` seconds.
+
+    It `fits` words to the speech if they were aligned afterwards, and not found at their frames.
+    """
+
+    def __init__(self, chunk: Chunk, duration: float, fits: bool) -> None:
+        self._chunk, self._duration, self._fits = chunk, duration, fits
 
     def segments(self, found: Hypothesis, by_sentence: bool, with_words: bool) -> Iterator[Segment]:
         """None spans a gap that was taken out of the chunk."""
         chunk = self._chunk
         for phrase in found.phrases:
-            for part in list(self._parts(self._fitted(phrase.words), by_sentence)) or [phrase]:
-                words = [
-                    Word(text=x.text, probability=x.probability, **self._times(x))
-                    for x in part.words
-                ]
+            # A frame-synchronous model's phrases are sentences already.
+            may_split = self._fits or chunk.splices
+            parts = list(self._parts(self.placed(phrase.words), by_sentence)) if may_split else []
+            for part in parts or [phrase]:
+                words = functools.partial(timed_words, part.words, chunk.source, self._duration)
+                start, end = _seconds(part, chunk.source, self._duration)
                 label = int(chunk.labels[min(part.start, len(chunk) - 1)])
                 segment = Segment(
-                    **self._times(part),
+                    start=start,
+                    end=end,
                     text=part.text,
                     tokens=part.tokens,
                     avg_logprob=found.avg_logprob,
                     no_speech_prob=found.no_speech_prob,
                     temperature=found.temperature,
-                    words=words if with_words else None,
+                    words=words() if with_words else None,
                     channel=None if label == MIXED else label,
                     language=found.language,
                 )
                 segment._keep_aligned(words)
                 yield segment
 
-    def _times(self, span: Span) -> dict[str, float]:
-        source = self._chunk.source
-        start = int(source[min(span.start, len(source) - 1)])
-        end = int(source[span.end - 1]) + 1 if span.end > span.start else start
-        frames = {"start": start, "end": end}
-        return {name: min(frame / FRAME_RATE, self._duration) for name, frame in frames.items()}
+    def placed(self, words: Sequence[Span]) -> Sequence[Span]:
+        """With the frames that they are said in."""
+        if self._fits:
+            return self._fitted(words)
+        for splice in self._chunk.splices:
+            words = [x._replace(end=splice) if x.start < splice < x.end else x for x in words]
+        return words
 
     def _parts(self, words: Sequence[Span], by_sentence: bool) -> Iterator[Span]:
-        first = 0
+        first, splices = 0, self._chunk.splices
         for n, (a, b) in enumerate(itertools.pairwise(words), 1):
-            is_spliced = len({bisect.bisect(self._chunk.splices, x.start) for x in (a, b)}) > 1
+            is_spliced = splices and bisect.bisect(splices, a.start) != bisect.bisect(
+                splices, b.start
+            )
             if is_spliced or (by_sentence and ends_sentence(a.text, b.text)):
                 yield Span.of(words[first:n])
                 first = n
@@ -78,7 +102,7 @@ class Timer:
             elif inwards < 0:
                 end = min(end, start + _LONGEST_EDGE_WORD)
             start = max(start, fitted[-1].end if fitted else 0)
-            fitted.append(replace(word, start=start, end=max(end, start)))
+            fitted.append(word._replace(start=start, end=max(end, start)))
         return fitted
 
     def _within_speech(self, word: Span, inwards: int) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import legato as lg
@@ -42,12 +42,12 @@ class Segment:
     channel: int | None = None
     language: str | None = None
 
-    def _keep_aligned(self, words: Sequence[Word]) -> None:
+    def _keep_aligned(self, words: Callable[[], Sequence[Word]]) -> None:
         """Words that were not asked for still time the subtitles. A changed copy forgets them."""
         vars(self)[_ALIGNED] = words
 
     def _timed_words(self) -> Sequence[Word]:
-        return self.words or vars(self).get(_ALIGNED, ())
+        return self.words or vars(self).get(_ALIGNED, tuple)()
 
 
 @dataclass(frozen=True, kw_only=True)

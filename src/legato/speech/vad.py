@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
@@ -20,6 +21,7 @@ from legato.speech.frames import (
     smoothed,
     without_short,
 )
+from legato.speech.scheduler import Stage, TaskGroup
 from legato.speech.source import CONTEXT
 from legato.speech.staging import staged
 
@@ -37,6 +39,8 @@ _SHORTEST_SPEECH = frames_in(0.1)
 # The model misses a voice 40 dB under another in its window, so levels are first brought closer.
 _LEVEL_REACH = frames_in(0.4)
 _MAX_BOOST = 10
+# A window takes 11 MB in fp16. A GPU takes about as long for 64 as for one.
+_WINDOWS_ON_GPU, _WINDOWS_ON_CPU = 64, 8
 
 
 class Detector:
@@ -52,6 +56,9 @@ class Detector:
         self._path = path
         self._level = lg.jit(_levelled, dynamic={"audio": {0: "windows"}}, device=self.device)
 
+    def stage(self, most: int, pool: Executor, chunk_frames: int) -> Stage:
+        return Stage(functools.partial(self.launch, pool=pool), most, chunks=HOP / chunk_frames)
+
     def launch(self, windows: Sequence[Floats], pool: Executor) -> Callable[[], list[Floats]]:
         """Queue windows of [frames, samples]. Gives what waits for each frame's probability."""
         batch = staged([Spliced((x,)) for x in windows], WINDOW * FRAME_SAMPLES, pool, self.device)
@@ -65,6 +72,17 @@ class Detector:
             return [row[:count] for row, count in zip(found, counts, strict=True)]
 
         return wait
+
+
+def batch_size(on_gpu: bool) -> int:
+    return _WINDOWS_ON_GPU if on_gpu else _WINDOWS_ON_CPU
+
+
+async def detect(samples: Floats, powers: Floats, stage: Stage, tasks: TaskGroup) -> Floats:
+    """The probability of speech in each frame."""
+    places = list(windows(powers))
+    futures = [tasks.submit(stage, samples[window]) for window, _ in places]
+    return stitched(len(powers), places, [await future for future in futures])
 
 
 def _levelled(audio: lg.Array) -> lg.Array:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -12,6 +13,8 @@ from legato.models.checkpoint import Checkpoint, optional
 
 _Model = TypeVar("_Model", bound=lg.nn.Module)
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
+#: The file and key of each tensor.
+Places: TypeAlias = dict[str, tuple[Path, str]]
 Tensor: TypeAlias = np.ndarray[Any, Any]
 
 _DTYPES = ("F64", "F32", "F16", "BF16")
@@ -23,25 +26,26 @@ def load_weights(
     prefixes: Sequence[str],
     tied: Mapping[str, str],
     prepare: Callable[[str, Tensor], Any],
+    aliases: Mapping[str, str] = MappingProxyType({}),
 ) -> _Model:
     """`model`, from `nn.skip_init`, with what `prepare` makes of each tensor as it is read.
 
-    A stored name may start with any of `prefixes`, in their order. `tied` maps an output matrix to
-    its embedding. Either stands for the other if that is not stored, and they are one array unless
-    both are stored and they differ.
+    A stored name may start with any of `prefixes`, in their order, and the rest may be one of
+    `aliases`. `tied` maps an output matrix to its embedding. Either stands for the other if that
+    is not stored, and they are one array unless both are stored and they differ.
     """
     shapes = {name: spec.shape for name, spec in model.state_dict().items()}
-    weights = {name: prepare(name, x) for name, x in _read(checkpoint, shapes, prefixes, tied)}
+    stored = _find(checkpoint, shapes, prefixes, aliases)
+    weights = {name: prepare(name, x) for name, x in _read(checkpoint, shapes, stored, tied)}
     leaves = (weights[name if name in weights else tied[name]] for name in shapes)
     loaded: _Model = lg.tree.unflatten(lg.tree.structure(model), leaves)
     return loaded
 
 
 def _read(
-    checkpoint: Checkpoint, shapes: Shapes, prefixes: Sequence[str], tied: Mapping[str, str]
+    checkpoint: Checkpoint, shapes: Shapes, stored: Places, tied: Mapping[str, str]
 ) -> Iterator[tuple[str, Tensor]]:
     """Each tensor of `shapes`, one at a time. Others, as of a vision tower, are left out."""
-    stored = _find(checkpoint, shapes, prefixes)
     for output, embedding in tied.items():
         if output in stored and embedding not in stored:
             stored[embedding] = stored.pop(output)
@@ -62,10 +66,10 @@ def _read(
 
 
 def _find(
-    checkpoint: Checkpoint, shapes: Shapes, prefixes: Sequence[str]
-) -> dict[str, tuple[Path, str]]:
-    """The file and key of each tensor. Only headers are read, so that a refusal is quick."""
-    found: dict[str, tuple[Path, str]] = {}
+    checkpoint: Checkpoint, shapes: Shapes, prefixes: Sequence[str], aliases: Mapping[str, str]
+) -> Places:
+    """Only headers are read, so that a refusal is quick."""
+    found: Places = {}
     for path in checkpoint.weight_files():
         with _opened(checkpoint, path) as file:
             slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
@@ -74,7 +78,7 @@ def _find(
             name = key
             for prefix in prefixes:
                 name = name.removeprefix(prefix)
-            if name not in shapes:
+            if (name := aliases.get(name, name)) not in shapes:
                 continue
             if name in found:
                 problem = f"{name} is stored twice; it is in {found[name][0].name} too"

@@ -93,6 +93,7 @@ _CLASSES = {
     _GENERIC: _Class(None, {}),
     "PreTrainedTokenizer": _Class(None, {}),
     "BloomTokenizer": _Class(None, {}),
+    "ParakeetTokenizer": _Class(None, {}),
     "GPT2Tokenizer": _Class(_gpt2, _end_of_text("bos", "eos", "unk")),
     "GPTNeoXTokenizer": _Class(
         _gpt_neox, _end_of_text("bos", "eos", "unk") | {"pad_token": "<|padding|>"}

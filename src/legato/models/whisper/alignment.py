@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,6 @@ import numpy as np
 import legato as lg
 from legato import Array
 from legato.models.whisper.model import WhisperModel
-from legato.speech.scripts import is_unspaced
 
 
 @dataclass(frozen=True)
@@ -77,24 +76,3 @@ def entry_frames(gains: np.ndarray[Any, Any]) -> list[int]:
         found.append(frame)
         frame -= int(best[n, frame] > best[n, frame + 1])
     return found[::-1]
-
-
-def split_words(texts: Sequence[str]) -> Iterator[tuple[str, int, int]]:
-    """Each word with the space before it and its punctuation, and the range of its tokens.
-
-    `texts` has each token's. That of a token which ends no character is empty. In a script
-    without spaces, each token that ends one is a word.
-    """
-    start, first, word = 0, 0, ""
-    for after, text in enumerate(texts, 1):
-        if not text:
-            continue
-        opens = text[0].isspace() or (
-            text[0].isalnum() and any(map(is_unspaced, word[-1:] + text[0]))
-        )
-        if opens and any(map(str.isalnum, word)):
-            yield word, start, first
-            start, word = first, ""
-        first, word = after, word + text
-    if word:
-        yield word, start, len(texts)

@@ -6,26 +6,22 @@ from dataclasses import dataclass
 
 from legato.models.checkpoint import Checkpoint
 from legato.models.layers.mlp import ACTIVATIONS
-from legato.models.settings import MAX_HEADS, MAX_LAYERS, MAX_VOCAB_SIZE, Settings
+from legato.models.pretrained.features import MAX_MELS, feature_settings
+from legato.models.settings import MAX_HEADS, MAX_LAYERS, MAX_VOCAB_SIZE
 from legato.models.whisper.window import WINDOW_FRAMES, WINDOW_SAMPLES
 from legato.speech.frames import SAMPLE_RATE
 
 _MAX_TARGET_POSITIONS = 2**16
 # The longest prompt has five special tokens, and half of the positions for its text.
 _MIN_TARGET_POSITIONS = 16
-_MAX_MELS = 1024
 # The median's code grows with the square of its width.
 _MAX_MEDIAN_WIDTH = 31
 #: The only features that `whisper_log_mel` makes.
 _FEATURES = {
-    "feature_extractor_type": "WhisperFeatureExtractor",
-    "sampling_rate": SAMPLE_RATE,
     "chunk_length": WINDOW_SAMPLES // SAMPLE_RATE,
     "hop_length": 160,
     "n_fft": 400,
     "dither": 0,
-    "padding_value": 0,
-    "padding_side": "right",
 }
 
 
@@ -62,7 +58,7 @@ class Config:
             heads = settings.size(name, heads, MAX_HEADS)
         config = cls(
             vocab_size=settings.size("vocab_size", 51865, MAX_VOCAB_SIZE),
-            num_mel_bins=settings.size("num_mel_bins", 80, _MAX_MELS),
+            num_mel_bins=settings.size("num_mel_bins", 80, MAX_MELS),
             d_model=hidden_size,
             encoder_layers=settings.size("num_hidden_layers", layers, MAX_LAYERS),
             encoder_attention_heads=heads,
@@ -82,14 +78,6 @@ class Config:
             raise settings.invalid("median_filter_width must be odd")
         if config.max_target_positions < _MIN_TARGET_POSITIONS:
             raise settings.invalid(f"max_target_positions must be at least {_MIN_TARGET_POSITIONS}")
-        _feature_settings(checkpoint).require({**_FEATURES, "feature_size": config.num_mel_bins})
+        features = feature_settings(checkpoint, "WhisperFeatureExtractor")
+        features.require({**_FEATURES, "feature_size": config.num_mel_bins})
         return config
-
-
-def _feature_settings(checkpoint: Checkpoint) -> Settings:
-    """A processor keeps them in its own file, which then comes first."""
-    processor = checkpoint.settings("processor_config.json", required=False)
-    for name in ("feature_extractor", "audio_processor"):
-        if name in processor:
-            return processor.section(name)
-    return checkpoint.settings("preprocessor_config.json", required=False)

@@ -8,12 +8,11 @@ import math
 import statistics
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from dataclasses import replace
 
 import legato as lg
 from legato.models.pretrained.detokenizer import decode_groups
 from legato.models.pretrained.tokenizer import Tokenizer
-from legato.models.whisper.alignment import Alignment, split_words
+from legato.models.whisper.alignment import Alignment
 from legato.models.whisper.decoding import Method
 from legato.models.whisper.logit_filters import DecodeLimits
 from legato.models.whisper.options import Options
@@ -23,6 +22,7 @@ from legato.models.whisper.window import WINDOW_FRAMES, phrases
 from legato.speech.decoder import Hypothesis, Languages, Request, Span
 from legato.speech.frames import FRAME_RATE, frames_in
 from legato.speech.scheduler import Stage, TaskGroup
+from legato.speech.scripts import split_words
 
 # Windows are aligned one by one, so this only bounds the results that wait on the device.
 _ALIGNED_AT_ONCE = 64
@@ -34,7 +34,7 @@ _FILL_WITH_TIMESTAMPS = frames_in(28.5)
 
 
 class WhisperDecoder:
-    window = WINDOW_FRAMES
+    window, sorted_batches = WINDOW_FRAMES, 1
 
     def __init__(
         self, programs: Programs, vocabulary: Vocabulary, tokenizer: Tokenizer, options: Options
@@ -131,7 +131,7 @@ class WhisperDecoder:
         for phrase, own in zip(found, pieces, strict=True):
             if "".join(own).strip():
                 words = self._words(phrase.tokens, own, alignment, offset) if alignment else ()
-                finished.append(replace(phrase, text="".join(own), words=words))
+                finished.append(phrase._replace(text="".join(own), words=words))
             offset += len(phrase.tokens)
         return finished
 

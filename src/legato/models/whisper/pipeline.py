@@ -34,13 +34,14 @@ _EMBEDDING, _OUTPUT = "decoder.embed_tokens.weight", "proj_out.weight"
 class Whisper(Recognizer):
     """A Whisper model on one device. Get one from `Whisper.load`."""
 
-    _model_type = "whisper"
+    _model_types = ("whisper",)
 
     def __init__(
         self, programs: Programs, vocabulary: Vocabulary, tokenizer: Tokenizer, defaults: Defaults
     ) -> None:
+        super().__init__(programs.device)
         self._programs, self._vocabulary, self._tokenizer = programs, vocabulary, tokenizer
-        self._defaults, self._device = defaults, programs.device
+        self._defaults = defaults
 
     @classmethod
     def load(

@@ -20,7 +20,7 @@ from legato.models.whisper.vocabulary import Vocabulary
 from legato.models.whisper.window import WINDOW_FRAMES, WINDOW_SAMPLES
 from legato.speech.frames import Floats, Spliced
 from legato.speech.scheduler import Launch
-from legato.speech.staging import staged
+from legato.speech.staging import prepared, staged
 
 # Tokens are aligned in multiples of this many, so that a few graphs serve every length.
 _TOKEN_MULTIPLE = 32
@@ -195,9 +195,7 @@ class Programs:
         return self._join(head, self._encoded(pool, others, None)) if others else head
 
     def _staged(self, pool: Executor, windows: Sequence[Window]) -> Floats:
-        jobs = [pool.submit(x.prepare, x.samples) if x.prepare else None for x in windows]
-        samples = [job.result() if job else x.samples for job, x in zip(jobs, windows, strict=True)]
-        return staged(samples, WINDOW_SAMPLES, pool, self.device)
+        return staged(prepared(windows, pool), WINDOW_SAMPLES, pool, self.device)
 
     def align(self, items: Sequence[Transcribed]) -> Callable[[], list[Alignment]]:
         """Queue the decoder over each text. Gives the function that waits for their alignments."""

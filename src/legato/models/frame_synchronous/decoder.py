@@ -1,0 +1,73 @@
+"""A CTC or transducer model as `speech` wants a family: from a chunk to timed words."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from typing import Any
+
+import numpy as np
+
+import legato as lg
+from legato.generation.hotwords import Trie
+from legato.models.frame_synchronous.pieces import Pieces
+from legato.models.frame_synchronous.programs import WINDOW, Programs
+from legato.speech.decoder import Hypothesis, Request
+from legato.speech.frames import FRAME_SAMPLES
+from legato.speech.scheduler import Stage, TaskGroup
+from legato.speech.timed_tokens import TimedTokens
+
+
+class FrameSynchronousDecoder:
+    window = fill = WINDOW
+    # Chunks of one length fill batches the better, the more of them wait.
+    sorted_batches = 6
+
+    def __init__(
+        self,
+        programs: Programs,
+        pieces: Pieces,
+        trie: Trie | None,
+        language: str | None,
+        timestamps: bool,
+    ) -> None:
+        self._programs, self._pieces, self._trie = programs, pieces, trie
+        self.language, self.bytes_per_chunk = language, programs.bytes_per_chunk
+        self._timestamps = timestamps
+        self._cuts = TimedTokens.sentence_starts if pieces.has_punctuation else TimedTokens.pauses
+        self._stages: dict[int, Stage] = {}
+
+    async def decode(self, request: Request, tasks: TaskGroup, pool: Executor) -> Hypothesis:
+        length = self._programs.padded_length(len(request.samples))
+        if length not in self._stages:
+            launch = functools.partial(self._launch, pool)
+            self._stages[length] = Stage(launch, capacity=self._programs.capacity(length))
+        tokens, *timing, mean = await tasks.submit(self._stages[length], request)
+        if not math.isfinite(mean):
+            raise lg.ArgumentError("the model overflowed; try the dtype float32")
+        found = TimedTokens(tokens, self._pieces.of(tokens), *timing)
+        phrases = found.phrases(self._cuts(found) if self._timestamps else ())
+        return Hypothesis(phrases=phrases, language=self.language, avg_logprob=mean)
+
+    def _launch(self, pool: Executor, requests: Sequence[Request]) -> Callable[[], list[Any]]:
+        wait = self._programs.launch(self._trie, pool, requests)
+        frames = np.array([len(request.samples) for request in requests])[:, None]
+
+        def read() -> list[Any]:
+            """Each row's tokens, their starts, ends and probabilities, and their mean logarithm."""
+            counts, *tables = wait()
+            tokens, starts, ends, scores = (x[:, : counts.max()] for x in tables)
+            is_live = np.arange(tokens.shape[1]) < counts[:, None]
+            ends[:, :-1] = np.where(
+                is_live[:, 1:], np.minimum(ends[:, :-1], starts[:, 1:]), ends[:, :-1]
+            )
+            step = self._programs.model.frame_samples
+            starts, ends = (np.minimum(x * step // FRAME_SAMPLES, frames) for x in (starts, ends))
+            means = scores.sum(1, where=is_live) / np.maximum(counts, 1)
+            rows = zip(*(x.tolist() for x in (tokens, starts, ends, np.exp(scores))), strict=True)
+            each = zip(rows, counts.tolist(), means.tolist(), strict=True)
+            return [(*(x[:count] for x in row), mean) for row, count, mean in each]
+
+        return read

@@ -1,0 +1,86 @@
+"""The loading and the options that every CTC and transducer family has."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, Self, TypeVar
+
+import legato as lg
+from legato.generation.hotwords import Trie
+from legato.models.arguments import as_hotwords, model_dtype
+from legato.models.checkpoint import Checkpoint
+from legato.models.frame_synchronous.decoder import FrameSynchronousDecoder
+from legato.models.frame_synchronous.pieces import Pieces
+from legato.models.frame_synchronous.programs import Model, Programs
+from legato.models.pretrained.state_dict import Tensor, load_weights
+from legato.models.recognizer import Recognizer
+
+_Module = TypeVar("_Module", bound=lg.nn.Module)
+_LANGUAGE = re.compile(r"[A-Za-z]{2,3}([-_][A-Za-z0-9]{2,8})*")
+# How many lists of hotwords keep their trie on the device.
+_TRIES = 8
+
+
+class FrameSynchronous(Recognizer):
+    """Its own options are `hotwords`, `timestamps` and `word_timestamps`.
+
+    It neither detects a language nor can be told one, so `language` only labels the result.
+    """
+
+    def __init__(self, programs: Programs, pieces: Pieces) -> None:
+        super().__init__(programs.device)
+        self._programs, self._pieces = programs, pieces
+        build = functools.partial(Trie.of, pieces=pieces.texts, device=programs.device)
+        self._trie = functools.lru_cache(_TRIES)(build)
+
+    @classmethod
+    def load(
+        cls, name_or_folder: str | os.PathLike[str], dtype: Any = None, device: str | None = None
+    ) -> Self:
+        with lg.default_device(device) as place:
+            precision = model_dtype(cls.__name__, dtype, place, lg.float16)
+            model, pieces = cls._read(Checkpoint(name_or_folder), precision)
+        return cls(Programs(model, precision, place), pieces)
+
+    def explain(self, *, target: str | None = None) -> Any:
+        """`Program.explain` for one chunk of 30 s, on this device or for the GPU `target`."""
+        return self._programs.explain(target)
+
+    @classmethod
+    @abc.abstractmethod
+    def _read(cls, checkpoint: Checkpoint, dtype: Any) -> tuple[Model, Pieces]: ...
+
+    def _decoder(
+        self,
+        language: str | None = None,
+        hotwords: str | Iterable[str] | None = (),
+        timestamps: bool = True,
+        word_timestamps: bool = False,
+    ) -> FrameSynchronousDecoder:
+        if not (language is None or (isinstance(language, str) and _LANGUAGE.fullmatch(language))):
+            raise lg.ArgumentError(f"language must be a code such as 'en', not {language!r:.80}")
+        trie = self._trie(phrases) if (phrases := tuple(as_hotwords(hotwords))) else None
+        return FrameSynchronousDecoder(
+            self._programs, self._pieces, trie, language, bool(timestamps)
+        )
+
+
+def load_model(
+    model: _Module,
+    checkpoint: Checkpoint,
+    prefixes: Sequence[str],
+    dtype: Any,
+    in_float32: Sequence[str],
+    aliases: Mapping[str, str] = MappingProxyType({}),
+) -> _Module:
+    """Weights whose names hold any of `in_float32`, as a batch norm's variance, keep that range."""
+
+    def prepare(name: str, tensor: Tensor) -> lg.Array:
+        return lg.asarray(tensor, lg.float32 if any(x in name for x in in_float32) else dtype)
+
+    return load_weights(model, checkpoint, prefixes, {}, prepare, aliases)

@@ -1,0 +1,1 @@
+"""Parakeet: a FastConformer encoder with a CTC, RNN-T or TDT head."""
