@@ -7,7 +7,6 @@ tokens a second, each of which is a word. `long_file` says where the speech is f
 import contextlib
 import io
 import json
-import statistics
 import sys
 import tempfile
 import time
@@ -130,7 +129,7 @@ def live_delay(asr, count, seconds, threads):
     else:
         delays = final_delays(asr, audios, origins, False)
     assert len(delays) > 3 * count * (seconds - 3)
-    return statistics.quantiles(delays, n=20)[-1]
+    return float(np.quantile(delays, 0.95))
 
 
 def live_rows(asr):

@@ -123,7 +123,7 @@ def test_a_head_start_keeps_each_clip_in_its_row(
     saved_whisper, compiled_device, count, monkeypatch
 ):
     monkeypatch.setattr(scheduler, "HEAD_START", 2)
-    monkeypatch.setattr(pipeline, "Scheduler", lambda *_: scheduler.Scheduler(is_async=True))
+    monkeypatch.setattr(pipeline, "Scheduler", lambda _: scheduler.Scheduler(is_async=True))
     clips = [AUDIO[n * 3000 :] * (1 - n / 8) for n in range(count)]
     options = {"timestamps": False, "temperature": 0, "max_tokens": 4, "vad": False}
     many = Whisper.load(saved_whisper, lg.float32).transcribe_many(clips, language="en", **options)

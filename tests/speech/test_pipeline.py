@@ -43,7 +43,7 @@ class Detector:
 class Model:
     """`distort(words, request)` gives what it writes for the words that are there."""
 
-    window, fill, bytes_per_chunk, sorted_batches, language = 1500, 1400, 1, 1, "en"
+    window, fill, bytes_per_chunk, has_buckets, language = 1500, 1400, 1, False, "en"
     temperatures, has_prompt, is_verbatim = (0, 0.5, 1), False, True
     no_speech_threshold, logprob_threshold = 0.6, -1
 

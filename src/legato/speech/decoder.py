@@ -85,8 +85,8 @@ class Decoder(Protocol):
     fill: int
     #: About the most device memory that each chunk of a batch takes.
     bytes_per_chunk: int
-    #: How many batches' worth of chunks should wait, so that those of one length fill a batch.
-    sorted_batches: int
+    #: Whether its stages are `bucketing.Bucket`s.
+    has_buckets: bool
     #: The one that was given, or None to detect it.
     language: str | None
 

@@ -29,6 +29,7 @@ import numpy as np
 
 import legato as lg
 from legato.speech import vad
+from legato.speech.bucketing import BucketScheduler, patience
 from legato.speech.decoder import Autoregressive, Decoder
 from legato.speech.frames import SAMPLE_RATE
 from legato.speech.recording import Options, Recording, Shared
@@ -90,8 +91,8 @@ def transcribe(
     if detector:
         most = vad.batch_size(on_gpu)
         most = min(most, 4 * batching.size) if on_gpu and not is_one_clip else most
-        detection = detector.stage(most, pool, decoder.window)
-    scheduler = Scheduler(on_gpu, decoder.sorted_batches)
+        detection = vad.stage(detector, most, pool, decoder.window)
+    scheduler = (BucketScheduler if decoder.has_buckets else Scheduler)(on_gpu)
     reviewed = decoder if isinstance(decoder, Autoregressive) else None
     shared = Shared(options, decoder, reviewed, detection, scheduler, reading, pool)
     for_clips = replace(shared, readers=pool)
@@ -99,7 +100,7 @@ def transcribe(
     unfinished, readers, events = dict[int, Recording](), deque[Recording](), deque[Event]()
 
     side_by_side = 1 if is_one_clip else batching.size
-    most_unfinished = (_BATCHES_AHEAD + decoder.sorted_batches - 1) * side_by_side
+    most_unfinished = (_BATCHES_AHEAD + decoder.has_buckets * patience(on_gpu)) * side_by_side
 
     clips: list[Recording] = []
 

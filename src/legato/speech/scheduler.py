@@ -7,7 +7,6 @@ never from timing. So the same work shares a batch in every run, and gives the s
 from __future__ import annotations
 
 import itertools
-import sys
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence
 from dataclasses import dataclass
@@ -50,8 +49,6 @@ class Stage:
     chunks: float = 0
     #: Queues what can be done for the first items alone, and gives the launch of their batch.
     head_start: Callable[[Sequence[Any]], Launch] | None = None
-    #: The most requests in a batch of a recogniser's pass, however many wait.
-    capacity: int = sys.maxsize
 
 
 @dataclass(frozen=True)
@@ -62,13 +59,10 @@ class _Request:
 
 
 class Scheduler:
-    """On a device that `is_async`, a second batch is queued while the first runs.
+    """On a device that `is_async`, a second batch is queued while the first runs."""
 
-    A recogniser with a stage for each length has `sorted_batches` batches' worth of chunks wait.
-    """
-
-    def __init__(self, is_async: bool, sorted_batches: int = 1) -> None:
-        self._is_async, self._sorted_batches = is_async, sorted_batches
+    def __init__(self, is_async: bool) -> None:
+        self._is_async = is_async
         self._ready: deque[Callable[[], None]] = deque()
         self._queues: dict[Stage, deque[_Request]] = {}
         self._started: dict[Stage, Launch] = {}
@@ -108,8 +102,7 @@ class Scheduler:
         So it never waits for the host to cut chunks, and three batches of audio are in memory.
         """
         running, waiting = self._running_batches(), self.waiting_chunks()
-        wanted = batch_size * self._sorted_batches
-        is_full = waiting >= wanted
+        is_full = waiting >= batch_size
         if self._launch_other(only_full=True):
             return True
         if running > 1:
@@ -119,12 +112,12 @@ class Scheduler:
         if is_full and not running:
             return self._launch_batch(batch_size)
         ahead = waiting + self._coming_chunks()
-        if (ahead < wanted + batch_size * running and feed()) or self._launch_other():
+        if (ahead < batch_size * (1 + running) and feed()) or self._launch_other():
             return True
         will_grow = any(stage.chunks for stage, _, _ in self._running)
         # To wait for detection that is behind the running batch would leave the device idle.
         is_behind = running and not self._running[0][0].chunks
-        is_enough = is_full or (is_behind and 2 * waiting >= wanted)
+        is_enough = is_full or (is_behind and 2 * waiting >= batch_size)
         return bool(is_enough or not will_grow) and self._launch_batch(batch_size)
 
     def waiting_chunks(self) -> int:
@@ -161,10 +154,17 @@ class Scheduler:
         return any(self._start(x, size) for x in self._oldest_first() if x.max_batch is None)
 
     def _start(self, stage: Stage, most: int) -> bool:
-        queue, launch = self._queues[stage], self._started.pop(stage, stage.launch)
-        requests = [queue.popleft() for _ in range(min(most, stage.capacity, len(queue)))]
+        return self._run(stage, self._take(stage, most))
+
+    def _take(self, stage: Stage, most: int) -> list[_Request]:
+        queue = self._queues[stage]
+        requests = [queue.popleft() for _ in range(min(most, len(queue)))]
         if not queue:
             del self._queues[stage]
+        return requests
+
+    def _run(self, stage: Stage, requests: list[_Request]) -> bool:
+        launch = self._started.pop(stage, stage.launch)
         self._running.append((stage, requests, launch([x.item for x in requests])))
         return True
 

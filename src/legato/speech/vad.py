@@ -56,9 +56,6 @@ class Detector:
         self._path = path
         self._level = lg.jit(_levelled, dynamic={"audio": {0: "windows"}}, device=self.device)
 
-    def stage(self, most: int, pool: Executor, chunk_frames: int) -> Stage:
-        return Stage(functools.partial(self.launch, pool=pool), most, chunks=HOP / chunk_frames)
-
     def launch(self, windows: Sequence[Floats], pool: Executor) -> Callable[[], list[Floats]]:
         """Queue windows of [frames, samples]. Gives what waits for each frame's probability."""
         batch = staged([Spliced((x,)) for x in windows], WINDOW * FRAME_SAMPLES, pool, self.device)
@@ -76,6 +73,10 @@ class Detector:
 
 def batch_size(on_gpu: bool) -> int:
     return _WINDOWS_ON_GPU if on_gpu else _WINDOWS_ON_CPU
+
+
+def stage(detector: Detector, most: int, pool: Executor, chunk_frames: int) -> Stage:
+    return Stage(functools.partial(detector.launch, pool=pool), most, chunks=HOP / chunk_frames)
 
 
 async def detect(samples: Floats, powers: Floats, stage: Stage, tasks: TaskGroup) -> Floats:

@@ -14,16 +14,16 @@ import legato as lg
 from legato.generation.hotwords import Trie
 from legato.models.frame_synchronous.pieces import Pieces
 from legato.models.frame_synchronous.programs import WINDOW, Programs
+from legato.speech.bucketing import Bucket
 from legato.speech.decoder import Hypothesis, Request
 from legato.speech.frames import FRAME_SAMPLES
-from legato.speech.scheduler import Stage, TaskGroup
+from legato.speech.scheduler import TaskGroup
 from legato.speech.timed_tokens import TimedTokens
 
 
 class FrameSynchronousDecoder:
     window = fill = WINDOW
-    # Chunks of one length fill batches the better, the more of them wait.
-    sorted_batches = 6
+    has_buckets = True
 
     def __init__(
         self,
@@ -37,13 +37,16 @@ class FrameSynchronousDecoder:
         self.language, self.bytes_per_chunk = language, programs.bytes_per_chunk
         self._timestamps = timestamps
         self._cuts = TimedTokens.sentence_starts if pieces.has_punctuation else TimedTokens.pauses
-        self._stages: dict[int, Stage] = {}
+        self._stages: dict[int, Bucket] = {}
 
     async def decode(self, request: Request, tasks: TaskGroup, pool: Executor) -> Hypothesis:
         length = self._programs.padded_length(len(request.samples))
         if length not in self._stages:
-            launch = functools.partial(self._launch, pool)
-            self._stages[length] = Stage(launch, capacity=self._programs.capacity(length))
+            launch, capacity = (
+                functools.partial(self._launch, pool),
+                self._programs.capacity(length),
+            )
+            self._stages[length] = Bucket(launch, owner=id(self), length=length, capacity=capacity)
         tokens, *timing, mean = await tasks.submit(self._stages[length], request)
         if not math.isfinite(mean):
             raise lg.ArgumentError("the model overflowed; try the dtype float32")
@@ -57,8 +60,7 @@ class FrameSynchronousDecoder:
 
         def read() -> list[Any]:
             """Each row's tokens, their starts, ends and probabilities, and their mean logarithm."""
-            counts, *tables = wait()
-            tokens, starts, ends, scores = (x[:, : counts.max()] for x in tables)
+            counts, tokens, starts, ends, scores = wait()
             is_live = np.arange(tokens.shape[1]) < counts[:, None]
             ends[:, :-1] = np.where(
                 is_live[:, 1:], np.minimum(ends[:, :-1], starts[:, 1:]), ends[:, :-1]

@@ -25,6 +25,8 @@ _BLOCK = 32 * FRAME_SAMPLES
 # On a GPU lengths are rounded up to a few multiples of this, as a new shape costs the host about
 # as much as ten clips cost the GPU.
 _GPU_STEP = 2 * _BLOCK
+# A number of rows is rounded up to so many significant bits, for the same reason.
+_ROW_BITS = 2
 # A batch with more samples is no quicker for each.
 _MAX_BATCH_SAMPLES = 1024 * SAMPLE_RATE
 
@@ -60,7 +62,7 @@ class Programs:
     def capacity(self, length: int) -> int:
         """The most rows of that length."""
         rows = _MAX_BATCH_SAMPLES // length
-        return next(n for n in range(rows, 0, -1) if rounded(n) == n)
+        return next(n for n in range(rows, 0, -1) if rounded(n, _ROW_BITS) == n)
 
     def explain(self, target: str | None) -> Any:
         blocks = self.padded_length(WINDOW) // _BLOCK
@@ -75,12 +77,19 @@ class Programs:
         counts = [len(x.samples) * FRAME_SAMPLES - x.padding for x in requests]
         rows, length = len(requests), max(counts) + -max(counts) % _BLOCK
         if self._on_gpu:
-            rows, length = rounded(rows), self.padded_length(length // FRAME_SAMPLES)
+            rows, length = rounded(rows, _ROW_BITS), self.padded_length(length // FRAME_SAMPLES)
         spare = rows - len(requests)
         audio = staged([*windows, *[Spliced(())] * spare], length, pool, self.device)
         samples, fields = np.array(counts + [0] * spare, np.int32), trie or ()
         found = self._for(rows)(audio.reshape(rows, -1, _BLOCK), samples, fields[:2], fields[2:])
-        return lambda: [np.asarray(x)[: len(requests)] for x in found]
+
+        def wait() -> list[np.ndarray[Any, Any]]:
+            table = np.asarray(found)[: len(requests)]
+            counts = table[:, 0, 0].astype(int)
+            used = table[:, 1:, : counts.max()].transpose(1, 0, 2)
+            return [counts, *used[:-1].astype(int), used[-1]]
+
+        return wait
 
     def _for(self, rows: int) -> Any:
         """One row has a program of its own, in which a transducer's loop can be one kernel."""
@@ -94,6 +103,12 @@ class Programs:
         dynamic = {"audio": {**rows, 1: blocks}, "samples": rows, "tables": table}
         return lg.jit(self._transcribe, dynamic=dynamic, device=self.device)
 
-    def _transcribe(self, audio: lg.Array, samples: lg.Array, tables: Any, rest: Any) -> Emissions:
+    def _transcribe(self, audio: lg.Array, samples: lg.Array, tables: Any, rest: Any) -> lg.Array:
+        """The fields as one array, to be read back at once. float32 holds each exactly."""
         trie = Trie(*tables, *rest) if tables else None
-        return self.model(audio.reshape(audio.shape[0], audio.shape[1] * _BLOCK), samples, trie)
+        counts, *rest = self.model(
+            audio.reshape(audio.shape[0], audio.shape[1] * _BLOCK), samples, trie
+        )
+        return lg.stack(
+            [x.astype(lg.float32) for x in lg.broadcast_arrays(counts[:, None], *rest)], axis=1
+        )

@@ -34,7 +34,7 @@ _FILL_WITH_TIMESTAMPS = frames_in(28.5)
 
 
 class WhisperDecoder:
-    window, sorted_batches = WINDOW_FRAMES, 1
+    window, has_buckets = WINDOW_FRAMES, False
 
     def __init__(
         self, programs: Programs, vocabulary: Vocabulary, tokenizer: Tokenizer, options: Options

@@ -10,6 +10,7 @@ from typing import Any
 
 import legato as lg
 from legato.speech import vad
+from legato.speech.bucketing import BucketScheduler
 from legato.speech.decoder import Decoder
 from legato.speech.pipeline import Batching
 from legato.speech.scheduler import Scheduler, Stage, TaskGroup
@@ -67,10 +68,11 @@ class Batcher:
                     step.end(error)
 
     def _round(self, unfinished: dict[Step, None], batch_size: int) -> None:
-        scheduler, pool = Scheduler(self._on_gpu), copying_threads()
+        kind = BucketScheduler if next(iter(unfinished)).decoder.has_buckets else Scheduler
+        scheduler, pool = kind(self._on_gpu), copying_threads()
         most = min(vad.batch_size(self._on_gpu), 4 * batch_size)
         stages = {
-            x.detector: x.detector.stage(most, pool, vad.HOP) for x in unfinished if x.detector
+            x.detector: vad.stage(x.detector, most, pool, vad.HOP) for x in unfinished if x.detector
         }
 
         def start(step: Step) -> None:
