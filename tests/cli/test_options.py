@@ -17,7 +17,7 @@ def test_every_option_has_a_flag():
     functions = Whisper._decoder, Recognizer._events, Transcript.format
     options = {name for function in functions for name in inspect.signature(function).parameters}
     flags = inspect.signature(module.transcribe).parameters.keys()
-    assert options - flags == {"self", "audios", "options", "kind", "sample_rate", "progress"}
+    assert options - flags == {"self", "audios", "options", "kind", "progress"}
 
 
 @pytest.mark.parametrize(

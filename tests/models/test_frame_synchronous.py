@@ -1,13 +1,18 @@
 """Parakeet and the wav2vec2 family, on random weights, against transformers."""
 
 import functools
+import itertools
+import json
+import pickle
+import re
+import shutil
 
 import numpy as np
 import pytest
 
 import legato as lg
 from legato.models import Parakeet, Recognizer, Wav2Vec2
-from tests.models.tiny_speech import KINDS, sound
+from tests.models.tiny_speech import KINDS, Peer, sound
 
 HEADS = "parakeet_ctc", "parakeet_rnnt", "parakeet_tdt", "wav2vec2"
 # One ends within a frame, one on a block's edge, and one is as short as a chunk can be.
@@ -51,3 +56,103 @@ def test_the_encoder_is_transformers_whatever_pads_a_row(kind, dtype, speech_pee
         assert ours.shape == theirs.shape
         error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
         assert error < (1e-4 if dtype == lg.float32 else 1e-2)
+
+
+def test_a_scaled_input_beyond_fp16_does_not_overflow(tmp_path, compiled_device):
+    peer = Peer("parakeet_ctc", tmp_path)
+    peer.model.encoder.subsampling.linear.weight.data *= 20_000
+    peer.model.save_pretrained(tmp_path)
+    peaks = []
+    peer.model.encoder.layers[0].register_forward_pre_hook(lambda _, x: peaks.append(x[0].max()))
+    theirs, (ours,) = peer.encoded(CLIPS[0]), encoded(load(tmp_path, lg.float16), CLIPS[:1], 0)
+    assert peaks[0] > 65504
+    assert np.linalg.norm(ours - theirs) < 1e-2 * np.linalg.norm(theirs)
+
+
+@pytest.mark.parametrize("kind", HEADS)
+def test_a_word_starts_at_its_first_letters_frame(kind, speech_peer, compiled_device):
+    peer, clip = speech_peer(kind), CLIPS[3]
+    asr = load(peer.folder, lg.float32, compiled_device)
+    result = asr.transcribe(clip, "en", vad=False, word_timestamps=True)
+    words = [word for segment in result.segments for word in segment.words]
+    step, expected, is_new = 0.02 if kind == "wav2vec2" else 0.08, [], True
+    for token, frame in peer.timed_tokens(clip):
+        is_new |= (text := asr._pieces.texts[token]).startswith(" ")
+        if is_new and any(map(str.isalpha, text)):
+            expected, is_new = [*expected, frame * step], False
+    assert [word.start for word in words] == pytest.approx(expected)
+    assert all(a.start <= a.end <= b.start for a, b in itertools.pairwise(words))
+    assert all(0 < word.probability <= 1 for word in words) and words[-1].end <= 4.5
+    assert "".join(word.text for word in words).strip() == result.text
+    assert result.language == "en"
+
+
+@pytest.mark.parametrize("kind", HEADS)
+def test_a_hotword_is_written_where_the_model_nearly_wrote_it(kind, speech_peer, compiled_device):
+    asr = load(speech_peer(kind).folder, lg.float32, compiled_device)
+    plain = asr.transcribe(CLIPS[3], vad=False).text
+    starts = {word[:2] for word in re.findall(r"(?<!\S)[a-zA-Z]{3}", plain)}
+    hotwords = sorted(start + "q" for start in starts)
+    biased = asr.transcribe(CLIPS[3], vad=False, hotwords=hotwords).text
+    count = lambda text: sum(f" {text}".lower().count(f" {x.lower()}") for x in hotwords)  # noqa: E731
+    assert count(biased) > count(plain)
+
+
+def test_16_bit_samples_give_what_their_floats_do(speech_peer, compiled_device):
+    asr = load(speech_peer("parakeet_ctc").folder, lg.float32, compiled_device)
+    integers = [(x * 16000).astype(np.int16) for x in CLIPS[:2]]
+    floats = [x / np.float32(32768) for x in integers]
+    expected = list(asr.transcribe_many(floats, vad=False))
+    for given in (integers, [integers[0], floats[1]], [np.stack([x, x]) for x in integers]):
+        assert list(asr.transcribe_many(given, vad=False)) == expected
+
+
+def test_a_transcript_can_be_pickled_with_its_words(speech_peer, cpu):
+    result = load(speech_peer("parakeet_ctc").folder, lg.float32, cpu).transcribe(
+        CLIPS[3], vad=False
+    )
+    assert pickle.loads(pickle.dumps(result)).format("srt") == result.format("srt")
+
+
+def test_a_transducer_is_one_launch_whose_loop_is_one_kernel(speech_peer, cpu):
+    report = load(speech_peer("parakeet_tdt").folder, lg.float16, cpu).explain(target="sm_90")
+    assert (report.host_syncs, report.declined) == (0, ())
+    assert ("while", "persistent") in {kernel.within for kernel in report.kernels}
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"beam_size": 2}, TypeError, "Parakeet has no option 'beam_size'"),
+        ({"language": "in English"}, ValueError, "language must be a code"),
+        ({"hotwords": ["東京"]}, ValueError, "no tokens to write the hotword '東京'"),
+        ({"hotwords": ["a" * 5000]}, ValueError, "limit of 4096 characters"),
+    ],
+)
+def test_a_bad_option_is_named(options, error, message, speech_peer, cpu):
+    with pytest.raises(error, match=message):
+        load(speech_peer("parakeet_ctc").folder, lg.float32, cpu).transcribe(CLIPS[0], **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "file", "change", "message"),
+    [
+        ("parakeet_tdt", "config.json", {"durations": [0, -1]}, "durations must be"),
+        ("parakeet_tdt", "config.json", {"blank_token_id": 9999}, "under vocab_size"),
+        ("parakeet_ctc", "config.json", {"encoder_config": {"conv_kernel_size": 8}}, "must be odd"),
+        ("parakeet_ctc", "preprocessor_config.json", {"sampling_rate": 8000}, "sampling_rate"),
+        ("parakeet_ctc", "preprocessor_config.json", {"feature_size": 64}, "feature_size"),
+        ("wav2vec2", "config.json", {"architectures": ["Wav2Vec2ForPreTraining"]}, "no CTC head"),
+        ("wav2vec2", "config.json", {"adapter_attn_dim": 16}, "adapter_attn_dim"),
+        ("wav2vec2", "config.json", {"conv_stride": [5, 2]}, "equally long"),
+        ("wav2vec2", "vocab.json", {"eng": {"a": 1}}, "an integer id"),
+        ("wav2vec2", "tokenizer_config.json", {"tokenizer_class": "Phonemes"}, "tokenizer_class"),
+    ],
+)
+def test_a_folder_that_is_not_supported_is_refused(
+    kind, file, change, message, speech_peer, tmp_path
+):
+    path = shutil.copytree(speech_peer(kind).folder, tmp_path / "model") / file
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(lg.FileError, match=f"{file}.*{message}"):
+        Recognizer.load(path.parent, device="cpu")

@@ -399,7 +399,7 @@ def test_a_window_is_one_launch_with_no_transfer_inside(gpu):
         ({"beam_size": 0}, ValueError, "beam_size must be"),
         ({"temperature": -1}, ValueError, "temperature must be"),
         ({"temperature": []}, ValueError, "temperature must be"),
-        ({"audio": np.zeros(100, np.int16)}, TypeError, "floats from -1 to 1"),
+        ({"audio": np.zeros(100, np.int32)}, TypeError, "floats from -1 to 1"),
         ({"audio": np.zeros((100, 2))}, ValueError, r"\[channels, time\]"),
         ({"audio": np.full(100, np.nan)}, ValueError, "NaN"),
         ({"audio": SENTENCE * 32768}, ValueError, "from -1 to 1, but these reach"),

@@ -57,9 +57,10 @@ class Recognizer(abc.ABC):
         return family.load(name_or_folder, dtype, device)  # type: ignore[no-any-return]
 
     def transcribe(self, audio: Any, language: str | None = None, **options: Any) -> Transcript:
-        """The text of `audio`: a path, or floats from -1 to 1 as [time] or [channels, time].
+        """The text of `audio`: a path, or samples as [time] or [channels, time].
 
-        A peak over 100 is an error. Besides its own options, every family takes these:
+        They are int16, or floats from -1 to 1; a peak over 100 is an error. Besides its own
+        options, every family takes these:
 
         `vad` says whether to skip what the voice activity detector takes for no speech. It may also
         be a folder with the detector, or a `VoiceActivity`. Without one, only digital silence of

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from legato.speech.chunks import Chunk
-from legato.speech.frames import FRAME_SAMPLES, Floats, Spliced, frames_in
+from legato.speech.frames import FRAME_SAMPLES, Floats, Spliced, as_floats, frames_in
 
 # A chunk whose loudest frame is under the first RMS is raised to the second.
 _QUIET, _USUAL_LEVEL = 0.02, 0.2
@@ -44,7 +44,7 @@ def _gain(chunk: Chunk) -> float:
 
 
 def _conditioned(gain: float, is_noisy: bool, spliced: Spliced) -> Spliced:
-    samples = spliced.dense()
+    samples = as_floats(spliced.dense())
     samples = (samples - samples.mean()) * np.float32(gain)
     return Spliced((_denoised(samples) if is_noisy else samples,))
 

@@ -18,6 +18,8 @@ Mask: TypeAlias = np.ndarray[Any, np.dtype[np.bool_]]
 
 #: A frame with less power is digital silence: it is under half a step of 24-bit samples.
 SILENCE = 1e-15
+#: One step of 16-bit samples. Those of one channel at our rate stay integers up to the device.
+PCM_STEP = 2**-15
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,20 @@ def frames_in(seconds: float) -> int:
     return round(seconds * FRAME_RATE)
 
 
+def as_floats(samples: Any) -> Floats:
+    """A new float32 array, from -1 to 1 if `samples` are 16-bit integers."""
+    if is_pcm(samples):
+        return np.multiply(samples, PCM_STEP, dtype=np.float32)  # type: ignore[no-any-return]
+    return np.array(samples, np.float32)
+
+
+def is_pcm(samples: Any) -> bool:
+    return bool(samples.dtype.kind == "i")
+
+
 def moments(samples: Floats) -> tuple[Floats, Floats]:
     """The sum and the sum of squares of each frame of [..., frames, samples]."""
+    samples = as_floats(samples) if is_pcm(samples) else samples
     with np.errstate(all="ignore"):  # The caller reports samples that are not finite.
         return np.einsum("...i->...", samples), np.vecdot(samples, samples)
 

@@ -17,7 +17,9 @@ from legato.speech.frames import (
     FRAME_SAMPLES,
     SAMPLE_RATE,
     Floats,
+    as_floats,
     frames_in,
+    is_pcm,
     moments,
     sliced,
     variance,
@@ -70,7 +72,7 @@ def sections(audio: Any, sample_rate: int) -> Generator[Section, None, None]:
             parts, first, count = sliced(parts, step, count, axis=1), first + _STEP, count - step
     duration = (first * FRAME_SAMPLES + count) / SAMPLE_RATE
     if missing := -count % FRAME_SAMPLES:
-        parts.append(np.zeros((len(parts[0]), missing), np.float32))
+        parts.append(np.zeros((len(parts[0]), missing), parts[0].dtype))
     yield _section(parts or [np.zeros((1, 0), np.float32)], first, duration)
 
 
@@ -86,8 +88,9 @@ def as_channels(audio: Any) -> Floats:
         samples = np.asarray(audio)
     except ValueError:
         raise lg.ShapeError("the channels of the audio differ in length") from None
-    if samples.dtype.kind not in "fV":
-        raise lg.DTypeError(f"audio must be a path, or floats from -1 to 1, not {samples.dtype}")
+    if samples.dtype.kind not in "fV" and samples.dtype != np.int16:
+        wanted = "a path, floats from -1 to 1, or int16"
+        raise lg.DTypeError(f"audio must be {wanted}, not {samples.dtype}")
     if samples.ndim not in (1, 2) or (samples.ndim == 2 and len(samples) > samples.shape[1] > 0):
         raise lg.ShapeError(f"audio must be [time] or [channels, time], not {list(samples.shape)}")
     return np.atleast_2d(samples)
@@ -103,12 +106,12 @@ def _blocks(audio: Any, sample_rate: int) -> Generator[Floats, None, None]:
     if sample_rate != SAMPLE_RATE:
         soxr = importlib.import_module("soxr")
         resampler = soxr.ResampleStream(sample_rate, SAMPLE_RATE, len(samples))
-    elif samples.dtype == np.float32:
+    elif samples.dtype == np.float32 or (is_pcm(samples) and len(samples) == 1):
         yield samples
         return
     step = min(_BLOCK, 60 * sample_rate)
     for start in range(0, samples.shape[1], step):
-        block = samples[:, start : start + step].astype(np.float32)
+        block = as_floats(samples[:, start : start + step])
         if resampler:
             is_last = start + step >= samples.shape[1]
             block = resampler.resample_chunk(np.ascontiguousarray(checked(block).T), is_last).T

@@ -71,7 +71,7 @@ def cues(segment: Segment, layout: Layout, label: str = "") -> list[Cue]:
     """Each starts with `label`, which counts towards its first line."""
     room = layout.max_line_width
     units = list(_units(segment, room - len(label)))
-    edges = list(itertools.accumulate((_width(unit.text) for unit in units), initial=0))
+    edges = list(itertools.accumulate((display_width(unit.text) for unit in units), initial=0))
 
     def width(start: int, end: int, first: int) -> int:
         labelled = len(label) if start == first else 0
@@ -127,7 +127,7 @@ def _cheapest_partition(
     return parts
 
 
-def _width(text: str) -> int:
+def display_width(text: str) -> int:
     """A Chinese, Japanese or Korean character takes the room of two."""
     return sum(1 + (unicodedata.east_asian_width(x) in "WF") for x in text)
 
@@ -188,9 +188,9 @@ def _at_most(text: str, places: Sequence[int], room: int) -> Iterator[int]:
         yield start
         used = 0
         for n in range(start, end):
-            if (used := used + _width(text[n])) > room:
+            if (used := used + display_width(text[n])) > room:
                 yield n
-                used = _width(text[n])
+                used = display_width(text[n])
     yield places[-1]
 
 

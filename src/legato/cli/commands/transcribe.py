@@ -16,6 +16,7 @@ from legato.cli.options import Device, printable, tell
 from legato.cli.transcription.cluster import on_ray
 from legato.cli.transcription.discovery import Search
 from legato.cli.transcription.fingerprints import Model
+from legato.cli.transcription.live import STANDARD_INPUT, caption
 from legato.cli.transcription.output_folder import Outputs
 from legato.cli.transcription.progress import Bar
 from legato.cli.transcription.workers import Task, Worker
@@ -37,7 +38,9 @@ def _option(text: str, default: str | bool = False, **settings: Any) -> Any:
 
 
 def transcribe(
-    audio: Annotated[list[Path], typer.Argument(help="Files and folders.", readable=False)],
+    audio: Annotated[
+        list[Path], typer.Argument(help="Files and folders; - is standard input.", readable=False)
+    ],
     model: Annotated[
         str | None, _option("A hub name or a folder.", f"{_ON_GPU} on a GPU, else {_ON_CPU}")
     ] = None,
@@ -84,6 +87,11 @@ def transcribe(
     workers: Annotated[
         int | None, _option("For --ray.", "one for each GPU or 4 cores", min=1)
     ] = None,
+    live: Annotated[bool, _option("Write the text of one pipe as its sound arrives.")] = False,
+    sample_rate: Annotated[
+        int | None,
+        _option("For --live: the pipe has bare 16-bit mono samples at this rate.", min=1),
+    ] = None,
     device: Device = None,
 ) -> None:
     """Turn the speech in audio and video files into text. A bad file does not stop the others.
@@ -102,9 +110,27 @@ def transcribe(
 
     With --ray, any address but local goes to ray.init, and pipes are refused. When a worker dies,
     each file of its batch is tried again alone, and one that kills three workers is reported.
+
+    With --live, the pipe has WAV or another format that needs no seeking, as from "ffmpeg -i INPUT
+    -f wav -" or "arecord -f S16_LE -r 16000". txt is the final text, and on a terminal the partial
+    text too. json is a line for each update of either kind.
     """
     if word_timestamps and format == "txt":
         raise lg.ArgumentError("--word-timestamps needs --format json, srt or vtt")
+    if sample_rate and not live:
+        raise lg.ArgumentError("--sample-rate needs --live")
+    if live:
+        if len(audio) > 1 or format not in ("txt", "json"):
+            raise lg.ArgumentError("--live takes one input, and writes txt or json")
+        unused: dict[str, Any] = {
+            "--output-dir": output_dir,
+            "--ray": ray,
+            "--batch-size": batch_size,
+        }
+        unused |= {"--channels each": channels == "each" or None}
+        for flag in _given(unused):
+            raise lg.ArgumentError(f"{flag} has no use with --live")
+    audio = [STANDARD_INPUT if path == Path("-") else path for path in audio]
     if workers and not ray:
         raise lg.ArgumentError("--workers needs --ray")
     if vad_model and not vad:
@@ -133,6 +159,14 @@ def transcribe(
         on_gpu = _TO_TRANSLATE_ON_GPU if task == "translate" else _ON_GPU
         model = on_gpu if _has_gpu(device, ray) else _ON_CPU
     assert model is not None
+    if live:
+        if is_default:
+            tell(f"using {model}; --model names another")
+        given = _given(options | dict.fromkeys(("word_timestamps", "timestamps", "channels")))
+        caption(
+            audio[0], sample_rate, Task(model, device, dtype, format.value, {}, None, False, given)
+        )
+        return
     named = len(audio) > 1 or any(map(os.path.isdir, audio))
     if named and not output_dir and format in ("srt", "vtt"):
         raise lg.ArgumentError(f"--format {format} needs --output-dir for more than one file")
@@ -205,7 +239,7 @@ def _precision(dtype: str | None, device: str | None, ray: str | None) -> str:
     if ray and not dtype:
         return "float16" if _has_gpu(device, ray) else "float32"
     with lg.default_device("reference" if dtype else device) as place:
-        return str(model_dtype("Whisper", dtype, place, lg.float16))
+        return str(model_dtype("A recogniser", dtype, place, lg.float16))
 
 
 def _unfinished(search: Search, outputs: Outputs | None) -> list[Path]:

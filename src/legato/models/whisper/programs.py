@@ -18,7 +18,7 @@ from legato.models.whisper.model import WhisperModel
 from legato.models.whisper.sharing import Sharing
 from legato.models.whisper.vocabulary import Vocabulary
 from legato.models.whisper.window import WINDOW_FRAMES, WINDOW_SAMPLES
-from legato.speech.frames import Floats, Spliced
+from legato.speech.frames import Spliced
 from legato.speech.scheduler import Launch
 from legato.speech.staging import prepared, staged
 
@@ -194,7 +194,7 @@ class Programs:
         others = windows[len(head) :]
         return self._join(head, self._encoded(pool, others, None)) if others else head
 
-    def _staged(self, pool: Executor, windows: Sequence[Window]) -> Floats:
+    def _staged(self, pool: Executor, windows: Sequence[Window]) -> Any:
         return staged(prepared(windows, pool), WINDOW_SAMPLES, pool, self.device)
 
     def align(self, items: Sequence[Transcribed]) -> Callable[[], list[Alignment]]:

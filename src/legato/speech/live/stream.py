@@ -13,7 +13,7 @@ import numpy as np
 
 import legato as lg
 from legato.speech.decoder import Decoder
-from legato.speech.frames import FRAME_RATE, SAMPLE_RATE, frames_in
+from legato.speech.frames import FRAME_RATE, SAMPLE_RATE, as_floats, frames_in
 from legato.speech.live.batcher import Batcher, Step
 from legato.speech.live.buffer import STEP, Buffer, Window
 from legato.speech.live.hearing import Hearing
@@ -72,7 +72,7 @@ class LiveStream:
         self._partial = ""
 
     def push(self, samples: Any, *, wait: bool = True) -> list[Update]:
-        """Add floats from -1 to 1, as [time] or [channels, time], and give the updates so far.
+        """Add samples like those of `transcribe`, and give the updates so far.
 
         Channels are mixed. The model is run for every 0.64 s, or once for several such steps if
         they come together. Without `wait`, that happens meanwhile and a later call gives its
@@ -83,7 +83,7 @@ class LiveStream:
         """
         if self._is_closed:
             raise lg.ArgumentError("the live stream is closed")
-        channels = checked(as_channels(samples).astype(np.float32))
+        channels = checked(as_floats(as_channels(samples)))
         if channels.size:
             self._add(channels[0] if len(channels) == 1 else channels.mean(0))
         return self._collect(wait)
