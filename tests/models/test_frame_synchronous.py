@@ -4,13 +4,13 @@ import functools
 import itertools
 import json
 import pickle
-import re
 import shutil
 
 import numpy as np
 import pytest
 
 import legato as lg
+from legato.generation import hotwords
 from legato.models import Parakeet, Recognizer, Wav2Vec2
 from tests.models.tiny_speech import KINDS, Peer, sound
 
@@ -88,14 +88,14 @@ def test_a_word_starts_at_its_first_letters_frame(kind, speech_peer, compiled_de
 
 
 @pytest.mark.parametrize("kind", HEADS)
-def test_a_hotword_is_written_where_the_model_nearly_wrote_it(kind, speech_peer, compiled_device):
+def test_hotwords_reach_the_search_of_every_row(kind, speech_peer, compiled_device, monkeypatch):
+    # Random weights are far from writing any word.
+    monkeypatch.setattr(hotwords, "_STARTING", 100)
+    monkeypatch.setattr(hotwords, "_CONTINUING", 200)
     asr = load(speech_peer(kind).folder, lg.float32, compiled_device)
-    plain = asr.transcribe(CLIPS[3], vad=False).text
-    starts = {word[:2] for word in re.findall(r"(?<!\S)[a-zA-Z]{3}", plain)}
-    hotwords = sorted(start + "q" for start in starts)
-    biased = asr.transcribe(CLIPS[3], vad=False, hotwords=hotwords).text
-    count = lambda text: sum(f" {text}".lower().count(f" {x.lower()}") for x in hotwords)  # noqa: E731
-    assert count(biased) > count(plain)
+    for given in ([], ["Quiz"]):
+        for result in asr.transcribe_many(CLIPS[3::2], vad=False, hotwords=given):
+            assert ("quiz" in result.text.lower()) == bool(given)
 
 
 def test_16_bit_samples_give_what_their_floats_do(speech_peer, compiled_device):

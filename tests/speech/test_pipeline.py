@@ -37,7 +37,7 @@ def speak(numbers, pauses):
 
 class Detector:
     def launch(self, windows, pool):
-        return lambda: [(power(window) > 0).astype(np.float32) for window in windows]
+        return lambda: [(power(window.dense()) > 0).astype(np.float32) for window in windows]
 
 
 class Model:

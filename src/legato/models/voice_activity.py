@@ -47,10 +47,10 @@ class VoiceActivity(vad.Detector):
         """
         found, duration = [], 0.0
         for section in sections(audio, require_count("sample_rate", sample_rate, 1)):
-            probability = np.zeros(section.samples.shape[1], np.float32)
+            probability = np.zeros(section.powers.shape[1], np.float32)
             for channel in candidates(section, "auto").channels.values():
                 places = list(vad.windows(channel.powers))
-                windows = [channel.samples[window] for window, _ in places]
+                windows = [channel.spliced[window] for window, _ in places]
                 rows = self.launch(windows, Inline())() if windows else []
                 probability = np.maximum(probability, vad.stitched(len(probability), places, rows))
             found.append(probability[section.own])

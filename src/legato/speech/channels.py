@@ -14,6 +14,7 @@ from legato.speech.frames import (
     SILENCE,
     Floats,
     Mask,
+    Spliced,
     decibels,
     frames_in,
     power,
@@ -56,6 +57,12 @@ class Channel:
     #: [frames, samples]
     samples: Floats
     powers: Floats
+    #: As a `Section`'s.
+    tail: Floats | None = None
+
+    @property
+    def spliced(self) -> Spliced:
+        return Spliced((self.samples,) if self.tail is None else (self.samples, self.tail))
 
     @classmethod
     def of(cls, samples: Floats) -> Channel:
@@ -102,7 +109,7 @@ class Candidates:
 
 def candidates(section: Section, mode: str) -> Candidates:
     """Silent channels, and with "auto" scaled copies, cost nothing further."""
-    every = {n: Channel(x, section.powers[n]) for n, x in enumerate(section.samples)}
+    every = {n: Channel(x, section.powers[n], section.tail) for n, x in enumerate(section.samples)}
     if mode != "each" and (mode == "mix" or len(every) == 1):
         return Candidates(
             {0: Channel.of(section.samples.mean(0))} if len(every) > 1 else every, True

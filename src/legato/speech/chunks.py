@@ -75,9 +75,8 @@ class Chunk:
     def of(cls, track: Track, first: int) -> Chunk:
         powers, given, count = track.sound.powers, track.probability, len(track.sound.powers)
         labels = np.full(count, MIXED if track.label is None else track.label)
-        detected = Lazy(lambda: by_level(powers) if given is None else given)
-        samples = Spliced((track.sound.samples,))
-        return cls(samples, np.arange(first, first + count), powers, detected, labels)
+        detected = Lazy(functools.partial(by_level, powers) if given is None else given.view)
+        return cls(track.sound.spliced, np.arange(first, first + count), powers, detected, labels)
 
     @classmethod
     def joined(cls, parts: Sequence[Chunk]) -> Chunk:

@@ -75,6 +75,10 @@ class Request:
     language_only: bool = False
     #: The zeros that fill up its last frame, where the recording ends.
     padding: int = 0
+    #: For a live stream: the frames that its windows will grow to, so that all share batches, and
+    #: the frame before which words are not needed.
+    usual_length: int = 0
+    wanted_from: int = 0
 
 
 class Decoder(Protocol):

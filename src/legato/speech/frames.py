@@ -20,6 +20,7 @@ Mask: TypeAlias = np.ndarray[Any, np.dtype[np.bool_]]
 SILENCE = 1e-15
 #: One step of 16-bit samples. Those of one channel at our rate stay integers up to the device.
 PCM_STEP = 2**-15
+_ONES = np.ones(FRAME_SAMPLES, np.float32)
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def moments(samples: Floats) -> tuple[Floats, Floats]:
     """The sum and the sum of squares of each frame of [..., frames, samples]."""
     samples = as_floats(samples) if is_pcm(samples) else samples
     with np.errstate(all="ignore"):  # The caller reports samples that are not finite.
-        return np.einsum("...i->...", samples), np.vecdot(samples, samples)
+        return np.vecdot(samples, _ONES), np.vecdot(samples, samples)
 
 
 def variance(sums: Floats, squares: Floats) -> Floats:

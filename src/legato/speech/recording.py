@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -70,11 +70,8 @@ class Recording:
         self._sections = sections(audio, shared.options.sample_rate)
         self._reading: Any = shared.readers.submit(self._read)
         self._router = Router(shared.options.channels)
-        self._chunkers: defaultdict[int, Chunker] = defaultdict(
-            lambda: Chunker(shared.decoder.window, shared.decoder.fill, self._is_detected)
-        )
-        self._routed: Future[None] = Future()
-        self._routed.set(None)
+        self._chunkers: dict[int, Chunker] = {}
+        self._routed: Future[None] | None = None
         #: The frame up to which it has been cut into chunks, and at the end its seconds.
         self._position, self._duration = 0, math.inf
         self._count = 0
@@ -109,7 +106,7 @@ class Recording:
         self._reading = None
         self._tell(error)
 
-    async def _cut(self, previous: Future[None]) -> None:
+    async def _cut(self, previous: Future[None] | None) -> None:
         section, found = self._reading.result()
         found = found or candidates(section, self._shared.options.channels)
         is_last = section.duration is not None
@@ -117,10 +114,14 @@ class Recording:
         probabilities = None
         if self._shared.detection:
             found, probabilities = await self._find_speech(found, self._shared.detection)
-        await previous
+        if previous:
+            await previous
         tracks = self._router.route(found, probabilities)
         end, chunks = section.first + section.own.stop, list[tuple[int, Chunk]]()
         for stream, track in tracks.items():
+            if stream not in self._chunkers:
+                decoder = self._shared.decoder
+                self._chunkers[stream] = Chunker(decoder.window, decoder.fill, self._is_detected)
             cut = self._chunkers[stream].add(Chunk.of(track, section.first), section.own)
             chunks += ((stream, chunk) for chunk in cut)
         for stream, chunker in self._chunkers.items():
@@ -131,6 +132,9 @@ class Recording:
             self._tasks.spawn(self._transcribe(self._count, stream, chunk))
             self._count += 1
         self._position = end
+        if is_last:
+            self._sections.close()
+            self._chunkers.clear()
         if is_last and self._review:
             self._review.end(self._count)
         self._deliver()
@@ -142,9 +146,10 @@ class Recording:
             voices, probabilities = await self._find_speech(found.voices, detection)
             if talk_at_once(probabilities):
                 return voices, probabilities
-        each = await self._tasks.gather(
-            vad.detect(x.samples, x.powers, detection, self._tasks) for x in found.channels.values()
-        )
+        work = [
+            vad.detect(x.spliced, x.powers, detection, self._tasks) for x in found.channels.values()
+        ]
+        each = [await work[0]] if len(work) == 1 else await self._tasks.gather(work)
         return found, dict(zip(found.channels, each, strict=True))
 
     async def _transcribe(self, number: int, stream: int, chunk: Chunk) -> None:

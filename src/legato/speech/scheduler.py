@@ -10,11 +10,13 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 T = TypeVar("T")
 #: Queues a batch on the device, and gives the function that waits for its results.
 Launch: TypeAlias = Callable[[Sequence[Any]], Callable[[], Sequence[Any]]]
+#: A coroutine that waits, with its group and the future of its result.
+_Task: TypeAlias = tuple["TaskGroup", Coroutine[Any, Any, Any], "Future[Any]"]
 
 #: The chunks that an idle device starts on. More keep it busy for longer while the host prepares
 #: the rest of their batch, and fewer are ready sooner.
@@ -22,19 +24,22 @@ HEAD_START = 8
 
 
 class Future(Generic[T]):
-    def __init__(self) -> None:
-        self._value: list[T] = []
-        self._waiters: list[Callable[[], None]] = []
+    """Thousands wait at once, and each object that does adds to the time of Python's collector."""
+
+    _value: T
+    _is_set = False
+    _waiters: tuple[_Task, ...] = ()
 
     def set(self, value: T) -> None:
-        self._value.append(value)
-        while self._waiters:
-            self._waiters.pop(0)()
+        self._value, self._is_set, waiters = value, True, self._waiters
+        self._waiters = ()
+        for task in waiters:
+            task[0].scheduler._ready.append(task)
 
     def __await__(self) -> Generator[Future[T], None, T]:
-        if not self._value:
+        if not self._is_set:
             yield self
-        return self._value[0]
+        return self._value
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,8 +56,7 @@ class Stage:
     head_start: Callable[[Sequence[Any]], Launch] | None = None
 
 
-@dataclass(frozen=True)
-class _Request:
+class _Request(NamedTuple):
     number: int
     item: Any
     result: Future[Any]
@@ -63,7 +67,7 @@ class Scheduler:
 
     def __init__(self, is_async: bool) -> None:
         self._is_async = is_async
-        self._ready: deque[Callable[[], None]] = deque()
+        self._ready: deque[_Task] = deque()
         self._queues: dict[Stage, deque[_Request]] = {}
         self._started: dict[Stage, Launch] = {}
         self._chores: deque[Callable[[], object]] = deque()
@@ -87,7 +91,8 @@ class Scheduler:
         """
         if self._ready:
             while self._ready:
-                self._ready.popleft()()
+                group, coroutine, result = self._ready.popleft()
+                group._resume(coroutine, result)
         elif self._running and not self._is_async:
             self._wait()
         elif not self._advance(batch_size, feed):
@@ -185,9 +190,11 @@ class TaskGroup:
         errors: tuple[type[Exception], ...],
         on_error: Callable[[Any], None],
     ) -> None:
-        self._scheduler, self._errors, self._on_error = scheduler, errors, on_error
+        self.scheduler, self._errors, self._on_error = scheduler, errors, on_error
         self._has_failed = False
-        self.submit = scheduler.submit
+
+    def submit(self, stage: Stage, item: Any) -> Future[Any]:
+        return self.scheduler.submit(stage, item)
 
     def spawn(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         """It runs at once, until it has to wait."""
@@ -207,8 +214,7 @@ class TaskGroup:
             self._has_failed = True
             self._on_error(error)
         else:
-            ready = self._scheduler._ready
-            awaited._waiters.append(lambda: ready.append(lambda: self._resume(coroutine, result)))
+            awaited._waiters += ((self, coroutine, result),)
 
     async def gather(self, coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
         """Their results. They run side by side, and so share batches."""

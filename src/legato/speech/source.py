@@ -43,19 +43,21 @@ class Section:
     first: int
     #: The recording's length in seconds, if this is its last section.
     duration: float | None
+    #: For an array of one channel, that last frame. It is left out of `samples`, to save a copy.
+    tail: Floats | None = None
 
     @functools.cached_property
     def powers(self) -> Floats:
         """[channels, frames]. It raises if the samples are no audio."""
         # No sample is louder than its frame, so sound audio is spared a search for its peak.
         if not self.moments[1].max(initial=0) < _LOUDEST**2:
-            checked(self.samples)
+            checked(self.samples if self.tail is None else np.append(self.samples, self.tail))
         return variance(*self.moments)
 
     @property
     def own(self) -> slice:
         """Its frames without the context."""
-        count = self.samples.shape[1]
+        count = self.moments[0].shape[1]
         return slice(CONTEXT if self.first else 0, count - CONTEXT * (self.duration is None))
 
 
@@ -71,7 +73,11 @@ def sections(audio: Any, sample_rate: int) -> Generator[Section, None, None]:
             yield _section(sliced(parts, 0, size, axis=1), first, None)
             parts, first, count = sliced(parts, step, count, axis=1), first + _STEP, count - step
     duration = (first * FRAME_SAMPLES + count) / SAMPLE_RATE
-    if missing := -count % FRAME_SAMPLES:
+    missing = -count % FRAME_SAMPLES
+    if missing and len(parts) == len(parts[0]) == 1:
+        yield _with_tail(parts[0][0], first, duration)
+        return
+    if missing:
         parts.append(np.zeros((len(parts[0]), missing), parts[0].dtype))
     yield _section(parts or [np.zeros((1, 0), np.float32)], first, duration)
 
@@ -80,6 +86,17 @@ def _section(parts: list[Floats], first: int, duration: float | None) -> Section
     samples = np.ascontiguousarray(np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0])
     samples = samples.reshape(len(samples), -1, FRAME_SAMPLES)
     return Section(samples, moments(samples), first, duration)
+
+
+def _with_tail(samples: Floats, first: int, duration: float) -> Section:
+    whole, rest = divmod(len(samples), FRAME_SAMPLES)
+    body = np.ascontiguousarray(samples[:-rest]).reshape(1, whole, FRAME_SAMPLES)
+    tail = np.zeros((1, FRAME_SAMPLES), samples.dtype)
+    tail[0, :rest] = samples[-rest:]
+    sums, squares = (
+        np.append(*pair)[None] for pair in zip(moments(body), moments(tail), strict=True)
+    )
+    return Section(body, (sums, squares), first, duration, tail)
 
 
 def as_channels(audio: Any) -> Floats:

@@ -56,16 +56,19 @@ class Detector:
         self._path = path
         self._level = lg.jit(_levelled, dynamic={"audio": {0: "windows"}}, device=self.device)
 
-    def launch(self, windows: Sequence[Floats], pool: Executor) -> Callable[[], list[Floats]]:
-        """Queue windows of [frames, samples]. Gives what waits for each frame's probability."""
-        batch = staged([Spliced((x,)) for x in windows], WINDOW * FRAME_SAMPLES, pool, self.device)
+    def launch(self, windows: Sequence[Spliced], pool: Executor) -> Callable[[], list[Floats]]:
+        """Queue the windows. Gives what waits for each frame's probability."""
+        rows = list(windows)
+        if self.device.startswith("cuda"):  # A new shape costs more than a few rows.
+            rows += [Spliced(())] * (-len(rows) % (1 << max(len(rows).bit_length() - 2, 0)))
+        batch = staged(rows, WINDOW * FRAME_SAMPLES, pool, self.device)
         scores = self._model(self._level(batch))
         if scores.shape[1:] != _OUTPUT_SHAPE:
             raise lg.FileError(f"{self._path} is not pyannote's segmentation model")
         counts = [len(window) for window in windows]
 
         def wait() -> list[Floats]:
-            found = 1 - np.exp(np.asarray(scores)[:, _NEAREST_OUTPUT, 0])
+            found = 1 - np.exp(np.asarray(scores)[: len(counts), :, 0].take(_NEAREST_OUTPUT, 1))
             return [row[:count] for row, count in zip(found, counts, strict=True)]
 
         return wait
@@ -79,7 +82,7 @@ def stage(detector: Detector, most: int, pool: Executor, chunk_frames: int) -> S
     return Stage(functools.partial(detector.launch, pool=pool), most, chunks=HOP / chunk_frames)
 
 
-async def detect(samples: Floats, powers: Floats, stage: Stage, tasks: TaskGroup) -> Floats:
+async def detect(samples: Spliced, powers: Floats, stage: Stage, tasks: TaskGroup) -> Floats:
     """The probability of speech in each frame."""
     places = list(windows(powers))
     futures = [tasks.submit(stage, samples[window]) for window, _ in places]

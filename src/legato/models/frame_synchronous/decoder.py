@@ -40,7 +40,7 @@ class FrameSynchronousDecoder:
         self._stages: dict[int, Bucket] = {}
 
     async def decode(self, request: Request, tasks: TaskGroup, pool: Executor) -> Hypothesis:
-        length = self._programs.padded_length(len(request.samples))
+        length = self._programs.padded_length(max(len(request.samples), request.usual_length))
         if length not in self._stages:
             launch, capacity = (
                 functools.partial(self._launch, pool),
@@ -57,6 +57,7 @@ class FrameSynchronousDecoder:
     def _launch(self, pool: Executor, requests: Sequence[Request]) -> Callable[[], list[Any]]:
         wait = self._programs.launch(self._trie, pool, requests)
         frames = np.array([len(request.samples) for request in requests])[:, None]
+        wanted = np.array([request.wanted_from for request in requests])[:, None]
 
         def read() -> list[Any]:
             """Each row's tokens, their starts, ends and probabilities, and their mean logarithm."""
@@ -68,8 +69,11 @@ class FrameSynchronousDecoder:
             step = self._programs.model.frame_samples
             starts, ends = (np.minimum(x * step // FRAME_SAMPLES, frames) for x in (starts, ends))
             means = scores.sum(1, where=is_live) / np.maximum(counts, 1)
-            rows = zip(*(x.tolist() for x in (tokens, starts, ends, np.exp(scores))), strict=True)
-            each = zip(rows, counts.tolist(), means.tolist(), strict=True)
-            return [(*(x[:count] for x in row), mean) for row, count, mean in each]
+            firsts, tables = (
+                (is_live & (starts < wanted)).sum(1),
+                (tokens, starts, ends, np.exp(scores)),
+            )
+            rows = enumerate(zip(firsts.tolist(), counts.tolist(), means.tolist(), strict=True))
+            return [(*(x[n, a:b].tolist() for x in tables), mean) for n, (a, b, mean) in rows]
 
         return read

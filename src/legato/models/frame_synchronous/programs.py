@@ -77,7 +77,8 @@ class Programs:
         counts = [len(x.samples) * FRAME_SAMPLES - x.padding for x in requests]
         rows, length = len(requests), max(counts) + -max(counts) % _BLOCK
         if self._on_gpu:
-            rows, length = rounded(rows, _ROW_BITS), self.padded_length(length // FRAME_SAMPLES)
+            frames = max(length // FRAME_SAMPLES, *(x.usual_length for x in requests))
+            rows, length = rounded(rows, _ROW_BITS), self.padded_length(frames)
         spare = rows - len(requests)
         audio = staged([*windows, *[Spliced(())] * spare], length, pool, self.device)
         samples, fields = np.array(counts + [0] * spare, np.int32), trie or ()

@@ -14,6 +14,8 @@ from legato.speech.frames import FRAME_SAMPLES, Floats, frames_in, power, smooth
 STEP = frames_in(0.64)
 # A stream that is behind takes several steps as one, up to so many frames.
 _LONGEST_STEP = 16 * STEP
+# The frames by which a window can slide before it is moved.
+_SPARE = 8 * STEP
 # A window starts at the quietest frame of so many, and so seldom within a word.
 _START_RANGE = frames_in(1)
 _QUIET_REACH = frames_in(0.06)
@@ -35,7 +37,9 @@ class Buffer:
         self._context = context
         self._unheard: deque[Floats] = deque()
         self.unheard_samples = 0
-        self._recent = Channel.of(np.zeros((0, FRAME_SAMPLES), np.float32))
+        #: They hold the last window, from `_first` on.
+        self._frames: Floats = np.empty((context + STEP + _SPARE, FRAME_SAMPLES), np.float32)
+        self._first, self._powers = 0, np.zeros(0, np.float32)
         self._end = 0
 
     @property
@@ -54,22 +58,33 @@ class Buffer:
             frames += padding > 0
         else:
             frames = min(frames // STEP * STEP, _LONGEST_STEP)
-        old, start = self._recent, len(self._recent.powers) - self._context
-        if start > 0:
-            start += int(smoothed(old.powers[start : start + _START_RANGE], _QUIET_REACH).argmin())
-        start = max(start, 0)
-        pieces = [old.samples[start:].ravel(), *self._take(frames * FRAME_SAMPLES)]
-        samples = np.concatenate(pieces).reshape(-1, FRAME_SAMPLES)
-        powers = np.concatenate([old.powers[start:], power(samples[len(samples) - frames :])])
-        self._recent, self._end = Channel(samples, powers), self._end + frames
-        return Window(self._recent, self._end - len(powers), padding)
+        old, start = self._powers, max(len(self._powers) - self._context, 0)
+        if start:
+            start += int(smoothed(old[start : start + _START_RANGE], _QUIET_REACH).argmin())
+        samples = self._moved(start, frames)
+        self._take(samples[len(samples) - frames :].reshape(-1))
+        self._powers = np.concatenate([old[start:], power(samples[len(samples) - frames :])])
+        self._end += frames
+        return Window(Channel(samples, self._powers), self._end - len(samples), padding)
 
-    def _take(self, count: int) -> list[Floats]:
-        taken, self.unheard_samples = [], self.unheard_samples - count
+    def _moved(self, dropped: int, added: int) -> Floats:
+        """The window, less its first frames and with room for more. It is seldom copied."""
+        first, kept = self._first + dropped, len(self._powers) - dropped
+        if first + kept + added > len(self._frames):
+            old = self._frames[first : first + kept].reshape(-1)
+            if kept + added > len(self._frames):
+                self._frames = np.empty((kept + added + _SPARE, FRAME_SAMPLES), np.float32)
+            self._frames.reshape(-1)[: len(old)], first = old, 0
+        self._first = first
+        return self._frames[first : first + kept + added]
+
+    def _take(self, out: Floats) -> None:
+        taken, count = [out[:0]], len(out)
+        self.unheard_samples -= count
         while count:
             piece = self._unheard.popleft()
             if len(piece) > count:
                 self._unheard.appendleft(piece[count:])
             taken.append(piece[:count])
             count -= len(taken[-1])
-        return taken
+        np.concatenate(taken, out=out)
