@@ -252,6 +252,16 @@ def test_pieces_are_short_and_make_up_the_whole(tmp_path):
     np.testing.assert_allclose(np.concatenate(pieces), wanted, atol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["a.wav", "a.flac"])
+def test_16_bit_samples_stay_integers_only_if_nothing_changes_them(name, tmp_path):
+    stored = np.random.default_rng(0).integers(-(2**15), 2**15, 5_000_000, np.int16)
+    soundfile.write(path := tmp_path / name, stored, 16000)
+    kept = np.concatenate(list(lg.audio.stream(path, 16000, int16=True)))
+    np.testing.assert_array_equal(kept, stored, strict=True)
+    np.testing.assert_array_equal(lg.audio.load(path)[0], stored / np.float32(2**15), strict=True)
+    assert next(lg.audio.stream(path, 8000, int16=True)).dtype == np.float32
+
+
 def test_a_silent_video_a_playlist_and_a_cut_file_are_errors(tmp_path):
     encode(tmp_path / "silent.mp4", None, None, None, video=True)
     whole = encode(tmp_path / "a.m4a", "aac", tone(2, 8000), 8000).read_bytes()

@@ -1,6 +1,7 @@
 """Parakeet and the wav2vec2 family, on random weights, against transformers."""
 
 import functools
+import io
 import itertools
 import json
 import pickle
@@ -8,6 +9,7 @@ import shutil
 
 import numpy as np
 import pytest
+import soundfile
 
 import legato as lg
 from legato.generation import hotwords
@@ -105,6 +107,15 @@ def test_16_bit_samples_give_what_their_floats_do(speech_peer, compiled_device):
     expected = list(asr.transcribe_many(floats, vad=False))
     for given in (integers, [integers[0], floats[1]], [np.stack([x, x]) for x in integers]):
         assert list(asr.transcribe_many(given, vad=False)) == expected
+
+
+def test_a_file_of_16_and_then_24_bits_gives_what_its_floats_do(speech_peer, cpu, tmp_path):
+    asr, path = load(speech_peer("parakeet_ctc").folder, lg.float32, cpu), tmp_path / "joined.wav"
+    with path.open("wb") as file:
+        for subtype in ("PCM_16", "PCM_24"):
+            soundfile.write(part := io.BytesIO(), CLIPS[0], 16000, subtype, format="WAV")
+            file.write(part.getvalue())
+    assert asr.transcribe(path, vad=False) == asr.transcribe(lg.audio.load(path)[0], vad=False)
 
 
 def test_a_transcript_can_be_pickled_with_its_words(speech_peer, cpu):

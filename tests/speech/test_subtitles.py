@@ -62,7 +62,7 @@ def test_a_segment_that_was_moved_takes_its_cues_along():
 
 def test_words_that_were_not_asked_for_time_the_cues_and_are_in_no_file():
     whole = timed((" one", 0, 1), (" two", 7, 8))
-    (plain := replace(whole, words=None))._keep_aligned(lambda: whole.words)
+    (plain := replace(whole, words=None))._keep_aligned(whole.words.copy)
     assert cues(pickle.loads(pickle.dumps(plain)), USUAL) == cues(whole, USUAL)
     result = Transcript(text="one two", language="en", segments=[plain], duration=8)
     assert "_aligned" not in result.format("json")

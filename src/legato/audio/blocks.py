@@ -12,8 +12,9 @@ import numpy as np
 
 from legato._util.errors import DependencyError
 
-Samples: TypeAlias = np.ndarray[Any, np.dtype[np.float32]]
+Samples: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 #: [frames, channels], and their rate. A decoder gives at least one, which may be empty.
+#: They are float32, or int16 if that is how they were stored.
 Block: TypeAlias = tuple[Samples, int]
 
 #: Frames read at a time. A header may claim any length, so nothing is allocated on its word.
@@ -72,6 +73,10 @@ class Stop:
 
 
 Decoding: TypeAlias = Generator[Block, None, Stop]
+
+
+def as_floats(block: Samples) -> Samples:
+    return block * np.float32(2**-15) if block.dtype == np.int16 else block
 
 
 def package(name: str) -> Any:

@@ -88,7 +88,7 @@ def _decode(span: Span, start: int, size: int) -> _Stretch | None:
         resources.callback(os.close, own.descriptor)
         if sound := sndfile.open_sound(own):
             resources.enter_context(sound).seek(start - _OVERLAP)
-            samples = sound.read(_OVERLAP + size, "float32", always_2d=True)
+            samples = sound.read(_OVERLAP + size, sndfile.dtype_of(sound), always_2d=True)
             if len(samples) == _OVERLAP + size:
                 return _Stretch(samples, own, sound, resources.pop_all())
     return None

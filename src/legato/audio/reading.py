@@ -16,7 +16,7 @@ import numpy as np
 
 from legato._util.errors import FileError, MissingFileError
 from legato._util.files import as_path, reporting
-from legato.audio.blocks import Block, Samples, Soundless, Span, Undecodable, package
+from legato.audio.blocks import Block, Samples, Soundless, Span, Undecodable, as_floats, package
 from legato.audio.decoders import decode
 from legato.ops.core.arguments import as_int
 
@@ -55,16 +55,24 @@ def load(
     return np.ascontiguousarray(np.concatenate(blocks, axis=-1)), rates[0]
 
 
-def stream(path: str | os.PathLike[str], sample_rate: int, mono: bool = True) -> Iterator[Samples]:
-    """The samples that `load` gives, in pieces of a few seconds, for files of any length."""
+def stream(
+    path: str | os.PathLike[str], sample_rate: int, mono: bool = True, *, int16: bool = False
+) -> Iterator[Samples]:
+    """The samples that `load` gives, in pieces of a few seconds, for files of any length.
+
+    With `int16`, a piece of a 16-bit WAV, AIFF or FLAC that has one channel and the wanted rate
+    may come as it was stored.
+    """
     wanted = as_int("audio.stream", "sample_rate", sample_rate, 1)
-    blocks = _read(os.fspath(as_path("audio.stream", path)), wanted, mono)
+    blocks = _read(os.fspath(as_path("audio.stream", path)), wanted, mono, int16)
     return (block for block, _ in blocks if block.size)
 
 
-def _read(path: str, wanted: int | None, mono: bool) -> Iterator[Block]:
+def _read(path: str, wanted: int | None, mono: bool, int16: bool = False) -> Iterator[Block]:
     """Blocks with time last. Files that were joined may change their rate part way."""
-    for rate, run in itertools.groupby(_decoded(path, mono), operator.itemgetter(1)):
+    for rate, run in itertools.groupby(
+        _decoded(path, mono, wanted if int16 else None), operator.itemgetter(1)
+    ):
         wanted = wanted or rate
         blocks = (block for block, _ in run)
         for block in blocks if rate == wanted else _resampled(blocks, rate, wanted):
@@ -88,7 +96,9 @@ def _seekable(path: str) -> Iterator[IO[bytes]]:
             yield copy
 
 
-def _decoded(path: str, mono: bool) -> Iterator[Block]:
+def _decoded(path: str, mono: bool, int16_rate: int | None) -> Iterator[Block]:
+    """Only one channel at `int16_rate` is left as integers."""
+
     def warn(problem: str) -> None:
         warnings.warn(f"{path}: {problem}", RuntimeWarning, stacklevel=1)
 
@@ -98,11 +108,14 @@ def _decoded(path: str, mono: bool) -> Iterator[Block]:
             channels = 1 if mono else None
             with contextlib.closing(decode(span, warn)) as blocks:
                 for block, rate in blocks:
-                    if not np.isfinite(block).all():
+                    if block.dtype != np.int16 and not np.isfinite(block).all():
                         raise FileError(f"{path}: has samples that are NaN or infinite")
                     channels = channels or block.shape[1]
                     fits = block.shape[1] == channels
-                    yield block if fits else _mixed(block, channels), rate
+                    samples = (
+                        block if fits and (channels, rate) == (1, int16_rate) else as_floats(block)
+                    )
+                    yield samples if fits else _mixed(samples, channels), rate
     except FileError:
         raise
     except FileNotFoundError:
@@ -118,7 +131,10 @@ def _mixed(block: Samples, channels: int) -> Samples:
     """The mean of the block's channels, in each of `channels`."""
     # NumPy's own mean is ten times slower along so short an axis.
     total: Samples = sum(block.T[1:], block[:, 0])
-    return np.broadcast_to(total[:, None], (len(block), channels)) / np.float32(block.shape[1])
+    mean: Samples = np.broadcast_to(total[:, None], (len(block), channels)) / np.float32(
+        block.shape[1]
+    )
+    return mean
 
 
 def _resampled(blocks: Iterator[Samples], rate: int, wanted: int) -> Iterator[Samples]:

@@ -58,13 +58,17 @@ def is_plain(sound: Any) -> bool:
     return sound.subtype in _SAMPLE_BYTES and sound.format in _BYTE_ORDERS
 
 
+def dtype_of(sound: Any) -> str:
+    return "int16" if sound.subtype == "PCM_16" else "float32"
+
+
 def read(sound: Any, count: int) -> Generator[Block, None, int]:
     """Up to `count` frames, as far as they can be decoded. It returns how many those were."""
     yield np.empty((0, sound.channels), np.float32), sound.samplerate
-    done = 0
+    done, dtype = 0, dtype_of(sound)
     while done < count:
         try:
-            block = sound.read(min(BLOCK_FRAMES, count - done), "float32", always_2d=True)
+            block = sound.read(min(BLOCK_FRAMES, count - done), dtype, always_2d=True)
         except package("soundfile").SoundFileError:
             break
         if not len(block):

@@ -37,7 +37,7 @@ class Spliced:
         return Spliced(tuple(sliced(self.pieces, start, end, axis=0)))
 
     def dense(self) -> Floats:
-        return np.concatenate(self.pieces)
+        return concatenated(self.pieces, axis=0)
 
 
 class Lazy:
@@ -82,6 +82,13 @@ def as_floats(samples: Any) -> Floats:
 
 def is_pcm(samples: Any) -> bool:
     return bool(samples.dtype.kind == "i")
+
+
+def concatenated(pieces: Sequence[Floats], axis: int) -> Floats:
+    """Of joined or damaged files, only some pieces may be integers."""
+    if not all(map(is_pcm, pieces)):
+        pieces = [as_floats(x) if is_pcm(x) else x for x in pieces]
+    return np.concatenate(pieces, axis)
 
 
 def moments(samples: Floats) -> tuple[Floats, Floats]:

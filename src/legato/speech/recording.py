@@ -133,7 +133,7 @@ class Recording:
             self._count += 1
         self._position = end
         if is_last:
-            self._sections.close()
+            del self._sections, self._router
             self._chunkers.clear()
         if is_last and self._review:
             self._review.end(self._count)

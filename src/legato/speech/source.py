@@ -18,6 +18,7 @@ from legato.speech.frames import (
     SAMPLE_RATE,
     Floats,
     as_floats,
+    concatenated,
     frames_in,
     is_pcm,
     moments,
@@ -43,7 +44,7 @@ class Section:
     first: int
     #: The recording's length in seconds, if this is its last section.
     duration: float | None
-    #: For an array of one channel, that last frame. It is left out of `samples`, to save a copy.
+    #: That frame, if it is left out of `samples` to save copying one channel that is in one piece.
     tail: Floats | None = None
 
     @functools.cached_property
@@ -83,7 +84,7 @@ def sections(audio: Any, sample_rate: int) -> Generator[Section, None, None]:
 
 
 def _section(parts: list[Floats], first: int, duration: float | None) -> Section:
-    samples = np.ascontiguousarray(np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0])
+    samples = np.ascontiguousarray(concatenated(parts, axis=1) if len(parts) > 1 else parts[0])
     samples = samples.reshape(len(samples), -1, FRAME_SAMPLES)
     return Section(samples, moments(samples), first, duration)
 
@@ -93,9 +94,8 @@ def _with_tail(samples: Floats, first: int, duration: float) -> Section:
     body = np.ascontiguousarray(samples[:-rest]).reshape(1, whole, FRAME_SAMPLES)
     tail = np.zeros((1, FRAME_SAMPLES), samples.dtype)
     tail[0, :rest] = samples[-rest:]
-    sums, squares = (
-        np.append(*pair)[None] for pair in zip(moments(body), moments(tail), strict=True)
-    )
+    pairs = zip(moments(body), moments(tail[None]), strict=True)
+    sums, squares = (np.concatenate(pair, axis=1) for pair in pairs)
     return Section(body, (sums, squares), first, duration, tail)
 
 
@@ -115,7 +115,7 @@ def as_channels(audio: Any) -> Floats:
 
 def _blocks(audio: Any, sample_rate: int) -> Generator[Floats, None, None]:
     if isinstance(audio, str | os.PathLike):
-        yield from lg.audio.stream(audio, SAMPLE_RATE, mono=False)
+        yield from lg.audio.stream(audio, SAMPLE_RATE, mono=False, int16=True)
         return
     samples, resampler = as_channels(audio), None
     if not samples.size:

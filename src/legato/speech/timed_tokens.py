@@ -21,11 +21,11 @@ _LOOK_BACK = 12
 class TimedTokens(NamedTuple):
     tokens: list[int]
     #: Each one's share of the text.
-    texts: list[str]
+    texts: Sequence[str]
     #: In frames of the chunk.
-    starts: list[int]
-    ends: list[int]
-    probabilities: list[float]
+    starts: Sequence[int]
+    ends: Sequence[int]
+    probabilities: Sequence[float]
 
     def sentence_starts(self) -> Iterator[int]:
         texts = self.texts

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import bisect
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from legato.speech.chunks import MIXED, Chunk
@@ -20,13 +20,21 @@ _LONGEST_EDGE_WORD = frames_in(1.4)
 _SHORT_WORD = frames_in(0.12)
 
 
-def timed_words(words: Sequence[Span], source: Any, duration: float) -> list[Word]:
-    """`source` has the recording's frame for each of the chunk's."""
-    times = (_seconds(word, source, duration) for word in words)
-    return [
-        Word(start=start, end=end, text=word.text, probability=word.probability)
-        for word, (start, end) in zip(words, times, strict=True)
-    ]
+@dataclass(frozen=True, slots=True)
+class TimedWords:
+    """A call gives them."""
+
+    words: Sequence[Span]
+    #: The recording's frame for each of the chunk's.
+    source: Any
+    duration: float
+
+    def __call__(self) -> list[Word]:
+        times = (_seconds(word, self.source, self.duration) for word in self.words)
+        return [
+            Word(start=start, end=end, text=word.text, probability=word.probability)
+            for word, (start, end) in zip(self.words, times, strict=True)
+        ]
 
 
 def _seconds(span: Span, source: Any, duration: float) -> tuple[float, float]:
@@ -52,7 +60,7 @@ class Timer:
             may_split = self._fits or chunk.splices
             parts = list(self._parts(self.placed(phrase.words), by_sentence)) if may_split else []
             for part in parts or [phrase]:
-                words = functools.partial(timed_words, part.words, chunk.source, self._duration)
+                words = TimedWords(part.words, chunk.source, self._duration)
                 start, end = _seconds(part, chunk.source, self._duration)
                 label = int(chunk.labels[min(part.start, len(chunk) - 1)])
                 segment = Segment(

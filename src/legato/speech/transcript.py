@@ -44,10 +44,10 @@ class Segment:
 
     def _keep_aligned(self, words: Callable[[], Sequence[Word]]) -> None:
         """Words that were not asked for still time the subtitles. A changed copy forgets them."""
-        vars(self)[_ALIGNED] = words
+        object.__setattr__(self, _ALIGNED, words)
 
     def _timed_words(self) -> Sequence[Word]:
-        return self.words or vars(self).get(_ALIGNED, tuple)()
+        return self.words or getattr(self, _ALIGNED, tuple)()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -50,7 +50,9 @@ class FrameSynchronousDecoder:
         tokens, *timing, mean = await tasks.submit(self._stages[length], request)
         if not math.isfinite(mean):
             raise lg.ArgumentError("the model overflowed; try the dtype float32")
-        found = TimedTokens(tokens, self._pieces.of(tokens), *timing)
+        # Python's collector ignores a tuple of numbers or strings.
+        fields: Any = map(tuple, (self._pieces.of(tokens), *timing))
+        found = TimedTokens(tokens, *fields)
         phrases = found.phrases(self._cuts(found) if self._timestamps else ())
         return Hypothesis(phrases=phrases, language=self.language, avg_logprob=mean)
 

@@ -19,7 +19,7 @@ from legato.speech.live.buffer import STEP, Window
 from legato.speech.repetition import is_loop
 from legato.speech.retry import Listener
 from legato.speech.scheduler import Stage, TaskGroup
-from legato.speech.timing import Timer, timed_words
+from legato.speech.timing import TimedWords, Timer
 from legato.speech.transcript import Word
 
 # A word that is further than this from any speech is dropped.
@@ -78,7 +78,7 @@ class Hearing:
                 if any(a - _MARGIN < x.end and x.start < b + _MARGIN for a, b in speech)
             ]
         seconds = (window.first + len(chunk)) / FRAME_RATE - (window.padding or 0) / SAMPLE_RATE
-        return timed_words(words, chunk.source, seconds)
+        return TimedWords(words, chunk.source, seconds)()
 
     async def _probability(self, window: Window, detection: Stage, tasks: TaskGroup) -> Floats:
         """Of speech. While that goes on, every other step takes its own frames for speech too.

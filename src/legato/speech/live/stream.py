@@ -26,8 +26,8 @@ from legato.speech.vad import WINDOW, Detector
 # The frames that a window has from before its step, and the seconds after which a word is final.
 # A frame-synchronous model's cost grows with its window, which here fits the detector's. An
 # autoregressive one always pays for 30 s, and is less sure of a window's last words.
-_FRAME_SYNCHRONOUS = WINDOW - STEP, 1.0
-_AUTOREGRESSIVE = frames_in(18), 2.0
+_FRAME_SYNCHRONOUS = WINDOW - STEP, 0.8
+_AUTOREGRESSIVE = frames_in(18), 1.5
 # Even `push(wait=False)` waits while more than this is unheard.
 _MAX_BACKLOG = 30 * SAMPLE_RATE
 
