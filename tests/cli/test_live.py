@@ -8,6 +8,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -34,7 +35,7 @@ def test_samples_come_while_their_pipe_is_still_open(options, raw_rate):
     with open(reading, "rb") as pipe, ThreadPoolExecutor(1) as pool:
         with open(writing, "wb", 0) as recorder:
             recorder.write(encoded(samples, **options))
-            pieces = lg.audio.listen(pipe, RATE, raw_rate)
+            pieces = lg.audio.listen(pipe, RATE, raw_rate=raw_rate)
             first = pool.submit(next, pieces).result(10)
         np.testing.assert_allclose(np.concatenate([first, *pieces]), samples, atol=1e-2)
 
@@ -47,6 +48,19 @@ def test_channels_are_mixed_and_resampled(kind, tmp_path):
         samples = np.concatenate(list(lg.audio.listen(file, RATE)))
     assert abs(len(samples) - RATE) < 1000
     assert samples[2000:-2000].max() == pytest.approx(0.375, abs=0.02)
+
+
+@pytest.mark.parametrize(("kind", "picture"), [("mpegts", "mpeg2video"), ("flv", "flv")])
+def test_the_sound_of_a_broadcast_is_found(kind, picture, tmp_path):
+    with av.open(path := tmp_path / "x", "w", kind) as container:
+        video = container.add_stream(picture, 25, width=64, height=64)
+        audio = container.add_stream("aac", RATE, layout="mono")
+        for n in range(75):
+            frame = av.AudioFrame.from_ndarray(CLIP.samples[None, :640].copy(), "flt", "mono")
+            frame.rate, frame.pts = RATE, 640 * n
+            container.mux([*video.encode(av.VideoFrame(64, 64)), *audio.encode(frame)])
+    with path.open("rb") as file:
+        assert abs(sum(map(len, lg.audio.listen(file, RATE))) - 3 * RATE) < 3000
 
 
 def test_a_wav_goes_on_beyond_the_length_in_its_header(tmp_path):

@@ -92,8 +92,9 @@ def test_a_word_starts_at_its_first_letters_frame(kind, speech_peer, compiled_de
 @pytest.mark.parametrize("kind", HEADS)
 def test_hotwords_reach_the_search_of_every_row(kind, speech_peer, compiled_device, monkeypatch):
     # Random weights are far from writing any word.
-    monkeypatch.setattr(hotwords, "_STARTING", 100)
-    monkeypatch.setattr(hotwords, "_CONTINUING", 200)
+    monkeypatch.setattr(hotwords, "_FIRST", 100)
+    monkeypatch.setattr(hotwords, "_EACH_LETTER", 50)
+    monkeypatch.setattr(hotwords, "_MOST", 1000)
     asr = load(speech_peer(kind).folder, lg.float32, compiled_device)
     for given in ([], ["Quiz"]):
         for result in asr.transcribe_many(CLIPS[3::2], vad=False, hotwords=given):

@@ -13,8 +13,10 @@ import legato as lg
 from legato.speech.decoder import Hypothesis, Span
 from legato.speech.frames import power, runs
 from legato.speech.live.batcher import Batcher
+from legato.speech.live.settling import Settling
 from legato.speech.live.stream import LiveStream
 from legato.speech.scheduler import Stage
+from legato.speech.transcript import Word
 from tests.speech.test_pipeline import Detector, name, speak
 from tests.speech.voices import RATE, joined, music, noise, said, word_error_rate
 
@@ -106,13 +108,13 @@ def test_memory_does_not_grow_with_a_streams_length():
     tracemalloc.start()
     try:
         for _ in range(5):
-            for piece in np.array_split(audio, 40):
+            for piece in np.split(audio, [5, 20_000]):
                 stream.push(piece)
             gc.collect()
             held.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()
-    assert max(held) < 1.5 * 2**20 < audio.nbytes / 2
+    assert max(held) < 2 * 2**20 < audio.nbytes
 
 
 def test_bad_samples_and_a_failed_step_lose_nothing():
@@ -129,6 +131,22 @@ def test_bad_samples_and_a_failed_step_lose_nothing():
     assert stream.close() == []
     with pytest.raises(ValueError, match="closed"):
         stream.push(audio)
+
+
+def test_channels_in_opposite_phase_do_not_cancel():
+    (audio, text), stream = spoken(12), stream_of(Model())
+    pieces = np.split(np.stack([audio, -audio]), [1, 2, 5000], axis=1)
+    assert final_text([x for piece in pieces for x in stream.push(piece)] + stream.close()) == text
+
+
+def test_a_final_word_that_is_spelt_otherwise_later_is_not_taken_for_its_next_use():
+    def words(text):
+        return [Word(text=x, start=1 + n / 5, end=1.2 + n / 5) for n, x in enumerate(text.split())]
+
+    for later in ("four two for me", "four for me"):
+        settling = Settling(0.8)
+        assert settling.split(words("for"), now=2.1) == (words("for"), [])
+        assert [x.text for x in settling.split(words(later), now=9)[0]] == later.split()[1:]
 
 
 def test_a_buffer_may_be_filled_again_as_soon_as_it_is_pushed():

@@ -7,6 +7,7 @@ change a word's spelling, but cannot make a word of silence.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,11 +18,9 @@ from legato import Array
 
 #: In all the phrases. The trie then takes some tens of MB at most.
 MAX_CHARACTERS = 4096
-# What a token's logit gains if it starts a phrase, and if it goes on with one. A greedy search
-# cannot take a false start back, so the first is the smaller.
-_STARTING, _CONTINUING = 1.0, 4.0
-# The letters of a phrase that must have been heard before a token counts as going on with it.
-_CONVINCING = 2
+# A greedy search cannot take a false start back. So what a token's logit gains grows with each
+# letter of the phrase that has been heard, up to a limit. It is less, the more phrases there are.
+_FIRST, _EACH_LETTER, _MOST, _EACH_DOUBLING = 3.0, 1.5, 8.0, 0.8
 _ROOT = 0
 
 
@@ -46,12 +45,12 @@ class Trie(NamedTuple):
             {"": _ROOT},
             dict[tuple[int, str], tuple[int, float]](),
         )
-        longest = max(map(len, known))
+        longest, first = max(map(len, known)), _FIRST - _EACH_DOUBLING * math.log2(len(phrases))
         for text in (_spelling(phrase, known, longest) for phrase in phrases):
             for start, end in _token_spans(text, known, longest):
                 source, target = (nodes.setdefault(text[:n], len(nodes)) for n in (start, end))
                 heard = len(text[:start].strip())
-                bonus = _CONTINUING if heard >= _CONVINCING else _STARTING * (end > 1)
+                bonus = min(max(first + _EACH_LETTER * heard, 0), _MOST) * (end > 1)
                 edges[source, text[start:end]] = target, bonus
         used = {piece: n for n, piece in enumerate(dict.fromkeys(x for _, x in edges), 1)}
         targets, bonuses = (

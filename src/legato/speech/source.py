@@ -31,6 +31,8 @@ CONTEXT = frames_in(1)
 _STEP = frames_in(120)
 # Floats on the scale of 16-bit integers give nonsense, while a mere overload does no harm.
 _LOUDEST = 100
+# The share of the power in frames' means from which a DC offset is taken out.
+_MOSTLY_OFFSET = 0.9
 # How many samples of an array are resampled at a time.
 _BLOCK = 1 << 19
 
@@ -71,16 +73,16 @@ def sections(audio: Any, sample_rate: int) -> Generator[Section, None, None]:
         parts.append(block)
         count += block.shape[1]
         while count > size:
-            yield _section(sliced(parts, 0, size, axis=1), first, None)
+            yield _centred(_section(sliced(parts, 0, size, axis=1), first, None))
             parts, first, count = sliced(parts, step, count, axis=1), first + _STEP, count - step
     duration = (first * FRAME_SAMPLES + count) / SAMPLE_RATE
     missing = -count % FRAME_SAMPLES
     if missing and len(parts) == len(parts[0]) == 1:
-        yield _with_tail(parts[0][0], first, duration)
+        yield _centred(_with_tail(parts[0][0], first, duration))
         return
     if missing:
         parts.append(np.zeros((len(parts[0]), missing), parts[0].dtype))
-    yield _section(parts or [np.zeros((1, 0), np.float32)], first, duration)
+    yield _centred(_section(parts or [np.zeros((1, 0), np.float32)], first, duration))
 
 
 def _section(parts: list[Floats], first: int, duration: float | None) -> Section:
@@ -99,16 +101,38 @@ def _with_tail(samples: Floats, first: int, duration: float) -> Section:
     return Section(body, (sums, squares), first, duration, tail)
 
 
-def as_channels(audio: Any) -> Floats:
+def _centred(section: Section) -> Section:
+    """Without a DC offset that is far louder than the sound.
+
+    Padding and resampling turn one into clicks at a recording's ends, which hide quiet speech.
+    """
+    sums, squares = (x[:, 1:-1] for x in section.moments)
+    with np.errstate(all="ignore"):  # `powers` reports samples that are not finite.
+        is_offset = np.vecdot(sums, sums) > _MOSTLY_OFFSET * FRAME_SAMPLES * squares.sum(1)
+    if not is_offset.any():
+        return section
+    frames = [section.samples] if section.tail is None else [section.samples, section.tail[None]]
+    samples = checked(as_floats(np.concatenate(frames, axis=1)))
+    samples -= np.median(sums, axis=1)[:, None, None] / FRAME_SAMPLES
+    samples[:, : not section.first] = samples[
+        :, len(samples[0]) - (section.duration is not None) :
+    ] = 0
+    return Section(samples, moments(samples), section.first, section.duration)
+
+
+def as_channels(audio: Any, surely_channels: int = 0) -> Floats:
     """Samples that a user gave, as [channels, time]."""
     try:
         samples = np.asarray(audio)
     except ValueError:
         raise lg.ShapeError("the channels of the audio differ in length") from None
-    if samples.dtype.kind not in "fV" and samples.dtype != np.int16:
+    if samples.dtype.kind not in "fV" and samples.dtype.str[1:] != "i2":
         wanted = "a path, floats from -1 to 1, or int16"
         raise lg.DTypeError(f"audio must be {wanted}, not {samples.dtype}")
-    if samples.ndim not in (1, 2) or (samples.ndim == 2 and len(samples) > samples.shape[1] > 0):
+    is_turned = (
+        samples.ndim == 2 and samples.size and len(samples) > max(samples.shape[1], surely_channels)
+    )
+    if samples.ndim not in (1, 2) or is_turned:
         raise lg.ShapeError(f"audio must be [time] or [channels, time], not {list(samples.shape)}")
     return np.atleast_2d(samples)
 

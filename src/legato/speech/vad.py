@@ -97,7 +97,10 @@ def _levelled(audio: lg.Array) -> lg.Array:
         return lg.nn.avg_pool1d(x[:, None], size, 1, _LEVEL_REACH, count_include_pad=False)[:, 0]
 
     frames = audio.reshape(audio.shape[0], WINDOW, FRAME_SAMPLES)
-    centred = frames - frames.mean((1, 2), keepdims=True)
+    # Beside a DC offset, the zeros that pad a window would be its loudest sound.
+    is_sound = (frames != 0).any(2, keepdims=True)
+    counts = lg.maximum(is_sound.sum(1, keepdims=True), 1) * FRAME_SAMPLES
+    centred = lg.where(is_sound, frames - frames.sum((1, 2), keepdims=True) / counts, 0)
     level = smoothed(lg.var(frames, axis=2))
     loudest = level.max(1, keepdims=True) + SILENCE
     level = smoothed(lg.sqrt(lg.maximum(level / loudest, _MAX_BOOST**-4.0)))

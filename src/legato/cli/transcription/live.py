@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import queue
 import shutil
@@ -45,8 +46,8 @@ def caption(path: Path, raw_rate: int | None, task: Task) -> None:
     try:
         while True:
             batch += (pieces.get() for _ in range(min(pieces.qsize(), _MAX_AT_ONCE)))
-            if samples := [x for x in batch if isinstance(x, np.ndarray)]:
-                show(stream.push(np.concatenate(samples)))
+            for _, run in itertools.groupby((x for x in batch if isinstance(x, np.ndarray)), len):
+                show(stream.push(np.concatenate(list(run), axis=1)))
             if not isinstance(batch[-1], np.ndarray):
                 ending = batch[-1]
                 break
@@ -66,7 +67,7 @@ def _read(path: Path, raw_rate: int | None, pieces: queue.Queue[Any]) -> None:
             file = open(0, "rb", 0, closefd=False) if path == STANDARD_INPUT else path.open("rb", 0)  # noqa: SIM115
             file.name = str(path)
         with file:
-            for piece in lg.audio.listen(file, SAMPLE_RATE, raw_rate):
+            for piece in lg.audio.listen(file, SAMPLE_RATE, mono=False, raw_rate=raw_rate):
                 pieces.put(piece)
         pieces.put(None)
     except Exception as error:

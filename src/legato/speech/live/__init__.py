@@ -4,6 +4,7 @@ At every step the model hears the last seconds again. Words that are old enough 
 the rest are partial text.
 
     stream    is what a user holds
+    mixing    makes one channel of several
     buffer    keeps the audio that steps still need, and chooses each one's window
     hearing   gives a window's words
     settling  tells which of them are new, and which final

@@ -84,7 +84,9 @@ class Buffer:
         while count:
             piece = self._unheard.popleft()
             if len(piece) > count:
-                self._unheard.appendleft(piece[count:])
+                # What waits for more samples must not keep a large piece in memory.
+                rest = piece[count:]
+                self._unheard.appendleft(rest if self.has_step else rest.copy())
             taken.append(piece[:count])
             count -= len(taken[-1])
         np.concatenate(taken, out=out)

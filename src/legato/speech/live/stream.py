@@ -17,6 +17,7 @@ from legato.speech.frames import FRAME_RATE, SAMPLE_RATE, as_floats, frames_in
 from legato.speech.live.batcher import Batcher, Step
 from legato.speech.live.buffer import STEP, Buffer, Window
 from legato.speech.live.hearing import Hearing
+from legato.speech.live.mixing import Mixer
 from legato.speech.live.settling import Settling
 from legato.speech.scheduler import Stage, TaskGroup
 from legato.speech.source import as_channels, checked
@@ -30,6 +31,8 @@ _FRAME_SYNCHRONOUS = WINDOW - STEP, 0.8
 _AUTOREGRESSIVE = frames_in(18), 1.5
 # Even `push(wait=False)` waits while more than this is unheard.
 _MAX_BACKLOG = 30 * SAMPLE_RATE
+# So many rows are channels even if a piece has fewer samples.
+_SURELY_CHANNELS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +61,7 @@ class LiveStream:
         self._hearing = Hearing(decoder)
         context, delay = _AUTOREGRESSIVE if self._hearing.reviewed else _FRAME_SYNCHRONOUS
         self._buffer, self._settling = Buffer(context), Settling(delay)
-        self._resampler = None
+        self._mix, self._resampler = Mixer(), None
         if sample_rate != SAMPLE_RATE:
             soxr = importlib.import_module("soxr")
             self._resampler = soxr.ResampleStream(sample_rate, SAMPLE_RATE, 1)
@@ -83,9 +86,9 @@ class LiveStream:
         """
         if self._is_closed:
             raise lg.ArgumentError("the live stream is closed")
-        channels = checked(as_floats(as_channels(samples)))
+        channels = checked(as_floats(as_channels(samples, _SURELY_CHANNELS)))
         if channels.size:
-            self._add(channels[0] if len(channels) == 1 else channels.mean(0))
+            self._add(self._mix(channels))
         return self._collect(wait)
 
     def close(self) -> list[Update]:
