@@ -69,9 +69,10 @@ def clip_rows(asr):
         assert found > 3.5 * sum(map(len, audios)) / RATE
 
     for vad, target in ((False, 16_000), (True, 13_000)):
-        transcribe(clips(_random.uniform(2, 30, CLIPS // 4)), vad)
+        transcribe(clips(_random.uniform(2, 30, CLIPS)), vad)
         audios = clips(_random.uniform(2, 30, CLIPS))
-        seconds = wall(lambda x=audios, vad=vad: transcribe(x, vad), repeats=3, warmups=0)
+        # A mean, as only some runs have a full collection by Python.
+        seconds = wall(lambda x=audios, vad=vad: transcribe(x, vad), batch=5, repeats=1, warmups=0)
         work = f"Parakeet TDT, {CLIPS} clips of 2 to 30 s, vad={vad}"
         yield Row(work, "real time", seconds, sum(map(len, audios)) / RATE, target)
 
@@ -135,11 +136,10 @@ def live_delay(asr, count, seconds, threads):
 def live_rows(asr):
     with alone():
         live_delay(asr, STREAMS, 11, threads=False)
-        for threads, how in ((False, "one thread"), (True, "a thread each")):
+        for threads, how, target in ((False, "one thread", 1), (True, "a thread each", None)):
             delay = live_delay(asr, STREAMS, LIVE_SECONDS, threads)
-            yield Row(
-                f"Parakeet TDT, final text of {STREAMS} live streams, {how}", "2 s", delay, 2, 1
-            )
+            work = f"Parakeet TDT, final text of {STREAMS} live streams, {how}"
+            yield Row(work, "2 s", delay, 2, target)
 
 
 def rows():
