@@ -20,7 +20,7 @@ DETECTOR = "onnx-community/pyannote-segmentation-3.0"
 def test_a_recognizer_is_the_family_that_its_config_names(cpu_asr, tmp_path):
     assert isinstance(cpu_asr, Whisper) and isinstance(cpu_asr, Recognizer)
     (tmp_path / "config.json").write_text('{"model_type": "bert"}')
-    with pytest.raises(lg.FileError, match="it is a bert; the recognisers are .*whisper"):
+    with pytest.raises(lg.FileError, match=r"it is a bert; the recognisers are .*whisper"):
         Recognizer.load(tmp_path)
 
 
