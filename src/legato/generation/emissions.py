@@ -1,4 +1,4 @@
-"""What the search of a CTC or transducer model gives, and the choice that it makes at a frame."""
+"""What the search of a CTC or transducer model gives."""
 
 from __future__ import annotations
 

@@ -135,8 +135,8 @@ class Recording:
         if is_last:
             del self._sections, self._router
             self._chunkers.clear()
-        if is_last and self._review:
-            self._review.end(self._count)
+            if self._review:
+                self._review.end(self._count)
         self._deliver()
 
     async def _find_speech(

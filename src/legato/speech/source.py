@@ -114,9 +114,10 @@ def _centred(section: Section) -> Section:
     frames = [section.samples] if section.tail is None else [section.samples, section.tail[None]]
     samples = checked(as_floats(np.concatenate(frames, axis=1)))
     samples -= np.median(sums, axis=1)[:, None, None] / FRAME_SAMPLES
-    samples[:, : not section.first] = samples[
-        :, len(samples[0]) - (section.duration is not None) :
-    ] = 0
+    if not section.first:
+        samples[:, 0] = 0
+    if section.duration is not None:
+        samples[:, -1] = 0
     return Section(samples, moments(samples), section.first, section.duration)
 
 

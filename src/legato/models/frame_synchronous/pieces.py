@@ -6,11 +6,9 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from legato.models.pretrained.detokenizer import decode_groups
+from legato.models.pretrained.detokenizer import REPLACEMENT, decode_groups
 from legato.models.pretrained.tokenizer import Tokenizer
 from legato.speech.scripts import ends_sentence
-
-_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class Pieces:
         skipped = len(decode(first))
         for token in known:
             texts[token] = decode([*first, token])[skipped:]
-        return cls(texts, tokenizer if any(_REPLACEMENT in text for text in texts) else None)
+        return cls(texts, tokenizer if any(REPLACEMENT in text for text in texts) else None)
 
     @functools.cached_property
     def has_punctuation(self) -> bool:
@@ -38,6 +36,6 @@ class Pieces:
     def of(self, tokens: Sequence[int]) -> list[str]:
         """Each one's share of their text."""
         texts = [self.texts[token] for token in tokens]
-        if self.tokenizer and _REPLACEMENT in "".join(texts):
+        if self.tokenizer and REPLACEMENT in "".join(texts):
             return decode_groups(self.tokenizer, [[token] for token in tokens])
         return texts

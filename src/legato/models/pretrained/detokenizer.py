@@ -8,7 +8,8 @@ from legato.models.pretrained.tokenizer import CLEANED_UP, Tokenizer
 
 # A token's text depends on those before it, but no further back than a character's four bytes.
 _CONTEXT = 4
-_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+#: What stands for part of a character.
+REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _MAY_BE_CLEANED_UP = "".join(text[:-1] for text in CLEANED_UP)
 
 
@@ -38,7 +39,7 @@ class Detokenizer:
         self._context, self._run, self._run_text = tokens[-_CONTEXT:], [], []
         self._utf8.reset()
 
-        whole = text.removesuffix(_REPLACEMENT)
+        whole = text.removesuffix(REPLACEMENT)
         final = whole.rstrip(_MAY_BE_CLEANED_UP) if tokenizer.cleans_up_spaces else whole
         self._spaced, self._partial = whole[len(final) :], text[len(whole) :]
         return tokenizer.clean_up(final)
@@ -46,7 +47,7 @@ class Detokenizer:
     def pending(self, count: int) -> str:
         """What is held back, as it stands now. Of a run of bytes, the last `count` characters."""
         if self._run_text is None or self._utf8.getstate()[0]:
-            run = _REPLACEMENT * min(count, len(self._run))
+            run = REPLACEMENT * min(count, len(self._run))
         else:
             run = "".join(self._run_text[-count:])
         return self._tokenizer.clean_up(self._spaced + self._partial + run)

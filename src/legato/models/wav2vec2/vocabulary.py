@@ -14,8 +14,7 @@ def read_pieces(checkpoint: Checkpoint, size: int, blank: int) -> list[str]:
         checkpoint.settings(file, required=False)
         for file in ("tokenizer_config.json", "special_tokens_map.json")
     )
-    named = settings.text("tokenizer_class") or "Wav2Vec2CTCTokenizer"
-    if named != "Wav2Vec2Tokenizer":
+    if settings.text("tokenizer_class") != "Wav2Vec2Tokenizer":
         settings.require({"tokenizer_class": "Wav2Vec2CTCTokenizer"})
     settings.require({"target_lang": None, "replace_word_delimiter_char": " "})
 
