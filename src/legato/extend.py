@@ -8,6 +8,7 @@ from legato.ops.core.markers import stored
 from legato.ops.importer_api import (
     Named,
     checked,
+    is_tracing,
     label,
     max_size,
     measure,
@@ -46,6 +47,7 @@ __all__ = [
     "fast_dtypes",
     "free_memory",
     "has_kernel",
+    "is_tracing",
     "label",
     "max_size",
     "measure",

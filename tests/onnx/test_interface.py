@@ -44,6 +44,22 @@ def one_line(error, match, function, *args, **kwargs):
     assert "\n" not in caught.value.message
 
 
+def test_a_model_is_part_of_a_jitted_function_whatever_that_calls_its_sizes(device, path):
+    model = legato.onnx.load(path)
+    doubled = lg.jit(lambda x: model(2 * x, np.array([1]))[1] + 1, dynamic={"x": {0: "clips"}})
+    for x in (X, X[:1]):
+        assert_close(doubled(x), 2 * (x @ W).sum(1, keepdims=True) + 1, 1e-4)
+
+
+def test_inside_jit_an_axis_must_be_a_constant_and_nothing_random(path):
+    model = legato.onnx.load(path)
+    one_line(lg.TraceError, "needs a fixed axis", lg.jit(lambda x, y: model(x, y)), X, ints(1))
+    noise = legato.onnx.load(
+        model_of("g (float[2, 4] x) => (float[2, 4] y) { y = RandomNormalLike(x) }")
+    )
+    one_line(lg.TraceError, "random numbers", lg.jit(lambda x: noise(x)), X)
+
+
 def test_a_model_is_called_by_position_or_name_and_its_program_keeps_the_names(device, path):
     model = legato.onnx.load(path)
     wanted = X @ W, (X @ W).sum(1, keepdims=True)

@@ -37,7 +37,7 @@ def speak(numbers, pauses):
 
 class Detector:
     def launch(self, windows, pool):
-        return lambda: [(power(window.dense()) > 0).astype(np.float32) for window in windows]
+        return lambda: [(power(x[a:b].dense()) > 0).astype(np.float32) for x, a, b in windows]
 
 
 class Model:

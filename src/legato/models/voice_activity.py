@@ -16,7 +16,7 @@ from legato.models.checkpoint import hub_file
 from legato.speech import vad
 from legato.speech.channels import candidates
 from legato.speech.frames import FRAME_RATE, SAMPLE_RATE, runs
-from legato.speech.source import sections
+from legato.speech.source import centred, sections
 from legato.speech.staging import Inline
 
 _NAME = "onnx-community/pyannote-segmentation-3.0"
@@ -46,11 +46,12 @@ class VoiceActivity(vad.Detector):
         That is a path, or floats at `sample_rate` as [time] or [channels, time].
         """
         found, duration = [], 0.0
-        for section in sections(audio, require_count("sample_rate", sample_rate, 1)):
+        for section in map(centred, sections(audio, require_count("sample_rate", sample_rate, 1))):
             probability = np.zeros(section.powers.shape[1], np.float32)
             for channel in candidates(section, "auto").channels.values():
                 places = list(vad.windows(channel.powers))
-                windows = [channel.spliced[window] for window, _ in places]
+                samples = channel.spliced
+                windows = [vad.Window(samples, x.start, x.stop) for x, _ in places]
                 rows = self.launch(windows, Inline())() if windows else []
                 probability = np.maximum(probability, vad.stitched(len(probability), places, rows))
             found.append(probability[section.own])

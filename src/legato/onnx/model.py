@@ -27,6 +27,7 @@ class Model:
 
     It gives the only output, or a tuple of them. Its other methods are those of an `lg.Program`,
     and `explain`, `map`, `save` and `warmup` use the program of the latest call. It keeps 64.
+    Inside `lg.jit` it becomes part of that program, and inputs that are NumPy arrays are constants.
 
     An input whose value is an axis or a shape, or decides an `If`, is specialised on if it has at
     most 64 elements. After four values, one program reads it from the device instead; if none can,
@@ -92,7 +93,10 @@ class Model:
         return tuple(port.name for port in self._source.graph.outputs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._use(self._inputs.bind(args, kwargs), lg.Program.__call__)
+        given = self._inputs.bind(args, kwargs)
+        if extend.is_tracing():
+            return Trace.inline(self._source, given)
+        return self._use(given, lg.Program.__call__)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._use(self._inputs.bind(args, kwargs), lg.Program.profile)

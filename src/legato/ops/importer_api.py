@@ -97,6 +97,11 @@ def label(text: str) -> AbstractContextManager[None]:
     return attributed_to(Source(str(text), 0, ""))
 
 
+def is_tracing() -> bool:
+    """Whether ops are being recorded, as inside `jit`."""
+    return builder.current_builder.get() is not None
+
+
 @contextmanager
 def untraced() -> Iterator[None]:
     """Run ops at once, even inside `jit`. Their results are constants to it."""

@@ -33,7 +33,9 @@ class Spliced:
         return sum(map(len, self.pieces))
 
     def __getitem__(self, frames: slice) -> Spliced:
-        start, end, _ = frames.indices(len(self))
+        start, end, _ = frames.indices(count := len(self))
+        if end - start == count:
+            return self
         return Spliced(tuple(sliced(self.pieces, start, end, axis=0)))
 
     def dense(self) -> Floats:
@@ -91,11 +93,11 @@ def concatenated(pieces: Sequence[Floats], axis: int) -> Floats:
     return np.concatenate(pieces, axis)
 
 
-def moments(samples: Floats) -> tuple[Floats, Floats]:
+def moments(samples: Floats, out: Any = (None, None)) -> tuple[Floats, Floats]:
     """The sum and the sum of squares of each frame of [..., frames, samples]."""
     samples = as_floats(samples) if is_pcm(samples) else samples
     with np.errstate(all="ignore"):  # The caller reports samples that are not finite.
-        return np.vecdot(samples, _ONES), np.vecdot(samples, samples)
+        return np.vecdot(samples, _ONES, out=out[0]), np.vecdot(samples, samples, out=out[1])
 
 
 def variance(sums: Floats, squares: Floats) -> Floats:

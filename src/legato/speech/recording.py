@@ -22,7 +22,7 @@ from legato.speech.retry import Listener
 from legato.speech.review import Review
 from legato.speech.scheduler import Future, Scheduler, Stage, TaskGroup
 from legato.speech.scripts import joined
-from legato.speech.source import Section, sections
+from legato.speech.source import Section, centred, sections
 from legato.speech.timing import Timer
 from legato.speech.transcript import Segment, Transcript
 
@@ -99,8 +99,12 @@ class Recording:
 
     def _read(self) -> tuple[Section, Candidates | None]:
         """Small arrays are left to the caller's thread: each op on one would hand over the GIL."""
-        section, mode = next(self._sections), self._shared.options.channels
-        return section, candidates(section, mode) if len(section.samples) > 1 else None
+        section = next(self._sections)
+        return self._sorted_out(section) if len(section.samples) > 1 else (section, None)
+
+    def _sorted_out(self, section: Section) -> tuple[Section, Candidates]:
+        section = centred(section)
+        return section, candidates(section, self._shared.options.channels)
 
     def _fail(self, error: lg.Error) -> None:
         self._reading = None
@@ -108,7 +112,8 @@ class Recording:
 
     async def _cut(self, previous: Future[None] | None) -> None:
         section, found = self._reading.result()
-        found = found or candidates(section, self._shared.options.channels)
+        if not found:
+            section, found = self._sorted_out(section)
         is_last = section.duration is not None
         self._reading = None if is_last else self._shared.readers.submit(self._read)
         probabilities = None
@@ -190,6 +195,7 @@ class Recording:
             self._tell(self._segments[-1])
         if is_finished:
             self._tell(self._transcript())
+            self._tasks.close()
 
     def _transcript(self) -> Transcript:
         spoken: Counter[str | None] = Counter()

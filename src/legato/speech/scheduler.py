@@ -190,8 +190,13 @@ class TaskGroup:
         errors: tuple[type[Exception], ...],
         on_error: Callable[[Any], None],
     ) -> None:
-        self.scheduler, self._errors, self._on_error = scheduler, errors, on_error
-        self._has_failed = False
+        self.scheduler, self._errors = scheduler, errors
+        #: None once it is closed.
+        self._on_error: Callable[[Any], None] | None = on_error
+
+    def close(self) -> None:
+        """Resume none of them again. It lets go of its owner, which then needs no collector."""
+        self._on_error = None
 
     def submit(self, stage: Stage, item: Any) -> Future[Any]:
         return self.scheduler.submit(stage, item)
@@ -203,7 +208,7 @@ class TaskGroup:
         return result
 
     def _resume(self, coroutine: Coroutine[Any, Any, T], result: Future[T]) -> None:
-        if self._has_failed:
+        if not (on_error := self._on_error):
             coroutine.close()
             return
         try:
@@ -211,8 +216,8 @@ class TaskGroup:
         except StopIteration as end:
             result.set(end.value)
         except self._errors as error:
-            self._has_failed = True
-            self._on_error(error)
+            self.close()
+            on_error(error)
         else:
             awaited._waiters += ((self, coroutine, result),)
 

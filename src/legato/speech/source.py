@@ -65,7 +65,10 @@ class Section:
 
 
 def sections(audio: Any, sample_rate: int) -> Generator[Section, None, None]:
-    """At least one, of a path or of samples as [time] or [channels, time]."""
+    """At least one, of a path or of samples as [time] or [channels, time].
+
+    Each is yet to be `centred`.
+    """
     step, size = (n * FRAME_SAMPLES for n in (_STEP, _STEP + 2 * CONTEXT))
     parts: list[Floats] = []
     first = count = 0
@@ -73,16 +76,16 @@ def sections(audio: Any, sample_rate: int) -> Generator[Section, None, None]:
         parts.append(block)
         count += block.shape[1]
         while count > size:
-            yield _centred(_section(sliced(parts, 0, size, axis=1), first, None))
+            yield _section(sliced(parts, 0, size, axis=1), first, None)
             parts, first, count = sliced(parts, step, count, axis=1), first + _STEP, count - step
     duration = (first * FRAME_SAMPLES + count) / SAMPLE_RATE
     missing = -count % FRAME_SAMPLES
     if missing and len(parts) == len(parts[0]) == 1:
-        yield _centred(_with_tail(parts[0][0], first, duration))
+        yield _with_tail(parts[0][0], first, duration)
         return
     if missing:
         parts.append(np.zeros((len(parts[0]), missing), parts[0].dtype))
-    yield _centred(_section(parts or [np.zeros((1, 0), np.float32)], first, duration))
+    yield _section(parts or [np.zeros((1, 0), np.float32)], first, duration)
 
 
 def _section(parts: list[Floats], first: int, duration: float | None) -> Section:
@@ -96,12 +99,13 @@ def _with_tail(samples: Floats, first: int, duration: float) -> Section:
     body = np.ascontiguousarray(samples[:-rest]).reshape(1, whole, FRAME_SAMPLES)
     tail = np.zeros((1, FRAME_SAMPLES), samples.dtype)
     tail[0, :rest] = samples[-rest:]
-    pairs = zip(moments(body), moments(tail[None]), strict=True)
-    sums, squares = (np.concatenate(pair, axis=1) for pair in pairs)
+    sums, squares = both = np.empty((2, 1, whole + 1), np.float32)
+    moments(body, both[..., :whole])
+    moments(tail[None], both[..., whole:])
     return Section(body, (sums, squares), first, duration, tail)
 
 
-def _centred(section: Section) -> Section:
+def centred(section: Section) -> Section:
     """Without a DC offset that is far louder than the sound.
 
     Padding and resampling turn one into clicks at a recording's ends, which hide quiet speech.

@@ -4,14 +4,16 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 import legato as lg
-from legato.speech.frames import PCM_STEP, Floats, Spliced, as_floats, is_pcm
+from legato.speech.frames import PCM_STEP, Floats, Spliced, is_pcm
 
 _COPYING_THREADS = 8
+#: Where to, and what.
+_Copy: TypeAlias = tuple[Floats, Any]
 
 
 @functools.cache
@@ -42,25 +44,55 @@ def prepared(requests: Sequence[Any], pool: Executor) -> list[Spliced]:
 
 
 def staged(windows: Sequence[Spliced], length: int, pool: Executor, device: str) -> Any:
-    """float32 [windows, length], padded with zeros. 16-bit samples cross to a GPU as they are."""
-    are_pcm = device.startswith("cuda") and all(is_pcm(x) for w in windows for x in w.pieces)
-    dtype = np.int16 if are_pcm else np.float32
+    """float32 [windows, length], padded with zeros."""
+    starts = [(row * length, window) for row, window in enumerate(windows)]
+    return laid_out(starts, (len(windows), length), pool, device, pads_rows=True)
+
+
+def laid_out(
+    starts: Sequence[tuple[int, Spliced]],
+    shape: tuple[int, int],
+    pool: Executor,
+    device: str,
+    pads_rows: bool = False,
+) -> Any:
+    """float32, with each one's samples from its flat index on, and anything at all elsewhere.
+
+    16-bit samples cross to a GPU as they are.
+    """
+    are_pcm = device.startswith("cuda") and all(is_pcm(x) for _, w in starts for x in w.pieces)
     # Sizes are rounded up so that the pool of pinned memory has a block to give again.
-    rows = 1 << (len(windows) - 1).bit_length()
-    batch: Floats = lg.pinned_empty((rows, length), dtype, device=device)[: len(windows)]
-
-    def fill(first: int) -> None:
-        for row, window in zip(batch[first::shares], windows[first::shares], strict=True):
-            end = 0
-            for piece in window.pieces:
-                same = as_floats(piece) if is_pcm(piece) and not are_pcm else piece
-                row[end : end + piece.size] = same.ravel()
-                end += piece.size
-            row[end:] = 0
-
-    shares = min(len(windows), _COPYING_THREADS)
-    list((pool.map if shares > 1 else map)(fill, range(shares)))
+    rounded = 1 << (shape[0] - 1).bit_length(), shape[1]
+    batch = lg.pinned_empty(rounded, np.int16 if are_pcm else np.float32, device=device)[: shape[0]]
+    flat, copies = batch.reshape(-1), list[_Copy]()
+    for start, window in starts:
+        end = start
+        for piece in window.pieces:
+            copies.append((flat[end : end + piece.size].reshape(piece.shape), piece))
+            end += piece.size
+        if pads_rows:
+            copies.append((flat[end : start + shape[1]], flat.dtype.type(0)))
+    shares = min(len(starts), _COPYING_THREADS)
+    list((pool.map if shares > 1 else map)(_copy, _shared(copies, shares)))
     return _widening(device)(batch) if are_pcm else batch
+
+
+def _copy(copies: Sequence[_Copy]) -> None:
+    for target, source in copies:
+        if is_pcm(source) and not is_pcm(target):
+            np.multiply(source, np.float32(PCM_STEP), out=target)
+        else:
+            target[...] = source
+
+
+def _shared(copies: Sequence[_Copy], count: int) -> list[list[_Copy]]:
+    """In runs of about the same number of samples."""
+    total, done = sum(target.size for target, _ in copies) + 1, 0
+    shares: list[list[_Copy]] = [[] for _ in range(count)]
+    for target, source in copies:
+        shares[(done + target.size // 2) * count // total].append((target, source))
+        done += target.size
+    return shares
 
 
 @functools.cache

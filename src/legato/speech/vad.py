@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from legato.speech.frames import (
 )
 from legato.speech.scheduler import Stage, TaskGroup
 from legato.speech.source import CONTEXT
-from legato.speech.staging import staged
+from legato.speech.staging import laid_out
 
 # The model hears 10 s at a time, and is least sure at the ends, where windows therefore overlap.
 WINDOW = frames_in(10)
@@ -43,6 +43,14 @@ _MAX_BOOST = 10
 _WINDOWS_ON_GPU, _WINDOWS_ON_CPU = 64, 8
 
 
+class Window(NamedTuple):
+    """The frames of `samples` from `start` to `end`."""
+
+    samples: Spliced
+    start: int
+    end: int
+
+
 class Detector:
     def __init__(self, path: str | os.PathLike[str], device: str | None = None) -> None:
         from legato import onnx  # Its package is needed only by those who detect speech.
@@ -54,24 +62,48 @@ class Detector:
         if ranks != [3] or len(self._model.output_names) != 1:
             raise lg.FileError(f"{path} is not pyannote's segmentation model")
         self._path = path
-        self._level = lg.jit(_levelled, dynamic={"audio": {0: "windows"}}, device=self.device)
+        rows = {0: lg.Dim("windows", 1)}
+        dynamic = {"audio": rows, "places": rows}
+        self._program = lg.jit(self._probabilities, dynamic=dynamic, device=self.device)
 
-    def launch(self, windows: Sequence[Spliced], pool: Executor) -> Callable[[], list[Floats]]:
+    def launch(self, windows: Sequence[Window], pool: Executor) -> Callable[[], list[Floats]]:
         """Queue the windows. Gives what waits for each frame's probability."""
-        rows = list(windows)
+        rows, (spans, places) = len(windows), _packed(windows)
         if self.device.startswith("cuda"):  # A new shape costs more than a few rows.
-            rows += [Spliced(())] * (-len(rows) % (1 << max(len(rows).bit_length() - 2, 0)))
-        batch = staged(rows, WINDOW * FRAME_SAMPLES, pool, self.device)
-        scores = self._model(self._level(batch))
+            rows += -rows % (1 << max(rows.bit_length() - 2, 0))
+        starts = [(start * FRAME_SAMPLES, span) for start, span in spans]
+        audio = laid_out(starts, (rows, WINDOW * FRAME_SAMPLES), pool, self.device)
+        found = self._program(audio, np.array(places + [(0, 0)] * (rows - len(places)), np.int32))
+        return lambda: [row[:n] for row, (_, n) in zip(np.asarray(found), places, strict=False)]
+
+    def _probabilities(self, audio: lg.Array, places: lg.Array) -> lg.Array:
+        """`places` has each window's first frame and its count, among all those of `audio`."""
+        rows, within = audio.shape[0], lg.arange(WINDOW, dtype=lg.int32)
+        frames = audio.reshape(rows * WINDOW, FRAME_SAMPLES)[places[:, :1] + within]
+        scores = self._model(_levelled(lg.where((within < places[:, 1:])[..., None], frames, 0)))
         if scores.shape[1:] != _OUTPUT_SHAPE:
             raise lg.FileError(f"{self._path} is not pyannote's segmentation model")
-        counts = [len(window) for window in windows]
+        return 1 - lg.exp(scores[:, :, 0][:, _NEAREST_OUTPUT])
 
-        def wait() -> list[Floats]:
-            found = 1 - np.exp(np.asarray(scores)[: len(counts), :, 0].take(_NEAREST_OUTPUT, 1))
-            return [row[:count] for row, count in zip(found, counts, strict=True)]
 
-        return wait
+def _packed(windows: Sequence[Window]) -> tuple[list[tuple[int, Spliced]], list[tuple[int, int]]]:
+    """Frames that windows share are copied once, as the host is slower at that than a GPU.
+
+    Gives what to copy to which frame, and each window's first frame and count there.
+    """
+    spans: list[tuple[int, Window]] = []
+    places, used = [], 0
+    for window in windows:
+        samples, start, end = window
+        last = spans[-1][1] if spans else None
+        if last and last.samples is samples and last.start <= start <= last.end <= end:
+            spans[-1] = spans[-1][0], Window(samples, last.start, end)
+            used += end - last.end
+        else:
+            spans.append((used, window))
+            used += end - start
+        places.append((used - (end - start), end - start))
+    return [(first, x.samples[x.start : x.end]) for first, x in spans], places
 
 
 def batch_size(on_gpu: bool) -> int:
@@ -85,18 +117,17 @@ def stage(detector: Detector, most: int, pool: Executor, chunk_frames: int) -> S
 async def detect(samples: Spliced, powers: Floats, stage: Stage, tasks: TaskGroup) -> Floats:
     """The probability of speech in each frame."""
     places = list(windows(powers))
-    futures = [tasks.submit(stage, samples[window]) for window, _ in places]
+    futures = [tasks.submit(stage, Window(samples, x.start, x.stop)) for x, _ in places]
     return stitched(len(powers), places, [await future for future in futures])
 
 
-def _levelled(audio: lg.Array) -> lg.Array:
+def _levelled(frames: lg.Array) -> lg.Array:
     """Halves each level's distance in dB from its window's loudest, which becomes about 1."""
 
     def smoothed(x: lg.Array) -> lg.Array:
         size = 2 * _LEVEL_REACH + 1
         return lg.nn.avg_pool1d(x[:, None], size, 1, _LEVEL_REACH, count_include_pad=False)[:, 0]
 
-    frames = audio.reshape(audio.shape[0], WINDOW, FRAME_SAMPLES)
     # Beside a DC offset, the zeros that pad a window would be its loudest sound.
     is_sound = (frames != 0).any(2, keepdims=True)
     counts = lg.maximum(is_sound.sum(1, keepdims=True), 1) * FRAME_SAMPLES
@@ -105,7 +136,7 @@ def _levelled(audio: lg.Array) -> lg.Array:
     loudest = level.max(1, keepdims=True) + SILENCE
     level = smoothed(lg.sqrt(lg.maximum(level / loudest, _MAX_BOOST**-4.0)))
     return (centred * lg.rsqrt(level * loudest)[..., None]).reshape(
-        audio.shape[0], 1, audio.shape[1]
+        frames.shape[0], 1, WINDOW * FRAME_SAMPLES
     )
 
 
@@ -117,7 +148,7 @@ def windows(powers: Floats) -> Iterator[tuple[slice, slice]]:
         trusted = slice(start + CONTEXT * bool(start), count if is_last else start + CONTEXT + HOP)
         if powers[trusted].max(initial=0) > SILENCE:
             first = max(count - WINDOW, 0) if is_last else start
-            yield slice(first, first + WINDOW), trusted
+            yield slice(first, min(first + WINDOW, count)), trusted
 
 
 def stitched(count: int, places: Sequence[tuple[slice, slice]], found: Sequence[Any]) -> Floats:

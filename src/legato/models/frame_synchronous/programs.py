@@ -15,8 +15,8 @@ from legato.generation.emissions import Emissions
 from legato.generation.hotwords import Trie
 from legato.generation.launch import rounded
 from legato.speech.decoder import Request
-from legato.speech.frames import FRAME_SAMPLES, SAMPLE_RATE, Spliced, frames_in
-from legato.speech.staging import prepared, staged
+from legato.speech.frames import FRAME_SAMPLES, SAMPLE_RATE, frames_in
+from legato.speech.staging import laid_out, prepared
 
 #: The most frames of `speech` in a chunk.
 WINDOW = frames_in(30)
@@ -44,7 +44,7 @@ class Model(Protocol):
         """About the most activations that are in memory at once, beside attention's scores."""
 
     def __call__(self, audio: lg.Array, samples: lg.Array, trie: Trie | None) -> Emissions:
-        """For `audio` [batch, time], of which each row has `samples`."""
+        """For `audio` [batch, time], of which each row has `samples`, and then even NaNs."""
 
 
 class Programs:
@@ -80,7 +80,8 @@ class Programs:
             frames = max(length // FRAME_SAMPLES, *(x.usual_length for x in requests))
             rows, length = rounded(rows, _ROW_BITS), self.padded_length(frames)
         spare = rows - len(requests)
-        audio = staged([*windows, *[Spliced(())] * spare], length, pool, self.device)
+        starts = [(row * length, window) for row, window in enumerate(windows)]
+        audio = laid_out(starts, (rows, length), pool, self.device)
         samples, fields = np.array(counts + [0] * spare, np.int32), trie or ()
         found = self._for(rows)(audio.reshape(rows, -1, _BLOCK), samples, fields[:2], fields[2:])
 

@@ -149,7 +149,7 @@ class Traces:
                 "give an input that has it"
             )
         values = {name: np.array(x) for name, x in given.items() if name in self._valued - free}
-        return Trace(self._source, specs, values, hints, free, self._random)
+        return Trace(self._source, specs, values, hints, free, self._random).compiled()
 
     def _specialize(self, wanted: Specialize) -> None:
         is_known = wanted.inputs <= self._valued and wanted.sizes <= self._fixed

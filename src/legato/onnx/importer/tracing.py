@@ -5,7 +5,9 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
+
+import numpy as np
 
 import legato as lg
 from legato import extend
@@ -47,7 +49,9 @@ class Source:
 
 
 class Trace:
-    """Making one raises `Specialize` if more about the inputs must be known."""
+    """Tracing raises `Specialize` if more about the inputs must be known."""
+
+    program: lg.Program
 
     def __init__(
         self,
@@ -75,10 +79,31 @@ class Trace:
         outputs = [port.name for port in source.graph.outputs]
         named = extend.Named(self._function, source.name, [*self.specs, *[state] * random], outputs)
         self._jitted = lg.jit(named, device=source.weights.device)
+
+    def compiled(self) -> Self:
+        """With its `program`."""
         try:
             self.program = self.compile(None)
         except _PaddingFound:
             self.program = self.compile(None)
+        return self
+
+    @classmethod
+    def inline(cls, source: Source, given: Mapping[str, Any]) -> Any:
+        """The model's results, as part of the function that is being traced."""
+        values = {n: np.array(x) for n, x in given.items() if isinstance(x, np.ndarray)}
+        specs = {name: lg.Spec(x.shape, x.dtype) for name, x in given.items()}
+        names = (n for x in given.values() for size in x.shape for n in extend.size_names(size))
+        trace = cls(source, specs, values, dict.fromkeys(names), frozenset(), random=False)
+        trace._padding = nonzero_padding.Padding()
+        try:
+            return trace._function(*(given[name] for name in trace.specs))
+        except Specialize as wanted:
+            fixed = ", ".join(sorted(wanted.inputs | wanted.sizes))
+            problem = f"needs a fixed {fixed}" if fixed else "cannot draw random numbers"
+            raise lg.TraceError(f"inside jit, {source.name} {problem}") from None
+        finally:
+            source.weights.forget_derived()
 
     def compile(self, target: str | None) -> lg.Program:
         source, specs = self._source, [*self.specs.values(), *[_RANDOM_STATE] * self._random]
