@@ -63,7 +63,8 @@ class PinnedPool:
         size = block_size(nbytes)
         with self._lock:
             pinned = self._reuse(size) or self._pin(size)
-            self.trim()
+            if self.is_large:
+                self.trim()
         block = pinned or allocate("the host", size)
         address = block if isinstance(block, int) else block.ctypes.data
         return view_at(address, (nbytes,), "u1", _Lease(self, purpose, size, block))
