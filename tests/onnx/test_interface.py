@@ -46,14 +46,32 @@ def one_line(error, match, function, *args, **kwargs):
 
 def test_a_model_is_part_of_a_jitted_function_whatever_that_calls_its_sizes(device, path):
     model = legato.onnx.load(path)
-    doubled = lg.jit(lambda x: model(2 * x, np.array([1]))[1] + 1, dynamic={"x": {0: "clips"}})
+    doubled = lg.jit(lambda x: model(2 * x, [1])[1] + 1, dynamic={"x": {0: "clips"}})
     for x in (X, X[:1]):
         assert_close(doubled(x), 2 * (x @ W).sum(1, keepdims=True) + 1, 1e-4)
 
 
+def test_inside_jit_an_input_from_the_host_is_not_narrowed_as_a_weight(cpu):
+    text = """g (float[2, 4] x, float[2, 300] b) => (float[2, 300] y) {
+        h = MatMul(x, w)   y = Add(h, b)
+    }"""
+    model, large = legato.onnx.load(model_of(text, w=W), dtype=lg.float16), normal(2, 300) * 1e6
+    assert_close(lg.jit(lambda x: model(x, large))(0 * X), large, 1e-6)
+
+
+def test_inside_jit_a_branch_may_depend_on_a_traced_input(cpu):
+    text = """g (float[2, 4] x, bool c) => (float[2, 4] y) { y = If(c) <
+        then_branch = a () => (float[2, 4] p) { p = Neg(x) },
+        else_branch = b () => (float[2, 4] q) { q = Identity(x) }> }"""
+    model = legato.onnx.load(model_of(text))
+    negative = lg.jit(lambda x: model(x, x.sum() > 0))
+    for x in (abs(X), -abs(X)):
+        assert_close(negative(x), -abs(X), 0)
+
+
 def test_inside_jit_an_axis_must_be_a_constant_and_nothing_random(path):
     model = legato.onnx.load(path)
-    one_line(lg.TraceError, "needs a fixed axis", lg.jit(lambda x, y: model(x, y)), X, ints(1))
+    one_line(lg.CompileError, "depends on data", lg.jit(lambda x, y: model(x, y)), X, ints(1))
     noise = legato.onnx.load(
         model_of("g (float[2, 4] x) => (float[2, 4] y) { y = RandomNormalLike(x) }")
     )

@@ -23,7 +23,8 @@ def checked(port: Port, value: Any) -> Host | lg.Array:
             raise lg.ShapeError(f"the input {port.name!r} is no array: {error}") from None
         kinds = "biuf" if port.dtype is not None and is_float(port.dtype) else "biu"
         if not isinstance(value, np.generic) and array.dtype.kind in kinds:
-            array = np.asarray(lg.asarray(value, port.dtype, "reference"))
+            with lg.extend.untraced():
+                array = np.asarray(lg.asarray(value, port.dtype, "reference"))
     if array.dtype != port.dtype:
         raise lg.DTypeError(f"the input {port.name!r} must be {port.dtype}, not {array.dtype}")
     wanted = array.shape if port.shape is None else port.shape

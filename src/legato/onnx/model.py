@@ -27,7 +27,9 @@ class Model:
 
     It gives the only output, or a tuple of them. Its other methods are those of an `lg.Program`,
     and `explain`, `map`, `save` and `warmup` use the program of the latest call. It keeps 64.
-    Inside `lg.jit` it becomes part of that program, and inputs that are NumPy arrays are constants.
+
+    Inside `lg.jit` it becomes part of that program, and is specialised only on inputs from the
+    host. Where its ops would differ for a very short dynamic axis, such a call is a `ShapeError`.
 
     An input whose value is an axis or a shape, or decides an `If`, is specialised on if it has at
     most 64 elements. After four values, one program reads it from the device instead; if none can,

@@ -91,19 +91,23 @@ class Trace:
     @classmethod
     def inline(cls, source: Source, given: Mapping[str, Any]) -> Any:
         """The model's results, as part of the function that is being traced."""
-        values = {n: np.array(x) for n, x in given.items() if isinstance(x, np.ndarray)}
         specs = {name: lg.Spec(x.shape, x.dtype) for name, x in given.items()}
         names = (n for x in given.values() for size in x.shape for n in extend.size_names(size))
-        trace = cls(source, specs, values, dict.fromkeys(names), frozenset(), random=False)
-        trace._padding = nonzero_padding.Padding()
-        try:
-            return trace._function(*(given[name] for name in trace.specs))
-        except Specialize as wanted:
-            fixed = ", ".join(sorted(wanted.inputs | wanted.sizes))
-            problem = f"needs a fixed {fixed}" if fixed else "cannot draw random numbers"
-            raise lg.TraceError(f"inside jit, {source.name} {problem}") from None
-        finally:
-            source.weights.forget_derived()
+        free = frozenset(name for name, x in given.items() if isinstance(x, lg.Array))
+        hints, values = dict.fromkeys(names), dict[str, Host]()
+        while True:
+            trace = cls(source, specs, values, hints, free, random=False)
+            trace._padding = nonzero_padding.Padding()
+            try:
+                return trace._function(*(lg.asarray(given[name]) for name in trace.specs))
+            except Specialize as wanted:
+                if wanted.random or wanted.sizes:
+                    fixed = f"needs a fixed {', '.join(sorted(wanted.sizes))}"
+                    problem = "cannot draw random numbers" if wanted.random else fixed
+                    raise lg.TraceError(f"inside jit, {source.name} {problem}") from None
+                values |= {name: np.array(given[name]) for name in wanted.inputs}
+            finally:
+                source.weights.forget_derived()
 
     def compile(self, target: str | None) -> lg.Program:
         source, specs = self._source, [*self.specs.values(), *[_RANDOM_STATE] * self._random]
