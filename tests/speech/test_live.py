@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import legato as lg
+from legato.speech.batcher import Batcher
 from legato.speech.decoder import Hypothesis, Span
 from legato.speech.frames import power, runs
-from legato.speech.live.batcher import Batcher
 from legato.speech.live.settling import Settling
 from legato.speech.live.stream import LiveStream
 from legato.speech.scheduler import Stage

@@ -115,6 +115,17 @@ def _first_packets(span: Span, formats: str) -> list[range]:
     return []
 
 
+def lasts_over(span: Span, seconds: float) -> bool:
+    """A stated length may be stale or a guess, so one that is too long is checked by packets."""
+    with _opened(span) as container:
+        if 0 < (container.duration or 0) <= seconds * package("av").time_base:
+            return False
+        track = _main_track(container)
+        lengths = itertools.accumulate(x.duration or 0 for x in container.demux(track))
+        most = int(seconds / track.time_base)
+        return any(length > most for length in lengths)
+
+
 def is_named_as_sound(span: Span) -> bool:
     """Whether the ending is that of a format that FFmpeg writes sound to."""
     file = io.BytesIO()

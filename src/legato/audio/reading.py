@@ -9,13 +9,15 @@ import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
 from typing import IO
 
 import numpy as np
 
 from legato._util.errors import FileError, MissingFileError
 from legato._util.files import as_path, reporting
+from legato.audio import ffmpeg
 from legato.audio.blocks import Block, Samples, Soundless, Span, Undecodable, as_floats, package
 from legato.audio.decoders import decode
 from legato.ops.core.arguments import as_int
@@ -23,6 +25,17 @@ from legato.ops.core.arguments import as_int
 
 class NoSoundError(FileError):
     """A file is no recording: it is text, say, or a video with no sound track."""
+
+
+@dataclass(frozen=True)
+class Opened:
+    """A file that has a descriptor and need have no path, such as an upload. It is left open."""
+
+    file: IO[bytes]
+    #: For messages, and with the ending by which a format with no header is known.
+    name: str
+    #: What would have been a `RuntimeWarning`.
+    warnings: list[str] = field(default_factory=list)
 
 
 def load(
@@ -56,19 +69,39 @@ def load(
 
 
 def stream(
-    path: str | os.PathLike[str], sample_rate: int, mono: bool = True, *, int16: bool = False
-) -> Iterator[Samples]:
+    path: str | os.PathLike[str] | Opened,
+    sample_rate: int,
+    mono: bool = True,
+    *,
+    int16: bool = False,
+) -> Generator[Samples, None, None]:
     """The samples that `load` gives, in pieces of a few seconds, for files of any length.
 
     With `int16`, a piece of a 16-bit WAV, AIFF or FLAC that has one channel and the wanted rate
     may come as it was stored.
     """
     wanted = as_int("audio.stream", "sample_rate", sample_rate, 1)
-    blocks = _read(os.fspath(as_path("audio.stream", path)), wanted, mono, int16)
-    return (block for block, _ in blocks if block.size)
+    source = path if isinstance(path, Opened) else os.fspath(as_path("audio.stream", path))
+    return (block for block, _ in _read(source, wanted, mono, int16) if block.size)
 
 
-def _read(path: str, wanted: int | None, mono: bool, int16: bool = False) -> Iterator[Block]:
+def lasts_over(source: Opened, seconds: float) -> bool:
+    """Whether the file's header and packets say so. Decoding is much slower, and may find more."""
+    span = _span(source.file, source.name)
+    with contextlib.suppress(Undecodable, OSError):
+        return ffmpeg.lasts_over(span, seconds)
+    return False
+
+
+def _span(file: IO[bytes], name: str) -> Span:
+    return Span(
+        file.fileno(), 0, os.lseek(file.fileno(), 0, os.SEEK_END), os.path.splitext(name)[1]
+    )
+
+
+def _read(
+    path: str | Opened, wanted: int | None, mono: bool, int16: bool = False
+) -> Iterator[Block]:
     """Blocks with time last. Files that were joined may change their rate part way."""
     for rate, run in itertools.groupby(
         _decoded(path, mono, wanted if int16 else None), operator.itemgetter(1)
@@ -96,15 +129,22 @@ def _seekable(path: str) -> Iterator[IO[bytes]]:
             yield copy
 
 
-def _decoded(path: str, mono: bool, int16_rate: int | None) -> Iterator[Block]:
+def _decoded(source: str | Opened, mono: bool, int16_rate: int | None) -> Iterator[Block]:
     """Only one channel at `int16_rate` is left as integers."""
+    path = source if isinstance(source, str) else source.name
 
     def warn(problem: str) -> None:
-        warnings.warn(f"{path}: {problem}", RuntimeWarning, stacklevel=1)
+        if isinstance(source, Opened):
+            source.warnings.append(f"{path}: {problem}")
+        else:
+            warnings.warn(f"{path}: {problem}", RuntimeWarning, stacklevel=1)
 
     try:
-        with _seekable(path) as file:
-            span = Span(file.fileno(), 0, file.seek(0, os.SEEK_END), os.path.splitext(path)[1])
+        opening = (
+            _seekable(path) if isinstance(source, str) else contextlib.nullcontext(source.file)
+        )
+        with opening as file:
+            span = _span(file, path)
             channels = 1 if mono else None
             with contextlib.closing(decode(span, warn)) as blocks:
                 for block, rate in blocks:

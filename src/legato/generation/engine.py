@@ -75,6 +75,15 @@ class Engine:
                 raise event
             yield event
 
+    def poll(self, call: Call) -> list[Any]:
+        """Its events so far, without waiting."""
+        with self._lock:
+            events = [call.events.get() for _ in range(call.events.qsize())]
+            if call.is_paused:
+                call.is_paused = False
+                self._wake([])
+        return events
+
     def join(self) -> None:
         """Wait until the engine is idle."""
         while thread := self._thread:
@@ -183,9 +192,9 @@ class Engine:
     def _report(self, call: Call) -> None:
         with self._lock:
             if call.report:
-                call.events.put(call.report())
+                call.tell(call.report())
             if not call.unfinished:
-                call.events.put(None)
+                call.tell(None)
             call.is_paused |= call.events.qsize() >= _MAX_UNREAD
 
     def _cut(self, sequence: Sequence) -> None:
@@ -238,7 +247,7 @@ def _finish(sequence: Sequence) -> None:
 def _abort(call: Call, error: BaseException) -> None:
     if not call.is_cancelled:
         call.is_cancelled = True
-        call.events.put(error)
+        call.tell(error)
 
 
 def _stop_threads() -> None:

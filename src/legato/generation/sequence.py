@@ -60,11 +60,18 @@ class Call:
     unfinished: int = 0
     #: Gives the caller what is new after a launch. None if it wants only the end.
     report: Callable[[], Any] | None = None
+    #: It is called after each event, on the engine's thread.
+    notify: Callable[[], object] | None = None
     #: Reports, and at last None or an exception.
     events: queue.SimpleQueue[Any] = field(default_factory=queue.SimpleQueue)
     is_cancelled: bool = False
     #: Its reader is far behind, so its sequences wait and hold no pages.
     is_paused: bool = False
+
+    def tell(self, event: Any) -> None:
+        self.events.put(event)
+        if self.notify:
+            self.notify()
 
 
 @dataclass(eq=False)

@@ -14,12 +14,12 @@ from typing import Any, ClassVar, Self
 import legato as lg
 from legato.models.arguments import as_hotwords, require_count
 from legato.models.checkpoint import Checkpoint
-from legato.models.voice_activity import detector_for
+from legato.models.voice_activity import VoiceActivity, detector_for
 from legato.speech import channels as channel_modes
 from legato.speech import pipeline
+from legato.speech.batcher import Batcher, Job
 from legato.speech.decoder import Decoder
 from legato.speech.frames import SAMPLE_RATE
-from legato.speech.live.batcher import Batcher
 from legato.speech.live.stream import LiveStream
 from legato.speech.recording import Options
 from legato.speech.transcript import Segment, Transcript
@@ -128,29 +128,50 @@ class Recognizer(abc.ABC):
         rate = require_count("sample_rate", sample_rate, 1)
         return LiveStream(rate, decoder, detector_for(vad, self._device), self._batcher)
 
+    def submit(self, audio: Any, tell: Callable[[Any], object], **options: Any) -> Job:
+        """Start on `audio` with the options of `transcribe`, and return what can `cancel()` it.
+
+        Any thread may call this. Recordings share batches with each other and with live streams,
+        and none waits for all of a long one. `tell` is called on the recogniser's thread with each
+        `Segment`, and then with the `Transcript` or an exception. It must be quick, and not raise.
+        """
+        decoder, detector, common = self._checked(**options)
+        self._batcher.submit(job := Job(decoder, detector, audio, common, tell))
+        return job
+
+    def check(self, **options: Any) -> None:
+        """Raise what `transcribe` would for these options."""
+        self._checked(**options)
+
     def _events(
         self,
         audios: Iterable[Any],
         *,
-        sample_rate: int = SAMPLE_RATE,
-        vad: Any = True,
-        channels: str = "auto",
         batch_size: int | None = None,
         progress: Callable[[int, float], object] | None = None,
         **options: Any,
     ) -> Generator[pipeline.Event, None, None]:
+        size = None if batch_size is None else require_count("batch_size", batch_size, 1)
+        decoder, detector, common = self._checked(**options)
+        batching = pipeline.Batching(self._device, size, decoder.bytes_per_chunk)
+        return pipeline.transcribe(audios, common, decoder, detector, batching, progress)
+
+    def _checked(
+        self,
+        *,
+        sample_rate: int = SAMPLE_RATE,
+        vad: Any = True,
+        channels: str = "auto",
+        **options: Any,
+    ) -> tuple[Decoder, VoiceActivity | None, Options]:
         self._require_options(options)
         if not isinstance(channels, str) or channels not in channel_modes.MODES:
             modes = ", ".join(map(repr, channel_modes.MODES))
             raise lg.ArgumentError(f"channels must be one of {modes}, not {channels!r}")
         rate = require_count("sample_rate", sample_rate, 1)
-        size = None if batch_size is None else require_count("batch_size", batch_size, 1)
         decoder = self._decoder(**options)
         timed = bool(options.get("word_timestamps")), bool(options.get("timestamps", True))
-        common = Options(rate, channels, *timed)
-        detector = detector_for(vad, self._device)
-        batching = pipeline.Batching(self._device, size, decoder.bytes_per_chunk)
-        return pipeline.transcribe(audios, common, decoder, detector, batching, progress)
+        return decoder, detector_for(vad, self._device), Options(rate, channels, *timed)
 
     def _require_options(
         self, given: Iterable[str], of: str = "", lacks: Iterable[str] = ()

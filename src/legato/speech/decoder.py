@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import NamedTuple, Protocol, TypeAlias, cast
 
 from legato.speech.frames import Spliced
 from legato.speech.scheduler import TaskGroup
@@ -98,7 +98,6 @@ class Decoder(Protocol):
         """It submits its work to `tasks`, and may copy arrays on the threads of `pool`."""
 
 
-@runtime_checkable
 class Autoregressive(Decoder, Protocol):
     """One whose text is not tied to frames. It can loop, skip or make words up."""
 
@@ -111,3 +110,8 @@ class Autoregressive(Decoder, Protocol):
     #: log-probability is under the second.
     no_speech_threshold: float
     logprob_threshold: float
+
+
+def autoregressive(decoder: Decoder) -> Autoregressive | None:
+    """The same, if it is of that kind. To check a whole protocol would be slow."""
+    return cast(Autoregressive, decoder) if hasattr(decoder, "temperatures") else None

@@ -30,7 +30,7 @@ import numpy as np
 import legato as lg
 from legato.speech import vad
 from legato.speech.bucketing import BucketScheduler, patience
-from legato.speech.decoder import Autoregressive, Decoder
+from legato.speech.decoder import Decoder
 from legato.speech.frames import SAMPLE_RATE
 from legato.speech.recording import Options, Recording, Shared
 from legato.speech.scheduler import HEAD_START, Scheduler
@@ -40,8 +40,8 @@ from legato.speech.transcript import Segment, Transcript
 #: A recording's number, and one of its segments, or at its end its transcript or its error.
 Event: TypeAlias = tuple[int, Segment | Transcript | lg.Error]
 
-# Decoders release Python's lock, so more threads help up to about this many.
-_THREADS = 8
+#: Decoders release Python's lock, so more threads help up to about this many.
+READING_THREADS = 8
 # Larger batches are hardly quicker for each chunk.
 _CHUNKS_ON_GPU, _CHUNKS_ON_CPU = 64, 8
 # A long recording has three such batches in memory. Smaller ones would be slower.
@@ -83,9 +83,9 @@ def transcribe(
     on_gpu, failures = batching.device.startswith("cuda"), list[Exception]()
     # It seldom needs the default batch size, which takes a call to the driver.
     is_one_clip = (
-        isinstance(audios, list) and len(audios) == 1 and _is_clip(audios[0], options.sample_rate)
+        isinstance(audios, list) and len(audios) == 1 and is_clip(audios[0], options.sample_rate)
     )
-    reading = ThreadPoolExecutor(_THREADS, "legato-reading")
+    reading = ThreadPoolExecutor(READING_THREADS, "legato-reading")
     pool = Inline() if is_one_clip else copying_threads()
     detection = None
     if detector:
@@ -93,8 +93,7 @@ def transcribe(
         most = min(most, 4 * batching.size) if on_gpu and not is_one_clip else most
         detection = vad.stage(detector, most, pool, decoder.window)
     scheduler = (BucketScheduler if decoder.has_buckets else Scheduler)(on_gpu)
-    reviewed = decoder if isinstance(decoder, Autoregressive) else None
-    shared = Shared(options, decoder, reviewed, detection, scheduler, reading, pool)
+    shared = Shared(options, decoder, detection, scheduler, reading, pool)
     for_clips = replace(shared, readers=pool)
     waiting = enumerate(_taken(audios, failures))
     unfinished, readers, events = dict[int, Recording](), deque[Recording](), deque[Event]()
@@ -116,15 +115,15 @@ def transcribe(
         if clips and clips[-1].has_more:
             return
         clips, group = [], side_by_side if unfinished else min(HEAD_START, side_by_side)
-        while len(readers) < (group if clips else min(_THREADS, side_by_side)):
+        while len(readers) < (group if clips else min(READING_THREADS, side_by_side)):
             if len(unfinished) == most_unfinished or not (item := next(waiting, None)):
                 break
             number, audio = item
-            is_clip = _is_clip(audio, options.sample_rate)
-            uses = for_clips if is_clip else shared
+            is_short = is_clip(audio, options.sample_rate)
+            uses = for_clips if is_short else shared
             unfinished[number] = Recording(audio, uses, functools.partial(tell, number))
             readers.append(unfinished[number])
-            clips = [*clips, readers[-1]] if is_clip else []
+            clips = [*clips, readers[-1]] if is_short else []
         for clip in clips:
             clip.wait_until_read()
 
@@ -164,7 +163,7 @@ def transcribe(
         raise failure
 
 
-def _is_clip(audio: Any, sample_rate: int) -> bool:
+def is_clip(audio: Any, sample_rate: int) -> bool:
     """Whether it is in memory already, and a minute at most."""
     return hasattr(audio, "shape") and math.prod(audio.shape) <= 60 * min(sample_rate, SAMPLE_RATE)
 

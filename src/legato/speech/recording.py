@@ -16,7 +16,7 @@ from legato.speech import vad
 from legato.speech.channels import Candidates, Router, candidates, talk_at_once
 from legato.speech.chunks import Chunk, Chunker, Heard
 from legato.speech.conditioning import amplifier
-from legato.speech.decoder import Autoregressive, Decoder, Request
+from legato.speech.decoder import Decoder, Request, autoregressive
 from legato.speech.frames import FRAME_RATE, SAMPLE_RATE, Floats
 from legato.speech.retry import Listener
 from legato.speech.review import Review
@@ -47,8 +47,6 @@ class Shared:
 
     options: Options
     decoder: Decoder
-    #: The same, if it is of that kind.
-    reviewed: Autoregressive | None
     #: The detector's, or None to go without.
     detection: Stage | None
     scheduler: Scheduler
@@ -64,8 +62,8 @@ class Recording:
         self._shared, self._tell = shared, tell
         self._is_detected = shared.detection is not None
         self._tasks = TaskGroup(shared.scheduler, _ERRORS, self._fail)
-        self._review = shared.reviewed and Review(
-            Listener(shared.reviewed, self._tasks, shared.pool, self._is_detected)
+        self._review = (reviewed := autoregressive(shared.decoder)) and Review(
+            Listener(reviewed, self._tasks, shared.pool, self._is_detected)
         )
         self._sections = sections(audio, shared.options.sample_rate)
         self._reading: Any = shared.readers.submit(self._read)
@@ -92,6 +90,19 @@ class Recording:
     def wait_until_read(self) -> None:
         """An error is left for `feed`."""
         self._reading.exception()
+
+    @property
+    def is_read(self) -> bool:
+        """Whether `feed` has more, and need not wait for it."""
+        return self.has_more and self._reading.done()
+
+    def when_read(self, callback: Callable[[], object]) -> None:
+        if self.has_more:
+            self._reading.add_done_callback(lambda _: callback())
+
+    def cancel(self) -> None:
+        self._tasks.close()
+        self._reading = None
 
     def feed(self) -> None:
         """Start on the next section, and have a thread read the one after."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Generator, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -67,6 +67,8 @@ class Scheduler:
 
     def __init__(self, is_async: bool) -> None:
         self._is_async = is_async
+        #: For decoders to find their stages in. Those that use one key share batches.
+        self.stages: dict[Hashable, Stage] = {}
         self._ready: deque[_Task] = deque()
         self._queues: dict[Stage, deque[_Request]] = {}
         self._started: dict[Stage, Launch] = {}

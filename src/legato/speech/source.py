@@ -6,7 +6,7 @@ import functools
 import importlib
 import math
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +35,13 @@ _LOUDEST = 100
 _MOSTLY_OFFSET = 0.9
 # How many samples of an array are resampled at a time.
 _BLOCK = 1 << 19
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """A file that is being read already, as [channels, time] at `SAMPLE_RATE`."""
+
+    blocks: Iterable[Floats]
 
 
 @dataclass(frozen=True)
@@ -145,6 +152,9 @@ def as_channels(audio: Any, surely_channels: int = 0) -> Floats:
 def _blocks(audio: Any, sample_rate: int) -> Generator[Floats, None, None]:
     if isinstance(audio, str | os.PathLike):
         yield from lg.audio.stream(audio, SAMPLE_RATE, mono=False, int16=True)
+        return
+    if isinstance(audio, Decoded):
+        yield from audio.blocks
         return
     samples, resampler = as_channels(audio), None
     if not samples.size:

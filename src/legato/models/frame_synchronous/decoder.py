@@ -37,17 +37,14 @@ class FrameSynchronousDecoder:
         self.language, self.bytes_per_chunk = language, programs.bytes_per_chunk
         self._timestamps = timestamps
         self._cuts = TimedTokens.sentence_starts if pieces.has_punctuation else TimedTokens.pauses
-        self._stages: dict[int, Bucket] = {}
 
     async def decode(self, request: Request, tasks: TaskGroup, pool: Executor) -> Hypothesis:
         length = self._programs.padded_length(max(len(request.samples), request.usual_length))
-        if length not in self._stages:
-            launch, capacity = (
-                functools.partial(self._launch, pool),
-                self._programs.capacity(length),
-            )
-            self._stages[length] = Bucket(launch, owner=id(self), length=length, capacity=capacity)
-        tokens, *timing, mean = await tasks.submit(self._stages[length], request)
+        stages, owner = tasks.scheduler.stages, id(self._trie)
+        if (owner, length) not in stages:
+            launch, most = functools.partial(self._launch, pool), self._programs.capacity(length)
+            stages[owner, length] = Bucket(launch, owner=owner, length=length, capacity=most)
+        tokens, *timing, mean = await tasks.submit(stages[owner, length], request)
         if not math.isfinite(mean):
             raise lg.ArgumentError("the model overflowed; try the dtype float32")
         # Python's collector ignores a tuple of numbers or strings.

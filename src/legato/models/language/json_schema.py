@@ -24,8 +24,9 @@ _BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum
 class Grammar:
     """A schema, and how far one reply has come in it."""
 
-    def __init__(self, matcher: Any, end_tokens: Sequence[int]) -> None:
-        self._matcher, self.end_tokens = matcher, end_tokens
+    def __init__(self, matcher: Any, vocabulary: Any) -> None:
+        self._matcher, self._vocabulary = matcher, vocabulary
+        self.end_tokens: Sequence[int] = vocabulary.eos_tokens
         self._advance()
 
     def copy(self) -> Grammar:
@@ -43,6 +44,13 @@ class Grammar:
         self._matcher.consume_token(token)
         self._advance()
         return bool(self._matcher.is_stopped())
+
+    def accepts(self, text: str) -> bool:
+        """Whether that is all of a value. It uses the grammar up."""
+        tokens = self._vocabulary.tokenize_bytes(text.encode(errors="replace"))
+        return self._matcher.try_consume_tokens(tokens) == len(tokens) and bool(
+            self._matcher.is_accepting()
+        )
 
     def _advance(self) -> None:
         self._allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
@@ -74,7 +82,11 @@ class Grammars:
             f'%llguidance {{"no_forcing": true}}\nstart: %json {text}'
         )
         vocabulary = self._vocabulary
-        return Grammar(matcher(vocabulary, grammar, log_level=0), vocabulary.eos_tokens)
+        return Grammar(matcher(vocabulary, grammar, log_level=0), vocabulary)
+
+    def token_bytes(self, token: int) -> bytes:
+        self._tokenizer.require("a token's text")
+        return bytes(self._vocabulary.decode_bytes([token]))
 
     @functools.cached_property
     def _vocabulary(self) -> Any:

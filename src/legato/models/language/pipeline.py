@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
+import json
 import os
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +23,7 @@ from legato.models.language import quantization, weights
 from legato.models.language.config import Config
 from legato.models.language.json_schema import Grammar, Grammars
 from legato.models.language.model import CausalLM
+from legato.models.language.pending import Pending
 from legato.models.language.reply import Reply
 from legato.models.language.sampling_params import Limit, Prompt, Request, read_prompts
 from legato.models.language.scoring import Scorer, State
@@ -173,6 +176,33 @@ class LanguageModel:
 
         return pieces()
 
+    def submit(
+        self, prompt: Any, notify: Callable[[], object], *, streams: bool = False, **options: Any
+    ) -> Pending:
+        """Start on one prompt with the options of `generate`, and return without waiting.
+
+        `notify` is called on the engine's thread whenever `poll()` has news: the end, or if it
+        `streams`, a piece too. It must be quick, and not raise. One that is not polled pauses.
+        """
+        if streams:
+            self._tokenizer.require("stream")
+        given = inspect.signature(self.generate).bind(prompt, **options)
+        given.apply_defaults()
+        request = self._request(*list(given.arguments.values())[1:])
+        rows, is_batch = self._rows(prompt, request, streams)
+        if is_batch:
+            raise lg.ArgumentError("submit takes one prompt, not a batch")
+        return Pending(self._engine, *rows[0], notify, streams)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token spells in UTF-8, which may be only part of a character."""
+        return self._grammars.token_bytes(token)
+
+    def conforms(self, value: Any, json_schema: Mapping[str, Any] | str) -> bool:
+        """Whether `generate` could have written `value` with that schema, keys in that order."""
+        text = json.dumps(value, ensure_ascii=False)
+        return self._grammars.for_schema(json_schema).accepts(text)
+
     def logits(self, tokens: Any, state: State | None = None) -> tuple[Array, State]:
         """float32 scores for the token after each of `tokens`, which are [time] or [batch, time].
 
@@ -185,14 +215,19 @@ class LanguageModel:
         self, prompt: Any, request: Request, *, streams: bool
     ) -> tuple[list[Reply], list[sequence.Sequence], bool]:
         """A reply for each row, the sequences that will fill them, and whether it is a batch."""
+        rows, is_batch = self._rows(prompt, request, streams)
+        return [x for x, _ in rows], [x for reply, x in rows if not reply.result], is_batch
+
+    def _rows(
+        self, prompt: Any, request: Request, streams: bool
+    ) -> tuple[list[tuple[Reply, sequence.Sequence]], bool]:
         if request.stop_strings:
             self._tokenizer.require("a stop string")
         options = request.template_options
         prompts, is_batch = read_prompts(prompt, self._tokenizer, self._config, options)
         schema = request.json_schema
         grammar = None if schema is None else self._grammars.for_schema(schema)
-        rows = [self._row(x, request, grammar, streams) for x in prompts]
-        return [x for x, _ in rows], [x for reply, x in rows if not reply.result], is_batch
+        return [self._row(x, request, grammar, streams) for x in prompts], is_batch
 
     def _row(
         self, prompt: Prompt, request: Request, grammar: Grammar | None, streams: bool

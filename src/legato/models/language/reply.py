@@ -53,7 +53,7 @@ class Reply:
         #: Final text that was not taken yet, and then what may be the start of a stop string.
         self._ready: list[str] = []
         self._held = ""
-        self._taken = 0
+        self._taken = self._logprobs_taken = 0
         self.result: Generation | None = None
         if not limit.tokens:
             self.end(limit.name)
@@ -92,6 +92,12 @@ class Reply:
         self._ready.clear()
         self._taken += len(piece)
         return piece
+
+    def take_logprobs(self) -> list[TokenLogprob]:
+        """Those that are new since the last call."""
+        new = (self._logprobs or [])[self._logprobs_taken :]
+        self._logprobs_taken += len(new)
+        return new
 
     def _completes_stop_string(self, token: int) -> bool:
         text = self._held + self._detokenizer.add(token)

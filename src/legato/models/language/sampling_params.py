@@ -179,14 +179,14 @@ def _is_list(value: Any) -> bool:
 
 
 def _read(prompt: Any, tokenizer: Tokenizer, config: Config, options: Mapping[str, Any]) -> Prompt:
-    is_chat = False
+    is_chat, most = False, config.max_position_embeddings
     if isinstance(prompt, str):
-        prompt = tokenizer.encode(prompt)
+        prompt = tokenizer.encode(prompt, most=most)
     elif not _is_list(prompt):
         kind = type(prompt).__name__
         raise lg.DTypeError(f"a prompt is text, or a list of token ids or messages, not {kind}")
     elif isinstance(prompt, Sequence) and prompt and all(isinstance(x, Mapping) for x in prompt):
-        prompt, is_chat = tokenizer.encode_chat(prompt, **options), True
+        prompt, is_chat = tokenizer.encode_chat(prompt, most, **options), True
     if options and not is_chat:
         raise lg.ArgumentError("tools and template_options need a prompt of chat messages")
     ids = token_ids(prompt, config.vocab_size)

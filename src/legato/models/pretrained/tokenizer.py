@@ -18,6 +18,9 @@ _BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
 #: What clean_up_tokenization_spaces takes the spaces out of, in order.
 CLEANED_UP = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
+# More than most text has, and more tokens than can differ because a text was cut.
+_CHARACTERS_PER_TOKEN, _TOKENS_AT_A_CUT = 6, 256
+
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Tokenizer:
@@ -94,8 +97,15 @@ class Tokenizer:
         if self.backend is None:
             raise lg.ArgumentError(f"the model has no tokenizer.json, which {purpose} needs")
 
-    def encode(self, text: str, *, add_specials: bool = True) -> list[int]:
+    def encode(self, text: str, *, add_specials: bool = True, most: int | None = None) -> list[int]:
+        """A text with far more than `most` tokens is refused once its start shows that."""
         self.require("a prompt of text")
+        length = most and _CHARACTERS_PER_TOKEN * most
+        while most and length and length < len(text):
+            ids = self.encode(text[:length], add_specials=add_specials)
+            if len(ids) > most + _TOKENS_AT_A_CUT:
+                raise lg.ArgumentError(f"the prompt has more tokens than the context of {most}")
+            length *= 2
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -106,7 +116,9 @@ class Tokenizer:
         except Exception as error:  # As for a word that is unknown, with no token for such.
             raise lg.ArgumentError(f"the model's tokenizer failed: {error}") from None
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **options: Any) -> list[int]:
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], most: int | None = None, /, **options: Any
+    ) -> list[int]:
         """The tokens of a conversation, up to where the assistant's answer starts.
 
         `options`, such as `tools`, are variables of the template.
@@ -119,7 +131,7 @@ class Tokenizer:
         if tools and "tools" not in template:
             raise lg.ArgumentError("the model's chat template has no place for tools")
         text = chat_template.render(template, messages, {**self.specials, **options})
-        return self.encode(text, add_specials=False)
+        return self.encode(text, add_specials=False, most=most)
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of `tokens`, without the special ones."""

@@ -49,20 +49,18 @@ class WhisperDecoder:
         self.logprob_threshold = options.logprob_threshold
         self.bytes_per_chunk = programs.bytes_per_window(options.beam_size)
         self._text_of = functools.lru_cache(1 << 14)(tokenizer.decode)
-        self._stages: dict[Method, Stage] = {}
-        self._aligning = Stage(programs.align, _ALIGNED_AT_ONCE)
 
     async def decode(self, request: Request, tasks: TaskGroup, pool: Executor) -> Hypothesis:
         options, window = self._options, self._window(request)
         beams = 1 if request.temperature else options.beam_size
         tracks = options.language is None and bool(self._vocabulary.languages)
         method = Method(options.timestamps, beams, request.temperature > 0, tracks)
-        if method not in self._stages:
-            self._stages[method] = Stage(
+        if method not in (stages := tasks.scheduler.stages):
+            stages[method] = Stage(
                 functools.partial(self._programs.launch, method, pool),
                 head_start=functools.partial(self._programs.head_start, method, pool),
             )
-        answer: Answer = await tasks.submit(self._stages[method], window)
+        answer: Answer = await tasks.submit(stages[method], window)
         if not math.isfinite(answer.log_probability):
             raise lg.ArgumentError("the model overflowed; try the dtype float32")
 
@@ -80,7 +78,8 @@ class WhisperDecoder:
         has_text = any(map(self._is_text, tokens[first:]))
         if has_text and not request.language_only and (wants_times or not is_limited):
             item = Transcribed(answer, tokens, first, options.timestamps, len(request.samples))
-            alignment = await tasks.submit(self._aligning, item)
+            aligning = Stage(self._programs.align, _ALIGNED_AT_ONCE)
+            alignment = await tasks.submit(stages.setdefault("aligning", aligning), item)
         languages = list(map(self._languages, answer.languages))
         # A last timestamp that opens a phrase says that the speech goes on.
         stops_early = len(found) > 1 and found[-1].tokens[1:] == [] and not is_cut

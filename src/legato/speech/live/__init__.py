@@ -8,5 +8,6 @@ the rest are partial text.
     buffer    keeps the audio that steps still need, and chooses each one's window
     hearing   gives a window's words
     settling  tells which of them are new, and which final
-    batcher   runs the steps of all streams in shared batches, on a thread
+
+`speech.batcher` runs the steps of all streams in shared batches, on a thread.
 """

@@ -11,7 +11,7 @@ from legato.speech import vad
 from legato.speech.channels import Track
 from legato.speech.chunks import SHORTEST_CHUNK, Chunk
 from legato.speech.conditioning import amplifier
-from legato.speech.decoder import Autoregressive, Decoder, Hypothesis, Request
+from legato.speech.decoder import Decoder, Hypothesis, Request, autoregressive
 from legato.speech.frames import FRAME_RATE, SAMPLE_RATE, SILENCE, Floats, frames_in, runs
 from legato.speech.invention import knows_language, without_loop, without_unspeakable
 from legato.speech.languages import CLEAR
@@ -33,7 +33,7 @@ _CLEAR_SECONDS = 3
 class Hearing:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
-        self.reviewed = decoder if isinstance(decoder, Autoregressive) else None
+        self.reviewed = autoregressive(decoder)
         #: The one that was last heard clearly.
         self._language: str | None = None
         #: What the detector last gave, and the frame at which that ends.

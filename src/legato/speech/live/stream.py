@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import math
 import threading
+from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +13,9 @@ from typing import Any
 import numpy as np
 
 import legato as lg
+from legato.speech.batcher import Batcher, Step
 from legato.speech.decoder import Decoder
-from legato.speech.frames import FRAME_RATE, SAMPLE_RATE, as_floats, frames_in
-from legato.speech.live.batcher import Batcher, Step
+from legato.speech.frames import FRAME_RATE, FRAME_SAMPLES, SAMPLE_RATE, as_floats, frames_in
 from legato.speech.live.buffer import STEP, Buffer, Window
 from legato.speech.live.hearing import Hearing
 from legato.speech.live.mixing import Mixer
@@ -72,7 +73,26 @@ class LiveStream:
         self._is_busy = self._is_paused = self._is_closed = self._has_ended = False
         self._error: BaseException | None = None
         self._updates: list[Update] = []
-        self._partial = ""
+        self._partial, self._rate = "", sample_rate
+        self._heard = self._given = 0.0
+        #: It is called on the recogniser's thread after each step, and must be quick.
+        self.on_step: Callable[[], object] | None = None
+
+    @property
+    def heard(self) -> float:
+        """The seconds that the updates given so far cover. Once it is over, infinity."""
+        return self._given
+
+    @property
+    def backlog(self) -> float:
+        """The seconds that wait for a step."""
+        return self._buffer.unheard_samples / SAMPLE_RATE
+
+    @property
+    def samples_wanted(self) -> int:
+        """How many more complete a step. To push fewer only stores them."""
+        step = STEP * FRAME_SAMPLES
+        return (step - self._buffer.unheard_samples % step) * self._rate // SAMPLE_RATE
 
     def push(self, samples: Any, *, wait: bool = True) -> list[Update]:
         """Add samples like those of `transcribe`, and give the updates so far.
@@ -91,11 +111,23 @@ class LiveStream:
             self._add(self._mix(channels))
         return self._collect(wait)
 
-    def close(self) -> list[Update]:
-        """End the stream, and give the remaining updates. All its text is then final."""
+    def close(self, *, wait: bool = True) -> list[Update]:
+        """End the stream, and give the remaining updates. All its text is then final.
+
+        Without `wait`, call it again until `heard` is infinite.
+        """
         if not self._is_closed:
             self._add(np.zeros(0, np.float32), is_last=True)
-        return self._collect(wait=True)
+        return self._collect(wait)
+
+    def poll(self) -> list[Update]:
+        """The updates so far, as a `push` of no samples would give them without `wait`."""
+        return self._collect(wait=False)
+
+    def cancel(self) -> None:
+        """End the stream without hearing the rest."""
+        with self._changed:
+            self._is_closed = self._has_ended = True
 
     def _add(self, samples: Any, is_last: bool = False) -> None:
         if self._resampler:
@@ -117,7 +149,7 @@ class LiveStream:
             if error := self._error:
                 self._error = None
                 raise error
-            updates, self._updates = self._updates, []
+            updates, self._updates, self._given = self._updates, [], self._heard
             return updates
 
     def _go_on(self) -> None:
@@ -132,13 +164,14 @@ class LiveStream:
         settling, is_last = self._settling, window.padding is not None
         words = await self._hearing.words(window, settling.end, detection, tasks, pool)
         now = (window.first + len(window.sound.powers)) / FRAME_RATE
-        final, partial = settling.split(words, math.inf if is_last else now)
+        now = math.inf if is_last else now
+        final, partial = settling.split(words, now)
         with self._changed:
             if final:
                 self._tell(final, is_final=True)
             if "".join(word.text for word in partial) != self._partial:
                 self._tell(partial, is_final=False)
-            self._has_ended = is_last
+            self._has_ended, self._heard = self._has_ended or is_last, now
 
     def _tell(self, words: list[Word], is_final: bool) -> None:
         text = "".join(word.text for word in words)
@@ -156,3 +189,5 @@ class LiveStream:
             self._is_busy, self._error = False, error
             self._go_on()
             self._changed.notify_all()
+        if self.on_step:
+            self.on_step()
