@@ -95,6 +95,11 @@ class Engine:
         cache = self._scheduler.cache
         return cache.pages.used + (cache.slots.used if cache.slots else 0)
 
+    @property
+    def prefill_chunk(self) -> int:
+        """The most tokens in one prefill."""
+        return _PREFILL_CHUNK
+
     def _wake(self, sequences: list[Sequence]) -> None:
         with self._lock:
             self._inbox += sequences

@@ -70,6 +70,12 @@ class Trie(NamedTuple):
         tables = targets, bonuses, columns, np.int32(nodes.get(" ", _ROOT))
         return cls(*(lg.asarray(x, device=device) for x in tables))
 
+    @classmethod
+    def specs(cls, vocab_size: int) -> tuple[lg.Spec, ...]:
+        """The fields of one with a single node, to trace with."""
+        tables = lg.Spec([1, 1], lg.int16), lg.Spec([1, 1], lg.float16)
+        return *tables, lg.Spec([vocab_size], lg.int32), lg.Spec([], lg.int32)
+
     def choose(self, nodes: Array, logits: Array, blank: int) -> tuple[Array, Array]:
         """For `logits` [rows, tokens]: the best token that is no blank, and the node after it."""
         biased = logits + self.bonuses[nodes[:, None], self.columns].astype(logits.dtype)

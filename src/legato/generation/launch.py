@@ -59,6 +59,11 @@ class Buckets:
         self._program = program
         self._specialized: dict[int, lg.Program] = {}
 
+    @property
+    def sizes(self) -> list[int]:
+        """The most rows of each program."""
+        return self._bounds[1:]
+
     def __getitem__(self, rows: int) -> lg.Program:
         below, most = next(pair for pair in itertools.pairwise(self._bounds) if rows <= pair[1])
         if most not in self._specialized:

@@ -85,6 +85,10 @@ class Features(NamedTuple):
     constrains: bool
     logprobs: bool
 
+    def covers(self, other: Features) -> bool:
+        """A feature changes nothing for a row that does not use it, but costs time."""
+        return all(has or not wants for has, wants in zip(self, other, strict=True))
+
 
 class _Loop(NamedTuple):
     step: Array

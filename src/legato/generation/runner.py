@@ -29,6 +29,7 @@ from legato.generation.sampling import Logprobs, Suppression
 from legato.generation.scheduler import Work
 from legato.generation.sequence import Sequence, TokenLogprob
 from legato.generation.storage import NO_BLOCK, Storage
+from legato.generation.warmup import Build, compile_programs, grow_arena
 
 _MIN_PAGES, _MIN_SLOTS = 64, 8
 # Padding a prefill costs more than padding a batch, so its length keeps more significant bits.
@@ -54,6 +55,8 @@ class Runner:
         #: the sake of CUDA graphs, and to pack prompts: elsewhere attention stores every score.
         self.is_async = device.startswith("cuda")
         self._programs: dict[Features, Buckets] = {}
+        #: After `warmup`, the only ones that run. The cheapest is first, and the last has all.
+        self._warm: list[Features] = []
         self._compiling: threading.Thread | None = None
         self.clear()
 
@@ -82,6 +85,56 @@ class Runner:
             lg.extend.has_kernel(lg.nn.attention, x, x, x, device=self._device) for x in specs
         )
 
+    def warmup(self, penalizes: bool, prefill_chunk: int) -> None:
+        """Compile for every launch. `penalizes` says whether most requests have a penalty.
+
+        It uses pools of its own, as those of the runner belong to the engine's thread.
+        """
+        if self._warm:
+            return
+        warm = [Features(samples, penalizes, False, False) for samples in (False, True)]
+        warm.append(Features(True, True, True, True))
+        decoders = [self._decoders(x, self._no_steps(x, 1)) for x in reversed(warm)]
+        builds: list[Build] = [
+            functools.partial(x.__getitem__, rows) for rows in decoders[0].sizes for x in decoders
+        ]
+        builds.append(functools.partial(self._prefill.compile, *self._idle_prefill(1)))
+        builds += [*self.kv.builds(has_rows=False), *self.states.builds(has_rows=True)]
+        compile_programs(builds, self._device)
+        if self.is_async:
+            for features in warm:
+                self._run_no_steps(features, 1)
+            grow_arena(lambda: self._prefill(*self._idle_prefill(prefill_chunk))[2].tolist())
+            grow_arena(lambda: self._run_no_steps(warm[-1], MAX_ROWS))
+        self._warm = warm
+
+    def _idle_prefill(self, tokens: int) -> tuple[Any, ...]:
+        """The arguments of a prefill that is all padding."""
+        rows = [
+            PrefillRow(0, n, False, NO_BLOCK) for n in ([tokens, 0] if self.packs else [tokens])
+        ]
+        tables = np.array(rows, np.int32), self._page_table([[0] * pages_for(tokens)], len(rows))
+        return self.kv.zeros(1), self.states.zeros(1), np.zeros(tokens, np.int32), *tables
+
+    def _no_steps(self, features: Features, rows: int) -> tuple[Any, ...]:
+        """The arguments of a decode launch that is all padding."""
+        return (
+            self.kv.zeros(1),
+            self.states.zeros(rows),
+            np.zeros((rows, len(DecodeRow._fields)), np.int64),
+            np.zeros((rows, len(DecodeFloats._fields)), np.float32),
+            *[np.zeros((rows, _MIN_TABLE_WIDTH), np.int32)] * 2,
+            np.zeros((MAX_STEPS, MAX_ROWS), np.int32),
+            *(
+                self._bitmasks(rows, 0) if x else None
+                for x in (features.penalizes, features.constrains)
+            ),
+        )
+
+    def _run_no_steps(self, features: Features, rows: int) -> None:
+        _, _, tokens, _ = self._programs[features][rows](*self._no_steps(features, rows))
+        tokens.tolist()
+
     def copy(self, copies: Copies) -> None:
         self.kv.copy(copies.pages)
         if copies.slots:
@@ -106,19 +159,7 @@ class Runner:
     def _compile_decoder_meanwhile(self, sequence: Sequence) -> None:
         """One row's loop may be a single kernel, which takes one core as long as all the rest."""
         features = _features([sequence])
-        with lg.default_device(self._device):
-            pools = self._model.empty_kv_caches(1), self._model.empty_states(1)
-        no_steps = (
-            *pools,
-            np.zeros((1, len(DecodeRow._fields)), np.int64),
-            np.zeros((1, len(DecodeFloats._fields)), np.float32),
-            *[np.zeros((1, _MIN_TABLE_WIDTH), np.int32)] * 2,
-            self._previous,
-            *(
-                self._bitmasks(1, 0) if x else None
-                for x in (features.penalizes, features.constrains)
-            ),
-        )
+        no_steps = self._no_steps(features, 1)
         program = self._decoders(features, no_steps)[1]
         # That plans it. Planning holds the GIL, so it would gain nothing from a thread.
         program.explain()
@@ -146,7 +187,8 @@ class Runner:
     def decode(self, rows: list[Work]) -> Launch:
         sequences, params = [x for x, _ in rows], [x.params for x, _ in rows]
         count = rounded(len(rows)) if self.is_async else len(rows)
-        features = _features(sequences)
+        needed = _features(sequences)
+        features = next((x for x in self._warm if x.covers(needed)), needed)
         if self._compiling:
             self._compiling.join()
         floats = (

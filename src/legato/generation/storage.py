@@ -1,5 +1,6 @@
 """The device memory of a pool: a pytree of arrays whose first axis counts blocks."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import legato as lg
 from legato import Array
 from legato.generation.kv_cache import NOWHERE
+from legato.generation.warmup import Build
 
 #: As a source, a block of zeros. As a destination, none.
 NO_BLOCK = -1
@@ -19,14 +21,15 @@ _POOL, _COUNT = {0: lg.Dim("blocks", 1)}, {0: lg.Dim("count", 1)}
 
 
 class Storage:
-    """`zeros(n)` makes n blocks. There are at least `least`, and if `is_fixed` never more."""
+    """`empty(0)` shows what a block is. There are at least `least`, and if `is_fixed` no more."""
 
     def __init__(
-        self, zeros: Callable[[int], Any], least: int, device: str, is_fixed: bool = False
+        self, empty: Callable[[int], Any], least: int, device: str, is_fixed: bool = False
     ) -> None:
-        self._zeros, self._least, self._device, self._is_fixed = zeros, least, device, is_fixed
+        self._least, self._device, self._is_fixed = least, device, is_fixed
         with lg.default_device(device):
-            leaves = lg.tree.leaves(zeros(0))
+            self._empty = empty(0)
+        leaves = lg.tree.leaves(self._empty)
         self.block_bytes = sum(int(np.prod(x.shape[1:])) * x.dtype.itemsize for x in leaves)
         self.clear()
 
@@ -59,21 +62,37 @@ class Storage:
     def write(self, blocks: Sequence[int], rows: Any) -> None:
         self.arrays = _write(self.arrays, np.array(blocks, np.int32), rows)
 
+    def zeros(self, count: int) -> Any:
+        """So many blocks, which are no part of the pool."""
+        with lg.default_device(self._device):
+            return lg.tree.map(lambda x: _zeros(_count(count), x.shape[1:], x.dtype), self._empty)
+
+    def builds(self, has_rows: bool) -> list[Build]:
+        """The programs that grow and copy the pool, and if it `has_rows` that read and write it."""
+        if not self.block_bytes:
+            return []
+        pool, blocks, bind = self.zeros(1), np.zeros(1, np.int32), functools.partial
+        builds: list[Build] = [bind(_copy.compile, pool, blocks, blocks)]
+        if has_rows:
+            builds += [bind(_read.compile, pool, blocks), bind(_write.compile, pool, blocks, pool)]
+        count = lg.asarray(_count(1), device=self._device)
+        for x in {(x.shape, x.dtype): x for x in lg.tree.leaves(pool)}.values():
+            builds.append(bind(_zeros.compile, count, x.shape[1:], x.dtype))
+            builds.append(bind(_extended.compile, x, count))
+        return builds
+
     def _room(self) -> int:
         return self.capacity + lg.extend.free_memory(self._device) // max(self.block_bytes, 1)
 
     def _grow(self, capacity: int) -> None:
         if self.arrays is None:
-            with lg.default_device(self._device):
-                self.arrays = self._zeros(capacity)
+            self.arrays = self.zeros(capacity)
         else:
             # One array at a time, so that the old and the new pool are never both in memory.
             leaves, structure = lg.tree.leaves(self.arrays), lg.tree.structure(self.arrays)
             self.arrays = None
             for n in range(len(leaves)):
-                shape = (capacity - self.capacity, *leaves[n].shape[1:])
-                more = lg.zeros(shape, leaves[n].dtype, device=self._device)
-                leaves[n] = lg.concat([leaves[n], more])
+                leaves[n] = _extended(leaves[n], _count(capacity - self.capacity))
             self.arrays = lg.tree.unflatten(structure, leaves)
         self.capacity = capacity
 
@@ -97,6 +116,22 @@ def gather(pool: Any, blocks: Array) -> Any:
 def scatter(pool: Any, blocks: Array, rows: Any) -> Any:
     at = lg.where(blocks == NO_BLOCK, NOWHERE, blocks)
     return lg.tree.map(lambda x, new: x.at[at].set(new, mode="drop", unique=True), pool, rows)
+
+
+def _count(count: int) -> np.ndarray[Any, Any]:
+    """A program learns a dynamic size only from the shape of an argument."""
+    return np.zeros(count, np.int32)
+
+
+# Eager ops would compile again for some sizes, and no warm-up can reach all their variants.
+@lg.jit(static_argnames=("shape", "dtype"), dynamic={"count": {0: lg.Dim("count", 0)}})
+def _zeros(count: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    return lg.zeros((count.shape[0], *shape), dtype)
+
+
+@lg.jit(dynamic={"blocks": _POOL, "count": {0: lg.Dim("count", 0)}})
+def _extended(blocks: Array, count: Array) -> Array:
+    return lg.concat([blocks, lg.zeros((count.shape[0], *blocks.shape[1:]), blocks.dtype)])
 
 
 _read = lg.jit(gather, dynamic={"pool": _POOL, "blocks": _COUNT})

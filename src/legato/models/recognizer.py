@@ -9,6 +9,7 @@ import inspect
 import os
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar, Self
 
 import legato as lg
@@ -16,7 +17,7 @@ from legato.models.arguments import as_hotwords, require_count
 from legato.models.checkpoint import Checkpoint
 from legato.models.voice_activity import VoiceActivity, detector_for
 from legato.speech import channels as channel_modes
-from legato.speech import pipeline
+from legato.speech import pipeline, staging
 from legato.speech.batcher import Batcher, Job
 from legato.speech.decoder import Decoder
 from legato.speech.frames import SAMPLE_RATE
@@ -40,6 +41,7 @@ class Recognizer(abc.ABC):
         self._device, self._batcher = device, Batcher(device)
         #: Live streams with the same options share one, and so its batches.
         self._live_decoders = weakref.WeakValueDictionary[str, Decoder]()
+        self._is_warm = False
 
     @classmethod
     def load(
@@ -139,6 +141,24 @@ class Recognizer(abc.ABC):
         self._batcher.submit(job := Job(decoder, detector, audio, common, tell))
         return job
 
+    def warmup(self, *, vad: Any = True) -> None:
+        """Compile now, so that `submit`, `live` and one thread's `transcribe` never do.
+
+        That holds for any audio and options, but for another detector than `vad` and another
+        `beam_size` than the checkpoint's. To keep the programs few, rare kinds of batch then run
+        on a more general one, which gives the same result, rounding aside.
+        """
+        detector = detector_for(vad, self._device)
+        with ThreadPoolExecutor(1, "legato-compile") as beside:
+            detection = beside.submit(detector.warmup) if detector else None
+            if not self._is_warm:
+                staging.warmup(self._device)
+                batching = pipeline.Batching(self._device, None, self._decoder().bytes_per_chunk)
+                self._warmup(batching.size)
+                self._is_warm = True
+            if detection:
+                detection.result()
+
     def check(self, **options: Any) -> None:
         """Raise what `transcribe` would for these options."""
         self._checked(**options)
@@ -187,6 +207,10 @@ class Recognizer(abc.ABC):
     @abc.abstractmethod
     def _decoder(self, *args: Any, **options: Any) -> Decoder:
         """The model with its family's options, which are this method's parameters."""
+
+    @abc.abstractmethod
+    def _warmup(self, batch_size: int) -> None:
+        """Compile the family's programs. On a GPU, also run a batch of so many chunks."""
 
 
 def _segments(events: Generator[pipeline.Event, None, None]) -> Iterator[Segment]:

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import inspect
 import types
+import weakref
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, overload
 
@@ -59,6 +60,8 @@ class Jitted:
             raise ArgumentError(f"the static argument {name} cannot be dynamic or donated")
         self._device = device
         self._programs: Lru[Program] = Lru(_PROGRAMS_KEPT)
+        #: The same ones by id, since a cache cannot be listed.
+        self._listed = weakref.WeakValueDictionary[int, Program]()
         self._shortcuts = Shortcuts()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -94,6 +97,12 @@ class Jitted:
         program._warm_up_if_static()
         return program
 
+    def warmup(self) -> None:
+        """`Program.warmup` for each program that a call or `compile` has traced so far."""
+        for reference in self._listed.valuerefs():
+            if program := reference():
+                program.warmup()
+
     def _program(self, arguments: Arguments, target: str | None) -> Program:
         if target is None:
             required = self._device and get_device(self._device).name
@@ -102,10 +111,14 @@ class Jitted:
         else:
             device, arch = self._device or "cuda", parse_target(target)
         input_types = traced_types(arguments, self._dynamic)
-        return self._programs.get(
-            (arguments.key(), input_types, device, arch, autocast.current.get()),
-            lambda: Program(self._trace(arguments, input_types), device, arch),
-        )
+
+        def make() -> Program:
+            program = Program(self._trace(arguments, input_types), device, arch)
+            self._listed[id(program)] = program
+            return program
+
+        key = arguments.key(), input_types, device, arch, autocast.current.get()
+        return self._programs.get(key, make)
 
     def _trace(self, arguments: Arguments, input_types: tuple[TensorType, ...]) -> Traced:
         structures = []

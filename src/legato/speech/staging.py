@@ -77,6 +77,12 @@ def laid_out(
     return _widening(device)(batch) if are_pcm else batch
 
 
+def warmup(device: str) -> None:
+    """Compile what `laid_out` can need."""
+    if device.startswith("cuda"):
+        _widening(device).compile(lg.Spec([1, 1], lg.int16)).warmup()
+
+
 def _copy(copies: Sequence[_Copy]) -> None:
     for target, source in copies:
         if is_pcm(source) and not is_pcm(target):
@@ -96,6 +102,6 @@ def _shared(copies: Sequence[_Copy], count: int) -> list[list[_Copy]]:
 
 
 @functools.cache
-def _widening(device: str) -> Callable[[Any], lg.Array]:
+def _widening(device: str) -> Any:
     axes = {"pcm": {0: "windows", 1: "samples"}}
     return lg.jit(lambda pcm: pcm.astype(lg.float32) * PCM_STEP, dynamic=axes, device=device)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import legato as lg
+from legato.speech import staging
 from legato.speech.frames import (
     FRAME_SAMPLES,
     SILENCE,
@@ -23,7 +24,7 @@ from legato.speech.frames import (
 )
 from legato.speech.scheduler import Stage, TaskGroup
 from legato.speech.source import CONTEXT
-from legato.speech.staging import laid_out
+from legato.speech.staging import Inline, laid_out
 
 # The model hears 10 s at a time, and is least sure at the ends, where windows therefore overlap.
 WINDOW = frames_in(10)
@@ -65,6 +66,16 @@ class Detector:
         rows = {0: lg.Dim("windows", 1)}
         dynamic = {"audio": rows, "places": rows}
         self._program = lg.jit(self._probabilities, dynamic=dynamic, device=self.device)
+        self._is_warm = False
+
+    def warmup(self) -> None:
+        """Compile now all that any audio can need."""
+        if not self._is_warm:
+            silence = Spliced((np.zeros((WINDOW, FRAME_SAMPLES), np.float32),))
+            self.launch([Window(silence, 0, WINDOW)], Inline())()
+            self._program.warmup()
+            staging.warmup(self.device)
+            self._is_warm = True
 
     def launch(self, windows: Sequence[Window], pool: Executor) -> Callable[[], list[Floats]]:
         """Queue the windows. Gives what waits for each frame's probability."""

@@ -14,6 +14,7 @@ import legato as lg
 from legato.generation.emissions import Emissions
 from legato.generation.hotwords import Trie
 from legato.generation.launch import rounded
+from legato.generation.warmup import compile_programs, grow_arena
 from legato.speech.decoder import Request
 from legato.speech.frames import FRAME_SAMPLES, SAMPLE_RATE, frames_in
 from legato.speech.staging import laid_out, prepared
@@ -69,6 +70,21 @@ class Programs:
         specs = lg.Spec([1, blocks, _BLOCK]), lg.Spec([1], lg.int32)
         return self._jitted(1).compile(*specs, (), (), target=target).explain(blocks=blocks)
 
+    def warmup(self, vocab_size: int, batch_size: int) -> None:
+        """Compile for every number of rows, with hotwords and without."""
+        specs = lg.Spec([1, 1, _BLOCK]), lg.Spec([1], lg.int32)
+        builds = [
+            functools.partial(self._jitted(most).compile, *specs, fields[:2], fields[2:])
+            for most in (*self._row_bounds, None)
+            for fields in (Trie.specs(vocab_size), ())
+        ]
+        compile_programs(builds, self.device)
+        if self._on_gpu:
+            length = self.padded_length(WINDOW)
+            rows = min(rounded(batch_size, _ROW_BITS), self.capacity(length))
+            audio = np.zeros((rows, length // _BLOCK, _BLOCK), np.float32)
+            grow_arena(lambda: self._for(rows)(audio, np.zeros(rows, np.int32), (), ()).tolist())
+
     def launch(
         self, trie: Trie | None, pool: Executor, requests: Sequence[Request]
     ) -> Callable[[], list[np.ndarray[Any, Any]]]:
@@ -93,10 +109,13 @@ class Programs:
 
         return wait
 
-    def _for(self, rows: int) -> Any:
+    @property
+    def _row_bounds(self) -> tuple[int, ...]:
         """One row has a program of its own, in which a transducer's loop can be one kernel."""
-        bounds = (1, lg.extend.batch_buckets()[-1]) if self._on_gpu else ()
-        return self._jitted(next((bound for bound in bounds if rows <= bound), None))
+        return (1, lg.extend.batch_buckets()[-1]) if self._on_gpu else ()
+
+    def _for(self, rows: int) -> Any:
+        return self._jitted(next((bound for bound in self._row_bounds if rows <= bound), None))
 
     def _jit(self, most: int | None) -> Any:
         rows = {} if most == 1 else {0: lg.Dim("rows", 1, most)}

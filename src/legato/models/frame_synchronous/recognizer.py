@@ -55,6 +55,9 @@ class FrameSynchronous(Recognizer):
     @abc.abstractmethod
     def _read(cls, checkpoint: Checkpoint, dtype: Any) -> tuple[Model, Pieces]: ...
 
+    def _warmup(self, batch_size: int) -> None:
+        self._programs.warmup(len(self._pieces.texts), batch_size)
+
     def _decoder(
         self,
         language: str | None = None,

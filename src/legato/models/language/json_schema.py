@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import json
@@ -65,6 +66,12 @@ class Grammars:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Sequence[int]) -> None:
         self._tokenizer, self._vocab_size, self._end_tokens = tokenizer, vocab_size, end_tokens
+
+    def warmup(self) -> None:
+        """Build the vocabulary. If that cannot be done, a request that needs it is told why."""
+        if self._tokenizer.backend is not None:
+            with contextlib.suppress(lg.ArgumentError, lg.DependencyError):
+                self._vocabulary  # noqa: B018
 
     def for_schema(self, schema: Any) -> Grammar:
         self._tokenizer.require("json_schema")

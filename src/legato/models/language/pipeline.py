@@ -52,7 +52,9 @@ class LanguageModel:
             at_start=generation.begin_suppress_tokens,
             early=generation.eos_token_ids if has_minimum else (),
         )
-        self._engine = Engine(Runner(model, suppression, device, kv_cache_tokens))
+        self._penalizes = generation.repetition_penalty != 1
+        self._runner = Runner(model, suppression, device, kv_cache_tokens)
+        self._engine = Engine(self._runner)
         self._scorer = Scorer(model, device)
         self._grammars = Grammars(tokenizer, model.vocab_size, generation.eos_token_ids)
 
@@ -97,6 +99,15 @@ class LanguageModel:
     def chat_template(self) -> str | None:
         """The Jinja template that turns messages into text, if the model has one."""
         return self._tokenizer.template
+
+    def warmup(self) -> None:
+        """Compile now, so that `generate`, `stream` and `submit` never do, whatever they are given.
+
+        To keep the programs few, a batch with `logprobs`, a `json_schema` or a penalty that the
+        checkpoint does not have then runs on one that has all three. Its results are the same.
+        """
+        self._runner.warmup(self._penalizes, self._engine.prefill_chunk)
+        self._grammars.warmup()
 
     def generate(
         self,

@@ -120,6 +120,11 @@ class Whisper(Recognizer):
         """`Program.explain` for one window, on this device or for the GPU `target`."""
         return self._programs.decoder(Method(bool(timestamps)), 1, target).explain()
 
+    def _warmup(self, batch_size: int) -> None:
+        defaults, vocabulary = self._defaults, self._vocabulary
+        prompt = vocabulary.prompt(*defaults.language_and_task(None, None), True)
+        self._programs.warmup(defaults.beam_size, prompt, batch_size)
+
     def _decoder(
         self,
         language: str | None = None,

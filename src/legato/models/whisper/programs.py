@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 import legato as lg
+from legato.generation.warmup import Build, compile_programs, grow_arena
 from legato.models.whisper.alignment import Alignment, affinities, entry_frames
 from legato.models.whisper.decoding import Method, decode_windows
 from legato.models.whisper.logit_filters import DecodeLimits
@@ -18,9 +20,9 @@ from legato.models.whisper.model import WhisperModel
 from legato.models.whisper.sharing import Sharing
 from legato.models.whisper.vocabulary import Vocabulary
 from legato.models.whisper.window import WINDOW_FRAMES, WINDOW_SAMPLES
-from legato.speech.frames import Spliced
+from legato.speech.frames import FRAME_SAMPLES, Spliced
 from legato.speech.scheduler import Launch
-from legato.speech.staging import prepared, staged
+from legato.speech.staging import Inline, prepared, staged
 
 # Tokens are aligned in multiples of this many, so that a few graphs serve every length.
 _TOKEN_MULTIPLE = 32
@@ -76,6 +78,11 @@ class Programs:
         self.model = model
         self.capacity: int = model.config.max_target_positions
         self._end, self.device = vocabulary.end, device
+        self._has_languages = bool(vocabulary.languages)
+        #: After `warmup`: the methods that have a general program, which takes any number of
+        #: windows, and those that also have their own for each of the `batch_buckets`.
+        self._general: Collection[Method] = ()
+        self._tuned: Collection[Method] = ()
         self._decode = functools.partial(decode_windows, model, vocabulary)
         self._sharing = Sharing(model, vocabulary, device)
         self._single = lg.jit(self._encode_and_decode, static_argnames="method", device=device)
@@ -140,18 +147,65 @@ class Programs:
         return int((caches + 12 * WINDOW_FRAMES * hidden_size + scores) * self.model.dtype.itemsize)
 
     def decoder(self, method: Method, count: int, target: str | None = None) -> Any:
-        """The program that `launch` runs for `count` windows. For one, it has the encoder too."""
-        specs = (
+        """The method's own program for `count` windows. For one, it has the encoder too."""
+        encoded, *specs = self._specs(count)
+        if count == 1:
+            audio = lg.Spec([1, WINDOW_SAMPLES])
+            return self._single.compile(audio, *specs, method=method, target=target)
+        program = self._for(method, count, target)
+        return program.compile(encoded, *specs, method=method, target=target)
+
+    def _specs(self, count: int) -> tuple[lg.Spec, ...]:
+        return (
+            lg.Spec([count, WINDOW_FRAMES, self.model.config.d_model], self.model.dtype),
             lg.Spec([count, self.capacity], lg.int32),
             lg.Spec([count, len(DecodeLimits._fields)], lg.int32),
             lg.Spec([count]),
         )
-        if count == 1:
-            audio = lg.Spec([1, WINDOW_SAMPLES])
-            return self._single.compile(audio, *specs, method=method, target=target)
-        encoded = lg.Spec([count, WINDOW_FRAMES, self.model.config.d_model], self.model.dtype)
-        program = self._for(method, count, target)
-        return program.compile(encoded, *specs, method=method, target=target)
+
+    def warmup(self, beams: int, prompt: Sequence[int], batch_size: int) -> None:
+        """Compile for every batch with so many `beams`, or sampled.
+
+        Only a GPU gains much from a program for a size of batch, and sampling is mostly a retry.
+        """
+        tracks = self._has_languages
+        searched = [Method(timestamps, beams, False, tracks) for timestamps in (True, False)]
+        general = [*searched, *(x._replace(beams=1, sampled=True) for x in searched)]
+        untracked = [x._replace(tracks_language=False) for x in searched if tracks]
+        tuned = [*searched, *untracked] if self.device.startswith("cuda") else []
+        compile_programs(self._builds(beams, tuned, general), self.device)
+        self._tuned, self._general = tuned, general
+
+        silence = Spliced((np.zeros((1, FRAME_SAMPLES), np.float32),))
+        one_token = DecodeLimits(0, len(prompt), len(prompt), len(prompt) + 1)
+        window = Window(silence, None, prompt, one_token, 0.0)
+        for method in tuned:
+            self.launch(method, Inline(), [window])()
+        if tuned:
+            grow_arena(lambda: self.launch(tuned[0], Inline(), [window] * batch_size)())
+
+    def _builds(self, beams: int, tuned: list[Method], general: list[Method]) -> list[Build]:
+        smallest, *larger = lg.extend.batch_buckets()
+        counts = sorted({1, max(smallest // beams, 1), *larger})
+        # Threads that miss in a `functools.cache` together would each get a function of their own.
+        for method, count in itertools.product(tuned, counts):
+            self._for(method, count)
+        specs, bind = self._specs(1), functools.partial
+        tokens, bounds = lg.Spec([1], lg.int32), lg.Spec([4], lg.int32)
+        return [
+            *(bind(self.decoder, method, count) for count in counts for method in tuned),
+            bind(self._encoder.compile, lg.Spec([1, WINDOW_SAMPLES])),
+            *(bind(self._jitted(None, True).compile, *specs, method=x) for x in general),
+            bind(self._align.compile, specs[0], tokens, bounds),
+            bind(self._join.compile, specs[0], specs[0]),
+        ]
+
+    def _stand_in(self, method: Method, count: int) -> Method | None:
+        """The method whose general program is to run, if `warmup` left out this one's own."""
+        if method in self._tuned and count <= lg.extend.batch_buckets()[-1]:
+            return None
+        general = method._replace(tracks_language=self._has_languages)
+        return general if general in self._general else None
 
     def head_start(self, method: Method, pool: Executor, windows: Sequence[Window]) -> Launch:
         """Queue the encoder for the first windows of a batch. Gives that batch's `launch`."""
@@ -175,6 +229,9 @@ class Programs:
         if turn.is_shared:
             encoded = self._encoded(pool, windows, head)
             read = self._sharing.submit(method, encoded, rest)
+        elif stand_in := self._stand_in(method, len(windows)):
+            encoded = self._encoded(pool, windows, head)
+            results = self._jitted(None, True)(encoded, *rest, method=stand_in)
         elif len(windows) == 1:
             *results, encoded = self._single(self._staged(pool, windows), *rest, method=method)
         else:
@@ -184,7 +241,9 @@ class Programs:
         def wait() -> list[Answer]:
             with turn:
                 rows = read() if read else list(zip(*(x.tolist() for x in results), strict=True))
-            return [Answer(a, b[0], b[1], c, encoded, n) for n, (a, b, c) in enumerate(rows)]
+            # A track that was not asked for would change how the chunk is reviewed.
+            kept = None if method.tracks_language else 1
+            return [Answer(a, b[0], b[1], c[:kept], encoded, n) for n, (a, b, c) in enumerate(rows)]
 
         return wait
 
