@@ -15,6 +15,7 @@ from legato.cli.commands.explain import explain
 from legato.cli.commands.generate import generate
 from legato.cli.commands.profile import profile
 from legato.cli.commands.run import run
+from legato.cli.commands.serve import serve
 from legato.cli.commands.transcribe import transcribe
 from legato.cli.files import print_result
 from legato.cli.options import printable, report
@@ -26,7 +27,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (transcribe, generate, compile, run, explain, profile, check, doctor):
+for command in (transcribe, generate, serve, compile, run, explain, profile, check, doctor):
     app.command()(command)
 
 

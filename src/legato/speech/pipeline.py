@@ -42,6 +42,8 @@ Event: TypeAlias = tuple[int, Segment | Transcript | lg.Error]
 
 #: Decoders release Python's lock, so more threads help up to about this many.
 READING_THREADS = 8
+#: Samples of up to this length are read on the caller's thread, or in groups.
+CLIP_SECONDS = 60
 # Larger batches are hardly quicker for each chunk.
 _CHUNKS_ON_GPU, _CHUNKS_ON_CPU = 64, 8
 # A long recording has three such batches in memory. Smaller ones would be slower.
@@ -164,8 +166,10 @@ def transcribe(
 
 
 def is_clip(audio: Any, sample_rate: int) -> bool:
-    """Whether it is in memory already, and a minute at most."""
-    return hasattr(audio, "shape") and math.prod(audio.shape) <= 60 * min(sample_rate, SAMPLE_RATE)
+    """Whether it is in memory already, and short."""
+    return hasattr(audio, "shape") and math.prod(audio.shape) <= CLIP_SECONDS * min(
+        sample_rate, SAMPLE_RATE
+    )
 
 
 def _taken(audios: Iterable[Any], failures: list[Exception]) -> Iterator[Any]:

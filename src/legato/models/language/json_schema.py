@@ -93,7 +93,9 @@ class Grammars:
 
     def token_bytes(self, token: int) -> bytes:
         self._tokenizer.require("a token's text")
-        return bytes(self._vocabulary.decode_bytes([token]))
+        # llguidance drops the byte 0xFF, with which it marks special tokens.
+        is_text = token in self._tokenizer.text_ids
+        return bytes(self._vocabulary.decode_bytes([token])) or b"\xff" * is_text
 
     @functools.cached_property
     def _vocabulary(self) -> Any:

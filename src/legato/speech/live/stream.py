@@ -75,13 +75,19 @@ class LiveStream:
         self._updates: list[Update] = []
         self._partial, self._rate = "", sample_rate
         self._heard = self._given = 0.0
-        #: It is called on the recogniser's thread after each step, and must be quick.
+        #: It is called on the recogniser's thread after each step, and must be quick. With it, a
+        #: `push` without `wait` never waits.
         self.on_step: Callable[[], object] | None = None
 
     @property
     def heard(self) -> float:
         """The seconds that the updates given so far cover. Once it is over, infinity."""
         return self._given
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a step is under way."""
+        return self._is_busy
 
     @property
     def backlog(self) -> float:
@@ -141,7 +147,8 @@ class LiveStream:
             self._is_paused = False
             self._go_on()
             try:
-                while self._is_busy and (wait or self._buffer.unheard_samples > _MAX_BACKLOG):
+                most = math.inf if self.on_step else _MAX_BACKLOG
+                while self._is_busy and (wait or self._buffer.unheard_samples > most):
                     self._changed.wait()
             except KeyboardInterrupt:
                 self._is_paused = True

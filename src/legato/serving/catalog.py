@@ -1,0 +1,80 @@
+"""The models of a server, and the names that requests know them by."""
+
+import os
+import re
+import time
+from typing import Any, TypeVar
+
+from legato.models import LanguageModel, Recognizer
+from legato.models.checkpoint import Checkpoint
+from legato.serving.errors import ApiError, refusal
+from legato.serving.settings import Settings
+
+_Model = TypeVar("_Model", Recognizer, LanguageModel)
+
+# A client of OpenAI's need not change these names. Each stands for the first model of its kind.
+_OPENAI_NAME = re.compile(r"whisper-1|(gpt-(?!oss)|chatgpt-|o\d|davinci-|babbage-)[\w.-]*")
+_KINDS = {Recognizer: "speech recogniser", LanguageModel: "language model"}
+
+
+class Catalog:
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._created = settings, int(time.time())
+        self._models: dict[str, Recognizer | LanguageModel] = {}
+        self.is_warm = False
+
+    def load(self) -> None:
+        """All are loaded before any is compiled, so that a wrong name is reported soon."""
+        settings = self._settings
+        for name, source in settings.models.items():
+            if Checkpoint(source).config.text("model_type") in Recognizer._families:
+                self._models[name] = Recognizer.load(source, device=settings.device)
+            else:
+                load = LanguageModel.load
+                self._models[name] = load(source, None, settings.device, settings.quantize)
+        for model in self._models.values():
+            model.warmup()
+        self.is_warm = True
+
+    def recognizer(self, name: str | None) -> tuple[str, Recognizer]:
+        return self._find(name, Recognizer)  # type: ignore[type-abstract]
+
+    def language_model(self, name: str | None) -> tuple[str, LanguageModel]:
+        return self._find(name, LanguageModel)
+
+    def entries(self) -> list[dict[str, Any]]:
+        """OpenAI's `Model`s. The task is the hub's word for what each does."""
+        common = {"object": "model", "created": self._created, "owned_by": "legato"}
+        return [
+            {"id": name, **common, "task": _task(model)} for name, model in self._models.items()
+        ]
+
+    def entry(self, name: str) -> dict[str, Any]:
+        for found in self.entries():
+            if found["id"] == name:
+                return found
+        raise self._not_found(name)
+
+    def _find(self, name: str | None, kind: type[_Model]) -> tuple[str, _Model]:
+        """With its own name. Only what was loaded can be found."""
+        fitting = {n: x for n, x in self._models.items() if isinstance(x, kind)}
+        same = [n for n in self._models if n == name]
+        same = same or [n for n in self._models if os.path.basename(os.path.normpath(n)) == name]
+        if not same and (not name or _OPENAI_NAME.fullmatch(name)):
+            if not fitting:
+                problem = f"this server has no {_KINDS[kind]}"
+                raise ApiError(f"model: {problem}", "model", 404, "model_not_found")
+            same = list(fitting)
+        if not same:
+            raise self._not_found(name)
+        if same[0] not in fitting:
+            raise refusal("model", f"{name} is no {_KINDS[kind]}")
+        return same[0], fitting[same[0]]
+
+    def _not_found(self, name: str | None) -> ApiError:
+        message = f"model: there is no {name!r:.200}; this server has {', '.join(self._models)}"
+        return ApiError(message, "model", 404, "model_not_found")
+
+
+def _task(model: Recognizer | LanguageModel) -> str:
+    return "automatic-speech-recognition" if isinstance(model, Recognizer) else "text-generation"

@@ -1,0 +1,1 @@
+"""`/v1/audio`: a file in, its transcript out."""
