@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import queue
 
 import numpy as np
@@ -11,10 +12,18 @@ import legato as lg
 from legato.backends.cuda.driver.context import Context
 from legato.generation.storage import Storage
 from legato.models import LanguageModel, Recognizer
+from legato.models.whisper.decoding import Method
+from legato.models.whisper.logit_filters import DecodeLimits
+from legato.models.whisper.programs import Window
 from legato.runtime.jit import Jitted
 from legato.runtime.runner import Runner
+from legato.speech.frames import FRAME_SAMPLES, Spliced
+from legato.speech.staging import Inline
 from legato.speech.transcript import Segment
+from tests.models.test_whisper_folders import save_whisper
+from tests.models.tiny_language import edit
 from tests.models.tiny_speech import sound
+from tests.speech.voices import words
 from tests.support import SAMPLE, WHISPER
 
 SENTENCE = lg.audio.load(SAMPLE, 16000)[0]
@@ -74,6 +83,25 @@ def language_work(model):
 @pytest.mark.sampled(2)
 def test_a_warm_language_model_compiles_nothing(family, saved, compiled_device, monkeypatch):
     model, cold = (LanguageModel.load(saved(family), lg.float32) for _ in range(2))
+    check_language_model(model, cold, monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("packs", [False, True])
+def test_nor_does_one_that_pads_and_queues_ahead_as_on_a_gpu(packs, saved, monkeypatch):
+    model, cold = (LanguageModel.load(saved("qwen3_5_text"), device="cpu") for _ in range(2))
+    model._runner.is_async, model._runner.packs = True, packs
+    check_language_model(model, cold, monkeypatch)
+
+
+@pytest.mark.slow
+def test_nor_does_one_whose_checkpoint_has_a_penalty(folder, monkeypatch):
+    edit(folder / "generation_config.json", repetition_penalty=1.3)
+    model, cold = (LanguageModel.load(folder, device="cpu") for _ in range(2))
+    check_language_model(model, cold, monkeypatch)
+
+
+def check_language_model(model, cold, monkeypatch):
     model.warmup()
     with nothing_compiles():
         model.warmup()
@@ -121,6 +149,19 @@ def speak(asr, audio, **options):
 @pytest.mark.sampled(3)
 def test_a_warm_frame_synchronous_model_compiles_nothing(kind, speech_peer, compiled_device):
     asr, cold = (Recognizer.load(speech_peer(kind).folder, lg.float32) for _ in range(2))
+    check_frame_synchronous(asr, cold)
+
+
+@pytest.mark.slow
+def test_nor_does_one_with_the_row_buckets_of_a_gpu(speech_peer):
+    asr, cold = (
+        Recognizer.load(speech_peer("parakeet_tdt").folder, device="cpu") for _ in range(2)
+    )
+    asr._programs._on_gpu = True
+    check_frame_synchronous(asr, cold)
+
+
+def check_frame_synchronous(asr, cold):
     clips = [sound(seconds, n) for n, seconds in enumerate([0.1, 2.0137, 1.28, 9.0])]
     hotwords = [max(asr._pieces.texts, key=str.isalpha)]
 
@@ -140,21 +181,43 @@ def test_a_warm_frame_synchronous_model_compiles_nothing(kind, speech_peer, comp
     assert outline(found) == outline(work(cold))
 
 
-@pytest.mark.sampled(2)
 def test_a_warm_whisper_compiles_nothing(compiled_device):
     asr, cold = (Recognizer.load(WHISPER, lg.float32) for _ in range(2))
-
-    def work(asr):
-        return [
-            asr.transcribe(pcm(SENTENCE), "en", initial_prompt="Hello.", word_timestamps=True),
-            *submitted(asr, [SENTENCE], language="en", temperature=0.4, hotwords=["friends"]),
-        ]
-
+    sampled = {"language": "en", "temperature": 0.4, "hotwords": ["friends"]}
     asr.warmup()
     with nothing_compiles():
         asr.warmup()
-        found = work(asr)
+        greedy = asr.transcribe(pcm(SENTENCE), "en", initial_prompt="Hello.", word_timestamps=True)
+        drawn = submitted(asr, [SENTENCE], **sampled)
         asr.transcribe(SENTENCE, task="translate", timestamps=False, temperature=1, max_tokens=3)
-        list(asr.transcribe_many([SENTENCE[:32000]] * 10, 16, vad=False, max_tokens=3))
+        list(asr.transcribe_many([SENTENCE[:32000]] * 2, vad=False, max_tokens=3))
         speak(asr, SENTENCE[:32000])
-    assert outline(found) == outline(work(cold))
+    assert {"today", "friends"} <= {*words(greedy.text)}
+    assert outline(drawn) == outline(submitted(cold, [SENTENCE], **sampled))
+
+
+@pytest.mark.parametrize("beams", [1, pytest.param(5, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "compiled_device",
+    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
+    indirect=True,
+)
+def test_every_method_and_size_of_batch_finds_a_warm_program(beams, tmp_path, compiled_device):
+    """On the CPU too, with the programs of a GPU."""
+    edit(save_whisper(tmp_path) / "generation_config.json", num_beams=beams)
+    asr = Recognizer.load(tmp_path)
+    programs, prompt = asr._programs, asr._vocabulary.prompt("en", "transcribe", True)
+    programs._on_gpu = True
+    asr.warmup(vad=False)
+    samples = Spliced((SENTENCE[: 10 * FRAME_SAMPLES].reshape(10, -1),))
+    limits = DecodeLimits(0, len(prompt), len(prompt), len(prompt) + 2)
+    with nothing_compiles():
+        for timestamps, sampled, tracks in itertools.product([False, True], repeat=3):
+            method = Method(timestamps, 1 if sampled else beams, sampled, tracks)
+            window = Window(samples, None, prompt, limits, 0.5 * sampled)
+            for count in (1, 2, 17, 65):
+                launch = functools.partial(programs.launch, method, Inline())
+                if count > 8:
+                    launch = programs.head_start(method, Inline(), [window] * 8)
+                answers = launch([window] * count)()
+                assert [len(x.languages) > 1 for x in answers] == [tracks] * count

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -70,12 +71,17 @@ class Detector:
 
     def warmup(self) -> None:
         """Compile now all that any audio can need."""
-        if not self._is_warm:
-            silence = Spliced((np.zeros((WINDOW, FRAME_SAMPLES), np.float32),))
-            self.launch([Window(silence, 0, WINDOW)], Inline())()
-            self._program.warmup()
-            staging.warmup(self.device)
-            self._is_warm = True
+        if self._is_warm:
+            return
+        silence = Window(Spliced((np.zeros((WINDOW, FRAME_SAMPLES), np.float32),)), 0, WINDOW)
+        self.launch([silence], Inline())()
+        self._program.warmup()
+        staging.warmup(self.device)
+        if self.device.startswith("cuda"):
+            # That only grows the arena. A batch that does not fit fails when it comes.
+            with contextlib.suppress(MemoryError):
+                self.launch([silence] * _WINDOWS_ON_GPU, Inline())()
+        self._is_warm = True
 
     def launch(self, windows: Sequence[Window], pool: Executor) -> Callable[[], list[Floats]]:
         """Queue the windows. Gives what waits for each frame's probability."""

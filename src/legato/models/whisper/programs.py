@@ -78,7 +78,7 @@ class Programs:
         self.model = model
         self.capacity: int = model.config.max_target_positions
         self._end, self.device = vocabulary.end, device
-        self._has_languages = bool(vocabulary.languages)
+        self._has_languages, self._on_gpu = bool(vocabulary.languages), device.startswith("cuda")
         #: After `warmup`: the methods that have a general program, which takes any number of
         #: windows, and those that also have their own for each of the `batch_buckets`.
         self._general: Collection[Method] = ()
@@ -172,7 +172,7 @@ class Programs:
         searched = [Method(timestamps, beams, False, tracks) for timestamps in (True, False)]
         general = [*searched, *(x._replace(beams=1, sampled=True) for x in searched)]
         untracked = [x._replace(tracks_language=False) for x in searched if tracks]
-        tuned = [*searched, *untracked] if self.device.startswith("cuda") else []
+        tuned = [*searched, *untracked] if self._on_gpu else []
         compile_programs(self._builds(beams, tuned, general), self.device)
         self._tuned, self._general = tuned, general
 
