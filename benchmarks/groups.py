@@ -22,6 +22,7 @@ from benchmarks.models import (
     onnx_models,
     parakeet,
     pytorch,
+    serving,
     training,
     unchanged,
     whisper,
@@ -48,6 +49,7 @@ GPU_GROUPS = {
     "whisper-batch": [whisper.batch_rows],
     "whisper-hour": [long_file.rows],
     "parakeet": [parakeet.rows],
+    "serving": [serving.parakeet_rows, serving.turbo_rows, serving.chat_rows],
     "delta": [delta.rows],
     "language": [language.gpu_rows],
     "generation": [
@@ -66,8 +68,8 @@ GPU_GROUPS = {
 }
 GROUPS = GPU_GROUPS | {"whisper-cpu": [whisper.cpu_rows], "perplexity": [language.perplexity_rows]}
 # The rows of "fft" are among those of "signal", "perplexity" does not measure speed, and
-# "whisper-hour" and "parakeet" have the machine to themselves for minutes.
-LEFT_OUT = ["fft", "perplexity", "whisper-hour", "parakeet"]
+# "whisper-hour", "parakeet" and "serving" have the machine to themselves for minutes.
+LEFT_OUT = ["fft", "perplexity", "whisper-hour", "parakeet", "serving"]
 #: These time cold starts. They begin first, as they are the longest, and each takes
 #: the place of two, so that its compilers find idle cores.
 COLD = [start.process_rows, release.first_token_rows, pytorch.model_rows, delta.rows, training.rows]
