@@ -35,7 +35,7 @@ def serve(settings: Settings) -> None:
     """Until a signal stops it. It answers `/health` while the models warm up."""
     require_safe(settings)
     log_to_standard_error()
-    listener, service = _listen(settings.host, settings.port), Service(settings)
+    listener, service = listen(settings.host, settings.port), Service(settings)
     address = url(settings.host, listener.getsockname()[1])
     server, failures = Server(service), list[BaseException]()
 
@@ -94,7 +94,7 @@ def warm_up(service: Service) -> None:
     gc.freeze()
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family)
