@@ -1,7 +1,7 @@
 """`legato serve` under load from other processes over loopback, beside the same model in Python.
 
 Parakeet's weights are those of `parakeet`. Whisper's are random, but for position embeddings that
-make it write 4 words a second.
+make it write 4 words a second and align them evenly, so that it hears each clip once.
 """
 
 import contextlib
@@ -98,8 +98,9 @@ def clip_rows(name, folder, port, clients, pool, target):
     uploads, asr = [clients.upload(as_wav(x)) for x in audios], Recognizer.load(folder)
     asr.transcribe(audios[0])
     connection = http.client.HTTPConnection("127.0.0.1", port())
-    served = wall(lambda: clients.transcribe(connection, 0, uploads), repeats=40, warmups=10)
-    called = wall(lambda: asr.transcribe(audios[0]), repeats=40, warmups=10)
+    with alone():
+        served = wall(lambda: clients.transcribe(connection, 0, uploads), repeats=40, warmups=10)
+        called = wall(lambda: asr.transcribe(audios[0]), repeats=40, warmups=10)
     work = f"{name}, served: one client's clip of {CLIP_SECONDS} s"
     yield Row(work, "the Python call and 5 ms", served, called + 0.005, 1)
     speed = rate(clients, pool, port(), clients.transcribe, uploads)
@@ -143,6 +144,11 @@ def save_whisper(folder, shape):
     with torch.no_grad():
         decoder.embed_positions.weight[: len(script)] = 1000 * decoder.embed_tokens.weight[script]
         decoder.layer_norm.weight *= 10
+        said = [word for word in words for _ in range(50 * CLIP_SECONDS // WORDS)]
+        positions = peer.model.encoder.embed_positions.weight
+        positions[: len(said)] = 1000 * decoder.embed_tokens.weight[said]
+        attention = decoder.layers[-1].encoder_attn
+        attention.k_proj.weight[:] = attention.q_proj.weight
     peer.save_pretrained(folder)
     # Digits would count as more than anyone can say in the time.
     spellings = ("Ġ" + "".join(x) for x in itertools.product(string.ascii_lowercase, repeat=4))

@@ -120,13 +120,14 @@ def random_tokens(theirs, seed):
 @pytest.mark.parametrize("stops", [(), ("\n", "a é"), ("😀a", "t .")], ids=repr)
 def test_the_pieces_of_a_stream_are_what_all_its_tokens_decode_to(tokenizers, stops):
     ours, theirs, decode = tokenizers
-    for seed in range(60):
+    for seed in range(120):
         tokens = random_tokens(theirs, seed)
         reply, pieces = Reply(ours, Limit(len(tokens), ""), (), stops, streams=True), []
-        for token in tokens:
+        for count, token in enumerate(tokens, 1):
             if not reply.result:
                 reply.add(token)
-            pieces.append(reply.take())
+            if count % (1, 1, 3, 8)[seed % 4] == 0 or reply.result:
+                pieces.append(reply.take())
         ends = (n for n in range(len(tokens)) if any(x in decode(tokens[:n]) for x in stops))
         kept = tokens[: next(ends, None)]
         text = decode(kept)

@@ -1,5 +1,6 @@
 """`/v1/audio`, through OpenAI's client, against the Python API."""
 
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from openai.types import audio as types
 
 from legato.serving.settings import Limits
+from legato.serving.speech.uploads import Upload
 from tests.models.tiny_speech import sound
 from tests.serving.support import RATE, encoded, on_a_thread, strictly, until
 from tests.speech.voices import noise, placed, said
@@ -109,6 +111,28 @@ def test_a_clip_passes_an_hour_whose_work_ends_when_its_client_leaves(client, se
         before = served.metric('legato_audio_seconds_total{model="parakeet"}')
     until(lambda: not (models["parakeet"]._batcher._thread or served.service.running["http"]))
     assert served.metric('legato_audio_seconds_total{model="parakeet"}') == before
+
+
+def test_only_a_whole_plain_wav_passes_the_decoders_by():
+    def uploaded(data):
+        (file := tempfile.SpooledTemporaryFile(1 << 20)).write(data)  # noqa: SIM115
+        return Upload(file, "a.wav", 3600)
+
+    samples = sound(1.01, 0)
+    plain = encoded(samples)[1]
+    tagged = plain[:4] + (len(plain) + 4).to_bytes(4, "little") + plain[8:36]
+    for data in (plain, tagged + b"LIST\4\0\0\0INFO" + plain[36:]):
+        np.testing.assert_array_equal(uploaded(data).plain_samples(), uploaded(data).audio()[0])
+    others = [
+        *(encoded(samples, **x)[1] for x in ({"rate": 8000}, {"subtype": "FLOAT"})),
+        *(encoded(samples, **x)[1] for x in ({"kind": "FLAC"}, {"endian": "BIG"})),
+        encoded(np.stack([samples, samples]))[1],
+        *(plain[:-100], plain + plain, plain[:40] + bytes(4) + plain[44:]),
+    ]
+    for data in others:
+        assert (upload := uploaded(data)).plain_samples() is None
+        assert upload.audio().size > RATE
+    assert all(uploaded(plain[:n]).plain_samples() is None for n in range(46))
 
 
 def test_a_file_that_is_cut_short_gives_what_it_has_and_says_so(client):

@@ -29,13 +29,19 @@ class NoSoundError(FileError):
 
 @dataclass(frozen=True)
 class Opened:
-    """A file that has a descriptor and need have no path, such as an upload. It is left open."""
+    """For `stream`: a file with a descriptor and no path, such as an upload. It is left open."""
 
     file: IO[bytes]
     #: For messages, and with the ending by which a format with no header is known.
     name: str
     #: What would have been a `RuntimeWarning`.
     warnings: list[str] = field(default_factory=list)
+
+    def lasts_over(self, seconds: float) -> bool:
+        """Whether its header and packets say so. Decoding is much slower, and may find more."""
+        with contextlib.suppress(Undecodable, OSError):
+            return ffmpeg.lasts_over(_span(self.file, self.name), seconds)
+        return False
 
 
 def load(
@@ -83,14 +89,6 @@ def stream(
     wanted = as_int("audio.stream", "sample_rate", sample_rate, 1)
     source = path if isinstance(path, Opened) else os.fspath(as_path("audio.stream", path))
     return (block for block, _ in _read(source, wanted, mono, int16) if block.size)
-
-
-def lasts_over(source: Opened, seconds: float) -> bool:
-    """Whether the file's header and packets say so. Decoding is much slower, and may find more."""
-    span = _span(source.file, source.name)
-    with contextlib.suppress(Undecodable, OSError):
-        return ffmpeg.lasts_over(span, seconds)
-    return False
 
 
 def _span(file: IO[bytes], name: str) -> Span:

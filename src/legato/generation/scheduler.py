@@ -13,6 +13,8 @@ from legato.generation.sequence import Prefix, Sequence
 
 # A stream gets its tokens this many at a time. Fewer come sooner, and cost the host more.
 _STREAM_STEPS = 4
+# With more streams than this, the host would hold the device up, so they get a whole launch's.
+_FEW_STREAMS = 16
 
 
 class Work(NamedTuple):
@@ -95,7 +97,7 @@ class Scheduler:
 
     def next_decode(self) -> list[Work]:
         ready = [x for x in self.running if _can_decode(x)]
-        most = _STREAM_STEPS if any(x.is_watched for x in ready) else MAX_STEPS
+        most = _STREAM_STEPS if 0 < sum(x.is_watched for x in ready) <= _FEW_STREAMS else MAX_STEPS
         # A grammar must see each token before it can say what may follow.
         most = 1 if any(x.constraint for x in ready) else most
         rows = []

@@ -21,7 +21,7 @@ from legato.serving.text.completions import completions
 _PAGE = resources.files("legato.serving").joinpath("page")
 _MEDIA_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
 _PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src data:; media-src blob:; "
+    "Content-Security-Policy": "default-src 'self'; img-src data:; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import legato as lg
@@ -15,6 +15,7 @@ from legato.speech.decoder import Decoder
 from legato.speech.pipeline import READING_THREADS, Batching, is_clip
 from legato.speech.recording import Options, Recording, Shared
 from legato.speech.scheduler import Scheduler, Stage, TaskGroup
+from legato.speech.source import Unmeasured, is_ready
 from legato.speech.staging import Inline, copying_threads
 from legato.speech.transcript import Segment, Transcript
 
@@ -108,6 +109,7 @@ class _Rounds:
         #: In the order of their turns.
         self._long: dict[Job, Recording] = {}
         self._detections: dict[vad.Detector, Stage] = {}
+        self._clips, self._unmeasured = list[Recording](), Unmeasured()
 
     def run(self, new: list[Step | Job]) -> bool:
         """Whether there was anything to do."""
@@ -122,6 +124,7 @@ class _Rounds:
                 del self.unfinished[work]
             else:
                 self._start_job(work)
+        self._feed_clips()
         has_work = self._take_turns() or bool(new)
         while self._scheduler.step(self._batch_size(self._batching), lambda: False):
             pass
@@ -167,12 +170,21 @@ class _Rounds:
         threads = Inline() if is_short else self._reading, copying_threads()
         detection = self._detection(job.detector)
         shared = Shared(job.options, job.decoder, detection, self._scheduler, *threads)
+        if is_short and is_ready(job.audio, job.options.sample_rate):
+            shared = replace(shared, measure=self._unmeasured)
         recording, job.audio = Recording(job.audio, shared, tell), None
-        if not is_short:
+        if is_short:
+            self._clips.append(recording)
+        else:
             self._long[job] = recording
             recording.when_read(self._wake)
-        while is_short and recording.has_more:
-            recording.feed()
+
+    def _feed_clips(self) -> None:
+        self._unmeasured.measure(copying_threads())
+        for recording in self._clips:
+            while recording.has_more:
+                recording.feed()
+        self._clips.clear()
 
     def _take_turns(self) -> bool:
         """Whether any recording went on, or was dropped."""

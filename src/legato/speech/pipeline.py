@@ -34,6 +34,7 @@ from legato.speech.decoder import Decoder
 from legato.speech.frames import SAMPLE_RATE
 from legato.speech.recording import Options, Recording, Shared
 from legato.speech.scheduler import HEAD_START, Scheduler
+from legato.speech.source import Unmeasured, is_ready
 from legato.speech.staging import Inline, copying_threads
 from legato.speech.transcript import Segment, Transcript
 
@@ -91,12 +92,14 @@ def transcribe(
     pool = Inline() if is_one_clip else copying_threads()
     detection = None
     if detector:
-        most = vad.batch_size(on_gpu)
+        # Beside so quick a model, the host's time for each of the detector's launches tells.
+        most = vad.batch_size(on_gpu) * (2 if on_gpu and decoder.has_buckets else 1)
         most = min(most, 4 * batching.size) if on_gpu and not is_one_clip else most
         detection = vad.stage(detector, most, pool, decoder.window)
     scheduler = (BucketScheduler if decoder.has_buckets else Scheduler)(on_gpu)
     shared = Shared(options, decoder, detection, scheduler, reading, pool)
-    for_clips = replace(shared, readers=pool)
+    for_clips, unmeasured = replace(shared, readers=pool), Unmeasured()
+    for_ready = replace(shared, readers=Inline(), measure=unmeasured)
     waiting = enumerate(_taken(audios, failures))
     unfinished, readers, events = dict[int, Recording](), deque[Recording](), deque[Event]()
 
@@ -123,9 +126,11 @@ def transcribe(
             number, audio = item
             is_short = is_clip(audio, options.sample_rate)
             uses = for_clips if is_short else shared
+            uses = for_ready if is_short and is_ready(audio, options.sample_rate) else uses
             unfinished[number] = Recording(audio, uses, functools.partial(tell, number))
             readers.append(unfinished[number])
             clips = [*clips, readers[-1]] if is_short else []
+        unmeasured.measure(pool)
         for clip in clips:
             clip.wait_until_read()
 

@@ -17,12 +17,12 @@ from legato.speech.channels import Candidates, Router, candidates, talk_at_once
 from legato.speech.chunks import Chunk, Chunker, Heard
 from legato.speech.conditioning import amplifier
 from legato.speech.decoder import Decoder, Request, autoregressive
-from legato.speech.frames import FRAME_RATE, SAMPLE_RATE, Floats
+from legato.speech.frames import FRAME_RATE, SAMPLE_RATE, Floats, moments
 from legato.speech.retry import Listener
 from legato.speech.review import Review
 from legato.speech.scheduler import Future, Scheduler, Stage, TaskGroup
 from legato.speech.scripts import joined
-from legato.speech.source import Section, centred, sections
+from legato.speech.source import Measure, Section, centred, sections
 from legato.speech.timing import Timer
 from legato.speech.transcript import Segment, Transcript
 
@@ -53,6 +53,7 @@ class Shared:
     #: The threads that read, and those that the device waits for, which must not queue behind them.
     readers: Executor
     pool: Executor
+    measure: Measure = moments
 
 
 class Recording:
@@ -65,7 +66,7 @@ class Recording:
         self._review = (reviewed := autoregressive(shared.decoder)) and Review(
             Listener(reviewed, self._tasks, shared.pool, self._is_detected)
         )
-        self._sections = sections(audio, shared.options.sample_rate)
+        self._sections = sections(audio, shared.options.sample_rate, shared.measure)
         self._reading: Any = shared.readers.submit(self._read)
         self._router = Router(shared.options.channels)
         self._chunkers: dict[int, Chunker] = {}

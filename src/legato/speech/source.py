@@ -6,9 +6,10 @@ import functools
 import importlib
 import math
 import os
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -25,6 +26,10 @@ from legato.speech.frames import (
     sliced,
     variance,
 )
+from legato.speech.staging import in_shares
+
+#: Writes the `moments` of its first array into its second, now or before they are first read.
+Measure: TypeAlias = Callable[[Floats, Floats], object]
 
 #: The frames on each side of a section's own that it shares with its neighbours.
 CONTEXT = frames_in(1)
@@ -71,7 +76,27 @@ class Section:
         return slice(CONTEXT if self.first else 0, count - CONTEXT * (self.duration is None))
 
 
-def sections(audio: Any, sample_rate: int) -> Generator[Section, None, None]:
+class Unmeasured(list[tuple[Floats, Floats]]):
+    """A `Measure` for a group of clips. Threads that did more than this would fight for the GIL."""
+
+    def __call__(self, samples: Floats, out: Floats) -> None:
+        self.append((samples, out))
+
+    def measure(self, pool: Executor) -> None:
+        in_shares(moments, self, pool)
+        self.clear()
+
+
+def is_ready(audio: Any, sample_rate: int) -> bool:
+    """Whether it is one channel of samples that need no converting."""
+    is_array = isinstance(audio, np.ndarray) and audio.flags.c_contiguous
+    is_mono = is_array and audio.shape[:-1] in ((), (1,))
+    return is_mono and sample_rate == SAMPLE_RATE and audio.dtype in (np.float32, np.int16)
+
+
+def sections(
+    audio: Any, sample_rate: int, measure: Measure = moments
+) -> Generator[Section, None, None]:
     """At least one, of a path or of samples as [time] or [channels, time].
 
     Each is yet to be `centred`.
@@ -83,31 +108,33 @@ def sections(audio: Any, sample_rate: int) -> Generator[Section, None, None]:
         parts.append(block)
         count += block.shape[1]
         while count > size:
-            yield _section(sliced(parts, 0, size, axis=1), first, None)
+            yield _section(sliced(parts, 0, size, axis=1), first, None, measure)
             parts, first, count = sliced(parts, step, count, axis=1), first + _STEP, count - step
     duration = (first * FRAME_SAMPLES + count) / SAMPLE_RATE
     missing = -count % FRAME_SAMPLES
     if missing and len(parts) == len(parts[0]) == 1:
-        yield _with_tail(parts[0][0], first, duration)
+        yield _with_tail(parts[0][0], first, duration, measure)
         return
     if missing:
         parts.append(np.zeros((len(parts[0]), missing), parts[0].dtype))
-    yield _section(parts or [np.zeros((1, 0), np.float32)], first, duration)
+    yield _section(parts or [np.zeros((1, 0), np.float32)], first, duration, measure)
 
 
-def _section(parts: list[Floats], first: int, duration: float | None) -> Section:
+def _section(parts: list[Floats], first: int, duration: float | None, measure: Measure) -> Section:
     samples = np.ascontiguousarray(concatenated(parts, axis=1) if len(parts) > 1 else parts[0])
     samples = samples.reshape(len(samples), -1, FRAME_SAMPLES)
-    return Section(samples, moments(samples), first, duration)
+    sums, squares = both = np.empty((2, *samples.shape[:2]), np.float32)
+    measure(samples, both)
+    return Section(samples, (sums, squares), first, duration)
 
 
-def _with_tail(samples: Floats, first: int, duration: float) -> Section:
+def _with_tail(samples: Floats, first: int, duration: float, measure: Measure) -> Section:
     whole, rest = divmod(len(samples), FRAME_SAMPLES)
     body = np.ascontiguousarray(samples[:-rest]).reshape(1, whole, FRAME_SAMPLES)
     tail = np.zeros((1, FRAME_SAMPLES), samples.dtype)
     tail[0, :rest] = samples[-rest:]
     sums, squares = both = np.empty((2, 1, whole + 1), np.float32)
-    moments(body, both[..., :whole])
+    measure(body, both[..., :whole])
     moments(tail[None], both[..., whole:])
     return Section(body, (sums, squares), first, duration, tail)
 

@@ -12,8 +12,10 @@ import legato as lg
 from legato.speech.frames import PCM_STEP, Floats, Spliced, is_pcm
 
 _COPYING_THREADS = 8
-#: Where to, and what.
-_Copy: TypeAlias = tuple[Floats, Any]
+# A thread is woken for no fewer samples, which take about as long to copy as that does.
+_LEAST_SHARE = 1 << 19
+#: The array that tells how much work it is, and another argument.
+_Job: TypeAlias = tuple[Floats, Any]
 
 
 @functools.cache
@@ -64,7 +66,7 @@ def laid_out(
     # Sizes are rounded up so that the pool of pinned memory has a block to give again.
     rounded = 1 << (shape[0] - 1).bit_length(), shape[1]
     batch = lg.pinned_empty(rounded, np.int16 if are_pcm else np.float32, device=device)[: shape[0]]
-    flat, copies = batch.reshape(-1), list[_Copy]()
+    flat, copies = batch.reshape(-1), list[_Job]()
     for start, window in starts:
         end = start
         for piece in window.pieces:
@@ -72,8 +74,7 @@ def laid_out(
             end += piece.size
         if pads_rows:
             copies.append((flat[end : start + shape[1]], flat.dtype.type(0)))
-    shares = min(len(starts), _COPYING_THREADS)
-    list((pool.map if shares > 1 else map)(_copy, _shared(copies, shares)))
+    in_shares(_copy, copies, pool)
     return _widening(device)(batch) if are_pcm else batch
 
 
@@ -83,22 +84,36 @@ def warmup(device: str) -> None:
         _widening(device).compile(lg.Spec([1, 1], lg.int16)).warmup()
 
 
-def _copy(copies: Sequence[_Copy]) -> None:
-    for target, source in copies:
-        if is_pcm(source) and not is_pcm(target):
-            np.multiply(source, np.float32(PCM_STEP), out=target)
-        else:
-            target[...] = source
+def _copy(target: Floats, source: Any) -> None:
+    if is_pcm(source) and not is_pcm(target):
+        np.multiply(source, np.float32(PCM_STEP), out=target)
+    else:
+        target[...] = source
 
 
-def _shared(copies: Sequence[_Copy], count: int) -> list[list[_Copy]]:
-    """In runs of about the same number of samples."""
-    total, done = sum(target.size for target, _ in copies) + 1, 0
-    shares: list[list[_Copy]] = [[] for _ in range(count)]
-    for target, source in copies:
-        shares[(done + target.size // 2) * count // total].append((target, source))
-        done += target.size
-    return shares
+def in_shares(
+    function: Callable[[Floats, Any], object], jobs: Sequence[_Job], pool: Executor
+) -> None:
+    """Call it with each job. The pool's threads get runs of about the same number of samples."""
+
+    def run(share: Sequence[_Job]) -> None:
+        for job in share:
+            function(*job)
+
+    total, done = sum(samples.size for samples, _ in jobs) + 1, 0
+    count = 1 if isinstance(pool, Inline) else min(total // _LEAST_SHARE, _COPYING_THREADS)
+    if count < 2:
+        return run(jobs)
+    shares: list[list[_Job]] = [[] for _ in range(count)]
+    for job in jobs:
+        shares[(done + job[0].size // 2) * count // total].append(job)
+        done += job[0].size
+    others = [pool.submit(run, share) for share in shares[1:]]
+    try:
+        run(shares[0])
+    finally:
+        for other in others:
+            other.result()
 
 
 @functools.cache

@@ -197,9 +197,9 @@ class LanguageModel:
         """
         if streams:
             self._tokenizer.require("stream")
-        given = inspect.signature(self.generate).bind(prompt, **options)
+        given = _GENERATE.bind(self, prompt, **options)
         given.apply_defaults()
-        request = self._request(*list(given.arguments.values())[1:])
+        request = self._request(*list(given.arguments.values())[2:])
         rows, is_batch = self._rows(prompt, request, streams)
         if is_batch:
             raise lg.ArgumentError("submit takes one prompt, not a batch")
@@ -273,3 +273,6 @@ class LanguageModel:
         if length > room:
             raise lg.ArgumentError(f"{length} tokens are more than kv_cache_tokens, {room}")
         return min(limit, Limit(room + 1 - length, "kv_cache"), key=lambda x: x.tokens)
+
+
+_GENERATE = inspect.signature(LanguageModel.generate)

@@ -53,7 +53,7 @@ class Reply:
         #: Final text that was not taken yet, and then what may be the start of a stop string.
         self._ready: list[str] = []
         self._held = ""
-        self._taken = self._logprobs_taken = 0
+        self._taken = self._logprobs_taken = self._decoded = 0
         self.result: Generation | None = None
         if not limit.tokens:
             self.end(limit.name)
@@ -66,7 +66,7 @@ class Reply:
         self._tokens.append(token)
         if logprob and self._logprobs is not None:
             self._logprobs.append(logprob)
-        if self.is_watched and self._completes_stop_string(token):
+        if self._stop_strings and self._completes_stop_string():
             self.end(None)
         elif len(self._tokens) == self._limit.tokens:
             self.end(self._limit.name)
@@ -88,6 +88,8 @@ class Reply:
 
     def take(self) -> str:
         """The text that is new since the last call, and that no later token can change."""
+        if not self.result and self._decoded < len(self._tokens):
+            self._decode()
         piece = self.result.text[self._taken :] if self.result else "".join(self._ready)
         self._ready.clear()
         self._taken += len(piece)
@@ -99,19 +101,20 @@ class Reply:
         self._logprobs_taken += len(new)
         return new
 
-    def _completes_stop_string(self, token: int) -> bool:
-        text = self._held + self._detokenizer.add(token)
-        stops = self._stop_strings
+    def _decode(self) -> str:
+        """The text that was held back, and that of the new tokens."""
+        text = self._held + self._detokenizer.add(*self._tokens[self._decoded :])
+        stops, self._decoded = self._stop_strings, len(self._tokens)
         begun = (n for stop in stops for n in range(len(stop)) if text.endswith(stop[:n]))
         cut = len(text) - max(begun, default=0)
         self._ready.append(self._tools.before_calls(text[:cut]) if self._tools else text[:cut])
         self._held = text[cut:]
+        return text
+
+    def _completes_stop_string(self) -> bool:
+        text = self._decode() + self._detokenizer.pending(self._longest_stop)
         # Pending text is a guess, so the whole text has the last word.
-        return bool(
-            stops
-            and self._stops_in(text + self._detokenizer.pending(self._longest_stop))
-            and self._stops_in(self._tokenizer.decode(self._tokens))
-        )
+        return bool(self._stops_in(text) and self._stops_in(self._tokenizer.decode(self._tokens)))
 
     def _stops_in(self, text: str) -> list[int]:
         return [text.index(stop) for stop in self._stop_strings if stop in text]

@@ -25,15 +25,19 @@ class Detokenizer:
         self._run_text: list[str] | None = []
         self._utf8 = codecs.getincrementaldecoder("utf-8")()
 
-    def add(self, token: int) -> str:
-        """The text that `token` makes final."""
-        tokenizer = self._tokenizer
-        if token not in tokenizer.text_ids:
-            return ""
-        if token in tokenizer.byte_ids:
+    def add(self, *tokens: int) -> str:
+        """The text that `tokens` make final. Several cost about as much as one."""
+        kept = [token for token in tokens if token in self._tokenizer.text_ids]
+        end = len(kept)
+        while end and kept[end - 1] in self._tokenizer.byte_ids:
+            end -= 1
+        text = self._add_text(kept[:end]) if end else ""
+        for token in kept[end:]:
             self._add_byte(token)
-            return ""
-        tokens = [*self._context, *self._run, token]
+        return text
+
+    def _add_text(self, new: list[int]) -> str:
+        tokenizer, tokens = self._tokenizer, [*self._context, *self._run, *new]
         known = len(tokenizer.decode_raw(self._context)) - len(self._partial)
         text = self._spaced + tokenizer.decode_raw(tokens)[known:]
         self._context, self._run, self._run_text = tokens[-_CONTEXT:], [], []
@@ -66,7 +70,7 @@ def decode_groups(tokenizer: Tokenizer, groups: Sequence[Sequence[int]]) -> list
     text = tokenizer.decode([token for group in groups for token in group])
     detokenizer, final, cuts = Detokenizer(tokenizer), 0, [0]
     for group in groups:
-        final += sum(len(detokenizer.add(token)) for token in group)
+        final += len(detokenizer.add(*group))
         pending = detokenizer.pending(len(text))
         cuts.append(max(cuts[-1], final + len(pending) * text.startswith(pending, final)))
     cuts[-1] = len(text)

@@ -25,6 +25,7 @@ class Turns:
         self._offset = 0.0
         self._previous: str | None = None
         self._partial: Sequence[Word] = ()
+        self._end: float
         self._begin(0)
 
     def add(self, updates: Sequence[Update], heard: float) -> None:
@@ -64,7 +65,7 @@ class Turns:
         self._id, self._texts, self._since = new_id("item_"), list[str](), since
         #: The start of its first word, and the end of its last.
         self._first: float | None = None
-        self._end: float = since
+        self._end = since
 
     def _ends_before(self, seconds: float) -> bool:
         detection = self.config.turn_detection

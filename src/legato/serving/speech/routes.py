@@ -80,10 +80,10 @@ async def _transcribe(request: Request, task: dict[str, tuple[str, Any]]) -> Res
         if form.stream or not isinstance(news, Segment):
             put(news)
 
-    def prepare() -> tuple[dict[str, Any], Any]:
+    def prepare(samples: Any) -> tuple[dict[str, Any], Any]:
         options = checked(model, given)
         with blaming("file"):
-            return options, upload.audio()
+            return options, upload.audio() if samples is None else samples
 
     async def next_event() -> Segment | Transcript:
         if isinstance(news := await events.get(), BaseException):
@@ -111,7 +111,10 @@ async def _transcribe(request: Request, task: dict[str, tuple[str, Any]]) -> Res
         more = await _formatted(extras, news)
         yield event({"type": "transcript.text.done", "text": news.text, **more})
 
-    options, audio = await asyncio.to_thread(prepare)
+    samples = upload.plain_samples()
+    # Decoding would hold up the event loop, and so would the trie of many hotwords.
+    is_slow = samples is None or any(option == "hotwords" for option, _ in given.values())
+    options, audio = await asyncio.to_thread(prepare, samples) if is_slow else prepare(samples)
     at_end(request, model.submit(audio, tell, vad=form.vad_filter, **options).cancel)
     first = await next_event()
     if form.stream:
