@@ -81,8 +81,8 @@ def rate(clients, pool, port, *request):
                 pool.submit(clients.closed_loop, port, count, start, seconds, *request)
                 for _ in range(PROCESSES)
             ]
-            done, ends = zip(*(run.result() for run in runs), strict=True)
-    return sum(done) / (max(ends) - start)
+            found = sum(run.result() for run in runs)
+    return found
 
 
 def as_wav(samples):

@@ -52,7 +52,7 @@ def chat(connection, number, prompt_tokens, tokens, streams):
 
 
 def closed_loop(port, clients, start, seconds, request, *arguments):
-    """Each client asks again as soon as it has its answer. Gives their work and when it ended."""
+    """Each client asks again as soon as it has its answer. Gives their work in a second."""
 
     def client(number):
         connection, done = http.client.HTTPConnection("127.0.0.1", port), 0
@@ -61,10 +61,10 @@ def closed_loop(port, clients, start, seconds, request, *arguments):
         while time.time() < start + seconds:
             done += request(connection, number := number + 1, *arguments)
         connection.close()
-        return done
+        return done / (time.time() - start)
 
     with ThreadPoolExecutor(clients) as pool:
-        return sum(pool.map(client, range(clients))), time.time()
+        return sum(pool.map(client, range(clients)))
 
 
 def live(port, recordings, starts):

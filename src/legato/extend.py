@@ -23,7 +23,7 @@ from legato.ops.importer_api import (
 from legato.ops.nn.attention.sdpa import attention_backward, attention_forward
 from legato.ops.nn.resize import ResizeFilter, resize_axis
 from legato.ops.pointwise.arithmetic import as_complex
-from legato.runtime.devices import fast_dtypes, free_memory
+from legato.runtime.devices import fast_dtypes, free_memory, send
 from legato.runtime.interop.external_call import Foreign, borrow
 from legato.runtime.interop.node_check import NodeCheck, difference
 from legato.runtime.kernel_queries import batch_buckets, has_kernel
@@ -57,6 +57,7 @@ __all__ = [
     "recognize",
     "require_at_least",
     "resize_axis",
+    "send",
     "size_at",
     "size_names",
     "stored",

@@ -14,7 +14,9 @@ import soundfile
 import legato as lg
 from legato.generation import hotwords
 from legato.models import Parakeet, Recognizer, Wav2Vec2
+from legato.speech import bucketing, pipeline
 from tests.models.tiny_speech import KINDS, Peer, sound
+from tests.speech.voices import noise, said
 
 HEADS = "parakeet_ctc", "parakeet_rnnt", "parakeet_tdt", "wav2vec2"
 # One ends within a frame, one on a block's edge, and one is as short as a chunk can be.
@@ -108,6 +110,30 @@ def test_16_bit_samples_give_what_their_floats_do(speech_peer, compiled_device):
     expected = list(asr.transcribe_many(floats, vad=False))
     for given in (integers, [integers[0], floats[1]], [np.stack([x, x]) for x in integers]):
         assert list(asr.transcribe_many(given, vad=False)) == expected
+
+
+def test_a_clip_that_is_started_before_its_detection_ends_gives_the_same(
+    speech_peer, compiled_device, monkeypatch
+):
+    asr = load(speech_peer("parakeet_tdt").folder, lg.float32, compiled_device)
+    speech, launch, lengths = said("en-us")[0].samples[:-7], asr._programs.launch, []
+    ends = [], noise(3, 0.1), np.zeros(48000)
+    clips = [np.concatenate([speech, x], dtype=np.float32) for x in ends]
+    expected = list(asr.transcribe_many(clips))
+
+    def counted(trie, pool, requests):
+        lengths[-1] += (len(x.samples) for x in requests)
+        return launch(trie, pool, requests)
+
+    monkeypatch.setattr(pipeline, "BucketScheduler", lambda _: bucketing.BucketScheduler(True))
+    monkeypatch.setattr(asr._programs, "launch", counted)
+    for clip, wanted in zip(clips, expected, strict=True):
+        lengths.append([])
+        found = asr.transcribe(clip)
+        assert tokens_of(found) == tokens_of(wanted) != []
+        assert [x.end for x in found.segments] == [x.end for x in wanted.segments]
+    # Only the noise misleads it.
+    assert list(map(len, lengths)) == [1, 2, 1] and lengths[1][0] > lengths[1][1]
 
 
 def test_a_file_of_16_and_then_24_bits_gives_what_its_floats_do(speech_peer, cpu, tmp_path):

@@ -107,6 +107,12 @@ def test_pinned_empty_refuses_what_cannot_be(device, arguments):
         lg.pinned_empty(*arguments)
 
 
+def test_what_is_sent_arrives_though_its_array_is_dropped(device):
+    sent = [lg.extend.send(pinned_copy(np.full(1 << 20, n, np.int32))) for n in range(8)]
+    for n, x in enumerate(sent):
+        assert_close(x, np.full(1 << 20, n, np.int32))
+
+
 def test_pinned_memory_lives_as_long_as_any_view_of_it_and_is_then_reused(gpu):
     before = lg.memory_stats()["pinned_array_bytes"]
     view = pinned_copy(np.arange(1 << 18))[5:]

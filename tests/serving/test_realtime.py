@@ -111,16 +111,18 @@ def test_a_late_session_catches_up_and_gives_details_without_a_commit(client, mo
     monkeypatch.setattr(session, "_LATE_SECONDS", -1e9)
     with client.realtime.connect(model="whisper") as connection:
         connection.session.update(session={"include": ["item.input_audio_transcription.details"]})
-        send(connection, pcm(TWO[: 8 * RATE]).tobytes())
         found = []
-        for event in connection:
-            found.append(event)
-            if event.type == COMPLETED:
-                break
+        for seconds, is_last in (
+            (slice(0, 2 * RATE), lambda x: getattr(x, "partial", None)),
+            (slice(2 * RATE, 8 * RATE), lambda x: x.type == COMPLETED),
+        ):
+            send(connection, pcm(TWO[seconds]).tobytes())
+            while not (found and is_last(found[-1])):
+                found.append(connection.recv())
     deltas = [x.to_dict() for x in of_type(DELTA, found)]
     words = [word for x in deltas for word in x.get("words", ())]
     assert "".join(x["word"] for x in words).strip() == found[-1].transcript
-    assert 0.4 < words[0]["start"] < words[-1]["end"] < 5 and any(x.get("partial") for x in deltas)
+    assert 0.4 < words[0]["start"] < words[-1]["end"] < 5
 
 
 @pytest.mark.parametrize(

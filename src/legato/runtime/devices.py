@@ -20,7 +20,8 @@ from legato.backends.reference.device import ReferenceDevice
 from legato.ir.dtypes import DType, HostArray, as_dtype, float32
 from legato.ir.graph import TensorType
 from legato.ops.core.arguments import as_int, as_sizes
-from legato.ops.core.array import ShapeLike
+from legato.ops.core.array import Array, ShapeLike
+from legato.ops.core.conversion import to_host
 
 NO_COMPILER = (
     "no C compiler was found, so the CPU runs NumPy code, which is slower; install gcc or clang"
@@ -151,3 +152,9 @@ def pinned_empty(shape: ShapeLike, dtype: Any = float32, *, device: str | None =
     """
     sizes = (as_int("pinned_empty", "a size", n, 0) for n in as_sizes("pinned_empty", shape))
     return get_device(device).pinned_empty(TensorType(sizes, as_dtype(dtype)))
+
+
+def send(host: HostArray, *, device: str | None = None) -> Array:
+    """`asarray` without waiting for a pinned array to cross, which must then never be changed."""
+    dense = to_host(host)
+    return Array(TensorType(dense.shape, dense.dtype), get_device(device).send(dense)[0])

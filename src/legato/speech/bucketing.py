@@ -41,6 +41,10 @@ class BucketScheduler(Scheduler):
         super().__init__(is_async)
         #: The numbers of the latest chunks' requests.
         self._latest: deque[int] = deque()
+        self._guess: Callable[[], object] | None = None
+
+    def speculate(self, submit: Callable[[], object]) -> None:
+        self._guess = submit if self._is_async else None
 
     def submit(self, stage: Stage, item: Any) -> Future[Any]:
         result = super().submit(stage, item)
@@ -64,6 +68,10 @@ class BucketScheduler(Scheduler):
                 return self._fill_up(bucket, buckets, batch_size)
         ahead = batch_size * (_DETECTED_AHEAD if self._is_async else 1)
         if (self._coming_chunks() < ahead and feed()) or self._launch_other():
+            return True
+        if self._guess and batch_size == 1 and self._running:
+            guess, self._guess = self._guess, None
+            guess()
             return True
         if not buckets or any(stage.chunks for stage, _, _ in self._running):
             return False

@@ -206,6 +206,11 @@ class Chunker:
             yield chunk
 
 
+def has_no_gap(section: Chunk) -> bool:
+    """Whether all of it would be kept."""
+    return [*_wanted(section, is_detected=True)] == [(0, len(section))]
+
+
 def _wanted(section: Chunk, is_detected: bool) -> Iterator[tuple[int, int]]:
     """The starts and ends of all but the middles of the long gaps."""
     gaps = ~section.speech if is_detected else section.powers <= SILENCE

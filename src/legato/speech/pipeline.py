@@ -51,6 +51,8 @@ _CHUNKS_ON_GPU, _CHUNKS_ON_CPU = 64, 8
 _CHUNKS_PER_RECORDING = 16
 # The batches' worth of recordings that may be under way: at the detector, decoded, and aligned.
 _BATCHES_AHEAD = 4
+# Clips are cut so many at a time for buckets, as to look all those over costs a good part of one.
+_CLIPS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -139,10 +141,11 @@ def transcribe(
         admit()
         if not readers:
             return False
-        if (reader := readers.popleft()).has_more:
-            reader.feed()
-        if reader.has_more:
-            readers.append(reader)
+        for _ in range(min(len(readers), _CLIPS_AT_ONCE if clips and decoder.has_buckets else 1)):
+            if (reader := readers.popleft()).has_more:
+                reader.feed()
+            if reader.has_more:
+                readers.append(reader)
         return True
 
     def batch_size() -> int:

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
 
 import legato as lg
 from legato.speech import vad
-from legato.speech.channels import Candidates, Router, candidates, talk_at_once
-from legato.speech.chunks import Chunk, Chunker, Heard
+from legato.speech.channels import Candidates, Router, Track, candidates, talk_at_once
+from legato.speech.chunks import SHORTEST_CHUNK, Chunk, Chunker, Heard, has_no_gap
 from legato.speech.conditioning import amplifier
-from legato.speech.decoder import Decoder, Request, autoregressive
+from legato.speech.decoder import Decoder, Hypothesis, Request, autoregressive
 from legato.speech.frames import FRAME_RATE, SAMPLE_RATE, Floats, moments
 from legato.speech.retry import Listener
 from legato.speech.review import Review
@@ -78,6 +79,8 @@ class Recording:
         self._starts: dict[int, int] = {}
         self._early: list[tuple[float, int, int, Segment]] = []
         self._segments: list[Segment] = []
+        #: The frames of a clip that was started whole before its detection ended, and its result.
+        self._guessed: tuple[int, Future[Hypothesis]] | None = None
 
     @property
     def has_more(self) -> bool:
@@ -130,6 +133,9 @@ class Recording:
         self._reading = None if is_last else self._shared.readers.submit(self._read)
         probabilities = None
         if self._shared.detection:
+            if section.duration and not section.first and len(section.samples) == 1:
+                guess = functools.partial(self._guess, found, section.duration)
+                self._shared.scheduler.speculate(guess)
             found, probabilities = await self._find_speech(found, self._shared.detection)
         if previous:
             await previous
@@ -174,14 +180,28 @@ class Recording:
             self._shared.scheduler.meanwhile(lambda: (chunk.seconds, chunk.stretches))
             self._finish(number, await self._review.hear(number, stream, chunk))
             return
-        beyond = (int(chunk.source[-1]) + 1) / FRAME_RATE - self._duration
+        if self._guessed and self._guessed[0] == len(chunk):
+            found = await self._guessed[1]
+        else:
+            found = await self._decode(chunk, self._duration)
+        self._finish(number, [Heard(chunk, found)])
+
+    def _guess(self, found: Candidates, duration: float) -> None:
+        """A clip that is loud throughout mostly reaches the model as it is."""
+        is_undecided = self._duration == math.inf and found.is_mixed
+        if is_undecided and len(found.channels[0].powers) <= self._shared.decoder.window:
+            whole = Chunk.of(Track(found.channels[0], None, None), 0)
+            if len(whole) >= SHORTEST_CHUNK and has_no_gap(whole):
+                self._guessed = len(whole), self._tasks.spawn(self._decode(whole, duration))
+
+    def _decode(self, chunk: Chunk, duration: float) -> Coroutine[Any, Any, Hypothesis]:
+        beyond = (int(chunk.source[-1]) + 1) / FRAME_RATE - duration
         request = Request(
             chunk.samples,
             amplifier(chunk) if self._is_detected else None,
             padding=round(max(beyond, 0) * SAMPLE_RATE),
         )
-        found = await self._shared.decoder.decode(request, self._tasks, self._shared.pool)
-        self._finish(number, [Heard(chunk, found)])
+        return self._shared.decoder.decode(request, self._tasks, self._shared.pool)
 
     def _finish(self, number: int, heard: Sequence[Heard]) -> None:
         options, order = self._shared.options, itertools.count()

@@ -86,6 +86,12 @@ class Scheduler:
         if self._is_async:
             self._chores.append(chore)
 
+    def speculate(self, submit: Callable[[], object]) -> None:
+        """What can `submit` the likely chunk of a clip, to run behind its detection if it is alone.
+
+        Only a model that is about as quick as the detector is worth a wrong guess.
+        """
+
     def step(self, batch_size: int, feed: Callable[[], bool]) -> bool:
         """Do the most urgent thing, and say whether there was one.
 

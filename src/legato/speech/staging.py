@@ -75,7 +75,8 @@ def laid_out(
         if pads_rows:
             copies.append((flat[end : start + shape[1]], flat.dtype.type(0)))
     in_shares(_copy, copies, pool)
-    return _widening(device)(batch) if are_pcm else batch
+    sent = lg.extend.send(batch, device=device)
+    return _widening(device)(sent) if are_pcm else sent
 
 
 def warmup(device: str) -> None:

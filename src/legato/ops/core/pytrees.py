@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
+import numpy as np
 import optree
 
 from legato._util.errors import ArgumentError, DTypeError
@@ -30,7 +31,12 @@ def register(cls: type[Record], flatten: Callable[..., Any], unflatten: Callable
 
 
 def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
-    return optree.tree_flatten(tree, is_leaf, namespace=_NAMESPACE)
+    return optree.tree_flatten(tree, is_leaf or _is_array, namespace=_NAMESPACE)
+
+
+def _is_array(node: Any) -> bool:
+    """optree would look its type up, and for that give the GIL to any other busy thread."""
+    return type(node) is Array or type(node) is np.ndarray
 
 
 def map_named(function: Callable[[str, Any], Any], tree: Any) -> Any:
