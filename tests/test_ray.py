@@ -17,10 +17,11 @@ def saved(tmp_path, cpu):
 
 
 def test_a_predictor_maps_the_batches_of_a_dataset(saved, monkeypatch):
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # It keeps Ray on loopback.
     ray = pytest.importorskip("ray")
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("PYTHONPATH", environment_with()["PYTHONPATH"])
-    ray.init("local", num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1")
+    ray.init("local", num_cpus=2, include_dashboard=False)
     try:
         one = np.float32(1)
         rows = [{"id": n, "x": np.full(3, n * one), "pair.0": one, "pair.1": one} for n in range(7)]

@@ -1,13 +1,17 @@
 """`legato serve`"""
 
 import os
+import sys
 from typing import Annotated
 
 import typer
 
 import legato as lg
 from legato.cli.options import Device
+from legato.serving import cluster
 from legato.serving.settings import Limits, Settings
+
+_KEY = "LEGATO_API_KEY"
 
 
 def serve(
@@ -22,7 +26,7 @@ def serve(
         int, typer.Option(min=0, max=65535, help="0 takes a free one.")
     ] = Settings.port,
     api_key: Annotated[
-        str | None, typer.Option(envvar="LEGATO_API_KEY", help="What clients must send.")
+        str | None, typer.Option(envvar=_KEY, help="What clients must send.")
     ] = None,
     max_upload_mib: Annotated[
         int, typer.Option(min=1, help="The largest upload.")
@@ -68,7 +72,31 @@ def serve(
     except ImportError as error:
         problem = f'{error.name} is missing; install legato with its extra "serve"'
         raise lg.DependencyError(problem) from error
-    server.serve(settings)
+    if not ray:
+        return server.serve(settings)
+    server.require_safe(settings)
+    cluster.configure(ray)
+    try:
+        from legato.serving import replicas
+    except ImportError as error:
+        raise lg.DependencyError('--ray needs legato\'s extra "ray", for ray[serve]') from error
+    if api_key:
+        _hide_from_ray(api_key)
+    replicas.serve(settings, ray, workers)
+
+
+def _hide_from_ray(api_key: str) -> None:
+    """Ray records the command line, so one with the key is started again without it."""
+    given, kept = iter(sys.orig_argv), []
+    for argument in given:
+        if argument == "--api-key":
+            next(given)
+        elif not argument.startswith("--api-key="):
+            kept.append(argument)
+    if kept != sys.orig_argv:
+        os.execve(sys.executable, [sys.executable, *kept[1:]], os.environ | {_KEY: api_key})
+    # The processes of a local cluster would inherit it.
+    os.environ.pop(_KEY, None)
 
 
 def _named(models: list[str]) -> dict[str, str]:

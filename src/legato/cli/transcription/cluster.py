@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 import os
 import warnings
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import legato as lg
 from legato.cli.transcription.workers import Result, Task, Worker
+from legato.serving.cluster import connect, for_workers, gave_up, lay_out
 
 #: A file's place in its batch, and its text or else the class and message of its error.
 _Outcome: TypeAlias = tuple[int, str | tuple[type[lg.Error], str]]
 
-# A worker on the CPU gets about this many cores, beyond which one model gains little.
-_CORES_FOR_A_WORKER = 4
 # How many files a worker is given at a time, unless the batch size is set.
 _FILES_AT_ONCE = 16
 # How many workers one file may take with it, and how often each may die as it starts.
@@ -118,58 +116,17 @@ def on_ray(
             numbers.append(number)
     if not numbers:
         return
-    ray = _connect(address)
+    ray = connect(address)
     try:
-        resources = ray.cluster_resources()
-        on_gpus = (task.device or "cuda").startswith("cuda") and resources.get("GPU", 0) >= 1
-        if not on_gpus and (task.device or "").startswith("cuda"):
-            raise lg.DeviceError("the Ray cluster has no GPU")
-        count, needs = _layout(resources, on_gpus, workers, len(numbers))
-        model = os.path.abspath(task.model) if os.path.isdir(task.model) else task.model
-        # Ray shows each worker only its own GPU.
-        device = "cuda" if on_gpus else task.device or "cpu"
+        layout = lay_out(ray.cluster_resources(), task.device, workers, len(numbers))
+        model = for_workers(task.model)
         options = dict(task.options)
         if isinstance(vad := options.get("vad"), str) and os.path.exists(vad):
             options["vad"] = os.path.abspath(vad)
-        task = dataclasses.replace(task, model=model, device=device, options=options)
-        pool = _Pool(ray, ray.remote(**needs)(_Actor).remote, task, paths, count)
+        task = dataclasses.replace(task, model=model, device=layout.device, options=options)
+        pool = _Pool(ray, ray.remote(**layout.needs)(_Actor).remote, task, paths, layout.count)
         yield from pool.results(numbers)
     except ray.exceptions.RayError as error:
-        raise lg.DeviceError(f"Ray gave up: {str(error).strip().splitlines()[-1]}") from error
+        raise gave_up(error) from error
     finally:
         ray.shutdown()
-
-
-def _layout(
-    resources: Mapping[str, float], on_gpus: bool, workers: int | None, files: int
-) -> tuple[int, dict[str, Any]]:
-    """How many workers to start, and what each needs."""
-    cores = int(resources.get("CPU", 0))
-    most = int(resources["GPU"]) if on_gpus else cores
-    if (workers or 1) > most:
-        unit = "GPUs" if on_gpus else "cores"
-        raise lg.ArgumentError(
-            f"the Ray cluster has {most} {unit}, too few for {workers or 1} workers"
-        )
-    if on_gpus:
-        return min(workers or most, files), {"num_gpus": 1}
-    count = min(workers or max(cores // _CORES_FOR_A_WORKER, 1), files)
-    # A worker must fit on one node, whose size is not the cluster's.
-    return count, {"num_cpus": min(cores // count, _CORES_FOR_A_WORKER)}
-
-
-def _connect(address: str) -> Any:
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    try:
-        import ray
-    except ImportError as error:
-        raise lg.DependencyError('--ray needs legato\'s extra "ray"') from error
-    # A cluster of our own listens to this machine alone.
-    local = (
-        {"include_dashboard": False, "_node_ip_address": "127.0.0.1"} if address == "local" else {}
-    )
-    try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
-    except (ConnectionError, ValueError, RuntimeError, ImportError) as error:
-        raise lg.DeviceError(f"cannot reach Ray at {address}: {error}") from error
-    return ray
