@@ -29,6 +29,14 @@ def test_stereo_is_mixed_and_resampled_without_aliasing(tmp_path):
     assert (channels.shape, rate) == ((2, 48000), 48000)
 
 
+@pytest.mark.parametrize("rate", [8000, 16000, 48000])
+def test_vorbis_that_often_changes_its_block_size_gets_no_gaps(tmp_path, rate):
+    bursts = np.random.default_rng(0).normal(0, 0.1, (40, rate // 5))
+    bursts[:, rate // 50 :] /= 100
+    soundfile.write(path := tmp_path / "a.ogg", bursts.ravel(), rate)
+    np.testing.assert_allclose(lg.audio.load(path)[0], soundfile.read(path)[0], atol=1e-4)
+
+
 @pytest.mark.parametrize("name", ["a.flac", "b.ogg", "c.mp3", "é è.WAV"])
 def test_common_formats_and_names_load(tmp_path, name):
     soundfile.write(tmp_path / name, np.sin(np.arange(16000) / 10) / 2, 16000)
