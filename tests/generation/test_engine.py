@@ -147,6 +147,22 @@ def test_a_long_prompt_does_not_stall_a_running_row(fresh, monkeypatch):
     assert order == [0, 16, 24, 32, 40]
 
 
+def test_on_the_cpu_a_short_prompt_passes_a_long_one(saved, monkeypatch):
+    monkeypatch.setattr("legato.generation.engine._CPU_PREFILL_CHUNK", 20)
+    model, short, real = LanguageModel.load(saved("llama"), lg.float32, "cpu"), [], Runner.prefill
+
+    def prefill(runner, work):
+        if not short:
+            short.append(model.submit(PROMPT, lambda: ended.append(len(chunks)), max_tokens=1))
+        chunks.append(work)
+        return real(runner, work)
+
+    chunks, ended = [], []
+    monkeypatch.setattr(Runner, "prefill", prefill)
+    assert model.generate(TOKENS[20:], 3).tokens == expected("llama", TOKENS[20:], 3)
+    assert ended[0] <= 3 < len(chunks)
+
+
 def test_rows_with_other_settings_share_a_batch_and_each_gets_its_own(fresh, monkeypatch):
     model = fresh()
     options = {"temperature": 0.9, "top_k": 7, "seed": 3, "repetition_penalty": 1.7, "logprobs": 2}

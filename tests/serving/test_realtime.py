@@ -132,6 +132,7 @@ def test_a_late_session_catches_up_and_gives_details_without_a_commit(client, mo
         ("audio", {"type": "input_audio_buffer.append", "audio": "?é"}),
         ("audio", {"type": "input_audio_buffer.append"}),
         (None, {"type": "input_audio_buffer.commit"}),
+        ("audio", {"type": "input_audio_buffer.commit", "audio": ""}),
         ("session.type", {"session": {"type": "realtime"}}),
         ("session.audio.input.turn_detection.type", {"turn_detection": {"type": "semantic_vad"}}),
         ("session.audio.input.noise_reduction", {"noise_reduction": {"type": "far_field"}}),

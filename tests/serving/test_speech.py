@@ -113,6 +113,28 @@ def test_a_clip_passes_an_hour_whose_work_ends_when_its_client_leaves(client, se
     assert served.metric('legato_audio_seconds_total{model="parakeet"}') == before
 
 
+def test_clips_that_are_cancelled_within_a_round_are_not_heard(models, monkeypatch):
+    asr, jobs, heard, told = models["parakeet"], [], [], []
+
+    def launch(trie, pool, requests, real=asr._programs.launch):
+        heard.append(len(requests))
+        for job in jobs[1:]:
+            job.cancel()
+        return real(trie, pool, requests)
+
+    monkeypatch.setattr(asr._programs, "launch", launch)
+    with asr._batcher._lock:  # They are all in the first round.
+        jobs += (asr.submit(sound(2, n), told.append, vad=False) for n in range(40))
+    until(lambda: not asr._batcher._thread)
+    assert len(heard) == 1 and heard[0] < 40
+    assert told[-1].text == asr.transcribe(sound(2, 0), vad=False).text
+
+
+def test_a_model_is_retrieved_by_any_name_that_finds_it(client):
+    names = {"parakeet": "parakeet", "whisper-1": "whisper", "gpt-4o": "llama"}
+    assert {x: client.models.retrieve(x).id for x in names} == names
+
+
 def test_only_a_whole_plain_wav_passes_the_decoders_by():
     def uploaded(data):
         (file := tempfile.SpooledTemporaryFile(1 << 20)).write(data)  # noqa: SIM115
@@ -162,6 +184,8 @@ def test_no_sound_is_no_text(client, samples):
         ("file", {"file": encoded(np.zeros((17, 100)))}),
         ("language", {"language": "klingon"}),
         ("languages", {"languages": ["en", "de"]}),
+        ("languages", {"languages": ["en"], "language": "de"}),
+        ("include", {"include": ["subtitles"], "response_format": "text"}),
         ("response_format", {"response_format": "diarized_json"}),
         ("include[0]", {"include": ["logprobs"]}),
         ("known_speaker_names", {"known_speaker_names": ["a"]}),

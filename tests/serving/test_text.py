@@ -122,6 +122,25 @@ def test_a_call_that_is_required_follows_its_schema_whole_and_streamed(client, c
     assert client.chat.completions.create(model="llama", messages=again, max_tokens=1).choices
 
 
+@pytest.mark.parametrize("draft", ["04", "07"])
+def test_a_required_call_keeps_its_references_and_is_not_cut_by_a_stop_string(chat, draft):
+    parameters = {
+        "$schema": f"http://json-schema.org/draft-{draft}/schema#",
+        "definitions": {"x": {"enum": [1]}},
+        "properties": {"x": {"$ref": "#/definitions/x"}},
+        "required": ["x"],
+        "additionalProperties": False,
+    }
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    found = chat(tools=tools, tool_choice="required", stop=",", max_tokens=99).choices[0]
+    assert json.loads(found.message.tool_calls[0].function.arguments) == {"x": 1}
+
+
+def test_too_many_stop_strings_are_told_the_limit(chat):
+    with pytest.raises(openai.BadRequestError, match="at most 32"):
+        chat(stop=list(map(str, range(33))))
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_calls_that_the_model_chooses_are_kept_or_made_again_if_they_break_a_strict_schema(
     chat, models, monkeypatch, stream
@@ -179,6 +198,8 @@ def user(content):
         ("top_logprobs", {"top_logprobs": 2}),
         ("stream_options", {"stream_options": {"include_usage": True}}),
         ("stop", {"stop": "x" * 300}),
+        ("stop", {"stop": ",", "response_format": {"type": "json_object"}}),
+        ("response_format", {"response_format": {"type": "json_object", "json_schema": {}}}),
         ("tool_choice", {"tool_choice": "required"}),
         ("tools[0]", {"tools": [{"type": "custom", "custom": {"name": "a"}}]}),
         (

@@ -28,8 +28,6 @@ class Timeline:
         self._max_gap = _MAX_GAP_OF_BROADCASTS if self.may_jump else _MAX_GAP
         #: Whether the file is a stream of frames alone, such as MP3.
         self.is_bare = bool(flags & av.format.Flags.generic_index.value)
-        # Vorbis's packets in Ogg seem shorter than they are wherever its blocks get shorter.
-        self._is_counted = self.is_bare and container.format.name != "ogg"
         self._ticks = [float(stream.time_base or 0) for stream in container.streams]
         self._pictures = [stream.index for stream in container.streams.video[:1]]
         start = 0 if from_zero else container.start_time
@@ -67,7 +65,9 @@ class Timeline:
         length = sum(frame.samples / frame.sample_rate for frame in frames)
         self.seconds += gap + length
         # FFmpeg counts the times of a bare stream itself, and keeps to the first sample rate.
-        is_counted = self._is_counted and len(frames) == 1 and packet.pts is not None
+        is_counted = self.is_bare and len(frames) == 1 and packet.pts is not None
+        # Vorbis's packets seem shorter than they are wherever its blocks get shorter.
+        is_counted &= not packet.stream.codec_context.name.endswith("vorbis")
         if is_counted and time is not None and packet.duration:
             length = (packet.pts + packet.duration) * self._ticks[packet.stream_index] - time
         self._clock = None if self._clock is None else self._clock + length

@@ -25,6 +25,8 @@ T = TypeVar("T")
 # The tokens of one prefill, which bound the arena. Between two decode launches there are at most so
 # many while a row is in the middle of its text, and so many while none is.
 _PREFILL_CHUNK, _BUSY_PREFILL, _IDLE_PREFILL = 2048, 1024, 4096
+# The CPU takes a second or more for so many, so a longer prompt lets others in after each such.
+_CPU_PREFILL_CHUNK = 512
 # A stream with so many reports unread pauses, until its reader has caught up.
 _MAX_UNREAD = 16
 
@@ -98,7 +100,7 @@ class Engine:
     @property
     def prefill_chunk(self) -> int:
         """The most tokens in one prefill."""
-        return _PREFILL_CHUNK
+        return _PREFILL_CHUNK if self._runner.is_async else min(_PREFILL_CHUNK, _CPU_PREFILL_CHUNK)
 
     def _wake(self, sequences: list[Sequence]) -> None:
         with self._lock:
@@ -173,12 +175,14 @@ class Engine:
         while True:
             self._at_stake = list(islice((x for x in scheduler.waiting if x.is_active), 1))
             runner.copy(scheduler.admit())
-            if not (chunks := scheduler.next_prefill(min(budget, _PREFILL_CHUNK))):
+            if not (chunks := scheduler.next_prefill(min(budget, self.prefill_chunk))):
                 return launch
             self._at_stake = [chunk.sequence for chunk in chunks]
             launch = runner.prefill(chunks)
             runner.copy(scheduler.prefilled(chunks))
             budget -= sum(chunk.length for chunk in chunks)
+            if not runner.is_async and chunks[-1].length == _CPU_PREFILL_CHUNK:
+                return launch
 
     def _read(self, launch: Launch) -> None:
         calls: dict[Call, None] = {}

@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from collections.abc import Collection
 from typing import Any, TypeVar
 
 from legato.models import LanguageModel, Recognizer
@@ -14,6 +15,7 @@ _Model = TypeVar("_Model", Recognizer, LanguageModel)
 
 # A client of OpenAI's need not change these names. Each stands for the first model of its kind.
 _OPENAI_NAME = re.compile(r"whisper-1|(gpt-(?!oss)|chatgpt-|o\d|davinci-|babbage-)[\w.-]*")
+_SPEECH_TASK = "automatic-speech-recognition"
 _KINDS = {Recognizer: "speech recogniser", LanguageModel: "language model"}
 
 
@@ -50,16 +52,20 @@ class Catalog:
         ]
 
     def entry(self, name: str) -> dict[str, Any]:
-        for found in self.entries():
-            if found["id"] == name:
-                return found
+        entries = {x["id"]: x for x in self.entries()}
+        if same := _named(entries, name):
+            return entries[same[0]]
+        if _OPENAI_NAME.fullmatch(name):
+            is_speech = any(x in name for x in ("whisper", "transcribe"))
+            for found in entries.values():
+                if (found["task"] == _SPEECH_TASK) == is_speech:
+                    return found
         raise self._not_found(name)
 
     def _find(self, name: str | None, kind: type[_Model]) -> tuple[str, _Model]:
         """With its own name. Only what was loaded can be found."""
         fitting = {n: x for n, x in self._models.items() if isinstance(x, kind)}
-        same = [n for n in self._models if n == name]
-        same = same or [n for n in self._models if os.path.basename(os.path.normpath(n)) == name]
+        same = _named(self._models, name)
         if not same and (not name or _OPENAI_NAME.fullmatch(name)):
             if not fitting:
                 problem = f"this server has no {_KINDS[kind]}"
@@ -72,9 +78,15 @@ class Catalog:
         return same[0], fitting[same[0]]
 
     def _not_found(self, name: str | None) -> ApiError:
-        message = f"model: there is no {name!r:.200}; this server has {', '.join(self._models)}"
+        names = ", ".join(x["id"] for x in self.entries())
+        message = f"model: there is no {name!r:.200}; this server has {names}"
         return ApiError(message, "model", 404, "model_not_found")
 
 
+def _named(names: Collection[str], name: str | None) -> list[str]:
+    same = [x for x in names if x == name]
+    return same or [x for x in names if os.path.basename(os.path.normpath(x)) == name]
+
+
 def _task(model: Recognizer | LanguageModel) -> str:
-    return "automatic-speech-recognition" if isinstance(model, Recognizer) else "text-generation"
+    return _SPEECH_TASK if isinstance(model, Recognizer) else "text-generation"

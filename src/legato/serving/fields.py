@@ -45,7 +45,8 @@ def _refusal(error: pydantic.ValidationError) -> ApiError:
         is_unknown = problem["type"] == "extra_forbidden"
         return [x for x in parts if _is_field(x) or (is_unknown and x == problem["loc"][-1])]
 
-    problem = max(error.errors(include_url=False, include_input=False), key=lambda x: len(path(x)))
+    problems = error.errors(include_url=False, include_input=False)
+    problem = max(problems, key=lambda x: (len(path(x)), not x["type"].endswith("_type")))
     param = "".join(f"[{x}]" if isinstance(x, int) else f".{x:.80}" for x in path(problem))[1:]
     kind, message = problem["type"], problem["msg"].removeprefix("Value error, ")
     if not param:

@@ -1,7 +1,7 @@
 """Running the app in this process, with uvicorn."""
 
 import asyncio
-import contextlib
+import ctypes
 import gc
 import logging
 import os
@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from types import FrameType
 
 import uvicorn
@@ -27,8 +28,7 @@ MAX_EVENT_BYTES = 21 << 20
 _SWITCH_SECONDS = 0.0005
 # Longer than clients keep a connection, so that none is closed just as it is used again.
 _KEEP_ALIVE_SECONDS = 75
-# How long live sessions get for their last text.
-_LAST_TEXT_SECONDS = 30
+_TRIM_SECONDS = 10
 
 
 def serve(settings: Settings) -> None:
@@ -92,6 +92,14 @@ def warm_up(service: Service) -> None:
     # A full collection would go through all the programs, and stall every request meanwhile.
     gc.collect()
     gc.freeze()
+    threading.Thread(target=_keep_trimming, name="legato-trim", daemon=True).start()
+
+
+def _keep_trimming() -> None:
+    """glibc would keep the peak of each thread's arena, so that memory creeps up for hours."""
+    while trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+        time.sleep(_TRIM_SECONDS)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -134,8 +142,6 @@ class Server(uvicorn.Server):
         self._service.stopping.set()
         for server in self.servers:
             server.close()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LAST_TEXT_SECONDS):
-                while self._service.running["websocket"] and not self.force_exit:
-                    await asyncio.sleep(0.05)
+        while self._service.running["websocket"] and not self.force_exit:
+            await asyncio.sleep(0.05)
         await super().shutdown(sockets)

@@ -106,6 +106,7 @@ class _Rounds:
         self._reading = ThreadPoolExecutor(READING_THREADS, "legato-reading")
         self._batching: Batching | None = None
         self.unfinished: dict[Step | Job, None] = {}
+        self._recordings: dict[Job, Recording] = {}
         #: In the order of their turns.
         self._long: dict[Job, Recording] = {}
         self._detections: dict[vad.Detector, Stage] = {}
@@ -125,9 +126,9 @@ class _Rounds:
             else:
                 self._start_job(work)
         self._feed_clips()
-        has_work = self._take_turns() or bool(new)
+        has_work = self._drop_cancelled() | self._take_turns() | bool(new)
         while self._scheduler.step(self._batch_size(self._batching), lambda: False):
-            pass
+            self._drop_cancelled()
         self._scheduler.stages.clear()
         return has_work
 
@@ -162,8 +163,7 @@ class _Rounds:
     def _start_job(self, job: Job) -> None:
         def tell(event: Segment | Transcript | lg.Error) -> None:
             if not isinstance(event, Segment):
-                del self.unfinished[job]
-                self._long.pop(job, None)
+                self._forget(job)
             job.tell(event)
 
         is_short = is_clip(job.audio, job.options.sample_rate)
@@ -173,6 +173,7 @@ class _Rounds:
         if is_short and is_ready(job.audio, job.options.sample_rate):
             shared = replace(shared, measure=self._unmeasured)
         recording, job.audio = Recording(job.audio, shared, tell), None
+        self._recordings[job] = recording
         if is_short:
             self._clips.append(recording)
         else:
@@ -186,15 +187,25 @@ class _Rounds:
                 recording.feed()
         self._clips.clear()
 
-    def _take_turns(self) -> bool:
-        """Whether any recording went on, or was dropped."""
-        cancelled = [job for job in self._long if job.is_cancelled]
+    def _forget(self, job: Job) -> None:
+        del self.unfinished[job], self._recordings[job]
+        self._long.pop(job, None)
+
+    def _drop_cancelled(self) -> bool:
+        """Whether there were any."""
+        cancelled = [job for job in self._recordings if job.is_cancelled]
         for job in cancelled:
-            self._long.pop(job).cancel()
-            del self.unfinished[job]
+            self._recordings[job].cancel()
+            self._forget(job)
+        if cancelled:
+            self._scheduler.drop_closed()
+        return bool(cancelled)
+
+    def _take_turns(self) -> bool:
+        """Whether any recording went on."""
         ready = [job for job, recording in self._long.items() if recording.is_read]
         for job in ready[: _SECTIONS_ON_GPU if self._on_gpu else _SECTIONS_ON_CPU]:
             recording = self._long[job] = self._long.pop(job)
             recording.feed()
             recording.when_read(self._wake)
-        return bool(ready or cancelled)
+        return bool(ready)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from legato.speech.scheduler import Future, Scheduler, Stage
+from legato.speech.scheduler import Future, Scheduler, Stage, TaskGroup
 
 # The batches that may be queued on the device. Buckets fill at uneven times, which this evens out.
 _MAX_RUNNING = 4
@@ -46,8 +46,8 @@ class BucketScheduler(Scheduler):
     def speculate(self, submit: Callable[[], object]) -> None:
         self._guess = submit if self._is_async else None
 
-    def submit(self, stage: Stage, item: Any) -> Future[Any]:
-        result = super().submit(stage, item)
+    def submit(self, stage: Stage, item: Any, group: TaskGroup | None = None) -> Future[Any]:
+        result = super().submit(stage, item, group)
         if isinstance(stage, Bucket):
             self._latest.append(self._queues[stage][-1].number)
         return result

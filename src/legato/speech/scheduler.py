@@ -60,6 +60,7 @@ class _Request(NamedTuple):
     number: int
     item: Any
     result: Future[Any]
+    group: TaskGroup | None
 
 
 class Scheduler:
@@ -76,10 +77,18 @@ class Scheduler:
         self._numbers = itertools.count()
         self._running: deque[tuple[Stage, list[_Request], Callable[[], Sequence[Any]]]] = deque()
 
-    def submit(self, stage: Stage, item: Any) -> Future[Any]:
-        request = _Request(next(self._numbers), item, Future())
+    def submit(self, stage: Stage, item: Any, group: TaskGroup | None = None) -> Future[Any]:
+        request = _Request(next(self._numbers), item, Future(), group)
         self._queues.setdefault(stage, deque()).append(request)
         return request.result
+
+    def drop_closed(self) -> None:
+        """Forget what closed groups have queued, unless its batch has had its head start."""
+        for stage in [x for x in self._queues if x not in self._started]:
+            queue = self._queues[stage]
+            self._queues[stage] = deque(x for x in queue if not (x.group and x.group.is_closed))
+            if not self._queues[stage]:
+                del self._queues[stage]
 
     def meanwhile(self, chore: Callable[[], object]) -> None:
         """Work that only fills a cache, for when the host would otherwise wait for a batch."""
@@ -206,8 +215,12 @@ class TaskGroup:
         """Resume none of them again. It lets go of its owner, which then needs no collector."""
         self._on_error = None
 
+    @property
+    def is_closed(self) -> bool:
+        return self._on_error is None
+
     def submit(self, stage: Stage, item: Any) -> Future[Any]:
-        return self.scheduler.submit(stage, item)
+        return self.scheduler.submit(stage, item, self)
 
     def spawn(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         """It runs at once, until it has to wait."""

@@ -55,6 +55,7 @@ class Session:
         try:
             event = _parsed(text)
             event_id = given if isinstance(given := event.get("event_id"), str) else None
+            _require_known_fields(event)
             if event.get("type") == "input_audio_buffer.append":
                 return self._append(event)
             action = self._action(event)
@@ -219,6 +220,15 @@ def _parsed(text: str | None) -> dict[str, Any]:
     except (ValueError, RecursionError):
         pass
     raise ApiError("an event must be a JSON object, in a text frame", code="invalid_json")
+
+
+def _require_known_fields(event: dict[str, Any]) -> None:
+    """Those of `session.update` are `Update`'s to check."""
+    kind = str(event.get("type"))
+    if kind.startswith("input_audio_buffer."):
+        known = {"type", "event_id", "audio" if kind.endswith(".append") else "type"}
+        for name in sorted(event.keys() - known):
+            raise refusal(name[:80], "this server has no such field", "unknown_parameter")
 
 
 def _raise(error: ApiError) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from legato.models import Recognizer
-from legato.serving.errors import blaming
+from legato.serving.errors import blaming, refusal
 from legato.serving.fields import Fields
 
 #: Whisper reads only the last 223 tokens.
@@ -24,6 +24,8 @@ class Hints(Fields):
 
     def options(self) -> dict[str, tuple[str, Any]]:
         """The option and its value, for each field that asks for something."""
+        if self.language and self.languages and [self.language] != self.languages:
+            raise refusal("languages", "it differs from language")
         given = {
             "languages": ("language", self.languages and self.languages[0]),
             "language": ("language", self.language),

@@ -6,12 +6,13 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field
 from starlette.datastructures import FormData, UploadFile
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
 from legato.models import Segment, Transcript
 from legato.serving.admission import at_end
-from legato.serving.errors import blaming, refusal
+from legato.serving.errors import ApiError, blaming, refusal
 from legato.serving.fields import only
 from legato.serving.responses import event, event_stream
 from legato.serving.service import Service, on_this_loop
@@ -53,6 +54,8 @@ class _Form(Hints):
             if self.response_format != "verbose_json":
                 raise refusal("timestamp_granularities", "words need verbose_json")
             given["timestamp_granularities"] = "word_timestamps", True
+        if self.include and not (self.stream or self.response_format.endswith("json")):
+            raise refusal("include", "it needs a stream, or a response_format with JSON")
         if self.stream and self.response_format not in ("json", "text"):
             raise refusal("stream", "it needs a response_format of json or text")
         return given
@@ -68,7 +71,7 @@ async def translations(request: Request) -> Response:
 
 async def _transcribe(request: Request, task: dict[str, tuple[str, Any]]) -> Response:
     service = Service.of(request)
-    parts = await request.form(max_files=1, max_part_size=_MAX_FIELD_BYTES)
+    parts = await _parts(request)
     upload = _upload(request, parts, service.settings.limits.audio_seconds)
     form = _Form.read(_fields(parts))
     name, model = service.catalog.recognizer(form.model)
@@ -128,6 +131,14 @@ async def _formatted(write: Callable[[Transcript], T], transcript: Transcript) -
     if transcript.duration > CLIP_SECONDS:
         return await asyncio.to_thread(write, transcript)
     return write(transcript)
+
+
+async def _parts(request: Request) -> FormData:
+    try:
+        return await request.form(max_files=1, max_part_size=_MAX_FIELD_BYTES)
+    except HTTPException as error:  # It does not say which part is at fault.
+        rule = f"Only file may have a filename, and must; others take {_MAX_FIELD_BYTES} bytes."
+        raise ApiError(f"the form cannot be read: {error.detail} {rule}") from None
 
 
 def _upload(request: Request, parts: FormData, max_seconds: float) -> Upload:

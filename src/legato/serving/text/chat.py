@@ -34,9 +34,10 @@ class _Format(Fields):
 
     @property
     def definition(self) -> dict[str, Any] | None:
-        if self.type == "json_schema":
-            if not self.json_schema:
-                raise refusal("response_format.json_schema", "it is required")
+        if (self.type == "json_schema") != bool(self.json_schema):
+            problem = 'it is required with the type "json_schema", and allowed with no other'
+            raise refusal("response_format.json_schema", problem)
+        if self.json_schema:
             return self.json_schema.definition or {}
         return {"type": "object"} if self.type == "json_object" else None
 
@@ -85,6 +86,8 @@ class _Chat:
             raise refusal("top_logprobs", "it needs logprobs")
         if self._schema is not None and self._tools and not self._required:
             raise refusal("response_format", "with tools, it needs a tool_choice other than auto")
+        if self._schema is not None and not self._required and body.options(0)["stop"]:
+            raise refusal("stop", "it could cut the JSON of a response_format short")
         fields = {
             "json_schema": "tools" if self._tools else "response_format",
             "template_options": "chat_template_kwargs",
@@ -136,7 +139,9 @@ class _Chat:
 
     def _row(self, number: int, required: Sequence[Function]) -> Row:
         body, limit = self._body, self._body.max_completion_tokens
-        return self._messages, body.options(number) | {
+        # Stop strings end text, and must not cut a call.
+        options = body.options(number) | ({"stop": ()} if required else {})
+        return self._messages, options | {
             "max_tokens": body.max_tokens if limit is None else limit,
             "logprobs": body.top_logprobs or 0 if body.logprobs else None,
             "tools": [x.model_dump(exclude_none=True) for x in self._tools],

@@ -56,7 +56,7 @@ def call_schema(functions: Sequence[Function]) -> dict[str, Any]:
             "type": "object",
             "properties": {
                 "name": {"const": x.name},
-                "arguments": {**x.schema_of_arguments, "$id": f"urn:tool:{number}"},
+                "arguments": _identified(x.schema_of_arguments, f"urn:tool:{number}"),
             },
             "required": ["name", "arguments"],
             "additionalProperties": False,
@@ -64,6 +64,11 @@ def call_schema(functions: Sequence[Function]) -> dict[str, Any]:
         for number, x in enumerate(functions)
     ]
     return {"anyOf": calls}
+
+
+def _identified(schema: dict[str, Any], name: str) -> dict[str, Any]:
+    """Without its draft, as the fourth knows no `$id`."""
+    return {key: value for key, value in schema.items() if key != "$schema"} | {"$id": name}
 
 
 def held_calls(result: Generation) -> list[ToolCall]:
