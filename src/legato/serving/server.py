@@ -28,6 +28,9 @@ MAX_EVENT_BYTES = 21 << 20
 _SWITCH_SECONDS = 0.0005
 # Longer than clients keep a connection, so that none is closed just as it is used again.
 _KEEP_ALIVE_SECONDS = 75
+# M_TRIM_THRESHOLD is what an arena may keep at its end, where `malloc_trim` does not reach. It
+# would grow to 64 MiB. To set it also stops M_MMAP_THRESHOLD from growing, so that gets its most.
+_MALLOC_SETTINGS = {-1: 8 << 20, -3: 32 << 20}
 _TRIM_SECONDS = 10
 
 
@@ -97,8 +100,12 @@ def warm_up(service: Service) -> None:
 
 def _keep_trimming() -> None:
     """glibc would keep the peak of each thread's arena, so that memory creeps up for hours."""
-    while trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    if not hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        return
+    for parameter, value in _MALLOC_SETTINGS.items():
+        libc.mallopt(parameter, value)
+    while True:
+        libc.malloc_trim(0)
         time.sleep(_TRIM_SECONDS)
 
 
