@@ -65,6 +65,8 @@ class Address:
 @dataclass
 class Served(Address):
     service: Service
+    server: Server
+    thread: threading.Thread
 
 
 @contextlib.contextmanager
@@ -76,7 +78,7 @@ def on_a_thread(models, is_warm=True, **settings):
     thread = threading.Thread(target=server.run, args=([listener],))
     thread.start()
     try:
-        yield Served(f"http://127.0.0.1:{listener.getsockname()[1]}", service)
+        yield Served(f"http://127.0.0.1:{listener.getsockname()[1]}", service, server, thread)
     finally:
         server.should_exit = True
         thread.join()

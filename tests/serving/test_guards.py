@@ -1,11 +1,13 @@
 """Who is let in, and how much."""
 
 import logging
+import socket
 
 import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from websockets.exceptions import InvalidStatus
+from websockets.frames import Frame, Opcode
 from websockets.sync.client import connect
 
 from legato.serving import admission
@@ -16,6 +18,10 @@ from tests.support import SAMPLE
 UPLOAD = (
     b"POST /v1/audio/transcriptions HTTP/1.1\r\nHost: localhost\r\n"
     b"Content-Type: multipart/form-data; boundary=b\r\n"
+)
+UPGRADE = (
+    b"GET /v1/realtime HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"
+    b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
 )
 PART = b'--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n'
 
@@ -109,6 +115,27 @@ def test_a_full_server_refuses_at_once_until_a_client_leaves_or_stalls(models, m
         with server.connect() as stalled:
             stalled.sendall(UPLOAD + b"Content-Length: 999\r\n\r\n")
             assert status_of(stalled) == 408
+
+
+@pytest.mark.parametrize("is_live", [False, True])
+def test_a_client_that_reads_nothing_does_not_keep_the_server_from_stopping(
+    is_live, models, monkeypatch
+):
+    monkeypatch.setattr("legato.serving.server._UNREAD_SECONDS", 1)
+    with on_a_thread(models) as served, served.connect() as client:
+        connections = served.server.server_state.connections
+        (transport,) = (x.transport for x in until(lambda: list(connections)))
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        if is_live:
+            client.sendall(UPGRADE)
+            assert status_of(client) == 101
+            client.sendall(Frame(Opcode.TEXT, b"{}").serialize(mask=True) * 5000)
+        else:
+            client.sendall(b"GET /metrics HTTP/1.1\r\nHost: localhost\r\n\r\n" * 500)
+        until(lambda: transport.get_write_buffer_size() > 1 << 16)
+        served.server.should_exit = True
+        served.thread.join(20)
+        assert not served.thread.is_alive()
 
 
 def test_a_fault_of_the_model_is_a_500_whose_log_quotes_nothing_and_the_next_request_works(

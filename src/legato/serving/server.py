@@ -28,6 +28,8 @@ MAX_EVENT_BYTES = 21 << 20
 _SWITCH_SECONDS = 0.0005
 # Longer than clients keep a connection, so that none is closed just as it is used again.
 _KEEP_ALIVE_SECONDS = 75
+# While the server stops, how long a client may take nothing of what is sent to it.
+_UNREAD_SECONDS = 60
 # M_TRIM_THRESHOLD is what an arena may keep at its end, where `malloc_trim` does not reach. It
 # would grow to 64 MiB. To set it also stops M_MMAP_THRESHOLD from growing, so that gets its most.
 _MALLOC_SETTINGS = {-1: 8 << 20, -3: 32 << 20}
@@ -149,6 +151,10 @@ class Server(uvicorn.Server):
         self._service.stopping.set()
         for server in self.servers:
             server.close()
+        for connection in self.server_state.connections:
+            if not connection.transport.is_closing():
+                client = connection.transport.get_extra_info("socket")
+                client.setsockopt(socket.SOL_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_SECONDS * 1000)
         while self._service.running["websocket"] and not self.force_exit:
             await asyncio.sleep(0.05)
         await super().shutdown(sockets)
