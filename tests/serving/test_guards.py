@@ -117,15 +117,17 @@ def test_a_full_server_refuses_at_once_until_a_client_leaves_or_stalls(models, m
             assert status_of(stalled) == 408
 
 
+@pytest.mark.parametrize("is_closing", [False, True])
 @pytest.mark.parametrize("is_live", [False, True])
 def test_a_client_that_reads_nothing_does_not_keep_the_server_from_stopping(
-    is_live, models, monkeypatch
+    is_live, is_closing, models, monkeypatch
 ):
     monkeypatch.setattr("legato.serving.server._UNREAD_SECONDS", 1)
     with on_a_thread(models) as served, served.connect() as client:
         connections = served.server.server_state.connections
         (transport,) = (x.transport for x in until(lambda: list(connections)))
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         if is_live:
             client.sendall(UPGRADE)
             assert status_of(client) == 101
@@ -133,6 +135,9 @@ def test_a_client_that_reads_nothing_does_not_keep_the_server_from_stopping(
         else:
             client.sendall(b"GET /metrics HTTP/1.1\r\nHost: localhost\r\n\r\n" * 500)
         until(lambda: transport.get_write_buffer_size() > 1 << 16)
+        if is_closing:  # As the keep-alive timer or the end of a session leaves it.
+            served.server.servers[0].get_loop().call_soon_threadsafe(transport.close)
+            until(transport.is_closing)
         served.server.should_exit = True
         served.thread.join(20)
         assert not served.thread.is_alive()

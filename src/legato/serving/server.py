@@ -152,8 +152,9 @@ class Server(uvicorn.Server):
         for server in self.servers:
             server.close()
         for connection in self.server_state.connections:
-            if not connection.transport.is_closing():
-                client = connection.transport.get_extra_info("socket")
+            # A transport that is closing counts too: it stays until all that it holds is sent.
+            client = connection.transport.get_extra_info("socket")
+            if client is not None and client.fileno() >= 0:
                 client.setsockopt(socket.SOL_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_SECONDS * 1000)
         while self._service.running["websocket"] and not self.force_exit:
             await asyncio.sleep(0.05)
