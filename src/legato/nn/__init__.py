@@ -1,7 +1,14 @@
 """Neural network functions and modules, with the meanings of `torch.nn` where it has them."""
 
+from legato.nn.experts import grouped_matmul
 from legato.nn.layers import LSTM, Conv1d, Conv2d, Embedding, LayerNorm, Linear, RMSNorm
 from legato.nn.module import Module, skip_init
+from legato.nn.quantized import (
+    QuantizedEmbedding,
+    QuantizedLinear,
+    QuantizedWeight,
+    quantized_matmul,
+)
 from legato.ops.core.replay import replay_ops as _replay_ops
 from legato.ops.linalg.matmul import linear
 from legato.ops.nn.activations import (
@@ -36,6 +43,7 @@ from legato.ops.nn.conv.convolution import (
 )
 from legato.ops.nn.conv.im2col import col2im, im2col
 from legato.ops.nn.embedding import embedding
+from legato.ops.nn.fake_quantize import fake_quantize
 from legato.ops.nn.interpolation import interpolate
 from legato.ops.nn.losses import (
     binary_cross_entropy,
@@ -66,6 +74,8 @@ from legato.ops.nn.pooling import (
 )
 from legato.ops.nn.recurrent.gated_delta import gated_delta_rule
 from legato.ops.nn.recurrent.lstm_gru import gru, lstm
+from legato.ops.nn.recurrent.selective_scan import selective_scan
+from legato.ops.nn.recurrent.ssd import ssd
 from legato.ops.nn.rotary import rope
 from legato.ops.nn.softmax import log_softmax, softmax
 from legato.ops.pointwise.transcendental import tanh
@@ -79,6 +89,9 @@ __all__ = [
     "LayerNorm",
     "Linear",
     "Module",
+    "QuantizedEmbedding",
+    "QuantizedLinear",
+    "QuantizedWeight",
     "RMSNorm",
     "adaptive_avg_pool1d",
     "adaptive_avg_pool2d",
@@ -106,10 +119,12 @@ __all__ = [
     "dropout",
     "elu",
     "embedding",
+    "fake_quantize",
     "gated_delta_rule",
     "gelu",
     "glu",
     "group_norm",
+    "grouped_matmul",
     "gru",
     "hardsigmoid",
     "hardswish",
@@ -133,10 +148,12 @@ __all__ = [
     "nll_loss",
     "one_hot",
     "prelu",
+    "quantized_matmul",
     "relu",
     "relu6",
     "rms_norm",
     "rope",
+    "selective_scan",
     "selu",
     "sigmoid",
     "silu",
@@ -145,6 +162,7 @@ __all__ = [
     "softmax",
     "softplus",
     "softsign",
+    "ssd",
     "tanh",
 ]
 

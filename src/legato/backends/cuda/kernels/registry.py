@@ -15,8 +15,8 @@ from legato.backends.cuda.kernels.attention import (
 )
 from legato.backends.cuda.kernels.conv import direct, few_inputs, implicit_gemm
 from legato.backends.cuda.kernels.fft import fft, four_step, mel
-from legato.backends.cuda.kernels.gemm import gemm, gemv
-from legato.backends.cuda.kernels.recurrent import gated_delta, persistent_scan
+from legato.backends.cuda.kernels.gemm import fp8, gemm, gemv, grouped
+from legato.backends.cuda.kernels.recurrent import gated_delta, persistent_scan, state_space
 from legato.backends.cuda.kernels.scan_sort import (
     merge_sort,
     scan,
@@ -65,6 +65,8 @@ _DECODE = KernelTemplate("decode_attention", flash_decode.accept, flash_decode.s
 _PERSISTENT_SCAN = KernelTemplate(
     persistent_scan.NAME, persistent_scan.accept, persistent_scan.specs
 )
+#: These list the templates and decompositions of their own ops.
+_FAMILIES = (fp8, gated_delta, grouped, state_space)
 
 TEMPLATES: Mapping[Op, list[KernelTemplate]] = {
     matmul_p: [_GEMV],
@@ -117,9 +119,13 @@ TEMPLATES: Mapping[Op, list[KernelTemplate]] = {
         for names, accept, variants in (
             (fft.NAMES, fft.accept, fft.specs),
             (mel.NAMES, mel.accept, _one(mel.spec)),
-            (gated_delta.NAMES, gated_delta.accept, _one(gated_delta.spec)),
         )
         for op, name in names.items()
+    },
+    **{
+        op: [KernelTemplate(*template) for template in templates]
+        for family in _FAMILIES
+        for op, templates in family.TEMPLATES.items()
     },
 }
 #: The ops that take several launches. None leaves one to its templates, or its expansion.
@@ -132,6 +138,7 @@ DECOMPOSITIONS: Mapping[Op, Callable[[Node, Target], Decomposition | None]] = {
     scatter_p: scatter.decompose,
     dft_p: four_step.decompose,
     real_idft_p: four_step.decompose,
+    **{op: each for family in _FAMILIES for op, each in family.DECOMPOSITIONS.items()},
 }
 _BY_NAME = {template.name: template for each in TEMPLATES.values() for template in each}
 

@@ -1,6 +1,7 @@
 """When the templates serve the gated delta rule and its chunked steps, and their launch sizes."""
 
 import math
+from typing import Any
 
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import KernelSpec, next_power_of_two
@@ -168,3 +169,9 @@ def _declare_sweep(io: Io, stage_bytes: int, target: Target) -> int:
     for number, name in zip(range(first, len(io.call.operands)), ("state", "bounds"), strict=False):
         io.load(f"load_{name}", number, io.call.operands[number].shape)
     return stages * stage_bytes
+
+
+TEMPLATES: dict[Any, list[tuple[str, Any, Any]]] = {
+    op: [(name, accept, lambda job, target: [spec(Io(job), target)])] for op, name in NAMES.items()
+}
+DECOMPOSITIONS: dict[Any, Any] = {}
