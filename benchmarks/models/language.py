@@ -14,9 +14,9 @@ from legato.models import LanguageModel
 from legato.models.checkpoint import Checkpoint
 from legato.models.language.config import Config
 from legato.models.language.model import CausalLM
-from legato.models.language.quantization import with_quantized_layers
 from legato.models.language.weights import prepare
 from legato.models.pretrained.generation_config import GenerationConfig
+from legato.models.pretrained.quantizer import with_quantized_layers
 from legato.models.pretrained.tokenizer import Tokenizer
 from legato.models.settings import Settings
 

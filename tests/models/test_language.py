@@ -11,7 +11,7 @@ import transformers
 
 import legato as lg
 from legato.models import LanguageModel
-from legato.models.language.quantization import quantize
+from legato.models.pretrained.quantizer import quantize
 from tests.models.tiny_language import (
     END,
     LLAMA3_ROPE,

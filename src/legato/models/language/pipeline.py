@@ -19,7 +19,7 @@ from legato.generation.runner import Runner
 from legato.generation.sampling import Suppression
 from legato.models.arguments import model_dtype, require_count
 from legato.models.checkpoint import Checkpoint
-from legato.models.language import quantization, weights
+from legato.models.language import weights
 from legato.models.language.config import Config
 from legato.models.language.json_schema import Grammar, Grammars
 from legato.models.language.model import CausalLM
@@ -28,6 +28,7 @@ from legato.models.language.reply import Reply
 from legato.models.language.sampling_params import Limit, Prompt, Request, read_prompts
 from legato.models.language.scoring import Scorer, State
 from legato.models.language.tool_calls import ToolParser
+from legato.models.pretrained import quantizer
 from legato.models.pretrained.generation_config import GenerationConfig, generation_settings
 from legato.models.pretrained.tokenizer import Tokenizer
 
@@ -82,7 +83,7 @@ class LanguageModel:
         """
         if kv_cache_tokens is not None:
             kv_cache_tokens = require_count("kv_cache_tokens", kv_cache_tokens, 1)
-        if quantize not in (None, *quantization.KINDS):
+        if quantize not in (None, *quantizer.KINDS):
             raise lg.ArgumentError(f'quantize must be "int8", "int4" or None, not {quantize!r}')
         with lg.default_device(device) as place:
             precision = model_dtype("a language model", dtype, place, lg.bfloat16)

@@ -1,23 +1,42 @@
 """A checkpoint's tensors, checked against the shapes of a model's modules."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 import legato as lg
-from legato.models.checkpoint import Checkpoint, optional
+from legato.models.checkpoint import Checkpoint
+from legato.models.pretrained.stored import Stored, safetensors_of
+from legato.models.pretrained.stored import Tensor as Tensor
 
 _Model = TypeVar("_Model", bound=lg.nn.Module)
-Shapes: TypeAlias = dict[str, tuple[int, ...]]
-#: The file and key of each tensor.
-Places: TypeAlias = dict[str, tuple[Path, str]]
-Tensor: TypeAlias = np.ndarray[Any, Any]
 
 _DTYPES = ("F64", "F32", "F16", "BF16")
+
+
+class Half(NamedTuple):
+    """Half the rows of each matrix in a stored tensor."""
+
+    name: str
+    is_second: bool
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a checkpoint has a model's weights. Each is looked for under its own name first."""
+
+    #: The model's spelling of a stored name.
+    rename: Callable[[str], str]
+    #: An output matrix's embedding. Either stands for the other if that is not stored, and they
+    #: are one array unless both are stored and they differ.
+    tied: Mapping[str, str]
+    #: For a weight that may be stored as one tensor for each index of its first axis, their names.
+    part: Callable[[str, int], str | None] = lambda name, index: None
+    #: For a weight that may be stored together with another, where it is.
+    half: Callable[[str], Half | None] = lambda name: None
 
 
 def load_weights(
@@ -31,75 +50,74 @@ def load_weights(
     """`model`, from `nn.skip_init`, with what `prepare` makes of each tensor as it is read.
 
     A stored name may start with any of `prefixes`, in their order, and the rest may be one of
-    `aliases`. `tied` maps an output matrix to its embedding. Either stands for the other if that
-    is not stored, and they are one array unless both are stored and they differ.
+    `aliases`. For `tied`, see `Layout`.
     """
-    shapes = {name: spec.shape for name, spec in model.state_dict().items()}
-    stored = _find(checkpoint, shapes, prefixes, aliases)
-    weights = {name: prepare(name, x) for name, x in _read(checkpoint, shapes, stored, tied)}
-    leaves = (weights[name if name in weights else tied[name]] for name in shapes)
+
+    def rename(key: str) -> str:
+        for prefix in prefixes:
+            key = key.removeprefix(prefix)
+        return aliases.get(key, key)
+
+    found = find_weights(model, checkpoint, safetensors_of(checkpoint), Layout(rename, tied))
+    return with_weights(model, {name: prepare(name, x.read()) for name, x in found.items()}, tied)
+
+
+def with_weights(model: _Model, weights: Mapping[str, Any], tied: Mapping[str, str]) -> _Model:
+    leaves = (weights[name if name in weights else tied[name]] for name in model.state_dict())
     loaded: _Model = lg.tree.unflatten(lg.tree.structure(model), leaves)
     return loaded
 
 
-def _read(
-    checkpoint: Checkpoint, shapes: Shapes, stored: Places, tied: Mapping[str, str]
-) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor of `shapes`, one at a time. Others, as of a vision tower, are left out."""
-    for output, embedding in tied.items():
+def find_weights(
+    model: lg.nn.Module,
+    checkpoint: Checkpoint,
+    tensors: Iterable[tuple[str, Stored]],
+    layout: Layout,
+) -> dict[str, Stored]:
+    """Each weight that is not just its tied embedding. Others, as of a vision tower, are left."""
+    stored: dict[str, list[Stored]] = {}
+    for key, tensor in tensors:
+        stored.setdefault(layout.rename(key), []).append(tensor)
+    for output, embedding in layout.tied.items():
         if output in stored and embedding not in stored:
             stored[embedding] = stored.pop(output)
-    for name in shapes:
-        if name not in stored and name not in tied:
+
+    def checked(name: str, shape: tuple[int, ...]) -> Stored:
+        if name not in stored:
             raise checkpoint.invalid("its weights", f"{name} is missing")
+        tensor, *others = stored[name]
+        if others:
+            problem = f"{name} is stored twice; it is in {tensor.file} too"
+            raise checkpoint.invalid(others[0].file, problem)
+        if tensor.shape != shape:
+            problem = f"{name} is {list(tensor.shape)}, but config.json implies {list(shape)}"
+        elif tensor.dtype not in _DTYPES:
+            problem = f"{name} is {tensor.dtype}, and only {', '.join(_DTYPES)} are supported"
+        else:
+            return tensor
+        raise checkpoint.invalid(tensor.file, problem)
 
-    def read(name: str) -> Tensor:
-        path, key = stored[name]
-        with _opened(checkpoint, path) as file:
-            tensor: Tensor = file.get_tensor(key)
-        return tensor
+    def find(name: str, shape: tuple[int, ...]) -> Stored:
+        if name not in stored:
+            if (half := layout.half(name)) and half.name in stored:
+                whole = checked(half.name, (*shape[:-2], 2 * shape[-2], shape[-1]))
+                rows = slice(shape[-2], None) if half.is_second else slice(shape[-2])
+                return replace(whole, shape=shape, read=lambda: whole.read()[..., rows, :])
+            if layout.part(name, 0):
+                parts = [checked(str(layout.part(name, n)), shape[1:]) for n in range(shape[0])]
+                return replace(parts[0], shape=shape, read=lambda: _stacked(parts))
+        return checked(name, shape)
 
-    for name in stored:
-        tensor = read(name)
-        if not (name in tied and np.array_equal(tensor, read(tied[name]))):
-            yield name, tensor
-
-
-def _find(
-    checkpoint: Checkpoint, shapes: Shapes, prefixes: Sequence[str], aliases: Mapping[str, str]
-) -> Places:
-    """Only headers are read, so that a refusal is quick."""
-    found: Places = {}
-    for path in checkpoint.weight_files():
-        with _opened(checkpoint, path) as file:
-            slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-            headers = {key: (x.get_shape(), x.get_dtype()) for key, x in slices.items()}
-        for key, (shape, dtype) in headers.items():
-            name = key
-            for prefix in prefixes:
-                name = name.removeprefix(prefix)
-            if (name := aliases.get(name, name)) not in shapes:
-                continue
-            if name in found:
-                problem = f"{name} is stored twice; it is in {found[name][0].name} too"
-            elif tuple(shape) != shapes[name]:
-                problem = f"{name} is {shape}, but config.json implies {list(shapes[name])}"
-            elif dtype not in _DTYPES:
-                problem = f"{name} is {dtype}, and only {', '.join(_DTYPES)} are supported"
-            else:
-                found[name] = path, key
-                continue
-            raise checkpoint.invalid(path.name, problem)
+    found = {
+        name: find(name, spec.shape)
+        for name, spec in model.state_dict().items()
+        if name in stored or name not in layout.tied
+    }
+    for output, embedding in layout.tied.items():
+        if output in found and np.array_equal(found[output].read(), found[embedding].read()):
+            del found[output]
     return found
 
 
-@contextlib.contextmanager
-def _opened(checkpoint: Checkpoint, path: Path) -> Iterator[Any]:
-    safetensors = optional("safetensors")
-    if not path.is_file():
-        raise checkpoint.invalid(path.name, "it is not a regular file, or is a broken link")
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            yield file
-    except (OSError, safetensors.SafetensorError) as error:
-        raise checkpoint.invalid(path.name, error) from None
+def _stacked(parts: Sequence[Stored]) -> Tensor:
+    return np.stack([part.read() for part in parts])
