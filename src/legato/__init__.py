@@ -28,6 +28,8 @@ from legato.ir.dtypes import (
     bfloat16,
     complex64,
     complex128,
+    float8_e4m3fn,
+    float8_e5m2,
     float16,
     float32,
     float64,
@@ -86,6 +88,7 @@ from legato.ops.pointwise.arithmetic import (
     subtract,
     trunc,
 )
+from legato.ops.pointwise.bitcast import bitcast
 from legato.ops.pointwise.floats import copysign, nextafter, positive, reciprocal, signbit
 from legato.ops.pointwise.logic import (
     bitwise_and,
@@ -240,6 +243,7 @@ __all__ = [
     "audio",
     "autocast",
     "bfloat16",
+    "bitcast",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_left_shift",
@@ -286,6 +290,8 @@ __all__ = [
     "fft",
     "finfo",
     "flip",
+    "float8_e4m3fn",
+    "float8_e5m2",
     "float16",
     "float32",
     "float64",

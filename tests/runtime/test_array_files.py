@@ -190,8 +190,8 @@ def test_a_file_that_is_cut_short_or_of_another_kind_is_a_file_error(path):
 
 
 def test_an_unsupported_dtype_in_a_file_is_named(path):
-    safetensors.torch.save_file({"q": torch.zeros(2, dtype=torch.float8_e4m3fn)}, path)
-    with pytest.raises(lg.FileError, match="'q' has the unsupported dtype F8_E4M3"):
+    safetensors.torch.save_file({"q": torch.zeros(2, dtype=torch.float8_e8m0fnu)}, path)
+    with pytest.raises(lg.FileError, match="'q' has the unsupported dtype F8_E8M0"):
         lg.load_arrays(path)
 
 

@@ -85,7 +85,7 @@ def test_a_process_that_holds_shared_memory_exits_cleanly(compiled_device):
 def test_what_cannot_be_shared_is_a_clear_error(cpu):
     with pytest.raises(TypeError, match="with __dlpack__, not list"):
         lg.from_dlpack([1])
-    for tensor in (torch.ones(2, requires_grad=True), torch.ones(2, dtype=torch.float8_e5m2)):
+    for tensor in (torch.ones(2, requires_grad=True), torch.ones(2, dtype=torch.float8_e5m2fnuz)):
         with pytest.raises(lg.SharingError):
             lg.from_dlpack(tensor)
     with pytest.raises(lg.SharingError, match="resolve_neg"):

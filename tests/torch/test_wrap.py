@@ -163,7 +163,7 @@ def test_the_delta_rule_on_packed_half_sequences_and_on_one_token(place):
         (lambda x: legato.torch.wrap(lambda x: x)(x, x), lg.DTypeError),
         (lambda x: legato.torch.wrap(lambda x, y: x)(x, {1}), lg.DTypeError),
         (lambda x: legato.torch.wrap(lambda x: x)(x.to("meta")), lg.DeviceError),
-        (lambda x: legato.torch.wrap(lambda x: x)(x.to(torch.float8_e5m2)), lg.DTypeError),
+        (lambda x: legato.torch.wrap(lambda x: x)(x.to(torch.float8_e5m2fnuz)), lg.DTypeError),
         (lambda x: legato.torch.wrap(lambda x: x)(x.to_sparse()), lg.DTypeError),
         (lambda x: legato.torch.wrap(lambda x: x, dynamic={"x": {2: "n"}})(x), lg.AxisError),
         (lambda x: legato.torch.mel_loss(x, x[:, 1:], 16000), lg.ShapeError),

@@ -20,6 +20,8 @@ uint8: DType = np.dtype(np.uint8)
 uint16: DType = np.dtype(np.uint16)
 uint32: DType = np.dtype(np.uint32)
 uint64: DType = np.dtype(np.uint64)
+float8_e4m3fn: DType = np.dtype(ml_dtypes.float8_e4m3fn)
+float8_e5m2: DType = np.dtype(ml_dtypes.float8_e5m2)
 float16: DType = np.dtype(np.float16)
 bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
 float32: DType = np.dtype(np.float32)
@@ -37,6 +39,8 @@ _TABLE: dict[DType, tuple[str, Kind]] = {
     uint16: ("u16", "int"),
     uint32: ("u32", "int"),
     uint64: ("u64", "int"),
+    float8_e4m3fn: ("f8_e4m3", "float"),
+    float8_e5m2: ("f8_e5m2", "float"),
     float16: ("f16", "float"),
     bfloat16: ("bf16", "float"),
     float32: ("f32", "float"),
@@ -45,6 +49,10 @@ _TABLE: dict[DType, tuple[str, Kind]] = {
     complex128: ("c128", "complex"),
 }
 ALL = tuple(_TABLE)
+#: These are for storage. Ops that move or map elements take them, and few others.
+FLOAT8 = (float8_e4m3fn, float8_e5m2)
+#: Those that every family of ops takes.
+ARITHMETIC = tuple(dtype for dtype in ALL if dtype not in FLOAT8)
 # Maps an equal dtype (`longlong`, or one with metadata) to the one object that `is` compares with.
 _CANONICAL = {dtype: dtype for dtype in ALL}
 KINDS: tuple[Kind, ...] = ("bool", "int", "float", "complex")
@@ -79,13 +87,18 @@ def is_half(dtype: DType) -> bool:
     return dtype in (float16, bfloat16)
 
 
+def is_narrow(dtype: DType) -> bool:
+    """Whether it is a float of 8 or 16 bits."""
+    return is_half(dtype) or dtype in FLOAT8
+
+
 def is_inexact(dtype: DType) -> bool:
     return kind(dtype) in ("float", "complex")
 
 
 def widened(dtype: DType) -> DType:
     """The type that arithmetic on `dtype` is done in."""
-    return float32 if is_half(dtype) else dtype
+    return float32 if is_narrow(dtype) else dtype
 
 
 def real_of(dtype: DType) -> DType:
@@ -103,6 +116,8 @@ def promote(a: DType, b: DType) -> DType:
     low, high = sorted((a, b), key=lambda dtype: KINDS.index(kind(dtype)))
     if kind(low) != kind(high) and not is_inexact(low):
         return high
+    if {a.itemsize, b.itemsize} == {1, 2} and is_narrow(a) and is_narrow(b):
+        return a if is_half(a) else b
     result = as_dtype(np.promote_types(widened(a), widened(b)))
     if kind(high) == "int" and kind(result) != "int":
         raise DTypeError(f"no integer type holds both {a} and {b}; convert one with astype")

@@ -1,7 +1,7 @@
 """Scalar expressions: what a kernel computes at one point of its loops.
 
 Expressions are interned, so equal ones are one object and common subexpressions are shared. A value
-of a half type can be loaded, stored, selected and cast; arithmetic is on its cast to float32.
+of a narrow float can be loaded, stored, selected and cast; arithmetic is on its cast to float32.
 Anything may be evaluated anywhere, so a load that must not happen carries a mask.
 """
 
@@ -278,8 +278,8 @@ def _part(x: Expr, which: int) -> Expr:
 
 
 def widen(x: Expr) -> Expr:
-    """`x` in float32 if it is of a half type."""
-    if not dtypes.is_half(x.dtype):
+    """`x` in float32 if it is a narrower float."""
+    if not dtypes.is_narrow(x.dtype):
         return x
     if x.op == "literal":
         return literal(float(literal_value(x)), dtypes.float32)
@@ -295,9 +295,14 @@ def cast(x: Expr, dtype: DType) -> Expr:
     if dtypes.kind(dtype) == "complex":
         part = dtypes.real_of(dtype)
         return make_complex(cast(real(x), part), cast(imag(x), part))
-    if dtypes.is_half(dtype):
+    if dtypes.is_narrow(dtype):
         return _narrow(cast(x, dtypes.float32), dtype)
     return x if x.dtype == dtype else Expr("cast", dtype, x)
+
+
+def bitcast(x: Expr, dtype: DType) -> Expr:
+    """The bits of `x` as a real number of the same width."""
+    return x if x.dtype == dtype else Expr("bitcast", dtype, x)
 
 
 # float32 has over twice the bits of a half type, so rounding these twice does no harm.
@@ -305,7 +310,7 @@ _HALF_ARITHMETIC = {"+": "lg_add", "-": "lg_subtract", "*": "lg_multiply"}
 
 
 def _narrow(x: Expr, dtype: DType) -> Expr:
-    """`x` rounded to a half type, without going through float32 where that gives the same bits."""
+    """`x` rounded to a narrow float, not by way of float32 where that gives the same bits."""
 
     def exact(y: Expr) -> Expr | None:
         if y.op == "literal" and widen(short := literal(literal_value(y), dtype)) is y:
@@ -318,7 +323,12 @@ def _narrow(x: Expr, dtype: DType) -> Expr:
         return whole
     if len(parts) == 2 and x.op == "select":
         return select(x.args[0], *parts)
-    if len(parts) == 2 and x.op == "infix" and x.detail in _HALF_ARITHMETIC:
+    if (
+        len(parts) == 2
+        and x.op == "infix"
+        and x.detail in _HALF_ARITHMETIC
+        and dtypes.is_half(dtype)
+    ):
         return call(_HALF_ARITHMETIC[x.detail], *parts)
     return Expr("cast", dtype, x)
 

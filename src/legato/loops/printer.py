@@ -213,11 +213,15 @@ class Writer:
                 return f"{_function(x.detail, x.dtype)}({', '.join(args)})"
             case "select":
                 return f"{args[0]} ? {args[1]} : {args[2]}"
-            case "cast" if dtypes.is_half(x.dtype):
+            case "cast" if dtypes.is_narrow(x.dtype):
                 return f"lg_to_{type}({args[0]})"
-            case "cast" if dtypes.is_half(x.args[0].dtype):
+            case "cast" if dtypes.is_narrow(x.args[0].dtype):
                 return f"lg_from_{c_type(x.args[0].dtype)}({args[0]})"
-            case "cast":
+            case "bitcast" if x.dtype in (dtypes.float32, dtypes.float64):
+                return f"lg_{type}_of_bits({args[0]})"
+            case "bitcast" if x.args[0].dtype in (dtypes.float32, dtypes.float64):
+                return f"({type})lg_bits_of_{c_type(x.args[0].dtype)}({args[0]})"
+            case "cast" | "bitcast":
                 return f"({type}){args[0]}"
             case "complex":
                 return f"lg_{type}({args[0]}, {args[1]})"
@@ -247,7 +251,7 @@ def arithmetic_functions(dtype: DType) -> str:
 def _function(name: str, dtype: DType) -> str:
     if not name.startswith("lg_"):
         return name + "f" * (dtype == dtypes.float32)
-    if dtypes.kind(dtype) == "int" and name != "lg_bits_of":
+    if dtypes.kind(dtype) == "int":
         return f"{name}_{dtype.kind}64"
     return f"{name}_{c_type(dtype)}"
 
@@ -255,7 +259,7 @@ def _function(name: str, dtype: DType) -> str:
 def _literal(x: Expr) -> str:
     value = ex.literal_value(x)
     type = c_type(x.dtype)
-    if dtypes.is_half(x.dtype):
+    if dtypes.is_narrow(x.dtype):
         return f"({type}){int.from_bytes(x.detail, 'little'):#06x} /* {value} */"
     if isinstance(value, bool):
         return str(value).lower()

@@ -1,6 +1,6 @@
 // Types and scalar functions that generated code uses, in the common ground of C and CUDA C++.
 // A backend's prelude defines LG_FN, LG_UNROLL, LG_NAN, LG_INFINITY, idx and uidx before this text, and
-// after it, for f16 and bf16, lg_from_*, lg_to_*, lg_add_*, lg_subtract_* and lg_multiply_*.
+// after it lg_from_* and lg_to_* for each narrow float, and for f16 and bf16 lg_add_*, lg_subtract_* and lg_multiply_*.
 
 typedef signed char i8;
 typedef short i16;
@@ -12,8 +12,11 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef float f32;
 typedef double f64;
-typedef u16 f16;   // the bits
-typedef u16 bf16;  // the bits
+// A narrow float is held as its bits.
+typedef u8 f8_e4m3;
+typedef u8 f8_e5m2;
+typedef u16 f16;
+typedef u16 bf16;
 typedef struct __attribute__((aligned(8))) { f32 re, im; } c64;
 typedef struct __attribute__((aligned(16))) { f64 re, im; } c128;
 
@@ -24,8 +27,31 @@ LG_FN c128 lg_c128(f64 re, f64 im) { c128 z = {re, im}; return z; }
 #define LG_HALF_BY_F32(type, name, op) \
   LG_FN type lg_##name##_##type(type a, type b) { return lg_to_##type(lg_from_##type(a) op lg_from_##type(b)); }
 
-LG_FN u32 lg_bits_of_u32(f32 x) { union { f32 f; u32 u; } v; v.f = x; return v.u; }
-LG_FN u64 lg_bits_of_u64(f64 x) { union { f64 f; u64 u; } v; v.f = x; return v.u; }
+LG_FN u32 lg_bits_of_f32(f32 x) { union { f32 f; u32 u; } v; v.f = x; return v.u; }
+LG_FN u64 lg_bits_of_f64(f64 x) { union { f64 f; u64 u; } v; v.f = x; return v.u; }
+LG_FN f32 lg_f32_of_bits(u32 x) { union { f32 f; u32 u; } v; v.u = x; return v.f; }
+LG_FN f64 lg_f64_of_bits(u64 x) { union { f64 f; u64 u; } v; v.u = x; return v.f; }
+
+// |x| rounded to a float of `mantissa` bits and the exponent bias `bias`. The code grows on past the largest.
+LG_FN u32 lg_float8_magnitude(f32 x, int mantissa, int bias) {
+  const u32 rest = lg_bits_of_f32(x) & 0x7fffffff, dropped = 23 - mantissa;
+  // Floats next to this are as far apart as the subnormals, so the addition does the rounding.
+  const u32 anchor = (128 - bias + dropped) << 23;
+  const u32 subnormal = lg_bits_of_f32(lg_f32_of_bits(rest) + lg_f32_of_bits(anchor)) - anchor;
+  const u32 normal = (rest - ((127u - bias) << 23) + (1u << (dropped - 1)) - 1 + (rest >> dropped & 1)) >> dropped;
+  return rest < (128u - bias) << 23 ? subnormal : normal;
+}
+// The float8 conversions, where the hardware has none. e4m3 has no infinity, so it overflows to NaN.
+LG_FN f8_e4m3 lg_soft_to_e4m3(f32 x) {
+  const u32 code = lg_float8_magnitude(x, 3, 7);
+  return (f8_e4m3)((code < 0x7f ? code : 0x7f) | (lg_bits_of_f32(x) >> 24 & 0x80));
+}
+LG_FN f8_e5m2 lg_soft_to_e5m2(f32 x) {
+  const u32 code = lg_float8_magnitude(x, 2, 15);
+  return (f8_e5m2)((x != x ? 0x7e : code < 0x7c ? code : 0x7c) | (lg_bits_of_f32(x) >> 24 & 0x80));
+}
+// The bits of the fp16 that is 2^-8 of `x`.
+LG_FN f16 lg_e4m3_as_f16(f8_e4m3 x) { return (f16)(((x & 0x7f) == 0x7f ? 0x7e00 : (x & 0x7f) << 7) | (x & 0x80) << 8); }
 
 // Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011). The counter is `block` and `choice / 4`, and
 // the result is word `choice % 4` of the four.

@@ -41,12 +41,12 @@ class NamespaceInfo:
         }
 
     def dtypes(self, *, device: str | None = None, kind: Any = None) -> dict[str, DType]:
-        """The standard's dtypes of `kind`, by name. float16 and bfloat16 are not among them."""
+        """The standard's dtypes of `kind`, by name. Floats of 8 and 16 bits are not among them."""
         get_device(device)
         return {
             dtype.name: dtype
             for dtype in dtypes.ALL
-            if not dtypes.is_half(dtype) and (kind is None or isdtype(dtype, kind))
+            if not dtypes.is_narrow(dtype) and (kind is None or isdtype(dtype, kind))
         }
 
 

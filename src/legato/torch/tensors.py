@@ -20,6 +20,7 @@ DType: TypeAlias = np.dtype[Any]
 
 _NAMES = (
     *("bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+    *("float8_e4m3fn", "float8_e5m2"),
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
 )
 DTYPES: dict[torch.dtype, DType] = {getattr(torch, name): getattr(lg, name) for name in _NAMES}

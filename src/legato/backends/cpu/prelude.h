@@ -11,8 +11,8 @@ typedef unsigned long long uidx;
 
 #include "scalar.h"
 
-#define lg_bits lg_bits_of_u32
-LG_FN f32 lg_float(u32 x) { union { u32 u; f32 f; } v = {.u = x}; return v.f; }
+#define lg_bits lg_bits_of_f32
+#define lg_float lg_f32_of_bits
 
 // Everything below is free of branches and library calls, so that loops over it are vectorised,
 // and it gives the same bits in a vector lane as in a scalar tail.
@@ -37,6 +37,11 @@ LG_FN f16 lg_to_f16(f32 x) {
   const u32 huge = rest > 0x7f800000 ? 0x7e00 : 0x7c00;
   return (f16)((rest >= 0x47800000 ? huge : finite) | (lg_bits(x) >> 16 & 0x8000));
 }
+
+LG_FN f32 lg_from_f8_e4m3(f8_e4m3 x) { return lg_from_f16(lg_e4m3_as_f16(x)) * 0x1p8f; }
+LG_FN f32 lg_from_f8_e5m2(f8_e5m2 x) { return lg_from_f16((f16)(x << 8)); }
+#define lg_to_f8_e4m3 lg_soft_to_e4m3
+#define lg_to_f8_e5m2 lg_soft_to_e5m2
 
 LG_HALF_BY_F32(f16, add, +)
 LG_HALF_BY_F32(f16, subtract, -)

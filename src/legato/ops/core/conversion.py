@@ -29,7 +29,7 @@ _NUMBER_KINDS: dict[type, Kind] = {
     float: "float",
     complex: "complex",
 }
-# A number below this overflows no dtype of floats, so converting it needs no care.
+# A number below this overflows no float but a float8, which NumPy does not warn of.
 _FITS_ANY_FLOAT = 60000
 
 
@@ -204,7 +204,7 @@ def _convert(x: Array, dtype: DType) -> Array:
 
 
 def widen(x: Array) -> Array:
-    """`x` in float32 if it is fp16 or bf16."""
+    """`x` in float32 if it is a narrower float."""
     return _convert(x, dtypes.widened(x.dtype))
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 import numpy as np
 import optree
 
-from legato._util.errors import CompileError
+from legato._util.errors import CompileError, DTypeError
 from legato._util.source import Source
 from legato.ir import dtypes
 from legato.ir.dim import Shape, Size
@@ -89,6 +89,12 @@ def refuse_measured_sizes(graph: Graph, place: str) -> None:
             raise unknown_size(place, node.source)
 
 
+def refuse_float8(name: str, *given: DType) -> None:
+    for dtype in given:
+        if dtype in dtypes.FLOAT8:
+            raise DTypeError(f"{name} does not take {dtype}; convert it with astype")
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Definition:
     """What primitives and composites share. Rules take operands by position, parameters by name."""
@@ -158,9 +164,11 @@ class Primitive(Definition):
     cost: int = 1
 
     def result_types(self, operands: Sequence[TensorType], params: Params) -> Sequence[TensorType]:
-        for value in params.values():
-            if isinstance(value, Graph):
-                refuse_measured_sizes(value, self.name)
+        graphs = [value for value in params.values() if isinstance(value, Graph)]
+        for graph in graphs:
+            refuse_measured_sizes(graph, self.name)
+        if self.role == "opaque" and not graphs:
+            refuse_float8(self.name, *(x.dtype for x in operands))
         types = self.infer(*operands, **params)
         return (types,) if isinstance(types, TensorType) else types
 

@@ -23,8 +23,9 @@ VERSION = (1, 0)
 CPU, _CUDA, _PINNED = 1, 2, 3
 _READ_ONLY, _IS_COPIED = 1, 2
 _KIND_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
+_OWN_CODES = {dtypes.bfloat16: 4, dtypes.float8_e4m3fn: 10, dtypes.float8_e5m2: 12}
 _CODES = {
-    dtype: (4 if dtype == dtypes.bfloat16 else _KIND_CODES[dtype.kind], 8 * dtype.itemsize, 1)
+    dtype: (_OWN_CODES.get(dtype) or _KIND_CODES[dtype.kind], 8 * dtype.itemsize, 1)
     for dtype in dtypes.ALL
 }
 _DTYPES: dict[tuple[int, ...], DType] = {code: dtype for dtype, code in _CODES.items()}

@@ -48,7 +48,7 @@ def _dtype_of(x: Any) -> DType:
 
 
 def _letter(dtype: DType) -> str:
-    # NumPy does not know that bfloat16 is a float.
+    # NumPy does not know that bfloat16 and float8_e4m3fn are floats.
     return dtypes.widened(dtype).kind
 
 

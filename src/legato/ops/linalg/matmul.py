@@ -101,7 +101,7 @@ matmul_p = Primitive(
     samples=[
         *(
             Sample(matmul, Given((FREE, 24), dtype), Given((24, 16), dtype))
-            for dtype in dtypes.ALL
+            for dtype in dtypes.ARITHMETIC
             if dtypes.is_inexact(dtype) or dtype == dtypes.int32
         ),
         Sample(matmul, Given((FREE, 1, 9, 5)), Given((3, 5, 11))),

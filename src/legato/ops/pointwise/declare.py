@@ -112,7 +112,7 @@ def elementwise(
     shapes = [(FREE, 4), (4,), (FREE, 1)][:arity]
     samples = [
         Sample(function, *(Given(shape, dtype, *domain) for shape in shapes))
-        for dtype in (dtypes.ALL if only is None else [only])
+        for dtype in (dtypes.ARITHMETIC if only is None else [only])
         if dtypes.kind(dtype) in kinds
     ]
     if derivative is not None:
@@ -147,7 +147,7 @@ def _chain_rule(derivatives: Sequence[Callable[..., Any]]) -> Callable[..., Arra
     def jvp(at: rules.Tangents, *operands: Array) -> Array:
         wide = [conversion.widen(x) for x in operands]
         # A 16-bit result has lost too much for a form such as `1 - y * y`.
-        result = at.again(*wide) if dtypes.is_half(operands[0].dtype) else at.result
+        result = at.again(*wide) if dtypes.is_narrow(operands[0].dtype) else at.result
         terms = (
             conversion.widen(tangent) * derivative(*wide, result)
             for tangent, derivative in zip(at.of, derivatives, strict=True)

@@ -57,8 +57,8 @@ def positive(x: ArrayLike, /) -> Array:
 
 
 def _infer_nextafter(a: TensorType, b: TensorType) -> TensorType:
-    if dtypes.kind(a.dtype) != "float":
-        raise DTypeError(f"nextafter takes float arrays, not {a.dtype}")
+    if dtypes.kind(a.dtype) != "float" or a.dtype in dtypes.FLOAT8:
+        raise DTypeError(f"nextafter takes floats of 16 bits or more, not {a.dtype}")
     return TensorType(broadcast_shapes("nextafter", a.shape, b.shape), a.dtype)
 
 
@@ -104,7 +104,7 @@ nextafter_p = Primitive(
     batch=rules.pointwise,
     samples=[
         Sample(nextafter, Given((FREE, 4), dtype), Given((4,), dtype))
-        for dtype in dtypes.ALL
+        for dtype in dtypes.ARITHMETIC
         if dtypes.kind(dtype) == "float"
     ],
 )

@@ -29,7 +29,7 @@ bits_p: Primitive = Primitive(
     infer=lambda x: TensorType(x.shape, _BITS[x.dtype]),
     reference=lambda x: x.view(_BITS[x.dtype]),
     role="map",
-    loop=lambda at, x: ex.Expr("call", at.type.dtype, x(at.index), detail="lg_bits_of"),
+    loop=lambda at, x: ex.bitcast(x(at.index), at.type.dtype),
     batch=rules.pointwise,
     samples=[Sample(lambda x: apply(bits_p, x), Given((FREE,), dtype)) for dtype in _BITS],
 )

@@ -18,9 +18,10 @@ import functools
 import itertools
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,7 @@ from legato.runtime.signature import Spec
 
 _VERSION = 1
 _ENTRY = "legato"
+_LENGTH_BYTES = 8
 _STORED_DTYPES = {dtypes.short_name(dtype).upper(): dtype for dtype in dtypes.ALL}
 
 
@@ -85,7 +87,8 @@ def load_arrays(
             if like is not None:
                 stored = _conform(stored, like, f"{source}: like")
             leaves, structure = pytrees.flatten(stored)
-            return structure.unflatten([_read(file, leaf, device) for leaf in leaves])
+            read = _reader(file, source)
+            return structure.unflatten([_read(read, leaf, device) for leaf in leaves])
 
 
 @contextmanager
@@ -161,10 +164,28 @@ class _Stored:
     device: str | None = None
 
 
-def _read(file: Any, leaf: Any, device: str | None) -> Any:
+def _reader(file: Any, path: Path) -> Callable[[_Stored], HostArray]:
+    @functools.cache
+    def layout() -> tuple[int, Any]:
+        with path.open("rb") as raw:
+            header = raw.read(int.from_bytes(raw.read(_LENGTH_BYTES), "little"))
+            return raw.tell(), json.loads(header)
+
+    def read(leaf: _Stored) -> HostArray:
+        if leaf.dtype not in dtypes.FLOAT8:
+            return np.asarray(file.get_tensor(leaf.name))
+        # safetensors has checked these tensors too, but cannot give them to NumPy.
+        start, header = layout()
+        first, last = header[leaf.name]["data_offsets"]
+        return np.fromfile(path, np.uint8, last - first, offset=start + first)
+
+    return read
+
+
+def _read(read: Callable[[_Stored], HostArray], leaf: Any, device: str | None) -> Any:
     if not isinstance(leaf, _Stored):
         return leaf
-    host = file.get_tensor(leaf.name).reshape(-1).view(leaf.dtype).reshape(leaf.shape)
+    host = read(leaf).reshape(-1).view(leaf.dtype).reshape(leaf.shape)
     return asarray(host, None, device or leaf.device)
 
 

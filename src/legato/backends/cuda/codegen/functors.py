@@ -86,7 +86,7 @@ class Io:
 
     def widening(self, name: str, dtype: DType) -> None:
         """The type `Name`, and `widen_name` from it to float32."""
-        widened = f"lg_from_{c_type(dtype)}(x)" if dtypes.is_half(dtype) else "x"
+        widened = f"lg_from_{c_type(dtype)}(x)" if dtypes.is_narrow(dtype) else "x"
         self.line(f"typedef {c_type(dtype)} {name.title()};")
         self.line(f"static LG_FN f32 widen_{name}({name.title()} x) {{ return {widened}; }}")
 

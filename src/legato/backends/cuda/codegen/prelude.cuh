@@ -24,6 +24,30 @@ LG_FN bf16 lg_to_bf16(f32 x) {
 #endif
 }
 
+LG_FN f32 lg_from_f8_e5m2(f8_e5m2 x) { return lg_from_f16((f16)(x << 8)); }
+#if __CUDA_ARCH__ >= 890
+LG_FN f32 lg_from_f8_e4m3(f8_e4m3 x) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((u16)x));
+  return lg_from_f16((f16)pair);
+}
+// The hardware's conversions always saturate, and drop a NaN's sign.
+LG_FN f8_e4m3 lg_to_f8_e4m3(f32 x) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(x), "f"(0.0f));
+  return (f8_e4m3)(fabsf(x) <= 464.0f ? pair : __float_as_uint(x) >> 24 | 0x7f);
+}
+LG_FN f8_e5m2 lg_to_f8_e5m2(f32 x) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(x), "f"(0.0f));
+  return (f8_e5m2)(fabsf(x) < 61440.0f ? pair : (__float_as_uint(x) >> 24 & 0x80) | (x != x ? 0x7e : 0x7c));
+}
+#else
+LG_FN f32 lg_from_f8_e4m3(f8_e4m3 x) { return lg_from_f16(lg_e4m3_as_f16(x)) * 0x1p8f; }
+#define lg_to_f8_e4m3 lg_soft_to_e4m3
+#define lg_to_f8_e5m2 lg_soft_to_e5m2
+#endif
+
 // The explicit rounding mode keeps the assembler from contracting two of these into one.
 #define LG_HALF_NATIVE(type, name, op)                                     \
   LG_FN type lg_##name##_##type(type a, type b) {                          \
