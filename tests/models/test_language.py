@@ -227,10 +227,10 @@ def test_a_quantised_model_stays_close_and_decodes_its_own_logits(
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "qwen3_moe"}, "model_type 'qwen3_moe' is not supported"),
+        ({"model_type": "gemma3"}, "model_type 'gemma3' is not supported"),
         ({"use_sliding_window": True}, "use_sliding_window is not supported"),
         ({"layer_types": ["sliding_attention"]}, "'sliding_attention' is not supported"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "'yarn' is not supported"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' is not supported"),
         ({"quantization_config": {"bits": 4}}, "quantization_config is not supported"),
         ({"layer_types": ["full_attention"] * 2}, "names 2 layers, not 1"),
         ({"hidden_size": "wide"}, "hidden_size must be a positive integer"),

@@ -102,12 +102,13 @@ class PagedKVCache(NamedTuple):
 
         return PagedKVCache(written(self.keys, keys), written(self.values, values))
 
-    def attend(self, positions: Positions, queries: Array) -> Array:
+    def attend(self, positions: Positions, queries: Array, window: int | None = None) -> Array:
         """Causal attention of the new tokens to their sequences."""
         return nn.attention(
             queries,
             *self,
             causal=True,
+            window=window,
             kv_length=positions.kv_length,
             page_table=positions.page_table,
             cu_seqlens=positions.cu_seqlens,

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import legato as lg
 from legato import Array, nn
 from legato.generation.kv_cache import PagedKVCache, Positions
-from legato.models.language.config import LINEAR, Config
+from legato.models.language.config import LINEAR, SLIDING, Config
 from legato.models.layers.attention import GroupedQueryAttention
 from legato.models.layers.gated_delta_net import GatedDeltaNet, RecurrentState
 from legato.models.layers.mlp import GatedMLP
@@ -17,10 +17,10 @@ RecurrentStates: TypeAlias = dict[int, RecurrentState]
 
 
 class DecoderLayer(nn.Module):
-    def __init__(self, config: Config, is_linear: bool) -> None:
+    def __init__(self, config: Config, kind: str) -> None:
         size, eps = config.hidden_size, config.rms_norm_eps
-        self.is_linear = is_linear
-        if is_linear:
+        self.is_linear = kind == LINEAR
+        if self.is_linear:
             assert config.delta_net
             self.linear_attn = GatedDeltaNet(size, config.delta_net, eps)
         else:
@@ -29,11 +29,12 @@ class DecoderLayer(nn.Module):
                 config.num_attention_heads,
                 config.num_key_value_heads,
                 config.head_dim,
-                RotaryEmbedding(config.rope_frequencies),
+                RotaryEmbedding(config.rope.frequencies, config.rope.attention_factor),
                 qkv_bias=config.qkv_bias,
                 output_bias=config.output_bias,
                 qk_norm_eps=eps if config.qk_norm else None,
                 gated=config.hybrid,
+                window=config.sliding_window if kind == SLIDING else None,
             )
         self.mlp = GatedMLP(size, config.intermediate_size, config.mlp_bias)
         self.input_layernorm = nn.RMSNorm(size, eps)
@@ -53,7 +54,7 @@ class CausalLM(nn.Module):
     def __init__(self, config: Config) -> None:
         self.config = config
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
-        self.layers = [DecoderLayer(config, x == LINEAR) for x in config.layer_types]
+        self.layers = [DecoderLayer(config, x) for x in config.layer_types]
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
 

@@ -68,7 +68,8 @@ class GroupedQueryAttention(nn.Module):
     """Causal self-attention with RoPE.
 
     With a `qk_norm_eps`, queries and keys have an RMS norm. If `gated`, each head's query is
-    followed by a gate for its output.
+    followed by a gate for its output. With a sliding `window`, a token attends to so many tokens,
+    itself among them.
     """
 
     def __init__(
@@ -83,9 +84,10 @@ class GroupedQueryAttention(nn.Module):
         output_bias: bool,
         qk_norm_eps: float | None,
         gated: bool,
+        window: int | None,
     ) -> None:
         self.num_heads, self.num_kv_heads, self.head_dim = num_heads, num_kv_heads, head_dim
-        self.rope, self.gated = rope, gated
+        self.rope, self.gated, self.window = rope, gated, window
         self.q_proj = nn.Linear(hidden_size, num_heads * head_dim * (1 + gated), qkv_bias)
         self.k_proj = nn.Linear(hidden_size, num_kv_heads * head_dim, qkv_bias)
         self.v_proj = nn.Linear(hidden_size, num_kv_heads * head_dim, qkv_bias)
@@ -108,7 +110,7 @@ class GroupedQueryAttention(nn.Module):
         k = self._rotated(k, self.k_norm, positions.position_ids)
 
         kv_cache = kv_cache.update(positions, k, v)
-        y = kv_cache.attend(positions, q)
+        y = kv_cache.attend(positions, q, self.window)
         if self.gated:
             y = y * nn.sigmoid(gate)
         return self.o_proj(merge_heads(y)), kv_cache
