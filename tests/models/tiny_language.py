@@ -1,5 +1,6 @@
 """Small language models with random weights, made and saved by transformers."""
 
+import copy
 import json
 import sys
 
@@ -50,12 +51,37 @@ FAMILIES = {
         "linear_value_head_dim": 16,
     },
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+_WINDOW = {"use_sliding_window": True, "sliding_window": 37}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+_SHARED = _EXPERTS | {"shared_expert_intermediate_size": 96}
+_MAMBA = {"num_hidden_layers": 2, "state_size": 16, "use_bias": True, "pad_token_id": None}
+FAMILIES |= {
+    "mistral": {"sliding_window": 37, "rope_parameters": YARN | {"rope_theta": 100.0}},
+    "ministral": {
+        "num_hidden_layers": 2,
+        "layer_types": ["full_attention", "sliding_attention"],
+        "sliding_window": 5,
+    },
+    "mixtral": {"num_local_experts": 4, "sliding_window": 33},
+    "qwen2_moe": _SHARED | _WINDOW | {"num_hidden_layers": 2, "mlp_only_layers": [1]},
+    "qwen3_moe": _EXPERTS
+    | _WINDOW
+    | {"num_hidden_layers": 2, "decoder_sparse_step": 2, "norm_topk_prob": True},
+    "qwen3_5_moe_text": FAMILIES["qwen3_5_text"]
+    | _SHARED
+    | {"rope_parameters": YARN | {"rope_theta": 100.0, "partial_rotary_factor": 0.5}},
+    "mamba": _MAMBA | {"intermediate_size": 128},
+    "falcon_mamba": _MAMBA | {"intermediate_size": 96, "use_conv_bias": False, "use_bias": False},
+    "mamba2": _MAMBA | {"num_heads": 8, "n_groups": 2, "chunk_size": 16},
+}
 
 
 def make_peer(family, **changes):
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family] | changes)
+    settings = copy.deepcopy(SIZES | FAMILIES[family] | changes)
+    config = transformers.AutoConfig.for_model(family, **settings)
     peer = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     # Norms, biases and gates start as constants, which would hide mistakes.
     for name, weight in peer.named_parameters():

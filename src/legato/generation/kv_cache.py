@@ -28,13 +28,15 @@ class Positions(NamedTuple):
     #: [sequences]: the position of the first new token, and that after the last, or 0 if idle.
     starts: Array
     kv_length: Array
-    #: [sequences, pages for each]
-    page_table: Array
+    #: [sequences, pages for each], or None for a model with no KV cache.
+    page_table: Array | None
     #: The bounds of the sequences along `time`, if they are packed in a batch of one.
     cu_seqlens: Array | None
 
     @classmethod
-    def batched(cls, starts: Array, time: Any, is_live: Array, page_table: Array) -> Positions:
+    def batched(
+        cls, starts: Array, time: Any, is_live: Array, page_table: Array | None
+    ) -> Positions:
         """Each row of the batch is a sequence with `time` new tokens."""
         at = starts[:, None] + lg.arange(time, dtype=lg.int32)
         ids = lg.broadcast_to(lg.arange(starts.shape[0], dtype=lg.int32)[:, None], at.shape)
@@ -44,7 +46,7 @@ class Positions(NamedTuple):
 
     @classmethod
     def packed(
-        cls, starts: Array, counts: Array, time: Any, is_live: Array, page_table: Array
+        cls, starts: Array, counts: Array, time: Any, is_live: Array, page_table: Array | None
     ) -> Positions:
         """The sequences follow each other, with `counts` new tokens that add up to `time`."""
         bounds = lg.cumulative_sum(counts, dtype=lg.int32, include_initial=True)
@@ -73,12 +75,16 @@ class Positions(NamedTuple):
         return self.pages != NOWHERE
 
 
-def pages_of(page_table: Array, ids: Array, at: Array, is_live: Array) -> Array:
+def pages_of(page_table: Array | None, ids: Array, at: Array, is_live: Array) -> Array:
     """The pages of the positions `at` of the sequences `ids`, or `NOWHERE` for an idle one.
 
     They are stored, or every layer would wait for two loads in a row.
     """
-    pages = page_table[ids, lg.where(is_live, at, 0) // PAGE_SIZE]
+    pages = (
+        lg.zeros_like(at)
+        if page_table is None
+        else page_table[ids, lg.where(is_live, at, 0) // PAGE_SIZE]
+    )
     return stored(lg.where(is_live, pages, NOWHERE))
 
 

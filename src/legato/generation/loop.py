@@ -108,7 +108,7 @@ def prefill(
     states: Any,
     tokens: Array,
     table: Array,
-    page_table: Array,
+    page_table: Array | None,
 ) -> tuple[Any, Any, Array]:
     """The pools after `tokens` [time], and something small to wait for.
 
@@ -130,7 +130,7 @@ def decode(
     states: Any,
     integers: Array,
     floats: Array,
-    page_table: Array,
+    page_table: Array | None,
     stop_tokens: Array,
     previous: Array,
     seen: Array | None,

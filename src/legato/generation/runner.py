@@ -32,6 +32,10 @@ from legato.generation.storage import NO_BLOCK, Storage
 from legato.generation.warmup import Build, compile_programs, grow_arena
 
 _MIN_PAGES, _MIN_SLOTS = 64, 8
+# With no KV cache a page only records a prefix, and should outlast the state that is kept for it.
+_MIN_EMPTY_PAGES = 2**14
+# The pool of states takes less of the memory, since a batch and a prefill work on padded copies.
+_STATES_SHARE = 0.25
 # Padding a prefill costs more than padding a batch, so its length keeps more significant bits.
 _TOKEN_BITS = 4
 _MIN_TABLE_WIDTH = 4
@@ -48,9 +52,12 @@ class Runner:
         self, model: Model, suppression: Suppression, device: str, kv_cache_tokens: int | None
     ) -> None:
         self._model, self._suppression, self._device = model, suppression, device
-        pages = pages_for(kv_cache_tokens) if kv_cache_tokens else _MIN_PAGES
+        with lg.default_device(device):
+            self._empty_caches = lg.tree.leaves(model.empty_kv_caches(0))
+        least = _MIN_PAGES if self._empty_caches else _MIN_EMPTY_PAGES
+        pages = pages_for(kv_cache_tokens) if kv_cache_tokens else least
         self.kv = Storage(model.empty_kv_caches, pages, device, is_fixed=bool(kv_cache_tokens))
-        self.states = Storage(model.empty_states, _MIN_SLOTS, device)
+        self.states = Storage(model.empty_states, _MIN_SLOTS, device, share=_STATES_SHARE)
         #: Whether launches run beside the host. Only then does it pay to queue ahead, to pad for
         #: the sake of CUDA graphs, and to pack prompts: elsewhere attention stores every score.
         self.is_async = device.startswith("cuda")
@@ -78,9 +85,7 @@ class Runner:
     @functools.cached_property
     def packs(self) -> bool:
         """Whether a prefill may have several sequences."""
-        with lg.default_device(self._device):
-            caches = lg.tree.leaves(self._model.empty_kv_caches(0))
-        specs = {lg.Spec([1, x.shape[1], 64, x.shape[3]], x.dtype) for x in caches}
+        specs = {lg.Spec([1, x.shape[1], 64, x.shape[3]], x.dtype) for x in self._empty_caches}
         return self.is_async and all(
             lg.extend.has_kernel(lg.nn.attention, x, x, x, device=self._device) for x in specs
         )
@@ -123,7 +128,8 @@ class Runner:
             self.states.zeros(rows),
             np.zeros((rows, len(DecodeRow._fields)), np.int64),
             np.zeros((rows, len(DecodeFloats._fields)), np.float32),
-            *[np.zeros((rows, _MIN_TABLE_WIDTH), np.int32)] * 2,
+            self._page_table([[]], rows),
+            np.zeros((rows, _MIN_TABLE_WIDTH), np.int32),
             np.zeros((MAX_STEPS, MAX_ROWS), np.int32),
             *(
                 self._bitmasks(rows, 0) if x else None
@@ -249,8 +255,10 @@ class Runner:
             self._programs[features] = Buckets(program, MAX_ROWS, self.is_async)
         return self._programs[features]
 
-    def _page_table(self, pages: list[list[int]], count: int) -> np.ndarray[Any, Any]:
+    def _page_table(self, pages: list[list[int]], count: int) -> np.ndarray[Any, Any] | None:
         """A GPU's attention skips the padding, and each width costs it a CUDA graph."""
+        if not self._empty_caches:
+            return None
         return ragged_table(pages, count, _MIN_TABLE_WIDTH, bits=2 if self.is_async else 3)
 
     def _decode_row(self, sequence: Sequence, steps: int) -> DecodeRow:

@@ -24,9 +24,15 @@ class Storage:
     """`empty(0)` shows what a block is. There are at least `least`, and if `is_fixed` no more."""
 
     def __init__(
-        self, empty: Callable[[int], Any], least: int, device: str, is_fixed: bool = False
+        self,
+        empty: Callable[[int], Any],
+        least: int,
+        device: str,
+        is_fixed: bool = False,
+        share: float = _MAX_SHARE,
     ) -> None:
         self._least, self._device, self._is_fixed = least, device, is_fixed
+        self._share = share
         with lg.default_device(device):
             self._empty = empty(0)
         leaves = lg.tree.leaves(self._empty)
@@ -39,7 +45,7 @@ class Storage:
 
     def reserve(self, wanted: int) -> int:
         """The capacity after growing for `wanted` blocks, as far as there is memory."""
-        most = self._least if self._is_fixed else int(_MAX_SHARE * self._room())
+        most = self._least if self._is_fixed else int(self._share * self._room())
         # Each size is bound anew, so it doubles. That also leaves room for prefixes.
         capacity = min(max(2 * wanted, self._least), most)
         if wanted <= capacity:

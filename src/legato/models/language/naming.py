@@ -16,13 +16,24 @@ _ALIASES = {
     ".w1.": ".gate_proj.",
     ".w2.": ".down_proj.",
     ".w3.": ".up_proj.",
+    "embedding.": "embed_tokens.",
+    "embeddings.": "embed_tokens.",
+    "norm_f.": "norm.",
 }
 _EXPERTS = re.compile(r"(.*\.experts)\.(gate_proj|up_proj|down_proj)")
 
 # A recurrent state compounds the errors of its gates, whose weights are few.
-_FLOAT32 = ("A_log", "dt_bias")
+_FLOAT32 = ("A_log", "dt_bias", "dt_proj.bias", ".D")
 # An error in a router changes which experts run.
-_NEVER_QUANTIZED = ("in_proj_a.weight", "in_proj_b.weight", "mlp.gate.weight", "conv1d.weight")
+_NEVER_QUANTIZED = (
+    "in_proj_a.weight",
+    "in_proj_b.weight",
+    "x_proj.weight",
+    "dt_proj.weight",
+    "conv1d.weight",
+    "mlp.gate.weight",
+    "shared_expert_gate.weight",
+)
 
 
 def layout(config: Config) -> Layout:

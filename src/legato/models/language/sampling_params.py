@@ -12,7 +12,7 @@ import numpy as np
 import legato as lg
 from legato.generation.sampling import MAX_LOGPROBS, SamplingParams
 from legato.models.arguments import require_count
-from legato.models.language.config import Config
+from legato.models.language.config import NO_LIMIT, Config
 from legato.models.language.tool_calls import checked_tools
 from legato.models.pretrained.generation_config import GenerationConfig
 from legato.models.pretrained.tokenizer import Tokenizer
@@ -21,6 +21,8 @@ Ids: TypeAlias = np.ndarray[Any, np.dtype[np.int32]]
 
 # Any more would overflow float32, and draw the same tokens.
 _MAX_TEMPERATURE = 1e38
+# With no context to fill, a text that repeats itself would never end.
+_DEFAULT_MAX_TOKENS = 8192
 
 
 class Prompt(NamedTuple):
@@ -132,6 +134,8 @@ class Request:
                     f"{generation.max_length}; give max_tokens"
                 )
             limits.append(Limit(generation.max_length - length, "max_length"))
+        elif context == NO_LIMIT:
+            limits.append(Limit(_DEFAULT_MAX_TOKENS, "max_tokens"))
         return min(limits)
 
 

@@ -54,7 +54,9 @@ class Scorer:
             raise lg.ShapeError(f"the state has {state.batch} rows, but tokens has {batch}")
         length = state.length + time
         require_room(model.config, length)
-        pages = np.arange(pages_for(length) * batch, dtype=np.int32).reshape(-1, batch).T.copy()
+        pages = None
+        if state._kv_caches:
+            pages = np.arange(pages_for(length) * batch, dtype=np.int32).reshape(-1, batch).T.copy()
         start, caches = (
             np.array(state.length, np.int32),
             (state._kv_caches, state._recurrent_states),
@@ -67,11 +69,12 @@ def _forward(
     model: CausalLM,
     tokens: Array,
     start: Array,
-    page_table: Array,
+    page_table: Array | None,
     kv_caches: KVCaches,
     states: RecurrentStates,
 ) -> tuple[Array, KVCaches, RecurrentStates]:
     def grown(cache: Array) -> Array:
+        assert page_table is not None
         return lg.pad(cache, [(0, page_table.size - cache.shape[0]), (0, 0), (0, 0), (0, 0)])
 
     batch, time = tokens.shape

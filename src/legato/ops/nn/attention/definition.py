@@ -108,6 +108,26 @@ def _check_paged(x: Operands) -> None:
         raise ArgumentError("attention: a mask cannot go with both cu_seqlens and a page_table")
 
 
+def within_window(x: Operands, window: int | None, dropout: float) -> Operands:
+    """The same attention, whose page table has only the pages that a sliding window reaches."""
+    # A mask and dropout go by a key's position, and packed queries may reach any number of pages.
+    if x.page_table is None or window is None or dropout:
+        return x
+    if x.mask is not None or x.cu_queries is not None:
+        return x
+    size, reach = x.k.shape[2], window + x.q.shape[2] - 1
+    width = x.page_table.shape[1]
+    count = dim.minimum(dim.ceildiv(reach + size - 1, size), width)
+    live = views.broadcast_to(
+        arithmetic.minimum(astype(x.kv_length, dtypes.int64), x.keys), (x.sequences,)
+    )
+    first = arithmetic.maximum(live - asarray(reach), 0) // size
+    first = arithmetic.minimum(first, asarray(width - count))
+    rows = arange(x.sequences)[:, None]
+    table = gather.gather(x.page_table, [rows, first[:, None] + arange(count)], raw=True)
+    return x._replace(kv_length=live - first * size, page_table=table)
+
+
 def unpaged(x: Operands) -> Operands:
     """The same attention, with each sequence's pages gathered."""
     if x.page_table is None:

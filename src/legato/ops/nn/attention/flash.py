@@ -15,7 +15,15 @@ from legato.ops.core.conversion import asarray, astype, widen
 from legato.ops.core.definition import FREE, Given, Sample
 from legato.ops.linalg import matmul
 from legato.ops.nn import softmax
-from legato.ops.nn.attention.definition import Attention, Operands, check, paged, stacked, unpaged
+from legato.ops.nn.attention.definition import (
+    Attention,
+    Operands,
+    check,
+    paged,
+    stacked,
+    unpaged,
+    within_window,
+)
 from legato.ops.pointwise.logic import where
 from legato.ops.pointwise.transcendental import exp, log
 from legato.ops.reduce import reductions
@@ -112,6 +120,7 @@ def attention_forward_p(
     """
     operands = Operands(q, k, v, mask, kv_length, *rest)
     check(operands)
+    operands = within_window(operands, params["window"], params.get("dropout", 0))
     steps = Attention(unpaged(operands), **params)
     scores = steps.scores()
     row_max = softmax.row_max(scores, -1)
