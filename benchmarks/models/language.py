@@ -1,5 +1,6 @@
 """Language models: the time of a token on a GPU, and what quantisation does to perplexity."""
 
+import functools
 import math
 import re
 from pydoc_data.topics import topics
@@ -14,9 +15,9 @@ from legato.models import LanguageModel
 from legato.models.checkpoint import Checkpoint
 from legato.models.language.config import Config
 from legato.models.language.model import CausalLM
-from legato.models.language.weights import prepare
+from legato.models.language.weights import filled
 from legato.models.pretrained.generation_config import GenerationConfig
-from legato.models.pretrained.quantizer import with_quantized_layers
+from legato.models.pretrained.stored import Stored
 from legato.models.pretrained.tokenizer import Tokenizer
 from legato.models.settings import Settings
 
@@ -52,15 +53,18 @@ def random_like(places, seed):
 def random_model(quantize=None, settings=QWEN):
     """A model of the shape that `settings` give, in bfloat16, with no stop token."""
     config = Config.from_settings(Settings(settings, lg.FileError))
-    model, weights = lg.nn.skip_init(CausalLM, config), {}
-    for seed, (name, spec) in enumerate(model.state_dict().items()):
-        if name == "lm_head.weight" and config.tie_word_embeddings:
-            weights[name] = weights["embed_tokens.weight"]
-        else:
-            tensor = random_like(lg.zeros(math.prod(spec.shape), lg.bool), seed).reshape(spec.shape)
-            weights[name] = prepare(config, lg.bfloat16, quantize, name, tensor)
-    model = with_quantized_layers(lg.tree.unflatten(lg.tree.structure(model), weights.values()))
-    return LanguageModel(model, Tokenizer(), GenerationConfig(), tensor.device)
+    model = lg.nn.skip_init(CausalLM, config)
+
+    def read(shape, seed):
+        return random_like(lg.zeros(math.prod(shape), lg.bool), seed).reshape(shape)
+
+    tensors = {
+        name: Stored("", spec.shape, "BF16", functools.partial(read, spec.shape, seed))
+        for seed, (name, spec) in enumerate(model.state_dict().items())
+        if not (name == "lm_head.weight" and config.tie_word_embeddings)
+    }
+    model = filled(model, tensors, lg.bfloat16, quantize)
+    return LanguageModel(model, Tokenizer(), GenerationConfig(), model.norm.weight.device)
 
 
 def weight_bytes(model):
@@ -111,7 +115,7 @@ def perplexity_rows():
     ids = Tokenizer.load(Checkpoint(SMOL)).encode(english())
     windows = np.reshape(ids[: WINDOWS * WINDOW], (WINDOWS, WINDOW))
     exact = perplexity(LanguageModel.load(SMOL, lg.float32), windows)
-    for quantize, worst in (("int8", 1.02), ("int4", 1.4)):
+    for quantize, worst in (("int8", 1.02), ("fp8", 1.05), ("int4", 1.12)):
         ours = perplexity(LanguageModel.load(SMOL, lg.float32, quantize=quantize), windows)
         work = f"Perplexity of SmolLM2-135M-Instruct, {quantize}"
         yield Row(work, "legato in float32", ours, exact, 1 / worst, is_number=True)

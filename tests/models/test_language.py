@@ -11,7 +11,6 @@ import transformers
 
 import legato as lg
 from legato.models import LanguageModel
-from legato.models.pretrained.quantizer import quantize
 from tests.models.tiny_language import (
     END,
     LLAMA3_ROPE,
@@ -21,7 +20,7 @@ from tests.models.tiny_language import (
     peer_logits,
     peer_tokens,
 )
-from tests.support import LANGUAGE, assert_close, normal
+from tests.support import LANGUAGE, assert_close
 
 HYBRID = "qwen3_5_text"
 TOKENS = np.random.default_rng(0).integers(0, 256, 200).tolist()
@@ -204,15 +203,7 @@ def test_a_stream_is_the_text_in_pieces_up_to_a_stop_string(llama):
     assert "".join(row for row, _ in llama.stream([PROMPT, "a"], 30)) == text
 
 
-@pytest.mark.parametrize(("kind", "steps"), [("int8", 254), ("int4", 15)])
-def test_a_quantised_weight_is_off_by_about_half_a_step(kind, steps, compiled_device):
-    matrix = normal(5, 96) * (np.arange(5, dtype=np.float32) ** 4)[:, None]
-    restored = lg.jit(lambda x: x.dequantize())(quantize(lg.asarray(matrix), kind, lg.float32))
-    step = 2 * np.abs(matrix.reshape(-1, 32)).max(axis=1, keepdims=True) / steps
-    assert (np.abs(np.asarray(restored) - matrix).reshape(-1, 32) <= 0.55 * step).all()
-
-
-@pytest.mark.parametrize(("kind", "error"), [("int8", 0.02), ("int4", 0.3)])
+@pytest.mark.parametrize(("kind", "error"), [("int8", 0.02), ("fp8", 0.15), ("int4", 0.3)])
 def test_a_quantised_model_stays_close_and_decodes_its_own_logits(
     saved, kind, error, compiled_device
 ):

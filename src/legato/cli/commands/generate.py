@@ -46,7 +46,7 @@ def generate(
     json_schema: Annotated[
         str | None, typer.Option(help="A JSON schema, as text, to which the answer is held.")
     ] = None,
-    quantize: Annotated[str | None, typer.Option(help="int8 or int4.")] = None,
+    quantize: Annotated[str | None, typer.Option(help="int8, int4 or fp8.")] = None,
     device: Device = None,
 ) -> None:
     """Print a language model's answer, as it comes."""

@@ -40,7 +40,9 @@ def serve(
     max_sessions: Annotated[
         int, typer.Option(min=1, help="The most live sessions.")
     ] = Limits.sessions,
-    quantize: Annotated[str | None, typer.Option(help="int8 or int4, for language models.")] = None,
+    quantize: Annotated[
+        str | None, typer.Option(help="int8, int4 or fp8, for language models.")
+    ] = None,
     device: Device = None,
     ray: Annotated[
         str | None, typer.Option(help="Serve on a Ray cluster: its address, auto, or local.")

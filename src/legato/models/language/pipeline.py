@@ -73,18 +73,16 @@ class LanguageModel:
 
         `dtype` is float32, float16 or bfloat16. The default is bfloat16 on a GPU, float16 on one
         without bfloat16 (sm_75), and float32 on the CPU.
-        `quantize` may be "int8" or "int4", to keep the matrices in that many bits, the embedding
-        too. One whose rows are not a multiple of 32 long stays as it is. A decode step for up to 16
-        sequences (64 with small matrices) dequantises as it loads; other matmuls first dequantise a
-        matrix into the arena.
+        `quantize` may be "int8", "int4" or "fp8", to keep the matrices in that format, the
+        embedding too. "int4" leaves the most sensitive ones in 8 bits. One whose rows are not a
+        multiple of 32 long stays as it is.
 
         The KV cache grows as tokens come, up to three quarters of the free memory. With
         `kv_cache_tokens` it has that size from the first call on.
         """
         if kv_cache_tokens is not None:
             kv_cache_tokens = require_count("kv_cache_tokens", kv_cache_tokens, 1)
-        if quantize not in (None, *quantizer.KINDS):
-            raise lg.ArgumentError(f'quantize must be "int8", "int4" or None, not {quantize!r}')
+        quantizer.require_kind(quantize)
         with lg.default_device(device) as place:
             precision = model_dtype("a language model", dtype, place, lg.bfloat16)
             checkpoint = Checkpoint(name_or_folder)

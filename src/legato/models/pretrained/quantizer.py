@@ -1,7 +1,8 @@
-"""Quantising matrices, with no calibration data."""
+"""Quantising matrices on their device, with no calibration data."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import legato as lg
@@ -9,15 +10,49 @@ from legato import Array, nn
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
-KINDS = ("int8", "int4")
-GROUP_SIZE = 32
+KINDS = ("int8", "int4", "fp8")
+#: How many weights may share a scale. More save bytes, and lose accuracy.
+GROUP_SIZES = (128, 64, 32)
+
+_E4M3_MAX = 448
+# The ranges that the int4 search starts from, as shares of a group's own, and how often it then
+# fits each. Half as many starts and two fits leave a tenth more error in a small model's logits.
+_RANGES, _FITS = (1.05, 1.0, 0.95, 0.9, 0.85, 0.8), 3
+# A column with an outlier among its weights mostly meets outliers among the activations too. So its
+# squared errors count by the cube of its largest weight, up to this factor from the usual one's.
+_MAX_SALIENCE = 10
+_DYNAMIC = {"groups": {0: "matrices", 1: "rows", 2: "groups"}}
 
 
-def quantize(matrix: Array, kind: str, dtype: Any) -> nn.QuantizedWeight:
-    # As a list of groups, matrices of every shape share one program.
-    parts = (_int8 if kind == "int8" else _int4)(matrix.reshape(-1, GROUP_SIZE))
-    values, scales, minima = lg.tree.map(lambda part: part.reshape(*matrix.shape[:-1], -1), parts)
-    return nn.QuantizedWeight.pack(values, scales, minima, bits=int(kind[3:]), dtype=dtype)
+def require_kind(kind: object) -> None:
+    if kind not in (None, *KINDS):
+        raise lg.ArgumentError(f'quantize must be "int8", "int4", "fp8" or None, not {kind!r}')
+
+
+def can_quantize(shape: Sequence[int]) -> bool:
+    return len(shape) >= 2 and shape[-1] % GROUP_SIZES[-1] == 0
+
+
+def quantize(
+    matrix: Array, kind: str, dtype: Any, group_size: int | None = None
+) -> nn.QuantizedWeight:
+    """`matrix` [..., out, in] as one of `KINDS`, to be used in `dtype`.
+
+    The groups are the largest of `GROUP_SIZES` that divide a row, up to `group_size`. That is by
+    default 32 for int4, and 128 for int8. fp8 has a float32 scale for each row.
+    """
+    *leading, rows, k = map(int, matrix.shape)
+    if kind == "fp8":
+        parts = _fp8(matrix.reshape(-1, k))
+    else:
+        most = group_size or GROUP_SIZES[-1 if kind == "int4" else 0]
+        size = next(x for x in GROUP_SIZES if x <= most and k % x == 0)
+        # The values are chosen for the scales as they will be stored.
+        stored = lg.float16 if dtype == lg.float16 else lg.bfloat16
+        groups = matrix.reshape(-1, rows, k // size, size)
+        parts = (_int4 if kind == "int4" else _int8)(groups, stored)
+    parts = lg.tree.map(lambda part: part.reshape(*leading, rows, -1), parts)
+    return nn.QuantizedWeight.pack(*parts, bits=4 if kind == "int4" else 8, dtype=dtype)
 
 
 def with_quantized_layers(model: _Model) -> _Model:
@@ -36,20 +71,61 @@ def with_quantized_layers(model: _Model) -> _Model:
     return swapped
 
 
-def _nearest(values: Array, scales: Array, least: int, most: int) -> Array:
-    return lg.clip(lg.round(values / lg.where(scales == 0, 1, scales)), least, most)
+def _inverse(x: Array) -> Array:
+    """0 for 0, and for what is so small that its inverse would overflow."""
+    return lg.where(x > 1e-37, 1 / x, 0)
 
 
-@lg.jit(dynamic={"groups": {0: "groups"}})
-def _int8(groups: Array) -> tuple[Array, Array, None]:
-    wide = groups.astype(lg.float32)
-    scales = (lg.abs(wide).max(axis=1, keepdims=True) / 127).astype(lg.bfloat16)
-    return _nearest(wide, scales, -127, 127).astype(lg.int8), scales, None
+def _sum(x: Array) -> Array:
+    return x.sum(axis=-1, keepdims=True)
 
 
-@lg.jit(dynamic={"groups": {0: "groups"}})
-def _int4(groups: Array) -> tuple[Array, Array, Array]:
-    wide = groups.astype(lg.float32)
-    minima = wide.min(axis=1, keepdims=True).astype(lg.bfloat16)
-    scales = ((wide.max(axis=1, keepdims=True) - minima) / 15).astype(lg.bfloat16)
-    return _nearest(wide - minima, scales, 0, 15).astype(lg.uint8), scales, minima
+@lg.jit(dynamic={"rows": {0: "rows", 1: "k"}})
+def _fp8(rows: Array) -> tuple[Array, Array]:
+    x = rows.astype(lg.float32)
+    scales = lg.abs(x).max(axis=-1, keepdims=True) / _E4M3_MAX
+    return lg.clip(x * _inverse(scales), -_E4M3_MAX, _E4M3_MAX).astype(lg.float8_e4m3fn), scales
+
+
+@lg.jit(static_argnames=["stored"], dynamic=_DYNAMIC)
+def _int8(groups: Array, stored: Any) -> tuple[Array, Array]:
+    x = groups.astype(lg.float32)
+    scales = (lg.abs(x).max(axis=-1, keepdims=True) / 127).astype(stored)
+    values = lg.round(x * _inverse(scales.astype(lg.float32)))
+    return lg.clip(values, -127, 127).astype(lg.int8), scales
+
+
+def _nearest_int4(groups: Array, scales: Array, minima: Array) -> Array:
+    return lg.clip(lg.round((groups.astype(lg.float32) - minima) * _inverse(scales)), 0, 15)
+
+
+@lg.jit(static_argnames=["stored"], dynamic=_DYNAMIC)
+def _int4(groups: Array, stored: Any) -> tuple[Array, Array, Array]:
+    """Weighted least squares: round to the grid, fit the grid to that, and keep the best start."""
+    peaks = lg.abs(groups).max(axis=1, keepdims=True).astype(lg.float32)
+    salience = peaks * _inverse(peaks.mean(axis=(2, 3), keepdims=True))
+    importance = lg.clip(salience, 1 / _MAX_SALIENCE, _MAX_SALIENCE) ** 3
+    importance = importance / _sum(importance)
+    low, high = (f(groups, axis=-1, keepdims=True).astype(lg.float32) for f in (lg.min, lg.max))
+
+    def search(best: tuple[Array, ...], share: Array) -> tuple[tuple[Array, ...], None]:
+        x = groups.astype(lg.float32)
+        mean = _sum(importance * x)
+        scales = (high - low) * (share / 15)
+        minima = (high + low) / 2 - 7.5 * scales
+        for _ in range(_FITS):
+            values = _nearest_int4(groups, scales, minima)
+            center = _sum(importance * values)
+            spread = values - center
+            variance = _sum(importance * spread * spread)
+            scales = _sum(importance * spread * (x - mean)) * _inverse(variance)
+            scales = scales.astype(stored).astype(lg.float32)
+            minima = (mean - scales * center).astype(stored).astype(lg.float32)
+        errors = _nearest_int4(groups, scales, minima) * scales + minima - x
+        new = _sum(importance * errors * errors), scales, minima
+        return tuple(lg.where(new[0] < best[0], a, b) for a, b in zip(new, best, strict=True)), None
+
+    start = lg.full_like(low, lg.inf), (high - low) / 15, low
+    (_, scales, minima), _ = lg.scan(search, start, lg.asarray(_RANGES, lg.float32))
+    values = _nearest_int4(groups, scales, minima).astype(lg.uint8)
+    return values, scales.astype(stored), minima.astype(stored)
