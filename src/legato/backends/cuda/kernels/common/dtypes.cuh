@@ -20,6 +20,12 @@ struct BF16 {
   static LG_FN bf16 narrow(f32 x) { return lg_to_bf16(x); }
 };
 
+struct F8_E4M3 {
+  typedef f8_e4m3 Element;
+  static constexpr int VEC = 16;
+  static constexpr char PTX[] = "e4m3", MMA_SHAPE[] = "m16n8k32";
+};
+
 struct F32 {
   typedef f32 Element;
   static constexpr int VEC = 4;

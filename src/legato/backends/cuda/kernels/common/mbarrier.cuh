@@ -14,6 +14,7 @@ struct Mbarrier {
   LG_FN void arrive_expect(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
+  LG_FN void expect(u32 bytes) const { asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(bytes) : "memory"); }
   // At the barrier that block `rank` of the cluster has in this place.
   LG_FN void arrive_in(u32 rank) const {
     asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at]; }"

@@ -16,8 +16,8 @@ struct MmaTraits : Dtype {
   static constexpr bool ASYNC = IS_ASYNC;
   static constexpr int ATOM = 8 * Dtype::VEC;
 };
-template <class Dtype> struct Wgmma : MmaTraits<Dtype, true> {};     // F16 or BF16, on sm_90
-template <class Dtype> struct MmaSync : MmaTraits<Dtype, false> {};  // F16, BF16, or F32 as TF32
+template <class Dtype> struct Wgmma : MmaTraits<Dtype, true> {};     // F16, BF16 or F8_E4M3, on sm_90
+template <class Dtype> struct MmaSync : MmaTraits<Dtype, false> {};  // Those, or F32 as TF32
 template <class Dtype> struct Fma : MmaTraits<Dtype, false> {};      // F32
 
 LG_FN u32 lg_shared_address(const char* smem, int offset) { return (u32)__cvta_generic_to_shared(smem) + offset; }

@@ -24,7 +24,7 @@ Mma = Literal["Wgmma", "MmaSync", "Fma"]
 
 
 def choose_mma(dtype: DType, target: Target, tf32: bool = False) -> Mma:
-    if dtypes.is_half(dtype):
+    if dtypes.is_narrow(dtype):
         return "Wgmma" if target.has_wgmma else "MmaSync"
     return "MmaSync" if tf32 else "Fma"
 

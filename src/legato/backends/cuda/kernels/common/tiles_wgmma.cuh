@@ -45,22 +45,27 @@ LG_FN u64 lg_smem_desc(Tile<Wgmma<T>, ROWS> tile, int offset) {
 #define LG_NAMES_112 LG_NINETY LG_TEN("9") LG_TEN("10") "%110,%111"
 #define LG_NAMES_128 LG_NINETY LG_THIRTY("9", "10", "11") "%120,%121,%122,%123,%124,%125,%126,%127"
 
-#define LG_INSTRUCTION(N, COUNT, type) \
-  "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.%" #type ".%" #type " {" LG_NAMES_##COUNT "}, "
+#define LG_INSTRUCTION(N, K, COUNT, type) \
+  "wgmma.mma_async.sync.aligned.m64n" #N "k" #K ".f32.%" #type ".%" #type " {" LG_NAMES_##COUNT "}, "
 
-// One step of 16, with the left operand in shared memory or in registers. p0 to p6 are the numbers of
-// the operands after the accumulators.
+// One step of two vectors, with the left operand in shared memory or, for fp16/bf16, in registers. FP8 cannot be
+// transposed. p0 to p6 are the numbers of the operands after the accumulators.
 #define LG_DEFINE_WGMMA(N, COUNT, p0, p1, p2, p3, p4, p5, p6)                                                  \
   template <class T, int TRANSPOSED, int TRANSPOSED_A = TRANSPOSED>                                            \
   LG_FN void lg_wgmma(f32 (&d)[COUNT], u64 a, u64 b, int add) {                                                \
-    asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #p2 ", 0;" LG_INSTRUCTION(N, COUNT, p5)                \
-                 "%" #p0 ", %" #p1 ", add, 1, 1, %" #p3 ", %" #p4 "; }"                                        \
-                 : LG_ACC_##COUNT(0)                                                                           \
-                 : "l"(a), "l"(b), "r"(add), "n"(TRANSPOSED_A), "n"(TRANSPOSED), "C"(T::PTX));                 \
+    if constexpr (sizeof(typename T::Element) == 1)                                                            \
+      asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #p2 ", 0;" LG_INSTRUCTION(N, 32, COUNT, p3)          \
+                   "%" #p0 ", %" #p1 ", add, 1, 1; }"                                                          \
+                   : LG_ACC_##COUNT(0) : "l"(a), "l"(b), "r"(add), "C"(T::PTX));                               \
+    else                                                                                                       \
+      asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #p2 ", 0;" LG_INSTRUCTION(N, 16, COUNT, p5)          \
+                   "%" #p0 ", %" #p1 ", add, 1, 1, %" #p3 ", %" #p4 "; }"                                      \
+                   : LG_ACC_##COUNT(0)                                                                         \
+                   : "l"(a), "l"(b), "r"(add), "n"(TRANSPOSED_A), "n"(TRANSPOSED), "C"(T::PTX));               \
   }                                                                                                            \
   template <class T, int TRANSPOSED>                                                                           \
   LG_FN void lg_wgmma(f32 (&d)[COUNT], const u32* a, u64 b) {                                                  \
-    asm volatile(LG_INSTRUCTION(N, COUNT, p6)                                                                  \
+    asm volatile(LG_INSTRUCTION(N, 16, COUNT, p6)                                                              \
                  "{%" #p0 ",%" #p1 ",%" #p2 ",%" #p3 "}, %" #p4 ", 1, 1, 1, %" #p5 ";"                         \
                  : LG_ACC_##COUNT(0)                                                                           \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(TRANSPOSED), "C"(T::PTX));          \

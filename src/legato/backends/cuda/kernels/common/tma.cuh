@@ -19,6 +19,12 @@ struct TmaTarget {
   u16 multicast = 0;
 };
 
+// Whole vectors, as they lie.
+LG_FN void lg_bulk_load(u32 to, const void* from, u32 bytes, Mbarrier barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(to), "l"(from), "r"(bytes), "r"(barrier.address) : "memory");
+}
+
 // The coordinates are those of the box's first element, innermost first. That one starts a vector.
 #define LG_DEFINE_TMA_LOAD(RANK, NAMES)                                                                            \
   LG_FN void lg_tma_load(TmaTarget to, const TensorMap* map, const int (&at)[RANK]) {                              \

@@ -2,11 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from legato.backends.cuda.codegen.functors import Io, dtype_tag
 from legato.backends.cuda.codegen.kernel import KernelSpec
-from legato.backends.cuda.kernels.common.tiles import choose_mma, vector_length
+from legato.backends.cuda.kernels.common.tiles import ATOM_BYTES, choose_mma, vector_length
 from legato.backends.cuda.kernels.gemm import gemm_tiling
 from legato.backends.cuda.kernels.gemm.gemm_epilogue import staged_dtype, write_epilogue
 from legato.backends.cuda.kernels.gemm.gemm_tiling import BLOCK_K, Problem, Tiling
@@ -71,30 +71,45 @@ def accept(node: Node, target: Target) -> Template | str:
     )
 
 
-def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
+def specs(
+    job: Job, target: Target, write_scales: Callable[[Io], None] | None = None
+) -> Iterator[KernelSpec]:
     problem = _problem(Io(job), target)
     tilings = gemm_tiling.choose(problem, target)
     times = [tiling.time(problem, target) for tiling in tilings]
     for number, tiling in enumerate(tilings):
-        spec = _spec(Io(job), problem, tiling, target)
+        io = Io(job)
+        if write_scales:
+            write_scales(io)
+        spec = _spec(io, problem, tiling, target)
         spec.conditions += [later - times[number] for later in times[number + 1 :]]
         yield spec
 
 
 def _problem(io: Io, target: Target) -> Problem:
-    a_mn_major, b_mn_major = dict(io.call.params)["mn_major"]
+    a_mn_major, b_mn_major = _mn_major(io)
     *batch, m, n = io.call.result.shape
     sizes = dim.product(batch), m, n, io.call.operands[0].shape[-2 if a_mn_major else -1]
     # An MN-major box is a swizzle atom wide. A box lies in one weight, and narrow ones are slow.
     is_joined = len(_operands(io)[1]) > 1
     grain = BLOCK_K if b_mn_major or not target.has_wgmma else 32 if is_joined else 16
-    return Problem(*sizes, staged_dtype(io), io.call.paired, io.stores_across(), grain)
+    return Problem(*sizes, staged_dtype(io), io.call.paired, io.stores_across(), grain, _is_fp8(io))
+
+
+def _is_fp8(io: Io) -> bool:
+    return io.call.operands[0].dtype in dtypes.FLOAT8
+
+
+def _mn_major(io: Io) -> tuple[bool, bool]:
+    of_a, of_b = dict(io.call.params).get("mn_major", (False, False))
+    return of_a, of_b
 
 
 def _operands(io: Io) -> tuple[int | None, list[int]]:
     """The numbers of the bias and of the weights."""
     absent = dict(io.call.params).get("absent", ())
-    _, bias, *weights = with_absent(range(len(io.call.operands)), absent)
+    # In FP8, two operands of scales come before the bias.
+    bias, *weights = with_absent(range(len(io.call.operands)), absent)[1 + 2 * _is_fp8(io) :]
     return bias, weights
 
 
@@ -109,11 +124,12 @@ def _spec(io: Io, problem: Problem, tiling: Tiling, target: Target) -> KernelSpe
     io.sizes(steps=problem.steps, blocks=blocks)
     _write_operands(io, problem, tiling, target)
     write_epilogue(io, tiling.staged(problem), problem.paired)
+    name, header = ("fp8_gemm", "fp8_sm90") if problem.is_fp8 else ("gemm", "gemm_sm90")
     spec = io.spec(
-        "gemm" if target.has_wgmma else "gemm_sm80",
+        name if target.has_wgmma else "gemm_sm80",
         blocks,
         tiling.threads if target.has_wgmma else _SM80_THREADS,
-        header=f"gemm/gemm_sm{90 if target.has_wgmma else 80}.cuh",
+        header=f"gemm/{header if target.has_wgmma else 'gemm_sm80'}.cuh",
         cluster=tiling.cluster,
         shared_bytes=tiling.shared_bytes(problem, target),
         min_blocks_per_sm=tiling.blocks_per_sm,
@@ -124,7 +140,7 @@ def _spec(io: Io, problem: Problem, tiling: Tiling, target: Target) -> KernelSpe
 
 
 def _write_operands(io: Io, problem: Problem, tiling: Tiling, target: Target) -> None:
-    (bias, weights), (a_mn_major, b_mn_major) = _operands(io), dict(io.call.params)["mn_major"]
+    (bias, weights), (a_mn_major, b_mn_major) = _operands(io), _mn_major(io)
     box_m = BLOCK_K if a_mn_major else tiling.m
     # Rows that TMA does not copy hold anything, and give only rows that are not stored.
     is_short = target.has_wgmma and not a_mn_major
@@ -134,13 +150,15 @@ def _write_operands(io: Io, problem: Problem, tiling: Tiling, target: Target) ->
     if b_mn_major or len(weights) > 1 or not target.has_wgmma:
         box_n = math.gcd(tiling.n >> problem.paired, BLOCK_K)
     io.constants(A_MN_MAJOR=a_mn_major, B_MN_MAJOR=b_mn_major, BOX_M=box_m, BOX_N=box_n)
-    io.constants(INVARIANT=all(map(io.is_invariant, weights)), HAS_BIAS=bias is not None)
+    prefetched = [*weights, *[2] * problem.is_fp8]
+    io.constants(INVARIANT=all(map(io.is_invariant, prefetched)), HAS_BIAS=bias is not None)
     io.constants(SEVERAL_WEIGHTS=len(weights) > 1)
     _write_copy(io, "a", [0], a_mn_major, rows, target)
     _write_copy(io, "b", weights, b_mn_major, box_n, target)
     if bias is not None:
         io.load("load_bias", bias, io.call.operands[bias].shape, widen=False)
-    io.line(f"typedef {dtype_tag(io.call.operands[1].dtype)} BiasDtype;")
+    bias_dtype = dtypes.float32 if bias is None else io.call.operands[bias].dtype
+    io.line(f"typedef {dtype_tag(bias_dtype)} BiasDtype;")
 
 
 def _write_copy(
@@ -157,7 +175,9 @@ def _write_copy(
         row, column = ("k", mn) if mn_major else (mn, "k")
         at = ", ".join([*map(io.index, batch), row, column])
         if target.has_wgmma:
-            io.tensor_map(own, operand, (rows, BLOCK_K))
+            io.tensor_map(
+                own, operand, (rows, ATOM_BYTES // io.call.operands[operand].dtype.itemsize)
+            )
             copy = f"{own}(to, {at})"
         else:
             io.address(own, operand, row_axis=len(shape) - 2)

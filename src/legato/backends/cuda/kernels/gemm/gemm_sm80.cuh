@@ -1,7 +1,9 @@
 // The GEMM by mma.sync: a block takes one tile through a cp.async ring of STAGES, with its eight warps
 // two down and four across.
 //
-// Requires: sm_80.
+// In FP8 each step has accumulators of its own, which are then added with the weights' scales.
+//
+// Requires: sm_80, and for FP8 sm_89.
 #pragma once
 #include "common/mma.cuh"
 #include "gemm/gemm_epilogue.cuh"
@@ -13,13 +15,14 @@ using namespace gemm;
 template <int ROWS, class T>
 LG_FN void copy_box(u32 to, const T* from, idx pitch, idx rows, idx columns) {
   typedef CopyLayout<ROWS, 256> My;
-  const u32 bytes = lg_max(lg_min(columns - My::vec() * 8, 8), 0) * 2;
+  constexpr int VEC = 16 / sizeof(T);
+  const u32 bytes = lg_max(lg_min(columns - My::vec() * VEC, VEC), 0) * sizeof(T);
 #pragma unroll
   for (int i = 0; i < My::COUNT; ++i) {
     const int row = My::row(i);
     const bool live = row < rows && bytes;
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 :: "r"(to + row * 128 + (My::vec() ^ row % 8) * 16), "l"(from + row * pitch + My::vec() * 8), "r"(live ? bytes : 0)
+                 :: "r"(to + row * 128 + (My::vec() ^ row % 8) * 16), "l"(from + row * pitch + My::vec() * VEC), "r"(live ? bytes : 0)
                  : "memory");
   }
 }
@@ -33,6 +36,7 @@ LG_FN void load_fragment(u32 (&out)[4], Tile<Mma, BLOCK_K> tile, int mn, int k) 
 template <class Io>
 LG_FN void run(const Io io, u32 tile, char* smem) {
   typedef typename Io::Mma Mma;
+  constexpr bool FP8 = sizeof(typename Mma::Element) == 1;
   constexpr int M = Io::M, N = Io::N, STAGES = Io::STAGES, DOWN = M / 32, ACROSS = N / 64;
   const Place at = TileOrder<Io, M>{io}.place(tile);
   const int top = threadIdx.x / 128 * (M / 2), left = threadIdx.x / 32 % 4 * (N / 4);
@@ -57,6 +61,14 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
     lg_cp_async_wait<Mma, STAGES - 2>();
     fetch(step + STAGES - 1);
     const Tile<Mma, BLOCK_K> a{smem, start(step)}, b = a.from_row(M);
+    f32 part[DOWN][8 * ACROSS] = {}, scales[4 * ACROSS];
+    if constexpr (FP8) {
+#pragma unroll
+      for (int n = 0; n < 4 * ACROSS; ++n) {
+        const idx column = weight_column(io, at, left + n / 2 * 8 + lg_my_column() + n % 2);
+        scales[n] = io.scales()[io.scales(step / Io::GROUP_STEPS, lg_min(column, (io.columns() << Io::PAIRED) - 1))];
+      }
+    }
 #pragma unroll
     for (int k = 0; k < BLOCK_K; k += 16) {
       u32 weights[ACROSS][4], rows[4];
@@ -66,8 +78,22 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
       for (int m = 0; m < DOWN; ++m) {
         load_fragment<true, Io::A_MN_MAJOR>(rows, a, top + 16 * m, k);
 #pragma unroll
-        for (int n = 0; n < 2 * ACROSS; ++n) lg_mma<Mma>(&acc[m][4 * n], rows, weights[n / 2][n % 2 * 2], weights[n / 2][n % 2 * 2 + 1]);
+        for (int n = 0; n < 2 * ACROSS; ++n)
+          lg_mma<Mma>(&(FP8 ? part : acc)[m][4 * n], rows, weights[n / 2][n % 2 * 2], weights[n / 2][n % 2 * 2 + 1]);
       }
+    }
+#pragma unroll
+    for (int m = 0; m < FP8 * DOWN; ++m)
+#pragma unroll
+      for (int i = 0; i < 8 * ACROSS; ++i) acc[m][i] = fmaf(part[m][i], scales[i / 4 * 2 + i % 2], acc[m][i]);
+  }
+  if constexpr (FP8) {
+#pragma unroll
+    for (int m = 0; m < 2 * DOWN; ++m) {
+      f32 scale[1];
+      io.load_row_scale(lg_min(at.top + top + 8 * m + threadIdx.x % 32 / 4, io.rows() - 1), scale);
+#pragma unroll
+      for (int n = 0; n < 4 * ACROSS; ++n) acc[m / 2][n / 2 * 4 + m % 2 * 2 + n % 2] *= scale[0];
     }
   }
 

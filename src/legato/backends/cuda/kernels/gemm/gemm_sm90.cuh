@@ -1,12 +1,14 @@
 // The warp-specialised GEMM for Hopper: a producer warp fills a ring of STAGES by TMA, and WARPGROUPS
 // consumers multiply M / WARPGROUPS rows each by wgmma.
 //
-// A PERSISTENT block takes every `io.blocks()`th tile. Its consumers only stage their accumulators, and seven
+// A PERSISTENT block takes every `io.blocks()`th tile. Its consumers only stage their accumulators, and a few
 // more warps run the epilogue while the next tile is multiplied. Any other block has one tile, and stages it
 // over the ring. All threads share the epilogue of a block's last tile.
 //
 // The blocks of a cluster either split K, or take MULTICAST tiles, one below the other, and each copy a part
 // of the weights for all. Invariant weights are fetched before the previous kernel has finished.
+//
+// A struct that derives from `Pipeline` may replace `multiply`, with its MMA_N, and `start_stage`.
 #pragma once
 #include "common/tiles_wgmma.cuh"
 #include "common/tma.cuh"
@@ -23,8 +25,9 @@ struct Pipeline {
   static constexpr int STAGE_BYTES = (M + N) * 128, STAGING = Io::PERSISTENT * STAGES * STAGE_BYTES;
   static constexpr int BARRIERS = Io::SHARED_BYTES - 8 * 2 * (STAGES + WARPGROUPS), BIASES = BARRIERS - 4 * WARPGROUPS * N;
   // The assembler holds one instruction to the registers that the kernel starts with.
-  static constexpr bool SHARES_REGISTERS = Io::THREADS == 512;
-  static constexpr int MMA_N = SHARES_REGISTERS && N > 192 ? N / 2 : N, ACROSS = N / MMA_N, MMAS = ROWS / 64 * ACROSS;
+  static constexpr int MMA_N = Io::THREADS == 512 && N > 192 ? N / 2 : N, ACROSS = N / MMA_N, MMAS = ROWS / 64 * ACROSS;
+  // For a persistent block's consumers, and for its other warps.
+  static constexpr int MANY_REGISTERS = Io::THREADS == 512 ? 160 : 216, FEW_REGISTERS = Io::THREADS == 512 ? 96 : 72;
   static_assert(STAGES * STAGE_BYTES <= BIASES && STAGING + Staging<Io>::BYTES <= BIASES);
 
   const Io& io;
@@ -52,9 +55,15 @@ struct Pipeline {
     else __syncthreads();
   }
 
+  // Starts to copy what else comes with the weights.
+  LG_FN void start_stage(const Place&, idx, RingPosition<STAGES>) const {}
+
   // For one thread.
-  LG_FN void produce() const {
-    const auto start_b = [&](const Place& at, idx step, u32 stage) {
+  template <class Self>
+  LG_FN void produce(const Self& self) const {
+    const auto start_b = [&](const Place& at, idx step, RingPosition<STAGES> ring) {
+      const u32 stage = ring.stage;
+      self.start_stage(at, step, ring);
       full[stage].arrive_expect((io.copied_rows() + N) * 128);
       const u32 to = lg_shared_address(smem, stage * STAGE_BYTES + M * 128);
       const auto target = [&](int offset) { return TmaTarget{to + offset, full[stage], MULTICAST > 1 ? (1 << MULTICAST) - 1 : 0}; };
@@ -62,14 +71,14 @@ struct Pipeline {
     };
     int ahead = Io::INVARIANT ? lg_min(steps, STAGES) : 0;
 #pragma unroll 1
-    for (int step = 0; step < ahead; ++step) start_b(place(first), step, step);
+    for (int step = 0; step < ahead; ++step) start_b(place(first), step, {(u32)step, 0});
     lg_grid_dep_wait();
     RingPosition<STAGES> ring;
     for (uidx tile = first; tile <= last; tile += apart, ahead = 0) {
       const Place at = place(tile);
 #pragma unroll 1
       for (idx step = 0; step < steps; ++step, ring.advance()) {
-        if (step >= ahead) empty[ring.stage].wait(ring.parity ^ 1), start_b(at, step, ring.stage);
+        if (step >= ahead) empty[ring.stage].wait(ring.parity ^ 1), start_b(at, step, ring);
         const u32 to = lg_shared_address(smem, ring.stage * STAGE_BYTES);
         copy_a(io, at, first_step + step, [&](int offset) { return TmaTarget{to + offset, full[ring.stage]}; });
       }
@@ -88,7 +97,7 @@ struct Pipeline {
   }
 
   // With LAG, an MMA runs on into the next step, which holds a stage for longer.
-  LG_FN void multiply(f32 (&acc)[MMAS][MMA_N / 2], int warpgroup, RingPosition<STAGES>& ring) const {
+  LG_FN void multiply(f32 (&acc)[MMAS][MMA_N / 2], const Place&, int warpgroup, RingPosition<STAGES>& ring) const {
     u32 previous = 0;
 #pragma unroll 1
     for (idx step = 0; step < steps; ++step, ring.advance()) {
@@ -110,7 +119,9 @@ struct Pipeline {
     if (Io::LAG && steps) release(previous);
   }
 
-  LG_FN void consume(int warpgroup) const {
+  template <class Self>
+  LG_FN void consume(const Self& self, int warpgroup) const {
+    constexpr int MMA_N = Self::MMA_N, ACROSS = N / MMA_N, MMAS = ROWS / 64 * ACROSS;
     f32* const biases = (f32*)(smem + BIASES) + warpgroup * N;
     RingPosition<STAGES> ring;
     lg_grid_dep_wait();
@@ -120,7 +131,7 @@ struct Pipeline {
       f32 acc[MMAS][MMA_N / 2] = {};
 #pragma unroll
       for (auto& sums : acc) lg_fence_regs(sums);
-      multiply(acc, warpgroup, ring);
+      self.multiply(acc, place(tile), warpgroup, ring);
 #pragma unroll
       for (auto& sums : acc) lg_fence_regs(sums);
 
@@ -156,24 +167,26 @@ struct Pipeline {
   }
 };
 
-template <class Io>
-LG_FN void run(const Io io, u32 tile, char* smem) {
-  const Pipeline<Io> pipeline{io, smem, tile};
+template <template <class> class Self, class Io>
+LG_FN void run_roles(const Self<Io>& pipeline) {
   const int warp = __shfl_sync(0xffffffff, threadIdx.x / 32, 0);
   pipeline.init();
   if (warp < 4 * Io::WARPGROUPS) {
-    if constexpr (pipeline.SHARES_REGISTERS) lg_setmaxnreg_inc<160>();
-    pipeline.consume(warp / 4);
+    if constexpr (Io::PERSISTENT) lg_setmaxnreg_inc<Self<Io>::MANY_REGISTERS>();
+    pipeline.consume(pipeline, warp / 4);
     if constexpr (Io::PERSISTENT) pipeline.store(pipeline.last);
   } else {
-    if constexpr (pipeline.SHARES_REGISTERS) lg_setmaxnreg_dec<96>();
+    if constexpr (Io::PERSISTENT) lg_setmaxnreg_dec<Self<Io>::FEW_REGISTERS>();
     const bool is_producer = warp == 4 * Io::WARPGROUPS;
-    if (is_producer && lg_elect_one()) pipeline.produce();
+    if (is_producer && lg_elect_one()) pipeline.produce(pipeline);
     __syncwarp();
     lg_grid_dep_wait();
     if constexpr (Io::PERSISTENT) pipeline.store(is_producer ? pipeline.last : pipeline.first);
   }
   if constexpr (!Io::PERSISTENT) pipeline.store(pipeline.last);
 }
+
+template <class Io>
+LG_FN void run(const Io io, u32 tile, char* smem) { run_roles(Pipeline<Io>{io, smem, tile}); }
 
 }  // namespace lg::gemm

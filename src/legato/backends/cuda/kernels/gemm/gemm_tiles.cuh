@@ -1,6 +1,6 @@
 // What the GEMM's mainloops share: the order of the tiles, the copies of their operands, and their bias.
 //
-// A tile is M by N, and a step takes 64 of K. An operand's step lies in shared memory as a `Tile` of its
+// A tile is M by N, and a step takes an atom of K. An operand's step lies in shared memory as a `Tile` of its
 // M or N rows, or if it is MN-major of 64 rows. With PAIRED, the halves of a tile are the same columns of
 // the two halves of the result, and `io.columns()` counts one half.
 #pragma once
@@ -47,7 +47,7 @@ LG_FN idx weight_column(const Io& io, const Place& at, int n) {
 template <class Io, class Target>
 LG_FN void copy_a(const Io& io, const Place& at, idx step, Target target) {
 #pragma unroll
-  for (int m = 0; m < Io::M; m += Io::BOX_M) io.copy_a(target(m * 128), at.batch, at.top + m, step * BLOCK_K);
+  for (int m = 0; m < Io::M; m += Io::BOX_M) io.copy_a(target(m * 128), at.batch, at.top + m, step * Io::Mma::ATOM);
 }
 
 // Of the boxes it copies every EVERY, from `first` on.
@@ -55,7 +55,7 @@ template <int EVERY = 1, class Io, class Target>
 LG_FN void copy_b(const Io& io, const Place& at, idx step, Target target, u32 first = 0) {
 #pragma unroll
   for (int n = 0; n < Io::N; n += Io::BOX_N)
-    if (n / Io::BOX_N % EVERY == first) io.copy_b(target(n * 128), at.batch, weight_column(io, at, n), step * BLOCK_K);
+    if (n / Io::BOX_N % EVERY == first) io.copy_b(target(n * 128), at.batch, weight_column(io, at, n), step * Io::Mma::ATOM);
 }
 
 // A tile's bias, which THREADS threads fetch before the mainloop and pass round after it.

@@ -17,8 +17,9 @@ from legato.ir.dtypes import DType
 
 BLOCK_K = 64
 _MIN_STAGES, _MAX_STAGES = 3, 8
-# With the producer's they are two warpgroups.
-_EPILOGUE_WARPS = 7
+# With the producer's they are two warpgroups. The registers that FP8's second level of sums needs
+# in a tile of more elements than this leave room for only one.
+_EPILOGUE_WARPS, _FEW_EPILOGUE_WARPS, _SMALL_FP8_TILE = 7, 3, 128 * 128
 # For the biases and the mbarriers, and what the driver keeps for each block.
 _SPARE_BYTES = 2304
 _RESERVED_BYTES = 1024
@@ -44,6 +45,7 @@ class Problem:
     transposed_result: bool = False
     #: A tile's columns, or each half's, are a multiple of this.
     grain: int = 16
+    is_fp8: bool = False
 
     @property
     def sizes(self) -> tuple[Size, ...]:
@@ -59,7 +61,7 @@ class Problem:
 
     @property
     def steps(self) -> Size:
-        return dim.ceildiv(self.k, BLOCK_K)
+        return dim.ceildiv(self.k, BLOCK_K << self.is_fp8)
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,9 @@ class Tiling:
     multicast: int = 1
     k_splits: int = 1
     blocks_per_sm: int = 1
+    epilogue_warps: int = _EPILOGUE_WARPS
+    #: Whether a stage has two slots of scales beside it.
+    has_scales: bool = False
 
     @property
     def warpgroups(self) -> int:
@@ -78,7 +83,9 @@ class Tiling:
 
     @property
     def threads(self) -> int:
-        return self.warpgroups * WARPGROUP_THREADS + 32 * (1 + _EPILOGUE_WARPS * self.persistent)
+        return self.warpgroups * WARPGROUP_THREADS + 32 * (
+            1 + self.epilogue_warps * self.persistent
+        )
 
     @property
     def cluster(self) -> int:
@@ -87,6 +94,10 @@ class Tiling:
     @property
     def stage_bytes(self) -> int:
         return (self.m + self.n) * ATOM_BYTES
+
+    @property
+    def scale_bytes(self) -> int:
+        return self.has_scales * 2 * self.n * dtypes.float32.itemsize
 
     def staged(self, problem: Problem) -> DType:
         return dtypes.float32 if self.k_splits > 1 else problem.staged
@@ -100,16 +111,18 @@ class Tiling:
         room = (target.smem_per_block + _RESERVED_BYTES) // self.blocks_per_sm
         room -= _RESERVED_BYTES + _SPARE_BYTES + self.staging_bytes(problem)
         ring = room if self.persistent else room + self.staging_bytes(problem)
-        most = min(ring // self.stage_bytes, _MAX_STAGES)
-        return most if room >= 0 and most >= _MIN_STAGES else 0
+        most = min(ring // (self.stage_bytes + self.scale_bytes), _MAX_STAGES)
+        return most if room >= most * self.scale_bytes and most >= _MIN_STAGES else 0
 
     def stages(self, problem: Problem, target: Target) -> int:
         most, steps = self.max_stages(problem, target), dim.ceildiv(problem.steps, self.k_splits)
         return most if self.persistent or not isinstance(steps, int) else max(min(most, steps), 2)
 
     def shared_bytes(self, problem: Problem, target: Target) -> int:
-        parts = self.stages(problem, target) * self.stage_bytes, self.staging_bytes(problem)
-        return (sum(parts) if self.persistent else max(parts)) + _SPARE_BYTES
+        stages = self.stages(problem, target)
+        parts = stages * self.stage_bytes, self.staging_bytes(problem)
+        spare = stages * self.scale_bytes + _SPARE_BYTES
+        return (sum(parts) if self.persistent else max(parts)) + spare
 
     def tiles(self, problem: Problem) -> Size:
         """With each split, and each block of a multicast, counted as one."""
@@ -159,6 +172,16 @@ def _candidates(target: Target) -> Iterator[Tiling]:
         yield Tiling(m, n, blocks_per_sm=2)
 
 
+def _fp8_candidates(target: Target) -> Iterator[Tiling]:
+    for tiling in _candidates(target):
+        scaled = replace(tiling, has_scales=target.has_wgmma)
+        if tiling.m * tiling.n * tiling.blocks_per_sm <= _SMALL_FP8_TILE:
+            if tiling.blocks_per_sm == 1 or tiling.warpgroups == 1:
+                yield scaled
+        elif tiling.persistent:
+            yield replace(scaled, epilogue_warps=_FEW_EPILOGUE_WARPS)
+
+
 def _fits(tiling: Tiling, problem: Problem, target: Target) -> bool:
     is_whole = tiling.n % (problem.grain << problem.paired) == 0
     has_room = tiling.cluster <= target.max_cluster and tiling.max_stages(problem, target) > 0
@@ -168,7 +191,8 @@ def _fits(tiling: Tiling, problem: Problem, target: Target) -> bool:
 @functools.lru_cache(maxsize=1024)
 def choose(problem: Problem, target: Target) -> tuple[Tiling, ...]:
     """The quickest tiling or, for dynamic sizes, a few that together are quick at any."""
-    tilings = [tiling for tiling in _candidates(target) if _fits(tiling, problem, target)]
+    candidates = (_fp8_candidates if problem.is_fp8 else _candidates)(target)
+    tilings = [tiling for tiling in candidates if _fits(tiling, problem, target)]
     samples = _samples(problem)
     times = np.array([[_LAUNCH + x.time(sample, target) for sample in samples] for x in tilings])
     losses = (times / times.min(0)) ** 2
