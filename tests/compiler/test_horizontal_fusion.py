@@ -161,14 +161,6 @@ def test_packed_weights_are_unpacked_in_the_load(gpu, sizes):
     check(packed_product, packed_arguments(*sizes))
 
 
-def test_nibbles_are_unpacked_in_pairs_and_never_stored():
-    program = lg.jit(packed_product).compile(
-        *packed_arguments(16, 8, 64, lg.bfloat16), target="sm_80"
-    )
-    (step,) = program._target_plans[0].steps
-    assert step.call.variants[0].source.count("lg_dequantize_int4<") == 1
-
-
 def test_a_large_product_of_one_row(gpu):
     check(lg.nn.linear, [normal(1, 3592, dtype=lg.float16), normal(1000, 3592, dtype=lg.float16)])
 

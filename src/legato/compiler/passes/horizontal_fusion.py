@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,14 +16,23 @@ from legato.compiler.passes.rewrite import rewrite
 from legato.compiler.passes.weight_prepack import fixed_values
 from legato.ir import dim, dtypes
 from legato.ir.builder import Builder
+from legato.ir.dim import Size
 from legato.ir.graph import Graph, Node, Op, Value
-from legato.ops.core.apply import constant_p, operands_by_name, to_value, traced, with_absent
+from legato.ops.core.apply import (
+    Composite,
+    constant_p,
+    operands_by_name,
+    to_value,
+    traced,
+    with_absent,
+)
 from legato.ops.core.array import Array
 from legato.ops.core.markers import prepack
 from legato.ops.core.tracing import types_of
 from legato.ops.linalg.fused_gemm import fused_gemm_p
 from legato.ops.linalg.matmul import bmm, gemm_p, matmul_p
-from legato.ops.nn.norm_linear import projections_p
+from legato.ops.linalg.quantized import quantized_matmul_p
+from legato.ops.nn.norm_linear import projections_p, quantized_projections_p
 from legato.ops.nn.norms import layer_norm_p, rms_norm_p
 from legato.ops.shape.creation import zeros
 from legato.ops.shape.views import concat, reshape_p, slice_p
@@ -54,7 +63,8 @@ def merge_projections(graph: Graph, backend: Backend) -> Graph:
         def is_gemv(node: Node) -> bool:
             return node not in joining and isinstance(backend.select(node), Template)
 
-        for family in _families(graph, is_gemv):
+        quantized = _families(graph, is_gemv, (quantized_matmul_p,))
+        for family in (*_families(graph, is_gemv), *quantized):
             norm = unreshaped(family[0].inputs[0]).node
             norms = [norm] if norm and _only_feeds(norm, family, users) else []
             for first in range(0, len(family), _MAX_PROJECTIONS):
@@ -70,7 +80,8 @@ def merge_projections(graph: Graph, backend: Backend) -> Graph:
 
 def _projections(matmuls: Sequence[Node], norm: Node | None, backend: Backend) -> _Merge | None:
     """Their merge, if the backend has an implementation for it."""
-    x, weights = matmuls[0].inputs[0], [node.inputs[1] for node in matmuls]
+    x, weights = matmuls[0].inputs[0], [value for node in matmuls for value in node.inputs[1:]]
+    op = quantized_projections_p if matmuls[0].op is quantized_matmul_p else projections_p
     given = with_absent(norm.inputs, norm.params.get("absent", ())) if norm else [x]
     source, *vectors = [*given, None, None][:3]
     params: dict[str, Any] = {
@@ -79,14 +90,16 @@ def _projections(matmuls: Sequence[Node], norm: Node | None, backend: Backend) -
     }
     absent = tuple(n for n, vector in enumerate(vectors, 1) if vector is None)
     inputs, types = filter(None, [x, *vectors, *weights]), types_of(n.output for n in matmuls)
-    if not backend.select(Node(projections_p, inputs, {**params, "absent": absent}, types, None)):
+    if not backend.select(Node(op, inputs, {**params, "absent": absent}, types, None)):
         return None
-    function = functools.partial(_project, shape=x.type.shape, **params)
+    function = functools.partial(_project, op, shape=x.type.shape, **params)
     return _Merge(matmuls, [source, *vectors, *weights], function)
 
 
-def _project(x: Array, *rest: Array | None, shape: dim.Shape, **params: Any) -> Sequence[Array]:
-    return projections_p.many(x.reshape(shape), *rest, **params)
+def _project(
+    op: Composite, x: Array, *rest: Array | None, shape: dim.Shape, **params: Any
+) -> Sequence[Array]:
+    return op.many(x.reshape(shape), *rest, **params)
 
 
 def _only_feeds(norm: Node, matmuls: Sequence[Node], users: dict[Value, set[Node | None]]) -> bool:
@@ -135,7 +148,7 @@ def join_fused_gemms(graph: Graph, backend: Backend) -> Graph:
             whole = [node.output, *(x.output for x in followers(node.output, users, ("view",)))]
             direct = [user for value in whole for user in users[value] if role(user) == "opaque"]
             takes_views = all(isinstance(backend.select(user), Template) for user in direct)
-            is_plain = (
+            is_plain = node.op is quantized_matmul_p or (
                 node.params["mn_major"] == (False, True)
                 and len(node.inputs) + len(node.params.get("absent", ())) == 3
             )
@@ -147,19 +160,19 @@ def join_fused_gemms(graph: Graph, backend: Backend) -> Graph:
             apart = any(x.op is slice_p or role(x) == "reduce" for x in readers)
             return has_epilogue(node.output, users) and not apart
 
-        for family in _families(graph, joins, (fused_gemm_p,)):
+        quantized = _families(graph, joins, (quantized_matmul_p,))
+        for family in (*_families(graph, joins, (fused_gemm_p,)), *_by_format(quantized)):
             reached = [set(followers(node.output, users)) for node in family]
             is_gate = len(family) == 2 and not reached[0].isdisjoint(reached[1])
             gemms = [x for x in family if is_gate or not loses_epilogue(x)]
-            if merge := _side_by_side(gemms[:_MAX_PROJECTIONS], backend):
+            join = _quantized_side_by_side if family[0].op is quantized_matmul_p else _side_by_side
+            if len(gemms) > 1 and (merge := join(gemms[:_MAX_PROJECTIONS], backend)):
                 yield merge
 
     return _apply(graph, merges)
 
 
 def _side_by_side(gemms: Sequence[Node], backend: Backend) -> _Merge | None:
-    if len(gemms) < 2:
-        return None
     parts = [with_absent(node.inputs, node.params.get("absent", ())) for node in gemms]
     (x, *_), biases, weights = zip(*parts, strict=True)
     if not backend.select(
@@ -171,9 +184,30 @@ def _side_by_side(gemms: Sequence[Node], backend: Backend) -> _Merge | None:
         weights, biases = rest[: len(gemms)], rest[len(gemms) :]
         bias = _joined_bias(x, weights, biases)
         whole = fused_gemm_p(x, bias, *weights, mn_major=(False, True), dtype=x.dtype)
-        return _parts(whole, weights)
+        return _parts(whole, (w.shape[1] for w in weights))
 
     return _Merge(gemms, [x, *weights, *biases], joined)
+
+
+def _by_format(families: Sequence[Sequence[Node]]) -> list[list[Node]]:
+    """Each family of quantised matmuls, parted by how their weights are packed."""
+    parts = defaultdict[object, list[Node]](list)
+    for number, family in enumerate(families):
+        for node in family:
+            parts[number, *((x.type.dtype, x.type.shape[1:]) for x in node.inputs[1:])].append(node)
+    return list(parts.values())
+
+
+def _quantized_side_by_side(gemms: Sequence[Node], backend: Backend) -> _Merge | None:
+    operands = [gemms[0].inputs[0], *(value for node in gemms for value in node.inputs[1:])]
+    if not isinstance(
+        backend.select(Node(quantized_matmul_p, operands, gemms[0].params, [], None)), Template
+    ):
+        return None
+    widths = [node.output.type.shape[1] for node in gemms]
+    return _Merge(
+        gemms, operands, lambda *xs: _parts(quantized_matmul_p(*xs, **gemms[0].params), widths)
+    )
 
 
 def _is_stored(weight: Value) -> bool:
@@ -184,10 +218,10 @@ def _is_stored(weight: Value) -> bool:
 
 def _joined(x: Array, *rest: Any, tf32: bool) -> list[Array]:
     weights, biases = rest[: len(rest) // 2], rest[len(rest) // 2 :]
-    weight = prepack(concat([w.T for w in weights])).T
+    weight, widths = prepack(concat([w.T for w in weights])).T, [w.shape[1] for w in weights]
     if (bias := _joined_bias(x, weights, biases)) is None:
-        return _parts(bmm(x, weight, tf32=tf32), weights)
-    return _parts(gemm_p(x, weight, prepack(bias), None, tf32=tf32), weights)
+        return _parts(bmm(x, weight, tf32=tf32), widths)
+    return _parts(gemm_p(x, weight, prepack(bias), None, tf32=tf32), widths)
 
 
 def _joined_bias(
@@ -199,8 +233,8 @@ def _joined_bias(
     return concat([zeros(w.shape[1], x.dtype) if b is None else b for w, b in pairs])
 
 
-def _parts(whole: Array, weights: Sequence[Array]) -> list[Array]:
-    edges = itertools.accumulate((w.shape[1] for w in weights), initial=0)
+def _parts(whole: Array, widths: Iterable[Size]) -> list[Array]:
+    edges = itertools.accumulate(widths, initial=0)
     return [whole[:, start:end] for start, end in itertools.pairwise(edges)]
 
 

@@ -13,14 +13,21 @@ A shift and a mask then give a register of the fragment. Rows stay whole, so the
 
 from __future__ import annotations
 
-from legato.ir import dtypes
+from legato._util.errors import DTypeError, ShapeError
+from legato.ir import dim, dtypes
+from legato.ir.builder import require_equal
 from legato.ir.dim import Size
 from legato.ir.dtypes import DType
 from legato.ir.graph import TensorType
+from legato.ops.core import rules
+from legato.ops.core.apply import composite
 from legato.ops.core.array import Array
 from legato.ops.core.conversion import astype
+from legato.ops.core.definition import FREE, Given, Sample
+from legato.ops.linalg.matmul import bmm
 from legato.ops.reduce import reductions
 from legato.ops.shape.creation import arange
+from legato.ops.shape.views import concat
 
 #: K is a multiple of this.
 BLOCK_K = 32
@@ -60,3 +67,48 @@ def dequantize(qweight: Array, scales: Array, dtype: DType) -> Array:
     scales = astype(scales, wide)
     weights = astype(unpack(qweight), wide).reshape(*rows, groups, k // groups) * scales[..., :1]
     return astype(weights + scales[..., 1:] if parts == 2 else weights, dtype).reshape(*rows, k)
+
+
+def _check(x: Array, qweight: Array, scales: Array) -> None:
+    """What a kernel relies on. A saved program may hold anything."""
+    is_packed = qweight.dtype in (dtypes.uint32, dtypes.int8, *dtypes.FLOAT8)
+    if not is_packed or any(dtypes.kind(a.dtype) != "float" for a in (x, scales)):
+        given = ", ".join(str(a.dtype) for a in (x, qweight, scales))
+        raise DTypeError(f"quantized_matmul takes floats, packed weights and scales, not {given}")
+    ranks = x.ndim, qweight.ndim, scales.ndim
+    if ranks != (2, 2, 3) or not any(dim.same(scales.shape[2], n) for n in (1, 2)):
+        raise ShapeError("quantized_matmul takes a matrix of weights, as `pack` lays it out")
+    k, problem = row_length(qweight), "quantized_matmul: the sizes of its operands do not agree"
+    for size, wanted in ((x.shape[1], k), (scales.shape[0], qweight.shape[0]), (k % BLOCK_K, 0)):
+        require_equal(size, wanted, problem)
+
+
+def _sample(x: Array, values: Array, scales: Array, bytes: Array) -> list[Array]:
+    pairs = (pack_int4(values), scales), (bytes, scales[:, :1, :1])
+    return [quantized_matmul_p(x, *pair, fp8_input=False) for pair in pairs]
+
+
+def sample_operands(rows: int, dtype: DType) -> tuple[Given, ...]:
+    """x, int4 values to be packed, scales and int8 values."""
+    values = Given((5, 64), dtypes.int8, 0, 15), Given((5, 2, 2), dtype, -0.1, 0.1)
+    return Given((rows, 64), dtype), *values, Given((5, 64), dtypes.int8, -20, 20)
+
+
+@composite(
+    samples=[
+        Sample(_sample, *sample_operands(rows, dtype))
+        for rows, dtype in ((FREE, dtypes.float32), (1, dtypes.bfloat16), (FREE, dtypes.float16))
+    ],
+    fixed_sizes=lambda x, *weights, **params: [n for weight in weights for n in weight.shape],
+    batch=rules.folded(shared=1),
+    keeps_kernel=True,
+)
+def quantized_matmul_p(x: Array, *weights: Array, fp8_input: bool) -> Array:
+    """`x` [M, K] times the transposes of `weights`, side by side. Each is a qweight and its scales.
+
+    With `fp8_input`, a backend may round `x` to the float8 of the weights too.
+    """
+    pairs = list(zip(weights[::2], weights[1::2], strict=True))
+    for pair in pairs:
+        _check(x, *pair)
+    return concat([bmm(x, dequantize(*pair, x.dtype).T) for pair in pairs], axis=1)

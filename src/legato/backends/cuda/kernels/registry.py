@@ -15,7 +15,14 @@ from legato.backends.cuda.kernels.attention import (
 )
 from legato.backends.cuda.kernels.conv import direct, few_inputs, implicit_gemm
 from legato.backends.cuda.kernels.fft import fft, four_step, mel
-from legato.backends.cuda.kernels.gemm import fp8, gemm, gemv, grouped
+from legato.backends.cuda.kernels.gemm import (
+    fp8,
+    gemm,
+    gemv,
+    grouped,
+    quantized_gemm,
+    quantized_gemv,
+)
 from legato.backends.cuda.kernels.recurrent import gated_delta, persistent_scan, state_space
 from legato.backends.cuda.kernels.scan_sort import (
     merge_sort,
@@ -35,9 +42,10 @@ from legato.ops.control.scan import scan_p
 from legato.ops.indexing.scatter import scatter_p
 from legato.ops.linalg.fused_gemm import fused_gemm_p
 from legato.ops.linalg.matmul import matmul_p
+from legato.ops.linalg.quantized import quantized_matmul_p
 from legato.ops.nn.attention.flash import attention_forward_p, attention_gradient_p, attention_p
 from legato.ops.nn.conv.conv_nhwc import conv_wgrad_p
-from legato.ops.nn.norm_linear import projections_p
+from legato.ops.nn.norm_linear import projections_p, quantized_projections_p
 from legato.ops.reduce.cumulative import linear_scan_p, prefix_p
 from legato.ops.reduce.sort_keys import merge_runs_p, sort_tiles_p
 from legato.ops.reduce.sorting import sort_rows_p
@@ -60,6 +68,9 @@ def _one(spec: Callable[[Io, Target], KernelSpec]) -> Callable[[Job, Target], li
 
 _FEW_INPUTS = KernelTemplate(few_inputs.NAME, few_inputs.accept, _one(few_inputs.spec))
 _GEMV = KernelTemplate("gemv", gemv.accept, _one(gemv.spec))
+_QUANTIZED_GEMV = KernelTemplate(
+    quantized_gemv.NAME, quantized_gemv.accept, _one(quantized_gemv.spec)
+)
 _FLASH = KernelTemplate("attention", flash.accept, persistent.forward_specs)
 _DECODE = KernelTemplate("decode_attention", flash_decode.accept, flash_decode.specs)
 _PERSISTENT_SCAN = KernelTemplate(
@@ -71,6 +82,11 @@ _FAMILIES = (fp8, gated_delta, grouped, state_space)
 TEMPLATES: Mapping[Op, list[KernelTemplate]] = {
     matmul_p: [_GEMV],
     projections_p: [_GEMV],
+    quantized_matmul_p: [
+        _QUANTIZED_GEMV,
+        KernelTemplate(quantized_gemm.NAME, quantized_gemm.accept, quantized_gemm.specs),
+    ],
+    quantized_projections_p: [_QUANTIZED_GEMV],
     fused_gemm_p: [KernelTemplate("gemm", gemm.accept, gemm.specs)],
     attention_p: [
         KernelTemplate("wide_attention", decode_large_head.accept, decode_large_head.specs),

@@ -23,7 +23,7 @@ _MAX_SHARED_BYTES = 195 << 10
 # A warp's last read may pass the end of the ring.
 _MIN_STAGES, _RING_SLACK = 3, 512
 # CUDA's limits on a kernel's parameters and on its constant memory, and that of the table's type.
-_MAX_ARGUMENTS, _MAX_MATRICES, _MAX_ENTRY = 32764 // 8, 65536 // 40, 0xFFFF
+_MAX_ARGUMENTS, _MAX_MATRICES, _MAX_ENTRY = 32764 // 8, 65536 // 48, 0xFFFF
 # They are one function, whose time to compile grows faster than their number: about 10 s for these.
 _MAX_DISTINCT_STEPS = 56
 # Mailboxes start at multiples of the first of these with which an entry can reach them all.
@@ -88,6 +88,7 @@ def _config(plan: Schedule, code: PhaseWriter, target: Target) -> dict[str, int]
         "BLOCKS": plan.blocks,
         "LOOPS": int(plan.predicate is not None),
         "BARRIERS": barriers + plan.ends_with_barrier,
+        "SCALES": int(any(x.scales for x in plan.matrices)),
         "STAGES": stages,
         "STAGE_BYTES": stage_bytes,
         "FEWEST_IN_FLIGHT": min(round(_FEWEST_IN_FLIGHT / stage_bytes), stages - 1),

@@ -7,7 +7,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from legato.backends.cuda.persistent import codegen, payoff, rewrites, schedule, templates
+from legato.backends.cuda.persistent import (
+    codegen,
+    payoff,
+    rewrites,
+    schedule,
+    streaming,
+    templates,
+)
 from legato.backends.cuda.persistent.nests import most
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import Call
@@ -80,7 +87,7 @@ class _Pass:
         pieces = list(rewrites.with_whole_attention(loop.body))
         written = {x for step, _ in pieces if isinstance(step, LaunchStep) for x in step.writes}
         written |= {*_uses([step for step, _ in pieces if not isinstance(step, LaunchStep)])}
-        has_gemv = any(rewrites.template_name(step) == "gemv" for step, _ in pieces)
+        has_gemv = any(rewrites.template_name(step) in streaming.GEMVS for step, _ in pieces)
         reasons = [self._unsupported(step, written, has_gemv) for step, _ in pieces]
         whole = next(filter(None, reasons), "") or self._merged(pieces, loop, loop.predicate)
         if not isinstance(whole, str):

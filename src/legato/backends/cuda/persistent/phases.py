@@ -181,7 +181,12 @@ class PhaseWriter:
         for x, shift in zip(matrices, shifts, strict=True):
             number = self.numbers[buffers_of(gemv)[x.slot]]
             fields = number, x.columns, x.k, self.stage.chunk_k(x.k), shift
-            self.stream.append((*fields, x.offset, x.pitch))
+            scales = (
+                (self.numbers[buffers_of(gemv)[x.scales]], x.scale_pitch, self.stage.scale_chunk(x))
+                if x.scales
+                else ()
+            )
+            self.stream.append((*fields, x.offset, x.pitch, *scales))
         code = self._once(templates.streamed_code, gemv.job, blocks, shifts, self.stage)
         yield from self._template(gemv, phase, code)
         for step in part.steps[1:]:

@@ -100,7 +100,7 @@ struct Block {
   LG_FN void stream(const Matrix (&matrices)[COUNT]) {
     const auto address = [&](u32 entry) { return (u64)global<char>(entry); };
     if (uniform(threadIdx.x / 32) == WARPS)
-      ring.template produce<Config::FEWEST_IN_FLIGHT, Config::MOST_IN_FLIGHT, Config::LOOPS>(matrices, address, number, BLOCKS, &control().done);
+      ring.template produce<Config::FEWEST_IN_FLIGHT, Config::MOST_IN_FLIGHT, Config::LOOPS, Config::SCALES>(matrices, address, number, BLOCKS, &control().done);
   }
 
   LG_FN void watch_host() const {

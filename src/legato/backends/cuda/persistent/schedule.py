@@ -109,7 +109,9 @@ def streams(step: LaunchStep, written: Container[Buffer]) -> bool:
     """Whether it is a GEMV whose weights can be fetched at any time."""
     work, buffers = step.job.work, rewrites.buffers_of(step)
     matrices = streaming.matrices_of(work) if isinstance(work, TemplateCall) else []
-    return bool(matrices) and not any(buffers[matrix.slot] in written for matrix in matrices)
+    return bool(matrices) and not any(
+        buffers[slot] in written for x in matrices for slot in (x.slot, x.scales) if slot
+    )
 
 
 def schedule(

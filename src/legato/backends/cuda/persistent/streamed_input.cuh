@@ -91,14 +91,20 @@ struct Input {
     }
   }
 
-  // The even or the odd words of a vector. A row beyond the last is the last again.
-  LG_FN uint2 load(int row, int vec, bool odd) const {
+  // A row beyond the last is the last again.
+  LG_FN uint4 vector(int row, int vec) const {
     row = lg_min(row, io.rows() - 1);
     Pack<Element, 8> x;
     if constexpr (Io::NORM) x = lg_load<Element, 8>(staged(row) + 8 * vec);
     else io.load_x(row, vec, x.at);
     uint4 words;
     memcpy(&words, &x, sizeof words);
+    return words;
+  }
+
+  // Its even or its odd words.
+  LG_FN uint2 load(int row, int vec, bool odd) const {
+    const uint4 words = vector(row, vec);
     return odd ? uint2{words.y, words.w} : uint2{words.x, words.z};
   }
 };

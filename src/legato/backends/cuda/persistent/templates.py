@@ -8,7 +8,7 @@ from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import KernelSpec
 from legato.backends.cuda.kernels.attention import flash_decode
 from legato.backends.cuda.kernels.attention.operands import Call
-from legato.backends.cuda.kernels.gemm import gemv
+from legato.backends.cuda.kernels.gemm import gemv, quantized_gemv
 from legato.backends.cuda.kernels.recurrent import gated_delta
 from legato.backends.cuda.persistent import streaming
 from legato.backends.cuda.persistent.layout import THREADS, WARPS
@@ -44,8 +44,9 @@ class TemplateCode:
 def streamed_code(
     job: Job, blocks: int, shifts: Sequence[int], stage: streaming.Stage
 ) -> TemplateCode:
-    call = "lg::streamed_gemv::run(io, tile, block.ring, block.scratch(), decltype(io)::All{})"
-    return TemplateCode(streaming.gemv_spec(job, blocks, shifts, stage), call, waits=True)
+    spec = streaming.gemv_spec(job, blocks, shifts, stage)
+    call = f"lg::{spec.name}::run(io, tile, block.ring, block.scratch(), decltype(io)::All{{}})"
+    return TemplateCode(spec, call, waits=True)
 
 
 def _attention_layout(call: Call, target: Target) -> flash_decode.Layout:
@@ -108,13 +109,18 @@ def _delta_steps(job: Job, target: Target) -> TemplateCode:
 
 def _gemv(job: Job, target: Target) -> TemplateCode:
     io = Io(job)
-    spec, weights = gemv.spec(io, target), gemv.weight_operands(io.call)
+    make = quantized_gemv.spec if io.call.template.name == quantized_gemv.NAME else gemv.spec
+    spec, weights = make(io, target), gemv.weight_operands(io.call)
     # It fetches its weights before it calls `io.wait`.
     waits = dim.at_least(target.sm_count, spec.blocks) and all(map(io.is_invariant, weights))
     return TemplateCode(spec, "lg::gemv::run(io, tile, block.scratch())", waits)
 
 
-_TILED = {"decode_attention": _attention, "delta_steps": _delta_steps, "gemv": _gemv}
+_TILED = {
+    "decode_attention": _attention,
+    "delta_steps": _delta_steps,
+    **dict.fromkeys(streaming.GEMVS, _gemv),
+}
 
 
 def tiled_code(job: Job, target: Target) -> TemplateCode:

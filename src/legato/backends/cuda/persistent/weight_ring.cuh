@@ -5,7 +5,9 @@
 // order in which the block will use them, and goes on into the next trip. It has about a thousand cycles for each, which
 // a ring of chunks of any size would take for its bookkeeping alone.
 //
-// Requires: sm_90, elements of two bytes, and rows that are whole, aligned vectors.
+// Quantised weights count as elements of two bytes too, and a chunk's scales follow it in its stage.
+//
+// Requires: sm_90, and rows that are whole, aligned vectors.
 #pragma once
 #include "common/mbarrier.cuh"
 
@@ -33,7 +35,16 @@ struct Share {
 struct Matrix {
   u32 argument, columns, k, chunk_k, shift;
   u64 offset, pitch;
+  // The bytes of a row's scales, or 0, and those that come with each chunk. If that is 0, each brings all of the tile's.
+  u32 scales_argument;
+  u16 scale_pitch, scale_chunk;
 };
+
+// Where a stage has a row's scales, in a block whose rows start at `first`. A copy of a whole tile's starts at the
+// vector in which they do. Parts of rows lie a vector apart, and so in other banks.
+LG_FN u32 scales_in_stage(u32 chunk_k, u32 pitch, u32 chunk_bytes, u32 first, u32 row) {
+  return 2 * TILE_N * chunk_k + GAP + (chunk_bytes ? row * (chunk_bytes + 16) : first * pitch % 16 + row * pitch);
+}
 
 template <int STAGES, int STAGE_BYTES, int WARPS>
 struct WeightRing {
@@ -55,11 +66,13 @@ struct WeightRing {
   }
 
   // Beyond the chunk's rows or K it gives whatever is there, and may read a step beyond the ring.
-  template <int STEPS>
-  LG_FN void take(uint4 (&vectors)[STEPS], u32 place, bool is_leader) {
+  // Any `read` is given the stage, for whatever else the thread needs of it.
+  template <int STEPS, class... Read>
+  LG_FN void take(uint4 (&vectors)[STEPS], u32 place, bool is_leader, Read... read) {
     full[at.stage].wait(at.parity);
 #pragma unroll
     for (int n = 0; n < STEPS; ++n) vectors[n] = *(const uint4*)(stages + at.stage * STAGE_BYTES + place + n * WARPS * 64);
+    (read(stages + at.stage * STAGE_BYTES), ...);
     __syncwarp();
     if (is_leader) empty[at.stage].arrive();
     at.advance();
@@ -69,7 +82,7 @@ struct WeightRing {
   //
   // It has MOST chunks in flight while the block uses them as they land, and so fills the memory's queues. Polls would wait
   // in those too. So it has only FEWEST once the block leaves a chunk lying, as it does when it waits for its input.
-  template <int FEWEST, int MOST, bool LOOPS, int COUNT, class Address>
+  template <int FEWEST, int MOST, bool LOOPS, bool SCALES, int COUNT, class Address>
   LG_FN void produce(const Matrix (&matrices)[COUNT], Address address, u32 block, u32 blocks, const volatile u32* done) {
     static_assert(FEWEST <= MOST && MOST < STAGES);
     const u32 lane = threadIdx.x % 32;
@@ -81,18 +94,33 @@ struct WeightRing {
     const auto stream = [&](const Matrix matrix) {
       const Share share(block, blocks, matrix.columns, matrix.shift);
       const u32 together = matrix.pitch == matrix.k && matrix.k == matrix.chunk_k ? HALF : 1, row = lane * together;
-      const u32 to = (u32)__cvta_generic_to_shared(stages) + row * 2 * matrix.chunk_k + row / HALF * GAP;
+      u32 to = (u32)__cvta_generic_to_shared(stages) + row * 2 * matrix.chunk_k + row / HALF * GAP;
       u64 from = address(matrix.argument) + 2 * (matrix.offset + (share.first + row) * matrix.pitch);
+      // The upper half of the warp copies the scales: its first thread a tile's, or each a row's part.
+      const bool copies_scales = SCALES && matrix.scale_pitch && lane >= 16;
+      const u32 skew = SCALES ? share.first * matrix.scale_pitch % 16 : 0;
+      if (copies_scales) {
+        to = (u32)__cvta_generic_to_shared(stages) + scales_in_stage(matrix.chunk_k, matrix.scale_pitch, matrix.scale_chunk, 0, lane - 16);
+        from = address(matrix.scales_argument) + (u64)(share.first + lane - 16) * matrix.scale_pitch - skew;
+      }
+      const u32 tile_bytes = TILE_N * (copies_scales ? matrix.scale_pitch : 2 * matrix.pitch);
+      const u32 chunk_bytes = copies_scales ? matrix.scale_chunk : 2 * matrix.chunk_k;
       if (matrix.k == 0) {
         if (lane == 0 && share.count) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(16 * share.count) : "memory");
         return true;
       }
 #pragma unroll 1
-      for (int left = share.count; left > 0; left -= TILE_N, from += 2 * TILE_N * matrix.pitch) {
+      for (int left = share.count; left > 0; left -= TILE_N, from += tile_bytes) {
         const int rows = min(left, TILE_N), mine = min(rows - (int)row, (int)together);
 #pragma unroll 1
-        for (u32 k = 0; k < matrix.k; k += matrix.chunk_k) {
+        for (u32 k = 0, copied = 0; k < matrix.k; k += matrix.chunk_k, copied += chunk_bytes) {
           const u32 bytes = 2 * min(matrix.k - k, matrix.chunk_k);
+          u32 own = max(mine, 0) * bytes, all = rows * bytes;
+          if constexpr (SCALES) {
+            const u32 scale_bytes = matrix.scale_chunk ? min(matrix.scale_pitch - copied, chunk_bytes) : (skew + rows * matrix.scale_pitch + 15) / 16 * 16;
+            if (copies_scales) own = lane - 16 < (matrix.scale_chunk ? rows : 1) ? scale_bytes : 0;
+            all = __reduce_add_sync(~0u, own);
+          }
           while (!__all_sync(~0u, empty[at.stage].try_wait(at.parity ^ 1)))
             if (LOOPS && __any_sync(~0u, *done)) return false;
           const RingPosition<STAGES> earlier = landed;
@@ -100,10 +128,10 @@ struct WeightRing {
           if (FEWEST < MOST && !empty[earlier.stage].test(earlier.parity)) full[recent.stage].wait(recent.parity);
           recent.advance();
           __syncwarp();
-          if (lane == 0) full[at.stage].arrive_expect(rows * bytes);
-          if (mine > 0)
+          if (lane == 0) full[at.stage].arrive_expect(all);
+          if (own)
             asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-                         ::"r"(to + at.stage * STAGE_BYTES), "l"(from + 2 * k), "r"(mine * bytes), "r"(full[at.stage].address), "l"(policy)
+                         ::"r"(to + at.stage * STAGE_BYTES), "l"(from + copied), "r"(own), "r"(full[at.stage].address), "l"(policy)
                          : "memory");
           at.advance();
         }

@@ -1,8 +1,8 @@
 // GEMV and small-M GEMM: a few rows x times one or more matrices of weights, as in a decode step.
 //
 // A block computes BLOCK_N columns of one output. With NORM it first normalises x into shared memory,
-// which every block repeats, as that costs less than a launch. gemv_fma.cuh or gemv_mma.cuh does
-// the rest.
+// which every block repeats, as that costs less than a launch. gemv_fma.cuh, gemv_mma.cuh or
+// quantized_gemv.cuh does the rest.
 //
 // With M_TILES, rows are cut into tiles of M, and neighbouring blocks take the same columns of each.
 //
@@ -10,6 +10,7 @@
 #pragma once
 #include "gemm/gemv_fma.cuh"
 #include "gemm/gemv_mma.cuh"
+#include "gemm/quantized_gemv.cuh"
 
 namespace lg::gemv {
 
@@ -18,7 +19,8 @@ struct Outputs {};
 
 template <class Out, class Io>
 LG_FN void columns(const Io& io, idx first, char* smem) {
-  if constexpr (Io::TENSOR_CORES) columns_mma<Out>(io, first, smem);
+  if constexpr (Io::QUANTIZED) columns_quantized<Out>(io, first, smem);
+  else if constexpr (Io::TENSOR_CORES) columns_mma<Out>(io, first, smem);
   else columns_fma<Out>(io, first, smem);
 }
 

@@ -1,12 +1,10 @@
 """When the GEMV template serves a matmul, its threads' layout, and its split-K choice."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from legato.backends.cuda.codegen.functors import Io, dtype_tag
 from legato.backends.cuda.codegen.kernel import KernelSpec, next_power_of_two
-from legato.backends.cuda.kernels.gemm import int4_dequant
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import VECTOR_BYTES, Template
 from legato.compiler.fusion.cost_model import estimate
@@ -37,15 +35,13 @@ _MAX_ODD_TERMS = 3 << 20
 # Each block reads all of the input. Hopper's GEMM is quicker from so many elements of that, or from
 # so many weights for over 8 rows.
 _MAX_INPUT, _MAX_WEIGHTS = 32 << 10, 8 << 20
-_THREADS = 256
-# On tensor cores, fewer blocks hold more weights. That pays for quantized ones, and for this many
-# if their columns are few enough for all the blocks to run at once.
+THREADS = 256
+# On tensor cores, fewer blocks hold more weights. That pays for this many, if their
+# columns are few enough for all the blocks to run at once.
 _MANY_WEIGHTS = 3 << 20
 _COLUMNS_PER_SM = 64
-# There: the vectors that a thread holds, the vectors of quantized weights that it takes together,
-# and the most columns for a block.
+# There: the vectors that a thread holds, and the most columns for a block.
 _TENSOR_VECS = 16
-_QUANTIZED_SPAN = 4
 _MAX_BLOCK_N = 32
 # Vectors of weights that a thread holds in registers: what it aims for, and the most.
 _STEPS = 4
@@ -70,8 +66,6 @@ class _Layout(NamedTuple):
     steps: int
     #: The threads that normalise a row.
     row_threads: int
-    #: The neighbouring vectors that a thread takes in each step.
-    span: int = 1
     m_tiles: int = 1
 
     def block_n_of(self, columns: Size) -> int:
@@ -79,7 +73,7 @@ class _Layout(NamedTuple):
         return 8 if self.tensor and estimate(columns) <= 4 * self.block_n else self.block_n
 
 
-def _roles(count: int, params: Params) -> tuple[int | None, int | None, list[int]]:
+def roles(count: int, params: Params) -> tuple[int | None, int | None, list[int]]:
     """The numbers of the operands that are the norm's gain and shift, and the weights."""
     _, gain, shift, *weights = with_absent(
         range(count), params.get("absent", ()) if "norm" in params else (1, 2)
@@ -93,40 +87,37 @@ def _row_layout(x: TensorType) -> tuple[int, int, int, int]:
     width = min(VECTOR_BYTES // x.dtype.itemsize, k & -k)
     vecs = k // width
     # A row over several warps holds up all of them, so it may as well have all that it can.
-    row_threads = _THREADS // next_power_of_two(rows)
+    row_threads = THREADS // next_power_of_two(rows)
     return rows, width, vecs, min(row_threads, 32) if vecs <= 32 * _NORM_VECS else row_threads
 
 
-def _layout(
-    x: TensorType, columns: Sequence[Size], target: Target, quantized: bool = False
-) -> _Layout:
+def _layout(x: TensorType, columns: Sequence[Size], target: Target) -> _Layout:
     rows, width, vecs, row_threads = _row_layout(x)
     m_tiles, k = -(-int(dim.bounds(x.shape[-2])[1]) // _BLOCK_M), int(x.shape[-1])
     total = sum(map(estimate, columns))
     is_one_wave = total <= _COLUMNS_PER_SM * target.sm_count
-    wanted = rows >= _TENSOR_ROWS or quantized or (total * k >= _MANY_WEIGHTS and is_one_wave)
+    wanted = rows >= _TENSOR_ROWS or (total * k >= _MANY_WEIGHTS and is_one_wave)
     if wanted and width == 8 and target.has_cp_async:
         blocks = 2 * target.enough_blocks
         block_n = next((n for n in (_MAX_BLOCK_N, 16) if total * m_tiles >= n * blocks), 8)
-        span = math.gcd(vecs, _QUANTIZED_SPAN) if quantized else 1
-        steps = max(min(-(-vecs * 8 // (span * _THREADS)), _TENSOR_VECS * 8 // (block_n * span)), 1)
-        return _Layout(rows, vecs, width, True, block_n, steps, row_threads, span, m_tiles)
-    group = min(next_power_of_two(-(-vecs // _STEPS)), _THREADS)
+        steps = max(min(-(-vecs * 8 // THREADS), _TENSOR_VECS * 8 // block_n), 1)
+        return _Layout(rows, vecs, width, True, block_n, steps, row_threads, m_tiles)
+    group = min(next_power_of_two(-(-vecs // _STEPS)), THREADS)
     # Split-K within a block: with too few blocks, each column is spread over more threads.
-    while group < min(vecs, _THREADS) and total * group < target.enough_blocks * _THREADS:
+    while group < min(vecs, THREADS) and total * group < target.enough_blocks * THREADS:
         group *= 2
-    return _Layout(rows, vecs, width, False, _THREADS // group, -(-vecs // group), row_threads)
+    return _Layout(rows, vecs, width, False, THREADS // group, -(-vecs // group), row_threads)
 
 
 def _blocks(columns: Sequence[Size], layout: _Layout) -> Size:
     return sum(dim.ceildiv(count, layout.block_n_of(count)) for count in columns)
 
 
-def _norm_pays(layout: _Layout, blocks: int) -> bool:
-    rows = layout.m_tiles * layout.rows
+def norm_pays(x: TensorType, blocks: int) -> bool:
+    block_m, width, vecs, row_threads = _row_layout(x)
+    rows = -(-int(dim.bounds(x.shape[-2])[1]) // _BLOCK_M) * block_m
     limit = _MAX_NORMALISED // (1 if rows <= _QUICK_NORM_ROWS else 4)
-    fits = layout.vecs <= layout.row_threads * _MAX_NORM_VECS
-    return fits and blocks * rows * layout.vecs * layout.width <= limit
+    return vecs <= row_threads * _MAX_NORM_VECS and blocks * rows * vecs * width <= limit
 
 
 def _scratch_bytes(layout: _Layout, columns: Sequence[Size], norm: bool) -> int:
@@ -134,12 +125,12 @@ def _scratch_bytes(layout: _Layout, columns: Sequence[Size], norm: bool) -> int:
     if layout.tensor:
         each = _BLOCK_M * max(map(layout.block_n_of, columns))
     else:
-        each = max(layout.rows * (_THREADS // layout.block_n > 32), 2 * norm)
-    return _THREADS // 32 * each * 4
+        each = max(layout.rows * (THREADS // layout.block_n > 32), 2 * norm)
+    return THREADS // 32 * each * 4
 
 
 def _is_computed(weight: Value) -> bool:
-    """As from int4. A GEMM would need it stored."""
+    """As dequantised ones are. A GEMM would need it stored."""
     source = as_matrix(weight)[0].node
     return source is not None and role(source) != "opaque"
 
@@ -172,7 +163,7 @@ def accept(node: Node, target: Target) -> Template | str:
         return f"takes up to {_BLOCK_M * _MAX_M_TILES} rows"
     if dtypes.widened(x.dtype) != dtypes.float32:
         return "takes floats of up to 32 bits"
-    weights = [node.inputs[n] for n in _roles(len(node.inputs), node.params)[2]]
+    weights = [node.inputs[n] for n in roles(len(node.inputs), node.params)[2]]
     columns = [w.type.shape[-1] for w in weights]
     layout, total = _layout(x, columns, target), sum(map(estimate, columns))
     too_many = layout.rows > _MAX_SCALAR_ROWS and total * k > _FEW_WEIGHTS * len(weights)
@@ -190,7 +181,7 @@ def accept(node: Node, target: Target) -> Template | str:
     readers = blocks = estimate(_blocks(columns, layout))
     if not node.params.get("norm"):
         readers = blocks if layout.tensor else total
-    elif not _norm_pays(layout, blocks):
+    elif not norm_pays(x, blocks):
         return "would be slower with the norm than without"
     vectors = len(node.inputs) - len(weights) - 1
     again = [*[blocks] * vectors, *[1] * len(weights)]
@@ -198,12 +189,12 @@ def accept(node: Node, target: Target) -> Template | str:
 
 
 def weight_operands(call: TemplateCall) -> list[int]:
-    return _roles(len(call.operands), dict(call.params))[2]
+    return roles(len(call.operands), dict(call.params))[2]
 
 
 def norm_operands(call: TemplateCall) -> tuple[int | None, int | None]:
     """The numbers of the gain and the shift."""
-    return _roles(len(call.operands), dict(call.params))[:2]
+    return roles(len(call.operands), dict(call.params))[:2]
 
 
 def declare_rows(io: Io, scratch_bytes: int) -> int:
@@ -215,7 +206,7 @@ def declare_rows(io: Io, scratch_bytes: int) -> int:
     pitch = vecs + (4 - vecs) % 8
     io.line(f"typedef {dtype_tag(x.dtype)} Dtype;")
     io.line("typedef Dtype::Element Element;")
-    io.constants(M=most, WIDTH=width, VECS=vecs, THREADS=_THREADS, SCRATCH_BYTES=scratch_bytes)
+    io.constants(M=most, WIDTH=width, VECS=vecs, THREADS=THREADS, SCRATCH_BYTES=scratch_bytes)
     io.constants(NORM=bool(norm), CENTRED=norm == "layer", PITCH=pitch)
     io.constants(HAS_GAIN=gain is not None, HAS_SHIFT=shift is not None)
     io.constants(INVARIANT_NORM=all(io.is_invariant(n) for n in (gain, shift) if n is not None))
@@ -223,6 +214,16 @@ def declare_rows(io: Io, scratch_bytes: int) -> int:
     io.scalar("eps", params.get("eps", 0))
     io.load("load_x", 0, (rows, k), width, widen=False)
     return scratch_bytes + (most * pitch * width * x.dtype.itemsize if norm else 0)
+
+
+def declare_norm(io: Io) -> None:
+    """The rest of what `gemv_input.cuh` needs."""
+    x = io.call.operands[0]
+    _, width, _, row_threads = _row_layout(x)
+    io.constants(ROW_THREADS=row_threads)
+    for name, operand in zip(("gain", "shift"), norm_operands(io.call), strict=True):
+        if operand is not None:
+            io.load(f"load_{name}", operand, x.shape[-1:], width)
 
 
 def declare_outputs(io: Io) -> None:
@@ -234,33 +235,23 @@ def spec(io: Io, target: Target) -> KernelSpec:
     x, weights = io.call.operands[0], weight_operands(io.call)
     rows, k = x.shape[-2:]
     columns = [result.shape[-1] for result in io.call.results]
-    quantized = any(io.call.loads[n].op != "load" for n in weights)
-    layout, norm = _layout(x, columns, target, quantized), dict(io.call.params).get("norm")
+    layout, norm = _layout(x, columns, target), dict(io.call.params).get("norm")
     shared_bytes = declare_rows(io, _scratch_bytes(layout, columns, bool(norm)))
     io.constants(TENSOR_CORES=layout.tensor, STEPS=layout.steps, M_TILES=layout.m_tiles > 1)
-    io.constants(SPAN=layout.span, GROUP=_THREADS // layout.block_n, ROW_THREADS=layout.row_threads)
+    io.constants(QUANTIZED=False, GROUP=THREADS // layout.block_n)
     io.constants(INVARIANT=all(map(io.is_invariant, weights)))
-    for name, operand in zip(("gain", "shift"), norm_operands(io.call), strict=True):
-        if operand is not None:
-            io.load(f"load_{name}", operand, (k,), layout.width)
+    declare_norm(io)
     for number, (operand, count) in enumerate(zip(weights, columns, strict=True)):
         io.output(number, (rows, count), BLOCK_N=layout.block_n_of(count))
         io.sizes(output=number, columns=count)
         io.load(
-            "load_w",
-            operand,
-            (count, k),
-            layout.width,
-            _transposed,
-            widen=False,
-            output=number,
-            shortcut=int4_dequant.write_dequantization if layout.tensor else None,
+            "load_w", operand, (count, k), layout.width, _transposed, widen=False, output=number
         )
     declare_outputs(io)
     return io.spec(
         "gemv",
         _blocks(columns, layout) * dim.ceildiv(rows, _BLOCK_M),
-        _THREADS,
+        THREADS,
         header="gemm/gemv.cuh",
         min_blocks_per_sm=2 * layout.tensor,
         shared_bytes=shared_bytes,
