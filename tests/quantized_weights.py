@@ -6,7 +6,7 @@ import numpy as np
 import legato as lg
 from legato import nn
 
-#: By name: the kind of the values, the group size or None for a whole row, and whether it has minima.
+#: The kind of the values, the group size or None for a whole row, and whether it has minima.
 FORMATS = {
     "int4/128": ("int4", 128, True),
     "int4/32": ("int4", 32, True),

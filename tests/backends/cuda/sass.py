@@ -66,7 +66,9 @@ def wgmma_hazards(cubin):
             groups = groups[-1 - int(x.operands.split()[-1], 16) :]
         elif used := _registers(x.operands):
             written = [] if x.op.startswith(_STORES) else _registers(x.operands.split(",")[0])
-            if any(sums.intersection(used) or inputs.intersection(written) for sums, inputs in groups):
+            if any(
+                sums.intersection(used) or inputs.intersection(written) for sums, inputs in groups
+            ):
                 found[at] = f"{x.op} {x.operands}"
         target = re.search(r"\.L_\w+", x.operands) if x.op.startswith("BRA") else None
         if target:

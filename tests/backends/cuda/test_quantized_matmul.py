@@ -1,4 +1,4 @@
-"""The kernels that unpack weights into tensor-core fragments: a GEMV, a GEMM, and a loop's phase."""
+"""The kernels that unpack weights into MMA fragments: a GEMV, a GEMM, and a loop's phase."""
 
 import numpy as np
 import pytest
@@ -58,6 +58,20 @@ def test_without_a_kernel_a_gemv_still_stores_no_weights(dtype, target, reason):
     )
     assert [kernel.name for kernel in program.explain().kernels] == ["gemv"]
     assert reason in program.explain().declined[0]
+
+
+@pytest.mark.parametrize(
+    ("rows", "fp8_input", "target", "expected"),
+    [
+        (2048, True, "sm_90", "fp8_gemm"),
+        (2048, False, "sm_90", "quantized_gemm"),
+        (2048, True, "sm_80", "quantized_gemm"),
+        (64, True, "sm_90", "quantized_gemm"),
+    ],
+)
+def test_x_is_rounded_to_fp8_only_where_that_is_allowed_and_pays(rows, fp8_input, target, expected):
+    layer = nn.QuantizedLinear(random_weight("fp8/row", 64, 256, lg.bfloat16)[0], None, fp8_input)
+    assert kernel_names(layer, lg.Spec([rows, 256], lg.bfloat16), target=target)[-1] == expected
 
 
 @pytest.mark.parametrize(("format", "dtype", "columns", "k"), CASES)

@@ -146,6 +146,7 @@ TEMPLATES: Mapping[Op, list[KernelTemplate]] = {
 }
 #: The ops that take several launches. None leaves one to its templates, or its expansion.
 DECOMPOSITIONS: Mapping[Op, Callable[[Node, Target], Decomposition | None]] = {
+    quantized_matmul_p: quantized_gemm.decompose,
     prefix_p: scan.decompose,
     linear_scan_p: scan.decompose,
     sort_rows_p: top_k.decompose,

@@ -6,22 +6,41 @@ from collections.abc import Iterator, Sequence
 from legato.backends.cuda.codegen.functors import Io, dtype_tag
 from legato.backends.cuda.codegen.kernel import KernelSpec
 from legato.backends.cuda.kernels.common.tiles import ATOM_BYTES, choose_mma
-from legato.backends.cuda.kernels.gemm import quantized_tiling, quantized_weights
+from legato.backends.cuda.kernels.gemm import fp8, quantized_tiling, quantized_weights
 from legato.backends.cuda.kernels.gemm.gemm_epilogue import staged_dtype, write_epilogue
 from legato.backends.cuda.kernels.gemm.gemm_tiling import BLOCK_K
 from legato.backends.cuda.kernels.gemm.quantized_tiling import Problem, Tiling
 from legato.backends.cuda.kernels.gemm.quantized_weights import Weight
 from legato.backends.cuda.target import Target
-from legato.compiler.backend import Template
+from legato.compiler.backend import Decomposition, Template
 from legato.compiler.fusion.tasks import Job
-from legato.ir import dim
+from legato.ir import dim, dtypes
 from legato.ir.graph import Node
+from legato.ops.linalg.fp8_matmul import fp8_matmul
 
 NAME = "quantized_gemm"
 # The rows of the weights that TMA copies at a time, which must lie in one matrix.
 _BOX_N = 64
-# Where mma.sync is slow, more rows than this repay dequantising the weights for cuBLASLt.
-_MAX_ROWS_WITH_TCGEN05 = 256
+# With more rows the MMAs take most of the time. That repays rounding x to FP8 or, where mma.sync is
+# slow, dequantising the weights for cuBLASLt.
+_MAX_MEMORY_BOUND_ROWS = 256
+
+
+def decompose(node: Node, target: Target) -> Decomposition | None:
+    """Where the op allows it, many rows are rounded to e4m3 too, and use the FP8 tensor cores."""
+    x, (weight, *others) = node.inputs[0].type, quantized_weights.of_node(node)
+    is_e4m3 = weight.qweight.dtype == dtypes.float8_e4m3fn and dim.same(weight.scales.shape[2], 1)
+    if (
+        not (node.params["fp8_input"] and is_e4m3)
+        or others
+        or quantized_weights.unsupported(node, target)
+    ):
+        return None
+    if dim.at_least(_MAX_MEMORY_BOUND_ROWS, x.shape[0]) or fp8.why_not(
+        weight.k, weight.scales.shape[1], target
+    ):
+        return None
+    return Decomposition(fp8_matmul)
 
 
 def accept(node: Node, target: Target) -> Template | str:
@@ -29,8 +48,8 @@ def accept(node: Node, target: Target) -> Template | str:
     if reason := quantized_weights.unsupported(node, target):
         return reason
     x, weights = node.inputs[0].type, quantized_weights.of_node(node)
-    if target.has_tcgen05 and not dim.at_least(_MAX_ROWS_WITH_TCGEN05, x.shape[0]):
-        return f"takes up to {_MAX_ROWS_WITH_TCGEN05} rows on {target.name}"
+    if target.has_tcgen05 and not dim.at_least(_MAX_MEMORY_BOUND_ROWS, x.shape[0]):
+        return f"takes up to {_MAX_MEMORY_BOUND_ROWS} rows on {target.name}"
     if len({w.format(x) for w in weights}) > 1 or any(w.columns % _BOX_N for w in weights[:-1]):
         return f"needs several weights to have one format, and multiples of {_BOX_N} columns"
     return Template(
