@@ -10,6 +10,7 @@ from tests.support import normal
 
 DTYPES = pytest.mark.parametrize("dtype", [lg.float8_e4m3fn, lg.float8_e5m2], ids=str)
 FLOATS = (lg.float8_e4m3fn, lg.float8_e5m2, lg.float16, lg.bfloat16, lg.float32, lg.float64)
+MASK = normal(16, 16) > 0
 
 
 def codes(dtype):
@@ -75,9 +76,6 @@ def test_moving_elements_keeps_their_bits(dtype, device):
         assert (a.dtype, np.asarray(a).tobytes()) == (dtype, b.tobytes())
 
 
-MASK = normal(16, 16) > 0
-
-
 @DTYPES
 def test_elementwise_ops_and_sums_round_a_float32_result(dtype, device):
     x = normal(5, 40, dtype=dtype)
@@ -85,6 +83,17 @@ def test_elementwise_ops_and_sums_round_a_float32_result(dtype, device):
     squares, total = lg.jit(lambda x: (x * x, x.sum(axis=1)))(x)
     assert_same(squares, (wide * wide).astype(dtype))
     assert_same(total, wide.sum(axis=1).astype(dtype))
+
+
+@DTYPES
+def test_sorts_and_scatters_take_them(dtype, compiled_device):
+    x, rows = normal(5, 300, dtype=dtype), np.array([3, 0, 3])
+    x[1, :2] = np.nan, -np.nan
+    ordered, added = lg.jit(lambda x, rows: (lg.sort(x), x.at[rows].add(x[:3])))(x, rows)
+    wide = x.astype(np.float32)
+    np.testing.assert_array_equal(np.asarray(ordered).astype(np.float32), np.sort(wide))
+    np.add.at(wide, rows, wide[:3].copy())
+    assert_same(added, wide.astype(dtype))
 
 
 def test_promotion_leads_to_the_narrowest_float_that_holds_both():

@@ -107,6 +107,7 @@ def test_every_tiling_is_exact_at_any_size(gpu, monkeypatch, tiling, k, groups):
             x * 2.0 ** rng.integers(-2, 3, (m, 1)),
             2.0 ** rng.integers(3, size=(n, groups, 1)),
         )
+        scales[: n // 2] = scales[np.arange(n // 2) // 128]
         bias = rng.integers(-9, 9, n)
         found = program(
             x.astype(lg.bfloat16), qweight, scales.astype("f"), bias.astype(lg.bfloat16)

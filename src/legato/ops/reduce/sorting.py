@@ -98,6 +98,10 @@ def sort_rows_p(x: Array, *, descending: bool, count: int | None, bits: int) -> 
 
 
 def _sort_along(x: Array, axis: int, descending: bool, count: int | None) -> list[Array]:
+    if x.dtype == dtypes.float8_e4m3fn:
+        # Kernels know a NaN by its being beyond infinity, which this dtype lacks.
+        values, order = _sort_along(astype(x, dtypes.float16), axis, descending, count)
+        return [astype(values, x.dtype), order]
     *batch, length = (lines := views.moveaxis(x, axis, -1)).shape
     rows = lines.reshape(dim.product(batch), length)
     results = sort_rows_p.many(rows, descending=descending, count=count, bits=8 * x.dtype.itemsize)

@@ -276,7 +276,16 @@ def cast(x: Any, dtype: DType) -> Array:
     array = lg.asarray(x if isinstance(x, Array | lg.Dim) else np.asarray(x))
     if array.dtype.kind == "c" and dtype.kind not in "cb":
         array = array.real
+    if array.dtype != dtype == lg.float8_e4m3fn and _saturates_e4m3():
+        array = lg.clip(array.astype(lg.float32), lg.finfo(dtype).min, lg.finfo(dtype).max)
     return array if array.dtype == dtype else array.astype(dtype)
+
+
+@functools.cache
+def _saturates_e4m3() -> bool:
+    """Newer releases do. Older ones overflow to NaN, as legato does."""
+    with _disable_current_modes():
+        return not torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float().isnan()
 
 
 def widen(x: Array) -> Array:

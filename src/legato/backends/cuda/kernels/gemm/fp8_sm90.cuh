@@ -55,6 +55,15 @@ struct Scaled : Pipeline<Io> {
     return lg_load<f32, 2>(scales(ring, i) + n / 4 * 8 + lg_my_column()).at[n % 2];
   }
 
+  // Whether an MMA's columns share one scale, as those in a checkpoint's block of 128 by 128 do.
+  static LG_FN bool all_equal(const f32* scales, f32 first) {
+    bool equal = true;
+#pragma unroll
+    for (int n = 0; n < MMA_N; n += 128)
+      for (const f32 x : lg_load<f32, 4>(scales + min(n + threadIdx.x % 32 * 4, MMA_N - 4)).at) equal &= x == first;
+    return __all_sync(0xffffffff, equal);
+  }
+
   LG_FN void multiply(f32 (&acc)[MMAS][COUNT], const Place& at, int warpgroup, Ring& ring) const {
     f32 row_scales[2 * DOWN][1];
 #pragma unroll
@@ -68,11 +77,18 @@ struct Scaled : Pipeline<Io> {
       for (int i = 0; i < MMAS; ++i) {
         f32 part[COUNT];
         issue(part, i, warpgroup, ring.stage);
+        const f32 first = Io::GROUPED ? scales(ring, i)[0] : 1;
+        const bool alike = !Io::GROUPED || all_equal(scales(ring, i), first);
         lg_wgmma_wait<Mma>();
         lg_fence_regs(part);
         if (i == MMAS - 1) Base::release(ring.stage);
+        if (alike) {
 #pragma unroll
-        for (int n = 0; n < COUNT; ++n) acc[i][n] = fmaf(part[n], Io::GROUPED ? scale(ring, i, n) : 1, acc[i][n]);
+          for (int n = 0; n < COUNT; ++n) acc[i][n] = fmaf(part[n], first, acc[i][n]);
+        } else {
+#pragma unroll
+          for (int n = 0; n < COUNT; ++n) acc[i][n] = fmaf(part[n], scale(ring, i, n), acc[i][n]);
+        }
       }
     }
     // A split of K may have no steps, and then gets no scales.
