@@ -1,14 +1,14 @@
 """`selective_scan` and `ssd`, against their token-by-token form in PyTorch."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 import torch
 
 import legato as lg
-from tests.support import normal
+from tests.support import assert_close, kernel_names, normal
 
 LIMITS = {lg.bfloat16: 1e-2, lg.float16: 1.5e-3, lg.float32: 1e-5, lg.float64: 1e-12}
 
@@ -111,8 +111,179 @@ FEW_CASES = [
     Case(140, (5,), 3, lg.float32, bounds=(0, 0, 64, 64, 65, 140, 140), dynamic=True),
     Case(1, (2, 8), 16),
 ]
+PACKED = (0, 0, 64, 65, 130, 130, 1300, 2300, 4100)
+CASES = [
+    *FEW_CASES,
+    Case(200, (4, 64), 128, groups=2),
+    Case(131, (3, 136), 64, lg.float16, dynamic=True),
+    Case(129, (70, 24), 40, lg.float16, batch=3, decay=300),
+    Case(1700, (2, 64), 128, batch=1, decay=0.01),
+    Case(4100, (2, 8), 16, lg.float16, bounds=PACKED[:1] + PACKED[5:], decay=0),
+    Case(300, (4, 64), 64, groups=2, bounds=(*PACKED[:6], 300), dynamic=True),
+    Case(100, (128,), 16),
+    Case(1, (40,), 16, lg.float16),
+    Case(700, (70,), 16, lg.float32, dynamic=True, decay=0.01),
+    Case(4100, (33,), 7, lg.float32, bounds=PACKED, decay=300),
+    Case(3, (2100,), 34, lg.float16, batch=60),
+    Case(300, (4, 20), 128, lg.float32, groups=2),
+    Case(40, (2, 32), 256),
+]
 
 
 @pytest.mark.parametrize("case", FEW_CASES, ids=str)
 def test_the_definition_and_its_gradients(case, cpu):
     case.check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_kernels_and_their_gradients(case, any_gpu):
+    case.check()
+
+
+EITHER = pytest.mark.parametrize(
+    "case", [Case(140, (2, 8), 8, lg.float16), Case(140, (5,), 4, lg.float32)], ids=["ssd", "scan"]
+)
+
+
+def wanted_results(arrays, bounds=None):
+    with torch.no_grad():
+        return [x.numpy() for x in token_by_token(*in_float64(arrays), bounds)]
+
+
+@EITHER
+def test_any_split_of_a_sequence_gives_the_whole(case, compiled_device):
+    x, dt, a, b, c, d, state = arrays = case.inputs()[0]
+    outputs = []
+    for i, j in itertools.pairwise((0, 0, 1, 66, 66, 67, 140)):
+        y, state = recurrence(x[:, i:j], dt[:, i:j], a, b[:, i:j], c[:, i:j], d, state)
+        outputs.append(y)
+    found = errors([lg.concat(outputs, axis=1), state], wanted_results(arrays))
+    assert all(error <= LIMITS[case.dtype] for error in found), found
+
+
+@EITHER
+def test_a_value_that_is_not_finite_spares_earlier_tokens_and_other_sequences(
+    case, compiled_device
+):
+    bounds = (0, 30, 110, 140)
+    arrays = replace(case, bounds=bounds).inputs()[0]
+    f = lg.jit(lambda *xs: recurrence(*xs, bounds))
+    clean_y, clean_state = map(np.asarray, f(*arrays))
+    for number, value in itertools.product((0, 1, 3, 4), (np.nan, np.inf)):
+        spoiled = [x.copy() for x in arrays]
+        spoiled[number][0, 41].flat[0] = value
+        (y, state), wanted = map(np.asarray, f(*spoiled)), wanted_results(spoiled, bounds)
+        for found, clean, exact in zip((y, state), (clean_y, clean_state), wanted, strict=True):
+            np.testing.assert_array_equal(np.isfinite(found), np.isfinite(exact))
+            np.testing.assert_array_equal(found[np.isfinite(exact)], clean[np.isfinite(exact)])
+
+
+@EITHER
+def test_a_dt_of_zero_keeps_the_state_whatever_the_decay(case, compiled_device):
+    x, dt, a, b, c, d, state = case.inputs()[0]
+    assert_close(recurrence(x, dt * 0, a * np.inf, b, c, d, state)[1], state, 0)
+    forgetful = [x, dt, a * np.inf, b, c, d, state]
+    found = errors(recurrence(*forgetful), wanted_results(forgetful))
+    assert all(error <= LIMITS[case.dtype] for error in found), found
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("decay", [0, 1e-3])
+@pytest.mark.parametrize(
+    ("case", "limit"),
+    [(Case(20000, (2, 8), 8), 1e-2), (Case(20000, (8,), 4, lg.float32, batch=70), 2e-5)],
+    ids=["ssd", "scan"],
+)
+def test_a_long_memory_stays_accurate(case, limit, decay, gpu):
+    arrays = replace(case, decay=decay).inputs()[0]
+    found = errors(recurrence(*arrays), wanted_results(arrays))
+    assert all(error <= limit for error in found), found
+
+
+@EITHER
+def test_each_mapped_model_gets_its_own_gradients(case, compiled_device):
+    (x, dt, a, *rest), (of_y, of_state) = replace(case, length=9).inputs()
+
+    def loss(a):
+        return (recurrence(x, dt, a, *rest)[0].astype(lg.float32) * of_y).sum()
+
+    decays = np.stack([a, a / 2, a * 3])
+    wanted = np.stack([expected([x, dt, a, *rest], [of_y, of_state * 0])[4] for a in decays])
+    both = lambda xs: [lg.vmap(lg.grad(loss))(xs), lg.grad(lambda xs: lg.vmap(loss)(xs).sum())(xs)]  # noqa: E731
+    found = errors(lg.jit(both)(decays), [wanted, wanted])
+    assert all(error <= LIMITS[case.dtype] for error in found), found
+
+
+def specs(batch, length, is_ssd):
+    x = lg.Spec((batch, length, *((32, 64) if is_ssd else (2048,))), lg.bfloat16)
+    b = lg.Spec((batch, length, *((1, 128) if is_ssd else (16,))), lg.bfloat16)
+    heads = x.shape[2]
+    a, state = lg.Spec((heads, *[16] * (not is_ssd))), lg.Spec((batch, *x.shape[2:], b.shape[-1]))
+    return x, lg.Spec((batch, length, heads)), a, b, b, lg.Spec((heads,)), state
+
+
+@pytest.mark.parametrize("is_ssd", [True, False])
+def test_a_step_is_one_kernel_that_updates_a_donated_state_in_place(is_ssd):
+    program = lg.jit(recurrence, donate_argnames="state").compile(
+        *specs(2, 1, is_ssd), target="sm_90"
+    )
+    (plan,) = program._target_plans
+    assert len(program.explain().kernels) == 1
+    assert plan.outputs[1] is plan.inputs[6]
+
+
+@pytest.mark.parametrize(
+    ("is_ssd", "target", "method"),
+    [
+        (True, "sm_90", "ssd"),
+        (True, "sm_86", "ssd"),
+        (True, "sm_75", "selective"),
+        (False, "sm_120", "selective"),
+    ],
+)
+@pytest.mark.sampled(4)
+def test_gradients_need_no_loop_and_no_state_for_each_token(is_ssd, target, method):
+    f = lg.grad(lambda *xs: (recurrence(*xs)[0].astype(lg.float32) ** 2).sum(), range(7))
+    given = specs(8, 1000, is_ssd)
+    report = lg.jit(f).compile(*given, target=target).explain()
+    names = [x.name for x in report.kernels if x.name.endswith(("_sweep", "_gradients"))]
+    assert names == [*[f"{method}_sweep"] * 3, f"{method}_gradients"]
+    assert report.arena_bytes < 1000 * 4 * np.prod(given[6].shape) / 3
+
+
+def test_a_long_sequence_alone_is_cut_into_pieces():
+    assert kernel_names(recurrence, *specs(1, 4096, True)).count("ssd_sweep") == 2
+
+
+@EITHER
+@pytest.mark.parametrize("bounds", [[0, 90, 30, 140], [1, 140], [0, 141]])
+def test_bad_bounds_of_packed_sequences_are_an_error(case, bounds, device):
+    with pytest.raises(IndexError, match="cu_seqlens must rise from 0"):
+        np.asarray(recurrence(*replace(case, batch=1).inputs()[0][:6], cu_seqlens=bounds)[0])
+
+
+@EITHER
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"dt": normal(2, 140)}, "dt must have shape"),
+        ({"a": normal(3, 3, 3)}, "A must have shape"),
+        ({"b": normal(2, 140)}, "B must have"),
+        ({"c": normal(2, 140, 9)}, "C must have shape"),
+        ({"d": normal(9)}, "D must have shape"),
+        ({"c": None}, "must be arrays"),
+        ({"state": normal(1, 1, 1)}, "initial_state must have shape"),
+        ({"cu_seqlens": [0.0, 140.0]}, "must be integers"),
+        ({"cu_seqlens": [0, 140]}, "a batch of 1"),
+    ],
+)
+def test_a_bad_argument_is_named(case, changes, message):
+    names = "x", "dt", "a", "b", "c", "d", "state"
+    with pytest.raises(lg.Error, match=message):
+        recurrence(**dict(zip(names, case.inputs()[0], strict=True)) | changes)
+
+
+def test_the_heads_must_split_among_the_groups():
+    with pytest.raises(lg.Error, match="3 heads do not split among 2 groups"):
+        recurrence(*Case(5, (3, 8), 8, groups=2).inputs()[0])
