@@ -21,6 +21,7 @@ from legato.ops.shape.views import reshape_p
 
 
 def fuse_gemm_epilogues(graph: Graph, backend: Backend) -> Graph:
+    """A GLU can be the epilogue of FP8 GEMMs only once they are joined."""
     return join_scaled_gemms(apply_rules(graph, _RULES, backend=backend), backend)
 
 

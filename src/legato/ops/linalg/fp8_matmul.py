@@ -6,7 +6,7 @@ import functools
 import operator
 
 from legato._util.errors import DTypeError, ShapeError
-from legato.ir import dtypes
+from legato.ir import dim, dtypes
 from legato.ir.builder import require_equal
 from legato.ir.dtypes import DType
 from legato.ops.core import rules
@@ -50,7 +50,7 @@ def _dequantized(qweight: Array, scales: Array) -> Array:
 
 
 def _as_rows(x: Array) -> Array:
-    return x.reshape(functools.reduce(operator.mul, x.shape[:-1], 1), x.shape[-1])
+    return x.reshape(dim.product(x.shape[:-1]), x.shape[-1])
 
 
 def _jvp(
@@ -72,10 +72,11 @@ def _jvp(
 
 def _sample(dtype: DType, rows: tuple[int, ...], n: int, k: int, groups: int, bias: bool) -> Sample:
     def call(x: Array, codes: Array, scales: Array, *bias: Array) -> Array:
-        qweight = bitcast(codes, dtypes.float8_e4m3fn)
+        # No even code is a NaN.
+        qweight = bitcast(codes * 2, dtypes.float8_e4m3fn)
         return fp8_matmul(astype(x, dtype), qweight, scales, *(astype(b, dtype) for b in bias))
 
-    codes, scales = Given((n, k), dtypes.int8, -70, 64), Given((n, groups, 1), high=0.02, low=0.01)
+    codes, scales = Given((n, k), dtypes.uint8, 0, 127), Given((n, groups, 1), high=0.02, low=0.01)
     return Sample(call, Given((*rows, k), dtype), codes, scales, *[Given((n,), dtype)] * bias)
 
 

@@ -72,7 +72,7 @@ bitcast_p = Primitive(
     jvp=rules.flat,
     batch=rules.pointwise,
     samples=[
-        Sample(lambda x: bitcast(x, dtypes.float8_e4m3fn), Given((FREE, 4), dtypes.int8, -99, 99)),
+        Sample(lambda x: bitcast(x, dtypes.float8_e4m3fn), Given((FREE, 4), dtypes.int8, 0, 99)),
         Sample(lambda x: bitcast(x, dtypes.float32), Given((FREE, 4), dtypes.uint8, 60, 66)),
         Sample(lambda x: bitcast(x, dtypes.bfloat16), Given((FREE,), dtypes.int64, 0, 2**14)),
     ],

@@ -18,7 +18,6 @@ from legato.ops.core.apply import with_absent
 from legato.ops.linalg.fp8_matmul import scaled_gemm_p
 
 _NAME = "fp8_gemm"
-_ROW_SCALES, _SCALES = 1, 2
 # The second half of a gated result must start on a vector of scales.
 _PAIRED_COLUMNS = 8
 
@@ -54,10 +53,10 @@ def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
 
 
 def _write_scales(io: Io) -> None:
-    (m, k), groups = io.call.operands[0].shape, io.call.operands[_SCALES].shape[0]
+    (m, k), groups = io.call.operands[0].shape, io.call.operands[gemm.SCALES].shape[0]
     io.constants(GROUPED=not dim.same(groups, 1), GROUP_STEPS=dim.ceildiv(k // groups, ATOM_BYTES))
-    io.load("load_row_scale", _ROW_SCALES, (m,))
-    io.address("scales", _SCALES)
+    io.load("load_row_scale", gemm.ROW_SCALES, (m,))
+    io.address("scales", gemm.SCALES)
 
 
 #: By op: each template's name, `accept` and `variants`, in order of preference.

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from legato.backends.cuda.codegen.functors import Io, dtype_tag
 from legato.backends.cuda.codegen.kernel import KernelSpec
@@ -31,6 +32,8 @@ _FEW_ROWS, _FEW_TERMS = 128, 1 << 30
 _MAX_DEPTH, _MIN_RESULTS_PER_SM = 4096, 512
 # An MMA that runs on into the next step holds its stage longer, which a short ring cannot spare.
 _MIN_STAGES_TO_LAG = 4
+#: The operands that an FP8 GEMM has between its first and its bias.
+ROW_SCALES, SCALES = 1, 2
 
 
 def library_yields(matmul: Node, target: Target) -> Yields:
@@ -93,7 +96,11 @@ def _problem(io: Io, target: Target) -> Problem:
     # An MN-major box is a swizzle atom wide. A box lies in one weight, and narrow ones are slow.
     is_joined = len(_operands(io)[1]) > 1
     grain = BLOCK_K if b_mn_major or not target.has_wgmma else 32 if is_joined else 16
-    return Problem(*sizes, staged_dtype(io), io.call.paired, io.stores_across(), grain, _is_fp8(io))
+    problem = Problem(*sizes, staged_dtype(io), io.call.paired, io.stores_across(), grain)
+    if not _is_fp8(io):
+        return problem
+    has_groups = not dim.same(io.call.operands[SCALES].shape[0], 1)
+    return replace(problem, is_fp8=True, has_groups=has_groups)
 
 
 def _is_fp8(io: Io) -> bool:
@@ -108,8 +115,8 @@ def _mn_major(io: Io) -> tuple[bool, bool]:
 def _operands(io: Io) -> tuple[int | None, list[int]]:
     """The numbers of the bias and of the weights."""
     absent = dict(io.call.params).get("absent", ())
-    # In FP8, two operands of scales come before the bias.
-    bias, *weights = with_absent(range(len(io.call.operands)), absent)[1 + 2 * _is_fp8(io) :]
+    first = SCALES + 1 if _is_fp8(io) else 1
+    bias, *weights = with_absent(range(len(io.call.operands)), absent)[first:]
     return bias, weights
 
 
@@ -150,7 +157,7 @@ def _write_operands(io: Io, problem: Problem, tiling: Tiling, target: Target) ->
     if b_mn_major or len(weights) > 1 or not target.has_wgmma:
         box_n = math.gcd(tiling.n >> problem.paired, BLOCK_K)
     io.constants(A_MN_MAJOR=a_mn_major, B_MN_MAJOR=b_mn_major, BOX_M=box_m, BOX_N=box_n)
-    prefetched = [*weights, *[2] * problem.is_fp8]
+    prefetched = [*weights, *[SCALES] * problem.is_fp8]
     io.constants(INVARIANT=all(map(io.is_invariant, prefetched)), HAS_BIAS=bias is not None)
     io.constants(SEVERAL_WEIGHTS=len(weights) > 1)
     _write_copy(io, "a", [0], a_mn_major, rows, target)

@@ -20,6 +20,8 @@ _MIN_STAGES, _MAX_STAGES = 3, 8
 # With the producer's they are two warpgroups. The registers that FP8's second level of sums needs
 # in a tile of more elements than this leave room for only one.
 _EPILOGUE_WARPS, _FEW_EPILOGUE_WARPS, _SMALL_FP8_TILE = 7, 3, 128 * 128
+# A wider FP8 tile is multiplied in halves.
+_MAX_WHOLE_MMA = 192
 # For the biases and the mbarriers, and what the driver keeps for each block.
 _SPARE_BYTES = 2304
 _RESERVED_BYTES = 1024
@@ -46,6 +48,8 @@ class Problem:
     #: A tile's columns, or each half's, are a multiple of this.
     grain: int = 16
     is_fp8: bool = False
+    #: Whether the scales of FP8 weights change along K.
+    has_groups: bool = False
 
     @property
     def sizes(self) -> tuple[Size, ...]:
@@ -172,8 +176,11 @@ def _candidates(target: Target) -> Iterator[Tiling]:
         yield Tiling(m, n, blocks_per_sm=2)
 
 
-def _fp8_candidates(target: Target) -> Iterator[Tiling]:
+def _fp8_candidates(problem: Problem, target: Target) -> Iterator[Tiling]:
     for tiling in _candidates(target):
+        # Other widths cross a checkpoint's blocks of scales, or have halves that are slow.
+        if tiling.n.bit_count() > 1 and (problem.has_groups or tiling.n > _MAX_WHOLE_MMA):
+            continue
         scaled = replace(tiling, has_scales=target.has_wgmma)
         if tiling.m * tiling.n * tiling.blocks_per_sm <= _SMALL_FP8_TILE:
             if tiling.blocks_per_sm == 1 or tiling.warpgroups == 1:
@@ -191,7 +198,7 @@ def _fits(tiling: Tiling, problem: Problem, target: Target) -> bool:
 @functools.lru_cache(maxsize=1024)
 def choose(problem: Problem, target: Target) -> tuple[Tiling, ...]:
     """The quickest tiling or, for dynamic sizes, a few that together are quick at any."""
-    candidates = (_fp8_candidates if problem.is_fp8 else _candidates)(target)
+    candidates = _fp8_candidates(problem, target) if problem.is_fp8 else _candidates(target)
     tilings = [tiling for tiling in candidates if _fits(tiling, problem, target)]
     samples = _samples(problem)
     times = np.array([[_LAUNCH + x.time(sample, target) for sample in samples] for x in tilings])
