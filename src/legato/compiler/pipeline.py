@@ -8,6 +8,7 @@ from legato.compiler.memory.arena import plan_stacking
 from legato.compiler.memory.buffer_assignment import Assigner
 from legato.compiler.passes.channels_last import choose_layouts
 from legato.compiler.passes.copied_scatters import mark_copied_scatters
+from legato.compiler.passes.expert_fusion import fuse_experts, fuse_routers
 from legato.compiler.passes.fold_batch_norm import fold_batch_norms
 from legato.compiler.passes.fold_transposes import fold_transposes
 from legato.compiler.passes.fused_gemms import align_gemm_operands, choose_gemms, round_in_matmuls
@@ -28,13 +29,17 @@ from legato.compiler.plan import Plan
 from legato.compiler.recurrence.persistent_scan import pair_scans
 from legato.ir.graph import Graph
 from legato.ir.verifier import verify
+from legato.ops.linalg.grouped_matmul import grouped_gemm_p
 
 
 def optimize(
     graph: Graph, backend: Backend, declined: list[str], donated: Container[int] = ()
 ) -> Graph:
     """The graph that fusion sees: only ops that fuse, or that `backend` has a kernel for."""
-    graph = select_kernels(fold_batch_norms(graph), backend, declined, NORMS)
+    graph = fuse_routers(fold_batch_norms(graph), backend)
+    graph = select_kernels(graph, backend, declined, {*NORMS, grouped_gemm_p})
+    if any(node.op is grouped_gemm_p for node in graph.all_nodes()):
+        graph = select_kernels(fuse_experts(simplify(graph), backend), backend, declined, NORMS)
     if (hoisted := hoist_broadcasts(graph)) is not graph:
         # A matmul with other sizes may have another kernel, or none.
         graph = select_kernels(hoisted, backend, [], NORMS)

@@ -2,11 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from legato.backends.cpu.blas import PREFIXES
 from legato.backends.cpu.codegen import CKernel, generate
 from legato.backends.cpu.kernels import KERNELS
-from legato.compiler.backend import Costs, Implementation, Library, Splitting, UnfusedKernel
+from legato.compiler.backend import (
+    Costs,
+    Decomposition,
+    Implementation,
+    Library,
+    Splitting,
+    UnfusedKernel,
+)
 from legato.compiler.fusion.tasks import GemmCall, Job, LibraryGemm, UnfusedCall
 from legato.compiler.plan import Step
 from legato.ir import dim
@@ -14,6 +22,10 @@ from legato.ir.dim import Size
 from legato.ir.graph import Node
 from legato.loops.index import points
 from legato.loops.nest import Nest
+from legato.ops.control.while_cond import cond
+from legato.ops.core.conversion import asarray
+from legato.ops.linalg.grouped_matmul import grouped_gemm_p
+from legato.ops.linalg.grouped_tiles import gemm_by_rows, gemm_by_tiles
 from legato.ops.linalg.matmul import matmul_p
 from legato.ops.signal.dft import dft_p, is_bounded_power
 
@@ -21,6 +33,20 @@ from legato.ops.signal.dft import dft_p, is_bounded_power
 # of a column is short, so that its lines are still in the cache for the next column.
 _ROW = (65536, 1024, 1024)
 _COLUMN = (2048, 128, 32768)
+# Up to so many rows for each expert, a GEMV for each row is quicker than padded tiles are.
+# The second is for quantised weights, which each row unpacks again.
+_GEMV_ROWS_PER_EXPERT = 6, 2
+
+
+def _grouped_gemm(node: Node) -> Decomposition | None:
+    _, groups, weights, *scales = (value.type for value in node.inputs)
+    rows, most = groups.size, _GEMV_ROWS_PER_EXPERT[len(scales)] * weights.shape[0]
+    if node.params["transposed"] or dim.at_least(rows, most + 1):
+        return None
+    by_rows, by_tiles = (partial(f, transposed=False) for f in (gemm_by_rows, gemm_by_tiles))
+    if dim.at_least(most, rows):
+        return Decomposition(by_rows)
+    return Decomposition(lambda *xs: cond(asarray(rows) <= most, by_rows, by_tiles, *xs))
 
 
 @dataclass(frozen=True)
@@ -29,6 +55,8 @@ class CpuBackend:
     costs: Costs = Costs(launch=5e4, byte=2)  # noqa: RUF009
 
     def select(self, node: Node) -> Implementation | None:
+        if node.op is grouped_gemm_p:
+            return _grouped_gemm(node)
         # A transform of fixed length is faster as GEMMs.
         if node.op in KERNELS and (node.op is not dft_p or is_bounded_power(node)):
             return UnfusedKernel()

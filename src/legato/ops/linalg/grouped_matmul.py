@@ -22,13 +22,13 @@ from legato.ops.core import rules
 from legato.ops.core.apply import apply, composite
 from legato.ops.core.arguments import broadcast_shapes
 from legato.ops.core.array import Array
-from legato.ops.core.conversion import astype, widen
+from legato.ops.core.conversion import astype
 from legato.ops.core.definition import FREE, Given, Primitive, Sample
-from legato.ops.indexing import gather, scatter
-from legato.ops.linalg import quantized
+from legato.ops.indexing import gather
+from legato.ops.linalg import grouped_tiles, quantized
 from legato.ops.pointwise import logic
 from legato.ops.reduce import reductions
-from legato.ops.shape import creation, padding, views
+from legato.ops.shape import padding, views
 
 
 def grouped_gemm(
@@ -134,12 +134,8 @@ def _groups(*shape: int) -> Given:
     batch=_batch,
 )
 def grouped_gemm_p(x: Array, groups: Array, *stored: Array, transposed: bool) -> Array:
-    """See `grouped_gemm`. Here the gather fuses into the sum, so no matrix is copied."""
-    chosen = [gather.gather(part, [groups], raw=True) for part in stored]
-    matrices = quantized.dequantize(chosen[0], chosen[1], x.dtype) if chosen[1:] else chosen[0]
-    terms = widen(x)[:, None, None, :] * widen(matrices.mT if transposed else matrices)
-    sums = reductions.sum(terms, -1, dtype=terms.dtype)
-    return astype(logic.where(groups[..., None] < 0, 0, sums), x.dtype)
+    """See `grouped_gemm`. Its sums are in float32 or wider."""
+    return grouped_tiles.gemm_by_tiles(x, groups, *stored, transposed=transposed)
 
 
 def _wgrad_reference(
@@ -151,12 +147,6 @@ def _wgrad_reference(
         rows, slots = np.nonzero(groups == expert)
         result[expert] = products[rows, slots].astype(wide).T @ x[rows].astype(wide)
     return result
-
-
-def _expand_wgrad(products: Array, x: Array, groups: Array, *, experts: Size) -> Array:
-    terms = widen(products)[..., None] * widen(x)[:, None, None, :]
-    zeros = creation.zeros((experts, *terms.shape[2:]), terms.dtype)
-    return astype(scatter.scatter("sum", zeros, terms, [groups], [0]), x.dtype)
 
 
 def _wgrad_jvp(
@@ -189,7 +179,7 @@ grouped_wgrad_p: Primitive = Primitive(
         (experts, products.shape[2], x.shape[1]), x.dtype
     ),
     reference=_wgrad_reference,
-    expansion=_expand_wgrad,
+    expansion=grouped_tiles.wgrad_by_tiles,
     size_params=("experts",),
     jvp=_wgrad_jvp,
     transpose=_wgrad_transpose,
