@@ -103,7 +103,10 @@ def test_promotion_leads_to_the_narrowest_float_that_holds_both():
     assert lg.result_type(lg.float8_e5m2, lg.int16, 2.0) == lg.float8_e5m2
 
 
-@pytest.mark.parametrize("function", [lambda x: x @ x, lambda x: lg.nextafter(x, x)])
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x @ x, lambda x: lg.nextafter(x, x), lambda x: lg.autocast(lg.exp, x.dtype)],
+)
 def test_ops_that_have_no_float8_form_say_so(function, cpu):
     with pytest.raises(lg.DTypeError, match="float8_e4m3fn"):
         function(lg.asarray(np.ones((4, 4), lg.float8_e4m3fn)))

@@ -25,6 +25,11 @@ def test_every_pair_of_widths_keeps_every_bit(device):
         assert np.asarray(result).tobytes() == data.tobytes()
 
 
+def test_repeated_eager_calls_give_the_pieces_in_order(cpu):
+    for n in range(4):
+        assert lg.bitcast(lg.asarray([0x300 + n], lg.int16), lg.uint8).tolist() == [[n, 3]]
+
+
 def test_no_gradient_passes(cpu):
     gradient = lg.grad(lambda x: (x + lg.bitcast(x, lg.bfloat16)).sum())(np.ones(2, np.float16))
     assert gradient.tolist() == [1, 1]

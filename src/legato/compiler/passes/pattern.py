@@ -103,7 +103,9 @@ def _behind_casts(value: Value, *, only_widening: bool = False) -> Value:
     while value.node and value.node.op is cast_p:
         source, result = value.node.inputs[0].type.dtype, value.type.dtype
         is_float = dtypes.kind(source) == dtypes.kind(result) == "float"
-        if not is_float or (only_widening and source.itemsize >= result.itemsize):
+        # A rounding to float8 is too coarse to overlook.
+        is_coarse = not {source, result}.isdisjoint(dtypes.FLOAT8)
+        if not is_float or is_coarse or (only_widening and source.itemsize >= result.itemsize):
             break
         value = value.node.inputs[0]
     return value

@@ -74,7 +74,7 @@ def autocast(fn: Callable[P, T], dtype: Any) -> Callable[P, T]:
     """
     require_function("autocast", fn)
     narrow = dtypes.as_dtype(dtype)
-    if dtypes.widened(narrow) != dtypes.float32:
+    if not (dtypes.is_half(narrow) or narrow == dtypes.float32):
         raise DTypeError(f"autocast takes float16, bfloat16 or float32, not {narrow}")
 
     @functools.wraps(fn, updated=())

@@ -17,7 +17,6 @@ from legato.ops.core.apply import apply, unchanged
 from legato.ops.core.array import Array, ArrayLike
 from legato.ops.core.conversion import asarray, astype
 from legato.ops.core.definition import FREE, Given, Primitive, Sample
-from legato.ops.shape.creation import arange
 
 _UNSIGNED = {1: dtypes.uint8, 2: dtypes.uint16, 4: dtypes.uint32, 8: dtypes.uint64}
 
@@ -35,7 +34,7 @@ def bitcast(x: ArrayLike, dtype: Any, /) -> Array:
         return _same_width(array, wanted)
     bits = _same_width(array, _UNSIGNED[old])
     if old > new:
-        shifts = arange(0, 8 * old, 8 * new, dtype=bits.dtype, device=array.device)
+        shifts = asarray(list(range(0, 8 * old, 8 * new)), bits.dtype, array.device)
         return _same_width(astype(bits[..., None] >> shifts, _UNSIGNED[new]), wanted)
     count = new // old
     needs = f"bitcast from {array.dtype} to {wanted} needs a last axis of {count}"
