@@ -45,18 +45,24 @@ class Recognizer(abc.ABC):
 
     @classmethod
     def load(
-        cls, name_or_folder: str | os.PathLike[str], dtype: Any = None, device: str | None = None
+        cls,
+        name_or_folder: str | os.PathLike[str],
+        dtype: Any = None,
+        device: str | None = None,
+        *,
+        quantize: str | None = None,
     ) -> Self:
         """The model in a folder or on the Hugging Face hub, in transformers' layout.
 
         `dtype` is float32, float16 or bfloat16. The default is float16 on a GPU and else float32.
+        `quantize` may be "int8", "int4" or "fp8", to keep the linear layers in so many bits.
         """
         settings = Checkpoint(name_or_folder).config
         if (name := settings.text("model_type")) not in cls._families:
             known = ", ".join(cls._families)
             raise settings.invalid(f"model_type says it is a {name}; the recognisers are {known}")
         family: Any = cls._families[name]
-        return family.load(name_or_folder, dtype, device)  # type: ignore[no-any-return]
+        return family.load(name_or_folder, dtype, device, quantize=quantize)  # type: ignore[no-any-return]
 
     def transcribe(self, audio: Any, language: str | None = None, **options: Any) -> Transcript:
         """The text of `audio`: a path, or samples as [time] or [channels, time].

@@ -14,7 +14,7 @@ import numpy as np
 import legato as lg
 from legato import extend
 from legato.onnx import files
-from legato.onnx.importer import graphs, support
+from legato.onnx.importer import graphs, packing, support
 from legato.onnx.importer.graphs import DType, Graph
 from legato.onnx.importer.specialization import Traces
 from legato.onnx.importer.tracing import NeedsExample, Source, Trace
@@ -57,7 +57,11 @@ class Model:
         seed = None if seed is None else int(seed) % 2**64
         with lg.default_device(device) as place:
             self._source = Source(
-                graph, name, Weights(place, support.constants_in(graph)), half, seed
+                packing.mark_packed(graph),
+                name,
+                Weights(place, support.constants_in(graph)),
+                half,
+                seed,
             )
         ports = {port.name: port for port in (*graph.inputs, *graph.overridable)}
         listed = [static_inputs] if isinstance(static_inputs, str) else list(static_inputs)

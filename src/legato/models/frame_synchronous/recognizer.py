@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import legato as lg
 from legato.generation.hotwords import Trie
@@ -17,8 +17,10 @@ from legato.models.checkpoint import Checkpoint
 from legato.models.frame_synchronous.decoder import FrameSynchronousDecoder
 from legato.models.frame_synchronous.pieces import Pieces
 from legato.models.frame_synchronous.programs import Model, Programs
+from legato.models.pretrained.quantizer import require_kind
 from legato.models.pretrained.state_dict import Tensor, load_weights
 from legato.models.recognizer import Recognizer
+from legato.models.recognizer_quantization import quantized
 
 _Module = TypeVar("_Module", bound=lg.nn.Module)
 _LANGUAGE = re.compile(r"[A-Za-z]{2,3}([-_][A-Za-z0-9]{2,8})*")
@@ -40,11 +42,18 @@ class FrameSynchronous(Recognizer):
 
     @classmethod
     def load(
-        cls, name_or_folder: str | os.PathLike[str], dtype: Any = None, device: str | None = None
+        cls,
+        name_or_folder: str | os.PathLike[str],
+        dtype: Any = None,
+        device: str | None = None,
+        *,
+        quantize: str | None = None,
     ) -> Self:
+        require_kind(quantize)
         with lg.default_device(device) as place:
             precision = model_dtype(cls.__name__, dtype, place, lg.float16)
             model, pieces = cls._read(Checkpoint(name_or_folder), precision)
+            model = quantized(cast(Any, model), quantize)
         return cls(Programs(model, precision, place), pieces)
 
     def explain(self, *, target: str | None = None) -> Any:

@@ -191,5 +191,6 @@ class WhisperModel(nn.Module):
     def logits(self, hidden: Array, tokens: Sequence[int] | None = None) -> Array:
         """Those of every token, or of `tokens`. The vocabulary may have been padded."""
         if tokens is not None:
-            return nn.linear(hidden, self.proj_out.weight[lg.asarray(tokens)]).astype(lg.float32)
+            rows = self.proj_out.replace(weight=self.proj_out.weight[lg.asarray(tokens)])
+            return rows(hidden).astype(lg.float32)
         return self.proj_out(hidden)[..., : self.config.vocab_size].astype(lg.float32)

@@ -12,9 +12,11 @@ import numpy as np
 import legato as lg
 from legato.models.arguments import as_hotwords, model_dtype, require_count
 from legato.models.checkpoint import Checkpoint
+from legato.models.pretrained.quantizer import require_kind
 from legato.models.pretrained.state_dict import Tensor, load_weights
 from legato.models.pretrained.tokenizer import Tokenizer
 from legato.models.recognizer import Recognizer
+from legato.models.recognizer_quantization import quantized
 from legato.models.whisper.config import Config
 from legato.models.whisper.decoder import WhisperDecoder
 from legato.models.whisper.decoding import Method
@@ -29,6 +31,8 @@ from legato.speech.transcript import Transcript
 # The vocabulary is padded to a multiple of this, so that each row of logits is aligned.
 _VOCAB_MULTIPLE = 8
 _EMBEDDING, _OUTPUT = "decoder.embed_tokens.weight", "proj_out.weight"
+# Absorbed cross-attention multiplies by these head by head. No other decode step reads them.
+_ABSORBED = "encoder_attn.k_proj", "encoder_attn.v_proj"
 
 
 class Whisper(Recognizer):
@@ -45,8 +49,14 @@ class Whisper(Recognizer):
 
     @classmethod
     def load(
-        cls, name_or_folder: str | os.PathLike[str], dtype: Any = None, device: str | None = None
+        cls,
+        name_or_folder: str | os.PathLike[str],
+        dtype: Any = None,
+        device: str | None = None,
+        *,
+        quantize: str | None = None,
     ) -> Whisper:
+        require_kind(quantize)
         with lg.default_device(device) as place:
             precision = model_dtype("Whisper", dtype, place, lg.float16)
             checkpoint = Checkpoint(name_or_folder)
@@ -62,6 +72,7 @@ class Whisper(Recognizer):
                 {_OUTPUT: _EMBEDDING} if config.tie_word_embeddings else {},
                 functools.partial(_prepare, precision),
             )
+            model = quantized(model, quantize, _ABSORBED)
         heads, width = defaults.alignment_heads, config.median_filter_width
         return cls(
             Programs(model, vocabulary, heads, width, place), vocabulary, tokenizer, defaults

@@ -26,7 +26,7 @@ def affordable(
     node: Node, operands: Sequence[Wire | None], budget: Budget
 ) -> Sequence[Wire | None]:
     """`operands`, with those on the device that the host should not make another copy of."""
-    if node.op not in _COPYING:
+    if node.op not in _COPYING or node.attributes.get("packs"):
         return operands
     known = [x.value for x in operands if x and is_known(x.value)]
     count = sum(math.prod(x.shape) for x in known)

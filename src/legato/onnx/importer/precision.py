@@ -6,6 +6,7 @@ import numpy as np
 
 import legato as lg
 from legato.onnx.importer.graphs import DType
+from legato.onnx.importer.packed import Packed
 from legato.onnx.importer.registry import Precision
 from legato.onnx.importer.values import Wire, is_float
 
@@ -27,7 +28,10 @@ def conversions(
 
 
 def _is_weight(wire: Wire) -> bool:
-    return isinstance(wire.value, np.ndarray) and sum(size > 1 for size in wire.value.shape) > 1
+    return (
+        isinstance(wire.value, np.ndarray | Packed)
+        and sum(size > 1 for size in wire.value.shape) > 1
+    )
 
 
 def _is_whole(wire: Wire) -> bool:

@@ -44,7 +44,8 @@ def require(graph: Graph, name: str) -> None:
 def _problem(node: Node) -> str:
     if node.body:
         return ""
-    if not node.version or not (node.op in OPS or (node.call and node.op != "SequenceMap")):
+    is_defined = node.version or (node.op.startswith("com.microsoft.") and node.op in OPS)
+    if not is_defined or not (node.op in OPS or (node.call and node.op != "SequenceMap")):
         return node.op
     for name, words in (*_WORDS.items(), ("mode", _MODES.get(node.op, ()))):
         if words and (word := node.attributes.get(name, words[0])) not in words:
@@ -58,8 +59,9 @@ def _problem(node: Node) -> str:
 
 
 def _is_supported(dtype: DType) -> bool:
+    """Not float8, to which ONNX's casts saturate and legato's do not."""
     try:
-        return bool(lg.result_type(dtype) == dtype)
+        return bool(lg.result_type(dtype) == dtype) and not str(dtype).startswith("float8")
     except lg.DTypeError:
         return False
 

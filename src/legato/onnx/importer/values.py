@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,8 @@ import legato as lg
 from legato import extend
 from legato.onnx.importer.graphs import DType, Host, Node
 from legato.onnx.shapes.sizes import Size
+
+T = TypeVar("T")
 
 #: Constants of up to this many elements are computed with at import.
 SMALL = 1024
@@ -127,14 +129,19 @@ class Weights:
         self.device = device
         owners = {id(_owner(x)): x.nbytes for x in constants}
         self._lasting, self.file_bytes = set(owners), sum(owners.values())
-        self._placed: dict[Hashable, tuple[Host, lg.Array]] = {}
+        self._placed: dict[Hashable, tuple[Host, Any]] = {}
 
     def place(self, host: Host, dtype: DType) -> lg.Array:
-        key = host.ctypes.data, host.shape, host.strides, host.dtype, dtype
+        return self.derive(host, dtype, lambda: lg.asarray(_converted(host, dtype)))
+
+    def derive(self, host: Host, how: Hashable, make: Callable[[], T]) -> T:
+        """What `make` puts on the device, once for each `host` and `how`."""
+        key = host.ctypes.data, host.shape, host.strides, host.dtype, how
         if key not in self._placed:
-            with extend.untraced():
-                self._placed[key] = host, lg.asarray(_converted(host, dtype), device=self.device)
-        return self._placed[key][1]
+            with extend.untraced(), lg.default_device(self.device):
+                self._placed[key] = host, make()
+        made: T = self._placed[key][1]
+        return made
 
     def forget_derived(self) -> None:
         self._placed = {k: x for k, x in self._placed.items() if id(_owner(x[0])) in self._lasting}

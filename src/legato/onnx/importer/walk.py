@@ -17,6 +17,7 @@ from legato import extend
 from legato.onnx import limits
 from legato.onnx.importer import folding, functions, nonzero_padding
 from legato.onnx.importer.graphs import DType, Graph, Host, Node
+from legato.onnx.importer.packed import Packed
 from legato.onnx.importer.precision import conversions
 from legato.onnx.importer.registry import OPS, Op
 from legato.onnx.importer.values import (
@@ -122,6 +123,8 @@ class Scope:
         if node.body:
             return self.run(node.body, operands)
         definition, values = OPS.get(node.op), _values(operands)
+        if node.op == "Transpose" and values and isinstance(values[0], Packed):
+            return [Wire(values[0].T)]
         result = NotImplemented
         if definition:
             with converting(conversions(definition.precision, self.importer.half, operands)):
@@ -186,7 +189,7 @@ class Scope:
         result = definition.function(*bound.args, **bound.kwargs)
 
         def settled(x: Any) -> Any:
-            if isinstance(x, lg.Array | Symbolic | Wire | list | None):
+            if isinstance(x, lg.Array | Symbolic | Packed | Wire | list | None):
                 return x
             return from_elements(x, data[0].dtype) if dynamic else np.asarray(x)
 

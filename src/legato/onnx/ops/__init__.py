@@ -9,6 +9,7 @@ from legato.onnx.ops import (  # noqa: F401
     elementwise,
     gathering,
     linalg,
+    matmul_nbits,
     norms,
     quantization,
     random,

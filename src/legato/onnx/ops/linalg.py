@@ -6,6 +6,7 @@ import numpy as np
 
 import legato as lg
 from legato import Array, nn
+from legato.onnx.importer.packed import Packed
 from legato.onnx.importer.registry import op
 from legato.onnx.importer.values import Value, is_float, to_array, widened
 from legato.onnx.shapes import sizes
@@ -19,7 +20,9 @@ def multiply(a: Array, b: Array) -> Array:
 
 
 @op("MatMul", precision="weighted")
-def matmul(a: Array, b: Value) -> Array:
+def matmul(a: Array, b: Value | Packed) -> Array:
+    if isinstance(b, Packed):
+        return b.T.linear(a)
     if isinstance(b, np.ndarray) and b.ndim == 2 and is_float(b.dtype):
         # A weight is laid out as the kernels for few rows want it.
         return nn.linear(a, to_array(b.T))
@@ -29,7 +32,7 @@ def matmul(a: Array, b: Value) -> Array:
 @op("Gemm", precision="weighted")
 def gemm(
     a: Array,
-    b: Value,
+    b: Value | Packed,
     c: Array | None = None,
     *,
     alpha: float = 1.0,
@@ -38,17 +41,21 @@ def gemm(
     transB: int = 0,
 ) -> Array:
     x = a.mT if transA and a.ndim > 1 else a
-    weight = (
-        to_array(b) if transB else to_array(b.T) if isinstance(b, np.ndarray) else to_array(b).T
-    )
+    weight: Array | Packed
+    if isinstance(b, Packed):
+        weight = b if transB else b.T
+    else:
+        weight = (
+            to_array(b) if transB else to_array(b.T) if isinstance(b, np.ndarray) else to_array(b).T
+        )
     c = c if beta else None
     if (
         alpha == beta == 1
         and is_float(x.dtype)
         and (c is None or sizes.same_shape(c.shape, weight.shape[:1]))
     ):
-        return nn.linear(x, weight, c)
-    y = _scaled(widened(x @ weight.T), alpha)
+        return weight.linear(x, c) if isinstance(weight, Packed) else nn.linear(x, weight, c)
+    y = _scaled(widened(weight.linear(x) if isinstance(weight, Packed) else x @ weight.T), alpha)
     return (y if c is None else y + _scaled(widened(sizes.stretchable(c, y.shape)), beta)).astype(
         x.dtype
     )

@@ -10,9 +10,10 @@ import numpy as np
 import legato as lg
 from legato import Array
 from legato.onnx import limits
-from legato.onnx.importer.graphs import DType, as_dtype
+from legato.onnx.importer.graphs import DType, Host, as_dtype
+from legato.onnx.importer.packed import FORMATS, Packed
 from legato.onnx.importer.registry import op
-from legato.onnx.importer.values import Value, is_float, to_array, widened
+from legato.onnx.importer.values import SMALL, Value, is_float, to_array, widened
 from legato.onnx.ops.convolution import conv
 from legato.onnx.ops.linalg import multiply
 from legato.onnx.ops.shapes import narrow
@@ -71,16 +72,32 @@ def dequantize(
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
-) -> Value:
-    """Weights are converted once, so that they reach the same kernels as any others."""
+    packs: bool = False,
+) -> Value | Packed:
+    """Weights that only matmuls read stay packed. Others are converted once."""
     given = [x, scale, *([] if zero is None else [zero])]
     known = all(isinstance(item, np.ndarray) for item in given)
     operands: list[Any] = given if known else list(map(to_array, given))
+    dtype = as_dtype(output_dtype) if output_dtype else scale.dtype
+    if packs and known and x.ndim == 2 and x.dtype in FORMATS and math.prod(x.shape) > SMALL:
+        return _packed(dtype, as_axis(axis, 2), block_size, *operands)
     values, factors, *shifts = (item.astype(np.float32) for item in operands)
     for shift in shifts:
         values = values - _spread(shift, x, axis, block_size)
     result = values * _spread(factors, x, axis, block_size)
-    return result.astype(as_dtype(output_dtype) if output_dtype else scale.dtype)  # type: ignore[no-any-return]
+    return result.astype(dtype)  # type: ignore[no-any-return]
+
+
+def _packed(
+    dtype: DType, axis: int, block_size: int, x: Host, scale: Host, zero: Host | None = None
+) -> Packed:
+    along, across = (block_size, 1) if block_size else (1, x.shape[1 - axis])
+    group = x.shape if scale.size == 1 else (across, along) if axis else (along, across)
+    shape = tuple(-(-size // each) for size, each in zip(x.shape, group, strict=True))
+    if scale.size != math.prod(shape) or (block_size and scale.size > 1 and scale.shape != shape):
+        raise ValueError(f"its scales are {list(scale.shape)}, and its weights {list(x.shape)}")
+    zero = np.zeros(shape, np.int8) if zero is None else zero.reshape(shape)
+    return Packed(x, scale.reshape(shape), zero, (group[0], group[1]), dtype)
 
 
 @op("DynamicQuantizeLinear", precision="wide")

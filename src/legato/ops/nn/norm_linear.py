@@ -45,7 +45,10 @@ def _quantized_sample(x: Array, values: Array, scales: Array, bytes: Array) -> l
     return list(quantized_projections_p.many(x, x[0], None, *weights, norm="rms", eps=1e-5))
 
 
-@composite(samples=[Sample(_quantized_sample, *quantized.sample_operands(3, dtypes.float16))])
+@composite(
+    samples=[Sample(_quantized_sample, *quantized.sample_operands(3, dtypes.float16))],
+    fixed_sizes=lambda *operands, **params: [n for x in operands[1:] for n in x.shape],
+)
 def quantized_projections_p(
     x: Array, gain: Array | None, shift: Array | None, *weights: Array, norm: str | None, eps: float
 ) -> list[Array]:

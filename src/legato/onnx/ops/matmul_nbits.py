@@ -1,0 +1,67 @@
+"""ONNX Runtime's matmul by weights of 2, 4 or 8 bits, in blocks along K."""
+
+from __future__ import annotations
+
+import numpy as np
+
+import legato as lg
+from legato import Array, nn
+from legato.onnx.importer.graphs import Host
+from legato.onnx.importer.registry import op
+from legato.onnx.importer.values import is_float, placement
+
+
+def _unpacked(data: Host, rows: int, bits: int) -> Host:
+    """A byte's first value is in its lowest bits."""
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    return (data.reshape(rows, -1, 1) >> shifts & (1 << bits) - 1).reshape(rows, -1)  # type: ignore[no-any-return]
+
+
+@op("com.microsoft.MatMulNBits", precision="weighted")
+def matmul_nbits(
+    a: Array,
+    b: Host,
+    scales: Host,
+    zero_points: Host | None = None,
+    g_idx: Host | None = None,
+    bias: Array | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+) -> Array:
+    """`accuracy_level` only permits a runtime to be less accurate."""
+    if bits not in (2, 4, 8) or min(K, N) < 1 or block_size < 16 or block_size & block_size - 1:
+        raise ValueError("it needs 2, 4 or 8 bits, and a block_size that is a power of two from 16")
+    blocks = -(-K // block_size)
+    if b.dtype != np.uint8 or (8 * b.size, scales.size) != (
+        N * blocks * block_size * bits,
+        N * blocks,
+    ):
+        raise ValueError(f"its weights and scales are not those of a matrix of {K} by {N}")
+    # With act-order a block's channels lie anywhere, so they are brought together, in `a` too.
+    order = None if g_idx is None else np.argsort(g_idx.reshape(-1)[:K], kind="stable")
+    if order is not None and not np.array_equal(
+        g_idx.reshape(-1)[order], np.arange(K) // block_size
+    ):  # type: ignore[union-attr]
+        raise ValueError(f"g_idx must give each block {block_size} channels")
+
+    def pack() -> nn.QuantizedWeight:
+        factors, zero = scales.astype(np.float32).reshape(N, blocks), np.float32(1 << bits - 1)
+        if zero_points is not None:
+            given = zero_points if is_float(zero_points.dtype) else _unpacked(zero_points, N, bits)
+            zero = given.reshape(N, -1)[:, :blocks].astype(np.float32)  # type: ignore[assignment]
+        values = _unpacked(b, N, bits)[:, :K]
+        values = values if order is None else values[:, order]
+        if bits == 8:
+            values, zero = (values ^ 128).view(np.int8), zero - 128
+        minima = -zero * factors if zero.any() else None
+        return nn.QuantizedWeight.pack(
+            values, factors, minima, bits=max(bits, 4), dtype=a.dtype, group_size=block_size
+        )
+
+    tables = (x if x is None else x.tobytes() for x in (scales, zero_points, order))
+    weight = placement.get().weights.derive(b, (K, N, block_size, bits, a.dtype, *tables), pack)
+    return nn.quantized_matmul(a if order is None else a[..., lg.asarray(order)], weight, bias)
