@@ -22,8 +22,9 @@ def assert_greedy(family, prompts, results):
         assert_close(np.float32([x.logprob for x in result.logprobs]), best.values.numpy(), 1e-4)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "mamba", "mamba2"])
-@pytest.mark.sampled(6)
+@pytest.mark.parametrize(
+    "family", ["qwen3_moe", "mamba2", pytest.param("mamba", marks=pytest.mark.slow)]
+)
 def test_chunks_shared_prefixes_and_preemption_change_nothing(fresh, family, launches, monkeypatch):
     monkeypatch.setattr("legato.generation.engine._PREFILL_CHUNK", 45)
     model = fresh(family, kv_cache_tokens=12 * 32)

@@ -82,6 +82,10 @@ def test_bfloat16_follows_float32(gpu, tmp_path, family):
             scores = torch.tensor(peer_logits(exact, prompt + result.tokens)[-17:-1])
             wanted = scores.log_softmax(-1).numpy()[range(16), result.tokens]
             assert np.median(np.abs([x.logprob for x in result.logprobs] - wanted)) < 0.06
+    # With no log-probabilities, Hopper runs the whole loop as one kernel.
+    tokens = model.generate(TOKENS, 16).tokens
+    scores = peer_logits(exact, TOKENS + tokens)[-17:-1]
+    assert np.sort(scores.max(axis=1) - scores[range(16), tokens])[-2] < 0.1
 
 
 @pytest.mark.parametrize("family", ["qwen2_moe", "mixtral", "mamba", "mamba2"])

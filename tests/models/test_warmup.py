@@ -95,6 +95,13 @@ def test_nor_does_one_that_pads_and_queues_ahead_as_on_a_gpu(packs, saved, monke
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("family", ["mixtral", "mamba", "mamba2"])
+def test_nor_does_a_mixture_or_one_with_no_kv_cache(family, saved, compiled_device, monkeypatch):
+    model, cold = (LanguageModel.load(saved(family), lg.float32) for _ in range(2))
+    check_language_model(model, cold, monkeypatch)
+
+
+@pytest.mark.slow
 def test_nor_does_one_whose_checkpoint_has_a_penalty(folder, monkeypatch):
     edit(folder / "generation_config.json", repetition_penalty=1.3)
     model, cold = (LanguageModel.load(folder, device="cpu") for _ in range(2))

@@ -91,6 +91,15 @@ def make_peer(family, **changes):
             weight.add_(torch.randn_like(weight) * 0.3)
         else:
             weight.normal_(0, weight.shape[-1] ** -0.5)
+    return _with_grouped_norms(peer)
+
+
+def _with_grouped_norms(peer):
+    """Mamba-2 is trained with a norm for each group. transformers 5.17 has one for them all."""
+    for layer in peer.backbone.layers if peer.config.model_type == "mamba2" else ():
+        if not hasattr(norm := layer.mixer.norm, "group_size"):
+            norm.group_size = norm.weight.numel() // peer.config.n_groups
+            norm.__class__ = transformers.models.zamba2.modeling_zamba2.Zamba2RMSNormGated
     return peer
 
 
@@ -130,7 +139,7 @@ def peer_tokens(peer, prompt, count, **options):
 
 def load_peer(folder):
     peer = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    return peer.requires_grad_(False)
+    return _with_grouped_norms(peer.requires_grad_(False))
 
 
 def edit(path, without=(), **changes):

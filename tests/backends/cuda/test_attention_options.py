@@ -149,6 +149,40 @@ def test_a_page_table_says_where_the_keys_are(compiled_device, queries, lengths,
 
 
 @pytest.mark.parametrize(
+    ("queries", "window", "page_size", "dtype"),
+    [
+        (1, 9, 4, np.float32),
+        (3, 6, 4, np.float32),
+        pytest.param(1, 100, 32, np.float16, marks=pytest.mark.gpu),
+        pytest.param(2, 1500, 32, lg.bfloat16, marks=pytest.mark.gpu),
+    ],
+)
+def test_a_window_over_pages_reads_only_its_keys(
+    compiled_device, queries, window, page_size, dtype
+):
+    width = 3 * window // page_size
+    lengths = [queries, window, window + 1, 2 * window + 3, width * page_size]
+    of_k = (len(lengths) * width, 1, page_size, 64)
+    q, *caches = arrays((len(lengths), 4, queries, 64), of_k, of_k, dtype=dtype)
+    table = np.random.default_rng(0).permutation(of_k[0]).reshape(-1, width)
+
+    wanted = []
+    for n, length in enumerate(lengths):
+        kv = (x[table[n]].reshape(1, 1, -1, 64)[:, :, :length] for x in caches)
+        behind = torch.arange(length - queries, length)[:, None] - torch.arange(length)
+        exact = (torch.tensor(x.astype("f8")) for x in (q[n : n + 1], *kv))
+        seen = (behind >= 0) & (behind < window)
+        wanted.append(F.scaled_dot_product_attention(*exact, seen, enable_gqa=True).numpy())
+        before = np.arange(length - queries + 1 - window)
+        for cache in caches:
+            cache[table[n, before // page_size], :, before % page_size] = np.nan
+
+    options = {"page_table": table, "kv_length": np.array(lengths)}
+    f = lg.jit(lambda options, *x: lg.nn.attention(*x, causal=True, window=window, **options))
+    assert_close(f(options, q, *caches), np.concatenate(wanted).astype(dtype))
+
+
+@pytest.mark.parametrize(
     ("good", "bad", "message"),
     [
         ({"cu_seqlens": [0, 2, 6]}, [[0, 7, 6], [1, 2, 6], [0, 2, 9]], "cu_seqlens must rise"),

@@ -29,7 +29,7 @@ LG_FN void run_mma(const Io& io, u32 tile, char* smem) {
   u32 k[2 * SIXTEENS][K_STEPS][4] = {}, v[4 * SIXTEENS][V_STEPS][4] = {};
   const auto scored_key = [&](int n) { return n / 2 * 8 + 2 * in_quad + n % 2; };
   // If a step's keys lie in one page, that is looked up a step earlier, so that no fetch waits for it.
-  constexpr bool ONE_PAGE = Io::PAGE_SIZE && Io::PAGE_SIZE % KEYS == 0 && !Io::WINDOW;
+  constexpr bool ONE_PAGE = Io::PAGE_SIZE && Io::PAGE_SIZE % KEYS == 0;
   idx page = 0, next_page = 0;
   const auto page_of = [&](idx start) { return block.key_row(start, io.keys()).batch; };
   const auto row_of = [&](idx key, idx end) {
@@ -75,7 +75,10 @@ LG_FN void run_mma(const Io& io, u32 tile, char* smem) {
     if (Io::KEEPS_Q) fetch_queries(i);
 
   const AttentionMask<Io> attn_mask(io, block.batch);
-  const idx first = attn_mask.first_key(block.query(0).token) + offset, end = attn_mask.end_key(block.query(Io::ROWS - 1).token);
+  // A window may start anywhere, and a step must not then cross a page.
+  constexpr uidx ALIGNMENT = ONE_PAGE ? KEYS : 1;
+  const idx first = (uidx)attn_mask.first_key(block.query(0).token) / ALIGNMENT * ALIGNMENT + offset;
+  const idx end = attn_mask.end_key(block.query(Io::ROWS - 1).token);
   f32 user_mask[EIGHTS][4 * SIXTEENS];
   const auto fetch_mask = [&](idx start) {
 #pragma unroll
