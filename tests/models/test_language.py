@@ -222,7 +222,7 @@ def test_a_quantised_model_stays_close_and_decodes_its_own_logits(
         ({"use_sliding_window": True}, "use_sliding_window is not supported"),
         ({"layer_types": ["sliding_attention"]}, "'sliding_attention' is not supported"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' is not supported"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config is not supported"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config: quant_method is missing"),
         ({"layer_types": ["full_attention"] * 2}, "names 2 layers, not 1"),
         ({"hidden_size": "wide"}, "hidden_size must be a positive integer"),
         ({"num_hidden_layers": 2}, "layers.1.self_attn.q_proj.weight is missing"),

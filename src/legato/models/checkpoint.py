@@ -21,6 +21,8 @@ _MAX_MIB = {
     "generation_config.json": 16,
     "preprocessor_config.json": 16,
     "processor_config.json": 16,
+    "quantize_config.json": 16,
+    "quant_config.json": 16,
     "tokenizer.json": 128,
     "vocab.json": 64,
     "merges.txt": 64,
@@ -34,7 +36,6 @@ _MAX_MIB = {
 }
 #: The keys of config.json that no family honours, as `Settings.require` takes them.
 _UNSUPPORTED = {
-    "quantization_config": None,
     "per_layer_config": None,
     "configuration_files": None,
     "transformers_weights": _WEIGHTS,
@@ -66,7 +67,7 @@ class Checkpoint:
         if self._is_on_hub:
             if os.path.exists(self.folder):
                 raise lg.FileError(f"{self.name} is a file; give the model's folder")
-            config = _download(self.name, _CONFIG, None)
+            config = download(self.name, _CONFIG, None)
             if config is None:
                 raise self.missing(f"it has no {_CONFIG}")
             self.folder = config.parent
@@ -92,12 +93,12 @@ class Checkpoint:
         # The weights are fetched last, so a snapshot that has them can do without the network.
         has_weights = any(self.folder.glob("*.safetensors"))
         if not (has_weights or optional("huggingface_hub").constants.HF_HUB_OFFLINE):
-            return _download(self.name, file, commit)
+            return download(self.name, file, commit)
         if _is_known_absent(self.name, file, commit):
             return None
         if self._hub_answers():
             with contextlib.suppress(lg.MissingFileError):
-                return _download(self.name, file, commit)
+                return download(self.name, file, commit)
         self._is_on_hub = False
         warnings.warn(
             f"the Hugging Face hub cannot be asked whether {self.name!r} has settings that are not "
@@ -161,6 +162,9 @@ class Checkpoint:
             return [single]
         if self.find(_INDEX):
             return [self.path(file) for file in self._shards()]
+        # AutoGPTQ names its file for the settings.
+        if named := sorted(self.folder.glob("gptq_model-*.safetensors")):
+            return named
         raise self.missing(f"it has no {_WEIGHTS}, and weights in other formats are not read")
 
     def _shards(self) -> list[str]:
@@ -183,7 +187,7 @@ def hub_file(name: str, file: str) -> Path:
     hub = optional("huggingface_hub")
     with contextlib.suppress(optional("huggingface_hub.errors").HFValidationError):
         is_at_hand = hub.try_to_load_from_cache(name, file) or _hub_has(name, file, None)
-        if is_at_hand and (path := _download(name, file, None)):
+        if is_at_hand and (path := download(name, file, None)):
             return path
     problem = f"there is no such folder, and the Hugging Face hub did not provide its {file}"
     raise lg.MissingFileError(f"cannot load the model {name!r}: {problem}")
@@ -211,7 +215,7 @@ def _is_known_absent(name: str, file: str, commit: str) -> bool:
     return not isinstance(cached, str | None) or os.path.exists(_absence_note(name, file, commit))
 
 
-def _download(name: str, file: str, commit: str | None) -> Path | None:
+def download(name: str, file: str, commit: str | None) -> Path | None:
     """A file of a hub model, or None if it has none. One that is cached takes no request."""
     hub, errors = optional("huggingface_hub"), optional("huggingface_hub.errors")
     if commit and _is_known_absent(name, file, commit):

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any, TypeVar
 
 from legato.models import LanguageModel, Recognizer
-from legato.models.checkpoint import Checkpoint
+from legato.models.gguf.checkpoint import open_checkpoint
 from legato.serving.errors import ApiError, refusal
 from legato.serving.settings import Settings
 
@@ -29,7 +29,7 @@ class Catalog:
         """All are loaded before any is compiled, so that a wrong name is reported soon."""
         settings = self._settings
         for name, source in settings.models.items():
-            if Checkpoint(source).config.text("model_type") in Recognizer._families:
+            if open_checkpoint(source).config.text("model_type") in Recognizer._families:
                 self._models[name] = Recognizer.load(source, device=settings.device)
             else:
                 load = LanguageModel.load

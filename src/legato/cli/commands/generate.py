@@ -21,7 +21,7 @@ _LIMITS = {
 
 def generate(
     prompt: Annotated[str, typer.Argument(help="A chat model's message, or text to continue.")],
-    model: Annotated[str, typer.Option(help="A hub name or a folder.")] = _MODEL,
+    model: Annotated[str, typer.Option(help="A hub name, a folder or a GGUF file.")] = _MODEL,
     max_tokens: Annotated[
         int | None, typer.Option(help="The most tokens to generate.", show_default="to the end")
     ] = None,

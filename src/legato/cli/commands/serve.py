@@ -17,7 +17,7 @@ _KEY = "LEGATO_API_KEY"
 def serve(
     model: Annotated[
         list[str],
-        typer.Option(help="A hub name or a folder, or NAME=either. May be given again."),
+        typer.Option(help="A hub name, folder or GGUF file, or NAME=one. May be given again."),
     ],
     host: Annotated[
         str, typer.Option(help="The address to listen at. Any but loopback needs a key.")

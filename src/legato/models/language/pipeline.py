@@ -18,7 +18,7 @@ from legato.generation.engine import Engine
 from legato.generation.runner import Runner
 from legato.generation.sampling import Suppression
 from legato.models.arguments import model_dtype, require_count
-from legato.models.checkpoint import Checkpoint
+from legato.models.gguf.checkpoint import open_checkpoint
 from legato.models.language import weights
 from legato.models.language.config import Config
 from legato.models.language.json_schema import Grammar, Grammars
@@ -69,13 +69,16 @@ class LanguageModel:
         *,
         kv_cache_tokens: int | None = None,
     ) -> LanguageModel:
-        """The model in a folder or on the Hugging Face hub, in transformers' layout.
+        """The model in a folder or on the Hugging Face hub, in transformers' layout or as GGUF.
+
+        A GGUF file on the hub is "owner/repo/file.gguf", or "owner/repo:Q4_K_M". Matrices that come
+        quantised, as GGUF, AWQ, GPTQ or FP8, stay so.
 
         `dtype` is float32, float16 or bfloat16. The default is bfloat16 on a GPU, float16 on one
         without bfloat16 (sm_75), and float32 on the CPU.
         `quantize` may be "int8", "int4" or "fp8", to keep the matrices in that format, the
         embedding too. "int4" leaves the most sensitive ones in 8 bits. One whose rows are not a
-        multiple of 32 long stays as it is.
+        multiple of 32 long stays as it is, and so does one that came quantised.
 
         The KV cache grows as tokens come, up to three quarters of the free memory. With
         `kv_cache_tokens` it has that size from the first call on.
@@ -85,7 +88,7 @@ class LanguageModel:
         quantizer.require_kind(quantize)
         with lg.default_device(device) as place:
             precision = model_dtype("a language model", dtype, place, lg.bfloat16)
-            checkpoint = Checkpoint(name_or_folder)
+            checkpoint = open_checkpoint(name_or_folder)
             config = Config.from_settings(checkpoint.config)
             settings = generation_settings(checkpoint)
             settings.require({"num_beams": 1})

@@ -1,15 +1,14 @@
 """Which of a language model's matrices `quantize=` puts in which format."""
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from legato.models.language import naming
 from legato.models.pretrained import quantizer
+from legato.models.pretrained.stored import Shapes
 
-Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
-
-_EMBEDDING, _OUTPUT = "embed_tokens.weight", "lm_head.weight"
+EMBEDDING, _OUTPUT = "embed_tokens.weight", "lm_head.weight"
 
 
 class Format(NamedTuple):
@@ -40,8 +39,8 @@ def formats(shapes: Shapes, kind: str | None) -> dict[str, Format]:
     }
     if kind != "int4":
         return dict.fromkeys(sizes, Format(kind)) if kind else {}
-    output = _OUTPUT if _OUTPUT in shapes else _EMBEDDING
-    total = sum(size for name, size in sizes.items() if name != _EMBEDDING or name == output)
+    output = _OUTPUT if _OUTPUT in shapes else EMBEDDING
+    total = sum(size for name, size in sizes.items() if name != EMBEDDING or name == output)
     budget = next(x for x in _INT4_BUDGETS if total < x.weights)
     chosen, room = dict.fromkeys(sizes, Format("int4", budget.group_size)), budget.share * total
     for prefix, suffix in _sensitive(output, shapes):

@@ -9,12 +9,11 @@ import numpy as np
 
 import legato as lg
 from legato.models.checkpoint import Checkpoint
-from legato.models.pretrained.stored import Stored, safetensors_of
+from legato.models.pretrained.act_order import alike
+from legato.models.pretrained.stored import FLOATS, QUANTIZED, Stored, safetensors_of
 from legato.models.pretrained.stored import Tensor as Tensor
 
 _Model = TypeVar("_Model", bound=lg.nn.Module)
-
-_DTYPES = ("F64", "F32", "F16", "BF16")
 
 
 class Half(NamedTuple):
@@ -52,6 +51,7 @@ def load_weights(
     A stored name may start with any of `prefixes`, in their order, and the rest may be one of
     `aliases`. For `tied`, see `Layout`.
     """
+    checkpoint.config.require({"quantization_config": None})
 
     def rename(key: str) -> str:
         for prefix in prefixes:
@@ -91,8 +91,8 @@ def find_weights(
             raise checkpoint.invalid(others[0].file, problem)
         if tensor.shape != shape:
             problem = f"{name} is {list(tensor.shape)}, but config.json implies {list(shape)}"
-        elif tensor.dtype not in _DTYPES:
-            problem = f"{name} is {tensor.dtype}, and only {', '.join(_DTYPES)} are supported"
+        elif tensor.dtype not in (*FLOATS, QUANTIZED):
+            problem = f"{name} is {tensor.dtype}, and only {', '.join(FLOATS)} are supported"
         else:
             return tensor
         raise checkpoint.invalid(tensor.file, problem)
@@ -102,10 +102,10 @@ def find_weights(
             if (half := layout.half(name)) and half.name in stored:
                 whole = checked(half.name, (*shape[:-2], 2 * shape[-2], shape[-1]))
                 rows = slice(shape[-2], None) if half.is_second else slice(shape[-2])
-                return replace(whole, shape=shape, read=lambda: whole.read()[..., rows, :])
+                return replace(whole, shape=shape, read=lambda: _rows(whole, rows))
             if layout.part(name, 0):
                 parts = [checked(str(layout.part(name, n)), shape[1:]) for n in range(shape[0])]
-                return replace(parts[0], shape=shape, read=lambda: _stacked(parts))
+                return replace(parts[0], shape=shape, read=_stacking(checkpoint, name, parts))
         return checked(name, shape)
 
     found = {
@@ -114,10 +114,27 @@ def find_weights(
         if name in stored or name not in layout.tied
     }
     for output, embedding in layout.tied.items():
-        if output in found and np.array_equal(found[output].read(), found[embedding].read()):
+        pair = [found[x] for x in (output, embedding) if x in found and found[x].dtype in FLOATS]
+        if len(pair) == 2 and np.array_equal(*(x.read() for x in pair)):
             del found[output]
     return found
 
 
-def _stacked(parts: Sequence[Stored]) -> Tensor:
-    return np.stack([part.read() for part in parts])
+def _rows(tensor: Stored, rows: slice) -> Any:
+    return tensor.read()[(*[slice(None)] * (len(tensor.shape) - 2), rows)]
+
+
+def _stacking(checkpoint: Checkpoint, name: str, parts: Sequence[Stored]) -> Callable[[], Any]:
+    problem = f"the experts of {name} are not all quantised alike"
+    if len({part.dtype == QUANTIZED for part in parts}) > 1:
+        raise checkpoint.invalid("its weights", problem)
+
+    def read() -> Any:
+        if parts[0].dtype != QUANTIZED:
+            return np.stack([part.read() for part in parts])
+        weights = alike([part.read() for part in parts])
+        if len({repr(weight) for weight in weights}) > 1:
+            raise checkpoint.invalid("its weights", problem)
+        return lg.tree.map(lambda *arrays: lg.stack(arrays), *weights)
+
+    return read

@@ -206,6 +206,11 @@ def _post_processor(settings: Settings, added: AddedTokens, vocab: Mapping[str, 
         [added.specials[name]] if settings.flag(f"add_{name}") and name in added.specials else []
         for name in ("bos_token", "eos_token")
     )
+    return post_processor(bos, eos, vocab)
+
+
+def post_processor(bos: list[str], eos: list[str], vocab: Mapping[str, int]) -> Json:
+    """One that puts these tokens before and after a text."""
     before, after = ([{"SpecialToken": {"id": x, "type_id": 0}} for x in y] for y in (bos, eos))
     first, second = ({"Sequence": {"id": x, "type_id": 0}} for x in "AB")
     return {
