@@ -69,7 +69,7 @@ def read_config(metadata: Settings, tensors: Tensors, read: Callable[[str], Any]
     # Layers that predict further tokens come last, and are not used.
     further = keys.count("nextn_predict_layers", 0, MAX_LAYERS)
     layers = _size(keys, "block_count", MAX_LAYERS) - further
-    config = {
+    config: Json = {
         "model_type": _MODEL_TYPES[name],
         "vocab_size": tensors[EMBEDDING].shape[0],
         "hidden_size": _size(keys, "embedding_length"),
@@ -88,7 +88,8 @@ def read_config(metadata: Settings, tensors: Tensors, read: Callable[[str], Any]
         config |= _delta_net(keys, layers) | {"partial_rotary_factor": share}
     else:
         keys.require({"rope.dimension_count": config["head_dim"]})
-    if name.endswith("moe") or keys.count("expert_count", 0):
+    experts: int = keys.count("expert_count", 0)
+    if experts or name.endswith("moe"):
         config |= _experts(keys, name, layers, tensors)
     elif "feed_forward_length" not in keys:
         raise keys.invalid("feed_forward_length is missing")

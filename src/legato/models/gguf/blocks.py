@@ -18,7 +18,7 @@ def _fields(data: Array, bits: int, span: int) -> Array:
     """Of each `span` bytes, first the lowest `bits` of all, then the next `bits`, and so on."""
     blocks, count = data.shape
     shifts = lg.arange(0, 8, bits, dtype=lg.uint8)[:, None]
-    fields = (data.reshape(blocks, count // span, 1, span) >> shifts) & (2**bits - 1)
+    fields: Array = (data.reshape(blocks, count // span, 1, span) >> shifts) & (2**bits - 1)
     return fields.reshape(blocks, count * 8 // bits).astype(lg.int8)
 
 

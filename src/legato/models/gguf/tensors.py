@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -164,7 +165,7 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 def _is_grouped_norm(key: str, info: TensorInfo, shape: tuple[int, ...]) -> bool:
     """Mamba-2's has a row for each group."""
-    return key.endswith("ssm_norm.weight") and (np.prod(info.shape),) == shape
+    return key.endswith("ssm_norm.weight") and (math.prod(info.shape),) == shape
 
 
 def _is_qwen3_5(config: Mapping[str, Any]) -> bool:

@@ -204,7 +204,7 @@ def _pack_quantized(matrix: _Matrix) -> Stored:
             matrix.part("_zero_point", [zeros.dtype], rows, groups)
 
     def read() -> Any:
-        points = zeros and zeros.read()
+        points: Any = zeros.read() if zeros else None
         if zeros and zeros.dtype == "I32":
             points = _fields(points.T, bits).T[:n]
         elif zeros:

@@ -114,18 +114,18 @@ def _int4(groups: Array, stored: Any) -> tuple[Array, Array, Array]:
         scales = (high - low) * (share / 15)
         minima = (high + low) / 2 - 7.5 * scales
         for _ in range(_FITS):
-            values = _nearest_int4(groups, scales, minima)
-            center = _sum(importance * values)
-            spread = values - center
-            variance = _sum(importance * spread * spread)
-            scales = _sum(importance * spread * (x - mean)) * _inverse(variance)
+            # From the mean's place on the grid, the sums are one pass and do not cancel.
+            center = (mean - minima) * _inverse(scales)
+            spread = _nearest_int4(groups, scales, minima) - center
+            bias, square, product = (_sum(importance * spread * y) for y in (1, spread, x - mean))
+            scales = product * _inverse(square - bias * bias)
             scales = scales.astype(stored).astype(lg.float32)
-            minima = (mean - scales * center).astype(stored).astype(lg.float32)
+            minima = (mean - scales * (center + bias)).astype(stored).astype(lg.float32)
         errors = _nearest_int4(groups, scales, minima) * scales + minima - x
         new = _sum(importance * errors * errors), scales, minima
         return tuple(lg.where(new[0] < best[0], a, b) for a, b in zip(new, best, strict=True)), None
 
-    start = lg.full_like(low, lg.inf), (high - low) / 15, low
+    start: tuple[Array, ...] = lg.full_like(low, lg.inf), (high - low) / 15, low
     (_, scales, minima), _ = lg.scan(search, start, lg.asarray(_RANGES, lg.float32))
     values = _nearest_int4(groups, scales, minima).astype(lg.uint8)
     return values, scales.astype(stored), minima.astype(stored)

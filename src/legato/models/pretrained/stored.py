@@ -83,4 +83,5 @@ def _read(
 ) -> Tensor:
     begin, end = entry["data_offsets"]
     data = read_bytes(path, start + begin, end - begin, invalid)
-    return data.view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+    tensor: Tensor = data.view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+    return tensor

@@ -104,15 +104,15 @@ _CLASSES = {
     "LlamaTokenizer": _Class(_llama, _LLAMA_SPECIALS),
     "CodeLlamaTokenizer": _Class(_code_llama, _LLAMA_SPECIALS | _INFILLING_SPECIALS),
 }
+_QWEN3_5_MOE = ("qwen3_5_moe", "qwen3_5_moe_text")
 _CLASS_OF_MODEL = {
-    "qwen2": "Qwen2Tokenizer",
-    "qwen3": "Qwen2Tokenizer",
-    "qwen3_5": "Qwen3_5Tokenizer",
-    "qwen3_5_text": "Qwen3_5Tokenizer",
+    **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text", *_QWEN3_5_MOE), "Qwen3_5Tokenizer"),
+    **dict.fromkeys(("mamba", "mamba2", "falcon_mamba"), "GPTNeoXTokenizer"),
     "whisper": "WhisperTokenizer",
 }
 # Published models of these types name wrong classes, so transformers takes no notice of the name.
-_ALWAYS_THEIR_OWN = ("qwen2", "qwen3_5")
+_ALWAYS_THEIR_OWN = ("qwen2", "qwen3_5", *_QWEN3_5_MOE, "mistral", "ministral", "mixtral")
 _UNSUPPORTED = dict.fromkeys(
     ("fast_tokenizer_files", "fix_mistral_regex", "init_inputs", "sanitize_control_tokens")
 )
