@@ -70,7 +70,9 @@ class MambaMixer(nn.Module):
         if sizes.mixer_rms_eps is not None:
             dt, b, c = (nn.rms_norm(t, t.shape[-1], eps=sizes.mixer_rms_eps) for t in (dt, b, c))
         # The bias is much the larger, so in 16 bits the sum would lose the token's part.
-        dt = nn.softplus(nn.linear(dt, self.dt_proj.weight).astype(lg.float32) + self.dt_proj.bias)
+        weight, bias = self.dt_proj.weight, self.dt_proj.bias
+        assert bias is not None
+        dt = nn.softplus(nn.linear(dt, weight).astype(lg.float32) + bias)
 
         y, matrix = nn.selective_scan(
             x,
