@@ -109,6 +109,20 @@ def test_a_router_takes_the_likeliest_and_of_equals_the_earliest(length, count, 
     assert_close(lg.jit(lambda x: route(x, count))(logits), expected)
 
 
+def test_weights_that_were_fetched_for_earlier_groups_are_not_used(gpu):
+    (x, gain, *weights, _, _), _ = block_case(1, 4, 32, 256, 128, F32)
+
+    def layers(x, logits):
+        for each in logits:
+            x = block(x, gain, *weights, *route(each + 0 * x[:, :1], 4)[::-1])
+        return x
+
+    compiled, on_host = lg.jit(layers), lg.jit(layers, device="reference")
+    for seed in range(4):
+        logits = list(normal(3, 1, 32, seed=seed))
+        assert_close(compiled(x, logits), on_host(x, logits))
+
+
 def test_a_decode_step_has_one_launch_for_the_choice_and_two_for_the_experts():
     (x, gain, *weights, _, _), _ = block_case(1, 4, 8, 64, 32, BF16)
 

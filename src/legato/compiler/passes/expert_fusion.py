@@ -31,9 +31,8 @@ from legato.ops.shape.views import broadcast_to, reshape_p, transpose_p
 
 def fuse_routers(graph: Graph, backend: Backend) -> Graph:
     """A softmax, its top-k and their sum. This comes before any of them is expanded."""
-    if not any(node.op is softmax_p for node in graph.all_nodes()) or not any(
-        node.op in (sorted_p, argsort_p) for node in graph.all_nodes()
-    ):
+    ops = {node.op for node in graph.all_nodes()}
+    if softmax_p not in ops or ops.isdisjoint((sorted_p, argsort_p)):
         return graph
     return apply_rules(graph, _ROUTER_RULES, backend=backend)
 
@@ -174,11 +173,12 @@ def _after_norm(node: Node, builder: Builder, backend: Backend) -> list[Value] |
 def _weighted_sum(
     node: Node, gemm: Node, rows: Value, shares: Value, builder: Builder, backend: Backend
 ) -> list[Value] | None:
-    *outer, slots, columns = shape = node.inputs[0].type.shape if rows.type.ndim > 1 else (0, 0)
-    is_by_row = dim.same_shape(shares.type.shape[-1:], (1,)) and _sums_axis(node, -2)
+    shape = node.inputs[0].type.shape
+    is_by_row = _sums_axis(node, -2) and dim.same_shape(shares.type.shape[-1:], (1,))
     same_rows = dim.same_shape(rows.type.shape, shape)
-    if not (is_by_row and same_rows and dim.same(columns, gemm.output.type.shape[2])):
+    if not (is_by_row and same_rows and dim.same(shape[-1], gemm.output.type.shape[2])):
         return None
+    *outer, slots, _ = shape
     spread = broadcast_to(traced(shares, builder), (*outer, slots, 1))
     table = to_value(spread.reshape(dim.product(outer), slots), builder)
     fused = replace(_Fused.of(gemm), shares=table)

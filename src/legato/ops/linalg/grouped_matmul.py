@@ -213,7 +213,7 @@ def grouped_matmul_p(x: Array, groups: Array, weights: Array, scales: Array | No
     """Rows [..., K] and `groups` [...] broadcast together, and `groups` are indices as a user's."""
     shape = broadcast_shapes("grouped_matmul", x.shape[:-1], groups.shape)
     x = x.reshape(*[1] * (len(shape) + 1 - x.ndim), *x.shape)
-    if scales is not None and (extra := int(quantized.row_length(weights)) - int(x.shape[-1])):
+    if scales is not None and not dim.same(extra := quantized.row_length(weights) - x.shape[-1], 0):
         x = padding.pad(x, [*[(0, 0)] * len(shape), (0, extra)])
     own = max((axis + 1 for axis, n in enumerate(x.shape[:-1]) if not dim.same(n, 1)), default=0)
     rows, slots, k = dim.product(shape[:own]), dim.product(shape[own:]), x.shape[-1]

@@ -5,6 +5,9 @@
 // neighbouring threads a column of each tile, with STEPS vectors of it in flight. Blocks of the same columns are neighbours,
 // so rows that chose one expert meet in L2.
 //
+// With GUESSES, the groups were probably written some kernels ago. It then reads them and starts on their weights before the
+// previous kernel has finished, and starts again if they turn out to differ.
+//
 // On tensor cores the tiles are the A operand, and the row is every column of B.
 #pragma once
 #include "common/mma.cuh"
@@ -61,21 +64,27 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   const int warp = threadIdx.x / 32, line = threadIdx.x % 32 / 4, near = warp % SPLIT * 4 + threadIdx.x % 4;
   const idx result = tile % (u32)io.results(), first = tile / (u32)io.results() * BLOCK_N, row = result * SLOTS + warp / SPLIT;
   const OneRow<Io> mine{io, row / io.repeats()};
-  const gemv::Rows<OneRow<Io>> input(mine, smem);
 
-  i32 group[1];
-  io.load_group(row, group);
+  i32 expert = -1, group[1];
   grouped::Vector<Dtype, W, Io::LENGTH> w[STEPS][TILES];
   const auto is_live = [](int vec) { return VECS % (STEPS * STRIDE) == 0 || vec < VECS; };
   const auto fetch = [&](int step, int vec) {
 #pragma unroll
     for (int t = 0; t < TILES; ++t) {
       const idx column = lg_min(first + line + (Io::HALVES ? 0 : 8 * t), N - 1);
-      w[step][t].fetch(io, {Io::HALVES && t, max(group[0], 0), column, vec * Io::LENGTH}, is_live(vec));
+      w[step][t].fetch(io, {Io::HALVES && t, expert, column, vec * Io::LENGTH}, is_live(vec));
     }
   };
+  const auto start_on = [&](i32 chosen) {
+    expert = chosen;
 #pragma unroll
-  for (int s = 0; s < STEPS; ++s) fetch(s, s * STRIDE + near);
+    for (int s = 0; s < STEPS; ++s) fetch(s, s * STRIDE + near);
+  };
+  // A guess may be any number. It bypasses L1, where it would leave a stale line.
+  if constexpr (Io::GUESSES) start_on(min((u32)__ldcg(io.groups() + io.groups(row)), Io::EXPERTS - 1u));
+  const gemv::Rows<OneRow<Io>> input(mine, smem);
+  io.load_group(row, group);
+  if (!Io::GUESSES || max(group[0], 0) != expert) start_on(max(group[0], 0));
 
   // A thread stores a column, or a pair of them. Unpaired halves lie N apart.
   constexpr int STORED = 8 * TILES >> Io::PAIRED;

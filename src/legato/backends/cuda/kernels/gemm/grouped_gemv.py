@@ -13,6 +13,7 @@ from legato.compiler.backend import VECTOR_BYTES, Template
 from legato.compiler.fusion.tasks import Job
 from legato.ir import dim, dtypes
 from legato.ir.graph import Node, TensorType
+from legato.loops.expr import TRUE
 from legato.ops.core.tracing import types_of
 
 NAME = "grouped_gemv"
@@ -101,7 +102,7 @@ def specs(job: Job, target: Target) -> list[KernelSpec]:
     io.constants(LENGTH=layout.length, SLOTS=layout.slots, SPLIT=layout.split)
     io.constants(STEPS=layout.steps)
     io.sizes(results=results, repeats=groups.shape[1])
-    io.load("load_group", 1, (rows,))
+    _declare_groups(io, weights)
     if shares is not None:
         io.line(f"typedef {dtype_tag(types[shares].dtype)} ShareDtype;")
         io.load("load_share", shares, (rows,))
@@ -110,6 +111,18 @@ def specs(job: Job, target: Target) -> list[KernelSpec]:
     blocks = results * -(-n // (_BLOCK_N >> halves))
     header = "gemm/grouped_gemv.cuh"
     return [io.spec(NAME, blocks, layout.threads, header=header, shared_bytes=shared_bytes)]
+
+
+def _declare_groups(io: Io, weights: Weights) -> None:
+    """Rows that each have one expert mostly come from another grouped matmul by the same groups."""
+    groups, load = io.call.operands[1], io.call.loads[1]
+    is_stored = load.op == "load" and load.children == (TRUE,)
+    is_invariant = all(map(io.is_invariant, range(weights.first, len(io.call.operands))))
+    guesses = is_stored and is_invariant and dim.same(groups.shape[1], 1)
+    io.constants(GUESSES=guesses, EXPERTS=weights.shape[0])
+    io.load("load_group", 1, (groups.size,))
+    if guesses:
+        io.address("groups", 1, (groups.size,))
 
 
 def _declare_input(io: Io, layout: _Layout) -> int:
