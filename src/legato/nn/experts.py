@@ -33,8 +33,8 @@ def grouped_matmul(x: ArrayLike, weights: ArrayLike | QuantizedWeight, groups: A
     chosen = as_indices(groups, device_of([rows, matrices]))
     require_integers("grouped_matmul", chosen._type)
     require_rank("grouped_matmul", "the weights", shape, 3)
-    if dtypes.kind(rows.dtype) != "float":
-        raise DTypeError(f"grouped_matmul takes real floats, not {rows.dtype}")
+    if dtypes.kind(rows.dtype) != "float" or rows.dtype in dtypes.FLOAT8:
+        raise DTypeError(f"grouped_matmul takes real floats of 16 bits or more, not {rows.dtype}")
     if not rows.ndim:
         raise ShapeError("grouped_matmul: x must have an axis of features, but is a scalar")
     features, inputs = rows.shape[-1], shape[2]

@@ -20,8 +20,8 @@ from legato.ir.graph import Graph, Node, Value
 from legato.ops.core.apply import absent_params, to_value, traced, with_absent
 from legato.ops.core.array import Array
 from legato.ops.core.conversion import cast_p
-from legato.ops.linalg.fused_grouped_gemm import fused_grouped_gemm_p
-from legato.ops.linalg.grouped_matmul import grouped_gemm, grouped_gemm_p
+from legato.ops.linalg.grouped_matmul import grouped_gemm_p
+from legato.ops.nn.fused_grouped_gemm import fused_grouped_gemm_p
 from legato.ops.nn.softmax import softmax_p
 from legato.ops.nn.softmax_top_k import softmax_top_k_p
 from legato.ops.reduce.reductions import reduce_p
@@ -161,8 +161,8 @@ def _join_gates(graph: Graph, backend: Backend) -> Graph:
 
 
 def _flipped(node: Node, x: Value, groups: Value, weights: Value, builder: Builder) -> list[Value]:
-    transposed = not node.params["transposed"]
-    return build(builder, lambda *xs: grouped_gemm(*xs, transposed=transposed), x, groups, weights)
+    params = {"transposed": not node.params["transposed"]}
+    return list(builder.emit(grouped_gemm_p, [x, groups, weights], params))
 
 
 def _after_norm(node: Node, builder: Builder, backend: Backend) -> list[Value] | None:

@@ -4,8 +4,8 @@ from typing import Any
 
 from legato.backends.cuda.kernels.gemm import grouped_gemm, grouped_gemv
 from legato.backends.cuda.kernels.scan_sort import softmax_top_k
-from legato.ops.linalg.fused_grouped_gemm import fused_grouped_gemm_p
 from legato.ops.linalg.grouped_matmul import grouped_gemm_p, grouped_wgrad_p
+from legato.ops.nn.fused_grouped_gemm import fused_grouped_gemm_p
 from legato.ops.nn.softmax_top_k import softmax_top_k_p
 
 _GEMM = (grouped_gemm.sorted_gemm_p.name, grouped_gemm.accept, grouped_gemm.specs)
