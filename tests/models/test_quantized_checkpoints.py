@@ -134,9 +134,9 @@ def save_tensors(folder, tensors):
     safetensors.torch.save_file(converted, folder / "model.safetensors", {"format": "pt"})
 
 
-def save(folder, family, scheme, modules=r"(?<!o_)proj|\.w\d"):
+def save(folder, family, scheme, modules=r"(?<!o_)proj|\.w\d", **sizes):
     """Gives transformers' logits, and the tensors. Some matrices are left unconverted."""
-    make_peer(family).save_pretrained(folder)
+    make_peer(family, **sizes).save_pretrained(folder)
     (make, config), random = SCHEMES[scheme], np.random.default_rng(0)
     plain = safetensors.torch.load_file(folder / "model.safetensors")
     plain, stored = {key: x.numpy().copy() for key, x in plain.items()}, {}
@@ -174,6 +174,14 @@ def test_a_checkpoint_decodes_on_each_device(scheme, tmp_path, compiled_device):
     expected, _ = save(tmp_path, "qwen3_moe", scheme)
     tokens = load(tmp_path, compiled_device).generate([TOKENS[:5], TOKENS], 1)
     assert [x.tokens[0] for x in tokens] == expected[[4, -1]].argmax(axis=1).tolist()
+
+
+@pytest.mark.parametrize("scheme", ["awq", "gptq act-order", "gptq 8 bits sym", "fp8 tensors"])
+def test_a_checkpoint_runs_in_float16_on_a_gpu(scheme, tmp_path, gpu):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_local_experts": 2}
+    expected, _ = save(tmp_path, "mixtral", scheme, **sizes)
+    logits = LanguageModel.load(tmp_path, lg.float16, gpu).logits(TOKENS)[0]
+    assert_close(logits, expected, 1e-2)
 
 
 def test_an_embedding_and_a_router_may_be_quantised_too(tmp_path):

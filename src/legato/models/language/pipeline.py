@@ -77,8 +77,8 @@ class LanguageModel:
         `dtype` is float32, float16 or bfloat16. The default is bfloat16 on a GPU, float16 on one
         without bfloat16 (sm_75), and float32 on the CPU.
         `quantize` may be "int8", "int4" or "fp8", to keep the matrices in that format, the
-        embedding too. "int4" leaves the most sensitive ones in 8 bits. One whose rows are not a
-        multiple of 32 long stays as it is, and so does one that came quantised.
+        embedding too. The most sensitive ones are int8 instead. One whose rows are not a multiple
+        of 32 long stays as it is, and so does one that came quantised.
 
         The KV cache grows as tokens come, up to three quarters of the free memory. With
         `kv_cache_tokens` it has that size from the first call on.

@@ -38,7 +38,9 @@ def formats(shapes: Shapes, kind: str | None) -> dict[str, Format]:
         if quantizer.can_quantize(shape) and naming.may_be_quantized(name)
     }
     if kind != "int4":
-        return dict.fromkeys(sizes, Format(kind)) if kind else {}
+        # No large matmul reads these two, so they gain nothing from FP8, which is the coarser.
+        tables = (EMBEDDING, _OUTPUT)
+        return {x: Format("int8" if x in tables else kind) for x in sizes} if kind else {}
     output = _OUTPUT if _OUTPUT in shapes else EMBEDDING
     total = sum(size for name, size in sizes.items() if name != EMBEDDING or name == output)
     budget = next(x for x in _INT4_BUDGETS if total < x.weights)
