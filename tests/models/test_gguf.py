@@ -15,8 +15,6 @@ import transformers
 import legato as lg
 from legato.models import LanguageModel
 from legato.models.gguf import blocks
-from legato.serving.catalog import Catalog
-from legato.serving.settings import Settings
 from tests.models.tiny_gguf import (
     ARCHITECTURES,
     Type,
@@ -201,6 +199,10 @@ def test_the_commands_take_a_file_with_its_template(tmp_path, command, monkeypat
     tokens = peer_tokens(peer(), tokenizer.encode("[user]Hi<end>[assistant]"), 5)
     output = command("generate", "Hi", "--model=a.gguf", "--max-tokens=5", "--device=reference")[1]
     assert output == tokenizer.decode(tokens) + "\n"
+
+    pytest.importorskip("fastapi")
+    from legato.serving.catalog import Catalog
+    from legato.serving.settings import Settings
 
     monkeypatch.setattr(LanguageModel, "warmup", lambda self: None)
     catalog = Catalog(Settings(models={str(path): str(path)}, device="reference"))

@@ -108,7 +108,8 @@ def _size(keys: Settings, name: str, *most: int) -> int:
 
 def _attention(keys: Settings, config: Json, tensors: Tensors) -> Json:
     heads = _size(keys, "attention.head_count", MAX_HEADS)
-    head_dim = keys.size("attention.key_length", config["hidden_size"] // heads, MAX_HEAD_DIM)
+    usual = max(config["hidden_size"] // heads, 1)
+    head_dim = keys.size("attention.key_length", usual, MAX_HEAD_DIM)
     keys.require({"attention.value_length": head_dim})
     return {
         "max_position_embeddings": _size(keys, "context_length", MAX_POSITIONS),
