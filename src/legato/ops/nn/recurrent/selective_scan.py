@@ -37,7 +37,11 @@ def selective_scan(
     `cu_seqlens` must rise from 0 to T, or the call fails as at a bad index. The batch, T and the
     number of sequences may be dynamic. Any split of a sequence, with the state carried, gives the
     result of the whole. All six operands and the state have gradients, for which only the states
-    between chunks are kept. A value that is not finite spoils no earlier token or other sequence.
+    between chunks are kept. A value that is not finite spoils no earlier output, and no other
+    sequence.
+
+    On a GPU, a T of 1 is one kernel that updates a donated state in place. Otherwise a float32
+    state with an N of up to 256 stays in registers, and anything else runs as a loop.
     """
     operands = state_space.as_operands(_NAME, x, dt, A, B, C, D, initial_state, cu_seqlens)
     y, state = selective_scan_p.many(*operands)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from legato.ir import dtypes
 from legato.ir.builder import require_at_least, require_equal
 from legato.ops.core.apply import composite
 from legato.ops.core.arguments import require_rank, require_shape
 from legato.ops.core.array import Array, ArrayLike
-from legato.ops.core.definition import Given, Sample
+from legato.ops.core.definition import FREE, Given, Sample
 from legato.ops.nn.recurrent import state_space
 
 _NAME = "ssd"
@@ -32,6 +33,10 @@ def ssd(
     `x` is [batch, T, H, P], `dt` is [batch, T, H], `A` and `D` are [H], and `B` and `C` are
     [batch, T, G, N], where each of the G groups serves H / G neighbouring heads. Dtypes, packing,
     dynamic sizes and gradients are as in `selective_scan`.
+
+    From sm_80, if `x`, `B` and `C` are all fp16 or all bf16, P and N are multiples of 8, and N is
+    at most 128, chunks of 64 tokens run on tensor cores, forward and backward. The state is then
+    rounded to that dtype wherever it is multiplied. Other input runs as `selective_scan` does.
     """
     operands = state_space.as_operands(_NAME, x, dt, A, B, C, D, initial_state, cu_seqlens)
     y, state = ssd_p.many(*operands)
@@ -50,7 +55,14 @@ def _sample(x: Array, dt: Array, a: Array, b: Array) -> Any:
             Given((2, 3, 4), low=0.1, high=0.9),
             Given((4,), low=-0.9, high=-0.1),
             Given((2, 3, 2, 3)),
-        )
+        ),
+        Sample(
+            _sample,
+            Given((1, FREE, 2, 8), dtypes.float16),
+            Given((1, FREE, 2), low=0.1, high=0.9),
+            Given((2,), low=-0.9, high=-0.1),
+            Given((1, FREE, 1, 8), dtypes.float16, -0.3, 0.3),
+        ),
     ],
     fixed_sizes=state_space.fixed_sizes,
 )

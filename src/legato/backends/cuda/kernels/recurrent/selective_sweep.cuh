@@ -1,7 +1,7 @@
 // The selective scan's sweep, warp-specialised: it carries the state, or its cotangent, along a piece of a sequence.
 //
 // Each of the first WARPS warps holds EACH elements of its channels' states in registers, and takes STEP tokens at a time.
-// Meanwhile as many other warps store the outputs of the step before, and put the next step's operands in that buffer.
+// Meanwhile MOVERS other warps store the outputs of the step before, and put the next step's operands in that buffer.
 //
 // In REVERSE, x is the cotangent of y, b is C, and a token's decay comes after its input.
 #pragma once
@@ -13,7 +13,9 @@ using namespace selective;
 template <class Io>
 struct Sweep {
   static constexpr int WARPS = Io::WARPS, EACH = Io::EACH, STEP = Io::STEP, GIVES = Io::GIVES, VEC = Io::VEC;
-  static constexpr int WIDE = WARPS * EACH, THREADS = 32 * WARPS, STEPS = Io::CHUNK / STEP;
+  static constexpr int WIDE = WARPS * EACH, STEPS = Io::CHUNK / STEP;
+  // The movers' threads, and each one's share of a step: rows of x, and vectors of B.
+  static constexpr int THREADS = 32 * Io::MOVERS, ROWS = STEP / Io::MOVERS, VECS = STEP * WIDE / VEC, SHARE = (VECS + THREADS - 1) / THREADS;
 
   struct alignas(16) Buffer {
     float2 dt_and_input[STEP][32];
@@ -26,7 +28,7 @@ struct Sweep {
   char* smem;
   const Channel<Io> channel;
   const Piece<Io> piece;
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % WARPS;
+  const int warp, lane = threadIdx.x % 32;  // Warps count from the first of their role.
 
   LG_FN Buffer& buffer(idx step) const { return *(Buffer*)(smem + (step & 1) * (Io::SHARED_BYTES / 2)); }
   LG_FN Chunk chunk(idx step) const { return piece.chunk((uidx)step / STEPS); }
@@ -36,45 +38,58 @@ struct Sweep {
     return Io::REVERSE ? Io::CHUNK - 1 - place : place;
   }
 
-  LG_FN void fill(idx step, f32 d) const {
-    constexpr int ROWS = STEP / WARPS, VECS = STEP * WIDE / VEC, SHARE = (VECS + THREADS - 1) / THREADS;
+  // Not widened, so that nothing waits for a load before the next step.
+  struct Operands {
+    typename Io::X x[ROWS][1];
+    f32 dt[ROWS][1];
+    typename Io::B b[SHARE][VEC];
+    typename Io::C c[SHARE][VEC];
+  };
+
+  LG_FN int vector(int i) const { return i * THREADS + 32 * warp + lane; }
+
+  LG_FN void fetch(idx step, Operands& next) const {
     const Chunk at = chunk(step);
     const auto clamped = [&](int row) { return at.first + min(token(step, row), at.tokens - 1); };
-    const auto vector = [](int i) { return min(i * THREADS + (int)threadIdx.x % THREADS, VECS - 1); };
-    f32 x[ROWS][1], dt[ROWS][1];
-    Pack<f32, VEC> b[SHARE], c[SHARE];
 #pragma unroll
     for (int i = 0; i < ROWS; ++i) {
-      io.load_x(at.batch, clamped(warp * ROWS + i), channel.group, channel.number, x[i]);
-      io.load_dt(at.batch, clamped(warp * ROWS + i), channel.group, channel.head(), dt[i]);
+      io.load_x(at.batch, clamped(warp * ROWS + i), channel.group, channel.number, next.x[i]);
+      io.load_dt(at.batch, clamped(warp * ROWS + i), channel.group, channel.head(), next.dt[i]);
     }
 #pragma unroll
     for (int i = 0; i < SHARE; ++i) {
-      const int row = vector(i) / (WIDE / VEC), vec = min(vector(i) % (WIDE / VEC), Io::STATE_DIM / VEC - 1);
-      io.load_b(at.batch, clamped(row), channel.group, vec, b[i].at);
-      if constexpr (GIVES == OUTPUTS) io.load_c(at.batch, clamped(row), channel.group, vec, c[i].at);
+      const int row = min(vector(i) / (WIDE / VEC), STEP - 1), vec = min(vector(i) % (WIDE / VEC), Io::STATE_DIM / VEC - 1);
+      io.load_b(at.batch, clamped(row), channel.group, vec, next.b[i]);
+      if constexpr (GIVES == OUTPUTS) io.load_c(at.batch, clamped(row), channel.group, vec, next.c[i]);
     }
+  }
 
+  LG_FN void fill(idx step, const Operands& next, f32 d) const {
+    const Chunk at = chunk(step);
     Buffer& to = buffer(step);
 #pragma unroll
     for (int i = 0; i < ROWS; ++i) {
       const int row = warp * ROWS + i;
-      to.dt_and_input[row][lane] = token(step, row) < at.tokens ? float2{dt[i][0], Io::REVERSE ? x[i][0] : dt[i][0] * x[i][0]} : float2{};
-      if constexpr (GIVES == OUTPUTS) to.terms[WARPS][row][lane] = d * x[i][0];
+      const f32 x = Io::widen_x(next.x[i][0]), dt = next.dt[i][0];
+      to.dt_and_input[row][lane] = token(step, row) < at.tokens ? float2{dt, Io::REVERSE ? x : dt * x} : float2{};
+      if constexpr (GIVES == OUTPUTS) to.terms[WARPS][row][lane] = d * x;
     }
 #pragma unroll
     for (int i = 0; i < SHARE; ++i) {
-      const int row = vector(i) / (WIDE / VEC), n = vector(i) % (WIDE / VEC) * VEC;
-      const bool is_live = token(step, row) < at.tokens && n < Io::STATE_DIM;
-      if (VECS % THREADS && i * THREADS + threadIdx.x % THREADS >= VECS) break;
-      lg_store(&to.b[row][n], is_live ? b[i] : Pack<f32, VEC>{});
-      if constexpr (GIVES == OUTPUTS) lg_store(&to.c[row][n], is_live ? c[i] : Pack<f32, VEC>{});
+      if (VECS % THREADS && vector(i) >= VECS) break;
+      const int row = vector(i) / (WIDE / VEC), first = vector(i) % (WIDE / VEC) * VEC;
+      Pack<f32, VEC> b = {}, c = {};
+      if (token(step, row) < at.tokens && first < Io::STATE_DIM) {
+#pragma unroll
+        for (int n = 0; n < VEC; ++n) b.at[n] = Io::widen_b(next.b[i][n]), c.at[n] = Io::widen_c(next.c[i][n]);
+      }
+      lg_store(&to.b[row][first], b);
+      if constexpr (GIVES == OUTPUTS) lg_store(&to.c[row][first], c);
     }
   }
 
   // A thread reads the terms that it will itself replace.
   LG_FN void store_outputs(idx step) const {
-    constexpr int ROWS = STEP / WARPS;
     const Chunk at = chunk(step);
     typename Io::Out0 held[ROWS];
     f32 y[ROWS][1] = {};
@@ -94,12 +109,14 @@ struct Sweep {
     const idx steps = piece.count * STEPS;
     f32 d[1] = {};
     if constexpr (GIVES == OUTPUTS) io.load_d(channel.group, channel.head(), d);
+    Operands next = {};
 #pragma unroll 1
-    for (idx step = -1; step <= steps; ++step) {
+    for (idx step = -2; step <= steps; ++step) {
       if constexpr (GIVES == OUTPUTS)
         if (step > 0) store_outputs(step - 1);
-      if (step + 1 < steps) fill(step + 1, d[0]);
-      if (step < steps) sync_roles();
+      if (step >= -1 && step + 1 < steps) fill(step + 1, next, d[0]);
+      if (step + 2 < steps) fetch(step + 2, next);
+      if (step >= -1 && step < steps) sync_roles();
     }
   }
 
@@ -187,9 +204,11 @@ template <class Io>
 LG_FN void run(const Io io, u32 tile, char* smem) {
   constexpr int TILES = Channel<Io>::TILES;
   lg_grid_dep_wait();
-  const Sweep<Io> sweep{io, smem, {(int)(tile / TILES % Io::GROUPS), (int)(tile % TILES)}, {io, tile / TILES / Io::GROUPS}};
-  if (threadIdx.x < 32 * Io::WARPS) sweep.scan();
-  else sweep.move();
+  const int warp = threadIdx.x / 32;
+  const Channel<Io> channel(tile / TILES % Io::GROUPS, tile % TILES);
+  const Piece<Io> piece(io, tile / TILES / Io::GROUPS);
+  if (warp < Io::WARPS) Sweep<Io>{io, smem, channel, piece, warp}.scan();
+  else Sweep<Io>{io, smem, channel, piece, warp - Io::WARPS}.move();
 }
 
 }  // namespace lg::selective_sweep

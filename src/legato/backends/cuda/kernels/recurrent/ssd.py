@@ -30,7 +30,7 @@ _FACTOR_BYTES = 4 * _SIDE * 4
 _SUMS_BYTES = 2 * (9 * _SIDE + 8) * 4
 _FACTOR_WARPS = 8
 # More stages hide no more latency.
-_MAX_SWEEP_STAGES = 5
+_MAX_SWEEP_STAGES = 4
 _MAX_GRADIENT_STAGES = 3
 # A piece must repay a launch, and its block's reading of all the totals before it.
 _MIN_PIECE_TOKENS = 512
@@ -129,21 +129,29 @@ def _declare_heads(io: Io) -> int:
     return atoms * _TILE_BYTES
 
 
-def _spec(
-    io: Io, target: Target, blocks: dim.Size, stage_bytes: int, other_bytes: int, max_stages: int
-) -> KernelSpec:
-    stages = min((target.smem_per_block - other_bytes) // stage_bytes, max_stages)
+class _Ring(NamedTuple):
+    stage_bytes: int
+    max_stages: int
+    #: The shared memory beside it.
+    other_bytes: int
+
+
+def _spec(io: Io, target: Target, blocks: dim.Size, warpgroups: int, ring: _Ring) -> KernelSpec:
+    stages = min((target.smem_per_block - ring.other_bytes) // ring.stage_bytes, ring.max_stages)
     io.constants(STAGES=stages)
     header = f"recurrent/{io.call.template.name}.cuh"
     mma = tiles.choose_mma(io.call.operands[0].dtype, target)
-    return tiles.spec(io, header, mma, blocks, 2, shared_bytes=other_bytes + stages * stage_bytes)
+    shared_bytes = ring.other_bytes + stages * ring.stage_bytes
+    return tiles.spec(
+        io, header, mma, blocks, warpgroups, shared_bytes=shared_bytes, min_blocks_per_sm=1
+    )
 
 
 def sweep_spec(io: Io, target: Target) -> KernelSpec:
     stage_bytes = _TILE_BYTES + 2 * _declare_heads(io) + _FACTOR_BYTES
     heads, head_dim = io.call.operands[0].shape[2:]
     blocks = launches.declare_sweep(io, 8, 2) * heads * _parts(int(head_dim))
-    return _spec(io, target, blocks, stage_bytes, 2 * _TILE_BYTES, _MAX_SWEEP_STAGES)
+    return _spec(io, target, blocks, 3, _Ring(stage_bytes, _MAX_SWEEP_STAGES, 2 * _TILE_BYTES))
 
 
 def gradients_spec(io: Io, target: Target) -> KernelSpec:
@@ -155,4 +163,4 @@ def gradients_spec(io: Io, target: Target) -> KernelSpec:
     stage_bytes = 2 * (_TILE_BYTES + wide_bytes) + _FACTOR_BYTES
     other_bytes = 2 * wide_bytes + _TILE_BYTES + _SUMS_BYTES
     blocks = slots * groups * splits
-    return _spec(io, target, blocks, stage_bytes, other_bytes, _MAX_GRADIENT_STAGES)
+    return _spec(io, target, blocks, 2, _Ring(stage_bytes, _MAX_GRADIENT_STAGES, other_bytes))

@@ -1,12 +1,12 @@
 // SSD's sweep, fused and warp-specialised: it carries the state, or its cotangent, along a piece of a sequence.
 //
-// A block takes a part of a head. The consumer warpgroup holds its state [channel, N] in accumulators, and so computes
-// y transposed, which keeps the A operand of each MMA in registers. The producer does all that needs no state. While the
-// consumer has chunk n, it stores the results of chunk n - 1, fetches a later chunk into that stage, and makes the scores
-// of chunk n + 1. They meet at one barrier for each chunk.
+// A block takes a part of a head, and its three warpgroups meet at one barrier for each chunk. The consumer holds the state
+// [channel, N] in accumulators, and so computes y transposed, which keeps the A operand of each MMA in registers. While it has
+// chunk n, the scorer makes the scores of chunk n + 1, and the mover stores the results of chunk n - 1 and fills that stage again.
 //
 // In REVERSE, x is the cotangent of y, b is C, and a token's weight is `since`.
 #pragma once
+#include "common/mbarrier.cuh"
 #include "recurrent/ssd.cuh"
 
 namespace lg::ssd_sweep {
@@ -19,7 +19,7 @@ struct Sweep {
   typedef CopyLayout<SIDE, WARPGROUP> Copy;
   static constexpr int WIDE = Io::WIDE, STAGES = Io::STAGES, GIVES = Io::GIVES;
   static constexpr int TILES_BYTES = (1 + 2 * WIDE / SIDE) * TILE_BYTES, STAGE_BYTES = TILES_BYTES + FACTOR_BYTES;
-  // The vectors of a chunk's result that a thread of the producer stores.
+  // The vectors of a chunk's result that a thread of the mover stores.
   static constexpr int VECTORS = Copy::COUNT * (GIVES == STATES ? WIDE / SIDE : 1);
 
   const Io& io;
@@ -85,8 +85,13 @@ struct Sweep {
     store_pairs<false>(scores(step), pairs);
   }
 
-  LG_FN void produce() const {
-    constexpr int PENDING = STAGES > 2 ? STAGES - 3 : 0;
+  // Those who multiply make this fence, after the barrier. In the mover it would wait for the copies that are in flight.
+  static LG_FN void proxy_fence() {
+    if (Mma::ASYNC) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  }
+
+  LG_FN void move() const {
+    const auto await_copies = [] { asm volatile("cp.async.wait_group %0;" ::"n"(STAGES > 2 ? STAGES - 3 : 0) : "memory"); };
     typename Io::Out0 held[VECTORS];
     uint4 vectors[VECTORS] = {};
     const auto store = [&](int v, const idx* at) {
@@ -99,31 +104,34 @@ struct Sweep {
     };
 #pragma unroll 1
     for (int step = 0; step < STAGES - 2; ++step) fetch(step);
-    if (STAGES > 2) lg_cp_async_wait<Mma, PENDING, WARPGROUP>();
-    // After the last chunk it prepares one more from stale data, for no one. That keeps its MMAs out of a branch.
+    if (STAGES > 2) await_copies(), lg_sync_first<2 * WARPGROUP>();
 #pragma unroll 1
     for (idx step = -1; step < piece.count; ++step) {
-      f32 products[ACC];
-      const auto multiply = [&] { lg_mma_ABt<WIDE>(products, c(step + 1), b(step + 1), false); };
-      if (STAGES > 2 && GIVES == OUTPUTS) start_mmas<Mma>(multiply, products);
       take_result(step + STAGES - 1, vectors);
       fetch(step + STAGES - 1);
-      if (STAGES == 2) lg_cp_async_wait<Mma, 0, WARPGROUP>();
-      if (STAGES == 2 && GIVES == OUTPUTS) start_mmas<Mma>(multiply, products);
+      if (STAGES == 2) await_copies(), lg_sync_first<2 * WARPGROUP>();
       if (step > 0) each_vector(step - 1, store);
       if (step >= 0) each_vector(step, prepare_store);
-
-      Factors& next = factors(step + 1);
-      const int token = threadIdx.x % SIDE;
-      const bool is_weight = threadIdx.x >= SIDE;
-      next.at[is_weight ? WEIGHT : SINCE][token] = is_weight && !Io::REVERSE ? next.until(token) * next.at[DT][token] : next.since(token);
-      if constexpr (GIVES == OUTPUTS) {
-        await_mmas<Mma>(products);
-        mask_scores(products, step + 1);
-      }
-      lg_cp_async_wait<Mma, PENDING>();
+      await_copies(), sync_roles();
     }
     if (piece.count > 0) take_result(piece.count - 1, vectors), each_vector(piece.count - 1, store);
+  }
+
+  // It prepares one chunk more than there are, from stale data and for no one, which keeps its MMAs out of a branch.
+  LG_FN void score() const {
+    if (STAGES > 2) lg_sync_first<2 * WARPGROUP>();
+#pragma unroll 1
+    for (idx step = 0; step <= piece.count; ++step) {
+      f32 products[ACC];
+      if (STAGES == 2) lg_sync_first<2 * WARPGROUP>();
+      if constexpr (GIVES == OUTPUTS) proxy_fence(), start_mmas<Mma>([&] { lg_mma_ABt<WIDE>(products, c(step), b(step), false); }, products);
+      Factors& own = factors(step);
+      const int token = threadIdx.x % SIDE;
+      const bool is_weight = threadIdx.x % WARPGROUP >= SIDE;
+      own.at[is_weight ? WEIGHT : SINCE][token] = is_weight && !Io::REVERSE ? own.until(token) * own.at[DT][token] : own.since(token);
+      if constexpr (GIVES == OUTPUTS) await_mmas<Mma>(products), mask_scores(products, step);
+      sync_roles();
+    }
   }
 
   LG_FN bool in_state(int p) const { return part.has(pair_row(p)) && pair_column(p) < Io::STATE_DIM; }
@@ -178,6 +186,7 @@ struct Sweep {
       const Factors& own = factors(step);
       u32 rounded[WIDE / 4], inputs[PAIRS], weighted[PAIRS];
       f32 y[ACC] = {}, scaled[ACC];
+      proxy_fence();
       lg_narrow<Mma>(state, rounded);
       if constexpr (GIVES == OUTPUTS) start_mmas<Mma>([&] { lg_mma_rs_ABt(y, rounded, c(step)); }, y, rounded);
       if constexpr (GIVES == STATES) store_pairs<false>(result(step), rounded);
@@ -219,7 +228,7 @@ struct Sweep {
       if (in_state(p))
         lg_put<typename Io::Out1>(io, {state[2 * p], state[2 * p + 1]}, piece.sequence, piece.stored_as(), part.head, part.first() + pair_row(p), pair_column(p) / 2);
     if constexpr (GIVES == TOTALS)
-      if (threadIdx.x == WARPGROUP && part.number == 0) lg_put<typename Io::Out0>(io, {log}, piece.sequence, piece.number, part.head);
+      if (threadIdx.x % WARPGROUP == 0 && part.number == 0) lg_put<typename Io::Out0>(io, {log}, piece.sequence, piece.number, part.head);
   }
 };
 
@@ -228,8 +237,16 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   constexpr int PARTS = Io::HEADS * Part<Io>::COUNT;
   lg_grid_dep_wait();
   const Sweep<Io> sweep{io, smem, Part<Io>(tile % PARTS), {io, tile / PARTS}};
-  if (lg_warpgroup() == 0) sweep.produce();
-  else sweep.consume();
+  // With an equal share of the registers, the consumer's wgmmas would each wait for the one before.
+  constexpr bool SHIFTS = Io::Mma::ASYNC && Io::GIVES == OUTPUTS;
+  if (const int role = lg_warpgroup(); role < 2) {
+    if constexpr (SHIFTS) lg_setmaxnreg_dec<144>();
+    if (role == 0) sweep.move();
+    else sweep.score();
+  } else {
+    if constexpr (SHIFTS) lg_setmaxnreg_inc<216>();
+    sweep.consume();
+  }
 }
 
 }  // namespace lg::ssd_sweep

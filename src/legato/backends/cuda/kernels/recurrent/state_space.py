@@ -63,13 +63,17 @@ def _only(spec: Callable[[Io, Target], KernelSpec]) -> Any:
 TEMPLATES: dict[Any, list[tuple[str, Any, Any]]] = {
     **{op: [(op.name, accept, None)] for op in (state_space_p, state_space_backward_p)},
     **{
-        op: [(op.name, accepts, _only(spec))]
-        for op, accepts, spec in (
-            (ssd.factors_p, ssd.accept, ssd.factors_spec),
-            (ssd.sweep_p, ssd.accept, ssd.sweep_spec),
-            (ssd.gradients_p, ssd.accept, ssd.gradients_spec),
-            (selective_scan.sweep_p, selective_scan.accept, selective_scan.sweep_spec),
-            (selective_scan.gradients_p, selective_scan.accept, selective_scan.gradients_spec),
+        op: [(op.name, accepts, variants)]
+        for op, accepts, variants in (
+            (ssd.factors_p, ssd.accept, _only(ssd.factors_spec)),
+            (ssd.sweep_p, ssd.accept, _only(ssd.sweep_spec)),
+            (ssd.gradients_p, ssd.accept, _only(ssd.gradients_spec)),
+            (selective_scan.sweep_p, selective_scan.accept, selective_scan.sweep_specs),
+            (
+                selective_scan.gradients_p,
+                selective_scan.accept,
+                _only(selective_scan.gradients_spec),
+            ),
         )
     },
 }

@@ -130,7 +130,9 @@ def shapes_of(io: Io) -> dict[str, Shape]:
     return {name: x.shape for name, x in zip(names, io.call.operands, strict=True)}
 
 
-def declare_operands(io: Io, chunk: int, widths: Mapping[str, int]) -> None:
+def declare_operands(
+    io: Io, chunk: int, widths: Mapping[str, int], unwidened: Sequence[str] = ()
+) -> None:
     """The functors of all operands, and what `Sequence` needs. The first operand has the tokens."""
     shapes = shapes_of(io)
     batch, length = io.call.operands[0].shape[:2]
@@ -138,7 +140,7 @@ def declare_operands(io: Io, chunk: int, widths: Mapping[str, int]) -> None:
         if number in io.call.template.copied:
             io.address(name, number, row_axis=2 if name in ("before", "after") else 1)
         else:
-            io.load(f"load_{name}", number, shape, widths.get(name, 1))
+            io.load(f"load_{name}", number, shape, widths.get(name, 1), widen=name not in unwidened)
     io.constants(CHUNK=chunk, PACKED="bounds" in shapes)
     io.sizes(tokens=length, sequences=shapes["bounds"][0] - 1 if "bounds" in shapes else batch)
 
