@@ -189,6 +189,30 @@ def test_a_dt_of_zero_keeps_the_state_whatever_the_decay(case, compiled_device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("case", [Case(1100, (3, 64), 64), Case(1100, (40,), 16)], ids=str)
+@pytest.mark.parametrize("offset", [0, 3])
+def test_a_layer_takes_slices_of_one_projection_at_any_length(case, offset, gpu):
+    x, dt, a, b, c, d, state = case.inputs()[0]
+    flat = [y.reshape(2, case.length, -1) for y in (x, b, c)]
+    edges = np.cumsum([offset, *(y.shape[2] for y in flat)]).tolist()
+    projected = np.concatenate([flat[0][..., :offset], *flat], axis=2)
+
+    def layer(tokens, state):
+        parts = (tokens[0][..., i:j] for i, j in itertools.pairwise(edges))
+        xs = [y.reshape(*y.shape[:2], *z.shape[2:]) for y, z in zip(parts, (x, b, c), strict=True)]
+        y, state = recurrence(xs[0], lg.exp(tokens[1]), a, *xs[1:], d, state)
+        return y * xs[0], state
+
+    f = lg.jit(layer, dynamic={"tokens": {1: "t"}}, donate_argnames="state")
+    for n in (case.length, 70, 1):
+        y, last = wanted_results([x[:, :n], dt[:, :n], a, b[:, :n], c[:, :n], d, state])
+        found, again = (f([projected[:, :n], np.log(dt[:, :n])], lg.asarray(state)) for _ in "12")
+        assert all(error <= 1e-2 for error in errors(found, [y * x[:, :n].astype("f8"), last]))
+        assert_close(again, found, 0)
+    assert_close(f([projected[:, :0], dt[:, :0]], lg.asarray(state)), (x[:, :0], state), 0)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("decay", [0, 1e-3])
 @pytest.mark.parametrize(
     ("case", "limit"),

@@ -60,7 +60,8 @@ def sequence_count(name: str, batch: Size, cu_seqlens: Array | None) -> Size:
     require_rank(name, "cu_seqlens", cu_seqlens.shape, 1)
     require_at_least(cu_seqlens.shape[0], 1, f"{name}: cu_seqlens is empty")
     require_equal(batch, 1, f"{name}: packed sequences have a batch of 1, not {batch}")
-    return cu_seqlens.shape[0] - 1
+    bounds: Size = cu_seqlens.shape[0]
+    return bounds - 1
 
 
 def or_zeros(name: str, operand: str, x: Array | None, shape: Shape, like: Array) -> Array:
@@ -97,9 +98,8 @@ def in_groups(
 
 
 def fixed_sizes(*operands: TensorType, **params: object) -> Shape:
-    """Heads and channels, and a length of 1."""
-    x, *rest = (operand.shape for operand in operands)
-    return (*x[1:2] * (len(x) > 1 and dim.same(x[1], 1)), *x[2:], *(n for y in rest for n in y[2:]))
+    """Groups, heads, channels and N."""
+    return tuple(size for x in operands for size in x.shape[2:])
 
 
 class _Token(NamedTuple):
@@ -217,7 +217,7 @@ def state_space_backward_p(
             before = where(row[6], varlen.at(state, row[5][None]), before)
         return _token(*row[:4]).advance(before, a), before
 
-    def backward(carry: list[Array], given: tuple[Array, list[Array]]) -> Any:
+    def backward(carry: tuple[Array, Array], given: tuple[Array, list[Array]]) -> Any:
         (cotangents, of_a), (before, row) = carry, given
         token, of_read = _token(*row[:4]), astype(row[4], dt.dtype)[..., None]
         later = cotangents if cu_seqlens is None else varlen.at(cotangents, row[5][None])
@@ -231,7 +231,7 @@ def state_space_backward_p(
             (token.advance(before, a) * of_read).sum((2, 3)),
         )
         cotangents = of_before if cu_seqlens is None else _set_row(cotangents, row[5], of_before)
-        return [cotangents, of_a + (of_log * token.dt).sum((0, 3))], found
+        return (cotangents, of_a + (of_log * token.dt).sum((0, 3))), found
 
     def over_chunk(before: Array, rows: list[Array]) -> tuple[Array, Array]:
         return scan(lambda h, row: (forward(h, row)[0], None), before, rows)[0], before
@@ -239,7 +239,7 @@ def state_space_backward_p(
     def back_over_chunk(cotangents: Array, given: tuple[Array, list[Array]]) -> Any:
         states, of_a = scan(forward, *given)[1], zeros((*a.shape[:2], b.shape[3]), a.dtype)
         (cotangents, of_a), found = scan(
-            backward, [cotangents, of_a], (states, given[1]), None, True
+            backward, (cotangents, of_a), (states, given[1]), reverse=True
         )
         return cotangents, (of_a, found)
 

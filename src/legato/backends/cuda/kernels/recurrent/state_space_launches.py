@@ -41,7 +41,8 @@ class Operands(NamedTuple):
     bounds: Array | None
 
     def slots(self, chunk: int) -> Size:
-        (batch, length), count = self.x.shape[:2], self.state.shape[0]
+        sizes: Shape = (*self.x.shape[:2], self.state.shape[0])
+        batch, length, count = sizes
         if self.bounds is None:
             return batch * dim.ceildiv(length, chunk)
         return (length // chunk + count) * dim.minimum(count, 1)
