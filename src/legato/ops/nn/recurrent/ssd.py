@@ -9,6 +9,7 @@ from legato.ir.builder import require_at_least, require_equal
 from legato.ops.core.apply import composite
 from legato.ops.core.arguments import require_rank, require_shape
 from legato.ops.core.array import Array, ArrayLike
+from legato.ops.core.conversion import astype
 from legato.ops.core.definition import FREE, Given, Sample
 from legato.ops.nn.recurrent import state_space
 
@@ -44,7 +45,8 @@ def ssd(
 
 
 def _sample(x: Array, dt: Array, a: Array, b: Array) -> Any:
-    return ssd(x, dt, a, b, b[:, ::-1], -a)
+    # A state that comes from 16-bit values is no more exact than those.
+    return [astype(y, x.dtype) for y in ssd(x, dt, a, b, b[:, ::-1], -a)]
 
 
 @composite(
