@@ -104,7 +104,8 @@ struct Sweep {
     };
 #pragma unroll 1
     for (int step = 0; step < STAGES - 2; ++step) fetch(step);
-    if (STAGES > 2) await_copies(), lg_sync_first<2 * WARPGROUP>();
+    // The scorer waits for the first chunk here. With two stages, it waits for each in the step that fetches it.
+    if (STAGES > 2) await_copies(), sync_roles();
 #pragma unroll 1
     for (idx step = -1; step < piece.count; ++step) {
       take_result(step + STAGES - 1, vectors);
@@ -119,7 +120,7 @@ struct Sweep {
 
   // It prepares one chunk more than there are, from stale data and for no one, which keeps its MMAs out of a branch.
   LG_FN void score() const {
-    if (STAGES > 2) lg_sync_first<2 * WARPGROUP>();
+    if (STAGES > 2) sync_roles();
 #pragma unroll 1
     for (idx step = 0; step <= piece.count; ++step) {
       f32 products[ACC];
@@ -180,6 +181,7 @@ struct Sweep {
     f32 state[WIDE / 2], d[1], log = 0;
     load_first_state(state);
     if constexpr (GIVES == OUTPUTS) io.load_d(part.head, d);
+    if (STAGES > 2) sync_roles();
     sync_roles();
 #pragma unroll 1
     for (idx step = 0; step < piece.count; ++step) {
