@@ -109,6 +109,9 @@ CASES = [
     Case(131, 64, 136, dtype=lg.float16, dynamic=True),
     Case(129, 40, 24, dtype=lg.float16, decay=3),
     Case(300, 128, 64, (2, 4), bounds=(0, 64, 64, 65, 300), dynamic=True),
+    Case(700, 72, 128, (1, 6), l2norm=True, bounds=(0, 1, 130, 130, 700), decay=0.01),
+    # So many heads fill the SMs, and a block then takes two parts of the value channels.
+    Case(330, 16, 136, (22, 66), lg.float16),
     Case(70, 256, 64),
     Case(100, 128, 128, dtype=lg.float32),
 ]
@@ -190,6 +193,62 @@ def test_a_decay_of_minus_infinity_forgets_and_no_tokens_keep_the_state(compiled
     assert_close(f([x[:, :0] for x in (q, k, v, g, beta)], state), (v[:, :0], state), 0)
 
 
+def operands(length, heads, dtype, head_dim=128):
+    """Those of one sequence, with unit keys."""
+    q, k, v = normal(3, 1, length, heads, head_dim)
+    g, beta = normal(2, 1, length, heads)
+    tokens = (x.astype(dtype) for x in (q / 8, k / np.linalg.norm(k, axis=-1, keepdims=True), v))
+    return [*tokens, -abs(g) / 10, 1 / (1 + np.exp(beta)), normal(1, heads, head_dim, head_dim)]
+
+
+def in_float64(arrays, **options):
+    tensors = (torch.tensor(x.astype("f8")) for x in arrays)
+    return [x.numpy() for x in token_by_token(*tensors, **options)]
+
+
+@pytest.mark.gpu
+def test_keys_that_are_nearly_alike_lose_no_accuracy(any_gpu):
+    q, k, v, g, beta, state = operands(256, 1, lg.float16)
+    k = (k[:, :1] + k / 20).astype(lg.float16)
+    arrays = q, k, v, g / 100, 1 - beta / 20, state
+    assert_near(lg.jit(rule)(*arrays), in_float64(arrays), 3e-3)
+
+
+@pytest.mark.gpu
+def test_small_decays_are_exact_after_huge_ones(any_gpu):
+    arrays = operands(128, 1, lg.float16)
+    arrays[3][:, :30] = arrays[3][:, 64:100] = -1e4
+    assert_near(lg.jit(rule)(*arrays), in_float64(arrays), 1e-3)
+
+
+@pytest.mark.gpu
+def test_operands_may_be_reversed_views(any_gpu):
+    *tokens, state = operands(150, 2, lg.bfloat16)
+    found = lg.jit(lambda xs, state: rule(*(x[:, ::-1] for x in xs), state))(tokens, state)
+    assert_near(found, in_float64([*(x[:, ::-1] for x in tokens), state]), 1e-2)
+
+
+@pytest.mark.gpu
+def test_a_nan_stays_in_its_packed_sequence(any_gpu):
+    *tokens, state = operands(200, 2, lg.bfloat16)
+    arrays, bounds = [*tokens, state.repeat(3, 0)], (0, 70, 90, 200)
+    wanted = in_float64(arrays, cu_seqlens=bounds)
+    for x in tokens:
+        x[:, 70:90] = np.nan
+    o, last = map(np.asarray, lg.jit(lambda *xs: rule(*xs, cu_seqlens=bounds))(*arrays))
+    others = np.r_[:70, 90:200]
+    assert_near([o[:, others], last[::2]], [wanted[0][:, others], wanted[1][::2]], 1e-2)
+
+
+@pytest.mark.gpu
+def test_equal_sequences_get_the_same_bits(gpu):
+    arrays = operands(400, 1, lg.bfloat16)
+    f = lg.jit(lambda *xs: with_gradients(xs, [xs[2], xs[5]]))
+    found = [np.asarray(x) for x in f(*(x.repeat(128, 0) for x in arrays))]
+    assert all((x == x[:1]).all() for x in found)
+    assert_near([x[:1] for x in found], expected(arrays, [arrays[2], arrays[5]]), 1.5e-2)
+
+
 def step_specs(batch, length):
     tokens, gates = lg.Spec((batch, length, 4, 128), lg.bfloat16), lg.Spec((batch, length, 4))
     return tokens, tokens, tokens, gates, gates
@@ -221,12 +280,17 @@ def test_a_pool_moves_only_the_slots_that_are_used(compiled_device, slots):
     assert not any("copy" in kernel.ops for kernel in report.kernels)
 
 
-@pytest.mark.parametrize("target", ["sm_86", "sm_90"])
+@pytest.mark.parametrize(
+    ("target", "wanted"),
+    [
+        ("sm_86", ["delta_prepare", *["delta_sweep"] * 3, "delta_gradients"]),
+        ("sm_90", ["delta_fused", "delta_fused_sweeps", "delta_fused_gradients"]),
+    ],
+)
 @pytest.mark.sampled(2)
-def test_long_input_and_its_gradients_need_no_loop_or_library(target):
+def test_long_input_and_its_gradients_need_no_loop_or_library(target, wanted):
     f = lg.grad(lambda *xs: (rule(*xs)[0].astype(lg.float32) ** 2).sum(), range(5))
     names = kernel_names(f, *step_specs(2, 1000), target=target)
-    wanted = ["delta_prepare", *["delta_sweep"] * 3, "delta_gradients"]
     assert [name for name in names if name.startswith(("delta", "cublas"))] == wanted
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from legato._util.errors import DTypeError
@@ -112,23 +114,20 @@ def _inverse_length(x: Array) -> Array:
     return rsqrt((widen(x) * widen(x)).sum(-1, keepdims=True) + NORM_EPS)
 
 
-class _Chunked(NamedTuple):
-    """The operands laid out in chunks, with what both directions derive from them."""
+def chunk_length(length: dim.Size) -> int:
+    return max(length, 1) if isinstance(length, int) and length <= FEW_TOKENS else CHUNK
 
-    q: Array
-    k: Array
-    v: Array
-    beta: Array
-    factors: Array
-    inverse: Array
-    scores: Array
+
+class Aligned(NamedTuple):
+    """q, k, v, g and beta, after any `l2norm`, and with each sequence at the start of a chunk."""
+
+    tokens: list[Array]
+    chunk: int
     alignment: varlen.Alignment | None
-    scale: float
 
-    def sweep(self, v: Array, state: Array, gives: str) -> Any:
-        bounds = self.alignment.bounds if self.alignment else None
-        known = (self.q, self.k, v, self.factors, self.inverse, self.scores, state, bounds)
-        return delta_sweep_p.many(*known, scale=self.scale, gives=gives)
+    @property
+    def bounds(self) -> Array | None:
+        return self.alignment.bounds if self.alignment else None
 
     def spread(self, x: Array) -> Array:
         return self.alignment.spread(x) if self.alignment else x
@@ -137,16 +136,77 @@ class _Chunked(NamedTuple):
         return self.alignment.packed(x) if self.alignment else x
 
 
-def _chunked(tokens: list[Array], cu: Array | None, scale: float, l2norm: bool) -> _Chunked:
+def _aligned(tokens: list[Array], cu: Array | None, l2norm: bool) -> Aligned:
     length = tokens[0].shape[1]
-    chunk = max(length, 1) if isinstance(length, int) and length <= FEW_TOKENS else CHUNK
+    chunk = chunk_length(length)
     if l2norm:
         tokens = [*(astype(x * _inverse_length(x), x.dtype) for x in tokens[:2]), *tokens[2:]]
     alignment = None if cu is None else varlen.align(cu, length, chunk)
-    q, k, v, g, beta = map(alignment.spread, tokens) if alignment else tokens
-    factors = chunk_factors(g, beta, chunk)
+    return Aligned(list(map(alignment.spread, tokens)) if alignment else tokens, chunk, alignment)
+
+
+def _prepared(own: Aligned, scale: float) -> tuple[Array, Callable[[Array, Array, str], Any]]:
+    """The factors, and a sweep as a function of its values, its state and what it gives."""
+    q, k, _, g, beta = own.tokens
+    factors = chunk_factors(g, beta, own.chunk)
     inverse, scores = delta_prepare_p.many(q, k, factors, scale=scale)
-    return _Chunked(q, k, v, beta, factors, inverse, scores, alignment, scale)
+    return factors, lambda v, state, gives: delta_sweep_p.many(
+        q, k, v, factors, inverse, scores, state, own.bounds, scale=scale, gives=gives
+    )
+
+
+def _gradients(
+    own: Aligned, state: Array, cotangent: Array, of_final: Array, *, scale: float
+) -> list[Array]:
+    (q, k, v, _, beta), (factors, sweep) = own.tokens, _prepared(own, scale)
+    u, states = sweep(v, state, "states")
+    y, later, of_state = sweep(cotangent, of_final, "cotangents")
+    *of_qk, sums = delta_gradients_p.many(
+        q, k, cotangent, u, y, states, later, factors, scale=scale
+    )
+    (batch, length, value_heads, parts, _), key_dim = sums.shape, q.shape[3]
+    of_qk = [x.reshape(batch, length, value_heads * parts, key_dim) for x in of_qk]
+
+    sums = add_terms(sums, 3)
+    by_chunk = in_chunks(sums, value_heads, own.chunk)
+    kept = factors[..., SINCE, -1] * (widen(states) * widen(later)).sum((-2, -1))
+    of_last = (by_chunk[..., 2].sum(-1) + kept)[..., None]
+    of_g = (
+        views.flip(cumulative_sum(views.flip(by_chunk[..., 0], axis=-1), axis=-1), axis=-1)
+        + of_last
+    )
+    of_beta = sums[..., 1] + (widen(y) * widen(v)).sum(-1)
+    return [*of_qk, beta[..., None] * y, as_tokens(of_g, length), of_beta, of_state]
+
+
+def pull_back(
+    gradients: Callable[[Aligned, Array, Array, Array], list[Array]],
+    of_o: Array | None,
+    of_final: Array | None,
+    *operands: Any,
+    l2norm: bool,
+) -> list[Array]:
+    """The rule's backward, around a function of the tokens, the state and the two cotangents.
+
+    That gives the gradients of the aligned tokens and of the state. Those of q and k may have
+    several neighbouring terms for each head.
+    """
+    *tokens, state, cu = operands
+    own = _aligned(tokens, cu, l2norm)
+    q, _, v, *_ = own.tokens
+    cotangent = zeros(v.shape, v.dtype) if of_o is None else own.spread(of_o)
+    of_final = zeros(state.shape, state.dtype) if of_final is None else of_final
+    *found, of_state = gradients(own, state, cotangent, of_final)
+    by_head = *q.shape[:3], found[0].shape[2] // q.shape[2], q.shape[3]
+    found[:2] = [add_terms(x.reshape(*by_head), 3) for x in found[:2]]
+    for n, x in enumerate(tokens):
+        if l2norm and n < 2:
+            of_unit, factor = own.packed(found[n]), _inverse_length(x)
+            along = factor * factor * (x * of_unit).sum(-1, keepdims=True)
+            found[n] = astype(factor * (of_unit - x * along), x.dtype)
+        else:
+            found[n] = own.packed(astype(found[n], x.dtype))
+    return [*found, of_state, *([] if cu is None else [zeros(cu.shape, cu.dtype)])]
 
 
 def _fixed_sizes(*operands: TensorType, **params: object) -> dim.Shape:
@@ -182,39 +242,7 @@ def delta_backward_p(
     of_o: Array | None, of_final: Array | None, *operands: Any, scale: float, l2norm: bool
 ) -> list[Array]:
     """It computes the states again, and keeps only those between chunks."""
-    *tokens, state, cu = operands
-    own = _chunked(tokens, cu, scale, l2norm)
-    cotangent = zeros(own.v.shape, own.v.dtype) if of_o is None else own.spread(of_o)
-    u, states = own.sweep(own.v, state, "states")
-    of_final = zeros(state.shape, state.dtype) if of_final is None else of_final
-    y, later, of_state = own.sweep(cotangent, of_final, "cotangents")
-    *of_qk, sums = delta_gradients_p.many(
-        own.q, own.k, cotangent, u, y, states, later, own.factors, scale=scale
-    )
-
-    (batch, length, heads, head_dim), value_heads = own.q.shape, y.shape[2]
-    sharers = value_heads // heads * sums.shape[3]
-    of_qk = [
-        own.packed(add_terms(x.reshape(batch, length, heads, sharers, head_dim), 3)) for x in of_qk
-    ]
-    for n, x in enumerate(tokens[:2] if l2norm else ()):
-        factor = _inverse_length(x)
-        of_qk[n] = factor * (
-            of_qk[n] - x * (factor * factor * (x * of_qk[n]).sum(-1, keepdims=True))
-        )
-
-    sums = add_terms(sums, 3)
-    by_chunk = in_chunks(sums, value_heads, int(own.factors.shape[-1]))
-    kept = own.factors[..., SINCE, -1] * (widen(states) * widen(later)).sum((-2, -1))
-    of_last = (by_chunk[..., 2].sum(-1) + kept)[..., None]
-    of_g = (
-        views.flip(cumulative_sum(views.flip(by_chunk[..., 0], axis=-1), axis=-1), axis=-1)
-        + of_last
-    )
-    of_beta = sums[..., 1] + (widen(y) * widen(own.v)).sum(-1)
-    rest = map(own.packed, (own.beta[..., None] * y, as_tokens(of_g, length), of_beta))
-    found = [astype(x, like.dtype) for x, like in zip([*of_qk, *rest], tokens, strict=True)]
-    return [*found, of_state, *([] if cu is None else [zeros(cu.shape, cu.dtype)])]
+    return pull_back(partial(_gradients, scale=scale), of_o, of_final, *operands, l2norm=l2norm)
 
 
 @composite(
@@ -226,8 +254,9 @@ def delta_backward_p(
 def delta_rule_p(*operands: Any, scale: float, l2norm: bool) -> list[Array]:
     """The rule on checked operands: q, k, v, g, beta, the state, and the bounds or None."""
     *tokens, state, cu = operands
-    own = _chunked(tokens, cu, scale, l2norm)
-    o, final = own.sweep(own.v, state, "outputs")
+    own = _aligned(tokens, cu, l2norm)
+    _, sweep = _prepared(own, scale)
+    o, final = sweep(own.tokens[2], state, "outputs")
     return [own.packed(o), final]
 
 

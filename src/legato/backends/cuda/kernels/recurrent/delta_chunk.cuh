@@ -1,7 +1,7 @@
 // The chunked gated delta rule (Gated DeltaNet): what its kernels share.
 // ops/nn/recurrent/gated_delta_chunked.py has the mathematics.
 //
-// Each has one warpgroup, whose accumulators have 64 rows.
+// A warpgroup's accumulators have 64 rows.
 //
 // Requires: fp16/bf16, chunks of 64, and KEY_DIM and VALUE_DIM that are multiples of 8, with KEY_DIM up to WIDE.
 #pragma once
@@ -66,7 +66,7 @@ LG_FN void lg_fetch_values(const Io& io, Tile<Mma, CHUNK> tile, const typename M
 // A tile, or its transpose, as the A operand of an MMA.
 template <bool TRANSPOSED, class Mma>
 LG_FN void lg_take(u32 (&pairs)[CHUNK / 4], Tile<Mma, CHUNK> tile) {
-  const int warp = threadIdx.x / 32;
+  const int warp = threadIdx.x / 32 % 4;
 #pragma unroll
   for (int k = 0; k < CHUNK / 16; ++k)
     lg_ldmatrix_tile<TRANSPOSED, !TRANSPOSED>(*(u32(*)[4])&pairs[4 * k], tile, TRANSPOSED ? 16 * k : 16 * warp, TRANSPOSED ? 2 * warp : 2 * k);
@@ -98,15 +98,38 @@ LG_FN void lg_take_out_non_finite(u32 (&pairs)[CHUNK / 4], int (&first)[2]) {
     }
 }
 
-// Runs the MMAs that `issue` starts, and waits for them. They use the arrays in `registers`.
+// What was taken out spoils its channel of the outputs from its token on, and of the state.
+template <int COUNT>
+LG_FN void lg_put_back_non_finite(f32 (&outputs)[CHUNK / 2], f32 (&state)[COUNT], int (&first)[2]) {
+  if (!__any_sync(0xffffffff, min(first[0], first[1]) < CHUNK)) return;
+#pragma unroll
+  for (int& token : first) token = lg_reduce_warp<4>(token, [](int a, int b) { return min(a, b); });
+#pragma unroll
+  for (int i = 0; i < CHUNK / 2; ++i) outputs[i] = lg_column_of(i) < first[i / 2 % 2] ? outputs[i] : LG_NAN;
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) state[i] = first[i / 2 % 2] < CHUNK ? LG_NAN : state[i];
+}
+
+// Commits the MMAs that `issue` starts as one group. They use the arrays in `registers`.
 template <class Mma, class Issue, class... Arrays>
-LG_FN void lg_multiply(Issue issue, Arrays&... registers) {
+LG_FN void lg_start_mmas(Issue issue, Arrays&... registers) {
   (lg_fence_regs(registers), ...);
   lg_wgmma_fence<Mma>();
   issue();
   lg_wgmma_commit<Mma>();
-  lg_wgmma_wait<Mma>();
+}
+
+// Waits for all the groups but the last PENDING, which frees `registers`.
+template <class Mma, int PENDING = 0, class... Arrays>
+LG_FN void lg_finish_mmas(Arrays&... registers) {
+  lg_wgmma_wait<Mma, PENDING>();
   (lg_fence_regs(registers), ...);
+}
+
+template <class Mma, class Issue, class... Arrays>
+LG_FN void lg_multiply(Issue issue, Arrays&... registers) {
+  lg_start_mmas<Mma>(issue, registers...);
+  lg_finish_mmas<Mma>(registers...);
 }
 
 }  // namespace lg::delta

@@ -128,22 +128,11 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
     }
     lg_narrow<Mma>(solved, weighted);
     if constexpr (Io::GIVES == OUTPUTS) {
-      lg_fence_regs(state), lg_fence_regs(weighted);
-      lg_wgmma_fence<Mma>();
-      lg_mma_rs_AB(state, weighted, keys);
-      lg_wgmma_commit<Mma>();
+      lg_start_mmas<Mma>([&] { lg_mma_rs_AB(state, weighted, keys); }, state, weighted);
       lg_take_out_non_finite<Mma>(pairs, first_bad);
       lg_multiply<Mma>([&] { lg_mma_rs_ABt(read, pairs, scores); }, read, pairs);
       lg_fence_regs(state), lg_fence_regs(weighted);
-      // What was taken out spoils its channel from its token on.
-      if (__any_sync(0xffffffff, min(first_bad[0], first_bad[1]) < CHUNK)) {
-#pragma unroll
-        for (int& token : first_bad) token = lg_reduce_warp<4>(token, [](int a, int b) { return min(a, b); });
-#pragma unroll
-        for (int i = 0; i < CHUNK / 2; ++i) read[i] = lg_column_of(i) < first_bad[i / 2 % 2] ? read[i] : LG_NAN;
-#pragma unroll
-        for (int i = 0; i < WIDE / 2; ++i) state[i] = first_bad[i / 2 % 2] < CHUNK ? LG_NAN : state[i];
-      }
+      lg_put_back_non_finite(read, state, first_bad);
       lg_narrow<Mma>(read, pairs);
     } else {
       lg_multiply<Mma>([&] { lg_mma_rs_AB(state, weighted, keys); }, state, weighted);
