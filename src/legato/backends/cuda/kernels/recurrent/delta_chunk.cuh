@@ -9,7 +9,7 @@
 
 namespace lg::delta {
 
-enum Factor { SINCE, UNTIL, BETA, HIGH, LOW, FACTORS };
+enum Factor : int { SINCE, UNTIL, BETA, HIGH, LOW, FACTORS };
 constexpr int CHUNK = 64, THREADS = 128, TILE_BYTES = CHUNK * 128, FACTOR_BYTES = FACTORS * CHUNK * 4;
 
 // Where an accumulator lies among its 64 rows and its columns.
@@ -44,7 +44,9 @@ struct Factors {
   LG_FN f32 decayed(f32 x, int i, int gap) const {
     const f32 span = (of_row(HIGH, i) - of_column(HIGH, i)) + (of_row(LOW, i) - of_column(LOW, i));
     const int later = lg_row_of(i) - lg_column_of(i);
-    return (TRANSPOSED ? -later : later) >= gap ? x * __expf(TRANSPOSED ? -span : span) : 0;
+    // Choosing the product instead would make a branch of each accumulator.
+    const bool live = (TRANSPOSED ? -later : later) >= gap;
+    return (live ? x : 0) * lg_approx_exp_f32(live ? (TRANSPOSED ? -span : span) : 0);
   }
 };
 

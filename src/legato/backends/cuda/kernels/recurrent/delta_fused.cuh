@@ -20,9 +20,9 @@ enum Gives { OUTPUTS, STATES, COTANGENTS };
 template <Gives GIVES, class Io>
 LG_FN void consume(const Io& io, const Rings<Io> rings, const Sweep sweep, int consumer, int part) {
   typedef typename Io::Mma Mma;
-  typedef RowVectors<128> My;
+  const RowVectors<128> my{threadIdx.x};
   constexpr int WIDE = Io::WIDE, VALUE_STAGES = Io::VALUE_STAGES;
-  const int channel = part * CHUNK;
+  const int channel = part * CHUNK, columns = Io::VALUE_DIM % (CHUNK * Io::CONSUMERS) ? Io::VALUE_DIM - channel : CHUNK;
   const idx steps = sweep.steps();
   const auto in_state = [&](int i) { return lg_column_of(i) < Io::KEY_DIM && channel + lg_row_of(i) < Io::VALUE_DIM; };
 
@@ -31,20 +31,20 @@ LG_FN void consume(const Io& io, const Rings<Io> rings, const Sweep sweep, int c
     const auto tile = rings.values(consumer, step);
     if (step < steps) {
       if constexpr (GIVES == COTANGENTS)
-        My::fetch(tile, io.cotangent() + io.cotangent(sweep.batch, first, sweep.head, channel), io.cotangent_pitch(), rows, Io::VALUE_DIM - channel);
+        my.fetch(tile, io.cotangent() + io.cotangent(sweep.batch, first, sweep.head, channel), io.cotangent_pitch(), rows, columns);
       else
-        My::fetch(tile, io.v() + io.v(sweep.batch, first, sweep.head, channel), io.v_pitch(), rows, Io::VALUE_DIM - channel);
+        my.fetch(tile, io.v() + io.v(sweep.batch, first, sweep.head, channel), io.v_pitch(), rows, columns);
     }
     lg_cp_async_commit();
   };
   // A thread stores the vectors that it next fetches into, so no barrier comes between.
   const auto put_tokens = [&](idx step) {
 #pragma unroll
-    for (int i = 0; i < My::COUNT; ++i) {
-      const idx token = sweep.first(step) + My::row(i), vec = channel / 8 + My::vec();
+    for (int i = 0; i < RowVectors<128>::COUNT; ++i) {
+      const idx token = sweep.first(step) + my.row(i), vec = channel / 8 + my.vec();
       f32 found[8];
-      lg_read_vector<Mma>(found, rings.smem + My::place(rings.values(consumer, step), i));
-      if (token >= sweep.end || (Io::VALUE_DIM % (CHUNK * Io::CONSUMERS) && 8 * vec >= Io::VALUE_DIM)) continue;
+      lg_read_vector<Mma>(found, rings.smem + my.place(rings.values(consumer, step), i));
+      if (token >= sweep.end || 8 * my.vec() >= columns) continue;
       if constexpr (GIVES == COTANGENTS) lg_put<typename Io::Out2>(io, found, sweep.batch, token, sweep.head, vec);
       else lg_put<typename Io::Out0>(io, found, sweep.batch, token, sweep.head, vec);
     }
@@ -72,35 +72,33 @@ LG_FN void consume(const Io& io, const Rings<Io> rings, const Sweep sweep, int c
     lg_narrow<Mma>(state, narrow_state);
     rings.prepared(step).wait((u32)step / Io::STAGES % 2);
     lg_start_mmas<Mma>([&] { lg_mma_rs_ABt(recalled, narrow_state, keys); }, recalled, narrow_state);
+    if constexpr (GIVES == OUTPUTS && Io::CONSUMERS == 1) lg_start_mmas<Mma>([&] { lg_mma_rs_ABt(read, narrow_state, queries); }, read);
 
     asm volatile("cp.async.wait_group %0;" ::"n"(VALUE_STAGES - 2) : "memory");
     lg_sync_warpgroup();
     if (step > 0) put_tokens(step - 1);
     fetch(step + VALUE_STAGES - 1);
-    if constexpr (GIVES == OUTPUTS) lg_start_mmas<Mma>([&] { lg_mma_rs_ABt(read, narrow_state, queries); }, read);
+    if constexpr (GIVES == OUTPUTS && Io::CONSUMERS == 2) lg_start_mmas<Mma>([&] { lg_mma_rs_ABt(read, narrow_state, queries); }, read);
     lg_take<true>(given, values);
     if constexpr (GIVES != OUTPUTS) {
 #pragma unroll
       for (int p = 0; p < WIDE / 4; ++p) {
         const f32 found[2] = {state[2 * p], state[2 * p + 1]};
         const idx chunk = sweep.first(step) / CHUNK, pair = threadIdx.x / 32 % 4 * (8 * WIDE) + 32 * p + threadIdx.x % 32;
-        if (channel >= Io::VALUE_DIM) continue;
+        if (columns <= 0) continue;
         if constexpr (GIVES == STATES) lg_put<typename Io::Out1>(io, found, sweep.batch, sweep.head, chunk, part, pair);
         else lg_put<typename Io::Out3>(io, found, sweep.batch, sweep.head, chunk, part, pair);
       }
     }
-    const auto decay_state = [&] {
-      const f32 kept = factors.of(SINCE, CHUNK - 1);
+    const f32 kept = factors.of(SINCE, CHUNK - 1);
 #pragma unroll
-      for (f32& x : state) x *= kept;
-    };
+    for (f32& x : state) x *= kept;
 
     if constexpr (GIVES == COTANGENTS) {
       lg_finish_mmas<Mma>(recalled, narrow_state);
 #pragma unroll
       for (int i = 0; i < CHUNK / 2; ++i) recalled[i] *= factors.of_column(UNTIL, i);
       lg_start_mmas<Mma>([&] { lg_mma_rs_AB(recalled, given, scores); }, recalled, given);
-      decay_state();
       lg_finish_mmas<Mma>(recalled, given);
 #pragma unroll
       for (int i = 0; i < CHUNK / 2; ++i) read[i] = lg_half_of<Mma>(given[i / 2], i % 2) * (io.scale() * factors.of_column(SINCE, i));
@@ -127,24 +125,27 @@ LG_FN void consume(const Io& io, const Rings<Io> rings, const Sweep sweep, int c
 #pragma unroll
       for (int i = 0; i < CHUNK / 2; ++i)
         recalled[i] = factors.of_column(BETA, i) * fmaf(-factors.of_column(SINCE, i), recalled[i], lg_half_of<Mma>(given[i / 2], i % 2));
-      lg_narrow<Mma>(recalled, pairs);
-      if constexpr (GIVES == OUTPUTS) lg_take_out_non_finite<Mma>(pairs, first_bad);
+      lg_narrow<Mma>(recalled, given);
       if constexpr (OVERLAPS) lg_finish_mmas<Mma>(read, narrow_state);
       f32 solved[CHUNK / 2] = {};
-      lg_start_mmas<Mma>([&] { lg_mma_rs_ABt(solved, pairs, inverse); }, solved, pairs);
-      decay_state();
+      lg_start_mmas<Mma>([&] { lg_mma_rs_ABt(solved, given, inverse); }, solved, given);
 #pragma unroll
       for (int i = 0; i < CHUNK / 2; ++i) read[i] *= io.scale() * factors.of_column(SINCE, i);
-      lg_fence_regs(state);
-      if constexpr (GIVES == OUTPUTS) lg_fence_regs(read);
-      lg_finish_mmas<Mma>(solved, pairs);
+      lg_finish_mmas<Mma>(solved, given);
 #pragma unroll
       for (int i = 0; i < CHUNK / 2; ++i) recalled[i] = solved[i] * factors.of_column(UNTIL, i);
       lg_narrow<Mma>(recalled, weighted);
       lg_start_mmas<Mma>([&] { lg_mma_rs_AB(state, weighted, keys); }, state, weighted);
       lg_narrow<Mma>(solved, pairs);
       if constexpr (GIVES == OUTPUTS) {
-        lg_take_out_non_finite<Mma>(pairs, first_bad);
+        // The zeros of the inverse have carried what is not finite to every token, so the warp solves again without it.
+        if (__any_sync(0xffffffff, !lg_all_finite<Mma>(pairs))) {
+          f32 again[CHUNK / 2] = {};
+          lg_take_out_non_finite<Mma>(given, first_bad);
+          lg_mma_rs_ABt(again, given, Tile<MmaSync<Mma>, CHUNK>{inverse.smem, inverse.start});
+          lg_narrow<Mma>(again, pairs);
+          lg_take_out_non_finite<Mma>(pairs, first_bad);
+        }
         lg_start_mmas<Mma>([&] { lg_mma_rs_ABt(read, pairs, scores); }, read, pairs);
         lg_finish_mmas<Mma>(state, weighted, read, pairs);
         lg_put_back_non_finite(read, state, first_bad);

@@ -39,6 +39,8 @@ _RULE_OPERANDS = ("q", "k", "v", "g", "beta", "state", "bounds")
 _SWEEPS_OPERANDS = (*_RULE_OPERANDS[:-1], "cotangent", "of_final", "bounds")
 _GRADIENTS_OPERANDS = ("q", "k", "v", "cotangent", "u", "y", "states", "later", "factors")
 _TOKENS = ("q", "k", "v", "cotangent", "u", "y")
+# As in `delta_factors.cuh` and `delta_inverse.cuh`.
+_ALL_FACTORS = FACTORS + 3
 _DIAGONAL_BYTES = CHUNK * 16 * 4
 # The value heads whose gradients a block sums. More would save little, and leave SMs idle.
 _MAX_SHARERS = 4
@@ -59,12 +61,12 @@ class _Roles(NamedTuple):
     def shared_bytes(self, atoms: int) -> int:
         key_stages = self.stages + self.lead
         count = 2 * atoms * key_stages + 2 * self.stages + self.consumers * self.value_stages
-        factors = (self.stages + self.producers) * FACTOR_BYTES
+        factors = ((self.stages + self.producers) * _ALL_FACTORS + 2 * self.producers) * CHUNK * 4
         barriers = 8 * (key_stages + 2 * self.stages)
         return count * TILE_BYTES + self.producers * _DIAGONAL_BYTES + factors + barriers
 
 
-_TWO_CONSUMERS = _Roles(2, 1, 2, 2, 3, 100)
+_TWO_CONSUMERS = _Roles(2, 1, 3, 1, 2, 100)
 # Each part of the value channels prepares the chunks again, but a head gets more SMs.
 _ONE_CONSUMER = _Roles(1, 2, 3, 1, 3, 60)
 
@@ -83,11 +85,11 @@ def accept(node: Node, target: Target) -> Template | str:
     if not _serves(q, v, target):
         return f"needs sm_90, {NEEDS}"
     # A block reads its part of the first state before it writes that of the last.
-    return Template(NAME, (1,) * len(node.inputs), (0, 1, 2), in_place=((5, 1),))
+    return Template(NAME, (1,) * len(node.inputs), (0, 1, 2, 3, 4), in_place=((5, 1),))
 
 
 def accept_sweeps(node: Node, target: Target) -> Template:
-    copied = tuple(n for n, name in enumerate(_SWEEPS_OPERANDS) if name in _TOKENS)
+    copied = tuple(n for n, name in enumerate(_SWEEPS_OPERANDS) if name in (*_TOKENS, "g", "beta"))
     return Template(sweeps_p.name, (1,) * len(node.inputs), copied)
 
 
@@ -154,6 +156,10 @@ def _has_strides(io: Io, number: int) -> bool:
     return all(step is not None and dim.at_least(step, 0) for step in steps)
 
 
+def _is_packed(io: Io) -> bool:
+    return dtypes.kind(io.call.operands[-1].dtype) == "int"
+
+
 def _blocks(io: Io, roles: _Roles) -> Size:
     sequences, heads, _, value_dim = io.call.operands[5].shape
     ways = 1 if io.call.template.name == NAME else 2
@@ -165,7 +171,7 @@ def _spec(io: Io, roles: _Roles) -> KernelSpec:
     both_ways = call.template.name != NAME
     names = _SWEEPS_OPERANDS if both_ways else _RULE_OPERANDS
     _declare(io, names, (8, 2, 8, 2, 1, 2) if both_ways else (8, 1))
-    is_packed = len(call.operands) == len(names)
+    is_packed = _is_packed(io)
     # TMA would copy the next sequence's first keys, and a NaN among those would spoil this state.
     tma = TMA and (both_ways or not is_packed) and _has_strides(io, 0) and _has_strides(io, 1)
     for number, name in enumerate("qk" * tma):
@@ -189,7 +195,8 @@ def _spec(io: Io, roles: _Roles) -> KernelSpec:
 
 def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
     io = Io(job)
-    if not dim.at_least(PART, io.call.operands[2].shape[3]):
+    # Packed sequences may differ in length, and the longest then sets the time.
+    if not (_is_packed(io) or dim.at_least(PART, io.call.operands[2].shape[3])):
         two, one = (
             dim.ceildiv(_blocks(io, roles), target.sm_count) * roles.cost
             for roles in (_TWO_CONSUMERS, _ONE_CONSUMER)
@@ -205,12 +212,13 @@ def gradients_specs(job: Job, target: Target) -> list[KernelSpec]:
     _declare(io, _GRADIENTS_OPERANDS, (4, 4, 8, 1, 1))
     (batch, heads, chunks, *_), groups = io.call.operands[-1].shape, io.call.results[0].shape[2]
     items, atoms = batch * chunks * groups, _atoms(io.call.operands[0])
-    blocks = dim.minimum(items, target.sm_count)
-    io.constants(SHARERS=heads // groups)
+    # Small heads need few enough registers and tiles for two blocks on an SM, which then overlap.
+    stages, blocks = atoms, dim.minimum(items, 2 // atoms * target.sm_count)
+    io.constants(SHARERS=heads // groups, STAGES=stages)
     io.sizes(chunks=chunks, items=items, blocks=blocks)
-    # Two stages, the queries and keys, and three matrices.
-    count = 2 * (4 + 2 * atoms) + 2 * atoms + 3
+    # The stages, the queries and keys, and three matrices.
+    count = stages * (4 + 2 * atoms) + 2 * atoms + 3
     gate_sums = 4 * ((2 * atoms + 1) * CHUNK + 4 * atoms)
-    shared_bytes = count * TILE_BYTES + 3 * FACTOR_BYTES + gate_sums
+    shared_bytes = count * TILE_BYTES + (stages + 1) * FACTOR_BYTES + gate_sums
     header = "recurrent/delta_fused_bwd.cuh"
     return [tiles.spec(io, header, "Wgmma", blocks, atoms, shared_bytes=shared_bytes)]

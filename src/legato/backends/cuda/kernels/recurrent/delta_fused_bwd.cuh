@@ -1,7 +1,7 @@
 // The chunked gated delta rule's gradients for q, k, v, g and beta, from what delta_fused.cuh swept both ways.
 //
 // It is bound by memory, and persistent. An item is one chunk of SHARERS value heads that have the same
-// key head. A step takes 64 value channels of one of them, while the next two steps are fetched. A
+// key head. A step takes 64 value channels of one of them, while the next STAGES are fetched. A
 // warpgroup has 64 key channels of the gradients, which it sums over the steps in its accumulators.
 //
 // Requires: sm_90.
@@ -88,23 +88,23 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   typedef Tile<Mma, CHUNK> T;
   typedef f32 Acc[CHUNK / 2];
   constexpr int WIDE = Io::WIDE, WARPGROUPS = Io::WARPGROUPS, TEAM = 128 * WARPGROUPS, SHARERS = Io::SHARERS;
-  constexpr u32 PARTS = (Io::VALUE_DIM + CHUNK - 1) / CHUNK, STEPS = SHARERS * PARTS, GROUPS = Io::VALUE_HEADS / SHARERS;
+  constexpr u32 STAGES = Io::STAGES, PARTS = (Io::VALUE_DIM + CHUNK - 1) / CHUNK, STEPS = SHARERS * PARTS, GROUPS = Io::VALUE_HEADS / SHARERS;
   constexpr int STAGE_BYTES = (4 + 2 * WARPGROUPS) * TILE_BYTES, STATE_VECS = 8 * WIDE;
   typedef RowVectors<TEAM> My;
   const int warpgroup = lg_warpgroup(), column = CHUNK * warpgroup;
 
-  const T queries{smem, 2 * STAGE_BYTES}, keys = queries.from_column(WIDE);
+  const T queries{smem, STAGES * STAGE_BYTES}, keys = queries.from_column(WIDE);
   // The cotangents of the scores, and of the system without and with beta. Each is rounded once and used
   // both ways round, or what cancels in the gradient of g would not.
   const T of_scores = keys.from_column(WIDE), of_overlaps = of_scores.from_column(CHUNK), of_system = of_overlaps.from_column(CHUNK);
   const int rest = of_system.from_column(CHUNK).start;
-  // A head's factors outlast its last stage, so they have three.
-  const auto factors_of = [=](u32 step) { return Factors{smem, rest + (int)(step % 3) * FACTOR_BYTES}; };
-  auto& sums = *(GateSums<WARPGROUPS>*)(smem + rest + 3 * FACTOR_BYTES);
-  static_assert(2 * STAGE_BYTES + (2 * WARPGROUPS + 3) * TILE_BYTES + 3 * FACTOR_BYTES + sizeof(sums) == Io::SHARED_BYTES);
+  // A head's factors outlast its last stage, so they have one more.
+  const auto factors_of = [=](u32 step) { return Factors{smem, rest + (int)(step % (STAGES + 1)) * FACTOR_BYTES}; };
+  auto& sums = *(GateSums<WARPGROUPS>*)(smem + rest + (STAGES + 1) * FACTOR_BYTES);
+  static_assert(STAGES * STAGE_BYTES + (2 * WARPGROUPS + 3) * TILE_BYTES + (STAGES + 1) * FACTOR_BYTES + sizeof(sums) == Io::SHARED_BYTES);
   struct Stage { T cotangents, u, y, v, states, later; };
   const auto stage_of = [=](u32 step) {
-    const auto at = [=](int n) { return T{smem, (int)(step % 2) * STAGE_BYTES + n * TILE_BYTES}; };
+    const auto at = [=](int n) { return T{smem, (int)(step % STAGES) * STAGE_BYTES + n * TILE_BYTES}; };
     return Stage{at(0), at(1), at(2), at(3), at(4), at(4 + WARPGROUPS)};
   };
 
@@ -115,17 +115,18 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   };
   const auto fetch = [&](u32 step) {
     if (step < steps) {
+      const My my{lg_fresh_thread()};
       const Chunk at = chunk_of(step);
       const Stage to = stage_of(step);
       const int part = step % PARTS, channel = part * CHUNK, columns = Io::VALUE_DIM % CHUNK ? Io::VALUE_DIM - channel : CHUNK;
       const idx first = at.first(), rows = io.tokens() - first;
-      My::fetch(to.cotangents, io.cotangent() + io.cotangent(at.batch, first, at.head, channel), io.cotangent_pitch(), rows, columns);
-      My::fetch(to.u, io.u() + io.u(at.batch, first, at.head, channel), io.u_pitch(), rows, columns);
-      My::fetch(to.y, io.y() + io.y(at.batch, first, at.head, channel), io.y_pitch(), rows, columns);
-      My::fetch(to.v, io.v() + io.v(at.batch, first, at.head, channel), io.v_pitch(), rows, columns);
+      my.fetch(to.cotangents, io.cotangent() + io.cotangent(at.batch, first, at.head, channel), io.cotangent_pitch(), rows, columns);
+      my.fetch(to.u, io.u() + io.u(at.batch, first, at.head, channel), io.u_pitch(), rows, columns);
+      my.fetch(to.y, io.y() + io.y(at.batch, first, at.head, channel), io.y_pitch(), rows, columns);
+      my.fetch(to.v, io.v() + io.v(at.batch, first, at.head, channel), io.v_pitch(), rows, columns);
 #pragma unroll
       for (int i = 0; i < STATE_VECS / TEAM; ++i) {
-        const int vec = i * TEAM + threadIdx.x, warp = vec / (2 * WIDE), p = vec / 8 % (WIDE / 4), row = 16 * warp + p % 2 * 8 + vec % 8;
+        const u32 vec = i * TEAM + my.thread, warp = vec / (2 * WIDE), p = vec / 8 % (WIDE / 4), row = 16 * warp + p % 2 * 8 + vec % 8;
         lg_cp_async(lg_shared_address(smem, to.states.vec(row, p / 2)), io.states() + io.states(at.batch, at.head, at.number, part, 8 * vec), true);
         lg_cp_async(lg_shared_address(smem, to.later.vec(row, p / 2)), io.later() + io.later(at.batch, at.head, at.number, part, 8 * vec), true);
       }
@@ -134,17 +135,19 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
     lg_cp_async_commit();
   };
   const auto fetch_keys = [&](Chunk at) {
+    const My my{lg_fresh_thread()};
     const idx head = at.head / Io::HEADS_PER_KEY, first = at.first(), rows = io.tokens() - first;
 #pragma unroll
     for (int from = 0; from < WIDE; from += CHUNK) {
-      My::fetch(queries.from_column(from), io.q() + io.q(at.batch, first, head, from), io.q_pitch(), rows, Io::KEY_DIM - from);
-      My::fetch(keys.from_column(from), io.k() + io.k(at.batch, first, head, from), io.k_pitch(), rows, Io::KEY_DIM - from);
+      my.fetch(queries.from_column(from), io.q() + io.q(at.batch, first, head, from), io.q_pitch(), rows, Io::KEY_DIM - from);
+      my.fetch(keys.from_column(from), io.k() + io.k(at.batch, first, head, from), io.k_pitch(), rows, Io::KEY_DIM - from);
     }
     lg_cp_async_commit();
   };
 
   lg_grid_dep_wait();
-  fetch(0), fetch(1);
+#pragma unroll
+  for (u32 step = 0; step < STAGES; ++step) fetch(step);
   for (u32 step = 0; step < steps;) {
     Acc of_q, of_k;
     Chunk at;
@@ -158,7 +161,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
 #pragma unroll 1
       for (int part = 0; part < PARTS; ++part, ++step) {
         const Stage in = stage_of(step);
-        lg_cp_async_wait<Mma, 1>();
+        lg_cp_async_wait<Mma, STAGES - 1>();
         lg_start_mmas<Mma>([&] {
           lg_mma_AB(asking, in.cotangents, in.states.from_column(column));
           lg_mma_AB(reading, in.y, in.states.from_column(column));
@@ -167,24 +170,25 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
           for (int n = 0; n < 2 / WARPGROUPS; ++n) lg_mma_ABt<CHUNK>(weights[n], in.cotangents.from_column(2 * CHUNK * (warpgroup + n)), in.u, true);
         }, asking, reading, written, weights[0], weights[2 / WARPGROUPS - 1]);
         if (sharer == 0 && part == 0) fetch_keys(at);
+        const My my{lg_fresh_thread()};
 #pragma unroll
         for (int i = 0; i < My::COUNT; ++i) {
-          const idx token = at.first() + My::row(i), vec = part * CHUNK / 8 + My::vec();
+          const idx token = at.first() + my.row(i), vec = part * CHUNK / 8 + my.vec();
           f32 of_v[8];
-          lg_read_vector<Mma>(of_v, smem + My::place(in.y, i));
-          through_values[i] = lg_dot<Mma>(smem + My::place(in.y, i), smem + My::place(in.v, i), through_values[i]);
+          lg_read_vector<Mma>(of_v, smem + my.place(in.y, i));
+          through_values[i] = lg_dot<Mma>(smem + my.place(in.y, i), smem + my.place(in.v, i), through_values[i]);
 #pragma unroll
-          for (f32& x : of_v) x *= factors_of(step).of(BETA, My::row(i));
+          for (f32& x : of_v) x *= factors_of(step).of(BETA, my.row(i));
           if (token < io.tokens() && 8 * vec < Io::VALUE_DIM) lg_put<typename Io::Out2>(io, of_v, at.batch, token, at.head, vec);
         }
 #pragma unroll
         for (int i = 0; i < STATE_VECS / TEAM; ++i) {
-          const int offset = 16 * (i * TEAM + threadIdx.x);
+          const int offset = 16 * (i * TEAM + my.thread);
           kept = lg_dot<Mma>(smem + in.states.start + offset, smem + in.later.start + offset, kept);
         }
         lg_finish_mmas<Mma>(asking, reading, written, weights[0], weights[2 / WARPGROUPS - 1]);
         __syncthreads();
-        fetch(step + 2);
+        fetch(step + STAGES);
       }
 
       const Factors factors = factors_of(step - 1);
@@ -203,7 +207,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
         lg_give<false>(of_system, pairs);
       }
       // For the queries and keys too, unless a later step has waited for them.
-      lg_cp_async_wait<Mma, PARTS == 1 ? 1 : 2>();
+      lg_cp_async_wait<Mma, PARTS == 1 ? 1 : STAGES>();
 
       const T my_queries = queries.from_column(column), my_keys = keys.from_column(column);
       f32 of_sum[2] = {}, of_beta[2] = {}, of_last = kept * factors.of(SINCE, CHUNK - 1);
@@ -244,7 +248,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
 #pragma unroll
       for (int i = 0; i < My::COUNT; ++i) {
         const f32 found = lg_sum_warp<8>(through_values[i]);
-        if (My::vec() == 0) sums.of_beta[WARPGROUPS][My::row(i)] = found;
+        if (threadIdx.x % 8 == 0) sums.of_beta[WARPGROUPS][My{threadIdx.x}.row(i)] = found;
       }
       of_last = lg_sum_warp<32>(of_last);
       if (threadIdx.x % 32 == 0) sums.of_last[threadIdx.x / 32] = of_last;

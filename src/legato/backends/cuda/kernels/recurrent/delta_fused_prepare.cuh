@@ -5,7 +5,7 @@
 // queries and keys LEAD steps on, and for the factors of the warpgroup's next step.
 #pragma once
 #include "common/tma.cuh"
-#include "recurrent/delta_inverse.cuh"
+#include "recurrent/delta_factors.cuh"
 
 namespace lg::delta_fused {
 using namespace delta;
@@ -25,7 +25,8 @@ struct Rings {
   static constexpr u32 STAGES = Io::STAGES, KEY_STAGES = STAGES + Io::LEAD, FACTOR_STAGES = STAGES + Io::PRODUCERS;
   static constexpr int KEY_BYTES = 2 * Io::WIDE / CHUNK * TILE_BYTES, MATRICES = KEY_STAGES * KEY_BYTES;
   static constexpr int VALUES = MATRICES + STAGES * 2 * TILE_BYTES, DIAGONALS = VALUES + Io::CONSUMERS * Io::VALUE_STAGES * TILE_BYTES;
-  static constexpr int GATES = DIAGONALS + Io::PRODUCERS * DIAGONAL_BYTES, BARRIERS = GATES + FACTOR_STAGES * FACTOR_BYTES;
+  static constexpr int GATES = DIAGONALS + Io::PRODUCERS * DIAGONAL_BYTES, FACTOR_RING = GATES + Io::PRODUCERS * 2 * CHUNK * 4;
+  static constexpr int BARRIERS = FACTOR_RING + FACTOR_STAGES * ALL_FACTORS * CHUNK * 4;
   // Further apart, a producer could take an earlier phase of a barrier for the one that it waits for.
   static_assert(Io::PRODUCERS <= STAGES);
   static_assert(BARRIERS + 8 * (KEY_STAGES + 2 * STAGES) == Io::SHARED_BYTES);
@@ -37,7 +38,8 @@ struct Rings {
   LG_FN T scores(u32 step) const { return inverse(step).from_column(CHUNK); }
   LG_FN T values(int consumer, u32 step) const { return {smem, VALUES + (consumer * Io::VALUE_STAGES + (int)(step % Io::VALUE_STAGES)) * TILE_BYTES}; }
   LG_FN f32* diagonal(int producer, int warp) const { return (f32*)(smem + DIAGONALS + producer * DIAGONAL_BYTES) + warp * BLOCK * BLOCK; }
-  LG_FN Factors factors(u32 step) const { return {smem, GATES + (int)(step % FACTOR_STAGES) * FACTOR_BYTES}; }
+  LG_FN int gates(int producer) const { return GATES + producer * 2 * CHUNK * 4; }
+  LG_FN Factors factors(u32 step) const { return {smem, FACTOR_RING + (int)(step % FACTOR_STAGES) * ALL_FACTORS * CHUNK * 4}; }
 
   LG_FN Mbarrier barrier(int number) const { return Mbarrier{lg_shared_address(smem, BARRIERS)}[number]; }
   LG_FN Mbarrier prepared(u32 step) const { return barrier(step % STAGES); }
@@ -55,42 +57,6 @@ LG_FN void lg_arrive_as_warp(Mbarrier barrier) {
   __syncwarp();
   if (threadIdx.x % 32 == 0) barrier.arrive();
 }
-
-// A chunk's g and beta, in one warp. A thread has two neighbouring tokens.
-struct Gates {
-  // Below this exp is 0, and a larger sum would only lose the differences within it.
-  static constexpr f32 MIN_LOG = -104;
-  f32 g[2][1] = {}, beta[2][1] = {};
-
-  template <class Io>
-  LG_FN void load(const Io& io, const Sweep& sweep, idx step) {
-#pragma unroll
-    for (int e = 0; e < 2; ++e) {
-      const idx token = sweep.first(step) + threadIdx.x % 32 * 2 + e;
-      if (token < sweep.end) io.load_g(sweep.batch, token, sweep.head, g[e]), io.load_beta(sweep.batch, token, sweep.head, beta[e]);
-    }
-  }
-
-  // The running sum of g is in float64, and is kept as two floats, so that its differences are exact.
-  LG_FN void factors(f32 (&found)[FACTORS][2]) const {
-    const int lane = threadIdx.x % 32;
-    const double own[2] = {g[0][0] < MIN_LOG ? MIN_LOG : g[0][0], g[1][0] < MIN_LOG ? MIN_LOG : g[1][0]};
-    double sum = own[0] + own[1];
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const double before = __shfl_up_sync(0xffffffff, sum, distance);
-      if (lane >= distance) sum += before;
-    }
-    const double before = __shfl_up_sync(0xffffffff, sum, 1), total = __shfl_sync(0xffffffff, sum, 31);
-#pragma unroll
-    for (int e = 0; e < 2; ++e) {
-      const double exact = e ? sum : (lane ? before : 0) + own[0];
-      const f32 high = exact;
-      found[SINCE][e] = expf(high), found[UNTIL][e] = expf((f32)(total - exact)), found[BETA][e] = beta[e][0];
-      found[HIGH][e] = high, found[LOW][e] = exact - high;
-    }
-  }
-};
 
 // Scales each query and key to length 1, in place. A thread has one.
 template <class Io, class Mma>
@@ -144,31 +110,45 @@ LG_FN void produce(const Io& io, const Rings<Io> rings, const Sweep sweep, int p
 #pragma unroll
       for (int column = 0; column < Io::WIDE; column += CHUNK) {
         const idx rows = sweep.end - first;
-        RowVectors<128>::fetch(keys.from_column(column), io.k() + io.k(sweep.batch, first, head, column), io.k_pitch(), rows, Io::KEY_DIM - column);
+        RowVectors<128>{threadIdx.x}.fetch(keys.from_column(column), io.k() + io.k(sweep.batch, first, head, column), io.k_pitch(), rows, Io::KEY_DIM - column);
         if (has_queries)
-          RowVectors<128>::fetch(queries.from_column(column), io.q() + io.q(sweep.batch, first, head, column), io.q_pitch(), rows, Io::KEY_DIM - column);
+          RowVectors<128>{threadIdx.x}.fetch(queries.from_column(column), io.q() + io.q(sweep.batch, first, head, column), io.q_pitch(), rows, Io::KEY_DIM - column);
       }
       asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(loaded.address) : "memory");
     }
   };
-  const auto put_factors = [&](const Gates& gates, idx step) {
-    f32 found[FACTORS][2];
-    gates.factors(found);
+  // The first warp has the least of a triangle, so it makes the factors. A thread reads just what it fetched.
+  const int my_gates = rings.gates(producer) + threadIdx.x % 32 * 16;
+  const auto fetch_gates = [&](idx step) {
+    if (step >= steps) return;
 #pragma unroll
-    for (int which = 0; which < FACTORS; ++which) {
+    for (int n = 0; n < 4; ++n) {
+      const idx token = sweep.first(step) + threadIdx.x % 32 * 2 + n % 2;
+      const f32* from = n < 2 ? io.g() + io.g(sweep.batch, token, sweep.head) : io.beta() + io.beta(sweep.batch, token, sweep.head);
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+                   ::"r"(lg_shared_address(rings.smem, my_gates + 4 * n)), "l"(from), "r"(token < sweep.end ? 4 : 0) : "memory");
+    }
+    lg_cp_async_commit();
+  };
+  const auto put_factors = [&](idx step) {
+    if (warp != 0 || step >= steps) return;
+    asm volatile("cp.async.wait_group 0;" ::: "memory");
+    const float4 gates = *(const float4*)(rings.smem + my_gates);
+    fetch_gates(step + Io::PRODUCERS);
+    f32 found[ALL_FACTORS][2];
+    lg_factors({gates.x, gates.y}, {gates.z, gates.w}, found);
+#pragma unroll
+    for (int which = 0; which < ALL_FACTORS; ++which) {
       ((float2*)(rings.smem + rings.factors(step).start))[which * CHUNK / 2 + threadIdx.x % 32] = make_float2(found[which][0], found[which][1]);
       if constexpr (Io::BOTH_WAYS)
-        if (stores_factors) lg_put<typename Io::Out5>(io, found[which], sweep.batch, sweep.head, sweep.first(step) / CHUNK, which, threadIdx.x % 32);
+        if (stores_factors && which < FACTORS) lg_put<typename Io::Out5>(io, found[which], sweep.batch, sweep.head, sweep.first(step) / CHUNK, which, threadIdx.x % 32);
     }
   };
 
+  if (warp == 0) fetch_gates(producer);
 #pragma unroll 1
   for (int step = producer; step < Io::LEAD; step += Io::PRODUCERS) fetch(step);
-  if (warp == 0 && producer < steps) {
-    Gates gates;
-    gates.load(io, sweep, producer);
-    put_factors(gates, producer);
-  }
+  put_factors(producer);
   lg_sync_warpgroup();
 
   for (idx step = producer; step < steps; step += Io::PRODUCERS) {
@@ -186,35 +166,44 @@ LG_FN void produce(const Io& io, const Rings<Io> rings, const Sweep sweep, int p
       lg_mma_ABt<Io::KEY_DIM>(overlaps, keys, keys, false);
       lg_mma_ABt<Io::KEY_DIM>(scores, queries, keys, false);
     }, overlaps, scores);
-    // The first warp has the least of a triangle, so it makes the next factors.
-    const bool has_gates = warp == 0 && step + Io::PRODUCERS < steps;
-    Gates gates;
-    if (has_gates) gates.load(io, sweep, step + Io::PRODUCERS);
-    lg_finish_mmas<Mma>(overlaps, scores);
+    const f32 beta[2] = {factors.of_row(BETA, 0), factors.of_row(BETA, 2)};
+    const Factors own_block{rings.smem, factors.start + warp * BLOCK * 4};
+    f32 diagonal_decays[8];
+#pragma unroll
+    for (int e = 0; e < 8; ++e)
+      diagonal_decays[e] = lg_approx_exp_f32((factors.of_row(HIGH, e) - own_block.of_column(HIGH, e)) + (factors.of_row(LOW, e) - own_block.of_column(LOW, e)));
+    lg_finish_mmas<Mma>(overlaps, scores, diagonal_decays);
 
     // It works in the tiles that then get the results.
     const BlockInverse<Mma> inverse{rings.inverse(step), rings.scores(step), rings.diagonal(producer, warp), warp};
-    const f32 high[2] = {factors.of_row(HIGH, 0), factors.of_row(HIGH, 2)}, low[2] = {factors.of_row(LOW, 0), factors.of_row(LOW, 2)};
-    const f32 beta[2] = {factors.of_row(BETA, 0), factors.of_row(BETA, 2)};
     u32 score_pairs[CHUNK / 4] = {}, inverse_pairs[CHUNK / 4];
 #pragma unroll
     for (int block = 0; block < BLOCKS; ++block) {
-      if (block > warp) break;
       f32 score[8], entry[8];
+      if (block == warp) {
 #pragma unroll
-      for (int e = 0; e < 8; ++e) {
-        const int i = 8 * block + e, half = e / 2 % 2;
-        const f32 decay = lg_approx_exp_f32((high[half] - factors.of_column(HIGH, i)) + (low[half] - factors.of_column(LOW, i)));
-        score[e] = lg_row_of(i) < lg_column_of(i) ? 0 : scores[i] * io.scale() * decay;
-        entry[e] = -overlaps[i] * beta[half] * decay;  // Only those below the diagonal are read.
+        for (int e = 0; e < 8; ++e) {
+          score[e] = lg_row_of(e) % BLOCK < lg_column_of(e) ? 0 : scores[8 * block + e] * io.scale() * diagonal_decays[e];
+          entry[e] = overlaps[8 * block + e] * -beta[e / 2 % 2] * diagonal_decays[e];
+        }
+        lg_narrow<Mma>(score, *(u32(*)[4])&score_pairs[4 * block]);
+        inverse.put_diagonal(entry);
+      } else if (block < lg_min(warp, BLOCKS - 1)) {
+#pragma unroll
+        for (int e = 0; e < 8; ++e) {
+          const int i = 8 * block + e;
+          const f32 of_row = factors.of_row(lg_across(block), i), of_column = factors.of_column(lg_across(block), i);
+          score[e] = scores[i] * (io.scale() * of_row) * of_column;
+          entry[e] = overlaps[i] * (-beta[e / 2 % 2] * of_row) * of_column;
+        }
+        lg_narrow<Mma>(score, *(u32(*)[4])&score_pairs[4 * block]);
+        inverse.put(block, entry);
       }
-      lg_narrow<Mma>(score, *(u32(*)[4])&score_pairs[4 * block]);
-      inverse.put(block, entry);
     }
     inverse.invert_diagonal();
     lg_sync_warpgroup();
     inverse.solve(inverse_pairs);
-    if (has_gates) put_factors(gates, step + Io::PRODUCERS);
+    put_factors(step + Io::PRODUCERS);
     lg_sync_warpgroup();
     lg_give<false>(rings.inverse(step), inverse_pairs);
     lg_give<false>(rings.scores(step), score_pairs);

@@ -51,18 +51,24 @@ struct BlockInverse {
   f32* diagonal;               // The warp's own block of N.
   int warp;
 
-  LG_FN void put(int column, f32 (&entries)[8]) const {
+  static LG_FN void clamp(f32 (&entries)[8]) {
 #pragma unroll
     for (f32& x : entries) asm("min.xorsign.abs.f32 %0, %0, %1;" : "+f"(x) : "f"(0x1p127f));
-    if (column == warp) {
+  }
+
+  LG_FN void put(int column, f32 (&entries)[8]) const {
+    clamp(entries);
+    const auto block = Bf16x2Block::of(entries);
+    lg_stmatrix_tile<false>(high, BLOCK * warp, 2 * column, block.high);
+    lg_stmatrix_tile<false>(low, BLOCK * warp, 2 * column, block.low);
+  }
+
+  // Only the entries below the diagonal are read.
+  LG_FN void put_diagonal(f32 (&entries)[8]) const {
+    clamp(entries);
 #pragma unroll
-      for (int i = 0; i < 8; i += 2)
-        *(float2*)(diagonal + lg_row_of(i) % BLOCK * BLOCK + lg_column_of(i)) = make_float2(entries[i], entries[i + 1]);
-    } else {
-      const auto block = Bf16x2Block::of(entries);
-      lg_stmatrix_tile<false>(high, BLOCK * warp, 2 * column, block.high);
-      lg_stmatrix_tile<false>(low, BLOCK * warp, 2 * column, block.low);
-    }
+    for (int i = 0; i < 8; i += 2)
+      if (i != 4) *(float2*)(diagonal + lg_row_of(i) % BLOCK * BLOCK + lg_column_of(i)) = make_float2(entries[i], entries[i + 1]);
   }
 
   // Two threads solve for each row, and store half of it.

@@ -9,8 +9,8 @@ namespace lg::delta {
 LG_FN int lg_my_warp() { return __shfl_sync(0xffffffff, threadIdx.x / 32 % 4, 0); }
 // threadIdx.x, such that what derives from it is not computed before a loop and kept in registers.
 LG_FN u32 lg_fresh_thread() {
-  u32 x;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(x));
+  u32 x = threadIdx.x;
+  asm volatile("" : "+r"(x));
   return x;
 }
 LG_FN void lg_fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -43,18 +43,21 @@ LG_FN void lg_give(Tile<Mma, CHUNK> tile, const u32 (&pairs)[CHUNK / 4]) {
 template <int TEAM>
 struct RowVectors {
   static constexpr int APART = TEAM / 8, COUNT = CHUNK / APART;
-  static LG_FN int vec() { return threadIdx.x % 8; }
-  static LG_FN int row(int i) { return threadIdx.x % TEAM / 8 + i * APART; }
+  u32 thread;
+
+  LG_FN int vec() const { return thread % 8; }
+  LG_FN int row(int i) const { return thread % TEAM / 8 + i * APART; }
   template <class Mma>
-  static LG_FN int place(Tile<Mma, CHUNK> tile, int i) { return tile.vec(row(0), vec()) + i * APART * 128; }
+  LG_FN int place(Tile<Mma, CHUNK> tile, int i) const { return tile.vec(row(0), vec()) + i * APART * 128; }
 
   // Starts to fill an atom from `rows` rows of `columns`, and the rest with zeros.
   template <class Mma>
-  static LG_FN void fetch(Tile<Mma, CHUNK> tile, const typename Mma::Element* first, idx pitch, idx rows, int columns) {
+  LG_FN void fetch(Tile<Mma, CHUNK> tile, const typename Mma::Element* first, idx pitch, idx rows, int columns) const {
     first += row(0) * pitch + vec() * Mma::VEC;
+    asm("" : "+l"(first));  // The rows are then offsets from one address.
+    const idx left = vec() * Mma::VEC < columns ? rows - row(0) : 0;
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i)
-      lg_cp_async(lg_shared_address(tile.smem, place(tile, i)), first + i * APART * pitch, row(i) < rows && vec() * Mma::VEC < columns);
+    for (int i = 0; i < COUNT; ++i) lg_cp_async(lg_shared_address(tile.smem, place(tile, i)), first + i * APART * pitch, i * APART < left);
   }
 };
 
