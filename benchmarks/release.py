@@ -43,6 +43,8 @@ LANGUAGE_WORK = {
     "Llama-3.1-8B int4": {(1, 128, 128): 1},
     "Qwen3.5-0.8B": {(1, 128, 128): 1},
 }
+#: For the forward, and for the forward and backward.
+DELTA_TARGETS = 1.6, 1.3
 COMPILES = 3
 
 COMPILE = """
@@ -109,6 +111,13 @@ for batch, length, count in json.loads(sys.argv[2]):
     medians.append(statistics.median(times))
 print(json.dumps(medians))
 """
+DELTA = """
+import json
+from benchmarks.kernels import delta
+
+works = delta.chunked_work(8, 2048), delta.backward_work(1, 8192)
+print(json.dumps({work.name: work.seconds for work in works}))
+"""
 FIRST_TOKEN = """
 import sys
 from benchmarks.exclusive import clock
@@ -165,6 +174,12 @@ def one_clip_rows(name):
     yield Row(f"Whisper {name}, one clip of 100 tokens, float16", PEER, *(x[0] for x in sides), 1)
     steps = ((many - few) / 80 for many, few in sides)
     yield Row(f"Whisper {name}, decoder step, float16", PEER, *steps, STEP_TARGETS.get(name))
+
+
+def delta_rows():
+    ours, theirs = (run_with(tree, DELTA) for tree in (ROOT, checkout()))
+    for work, target in zip(ours, DELTA_TARGETS, strict=True):
+        yield Row(work, PEER, ours[work], theirs[work], target)
 
 
 def save_language_model(shape, folder):

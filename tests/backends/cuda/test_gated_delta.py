@@ -110,6 +110,9 @@ CASES = [
     Case(129, 40, 24, dtype=lg.float16, decay=3),
     Case(300, 128, 64, (2, 4), bounds=(0, 64, 64, 65, 300), dynamic=True),
     Case(700, 72, 128, (1, 6), l2norm=True, bounds=(0, 1, 130, 130, 700), decay=0.01),
+    # With few heads and this many tokens, Hopper prepares the chunks in a launch of their own.
+    Case(580, heads=(1, 2), l2norm=True, dynamic=True),
+    Case(520, 40, 72, dtype=lg.float16),
     # So many heads fill the SMs, and a block then takes two parts of the value channels.
     Case(330, 16, 136, (22, 66), lg.float16),
     Case(70, 256, 64),
@@ -249,6 +252,17 @@ def test_equal_sequences_get_the_same_bits(gpu):
     assert_near([x[:1] for x in found], expected(arrays, [arrays[2], arrays[5]]), 1.5e-2)
 
 
+@pytest.mark.gpu
+def test_one_program_serves_every_batch_and_length(gpu):
+    f = lg.jit(
+        lambda xs, state: rule(*xs, state), dynamic={"xs": {0: "b", 1: "t"}, "state": {0: "b"}}
+    )
+    for batch, length in ((1, 70), (2, 600), (50, 600), (100, 130), (1, 513)):
+        arrays = operands(length, 1, lg.bfloat16)
+        *tokens, state = (x.repeat(batch, 0) for x in arrays)
+        assert_near(f(tokens, state), [x.repeat(batch, 0) for x in in_float64(arrays)], 1e-2)
+
+
 def step_specs(batch, length):
     tokens, gates = lg.Spec((batch, length, 4, 128), lg.bfloat16), lg.Spec((batch, length, 4))
     return tokens, tokens, tokens, gates, gates
@@ -284,7 +298,7 @@ def test_a_pool_moves_only_the_slots_that_are_used(compiled_device, slots):
     ("target", "wanted"),
     [
         ("sm_86", ["delta_prepare", *["delta_sweep"] * 3, "delta_gradients"]),
-        ("sm_90", ["delta_fused", "delta_fused_sweeps", "delta_fused_gradients"]),
+        ("sm_90", ["delta_wy", "delta_fused", "delta_fused_sweeps", "delta_fused_gradients"]),
     ],
 )
 @pytest.mark.sampled(2)
@@ -292,6 +306,13 @@ def test_long_input_and_its_gradients_need_no_loop_or_library(target, wanted):
     f = lg.grad(lambda *xs: (rule(*xs)[0].astype(lg.float32) ** 2).sum(), range(5))
     names = kernel_names(f, *step_specs(2, 1000), target=target)
     assert [name for name in names if name.startswith(("delta", "cublas"))] == wanted
+
+
+def test_a_full_hopper_stores_nothing_of_a_chunk():
+    tokens, gates = lg.Spec((8, 2048, 32, 128), lg.bfloat16), lg.Spec((8, 2048, 32))
+    report = lg.jit(rule).compile(tokens, tokens, tokens, gates, gates, target="sm_90").explain()
+    assert [kernel.name for kernel in report.kernels] == ["delta_fused"]
+    assert report.arena_bytes == 0
 
 
 @pytest.mark.parametrize("bounds", [[0, 5, 3, 6], [1, 6], [0, 7]])

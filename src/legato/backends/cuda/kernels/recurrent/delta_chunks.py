@@ -8,7 +8,7 @@ from legato.compiler.backend import Template
 from legato.compiler.fusion.tasks import Job
 from legato.ir import dim, dtypes
 from legato.ir.dim import Size
-from legato.ir.graph import Node, Op, TensorType
+from legato.ir.graph import Node, TensorType
 from legato.ops.core.tracing import types_of
 from legato.ops.nn.recurrent.gated_delta_chunked import (
     CHUNK,
@@ -18,11 +18,7 @@ from legato.ops.nn.recurrent.gated_delta_chunked import (
     delta_sweep_p,
 )
 
-NAMES: dict[Op, str] = {
-    delta_prepare_p: "delta_prepare",
-    delta_sweep_p: "delta_sweep",
-    delta_gradients_p: "delta_gradients",
-}
+OPS = delta_prepare_p, delta_sweep_p, delta_gradients_p
 #: The operands of each chunked template that it copies, in order.
 _COPIED = {
     "delta_prepare": ("q", "k", "factors"),
@@ -41,7 +37,6 @@ _MAX_KEY_DIM = 128
 TILE_BYTES = CHUNK * tiles.ATOM_BYTES
 FACTORS = 5
 FACTOR_BYTES = FACTORS * CHUNK * 4
-NEEDS = f"fp16 or bf16, channels in eights, and keys of up to {_MAX_KEY_DIM}"
 
 
 def has_tiles(q: TensorType, others: list[Size], target: Target) -> bool:
@@ -51,7 +46,7 @@ def has_tiles(q: TensorType, others: list[Size], target: Target) -> bool:
 
 
 def accept(node: Node, target: Target) -> Template | str:
-    name, operands = NAMES[node.op], types_of(node.inputs)
+    name, operands = node.op.name, types_of(node.inputs)
     q = operands[0]
     copied = _COPIED[name]
     factors, value_dim = (
@@ -60,7 +55,7 @@ def accept(node: Node, target: Target) -> Template | str:
     )
     fixed = all(isinstance(n, int) and n > 0 for n in (q.shape[2], factors.shape[1]))
     if not (fixed and has_tiles(q, list(value_dim), target) and dim.same(factors.shape[-1], CHUNK)):
-        return f"needs sm_80, {NEEDS}"
+        return f"needs sm_80, fp16 or bf16, channels in eights, and keys of up to {_MAX_KEY_DIM}"
     # A block reads its part of the first state before it writes that of the last.
     in_place = ((len(copied), len(node.outputs) - 1),) * (node.params.get("gives") == "outputs")
     return Template(name, (1,) * len(operands), tuple(range(len(copied))), in_place)

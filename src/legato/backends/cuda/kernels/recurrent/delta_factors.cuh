@@ -12,7 +12,8 @@ namespace lg::delta {
 constexpr int ALL_FACTORS = FACTORS + BLOCKS - 1;
 LG_FN Factor lg_across(int block) { return (Factor)(FACTORS + block); }
 
-LG_FN void lg_factors(const f32 (&g)[2], const f32 (&beta)[2], f32 (&found)[ALL_FACTORS][2]) {
+// They are left in `found` and in `to`.
+LG_FN void lg_factors(const f32 (&g)[2], const f32 (&beta)[2], f32 (&found)[ALL_FACTORS][2], Factors to) {
   // Below this exp is 0, and a larger sum would only lose the differences within it.
   constexpr f32 MIN_LOG = -104;
   const int lane = threadIdx.x % 32;
@@ -44,6 +45,9 @@ LG_FN void lg_factors(const f32 (&g)[2], const f32 (&beta)[2], f32 (&found)[ALL_
   }
 #pragma unroll
   for (int e = 0; e < 2; ++e) found[SINCE][e] = expf(found[HIGH][e] + found[LOW][e]);
+#pragma unroll
+  for (int which = 0; which < ALL_FACTORS; ++which)
+    ((float2*)(to.smem + to.start))[which * CHUNK / 2 + lane] = make_float2(found[which][0], found[which][1]);
 }
 
 }  // namespace lg::delta

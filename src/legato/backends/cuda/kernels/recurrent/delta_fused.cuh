@@ -1,57 +1,38 @@
 // The chunked gated delta rule in one warp-specialised kernel, so that no inverse or score goes to memory.
 //
-// A block takes one head of one sequence. Producers prepare its chunks (delta_fused_prepare.cuh), and
+// A block takes one head of one sequence. Producers prepare its chunks (delta_fused_producer.cuh), and
 // each of the CONSUMERS, a warpgroup, carries 64 value channels of the state through them. As in
-// delta_chunk_state.cuh the state is transposed, in accumulators. A consumer has its own ring of
-// values, and a chunk's result leaves through the tile in which its values came.
+// delta_chunk_state.cuh the state is transposed, in accumulators. Where the blocks would leave SMs
+// idle, the chunks come PREPARED by delta_wy.cuh, which uses them all.
 //
 // BOTH_WAYS is for the gradient: some blocks go forward for U and the states, and as many backward
 // for their cotangents. Each sequence then starts a chunk of the whole array. A chunk's state is
 // stored as the registers hold it: 8 by 8 matrices, by warp and then by register.
 //
-// Requires: sm_90, and three warpgroups.
+// Requires: sm_90, and three warpgroups unless PREPARED.
 #pragma once
-#include "recurrent/delta_fused_prepare.cuh"
+#include "recurrent/delta_fused_producer.cuh"
 
 namespace lg::delta_fused {
-
-enum Gives { OUTPUTS, STATES, COTANGENTS };
 
 template <Gives GIVES, class Io>
 LG_FN void consume(const Io& io, const Rings<Io> rings, const Sweep sweep, int consumer, int part) {
   typedef typename Io::Mma Mma;
-  const RowVectors<128> my{threadIdx.x};
   constexpr int WIDE = Io::WIDE, VALUE_STAGES = Io::VALUE_STAGES;
-  const int channel = part * CHUNK, columns = Io::VALUE_DIM % (CHUNK * Io::CONSUMERS) ? Io::VALUE_DIM - channel : CHUNK;
+  const int channel = part * CHUNK;
+  const Values<GIVES, Io> tokens{io, rings, sweep, consumer, channel};
   const idx steps = sweep.steps();
   const auto in_state = [&](int i) { return lg_column_of(i) < Io::KEY_DIM && channel + lg_row_of(i) < Io::VALUE_DIM; };
 
   const auto fetch = [&](idx step) {
-    const idx first = sweep.first(step), rows = sweep.end - first;
-    const auto tile = rings.values(consumer, step);
-    if (step < steps) {
-      if constexpr (GIVES == COTANGENTS)
-        my.fetch(tile, io.cotangent() + io.cotangent(sweep.batch, first, sweep.head, channel), io.cotangent_pitch(), rows, columns);
-      else
-        my.fetch(tile, io.v() + io.v(sweep.batch, first, sweep.head, channel), io.v_pitch(), rows, columns);
-    }
+    if (step < steps) tokens.fetch(step);
     lg_cp_async_commit();
   };
-  // A thread stores the vectors that it next fetches into, so no barrier comes between.
-  const auto put_tokens = [&](idx step) {
-#pragma unroll
-    for (int i = 0; i < RowVectors<128>::COUNT; ++i) {
-      const idx token = sweep.first(step) + my.row(i), vec = channel / 8 + my.vec();
-      f32 found[8];
-      lg_read_vector<Mma>(found, rings.smem + my.place(rings.values(consumer, step), i));
-      if (token >= sweep.end || 8 * my.vec() >= columns) continue;
-      if constexpr (GIVES == COTANGENTS) lg_put<typename Io::Out2>(io, found, sweep.batch, token, sweep.head, vec);
-      else lg_put<typename Io::Out0>(io, found, sweep.batch, token, sweep.head, vec);
-    }
-  };
 
+  if constexpr (!Io::PREPARED) {
 #pragma unroll
-  for (int step = 0; step < VALUE_STAGES - 1; ++step) fetch(step);
+    for (int step = 0; step < VALUE_STAGES - 1; ++step) fetch(step);
+  }
   f32 state[WIDE / 2];
 #pragma unroll
   for (int i = 0; i < WIDE / 2; ++i) {
@@ -74,10 +55,12 @@ LG_FN void consume(const Io& io, const Rings<Io> rings, const Sweep sweep, int c
     lg_start_mmas<Mma>([&] { lg_mma_rs_ABt(recalled, narrow_state, keys); }, recalled, narrow_state);
     if constexpr (GIVES == OUTPUTS && Io::CONSUMERS == 1) lg_start_mmas<Mma>([&] { lg_mma_rs_ABt(read, narrow_state, queries); }, read);
 
-    asm volatile("cp.async.wait_group %0;" ::"n"(VALUE_STAGES - 2) : "memory");
-    lg_sync_warpgroup();
-    if (step > 0) put_tokens(step - 1);
-    fetch(step + VALUE_STAGES - 1);
+    if constexpr (!Io::PREPARED) {
+      asm volatile("cp.async.wait_group %0;" ::"n"(VALUE_STAGES - 2) : "memory");
+      lg_sync_warpgroup();
+      if (step > 0) tokens.put(step - 1);
+      fetch(step + VALUE_STAGES - 1);
+    }
     if constexpr (GIVES == OUTPUTS && Io::CONSUMERS == 2) lg_start_mmas<Mma>([&] { lg_mma_rs_ABt(read, narrow_state, queries); }, read);
     lg_take<true>(given, values);
     if constexpr (GIVES != OUTPUTS) {
@@ -85,7 +68,7 @@ LG_FN void consume(const Io& io, const Rings<Io> rings, const Sweep sweep, int c
       for (int p = 0; p < WIDE / 4; ++p) {
         const f32 found[2] = {state[2 * p], state[2 * p + 1]};
         const idx chunk = sweep.first(step) / CHUNK, pair = threadIdx.x / 32 % 4 * (8 * WIDE) + 32 * p + threadIdx.x % 32;
-        if (columns <= 0) continue;
+        if (tokens.columns() <= 0) continue;
         if constexpr (GIVES == STATES) lg_put<typename Io::Out1>(io, found, sweep.batch, sweep.head, chunk, part, pair);
         else lg_put<typename Io::Out3>(io, found, sweep.batch, sweep.head, chunk, part, pair);
       }
@@ -157,8 +140,10 @@ LG_FN void consume(const Io& io, const Rings<Io> rings, const Sweep sweep, int c
     lg_arrive_as_warp(rings.consumed(step));
   }
 
-  lg_sync_warpgroup();
-  if (steps > 0) put_tokens(steps - 1);
+  if constexpr (!Io::PREPARED) {
+    lg_sync_warpgroup();
+    if (steps > 0) tokens.put(steps - 1);
+  }
 #pragma unroll
   for (int i = 0; i < WIDE / 2; ++i) {
     const f32 found[1] = {state[i]};
@@ -189,7 +174,10 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
     sweep.batch = 0, sweep.start = __shfl_sync(0xffffffff, (idx)from[0], 0), sweep.end = __shfl_sync(0xffffffff, (idx)to[0], 0);
   }
 
-  if (warpgroup >= CONSUMERS) {
+  if constexpr (Io::PREPARED) {
+    if (warpgroup == 0) consume<OUTPUTS>(io, rings, sweep, 0, share);
+    else feed(io, rings, sweep, share);
+  } else if (warpgroup >= CONSUMERS) {
     lg_setmaxnreg_dec<PRODUCER_REGISTERS>();
     produce(io, rings, sweep, warpgroup - CONSUMERS, share == 0 && !sweep.backward);
   } else {

@@ -3,7 +3,12 @@
 from collections.abc import Callable, Iterable
 
 from legato.backends.cuda.codegen.kernel import KernelSpec
-from legato.backends.cuda.kernels.recurrent import delta_chunks, delta_fused, delta_steps
+from legato.backends.cuda.kernels.recurrent import (
+    delta_chunks,
+    delta_fused,
+    delta_launches,
+    delta_steps,
+)
 from legato.backends.cuda.kernels.recurrent.delta_steps import STEP_OPERANDS, steps_spec
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import Template
@@ -16,20 +21,16 @@ __all__ = ["DECOMPOSITIONS", "STEP_OPERANDS", "TEMPLATES", "steps_spec"]
 _Accept = Callable[[Node, Target], Template | str]
 _Variants = Callable[[Job, Target], Iterable[KernelSpec]]
 
-TEMPLATES: dict[Op, list[tuple[str, _Accept, _Variants]]] = {
-    delta_rule_p: [
-        (delta_steps.NAME, delta_steps.accept, delta_steps.specs),
-        (delta_fused.NAME, delta_fused.accept, delta_fused.specs),
-    ],
-    delta_fused.sweeps_p: [
-        (delta_fused.sweeps_p.name, delta_fused.accept_sweeps, delta_fused.specs)
-    ],
-    delta_fused.gradients_p: [
-        (delta_fused.gradients_p.name, delta_fused.accept_gradients, delta_fused.gradients_specs)
-    ],
-    **{
-        op: [(name, delta_chunks.accept, delta_chunks.specs)]
-        for op, name in delta_chunks.NAMES.items()
-    },
+_HOPPER = {
+    delta_fused.wy_p: delta_fused.wy_specs,
+    delta_fused.forward_p: delta_fused.sweep_specs,
+    delta_fused.sweeps_p: delta_fused.sweep_specs,
+    delta_fused.gradients_p: delta_fused.gradients_specs,
 }
-DECOMPOSITIONS = {delta_backward_p: delta_fused.decompose_backward}
+
+TEMPLATES: dict[Op, list[tuple[str, _Accept, _Variants]]] = {
+    delta_rule_p: [(delta_steps.NAME, delta_steps.accept, delta_steps.specs)],
+    **{op: [(op.name, delta_fused.accept, specs)] for op, specs in _HOPPER.items()},
+    **{op: [(op.name, delta_chunks.accept, delta_chunks.specs)] for op in delta_chunks.OPS},
+}
+DECOMPOSITIONS = {delta_rule_p: delta_launches.forward, delta_backward_p: delta_launches.backward}
