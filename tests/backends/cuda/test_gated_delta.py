@@ -232,6 +232,18 @@ def test_operands_may_be_reversed_views(any_gpu):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("length", [150, 520])
+def test_a_query_may_be_broadcast_and_the_outputs_gated(gpu, length):
+    q, k, v, *rest = operands(length, 2, lg.bfloat16)
+
+    def f(q, k, v, *rest):
+        return lg.moveaxis(rule(lg.broadcast_to(q, k.shape), k, v, *rest)[0] * v, 1, 2)
+
+    wanted = in_float64([q[:, :1].repeat(length, 1), k, v, *rest])[0] * v.astype("f8")
+    assert_near([lg.jit(f)(q[:, :1], k, v, *rest)], [wanted.swapaxes(1, 2)], 1e-2)
+
+
+@pytest.mark.gpu
 def test_a_nan_stays_in_its_packed_sequence(any_gpu):
     *tokens, state = operands(200, 2, lg.bfloat16)
     arrays, bounds = [*tokens, state.repeat(3, 0)], (0, 70, 90, 200)

@@ -74,8 +74,11 @@ LG_FN void consume(const Io& io, const Rings<Io> rings, const Sweep sweep, int c
       }
     }
     const f32 kept = factors.of(SINCE, CHUNK - 1);
+    const auto decay_state = [&] {
 #pragma unroll
-    for (f32& x : state) x *= kept;
+      for (f32& x : state) x *= kept;
+    };
+    if constexpr (GIVES != OUTPUTS) decay_state();
 
     if constexpr (GIVES == COTANGENTS) {
       lg_finish_mmas<Mma>(recalled, narrow_state);
@@ -112,8 +115,13 @@ LG_FN void consume(const Io& io, const Rings<Io> rings, const Sweep sweep, int c
       if constexpr (OVERLAPS) lg_finish_mmas<Mma>(read, narrow_state);
       f32 solved[CHUNK / 2] = {};
       lg_start_mmas<Mma>([&] { lg_mma_rs_ABt(solved, given, inverse); }, solved, given);
+      // No decay is negative. Without a branch, the assembler moves this out from under the MMAs.
+      if (GIVES == OUTPUTS && !(kept < 0)) {
 #pragma unroll
-      for (int i = 0; i < CHUNK / 2; ++i) read[i] *= io.scale() * factors.of_column(SINCE, i);
+        for (int i = 0; i < CHUNK / 2; ++i) read[i] *= io.scale() * factors.of_column(SINCE, i);
+        decay_state();
+        lg_fence_regs(state), lg_fence_regs(read);
+      }
       lg_finish_mmas<Mma>(solved, given);
 #pragma unroll
       for (int i = 0; i < CHUNK / 2; ++i) recalled[i] = solved[i] * factors.of_column(UNTIL, i);
