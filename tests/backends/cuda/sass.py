@@ -48,9 +48,9 @@ def _held_by(mma):
     return set(range(first, first + count)), set() if a is None else set(range(a, a + 4))
 
 
-def wgmma_hazards(cubin):
+def wgmma_hazards(code, labels):
     """Along any path. A state is the groups in flight, the open one last, as (sums, inputs)."""
-    (code, labels), nothing = disassembled(cubin), (frozenset(), frozenset())
+    nothing = frozenset(), frozenset()
     found, seen, paths = {}, set(), [(0, (nothing,))]
     while paths:
         at, groups = state = paths.pop()

@@ -36,8 +36,8 @@ def block_weights(k=320, dtype=lg.float16):
     ("rows", "target", "expected"),
     [
         (1, "sm_90", ["quantized_gemv"] * 2),
-        (40, "sm_90", ["quantized_gemm"] * 3),
-        (40, "sm_80", ["quantized_gemm"] * 3),
+        (40, "sm_90", ["quantized_gemm"] * 2),
+        (40, "sm_80", ["quantized_gemm"] * 2),
     ],
 )
 def test_weights_that_share_an_input_share_a_launch(rows, target, expected):

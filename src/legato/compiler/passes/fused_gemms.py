@@ -23,6 +23,7 @@ from legato.ops.core.markers import prepack, stored
 from legato.ops.linalg.fp8_matmul import scaled_gemm_p
 from legato.ops.linalg.fused_gemm import fused_gemm_p
 from legato.ops.linalg.matmul import matmul_p
+from legato.ops.linalg.quantized import quantized_matmul_p
 from legato.ops.shape.padding import pad_axis
 from legato.ops.shape.views import broadcast_to, narrow, transpose_p
 
@@ -108,7 +109,9 @@ def align_gemm_operands(graph: Graph) -> Graph:
 
     No pass may simplify views after this one.
     """
-    if not any(node.op in (fused_gemm_p, scaled_gemm_p) for node in graph.all_nodes()):
+    if not any(
+        node.op in (fused_gemm_p, scaled_gemm_p, quantized_matmul_p) for node in graph.all_nodes()
+    ):
         return graph
     # Both gradients of a matmul read one copy of its cotangent.
     copies: dict[Value, Value] = {}
@@ -124,10 +127,10 @@ def align_gemm_operands(graph: Graph) -> Graph:
         return copies[value]
 
     def rule(node: Node, original: Node, builder: Builder) -> Sequence[Value] | None:
-        if node.op is scaled_gemm_p:
-            # Only the scales of the rows and the bias are not copied.
+        if node.op in (scaled_gemm_p, quantized_matmul_p):
+            # Only their matrices are copied.
             given = [aligned(x, False, builder) if x.type.ndim == 2 else x for x in node.inputs]
-            return builder.emit(scaled_gemm_p, given, node.params, [node.output.type])
+            return builder.emit(node.op, given, node.params, [node.output.type])
         if node.op is not fused_gemm_p:
             return None
         a, bias, *weights = with_absent(node.inputs, node.params.get("absent", ()))

@@ -161,7 +161,7 @@ def join_fused_gemms(graph: Graph, backend: Backend) -> Graph:
             return has_epilogue(node.output, users) and not apart
 
         quantized = _families(graph, joins, (quantized_matmul_p,))
-        for family in (*_families(graph, joins, (fused_gemm_p,)), *_by_format(quantized)):
+        for family in (*_families(graph, joins, (fused_gemm_p,)), *_joinable(quantized, backend)):
             reached = [set(followers(node.output, users)) for node in family]
             is_gate = len(family) == 2 and not reached[0].isdisjoint(reached[1])
             gemms = [x for x in family if is_gate or not loses_epilogue(x)]
@@ -189,13 +189,17 @@ def _side_by_side(gemms: Sequence[Node], backend: Backend) -> _Merge | None:
     return _Merge(gemms, [x, *weights, *biases], joined)
 
 
-def _by_format(families: Sequence[Sequence[Node]]) -> list[list[Node]]:
-    """Each family of quantised matmuls, parted by how their weights are packed."""
-    parts = defaultdict[object, list[Node]](list)
-    for number, family in enumerate(families):
+def _joinable(families: Iterable[list[Node]], backend: Backend) -> Iterator[list[Node]]:
+    """Each family of quantised matmuls or, if it cannot be one, its parts that have one format."""
+    for family in families:
+        is_whole, parts = (
+            _quantized_side_by_side(family, backend),
+            defaultdict[object, list[Node]](list),
+        )
         for node in family:
-            parts[number, *((x.type.dtype, x.type.shape[1:]) for x in node.inputs[1:])].append(node)
-    return list(parts.values())
+            formats = tuple((x.type.dtype, x.type.shape[1:]) for x in node.inputs[1:])
+            parts[None if is_whole else formats].append(node)
+        yield from parts.values()
 
 
 def _quantized_side_by_side(gemms: Sequence[Node], backend: Backend) -> _Merge | None:

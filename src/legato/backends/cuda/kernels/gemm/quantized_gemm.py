@@ -15,15 +15,23 @@ from legato.backends.cuda.target import Target
 from legato.compiler.backend import Decomposition, Template
 from legato.compiler.fusion.tasks import Job
 from legato.ir import dim, dtypes
-from legato.ir.graph import Node
+from legato.ir.graph import Node, TensorType
 from legato.ops.linalg.fp8_matmul import fp8_matmul
 
 NAME = "quantized_gemm"
 # The rows of the weights that TMA copies at a time, which must lie in one matrix.
 _BOX_N = 64
+_WIDEST_TILE = 256
 # With more rows the MMAs take most of the time. That repays rounding x to FP8 or, where mma.sync is
 # slow, dequantising the weights for cuBLASLt.
 _MAX_MEMORY_BOUND_ROWS = 256
+
+
+def _formats(x: TensorType, weights: Sequence[Weight]) -> list[tuple[str, int]]:
+    """Each run of weights with one format: that, and the column at which it ends."""
+    ends = zip(weights, itertools.accumulate(w.columns for w in weights), strict=True)
+    runs = itertools.groupby(ends, lambda pair: pair[0].format(x))
+    return [(format, max(end for _, end in run)) for format, run in runs]
 
 
 def decompose(node: Node, target: Target) -> Decomposition | None:
@@ -50,20 +58,23 @@ def accept(node: Node, target: Target) -> Template | str:
     x, weights = node.inputs[0].type, quantized_weights.of_node(node)
     if target.has_tcgen05 and not dim.at_least(_MAX_MEMORY_BOUND_ROWS, x.shape[0]):
         return f"takes up to {_MAX_MEMORY_BOUND_ROWS} rows on {target.name}"
-    if len({w.format(x) for w in weights}) > 1 or any(w.columns % _BOX_N for w in weights[:-1]):
-        return f"needs several weights to have one format, and multiples of {_BOX_N} columns"
+    ends = [end for _, end in _formats(x, weights)]
+    if any(w.columns % _BOX_N for w in weights[:-1]) or any(n % _WIDEST_TILE for n in ends[:-1]):
+        return f"needs multiples of {_BOX_N} columns in each weight, {_WIDEST_TILE} in each format"
+    halves_align = len(weights) == 1 or ends[-1] % (2 * _BOX_N) == 0
     return Template(
         NAME,
         reuse=(1,) * len(node.inputs),
         copied=tuple(range(len(node.inputs))),
-        pairs=len(weights) == 1 or sum(w.columns for w in weights) % (2 * _BOX_N) == 0,
+        pairs=len(ends) == 1 and halves_align,
         keeps_result=True,
     )
 
 
 def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
     io = Io(job)
-    weight, (m, n) = quantized_weights.of_call(io.call)[0], io.call.result.shape
+    weights, (m, n) = quantized_weights.of_call(io.call), io.call.result.shape
+    weight = min(weights, key=lambda x: x.row_bytes)
     stage_k = ATOM_BYTES * weight.k // weight.row_bytes
     problem = Problem(
         m, int(n), weight.k, stage_k, staged_dtype(io), io.call.paired, io.stores_across()
@@ -79,7 +90,8 @@ def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
 def _spec(io: Io, problem: Problem, tiling: Tiling, target: Target) -> KernelSpec:
     x, weights = io.call.operands[0], quantized_weights.of_call(io.call)
     io.line(f"typedef {choose_mma(x.dtype, target)}<{dtype_tag(x.dtype)}> Mma;")
-    io.line(f"typedef {weights[0].format(x)} Format;")
+    formats = (f"lg::quantized::Columns<{format}, {end}>" for format, end in _formats(x, weights))
+    io.line(f"typedef lg::quantized::Formats<{', '.join(formats)}> Formats;")
     io.constants(M=tiling.m, N=tiling.n, K=problem.k, K_SPLITS=tiling.k_splits)
     io.constants(PAIRED=problem.paired, SEVERAL_WEIGHTS=len(weights) > 1, THREADS=tiling.threads)
     io.constants(INVARIANT=all(map(io.is_invariant, quantized_weights.operands(weights))))
@@ -90,6 +102,7 @@ def _spec(io: Io, problem: Problem, tiling: Tiling, target: Target) -> KernelSpe
         # Rows that TMA does not copy hold anything, and give only rows that are not stored.
         rows = dim.maximum(dim.minimum(problem.m, tiling.m), 1)
         io.sizes(copied_rows=rows)
+        io.constants(X_STEPS=tiling.x_steps)
         io.tensor_map("x", 0, (rows, BLOCK_K))
     else:
         io.address("x", 0)
@@ -128,8 +141,9 @@ def _write_weights(io: Io, weights: Sequence[Weight], target: Target) -> None:
     if not target.has_wgmma:
         define("const void* qweight(idx column)", [f"return {x}" for x, _ in addresses])
         return
-    width = ATOM_BYTES // weights[0].qweight.dtype.itemsize
-    for number, weight in enumerate(weights):
+    copies = []
+    for number, (weight, column) in enumerate(zip(weights, columns, strict=True)):
+        width = ATOM_BYTES // weight.qweight.dtype.itemsize
         io.tensor_map(f"box{number}", weight.operand, (_BOX_N, width))
-    copies = [f"box{n}(to, {column}, stage * {width})" for n, column in enumerate(columns)]
+        copies.append(f"box{number}(to, {column}, stage * {width})")
     define("void copy_weights(TmaTarget to, idx column, idx stage)", copies)

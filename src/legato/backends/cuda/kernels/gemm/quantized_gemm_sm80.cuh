@@ -12,7 +12,7 @@ namespace lg::quantized_gemm_sm80 {
 using namespace gemm;
 
 template <class Io>
-LG_FN void run(const Io io, u32 tile, char* smem) {
+LG_FN void multiply(const Io& io, u32 tile, char* smem) {
   typedef typename Io::Mma Mma;
   typedef quantized::WeightRows<Io> Weights;
   constexpr int M = Io::M, N = Io::N, STAGES = Io::STAGES, TILES = N > 32 ? 2 : 1, WARPS_N = N / 16 / TILES, WARPS_K = 8 / WARPS_N;
@@ -88,6 +88,16 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
     __syncthreads();
   }
   staging.template store<M>(io, at, 0, threadIdx.x, 256);
+}
+
+template <class Io>
+struct Kernel {
+  static LG_FN void run(const Io& io, u32 tile, char* smem) { multiply(io, tile, smem); }
+};
+
+template <class Io>
+LG_FN void run(const Io io, u32 tile, char* smem) {
+  quantized::dispatch<Kernel>(io, TileOrder<Io, Io::M>{io}.place(tile).left, tile, smem, typename Io::Formats{});
 }
 
 }  // namespace lg::quantized_gemm_sm80

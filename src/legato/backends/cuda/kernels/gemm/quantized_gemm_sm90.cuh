@@ -1,8 +1,8 @@
 // GEMM by quantised weights for Hopper. A block has one tile, of M rows and 128 columns.
 //
 // Two warpgroups each dequantise 64 rows of the weights into registers, and multiply them by x with wgmma while they
-// dequantise the next. x and the weights have a ring and a producer warp each, since a stage of x is 64 of K and one of
-// the weights 128 or 256. So invariant weights stream before the previous kernel has finished. The blocks of a cluster
+// dequantise the next. x and the weights have a ring and a producer warp each, since a stage of the weights is 128 or 256
+// of K, and one of many rows of x only 64. So invariant weights stream before the previous kernel has finished. The blocks of a cluster
 // split K.
 #pragma once
 #include "common/tiles_wgmma.cuh"
@@ -18,8 +18,9 @@ struct Pipeline {
   typedef quantized::WeightRows<Io> Weights;
   static constexpr int M = Io::M, N = Io::N, X_STAGES = Io::X_STAGES, W_STAGES = Io::W_STAGES, K_SPLITS = Io::K_SPLITS;
   static constexpr int CONSUMERS = 256, STEPS = Weights::STAGE_K / BLOCK_K, ALL_STAGES = (Io::K - 1) / Weights::STAGE_K + 1;
+  static constexpr int X_STEPS = Io::X_STEPS < STEPS ? Io::X_STEPS : STEPS, X_BYTES = Io::X_STEPS * M * 128;
   static constexpr int X_AT = W_STAGES * N * 128, BARRIERS = Io::SHARED_BYTES - 16 * (X_STAGES + W_STAGES);
-  static_assert(N == 128 && X_AT + X_STAGES * M * 128 <= BARRIERS && Staging<Io>::BYTES <= BARRIERS && K_SPLITS <= ALL_STAGES);
+  static_assert(N == 128 && X_AT + X_STAGES * X_BYTES <= BARRIERS && Staging<Io>::BYTES <= BARRIERS && K_SPLITS <= ALL_STAGES);
 
   const Io& io;
   char* smem;
@@ -55,19 +56,24 @@ struct Pipeline {
     lg_grid_dep_wait();
     RingPosition<X_STAGES> ring;
 #pragma unroll 1
-    for (u32 step = first * STEPS; step < end * STEPS; ++step, ring.advance()) {
+    for (u32 step = first * STEPS; step < end * STEPS; step += X_STEPS, ring.advance()) {
       x_empty[ring.stage].wait(ring.parity ^ 1);
-      x_full[ring.stage].arrive_expect(io.copied_rows() * 128);
-      io.x(TmaTarget{lg_shared_address(smem, X_AT + ring.stage * M * 128), x_full[ring.stage]}, at.top, step * BLOCK_K);
+      x_full[ring.stage].arrive_expect(X_STEPS * io.copied_rows() * 128);
+#pragma unroll
+      for (int n = 0; n < X_STEPS; ++n)
+        io.x(TmaTarget{lg_shared_address(smem, X_AT + ring.stage * X_BYTES + n * M * 128), x_full[ring.stage]}, at.top, (step + n) * BLOCK_K);
     }
   }
 
-  LG_FN void consume(int warp) const {
+  LG_FN void fetch_first_scales(Weights& weights, int warp) const {
+    weights.fetch_scales(io, weight_column(io, at, 16 * warp), first);
+    Weights::prefetch_scales(io, weight_column(io, at, 16 * warp), first, end);
+  }
+
+  LG_FN void consume(Weights& weights, int warp) const {
     const idx column = weight_column(io, at, 16 * warp);
     const bool is_leader = threadIdx.x % 32 == 0;
-    Weights weights;
-    if (!Io::INVARIANT) lg_grid_dep_wait();
-    weights.fetch_scales(io, column, first);
+    if (!Io::INVARIANT) lg_grid_dep_wait(), fetch_first_scales(weights, warp);
     f32 acc[M / 2] = {};
     lg_fence_regs(acc);
     RingPosition<W_STAGES> w_ring;
@@ -80,17 +86,17 @@ struct Pipeline {
       const Tile<Mma, N> packed{smem, (int)(w_ring.stage * N + 16 * warp) * 128};
       w_full[w_ring.stage].wait(w_ring.parity);
 #pragma unroll
-      for (int step = 0; step < STEPS; ++step, x_ring.advance()) {
+      for (int step = 0; step < STEPS; ++step) {
 #pragma unroll
         for (int i = 0; i < 4 / STEPS; ++i) weights.dequantize(fragments[step % 2] + 8 * i, packed, step * 4 / STEPS + i);
         lg_fence_regs(fragments[step % 2]);
-        x_full[x_ring.stage].wait(x_ring.parity);
+        if (step % X_STEPS == 0) x_full[x_ring.stage].wait(x_ring.parity);
         lg_wgmma_fence<Mma>();
-        lg_mma_rs_ABt(acc, fragments[step % 2], Tile<Mma, M>{smem, (int)(X_AT + x_ring.stage * M * 128)});
+        lg_mma_rs_ABt(acc, fragments[step % 2], Tile<Mma, M>{smem, (int)(X_AT + x_ring.stage * X_BYTES + step % X_STEPS * M * 128)});
         lg_wgmma_commit<Mma>();
         if (step) lg_wgmma_wait<Mma, 1>();
-        if (is_leader && step) x_empty[previous].arrive();
-        previous = x_ring.stage;
+        if (is_leader && step && step % X_STEPS == 0) x_empty[previous].arrive();
+        if ((step + 1) % X_STEPS == 0) previous = x_ring.stage, x_ring.advance();
       }
       if (is_leader) w_empty[w_ring.stage].arrive();
       // Not after the loop: the assembler of CUDA 13.0 moves reads of the accumulators above a wait there.
@@ -106,27 +112,34 @@ struct Pipeline {
     else lg_named_barrier<CONSUMERS>(1);
     staging.template store<M>(io, at, 0, split * CONSUMERS + threadIdx.x, K_SPLITS * CONSUMERS);
   }
+
+  static LG_FN void run(const Io& io, u32 tile, char* smem) {
+    // A whole warpgroup of producers can give its registers to the consumers.
+    constexpr bool SHARES_REGISTERS = Io::THREADS == 384;
+    const Pipeline pipeline{io, smem, tile};
+    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    Weights weights;
+    if (Io::INVARIANT && warp < 8) pipeline.fetch_first_scales(weights, warp);
+    pipeline.init();
+    if (warp < 8) {
+      if constexpr (SHARES_REGISTERS) lg_setmaxnreg_inc<232>();
+      pipeline.consume(weights, warp);
+    } else {
+      if constexpr (SHARES_REGISTERS) lg_setmaxnreg_dec<40>();
+      if (warp == 8 && lg_elect_one()) pipeline.produce_weights();
+      if (warp == 9 && lg_elect_one()) pipeline.produce_x();
+      __syncwarp();
+      if (K_SPLITS > 1) lg_sync_cluster_relaxed();
+    }
+    // A block's shared memory goes when it ends.
+    if (K_SPLITS > 1) lg_sync_cluster_relaxed();
+  }
 };
 
 template <class Io>
 LG_FN void run(const Io io, u32 tile, char* smem) {
-  // A whole warpgroup of producers can give its registers to the consumers.
-  constexpr bool SHARES_REGISTERS = Io::THREADS == 384;
-  const Pipeline<Io> pipeline{io, smem, tile};
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  pipeline.init();
-  if (warp < 8) {
-    if constexpr (SHARES_REGISTERS) lg_setmaxnreg_inc<232>();
-    pipeline.consume(warp);
-  } else {
-    if constexpr (SHARES_REGISTERS) lg_setmaxnreg_dec<40>();
-    if (warp == 8 && lg_elect_one()) pipeline.produce_weights();
-    if (warp == 9 && lg_elect_one()) pipeline.produce_x();
-    __syncwarp();
-    if (Io::K_SPLITS > 1) lg_sync_cluster_relaxed();
-  }
-  // A block's shared memory goes when it ends.
-  if (Io::K_SPLITS > 1) lg_sync_cluster_relaxed();
+  const idx column = TileOrder<Io, Io::M>{io}.place(tile / Io::K_SPLITS).left;
+  quantized::dispatch<Pipeline>(io, column, tile, smem, typename Io::Formats{});
 }
 
 }  // namespace lg::quantized_gemm_sm90

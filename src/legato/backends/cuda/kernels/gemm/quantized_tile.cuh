@@ -9,6 +9,24 @@
 
 namespace lg::quantized {
 
+template <class Io, class Own>
+struct WithFormat : Io {
+  typedef Own Format;
+};
+
+// The formats of the weights that lie side by side, and the columns at which they end.
+template <class Format, int END>
+struct Columns {};
+template <class... All>
+struct Formats {};
+
+// Runs `Kernel` for a tile that starts at `column`. It lies within one format.
+template <template <class> class Kernel, class Io, class Format, int END, class... Rest>
+LG_FN void dispatch(const Io& io, idx column, u32 tile, char* smem, Formats<Columns<Format, END>, Rest...>) {
+  if (!sizeof...(Rest) || column < END) Kernel<WithFormat<Io, Format>>::run({io}, tile, smem);
+  else if constexpr (sizeof...(Rest) > 0) dispatch<Kernel>(io, column, tile, smem, Formats<Rest...>{});
+}
+
 template <class Io>
 struct WeightRows {
   typedef typename Io::Format Format;
@@ -27,6 +45,16 @@ struct WeightRows {
       const idx own = lg_min(column + threadIdx.x % 32 / 4 + i / RUNS * 8, (io.columns() << Io::PAIRED) - 1);
       next[i / RUNS][i % RUNS] = *(const typename Format::Stored*)io.scales(own, k / Format::GROUP);
     }
+  }
+
+  // Brings those of the stages up to `end` into the L2 cache. From memory they would queue behind the weights in flight.
+  static LG_FN void prefetch_scales(const Io& io, idx column, u32 first, u32 end) {
+    constexpr u32 APART = 64 / sizeof(typename Format::Stored);
+    const idx own = lg_min(column + threadIdx.x % 16, (io.columns() << Io::PAIRED) - 1);
+    const u32 last = (min(end * STAGE_K, (u32)Io::K) - 1) / Format::GROUP;
+#pragma unroll 1
+    for (u32 group = first * STAGE_K / Format::GROUP + threadIdx.x / 16 % 2 * APART; group < last + APART; group += 2 * APART)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(io.scales(own, min(group, last))));
   }
 
   LG_FN void take_scales() {

@@ -12,8 +12,8 @@ from legato.ir.dtypes import DType
 
 # For the mbarriers, and what the driver keeps for each block.
 _SPARE_BYTES, _RESERVED_BYTES = 256, 1024
-# An x stage is freed a step late, so fewer than these would leave no copy in flight.
-_MIN_X_STAGES, _MAX_X_STAGES, _MAX_STAGES = 5, 8, 4
+# The steps of x that a ring has room for. Each is freed late, so fewer would leave none in flight.
+_MIN_X_STEPS, _MAX_X_STAGES, _MAX_STAGES = 5, 6, 4
 # In nanoseconds: a wave's start and end, and what each split of K adds.
 _WAVE, _SPLIT = 3000, 150
 
@@ -24,7 +24,7 @@ class Problem:
     #: With `paired`, of each half.
     n: int
     k: int
-    #: The weights in 128 bytes.
+    #: The most weights in 128 bytes.
     stage_k: int
     staged: DType
     paired: bool
@@ -52,6 +52,11 @@ class Tiling:
     def blocks_per_sm(self) -> int:
         return 2 if self.has_wgmma and self.m <= 64 else 1
 
+    @property
+    def x_steps(self) -> int:
+        """The steps of 64 in a stage of x. With few rows, a barrier each costs too much."""
+        return min(max(128 // self.m, 1), 4)
+
     def staged(self, problem: Problem) -> DType:
         is_summed = self.k_splits > 1 or (not self.has_wgmma and self.n < 256)
         return dtypes.float32 if is_summed else problem.staged
@@ -67,7 +72,10 @@ class Tiling:
             both = weights + 2 * self.m * problem.stage_k
             return {"STAGES": (min(room // both, _MAX_STAGES), both)}
         x, own = self.m * ATOM_BYTES, -(-problem.stages // self.k_splits)
-        w_stages = min((room - _MIN_X_STAGES * x) // weights, _MAX_STAGES, own)
+        w_stages = min(
+            (room - max(_MIN_X_STEPS, 3 * self.x_steps) * x) // weights, _MAX_STAGES, own
+        )
+        x *= self.x_steps
         x_stages = min((room - w_stages * weights) // x, _MAX_X_STAGES)
         return {"W_STAGES": (w_stages, weights), "X_STAGES": (x_stages, x)}
 
