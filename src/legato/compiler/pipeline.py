@@ -21,6 +21,7 @@ from legato.compiler.passes.horizontal_fusion import (
     merge_projections,
 )
 from legato.compiler.passes.matmul_as_conv import convolve_matmuls
+from legato.compiler.passes.scaled_gemms import join_scaled_gemms
 from legato.compiler.passes.select import select_kernels
 from legato.compiler.passes.shared_tables import store_shared_tables
 from legato.compiler.passes.simplify import remove_fences, simplify
@@ -49,7 +50,7 @@ def optimize(
     if any(node.op in NORMS for node in graph.all_nodes()):
         graph = simplify(select_kernels(graph, backend, declined))
     graph = choose_gemms(fold_transposes(graph, backend), backend, donated)
-    graph = fuse_gemm_epilogues(graph, backend)
+    graph = join_scaled_gemms(fuse_gemm_epilogues(graph, backend), backend)
     graph = join_fused_gemms(join_gemms(graph, backend), backend)
     graph = store_shared_tables(remove_fences(simplify(graph)))
     graph = align_gemm_operands(graph)

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from legato.compiler.backend import Backend, Library
 from legato.compiler.passes.pattern import Pattern, Rules, op, repeated, var
 from legato.compiler.passes.rewrite import apply_rules, build
-from legato.compiler.passes.scaled_gemms import join_scaled_gemms
 from legato.ir import dim
 from legato.ir.builder import Builder
 from legato.ir.graph import Graph, Node, Op, Value
@@ -22,7 +21,7 @@ from legato.ops.shape.views import reshape_p
 
 def fuse_gemm_epilogues(graph: Graph, backend: Backend) -> Graph:
     """A GLU can be the epilogue of FP8 GEMMs only once they are joined."""
-    return join_scaled_gemms(apply_rules(graph, _RULES, backend=backend), backend)
+    return apply_rules(graph, _RULES, backend=backend)
 
 
 def _add_in_epilogue(

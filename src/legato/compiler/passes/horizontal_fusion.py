@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 from legato.compiler.backend import VECTOR_BYTES, Backend, Library, Template
@@ -12,18 +11,20 @@ from legato.compiler.fusion.elements import role
 from legato.compiler.fusion.followers import followers, users_of
 from legato.compiler.fusion.strided import as_matrix, unreshaped
 from legato.compiler.passes.fused_gemms import has_epilogue, joining_gemms
-from legato.compiler.passes.rewrite import rewrite
+from legato.compiler.passes.merging import (
+    MAX_MERGED,
+    Merge,
+    apply_merges,
+    split_columns,
+    values_at_hand,
+)
 from legato.compiler.passes.weight_prepack import fixed_values
 from legato.ir import dim, dtypes
-from legato.ir.builder import Builder
-from legato.ir.dim import Size
 from legato.ir.graph import Graph, Node, Op, Value
 from legato.ops.core.apply import (
     Composite,
     constant_p,
     operands_by_name,
-    to_value,
-    traced,
     with_absent,
 )
 from legato.ops.core.array import Array
@@ -39,25 +40,14 @@ from legato.ops.shape.views import concat, reshape_p, slice_p
 
 #: The norms that projections can include.
 NORMS: dict[Op, str] = {layer_norm_p: "layer", rms_norm_p: "rms"}
-# Each is one more copy of the template's code.
-_MAX_PROJECTIONS = 4
 # The bytes of weights that may be copied to join them. Larger GEMMs fill the device alone.
 _MAX_JOINED = 16 << 20
-
-
-@dataclass(frozen=True)
-class _Merge:
-    """`function` of `operands` gives the results of all the `matmuls`, where the first stood."""
-
-    matmuls: Sequence[Node]
-    operands: Sequence[Value | None]
-    function: Callable[..., Sequence[Array]]
 
 
 def merge_projections(graph: Graph, backend: Backend) -> Graph:
     """Give small-M matmuls, with the norm that only they read, to one template."""
 
-    def merges(graph: Graph) -> Iterator[_Merge]:
+    def merges(graph: Graph) -> Iterator[Merge]:
         users, joining = _users(graph), joining_gemms(graph, backend)
 
         def is_gemv(node: Node) -> bool:
@@ -67,18 +57,18 @@ def merge_projections(graph: Graph, backend: Backend) -> Graph:
         for family in (*_families(graph, is_gemv), *quantized):
             norm = unreshaped(family[0].inputs[0]).node
             norms = [norm] if norm and _only_feeds(norm, family, users) else []
-            for first in range(0, len(family), _MAX_PROJECTIONS):
-                matmuls = family[first : first + _MAX_PROJECTIONS]
+            for first in range(0, len(family), MAX_MERGED):
+                matmuls = family[first : first + MAX_MERGED]
                 choices = (
                     _projections(matmuls, n, backend)
                     for n in [*norms, *[None] * (len(matmuls) > 1)]
                 )
                 yield from itertools.islice(filter(None, choices), 1)
 
-    return _apply(graph, merges)
+    return apply_merges(graph, merges)
 
 
-def _projections(matmuls: Sequence[Node], norm: Node | None, backend: Backend) -> _Merge | None:
+def _projections(matmuls: Sequence[Node], norm: Node | None, backend: Backend) -> Merge | None:
     """Their merge, if the backend has an implementation for it."""
     x, weights = matmuls[0].inputs[0], [value for node in matmuls for value in node.inputs[1:]]
     op = quantized_projections_p if matmuls[0].op is quantized_matmul_p else projections_p
@@ -93,7 +83,7 @@ def _projections(matmuls: Sequence[Node], norm: Node | None, backend: Backend) -
     if not backend.select(Node(op, inputs, {**params, "absent": absent}, types, None)):
         return None
     function = functools.partial(_project, op, shape=x.type.shape, **params)
-    return _Merge(matmuls, [source, *vectors, *weights], function)
+    return Merge(matmuls, [source, *vectors, *weights], function)
 
 
 def _project(
@@ -112,7 +102,7 @@ def _only_feeds(norm: Node, matmuls: Sequence[Node], users: dict[Value, set[Node
 def join_gemms(graph: Graph, backend: Backend) -> Graph:
     """Make one cuBLASLt GEMM of those with fixed weights whose results are read through views."""
 
-    def merges(graph: Graph) -> Iterator[_Merge]:
+    def merges(graph: Graph) -> Iterator[Merge]:
         users, fixed = _users(graph), fixed_values(graph)
 
         def joins(node: Node) -> bool:
@@ -132,15 +122,15 @@ def join_gemms(graph: Graph, backend: Backend) -> Graph:
             if len(matmuls) > 1 and sum(w.type.nbytes for w in weights) <= _MAX_JOINED:
                 biases = [(*node.inputs, None)[2] for node in matmuls]
                 function = functools.partial(_joined, tf32=matmuls[0].params["tf32"])
-                yield _Merge(matmuls, [x, *weights, *biases], function)
+                yield Merge(matmuls, [x, *weights, *biases], function)
 
-    return _apply(graph, merges)
+    return apply_merges(graph, merges)
 
 
 def join_fused_gemms(graph: Graph, backend: Backend) -> Graph:
     """Give the backend's own GEMM several weights, which it reads where they lie."""
 
-    def merges(graph: Graph) -> Iterator[_Merge]:
+    def merges(graph: Graph) -> Iterator[Merge]:
         users, results = users_of(graph), set(graph.outputs)
 
         def joins(node: Node) -> bool:
@@ -166,13 +156,13 @@ def join_fused_gemms(graph: Graph, backend: Backend) -> Graph:
             is_gate = len(family) == 2 and not reached[0].isdisjoint(reached[1])
             gemms = [x for x in family if is_gate or not loses_epilogue(x)]
             join = _quantized_side_by_side if family[0].op is quantized_matmul_p else _side_by_side
-            if len(gemms) > 1 and (merge := join(gemms[:_MAX_PROJECTIONS], backend)):
+            if len(gemms) > 1 and (merge := join(gemms[:MAX_MERGED], backend)):
                 yield merge
 
-    return _apply(graph, merges)
+    return apply_merges(graph, merges)
 
 
-def _side_by_side(gemms: Sequence[Node], backend: Backend) -> _Merge | None:
+def _side_by_side(gemms: Sequence[Node], backend: Backend) -> Merge | None:
     parts = [with_absent(node.inputs, node.params.get("absent", ())) for node in gemms]
     (x, *_), biases, weights = zip(*parts, strict=True)
     if not backend.select(
@@ -184,9 +174,9 @@ def _side_by_side(gemms: Sequence[Node], backend: Backend) -> _Merge | None:
         weights, biases = rest[: len(gemms)], rest[len(gemms) :]
         bias = _joined_bias(x, weights, biases)
         whole = fused_gemm_p(x, bias, *weights, mn_major=(False, True), dtype=x.dtype)
-        return _parts(whole, (w.shape[1] for w in weights))
+        return split_columns(whole, (w.shape[1] for w in weights))
 
-    return _Merge(gemms, [x, *weights, *biases], joined)
+    return Merge(gemms, [x, *weights, *biases], joined)
 
 
 def _joinable(families: Iterable[list[Node]], backend: Backend) -> Iterator[list[Node]]:
@@ -202,15 +192,17 @@ def _joinable(families: Iterable[list[Node]], backend: Backend) -> Iterator[list
         yield from parts.values()
 
 
-def _quantized_side_by_side(gemms: Sequence[Node], backend: Backend) -> _Merge | None:
+def _quantized_side_by_side(gemms: Sequence[Node], backend: Backend) -> Merge | None:
     operands = [gemms[0].inputs[0], *(value for node in gemms for value in node.inputs[1:])]
     if not isinstance(
         backend.select(Node(quantized_matmul_p, operands, gemms[0].params, [], None)), Template
     ):
         return None
     widths = [node.output.type.shape[1] for node in gemms]
-    return _Merge(
-        gemms, operands, lambda *xs: _parts(quantized_matmul_p(*xs, **gemms[0].params), widths)
+    return Merge(
+        gemms,
+        operands,
+        lambda *xs: split_columns(quantized_matmul_p(*xs, **gemms[0].params), widths),
     )
 
 
@@ -224,8 +216,8 @@ def _joined(x: Array, *rest: Any, tf32: bool) -> list[Array]:
     weights, biases = rest[: len(rest) // 2], rest[len(rest) // 2 :]
     weight, widths = prepack(concat([w.T for w in weights])).T, [w.shape[1] for w in weights]
     if (bias := _joined_bias(x, weights, biases)) is None:
-        return _parts(bmm(x, weight, tf32=tf32), widths)
-    return _parts(gemm_p(x, weight, prepack(bias), None, tf32=tf32), widths)
+        return split_columns(bmm(x, weight, tf32=tf32), widths)
+    return split_columns(gemm_p(x, weight, prepack(bias), None, tf32=tf32), widths)
 
 
 def _joined_bias(
@@ -237,11 +229,6 @@ def _joined_bias(
     return concat([zeros(w.shape[1], x.dtype) if b is None else b for w, b in pairs])
 
 
-def _parts(whole: Array, widths: Iterable[Size]) -> list[Array]:
-    edges = itertools.accumulate(widths, initial=0)
-    return [whole[:, start:end] for start, end in itertools.pairwise(edges)]
-
-
 def _users(graph: Graph) -> dict[Value, set[Node | None]]:
     """For each value the nodes that use it, looking through reshapes, and None for a result."""
     users = defaultdict[Value, set[Node | None]](set, {value: {None} for value in graph.outputs})
@@ -251,25 +238,12 @@ def _users(graph: Graph) -> dict[Value, set[Node | None]]:
     return users
 
 
-def _at_hand(graph: Graph) -> set[Value]:
-    """What elementwise ops make of inputs and constants, as when they unpack weights. Those fuse
-    into what reads them, so their place in the graph does not matter.
-    """
-    found = set(graph.inputs)
-    for node in graph.nodes:
-        if (node.op is constant_p or role(node) in ("view", "map")) and found.issuperset(
-            node.inputs
-        ):
-            found.add(node.output)
-    return found
-
-
 def _families(
     graph: Graph, wanted: Callable[[Node], bool], ops: tuple[Op, ...] = (matmul_p, gemm_p)
 ) -> list[list[Node]]:
     """The matmuls that could all be computed where the first of them is."""
     families = defaultdict[object, list[Node]](list)
-    at_hand = _at_hand(graph)
+    at_hand = values_at_hand(graph)
     for node in graph.nodes:
         if node.op not in ops:
             continue
@@ -279,28 +253,3 @@ def _families(
                 node
             )
     return list(families.values())
-
-
-def _apply(graph: Graph, find: Callable[[Graph], Iterator[_Merge]]) -> Graph:
-    merges = {merge.matmuls[0]: merge for merge in find(graph)}
-    if not merges and not any(node.subgraphs for node in graph.nodes):
-        return graph
-    at_hand = _at_hand(graph)
-    wanted = (v for merge in merges.values() for n in merge.matmuls[1:] for v in n.inputs[1:])
-    early = set(graph.nodes_for(at_hand.intersection(wanted)))
-    nodes = sorted(graph.nodes, key=lambda node: node not in early)
-    values: dict[Value, Value] = {}
-
-    def rule(node: Node, original: Node, builder: Builder) -> Sequence[Value] | None:
-        if not values:
-            values.update(zip(graph.inputs, builder.inputs, strict=True))
-        if merge := merges.get(original):
-            results = merge.function(*(v and traced(values[v], builder) for v in merge.operands))
-            for matmul, result in zip(merge.matmuls, results, strict=True):
-                values[matmul.output] = to_value(result, builder)
-        if original.outputs and original.outputs[0] in values:
-            return [values[original.output]]
-        values.update(zip(original.outputs, node.outputs, strict=True))
-        return None
-
-    return rewrite(replace(graph, nodes=tuple(nodes)), rule, lambda inner: _apply(inner, find))

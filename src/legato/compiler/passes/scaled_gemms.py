@@ -1,7 +1,6 @@
 """Joining FP8 GEMMs that share their input, as those of Q, K and V or of a gate and its value."""
 
 import functools
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,7 +8,13 @@ from typing import Any
 from legato.compiler.backend import Backend
 from legato.compiler.fusion.elements import role
 from legato.compiler.fusion.followers import followers, users_of
-from legato.compiler.passes.horizontal_fusion import _MAX_PROJECTIONS, _apply, _at_hand, _Merge
+from legato.compiler.passes.merging import (
+    MAX_MERGED,
+    Merge,
+    apply_merges,
+    split_columns,
+    values_at_hand,
+)
 from legato.compiler.passes.rewrite import build, rewrite
 from legato.ir.builder import Builder
 from legato.ir.graph import Graph, Node, Value
@@ -22,18 +27,18 @@ from legato.ops.shape.views import concat
 
 
 def join_scaled_gemms(graph: Graph, backend: Backend) -> Graph:
-    def merges(graph: Graph) -> Iterator[_Merge]:
-        joined = (_side_by_side(gemms[:_MAX_PROJECTIONS], backend) for gemms in _families(graph))
+    def merges(graph: Graph) -> Iterator[Merge]:
+        joined = (_side_by_side(gemms[:MAX_MERGED], backend) for gemms in _families(graph))
         yield from filter(None, joined)
 
     if not any(node.op is scaled_gemm_p for node in graph.all_nodes()):
         return graph
-    return _apply(_store_gated(graph), merges)
+    return apply_merges(_store_gated(graph), merges)
 
 
 def _families(graph: Graph) -> list[list[Node]]:
     """The GEMMs that could be one, where the first of them is."""
-    users, results, at_hand = users_of(graph), set(graph.outputs), _at_hand(graph)
+    users, results, at_hand = users_of(graph), set(graph.outputs), values_at_hand(graph)
     families = defaultdict[object, list[Node]](list)
     for node in graph.nodes:
         if node.op is scaled_gemm_p and at_hand.issuperset(node.inputs[2:]):
@@ -63,7 +68,7 @@ def _store_gated(graph: Graph) -> Graph:
     return rewrite(graph, rule, _store_gated)
 
 
-def _side_by_side(gemms: Sequence[Node], backend: Backend) -> _Merge | None:
+def _side_by_side(gemms: Sequence[Node], backend: Backend) -> Merge | None:
     parts = [with_absent(node.inputs, node.params.get("absent", ())) for node in gemms]
     _, _, scales, biases, weights = zip(*parts, strict=True)
     shared = gemms[0].inputs[:2]
@@ -72,7 +77,7 @@ def _side_by_side(gemms: Sequence[Node], backend: Backend) -> _Merge | None:
     ):
         return None
     function = functools.partial(_joined, dtype=gemms[0].output.type.dtype)
-    return _Merge(gemms, [*shared, *scales, *biases, *weights], function)
+    return Merge(gemms, [*shared, *scales, *biases, *weights], function)
 
 
 def _joined(a: Array, row_scales: Array, *rest: Any, dtype: Any) -> list[Array]:
@@ -84,5 +89,4 @@ def _joined(a: Array, row_scales: Array, *rest: Any, dtype: Any) -> list[Array]:
         bias = concat([zeros(n, dtype) if b is None else b for n, b in pairs])
     all_scales = prepack(concat(scales, axis=1))
     whole = scaled_gemm_p(a, row_scales, all_scales, bias, *weights, dtype=dtype)
-    edges = itertools.accumulate(widths, initial=0)
-    return [whole[:, start:end] for start, end in itertools.pairwise(edges)]
+    return split_columns(whole, widths)

@@ -14,7 +14,14 @@ from legato.onnx.importer.values import is_float, placement
 def _unpacked(data: Host, rows: int, bits: int) -> Host:
     """A byte's first value is in its lowest bits."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)
-    return (data.reshape(rows, -1, 1) >> shifts & (1 << bits) - 1).reshape(rows, -1)  # type: ignore[no-any-return]
+    return (data.reshape(rows, -1, 1) >> shifts & (1 << bits) - 1).reshape(rows, -1)
+
+
+def _channel_order(blocks: Host, channels: int, block_size: int) -> Host:
+    order = np.argsort(blocks, kind="stable")
+    if not np.array_equal(blocks[order], np.arange(channels) // block_size):
+        raise ValueError(f"g_idx must give each block {block_size} channels")
+    return order
 
 
 @op("com.microsoft.MatMulNBits", precision="weighted")
@@ -42,11 +49,7 @@ def matmul_nbits(
     ):
         raise ValueError(f"its weights and scales are not those of a matrix of {K} by {N}")
     # With act-order a block's channels lie anywhere, so they are brought together, in `a` too.
-    order = None if g_idx is None else np.argsort(g_idx.reshape(-1)[:K], kind="stable")
-    if order is not None and not np.array_equal(
-        g_idx.reshape(-1)[order], np.arange(K) // block_size
-    ):  # type: ignore[union-attr]
-        raise ValueError(f"g_idx must give each block {block_size} channels")
+    order = None if g_idx is None else _channel_order(g_idx.reshape(-1)[:K], K, block_size)
 
     def pack() -> nn.QuantizedWeight:
         factors, zero = scales.astype(np.float32).reshape(N, blocks), np.float32(1 << bits - 1)

@@ -39,16 +39,16 @@ def row_length(qweight: Array | TensorType) -> Size:
     return qweight.shape[-1] * (INT4_PER_WORD if qweight.dtype == dtypes.uint32 else 1)
 
 
-def _shifts() -> Array:
+def _shifts(words: Array) -> Array:
     """By i, t and h."""
-    i, h = (arange(n, dtype=dtypes.uint32) for n in (4, 2))
+    i, h = (arange(n, dtype=dtypes.uint32, device=words.device) for n in (4, 2))
     return 4 * i[:, None, None] + 16 * h
 
 
 def pack_int4(values: Array) -> Array:
     *rows, k = values.shape
     nibbles = astype(values, dtypes.uint32).reshape(*rows, k // BLOCK_K, 4, 4, 2) & 15
-    words = reductions.sum(nibbles << _shifts(), axis=(-3, -1), dtype=dtypes.uint32)
+    words = reductions.sum(nibbles << _shifts(values), axis=(-3, -1), dtype=dtypes.uint32)
     return words.reshape(*rows, k // INT4_PER_WORD)
 
 
@@ -57,7 +57,7 @@ def unpack(qweight: Array) -> Array:
     if qweight.dtype != dtypes.uint32:
         return qweight
     *rows, words = qweight.shape
-    nibbles = (qweight.reshape(*rows, words // 4, 1, 4, 1) >> _shifts()) & 15
+    nibbles = (qweight.reshape(*rows, words // 4, 1, 4, 1) >> _shifts(qweight)) & 15
     return nibbles.reshape(*rows, row_length(qweight))
 
 

@@ -117,12 +117,10 @@ class Io:
         *,
         widen: bool = True,
         output: int | None = None,
-        shortcut: Callable[[Writer, Expr, Variable], bool] | None = None,
     ) -> None:
         """A functor over `shape`. `view` maps its index to the operand's; None reshapes.
 
         With `output` it takes that output first, so that each can have a functor of this name.
-        `shortcut` may write the body itself, and says if it has.
         """
         writer, own = self._methods, self.call.operands[operand].shape
         axes = _axes(shape)
@@ -133,10 +131,9 @@ class Io:
         value = ex.widen(value) if widen else value
         arguments = _arguments(axes, f"{c_type(value.dtype)} (&out)[{width}]")
         tag = "" if output is None else f"const Out{output}&, "
-        with writer.block(f"LG_FN void {name}({tag}{arguments}) const"):
-            if not (shortcut and shortcut(writer, value, vector.elem)):
-                with vector.each(writer, [value]):
-                    writer.line(f"out[elem] = {writer.value(value)};")
+        signature = f"LG_FN void {name}({tag}{arguments}) const"
+        with writer.block(signature), vector.each(writer, [value]):
+            writer.line(f"out[elem] = {writer.value(value)};")
 
     def load_given(
         self,

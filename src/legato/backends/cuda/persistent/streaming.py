@@ -21,12 +21,17 @@ GEMVS = "gemv", quantized_gemv.NAME
 _MAX_INPUT_BYTES = 64 << 10, 32 << 10
 # The vectors of weights that wait in a thread's registers for the input. More would be spilled.
 _HELD_VECTORS = 25
+# With quantised weights: those of x that it keeps, for one row and for several. The first is also
+# the most of both together.
+_KEPT_VECTORS = 33, 16
 # The warps take so much of K in a step.
 _STEP_K = 32 * WARPS
 # The most of K for a stage. Smaller chunks would come too slowly, and larger be too coarse to pace.
 _LONGEST_CHUNKS = 1280, 1024, 768
 # The most room that a stage has for scales.
 _MAX_SCALE_BYTES = 12 << 10
+# So many come again with each chunk sooner than the warp can start a copy for each row's part.
+_FEW_SCALE_BYTES = 5 << 10
 
 
 class Matrix(NamedTuple):
@@ -65,7 +70,8 @@ class Stage(NamedTuple):
         chunk_k = self.chunk_k(matrix.k)
         nbytes = matrix.scale_pitch * chunk_k // matrix.k
         is_whole = chunk_k * matrix.groups % matrix.k == 0 and nbytes % 16 == 0
-        return nbytes if chunk_k < matrix.k and is_whole and matrix.scale_pitch % 16 == 0 else 0
+        pays = chunk_k < matrix.k and TILE_N * matrix.scale_pitch > _FEW_SCALE_BYTES
+        return nbytes if pays and is_whole and matrix.scale_pitch % 16 == 0 else 0
 
     def scale_bytes(self, matrix: Matrix) -> int:
         """What its scales take of a stage."""
@@ -159,24 +165,42 @@ def _declare_norm(io: Io) -> None:
             io.load(f"load_{name}", operand, (k,), piece, widen=False)
 
 
+def _quantized_constants(
+    io: Io, number: int, matrix: Matrix, stage: Stage, holdable: int
+) -> dict[str, int]:
+    """Those of an output of `streamed_quantized.cuh`, which may hold up to `holdable` tiles."""
+    weight, rows = quantized_weights.of_call(io.call)[number], most(io.call.operands[0].shape[0])
+    steps = -(-matrix.k // _STEP_K)
+    # In vectors for each thread. A step's scales count as a quarter or a half of one.
+    of_x = steps * weight.k // matrix.k // 2 * -(-rows // 4)
+    keeps_x = of_x <= _KEPT_VECTORS[rows > 1]
+    room = min(_KEPT_VECTORS[0] - keeps_x * of_x, _HELD_VECTORS)
+    return {
+        "CHUNK_K": stage.chunk_k(matrix.k),
+        "SCALE_PITCH": matrix.scale_pitch,
+        "SCALE_CHUNK": stage.scale_chunk(matrix),
+        "KEEPS_X": keeps_x,
+        "HELD": min(holdable, 4 * room // (steps * (6 if weight.group % 32 else 5))),
+    }
+
+
 def gemv_spec(job: Job, blocks: int, shifts: Sequence[int], stage: Stage) -> KernelSpec:
     io = Io(job)
     matrices, (rows, k) = matrices_of(io.call), io.call.operands[0].shape[-2:]
-    tiles = [0] * blocks
-    for number, (matrix, shift) in enumerate(zip(matrices, shifts, strict=True)):
+    #: For each matrix, those of each block.
+    tiles = []
+    for matrix, shift in zip(matrices, shifts, strict=True):
         each, left = divmod(matrix.columns, blocks)
-        counts = (each + ((block - shift) % blocks < left) for block in range(blocks))
-        tiles = [n + -(-count // TILE_N) for n, count in zip(tiles, counts, strict=True)]
-        shape = rows, matrix.columns
+        tiles.append([-(-(each + ((n - shift) % blocks < left)) // TILE_N) for n in range(blocks)])
+    totals, results = list(map(sum, zip(*tiles, strict=True))), TILE_N * most(rows)
+    batch = min(max(totals), THREADS // results)
+    io.constants(BLOCKS=blocks, FEWEST_TILES=min(totals), MOST_TILES=max(totals), BATCH=batch)
+    for number, (matrix, shift) in enumerate(zip(matrices, shifts, strict=True)):
         constants = {"COLUMNS": matrix.columns, "SHIFT": shift, "NUMBER": number}
         if matrix.scales:
-            constants |= {"CHUNK_K": stage.chunk_k(matrix.k), "SCALE_PITCH": matrix.scale_pitch}
-            constants |= {"SCALE_CHUNK": stage.scale_chunk(matrix)}
-        io.output(number, shape, **constants)
-    results = TILE_N * most(rows)
-    batch = min(max(tiles), THREADS // results)
-    io.constants(BLOCKS=blocks, FEWEST_TILES=min(tiles), MOST_TILES=max(tiles))
-    io.constants(BATCH=batch)
+            holdable = 0 if number else min(*tiles[0], batch)
+            constants |= _quantized_constants(io, number, matrix, stage, holdable)
+        io.output(number, (rows, matrix.columns), **constants)
     if matrices[0].scales:
         name = "streamed_quantized"
         for number, weight in enumerate(quantized_weights.of_call(io.call)):

@@ -29,18 +29,26 @@ struct Format {
     if constexpr (ScaleDtype::PTX[0] == Dtype::PTX[0] && !FOLDS_BIAS) {
       return stored;
     } else {
-      typename ScaleDtype::Element parts[PARTS];
-      memcpy(parts, &stored, sizeof stored);
-      const f32 scale = ScaleDtype::widen(parts[0]) * (FOLDS_BIAS ? 256 : 1), minimum = PARTS > 1 ? ScaleDtype::widen(parts[PARTS - 1]) : 0;
+      const float2 parts = widened(stored);
       u32 both;
-      asm("cvt.rn.%3x2.f32 %0, %1, %2;" : "=r"(both) : "f"(minimum), "f"(scale), "C"(Dtype::PTX));
+      asm("cvt.rn.%3x2.f32 %0, %1, %2;" : "=r"(both) : "f"(parts.y), "f"(parts.x * (FOLDS_BIAS ? 256 : 1)), "C"(Dtype::PTX));
       return both;
     }
   }
 
   // Nibbles i and i + 4 of `word`.
   static LG_FN u32 nibbles(u32 word, int i, u32 group) {
-    return scaled(fma(masked(word >> 4 * i, 15 * BOTH, BASE), ONE, BASE | SIGNS), group);
+    return scaled(fma(offset_nibbles(word, i), ONE, BASE | SIGNS), group);
+  }
+
+  // The same values plus OFFSET, and not scaled.
+  static constexpr f32 OFFSET = IS_BF16 ? 128 : 1024;
+  static LG_FN u32 offset_nibbles(u32 word, int i) { return masked(word >> 4 * i, 15 * BOTH, BASE); }
+
+  static LG_FN float2 widened(Stored stored) {
+    typename ScaleDtype::Element parts[PARTS];
+    memcpy(parts, &stored, sizeof stored);
+    return {ScaleDtype::widen(parts[0]), PARTS > 1 ? ScaleDtype::widen(parts[PARTS - 1]) : 0};
   }
 
   // Bytes 2 * i and 2 * i + 1 of `word`. The scale of an e4m3 that is NaN is NaN too.
