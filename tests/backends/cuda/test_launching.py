@@ -63,6 +63,27 @@ def test_an_update_follows_gemms_that_change_their_kernel_and_cluster(gpu):
     assert_equal(results, [wanted[:n] for n in lengths])
 
 
+@pytest.mark.parametrize("trips", [None, 1])
+def test_a_library_kernel_keeps_no_cluster_from_the_length_before(gpu, trips):
+    """For these sizes on Hopper, cuBLASLt has clusters of 4 until the rows are few."""
+    w = signs(48, 512)
+    weight = lg.asarray(w, lg.bfloat16)
+
+    def chain(x):
+        y = lg.nn.linear(lg.extend.stored(-x), weight)
+        for _ in range(4):
+            y = lg.extend.stored(y[::-1])
+        return y
+
+    def looped(x):
+        start = lg.zeros((x.shape[0], 48), x.dtype)
+        return lg.fori_loop(0, lg.asarray(trips), lambda i, y: chain(x + y[:, :1]), start)
+
+    f = lg.jit(looped if trips else chain, dynamic=ROWS)
+    for x in (signs(n, 512, seed=n) for n in (208, 192, 5, 300, 3, 1000, 9)):
+        assert_equal(f(x.astype(lg.bfloat16)).astype(lg.float32), -x @ w.T)
+
+
 def test_donated_arrays_of_new_lengths_are_updated_where_they_lie(gpu):
     w = signs(64, 64)
     f = lg.jit(lambda x: layers(x, lg.asarray(w)), dynamic=ROWS, donate_argnames="x")

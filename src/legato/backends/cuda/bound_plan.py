@@ -124,11 +124,6 @@ class BoundPlan:
         self._variants = kernels.choose(sizes, self.evaluate)
         self.layout = lay_out(plan, sizes)
 
-    @property
-    def attributes(self) -> tuple[tuple[int, bool], ...]:
-        """What of its launches an update of a graph cannot change."""
-        return tuple([(x.cluster, x.cooperative) for x in self._variants.values()])
-
     def launches(
         self, outside: Mapping[Buffer, Argument], arena: int, error_flag: RuntimeArgument
     ) -> tuple[tuple[Launch, ...], dict[PlainLaunch, LaunchStep]]:
@@ -184,6 +179,7 @@ class BoundPlan:
                 variant.shared_bytes,
                 has_pdl,
                 variant.cooperative,
+                variant.cluster,
             ),
             tuple(map(evaluate, variant.sizes)),
             tuple([(geometry_of(x, evaluate), x.buffer) for x in variant.tensor_maps]),

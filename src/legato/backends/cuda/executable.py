@@ -129,8 +129,7 @@ class _Binding:
         ]
 
     def _borrow(self, caller: str) -> Borrow | None:
-        kind = caller, self._bound.attributes
-        update = functools.partial(self._executable.updated_graphs.updated_to, kind=kind)
+        update = functools.partial(self._executable.updated_graphs.updated_to, kind=caller)
         return update if self._is_dynamic else None
 
     @functools.cached_property

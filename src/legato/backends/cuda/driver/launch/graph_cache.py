@@ -11,7 +11,7 @@ from legato._util.lru import Lru
 from legato.backends.cuda.driver.api import cu, ok
 from legato.backends.cuda.driver.context import Context
 from legato.backends.cuda.driver.launch.concurrency import choose_order
-from legato.backends.cuda.driver.launch.graphs import CapturedGraph, Graph, GraphExec
+from legato.backends.cuda.driver.launch.graphs import CapturedGraph, GraphExec
 from legato.backends.cuda.driver.launch.launches import (
     Conditional,
     KernelLaunch,
@@ -31,7 +31,7 @@ _MAX_DIRECT = 4
 _MAX_STATIC_BYTES = 4 << 20
 # With fewer launches such a copy would show and a capture is quick, so more graphs are tried first.
 _MIN_LAUNCHES_TO_COPY = 48
-_TOPOLOGIES_KEPT = 16
+_TOPOLOGIES_KEPT = 48
 _GRAPHS_KEPT = 8
 # Another library may take one program through all the layers of a model, each with its weights.
 _SHARED_GRAPHS_KEPT = 128
@@ -40,7 +40,7 @@ _MIN_LAUNCHES_BY_ADDRESSES = 12
 # The addresses of arrays up to this size seldom recur, so their nodes are patched.
 _MAX_PATCHED_BYTES = 1 << 20
 
-Borrow: TypeAlias = Callable[[Graph], GraphExec]
+Borrow: TypeAlias = Callable[[CapturedGraph], GraphExec]
 
 
 @dataclass(frozen=True)
@@ -66,16 +66,18 @@ class Direct:
 class UpdatedGraphs:
     """The graphs that a plan's first call at new sizes updates in place, one for each topology.
 
-    The topology changes where a launch has nothing to do, or cuBLASLt splits K.
+    The topology changes where a launch has nothing to do, or cuBLASLt splits K. A launch with
+    another cluster counts as a change too.
     """
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self._graphs: Lru[GraphExec] = Lru(_TOPOLOGIES_KEPT)
 
-    def updated_to(self, graph: Graph, kind: Hashable) -> GraphExec:
+    def updated_to(self, captured: CapturedGraph, kind: Hashable) -> GraphExec:
         """Launch it before giving up the device's lock. Only graphs of one `kind` share one."""
-        key = kind, graph.node_count
+        graph = captured.graph
+        key = kind, graph.node_count, tuple(captured.attributes)
         found = self._graphs.find(key)
         if found and found.update(graph):
             return found
@@ -112,7 +114,7 @@ class Graphs:
         seen, key = self._view(addresses)
         if self._borrow:
             borrow, self._borrow, self._last_key = self._borrow, None, key
-            borrow(self._capture(key, seen, in_line(len(self._launches))).graph).launch(stream)
+            borrow(self._capture(key, seen, in_line(len(self._launches)))).launch(stream)
             if any(isinstance(launch, Conditional) for launch in self._launches):
                 # The driver allows a graph with conditional nodes one instance at a time.
                 self._graphs.forget(key)

@@ -5,16 +5,23 @@ from __future__ import annotations
 import itertools
 import operator
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from legato.backends.cuda.driver.api import cu, ok
 from legato.backends.cuda.driver.context import Context
-from legato.backends.cuda.driver.launch.launches import Conditional, KernelLaunch, Launch
+from legato.backends.cuda.driver.launch.launches import (
+    Conditional,
+    KernelLaunch,
+    Launch,
+    LibraryLaunch,
+)
 from legato.compiler.schedule.dependencies import Order, in_line
 
 _KERNEL = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL
+_CLUSTER = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+_COOPERATIVE = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
 _UPDATE_REFUSED = cu.CUresult.CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE
 _THREAD_LOCAL = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
 
@@ -55,7 +62,11 @@ class GraphExec:
         context.graphs += 1
 
     def update(self, graph: Graph) -> bool:
-        """Make it do what `graph` does. False if the two differ by more than their parameters."""
+        """Make it do what `graph` does. False if the two differ in their topology.
+
+        They must agree in `CapturedGraph.attributes`. A kernel that takes the place of one with a
+        cluster would keep that cluster, and silently give wrong results.
+        """
         result = cu.cuGraphExecUpdate(self.handle, graph.handle)
         if result[0] == _UPDATE_REFUSED:
             return False
@@ -83,6 +94,9 @@ class CapturedGraph:
         self._users: list[list[tuple[KernelLaunch, Any]]] = [[] for _ in addresses]
         self._executable: GraphExec | None = None
         self.graph = Graph(context)
+        #: Those of each launch that `GraphExec.update` may leave as they were, and not say so.
+        self.attributes: list[Hashable] = []
+        self._library_attributes: dict[object, Hashable] = {}
         self._record(self.graph.handle, launches, order, depth=0)
 
     def instantiate(self) -> GraphExec:
@@ -120,7 +134,7 @@ class CapturedGraph:
                 elif isinstance(launch, Conditional):
                     self._conditional(launch, graph, stream, after_kernel, depth)
                 else:
-                    launch.issue(stream, self._addresses)
+                    self._library(launch, stream)
                 kernels.append(
                     isinstance(launch, KernelLaunch)
                     or ok(cu.cuGraphNodeGetType(_last_node(stream))) == _KERNEL
@@ -130,10 +144,21 @@ class CapturedGraph:
 
     def _kernel(self, launch: KernelLaunch, stream: Any, after_kernel: bool) -> None:
         launch.issue(stream, self._addresses, pdl=after_kernel)
+        self.attributes.append(launch.attributes)
         if launch.runtime_arguments:
             user = launch, _last_node(stream)
             for _, number in launch.runtime_arguments:
                 self._users[number].append(user)
+
+    def _library(self, launch: LibraryLaunch, stream: Any) -> None:
+        """Identical layers share their `function`, so the driver is asked once for them all."""
+        known = self._library_attributes.get(launch.function)
+        before = set(map(int, _last_nodes(stream))) if known is None else set()
+        launch.issue(stream, self._addresses)
+        if known is None:
+            known = tuple(_attributes(_last_node(stream), before))
+            self._library_attributes[launch.function] = known
+        self.attributes.append(known)
 
     def _conditional(
         self, launch: Conditional, graph: Any, stream: Any, after_kernel: bool, depth: int
@@ -167,6 +192,22 @@ def _follow(stream: Any, nodes: Sequence[Any]) -> None:
     ok(cu.cuStreamUpdateCaptureDependencies(stream, list(nodes), None, len(nodes), replace))
 
 
+def _last_nodes(stream: Any) -> list[Any]:
+    return [cu.CUgraphNode(int(node)) for node in ok(cu.cuStreamGetCaptureInfo(stream))[3] or ()]
+
+
 def _last_node(stream: Any) -> Any:
-    (node,) = ok(cu.cuStreamGetCaptureInfo(stream))[3]
-    return cu.CUgraphNode(int(node))
+    (node,) = _last_nodes(stream)
+    return node
+
+
+def _attributes(node: Any, before: Container[int]) -> Iterator[Hashable]:
+    """The cluster and cooperation of `node`, and of the nodes between `before` and it."""
+    if ok(cu.cuGraphNodeGetType(node)) == _KERNEL:
+        value = ok(cu.cuGraphKernelNodeGetAttribute(node, _CLUSTER))
+        yield value.clusterDim.x, value.clusterDim.y, value.clusterDim.z
+        yield ok(cu.cuGraphKernelNodeGetAttribute(node, _COOPERATIVE)).cooperative
+    count = ok(cu.cuGraphNodeGetDependencies(node, 0))[-1]
+    for other in ok(cu.cuGraphNodeGetDependencies(node, count))[0] if count else ():
+        if int(other) not in before:
+            yield from _attributes(other, before)

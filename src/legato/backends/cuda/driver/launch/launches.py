@@ -48,7 +48,7 @@ class KernelConfig:
 
     __slots__ = (
         *("_configs", "_stream", "blocks", "cooperative", "function", "has_pdl", "shared_bytes"),
-        "threads",
+        *("cluster", "threads"),
     )
 
     def __init__(
@@ -59,9 +59,10 @@ class KernelConfig:
         shared_bytes: int,
         has_pdl: bool,
         cooperative: bool = False,
+        cluster: int = 1,
     ) -> None:
         self.function, self.blocks, self.threads = function, blocks, threads
-        self.shared_bytes, self.cooperative = shared_bytes, cooperative
+        self.shared_bytes, self.cooperative, self.cluster = shared_bytes, cooperative, cluster
         #: Whether it waits for the kernel before it, on a GPU where it can start before that ends.
         self.has_pdl = has_pdl
         self._configs: dict[bool, Any] = {}
@@ -127,6 +128,11 @@ class KernelLaunch:
                 self._moving_maps += ((position, geometry, buffer.number),)
             else:
                 self._describe(position, geometry, buffer)
+
+    @property
+    def attributes(self) -> tuple[int, bool, bool]:
+        config = self._config
+        return config.cluster, config.cooperative, config.has_pdl
 
     def _describe(self, position: int, geometry: Geometry, address: int) -> None:
         self._descriptors[position] = encoded = descriptor(geometry, address)
