@@ -28,12 +28,13 @@ test-slow:
 SANITIZE := LEGATO_REQUIRE_GPU=1 compute-sanitizer --error-exitcode 1 --report-api-errors no
 SANITIZED := -m pytest -q -m gpu tests/compiler tests/ops/test_samples.py \
 	$(patsubst %,tests/backends/cuda/test_%.py,attention attention_options attention_persistent \
-		conv_kernels convolution gated_delta gemm lstm_gru scan_sort scatter)
+		conv_kernels convolution gated_delta gemm grouped lstm_gru quantized_matmul scan_sort \
+		scatter state_space)
 
-# racecheck is too slow for the 65552 heads of one test.
+# racecheck is too slow for the 65552 heads of one test, and the 20,000 tokens of another.
 test-sanitizer:
 	$(SANITIZE) --tool memcheck $(PYTHON) $(SANITIZED)
-	$(SANITIZE) --tool racecheck $(PYTHON) $(SANITIZED) --host-control -k "not more_heads"
+	$(SANITIZE) --tool racecheck $(PYTHON) $(SANITIZED) --host-control -k "not more_heads and not long_memory"
 
 bench:
 	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks

@@ -12,9 +12,20 @@ import transformers
 
 from benchmarks import processes, release
 from benchmarks.host import latency, start, transfers
-from benchmarks.kernels import attention, bandwidth, convolution, delta, ops, recurrent, signal
+from benchmarks.kernels import (
+    attention,
+    bandwidth,
+    convolution,
+    delta,
+    fp8,
+    ops,
+    recurrent,
+    signal,
+    state_space,
+)
 from benchmarks.machine import configure_pytorch, this_machine
 from benchmarks.models import (
+    experts,
     generation,
     language,
     long_file,
@@ -22,6 +33,7 @@ from benchmarks.models import (
     onnx_models,
     parakeet,
     pytorch,
+    quantized,
     serving,
     training,
     unchanged,
@@ -51,6 +63,10 @@ GPU_GROUPS = {
     "parakeet": [parakeet.rows],
     "serving": [serving.parakeet_rows, serving.turbo_rows, serving.chat_rows],
     "delta": [delta.rows],
+    "state-space": [state_space.rows],
+    "quantized": [partial(quantized.rows, name) for name in quantized.TARGETS],
+    "fp8": [fp8.matmul_rows, fp8.prefill_rows],
+    "experts": [experts.model_rows, experts.gemm_rows],
     "language": [language.gpu_rows],
     "generation": [
         *(partial(generation.step_rows, name) for name in generation.STEP_TARGETS),
@@ -61,6 +77,7 @@ GPU_GROUPS = {
     "release": [
         release.compile_rows,
         release.clip_rows,
+        release.delta_rows,
         *(partial(release.first_token_rows, name) for name in ("Qwen3-0.6B", "Qwen3.5-0.8B")),
         *(partial(release.language_rows, name) for name in release.LANGUAGE_WORK),
         *(partial(release.one_clip_rows, name) for name in release.WHISPERS),
@@ -68,8 +85,9 @@ GPU_GROUPS = {
 }
 GROUPS = GPU_GROUPS | {"whisper-cpu": [whisper.cpu_rows], "perplexity": [language.perplexity_rows]}
 # The rows of "fft" are among those of "signal", "perplexity" does not measure speed, and
-# "whisper-hour", "parakeet" and "serving" have the machine to themselves for minutes.
-LEFT_OUT = ["fft", "perplexity", "whisper-hour", "parakeet", "serving"]
+# "whisper-hour", "parakeet" and "serving" have the machine to themselves for minutes. "experts"
+# takes 61 GB of the GPU.
+LEFT_OUT = ["fft", "perplexity", "whisper-hour", "parakeet", "serving", "experts"]
 #: These time cold starts. They begin first, as they are the longest, and each takes
 #: the place of two, so that its compilers find idle cores.
 COLD = [start.process_rows, release.first_token_rows, pytorch.model_rows, delta.rows, training.rows]

@@ -63,6 +63,7 @@ def test_a_changed_file_changed_options_or_a_lost_transcript_are_done_again(tran
         (lambda: os.utime("x.wav", (1, 1)), [], ""),
         (lambda: os.remove("out/x.txt"), [], ""),
         (lambda: None, ["--language", "en"], other),
+        (lambda: None, ["--language", "en", "--quantize", "int8"], other),
     ):
         change()
         with open("out/.legato.jsonl", "a") as ledger:

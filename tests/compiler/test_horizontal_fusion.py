@@ -130,6 +130,15 @@ def test_many_projections_are_merged_in_fours(compiled_device):
     check(f, arguments)
 
 
+def test_a_projection_to_one_column_joins_the_others(compiled_device):
+    def f(x, gate, weight):
+        return lg.nn.sigmoid(lg.nn.linear(x, gate)), lg.nn.linear(x, weight)
+
+    arguments = [normal(n, 512, dtype=lg.float16, seed=s) for s, n in enumerate((1, 1, 64))]
+    assert kernel_names(f, *arguments) == ["gemv"]
+    check(f, arguments)
+
+
 def test_a_ragged_width_is_not_joined():
     weights = [normal(n, 64) for n in (64, 3, 64)]
     names = kernel_names(lambda x: [-lg.nn.linear(x, w) for w in weights], lg.Spec((99, 64)))

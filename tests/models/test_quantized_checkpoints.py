@@ -181,8 +181,7 @@ def test_a_checkpoint_runs_in_float16_on_a_gpu(scheme, tmp_path, gpu):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_local_experts": 2}
     expected, _ = save(tmp_path, "mixtral", scheme, **sizes)
     logits = LanguageModel.load(tmp_path, lg.float16, gpu).logits(TOKENS)[0]
-    # A card with FP8 tensor cores also rounds the activations to 3 bits of mantissa.
-    assert_close(logits, expected, 0.15 if "fp8" in scheme else 1e-2)
+    assert_close(logits, expected, 1e-2)
 
 
 def test_an_embedding_and_a_router_may_be_quantised_too(tmp_path):

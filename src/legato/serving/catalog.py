@@ -28,12 +28,12 @@ class Catalog:
     def load(self) -> None:
         """All are loaded before any is compiled, so that a wrong name is reported soon."""
         settings = self._settings
+        options: dict[str, Any] = {"device": settings.device, "quantize": settings.quantize}
         for name, source in settings.models.items():
             if open_checkpoint(source).config.text("model_type") in Recognizer._families:
-                self._models[name] = Recognizer.load(source, device=settings.device)
+                self._models[name] = Recognizer.load(source, **options)
             else:
-                load = LanguageModel.load
-                self._models[name] = load(source, None, settings.device, settings.quantize)
+                self._models[name] = LanguageModel.load(source, **options)
         for model in self._models.values():
             model.warmup()
         self.is_warm = True

@@ -5,6 +5,7 @@ The assembler can schedule such an instruction itself, and the result is then wr
 
 import importlib.metadata
 import re
+import shutil
 import subprocess
 import tempfile
 from typing import NamedTuple
@@ -22,8 +23,9 @@ class Instruction(NamedTuple):
 
 def disassembled(cubin):
     """Its instructions, and the place of each label."""
-    files = importlib.metadata.files("nvidia-cuda-nvdisasm")
-    tool = next(file.locate() for file in files if file.name == "nvdisasm")
+    tool = shutil.which("nvdisasm") or next(
+        x.locate() for x in importlib.metadata.files("nvidia-cuda-nvdisasm") if x.name == "nvdisasm"
+    )
     with tempfile.NamedTemporaryFile() as file:
         file.write(cubin), file.flush()
         text = subprocess.check_output([tool, "-c", file.name], text=True)

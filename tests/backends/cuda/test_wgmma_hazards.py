@@ -32,10 +32,23 @@ PROGRAMS = {
         with_gradient(lambda q: nn.attention(q, q, q, causal=True)),
         half(4, 16, 2048, 64),
     ),
+    "experts": lambda: (
+        with_gradient(lambda w, x, groups: nn.grouped_matmul(x, w, groups)),
+        *(half(16, 512, 512), half(4096, 512), lg.Spec([4096], lg.int32)),
+    ),
+    "ssd": lambda: (
+        with_gradient(lambda x, dt, a, b: nn.ssd(x, dt, a, b, b)[0]),
+        *(half(4, 1024, 32, 64), lg.Spec([4, 1024, 32]), lg.Spec([32]), half(4, 1024, 1, 128)),
+    ),
+    "delta rule": lambda: (
+        with_gradient(lambda q, g: nn.gated_delta_rule(q, q, q, g=g, beta=g)[0]),
+        *(half(8, 512, 32, 128), lg.Spec([8, 512, 32])),
+    ),
 }
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sampled(3)
 def test_the_assembler_has_kept_to_the_waits(name):
     function, *arguments = PROGRAMS[name]()
     (plan,) = lg.jit(function).compile(*arguments, target="sm_90")._target_plans

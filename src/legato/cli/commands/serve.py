@@ -41,7 +41,7 @@ def serve(
         int, typer.Option(min=1, help="The most live sessions.")
     ] = Limits.sessions,
     quantize: Annotated[
-        str | None, typer.Option(help="int8, int4 or fp8, for language models.")
+        str | None, typer.Option(help="int8, int4 or fp8, for every model.")
     ] = None,
     device: Device = None,
     ray: Annotated[

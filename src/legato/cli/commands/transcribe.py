@@ -83,6 +83,7 @@ def transcribe(
         int | None, _option("Chunks that are decoded together.", "by device", min=1)
     ] = None,
     dtype: Annotated[str | None, _option("float32, float16 or bfloat16.", "by device")] = None,
+    quantize: Annotated[str | None, _option("int8, int4 or fp8.", "none")] = None,
     ray: Annotated[str | None, _option("A Ray cluster, or local.", metavar="ADDRESS")] = None,
     workers: Annotated[
         int | None, _option("For --ray.", "one for each GPU or 4 cores", min=1)
@@ -164,7 +165,9 @@ def transcribe(
             tell(f"using {model}; --model names another")
         given = _given(options | dict.fromkeys(("word_timestamps", "timestamps", "channels")))
         caption(
-            audio[0], sample_rate, Task(model, device, dtype, format.value, {}, None, False, given)
+            audio[0],
+            sample_rate,
+            Task(model, device, dtype, format.value, {}, None, False, given, quantize),
         )
         return
     named = len(audio) > 1 or any(map(os.path.isdir, audio))
@@ -173,7 +176,9 @@ def transcribe(
     with contextlib.ExitStack() as stack:
         outputs = None
         if output_dir:
-            settings = {"dtype": _precision(dtype, device, ray)} | options | layout
+            settings = (
+                {"dtype": _precision(dtype, device, ray), "quantize": quantize} | options | layout
+            )
             outputs = stack.enter_context(
                 Outputs(output_dir, format, Model(model), settings, audio)
             )
@@ -193,6 +198,7 @@ def transcribe(
                 batch_size,
                 bool(outputs),
                 _given(options),
+                quantize,
             )
             worker = None if ray else Worker(job)
             bar = stack.enter_context(Bar(len(paths)))

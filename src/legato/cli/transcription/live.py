@@ -20,7 +20,7 @@ from legato._util.files import reporting
 from legato.cli.files import print_result
 from legato.cli.options import printable
 from legato.cli.transcription.workers import Task
-from legato.models import Recognizer, Update, Word
+from legato.models import Update, Word
 from legato.speech.frames import SAMPLE_RATE
 from legato.speech.scripts import ends_sentence
 from legato.speech.subtitles import display_width
@@ -40,7 +40,7 @@ def caption(path: Path, raw_rate: int | None, task: Task) -> None:
     # Input that is no sound should not have to wait for a model to be downloaded.
     if isinstance(first := pieces.get(), Exception):
         raise first
-    stream = Recognizer.load(task.model, task.dtype, task.device).live(**task.options)
+    stream = task.load().live(**task.options)
     show = _print_json if task.format == "json" else _Lines(sys.stdout and sys.stdout.isatty()).show
     batch, ending = [first], None
     try:

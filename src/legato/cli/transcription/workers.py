@@ -27,11 +27,15 @@ class Task:
     any_order: bool
     #: For `transcribe_many`.
     options: Mapping[str, Any]
+    quantize: str | None = None
+
+    def load(self) -> Recognizer:
+        return Recognizer.load(self.model, self.dtype, self.device, quantize=self.quantize)
 
 
 class Worker:
     def __init__(self, task: Task) -> None:
-        self._task, self._model = task, Recognizer.load(task.model, task.dtype, task.device)
+        self._task, self._model = task, task.load()
 
     def transcribe(
         self, paths: Sequence[Path], progress: Callable[[int, float], object] | None = None

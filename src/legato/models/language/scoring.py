@@ -35,7 +35,9 @@ class Scorer:
             "page_table": {1: lg.Dim("width", 1)},
             "kv_caches": {0: "pages"},
         }
-        self._forward = lg.jit(functools.partial(_forward, model), dynamic=dynamic, device=device)
+        self._forward = lg.jit(
+            functools.partial(_forward, _with_exact_inputs(model)), dynamic=dynamic, device=device
+        )
 
     def logits(self, tokens: Any, state: State | None) -> tuple[Array, State]:
         model = self._model
@@ -63,6 +65,18 @@ class Scorer:
         )
         logits, *after = self._forward(rows, start, pages, *caches)
         return logits.reshape(*ids.shape, model.vocab_size), State(batch, length, model, *after)
+
+
+def _with_exact_inputs(model: CausalLM) -> CausalLM:
+    """Scores are to be those of a decode step, which rounds no activations to FP8."""
+
+    def is_quantized(layer: Any) -> bool:
+        return isinstance(layer, lg.nn.QuantizedLinear)
+
+    exact: CausalLM = lg.tree.map(
+        lambda x: x.replace(fp8_input=False) if is_quantized(x) else x, model, is_leaf=is_quantized
+    )
+    return exact
 
 
 def _forward(

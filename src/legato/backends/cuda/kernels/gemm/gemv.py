@@ -135,6 +135,11 @@ def _is_computed(weight: Value) -> bool:
     return source is not None and role(source) != "opaque"
 
 
+def _is_k_major(weight: Value) -> bool:
+    layout = as_matrix(weight)[1]
+    return layout.transposed or (dim.same(weight.type.shape[-1], 1) and dim.same(layout.leading, 1))
+
+
 def _suits_gemm(rows: Size, weight: Value) -> bool:
     if _is_computed(weight):
         return False
@@ -174,7 +179,7 @@ def accept(node: Node, target: Target) -> Template | str:
     small = all(estimate(count) * k <= _MAX_REREAD_WEIGHTS for count in columns)
     if dim.bounds(rows)[1] > _BLOCK_M and not (layout.tensor and small):
         return f"takes over {_BLOCK_M} rows only with small weights, on tensor cores"
-    if not all(as_matrix(w)[1].transposed for w in weights):
+    if not all(map(_is_k_major, weights)):
         return "needs weights that are contiguous along K"
     if target.has_wgmma and layout.tensor and any(_suits_gemm(rows, w) for w in weights):
         return "would be slower than the GEMM"
