@@ -86,6 +86,25 @@ def test_elementwise_ops_and_sums_round_a_float32_result(dtype, device):
 
 
 @DTYPES
+def test_python_numbers_are_not_rounded_to_float8(dtype, device):
+    def ops(x, xp=lg):
+        return x / 1000, 0.0001 * x, x < 1000, x > -np.inf, x >= 104.5, xp.clip(x, -1000, 1000)
+
+    x = np.array([-448, 0.5, 96, 104, 448], dtype)
+    wanted = [y if y.dtype == bool else y.astype(dtype) for y in ops(x.astype(np.float32), np)]
+    for results in (ops(lg.asarray(x)), lg.jit(ops)(x)):
+        for a, b in zip(results, wanted, strict=True):
+            assert_same(a, b)
+
+
+@DTYPES
+def test_padding_is_never_the_maximum(dtype, device):
+    x = np.array([[[-448, -448, -3, -5]]], dtype)
+    wanted = torch.max_pool1d(torch.from_numpy(x.astype(np.float32)), 3, 1, 1)
+    assert_same(lg.nn.max_pool1d(x, 3, 1, 1), wanted.numpy().astype(dtype))
+
+
+@DTYPES
 def test_sorts_and_scatters_take_them(dtype, compiled_device):
     x, rows = normal(5, 300, dtype=dtype), np.array([3, 0, 3])
     x[1, :2] = np.nan, -np.nan

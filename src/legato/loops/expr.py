@@ -350,6 +350,10 @@ COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {
 }
 
 
+# That dtype has no infinity.
+_E4M3_MAX = 448.0
+
+
 def identity(kind: str, dtype: DType) -> Number:
     """What a reduction of `kind` starts from."""
     if kind in ("sum", "prod"):
@@ -358,7 +362,8 @@ def identity(kind: str, dtype: DType) -> Number:
         return int(np.iinfo(dtype).min if kind == "max" else np.iinfo(dtype).max)
     if dtypes.kind(dtype) == "bool":
         return kind == "min"
-    return -np.inf if kind == "max" else np.inf
+    bound = _E4M3_MAX if dtype == dtypes.float8_e4m3fn else np.inf
+    return -bound if kind == "max" else bound
 
 
 def walk(roots: Iterable[Expr], known: Container[Expr] = (), *, rare: bool = True) -> list[Expr]:

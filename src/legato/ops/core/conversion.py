@@ -279,11 +279,12 @@ def promote(*values: Any, inexact: bool = False, device: str | None = None) -> l
 
 
 def number_beside(number: Any, x: Any, inexact: bool) -> Array | None:
-    """What `promote` makes of `number`, if `x` is an eager array that it leaves as it is."""
+    """What `promote` makes of `number`, if it leaves `x` as it is: an eager array, not float8."""
     if type(x) is not Array or x._storage is None or current_builder.get():
         return None
     dtype = x._type.dtype
-    fits = dtypes.is_inexact(dtype) or (type(number) is int and dtype.kind in "iu" and not inexact)
+    is_float = dtypes.is_inexact(dtype) and dtype.itemsize > 1
+    fits = is_float or (type(number) is int and dtype.kind in "iu" and not inexact)
     if fits and type(number) in (int, float):
         return evaluator().place(to_host(number, dtype), x._storage.device_name)
     return None

@@ -107,7 +107,13 @@ def elementwise(
             return conversion.as_number(
                 apply(op, *(conversion.asarray(x, exact) for x in operands))
             )
-        return apply(op, *conversion.promote(*operands, inexact=inexact))
+        arrays = conversion.promote(*operands, inexact=inexact)
+        if any(numbers) and (narrow := arrays[0].dtype) in dtypes.FLOAT8:
+            # Few numbers survive rounding to float8: in e4m3fn, 1000 is NaN and 0.0001 is 0.
+            pairs = zip(operands, arrays, numbers, strict=True)
+            wide = function(*(x if kind else conversion.widen(array) for x, array, kind in pairs))
+            return conversion.astype(wide, result(narrow))
+        return apply(op, *arrays)
 
     shapes = [(FREE, 4), (4,), (FREE, 1)][:arity]
     samples = [
