@@ -74,6 +74,7 @@ def test_a_saved_program_keeps_its_weights_packed(compiled_device, tmp_path):
         (np.float32, (2, 2), {"bits": 4}, "must be integers"),
         (np.int8, (3, 2), {"bits": 4}, r"need scales and minima of \[..., out, groups\]"),
         (np.int8, (2, 2), {"bits": 4, "group_size": 16}, "rows of 64 are not 2 groups of 16"),
+        (np.int8, (2, 2), {"bits": 4, "group_size": 64 / 2}, "group_size must be an integer"),
         (np.int8, (2, 2), {"bits": 4, "dtype": lg.int32}, "dtype must be a float"),
     ],
 )

@@ -139,3 +139,18 @@ def test_in_half_precision_matmul_nbits_gets_the_tensor_cores(cpu):
 def test_matmul_nbits_refuses_weights_of_the_wrong_size(cpu):
     with pytest.raises(lg.CompileError, match="not those of a matrix of 72 by 40"):
         legato.onnx.load(nbits(4, 32, None, s=np.ones(7, "f")))(normal(1, K))
+
+
+def test_matmul_nbits_refuses_zero_points_that_are_not_packed(cpu):
+    with pytest.raises(lg.CompileError, match="zero_points has 120 elements, not 80"):
+        legato.onnx.load(nbits(4, 32, None, z=drawn((N, 3), np.uint8)))(normal(1, K))
+
+
+def test_matmul_nbits_takes_only_the_plain_layout(cpu):
+    model = nbits(4, 32, None)
+    attributes = model.graph.node[0].attribute
+    attributes.append(helper.make_attribute("weight_prepacked", 0))
+    assert_agrees(legato.onnx.load(model), peer(model), {"x": normal(3, K)})
+    attributes[-1].i = 1
+    with pytest.raises(lg.CompileError, match="prepacked for ONNX Runtime"):
+        legato.onnx.load(model)(normal(1, K))

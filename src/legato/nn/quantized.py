@@ -11,7 +11,7 @@ from legato.ir.builder import require_equal
 from legato.ir.dim import Shape
 from legato.nn.module import Module
 from legato.ops.core import autocast
-from legato.ops.core.arguments import require_rank, require_shape
+from legato.ops.core.arguments import as_int, require_rank, require_shape
 from legato.ops.core.array import Array, ArrayLike
 from legato.ops.core.conversion import asarray, astype, beside, device_of
 from legato.ops.linalg import quantized
@@ -167,7 +167,7 @@ def _checked(values: Array, parts: list[Array], bits: int, group_size: int | Non
             f"not {given}"
         )
     k, groups = int(values.shape[-1]), int(shape[-1])
-    size = k // groups if group_size is None else group_size
+    size = k // groups if group_size is None else as_int(owner, "group_size", group_size)
     if size < 1 or -(-k // size) != groups:
         raise ShapeError(f"{owner}: rows of {k} are not {groups} groups of {size}")
     return size

@@ -38,16 +38,23 @@ def matmul_nbits(
     block_size: int,
     bits: int = 4,
     accuracy_level: int = 0,
+    weight_prepacked: int = 0,
 ) -> Array:
     """`accuracy_level` only permits a runtime to be less accurate."""
     if bits not in (2, 4, 8) or min(K, N) < 1 or block_size < 16 or block_size & block_size - 1:
         raise ValueError("it needs 2, 4 or 8 bits, and a block_size that is a power of two from 16")
+    if weight_prepacked:
+        raise ValueError("weights that are prepacked for ONNX Runtime's kernels are not supported")
     blocks = -(-K // block_size)
     if b.dtype != np.uint8 or (8 * b.size, scales.size) != (
         N * blocks * block_size * bits,
         N * blocks,
     ):
         raise ValueError(f"its weights and scales are not those of a matrix of {K} by {N}")
+    if zero_points is not None:
+        each = blocks if is_float(zero_points.dtype) else -(-blocks * bits // 8)
+        if zero_points.size != N * each:
+            raise ValueError(f"zero_points has {zero_points.size} elements, not {N * each}")
     # With act-order a block's channels lie anywhere, so they are brought together, in `a` too.
     order = None if g_idx is None else _channel_order(g_idx.reshape(-1)[:K], K, block_size)
 
