@@ -10,5 +10,5 @@ def transcribe(command, cpu, monkeypatch):
     from tests.models.test_whisper import load
 
     model = load(cpu)
-    monkeypatch.setattr(Recognizer, "load", lambda *_: model)
+    monkeypatch.setattr(Recognizer, "load", lambda *_, **__: model)
     return lambda *arguments: command("transcribe", "--model", WHISPER, *map(str, arguments))

@@ -33,7 +33,7 @@ def test_the_default_model_suits_the_device_and_is_named(
 ):
     asked, load = [], Recognizer.load
     monkeypatch.setattr(module, "_has_gpu", lambda *_: has_gpu)
-    monkeypatch.setattr(Recognizer, "load", lambda name, *_: asked.append(name) or load())
+    monkeypatch.setattr(Recognizer, "load", lambda name, *_, **__: asked.append(name) or load())
     put("x.wav")
     status, _, errors = command("transcribe", "x.wav", *flags)
     assert (status, asked) == (0, [f"openai/whisper-{name}"])

@@ -325,7 +325,9 @@ def test_check_names_the_node_that_differs_and_no_later_one(command, cpu, path, 
 
 def test_the_table_of_ops_is_current_and_every_op_is_onnxs():
     assert table.table() in (ROOT / "docs" / "onnx.md").read_text()
-    assert set(OPS) <= {schema.name for schema in onnx.defs.get_all_schemas()}
+    assert set(OPS) - {"com.microsoft.MatMulNBits"} <= {
+        schema.name for schema in onnx.defs.get_all_schemas()
+    }
 
 
 def test_inputs_that_disagree_on_a_size_are_both_named():

@@ -83,6 +83,13 @@ def test_so_do_a_gemms_through_a_transpose_and_in_half_precision(compiled_device
         assert ops_of(loaded).count("quantized_matmul") == 2
 
 
+def test_scales_too_small_for_fp16_lose_nothing(cpu):
+    (node, weights, w), x = dequantize_linear(np.int8, (N,), False), normal(3, K)
+    weights["s"] *= 2e-5
+    model = model_with([node, helper.make_node("MatMul", ["x", "w"], ["y"])], **weights)
+    assert relative_error(legato.onnx.load(model, dtype=lg.float16)(x), x @ w * 2e-5) < 2e-3
+
+
 def test_weights_that_something_else_reads_are_converted(cpu):
     node, weights, w = dequantize_linear(np.int8, (N,), True)
     nodes = [node, helper.make_node("MatMul", ["x", "w"], ["y"])]

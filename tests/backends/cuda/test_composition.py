@@ -123,3 +123,9 @@ def test_a_header_knows_nothing_of_the_launch_and_leaves_no_macro(name):
     text = headers()[name]
     assert not re.findall(r"blockIdx|gridDim|ctaid|__shared__|reductions\.cuh", text)
     assert re.findall(r"#define (\w+)", text) == re.findall(r"#undef (\w+)", text)
+
+
+def test_no_if_constexpr_has_a_pragma_for_its_body():
+    """If the condition is false, NVRTC 13.0 also drops a following loop that has a pragma."""
+    bare = re.compile(r"if constexpr \(.*\)\n#pragma")
+    assert [name for name, text in headers().items() if bare.search(text)] == []

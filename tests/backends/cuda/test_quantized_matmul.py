@@ -172,6 +172,8 @@ def test_a_loop_streams_quantised_weights():
         (["int4/16", "int4/48", "int8/16"], lg.float16, 3, 96, 4128),
         (["int4/64 symmetric", "int8/row", "int8/32"], lg.float16, 7, 320, 1056),
         (["int4/16", "int4/48", "int4/16"], lg.float16, 1, 96, 16416),
+        (["int4/32"] * 3, lg.bfloat16, 1, 128, 14336),
+        (["int4/128"] * 3, lg.float16, 1, 128, 18944),
         (["int8/32", "fp8/row", "int4/32"], lg.bfloat16, 1, 32, 24000),
     ],
 )

@@ -49,7 +49,9 @@ class Packed:
         """`x` times its transpose."""
         key = self.group, x.dtype, self.scales.tobytes(), self.zero.tobytes()
         derive = functools.partial(placement.get().weights.derive, self.values, key)
-        if self.group[1] < _MIN_GROUP:
+        # A scale is a hundredth of its weights, so fp16 may lose its digits and keep theirs.
+        underflows = abs(self.scales).max() < lg.finfo(x.dtype).smallest_normal
+        if self.group[1] < _MIN_GROUP or underflows:
             return nn.linear(
                 x, derive(lambda: self._on_device(lg.float32).dequantize().astype(x.dtype)), bias
             )

@@ -81,10 +81,11 @@ LG_FN void multiply(const Io& io, Ring& ring, char* smem, int tiles, Epilogues..
     return is_inside(step) ? x : uint2{};
   };
   uint2 kept[KEEPS_X ? CHUNKS * STEPS : 1][QUADS] = {};
-  if constexpr (KEEPS_X)
+  if constexpr (KEEPS_X) {
 #pragma unroll
     for (int n = 0; n < CHUNKS * STEPS * QUADS; ++n)
       if (n / QUADS * STRIDE < Io::VECS) kept[n / QUADS][n % QUADS] = load_x(n / QUADS, n % QUADS);
+  }
 
   // `first` is the number of its first chunk, if that may be held.
   f32* const mine = parts + (in_line * TILE_N + row_of_tile(thread % 32)) * WARPS + warp;
@@ -119,9 +120,10 @@ LG_FN void multiply(const Io& io, Ring& ring, char* smem, int tiles, Epilogues..
   for (int tile = 0; tile < HELD_TILES; ++tile)
     if ((tile + 1) * CHUNKS <= HELD || tile < tiles) multiply_tile(tile, tile * CHUNKS);
   for (int base = 0, tile = HELD_TILES;;) {
-    if constexpr (Io::MOST_TILES > HELD_TILES)
+    if constexpr (Io::MOST_TILES > HELD_TILES) {
 #pragma unroll 1
       for (; tile < min(tiles, base + Io::BATCH); ++tile) multiply_tile(tile - base, HELD);
+    }
     lg_sync_block();
     (epilogues.store(io, parts), ...);
     if (Io::MOST_TILES <= Io::BATCH || (base += Io::BATCH) >= tiles) return;

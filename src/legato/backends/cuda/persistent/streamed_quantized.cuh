@@ -76,10 +76,11 @@ struct Output : Epilogue<Io, Out> {
       return is_used ? input.vector(row, ((step * STRIDE + near(thread)) * HALVES + half) * 2 + line % 2) : uint4{};
     };
     uint4 kept[KEEPS_X ? ALL_STEPS : 1][HALVES][QUADS];
-    if constexpr (KEEPS_X)
+    if constexpr (KEEPS_X) {
 #pragma unroll
       for (int n = 0; n < ALL_STEPS * HALVES * QUADS; ++n)
         kept[n / (HALVES * QUADS)][n / QUADS % HALVES][n % QUADS] = load_x(n / (HALVES * QUADS), n / QUADS % HALVES, n % QUADS);
+    }
     // Of 16 weights, as eight pairs.
     const auto multiply_half = [&](f32 (&even)[4], f32 (&odd)[4], const u32* pairs, int step, int half, int quad) {
       const uint4 x = KEEPS_X ? kept[KEEPS_X * step][half][quad] : load_x(step, half, quad);
