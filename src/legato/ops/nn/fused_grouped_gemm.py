@@ -8,7 +8,7 @@ from legato.ops.core.array import Array
 from legato.ops.core.conversion import astype
 from legato.ops.core.definition import FREE, Given, Sample
 from legato.ops.linalg.grouped_matmul import grouped_gemm_p
-from legato.ops.nn.norms import layer_norm_p, rms_norm_p
+from legato.ops.nn.norm_linear import normalized
 from legato.ops.reduce import reductions
 from legato.ops.shape.views import concat
 
@@ -48,10 +48,7 @@ def fused_grouped_gemm_p(
 
     With `shares` [G, S], each S neighbouring rows of that give their weighted sum, as [G, N].
     """
-    if norm == "layer":
-        x = layer_norm_p(x, gain, shift, rank=1, eps=eps)
-    elif norm == "rms":
-        x = rms_norm_p(x, gain, rank=1, eps=eps)
+    x = normalized(x, gain, shift, norm, eps)
     each = len(stored) // count
     weights = (stored[n : n + each] for n in range(0, len(stored), each))
     result = concat([grouped_gemm_p(x, groups, *w, transposed=False) for w in weights], axis=-1)

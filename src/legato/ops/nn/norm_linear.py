@@ -11,7 +11,7 @@ from legato.ops.linalg.matmul import bmm
 from legato.ops.nn.norms import layer_norm_p, rms_norm_p
 
 
-def _normalized(
+def normalized(
     x: Array, gain: Array | None, shift: Array | None, norm: str | None, eps: float
 ) -> Array:
     if norm == "layer":
@@ -36,7 +36,7 @@ def projections_p(
     x: Array, gain: Array | None, shift: Array | None, *weights: Array, norm: str | None, eps: float
 ) -> list[Array]:
     """`x` [M, K], after the "layer" or "rms" norm if any, times each of `weights`."""
-    x = _normalized(x, gain, shift, norm, eps)
+    x = normalized(x, gain, shift, norm, eps)
     return [bmm(x, weight) for weight in weights]
 
 
@@ -53,5 +53,5 @@ def quantized_projections_p(
     x: Array, gain: Array | None, shift: Array | None, *weights: Array, norm: str | None, eps: float
 ) -> list[Array]:
     """The same for `weights` that are each a qweight and its scales."""
-    x, pairs = _normalized(x, gain, shift, norm, eps), zip(weights[::2], weights[1::2], strict=True)
+    x, pairs = normalized(x, gain, shift, norm, eps), zip(weights[::2], weights[1::2], strict=True)
     return [quantized.quantized_matmul_p(x, *pair, fp8_input=False) for pair in pairs]

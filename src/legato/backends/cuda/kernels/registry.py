@@ -19,17 +19,28 @@ from legato.backends.cuda.kernels.gemm import (
     fp8,
     gemm,
     gemv,
-    grouped,
+    grouped_gemm,
+    grouped_gemv,
     quantized_gemm,
     quantized_gemv,
 )
-from legato.backends.cuda.kernels.recurrent import gated_delta, persistent_scan, state_space
+from legato.backends.cuda.kernels.recurrent import (
+    delta_chunks,
+    delta_fused,
+    delta_launches,
+    delta_steps,
+    persistent_scan,
+    selective_scan,
+    ssd,
+    state_space,
+)
 from legato.backends.cuda.kernels.scan_sort import (
     merge_sort,
     scan,
     scatter,
     scatter_rows,
     scatter_tiles,
+    softmax_top_k,
     sort,
     top_k,
 )
@@ -40,12 +51,18 @@ from legato.compiler.recurrence.persistent_scan import persistent_scan_p
 from legato.ir.graph import Node, Op
 from legato.ops.control.scan import scan_p
 from legato.ops.indexing.scatter import scatter_p
+from legato.ops.linalg.fp8_matmul import scaled_gemm_p
 from legato.ops.linalg.fused_gemm import fused_gemm_p
+from legato.ops.linalg.grouped_matmul import grouped_gemm_p, grouped_wgrad_p
 from legato.ops.linalg.matmul import matmul_p
 from legato.ops.linalg.quantized import quantized_matmul_p
 from legato.ops.nn.attention.flash import attention_forward_p, attention_gradient_p, attention_p
 from legato.ops.nn.conv.conv_nhwc import conv_wgrad_p
+from legato.ops.nn.fused_grouped_gemm import fused_grouped_gemm_p
 from legato.ops.nn.norm_linear import projections_p, quantized_projections_p
+from legato.ops.nn.recurrent.gated_delta import delta_backward_p, delta_rule_p
+from legato.ops.nn.recurrent.state_space import state_space_backward_p, state_space_p
+from legato.ops.nn.softmax_top_k import softmax_top_k_p
 from legato.ops.reduce.cumulative import linear_scan_p, prefix_p
 from legato.ops.reduce.sort_keys import merge_runs_p, sort_tiles_p
 from legato.ops.reduce.sorting import sort_rows_p
@@ -76,8 +93,30 @@ _DECODE = KernelTemplate("decode_attention", flash_decode.accept, flash_decode.s
 _PERSISTENT_SCAN = KernelTemplate(
     persistent_scan.NAME, persistent_scan.accept, persistent_scan.specs
 )
-#: These list the templates and decompositions of their own ops.
-_FAMILIES = (fp8, gated_delta, grouped, state_space)
+_GROUPED_GEMV = KernelTemplate(grouped_gemv.NAME, grouped_gemv.accept, grouped_gemv.specs)
+_GROUPED_GEMM = KernelTemplate(
+    grouped_gemm.sorted_gemm_p.name, grouped_gemm.accept, grouped_gemm.specs
+)
+_GROUPED_WGRAD = KernelTemplate(
+    grouped_gemm.sorted_wgrad_p.name, grouped_gemm.accept_wgrad, grouped_gemm.wgrad_specs
+)
+#: The ops that have one template, which has their name.
+_NAMED = (
+    (grouped_gemm.group_offsets_p, grouped_gemm.accept_offsets, grouped_gemm.offsets_specs),
+    (softmax_top_k_p, softmax_top_k.accept, softmax_top_k.specs),
+    (delta_fused.wy_p, delta_fused.accept, delta_fused.wy_specs),
+    (delta_fused.forward_p, delta_fused.accept, delta_fused.sweep_specs),
+    (delta_fused.sweeps_p, delta_fused.accept, delta_fused.sweep_specs),
+    (delta_fused.gradients_p, delta_fused.accept, delta_fused.gradients_specs),
+    *((op, delta_chunks.accept, delta_chunks.specs) for op in delta_chunks.OPS),
+    (ssd.factors_p, ssd.accept, _one(ssd.factors_spec)),
+    (ssd.sweep_p, ssd.accept, _one(ssd.sweep_spec)),
+    (ssd.gradients_p, ssd.accept, _one(ssd.gradients_spec)),
+    (selective_scan.sweep_p, selective_scan.accept, selective_scan.sweep_specs),
+    (selective_scan.gradients_p, selective_scan.accept, _one(selective_scan.gradients_spec)),
+    # These only decompose, or say why they cannot.
+    *((op, state_space.accept, lambda *_: ()) for op in (state_space_p, state_space_backward_p)),
+)
 
 TEMPLATES: Mapping[Op, list[KernelTemplate]] = {
     matmul_p: [_GEMV],
@@ -88,6 +127,12 @@ TEMPLATES: Mapping[Op, list[KernelTemplate]] = {
     ],
     quantized_projections_p: [_QUANTIZED_GEMV],
     fused_gemm_p: [KernelTemplate("gemm", gemm.accept, gemm.specs)],
+    scaled_gemm_p: [KernelTemplate(fp8.NAME, fp8.accept, fp8.specs)],
+    grouped_gemm_p: [_GROUPED_GEMV, _GROUPED_GEMM],
+    fused_grouped_gemm_p: [_GROUPED_GEMV, _GROUPED_GEMM],
+    grouped_gemm.sorted_gemm_p: [_GROUPED_GEMM],
+    grouped_wgrad_p: [_GROUPED_WGRAD],
+    grouped_gemm.sorted_wgrad_p: [_GROUPED_WGRAD],
     attention_p: [
         KernelTemplate("wide_attention", decode_large_head.accept, decode_large_head.specs),
         _DECODE,
@@ -101,6 +146,7 @@ TEMPLATES: Mapping[Op, list[KernelTemplate]] = {
     split_kv.merge_attention_p: [
         KernelTemplate("merge_attention", split_kv.accept_merge, _one(split_kv.merge_spec))
     ],
+    delta_rule_p: [KernelTemplate(delta_steps.NAME, delta_steps.accept, delta_steps.specs)],
     scan_p: [_PERSISTENT_SCAN],
     persistent_scan_p: [_PERSISTENT_SCAN],
     scan.scan_p: [KernelTemplate("prefix", scan.accept, scan.specs)],
@@ -138,11 +184,7 @@ TEMPLATES: Mapping[Op, list[KernelTemplate]] = {
         )
         for op, name in names.items()
     },
-    **{
-        op: [KernelTemplate(*template) for template in templates]
-        for family in _FAMILIES
-        for op, templates in family.TEMPLATES.items()
-    },
+    **{op: [KernelTemplate(op.name, accept, variants)] for op, accept, variants in _NAMED},
 }
 #: The ops that take several launches. None leaves one to its templates, or its expansion.
 DECOMPOSITIONS: Mapping[Op, Callable[[Node, Target], Decomposition | None]] = {
@@ -155,7 +197,8 @@ DECOMPOSITIONS: Mapping[Op, Callable[[Node, Target], Decomposition | None]] = {
     scatter_p: scatter.decompose,
     dft_p: four_step.decompose,
     real_idft_p: four_step.decompose,
-    **{op: each for family in _FAMILIES for op, each in family.DECOMPOSITIONS.items()},
+    delta_rule_p: delta_launches.forward,
+    delta_backward_p: delta_launches.backward,
 }
 _BY_NAME = {template.name: template for each in TEMPLATES.values() for template in each}
 

@@ -9,7 +9,7 @@ from legato.backends.cuda.codegen.kernel import KernelSpec
 from legato.backends.cuda.kernels.attention import flash_decode
 from legato.backends.cuda.kernels.attention.operands import Call
 from legato.backends.cuda.kernels.gemm import gemv, quantized_gemv
-from legato.backends.cuda.kernels.recurrent import gated_delta
+from legato.backends.cuda.kernels.recurrent import delta_steps
 from legato.backends.cuda.persistent import streaming
 from legato.backends.cuda.persistent.layout import THREADS, WARPS
 from legato.backends.cuda.persistent.nests import most
@@ -99,8 +99,8 @@ def _delta_steps(job: Job, target: Target) -> TemplateCode:
     """A block has as few warps as give every SM one tile at most."""
     for warps in range(1, WARPS + 1):
         io = Io(job)
-        spec = gated_delta.steps_spec(
-            io, 32 * warps, io.is_invariant(gated_delta.STEP_OPERANDS - 1)
+        spec = delta_steps.steps_spec(
+            io, 32 * warps, io.is_invariant(delta_steps.STEP_OPERANDS - 1)
         )
         if waits := dim.at_least(target.sm_count, spec.blocks):
             break
@@ -136,7 +136,7 @@ def unsupported(job: Job, streams: bool, target: Target) -> str:
     name = call.template.name
     if name not in _TILED or "parts" in dict(call.params):
         return f"{name} cannot be a phase"
-    if name == "delta_steps" and len(call.operands) > gated_delta.STEP_OPERANDS:
+    if name == "delta_steps" and len(call.operands) > delta_steps.STEP_OPERANDS:
         # With bad bounds it would leave tokens out, whose results other blocks wait for.
         return "delta_steps cannot be a phase with packed sequences"
     if streams and (matrices := streaming.matrices_of(call)):

@@ -145,3 +145,19 @@ LG_FN void lg_narrow(const f32 (&acc)[2 * COUNT], u32 (&pairs)[COUNT]) {
   for (int i = 0; i < COUNT; ++i)
     asm("cvt.rn.%3x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(acc[2 * i + 1]), "f"(acc[2 * i]), "C"(Dtype::PTX));
 }
+
+// Commits the MMAs that `issue` starts as one group. They use the arrays in `registers`.
+template <class Mma, class Issue, class... Arrays>
+LG_FN void lg_start_mmas(Issue issue, Arrays&... registers) {
+  (lg_fence_regs(registers), ...);
+  lg_wgmma_fence<Mma>();
+  issue();
+  lg_wgmma_commit<Mma>();
+}
+
+// Waits for all the groups but the last PENDING, which frees `registers`.
+template <class Mma, int PENDING = 0, class... Arrays>
+LG_FN void lg_finish_mmas(Arrays&... registers) {
+  lg_wgmma_wait<Mma, PENDING>();
+  (lg_fence_regs(registers), ...);
+}

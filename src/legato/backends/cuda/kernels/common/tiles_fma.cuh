@@ -37,3 +37,14 @@ LG_FN void lg_mma_AtB(f32 (&acc)[COUNT], Tile<Fma<T>, A> a, Tile<Fma<T>, B> b) {
     }
   }
 }
+
+template <class T, int COUNT, int A, int K>
+LG_FN void lg_mma_AB(f32 (&acc)[COUNT], Tile<Fma<T>, A> a, Tile<Fma<T>, K> b) {
+#pragma unroll 8
+  for (int k = 0; k < K; ++k)
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      const int column = i / 4 * 8 + lg_my_column() + i % 2;
+      acc[i] = fmaf(a.template read<f32>(lg_my_row() + i / 2 % 2 * 8, k), b.template read<f32>(k, column), acc[i]);
+    }
+}

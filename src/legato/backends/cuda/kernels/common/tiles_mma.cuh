@@ -49,3 +49,13 @@ LG_FN void lg_mma_rs_ABt(f32 (&acc)[COUNT], const u32 (&pairs)[PAIRS], Tile<MmaS
 #pragma unroll
   for (int k = 0; k < PAIRS / 4; ++k) lg_mma_step<false>(acc, &pairs[4 * k], b, k);
 }
+
+template <class T, int COUNT, int A, int K>
+LG_FN void lg_mma_AB(f32 (&acc)[COUNT], Tile<MmaSync<T>, A> a, Tile<MmaSync<T>, K> b) {
+#pragma unroll
+  for (int k = 0; k < K / 16; ++k) {
+    u32 left[4];
+    lg_ldmatrix_tile<false, true>(left, a, threadIdx.x / 32 % 4 * 16, 2 * k);
+    lg_mma_step<true>(acc, left, b, k);
+  }
+}

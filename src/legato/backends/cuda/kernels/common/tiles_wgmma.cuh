@@ -146,3 +146,9 @@ LG_FN void lg_mma_rs_ABt(f32 (&acc)[COUNT], const u32 (&pairs)[PAIRS], Tile<Wgmm
 #pragma unroll
   for (int k = 0; k < PAIRS / 4; ++k) lg_wgmma<T, 0>(acc, &pairs[4 * k], lg_smem_desc(b, k / 4 * B * 128 + k % 4 * 32));
 }
+
+template <class T, int COUNT, int A, int K>
+LG_FN void lg_mma_AB(f32 (&acc)[COUNT], Tile<Wgmma<T>, A> a, Tile<Wgmma<T>, K> b, bool add = true) {
+#pragma unroll
+  for (int k = 0; k < K; k += 16) lg_wgmma<T, 1, 0>(acc, lg_smem_desc(a, k * 2), lg_smem_desc(b, k * 128), add || k);
+}

@@ -1,7 +1,6 @@
 """When the GEMM template multiplies e4m3 operands, and the functors for their scales."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import KernelSpec
@@ -15,9 +14,8 @@ from legato.ir import dim
 from legato.ir.dim import Size
 from legato.ir.graph import Node
 from legato.ops.core.apply import with_absent
-from legato.ops.linalg.fp8_matmul import scaled_gemm_p
 
-_NAME = "fp8_gemm"
+NAME = "fp8_gemm"
 # The second half of a gated result must start on a vector of scales.
 _PAIRED_COLUMNS = 8
 
@@ -40,7 +38,7 @@ def accept(node: Node, target: Target) -> Template | str:
     if not all(dim.same(node.inputs[n].type.shape[0] % BLOCK_K, 0) for n in weights[:-1]):
         return f"needs each of several weights to have a multiple of {BLOCK_K} columns"
     return Template(
-        _NAME,
+        NAME,
         reuse=(1,) * len(node.inputs),
         copied=(a, scales, *weights),
         pairs=dim.same(columns % _PAIRED_COLUMNS, 0),
@@ -57,8 +55,3 @@ def _write_scales(io: Io) -> None:
     io.constants(GROUPED=not dim.same(groups, 1), GROUP_STEPS=dim.ceildiv(k // groups, ATOM_BYTES))
     io.load("load_row_scale", gemm.ROW_SCALES, (m,))
     io.address("scales", gemm.SCALES)
-
-
-#: By op: each template's name, `accept` and `variants`, in order of preference.
-TEMPLATES: dict[Any, list[tuple[str, Any, Any]]] = {scaled_gemm_p: [(_NAME, accept, specs)]}
-DECOMPOSITIONS: dict[Any, Any] = {}

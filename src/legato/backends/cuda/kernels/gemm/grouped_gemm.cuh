@@ -11,34 +11,6 @@ using namespace grouped;
 // Blocks go down so many tiles and then across, so that those in flight share both operands in L2.
 constexpr u32 BAND = 8;
 
-// acc += a[64, K] * b[K, N], by each instruction.
-template <class T, int COUNT, int A, int K>
-LG_FN void mma_AB(f32 (&acc)[COUNT], Tile<Wgmma<T>, A> a, Tile<Wgmma<T>, K> b) {
-#pragma unroll
-  for (int k = 0; k < K; k += 16) lg_wgmma<T, 1, 0>(acc, lg_smem_desc(a, k * 2), lg_smem_desc(b, k * 128), true);
-}
-
-template <class T, int COUNT, int A, int K>
-LG_FN void mma_AB(f32 (&acc)[COUNT], Tile<MmaSync<T>, A> a, Tile<MmaSync<T>, K> b) {
-#pragma unroll
-  for (int k = 0; k < K / 16; ++k) {
-    u32 left[4];
-    lg_ldmatrix_tile<false, true>(left, a, threadIdx.x / 32 % 4 * 16, 2 * k);
-    lg_mma_step<true>(acc, left, b, k);
-  }
-}
-
-template <class T, int COUNT, int A, int K>
-LG_FN void mma_AB(f32 (&acc)[COUNT], Tile<Fma<T>, A> a, Tile<Fma<T>, K> b) {
-#pragma unroll 8
-  for (int k = 0; k < K; ++k)
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) {
-      const int column = i / 4 * 8 + lg_my_column() + i % 2;
-      acc[i] = fmaf(a.template read<f32>(lg_my_row() + i / 2 % 2 * 8, k), b.template read<f32>(k, column), acc[i]);
-    }
-}
-
 template <class Io>
 LG_FN void run(const Io io, u32 block, char* smem) {
   typedef typename Io::Mma Mma;
@@ -69,7 +41,7 @@ LG_FN void run(const Io io, u32 block, char* smem) {
   const auto x = loader<typename Io::X, M, STEP>(io, 0, [=](idx step, int row) { return Place{false, 0, sources[row], step * STEP}; });
   if constexpr (Io::TRANSPOSED) {
     const auto locate = [=](idx step, int row) { return Place{false, expert, step * STEP + row < K ? step * STEP + row : -1, left}; };
-    const auto multiply = [&](int stage) { mma_AB(acc, a(stage), Tile<Mma, STEP>{smem, stage + M * 128}); };
+    const auto multiply = [&](int stage) { lg_mma_AB(acc, a(stage), Tile<Mma, STEP>{smem, stage + M * 128}); };
     mainloop<Io>(smem, steps, acc, multiply, x, loader<W, STEP, N>(io, M * 128, locate));
   } else {
     const auto half = [&](bool second) {

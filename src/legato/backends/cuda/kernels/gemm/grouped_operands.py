@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from legato.backends.cuda.codegen.functors import Io, dtype_tag
 from legato.backends.cuda.codegen.vectorize import VectorLoop
+from legato.backends.cuda.kernels.gemm.quantized_weights import KINDS, MIN_GROUP, SCALE_DTYPES
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import VECTOR_BYTES
 from legato.compiler.fusion.tasks import PARTNER, RESULT
 from legato.ir import dim, dtypes
 from legato.ir.dim import Size
-from legato.ir.dtypes import DType
 from legato.ir.graph import Params, TensorType
 from legato.loops import expr as ex
 from legato.loops.expr import Expr
@@ -19,11 +19,6 @@ from legato.loops.index import Variable
 from legato.loops.printer import c_type
 from legato.ops.core.apply import with_absent
 from legato.ops.linalg.quantized import row_length
-
-#: The dtypes of quantised values that `quantized_fragments.cuh` takes, in the order of its `Kind`.
-_KINDS = (dtypes.uint32, dtypes.int8, dtypes.float8_e4m3fn)
-# A vector of quantised weights then lies in one group, or half in each of two.
-_GROUP_GRAIN = 16
 
 
 @dataclass(frozen=True)
@@ -63,7 +58,7 @@ class Weights:
 
 def unsupported(x: TensorType, *fixed: Size) -> str:
     """Why no grouped kernel takes rows `x` with these sizes of the weights, or ""."""
-    if not _is_narrow_float(x.dtype):
+    if not (x.dtype == dtypes.float32 or dtypes.is_half(x.dtype)):
         return "takes float32, fp16 and bf16"
     is_fixed = all(isinstance(size, int) and size for size in (x.shape[1], *fixed))
     return "" if is_fixed else "needs weights of a fixed shape that are not empty"
@@ -73,13 +68,9 @@ def unsupported_weights(x: TensorType, weights: Weights) -> str:
     scales = weights.scales
     if reason := unsupported(x, *weights.values.shape, *(scales.shape if scales else ())):
         return reason
-    if scales and (weights.shape[2] // scales.shape[2] % _GROUP_GRAIN):
-        return f"needs groups that are multiples of {_GROUP_GRAIN}"
-    return "" if not scales or _is_narrow_float(scales.dtype) else "needs scales of up to 32 bits"
-
-
-def _is_narrow_float(dtype: DType) -> bool:
-    return dtype == dtypes.float32 or dtypes.is_half(dtype)
+    if scales and (weights.shape[2] // scales.shape[2] % MIN_GROUP):
+        return f"needs groups that are multiples of {MIN_GROUP}"
+    return "" if not scales or scales.dtype in SCALE_DTYPES else "needs scales of up to 32 bits"
 
 
 def neighbours(params: Params) -> tuple[int | None, int | None, int | None, int]:
@@ -115,7 +106,7 @@ def declare_weights(io: Io, weights: Weights, length: int, target: Target) -> No
         declare_plain(io, "W", weights.numbers, length, second_half)
         return
     dtype, (experts, _, groups, parts) = weights.values.dtype, scales.shape
-    in_pairs = dtypes.is_half(io.call.operands[0].dtype) and target.has_cp_async and dtype in _KINDS
+    in_pairs = dtypes.is_half(io.call.operands[0].dtype) and target.has_cp_async and dtype in KINDS
     value = f"lg_from_{c_type(dtype)}" if dtype in dtypes.FLOAT8 else "(i8)"
     constants = {
         "COLUMNS": k,
@@ -124,7 +115,7 @@ def declare_weights(io: Io, weights: Weights, length: int, target: Target) -> No
         "QUANTIZED": True,
         "IS_INT4": dtype == dtypes.uint32,
         "IN_PAIRS": in_pairs,
-        "KIND": _KINDS.index(dtype) if in_pairs else 0,
+        "KIND": list(KINDS).index(dtype) if in_pairs else 0,
         "PARTS": parts,
         "GROUP": k // groups,
     }

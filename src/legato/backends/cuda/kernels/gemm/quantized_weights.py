@@ -12,10 +12,11 @@ from legato.ir.graph import Node, Params, TensorType
 from legato.ops.core.tracing import types_of
 from legato.ops.linalg.quantized import row_length
 
-_KINDS = {dtypes.uint32: "INT4", dtypes.int8: "INT8", dtypes.float8_e4m3fn: "E4M3"}
-_SCALE_DTYPES = dtypes.float16, dtypes.bfloat16, dtypes.float32
-# An MMA's K.
-_MIN_GROUP = 16
+#: In the order of `Kind` in `quantized_fragments.cuh`.
+KINDS = {dtypes.uint32: "INT4", dtypes.int8: "INT8", dtypes.float8_e4m3fn: "E4M3"}
+SCALE_DTYPES = dtypes.float16, dtypes.bfloat16, dtypes.float32
+#: An MMA's K. A vector of weights then lies in one group, or half in each of two.
+MIN_GROUP = 16
 
 
 class Weight(NamedTuple):
@@ -46,7 +47,7 @@ class Weight(NamedTuple):
 
     def format(self, x: TensorType) -> str:
         """Its type in `quantized_fragments.cuh`."""
-        kind, scales = f"lg::quantized::{_KINDS[self.qweight.dtype]}", dtype_tag(self.scales.dtype)
+        kind, scales = f"lg::quantized::{KINDS[self.qweight.dtype]}", dtype_tag(self.scales.dtype)
         arguments = f"{dtype_tag(x.dtype)}, {kind}, {scales}, {self.scales.shape[2]}, {self.group}"
         return f"lg::quantized::Format<{arguments}>"
 
@@ -71,10 +72,10 @@ def unsupported(node: Node, target: Target) -> str:
         sizes = *weight.qweight.shape, *weight.scales.shape
         if not all(isinstance(size, int) and size for size in sizes):
             return "needs weights of a fixed size"
-        if weight.qweight.dtype not in _KINDS or weight.scales.dtype not in _SCALE_DTYPES:
+        if weight.qweight.dtype not in KINDS or weight.scales.dtype not in SCALE_DTYPES:
             return "takes int4, int8 and float8_e4m3fn, with scales of up to 32 bits"
-        if weight.group % _MIN_GROUP:
-            return f"needs groups that are multiples of {_MIN_GROUP}"
+        if weight.group % MIN_GROUP:
+            return f"needs groups that are multiples of {MIN_GROUP}"
     return ""
 
 

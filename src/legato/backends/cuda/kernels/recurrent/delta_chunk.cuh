@@ -112,22 +112,6 @@ LG_FN void lg_put_back_non_finite(f32 (&outputs)[CHUNK / 2], f32 (&state)[COUNT]
   for (int i = 0; i < COUNT; ++i) state[i] = first[i / 2 % 2] < CHUNK ? LG_NAN : state[i];
 }
 
-// Commits the MMAs that `issue` starts as one group. They use the arrays in `registers`.
-template <class Mma, class Issue, class... Arrays>
-LG_FN void lg_start_mmas(Issue issue, Arrays&... registers) {
-  (lg_fence_regs(registers), ...);
-  lg_wgmma_fence<Mma>();
-  issue();
-  lg_wgmma_commit<Mma>();
-}
-
-// Waits for all the groups but the last PENDING, which frees `registers`.
-template <class Mma, int PENDING = 0, class... Arrays>
-LG_FN void lg_finish_mmas(Arrays&... registers) {
-  lg_wgmma_wait<Mma, PENDING>();
-  (lg_fence_regs(registers), ...);
-}
-
 template <class Mma, class Issue, class... Arrays>
 LG_FN void lg_multiply(Issue issue, Arrays&... registers) {
   lg_start_mmas<Mma>(issue, registers...);

@@ -11,13 +11,6 @@
 namespace lg::delta_fused_gradients {
 using namespace delta;
 
-// acc += a[64, 64] * b[64, 64], from 0 unless `add`
-template <class T>
-LG_FN void lg_mma_AB(f32 (&acc)[CHUNK / 2], Tile<Wgmma<T>, CHUNK> a, Tile<Wgmma<T>, CHUNK> b, bool add = true) {
-#pragma unroll
-  for (int k = 0; k < CHUNK; k += 16) lg_wgmma<T, 1, 0>(acc, lg_smem_desc(a, 2 * k), lg_smem_desc(b, 128 * k), add || k);
-}
-
 template <class Mma>
 LG_FN f32 lg_dot(const char* a, const char* b, f32 sum) {
   f32 x[8], y[8];

@@ -59,11 +59,6 @@ LG_FN void produce(const Io& io, const Rings<Io> rings, const Sweep sweep, int p
   if (!Io::TMA) asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-LG_FN void lg_bulk_copy(u32 to, const void* from, u32 bytes, Mbarrier barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               ::"r"(to), "l"(from), "r"(bytes), "r"(barrier.address) : "memory");
-}
-
 // For PREPARED chunks there is only one, which copies them. It has time to move the consumer's values too.
 template <class Io>
 LG_FN void feed(const Io& io, const Rings<Io> rings, const Sweep sweep, int part) {
@@ -87,8 +82,8 @@ LG_FN void feed(const Io& io, const Rings<Io> rings, const Sweep sweep, int part
       if (warp == 2 && lg_elect_one()) {
         const idx slot = first_slot + next;
         loaded.arrive_expect(MATRIX_BYTES + SWEEP_FACTOR_BYTES);
-        lg_bulk_copy(lg_shared_address(rings.smem, rings.inverse(next).start), io.matrices() + io.matrices(sweep.batch, sweep.head, slot, 0), MATRIX_BYTES, loaded);
-        lg_bulk_copy(lg_shared_address(rings.smem, rings.factors(next).start), io.factors() + io.factors(sweep.batch, sweep.head, slot, 0), SWEEP_FACTOR_BYTES, loaded);
+        lg_bulk_load(lg_shared_address(rings.smem, rings.inverse(next).start), io.matrices() + io.matrices(sweep.batch, sweep.head, slot, 0), MATRIX_BYTES, loaded);
+        lg_bulk_load(lg_shared_address(rings.smem, rings.factors(next).start), io.factors() + io.factors(sweep.batch, sweep.head, slot, 0), SWEEP_FACTOR_BYTES, loaded);
       }
     }
     if (step >= STAGES) values.put(step - STAGES);

@@ -5,14 +5,14 @@ from functools import partial
 
 from legato.backends.cuda.kernels.recurrent import delta_fused, delta_steps
 from legato.backends.cuda.kernels.recurrent.delta_chunks import FACTORS, has_tiles
+from legato.backends.cuda.kernels.recurrent.named_operands import launch
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import Decomposition
 from legato.ir import dim, dtypes
 from legato.ir.dim import Size
 from legato.ir.graph import Node, TensorType
-from legato.ops.core.apply import apply_many, with_absent
+from legato.ops.core.apply import with_absent
 from legato.ops.core.array import Array
-from legato.ops.core.definition import KernelOp
 from legato.ops.core.tracing import types_of
 from legato.ops.nn.recurrent.gated_delta import Aligned, chunk_length, pull_back
 from legato.ops.nn.recurrent.gated_delta_chunked import BETA, CHUNK, PART
@@ -28,18 +28,6 @@ _MAX_SHARERS = 4
 def _serves(q: TensorType, v: TensorType, target: Target) -> bool:
     fixed = all(isinstance(x.shape[2], int) for x in (q, v))
     return target.has_wgmma and fixed and has_tiles(q, [v.shape[3]], target)
-
-
-def _launch(
-    op: KernelOp,
-    results: Sequence[TensorType],
-    scale: float,
-    l2norm: bool = False,
-    **operands: Array | None,
-) -> Sequence[Array]:
-    given = {name: x for name, x in operands.items() if x is not None}
-    params = {"scale": scale, "l2norm": l2norm, "names": tuple(given), "results": tuple(results)}
-    return apply_many(op, list(given.values()), params)
 
 
 def forward(node: Node, target: Target) -> Decomposition | None:
@@ -90,11 +78,12 @@ def _forward_launches(
             TensorType((*chunks, (BETA + 1) * CHUNK), dtypes.float32),
             *([unit, unit] if l2norm else []),
         ]
-        prepared = _launch(
-            delta_fused.wy_p, results, scale, l2norm, q=q, k=k, g=g, beta=beta, bounds=bounds
-        )
+        tokens = {"q": q, "k": k, "g": g, "beta": beta, "bounds": bounds}
+        prepared = launch(delta_fused.wy_p, tokens, results, scale=scale, l2norm=l2norm)
         operands |= zip(("matrices", "factors", "unit_q", "unit_k"), prepared, strict=False)
-    return _launch(delta_fused.forward_p, (v._type, state._type), scale, l2norm, **operands)
+    return launch(
+        delta_fused.forward_p, operands, (v._type, state._type), scale=scale, l2norm=l2norm
+    )
 
 
 def backward(node: Node, target: Target) -> Decomposition | None:
@@ -110,25 +99,23 @@ def _backward_launches(
     own: Aligned, state: Array, cotangent: Array, of_final: Array, *, scale: float
 ) -> list[Array]:
     q, k, v, g, beta = own.tokens
-    launch = partial(_launch, scale=scale, q=q, k=k, v=v, cotangent=cotangent)
+    tokens = {"q": q, "k": k, "v": v, "cotangent": cotangent}
+    bounds = None if own.bounds is None else own.bounds * CHUNK
     batch, length, heads, value_dim = v.shape
     chunks = batch, heads, dim.ceildiv(length, CHUNK)
     parts = dim.ceildiv(value_dim, PART), PART * CHUNK * delta_fused.atoms_of(q._type)
     swept = v._type, TensorType((*chunks, *parts), q.dtype)
     u, states, y, later, of_state, factors = launch(
         delta_fused.sweeps_p,
+        {**tokens, "g": g, "beta": beta, "state": state, "of_final": of_final, "bounds": bounds},
         [*swept, *swept, state._type, TensorType((*chunks, FACTORS, CHUNK), dtypes.float32)],
-        g=g,
-        beta=beta,
-        state=state,
-        of_final=of_final,
-        bounds=None if own.bounds is None else own.bounds * CHUNK,
+        scale=scale,
+        l2norm=False,
     )
 
     sharers = max(n for n in range(1, _MAX_SHARERS + 1) if int(heads // q.shape[2]) % n == 0)
     of_qk = batch, length, heads // sharers, q.shape[3]
     results = [TensorType(x, dtypes.float32) for x in (of_qk, of_qk, v.shape, g.shape, beta.shape)]
-    gradients = launch(
-        delta_fused.gradients_p, results, u=u, y=y, states=states, later=later, factors=factors
-    )
+    operands = {**tokens, "u": u, "y": y, "states": states, "later": later, "factors": factors}
+    gradients = launch(delta_fused.gradients_p, operands, results, scale=scale, l2norm=False)
     return [*gradients, of_state]

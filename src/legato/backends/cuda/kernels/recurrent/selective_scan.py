@@ -7,6 +7,7 @@ from typing import NamedTuple
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import KernelSpec
 from legato.backends.cuda.kernels.recurrent import state_space_launches as launches
+from legato.backends.cuda.kernels.recurrent.named_operands import launch
 from legato.backends.cuda.kernels.recurrent.state_space_launches import Operands, float32
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import Template
@@ -103,7 +104,7 @@ def backward(of_y: Array, of_final: Array, given: Operands, target: Target) -> S
     terms = gradient_warps(int(state_dim), target) if is_shared else state_dim
     operands = {"x": x, "dy": cotangent, "b": given.b, "c": given.c, "d": given.d}
     by_split = float32(*x.shape[:3], splits, state_dim)
-    of_x, of_dt, of_b, of_c, of_a = launches.launch(
+    of_x, of_dt, of_b, of_c, of_a = launch(
         gradients_p,
         {**operands, "before": before, "after": after, **sweep.common},
         [x._type, float32(*x.shape), by_split, by_split, float32(slots, groups, terms, channels)],

@@ -100,19 +100,4 @@ LG_FN void store_pairs(Tile<Mma, SIDE> tile, const u32 (&pairs)[COUNT]) {
   }
 }
 
-// Starts the MMAs of `issue` as one group. They use the arrays in `registers`.
-template <class Mma, class Issue, class... Arrays>
-LG_FN void start_mmas(Issue issue, Arrays&... registers) {
-  (lg_fence_regs(registers), ...);
-  lg_wgmma_fence<Mma>();
-  issue();
-  lg_wgmma_commit<Mma>();
-}
-
-template <class Mma, int PENDING = 0, class... Arrays>
-LG_FN void await_mmas(Arrays&... registers) {
-  lg_wgmma_wait<Mma, PENDING>();
-  (lg_fence_regs(registers), ...);
-}
-
 }  // namespace lg::ssd

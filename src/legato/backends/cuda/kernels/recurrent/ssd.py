@@ -7,6 +7,7 @@ from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import KernelSpec
 from legato.backends.cuda.kernels.common import tiles
 from legato.backends.cuda.kernels.recurrent import state_space_launches as launches
+from legato.backends.cuda.kernels.recurrent.named_operands import launch
 from legato.backends.cuda.kernels.recurrent.state_space_launches import Operands, float32
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import Template
@@ -65,7 +66,7 @@ def _prepared(given: Operands, target: Target) -> _Prepared:
     heads, state_dim, slots = groups * per_group, given.b.shape[3], given.slots(_SIDE)
     a, d = given.a.reshape(heads), given.d.reshape(heads)
     operands = {"dt": given.dt.reshape(*tokens, heads), "a": a, "bounds": given.bounds}
-    (factors,) = launches.launch(factors_p, operands, [float32(slots, heads, 2, _SIDE)])
+    (factors,) = launch(factors_p, operands, [float32(slots, heads, 2, _SIDE)])
     blocks = dim.maximum(count * heads * _parts(int(head_dim)), 1)
     wanted = dim.minimum(dim.floordiv(target.sm_count, blocks), _MAX_PIECES)
     sweep = launches.Sweep(
@@ -96,7 +97,7 @@ def backward(of_y: Array, of_final: Array, given: Operands, target: Target) -> S
     operands = {"x": x, "dy": of_y, "b": given.b, "c": given.c, "a": a, "d": d}
     by_split = float32(batch, length, groups, splits, state_dim)
     by_token, by_slot = float32(batch, length, heads, parts), float32(slots, heads, parts, 2)
-    of_x, of_dt, of_b, of_c, of_a_and_d = launches.launch(
+    of_x, of_dt, of_b, of_c, of_a_and_d = launch(
         gradients_p,
         {**operands, "before": before, "after": after, **sweep.common},
         [x._type, by_token, by_split, by_split, by_slot],

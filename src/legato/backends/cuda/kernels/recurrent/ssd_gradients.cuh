@@ -113,21 +113,21 @@ struct Gradients {
   // Rows are j, and columns i.
   LG_FN void triangles() const {
     f32 products[ACC], w_sum[ACC] = {};
-    start_mmas<Mma>([&] { lg_mma_ABt<WIDE>(products, b(), c(), false); }, products);
-    await_mmas<Mma>(products);
+    lg_start_mmas<Mma>([&] { lg_mma_ABt<WIDE>(products, b(), c(), false); }, products);
+    lg_finish_mmas<Mma>(products);
 #pragma unroll 1
     for (int step = 0; step < count; ++step) {
       f32 d[1], w[ACC], u[ACC], dots[2], to_tokens[2] = {}, from_tokens[PAIRS] = {}, of_d = 0;
       u32 inputs[PAIRS], pairs[PAIRS];
       io.load_d(part_at(step).head, d);
       await(step);
-      start_mmas<Mma>([&] { lg_mma_ABt<SIDE>(w, x(step), dy(step), false), lg_mma_ABt<WIDE>(u, b(), after(step), false); }, w, u);
+      lg_start_mmas<Mma>([&] { lg_mma_ABt<SIDE>(w, x(step), dy(step), false), lg_mma_ABt<WIDE>(u, b(), after(step), false); }, w, u);
       const Factors& own = factors(step);
       Sums& found = sums(step);
       const f32 dt[] = {own.at[DT][pair_row(0)], own.at[DT][pair_row(1)]}, until[] = {own.until(pair_row(0)), own.until(pair_row(1))};
       if (threadIdx.x < SIDE) found.dt[threadIdx.x] = own.at[DT][threadIdx.x];
       load_pairs<false>(inputs, x(step));
-      await_mmas<Mma>(w, u);
+      lg_finish_mmas<Mma>(w, u);
 
 #pragma unroll
       for (int i = 0; i < ACC; ++i) {
@@ -142,13 +142,13 @@ struct Gradients {
       }
       row_dots(dots, u, inputs);
       lg_narrow<Mma>(w, pairs);
-      start_mmas<Mma>([&] { lg_mma_rs_AB(u, pairs, dy(step)); }, u, pairs);
+      lg_start_mmas<Mma>([&] { lg_mma_rs_AB(u, pairs, dy(step)); }, u, pairs);
       put_rows(found.to_state, dots[0] * dt[0], dots[1] * dt[1]);
       put_rows(found.to_tokens, to_tokens[0], to_tokens[1]);
       put_warp(found.of_d, of_d);
       reduce_scatter<PAIRS, 4>(from_tokens);
       ((float2*)found.from_tokens[my_warp()])[threadIdx.x % 32] = {from_tokens[0], from_tokens[1]};
-      await_mmas<Mma>(u, pairs);
+      lg_finish_mmas<Mma>(u, pairs);
 
       row_dots(dots, u, inputs);
       put_rows(found.x_dot_u, dots[0], dots[1]);
@@ -224,26 +224,26 @@ struct Gradients {
       await(step);
       if (step > 0) finish(step - 1, a[0]);
       io.load_a(part_at(step).head, a);
-      start_mmas<Mma>([&] { lg_mma_ABt<WIDE>(read, c(), before(step), false); }, read);
+      lg_start_mmas<Mma>([&] { lg_mma_ABt<WIDE>(read, c(), before(step), false); }, read);
       const Factors& own = factors(step);
       const int rows[] = {pair_row(0), pair_row(1)};
       const f32 since[] = {own.since(rows[0]), own.since(rows[1])};
       load_pairs<false>(cotangents, dy(step));
-      await_mmas<Mma>(read);
+      lg_finish_mmas<Mma>(read);
       row_dots(dots, read, cotangents);
       load_pairs<false>(inputs, x(step));
       scale_rows(cotangents, since);
       scale_rows(inputs, {own.until(rows[0]) * own.at[DT][rows[0]], own.until(rows[1]) * own.at[DT][rows[1]]});
-      start_mmas<Mma>([&] { lg_mma_rs_AB(dc, cotangents, before(step)), lg_mma_rs_AB(db, inputs, after(step)); }, db, dc, cotangents, inputs);
+      lg_start_mmas<Mma>([&] { lg_mma_rs_AB(dc, cotangents, before(step)), lg_mma_rs_AB(db, inputs, after(step)); }, db, dc, cotangents, inputs);
       put_rows(sums(step).from_state, dots[0] * since[0], dots[1] * since[1]);
       put_warp(sums(step).state_to_state, states_dot(step) * own.since(SIDE - 1));
-      await_mmas<Mma>(db, dc, cotangents, inputs);
+      lg_finish_mmas<Mma>(db, dc, cotangents, inputs);
     }
     sync_roles();
     finish(count - 1, a[0]);
     load_pairs<false>(inputs, staging()), load_pairs<true>(cotangents, staging());
-    start_mmas<Mma>([&] { lg_mma_rs_AB(dc, cotangents, b()), lg_mma_rs_AB(db, inputs, c()); }, db, dc, cotangents, inputs);
-    await_mmas<Mma>(db, dc, cotangents, inputs);
+    lg_start_mmas<Mma>([&] { lg_mma_rs_AB(dc, cotangents, b()), lg_mma_rs_AB(db, inputs, c()); }, db, dc, cotangents, inputs);
+    lg_finish_mmas<Mma>(db, dc, cotangents, inputs);
 #pragma unroll
     for (int p = 0; p < WIDE / 4; ++p)
       if (pair_row(p) < at.tokens && pair_column(p) < Io::STATE_DIM) {

@@ -125,12 +125,12 @@ struct Sweep {
     for (idx step = 0; step <= piece.count; ++step) {
       f32 products[ACC];
       if (STAGES == 2) lg_sync_first<2 * WARPGROUP>();
-      if constexpr (GIVES == OUTPUTS) proxy_fence(), start_mmas<Mma>([&] { lg_mma_ABt<WIDE>(products, c(step), b(step), false); }, products);
+      if constexpr (GIVES == OUTPUTS) proxy_fence(), lg_start_mmas<Mma>([&] { lg_mma_ABt<WIDE>(products, c(step), b(step), false); }, products);
       Factors& own = factors(step);
       const int token = threadIdx.x % SIDE;
       const bool is_weight = threadIdx.x % WARPGROUP >= SIDE;
       own.at[is_weight ? WEIGHT : SINCE][token] = is_weight && !Io::REVERSE ? own.until(token) * own.at[DT][token] : own.since(token);
-      if constexpr (GIVES == OUTPUTS) await_mmas<Mma>(products), mask_scores(products, step);
+      if constexpr (GIVES == OUTPUTS) lg_finish_mmas<Mma>(products), mask_scores(products, step);
       sync_roles();
     }
   }
@@ -190,7 +190,7 @@ struct Sweep {
       f32 y[ACC] = {}, scaled[ACC];
       proxy_fence();
       lg_narrow<Mma>(state, rounded);
-      if constexpr (GIVES == OUTPUTS) start_mmas<Mma>([&] { lg_mma_rs_ABt(y, rounded, c(step)); }, y, rounded);
+      if constexpr (GIVES == OUTPUTS) lg_start_mmas<Mma>([&] { lg_mma_rs_ABt(y, rounded, c(step)); }, y, rounded);
       if constexpr (GIVES == STATES) store_pairs<false>(result(step), rounded);
 
       load_pairs<true>(inputs, x(step));
@@ -204,8 +204,8 @@ struct Sweep {
         scaled[2 * p] = pair.x * weights.x, scaled[2 * p + 1] = pair.y * weights.y;
       }
       lg_narrow<Mma>(scaled, weighted);
-      if constexpr (GIVES == OUTPUTS) await_mmas<Mma>(y, rounded);
-      start_mmas<Mma>([&] { lg_mma_rs_AB(state, weighted, b(step)); }, state, weighted);
+      if constexpr (GIVES == OUTPUTS) lg_finish_mmas<Mma>(y, rounded);
+      lg_start_mmas<Mma>([&] { lg_mma_rs_AB(state, weighted, b(step)); }, state, weighted);
 
       if constexpr (GIVES == OUTPUTS) {
 #pragma unroll
@@ -214,12 +214,12 @@ struct Sweep {
           y[2 * p] = fmaf(d[0], pair.x, y[2 * p] * since.x), y[2 * p + 1] = fmaf(d[0], pair.y, y[2 * p + 1] * since.y);
         }
         contain_non_finite(inputs, y);
-        start_mmas<Mma>([&] { lg_mma_rs_ABt(y, inputs, scores(step)); }, y, inputs);
-        await_mmas<Mma>(y, inputs, state, weighted);
+        lg_start_mmas<Mma>([&] { lg_mma_rs_ABt(y, inputs, scores(step)); }, y, inputs);
+        lg_finish_mmas<Mma>(y, inputs, state, weighted);
         lg_narrow<Mma>(y, inputs);
         store_pairs<true>(result(step), inputs);
       } else {
-        await_mmas<Mma>(state, weighted);
+        lg_finish_mmas<Mma>(state, weighted);
       }
       sync_roles();
     }

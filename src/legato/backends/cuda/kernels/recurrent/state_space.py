@@ -1,10 +1,8 @@
 """Which method serves the state-space recurrence, and its backward."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from legato.backends.cuda.codegen.functors import Io
-from legato.backends.cuda.codegen.kernel import KernelSpec
 from legato.backends.cuda.kernels.recurrent import selective_scan, ssd
 from legato.backends.cuda.kernels.recurrent.state_space_launches import Operands
 from legato.backends.cuda.target import Target
@@ -15,7 +13,7 @@ from legato.ops.core.apply import operands_by_name, with_absent
 from legato.ops.core.array import Array
 from legato.ops.core.conversion import astype
 from legato.ops.core.tracing import types_of
-from legato.ops.nn.recurrent.state_space import state_space_backward_p, state_space_p
+from legato.ops.nn.recurrent.state_space import state_space_p
 from legato.ops.shape.creation import zeros
 
 
@@ -53,28 +51,3 @@ def accept(node: Node, target: Target) -> Decomposition | str:
         return [*_like(method(of_y, of_final, given, target), given[:-1]), *of_bounds]
 
     return Decomposition(forward if is_forward else backward)
-
-
-def _only(spec: Callable[[Io, Target], KernelSpec]) -> Any:
-    return lambda job, target: [spec(Io(job), target)]
-
-
-#: By op: each template's name, `accept` and `variants`. The recurrence itself is no launch.
-TEMPLATES: dict[Any, list[tuple[str, Any, Any]]] = {
-    **{op: [(op.name, accept, None)] for op in (state_space_p, state_space_backward_p)},
-    **{
-        op: [(op.name, accepts, variants)]
-        for op, accepts, variants in (
-            (ssd.factors_p, ssd.accept, _only(ssd.factors_spec)),
-            (ssd.sweep_p, ssd.accept, _only(ssd.sweep_spec)),
-            (ssd.gradients_p, ssd.accept, _only(ssd.gradients_spec)),
-            (selective_scan.sweep_p, selective_scan.accept, selective_scan.sweep_specs),
-            (
-                selective_scan.gradients_p,
-                selective_scan.accept,
-                _only(selective_scan.gradients_spec),
-            ),
-        )
-    },
-}
-DECOMPOSITIONS: dict[Any, Any] = {}

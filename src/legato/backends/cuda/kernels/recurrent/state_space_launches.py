@@ -14,14 +14,14 @@ log of its decay. A block combines those of the pieces before its own.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from legato.backends.cuda.codegen.functors import Io
+from legato.backends.cuda.kernels.recurrent.named_operands import launch
 from legato.compiler.backend import Template
 from legato.ir import dim, dtypes
 from legato.ir.dim import Shape, Size
 from legato.ir.graph import Node, TensorType
-from legato.ops.core.apply import apply_many
 from legato.ops.core.array import Array
 from legato.ops.core.definition import KernelOp
 
@@ -61,17 +61,6 @@ def float32(*shape: Size) -> TensorType:
 def splits(blocks: Size, wanted_blocks: int, most: int) -> Size:
     """The blocks among which a chunk's channels are split, each with its own sums for B and C."""
     return dim.maximum(dim.minimum(dim.floordiv(wanted_blocks, dim.maximum(blocks, 1)), most), 1)
-
-
-def launch(
-    op: KernelOp,
-    operands: Mapping[str, Array | None],
-    results: Sequence[TensorType],
-    **params: Any,
-) -> Sequence[Array]:
-    given = {name: x for name, x in operands.items() if x is not None}
-    params.update(names=tuple(given), results=tuple(results))
-    return apply_many(op, list(given.values()), params)
 
 
 @dataclass(frozen=True)
