@@ -119,6 +119,9 @@ CASES = [
     Case(129, (70, 24), 40, lg.float16, batch=3, decay=300),
     Case(1700, (2, 64), 128, batch=1, decay=0.01),
     Case(4100, (2, 8), 16, lg.float16, bounds=PACKED[:1] + PACKED[5:], decay=0),
+    Case(131, (3, 136), 64, dynamic=True),
+    Case(129, (70, 24), 40, batch=3, decay=300),
+    Case(4100, (2, 8), 16, bounds=PACKED[:1] + PACKED[5:], decay=0),
     Case(300, (4, 64), 64, groups=2, bounds=(*PACKED[:6], 300), dynamic=True),
     Case(100, (128,), 16),
     Case(1, (40,), 16, lg.float16),
@@ -142,7 +145,9 @@ def test_the_kernels_and_their_gradients(case, any_gpu):
 
 
 EITHER = pytest.mark.parametrize(
-    "case", [Case(140, (2, 8), 8, lg.float16), Case(140, (5,), 4, lg.float32)], ids=["ssd", "scan"]
+    "case",
+    [Case(140, (2, 8), 8), Case(140, (2, 8), 8, lg.float16), Case(140, (5,), 4, lg.float32)],
+    ids=["ssd", "ssd in fp16", "scan"],
 )
 
 
@@ -177,6 +182,23 @@ def test_a_value_that_is_not_finite_spares_earlier_tokens_and_other_sequences(
         for found, clean, exact in zip((y, state), (clean_y, clean_state), wanted, strict=True):
             np.testing.assert_array_equal(np.isfinite(found), np.isfinite(exact))
             np.testing.assert_array_equal(found[np.isfinite(exact)], clean[np.isfinite(exact)])
+
+
+def test_a_state_may_outgrow_fp16_while_the_outputs_fit(compiled_device):
+    x, dt, a, b, c, d, state = Case(140, (2, 8), 8, lg.float16, decay=0.01).inputs()[0]
+    arrays = [x, dt, a, b, c / 1000, d, state * 1e6]
+    found = errors(lg.jit(recurrence)(*arrays), wanted_results(arrays))
+    assert all(error <= LIMITS[lg.float16] for error in found), found
+
+
+@pytest.mark.parametrize("target", ["sm_86", "sm_90"])
+def test_no_kernel_rounds_a_state_to_fp16(target):
+    f, arguments = Case(140, (2, 8), 8, lg.float16).jitted()
+    names = {x.name for x in f.compile(*arguments, target=target).explain().kernels}
+    assert {x for x in names if x.startswith(("ssd", "selective"))} == {
+        "selective_sweep",
+        "selective_gradients",
+    }
 
 
 @EITHER

@@ -35,9 +35,10 @@ def ssd(
     [batch, T, G, N], where each of the G groups serves H / G neighbouring heads. Dtypes, packing,
     dynamic sizes and gradients are as in `selective_scan`.
 
-    From sm_80, if `x`, `B` and `C` are all fp16 or all bf16, P and N are multiples of 8, and N is
-    at most 128, chunks of 64 tokens run on tensor cores, forward and backward. The state is then
-    rounded to that dtype wherever it is multiplied. Other input runs as `selective_scan` does.
+    From sm_80, if `x`, `B` and `C` are all bf16, P and N are multiples of 8, and N is at most 128,
+    chunks of 64 tokens run on tensor cores, forward and backward. The state is then rounded to bf16
+    wherever it is multiplied. Other input runs as `selective_scan` does: fp16 too, whose range the
+    state can outgrow.
     """
     operands = state_space.as_operands(_NAME, x, dt, A, B, C, D, initial_state, cu_seqlens)
     y, state = ssd_p.many(*operands)

@@ -5,7 +5,7 @@
 //   scores[i, j] = C[i] . B[j] * exp(G[i] - G[j]) * dt[j] for j <= i
 //   y = since * C S' + scores x + D * x          S <- since[-1] * S + (until * dt * x)' B
 //
-// Requires: sm_80, fp16/bf16, and HEAD_DIM and STATE_DIM that are multiples of 8, with STATE_DIM up to WIDE.
+// Requires: sm_80, bf16, and HEAD_DIM and STATE_DIM that are multiples of 8, with STATE_DIM up to WIDE.
 #pragma once
 #include "common/tiles.cuh"
 #include "recurrent/state_space.cuh"

@@ -43,8 +43,9 @@ _GRADIENT_WAVES = 2
 def serves(x: TensorType, a: TensorType, b: TensorType, c: TensorType, target: Target) -> bool:
     head_dim, state_dim = int(x.shape[4]), int(b.shape[3])
     fits = head_dim % 8 == 0 and state_dim % 8 == 0 and state_dim <= _MAX_STATE_DIM
-    is_half = dtypes.is_half(x.dtype) and x.dtype == b.dtype == c.dtype
-    return fits and is_half and dim.same(a.shape[2], 1) and target.has_cp_async
+    # The state is rounded to this dtype for its MMAs, and can outgrow fp16 while the outputs fit.
+    is_bf16 = x.dtype == b.dtype == c.dtype == dtypes.bfloat16
+    return fits and is_bf16 and dim.same(a.shape[2], 1) and target.has_cp_async
 
 
 def _parts(head_dim: int) -> int:
