@@ -143,6 +143,15 @@ def test_in_half_precision_matmul_nbits_gets_the_tensor_cores(cpu):
     assert "quantized_gemm" in names
 
 
+def test_matmul_nbits_loses_no_scales_that_are_too_small_for_fp16(cpu):
+    model = nbits(
+        8, 32, None, s=RANDOM.uniform(2e-7, 4e-7, N * 3).astype("f"), bias=np.zeros(N, "f")
+    )
+    x = normal(3, K)
+    (expected,) = peer(model).run(None, {"x": x})
+    assert relative_error(legato.onnx.load(model, dtype=lg.float16)(x), expected) < 2e-3
+
+
 def test_matmul_nbits_refuses_weights_of_the_wrong_size(cpu):
     with pytest.raises(lg.CompileError, match="not those of a matrix of 72 by 40"):
         legato.onnx.load(nbits(4, 32, None, s=np.ones(7, "f")))(normal(1, K))

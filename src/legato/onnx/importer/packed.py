@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 
 import ml_dtypes
@@ -26,6 +27,26 @@ FORMATS: dict[DType, tuple[int, int]] = {
 _MIN_GROUP = 16
 
 
+def keeps_scales(scales: Host, dtype: DType) -> bool:
+    """A scale is a hundredth of its weights, so fp16 may lose its digits and keep theirs."""
+    return not abs(scales).max() < lg.finfo(dtype).smallest_normal
+
+
+def project(
+    x: Array,
+    bias: Array | None,
+    values: Host,
+    key: Hashable,
+    pack: Callable[[DType], nn.QuantizedWeight],
+    stays_packed: bool,
+) -> Array:
+    """`x` times the transpose of what `pack` makes of `values`, once for each `key` and dtype."""
+    derive = functools.partial(placement.get().weights.derive, values, (key, x.dtype))
+    if stays_packed:
+        return nn.quantized_matmul(x, derive(lambda: pack(x.dtype)), bias)
+    return nn.linear(x, derive(lambda: pack(lg.float32).dequantize().astype(x.dtype)), bias)
+
+
 @dataclass(frozen=True, eq=False)
 class Packed:
     """`(values - zero) * scales`, with a scale and a zero point for each block of shape `group`."""
@@ -47,15 +68,9 @@ class Packed:
 
     def linear(self, x: Array, bias: Array | None = None) -> Array:
         """`x` times its transpose."""
-        key = self.group, x.dtype, self.scales.tobytes(), self.zero.tobytes()
-        derive = functools.partial(placement.get().weights.derive, self.values, key)
-        # A scale is a hundredth of its weights, so fp16 may lose its digits and keep theirs.
-        underflows = abs(self.scales).max() < lg.finfo(x.dtype).smallest_normal
-        if self.group[1] < _MIN_GROUP or underflows:
-            return nn.linear(
-                x, derive(lambda: self._on_device(lg.float32).dequantize().astype(x.dtype)), bias
-            )
-        return nn.quantized_matmul(x, derive(lambda: self._on_device(x.dtype)), bias)
+        key = self.group, self.scales.tobytes(), self.zero.tobytes()
+        stays_packed = self.group[1] >= _MIN_GROUP and keeps_scales(self.scales, x.dtype)
+        return project(x, bias, self.values, key, self._on_device, stays_packed)
 
     def _on_device(self, dtype: DType) -> nn.QuantizedWeight:
         bits, shift = FORMATS[self.values.dtype]

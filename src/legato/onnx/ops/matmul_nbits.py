@@ -6,9 +6,10 @@ import numpy as np
 
 import legato as lg
 from legato import Array, nn
-from legato.onnx.importer.graphs import Host
+from legato.onnx.importer.graphs import DType, Host
+from legato.onnx.importer.packed import keeps_scales, project
 from legato.onnx.importer.registry import op
-from legato.onnx.importer.values import is_float, placement
+from legato.onnx.importer.values import is_float
 
 
 def _unpacked(data: Host, rows: int, bits: int) -> Host:
@@ -58,7 +59,7 @@ def matmul_nbits(
     # With act-order a block's channels lie anywhere, so they are brought together, in `a` too.
     order = None if g_idx is None else _channel_order(g_idx.reshape(-1)[:K], K, block_size)
 
-    def pack() -> nn.QuantizedWeight:
+    def pack(dtype: DType) -> nn.QuantizedWeight:
         factors, zero = scales.astype(np.float32).reshape(N, blocks), np.float32(1 << bits - 1)
         if zero_points is not None:
             given = zero_points if is_float(zero_points.dtype) else _unpacked(zero_points, N, bits)
@@ -69,9 +70,9 @@ def matmul_nbits(
             values, zero = (values ^ 128).view(np.int8), zero - 128
         minima = -zero * factors if zero.any() else None
         return nn.QuantizedWeight.pack(
-            values, factors, minima, bits=max(bits, 4), dtype=a.dtype, group_size=block_size
+            values, factors, minima, bits=max(bits, 4), dtype=dtype, group_size=block_size
         )
 
     tables = (x if x is None else x.tobytes() for x in (scales, zero_points, order))
-    weight = placement.get().weights.derive(b, (K, N, block_size, bits, a.dtype, *tables), pack)
-    return nn.quantized_matmul(a if order is None else a[..., lg.asarray(order)], weight, bias)
+    key, x = (K, N, block_size, bits, *tables), a if order is None else a[..., lg.asarray(order)]
+    return project(x, bias, b, key, pack, keeps_scales(scales, a.dtype))
