@@ -83,4 +83,4 @@ def package(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise DependencyError(f'reading audio needs {name}, of legato\'s extra "models"') from error
+        raise DependencyError(f'audio files need {name}, of legato\'s extra "models"') from error
