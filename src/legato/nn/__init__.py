@@ -31,6 +31,9 @@ from legato.ops.nn.activations import (
     softplus,
     softsign,
 )
+from legato.ops.nn.alignment.ctc import ctc_loss
+from legato.ops.nn.alignment.forced_align import forced_align
+from legato.ops.nn.alignment.rnnt import rnnt_loss
 from legato.ops.nn.attention.sdpa import attention
 from legato.ops.nn.conv.causal_conv import causal_conv1d
 from legato.ops.nn.conv.convolution import (
@@ -116,10 +119,12 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "cross_entropy",
+    "ctc_loss",
     "dropout",
     "elu",
     "embedding",
     "fake_quantize",
+    "forced_align",
     "gated_delta_rule",
     "gelu",
     "glu",
@@ -152,6 +157,7 @@ __all__ = [
     "relu",
     "relu6",
     "rms_norm",
+    "rnnt_loss",
     "rope",
     "selective_scan",
     "selu",

@@ -35,7 +35,7 @@ from legato.ops.reduce import reductions
 from legato.ops.shape.creation import arange
 from legato.ops.shape.views import expand_dims
 
-_REDUCTIONS = ("none", "mean", "sum")
+REDUCTIONS = ("none", "mean", "sum")
 # PyTorch's limits, which keep binary_cross_entropy and its gradient finite at 0 and 1.
 _LOG_FLOOR = -100.0
 _VARIANCE_FLOOR = 1e-12
@@ -109,11 +109,11 @@ def _scaled(name: str, what: str, x: Array, factor: ArrayLike | None) -> Array:
     return x * array
 
 
-def _reduced(
+def reduced(
     name: str, losses: Array, reduction: str, x: Array, shares: Array | None = None
 ) -> Array:
     """The loss of the input `x`. With `shares`, a mean is over their sum."""
-    if as_choice(name, "reduction", reduction, _REDUCTIONS) == "sum":
+    if as_choice(name, "reduction", reduction, REDUCTIONS) == "sum":
         losses = reductions.sum(losses)
     elif reduction == "mean":
         losses = losses.mean() if shares is None else losses.sum() / shares.sum()
@@ -166,7 +166,7 @@ def _class_loss(
     reduction: str,
     smoothing: float,
 ) -> Array:
-    as_choice(name, "reduction", reduction, _REDUCTIONS)
+    as_choice(name, "reduction", reduction, REDUCTIONS)
     ignored = as_int(name, "ignore_index", ignore_index)
     x, labels = together(_input(name, input, target, weight), target)
     if not x.ndim:
@@ -233,7 +233,7 @@ def class_loss_p(
         losses, logs = losses * shares, logs * _along(weight, axis, x)
     if smoothing:
         losses = (1 - smoothing) * losses - smoothing * reductions.mean(logs, axis)
-    return _reduced(name, where(counted, losses, 0), reduction, x, shares)
+    return reduced(name, where(counted, losses, 0), reduction, x, shares)
 
 
 @composite(
@@ -257,7 +257,7 @@ def soft_cross_entropy_p(
         target = target * _along(weight, axis, x)
     # A class that is masked out and has no probability adds nothing.
     terms = target * where((target == 0) & isinf(logs), 0, logs)
-    return _reduced("cross_entropy", -reductions.sum(terms, axis), reduction, x)
+    return reduced("cross_entropy", -reductions.sum(terms, axis), reduction, x)
 
 
 def _difference(
@@ -275,7 +275,7 @@ def mse_loss(
     """The squared error. With a `weight` for each element, a mean is over their sum."""
     x, error, weights = _difference("mse_loss", input, target, weight)
     losses = _scaled("mse_loss", "the weight", square(error), weights)
-    return _reduced("mse_loss", losses, reduction, x, weights)
+    return reduced("mse_loss", losses, reduction, x, weights)
 
 
 def l1_loss(
@@ -284,7 +284,7 @@ def l1_loss(
     """The absolute error. With a `weight` for each element, a mean is over their sum."""
     x, error, weights = _difference("l1_loss", input, target, weight)
     losses = _scaled("l1_loss", "the weight", abs(error), weights)
-    return _reduced("l1_loss", losses, reduction, x, weights)
+    return reduced("l1_loss", losses, reduction, x, weights)
 
 
 def _huber(error: Array, delta: float) -> Array:
@@ -300,7 +300,7 @@ def smooth_l1_loss(
         raise ArgumentError(f"smooth_l1_loss: beta must not be negative, but is {beta}")
     x, error, _ = _difference("smooth_l1_loss", input, target)
     losses = _huber(error, float(beta)) / float(beta) if beta else abs(error)
-    return _reduced("smooth_l1_loss", losses, reduction, x)
+    return reduced("smooth_l1_loss", losses, reduction, x)
 
 
 def huber_loss(
@@ -316,7 +316,7 @@ def huber_loss(
         raise ArgumentError(f"huber_loss: delta must be positive, not {delta}")
     x, error, weights = _difference("huber_loss", input, target, weight)
     losses = _scaled("huber_loss", "the weight", _huber(error, float(delta)), weights)
-    return _reduced("huber_loss", losses, reduction, x)
+    return reduced("huber_loss", losses, reduction, x)
 
 
 def binary_cross_entropy(
@@ -329,7 +329,7 @@ def binary_cross_entropy(
     name = "binary_cross_entropy"
     x = _input(name, input, target, weight)
     losses = binary_cross_entropy_p(widen(x), _matching(name, "the target", x, target))
-    return _reduced(name, _scaled(name, "the weight", losses, weight), reduction, x)
+    return reduced(name, _scaled(name, "the weight", losses, weight), reduction, x)
 
 
 def _floored_logs(x: Array) -> tuple[Array, Array]:
@@ -375,7 +375,7 @@ def binary_cross_entropy_with_logits(
     logits, wanted = widen(x), _matching(name, "the target", x, target)
     positive = _scaled(name, "pos_weight", wanted * logsigmoid(logits), pos_weight)
     losses = (wanted - 1) * logsigmoid(-logits) - positive
-    return _reduced(name, _scaled(name, "the weight", losses, weight), reduction, x)
+    return reduced(name, _scaled(name, "the weight", losses, weight), reduction, x)
 
 
 def kl_div(
@@ -388,7 +388,7 @@ def kl_div(
 
     Unlike in PyTorch, a class with probability 0 and an `input` of minus infinity adds 0.
     """
-    as_choice("kl_div", "reduction", reduction, (*_REDUCTIONS, "batchmean"))
+    as_choice("kl_div", "reduction", reduction, (*REDUCTIONS, "batchmean"))
     x = _input("kl_div", input, target)
     wanted = _matching("kl_div", "the target", x, target)
     mass = exp(wanted) if log_target else wanted
@@ -396,4 +396,4 @@ def kl_div(
     losses = mass * where(mass == 0, 0, logs - widen(x))
     if reduction == "batchmean":
         return asarray(losses.sum() / (x.shape[0] if x.ndim else 1), x.dtype)
-    return _reduced("kl_div", losses, reduction, x)
+    return reduced("kl_div", losses, reduction, x)

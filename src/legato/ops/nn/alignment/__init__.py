@@ -1,0 +1,1 @@
+"""Sums and searches over the ways to align a transcript with frames."""
