@@ -139,6 +139,7 @@ from legato.ops.pointwise.transcendental import (
     tanh,
 )
 from legato.ops.reduce.cumulative import cumulative_prod, cumulative_sum
+from legato.ops.reduce.logsumexp import logsumexp
 from legato.ops.reduce.reductions import (
     all,
     any,
@@ -337,6 +338,7 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "logsumexp",
     "matmul",
     "matmul_precision",
     "matrix_transpose",
