@@ -1,6 +1,7 @@
 """Pretrained models, written in legato's public API. They need the extra "models"."""
 
 from legato.generation.sequence import TokenLogprob
+from legato.models.ctc_checkpoint import CTCCheckpoint
 from legato.models.language.pipeline import LanguageModel
 from legato.models.language.reply import Generation
 from legato.models.language.tool_calls import ToolCall
@@ -13,6 +14,7 @@ from legato.speech.live.stream import LiveStream, Update
 from legato.speech.transcript import Segment, Transcript, Word
 
 __all__ = [
+    "CTCCheckpoint",
     "Generation",
     "LanguageModel",
     "LiveStream",

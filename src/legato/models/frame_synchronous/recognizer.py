@@ -6,9 +6,9 @@ import abc
 import functools
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Self, TypeVar, cast
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 import legato as lg
 from legato.generation.hotwords import Trie
@@ -33,6 +33,12 @@ class FrameSynchronous(Recognizer):
 
     It neither detects a language nor can be told one, so `language` only labels the result.
     """
+
+    #: What stored names may start with, and other names for the rest.
+    _prefixes: ClassVar[Sequence[str]]
+    _aliases: ClassVar[Mapping[str, str]] = MappingProxyType({})
+    #: In the names of weights that need float32's range, as a batch norm's variance does.
+    _in_float32: ClassVar[str]
 
     def __init__(self, programs: Programs, pieces: Pieces) -> None:
         super().__init__(programs.device)
@@ -64,6 +70,18 @@ class FrameSynchronous(Recognizer):
     @abc.abstractmethod
     def _read(cls, checkpoint: Checkpoint, dtype: Any) -> tuple[Model, Pieces]: ...
 
+    @classmethod
+    @abc.abstractmethod
+    def _tokenizer(cls, checkpoint: Checkpoint, pieces: Pieces) -> Callable[[str], list[int]]:
+        """From a text with only the characters of `pieces`, to its tokens."""
+
+    @classmethod
+    def _with_weights(cls, model: _Module, checkpoint: Checkpoint, dtype: Any) -> _Module:
+        def prepare(name: str, tensor: Tensor) -> lg.Array:
+            return lg.asarray(tensor, lg.float32 if cls._in_float32 in name else dtype)
+
+        return load_weights(model, checkpoint, cls._prefixes, {}, prepare, cls._aliases)
+
     def _warmup(self, batch_size: int) -> None:
         self._programs.warmup(len(self._pieces.texts), batch_size)
 
@@ -80,19 +98,3 @@ class FrameSynchronous(Recognizer):
         return FrameSynchronousDecoder(
             self._programs, self._pieces, trie, language, bool(timestamps)
         )
-
-
-def load_model(
-    model: _Module,
-    checkpoint: Checkpoint,
-    prefixes: Sequence[str],
-    dtype: Any,
-    in_float32: Sequence[str],
-    aliases: Mapping[str, str] = MappingProxyType({}),
-) -> _Module:
-    """Weights whose names hold any of `in_float32`, as a batch norm's variance, keep that range."""
-
-    def prepare(name: str, tensor: Tensor) -> lg.Array:
-        return lg.asarray(tensor, lg.float32 if any(x in name for x in in_float32) else dtype)
-
-    return load_weights(model, checkpoint, prefixes, {}, prepare, aliases)

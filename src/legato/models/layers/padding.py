@@ -1,7 +1,13 @@
 """Rows of a batch that have their own lengths, which nothing beyond may change."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 import legato as lg
 from legato import Array
+
+#: What training does to features [batch, frames, channels], given each row's length.
+Augment: TypeAlias = Callable[[Array, Array], Array] | None
 
 
 def masked(x: Array, lengths: Array, axis: int) -> Array:

@@ -14,7 +14,7 @@ from legato.generation.emissions import Emissions
 from legato.generation.hotwords import Trie
 from legato.models.layers.conformer import ConformerBlock, relative_positions
 from legato.models.layers.mlp import ACTIVATIONS
-from legato.models.layers.padding import masked, moments
+from legato.models.layers.padding import Augment, masked, moments
 from legato.models.parakeet.config import HOP_LENGTH, Config, EncoderConfig, TransducerConfig
 from legato.speech.frames import SAMPLE_RATE
 
@@ -84,10 +84,13 @@ class Encoder(nn.Module):
             for _ in range(config.num_hidden_layers)
         ]
 
-    def __call__(self, audio: Array, samples: Array) -> tuple[Array, Array]:
+    def __call__(
+        self, audio: Array, samples: Array, augment: Augment = None
+    ) -> tuple[Array, Array]:
         """The last hidden state of `audio` [batch, time], and each row's number of frames."""
         config, dtype = self.config, self.subsampling.linear.weight.dtype
         x, lengths = features(config, audio, samples)
+        x = masked(augment(x.mT, lengths).mT, lengths, axis=2) if augment else x
         x, lengths = self.subsampling(x.astype(dtype), lengths)
         # Trained models reach 200,000 here, which is beyond fp16.
         x = x.astype(lg.float32) * config.hidden_size**0.5 if config.scale_input else x
@@ -112,9 +115,12 @@ class ParakeetForCTC(_Parakeet):
         super().__init__(config)
         self.ctc_head = nn.Conv1d(config.encoder.hidden_size, config.vocab_size, 1)
 
+    def logits(self, audio: Array, samples: Array, augment: Augment = None) -> tuple[Array, Array]:
+        encoded, lengths = self.encoder(audio, samples, augment)
+        return self.ctc_head(encoded.mT).mT, lengths
+
     def __call__(self, audio: Array, samples: Array, trie: Trie | None) -> Emissions:
-        encoded, lengths = self.encoder(audio, samples)
-        return ctc.decode(self.ctc_head(encoded.mT).mT, lengths, self.blank, trie)
+        return ctc.decode(*self.logits(audio, samples), self.blank, trie)
 
 
 class PredictionNetwork(nn.Module):

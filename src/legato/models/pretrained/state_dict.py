@@ -1,5 +1,6 @@
 """A checkpoint's tensors, checked against the shapes of a model's modules."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
@@ -52,14 +53,16 @@ def load_weights(
     `aliases`. For `tied`, see `Layout`.
     """
     checkpoint.config.require({"quantization_config": None})
-
-    def rename(key: str) -> str:
-        for prefix in prefixes:
-            key = key.removeprefix(prefix)
-        return aliases.get(key, key)
-
+    rename = functools.partial(weight_name, prefixes=prefixes, aliases=aliases)
     found = find_weights(model, checkpoint, safetensors_of(checkpoint), Layout(rename, tied))
     return with_weights(model, {name: prepare(name, x.read()) for name, x in found.items()}, tied)
+
+
+def weight_name(key: str, prefixes: Sequence[str], aliases: Mapping[str, str]) -> str:
+    """A model's name for the tensor that is stored as `key`."""
+    for prefix in prefixes:
+        key = key.removeprefix(prefix)
+    return aliases.get(key, key)
 
 
 def with_weights(model: _Model, weights: Mapping[str, Any], tied: Mapping[str, str]) -> _Model:

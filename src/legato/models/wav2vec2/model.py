@@ -13,7 +13,7 @@ from legato.generation.hotwords import Trie
 from legato.models.layers.attention import MultiHeadAttention, split_heads
 from legato.models.layers.conformer import BatchNorm
 from legato.models.layers.mlp import ACTIVATIONS
-from legato.models.layers.padding import masked, moments
+from legato.models.layers.padding import Augment, masked, moments
 from legato.models.wav2vec2.config import Config
 
 
@@ -200,13 +200,17 @@ class Wav2Vec2ForCTC(nn.Module):
         self.frame_samples, self.heads = config.frame_samples, config.num_attention_heads
         self.elements_per_sample = 2 * config.conv_dim[0] / config.conv_stride[0]
 
-    def encode(self, audio: Array, samples: Array) -> tuple[Array, Array]:
+    def encode(self, audio: Array, samples: Array, augment: Augment = None) -> tuple[Array, Array]:
         """The last hidden state of `audio` [batch, time], and each row's number of frames."""
         audio = _normalised(audio, samples, 1e-7) if self.do_normalize else audio
         audio = masked(audio, samples, axis=1).astype(self.lm_head.weight.dtype)
         x, lengths = self.feature_extractor(audio, samples)
-        return self.encoder(self.feature_projection(x), lengths), lengths
+        x = self.feature_projection(x)
+        return self.encoder(augment(x, lengths) if augment else x, lengths), lengths
+
+    def logits(self, audio: Array, samples: Array, augment: Augment = None) -> tuple[Array, Array]:
+        encoded, lengths = self.encode(audio, samples, augment)
+        return self.lm_head(encoded), lengths
 
     def __call__(self, audio: Array, samples: Array, trie: Trie | None) -> Emissions:
-        encoded, lengths = self.encode(audio, samples)
-        return ctc.decode(self.lm_head(encoded), lengths, self.blank, trie)
+        return ctc.decode(*self.logits(audio, samples), self.blank, trie)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable, Sequence
+
 from legato.models.checkpoint import Checkpoint
 from legato.models.settings import MAX_VOCAB_SIZE, Settings, is_integer, is_text
 
@@ -34,6 +37,13 @@ def read_pieces(checkpoint: Checkpoint, size: int, blank: int) -> list[str]:
     if not any(map(str.strip, pieces)):
         raise checkpoint.invalid("vocab.json", "it has no text for any of the model's tokens")
     return [x.lower() for x in pieces] if settings.flag("do_lower_case") else pieces
+
+
+def longest_match(pieces: Sequence[str]) -> Callable[[str], list[int]]:
+    """A tokenizer that takes the longest piece that fits, and skips what none does."""
+    ids = {piece: n for n, piece in reversed(list(enumerate(pieces))) if piece}
+    pattern = re.compile("|".join(map(re.escape, sorted(ids, key=len, reverse=True))))
+    return lambda text: [ids[piece] for piece in pattern.findall(text)]
 
 
 def _token(settings: Settings, name: str, default: str) -> str:
