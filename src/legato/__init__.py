@@ -43,6 +43,7 @@ from legato.ir.dtypes import (
     uint64,
 )
 from legato.ir.dtypes import bool_ as bool
+from legato.ops.control.associative_scan import associative_scan
 from legato.ops.control.scan import fori_loop, scan
 from legato.ops.control.while_cond import cond, while_loop
 from legato.ops.core.apply import install as _install
@@ -112,6 +113,7 @@ from legato.ops.pointwise.logic import (
     not_equal,
     where,
 )
+from legato.ops.pointwise.special import angle, digamma, erfinv, i0, lgamma, sinc
 from legato.ops.pointwise.transcendental import (
     acos,
     acosh,
@@ -138,8 +140,13 @@ from legato.ops.pointwise.transcendental import (
     tan,
     tanh,
 )
-from legato.ops.reduce.cumulative import cumulative_prod, cumulative_sum
-from legato.ops.reduce.logsumexp import logsumexp
+from legato.ops.reduce.cumulative import (
+    cumulative_max,
+    cumulative_min,
+    cumulative_prod,
+    cumulative_sum,
+)
+from legato.ops.reduce.logsumexp import cumulative_logsumexp, logsumexp
 from legato.ops.reduce.reductions import (
     all,
     any,
@@ -154,7 +161,7 @@ from legato.ops.reduce.reductions import (
     sum,
     var,
 )
-from legato.ops.reduce.sorting import argsort, searchsorted, sort, top_k
+from legato.ops.reduce.sorting import argsort, median, searchsorted, sort, top_k
 from legato.ops.shape.creation import (
     arange,
     empty,
@@ -171,7 +178,7 @@ from legato.ops.shape.creation import (
     zeros,
     zeros_like,
 )
-from legato.ops.shape.manipulation import broadcast_arrays, diff, roll, tile, unstack
+from legato.ops.shape.manipulation import broadcast_arrays, diff, roll, split, tile, unstack
 from legato.ops.shape.padding import pad
 from legato.ops.shape.views import (
     broadcast_to,
@@ -229,6 +236,7 @@ __all__ = [
     "acosh",
     "add",
     "all",
+    "angle",
     "any",
     "arange",
     "argmax",
@@ -237,6 +245,7 @@ __all__ = [
     "asarray",
     "asin",
     "asinh",
+    "associative_scan",
     "astype",
     "atan",
     "atan2",
@@ -268,12 +277,16 @@ __all__ = [
     "cos",
     "cosh",
     "count_nonzero",
+    "cumulative_logsumexp",
+    "cumulative_max",
+    "cumulative_min",
     "cumulative_prod",
     "cumulative_sum",
     "custom_vjp",
     "default_device",
     "devices",
     "diff",
+    "digamma",
     "divide",
     "dynamic_slice",
     "dynamic_update_slice",
@@ -283,6 +296,7 @@ __all__ = [
     "empty_like",
     "equal",
     "erf",
+    "erfinv",
     "exp",
     "expand_dims",
     "expm1",
@@ -308,6 +322,7 @@ __all__ = [
     "hessian",
     "hvp",
     "hypot",
+    "i0",
     "iinfo",
     "imag",
     "inf",
@@ -325,6 +340,7 @@ __all__ = [
     "jvp",
     "less",
     "less_equal",
+    "lgamma",
     "linalg",
     "linspace",
     "load",
@@ -345,6 +361,7 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "median",
     "memory_stats",
     "meshgrid",
     "min",
@@ -385,8 +402,10 @@ __all__ = [
     "signal",
     "signbit",
     "sin",
+    "sinc",
     "sinh",
     "sort",
+    "split",
     "sqrt",
     "square",
     "squeeze",

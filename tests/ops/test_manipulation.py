@@ -69,3 +69,21 @@ def test_a_mistake_is_named(call, error, message):
     with pytest.raises(error, match=message) as caught:
         call(lg.ones((2, 3), device="reference"))
     assert isinstance(caught.value, lg.Error)
+
+
+@pytest.mark.parametrize("cuts", [1, 3, [], [2, 5], [-4, 1, 99], np.array([3, 3])], ids=str)
+def test_split_is_numpys(device, cuts):
+    x = np.arange(12).reshape(2, 6)
+    assert_close(lg.split(x, cuts, axis=-1), np.split(x, cuts, axis=-1))
+    program = lg.jit(lambda x: lg.split(x, cuts, 1)).compile(lg.Spec([2, "n"], x.dtype))
+    for length in (0, 3, 6):
+        assert_close(program(x[:, :length]), np.split(x[:, :length], cuts, 1))
+
+
+def test_split_refuses_parts_that_are_not_equal(cpu):
+    halves = lg.jit(lambda x: lg.split(x, 2), dynamic={"x": {0: "n"}})
+    for split in (halves, lambda x: lg.split(x, 2)):
+        with pytest.raises(lg.ShapeError, match="do not make 2 equal parts"):
+            split(np.ones(5))
+    with pytest.raises(lg.ArgumentError, match="at least 1"):
+        lg.split(np.ones(5), 0)

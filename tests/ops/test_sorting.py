@@ -72,3 +72,29 @@ def test_a_cumulative_product_overflows_only_where_a_prefix_does(device):
         for x in (np.float32(line), np.tile(np.float32(line)[:, None], 8)):
             assert_close(lg.cumulative_prod(x, axis=0), x.cumprod(0), 1e-4)
     assert np.signbit(lg.cumulative_sum(np.float32([-0.0, -0.0]))).all()
+
+
+@pytest.mark.parametrize(
+    ("axis", "keepdims"), [(None, False), (0, True), (-1, False), ((2, 0), True)]
+)
+def test_median_is_numpys(device, axis, keepdims):
+    x = np.random.default_rng(0).standard_normal((3, 4, 6)).astype("f4")
+    x[0, 0, 0], x[2, 3, :4] = -np.inf, np.inf
+    x[1, 1, 1] = 0 if axis is None else np.nan
+    assert_close(lg.median(x, axis, keepdims=keepdims), np.median(x, axis, keepdims=keepdims), 0)
+
+
+def test_one_program_finds_the_median_and_its_gradient_at_every_length(device):
+    program = lg.jit(lg.value_and_grad(lg.median)).compile(lg.Spec(["n"]))
+    for x, median, gradient in (
+        ([], np.nan, []),
+        ([1e-45], 1e-45, [1]),
+        ([3e38, 3e38], 3e38, [0.5, 0.5]),
+        ([7, 1, 2], 2, [0, 0, 1]),
+        ([7, 1, 9, 2], 4.5, [0.5, 0, 0, 0.5]),
+    ):
+        assert_close(program(np.float32(x)), (np.float32(median), np.float32(gradient)), 0)
+
+
+def test_the_median_of_integers_is_float32(device):
+    assert_close(lg.median(np.int8([127, 126])), np.float32(126.5))

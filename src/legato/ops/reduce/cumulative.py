@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from legato._util.errors import AxisError
+from legato._util.errors import AxisError, DTypeError
 from legato.ir import dim, dtypes
 from legato.ir.dtypes import DType, HostArray
 from legato.loops.expr import identity
@@ -14,7 +14,7 @@ from legato.ops.core import rules
 from legato.ops.core.apply import apply, composite
 from legato.ops.core.arguments import as_axis
 from legato.ops.core.array import Array, ArrayLike
-from legato.ops.core.conversion import astype, widen
+from legato.ops.core.conversion import asarray, astype, widen
 from legato.ops.core.definition import FREE, Given, Primitive, Sample
 from legato.ops.indexing import gather
 from legato.ops.pointwise import arithmetic, logic
@@ -137,28 +137,57 @@ def prefix_scan(kind: str, x: Array, keys: Array | None = None) -> Array:
     return apply(prefix_p, *([x] if keys is None else [x, keys]), kind=kind)
 
 
-def _cumulative(kind: str, x: ArrayLike, axis: int | None, dtype: Any, initial: bool) -> Array:
-    name, array = f"cumulative_{kind}", reductions.as_summands(x, dtype)
-    if axis is None and array.ndim > 1:
-        raise AxisError(f"{name}: an array of shape {list(array.shape)} needs an axis")
-    array = array if array.ndim else array[None]
-    return cumulative_p(
-        array, kind=kind, axis=as_axis(name, axis or 0, array.ndim), initial=bool(initial)
-    )
+def with_axis(name: str, x: Array, axis: int | None) -> tuple[Array, int]:
+    """A scalar counts as a vector, and only a vector can do without `axis`."""
+    if axis is None and x.ndim > 1:
+        raise AxisError(f"{name}: an array of shape {list(x.shape)} needs an axis")
+    x = x if x.ndim else x[None]
+    return x, as_axis(name, axis or 0, x.ndim)
+
+
+def as_lines(x: Array, axis: int) -> Array:
+    """`x` as [outer, length, inner]."""
+    return x.reshape(dim.product(x.shape[:axis]), x.shape[axis], dim.product(x.shape[axis + 1 :]))
+
+
+def _cumulative(kind: str, x: Array, axis: int | None, initial: bool) -> Array:
+    name = f"cumulative_{kind}"
+    if kind in ("max", "min") and dtypes.kind(x.dtype) == "complex":
+        raise DTypeError(f"{name}: complex numbers have no order")
+    x, axis = with_axis(name, x, axis)
+    return cumulative_p(x, kind=kind, axis=axis, initial=bool(initial))
 
 
 def cumulative_sum(
     x: ArrayLike, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Array:
     """The cumulative sum along `axis`, with the dtypes of `sum`. `include_initial` prepends a 0."""
-    return _cumulative("sum", x, axis, dtype, include_initial)
+    return _cumulative("sum", reductions.as_summands(x, dtype), axis, include_initial)
 
 
 def cumulative_prod(
     x: ArrayLike, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Array:
     """The cumulative product along `axis`. `include_initial` puts a 1 first."""
-    return _cumulative("prod", x, axis, dtype, include_initial)
+    return _cumulative("prod", reductions.as_summands(x, dtype), axis, include_initial)
+
+
+def cumulative_max(
+    x: ArrayLike, /, *, axis: int | None = None, include_initial: bool = False
+) -> Array:
+    """The largest element so far along `axis`, and NaN from the first NaN on.
+
+    Of equal elements the latest gets the gradient. `include_initial` puts the least value of the
+    dtype first.
+    """
+    return _cumulative("max", asarray(x), axis, include_initial)
+
+
+def cumulative_min(
+    x: ArrayLike, /, *, axis: int | None = None, include_initial: bool = False
+) -> Array:
+    """The smallest element so far along `axis`, with the rules of `cumulative_max`."""
+    return _cumulative("min", asarray(x), axis, include_initial)
 
 
 @composite(
@@ -170,12 +199,10 @@ def cumulative_prod(
         ),
         Sample(lambda x: cumulative_sum(x, axis=1), Given((FREE, 9), dtypes.bool_)),
         Sample(lambda x: cumulative_prod(x, axis=1), Given((FREE, 9))),
+        Sample(lambda x: [cumulative_max(x, axis=1), cumulative_min(x, axis=0)], Given((FREE, 9))),
     ],
     batch=rules.leading("axis"),
 )
 def cumulative_p(x: Array, *, kind: str, axis: int, initial: bool) -> Array:
-    lines = widen(x).reshape(
-        dim.product(x.shape[:axis]), x.shape[axis], dim.product(x.shape[axis + 1 :])
-    )
-    result = astype(prefix_scan(kind, lines), x.dtype).reshape(x.shape)
+    result = astype(prefix_scan(kind, as_lines(widen(x), axis)), x.dtype).reshape(x.shape)
     return padding.pad_axis(result, axis, int(initial), 0, fill=identity(kind, x.dtype))

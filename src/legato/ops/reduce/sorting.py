@@ -1,7 +1,8 @@
-"""Sorting, and searching what is sorted. Sorts are stable, -0 equals 0, and NaN is the greatest."""
+"""Sorting, medians and binary search. Sorts are stable, -0 equals 0, and NaN is the greatest."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from legato._util.errors import DTypeError
@@ -12,14 +13,21 @@ from legato.loops import expr as ex
 from legato.ops.control import while_cond
 from legato.ops.core import rules
 from legato.ops.core.apply import apply, composite
-from legato.ops.core.arguments import as_axis, as_choice, as_int, require_rank, require_shape
-from legato.ops.core.array import Array, ArrayLike
-from legato.ops.core.conversion import asarray, astype, beside, promote, widen
+from legato.ops.core.arguments import (
+    as_axes,
+    as_axis,
+    as_choice,
+    as_int,
+    require_rank,
+    require_shape,
+)
+from legato.ops.core.array import Array, ArrayLike, Axes
+from legato.ops.core.conversion import as_real, asarray, astype, beside, promote, widen
 from legato.ops.core.definition import FREE, Given, Primitive, Sample
 from legato.ops.indexing import gather
 from legato.ops.pointwise import arithmetic, logic
 from legato.ops.reduce import sort_keys
-from legato.ops.shape import creation, views
+from legato.ops.shape import creation, padding, views
 
 _BITS = {dtypes.float32: dtypes.uint32, dtypes.float64: dtypes.uint64}
 
@@ -173,6 +181,39 @@ def top_k(x: ArrayLike, k: int, *, axis: int = -1) -> tuple[Array, Array]:
     )
     params = {"axis": axis, "descending": True, "count": k}
     return sorted_p(array, **params), argsort_p(array, **params)
+
+
+def median(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """The middle element, or the mean of the middle two. Integers give float32.
+
+    It is NaN if any element is, or if there are none.
+    """
+    array = as_real("median", x)
+    axes = as_axes("median", axis, array.ndim)
+    kept = [size for a, size in enumerate(array.shape) if a not in axes]
+    count = dim.product(array.shape[a] for a in axes)
+    rows = views.moveaxis(array, axes, range(-len(axes), 0)).reshape(dim.product(kept), count)
+    ones = [1 if a in axes else size for a, size in enumerate(array.shape)]
+    return median_p(rows).reshape(ones if keepdims else kept)
+
+
+@composite(
+    samples=[
+        Sample(lambda x: [median(x, 0), median(x, 1, keepdims=True)], Given((FREE, 6))),
+        Sample(median, Given((FREE, 2), dtypes.int32, -9, 9)),
+    ],
+    batch=rules.folded(),
+)
+def median_p(rows: Array) -> Array:
+    """[rows, count] to [rows, 1]."""
+    count = rows.shape[1]
+    # The NaN at the end is all that an empty row has.
+    ordered = padding.pad_axis(widen(sort(rows)), 1, 0, 1, fill=math.nan)
+    last = dim.maximum(count - 1, 0)
+    places = dim.floordiv(last, 2), dim.floordiv(count, 2), last
+    low, high, greatest = (views.narrow(ordered, 1, place, 1) for place in places)
+    middle = logic.where(logic.isinf(low + high), low / 2 + high / 2, (low + high) / 2)
+    return astype(logic.where(logic.isnan(greatest), greatest, middle), rows.dtype)
 
 
 def searchsorted(

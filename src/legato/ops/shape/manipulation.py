@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from legato._util.errors import ArgumentError, DTypeError
 from legato.ir import dim, dtypes
+from legato.ir.builder import require_equal
 from legato.ir.dim import Size
 from legato.ops.core.apply import unchanged
 from legato.ops.core.arguments import (
@@ -13,6 +15,7 @@ from legato.ops.core.arguments import (
     as_int,
     as_shape,
     as_size,
+    as_sizes,
     broadcast_shapes,
     replaced,
     require_shape,
@@ -86,6 +89,25 @@ def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Array, ...]:
     array = asarray(x)
     axis = as_axis("unstack", axis, array.ndim)
     return tuple(array[(*[slice(None)] * axis, i)] for i in range(array.shape[axis]))
+
+
+def split(ary: ArrayLike, indices_or_sections: ShapeLike, axis: int = 0) -> list[Array]:
+    """`ary` cut along `axis` into a number of equal parts, or before each of a list of positions.
+
+    Positions are the bounds of slices, so they may be negative or past the end.
+    """
+    array = asarray(ary)
+    axis = as_axis("split", axis, array.ndim)
+    if isinstance(indices_or_sections, Sequence) or getattr(indices_or_sections, "ndim", 0) > 0:
+        bounds = itertools.pairwise([None, *as_sizes("split", indices_or_sections), None])
+        return [array[(*[slice(None)] * axis, slice(*pair))] for pair in bounds]
+    length, count = (
+        array.shape[axis],
+        as_int("split", "the number of parts", indices_or_sections, 1),
+    )
+    require_equal(length % count, 0, f"split: {length} elements do not make {count} equal parts")
+    each = dim.floordiv(length, count)
+    return [views.narrow(array, axis, n * each, each) for n in range(count)]
 
 
 def diff(
