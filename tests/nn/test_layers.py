@@ -25,6 +25,8 @@ CASES = [
     ("LSTM", (5, 12), {}, (4, 3, 5)),
     ("LSTM", (5, 12, 2, False, True), {}, (3, 4, 5)),
     ("LSTM", (5, 12, 2), {"bidirectional": True}, (4, 5)),
+    ("LSTM", (5, 12, 2), {"bidirectional": True, "proj_size": 7}, (4, 3, 5)),
+    ("LSTM", (5, 12, 1, False), {"proj_size": 7}, (4, 5)),
 ]
 each_layer = pytest.mark.parametrize(("name", "args", "options", "shape"), CASES, ids=str)
 
@@ -80,11 +82,13 @@ def test_each_weight_has_draws_of_its_own_which_the_key_decides():
     assert all(first[name].tolist() == again[name].tolist() for name in first)
 
 
-def test_an_lstm_takes_a_first_state_and_lengths_and_drops_out_only_with_a_key():
-    options = {"batch_first": True, "dropout": 0.5, "bidirectional": True}
+@pytest.mark.parametrize("proj_size", [0, 2])
+def test_an_lstm_takes_a_first_state_and_lengths_and_drops_out_only_with_a_key(proj_size):
+    options = {"batch_first": True, "dropout": 0.5, "bidirectional": True, "proj_size": proj_size}
     peer = torch.nn.LSTM(5, 6, 2, **options).eval().requires_grad_(False)
     layer = nn.skip_init(nn.LSTM, 5, 6, 2, **options).load_state_dict(peer.state_dict())
-    x, hx, lengths = torch.randn(3, 4, 5), (torch.randn(4, 3, 6), torch.randn(4, 3, 6)), [4, 2, 1]
+    hx = torch.randn(4, 3, proj_size or 6), torch.randn(4, 3, 6)
+    x, lengths = torch.randn(3, 4, 5), [4, 2, 1]
     packed, state = peer(torch.nn.utils.rnn.pack_padded_sequence(x, lengths, True), hx)
     expected = torch.nn.utils.rnn.pad_packed_sequence(packed, True)[0], *state
     found = lg.tree.leaves(layer(x, hx, lengths=lengths))
@@ -103,7 +107,7 @@ def test_an_lstm_takes_a_first_state_and_lengths_and_drops_out_only_with_a_key()
         (lambda: nn.Conv1d(3, 4, 1, groups=2), "2 groups do not divide"),
         (lambda: nn.Conv2d(3, 4, 3, 2, "same"), "needs a stride of 1"),
         (lambda: nn.Conv2d(3, 4, 3, padding_mode="edge"), "padding_mode"),
-        (lambda: nn.LSTM(3, 4, proj_size=2), "proj_size of 2 is not supported"),
+        (lambda: nn.LSTM(3, 4, proj_size=4), "proj_size must be below the hidden_size of 4"),
         (lambda: nn.skip_init(nn.LSTM, 3, 4)(normal(5, 2, 3), (normal(2, 4),) * 2), "each of hx"),
         (lambda: nn.skip_init(nn.Linear, 2, 3)(normal(2)), "Spec"),
     ],

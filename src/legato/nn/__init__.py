@@ -60,7 +60,8 @@ from legato.ops.nn.losses import (
     one_hot,
     smooth_l1_loss,
 )
-from legato.ops.nn.norms import batch_norm, group_norm, layer_norm, rms_norm
+from legato.ops.nn.normalize import normalize, weight_norm
+from legato.ops.nn.norms import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
 from legato.ops.nn.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
@@ -136,6 +137,7 @@ __all__ = [
     "hardtanh",
     "huber_loss",
     "im2col",
+    "instance_norm",
     "interpolate",
     "kl_div",
     "l1_loss",
@@ -151,6 +153,7 @@ __all__ = [
     "mish",
     "mse_loss",
     "nll_loss",
+    "normalize",
     "one_hot",
     "prelu",
     "quantized_matmul",
@@ -170,6 +173,7 @@ __all__ = [
     "softsign",
     "ssd",
     "tanh",
+    "weight_norm",
 ]
 
 _replay_ops(globals())

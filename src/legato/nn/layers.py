@@ -271,7 +271,8 @@ class LSTM(Module):
     """Stacked layers of `lstm`, whose weights start uniform within `hidden_size ** -0.5`.
 
     They are `weight_ih_l0`, `weight_hh_l0`, `bias_ih_l0` and `bias_hh_l0`, and so on for each
-    layer, with `_reverse` after those of the second direction. `proj_size` must be 0.
+    layer, with `_reverse` after those of the second direction. With a `proj_size`, each also has a
+    `weight_hr_l0`, and `h` and the outputs have that size.
     """
 
     def __init__(
@@ -289,20 +290,25 @@ class LSTM(Module):
         *,
         key: ArrayLike | None = None,
     ) -> None:
-        if proj_size:
-            raise ArgumentError(f"LSTM: a proj_size of {proj_size} is not supported")
         init = _Initializer(self, device, dtype, key)
         self.input_size = init.size("input_size", input_size)
         self.hidden_size = init.size("hidden_size", hidden_size)
+        self.proj_size = init.size("proj_size", proj_size)
+        if proj_size and proj_size >= hidden_size:
+            raise ArgumentError(
+                f"LSTM: proj_size must be below the hidden_size of {hidden_size}, not {proj_size}"
+            )
         self.num_layers = as_int("LSTM", "num_layers", num_layers, 1)
         self.bias, self.batch_first = bool(bias), bool(batch_first)
         self.dropout, self.bidirectional = as_float("LSTM", "dropout", dropout), bool(bidirectional)
         if not 0 <= self.dropout <= 1:
             raise ArgumentError(f"LSTM: dropout must be from 0 to 1, not {dropout}")
-        gates, directions = 4 * hidden_size, 1 + self.bidirectional
+        gates, outputs = 4 * hidden_size, proj_size or hidden_size
+        directions = 1 + self.bidirectional
         for layer, direction in itertools.product(range(num_layers), range(directions)):
-            inputs = directions * hidden_size if layer else input_size
-            shapes = [(gates, inputs), (gates, hidden_size), (gates,), (gates,)]
+            inputs = directions * outputs if layer else input_size
+            biases = [(gates,)] * (2 * self.bias)
+            shapes = [(gates, inputs), (gates, outputs), *biases, (proj_size, hidden_size)]
             for name, shape in zip(self._names(layer, direction), shapes, strict=False):
                 setattr(self, name, init.uniform(shape, hidden_size))
 
@@ -325,8 +331,9 @@ class LSTM(Module):
             raise ArgumentError("LSTM: hx must be a pair, (h, c)")
         is_batched, first = x.ndim == 3, [asarray(part) for part in hx or ()]
         y = x[None] if not is_batched else x if self.batch_first else x.transpose(1, 0, 2)
-        shape = (self.num_layers * directions, *y.shape[:is_batched], self.hidden_size)
-        for part in first:
+        sizes = self.proj_size or self.hidden_size, self.hidden_size
+        shapes = [(self.num_layers * directions, *y.shape[:is_batched], size) for size in sizes]
+        for part, shape in zip(first, shapes, strict=False):
             require_shape("LSTM", "each of hx", part.shape, shape)
 
         last: list[tuple[Array, Array]] = []
@@ -335,17 +342,24 @@ class LSTM(Module):
                 y = random.dropout(y, self.dropout, key=random.fold_in(key, layer))
             outputs = []
             for direction in range(directions):
-                weights = (getattr(self, name) for name in self._names(layer, direction))
-                state: Any = [s[len(last)].reshape(y.shape[0], self.hidden_size) for s in first]
+                weights = [getattr(self, name) for name in self._names(layer, direction)]
+                w_hr = weights.pop() if self.proj_size else None
+                state: Any = [s[len(last)].reshape(y.shape[0], s.shape[-1]) for s in first]
                 output, end = lstm(
-                    y, *weights, state=state or None, lengths=lengths, reverse=bool(direction)
+                    y,
+                    *weights,
+                    w_hr=w_hr,
+                    state=state or None,
+                    lengths=lengths,
+                    reverse=bool(direction),
                 )
                 outputs.append(output)
                 last.append(end)
             y = concat(outputs, axis=-1)
-        h, c = (stack(parts).reshape(shape) for parts in zip(*last, strict=True))
+        h, c = (stack([end[n] for end in last]).reshape(shapes[n]) for n in range(2))
         return y[0] if not is_batched else y if self.batch_first else y.transpose(1, 0, 2), (h, c)
 
     def _names(self, layer: int, direction: int) -> list[str]:
         kinds = ["weight_ih", "weight_hh", *["bias_ih", "bias_hh"] * self.bias]
+        kinds += ["weight_hr"] * bool(self.proj_size)
         return [f"{kind}_l{layer}{'_reverse' * direction}" for kind in kinds]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from legato._util.errors import ShapeError
+from legato._util.errors import ArgumentError, ShapeError
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_equal
 from legato.ir.dim import Shape
@@ -258,6 +258,39 @@ def group_norm_backward_p(
 )
 def group_norm_p(x: Array, weight: Array | None, bias: Array | None, **params: Any) -> Array:
     return group_norm_forward_p(x, weight, bias, **params)
+
+
+def instance_norm(
+    input: ArrayLike,
+    running_mean: ArrayLike | None = None,
+    running_var: ArrayLike | None = None,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Array:
+    """[N, C, ...] normalised within each channel of each row. The other arrays are [C].
+
+    Without `use_input_stats` it is `batch_norm` by the running statistics. Arrays do not change, so
+    those are never updated: they are refused with `use_input_stats`, and `momentum` has no effect.
+    """
+    if any((x is None) != bool(use_input_stats) for x in (running_mean, running_var)):
+        raise ArgumentError(
+            "instance_norm: give running_mean and running_var if and only if use_input_stats is "
+            "False, as they cannot be updated in place"
+        )
+    others = {"mean": running_mean, "variance": running_var, "weight": weight, "bias": bias}
+    x, *rest = _operands("instance_norm", input, _channels("instance_norm"), **others)
+    if x.ndim < 3:
+        raise ShapeError(f"instance_norm: {list(x.shape)} has no axis after the channels")
+    if not use_input_stats:
+        return batch_norm_p(x, *rest, eps=float(eps))
+    if isinstance(channels := x.shape[1], int):
+        return group_norm_p(x, *rest[2:], groups=max(channels, 1), eps=float(eps))
+    normal = layer_norm_p(widen(x), None, None, rank=x.ndim - 2, eps=float(eps))
+    scale, shift = _per_channel(x, *rest[2:])
+    return _affine(normal, scale, shift, x)
 
 
 def batch_norm(

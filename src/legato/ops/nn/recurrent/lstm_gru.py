@@ -43,6 +43,7 @@ def lstm(
     b_ih: ArrayLike | None = None,
     b_hh: ArrayLike | None = None,
     *,
+    w_hr: ArrayLike | None = None,
     state: tuple[ArrayLike, ArrayLike] | None = None,
     lengths: ArrayLike | None = None,
     reverse: bool = False,
@@ -60,10 +61,14 @@ def lstm(
     that loop is one kernel, and so is the backward's. The input's projection and the weights'
     gradients are single GEMMs outside the loop. Only a gradient stores every step's state, in
     float32. In fp16 and bf16, `h` is rounded at each step and `c` only at the end.
+
+    With the projection `w_hr` [P, H], each step's `h` is multiplied by it. Then `y` is [B, T, P],
+    `h` is [B, P] and `w_hh` is [4H, P].
     """
     if not (state is None or (isinstance(state, tuple | list) and len(state) == 2)):
         raise ArgumentError("lstm: the state must be a pair, (h, c)")
-    y, h, c = _layer("lstm", x, (w_ih, w_hh, b_ih, b_hh), state or (None, None), lengths, reverse)
+    parameters = w_ih, w_hh, b_ih, b_hh
+    y, h, c = _layer("lstm", x, parameters, state or (None, None), lengths, reverse, w_hr)
     return y, (h, c)
 
 
@@ -93,20 +98,20 @@ def _layer(
     state: Sequence[ArrayLike | None],
     lengths: ArrayLike | None,
     reverse: bool,
+    w_hr: ArrayLike | None = None,
 ) -> Sequence[Array]:
-    counts, *given = together(lengths, x, *parameters, *state)
-    given[:3] = promote(*given[:3], inexact=True)
+    counts, projection, *given = together(lengths, w_hr, x, *parameters, *state)
+    if projection is None:
+        given[:3] = promote(*given[:3], inexact=True)
+    else:
+        projection, *given[:3] = promote(as_real(cell, projection), *given[:3], inexact=True)
     operands = [a if a is None else as_real(cell, a) for a in given]
     narrow, tf32 = autocast.compute_type(given[0].dtype, "rnn")
-    return recurrent_layer_p.many(
-        *operands[:5],
-        counts,
-        *operands[5:],
-        cell=cell,
-        reverse=bool(reverse),
-        narrow=narrow,
-        tf32=tf32,
-    )
+    operands.insert(5, counts)
+    params = {"reverse": bool(reverse), "narrow": narrow, "tf32": tf32}
+    if projection is None:
+        return recurrent_layer_p.many(*operands, cell=cell, **params)
+    return projected_lstm_p.many(projection, *operands, **params)
 
 
 def _split(gates: Array, cell: str) -> Sequence[Array]:
@@ -306,6 +311,48 @@ def recurrence_p(
     return _run(keep, inputs, unstack(first), weight, bias, live, cell, reverse, tf32)[1]
 
 
+def _prepare(
+    cell: str,
+    x: Array,
+    parameters: tuple[Array, Array, Array | None, Array | None],
+    lengths: Array | None,
+    state: Sequence[Array | None],
+    sizes: Sequence[Size],
+    narrow: DType,
+    tf32: bool,
+) -> tuple[Array, State, Array | None]:
+    """Checks a layer whose state has parts of `sizes`.
+
+    Gives the projection of every step's input, the first state, and which steps of a row are live.
+    """
+    require_rank(cell, "x", x.shape, 3)
+    (batch, steps, features), (w_ih, w_hh, b_ih, b_hh) = x.shape, parameters
+    gates, wide = _GATES[cell] * sizes[-1], dtypes.widened(narrow)
+    sized = list(zip(state, sizes, strict=True))
+    for what, operand, shape in (
+        ("w_hh", w_hh, (gates, sizes[0])),
+        ("w_ih", w_ih, (gates, features)),
+        ("b_ih", b_ih, (gates,)),
+        ("b_hh", b_hh, (gates,)),
+        ("lengths", lengths, (batch,)),
+        *(("the state", part, (batch, size)) for part, size in sized),
+    ):
+        if operand is not None:
+            require_shape(cell, what, operand.shape, shape)
+    if lengths is not None and dtypes.kind(lengths.dtype) != "int":
+        raise DTypeError(f"{cell}: lengths must be integers, not {lengths.dtype}")
+
+    live = None
+    if lengths is not None:
+        live = arange(steps)[:, None, None] < astype(lengths, dtypes.int64)[:, None]
+    # A NaN in the padding would survive a cotangent of 0, and reach the weights' gradients.
+    cleared = x if live is None else where(views.moveaxis(live, 0, 1), x, 0)
+    operands = (a if a is None else astype(a, narrow) for a in (cleared, w_ih, b_ih))
+    inputs = views.moveaxis(linear_p(*operands, tf32=tf32), 0, 1)
+    parts = [zeros((batch, size), wide) if a is None else astype(a, wide) for a, size in sized]
+    return inputs, parts, live
+
+
 @composite(
     samples=[Sample(lambda x, w: gru(x, w, w, reverse=True), Given((2, FREE, 2)), Given((6, 2)))],
     fixed_sizes=lambda x, w_ih, w_hh, *rest, **params: (*w_ih.shape, *w_hh.shape),
@@ -326,31 +373,11 @@ def recurrent_layer_p(
     keeps_states: bool = False,
 ) -> list[Array]:
     """`y` and the parts of the last state. The operands of matmuls are rounded to `narrow`."""
-    require_rank(cell, "x", x.shape, 3)
     require_rank(cell, "w_hh", w_hh.shape, 2)
-    (batch, steps, features), size = x.shape, w_hh.shape[1]
-    gates, wide = _GATES[cell] * size, dtypes.widened(narrow)
-    for what, operand, shape in (
-        ("w_hh", w_hh, (gates, size)),
-        ("w_ih", w_ih, (gates, features)),
-        ("b_ih", b_ih, (gates,)),
-        ("b_hh", b_hh, (gates,)),
-        ("lengths", lengths, (batch,)),
-        *(("the state", part, (batch, size)) for part in state),
-    ):
-        if operand is not None:
-            require_shape(cell, what, operand.shape, shape)
-    if lengths is not None and dtypes.kind(lengths.dtype) != "int":
-        raise DTypeError(f"{cell}: lengths must be integers, not {lengths.dtype}")
-
-    live = None
-    if lengths is not None:
-        live = arange(steps)[:, None, None] < astype(lengths, dtypes.int64)[:, None]
-    # A NaN in the padding would survive a cotangent of 0, and reach the weights' gradients.
-    cleared = x if live is None else where(views.moveaxis(live, 0, 1), x, 0)
-    operands = (a if a is None else astype(a, narrow) for a in (cleared, w_ih, b_ih))
-    inputs = views.moveaxis(linear_p(*operands, tf32=tf32), 0, 1)
-    parts = [zeros((batch, size), wide) if a is None else astype(a, wide) for a in state]
+    sizes, wide = [w_hh.shape[1]] * len(state), dtypes.widened(narrow)
+    inputs, parts, live = _prepare(
+        cell, x, (w_ih, w_hh, b_ih, b_hh), lengths, state, sizes, narrow, tf32
+    )
     rest = astype(w_hh, narrow), None if b_hh is None else astype(b_hh, wide), live
     if keeps_states:
         first = views.stack(parts)
@@ -366,4 +393,49 @@ def recurrent_layer_p(
             reverse,
             tf32,
         )
+    return [astype(a, x.dtype) for a in (views.moveaxis(y, 0, 1), *last)]
+
+
+@composite(
+    samples=[
+        Sample(
+            lambda x, w, w_hr: lstm(x, w, w, w_hr=w_hr),
+            *(Given(shape, low=-1, high=1) for shape in [(2, FREE, 2), (12, 2), (2, 3)]),
+        )
+    ],
+    fixed_sizes=lambda w_hr, x, w_ih, w_hh, *rest, **params: (
+        *w_hr.shape,
+        *w_ih.shape,
+        *w_hh.shape,
+    ),
+)
+def projected_lstm_p(
+    w_hr: Array,
+    x: Array,
+    w_ih: Array,
+    w_hh: Array,
+    b_ih: Array | None,
+    b_hh: Array | None,
+    lengths: Array | None,
+    *state: Array | None,
+    reverse: bool,
+    narrow: DType,
+    tf32: bool,
+) -> list[Array]:
+    """`recurrent_layer_p` for an LSTM whose `h` is projected by `w_hr`."""
+    require_rank("lstm", "w_hr", w_hr.shape, 2)
+    inputs, (h, c), live = _prepare(
+        "lstm", x, (w_ih, w_hh, b_ih, b_hh), lengths, state, w_hr.shape, narrow, tf32
+    )
+    weight, projection = astype(w_hh, narrow), astype(w_hr, narrow)
+    bias = None if b_hh is None else astype(b_hh, c.dtype)
+
+    def step(state: State, row: Any) -> tuple[State, Array]:
+        (h, c), (own, alive) = state, row
+        i, f, g, o = _lstm_gates(own, _project(h, weight, bias, tf32))
+        moved = f * c + i * g
+        y = astype(_project(o * tanh(moved), projection, None, tf32), narrow)
+        return [_if_live(alive, y, h), _if_live(alive, moved, c)], _if_live(alive, y, 0)
+
+    last, y = scan(step, [astype(h, narrow), c], (inputs, live), reverse=reverse)
     return [astype(a, x.dtype) for a in (views.moveaxis(y, 0, 1), *last)]
