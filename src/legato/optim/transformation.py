@@ -48,7 +48,7 @@ def as_arrays(tree: Any) -> Any:
     return structure.unflatten(together(*leaves))
 
 
-def with_leaves(tree: Any, leaves: Iterable[Array]) -> Any:
+def with_leaves(tree: Any, leaves: Iterable[Array | None]) -> Any:
     return pytrees.flatten(tree)[1].unflatten(leaves)
 
 

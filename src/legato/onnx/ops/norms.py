@@ -76,7 +76,7 @@ def batch_norm(
 
 @op("InstanceNormalization")
 def instance_norm(x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5) -> Array:
-    return nn.group_norm(x, sizes.fixed(scale.shape[0]), scale, bias, epsilon)
+    return nn.instance_norm(x, weight=scale, bias=bias, eps=epsilon)
 
 
 @op("GroupNormalization")

@@ -47,17 +47,11 @@ def _mean(x: Array, axes: Axes) -> Array:
     return _sum(_real(x), axes) / extend.max_size(count, 1)
 
 
-def _log_sum_exp(x: Array, axes: Axes) -> Array:
-    largest = _extreme(_real(x), axes, greatest=True)
-    largest = lg.where(lg.isfinite(largest), largest, 0)
-    return lg.log(_sum(lg.exp(x - largest), axes)) + largest
-
-
 _REDUCTIONS: dict[str, Callable[[Array, Axes], Array]] = {
     "ReduceL1": lambda x, axes: _sum(abs(x), axes),
     "ReduceL2": lambda x, axes: lg.sqrt(_sum(_real(x) * _real(x), axes)),
     "ReduceLogSum": lambda x, axes: lg.log(_sum(_real(x), axes)),
-    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceLogSumExp": lambda x, axes: lg.logsumexp(_real(x), axes, keepdims=True),
     "ReduceMax": lambda x, axes: _extreme(x, axes, greatest=True),
     "ReduceMean": _mean,
     "ReduceMin": lambda x, axes: _extreme(x, axes, greatest=False),

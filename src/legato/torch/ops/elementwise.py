@@ -259,10 +259,7 @@ lowers("polar")(lambda size, angle: as_complex(size * lg.cos(angle), size * lg.s
 
 @lowers("angle")
 def angle(x: Array, *, site: Site) -> Array:
-    if x.dtype.kind == "c":
-        return lg.atan2(x.imag, x.real)
-    x = cast(x, site.dtype)
-    return lg.where(x != x, x, cast(x < 0, x.dtype) * math.pi)
+    return lg.angle(x if x.dtype.kind == "c" else cast(x, site.dtype))
 
 
 lowers("view_as_complex")(lambda x: as_complex(x[..., 0], x[..., 1]))

@@ -35,10 +35,7 @@ def group_norm(x: Array, groups: int, weight: Any, bias: Any, eps: float, *_: An
 
 @lowers("_weight_norm")
 def weight_norm(direction: Array, length: Array, dim: int) -> Array:
-    """A `dim` of -1 keeps no axis."""
-    wide = widen(direction)
-    axes = tuple(axis for axis in range(wide.ndim) if dim == -1 or axis != dim % wide.ndim)
-    return wide * (widen(length) / lg.sqrt((wide * wide).sum(axes, keepdims=True)))
+    return nn.weight_norm(direction, length, dim)
 
 
 def _moments(x: Array, axes: Sequence[int], eps: float) -> list[Array]:
