@@ -1,0 +1,120 @@
+"""The singular value decomposition: one-sided Jacobi on the R of a QR factorisation."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from legato.ir import dim, dtypes
+from legato.ops.core import rules
+from legato.ops.core.apply import composite
+from legato.ops.core.array import Array, ArrayLike
+from legato.ops.core.definition import FREE, Given, Sample
+from legato.ops.linalg import eigh, jacobi, matrices, scaling
+from legato.ops.linalg.factors import factorize
+from legato.ops.linalg.matmul import bmm
+from legato.ops.linalg.matrices import adjoint, as_matrices, flatten, pick_rows, unflatten
+from legato.ops.linalg.qr import qr_p, with_complement
+from legato.ops.pointwise import arithmetic, logic
+from legato.ops.shape import creation, views
+
+
+class SVDResult(NamedTuple):
+    U: Array
+    S: Array
+    Vh: Array
+
+
+def svd(x: ArrayLike, /, *, full_matrices: bool = True) -> SVDResult:
+    """`U`, the descending singular values `S`, and `Vh`, with `x == U @ diag(S) @ Vh`.
+
+    For `x` [..., m, n], `U` and `Vh` are square, or without `full_matrices` have `min(m, n)`
+    columns and rows. Those are orthonormal at any rank.
+    """
+    a = as_matrices("svd", x)
+    return SVDResult(*(unflatten(y, a) for y in flat_svd(flatten(a), bool(full_matrices))))
+
+
+def svdvals(x: ArrayLike, /) -> Array:
+    """The singular values of each matrix, in descending order."""
+    a = as_matrices("svdvals", x)
+    return unflatten(flat_svdvals(flatten(a)), a)
+
+
+def _is_wide(a: Array) -> bool:
+    """A wide matrix works as it is, but its transpose leaves less to iterate on."""
+    return dim.at_least(a.shape[2], a.shape[1] + 1)
+
+
+def flat_svd(a: Array, full: bool = False) -> SVDResult:
+    if _is_wide(a):
+        u, s, vh = flat_svd(a.mT, full)
+        return SVDResult(vh.mT, s, u.mT)
+    return SVDResult(*factorize(svd_p, _rule, a, full=full))
+
+
+def flat_svdvals(a: Array) -> Array:
+    return svdvals_p(a.mT if _is_wide(a) else a)
+
+
+def _rule(tangent: Array, a: Array, left: Array, s: Array, right: Array) -> list[Array]:
+    m, n, k = *a.shape[1:], s.shape[1]
+    u, v = views.narrow(left, 2, 0, k), adjoint(views.narrow(right, 1, 0, k))
+    moved = bmm(tangent, v)
+    change = bmm(adjoint(u), moved)
+    errors = arithmetic.maximum(eigh.rounding_errors(s, u), eigh.rounding_errors(s, v))
+    # U and V turn together by the Hermitian part of the change, and apart by the rest.
+    hermitian = matrices.hermitian_part(change)
+    together = hermitian * eigh.inverse_gaps(s, errors)
+    sums, sum_errors = (x[:, None] + x[:, :, None] for x in (s, errors))
+    apart = (change - hermitian) * eigh.reciprocal_above(sums, sum_errors)
+    of_u, of_v = bmm(u, together + apart), bmm(v, together - apart)
+    inverse = eigh.reciprocal_above(s, errors)[:, None]
+    if not dim.same(m, k):
+        of_u = of_u + (moved - bmm(u, change)) * inverse
+    if not dim.same(n, k):
+        of_v = of_v + (bmm(adjoint(tangent), u) - bmm(v, adjoint(change))) * inverse
+    return [
+        with_complement(left, of_u),
+        arithmetic.real(matrices.main_diagonal(change)),
+        adjoint(with_complement(adjoint(right), of_v)),
+    ]
+
+
+def _sample(x: Array) -> list[Array]:
+    u, s, vh = svd(matrices.well_conditioned(x), full_matrices=False)
+    return [s, bmm(u, vh), arithmetic.squared_magnitude(u)]
+
+
+@composite(samples=[Sample(_sample, Given((FREE, 4, 3), dtypes.complex64))], batch=rules.folded())
+def svd_p(a: Array, *, full: bool) -> list[Array]:
+    """U, S and Vh of `a` [batch, m, n]."""
+    k = dim.minimum(*a.shape[1:])
+    # With the largest columns first, the rows of R are nearer to orthogonal.
+    columns = eigh.ascending(-scaling.peak_exponent(a, 1)[:, 0])
+    q, r = qr_p.many(pick_rows(a.mT, columns).mT, complete=full)
+    s, rows, rotations, converged = jacobi.orthogonalize(views.narrow(r, 1, 0, k))
+    order = eigh.ascending(-s)
+    u = bmm(views.narrow(q, 2, 0, k), adjoint(pick_rows(rotations, order)))
+    if not dim.same(k, q.shape[2]):
+        u = views.concat([u, views.narrow(q, 2, k, q.shape[2] - k)], axis=2)
+    # A second QR normalises the rows, and finds directions for those that are zero or mere noise.
+    v, triangle = qr_p.many(adjoint(pick_rows(rows, order)), complete=full)
+    signs = arithmetic.real(matrices.main_diagonal(triangle))
+    v = logic.where(matrices.pick(signs, creation.arange(v.shape[2]), 1)[:, None] < 0, -v, v)
+    results = u, pick_rows(s, order), adjoint(pick_rows(v, eigh.ascending(columns)))
+    return [matrices.nan_unless(converged & matrices.all_finite(a), x) for x in results]
+
+
+def _svdvals_jvp(at: rules.Tangents, a: Array) -> Array:
+    u, _, vh = flat_svd(a)
+    return arithmetic.real(arithmetic.conjugate(u) * bmm(at.filled[0], adjoint(vh))).sum(1)
+
+
+@composite(
+    samples=[Sample(lambda x: svdvals(matrices.well_conditioned(x)), Given((2, 3, FREE)))],
+    jvp=_svdvals_jvp,
+    batch=rules.folded(),
+)
+def svdvals_p(a: Array) -> Array:
+    """S alone, so that an eager call or a kernel can leave out the work for U and Vh."""
+    return svd_p.many(a, full=False)[1]
