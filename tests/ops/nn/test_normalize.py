@@ -54,9 +54,10 @@ def test_normalize_and_its_gradient_with_a_zero_vector(device, p, dim):
     assert_agrees(lambda x: nn.normalize(x, p, dim, 0.1), lambda x: F.normalize(x, p, dim, 0.1), x)
 
 
-def test_normalize_of_fp16_neither_overflows_nor_loses_eps(device):
-    x = np.float16([[30000, 40000], [0, 0]])
-    assert_close(nn.normalize(x), np.float16([[0.6, 0.8], [0, 0]]))
+@pytest.mark.parametrize(("dtype", "scale"), [("f2", 1e4), ("f4", 1e30)])
+def test_normalize_neither_overflows_nor_loses_eps(device, dtype, scale):
+    x = np.array([[3, 4], [0, 0]], dtype) * scale
+    assert_close(nn.normalize(x), np.array([[0.6, 0.8], [0, 0]], dtype))
 
 
 @pytest.mark.parametrize(

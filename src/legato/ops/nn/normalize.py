@@ -11,7 +11,7 @@ from legato.ops.core.arguments import as_axes, as_axis, as_float, require_shape
 from legato.ops.core.array import Array, ArrayLike, Axes
 from legato.ops.core.conversion import as_inexact, as_real, astype, promote, widen
 from legato.ops.core.definition import FREE, Given, Sample
-from legato.ops.pointwise.arithmetic import squared_magnitude
+from legato.ops.linalg.norms import vector_norm
 from legato.ops.pointwise.logic import where
 from legato.ops.pointwise.transcendental import rsqrt
 from legato.ops.reduce import reductions
@@ -24,19 +24,6 @@ def normalize(input: ArrayLike, p: float = 2.0, dim: Axes = 1, eps: float = 1e-1
     return normalize_p(x, p=p, axes=tuple(sorted(as_axes("normalize", dim, x.ndim))), eps=eps)
 
 
-def _norm(x: Array, p: float, axes: tuple[int, ...]) -> Array:
-    if math.isinf(p):
-        return reductions.reduce("max" if p > 0 else "min", abs(x), axes, keepdims=True)
-    if p == 0:
-        return reductions.sum(x != 0, axes, dtype=dtypes.real_of(x.dtype), keepdims=True)
-    if p == 1:
-        return reductions.sum(abs(x), axes, keepdims=True)
-    powers = (
-        squared_magnitude(x) if p == 2 else reductions.root(abs(x), p) if p > 0 else abs(x) ** p
-    )
-    return reductions.root(reductions.sum(powers, axes, keepdims=True), 1 / p)
-
-
 @composite(
     samples=[
         Sample(normalize, Given((FREE, 40), dtypes.float16)),
@@ -45,7 +32,7 @@ def _norm(x: Array, p: float, axes: tuple[int, ...]) -> Array:
     batch=rules.leading("axes"),
 )
 def normalize_p(x: Array, *, p: float, axes: tuple[int, ...], eps: float) -> Array:
-    norm = _norm(widen(x), p, axes)
+    norm = vector_norm(widen(x), axis=axes, keepdims=True, ord=p)
     return astype(widen(x) / where(norm < eps, eps, norm), x.dtype)
 
 
