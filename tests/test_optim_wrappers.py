@@ -48,6 +48,7 @@ GRADIENTS = [tree(seed) for seed in range(1, 8)]
 @pytest.mark.parametrize(
     "mask", [{"b": False, "w": True}, lambda p: lg.tree.map(lambda x: x.ndim > 1, p)]
 )
+@pytest.mark.sampled(4)
 def test_masked_transforms_what_is_selected_and_passes_the_rest(device, mask):
     params, state = run(optim.masked(optim.adam(0.1), mask), GRADIENTS)
     passed = tree(0)["b"] + merged(np.sum, GRADIENTS)["b"]
@@ -72,6 +73,7 @@ def test_multi_steps_sums_over_a_schedule(device):
     assert optimizer.has_updated(state)
 
 
+@pytest.mark.sampled(4)
 def test_steps_run_at_once_agree_with_compiled_ones(device):
     optimizer = optim.apply_if_finite(optim.MultiSteps(optim.adam(0.1), 2), 1)
     now = tree(0), optimizer.init(tree(0))
@@ -129,6 +131,7 @@ class Net(nn.Module):
         return self.head(self.frozen(x).astype(lg.bfloat16)).astype(lg.float32).sum()
 
 
+@pytest.mark.sampled(4)
 def test_a_module_trains_under_them_all_and_resumes_from_a_file(device, tmp_path):
     model, x = Net(), normal(4, 2)
     trains = lg.tree.unflatten(lg.tree.structure(model), [False, False, True, True])

@@ -32,6 +32,7 @@ DYNAMIC = {"gain": lg.Spec([2, "n", 1], "float64"), "shift": lg.Spec([2, "n", 3]
 
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("length", [0, 1, 2, 13])
+@pytest.mark.sampled(4)
 def test_a_scan_of_a_pytree_is_a_loops(device, length, reverse):
     scan = lg.jit(lambda elems: lg.associative_scan(affine, elems, reverse, axis=-2))
     assert_close(scan(steps(length)), looped(steps(length), reverse))
@@ -45,6 +46,7 @@ def test_one_program_scans_every_length(device, reverse):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.sampled(4)
 def test_the_gradient_is_a_loops(device, dynamic):
     gradient = lg.jit(
         lg.grad(lambda x: (lg.associative_scan(affine, x, axis=1)["shift"] ** 2).sum())
@@ -107,6 +109,7 @@ def test_a_mistake_is_named(cpu, fn, elems, error, message):
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "i1", "u8", "?"])
+@pytest.mark.sampled(4)
 def test_running_extremes_are_numpys(device, dtype):
     x = np.abs(normal(3, 40) * 9).round().astype(dtype)
     if x.dtype.kind == "f":

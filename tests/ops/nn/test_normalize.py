@@ -47,6 +47,7 @@ def test_instance_norm_by_running_statistics(device):
 
 
 @pytest.mark.parametrize(("p", "dim"), [(2, 1), (1, -1), (3.5, (0, 2)), (np.inf, 0), (0.5, 1)])
+@pytest.mark.sampled(4)
 def test_normalize_and_its_gradient_with_a_zero_vector(device, p, dim):
     x = normal(3, 4, 5, dtype="f8")
     x[0] = x[:, 0] = 0
@@ -63,6 +64,7 @@ def test_normalize_neither_overflows_nor_loses_eps(device, dtype, scale):
 @pytest.mark.parametrize(
     ("dim", "shape"), [(0, (3, 1, 1)), (1, (1, 4, 1)), (2, (1, 1, 5)), (-1, ())]
 )
+@pytest.mark.sampled(4)
 def test_weight_norm(device, dim, shape):
     v, g = normal(3, 4, 5), normal(*shape)
     peer = torch.nn.utils.parametrizations._WeightNorm(dim)

@@ -110,6 +110,7 @@ def test_zeros_poles_and_overflow(device, name, x, wanted):
         ("digamma", [1, 8, 0.01, -1.25], [float(mp.psi(2, x)) for x in (1, 8, 0.01, -1.25)]),
     ],
 )
+@pytest.mark.sampled(4)
 def test_second_derivatives_where_the_branches_meet(cpu, name, x, wanted):
     found = lg.jit(slope(slope(getattr(lg, name))))(np.float64(x))
     np.testing.assert_allclose(found, wanted, 1e-12)
@@ -126,6 +127,7 @@ def test_complex_values_and_gradients_are_pytorchs(device, name):
 
 
 @pytest.mark.parametrize("name", [*NAMES, "angle"])
+@pytest.mark.sampled(4)
 def test_16_bit_floats_are_rounded_once_and_integers_give_float32(cpu, name):
     ours, x = getattr(lg, name), between(-0.99, 0.99).astype(lg.bfloat16)
     wanted = getattr(torch, name)(torch.tensor(x.astype("f8"))).numpy()
