@@ -18,6 +18,7 @@ from benchmarks.kernels import (
     convolution,
     delta,
     fp8,
+    losses,
     ops,
     recurrent,
     signal,
@@ -73,6 +74,7 @@ GPU_GROUPS = {
         generation.continuous_rows,
         generation.beam_rows,
     ],
+    "losses": [losses.ctc_rows, losses.rnnt_rows],
     "training": [training.rows],
     "release": [
         release.compile_rows,
