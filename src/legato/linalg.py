@@ -14,6 +14,7 @@ from legato.ops.linalg.solve import inv, matrix_power, solve
 from legato.ops.linalg.svd import svd, svdvals
 from legato.ops.linalg.triangular import solve_triangular
 from legato.ops.shape.views import matrix_transpose
+from legato.transforms import factorization_rules as _factorization_rules  # noqa: F401
 
 __all__ = [
     "cholesky",

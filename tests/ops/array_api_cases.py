@@ -482,6 +482,89 @@ CASES = {
 }
 
 
+def with_spectrum(d, rows, columns, values):
+    """Matrices whose singular values are among `values`, so that rounding decides nothing."""
+    dtype, batch, k = d.pick(*INEXACT), d.shape(0, 2), min(rows, columns)
+    wide = [np.promote_types(dtype, np.float64)]
+    u, v = (np.linalg.qr(d.tame(wide, (*batch, n, k))).Q for n in (rows, columns))
+    return ((u * d.rng.choice(values, (*batch, 1, k))) @ v.mT).astype(dtype)
+
+
+def regular(d, square=True):
+    n = d.size()
+    return with_spectrum(d, n, n if square else d.size(), [0.75, 1, 1.25])
+
+
+def hermitian(d, definite=False):
+    x = regular(d)
+    return x @ x.mT.conj() if definite else x + x.mT.conj()
+
+
+def solve(d):
+    a = regular(d)
+    *batch, n, _ = a.shape
+    stack = *d.pick(d.narrowed(batch), (d.size(), *batch)), n, d.size()
+    return call(a, d.beside(a, d.pick((n,), stack, stack), special=False))
+
+
+def truncating(d):
+    rows, columns = d.size(empty=False), d.size(empty=False)
+    if d.flag():
+        return call(with_spectrum(d, rows, columns, [1, 2]))
+    x = with_spectrum(d, rows, columns, [0, 0.01, 1, 1])
+    each_matrix = np.full(d.narrowed(x.shape[:-2]), 0.1, x.real.dtype)
+    return call(x, rtol=d.pick(0.1, each_matrix))
+
+
+def cross(d):
+    before, after = d.shape(0, 2), d.shape(0, 1)
+    a = d.tame(NUMERIC, (*d.narrowed(before), 3, *after))
+    b = d.beside(a, (*d.narrowed(before), 3, *after), special=False)
+    return call(a, b, axis=-1 - len(after)) if after else call(a, b)
+
+
+def outer(d):
+    a = d.tame(NUMERIC, d.shape(1, 1))
+    return call(a, d.beside(a, d.shape(1, 1), special=False))
+
+
+def trace(d):
+    x = d.tame(NUMERIC, d.shape(2, 4))
+    return call(x, **d.some(offset=d.integer(-5, 5), **wider(d, x)))
+
+
+def vector_norm(d):
+    dtype, order = d.pick(*INEXACT), d.pick(0, 1, 2, 2, 3, 0.5, -1, -2.5, np.inf, -np.inf)
+    x = d.array([dtype], d.shape(empty=order >= 0), special=dtype.kind != "c")
+    return call(x, **d.some(axis=d.axes(x.ndim), keepdims=d.flag(), ord=order))
+
+
+def matrix_norm(d):
+    order = d.pick("fro", "nuc", None, 1, -1, 2, -2, np.inf, -np.inf)
+    x = d.tame(INEXACT, d.shape(2, 4, empty=order not in (-1, -2, -np.inf)))
+    return call(x, **d.some(keepdims=d.flag(), ord=order))
+
+
+LINALG = {
+    **{name: CASES[name] for name in ("matmul", "matrix_transpose", "tensordot", "vecdot")},
+    **each("det inv slogdet", lambda d: call(regular(d))),
+    **each("eigh eigvalsh", lambda d: call(hermitian(d))),
+    **each("matrix_rank pinv", truncating),
+    "cholesky": lambda d: call(hermitian(d, definite=True), **d.some(upper=d.flag())),
+    "cross": cross,
+    "diagonal": lambda d: call(d.array(ALL, d.shape(2, 4)), **d.some(offset=d.integer(-5, 5))),
+    "matrix_norm": matrix_norm,
+    "matrix_power": lambda d: call(regular(d), d.integer(-3, 5)),
+    "outer": outer,
+    "qr": lambda d: call(regular(d, square=False), **d.some(mode=d.pick("reduced", "complete"))),
+    "solve": solve,
+    "svd": lambda d: call(d.tame(INEXACT, d.shape(2, 4)), **d.some(full_matrices=d.flag())),
+    "svdvals": lambda d: call(d.tame(INEXACT, d.shape(2, 4))),
+    "trace": trace,
+    "vector_norm": vector_norm,
+}
+
+
 def basic_index(d):
     x = d.array(ALL, d.shape(empty=False))
     key = [d.pick(d.axis(size), d.slice(size)) for size in x.shape]

@@ -1,4 +1,4 @@
-"""The main namespace of the array API standard, against `array_api_strict` on random calls."""
+"""The array API standard and its linalg extension, against `array_api_strict` on random calls."""
 
 import dataclasses
 import inspect
@@ -14,7 +14,16 @@ import pytest
 from einops import rearrange, reduce, repeat
 
 import legato as lg
-from tests.ops.array_api_cases import ALL, CASES, ELEMENTWISE, INDEXING, KINDS, SPECIAL, Draw
+from tests.ops.array_api_cases import (
+    ALL,
+    CASES,
+    ELEMENTWISE,
+    INDEXING,
+    KINDS,
+    LINALG,
+    SPECIAL,
+    Draw,
+)
 from tests.support import assert_close, at_once_and_jitted, normal
 
 VERSION = "2024.12"
@@ -77,6 +86,22 @@ def run(xp, function, call):
     return function(*args, **kwargs)
 
 
+def run_traced(function, call, dynamic=True):
+    leaves, structure = optree.tree_flatten(call)
+    arrays = {n: x for n, x in enumerate(leaves) if isinstance(x, np.ndarray)}
+
+    def traced(given):
+        args, kwargs = structure.unflatten(given.get(n, x) for n, x in enumerate(leaves))
+        return function(*args, **kwargs)
+
+    # A dynamic axis never broadcasts.
+    specs = {
+        n: lg.Spec([f"n{s}" if dynamic and s != 1 else s for s in x.shape], x.dtype)
+        for n, x in arrays.items()
+    }
+    return lg.jit(traced).compile(specs)(arrays)
+
+
 def on_host(result):
     """A result of either namespace, in NumPy's arrays and dtypes."""
     if isinstance(result, list | tuple):
@@ -116,8 +141,12 @@ def expected(name, call):
 
 
 def assert_same(name, call, actual, wanted):
+    assert_leaves_same(name, call, on_host(actual), wanted)
+
+
+def assert_leaves_same(name, call, actual, wanted):
     note = f"{name}{call}"
-    actuals, structure = optree.tree_flatten(on_host(actual))
+    actuals, structure = optree.tree_flatten(actual)
     wanteds, wanted_structure = optree.tree_flatten(wanted)
     assert structure == wanted_structure, note
     for a, b in zip(actuals, wanteds, strict=True):
@@ -193,19 +222,72 @@ def test_every_pair_of_special_values_gives_what_the_standard_says(dtype, device
 @pytest.mark.parametrize("name", sorted(CASES.keys() - NOT_TRACED))
 def test_a_function_gives_the_same_under_jit_with_dynamic_axes(name, reference):
     for call in examples(name, CASES[name], count=15):
-        leaves, structure = optree.tree_flatten(call)
-        arrays = {n: x for n, x in enumerate(leaves) if isinstance(x, np.ndarray)}
+        # `unstack` needs to know how many arrays it gives.
+        actual = run_traced(getattr(lg, name), call, dynamic=name != "unstack")
+        assert_same(name, call, actual, expected(name, call))
 
-        def traced(given, leaves=leaves, structure=structure):
-            args, kwargs = structure.unflatten(given.get(n, x) for n, x in enumerate(leaves))
-            return getattr(lg, name)(*args, **kwargs)
 
-        # A dynamic axis never broadcasts, and `unstack` needs to know how many arrays it gives.
-        specs = {
-            n: lg.Spec([s if s == 1 or name == "unstack" else f"n{s}" for s in x.shape], x.dtype)
-            for n, x in arrays.items()
-        }
-        assert_same(name, call, lg.jit(traced).compile(specs)(arrays), expected(name, call))
+def test_linalg_has_every_function_of_the_extension_and_each_has_a_case():
+    assert sorted(LINALG) == sorted(strict.linalg.__all__)
+    assert set(lg.linalg.__all__) - set(LINALG) == {"lstsq", "solve_triangular"}
+    assert set(lg.linalg.__all__) >= set(LINALG)
+
+
+@pytest.mark.parametrize("name", LINALG)
+def test_a_function_of_linalg_has_exactly_the_signature_of_the_standard(name):
+    def parameters(xp):
+        found = inspect.signature(getattr(xp.linalg, name)).parameters.values()
+        return [(p.name, p.kind, p.default) for p in found]
+
+    assert parameters(lg) == parameters(strict)
+
+
+def whatever_the_basis(name, result):
+    """The standard leaves open the phases of these vectors, and the bases of their spaces."""
+    if name not in ("eigh", "svd"):
+        return result
+    if name == "eigh":
+        values, u = result["eigenvalues"], result["eigenvectors"]
+        vh = u.mT.conj()
+    else:
+        u, values, vh = result["U"], result["S"], result["Vh"]
+    k = values.shape[-1]
+    product = (u[..., :k] * values[..., None, :]) @ vh[..., :k, :]
+    layout = {field: f"{x.dtype}{x.shape}" for field, x in result.items()}
+    return str(layout), values, product / 4, u.mT.conj() @ u, vh @ vh.mT.conj()
+
+
+def assert_linalg_same(name, call, actual):
+    results = on_host(actual), standard(getattr(strict.linalg, name), call)
+    assert_leaves_same(name, call, *(whatever_the_basis(name, x) for x in results))
+
+
+@pytest.mark.parametrize("name", LINALG)
+@pytest.mark.sampled(12)
+def test_a_function_of_linalg_gives_what_the_standard_says(name, device):
+    for call in examples(name, LINALG[name], device, count=10):
+        assert_linalg_same(name, call, run(lg, getattr(lg.linalg, name), call))
+
+
+@pytest.mark.parametrize("name", LINALG)
+def test_a_function_of_linalg_gives_the_same_under_jit_with_dynamic_axes(name, reference):
+    for call in examples(f"jit {name}", LINALG[name], count=2):
+        assert_linalg_same(name, call, run_traced(getattr(lg.linalg, name), call))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LINALG)
+def test_a_function_of_linalg_gives_what_the_standard_says_in_many_more_calls(name, reference):
+    function = getattr(lg.linalg, name)
+    for number, call in enumerate(examples(f"more {name}", LINALG[name], count=80)):
+        actual = run(lg, function, call) if number % 4 else run_traced(function, call)
+        assert_linalg_same(name, call, actual)
+
+
+def test_floor_division_of_infinities_is_numpys_and_not_the_standards(device):
+    x1 = lg.asarray([np.inf, -np.inf, 1.0, -1.0, np.inf])
+    x2 = lg.asarray([2.0, 2.0, -np.inf, np.inf, 0.0])
+    np.testing.assert_array_equal(x1 // x2, [np.nan, np.nan, -1, -1, np.inf])
 
 
 @pytest.mark.parametrize(("symbol", "name"), OPERATORS.items())
@@ -295,7 +377,8 @@ def test_einops_works_at_once_and_under_jit(device):
 
 
 def standard_functions():
-    for theirs, ours in ((strict, lg), (strict.fft, lg.fft), (type(strict.ones(1)), lg.Array)):
+    extensions = (strict.fft, lg.fft), (strict.linalg, lg.linalg)
+    for theirs, ours in ((strict, lg), *extensions, (type(strict.ones(1)), lg.Array)):
         for name, function in inspect.getmembers(theirs, inspect.isfunction):
             if name != "__getattr__" and inspect.isfunction(getattr(ours, name, None)):
                 yield name, function, getattr(ours, name)
@@ -317,7 +400,7 @@ def test_every_function_has_the_parameters_of_the_standard():
                     assert found[key].default == p.default, name
         assert all(p.default is not p.empty for key, p in found.items() if key not in wanted), name
         checked.add(name)
-    assert {"add", "sin", "fftn", "__add__"} <= checked
+    assert {"add", "sin", "fftn", "svd", "__add__"} <= checked
 
 
 def test_a_wrong_number_of_operands_is_named_by_the_parameters():

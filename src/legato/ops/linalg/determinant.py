@@ -12,7 +12,6 @@ from legato.ops.core.array import Array, ArrayLike
 from legato.ops.core.conversion import astype
 from legato.ops.core.definition import FREE, Given, Sample
 from legato.ops.linalg import lu, matrices, scaling
-from legato.ops.linalg.factors import factorize
 from legato.ops.linalg.matmul import bmm
 from legato.ops.linalg.matrices import as_matrices, flatten, unflatten, well_conditioned
 from legato.ops.linalg.solve import inv_p
@@ -89,12 +88,10 @@ def adjugate_p(a: Array) -> Array:
 def slogdet(x: ArrayLike, /) -> SlogdetResult:
     """The sign of each determinant and the logarithm of its magnitude, or 0 and -inf for 0."""
     a = as_matrices("slogdet", x, square=True)
-    return SlogdetResult(
-        *(unflatten(y, a) for y in factorize(slogdet_p, _slogdet_rule, flatten(a)))
-    )
+    return SlogdetResult(*(unflatten(y, a) for y in slogdet_p.many(flatten(a))))
 
 
-def _slogdet_rule(tangent: Array, a: Array, sign: Array, logarithm: Array) -> list[Array | None]:
+def slogdet_tangents(tangent: Array, a: Array, sign: Array, logarithm: Array) -> list[Array | None]:
     change = _trace_of_product(inv_p(a), tangent)
     if dtypes.kind(a.dtype) != "complex":
         return [None, change]

@@ -10,6 +10,7 @@ takes from it, and norms would drift upwards.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -23,7 +24,7 @@ from legato.ops.core.markers import stored
 from legato.ops.indexing.gather import along, gather
 from legato.ops.linalg import matrices, scaling
 from legato.ops.linalg.matmul import bmm
-from legato.ops.linalg.matrices import adjoint, pick
+from legato.ops.linalg.matrices import adjoint, pick, pick_rows
 from legato.ops.linalg.scaling import times_real
 from legato.ops.pointwise import arithmetic, logic, transcendental
 from legato.ops.reduce import reductions
@@ -34,8 +35,8 @@ State: TypeAlias = tuple[Array, Array]
 
 # The most rows in a pair of blocks. More make fewer and better GEMMs, and more plane rotations.
 _PAIR_ROWS = 32
-# Several times what any matrix has been seen to need.
-_MAX_SWEEPS = 100
+# Most matrices need under 10. Large ones with tight clusters of values can need 50.
+_MAX_SWEEPS = 200
 # In units of the dtype's epsilon, the coupling that may remain. It is more than a rotation leaves.
 _TOLERANCE = 4
 
@@ -135,6 +136,11 @@ class _Tournament:
         return counted_loop(0, 2 * self.pairs - 1, lambda _, state: meet(state), state)
 
 
+def _largest_first(sizes: Array) -> Array:
+    """The order for a sweep. Clusters and wide spectra then take fewer. Padding stays last."""
+    return matrices.ascending(-sizes)
+
+
 def _converge(
     sweep: Callable[[State], State],
     hermitian: Callable[[Array], Array],
@@ -201,7 +207,11 @@ def diagonalize(a: Array) -> tuple[Array, Array, Array]:
 
     def sweep(state: State) -> State:
         if not is_small:
-            return blocks.play(meet, state)
+            diagonal = arithmetic.real(matrices.main_diagonal(state[0]))
+            is_padding = creation.arange(blocks.size) >= n
+            order = _largest_first(logic.where(is_padding, -math.inf, diagonal))
+            a, product = (pick_rows(x, order) for x in state)
+            return blocks.play(meet, (pick_rows(a.mT, order).mT, product))
         a, change = _sweep(state[0])
         return a, _rotated(change, state[1])
 
@@ -235,7 +245,8 @@ def orthogonalize(a: Array) -> tuple[Array, Array, Array, Array]:
 
     def sweep(state: State) -> State:
         if not is_small:
-            return blocks.play(meet, state)
+            order = _largest_first(reductions.sum(arithmetic.squared_magnitude(state[0]), 2))
+            return blocks.play(meet, (pick_rows(state[0], order), pick_rows(state[1], order)))
         _, change = _sweep(gram(state[0]))
         return _rotated(change, state[0]), _rotated(change, state[1])
 

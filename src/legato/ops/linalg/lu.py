@@ -16,6 +16,7 @@ from legato.ops.linalg.matmul import bmm
 from legato.ops.linalg.matrices import (
     adjoint,
     identities,
+    inverse_order,
     pick,
     pick_rows,
     positions,
@@ -52,8 +53,7 @@ class LU(NamedTuple):
         """x with `adjoint(scaled) @ x == b`."""
         y = solve_triangular_p(adjoint(self.packed), b, lower=True, unit=False)
         x = solve_triangular_p(adjoint(self.packed), y, lower=False, unit=True)
-        rows, columns = positions(self.packed)
-        return pick_rows(x, reductions.sum(logic.where(self.order[:, None] == rows, columns, 0), 2))
+        return pick_rows(x, inverse_order(self.order))
 
     def inverse(self) -> Array:
         """That of `scaled`."""

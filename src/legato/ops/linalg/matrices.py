@@ -84,6 +84,19 @@ def pick_rows(x: Array, index: Array) -> Array:
     return gather(x, [along(0, x.shape[0], 2), index], raw=True)
 
 
+def ascending(values: Array) -> Array:
+    """The stable order of each of `values` [batch, n], by counting, which is one small kernel."""
+    rows, columns = (along(axis, values.shape[1], 2) for axis in range(2))
+    own, others = values[:, :, None], values[:, None]
+    return inverse_order(reductions.sum((others < own) | ((others == own) & (columns < rows)), 2))
+
+
+def inverse_order(order: Array) -> Array:
+    """The inverse of each permutation of `order` [batch, n]."""
+    rows, columns = (along(axis, order.shape[1], 2) for axis in range(2))
+    return reductions.sum(logic.where(order[:, None] == rows, columns, 0), 2)
+
+
 def all_finite(a: Array) -> Array:
     return reductions.all(logic.isfinite(a), (1, 2))
 

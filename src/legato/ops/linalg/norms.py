@@ -8,6 +8,7 @@ from typing import Literal
 
 from legato._util.errors import ArgumentError
 from legato.ir import dtypes
+from legato.ops.core import rules
 from legato.ops.core.apply import composite
 from legato.ops.core.arguments import as_axes, as_float
 from legato.ops.core.array import Array, ArrayLike, Axes
@@ -17,7 +18,7 @@ from legato.ops.core.markers import stop_gradient
 from legato.ops.linalg import scaling
 from legato.ops.linalg.matrices import as_matrices
 from legato.ops.linalg.svd import svdvals
-from legato.ops.pointwise import logic
+from legato.ops.pointwise import arithmetic, logic
 from legato.ops.reduce import reductions
 from legato.ops.shape import views
 
@@ -39,11 +40,20 @@ def vector_norm(
     return norm if keepdims else views.squeeze(norm, axes)
 
 
+def _jvp(at: rules.Tangents, x: Array, *, axes: tuple[int, ...], order: float) -> Array:
+    """By the unit vector, so that the scale of `x` cannot take a cotangent out of range."""
+    if order != 2:
+        return NotImplemented  # type: ignore[no-any-return]
+    norm = vector_norm_p(widen(x), axes=axes, order=order)
+    unit = arithmetic.conjugate(widen(x)) / logic.where(norm == 0, 1, norm)
+    return reductions.sum(arithmetic.real(widen(at.filled[0]) * unit), axes, keepdims=True)
+
+
 def _sample(x: Array) -> list[Array]:
     return [vector_norm(x, axis=1, ord=order) for order in (2, 1, 3, -1.5, math.inf)]
 
 
-@composite(samples=[Sample(_sample, Given((3, FREE), dtypes.complex64))])
+@composite(samples=[Sample(_sample, Given((3, FREE), dtypes.complex64))], jvp=_jvp)
 def vector_norm_p(x: Array, *, axes: tuple[int, ...], order: float) -> Array:
     """With `axes` kept."""
     return astype(_norm(widen(x), axes, order), dtypes.real_of(x.dtype))

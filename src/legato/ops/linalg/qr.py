@@ -12,7 +12,6 @@ from legato.ops.core.array import Array, ArrayLike
 from legato.ops.core.definition import FREE, Given, Sample
 from legato.ops.core.markers import stored
 from legato.ops.linalg import matrices, scaling
-from legato.ops.linalg.factors import factorize
 from legato.ops.linalg.matmul import bmm
 from legato.ops.linalg.matrices import adjoint, as_matrices, flatten, pick, unflatten
 from legato.ops.linalg.panels import Panel, each_panel
@@ -35,7 +34,7 @@ def qr(x: ArrayLike, /, *, mode: Literal["reduced", "complete"] = "reduced") -> 
     """
     as_choice("qr", "mode", mode, ("reduced", "complete"))
     a = as_matrices("qr", x)
-    factors = factorize(qr_p, _rule, flatten(a), complete=mode == "complete")
+    factors = qr_p.many(flatten(a), complete=mode == "complete")
     return QRResult(*(unflatten(y, a) for y in factors))
 
 
@@ -97,7 +96,7 @@ def with_complement(basis: Array, tangent: Array) -> Array:
     return views.concat([tangent, turned], axis=2)
 
 
-def _rule(tangent: Array, a: Array, basis: Array, triangle: Array) -> list[Array]:
+def qr_tangents(tangent: Array, a: Array, basis: Array, triangle: Array) -> list[Array]:
     k = dim.minimum(*a.shape[1:])
     q, r = views.narrow(basis, 2, 0, k), views.narrow(triangle, 1, 0, k)
     square, leading = views.narrow(r, 2, 0, k), views.narrow(tangent, 2, 0, k)

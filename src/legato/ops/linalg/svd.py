@@ -9,10 +9,10 @@ from legato.ops.core import rules
 from legato.ops.core.apply import composite
 from legato.ops.core.array import Array, ArrayLike
 from legato.ops.core.definition import FREE, Given, Sample
-from legato.ops.linalg import eigh, jacobi, matrices, scaling
-from legato.ops.linalg.factors import factorize
+from legato.ops.linalg import jacobi, matrices, scaling
 from legato.ops.linalg.matmul import bmm
 from legato.ops.linalg.matrices import adjoint, as_matrices, flatten, pick_rows, unflatten
+from legato.ops.linalg.perturbation import perturb, reciprocal_above, rounding_errors
 from legato.ops.linalg.qr import qr_p, with_complement
 from legato.ops.pointwise import arithmetic, logic
 from legato.ops.shape import creation, views
@@ -49,33 +49,33 @@ def flat_svd(a: Array, full: bool = False) -> SVDResult:
     if _is_wide(a):
         u, s, vh = flat_svd(a.mT, full)
         return SVDResult(vh.mT, s, u.mT)
-    return SVDResult(*factorize(svd_p, _rule, a, full=full))
+    return SVDResult(*svd_p.many(a, full=full))
 
 
 def flat_svdvals(a: Array) -> Array:
     return svdvals_p(a.mT if _is_wide(a) else a)
 
 
-def _rule(tangent: Array, a: Array, left: Array, s: Array, right: Array) -> list[Array]:
+def svd_tangents(tangent: Array, a: Array, left: Array, s: Array, right: Array) -> list[Array]:
     m, n, k = *a.shape[1:], s.shape[1]
     u, v = views.narrow(left, 2, 0, k), adjoint(views.narrow(right, 1, 0, k))
     moved = bmm(tangent, v)
     change = bmm(adjoint(u), moved)
-    errors = arithmetic.maximum(eigh.rounding_errors(s, u), eigh.rounding_errors(s, v))
+    errors = arithmetic.maximum(rounding_errors(s, u), rounding_errors(s, v))
     # U and V turn together by the Hermitian part of the change, and apart by the rest.
     hermitian = matrices.hermitian_part(change)
-    together = hermitian * eigh.inverse_gaps(s, errors)
+    of_s, together = perturb(hermitian, s, errors)
     sums, sum_errors = (x[:, None] + x[:, :, None] for x in (s, errors))
-    apart = (change - hermitian) * eigh.reciprocal_above(sums, sum_errors)
+    apart = (change - hermitian) * reciprocal_above(sums, sum_errors)
     of_u, of_v = bmm(u, together + apart), bmm(v, together - apart)
-    inverse = eigh.reciprocal_above(s, errors)[:, None]
+    inverse = reciprocal_above(s, errors)[:, None]
     if not dim.same(m, k):
         of_u = of_u + (moved - bmm(u, change)) * inverse
     if not dim.same(n, k):
         of_v = of_v + (bmm(adjoint(tangent), u) - bmm(v, adjoint(change))) * inverse
     return [
         with_complement(left, of_u),
-        arithmetic.real(matrices.main_diagonal(change)),
+        of_s,
         adjoint(with_complement(adjoint(right), of_v)),
     ]
 
@@ -90,10 +90,10 @@ def svd_p(a: Array, *, full: bool) -> list[Array]:
     """U, S and Vh of `a` [batch, m, n]."""
     k = dim.minimum(*a.shape[1:])
     # With the largest columns first, the rows of R are nearer to orthogonal.
-    columns = eigh.ascending(-scaling.peak_exponent(a, 1)[:, 0])
+    columns = matrices.ascending(-scaling.peak_exponent(a, 1)[:, 0])
     q, r = qr_p.many(pick_rows(a.mT, columns).mT, complete=full)
     s, rows, rotations, converged = jacobi.orthogonalize(views.narrow(r, 1, 0, k))
-    order = eigh.ascending(-s)
+    order = matrices.ascending(-s)
     u = bmm(views.narrow(q, 2, 0, k), adjoint(pick_rows(rotations, order)))
     if not dim.same(k, q.shape[2]):
         u = views.concat([u, views.narrow(q, 2, k, q.shape[2] - k)], axis=2)
@@ -101,7 +101,7 @@ def svd_p(a: Array, *, full: bool) -> list[Array]:
     v, triangle = qr_p.many(adjoint(pick_rows(rows, order)), complete=full)
     signs = arithmetic.real(matrices.main_diagonal(triangle))
     v = logic.where(matrices.pick(signs, creation.arange(v.shape[2]), 1)[:, None] < 0, -v, v)
-    results = u, pick_rows(s, order), adjoint(pick_rows(v, eigh.ascending(columns)))
+    results = u, pick_rows(s, order), adjoint(pick_rows(v, matrices.inverse_order(columns)))
     return [matrices.nan_unless(converged & matrices.all_finite(a), x) for x in results]
 
 

@@ -1,0 +1,27 @@
+"""Derivatives of the factorisations that have several results, from those and not their loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from legato.ir.graph import Node
+from legato.ops.core.array import Array
+from legato.ops.core.tracing import repeat
+from legato.ops.linalg import determinant, eigh, qr, svd
+from legato.transforms.jvp import NODE_RULES, NodeRule, Pairs, Tangent
+
+
+def _from_factors(tangents_of: Callable[..., Sequence[Tangent]]) -> NodeRule:
+    """`tangents_of` takes the matrix's tangent, the matrix, and the results."""
+
+    def rule(node: Node, primals: list[Array], tangents: list[Tangent]) -> Pairs:
+        factors = list(repeat(node, primals))
+        return factors, list(tangents_of(*tangents, *primals, *factors))
+
+    return rule
+
+
+NODE_RULES[determinant.slogdet_p] = _from_factors(determinant.slogdet_tangents)
+NODE_RULES[eigh.eigh_p] = _from_factors(eigh.eigh_tangents)
+NODE_RULES[qr.qr_p] = _from_factors(qr.qr_tangents)
+NODE_RULES[svd.svd_p] = _from_factors(svd.svd_tangents)

@@ -1,0 +1,142 @@
+"""Solves, inverses and determinants, against NumPy in double precision."""
+
+import numpy as np
+import pytest
+import scipy.linalg
+
+import legato as lg
+from tests.ops.linalg.matrices import adjoint, assert_each_close, exact, gaussian, unitary
+from tests.support import assert_close
+
+SINGULAR = [
+    [[1, 2, 3], [4, 5, 6], [7, 8, 9]],
+    [[0.1, 0.2, 0.3], [0.4, 0.5, 0.6], [0.7, 0.8, 0.9]],
+    [[2, -1, -1], [-1, 2, -1], [-1, -1, 2]],
+    [[1, 0, 2], [3, 0, 4], [5, 0, 7]],
+    np.zeros((3, 3)),
+    np.ones((3, 3)),
+]
+
+
+def powers_of_ten(limit, *shape):
+    return 10 ** np.random.default_rng(shape).uniform(-limit, limit, shape)
+
+
+@pytest.mark.parametrize("n", [2, 8, 33, 70])
+def test_a_solve_agrees_with_numpy(n, compiled_device):
+    a, b = gaussian(5, n, n), gaussian(5, n, 3)
+    limit = 2e-7 * np.linalg.cond(a).max()
+    assert_each_close(lg.linalg.solve(a, b), np.linalg.solve(exact(a), b), limit)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex64])
+def test_a_singular_matrix_gives_nan_and_spoils_no_other(dtype, reference):
+    a = np.array([*SINGULAR, np.full((3, 3), np.nan), np.diag([np.inf, 1, 1]), np.eye(3)], dtype)
+    for x in map(np.asarray, (lg.linalg.solve(a, np.eye(3, dtype=dtype)), lg.linalg.inv(a))):
+        assert np.isnan(x[:-1]).all()
+        np.testing.assert_array_equal(x[-1], np.eye(3))
+
+
+@pytest.mark.parametrize("n", [2, 3, 8, 40])
+def test_a_matrix_that_only_rounding_makes_regular_gives_nan(n, compiled_device):
+    x, y = gaussian(2, 200, n, n - 1)
+    recording = gaussian(200, n, 100)
+    recording[:, -1] = 0.3 * recording[:, 0] + recording[:, n // 3]
+    integers = np.round(4 * x) @ np.round(4 * y).mT
+    scaled = integers * powers_of_ten(8, 200, n, 1) * powers_of_ten(8, 200, 1, n)
+    a = np.concatenate([x @ x.mT, x @ y.mT, recording @ recording.mT, integers, scaled])
+    assert np.isnan(lg.linalg.solve(a.astype(np.float32), gaussian(len(a), n, 1))).all()
+
+
+def test_an_ill_conditioned_matrix_is_still_solved(compiled_device):
+    u, v = unitary(2, 300, 8, 8)
+    a, b = ((u * np.geomspace(1, 1e-5, 8)) @ v).astype(np.float32), gaussian(300, 8, 1)
+    assert_each_close(lg.linalg.solve(a, b), np.linalg.solve(exact(a), b), 1e-2)
+
+
+def test_hilberts_matrix_is_inverted_in_double_precision(reference):
+    assert_each_close(lg.linalg.inv(scipy.linalg.hilbert(9)), scipy.linalg.invhilbert(9), 1e-4)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(30, 0), (0, 30), (15, 15)])
+@pytest.mark.parametrize("band", [(7, 7), (1, 1), (0, 1), (0, 0)], ids=str)
+def test_a_badly_scaled_matrix_is_solved_accurately(rows, columns, band, compiled_device):
+    core = np.tril(np.triu(gaussian(300, 8, 8), -band[0]), band[1]) + 8 * np.eye(8)
+    left, right = powers_of_ten(rows, 300, 8, 1), powers_of_ten(columns, 300, 1, 8)
+    a, b = ((left * x).astype(np.float32) for x in (core * right, gaussian(300, 8, 1)))
+    wanted = np.linalg.solve(a / left / right, b / left)
+    assert_each_close(exact(lg.linalg.solve(a, b)) * right.mT, wanted, 1e-5)
+
+
+def test_a_right_hand_side_may_span_the_range_of_its_dtype(reference):
+    b = np.array([1e30, 1e-30], np.float32)
+    np.testing.assert_allclose(lg.linalg.solve(2 * np.eye(2, dtype=np.float32), b), b / 2, 1e-6)
+    np.testing.assert_allclose(lg.linalg.inv(np.diag(b)), np.diag(1 / b), 1e-6)
+
+
+def test_a_determinant_overflows_only_if_it_is_itself_out_of_range(reference):
+    a = np.diag(np.array([1e30, 1e30, -1e-30, 1e-30], np.float32))
+    np.testing.assert_allclose(lg.linalg.det(a), -1, 1e-6)
+    huge = gaussian(40, 40) * np.float32(1e30)
+    assert np.isinf(lg.linalg.det(huge))
+    np.testing.assert_allclose(lg.linalg.slogdet(huge), np.linalg.slogdet(exact(huge)), 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
+def test_a_zero_pivot_gives_a_determinant_of_zero(dtype, reference):
+    a = np.array(SINGULAR[3:], dtype)
+    sign, logarithm = lg.linalg.slogdet(a)
+    assert lg.linalg.det(a).tolist() == sign.tolist() == [0] * 3
+    assert logarithm.tolist() == [-np.inf] * 3
+
+
+def test_the_gradient_of_a_singular_determinant_is_the_cofactors(reference):
+    a = np.array([*SINGULAR, np.diag([1e-10, 1e-10, 0])], np.float64)
+    cofactors = np.cross(np.roll(a, -1, axis=1), np.roll(a, -2, axis=1))
+    found = lg.grad(lambda x: lg.linalg.det(x).sum())(a)
+    sizes = np.abs(a).max(axis=(1, 2), keepdims=True)
+    assert (np.abs(np.asarray(found) - cofactors) <= 1e-14 * sizes**2).all()
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [((3, 3), (4, 2, 3, 5)), ((4, 1, 3, 3), (2, 3, 1)), ((2, 3, 3), (3,)), ((1, 3, 3), (0, 3, 2))],
+)
+def test_the_leading_axes_of_a_solve_broadcast(left, right, reference):
+    a, b = gaussian(*left, dtype=np.float64), gaussian(*right, dtype=np.complex128)
+    assert_close(lg.linalg.solve(a, b), np.linalg.solve(a, b))
+
+
+@pytest.mark.parametrize("shape", [(6, 3), (3, 6), (0, 2), (2, 0)], ids=str)
+@pytest.mark.parametrize("rank", [2, 3])
+def test_least_squares_agrees_with_numpy_at_any_rank(shape, rank, reference):
+    left, right = (gaussian(n, rank, dtype=np.complex128) for n in shape)
+    a, b = left @ adjoint(right), gaussian(shape[0], 2, dtype=np.complex128)
+    x, _, count, values = np.linalg.lstsq(a, b)
+    wanted = [x, np.sum(np.abs(a @ x - b) ** 2, axis=0), np.int64(count), values]
+    for found, value in zip(lg.linalg.lstsq(a, b), wanted, strict=True):
+        np.testing.assert_allclose(np.asarray(found), value, atol=1e-12, strict=True)
+    assert_close(lg.linalg.lstsq(a, b[:, 0]).solution, x[:, 0])
+
+
+def test_least_squares_drops_the_singular_values_below_rcond(reference):
+    result = lg.linalg.lstsq(np.diag([2, 1e-3]), np.ones(2), rcond=np.array([1e-2, 1e-5]))
+    assert_close(result.solution, np.array([[0.5, 0], [0.5, 1e3]]))
+    assert result.rank.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes", "message"),
+    [
+        ("solve", [(3, 4), (3,)], "solve needs square matrices"),
+        ("solve", [(5, 3, 3), (5, 3)], r"need a right-hand side of shape \[3\] or \[..., 3, k\]"),
+        ("solve", [(2, 3, 3), (4, 3, 1)], "do not broadcast"),
+        ("lstsq", [(3, 2), ()], "not a scalar"),
+        ("eigvalsh", [(3,)], "eigvalsh needs two axes or more"),
+        ("cross", [(2,), (2,)], "must have size 3"),
+        ("outer", [(2, 2), (2,)], "must have 1 axes"),
+    ],
+)
+def test_a_wrong_shape_is_named(name, shapes, message, reference):
+    with pytest.raises(lg.ShapeError, match=message):
+        getattr(lg.linalg, name)(*map(lg.ones, shapes))
