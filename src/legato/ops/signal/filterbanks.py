@@ -1,4 +1,4 @@
-"""Windows and mel filters, computed on the host in double precision."""
+"""Mel filters, computed on the host in double precision."""
 
 import numpy as np
 
@@ -6,26 +6,10 @@ from legato._util.errors import ArgumentError
 from legato.ir.dtypes import HostArray
 from legato.ops.core.arguments import as_choice, as_int
 
-# Each window is a sum of cosines with these weights.
-_COSINE_WEIGHTS = {
-    "hann": (0.5, -0.5),
-    "hamming": (0.54, -0.46),
-    "blackman": (0.42, -0.5, 0.08),
-    "boxcar": (1.0,),
-}
-WINDOWS = tuple(_COSINE_WEIGHTS)
-
 # Slaney's scale is linear up to 1 kHz, which is mel 15, and then takes 27 mels for a factor of 6.4.
 _KNEE_HZ = 1000.0
 _KNEE_MEL = 15.0
 _LOG_STEP = np.log(6.4) / 27
-
-
-def periodic_window(name: str, length: int) -> HostArray:
-    if length == 1:
-        return np.ones(1)
-    phase = 2 * np.pi * np.arange(length) / length
-    return np.asarray(sum(w * np.cos(k * phase) for k, w in enumerate(_COSINE_WEIGHTS[name])))
 
 
 def _to_mel(hz: float, scale: str) -> float:

@@ -19,8 +19,8 @@ from legato.ops.shape import creation, views
 from legato.ops.shape.padding import pad_axis
 from legato.ops.shape.sliding_window import overlap_add
 from legato.ops.signal import fft
-from legato.ops.signal.filterbanks import periodic_window
 from legato.ops.signal.stft import as_framing
+from legato.ops.signal.window_functions import get_window
 
 # A sample whose squared windows add up to less than this is lost. The bound is PyTorch's.
 _MIN_OVERLAP = 1e-11
@@ -82,7 +82,7 @@ def istft(
     require_at_least(length, 0, f"istft: length must not be negative: {length}", ArgumentError)
     kept = dim.minimum(length, end - start)
     if isinstance(window, str):
-        window = periodic_window(window, win_length or n_fft)
+        window = get_window(window, win_length or n_fft)
     if isinstance(window, np.ndarray):
         _require_overlap(window, n_fft, hop, frames, start, start + kept)
     return istft_p(spectra, taper, n_fft=n_fft, hop=hop, start=start, length=length)

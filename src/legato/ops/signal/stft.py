@@ -21,7 +21,9 @@ from legato.ops.shape import views
 from legato.ops.shape.padding import MODES, pad_axis
 from legato.ops.shape.sliding_window import windows
 from legato.ops.signal import dft, filterbanks, mel
+from legato.ops.signal.window_functions import get_window
 
+_WINDOWS = ("hann", "hamming", "blackman", "boxcar")
 # PyTorch's names for two of the modes.
 _MODE_ALIASES = {"replicate": "edge", "circular": "wrap"}
 
@@ -60,8 +62,8 @@ def as_framing(
     if length > n_fft:
         raise ArgumentError(f"{name}: win_length {length} is more than n_fft {n_fft}")
     if isinstance(window, str):
-        as_choice(name, "window", window, filterbanks.WINDOWS)
-        window = filterbanks.periodic_window(window, length)
+        as_choice(name, "window", window, _WINDOWS)
+        window = get_window(window, length)
     taper = asarray(
         window, dtypes.widened(x.dtype), None if isinstance(window, Array) else x.device
     )
@@ -97,8 +99,8 @@ def stft(
     """The short-time Fourier transform, [..., bins, frames], as `torch.stft` gives it.
 
     `window` is "hann", "hamming", "blackman" or "boxcar" (all periodic), or an array of
-    `win_length` values. `hop_length` defaults to `n_fft // 4`, the window to Hann and the
-    padding to a reflection.
+    `win_length` values, as `get_window` gives. `hop_length` defaults to `n_fft // 4`, the window to
+    Hann and the padding to a reflection.
     """
     wave = as_waveform("stft", x)
     taper, framing = as_framing(
@@ -220,7 +222,7 @@ def whisper_log_mel(x: ArrayLike, n_mels: int = 80) -> Array:
 def whisper_log_mel_p(x: Array, *, n_mels: int) -> Array:
     padded = _padded("whisper_log_mel", x, _WHISPER_N_FFT, "reflect")
     filters = filterbanks.mel_filters(_WHISPER_RATE, _WHISPER_N_FFT, n_mels)
-    window = asarray(filterbanks.periodic_window("hann", _WHISPER_N_FFT), padded.dtype)
+    window = asarray(get_window("hann", _WHISPER_N_FFT), padded.dtype)
     # Without the last step's samples there is no last frame.
     kept = views.narrow(padded, x.ndim - 1, 0, padded.shape[-1] - _WHISPER_HOP)
     bank = asarray(filters), asarray(mel.host_bands(filters))

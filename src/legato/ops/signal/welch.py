@@ -20,8 +20,8 @@ from legato.ops.pointwise import arithmetic
 from legato.ops.reduce import reductions
 from legato.ops.shape.sliding_window import windows
 from legato.ops.signal import fft
-from legato.ops.signal.filterbanks import periodic_window
 from legato.ops.signal.stft import as_waveform
+from legato.ops.signal.window_functions import get_window
 
 
 def welch(
@@ -53,7 +53,7 @@ def welch(
 def welch_p(x: Array, *, rate: float, size: int, step: int) -> Array:
     samples = x.shape[-1]
     require_at_least(samples, size, f"welch needs at least nperseg = {size} samples, not {samples}")
-    window = periodic_window("hann", size)
+    window = get_window("hann", size)
     weights = np.full(size // 2 + 1, 1 / (rate * np.sum(window**2)))
     # Each of these bins also stands for its negative frequency.
     weights[1 : (size + 1) // 2] *= 2
