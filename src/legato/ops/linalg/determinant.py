@@ -48,12 +48,17 @@ def det(x: ArrayLike, /) -> Array:
     return unflatten(det_p(flatten(a)), a)
 
 
-_SAMPLES = [Sample(lambda x: det(well_conditioned(x)[:, ::-1]), Given((FREE, 3, 3)))]
+def _det_jvp(at: rules.Tangents, a: Array) -> Array:
+    return _trace_of_product(adjugate_p(a), at.filled[0])
+
+
+def _adjugate_sample(x: Array) -> Array:
+    return adjugate_p(well_conditioned(x))
 
 
 @composite(
-    samples=_SAMPLES,
-    jvp=lambda at, a: _trace_of_product(adjugate_p(a), at.filled[0]),
+    samples=[Sample(lambda x: det(well_conditioned(x)[:, ::-1]), Given((FREE, 3, 3)))],
+    jvp=_det_jvp,
     batch=rules.folded(),
 )
 def det_p(a: Array) -> Array:
@@ -68,7 +73,7 @@ def _adjugate_jvp(at: rules.Tangents, a: Array) -> Array:
 
 
 @composite(
-    samples=[Sample(lambda x: adjugate_p(well_conditioned(x)), Given((FREE, 3, 3)))],
+    samples=[Sample(_adjugate_sample, Given((FREE, 3, 3)))],
     jvp=_adjugate_jvp,
     batch=rules.folded(),
 )

@@ -19,7 +19,8 @@ def require_matrices(name: str, x: Array, square: bool = False) -> None:
     if x.ndim < 2:
         raise ShapeError(f"{name} needs two axes or more, not shape {list(x.shape)}")
     if square:
-        require_equal(*x.shape[-2:], f"{name} needs square matrices, not shape {list(x.shape)}")
+        message = f"{name} needs square matrices, not shape {list(x.shape)}"
+        require_equal(x.shape[-2], x.shape[-1], message)
 
 
 def as_matrices(name: str, x: ArrayLike, square: bool = False) -> Array:
@@ -42,6 +43,14 @@ def unflatten(result: Array, like: Array) -> Array:
     if dtypes.is_half(like.dtype) and dtypes.is_inexact(result.dtype):
         result = asarray(result, like.dtype)
     return result.reshape((*like.shape[:-2], *result.shape[1:]))
+
+
+def is_likely_wide(a: Array) -> bool:
+    """For a choice that only costs time. Beside a fixed size, a dynamic one is taken as larger."""
+    m, n = a.shape[-2:]
+    if dim.at_least(m, n):
+        return False
+    return dim.at_least(n, m) or isinstance(m, int)
 
 
 def adjoint(x: Array) -> Array:

@@ -75,9 +75,9 @@ def _pinv_and_values(a: Array, rtol: Array) -> tuple[Array, Array]:
 
 
 def _jvp(at: rules.Tangents, a: Array, *known: Array) -> Array:
-    """Golub and Pereyra's, ordered so that nothing is larger than `a` or its smaller square."""
+    """Golub and Pereyra's, for the wide orientation, in which no product is larger than `a`."""
     p, tangent = at.result, at.filled[0]
-    if is_tall := dim.at_least(*a.shape[1:]):
+    if is_tall := not matrices.is_likely_wide(a):
         a, p, tangent = a.mT, p.mT, tangent.mT
     moved = bmm(tangent, p)
     of_range = adjoint(moved) - bmm(adjoint(moved), bmm(a, p))

@@ -15,6 +15,7 @@ from legato.ops.linalg.matrices import adjoint, as_matrices, flatten, pick_rows,
 from legato.ops.linalg.perturbation import perturb, reciprocal_above, rounding_errors
 from legato.ops.linalg.qr import qr_p, with_complement
 from legato.ops.pointwise import arithmetic, logic
+from legato.ops.reduce.sorting import argsort
 from legato.ops.shape import creation, views
 
 
@@ -40,20 +41,16 @@ def svdvals(x: ArrayLike, /) -> Array:
     return unflatten(flat_svdvals(flatten(a)), a)
 
 
-def _is_wide(a: Array) -> bool:
-    """A wide matrix works as it is, but its transpose leaves less to iterate on."""
-    return dim.at_least(a.shape[2], a.shape[1] + 1)
-
-
 def flat_svd(a: Array, full: bool = False) -> SVDResult:
-    if _is_wide(a):
+    # A wide matrix works as it is, but its transpose leaves less to iterate on.
+    if matrices.is_likely_wide(a):
         u, s, vh = flat_svd(a.mT, full)
         return SVDResult(vh.mT, s, u.mT)
     return SVDResult(*svd_p.many(a, full=full))
 
 
 def flat_svdvals(a: Array) -> Array:
-    return svdvals_p(a.mT if _is_wide(a) else a)
+    return svdvals_p(a.mT if matrices.is_likely_wide(a) else a)
 
 
 def svd_tangents(tangent: Array, a: Array, left: Array, s: Array, right: Array) -> list[Array]:
@@ -90,7 +87,7 @@ def svd_p(a: Array, *, full: bool) -> list[Array]:
     """U, S and Vh of `a` [batch, m, n]."""
     k = dim.minimum(*a.shape[1:])
     # With the largest columns first, the rows of R are nearer to orthogonal.
-    columns = matrices.ascending(-scaling.peak_exponent(a, 1)[:, 0])
+    columns = argsort(scaling.peak_exponent(a, 1)[:, 0], descending=True)
     q, r = qr_p.many(pick_rows(a.mT, columns).mT, complete=full)
     s, rows, rotations, converged = jacobi.orthogonalize(views.narrow(r, 1, 0, k))
     order = matrices.ascending(-s)
@@ -101,7 +98,7 @@ def svd_p(a: Array, *, full: bool) -> list[Array]:
     v, triangle = qr_p.many(adjoint(pick_rows(rows, order)), complete=full)
     signs = arithmetic.real(matrices.main_diagonal(triangle))
     v = logic.where(matrices.pick(signs, creation.arange(v.shape[2]), 1)[:, None] < 0, -v, v)
-    results = u, pick_rows(s, order), adjoint(pick_rows(v, matrices.inverse_order(columns)))
+    results = u, pick_rows(s, order), adjoint(pick_rows(v, argsort(columns)))
     return [matrices.nan_unless(converged & matrices.all_finite(a), x) for x in results]
 
 
