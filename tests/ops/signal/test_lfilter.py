@@ -82,7 +82,6 @@ def random_filter(zeros, poles, dtype):
         *((*orders, np.float64) for orders in [(0, 0), (1, 0), (0, 1), (5, 2), (3, 20)]),
         *((*orders, np.complex128) for orders in [(40, 0), (1, 2)]),
         slow(9, 9, np.complex128),
-        slow(3, 300, np.float64),
     ],
 )
 def test_outputs_and_states_are_scipys(reference, zeros, poles, dtype):
@@ -90,7 +89,13 @@ def test_outputs_and_states_are_scipys(reference, zeros, poles, dtype):
     for time in (1, 256, 700):
         x, zi = draw(2, time, 3), draw(2, max(zeros, poles), 1)
         assert_close(lfilter(b, a, x, 1, zi), scipy.signal.lfilter(b, a, x, 1, zi))
+    x = draw(50, 2)
     assert_close(lfilter(b, a, x, 0), scipy.signal.lfilter(b, a, x, 0))
+
+
+def test_a_long_comb_filter_is_scipys(compiled_device):
+    a, x, zi = np.r_[1, np.zeros(299), -0.9], doubles(2, 5000), doubles(2, 300)
+    assert_close(lfilter(1, a, x, zi=zi), scipy.signal.lfilter(1, a, x, zi=zi))
 
 
 @needs_long_double
