@@ -87,8 +87,7 @@ class WeightNormConv1d(nn.Module):
         self.padding, self.groups = size // 2, groups
 
     def __call__(self, x: Array) -> Array:
-        v = self.weight_v.astype(lg.float32)
-        weight = (v * self.weight_g * lg.rsqrt((v * v).sum((0, 1)))).astype(x.dtype)
+        weight = nn.weight_norm(self.weight_v, self.weight_g, 2).astype(x.dtype)
         return nn.conv1d(x, weight, self.bias, padding=self.padding, groups=self.groups)
 
 

@@ -215,8 +215,8 @@ def ctc_backward_p(
     return [astype(chances * -cotangent[:, None, None], x.dtype), *map(zeros_like, integers)]
 
 
-def _sample(x: Array, *integers: Array) -> Array:
-    return ctc_loss(views.moveaxis(x, 0, 1), *integers)
+def _sample(x: Array, targets: Array, frames: Array, labels: Array) -> Array:
+    return ctc_loss(views.moveaxis(x, 0, 1), targets, frames, labels)
 
 
 @composite(
