@@ -37,6 +37,22 @@ def test_vorbis_that_often_changes_its_block_size_gets_no_gaps(tmp_path, rate):
     np.testing.assert_allclose(lg.audio.load(path)[0], soundfile.read(path)[0], atol=1e-4)
 
 
+@pytest.mark.parametrize("channels", range(1, 10))
+def test_vorbis_of_one_page_has_its_exact_length_and_ffmpegs_channels(tmp_path, channels):
+    for frames in (700, 3001):
+        tones = np.sin(np.arange(frames)[:, None] * np.arange(1, channels + 1) / 20) / 2
+        soundfile.write(path := tmp_path / "a.ogg", tones, 16000)
+        samples, _ = lg.audio.load(path, mono=False)
+        assert samples.shape == (channels, frames)
+    with av.open(path) as container:
+        decoded = list(container.decode())
+        wanted = [
+            np.concatenate([np.frombuffer(x.planes[n], np.float32, x.samples) for x in decoded])
+            for n in range(channels)
+        ]
+    np.testing.assert_allclose(samples[:, :2000], np.stack(wanted)[:, :2000], atol=1e-4)
+
+
 @pytest.mark.parametrize("name", ["a.flac", "b.ogg", "c.mp3", "é è.WAV"])
 def test_common_formats_and_names_load(tmp_path, name):
     soundfile.write(tmp_path / name, np.sin(np.arange(16000) / 10) / 2, 16000)

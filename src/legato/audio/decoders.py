@@ -10,7 +10,13 @@ from typing import Any, TypeAlias
 
 from legato.audio import ffmpeg, flac, sndfile
 from legato.audio.blocks import Block, Decoding, Soundless, Span, Stop, Undecodable
-from legato.audio.headers import has_last_ogg_page, has_more_samples, id3_size, metadata_size
+from legato.audio.headers import (
+    has_last_ogg_page,
+    has_more_samples,
+    id3_size,
+    lone_ogg_page_frames,
+    metadata_size,
+)
 
 Warn: TypeAlias = Callable[[str], None]
 
@@ -107,6 +113,9 @@ def _decode_one(span: Span, warn: Warn, **options: str) -> Decoding:
         with sound:
             if sound.format == "FLAC":
                 return (yield from _decode_flac(sound, span, warn))
+            # FFmpeg ends such a file up to a block early or late.
+            if sound.subtype == "VORBIS" and sound.frames == lone_ogg_page_frames(span):
+                return (yield from sndfile.decode_vorbis(sound, span))
             may_hide = (sound.format, sound.subtype, sound.channels, sound.samplerate) in _DISCS
             if sndfile.is_plain(sound) and not (may_hide and ffmpeg.hides_a_codec(span)):
                 return (yield from sndfile.decode(sound, span))

@@ -58,3 +58,17 @@ def has_last_ogg_page(span: Span) -> bool:
         return False
     body = 27 + page[26]
     return bool(page[5] & 4) and body + sum(page[27:body]) <= len(page)
+
+
+def lone_ogg_page_frames(span: Span) -> int | None:
+    """The frames of an Ogg file that has one stream, and all its sound in its last page."""
+    position = span.start
+    while len(page := span.read(position, 27 + 255)) >= 27 and page.startswith(b"OggS\0"):
+        if page[5] & 2 and position > span.start:
+            break
+        body = 27 + page[26]
+        position += body + sum(page[27:body])
+        # The granule position of a page of headers is 0, or -1 if none ends in it.
+        if (frames := int.from_bytes(page[6:14], "little", signed=True)) > 0:
+            return frames if page[5] & 4 and position == span.end else None
+    return None

@@ -30,6 +30,14 @@ _BYTE_ORDERS = {
     **dict.fromkeys(("WAV", "WAVEX", "RF64", "W64"), "LITTLE"),
     **dict.fromkeys(("AIFF", "AU", "CAF"), "BIG"),
 }
+# Where Vorbis has each channel of WAV's order, for the counts at which the two differ.
+_VORBIS_ORDERS = {
+    3: [0, 2, 1],
+    5: [0, 2, 1, 3, 4],
+    6: [0, 2, 1, 5, 3, 4],
+    7: [0, 2, 1, 6, 5, 3, 4],
+    8: [0, 2, 1, 7, 5, 6, 3, 4],
+}
 # Only its log tells that a header states more bytes than the file has.
 _STATED_AND_LEFT = re.compile(r"(?:data|SSND|riff|Riff size|Data Size) +: (\d+) \(should be (\d+)")
 _WAVE64_DATA = re.compile(r"^data : (\d+)", re.MULTILINE)
@@ -93,6 +101,14 @@ def decode(sound: Any, span: Span) -> Decoding:
         return Stop(end, is_damaged)
     yield from _headerless(sound, span, end, frame_bytes)
     return Stop(span.end, is_damaged)
+
+
+def decode_vorbis(sound: Any, span: Span) -> Decoding:
+    order, frames = _VORBIS_ORDERS.get(sound.channels, slice(None)), 0
+    for block, rate in read(sound, sound.frames):
+        frames += len(block)
+        yield block[:, order], rate
+    return Stop(span.end, frames < sound.frames)
 
 
 def _is_cut(sound: Any) -> bool:
