@@ -17,7 +17,9 @@ from benchmarks.kernels import (
     bandwidth,
     convolution,
     delta,
+    filters,
     fp8,
+    linalg,
     losses,
     ops,
     recurrent,
@@ -75,6 +77,8 @@ GPU_GROUPS = {
         generation.beam_rows,
     ],
     "losses": [losses.ctc_rows, losses.rnnt_rows],
+    "linalg": [linalg.rows],
+    "filters": [filters.rows],
     "training": [training.rows],
     "release": [
         release.compile_rows,
