@@ -198,3 +198,9 @@ def once(optimizer):
 def test_a_mistake_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("flag", ["frozen", np.array([True, False])])
+def test_a_mask_of_labels_or_of_elements_is_refused(flag):
+    with pytest.raises(lg.DTypeError, match="masked: the mask takes one bool for a parameter"):
+        lg.optim.masked(lg.optim.sgd(0.1), {"a": flag}).init({"a": np.ones(2)})

@@ -117,4 +117,8 @@ def mask_flags(name: str, mask: Any, params: Any) -> list[bool]:
             f"{name}: the mask {pytrees.describe(structure)} does not fit the parameters "
             f"{pytrees.describe(pytrees.flatten(params)[1])}"
         ) from None
+    for flag in flags:
+        if isinstance(flag, str) or getattr(flag, "ndim", 0) > 0:
+            found = repr(flag) if isinstance(flag, str) else f"an array of shape {list(flag.shape)}"
+            raise DTypeError(f"{name}: the mask takes one bool for a parameter, not {found}")
     return list(map(bool, flags))
