@@ -51,3 +51,11 @@ def test_a_path_spells_its_target_whatever_the_scores(value, device):
 def test_too_few_frames_are_an_error(device):
     with pytest.raises(IndexError, match="too few frames"):
         lg.nn.forced_align(normal(1, 3, 3), [[1, 1, 2]])[0].tolist()
+
+
+@pytest.mark.parametrize("value", [-np.inf, np.nan, np.finfo(np.float32).min])
+def test_a_frame_that_no_path_can_pass_does_not_spoil_the_others(value, device):
+    wanted = [1, 1, 1, 0, 0, 2, 2, 0, 0, 3]
+    x = np.log(np.eye(4, dtype=np.float32)[wanted] * 0.6 + 0.1)
+    x[1] = value
+    assert lg.nn.forced_align(x[None], [[1, 2, 3]])[0].tolist() == [wanted]

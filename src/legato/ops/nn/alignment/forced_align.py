@@ -20,7 +20,8 @@ from legato.ops.shape import views
 from legato.ops.shape.creation import full
 
 # Log-probabilities are kept within this, so that a path is found even if all are -inf or NaN.
-_LIMIT = 1e30
+# A float64 total with many of these in it must still tell the other frames' choices apart.
+_LIMIT = 1e8
 
 
 def forced_align(
