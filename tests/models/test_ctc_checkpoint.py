@@ -7,7 +7,8 @@ import transformers
 
 import legato as lg
 from legato.models import CTCCheckpoint, Recognizer
-from tests.models.tiny_speech import sound
+from legato.models.frame_synchronous.spelling import spelt
+from tests.models.tiny_speech import LETTERS, sound
 from tests.support import assert_close
 
 CLIPS, TEXTS = [sound(1.5, 1), sound(1.1, 2)], ["the ring", "hello"]
@@ -98,6 +99,22 @@ def test_labels_are_transformers_for_the_text_in_the_models_letters(kind, wanted
     for text in ("room 7", "ten %", "caf\u00e9"):
         with pytest.raises(lg.ArgumentError, match=f"no token for '{text[-1]}'"):
             checkpoint.encode(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("\u2018No\u2019, she said, \u2018it\u2019s fine.\u2019", "no she said it's fine"),
+        ("'Never again', he said. 'Why?' ' '", "never again he said why"),
+        ("The dogs' bowls, 'tis said", "the dogs' bowls 'tis said"),
+        ("\u2018Get \u2019em\u2019", "get 'em"),
+        ("don\u2018t don`t don\u00b4t", "don't don't don't"),
+        ("\ufb01rst \uff27ru\u00df", "first gruss"),
+    ],
+)
+def test_typography_leaves_only_the_words(text, wanted):
+    assert spelt(text, set(f"{LETTERS}' ")) == wanted
+    assert spelt(text, set(f"{LETTERS.upper()}' ")) == wanted.upper()
 
 
 def test_a_transducer_is_refused(speech_peer):
