@@ -5,14 +5,17 @@
 
 DATA has recordings of up to 30 s, in any subfolders. The transcript of talk.wav is talk.txt, in
 UTF-8, or the line that starts with "talk" in a *.trans.txt beside it, as in LibriSpeech. Without
---test, every tenth recording is held out to measure the word error rate.
+--test, every tenth recording is held out to measure the word error rate. Hidden files and folders
+are left out.
 
 Each step, from the waveform to the update, is one program. Run the same command again to resume.
 """
 
 import argparse
 import functools
+import hashlib
 import math
+import os
 import zlib
 from collections import defaultdict
 from dataclasses import dataclass
@@ -25,7 +28,11 @@ import legato as lg
 from legato.models import CTCCheckpoint, Recognizer
 
 RATE, MAX_SECONDS = 16_000, 30
-ENDINGS = {".aac", ".aif", ".aiff", ".flac", ".m4a", ".mp3", ".ogg", ".opus", ".wav", ".webm"}
+#: Of talk.wav and talk.mp3, the one whose ending comes first here is taken.
+ENDINGS = (
+    *(".wav", ".flac", ".aiff", ".aif", ".caf"),
+    *(".opus", ".ogg", ".oga", ".m4a", ".aac", ".mp3", ".wma", ".webm", ".mp4"),
+)
 #: wav2vec2's convolutions gain nothing from little data, and batch norms keep their statistics.
 FROZEN = ("feature_extractor.", ".running_")
 #: SpecAugment hides about this share of the steps, and of the channels.
@@ -41,6 +48,8 @@ class Utterance:
     path: Path
     seconds: int
     labels: list[int]
+    #: Of the samples, by which a copy is known.
+    checksum: bytes
 
 
 def read_text(path):
@@ -53,45 +62,70 @@ def read_text(path):
     raise SystemExit(f"error: {path} is not in UTF-8; save it so")
 
 
-@functools.cache
-def transcripts_in(folder):
-    """By the name of each recording, without its ending."""
-    texts = {}
-    for path in sorted(x for x in folder.iterdir() if x.suffix.lower() == ".txt"):
-        if path.name.lower().endswith(".trans.txt") and not path.name.startswith("."):
-            lines = filter(None, map(str.split, read_text(path).splitlines()))
-            texts |= {name: functools.partial(" ".join, words) for name, *words in lines}
-        else:
-            texts[path.stem] = functools.partial(read_text, path)
-    return texts
+def files_in(top):
+    """Links are followed, to each folder once."""
+
+    def fail(error):
+        raise error
+
+    seen = set()
+    for folder, folders, files in os.walk(top, onerror=fail, followlinks=True):
+        is_new = (real := os.path.realpath(folder)) not in seen
+        seen.add(real)
+        folders[:] = sorted(x for x in folders if is_new and not x.startswith("."))
+        yield from (Path(folder, x) for x in files if is_new and not x.startswith("."))
 
 
-def read_utterance(path, checkpoint):
-    if path.stem not in transcripts_in(path.parent):
+def transcripts_in(files):
+    """Functions that read the transcripts of each recording, by its path without the ending."""
+    readers = defaultdict(list)
+    for path in files:
+        if path.name.lower().endswith(".trans.txt"):
+            for name, *words in filter(None, map(str.split, read_text(path).splitlines())):
+                readers[path.parent / name].append(functools.partial(" ".join, words))
+        elif path.suffix.lower() == ".txt":
+            readers[path.with_suffix("")].append(functools.partial(read_text, path))
+    return readers
+
+
+def read_utterance(path, readers, checkpoint):
+    if not readers:
         raise SystemExit(f"error: {path} has no transcript; put it in {path.stem}.txt")
-    samples = 0
+    samples, checksum = 0, hashlib.sha256()
     for piece in lg.audio.stream(path, RATE):
         samples += len(piece)
+        checksum.update(piece.tobytes())
         if samples > MAX_SECONDS * RATE:
             raise SystemExit(f"error: {path} is over {MAX_SECONDS} s; cut it into utterances")
     try:
-        labels = checkpoint.encode(transcripts_in(path.parent)[path.stem]())
+        labels, *others = (checkpoint.encode(read()) for read in readers)
     except lg.ArgumentError as error:
         raise SystemExit(f"error: the transcript of {path}: {error.message}") from None
+    if any(x != labels for x in others):
+        raise SystemExit(f"error: {path} has transcripts that differ; keep one")
     # CTC needs a frame for each label, and a blank between equal ones.
     needed = len(labels) + np.count_nonzero(np.diff(labels) == 0)
     if needed >= samples // checkpoint.frame_samples:
         raise SystemExit(f"error: {path} is too short for its transcript")
-    return Utterance(path, math.ceil(samples / RATE), labels)
+    return Utterance(path, math.ceil(samples / RATE), labels, checksum.digest())
 
 
 def read_folder(folder, checkpoint):
     """Everything is checked before the first step."""
-    paths = [x for x in folder.rglob("[!.]*") if x.suffix.lower() in ENDINGS]
+    files = sorted(files_in(folder))
+    readers = transcripts_in(files)
+    paths = {
+        x.with_suffix(""): x
+        for ending in ENDINGS[::-1]
+        for x in files
+        if x.suffix.lower() == ending
+    }
     if not paths:
         raise SystemExit(f"error: there are no recordings in {folder}")
-    found = progress.track(sorted(paths), "Reading", transient=True)
-    return [read_utterance(path, checkpoint) for path in found]
+    if unused := sorted(readers.keys() - paths.keys()):
+        print(f"Texts without a recording are left out: {len(unused)}, such as {unused[0]}")
+    found = progress.track(sorted(paths.values()), "Reading", transient=True)
+    return [read_utterance(x, readers[x.with_suffix("")], checkpoint) for x in found]
 
 
 def epoch(utterances, batch_seconds, number):
@@ -134,7 +168,9 @@ def spec_augment(key, features, lengths):
     return lg.where(is_hidden | spans(in_channels, channels, channels // 12)[:, None], 0, features)
 
 
-def make_step(blank, optimizer, dtype):
+def make_step(blank, optimizer, dtype, max_rows, max_labels):
+    """Without the bounds, a GPU would launch the loss's kernels anew for every frame."""
+
     def loss(weights, model, key, audio, samples, labels, counts):
         model = model.load_state_dict(weights, strict=False)
         logits, frames = model.logits(
@@ -145,11 +181,11 @@ def make_step(blank, optimizer, dtype):
         log_probs = lg.nn.log_softmax(logits).transpose(1, 0, 2)
         return lg.nn.ctc_loss(log_probs, labels, frames, counts, blank)
 
-    rows = {0: lg.Dim("rows", 1)}
+    rows = {0: lg.Dim("rows", 1, max_rows)}
     dynamic = {
         "audio": rows | {1: lg.Dim("seconds", 1, MAX_SECONDS)},
         "samples": rows,
-        "labels": rows | {1: lg.Dim("labels", 1)},
+        "labels": rows | {1: lg.Dim("labels", 1, max_labels + LABEL_STEP)},
         "counts": rows,
     }
 
@@ -174,7 +210,8 @@ def train(checkpoint, utterances, options):
     )
     optimizer = lg.optim.chain(lg.optim.clip_by_global_norm(1.0), lg.optim.adamw(schedule))
     dtype = lg.bfloat16 if lg.bfloat16 in lg.extend.fast_dtypes() else lg.float32
-    step, model = make_step(checkpoint.blank, optimizer, dtype), checkpoint.model
+    longest, model = max(len(x.labels) for x in utterances), checkpoint.model
+    step = make_step(checkpoint.blank, optimizer, dtype, options.batch_seconds, longest)
     weights = {
         name: lg.asarray(x, copy=True)
         for name, x in model.state_dict().items()
@@ -206,7 +243,8 @@ def train(checkpoint, utterances, options):
             if not math.isfinite(loss := value.item()):
                 raise SystemExit(f"error: the loss of step {number} is {loss}; try a lower --rate")
             bar.update(task, advance=1, description=f"Loss {loss:.3f}")
-            if number % options.save_every == 0:
+            # The last step's state is kept until the model is safely written.
+            if number % options.save_every == 0 or number == steps:
                 lg.save_arrays(path, (plan, number, weights, state))
     return model.load_state_dict(weights, strict=False)
 
@@ -253,8 +291,8 @@ def main():
     checkpoint = CTCCheckpoint.load(options.model)
     utterances = read_folder(options.data, checkpoint)
     tests = read_folder(options.test, checkpoint) if options.test else utterances[::10]
-    held_out = {x.path.resolve() for x in tests}
-    if not (utterances := [x for x in utterances if x.path.resolve() not in held_out]):
+    held_out = {x.checksum for x in tests}
+    if not (utterances := [x for x in utterances if x.checksum not in held_out]):
         parser.error("no recording is left to train on, beside those held out")
     options.output.mkdir(parents=True, exist_ok=True)
 

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import shutil
 import sys
 
 import numpy as np
@@ -21,7 +22,6 @@ TEXTS = ["A cat.", "The dog!", "", "Her ring", "on", "Sing, then"]
 def run(monkeypatch, capsys):
     def main(*arguments):
         monkeypatch.setattr(sys, "argv", ["finetune_ctc.py", *map(str, arguments)])
-        finetune_ctc.transcripts_in.cache_clear()
         finetune_ctc.main()
         return capsys.readouterr().out
 
@@ -79,6 +79,8 @@ def test_a_resumed_run_ends_with_the_same_weights(
         ("1.txt", "a cat".encode("utf-16"), r"1\.txt is not in UTF-8"),
         ("1.txt", b"a cat " * 20, r"1\.flac is too short for its transcript"),
         ("all.trans.txt", b"", r"0\.flac has no transcript"),
+        ("0.txt", b"a dog", r"0\.flac has transcripts that differ"),
+        ("more.trans.txt", b"4 sing", r"4\.flac has transcripts that differ"),
     ],
 )
 def test_bad_data_is_named_before_training(file, content, message, run, data, speech_peer, cpu):
@@ -86,6 +88,44 @@ def test_bad_data_is_named_before_training(file, content, message, run, data, sp
     with pytest.raises(SystemExit, match=message):
         run(data, data / "new", "--model", speech_peer("wav2vec2").folder)
     assert not (data / "new").exists()
+
+
+def test_each_visible_recording_is_read_once(data, speech_peer, tmp_path, capsys, cpu):
+    (top := tmp_path / "top" / "takes.wav").mkdir(parents=True)
+    shutil.copytree(data, top / ".ipynb_checkpoints")
+    (top / "linked").symlink_to(data)
+    (data / "loop").symlink_to(top)
+    soundfile.write(data / "1.mp3", sound(1.55, 1), 16000)
+    (data / "lost.txt").write_text("a cat")
+    checkpoint = CTCCheckpoint.load(speech_peer("wav2vec2").folder)
+    found = finetune_ctc.read_folder(top.parent, checkpoint)
+    assert [x.path for x in found] == [top / "linked" / f"{n}.flac" for n in range(6)]
+    assert f"left out: 1, such as {top / 'linked' / 'lost'}" in capsys.readouterr().out
+
+
+def test_copies_are_held_out_and_a_failed_save_loses_no_step(run, data, speech_peer, cpu):
+    shutil.copy(data / "0.flac", data / "copy.flac")
+    (data / "copy.txt").write_text(TEXTS[0])
+    (output := data / "new").mkdir()
+    (output / "vocab.json").write_text("{}")
+    arguments = data, output, "--model", speech_peer("wav2vec2").folder, "--epochs", 1
+    with pytest.raises(lg.FileError, match="of another model"):
+        run(*arguments)
+    (output / "vocab.json").unlink()
+    report = run(*arguments)
+    assert report.count("Training on 5 recordings") == 2
+    assert "Resuming after step 2 of 2" in report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["wav2vec2", "parakeet_ctc"])
+def test_on_a_gpu_the_losses_loop_is_one_kernel(kind, speech_peer, cpu):
+    model, optimizer = CTCCheckpoint.load(speech_peer(kind).folder).model, lg.optim.sgd(0.1)
+    weights = {name: x for name, x in model.state_dict().items() if "head" in name}
+    step, counts = finetune_ctc.make_step(model.blank, optimizer, lg.bfloat16, 32, 500), [1, 1]
+    batch = np.zeros((2, 3, 16000), "f"), *map(np.int32, (counts, [[1], [1]], counts))
+    program = step.compile(weights, optimizer.init(weights), model, 1, *batch, target="sm_90")
+    assert (program.explain().declined, program.explain().host_syncs) == ((), 0)
 
 
 def test_spec_augment_hides_spans_of_about_its_share(cpu):
