@@ -68,6 +68,18 @@ def test_a_badly_scaled_matrix_is_solved_accurately(rows, columns, band, compile
     assert_each_close(exact(lg.linalg.solve(a, b)) * right.mT, wanted, 1e-5)
 
 
+@pytest.mark.parametrize("n", [4, 8, 33])
+@pytest.mark.parametrize(("rows", "columns"), [(0, 0), (10, 0), (0, 10), (8, 8)])
+def test_tiny_entries_are_not_scaled_up_to_pivots(n, rows, columns, compiled_device):
+    tiny = 1e-6 * powers_of_ten(6, 300, n, n) * (gaussian(300, n, n) > 0.5 + n / 30)
+    core = (tiny + 6 * np.eye(n))[:, ::-1]
+    left, right = powers_of_ten(rows, 300, n, 1), powers_of_ten(columns, 300, 1, n)
+    a, b = ((left * x).astype(np.float32) for x in (core * right, gaussian(300, n, 1)))
+    wanted = np.linalg.solve(a / left / right, b / left)
+    for x in (lg.linalg.solve(a, b), exact(lg.linalg.inv(a)) @ b):
+        assert_each_close(exact(x) * right.mT, wanted, 1e-5)
+
+
 def test_a_right_hand_side_may_span_the_range_of_its_dtype(reference):
     b = np.array([1e30, 1e-30], np.float32)
     np.testing.assert_allclose(lg.linalg.solve(2 * np.eye(2, dtype=np.float32), b), b / 2, 1e-6)
