@@ -110,6 +110,21 @@ def test_the_gradient_of_a_singular_determinant_is_the_cofactors(reference):
     assert (np.abs(np.asarray(found) - cofactors) <= 1e-14 * sizes**2).all()
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
+def test_the_gradient_of_a_nilpotent_determinant_is_the_cofactors(dtype, reference):
+    n = 24
+    a = np.array([np.eye(n, k=1), np.triu(np.ones((n, n)), 1), np.eye(n, k=2), np.eye(n)], dtype)
+    cofactors = [-np.eye(n, k=1 - n)] * 2 + [np.zeros((n, n)), np.eye(n)]
+    found = lg.grad(lambda x: lg.linalg.det(x).sum().real)(a)
+    np.testing.assert_allclose(found, cofactors, atol=100 * np.finfo(dtype).eps)
+
+
+def test_the_logarithm_of_thousands_of_pivots_is_finite(compiled_device):
+    pivots = np.full(2100, 1.41, np.float32)
+    found = lg.linalg.slogdet(np.diag(pivots))
+    np.testing.assert_allclose(found, [1, np.log(exact(pivots)).sum()], 1e-6)
+
+
 @pytest.mark.parametrize(
     ("left", "right"),
     [((3, 3), (4, 2, 3, 5)), ((4, 1, 3, 3), (2, 3, 1)), ((2, 3, 3), (3,)), ((1, 3, 3), (0, 3, 2))],

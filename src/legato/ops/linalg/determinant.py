@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from legato.ir import dtypes
+from legato.ir import dim, dtypes
+from legato.ops.control.while_cond import while_loop
 from legato.ops.core import rules
 from legato.ops.core.apply import composite
 from legato.ops.core.array import Array, ArrayLike
-from legato.ops.core.conversion import astype
+from legato.ops.core.conversion import asarray, astype
 from legato.ops.core.definition import FREE, Given, Sample
 from legato.ops.linalg import lu, matrices, scaling
 from legato.ops.linalg.matmul import bmm
@@ -17,6 +18,10 @@ from legato.ops.linalg.matrices import as_matrices, flatten, unflatten, well_con
 from legato.ops.linalg.solve import inv_p
 from legato.ops.pointwise import arithmetic, logic, transcendental
 from legato.ops.reduce import reductions
+from legato.ops.shape import creation
+
+# This many factors within √2 of 1 have a product that is in range.
+_MAX_FACTORS = 1024
 
 
 class SlogdetResult(NamedTuple):
@@ -24,16 +29,24 @@ class SlogdetResult(NamedTuple):
     logabsdet: Array
 
 
-def _mantissa_and_power(factors: lu.LU) -> tuple[Array, Array]:
-    """The determinant as `mantissa * 2 ** power`, with a mantissa in double precision.
+def _split(x: Array) -> tuple[Array, Array]:
+    """`x` as a factor within √2 of 1, in double precision, and a power of two."""
+    powers = scaling.exponent(abs(x) * math.sqrt(2))
+    return astype(scaling.ldexp(x, -powers), dtypes.EXACT[dtypes.kind(x.dtype)]), powers
 
-    Each pivot gives the mantissa a factor within √2 of 1, so thousands of them stay in range.
-    """
-    pivots = matrices.main_diagonal(factors.packed)
-    powers = scaling.exponent(abs(pivots) * math.sqrt(2))
-    wide = astype(scaling.ldexp(pivots, -powers), dtypes.EXACT[dtypes.kind(pivots.dtype)])
-    product = reductions.prod(wide, 1)
+
+def _mantissa_and_power(factors: lu.LU) -> tuple[Array, Array]:
+    """The determinant as `mantissa * 2 ** power`, with a mantissa in double precision."""
+    wide, powers = _split(matrices.main_diagonal(factors.packed))
     power = reductions.sum(powers + factors.row_powers[..., 0] + factors.column_powers[:, 0], 1)
+    n = wide.shape[1]
+    if not dim.at_least(_MAX_FACTORS, n):
+        count, width = dim.ceildiv(n, _MAX_FACTORS), dim.minimum(n, _MAX_FACTORS)
+        index = creation.arange(count)[:, None] * width + creation.arange(width)
+        groups = logic.where(index < n, matrices.pick(wide, index, 1), 1)
+        wide, powers = _split(reductions.prod(groups, 2))
+        power = power + reductions.sum(powers, 1)
+    product = reductions.prod(wide, 1)
     own = scaling.exponent(product)
     return scaling.ldexp(logic.where(factors.is_odd, 0 - product, product), -own), power + own
 
@@ -79,15 +92,27 @@ def _adjugate_jvp(at: rules.Tangents, a: Array) -> Array:
 )
 def adjugate_p(a: Array) -> Array:
     """`det(a) * inv(a)`, which singular matrices have too: a tiny pivot's error cancels in it."""
-    factors = lu.factor(a)
     rows, columns = matrices.positions(a)
-    is_zero_pivot = (rows == columns) & (factors.packed == 0)
-    factors = factors._replace(
-        packed=logic.where(is_zero_pivot, scaling.epsilon(a), factors.packed)
-    )
-    mantissa, power = (x[:, None, None] for x in _mantissa_and_power(factors))
-    powers = power - (factors.row_powers + factors.column_powers).mT
-    return scaling.ldexp(factors.inverse() * astype(mantissa, a.dtype), powers)
+    noise = scaling.epsilon(a) * transcendental.sin(astype((rows + 1) * (columns + 2), a.dtype))
+
+    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        count, moved, _ = state
+        factors = lu.factor(moved)
+        is_zero_pivot = (rows == columns) & (factors.packed == 0)
+        factors = factors._replace(
+            packed=logic.where(is_zero_pivot, scaling.epsilon(a), factors.packed)
+        )
+        mantissa, power = (x[:, None, None] for x in _mantissa_and_power(factors))
+        inverse, powers = factors.inverse(), factors.row_powers + factors.column_powers
+        # A chain of tiny pivots, as a shift matrix has, overflows. Rounding errors break it up.
+        is_sound = matrices.all_finite(inverse)
+        return (
+            count + logic.where(reductions.all(is_sound), 2, 1),
+            logic.where(is_sound[:, None, None], a, a + scaling.ldexp(noise, powers)),
+            scaling.ldexp(inverse * astype(mantissa, a.dtype), power - powers.mT),
+        )
+
+    return while_loop(lambda state: state[0] < 2, attempt, (asarray(0), a, a))[2]
 
 
 def slogdet(x: ArrayLike, /) -> SlogdetResult:
