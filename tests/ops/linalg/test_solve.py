@@ -146,6 +146,21 @@ def test_least_squares_agrees_with_numpy_at_any_rank(shape, rank, reference):
     assert_close(lg.linalg.lstsq(a, b[:, 0]).solution, x[:, 0])
 
 
+@pytest.mark.parametrize("powers", [[0, 1, 2, 3], [0, 1, 1, 0]], ids=str)
+def test_least_squares_finds_the_rank_of_a_long_recording(powers, compiled_device):
+    a = (np.linspace(0, 1, 200_000)[:, None] ** powers * [1, 1, 0.3, 0.7]).astype(np.float32)
+    x, _, rank, _ = np.linalg.lstsq(exact(a), exact(a).sum(1), 1e-6)
+    found = lg.linalg.lstsq(a, a.sum(1))
+    assert found.rank.item() == rank
+    np.testing.assert_allclose(found.solution, x, atol=1e-4)
+
+
+def test_long_constant_columns_have_a_rank_of_one(compiled_device):
+    a = np.full((500_000, 1), 0.37, np.float32) * np.array([1, 0.3], np.float32)
+    wanted = np.linalg.svdvals(exact(a))
+    np.testing.assert_allclose(lg.linalg.svdvals(a), wanted, atol=1e-6 * wanted[0])
+
+
 def test_least_squares_drops_the_singular_values_below_rcond(reference):
     result = lg.linalg.lstsq(np.diag([2, 1e-3]), np.ones(2), rcond=np.array([1e-2, 1e-5]))
     assert_close(result.solution, np.array([[0.5, 0], [0.5, 1e3]]))

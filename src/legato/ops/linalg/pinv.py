@@ -19,7 +19,7 @@ from legato.ops.linalg.matmul import bmm
 from legato.ops.linalg.matrices import adjoint, as_matrices, flatten, unflatten
 from legato.ops.linalg.solve import as_columns
 from legato.ops.linalg.svd import flat_svd, flat_svdvals
-from legato.ops.pointwise import arithmetic, logic
+from legato.ops.pointwise import arithmetic, logic, transcendental
 from legato.ops.reduce import reductions
 from legato.ops.shape import views
 
@@ -103,10 +103,16 @@ def lstsq(a: ArrayLike, b: ArrayLike, /, *, rcond: ArrayLike | None = None) -> L
     """The shortest `x` that minimises the norm of `a @ x - b`, for `a` [..., m, n] of any rank.
 
     `b` is [..., m, k] or a vector [m], and leading axes broadcast. `residuals` always has the
-    squared norm of each column of `a @ x - b`. `rcond` is the `rtol` of `matrix_rank`.
+    squared norm of each column of `a @ x - b`. `rcond` is the `rtol` of `matrix_rank`, but defaults
+    to `sqrt(m * n)` times the epsilon. With `max(m, n)`, a long recording would have no rank.
     """
     left, right = promote(a, b, inexact=True)
-    left, tolerance = _with_tolerances("lstsq", as_matrices("lstsq", left), rcond)
+    left = as_matrices("lstsq", left)
+    if rcond is None:
+        real = dtypes.real_of(dtypes.widened(left.dtype))
+        entries = asarray(dim.product(left.shape[-2:]), real, left.device)
+        rcond = transcendental.sqrt(entries) * finfo(real).eps
+    left, tolerance = _with_tolerances("lstsq", left, rcond)
     columns = widen(as_columns("lstsq", left, right))
     p, s = _pinv_and_values(flatten(left), tolerance)
     p, matrix = p.reshape(left.mT.shape), widen(left)

@@ -74,7 +74,9 @@ def _step(panel: Panel, state: tuple[Array, Array]) -> tuple[Array, Array]:
         part, taus = state
         v, tau, beta = _reflector(pick(part, k - panel.start, 2), k)
         v = v[..., None]
-        projections = arithmetic.conjugate(tau)[..., None] * bmm(adjoint(v), part)
+        # Down a long column, a matmul's rounding errors would add up to a false rank.
+        projections = reductions.sum(arithmetic.conjugate(v) * part, 1, keepdims=True)
+        projections = arithmetic.conjugate(tau)[..., None] * projections
         finished = logic.where(rows == k, beta[..., None], v)
         changed = logic.where(columns == k, finished, part - v * projections)
         part = logic.where((rows >= k) & (columns >= k), changed, part)
