@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import legato as lg
-from tests.ops.linalg.matrices import adjoint, gaussian, unitary, with_eigenvalues
+from tests.ops.linalg.matrices import adjoint, exact, gaussian, unitary, with_eigenvalues
 from tests.support import assert_close
 
 
@@ -123,6 +123,21 @@ def test_a_function_that_needs_no_basis_has_its_gradient_where_values_repeat(fun
         for a in (np.diag(values).astype(complex), with_eigenvalues(values, complex)):
             found = np.vdot(gradient(a), direction).real
             assert found == pytest.approx(slope(function, a, direction), 1e-6)
+
+
+@pytest.mark.parametrize("name", ["eigh", "svd"])
+def test_whitening_a_loaded_covariance_has_its_gradient_in_float32(name, reference):
+    def whitener(xp, a):
+        a = a + adjoint(a)
+        values, vectors = xp.linalg.eigh(a) if name == "eigh" else xp.linalg.svd(a)[1::-1]
+        return [(vectors * values[:, None] ** -0.5) @ adjoint(vectors)]
+
+    steering = gaussian(20, 6, 1, dtype=np.complex128)
+    a = (steering @ adjoint(steering) + 1e-4 * np.eye(6)).astype(np.complex64)
+    wanted = pytorch_derivatives(whitener, exact(a), exact(a))[0]
+    # Each has the noise of a division by the gaps that rounding happened to leave.
+    errors = np.linalg.matrix_norm(exact(gradient_of(whitener)(a)) - wanted)
+    assert np.median(errors / np.linalg.matrix_norm(wanted)) < 0.01
 
 
 def test_a_gradient_that_equal_eigenvalues_lose_is_nan_as_in_pytorch(reference):

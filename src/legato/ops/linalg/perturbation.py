@@ -2,7 +2,7 @@
 
 Vectors turn into each other by the inverse of the gap between their values. For a repeated value
 that term is left out, which is right for a function of the space that they span. It is not right
-for one such as `V f(w) Vᴴ`, whose derivative then needs more than the factors' own can carry.
+for one such as `V f(w) Vᴴ`, for which reverse mode divides by whatever gap rounding has left.
 """
 
 from __future__ import annotations
@@ -46,11 +46,11 @@ def perturb(change: Array, values: Array, errors: Array) -> tuple[Array, Array]:
     """For a Hermitian `change` in the basis of the vectors: that of the values, and their turn."""
     rows, columns = matrices.positions(change)
     gaps = values[:, None] - values[:, :, None]
-    is_tie = (gaps == 0) & (rows != columns)
-    inverses = reciprocal_above(gaps, errors[:, None] + errors[:, :, None])
-    turn = change * logic.where(is_tie, 1, inverses)
+    error = errors[:, None] + errors[:, :, None]
+    is_tie = (abs(gaps) <= error) & (rows != columns)
+    turn = change * logic.where(is_tie, 1, reciprocal_above(gaps, error))
     both = views.concat([matrices.main_diagonal(change)[:, None], turn], axis=1)
-    of_values, turn = _split(nan_at_ties_p(both, is_tie))
+    of_values, turn = _split(resolve_ties_p(both, is_tie, stop_gradient(gaps)))
     return arithmetic.real(of_values[:, 0]), turn
 
 
@@ -58,15 +58,20 @@ def _split(both: Array) -> tuple[Array, Array]:
     return views.narrow(both, 1, 0, 1), views.narrow(both, 1, 1, both.shape[2])
 
 
-def _transpose(cotangent: Array, both: Any, is_tie: Array) -> list[Array | None]:
+def _transpose(cotangent: Array, both: Any, is_tie: Array, gaps: Array) -> list[Array | None]:
     """Reverse mode sees how the factors are used, so it can tell when a tie does no harm."""
     of_values, turn = _split(cotangent)
-    peak = reductions.reduce("max", abs(turn), (1, 2), keepdims=True)
-    noise = peak * (_NOISE * scaling.epsilon(turn))
+    of_columns = reductions.reduce("max", abs(turn), 1, keepdims=True)
+    of_columns = of_columns * (_NOISE * scaling.epsilon(turn))
+    noise = reductions.reduce("max", of_columns, 2, keepdims=True)
     needs_basis = abs(turn - matrices.adjoint(turn)) > noise
     is_lost = needs_basis | ((abs(turn) > noise) & (of_values != 0))
-    turn = logic.where(is_tie, logic.where(is_lost, float("nan"), 0).astype(turn.dtype), turn)
-    return [views.concat([of_values, turn], axis=1), None]
+    tied = logic.where(is_lost & (gaps == 0), float("nan"), 0).astype(turn.dtype)
+    # The two terms of a pair nearly cancel, so both are kept or neither.
+    is_weighted = (abs(turn) > of_columns) & (of_values != 0)
+    is_kept = is_tie & (is_weighted | is_weighted.mT) & (gaps != 0)
+    tied = logic.where(is_kept, scaling.times_real(turn, 1 / logic.where(is_kept, gaps, 1)), tied)
+    return [views.concat([of_values, logic.where(is_tie, tied, turn)], axis=1), None, None]
 
 
 def _sample(x: Array) -> tuple[Array, Array]:
@@ -76,12 +81,12 @@ def _sample(x: Array) -> tuple[Array, Array]:
 
 @composite(
     samples=[Sample(_sample, Given((FREE, 3, 3)))],
-    jvp=rules.linear,
+    jvp=lambda at, both, is_tie, gaps: at.again(at.filled[0], is_tie, gaps),
     transpose=_transpose,
     batch=rules.folded(),
 )
-def nan_at_ties_p(both: Array, is_tie: Array) -> Array:
-    """The tangents of the values above the turn, which is NaN where equal values would part."""
+def resolve_ties_p(both: Array, is_tie: Array, gaps: Array) -> Array:
+    """The tangents of the values above the turn. That is 0 at ties, or NaN if equal values part."""
     of_values, turn = _split(both)
-    turn = logic.where(is_tie & (turn != 0), float("nan"), turn)
-    return views.concat([of_values, turn], axis=1)
+    tied = logic.where((gaps == 0) & (turn != 0), float("nan"), 0).astype(turn.dtype)
+    return views.concat([of_values, logic.where(is_tie, tied, turn)], axis=1)
