@@ -9,7 +9,7 @@ import torch
 
 import legato as lg
 from legato.signal import lfilter, sosfilt
-from tests.support import assert_close, normal
+from tests.support import assert_close, normal, run_python
 
 doubles = partial(normal, dtype=np.float64)
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -279,6 +279,31 @@ def test_a_gpu_runs_a_filter_and_its_gradients_in_a_few_signals_of_memory(taps, 
     report = lg.jit(gradients).compile(*specs, target="sm_90").explain()
     assert report.host_syncs == 0
     assert report.arena_bytes < 6 * 64 * 480_000 * 8
+
+
+def test_an_eager_gradient_of_many_taps_stores_no_product_of_taps_and_samples():
+    script = """
+import resource, numpy as np, scipy.signal, legato as lg
+b, x = np.cos(np.arange(1000)), np.sin(np.arange(100_000) ** 1.5)
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+found = lg.grad(lambda b: lg.signal.lfilter(b, 1, x) @ x)(b)
+np.testing.assert_allclose(found, scipy.signal.correlate(x, x)[len(x) - 1 :][:1000], atol=1e-6)
+assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 400_000
+"""
+    done = run_python("-c", script, LEGATO_DEVICE="cpu")
+    assert done.returncode == 0, done.stderr
+
+
+def test_second_derivatives_of_many_taps_are_those_of_a_loop(reference):
+    b, _, draw = random_filter(20, 0, np.complex128)
+    x, zi = draw(2, 30), torch.zeros(2, 20)
+    tensors = [torch.tensor(y, requires_grad=True) for y in (b, x)]
+    loss = (abs(torch_lfilter(tensors[0], torch.ones(1), tensors[1], zi)[0]) ** 2).sum()
+    first = torch.autograd.grad(loss, tensors, create_graph=True)
+    expected = torch.autograd.grad(first, tensors, [y.detach() for y in tensors])
+    gradients = lg.grad(lambda b, x: (abs(lfilter(b, 1, x)) ** 2).sum(), (0, 1))
+    found = lg.vjp(gradients, b, x)[1]((b, x))
+    assert_close(list(found), [y.resolve_conj().numpy() for y in expected], 1e-11)
 
 
 @pytest.mark.parametrize(

@@ -58,8 +58,49 @@ def convolve(h: Array, x: Array) -> Array:
     if taps <= _MAX_UNROLLED_TAPS:
         terms = (views.spread(h[:, k, None, None] * x, 2, k, 1, length) for k in range(taps))
         return functools.reduce(operator.add, terms)
+    return long_convolve_p(h, x)
+
+
+def _convolve_transpose(cotangent: Array, h: Any, x: Any) -> list[Array | None]:
+    if isinstance(h, TensorType):
+        return [lagged_products_p(cotangent, rules.known(x)), None]
+    whole = long_convolve_p(arithmetic.conjugate(h)[:, ::-1], cotangent)
+    return [None, views.narrow(whole, 2, h.shape[1] - 1, x.shape[2])]
+
+
+def _long_convolve(h: Array, x: Array) -> Array:
+    """An op of its own, so that an eager gradient never stores a product of each tap and sample."""
+    taps = h.shape[1]
     frames = windows(pad_axis(x, 2, taps - 1, taps - 1), 2, taps, 1)
     return (frames * h[:, None, None, ::-1]).sum(3)
+
+
+def _lagged_transpose(cotangent: Array, y: Any, x: Any) -> list[Array | None]:
+    if isinstance(y, TensorType):
+        return [long_convolve_p(cotangent, rules.known(x)), None]
+    return [None, _convolve_transpose(y, cotangent, x)[1]]
+
+
+def _lagged_products(y: Array, x: Array) -> Array:
+    """[groups, lags]: the sums of `y[time + lag] * conj(x[time])` over rows and time."""
+    lags = y.shape[2] - x.shape[2] + 1
+    return (windows(y, 2, lags, 1) * arithmetic.conjugate(x)[..., None]).sum((1, 2))
+
+
+long_convolve_p: Composite = composite(
+    name="long_convolve",
+    samples=[Sample(lambda h, x: long_convolve_p(h, x), Given((2, 5)), Given((2, 3, FREE)))],
+    jvp=rules.bilinear,
+    transpose=_convolve_transpose,
+    batch=rules.folded(),
+)(_long_convolve)
+lagged_products_p: Composite = composite(
+    name="lagged_products",
+    samples=[Sample(lambda y, x: lagged_products_p(y, x), Given((2, 3, 9)), Given((2, 3, 5)))],
+    jvp=rules.bilinear,
+    transpose=_lagged_transpose,
+    batch=rules.folded(),
+)(_lagged_products)
 
 
 def _chunk_length(order: int, samples: Size) -> int:
