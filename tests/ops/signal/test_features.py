@@ -38,6 +38,7 @@ WINDOWS = [
     *(("exponential", None, 3.0), ("gaussian", 2.5), ("general gaussian", 1.5, 7)),
     *(("general_cosine", [1, 1.9, 0.3]), ("general_hamming", 0.7), ("taylor", 6, 50, False)),
     *(("tukey", 0), ("tukey", 0.2), ("tukey", 3)),
+    *("tri", "blackharr", ("general gauss", 1.5, 7)),
 ]
 
 
@@ -46,6 +47,11 @@ def test_windows_are_scipys(window):
     for length, periodic in itertools.product((1, 2, 3, 6, 51, 400), (True, False)):
         expected = scipy.signal.get_window(window, length, periodic)
         np.testing.assert_allclose(get_window(window, length, periodic), expected, atol=1e-10)
+
+
+def test_the_ending_of_a_name_chooses_the_symmetry():
+    assert_close(get_window("hann_periodic", 8, False), scipy.signal.get_window("hann", 8))
+    assert_close(get_window(("kaiser_symmetric", 8), 8), np.kaiser(8, 8))
 
 
 def test_the_kaiser_bessel_derived_window_is_scipys():

@@ -117,15 +117,31 @@ _WINDOWS: dict[str, Callable[..., Any]] = {
     "triang": lambda n: 1 - _distance(n, 1 + n % 2),
     "tukey": _tukey,
 }
-_ALIASES = {
-    **dict.fromkeys(("box", "ones", "rect", "rectangular"), "boxcar"),
-    "gauss": "gaussian",
-    "halfcosine": "cosine",
-    "kbd": "kaiser_bessel_derived",
-    "poisson": "exponential",
-    "sinc": "lanczos",
-    "triangle": "triang",
+_OTHER_NAMES = {
+    "barthann": "brthan bth",
+    "bartlett": "bart brt",
+    "blackman": "black blk",
+    "blackmanharris": "blackharr bkh",
+    "bohman": "bman bmn",
+    "boxcar": "box ones rect rectangular",
+    "chebwin": "cheb",
+    "cosine": "halfcosine",
+    "exponential": "poisson",
+    "flattop": "flat flt",
+    "gaussian": "gauss gss",
+    "general_gaussian": "general_gauss ggs",
+    "hamming": "hamm ham",
+    "hann": "han",
+    "kaiser": "ksr",
+    "kaiser_bessel_derived": "kbd",
+    "lanczos": "sinc",
+    "nuttall": "nutl nut",
+    "parzen": "parz par",
+    "taylor": "taylorwin",
+    "triang": "triangle tri",
+    "tukey": "tuk",
 }
+_ALIASES = {alias: name for name, others in _OTHER_NAMES.items() for alias in others.split()}
 
 
 def get_window(
@@ -137,14 +153,18 @@ def get_window(
 
     `window` is a name such as "hann", a name and its parameters such as `("tukey", 0.25)`, or the
     beta of a Kaiser window. It is periodic, for spectra, or without `fftbins` symmetric, for filter
-    design. "dpss" takes time in proportion to the cube of its length.
+    design. A name that ends in "_periodic" or "_symmetric" overrides `fftbins`. "dpss" takes time
+    in proportion to the cube of its length.
     """
     length = as_int("get_window", "Nx", Nx, 1)
     if not isinstance(window, str | tuple):
         window = "kaiser", window
     name, *parameters = window if isinstance(window, tuple) and window else [window]
     if isinstance(name, str):
-        name = _ALIASES.get(name, name.replace(" ", "_"))
+        name = name.replace(" ", "_")
+        if name.endswith(("_periodic", "_symmetric")):
+            name, fftbins = name.rpartition("_")[0], name.endswith("_periodic")
+        name = _ALIASES.get(name, name)
     function = _WINDOWS[as_choice("get_window", "the window", name, list(_WINDOWS))]
     if function is _kaiser_bessel_derived and (fftbins or length % 2):
         raise ArgumentError(f"get_window: {name} needs an even length and fftbins=False")
