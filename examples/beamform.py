@@ -126,6 +126,8 @@ def main():
         parser.error(f"{options.audio} has one channel, and an array has at least two")
     if not 0 <= reference < len(waves):
         parser.error(f"--reference is a channel from 0 to {len(waves) - 1}")
+    if not waves[reference].any():
+        parser.error(f"channel {reference} is silent, so choose another with --reference")
     seconds = waves.shape[1] / rate
     if end > seconds or seconds - (end - start) < 4 * WINDOW_SECONDS:
         parser.error(f"--noise must lie within the {seconds:.1f} s, and leave some for the speech")

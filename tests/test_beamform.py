@@ -41,6 +41,12 @@ def test_the_snr_of_the_simulation_rises(compiled_device, tmp_path):
     assert after > before + 12
 
 
+def test_a_dead_reference_is_refused(tmp_path):
+    soundfile.write(tmp_path / "array.wav", normal(32000, 2) * [0, 0.1], 16000)
+    done = run_python(SCRIPT, tmp_path / "array.wav", "--output", tmp_path / "new")
+    assert "channel 0 is silent" in done.stderr
+
+
 def test_one_channel_is_refused(tmp_path):
     done = run_python(SCRIPT, SAMPLE, "--output", tmp_path / "new")
     assert "has one channel" in done.stderr
