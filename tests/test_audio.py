@@ -12,6 +12,7 @@ import soxr
 import legato as lg
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+TAG = b"TAG" + bytes(125)
 
 
 def test_stereo_is_mixed_and_resampled_without_aliasing(tmp_path):
@@ -51,6 +52,17 @@ def test_vorbis_of_one_page_has_its_exact_length_and_ffmpegs_channels(tmp_path, 
             for n in range(channels)
         ]
     np.testing.assert_allclose(samples[:, :2000], np.stack(wanted)[:, :2000], atol=1e-4)
+
+
+@pytest.mark.parametrize("subtype", ["VORBIS", "OPUS"])
+@pytest.mark.parametrize("lengths", [(3001, 16001, 700), (200_001, 16001, 150_001)], ids=str)
+def test_joined_ogg_files_keep_each_ones_length(tmp_path, lengths, subtype):
+    parts = [tmp_path / f"{n}.ogg" for n in range(3)]
+    for n, (part, frames) in enumerate(zip(parts, lengths, strict=True), 1):
+        soundfile.write(part, np.sin(np.arange(frames) * n / 10) / 2, 48000, subtype)
+    (path := tmp_path / "joined.ogg").write_bytes(b"".join(x.read_bytes() for x in parts) + TAG)
+    wanted = np.concatenate([soundfile.read(x)[0] for x in parts])
+    np.testing.assert_allclose(lg.audio.load(path)[0], wanted, atol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["a.flac", "b.ogg", "c.mp3", "é è.WAV"])

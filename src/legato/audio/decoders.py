@@ -11,11 +11,12 @@ from typing import Any, TypeAlias
 from legato.audio import ffmpeg, flac, sndfile
 from legato.audio.blocks import Block, Decoding, Soundless, Span, Stop, Undecodable
 from legato.audio.headers import (
+    first_ogg_link,
     has_last_ogg_page,
     has_more_samples,
     id3_size,
-    lone_ogg_page_frames,
     metadata_size,
+    one_page_vorbis,
 )
 
 Warn: TypeAlias = Callable[[str], None]
@@ -109,13 +110,12 @@ def _decode_joined(span: Span, stop: Stop, warn: Warn) -> Generator[Block, None,
 
 
 def _decode_one(span: Span, warn: Warn, **options: str) -> Decoding:
+    if span.read(span.start, 4) == b"OggS":
+        return (yield from _decode_ogg(span, warn, **options))
     if not span.read(span.start, 3).startswith(_LIKE_MP3) and (sound := sndfile.open_sound(span)):
         with sound:
             if sound.format == "FLAC":
                 return (yield from _decode_flac(sound, span, warn))
-            # FFmpeg ends such a file up to a block early or late.
-            if sound.subtype == "VORBIS" and sound.frames == lone_ogg_page_frames(span):
-                return (yield from sndfile.decode_vorbis(sound, span))
             may_hide = (sound.format, sound.subtype, sound.channels, sound.samplerate) in _DISCS
             if sndfile.is_plain(sound) and not (may_hide and ffmpeg.hides_a_codec(span)):
                 return (yield from sndfile.decode(sound, span))
@@ -138,6 +138,16 @@ def _by_ffmpeg(span: Span, warn: Warn, **options: str) -> Decoding:
         stop, _ = yield from _after(frames, ffmpeg.decode(span, warn, ignore_length="1"))
         return replace(stop, position=span.end)
     return stop
+
+
+def _decode_ogg(span: Span, warn: Warn, **options: str) -> Decoding:
+    """FFmpeg leaves padding at a join, and ends Vorbis of one page up to a block early or late."""
+    link = first_ogg_link(span)
+    if (short := one_page_vorbis(link)) and (block := sndfile.vorbis_block(*short)):
+        yield block
+        return Stop(short[0].end, demuxer="ogg")
+    stop = yield from _by_ffmpeg(link, warn, **options)
+    return stop if link.end == span.end else replace(stop, position=link.end)
 
 
 def _decode_flac(sound: Any, span: Span, warn: Warn) -> Decoding:

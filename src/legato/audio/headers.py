@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 
 from legato.audio import ffmpeg
@@ -10,6 +12,9 @@ from legato.audio.blocks import TAGS, Span
 # Writers pad a file with zeros to a whole sector or page.
 _MAX_PADDING = 4096
 _MAX_OGG_PAGE = 65307
+_FIRST_PAGE, _LAST_PAGE = 2, 4
+# A first page, up to the end of its granule position.
+_OGG_OPENING = b"OggS\0\2" + bytes(8)
 
 
 def id3_size(span: Span, position: int) -> int:
@@ -57,18 +62,31 @@ def has_last_ogg_page(span: Span) -> bool:
     if len(page) < 27:
         return False
     body = 27 + page[26]
-    return bool(page[5] & 4) and body + sum(page[27:body]) <= len(page)
+    return bool(page[5] & _LAST_PAGE) and body + sum(page[27:body]) <= len(page)
 
 
-def lone_ogg_page_frames(span: Span) -> int | None:
-    """The frames of an Ogg file that has one stream, and all its sound in its last page."""
+def _ogg_pages(span: Span) -> Iterator[tuple[int, int, int]]:
+    """The flags, granule position and end of each, as far as they follow each other."""
     position = span.start
     while len(page := span.read(position, 27 + 255)) >= 27 and page.startswith(b"OggS\0"):
-        if page[5] & 2 and position > span.start:
-            break
         body = 27 + page[26]
         position += body + sum(page[27:body])
+        yield page[5], int.from_bytes(page[6:14], "little", signed=True), position
+
+
+def first_ogg_link(span: Span) -> Span:
+    """The first of joined Ogg files, each of which opens with a page for every stream."""
+    ends = (end for flags, _, end in _ogg_pages(span) if not flags & _FIRST_PAGE)
+    return replace(span, end=next(span.find(_OGG_OPENING, next(ends, span.end)), span.end))
+
+
+def one_page_vorbis(link: Span) -> tuple[Span, int] | None:
+    """The bytes and frames of an Ogg file of Vorbis alone, if all its sound is in its last page."""
+    if link.read(link.start + 28, 7) != b"\1vorbis":
+        return None
+    for flags, granule, end in itertools.islice(_ogg_pages(link), 1, None):
         # The granule position of a page of headers is 0, or -1 if none ends in it.
-        if (frames := int.from_bytes(page[6:14], "little", signed=True)) > 0:
-            return frames if page[5] & 4 and position == span.end else None
+        if granule > 0 or flags & _FIRST_PAGE:
+            is_whole = granule > 0 and flags & _LAST_PAGE and end <= link.end
+            return (replace(link, end=end), granule) if is_whole else None
     return None

@@ -103,12 +103,17 @@ def decode(sound: Any, span: Span) -> Decoding:
     return Stop(span.end, is_damaged)
 
 
-def decode_vorbis(sound: Any, span: Span) -> Decoding:
-    order, frames = _VORBIS_ORDERS.get(sound.channels, slice(None)), 0
-    for block, rate in read(sound, sound.frames):
-        frames += len(block)
-        yield block[:, order], rate
-    return Stop(span.end, frames < sound.frames)
+def vorbis_block(link: Span, frames: int) -> Block | None:
+    """All of a short Vorbis file, or None unless that is `frames`."""
+    # libsndfile reads Ogg only from the start of a file to its end.
+    with open(os.memfd_create("legato-audio"), "r+b", buffering=0) as copy:
+        size = copy.write(link.read(link.start, link.end - link.start))
+        if not (sound := open_sound(Span(copy.fileno(), 0, size, link.suffix))):
+            return None
+        with sound:
+            samples = np.concatenate([block for block, _ in read(sound, frames)])
+            order = _VORBIS_ORDERS.get(sound.channels, slice(None))
+            return (samples[:, order], sound.samplerate) if len(samples) == frames else None
 
 
 def _is_cut(sound: Any) -> bool:
