@@ -148,3 +148,17 @@ def test_a_gpu_needs_no_trip_to_the_host_at_any_size():
     report = lg.jit(everything).compile(spec, target="sm_90").explain()
     assert report.kernels
     assert not report.host_syncs
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
+def test_a_singular_value_that_overflows_leaves_the_rank_and_solution(dtype, reference):
+    signs, large = np.array([[1, 1], [1, -1], [1, 1]], dtype), 0.9 * np.finfo(dtype).max
+    a = np.stack([signs * large, signs])
+    assert lg.linalg.matrix_rank(a).tolist() == [2, 2]
+    x, _, rank, values = lg.linalg.lstsq(a, a @ np.array([[0.25], [0.5]], dtype))
+    np.testing.assert_allclose(np.asarray(x)[..., 0], [[0.25, 0.5]] * 2, 1e-6)
+    np.testing.assert_allclose(values, [[np.inf] * 2, [2, 2**0.5]], 1e-6)
+    assert rank.tolist() == [2, 2]
+    np.testing.assert_allclose(
+        np.asarray(lg.linalg.pinv(a[0])) * large, np.linalg.pinv(signs), 1e-5
+    )

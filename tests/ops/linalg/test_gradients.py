@@ -170,3 +170,14 @@ def test_the_gradient_of_pinv_needs_neither_full_rank_nor_distinct_values(refere
 @pytest.mark.parametrize("order", [2, 1, 3, np.inf])
 def test_the_gradient_of_a_norm_at_zero_is_zero(order, reference):
     assert lg.grad(lambda x: lg.linalg.vector_norm(x, ord=order))(lg.zeros(2)).tolist() == [0, 0]
+
+
+def test_forward_mode_is_nan_for_the_vectors_of_values_that_only_rounding_parts(reference):
+    a, direction = with_eigenvalues([1, 1 + 4e-16, 3]), gaussian(3, 3, dtype=np.float64)
+    a[0, 0] += 4e-16
+    (values, vectors), (_, moved) = lg.jvp(lg.linalg.eigh, (a,), (direction + direction.T,))
+    assert values[0].item() != values[1].item()
+    assert np.isnan(moved[:, :2]).all()
+    lone = np.asarray(vectors)[:, 2]
+    wanted = np.linalg.pinv(3 * np.eye(3) - a, 1e-9) @ (direction + direction.T) @ lone
+    np.testing.assert_allclose(moved[:, 2], wanted, atol=1e-12)

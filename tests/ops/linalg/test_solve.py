@@ -182,3 +182,19 @@ def test_least_squares_drops_the_singular_values_below_rcond(reference):
 def test_a_wrong_shape_is_named(name, shapes, message, reference):
     with pytest.raises(lg.ShapeError, match=message):
         getattr(lg.linalg, name)(*map(lg.ones, shapes))
+
+
+@pytest.mark.parametrize(("n", "dtype"), [(16, "f"), (45, "f"), (200, "f"), (100, "d")])
+def test_wilkinsons_growth_matrix_is_solved_and_changes_no_other(n, dtype, compiled_device):
+    a, b = gaussian(3, n, n, dtype=dtype), gaussian(3, n, 1, dtype=dtype)
+    alone = np.asarray(lg.linalg.solve(a, b))[2]
+    a[:2] = np.eye(n) - np.tri(n, k=-1)
+    a[:2, :, -1] = np.ones(n), np.random.default_rng(0).uniform(0.5, 1, n)
+    # NumPy's own LU meets the same growth.
+    inverse, limit = np.linalg.pinv(exact(a[:2])), 500 * np.finfo(dtype).eps
+    x = np.asarray(lg.linalg.solve(a, b))
+    assert_each_close(x[:2], inverse @ b[:2], limit)
+    assert_each_close(lg.linalg.inv(a[:2]), inverse, limit)
+    wanted = np.log(np.linalg.svdvals(exact(a[:2]))).sum(1)
+    np.testing.assert_allclose(lg.linalg.slogdet(a[:2]).logabsdet, wanted, limit)
+    np.testing.assert_array_equal(x[2], alone)

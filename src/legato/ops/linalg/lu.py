@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from legato.ir import dtypes
+from legato.ir import dim, dtypes
+from legato.ops.control.while_cond import while_loop
 from legato.ops.core import rules
 from legato.ops.core.apply import composite
 from legato.ops.core.array import Array
+from legato.ops.core.conversion import asarray
 from legato.ops.core.definition import FREE, Given, Sample
 from legato.ops.core.markers import stored
 from legato.ops.linalg import scaling
@@ -15,8 +17,10 @@ from legato.ops.linalg.equilibration import equilibrate
 from legato.ops.linalg.matmul import bmm
 from legato.ops.linalg.matrices import (
     adjoint,
+    all_finite,
     identities,
     inverse_order,
+    nan_unless,
     pick,
     pick_rows,
     positions,
@@ -27,6 +31,13 @@ from legato.ops.linalg.triangular import solve_triangular_p
 from legato.ops.pointwise import logic
 from legato.ops.reduce import reductions
 from legato.ops.shape import creation, views
+
+# Partial pivoting can double an entry at each step. Up to this size, refinement makes up for that.
+_MAX_SAFE_SIZE = 16
+# Beyond it, a matrix is factored again if an entry grows to this times its size. Random ones
+# reach about the root of their size, and Hadamard's their size.
+_MAX_GROWTH, _MAX_ATTEMPTS = 16, 4
+_HASH = 2654435761
 
 
 class LU(NamedTuple):
@@ -112,9 +123,28 @@ def lu_p(a: Array) -> list[Array]:
     """The fields of `LU` for `a` [batch, n, n]. The ops that use it have the derivatives."""
     batch, n, _ = a.shape
     row_powers, column_powers = equilibrate(a)
-    start = (
-        scaling.ldexp(a, -(row_powers + column_powers)),
-        views.broadcast_to(creation.arange(n), (batch, n)),
-        creation.zeros((batch,), dtypes.bool_),
-    )
-    return [*each_panel(n, _step, start), row_powers, column_powers]
+    identity = views.broadcast_to(creation.arange(n), (batch, n))
+    never = creation.zeros((batch,), dtypes.bool_)
+
+    def factored(row_powers: Array) -> list[Array]:
+        scaled = scaling.ldexp(a, -(row_powers + column_powers))
+        return [*each_panel(n, _step, (scaled, identity, never)), row_powers]
+
+    if dim.at_least(_MAX_SAFE_SIZE, n):
+        return [*factored(row_powers), column_powers]
+
+    def attempt(state: tuple[Array, Array, list[Array]]) -> tuple[Array, Array, list[Array]]:
+        """Growth needs one exact run of pivots, which other scales of the rows break up."""
+        failures, _, _ = state
+        jitter = (identity * (failures[:, None] * _HASH) >> 16) & 3
+        fields = factored(row_powers + jitter[..., None].astype(row_powers.dtype))
+        is_bounded = scaling.larger_part(fields[0]) <= asarray(_MAX_GROWTH * n, dtypes.float32)
+        has_grown = ~reductions.all(is_bounded, (1, 2)) & all_finite(a)
+        return failures + has_grown, has_grown, fields
+
+    def is_unfinished(state: tuple[Array, Array, list[Array]]) -> Array:
+        return reductions.any(state[1] & (state[0] < _MAX_ATTEMPTS))
+
+    start = creation.zeros((batch,), dtypes.int64), ~never, [a, identity, never, row_powers]
+    _, has_grown, (packed, *rest) = while_loop(is_unfinished, attempt, start)
+    return [nan_unless(~has_grown, packed), *rest, column_powers]

@@ -1,8 +1,9 @@
 """First-order perturbation of eigenvalues or singular values, and of their vectors.
 
 Vectors turn into each other by the inverse of the gap between their values. For a repeated value
-that term is left out, which is right for a function of the space that they span. It is not right
-for one such as `V f(w) Vᴴ`, for which reverse mode divides by whatever gap rounding has left.
+reverse mode leaves that term out, which is right for a function of the space that they span. For
+one such as `V f(w) Vᴴ`, it divides by whatever gap rounding has left. Forward mode cannot tell
+which of the two follows, so it gives NaN.
 """
 
 from __future__ import annotations
@@ -88,5 +89,5 @@ def _sample(x: Array) -> tuple[Array, Array]:
 def resolve_ties_p(both: Array, is_tie: Array, gaps: Array) -> Array:
     """The tangents of the values above the turn. That is 0 at ties, or NaN if equal values part."""
     of_values, turn = _split(both)
-    tied = logic.where((gaps == 0) & (turn != 0), float("nan"), 0).astype(turn.dtype)
+    tied = logic.where(turn != 0, float("nan"), 0).astype(turn.dtype)
     return views.concat([of_values, logic.where(is_tie, tied, turn)], axis=1)

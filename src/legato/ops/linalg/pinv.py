@@ -23,6 +23,9 @@ from legato.ops.pointwise import arithmetic, logic, transcendental
 from legato.ops.reduce import reductions
 from legato.ops.shape import views
 
+# The powers of two by which a singular value may exceed every entry.
+_HEADROOM = 32
+
 
 class LstsqResult(NamedTuple):
     solution: Array
@@ -45,6 +48,13 @@ def _with_tolerances(name: str, a: Array, rtol: ArrayLike | None) -> tuple[Array
     return views.broadcast_to(a, (*batch, *a.shape[-2:])), tolerance
 
 
+def _within_range(a: Array) -> tuple[Array, Array]:
+    """`a * factor`, whose singular values cannot overflow, and that factor, which is mostly 1."""
+    spare = scaling.max_exponent(a) - _HEADROOM - scaling.peak_exponent(a, (-2, -1))
+    factor = scaling.power_of_two(arithmetic.minimum(spare, 0), a)
+    return scaling.times_real(a, factor), factor
+
+
 def _is_kept(s: Array, rtol: Array) -> Array:
     return s > reductions.reduce("max", s, 1, keepdims=True) * rtol[:, None]
 
@@ -56,7 +66,7 @@ def matrix_rank(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> Array:
     dtype, or of float32 for fp16 and bf16. A matrix that is not finite gives 0.
     """
     a, tolerance = _with_tolerances("matrix_rank", as_matrices("matrix_rank", x), rtol)
-    s = flat_svdvals(stop_gradient(flatten(a)))
+    s = flat_svdvals(_within_range(stop_gradient(flatten(a)))[0])
     return unflatten(reductions.sum(_is_kept(s, tolerance), 1), a)
 
 
@@ -66,7 +76,8 @@ def pinv(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> Array:
     Its derivative is that at a constant rank.
     """
     a, tolerance = _with_tolerances("pinv", as_matrices("pinv", x), rtol)
-    return unflatten(_pinv_and_values(flatten(a), tolerance)[0], a)
+    scaled, factor = _within_range(flatten(a))
+    return unflatten(scaling.times_real(_pinv_and_values(scaled, tolerance)[0], factor), a)
 
 
 def _pinv_and_values(a: Array, rtol: Array) -> tuple[Array, Array]:
@@ -114,17 +125,19 @@ def lstsq(a: ArrayLike, b: ArrayLike, /, *, rcond: ArrayLike | None = None) -> L
         rcond = transcendental.sqrt(entries) * finfo(real).eps
     left, tolerance = _with_tolerances("lstsq", left, rcond)
     columns = widen(as_columns("lstsq", left, right))
-    p, s = _pinv_and_values(flatten(left), tolerance)
-    p, matrix = p.reshape(left.mT.shape), widen(left)
+    matrix, factor = _within_range(widen(left))
+    p, s = _pinv_and_values(flatten(matrix), tolerance)
+    p = p.reshape(left.mT.shape)
     x = bmm(p, columns)
     # A product by an inverse leaves a residual that grows with the condition number.
     x = x + bmm(p, columns - bmm(matrix, x))
     residuals = reductions.sum(arithmetic.squared_magnitude(columns - bmm(matrix, x)), -2)
+    x = scaling.times_real(x, factor)
     if right.ndim == 1:
         x, residuals = x[..., 0], residuals[..., 0]
     return LstsqResult(
         asarray(x, left.dtype),
         asarray(residuals, dtypes.real_of(left.dtype)),
         unflatten(reductions.sum(_is_kept(s, tolerance), 1), left),
-        unflatten(s, left),
+        unflatten(s / flatten(factor)[:, 0], left),
     )
