@@ -5,17 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from legato._util.errors import DTypeError
-from legato.ir import dim, dtypes
+from legato.ir import dtypes
 from legato.ir.builder import require_equal
 from legato.ops.core.apply import composite
 from legato.ops.core.arguments import as_axis, as_int, broadcast_shapes, require_rank
 from legato.ops.core.array import Array, ArrayLike
 from legato.ops.core.conversion import asarray, astype, promote, widen
 from legato.ops.core.definition import FREE, Given, Sample
-from legato.ops.indexing.gather import gather
-from legato.ops.linalg.matrices import require_matrices
+from legato.ops.linalg.matrices import main_diagonal, require_matrices
 from legato.ops.reduce import reductions
-from legato.ops.shape import creation, views
+from legato.ops.shape import views
 
 
 def outer(x1: ArrayLike, x2: ArrayLike, /) -> Array:
@@ -47,10 +46,7 @@ def cross_p(a: Array, b: Array) -> Array:
 def _diagonal(name: str, x: ArrayLike, offset: int) -> Array:
     a, shift = asarray(x), as_int(name, "offset", offset)
     require_matrices(name, a)
-    row, column = max(-shift, 0), max(shift, 0)
-    count = dim.maximum(dim.minimum(a.shape[-2] - row, a.shape[-1] - column), 0)
-    index = creation.arange(count, device=a.device)
-    return gather(a, [index + row, index + column], a.ndim - 2, raw=True, unique=True)
+    return main_diagonal(a[..., max(-shift, 0) :, max(shift, 0) :])
 
 
 def diagonal(x: ArrayLike, /, *, offset: int = 0) -> Array:

@@ -15,6 +15,7 @@ from legato.ops.core.array import Array, ArrayLike
 from legato.ops.core.conversion import astype, promote, widen
 from legato.ops.core.definition import FREE, Given, Primitive, Sample
 from legato.ops.linalg import matmul
+from legato.ops.linalg.matrices import adjoint
 from legato.ops.pointwise import arithmetic
 from legato.ops.shape import creation, views
 
@@ -55,7 +56,7 @@ solve_lower_p: Primitive = Primitive(
     jvp=_jvp,
     transpose=lambda cotangent, a, b, *, unit: [
         None,
-        _solve_upper(arithmetic.conjugate(a).mT, cotangent, unit),
+        _solve_upper(adjoint(a), cotangent, unit),
     ],
     batch=rules.folded(),
     samples=[

@@ -17,6 +17,7 @@ from legato.ops.pointwise.logic import isfinite, isinf, where
 from legato.ops.pointwise.transcendental import exp, log
 from legato.ops.reduce import cumulative, reductions
 from legato.ops.shape.padding import pad_axis
+from legato.ops.shape.views import squeeze
 
 
 def logsumexp(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
@@ -27,11 +28,7 @@ def logsumexp(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> 
     array = as_real("logsumexp", x)
     axes = tuple(sorted(as_axes("logsumexp", axis, array.ndim)))
     result = logsumexp_p(array, axes=axes)
-    return (
-        result
-        if keepdims
-        else result.reshape([n for a, n in enumerate(array.shape) if a not in axes])
-    )
+    return result if keepdims else squeeze(result, axes)
 
 
 def _terms(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
