@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import KernelSpec
+from legato.backends.cuda.kernels.alignment import table as alignment_table
 from legato.backends.cuda.kernels.attention import (
     decode_large_head,
     flash,
@@ -24,6 +25,8 @@ from legato.backends.cuda.kernels.gemm import (
     quantized_gemm,
     quantized_gemv,
 )
+from legato.backends.cuda.kernels.iir import table as iir_table
+from legato.backends.cuda.kernels.linalg import factor_table, jacobi_table
 from legato.backends.cuda.kernels.recurrent import (
     delta_chunks,
     delta_fused,
@@ -100,6 +103,7 @@ _GROUPED_GEMM = KernelTemplate(
 _GROUPED_WGRAD = KernelTemplate(
     grouped_gemm.sorted_wgrad_p.name, grouped_gemm.accept_wgrad, grouped_gemm.wgrad_specs
 )
+_TABLES = (alignment_table, iir_table, factor_table, jacobi_table)
 #: The ops that have one template, which has their name.
 _NAMED = (
     (grouped_gemm.group_offsets_p, grouped_gemm.accept_offsets, grouped_gemm.offsets_specs),
@@ -114,6 +118,7 @@ _NAMED = (
     (ssd.gradients_p, ssd.accept, _one(ssd.gradients_spec)),
     (selective_scan.sweep_p, selective_scan.accept, selective_scan.sweep_specs),
     (selective_scan.gradients_p, selective_scan.accept, _one(selective_scan.gradients_spec)),
+    *(entry for table in _TABLES for entry in table.NAMED),
     # These only decompose, or say why they cannot.
     *((op, state_space.accept, lambda *_: ()) for op in (state_space_p, state_space_backward_p)),
 )
@@ -199,6 +204,7 @@ DECOMPOSITIONS: Mapping[Op, Callable[[Node, Target], Decomposition | None]] = {
     real_idft_p: four_step.decompose,
     delta_rule_p: delta_launches.forward,
     delta_backward_p: delta_launches.backward,
+    **{op: how for table in _TABLES for op, how in table.DECOMPOSITIONS.items()},
 }
 _BY_NAME = {template.name: template for each in TEMPLATES.values() for template in each}
 
