@@ -243,9 +243,7 @@ def test_second_derivatives_are_those_of_a_loop(reference):
     assert_close(lg.grad(lambda a: gradient(a)[2])(a), expected[2].numpy())
 
 
-@needs_long_double
-@pytest.mark.parametrize("name", ["low-pass", slow("0.9999 thrice"), slow("high-pass")])
-def test_a_hard_filters_gradients_pass_through_its_state_accurately(reference, name):
+def check_gradients_through_a_state(name, wrap=lambda function: function):
     (b, a), x, weights = FOURTH_ORDER[name], doubles(20_000), doubles(20_000, seed=1)
 
     def loss(a, x):
@@ -257,11 +255,28 @@ def test_a_hard_filters_gradients_pass_through_its_state_accurately(reference, n
         lagged = np.array([back[k:] @ y[:-k] for k in range(1, 5)])
         return -lagged, run(b, a, weights[::-1])[::-1]
 
-    to_a, to_x = lg.grad(loss, (0, 1))(a, x)
+    to_a, to_x = wrap(lg.grad(loss, (0, 1)))(a, x)
     for found, double, exact in zip(
         (to_a[1:], to_x), adjoint(scipy.signal.lfilter), adjoint(exactly), strict=True
     ):
         assert error(found, exact) <= 2 * error(double, exact)
+
+
+@needs_long_double
+@pytest.mark.parametrize("name", ["low-pass", slow("0.9999 thrice"), slow("high-pass")])
+def test_a_hard_filters_gradients_pass_through_its_state_accurately(reference, name):
+    check_gradients_through_a_state(name)
+
+
+def test_sections_may_be_mapped_with_their_signals_or_without(device):
+    sos = np.stack([scipy.signal.butter(4, cutoff, output="sos") for cutoff in (0.1, 0.3, 0.7)])
+    x, zi = doubles(3, 4, 90, 2), doubles(3, 4, 2, 2, 2)
+    signals = lg.vmap(lambda sos, x, zi: sosfilt(sos, x, 0, zi), (None, 0, 0))
+    swapped = lg.vmap(lg.vmap(lambda sos, x, zi: sosfilt(sos, x, 0, zi)), (None, 1, 1), 1)
+    expected = [scipy.signal.sosfilt(sos[n], x[n], 1, zi[n].swapaxes(0, 1)) for n in range(3)]
+    y, final = map(np.stack, zip(*expected, strict=True))
+    for function in (lg.vmap(signals), swapped):
+        assert_close(lg.jit(function)(sos, x, zi), (y, final.swapaxes(1, 2)))
 
 
 def test_each_row_may_have_its_own_filter(device):

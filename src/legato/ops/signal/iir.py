@@ -245,13 +245,23 @@ def _finite_length(b: Array, a: Array, x: Array, zi: Array, responses: Array) ->
     return logic.where(reductions.all(is_sound, 2, keepdims=True), length, 0)
 
 
-def _all_pole(a: Array, x: Array, zi: Array | None = None) -> Array:
+def _all_pole(a: Array, x: Array, zi: Array | None = None, *, single: bool = False) -> Array:
     order = a.shape[1]
     b = pad_axis(creation.ones_like(a[:, :1]), 1, 0, order)
-    return iir_p(b, a, x, creation.zeros((*x.shape[:2], order), x.dtype) if zi is None else zi)
+    zi = creation.zeros((*x.shape[:2], order), x.dtype) if zi is None else zi
+    return iir_p(b, a, x, zi, single=single)
 
 
-def _jvp(at: rules.Tangents, b: Array, a: Array, x: Array, zi: Array) -> Array:
+def _jvp(
+    at: rules.Tangents,
+    b: Array,
+    a: Array,
+    x: Array,
+    zi: Array,
+    *,
+    single: bool = False,
+    **params: int,
+) -> Array:
     """In powers of the delay q, `(1 + q a) y + q^time zf = b x + zi`. This differentiates that."""
     (of_b, of_a, of_x, of_zi), time, order = at.of, x.shape[2], zi.shape[2]
     terms = [] if of_x is None and of_zi is None else [at.again(b, a, *at.filled[2:])]
@@ -262,21 +272,24 @@ def _jvp(at: rules.Tangents, b: Array, a: Array, x: Array, zi: Array) -> Array:
     if forces:
         force = functools.reduce(operator.add, forces)
         tail = pad_axis(views.narrow(force, 2, time, order), 2, time, 0)
-        terms.append(_all_pole(a, views.narrow(force, 2, 0, time)) + tail)
+        terms.append(_all_pole(a, views.narrow(force, 2, 0, time), single=single) + tail)
     return functools.reduce(operator.add, terms)
 
 
-def _transpose(cotangent: Array, b: Any, a: Any, x: Any, zi: Any) -> list[Array | None]:
+def _transpose(
+    cotangent: Array, b: Any, a: Any, x: Any, zi: Any, *, single: bool = False, **params: int
+) -> list[Array | None]:
     """The conjugate filter, backwards in time. It starts with the input that has the final state's
     cotangent as the output of its poles.
     """
     b, a, time, order = arithmetic.conjugate(b), arithmetic.conjugate(a), x.shape[2], zi.shape[2]
-    backwards = cotangent[..., ::-1]
-    lead = convolve(pad_axis(a, 1, 1, 0, fill=1), backwards[..., :order])[..., :order]
-    drive = views.concat([lead, views.narrow(backwards, 2, order, time)], axis=2)
+    of_final = views.narrow(cotangent, 2, time, order)[..., ::-1]
+    lead = long_convolve_p(pad_axis(a, 1, 1, 0, fill=1), of_final)[..., :order]
+    drive = views.concat([lead, views.narrow(cotangent, 2, 0, time)[..., ::-1]], axis=2)
     to_x = to_zi = None
     if isinstance(x, TensorType):
-        filtered = iir_p(b, a, drive, creation.zeros(zi.shape, zi.dtype))
+        start = creation.zeros(zi.shape, zi.dtype)
+        filtered = iir_p(b, a, drive, start, single=single, lead=order)
         to_x = views.narrow(filtered, 2, order, time)[..., ::-1]
     if isinstance(zi, TensorType):
         # An earlier piece amplifies its errors, so it comes from a state, which has the least.
@@ -285,7 +298,7 @@ def _transpose(cotangent: Array, b: Any, a: Any, x: Any, zi: Any) -> list[Array 
     return [None, None, to_x, to_zi]
 
 
-def _batch(at: rules.Batch, b: Array, a: Array, x: Array, zi: Array) -> Any:
+def _batch(at: rules.Batch, b: Array, a: Array, x: Array, zi: Array, **params: int) -> Any:
     if any(at.mapped[:2]):
         return rules.folded()(at, b, a, x, zi)
     # Rows that share a filter share its tables.
@@ -307,11 +320,15 @@ def _sample(order: int, *shape: int, dtype: dtypes.DType) -> Sample:
     )
 
 
-def _iir(b: Array, a: Array, x: Array, zi: Array) -> Array:
+def _iir(b: Array, a: Array, x: Array, zi: Array, *, single: bool = False, lead: int = 0) -> Array:
     """The outputs, and then the final state: [groups, rows, time + order].
 
     `b` is [groups, order + 1], and `a` is [groups, order], without its leading 1. `x` is
     [groups, rows, time], and `zi` is [groups, rows, order]. All are float64, or all complex128.
+
+    The parameters tell a kernel what precision is needed. With `single`, the results will be
+    rounded to float32. The first `lead` samples may be K times the state that they leave, which a
+    sequential filter would lose.
     """
     (groups, rows, time), order = x.shape, int(zi.shape[2])
     length = _chunk_length(order, rows * time)
@@ -350,7 +367,7 @@ def _iir(b: Array, a: Array, x: Array, zi: Array) -> Array:
 iir_p: Composite = composite(
     name="iir",
     samples=[_sample(2, 2, 3, FREE, dtype=dtypes.float64)],
-    fixed_sizes=lambda b, a, x, zi: [b.shape[1], zi.shape[2]],
+    fixed_sizes=lambda b, a, x, zi, **params: [b.shape[1], zi.shape[2]],
     jvp=_jvp,
     transpose=_transpose,
     batch=_batch,

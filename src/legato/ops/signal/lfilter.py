@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, overload
 
 import numpy as np
@@ -12,8 +13,8 @@ from legato.ir.dim import Shape
 from legato.ir.dtypes import DType
 from legato.ir.graph import TensorType
 from legato.ops.control.scan import scan
-from legato.ops.core import pytrees
-from legato.ops.core.apply import composite
+from legato.ops.core import pytrees, rules
+from legato.ops.core.apply import apply_many, composite
 from legato.ops.core.arguments import as_axis, replaced, require_rank, require_shape
 from legato.ops.core.array import Array, ArrayLike
 from legato.ops.core.conversion import (
@@ -137,10 +138,11 @@ def _as_state(name: str, zi: Array | None, shape: Shape, axis: int) -> Array | N
     return None
 
 
-def _as_rows(x: Array, axis: int, dtype: DType) -> Array:
-    """[1, rows, time], in double precision."""
+def _as_rows(x: Array, axis: int, dtype: DType, grouped: int = 0) -> Array:
+    """[groups, rows, time], in double precision. The first `grouped` axes make the groups."""
     moved = views.moveaxis(astype(x, dtypes.EXACT[dtypes.kind(dtype)]), axis, -1)
-    return moved.reshape(1, dim.product(moved.shape[:-1]), moved.shape[-1])
+    groups, rows = moved.shape[:grouped], moved.shape[grouped:-1]
+    return moved.reshape(dim.product(groups), dim.product(rows), moved.shape[-1])
 
 
 def _from_rows(rows: Array, shape: Shape, axis: int, dtype: DType) -> Array:
@@ -148,15 +150,19 @@ def _from_rows(rows: Array, shape: Shape, axis: int, dtype: DType) -> Array:
     return astype(views.moveaxis(moved, -1, axis), dtype)
 
 
-def _filter(b: Array, a: Array, x: Array, zi: Array) -> tuple[Array, Array]:
-    """The outputs and the final state, for rows."""
+def _is_single(dtype: DType) -> bool:
+    return dtype != dtypes.EXACT[dtypes.kind(dtype)]
+
+
+def _filter(b: Array, a: Array, x: Array, zi: Array, single: bool) -> tuple[Array, Array]:
+    """The outputs and the final state, for groups of rows."""
     time, order = x.shape[2], int(zi.shape[2])
-    b, a = astype(b, x.dtype)[None], astype(a, x.dtype)[None]
+    b, a = astype(b, x.dtype), astype(a, x.dtype)
     if a.shape[1] == 1:
         result = convolve(b / a, x) + pad_axis(zi, 2, 0, time)
     else:
         b, a = (pad_axis(y / a[:, :1], 1, 0, order + 1 - y.shape[1]) for y in (b, a))
-        result = iir_p(b, a[:, 1:], x, zi)
+        result = iir_p(b, a[:, 1:], x, zi, single=single)
     return views.narrow(result, 2, 0, time), views.narrow(result, 2, time, order)
 
 
@@ -178,9 +184,49 @@ def lfilter_p(
 ) -> list[Array]:
     shape = replaced(x.shape, axis, _order(b, a))
     state = creation.zeros(shape, dtype) if zi is None else zi
-    y, final = _filter(b, a, _as_rows(x, axis, dtype), _as_rows(state, axis, dtype))
+    rows, state = _as_rows(x, axis, dtype), _as_rows(state, axis, dtype)
+    y, final = _filter(b[None], a[None], rows, state, _is_single(dtype))
     output = _from_rows(y, x.shape, axis, dtype)
     return [output] if zi is None else [output, _from_rows(final, shape, axis, dtype)]
+
+
+def sosfilt_by(
+    cascade: Callable[[Array, Array, Array, bool], tuple[Array, Array]],
+    sos: Array,
+    x: Array,
+    zi: Array | None,
+    *,
+    axis: int,
+    dtype: DType,
+) -> list[Array]:
+    """`sosfilt_p`, by a function of sos [groups, sections, 6], x [groups, rows, time], the state
+    [groups, rows, sections, 2] and `iir_p`'s `single`. It gives the outputs and the final state.
+    """
+    count, shape = sos.shape[-2], replaced(x.shape, axis, 2)
+    rows = _as_rows(x, axis, dtype, sos.ndim - 2)
+    states = creation.zeros((count, *shape), dtype) if zi is None else zi
+    states = _as_rows(states, axis + 1, dtype).reshape(count, *rows.shape[:2], 2)
+    sos = astype(sos, rows.dtype).reshape(rows.shape[0], count, 6)
+    y, final = cascade(sos, rows, views.moveaxis(states, 0, 2), _is_single(dtype))
+    final = _from_rows(views.moveaxis(final, 2, 0), (count, *shape), axis + 1, dtype)
+    return [_from_rows(y, x.shape, axis, dtype), final][: 1 if zi is None else 2]
+
+
+def _in_turn(sos: Array, x: Array, zi: Array, single: bool) -> tuple[Array, Array]:
+    sections = views.moveaxis(sos, 1, 0), views.moveaxis(zi, 2, 0)
+    y, final = scan(lambda y, s: _filter(s[0][:, :3], s[0][:, 3:], y, s[1], single), x, sections)
+    return y, views.moveaxis(final, 0, 2)
+
+
+def _batch_sosfilt(
+    at: rules.Batch, sos: Array, x: Array, *zi: Array, axis: int, **params: Any
+) -> Any:
+    """The op stays whole, for its kernel. Rows that share their sections stay in one group."""
+    place = 0 if at.mapped[0] else sos.ndim - 2
+    states = (views.moveaxis(y, 0, place + 1) for y in at.spread[2:])
+    operands = [sos, views.moveaxis(at.spread[1], 0, place), *states]
+    y, *final = apply_many(sosfilt_p, operands, {**params, "axis": axis + 1})
+    return [views.moveaxis(y, place, 0), *(views.moveaxis(z, place + 1, 0) for z in final)]
 
 
 @composite(
@@ -192,13 +238,9 @@ def lfilter_p(
             Given((2, 2)),
         )
     ],
-    fixed_sizes=lambda sos, *rest, **params: [6, 2],
+    fixed_sizes=lambda sos, *rest, **params: [*sos.shape[-2:], 2],
+    batch=_batch_sosfilt,
 )
 def sosfilt_p(sos: Array, x: Array, zi: Array | None, *, axis: int, dtype: DType) -> list[Array]:
-    shape = sos.shape[0], *replaced(x.shape, axis, 2)
-    rows = _as_rows(x, axis, dtype)
-    states = _as_rows(creation.zeros(shape, dtype) if zi is None else zi, axis + 1, dtype)
-    sections = sos, states.reshape(shape[0], *rows.shape[:2], 2)
-    y, final = scan(lambda y, s: _filter(s[0][:3], s[0][3:], y, s[1]), rows, sections)
-    output = _from_rows(y, x.shape, axis, dtype)
-    return [output] if zi is None else [output, _from_rows(final, shape, axis + 1, dtype)]
+    """`sos` may have the first axes of `x` before its own two."""
+    return sosfilt_by(_in_turn, sos, x, zi, axis=axis, dtype=dtype)
