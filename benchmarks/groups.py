@@ -29,6 +29,7 @@ from benchmarks.kernels import (
 from benchmarks.machine import configure_pytorch, this_machine
 from benchmarks.models import (
     experts,
+    finetuning,
     generation,
     language,
     long_file,
@@ -80,6 +81,7 @@ GPU_GROUPS = {
     "linalg": [linalg.rows],
     "filters": [filters.rows],
     "training": [training.rows],
+    "finetuning": [finetuning.rows],
     "release": [
         release.compile_rows,
         release.clip_rows,

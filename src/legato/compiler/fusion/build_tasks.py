@@ -8,6 +8,7 @@ from legato._util.source import Source
 from legato.compiler.backend import Backend, Library, Template
 from legato.compiler.fusion.elements import element, is_literal, op_names, role
 from legato.compiler.fusion.fuse import fuse
+from legato.compiler.fusion.library_gemms import factors
 from legato.compiler.fusion.merge_reductions import merge_reductions
 from legato.compiler.fusion.merge_small_kernels import bundles, side_by_side
 from legato.compiler.fusion.nest_tasks import store_repeated
@@ -200,20 +201,19 @@ class _TaskWriter:
         return Task(job, tuple(self.reads), tuple(self.writes), origin, self.starts_as)
 
     def gemm(self, node: Node, library: Library) -> Task:
-        (left, a), (right, b) = (
-            as_matrix(x, library.min_overlapping_bytes) for x in node.inputs[:2]
-        )
-        given = operands_by_name(gemm_p, node.inputs, node.params)
+        matrices = factors(node)
+        (left, a), (right, b) = (as_matrix(x, library.min_overlapping_bytes) for x in matrices)
+        given = operands_by_name(gemm_p, node.inputs, node.params) if node.op is gemm_p else {}
         extras = {name: given.get(name) is not None for name in ("bias", "residual")}
         *batch, m, n = node.output.type.shape
         call = GemmCall(
             dim.product(batch),
             m,
             n,
-            node.inputs[0].type.shape[-1],
+            matrices[0].type.shape[-1],
             a,
             b,
-            tf32=node.params["tf32"],
+            tf32=node.params.get("tf32", False),
             **extras,
         )
         reads = self.buffers([left, right, *node.inputs[2:]])

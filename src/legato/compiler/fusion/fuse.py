@@ -5,6 +5,7 @@ needed is known, as an index in some region. The node is then computed in those 
 and stored by the first of them, or given a region of its own.
 """
 
+import bisect
 import itertools
 import math
 from collections import Counter, defaultdict
@@ -12,17 +13,18 @@ from collections.abc import Collection, Container, Hashable, Iterable
 from dataclasses import dataclass, replace
 
 from legato._util.errors import CompileError
-from legato.compiler.backend import VECTOR_BYTES, Backend, Library, Template
+from legato.compiler.backend import VECTOR_BYTES, Backend, Implementation, Library, Template
 from legato.compiler.fusion.cost_model import estimate, reason_to_store, summarize
 from legato.compiler.fusion.elements import operand_reads, role
 from legato.compiler.fusion.epilogues import ends_epilogue
 from legato.compiler.fusion.followers import new_states
+from legato.compiler.fusion.library_gemms import factors, library_for
 from legato.compiler.fusion.regions import Access, ExternNode, Region, reduced_shape
 from legato.compiler.fusion.strided import as_matrix, as_runs
 from legato.ir import dim
 from legato.ir.graph import Graph, Node, Value
 from legato.loops.expr import TRUE
-from legato.loops.index import iterate
+from legato.loops.index import iterate, points
 from legato.ops.core.apply import constant_p
 from legato.ops.core.conversion import cast_p
 from legato.ops.core.markers import stored_p
@@ -34,6 +36,9 @@ _MAX_READS = 300
 _MAX_PLACES = 16
 # Each reshape of a transpose can double an index expression. This is in characters.
 _MAX_INDEX = 2000
+# A reduction of this many elements gets a launch of its own, rather than wait for its reader behind
+# more than so many GEMMs and templates.
+_MIN_KEPT, _MAX_OVERTAKERS = 1 << 18, 1
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,7 @@ class _Fuser:
     def __init__(self, graph: Graph, backend: Backend, donated: Container[int]) -> None:
         self.graph = graph
         self.new_states = new_states(graph, donated)
-        self.costs = backend.costs
+        self.backend, self.costs = backend, backend.costs
         opaque = (n for n in graph.nodes if role(n) == "opaque" and n.op is not constant_p)
         self.implementations = {n: None if n.subgraphs else backend.select(n) for n in opaque}
         templates = {
@@ -69,6 +74,7 @@ class _Fuser:
         # For each value that an update or a loop would like to overwrite: the position of that.
         self.overwritten = {v: n for n, node in enumerate(graph.nodes) for v in _overwrites(node)}
         self.positions = {node: n for n, node in enumerate(graph.nodes)}
+        self.extern_positions = [self.positions[node] for node in self.implementations]
         self.uses = graph.use_counts()
         self.units: dict[int, Region | ExternNode] = {}
         self.aliases: dict[Value, Value] = {}
@@ -138,6 +144,8 @@ class _Fuser:
         if max(access.region.position for access in accesses) >= self.deadline(node):
             return "its operand is overwritten before it is used"
         if role(node) == "reduce":
+            if self.would_wait(node, accesses):
+                return "its operand would have to be kept for it"
             return "" if _can_reduce(node, accesses) else "what reads it runs over other rows"
         rounded = self.rounded_templates(node)
         paired = rounded and all(x.pairs for x in rounded) and _partner(accesses, value)
@@ -165,6 +173,22 @@ class _Fuser:
             )
         return ""
 
+    def would_wait(self, node: Node, accesses: Collection[Access]) -> bool:
+        """Whether a large reduction's result alone is read, and only after other kernels.
+
+        So it is with a bias's gradient, whose operand is in the cache now and dead soon after.
+        """
+        size, position = estimate(node.output.type.size), self.positions[node]
+        following = bisect.bisect(self.extern_positions, position) + _MAX_OVERTAKERS
+        if estimate(node.inputs[0].type.size) < _MIN_KEPT or following >= len(
+            self.extern_positions
+        ):
+            return False
+        return all(
+            x.position > self.extern_positions[following] and estimate(points(x.rows)) <= size
+            for x in (access.region for access in accesses)
+        )
+
     def rounded_templates(self, node: Node) -> list[Template]:
         """Those of whose results `node` is the cast that makes an elementwise function narrower."""
         if node.op is not cast_p or self.chains[node.output].after_reduction:
@@ -190,6 +214,8 @@ class _Fuser:
         """An access at which the first kernel to read `node` could store it for the others."""
         value = node.output
         if not accesses or role(node) == "update" or node.op is stored_p:
+            return None
+        if role(node) == "reduce" and self.would_wait(node, accesses):
             return None
         first = min(accesses, key=lambda access: access.region.position)
         own = {a: depth for a, depth in accesses.items() if a.region is first.region}
@@ -261,12 +287,16 @@ class _Fuser:
         implementation = self.implementations[node]
         if isinstance(implementation, Template):
             self.route_template(node, position, implementation)
-            return
+        else:
+            self.route_unfused(node, position, implementation)
+
+    def route_unfused(
+        self, node: Node, position: int, implementation: Implementation | None
+    ) -> None:
         operands = list(node.inputs)
         if isinstance(implementation, Library):
-            operands[:2] = (
-                as_matrix(x, implementation.min_overlapping_bytes)[0] for x in operands[:2]
-            )
+            least = implementation.min_overlapping_bytes
+            operands[:2] = (as_matrix(x, least)[0] for x in factors(node))
         elif implementation is None and not node.subgraphs:
             raise CompileError(f"this device has no kernel for {node.op.name}", source=node.source)
         for value in operands:
@@ -282,6 +312,9 @@ class _Fuser:
         readers: dict[Value, Access] = {}
         if not template.updates:
             readers, position = self.sole_readers(node, position, partner, template.flips)
+        if not readers and (library := library_for(node, self.backend)):
+            self.route_unfused(node, position, library)
+            return
         results = []
         for value in node.outputs:
             if value in readers:

@@ -4,11 +4,13 @@ Each value has a memory order, as a PyTorch tensor has strides. A map whose oper
 its last axis innermost is applied in that operand's order, and its result is a transposed view.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from legato.compiler.fusion.cost_model import estimate
 from legato.compiler.fusion.elements import is_pointwise
+from legato.compiler.fusion.followers import users_of
 from legato.compiler.passes.rewrite import build, rewrite
 from legato.ir import dim
 from legato.ir.builder import Builder
@@ -16,6 +18,7 @@ from legato.ir.dim import Shape, Size
 from legato.ir.graph import Graph, Node, TensorType, Value
 from legato.ops.core.apply import to_value, traced
 from legato.ops.core.array import Array
+from legato.ops.linalg.matmul import matmul_p
 from legato.ops.shape.padding import pad_p
 from legato.ops.shape.views import concat_p, permute_dims, reshape_p, slice_p, spread_p, transpose_p
 
@@ -26,8 +29,11 @@ _Order: TypeAlias = tuple[int, ...]
 def sink_transposes(graph: Graph) -> Graph:
     # Of the values that are not known to be row-major.
     orders: dict[Value, _Order] = {}
+    forks = _forks_to_results(graph)
 
     def rule(node: Node, original: Node, builder: Builder) -> Sequence[Value] | None:
+        if original in forks or _swaps_a_matmul(node):
+            return None
         if node.op is transpose_p:
             axes = node.params["axes"]
             orders[node.output] = tuple(map(axes.index, orders.get(node.inputs[0], sorted(axes))))
@@ -49,6 +55,27 @@ def sink_transposes(graph: Graph) -> Graph:
         return None
 
     return rewrite(graph, rule, sink_transposes)
+
+
+def _forks_to_results(graph: Graph) -> set[Node]:
+    """The maps that lead to several results through maps alone, as an optimizer's do.
+
+    Below them, each result would need a transpose of its own.
+    """
+    users, reached = users_of(graph), dict[Node, set[Value]]()
+    results = set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if is_pointwise(node) and all(user in reached for user in users[node.output]):
+            found = (results & {node.output}).union(*(reached[x] for x in users[node.output]))
+            # Two tell as much as all would.
+            reached[node] = set(itertools.islice(found, 2))
+    return {node for node, found in reached.items() if len(found) > 1}
+
+
+def _swaps_a_matmul(node: Node) -> bool:
+    """As a weight's gradient does. The matmul can give that at no cost."""
+    source = node.inputs[0].node if node.op is transpose_p else None
+    return source is not None and source.op is matmul_p and node.output.type.ndim == 2
 
 
 def _long_axes(order: Sequence[int], shape: Shape) -> list[int]:
