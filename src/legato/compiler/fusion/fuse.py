@@ -39,6 +39,7 @@ _MAX_INDEX = 2000
 # A reduction of this many elements gets a launch of its own, rather than wait for its reader behind
 # more than so many GEMMs and templates.
 _MIN_KEPT, _MAX_OVERTAKERS = 1 << 18, 1
+_WOULD_WAIT = "its operand would have to be kept for it"
 
 
 @dataclass(frozen=True)
@@ -145,7 +146,7 @@ class _Fuser:
             return "its operand is overwritten before it is used"
         if role(node) == "reduce":
             if self.would_wait(node, accesses):
-                return "its operand would have to be kept for it"
+                return _WOULD_WAIT
             return "" if _can_reduce(node, accesses) else "what reads it runs over other rows"
         rounded = self.rounded_templates(node)
         paired = rounded and all(x.pairs for x in rounded) and _partner(accesses, value)
@@ -218,6 +219,9 @@ class _Fuser:
         if role(node) == "reduce" and self.would_wait(node, accesses):
             return None
         first = min(accesses, key=lambda access: access.region.position)
+        # A map stores faster than a sum down the columns does.
+        if first.region.unfused == _WOULD_WAIT and estimate(value.type.size) >= _MIN_KEPT:
+            return None
         own = {a: depth for a, depth in accesses.items() if a.region is first.region}
         # A template's epilogue can store it, and can also be a map that does so in the same layout.
         if self.chains[value].after_template and not _is_one_map(own, value, in_order=True):

@@ -1,6 +1,7 @@
 """Giving a GEMM back to the library, if it was taken for an epilogue that then did not fuse."""
 
-from legato.compiler.backend import Backend, Library
+from legato.compiler.backend import VECTOR_BYTES, Backend, Library
+from legato.ir import dim
 from legato.ir.graph import Node, TensorType, Value
 from legato.ops.linalg.fused_gemm import fused_gemm_p
 from legato.ops.linalg.matmul import matmul_p
@@ -9,6 +10,10 @@ from legato.ops.shape.views import transpose_p
 
 def library_for(node: Node, backend: Backend) -> Library | None:
     if node.op is not fused_gemm_p or len(node.inputs) != 2:
+        return None
+    # The library's kernels for rows that are not whole vectors are slow, even if those are padded.
+    lengths = (x.type.shape[-1] * x.type.dtype.itemsize for x in node.inputs)
+    if not all(dim.same(length % VECTOR_BYTES, 0) for length in lengths):
         return None
     type = node.output.type
     matmul = Node(matmul_p, factors(node), {"dtype": type.dtype, "tf32": False}, [type], None)
