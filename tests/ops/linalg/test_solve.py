@@ -54,6 +54,18 @@ def test_an_ill_conditioned_matrix_is_still_solved(compiled_device):
     assert_each_close(lg.linalg.solve(a, b), np.linalg.solve(exact(a), b), 1e-2)
 
 
+@pytest.mark.parametrize("n", [2, 8])
+def test_a_covariance_of_rank_one_is_solved_with_a_loading_of_a_millionth(n, compiled_device):
+    steering, b = gaussian(2, 2000, n, 1, dtype=np.complex64)
+    loading = 1e-6 * (adjoint(steering) @ steering) * np.eye(n, dtype=np.float32)
+    a = steering @ adjoint(steering) + loading
+    x = np.asarray(lg.linalg.solve(a, b))
+    is_solved = np.isfinite(x).all((1, 2))
+    assert is_solved.mean() > 0.998
+    errors = np.linalg.norm(x - np.linalg.solve(exact(a), b), axis=1) / np.linalg.norm(x, axis=1)
+    assert errors[is_solved].max() < 0.25
+
+
 def test_hilberts_matrix_is_inverted_in_double_precision(reference):
     assert_each_close(lg.linalg.inv(scipy.linalg.hilbert(9)), scipy.linalg.invhilbert(9), 1e-4)
 

@@ -63,6 +63,7 @@ def _sample(x: Array) -> Array:
     samples=[Sample(_sample, Given((2, FREE, FREE), dtypes.complex64))],
     jvp=_jvp,
     batch=rules.folded(),
+    fixed_sizes=matrices.small_sizes,
 )
 def cholesky_p(a: Array) -> Array:
     """The lower factors of `a` [batch, n, n], from its lower triangles."""

@@ -73,6 +73,7 @@ def _adjugate_sample(x: Array) -> Array:
     samples=[Sample(lambda x: det(well_conditioned(x)[:, ::-1]), Given((FREE, 3, 3)))],
     jvp=_det_jvp,
     batch=rules.folded(),
+    fixed_sizes=matrices.small_sizes,
 )
 def det_p(a: Array) -> Array:
     mantissa, power = _mantissa_and_power(lu.factor(a))
@@ -89,6 +90,7 @@ def _adjugate_jvp(at: rules.Tangents, a: Array) -> Array:
     samples=[Sample(_adjugate_sample, Given((FREE, 3, 3)))],
     jvp=_adjugate_jvp,
     batch=rules.folded(),
+    fixed_sizes=matrices.small_sizes,
 )
 def adjugate_p(a: Array) -> Array:
     """`det(a) * inv(a)`, which singular matrices have too: a tiny pivot's error cancels in it."""
@@ -133,6 +135,7 @@ def slogdet_tangents(tangent: Array, a: Array, sign: Array, logarithm: Array) ->
         Sample(lambda x: [*slogdet(well_conditioned(x))], Given((FREE, 3, 3), dtypes.complex64))
     ],
     batch=rules.folded(),
+    fixed_sizes=matrices.small_sizes,
 )
 def slogdet_p(a: Array) -> list[Array]:
     mantissa, power = _mantissa_and_power(lu.factor(a))

@@ -16,9 +16,9 @@ from legato.ops.reduce import reductions
 from legato.ops.shape import creation, views
 
 # A dense matrix needs one round. In a sparse one each carries a scale to further neighbours.
-_MAX_ROUNDS = 16
+MAX_ROUNDS = 16
 # The powers of two between scales from which a guess is worth improving.
-_WIDE_SPAN = 16
+WIDE_SPAN = 16
 
 
 def _max(x: Array, axis: int) -> Array:
@@ -40,7 +40,7 @@ def _least_squares(exponents: Array, is_nonzero: Array) -> Array:
 
     batch, _, n = exponents.shape
     start = asarray(0), asarray(True), creation.zeros((batch, 1, n), dtypes.int32)
-    return while_loop(lambda state: (state[0] < _MAX_ROUNDS) & state[1], step, start)[2]
+    return while_loop(lambda state: (state[0] < MAX_ROUNDS) & state[1], step, start)[2]
 
 
 def _balance(sizes: Array, is_wanted: Array) -> Array:
@@ -51,7 +51,7 @@ def _balance(sizes: Array, is_wanted: Array) -> Array:
         rows = reductions.sum(sizes / columns, 2, keepdims=True)
         return rounds + 1, reductions.sum(sizes / rows, 1, keepdims=True)
 
-    count = logic.where(reductions.any(is_wanted), _MAX_ROUNDS, 0)
+    count = logic.where(reductions.any(is_wanted), MAX_ROUNDS, 0)
     batch, _, n = sizes.shape
     start = asarray(0), creation.ones((batch, 1, n), sizes.dtype)
     columns = while_loop(lambda state: state[0] < count, step, start)[1]
@@ -86,7 +86,7 @@ def equilibrate(a: Array) -> tuple[Array, Array]:
     best = reductions.argmin(costs + logic.where(is_risky, a.shape[1], 0), 1, keepdims=True)
     rows, columns = pick_rows(rows, best)[:, 0], pick_rows(columns, best)[:, 0]
 
-    is_wide = pick_rows(spans, best)[..., None] > _WIDE_SPAN
+    is_wide = pick_rows(spans, best)[..., None] > WIDE_SPAN
     columns = columns + _balance(scaling.ldexp(sizes, -(rows + columns)), is_wide)
     rows = _max(exponents - columns, 2)
     return rows, _max(exponents - rows, 1)

@@ -33,11 +33,11 @@ from legato.ops.reduce import reductions
 from legato.ops.shape import creation, views
 
 # Partial pivoting can double an entry at each step. Up to this size, refinement makes up for that.
-_MAX_SAFE_SIZE = 16
+MAX_SAFE_SIZE = 16
 # Beyond it, a matrix is factored again if an entry grows to this times its size. Random ones
 # reach about the root of their size, and Hadamard's their size.
-_MAX_GROWTH, _MAX_ATTEMPTS = 16, 4
-_HASH = 2654435761
+MAX_GROWTH, MAX_ATTEMPTS = 16, 4
+HASH = 2654435761
 
 
 class LU(NamedTuple):
@@ -130,20 +130,20 @@ def lu_p(a: Array) -> list[Array]:
         scaled = scaling.ldexp(a, -(row_powers + column_powers))
         return [*each_panel(n, _step, (scaled, identity, never)), row_powers]
 
-    if dim.at_least(_MAX_SAFE_SIZE, n):
+    if dim.at_least(MAX_SAFE_SIZE, n):
         return [*factored(row_powers), column_powers]
 
     def attempt(state: tuple[Array, Array, list[Array]]) -> tuple[Array, Array, list[Array]]:
         """Growth needs one exact run of pivots, which other scales of the rows break up."""
         failures, _, _ = state
-        jitter = (identity * (failures[:, None] * _HASH) >> 16) & 3
+        jitter = (identity * (failures[:, None] * HASH) >> 16) & 3
         fields = factored(row_powers + jitter[..., None].astype(row_powers.dtype))
-        is_bounded = scaling.larger_part(fields[0]) <= asarray(_MAX_GROWTH * n, dtypes.float32)
+        is_bounded = scaling.larger_part(fields[0]) <= asarray(MAX_GROWTH * n, dtypes.float32)
         has_grown = ~reductions.all(is_bounded, (1, 2)) & all_finite(a)
         return failures + has_grown, has_grown, fields
 
     def is_unfinished(state: tuple[Array, Array, list[Array]]) -> Array:
-        return reductions.any(state[1] & (state[0] < _MAX_ATTEMPTS))
+        return reductions.any(state[1] & (state[0] < MAX_ATTEMPTS))
 
     start = creation.zeros((batch,), dtypes.int64), ~never, [a, identity, never, row_powers]
     _, has_grown, (packed, *rest) = while_loop(is_unfinished, attempt, start)

@@ -6,6 +6,7 @@ from legato._util.errors import ShapeError
 from legato.ir import dim, dtypes
 from legato.ir.builder import require_equal
 from legato.ir.dim import Size
+from legato.ir.graph import TensorType
 from legato.ops.core.array import Array, ArrayLike
 from legato.ops.core.conversion import as_inexact, asarray, widen
 from legato.ops.core.definition import refuse_float8
@@ -13,6 +14,16 @@ from legato.ops.indexing.gather import along, gather
 from legato.ops.pointwise import arithmetic, logic
 from legato.ops.reduce import reductions
 from legato.ops.shape import creation, views
+
+#: The most columns of a matrix that a kernel may factor on its own.
+MAX_SMALL = 96
+
+
+def small_sizes(
+    a: TensorType, *others: TensorType, complete: bool = False, **_: object
+) -> list[Size]:
+    """What an eager call on `a` [batch, m, n] compiles for, so that it gets such a kernel."""
+    return [size for size in a.shape[1 if complete else 2 :] if dim.at_least(MAX_SMALL, size)]
 
 
 def require_matrices(name: str, x: Array, square: bool = False) -> None:

@@ -120,6 +120,7 @@ def qr_tangents(tangent: Array, a: Array, basis: Array, triangle: Array) -> list
         Sample(lambda x: [*qr(matrices.well_conditioned(x))], Given((2, FREE, 9), dtypes.complex64))
     ],
     batch=rules.folded(),
+    fixed_sizes=matrices.small_sizes,
 )
 def qr_p(a: Array, *, complete: bool) -> list[Array]:
     """Q and R of `a` [batch, m, n]."""

@@ -22,9 +22,9 @@ from legato.ops.shape import views
 
 # The relative uncertainty of its determinant from which a matrix counts as singular. A lower one
 # would refuse systems whose solutions still have a right digit.
-_MAX_UNCERTAINTY = 0.125
+MAX_UNCERTAINTY = 0.125
 # The powers of two that a right-hand side leaves free, for the solution to be larger by.
-_HEADROOM = 24
+HEADROOM = 24
 
 
 def _is_regular(a: Array, inverse: Array) -> Array:
@@ -38,7 +38,9 @@ def _is_regular(a: Array, inverse: Array) -> Array:
     errors = reductions.sum(terms, 2) - 1
     # The errors of the rows may cancel by chance, so their norm counts too.
     made = abs(reductions.sum(errors, 1)) + _norm(errors, 1)
-    return made + scaling.epsilon(a) * _norm(terms, (1, 2)) < _MAX_UNCERTAINTY
+    # A factorisation that hides a zero errs by about 1, so this needs less margin than the entries,
+    # which may have been rounded many times.
+    return made / 2 + scaling.epsilon(a) * _norm(terms, (1, 2)) < MAX_UNCERTAINTY
 
 
 def _norm(x: Array, axis: Axes) -> Array:
@@ -103,6 +105,7 @@ def _solve_sample(x: Array, b: Array) -> Array:
     jvp=_solve_jvp,
     transpose=_solve_transpose,
     batch=rules.folded(),
+    fixed_sizes=matrices.small_sizes,
 )
 def solve_p(a: Array, b: Array, *, adjoint: bool) -> Array:
     """x with `a @ x == b`, or with the adjoint of `a`, for [batch, n, n] and [batch, n, k]."""
@@ -116,7 +119,7 @@ def solve_p(a: Array, b: Array, *, adjoint: bool) -> Array:
 
     limit = scaling.max_exponent(a)
     peak = reductions.reduce("max", scaling.exponent(b) - before, 1, keepdims=True)
-    shift = peak - arithmetic.clip(peak, -limit // 2, limit - _HEADROOM)
+    shift = peak - arithmetic.clip(peak, -limit // 2, limit - HEADROOM)
     b = scaling.ldexp(b, -(before + shift))
     x = substitute(b)
     # One step of iterative refinement makes up for pivots that an imperfect scaling chose.
@@ -134,6 +137,7 @@ def inv(x: ArrayLike, /) -> Array:
     samples=[Sample(lambda x: inv(well_conditioned(x)), Given((FREE, 3, 3), dtypes.float16))],
     jvp=lambda at, a: -bmm(bmm(at.result, at.filled[0]), at.result),
     batch=rules.folded(),
+    fixed_sizes=matrices.small_sizes,
 )
 def inv_p(a: Array) -> Array:
     factors = lu.factor(a)

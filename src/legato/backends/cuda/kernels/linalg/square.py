@@ -1,0 +1,115 @@
+"""LU, solves, inverses and Cholesky factors of small matrices, each in a team's registers."""
+
+from collections.abc import Iterator
+
+from legato.backends.cuda.codegen.functors import Io
+from legato.backends.cuda.codegen.kernel import KernelSpec
+from legato.backends.cuda.kernels.linalg.teams import Team
+from legato.backends.cuda.target import Target
+from legato.compiler.backend import Template
+from legato.compiler.fusion.tasks import Job
+from legato.ir import dim, dtypes
+from legato.ir.dtypes import DType
+from legato.ir.graph import Node
+from legato.ops.linalg import equilibration, lu, solve
+from legato.ops.linalg.matrices import MAX_SMALL
+
+# Up to each size, the threads along a column and along a row. Fewer do more arithmetic for each
+# value that they exchange, and more shorten each step.
+_GRIDS = {2: (2, 1), 4: (4, 1), 8: (4, 2), 16: (4, 4), 32: (8, 8), 48: (8, 16), MAX_SMALL: (16, 16)}
+# Up to this size every step has its own code.
+_MAX_UNROLLED = 8
+# The sizes that a dynamic one chooses from, below its bound.
+_DYNAMIC_SIZES = (8, 32)
+# A team takes this many tiles of right-hand sides. With more, fewer teams repeat the factorisation.
+_TILES_PER_TEAM = 2
+
+
+def _padded(n: int) -> tuple[int, int, int]:
+    """The size that the tiles span, and the grid of threads."""
+    rows, columns = next(grid for size, grid in _GRIDS.items() if n <= size)
+    return max(n + -n % max(rows, columns), rows), rows, columns
+
+
+def _team(name: str, n: int, dtype: DType) -> Team:
+    padded, rows, columns = _padded(n)
+    needed = padded * (padded | 1) * dtype.itemsize
+    if name != "cholesky":  # `Lu::Memory` has two matrices, and seven vectors.
+        needed = 2 * needed + padded * (dtype.itemsize + 2 * dtypes.real_of(dtype).itemsize + 4 * 4)
+    return Team(rows, columns, needed, dtype.itemsize)
+
+
+def accept(node: Node, target: Target) -> Template | str:
+    a, name = node.inputs[0].type, node.op.name
+    bound = dim.bounds(a.shape[1])[1]
+    if not 0 < bound <= MAX_SMALL:
+        return f"takes a size that is known to be from 1 to {MAX_SMALL}"
+    if not _team(name, int(bound), a.dtype).fits(target):
+        return "takes matrices that fit in shared memory"
+    return Template(name, reuse=(1,) * len(node.inputs))
+
+
+def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
+    call = Io(job).call
+    n = call.operands[0].shape[1]
+    least, most = map(int, dim.bounds(n))
+    for size in (*(x for x in _DYNAMIC_SIZES if least <= x < most), most):
+        for spec in _SPECS[call.template.name](job, size):
+            spec.conditions.append(size - n)
+            yield spec
+
+
+def _start(job: Job, size: int) -> tuple[Io, Team]:
+    io = Io(job)
+    a, name = io.call.operands[0], io.call.template.name
+    n = a.shape[1]
+    io.sizes(n=n)
+    io.constants(PADDED=_padded(size)[0], UNROLLED=isinstance(n, int) and n <= _MAX_UNROLLED)
+    if name != "cholesky":
+        io.constants(MAX_ROUNDS=equilibration.MAX_ROUNDS, WIDE_SPAN=equilibration.WIDE_SPAN)
+        io.constants(MAX_GROWTH=lu.MAX_GROWTH, MAX_ATTEMPTS=lu.MAX_ATTEMPTS)
+        io.constants(MAY_GROW=size > lu.MAX_SAFE_SIZE, HEADROOM=solve.HEADROOM)
+        io.line(f"static constexpr u32 HASH = {lu.HASH}u;")
+        io.line(f"static constexpr f32 MAX_UNCERTAINTY = {solve.MAX_UNCERTAINTY};")
+    return io, _team(name, size, a.dtype)
+
+
+def _cholesky_specs(job: Job, size: int) -> Iterator[KernelSpec]:
+    io, team = _start(job, size)
+    yield team.spec(io, "cholesky", "linalg/cholesky.cuh", io.call.result.shape[0])
+
+
+def _inv_specs(job: Job, size: int) -> Iterator[KernelSpec]:
+    io, team = _start(job, size)
+    yield team.spec(io, "inv", "linalg/solve.cuh", io.call.result.shape[0])
+
+
+def _lu_specs(job: Job, size: int) -> Iterator[KernelSpec]:
+    io, team = _start(job, size)
+    batch, n, _ = io.call.operands[0].shape
+    io.store((batch,), name="store_is_odd", number=2)
+    for name, number in (("order", 1), ("row_power", 3), ("column_power", 4)):
+        io.store((batch, n), name=f"store_{name}", number=number)
+    yield team.spec(io, "lu", "linalg/lu.cuh", batch)
+
+
+def _solve_specs(job: Job, size: int) -> Iterator[KernelSpec]:
+    """A thread has `width` right-hand sides at a time."""
+    b = Io(job).call.result
+    (batch, n, k), (padded, _, groups) = b.shape, _padded(size)
+    widest = max(-(-int(min(dim.bounds(k)[1], padded)) // groups), 1)
+    for width in (1, widest):
+        if width < widest and dim.at_least(k, groups + 1):
+            continue
+        io, team = _start(job, size)
+        share = _TILES_PER_TEAM * width * groups
+        shares = dim.ceildiv(k, share)
+        io.constants(ADJOINT=dict(io.call.params)["adjoint"], WIDTH=width, SHARE=share)
+        io.sizes(k=k, shares=dim.maximum(shares, 1))
+        io.load("load_right", 1, b.shape)
+        spec = team.spec(io, "lu_solve", "linalg/solve.cuh", batch * shares * dim.minimum(n, 1))
+        spec.conditions += [groups - k] * (width < widest)
+        yield spec
+
+
+_SPECS = {"cholesky": _cholesky_specs, "inv": _inv_specs, "lu": _lu_specs, "solve": _solve_specs}
