@@ -21,7 +21,15 @@ def _from_factors(tangents_of: Callable[..., Sequence[Tangent]]) -> NodeRule:
     return rule
 
 
+def _eigh(node: Node, primals: list[Array], tangents: list[Tangent]) -> Pairs:
+    """The derivative of the eigenvalues alone needs the eigenvectors too."""
+    (a,), (tangent,), count = primals, tangents, len(node.outputs)
+    assert tangent is not None
+    factors = list(eigh.eigh_p.many(a))
+    return factors[:count], list(eigh.eigh_tangents(tangent, a, *factors)[:count])
+
+
 NODE_RULES[determinant.slogdet_p] = _from_factors(determinant.slogdet_tangents)
-NODE_RULES[eigh.eigh_p] = _from_factors(eigh.eigh_tangents)
+NODE_RULES[eigh.eigh_p] = _eigh
 NODE_RULES[qr.qr_p] = _from_factors(qr.qr_tangents)
 NODE_RULES[svd.svd_p] = _from_factors(svd.svd_tangents)

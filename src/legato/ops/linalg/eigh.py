@@ -33,7 +33,8 @@ def eigh(x: ArrayLike, /) -> EighResult:
 
 def eigvalsh(x: ArrayLike, /) -> Array:
     """The ascending eigenvalues of each Hermitian matrix, from its lower triangle."""
-    return eigh(as_matrices("eigvalsh", x, square=True)).eigenvalues
+    a = as_matrices("eigvalsh", x, square=True)
+    return unflatten(eigh_p(flatten(a), vectors=False), a)
 
 
 def eigh_tangents(tangent: Array, a: Array, values: Array, vectors: Array) -> list[Array]:
@@ -48,10 +49,19 @@ def _sample(x: Array) -> list[Array]:
 
 
 @composite(
-    samples=[Sample(_sample, Given((2, FREE, FREE), dtypes.complex64))], batch=rules.folded()
+    samples=[
+        Sample(_sample, Given((2, FREE, FREE), dtypes.complex64)),
+        Sample(lambda x: eigvalsh(matrices.hermitian_part(x)), Given((FREE, 3, 3))),
+    ],
+    batch=rules.folded(),
+    fixed_sizes=jacobi.fixed_sizes,
 )
-def eigh_p(a: Array) -> list[Array]:
-    """The eigenvalues and eigenvectors of `a` [batch, n, n], from its lower triangles."""
+def eigh_p(a: Array, *, vectors: bool = True) -> list[Array]:
+    """The eigenvalues of `a` [batch, n, n], from its lower triangles, and any eigenvectors."""
+    return eigh_by_rotations(a)[: 1 + vectors]
+
+
+def eigh_by_rotations(a: Array) -> list[Array]:
     a = matrices.from_lower(a)
     values, rows, converged = jacobi.diagonalize(a)
     order, valid = matrices.ascending(values), converged & matrices.all_finite(a)

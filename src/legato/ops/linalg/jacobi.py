@@ -17,6 +17,8 @@ from typing import TypeAlias
 
 from legato.ir import dim, dtypes
 from legato.ir.dim import Size
+from legato.ir.dtypes import DType
+from legato.ir.graph import TensorType
 from legato.ops.control.while_cond import counted_loop, while_loop
 from legato.ops.core.array import Array
 from legato.ops.core.conversion import asarray
@@ -35,10 +37,16 @@ State: TypeAlias = tuple[Array, Array]
 
 # The most rows in a pair of blocks. More make fewer and better GEMMs, and more plane rotations.
 _PAIR_ROWS = 32
-# Most matrices need under 10. Large ones with tight clusters of values can need 50.
-_MAX_SWEEPS = 200
-# In units of the dtype's epsilon, the coupling that may remain. It is more than a rotation leaves.
-_TOLERANCE = 4
+#: Most matrices need under 10. Large ones with tight clusters of values can need 50.
+MAX_SWEEPS = 200
+#: In units of the dtype's epsilon, the coupling that may remain. It is more than a rotation leaves.
+TOLERANCE = 4
+# An eager call is compiled for each side up to this long, as kernels keep those in registers.
+_FIXED_SIDE = 64
+
+
+def fixed_sizes(a: TensorType, **params: object) -> list[Size]:
+    return [side for side in a.shape[1:] if dim.at_least(_FIXED_SIDE, side)]
 
 
 def _is_coupled(entry: Array, first: Array, second: Array, tolerance: Array | float) -> Array:
@@ -51,9 +59,9 @@ def _is_coupled(entry: Array, first: Array, second: Array, tolerance: Array | fl
     return scaling.larger_part(entry) > tolerance * scaling.epsilon(entry) * scale + 1
 
 
-def _working_exponent(a: Array) -> int:
+def working_exponent(dtype: DType) -> int:
     """That of the largest entry of a Hermitian matrix, for `_is_coupled`."""
-    return 96 if dtypes.real_of(a.dtype) == dtypes.float32 else 208
+    return 96 if dtypes.real_of(dtype) == dtypes.float32 else 208
 
 
 def _rotate(number: Array, state: State) -> State:
@@ -168,7 +176,7 @@ def _converge(
         return count + 1, is_unfinished(x), (x, product)
 
     _, unfinished, state = while_loop(
-        lambda carry: (carry[0] < _MAX_SWEEPS) & reductions.any(carry[1]),
+        lambda carry: (carry[0] < MAX_SWEEPS) & reductions.any(carry[1]),
         step,
         (asarray(0), is_unfinished(state[0]), state),
     )
@@ -184,7 +192,7 @@ def _normalized(a: Array, target: int) -> tuple[Array, Array]:
 def diagonalize(a: Array) -> tuple[Array, Array, Array]:
     """For Hermitian `a` [batch, n, n]: the diagonal of `Z @ a @ Zᴴ`, Z, and if it converged."""
     batch, n, _ = a.shape
-    a, power = _normalized(a, _working_exponent(a))
+    a, power = _normalized(a, working_exponent(a.dtype))
     blocks = _Tournament.of(n)
 
     def meet(state: State) -> State:
@@ -218,7 +226,7 @@ def diagonalize(a: Array) -> tuple[Array, Array, Array]:
     is_small = dim.at_least(_PAIR_ROWS, n)
     padded = a if is_small else blocks.padded(blocks.padded(a, 1), 2)
     start = padded, matrices.identities(a, padded.shape[1], n)
-    _, rows, converged = _converge(sweep, lambda a: a, _TOLERANCE, start)
+    _, rows, converged = _converge(sweep, lambda a: a, TOLERANCE, start)
     rows = views.narrow(rows, 1, 0, n)
     # Rayleigh quotients have none of the rounding that the diagonal gathered over the sweeps.
     values = reductions.sum(arithmetic.real(bmm(rows, a) * arithmetic.conjugate(rows)), 2)
@@ -232,7 +240,7 @@ def orthogonalize(a: Array) -> tuple[Array, Array, Array, Array]:
     Gives their norms, the rows on some scale, Z, and whether it converged.
     """
     _, k, n = a.shape
-    a, power = _normalized(a, _working_exponent(a) // 2)
+    a, power = _normalized(a, working_exponent(a.dtype) // 2)
     blocks = _Tournament.of(k)
 
     def gram(x: Array) -> Array:
@@ -253,7 +261,7 @@ def orthogonalize(a: Array) -> tuple[Array, Array, Array, Array]:
     if not (is_small := dim.at_least(_PAIR_ROWS, k)):
         a = blocks.padded(a, 1)
     # The rounding of a dot product grows with its length.
-    tolerance = _TOLERANCE + transcendental.sqrt(asarray(n, dtypes.real_of(a.dtype)))
+    tolerance = TOLERANCE + transcendental.sqrt(asarray(n, dtypes.real_of(a.dtype)))
     start = a, matrices.identities(a, a.shape[1], k)
     a, product, converged = _converge(sweep, gram, tolerance, start)
     a, product = views.narrow(a, 1, 0, k), views.narrow(product, 1, 0, k)

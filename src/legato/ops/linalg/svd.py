@@ -82,18 +82,31 @@ def _sample(x: Array) -> list[Array]:
     return [s, bmm(u, vh), arithmetic.squared_magnitude(u)]
 
 
-@composite(samples=[Sample(_sample, Given((FREE, 4, 3), dtypes.complex64))], batch=rules.folded())
+@composite(
+    samples=[Sample(_sample, Given((FREE, 4, 3), dtypes.complex64))],
+    batch=rules.folded(),
+    fixed_sizes=jacobi.fixed_sizes,
+)
 def svd_p(a: Array, *, full: bool) -> list[Array]:
     """U, S and Vh of `a` [batch, m, n]."""
+    return svd_by_rotations(a, full)
+
+
+def left_factor(q: Array, u: Array) -> Array:
+    """The U of a matrix, from its Q and the U of its R."""
+    k, total = u.shape[1], q.shape[2]
+    u = bmm(views.narrow(q, 2, 0, k), u)
+    return u if dim.same(k, total) else views.concat([u, views.narrow(q, 2, k, total - k)], axis=2)
+
+
+def svd_by_rotations(a: Array, full: bool) -> list[Array]:
     k = dim.minimum(*a.shape[1:])
     # With the largest columns first, the rows of R are nearer to orthogonal.
     columns = argsort(scaling.peak_exponent(a, 1)[:, 0], descending=True)
     q, r = qr_p.many(pick_rows(a.mT, columns).mT, complete=full)
     s, rows, rotations, converged = jacobi.orthogonalize(views.narrow(r, 1, 0, k))
     order = matrices.ascending(-s)
-    u = bmm(views.narrow(q, 2, 0, k), adjoint(pick_rows(rotations, order)))
-    if not dim.same(k, q.shape[2]):
-        u = views.concat([u, views.narrow(q, 2, k, q.shape[2] - k)], axis=2)
+    u = left_factor(q, adjoint(pick_rows(rotations, order)))
     # A second QR normalises the rows, and finds directions for those that are zero or mere noise.
     v, triangle = qr_p.many(adjoint(pick_rows(rows, order)), complete=full)
     signs = arithmetic.real(matrices.main_diagonal(triangle))
@@ -111,6 +124,7 @@ def _svdvals_jvp(at: rules.Tangents, a: Array) -> Array:
     samples=[Sample(lambda x: svdvals(matrices.well_conditioned(x)), Given((2, 3, FREE)))],
     jvp=_svdvals_jvp,
     batch=rules.folded(),
+    fixed_sizes=jacobi.fixed_sizes,
 )
 def svdvals_p(a: Array) -> Array:
     """S alone, so that an eager call or a kernel can leave out the work for U and Vh."""
