@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from legato.ir.graph import Node
 from legato.ops.core.array import Array
 from legato.ops.core.tracing import repeat
-from legato.ops.linalg import determinant, eigh, qr, svd
+from legato.ops.linalg import determinant, eigh, perturbation, qr, svd
+from legato.ops.shape import creation
 from legato.transforms.jvp import NODE_RULES, NodeRule, Pairs, Tangent
 
 
@@ -29,7 +30,15 @@ def _eigh(node: Node, primals: list[Array], tangents: list[Tangent]) -> Pairs:
     return factors[:count], list(eigh.eigh_tangents(tangent, a, *factors)[:count])
 
 
+def _resolve_ties(node: Node, primals: list[Array], tangents: list[Tangent]) -> Pairs:
+    """It is linear, and stays whole for the sake of its transpose."""
+    pairs = zip(primals[:2], tangents, strict=False)
+    moved = [creation.zeros_like(x) if tangent is None else tangent for x, tangent in pairs]
+    return list(repeat(node, primals)), list(repeat(node, [*moved, *primals[2:]]))
+
+
 NODE_RULES[determinant.slogdet_p] = _from_factors(determinant.slogdet_tangents)
 NODE_RULES[eigh.eigh_p] = _eigh
+NODE_RULES[perturbation.resolve_ties_p] = _resolve_ties
 NODE_RULES[qr.qr_p] = _from_factors(qr.qr_tangents)
 NODE_RULES[svd.svd_p] = _from_factors(svd.svd_tangents)

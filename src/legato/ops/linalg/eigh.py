@@ -39,7 +39,7 @@ def eigvalsh(x: ArrayLike, /) -> Array:
 
 def eigh_tangents(tangent: Array, a: Array, values: Array, vectors: Array) -> list[Array]:
     change = bmm(adjoint(vectors), bmm(matrices.hermitian_part(tangent), vectors))
-    of_values, turn = perturb(change, values, rounding_errors(values, vectors))
+    of_values, turn = perturb(change, values, vectors, rounding_errors(values, vectors))
     return [of_values, bmm(vectors, turn)]
 
 

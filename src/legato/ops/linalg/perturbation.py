@@ -2,8 +2,9 @@
 
 Vectors turn into each other by the inverse of the gap between their values. For a repeated value
 reverse mode leaves that term out, which is right for a function of the space that they span. For
-one such as `V f(w) Vᴴ`, it divides by whatever gap rounding has left. Forward mode cannot tell
-which of the two follows, so it gives NaN.
+one such as `V f(w) Vᴴ` the term is a difference quotient of f, over a gap that is only rounding.
+Jacobi's method leaves smaller gaps than LAPACK's, so the quotient is noisier, and its limit is used
+where the cotangents show it. Forward mode cannot tell which function follows, so it gives NaN.
 """
 
 from __future__ import annotations
@@ -17,14 +18,19 @@ from legato.ops.core.conversion import asarray
 from legato.ops.core.definition import FREE, Given, Sample
 from legato.ops.core.markers import stop_gradient
 from legato.ops.linalg import matrices, scaling
+from legato.ops.linalg.matmul import bmm
 from legato.ops.pointwise import arithmetic, logic, transcendental
 from legato.ops.reduce import reductions
-from legato.ops.shape import views
 
 # Values that are within this many of their rounding errors count as equal.
 _TIE = 4
 # In units of the dtype's epsilon, the share of a cotangent that may be only rounding.
 _NOISE = 256
+# In the same units, the share that rounding usually has, and one that it seldom exceeds.
+_USUAL_NOISE, _MOST_NOISE = 2, 32
+# In units of the root of that epsilon, how far values' cotangents may be from a fitted line. More
+# would take in functions that only seem to fit. With less, a quotient of more noise is used.
+_MISFIT = 16
 
 
 def rounding_errors(values: Array, vectors: Array) -> Array:
@@ -43,51 +49,116 @@ def reciprocal_above(x: Array, error: Array) -> Array:
     return logic.where(is_zero, 0, 1 / logic.where(is_zero, 1, x))
 
 
-def perturb(change: Array, values: Array, errors: Array) -> tuple[Array, Array]:
+def perturb(change: Array, values: Array, vectors: Array, errors: Array) -> tuple[Array, Array]:
     """For a Hermitian `change` in the basis of the vectors: that of the values, and their turn."""
     rows, columns = matrices.positions(change)
     gaps = values[:, None] - values[:, :, None]
     error = errors[:, None] + errors[:, :, None]
     is_tie = (abs(gaps) <= error) & (rows != columns)
     turn = change * logic.where(is_tie, 1, reciprocal_above(gaps, error))
-    both = views.concat([matrices.main_diagonal(change)[:, None], turn], axis=1)
-    of_values, turn = _split(resolve_ties_p(both, is_tie, stop_gradient(gaps)))
-    return arithmetic.real(of_values[:, 0]), turn
+    weights = arithmetic.squared_magnitude(stop_gradient(vectors))
+    overlaps = bmm(weights.mT, weights)
+    is_linked = bmm(overlaps, overlaps) > scaling.epsilon(values)
+    of_values = arithmetic.real(matrices.main_diagonal(change))
+    of_values, turn = resolve_ties_p.many(of_values, turn, is_tie, stop_gradient(gaps), is_linked)
+    return of_values, turn
 
 
-def _split(both: Array) -> tuple[Array, Array]:
-    return views.narrow(both, 1, 0, 1), views.narrow(both, 1, 1, both.shape[2])
+def _skew_part(x: Array) -> Array:
+    return (x - matrices.adjoint(x)) * 0.5
 
 
-def _transpose(cotangent: Array, both: Any, is_tie: Array, gaps: Array) -> list[Array | None]:
+def _of_pairs(x: Array) -> Array:
+    """The greater of `x` [batch, n] for each pair."""
+    return arithmetic.maximum(x[:, None], x[:, :, None])
+
+
+def _limit(of_values: Array, turn: Array, is_tie: Array, gaps: Array) -> tuple[Array, Array]:
+    """The limit of each tie's difference quotient, and whether it is known and has less error.
+
+    For `V f(w) Vᴴ`, `turn` is 2 K f for some Hermitian K, `of_values` is the diagonal of K f', and
+    the limit is K f'. So across a cluster the two diagonals lie on a line, whose slope turns 2 K f
+    into K f'. A function of the values alone, such as a log-determinant, shifts the line. With two
+    functions f there is no line, and nothing shows the limit.
+    """
+    rows, columns = matrices.positions(turn)
+    members, epsilon = is_tie | (rows == columns), scaling.epsilon(turn)
+
+    def over_cluster(kind: str, x: Array) -> Array:
+        return reductions.reduce(kind, logic.where(members, x, 0), 2, keepdims=True)
+
+    fixed, y = stop_gradient(turn), stop_gradient(of_values)[:, None]
+    x_unit = over_cluster("max", reductions.reduce("max", abs(fixed), 1, keepdims=True))
+    y_unit, count = over_cluster("max", abs(y)), over_cluster("sum", members.astype(y.dtype))
+    x, y = arithmetic.real(matrices.main_diagonal(fixed))[:, None] / x_unit, y / y_unit
+    x_mean, y_mean = (over_cluster("sum", z) / count for z in (x, y))
+    # Any two points are on a line. So a pair's must be level, or pass through the origin.
+    is_shifted = (count > 2) | (over_cluster("max", abs(y - y_mean)) <= _USUAL_NOISE * epsilon)
+    spread = over_cluster("max", abs(x - x_mean))
+    x, y = x - logic.where(is_shifted, x_mean, 0), y - logic.where(is_shifted, y_mean, 0)
+    slope = over_cluster("sum", x * y) / over_cluster("sum", x * x)
+    misfit = over_cluster("max", abs(y - slope * x)) + epsilon * (1 + abs(slope))
+
+    error = misfit * arithmetic.maximum(abs(fixed) / x_unit / spread, 1)
+    slope, noise = slope * (y_unit / x_unit), _USUAL_NOISE * epsilon * x_unit
+    departure = abs(slope * gaps * matrices.hermitian_part(fixed) - _skew_part(fixed))
+    agrees = departure <= _MOST_NOISE * epsilon * x_unit
+    is_known = agrees & (error <= _MISFIT * epsilon**0.5) & (error * y_unit * abs(gaps) <= noise)
+    is_known = is_known & is_known.mT
+    slope = logic.where(is_known, (slope + slope.mT) * 0.5, 0)
+    return scaling.times_real(matrices.hermitian_part(turn), slope), is_known
+
+
+def _is_at_root(of_values: Array, of_columns: Array, is_linked: Array) -> Array:
+    """Whether f seems to be 0 at a pair, as a logarithm is at 1. `turn` then has nothing of K.
+
+    The values' cotangents still have K's diagonal, so they differ unless the vectors are special.
+    """
+    first, second = of_values[:, :, None], of_values[:, None]
+    differ = abs(first - second) > _of_pairs(abs(of_values)) * (_NOISE * scaling.epsilon(first))
+    first, second = first != 0, second != 0
+    is_used = logic.where(is_linked, differ & first & second, first | second)
+    return is_used & (_of_pairs(of_columns) == 0)
+
+
+def _transpose(of_values: Array | None, turn: Array | None, *operands: Any) -> list[Array | None]:
     """Reverse mode sees how the factors are used, so it can tell when a tie does no harm."""
-    of_values, turn = _split(cotangent)
-    of_columns = reductions.reduce("max", abs(turn), 1, keepdims=True)
-    of_columns = of_columns * (_NOISE * scaling.epsilon(turn))
-    noise = reductions.reduce("max", of_columns, 2, keepdims=True)
-    needs_basis = abs(turn - matrices.adjoint(turn)) > noise
-    is_lost = needs_basis | ((abs(turn) > noise) & (of_values != 0))
-    tied = logic.where(is_lost & (gaps == 0), float("nan"), 0).astype(turn.dtype)
-    # The two terms of a pair nearly cancel, so both are kept or neither.
-    is_weighted = (abs(turn) > of_columns) & (of_values != 0)
-    is_kept = is_tie & (is_weighted | is_weighted.mT) & (gaps != 0)
-    tied = logic.where(is_kept, scaling.times_real(turn, 1 / logic.where(is_kept, gaps, 1)), tied)
-    return [views.concat([of_values, logic.where(is_tie, tied, turn)], axis=1), None, None]
+    is_tie, gaps, is_linked = operands[2:]
+    if turn is None:
+        return [of_values, None, None, None, None]
+    # The two terms of a pair nearly cancel, so they meet before anything else rounds them.
+    skew, sizes = _skew_part(turn), abs(turn)
+    of_columns = reductions.reduce("max", sizes, 1) * (_NOISE * scaling.epsilon(turn))
+    needs_basis = 2 * abs(skew) > reductions.reduce("max", of_columns, 1)[:, None, None]
+    tied = logic.where(needs_basis & (gaps == 0), float("nan"), 0)
+    if of_values is not None:
+        is_weighted = (sizes > of_columns[:, None]) & (of_values != 0)[:, None]
+        is_weighted = is_tie & (is_weighted | is_weighted.mT)
+        quotient = scaling.times_real(skew, 1 / logic.where(is_weighted & (gaps != 0), gaps, 1))
+        tied = logic.where(is_weighted, logic.where(gaps == 0, float("nan"), quotient), tied)
+        # Between vectors such as the axes, a second function can leave the diagonals untouched.
+        limit, is_known = _limit(of_values, turn, is_tie, gaps)
+        tied = logic.where(is_known & (is_linked | (gaps != 0)), limit, tied)
+        is_lost = _is_at_root(of_values, of_columns, is_linked) & (gaps == 0)
+        tied = logic.where(is_lost, float("nan"), tied)
+    return [of_values, logic.where(is_tie, tied, skew), None, None, None]
 
 
 def _sample(x: Array) -> tuple[Array, Array]:
     values = matrices.main_diagonal(matrices.well_conditioned(x))
-    return perturb(x, values, values * 0)
+    return perturb(x, values, x, values * 0)
 
 
 @composite(
-    samples=[Sample(_sample, Given((FREE, 3, 3)))],
-    jvp=lambda at, both, is_tie, gaps: at.again(at.filled[0], is_tie, gaps),
-    transpose=_transpose,
-    batch=rules.folded(),
+    samples=[Sample(_sample, Given((FREE, 3, 3)))], transpose=_transpose, batch=rules.folded()
 )
-def resolve_ties_p(both: Array, is_tie: Array, gaps: Array) -> Array:
-    """The tangents of the values above the turn. That is 0 at ties, or NaN if equal values part."""
-    of_values, turn = _split(both)
+def resolve_ties_p(
+    of_values: Array, turn: Array, is_tie: Array, gaps: Array, is_linked: Array
+) -> list[Array]:
+    """The tangents of the values, and the turn. That is 0 at ties, or NaN if equal values part.
+
+    It is linear in those two. Vectors are linked if some vector shares rows with each, which those
+    of different blocks of a block-diagonal matrix are not.
+    """
     tied = logic.where(turn != 0, float("nan"), 0).astype(turn.dtype)
-    return views.concat([of_values, logic.where(is_tie, tied, turn)], axis=1)
+    return [of_values, logic.where(is_tie, tied, _skew_part(turn))]

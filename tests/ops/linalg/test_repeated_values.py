@@ -1,0 +1,133 @@
+"""The float32 gradients of matrix functions where eigenvalues differ only by rounding."""
+
+import numpy as np
+import pytest
+import torch
+
+import legato as lg
+from tests.ops.linalg.matrices import adjoint, exact, gaussian, unitary
+
+COUNT, SIZE = 40, 6
+WEIGHTS = gaussian(COUNT, SIZE, SIZE, dtype=np.complex64, seed=1)
+
+
+def weighted_sum(xp, left, values, right):
+    weights = xp.asarray(WEIGHTS[: left.shape[0]] + adjoint(WEIGHTS[: left.shape[0]]))
+    return ((left * values[:, None]) @ right * weights.conj()).real.sum()
+
+
+def whitener(xp, a):
+    values, vectors = xp.linalg.eigh(a)
+    return weighted_sum(xp, vectors, values**-0.5, adjoint(vectors))
+
+
+def whitener_by_svd(xp, a):
+    u, s, vh = xp.linalg.svd(a)
+    return weighted_sum(xp, u, s**-0.5, vh)
+
+
+def with_log_determinant(xp, a):
+    values, vectors = xp.linalg.eigh(a)
+    return weighted_sum(xp, vectors, values**-0.5, adjoint(vectors)) + xp.log(values).sum()
+
+
+def logarithm(xp, a):
+    values, vectors = xp.linalg.eigh(a)
+    return weighted_sum(xp, vectors, xp.log(values), adjoint(vectors))
+
+
+def whiteners_gradient(a):
+    """By Daleckii and Krein's formula, with difference quotients in which nothing cancels."""
+    values, vectors = np.linalg.eigh(exact(a))
+    first, second = np.sqrt(values)[:, None], np.sqrt(values)[:, :, None]
+    weights = adjoint(vectors) @ exact(WEIGHTS + adjoint(WEIGHTS)) @ vectors
+    return vectors @ (-weights / (first * second * (first + second))) @ adjoint(vectors)
+
+
+def gradient(function, a):
+    return exact(lg.grad(lambda a: function(lg, a))(a))
+
+
+def pytorch_gradient(function, a):
+    x = torch.tensor(a, requires_grad=True)
+    function(torch, x).backward()
+    return x.grad.resolve_conj().numpy()
+
+
+def errors(found, wanted):
+    return np.nan_to_num(
+        np.linalg.matrix_norm(found - wanted) / np.linalg.matrix_norm(wanted), nan=9
+    )
+
+
+def hermitian(a):
+    return ((a + adjoint(a)) / 2).astype(np.complex64)
+
+
+def with_spectrum(values):
+    q = unitary(COUNT, SIZE, SIZE, dtype=np.complex128)
+    return hermitian((q * values) @ adjoint(q))
+
+
+def loaded_covariances(loading):
+    steering = gaussian(COUNT, SIZE, 1, dtype=np.complex128)
+    return hermitian(steering @ adjoint(steering) + loading * np.eye(SIZE))
+
+
+@pytest.mark.parametrize("function", [whitener, whitener_by_svd, with_log_determinant])
+@pytest.mark.parametrize("where", ["reference", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_gradient_is_as_accurate_as_the_clusters_eigenvalues(function, where):
+    cases = [(loaded_covariances(x), 5e-7 / x + 2e-6) for x in (1e-4, 1e-3, 1e-2, 1e-1, 1)]
+    for a, limit in [*cases, (with_spectrum([2, 2, 2, 5, 5, 5]), 2e-6)]:
+        wanted = whiteners_gradient(a)
+        if function is with_log_determinant:
+            wanted += np.linalg.inv(exact(a))
+        with lg.default_device(where):
+            ours = errors(gradient(function, a), wanted)
+        theirs = errors(pytorch_gradient(function, a), wanted)
+        assert np.quantile(ours, 0.9) <= limit
+        assert np.median(ours) <= 1.25 * np.median(theirs)
+
+
+def test_a_single_pair_needs_no_gap(reference):
+    a = with_spectrum([1, 2, 2, 3, 4, 5])
+    assert errors(gradient(whitener, a), whiteners_gradient(a)).max() < 1e-5
+
+
+def test_gaps_that_are_more_than_rounding_have_no_more_noise_than_in_pytorch(reference):
+    a = with_spectrum(2 + 1e-4 * np.arange(SIZE))
+    ours, theirs = (
+        errors(f(whitener, a), whiteners_gradient(a)) for f in (gradient, pytorch_gradient)
+    )
+    assert np.median(ours) <= 1.1 * np.median(theirs)
+
+
+def two_functions(xp, a):
+    """The second shows on no diagonal if the vectors are the axes."""
+    values, vectors = xp.linalg.eigh(a)
+    square = (vectors * values[:, None] ** 2) @ adjoint(vectors)
+    return weighted_sum(xp, vectors, values**-0.5, adjoint(vectors)) + square[:, 0, 1].real.sum()
+
+
+@pytest.mark.parametrize("function", [two_functions, logarithm])
+def test_a_limit_that_the_cotangents_do_not_show_is_nan_as_in_pytorch(function, reference):
+    a = np.array([np.eye(SIZE), np.diag([1, 1, 2, 3, 4, 5])], np.complex64)
+    for found in (gradient(function, a), pytorch_gradient(function, a)):
+        assert np.isnan(found).any((1, 2)).all()
+
+
+def test_a_logarithm_at_a_repeated_one_is_right_or_nan(reference):
+    a = loaded_covariances(1)
+    found = gradient(logarithm, a)
+    is_right = errors(found, pytorch_gradient(logarithm, exact(a))) < 1e-4
+    assert (is_right | np.isnan(found).any((1, 2))).all()
+
+
+@pytest.mark.parametrize("name", ["eigh", "eigvalsh"])
+def test_equal_eigenvalues_alone_have_pytorchs_gradient(name, reference):
+    def function(xp, a):
+        values = xp.linalg.eigh(a)[0] if name == "eigh" else xp.linalg.eigvalsh(a)
+        return ((values - xp.arange(3)) ** 2).sum()
+
+    a = np.eye(3, dtype=np.float32)
+    np.testing.assert_allclose(gradient(function, a), pytorch_gradient(function, a))
