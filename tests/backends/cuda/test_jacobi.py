@@ -45,16 +45,17 @@ def check_eigen(a, results):
     assert_orthonormal(vectors, limit_of(a))
 
 
-def check_singular(a, results):
+def check_singular(a, results, limit=None):
+    limit = limit or limit_of(a)
     *factorizations, alone = lg.tree.map(exact, results)
     wanted, k = np.linalg.svdvals(exact(a))[:, None], min(a.shape[1:])
-    assert_each_close(alone[:, None], wanted, limit_of(a))
+    assert_each_close(alone[:, None], wanted, limit)
     for u, s, vh in factorizations:
-        assert_each_close(s[:, None], wanted, limit_of(a))
+        assert_each_close(s[:, None], wanted, limit)
         assert (np.diff(s) <= 0).all()
-        assert_each_close(u[..., :k] * s[:, None] @ vh[:, :k], exact(a), 4 * limit_of(a))
-        assert_orthonormal(u, limit_of(a))
-        assert_orthonormal(adjoint(vh), limit_of(a))
+        assert_each_close(u[..., :k] * s[:, None] @ vh[:, :k], exact(a), 4 * limit)
+        assert_orthonormal(u, limit)
+        assert_orthonormal(adjoint(vh), limit)
 
 
 def rectangles(m, n, dtype):
@@ -106,8 +107,9 @@ def test_svd_of_hard_matrices_of_any_shape(gpu, dtype):
 
 @pytest.mark.parametrize("shape", [(100, 5), (6, 300)], ids=str)
 def test_svd_of_long_matrices(gpu, shape):
+    """A QR comes first, so they have its limit for long columns."""
     a = rectangles(*shape, np.complex64)
-    check_singular(a, lg.jit(singular)(a))
+    check_singular(a, lg.jit(singular)(a), 1e-5)
 
 
 def test_the_largest_matrices_fit_the_smallest_gpu(gpu):

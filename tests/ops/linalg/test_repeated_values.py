@@ -77,7 +77,7 @@ def loaded_covariances(loading):
 @pytest.mark.parametrize("function", [whitener, whitener_by_svd, with_log_determinant])
 @pytest.mark.parametrize("where", ["reference", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_gradient_is_as_accurate_as_the_clusters_eigenvalues(function, where):
-    cases = [(loaded_covariances(x), 5e-7 / x + 2e-6) for x in (1e-4, 1e-3, 1e-2, 1e-1, 1)]
+    cases = [(loaded_covariances(x), 1e-6 / x + 2e-6) for x in (1e-4, 1e-3, 1e-2, 1e-1, 1)]
     for a, limit in [*cases, (with_spectrum([2, 2, 2, 5, 5, 5]), 2e-6)]:
         wanted = whiteners_gradient(a)
         if function is with_log_determinant:

@@ -6,7 +6,7 @@
 //
 // With VECTORS, SPLIT neighbouring threads hold a row of those in registers, each some pairs of its columns.
 //
-// Requires: SPLIT is a power of two that divides PAIRS. TEAM is at least PAIRS, and with VECTORS SPLIT times the size.
+// Requires: SPLIT is a power of two, and is 1 or divides PAIRS at least twice. TEAM is at least PAIRS, and with VECTORS SPLIT times the size.
 #pragma once
 #include "linalg/jacobi.cuh"
 
@@ -24,9 +24,9 @@ LG_FN int moved(int place) {
 // The same for the columns of a row, of which this is `part`.
 template <int SPLIT, class T, int COUNT>
 LG_FN void move_columns(T (&x)[COUNT][2], int part) {
-  if constexpr (COUNT > 1 || SPLIT > 1) {
+  if constexpr (COUNT > 1) {
     T before = {}, after = {};
-    if constexpr (SPLIT > 1) before = from_lane(x[COUNT - 1][0], threadIdx.x - 1), after = from_lane(x[0][1], threadIdx.x + 1);
+    if constexpr (SPLIT > 1) before = broadcast<32>(x[COUNT - 1][0], threadIdx.x - 1), after = broadcast<32>(x[0][1], threadIdx.x + 1);
     const T first = x[0][0], second = x[0][1], last = x[COUNT - 1][0];
 #pragma unroll
     for (int k = 1; k < COUNT; ++k) x[COUNT - k][0] = x[COUNT - k - 1][0], x[k - 1][1] = x[k][1];
@@ -40,13 +40,13 @@ template <class Io>
 LG_FN void run(const Io io, u32 tile, char* smem) {
   typedef typename Io::T T;
   typedef RealOf<T> Real;
-  typedef Team<Io::TEAM> Team;
+  typedef jacobi::Team<Io::TEAM> Team;
   constexpr int TEAM = Io::TEAM, PAIRS = Io::PAIRS, SPLIT = Io::SPLIT, COUNT = PAIRS / SPLIT;
-  constexpr int BLOCKS = PAIRS * (PAIRS - 1) / 2, OWN = BLOCKS ? (BLOCKS + TEAM - 1) / TEAM : 1;
+  constexpr int BLOCKS = PAIRS * (PAIRS - 1) / 2, OWN = (BLOCKS + TEAM - 1) / TEAM, ROOM = OWN ? OWN : 1;
   // Rutishauser's: a sweep's shifts are summed apart, so that the value is rounded once for all of them.
   typedef Pack<Real, 2> Diagonal;
   struct Shared {
-    Rotation<T> rotations[PAIRS];
+    Rotation<T> rotations[PAIRS + SPLIT];
     Diagonal diagonal[2][PAIRS];
     T lower[4 * BLOCKS + PAIRS];
     Real values[2 * PAIRS];
@@ -62,6 +62,9 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
     const int row = max(i, j), column = min(i, j), k = row / 2, l = column / 2;
     return k == l ? 4 * BLOCKS + k : (row % 2 * 2 + column % 2) * BLOCKS + k * (k - 1) / 2 + l;
   };
+  // The parts of a row find their rotations in different banks.
+  constexpr int PITCH = COUNT | 1;
+  const auto rotation = [&](int k) -> Rotation<T>& { return shared.rotations[SPLIT > 1 ? k / COUNT * PITCH + k % COUNT : k]; };
   const auto load = [&](int i, int j) {
     T x[1] = {};
     if (i < n) io.load(matrix, i, j, x);
@@ -71,36 +74,35 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   const int pair = min(member, PAIRS - 1), next[2] = {moved<PAIRS>(2 * pair), moved<PAIRS>(2 * pair + 1)};
   const auto block = [&](int b) { return min(member + b * TEAM, BLOCKS - 1); };
   const auto owns = [&](int b) { return member + b * TEAM < BLOCKS; };
-  int rows[OWN], columns[OWN], targets[OWN][4];
-  Real signs[OWN][4];
-  T a[OWN][4] = {};
+  int rows[ROOM], columns[ROOM], targets[ROOM][4];
+  Real signs[ROOM][4];
+  T a[ROOM][4] = {};
   lg_grid_dep_wait();
   T pivot = load(2 * pair + 1, 2 * pair);
   Diagonal diagonal[2] = {{real(load(2 * pair, 2 * pair))}, {real(load(2 * pair + 1, 2 * pair + 1))}};
-  int peak = max(peak_exponent(pivot), max(exponent(diagonal[0].at[0]), exponent(diagonal[1].at[0])));
-  constexpr int ACTIVE = BLOCKS ? OWN : 0;
+  int peak = max(exponent(pivot), max(exponent(diagonal[0].at[0]), exponent(diagonal[1].at[0])));
 #pragma unroll
-  for (int b = 0; b < ACTIVE; ++b) {
+  for (int b = 0; b < OWN; ++b) {
     rows[b] = (int)(0.5f + sqrtf(2 * block(b) + 1.0f)), columns[b] = block(b) - rows[b] * (rows[b] - 1) / 2;
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
       const int i = 2 * rows[b] + c / 2, j = 2 * columns[b] + c % 2;
-      a[b][c] = load(i, j), peak = max(peak, peak_exponent(a[b][c]));
+      a[b][c] = load(i, j), peak = max(peak, exponent(a[b][c]));
       targets[b][c] = slot(moved<PAIRS>(i), moved<PAIRS>(j)), signs[b][c] = moved<PAIRS>(i) > moved<PAIRS>(j) ? 1 : -1;
     }
   }
 
   // As in ops/linalg/jacobi.py, only what is far below the rounding of the largest entry is then near 1.
   peak = Team::greatest(peak, shared.peak);
-  const bool is_finite = peak <= BIAS<Real>;
+  const bool is_finite = peak <= Limits<T>::MAX_EXPONENT;
   const int power = Io::EXPONENT - peak;
-  pivot = shifted(pivot, power);
+  pivot = times_power_of_two(pivot, power);
 #pragma unroll
-  for (Diagonal& x : diagonal) x.at[0] = shifted(x.at[0], power);
+  for (Diagonal& x : diagonal) x.at[0] = times_power_of_two(x.at[0], power);
 #pragma unroll
-  for (int b = 0; b < ACTIVE; ++b)
+  for (int b = 0; b < OWN; ++b)
 #pragma unroll
-    for (T& x : a[b]) x = shifted(x, power);
+    for (T& x : a[b]) x = times_power_of_two(x, power);
 
   const int row = member / SPLIT, part = member % SPLIT;
   T vectors[COUNT][2];
@@ -116,11 +118,11 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
     }
     Team::sync();
     const auto matters = [&](T x, int i, int j) {
-      return larger_part(x) > fma(Io::TOLERANCE * EPSILON<Real> * shared.values[i], shared.values[j], Real(1));
+      return larger_part(x) > fma(Io::TOLERANCE * Limits<T>::EPSILON * shared.values[i], shared.values[j], Real(1));
     };
     bool found = matters(pivot, 2 * pair, 2 * pair + 1);
 #pragma unroll
-    for (int b = 0; b < ACTIVE; ++b)
+    for (int b = 0; b < OWN; ++b)
 #pragma unroll
       for (int c = 0; c < 4; ++c) found |= matters(a[b][c], 2 * rows[b] + c / 2, 2 * columns[b] + c % 2);
     // A matrix that is finished goes through the motions, so its bits do not depend on its neighbours.
@@ -131,9 +133,9 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
     for (int round = 0; round < 2 * PAIRS - 1; ++round) {
       if (member < PAIRS) {
         const Real first = diagonal[0].at[0] + diagonal[0].at[1], second = diagonal[1].at[0] + diagonal[1].at[1];
-        const bool turns = is_coupled && larger_part(pivot) > fma(EPSILON<Real> / 2, fmin(fabs(first), fabs(second)), Real(1));
+        const bool turns = is_coupled && larger_part(pivot) > fma(Limits<T>::EPSILON / 2, fmin(fabs(first), fabs(second)), Real(1));
         Real shift;
-        shared.rotations[pair] = Rotation<T>::of(first, second, pivot, turns, shift);
+        rotation(pair) = Rotation<T>::of(first, second, pivot, turns, shift);
         diagonal[0].at[1] += shift, diagonal[1].at[1] -= shift;
       }
       Team::sync();
@@ -143,8 +145,8 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
         for (int side = 0; side < 2; ++side) shared.diagonal[next[side] % 2][next[side] / 2] = diagonal[side];
       }
 #pragma unroll
-      for (int b = 0; b < ACTIVE; ++b) {
-        const Rotation<T> of_rows = shared.rotations[rows[b]].conjugate(), of_columns = shared.rotations[columns[b]];
+      for (int b = 0; b < OWN; ++b) {
+        const Rotation<T> of_rows = rotation(rows[b]).conjugate(), of_columns = rotation(columns[b]);
         of_columns.apply(a[b][0], a[b][1]), of_columns.apply(a[b][2], a[b][3]);
         of_rows.apply(a[b][0], a[b][2]), of_rows.apply(a[b][1], a[b][3]);
 #pragma unroll
@@ -153,13 +155,13 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
       }
       if constexpr (Io::VECTORS) {
 #pragma unroll
-        for (int k = 0; k < COUNT; ++k) Rotation<T>(shared.rotations[COUNT * part + k]).apply(vectors[k][0], vectors[k][1]);
+        for (int k = 0; k < COUNT; ++k) Rotation<T>(shared.rotations[PITCH * part + k]).apply(vectors[k][0], vectors[k][1]);
         move_columns<SPLIT>(vectors, part);
       }
       Team::sync();
       pivot = shared.lower[4 * BLOCKS + pair], diagonal[0] = shared.diagonal[0][pair], diagonal[1] = shared.diagonal[1][pair];
 #pragma unroll
-      for (int b = 0; b < ACTIVE; ++b)
+      for (int b = 0; b < OWN; ++b)
 #pragma unroll
         for (int c = 0; c < 4; ++c) a[b][c] = shared.lower[c * BLOCKS + block(b)];
     }
@@ -171,7 +173,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   Team::sync();
   for (int j = member; j < n; j += TEAM) {
     const int rank = shared.ranks[j] = valid ? rank_of(shared.values, n, j) : j;
-    if (exists) io.store_value(matrix, rank, finished(shifted(shared.values[j], -power), valid));
+    if (exists) io.store_value(matrix, rank, finished(times_power_of_two(shared.values[j], -power), valid));
   }
   if constexpr (Io::VECTORS) {
     Team::sync();

@@ -42,7 +42,7 @@ class _Layout:
         pairs = -(-pairs // split) * split
         blocks = pairs * (pairs - 1) // 2
         threads = n * split if vectors else min(-(-blocks // _BLOCKS), 512)
-        size = (4 * blocks + 9 * pairs) * itemsize + 8 * pairs + 4
+        size = (4 * blocks + 9 * pairs + 2 * split) * itemsize + 8 * pairs + 4
         return _Layout(pairs, split, jacobi.team_of(max(threads, pairs)), size)
 
 

@@ -1,65 +1,15 @@
-// What the Jacobi methods share: the plane rotation, the scale at which they work, and the team of threads that has a matrix.
+// What the Jacobi methods share: the plane rotation, and the team of threads that has a matrix.
 #pragma once
-#include "prelude.cuh"
+#include "linalg/scalars.cuh"
 
 namespace lg::jacobi {
+using namespace linalg;
 
-template <class T> struct Parts { typedef T Real; static constexpr bool COMPLEX = false; };
-template <> struct Parts<c64> { typedef f32 Real; static constexpr bool COMPLEX = true; };
-template <> struct Parts<c128> { typedef f64 Real; static constexpr bool COMPLEX = true; };
-template <class T> using RealOf = typename Parts<T>::Real;
-
-template <class T>
-LG_FN T make(RealOf<T> re, RealOf<T> im = 0) {
-  if constexpr (Parts<T>::COMPLEX) return {re, im};
-  else return re;
-}
-template <class T>
-LG_FN RealOf<T> real(T x) {
-  if constexpr (Parts<T>::COMPLEX) return x.re;
-  else return x;
-}
-template <class T>
-LG_FN RealOf<T> imag(T x) {
-  if constexpr (Parts<T>::COMPLEX) return x.im;
-  else return 0;
-}
-template <class T> LG_FN T conj(T x) { return make<T>(real(x), -imag(x)); }
-template <class T> LG_FN T negative(T x) { return make<T>(-real(x), -imag(x)); }
-template <class T> LG_FN T plus(T x, T y) { return make<T>(real(x) + real(y), imag(x) + imag(y)); }
-template <class T> LG_FN T scaled(T x, RealOf<T> factor) { return make<T>(real(x) * factor, imag(x) * factor); }
-template <class T> LG_FN RealOf<T> larger_part(T x) { return Parts<T>::COMPLEX ? fmax(fabs(real(x)), fabs(imag(x))) : fabs(real(x)); }
-template <class T>
-LG_FN T multiply_add(T x, T y, T sum) {
-  if constexpr (Parts<T>::COMPLEX) return {fma(x.re, y.re, fma(-x.im, y.im, sum.re)), fma(x.re, y.im, fma(x.im, y.re, sum.im))};
-  else return fma(x, y, sum);
-}
 // `sum` and the real part of x conj(y).
 template <class T>
 LG_FN RealOf<T> inner_add(T x, T y, RealOf<T> sum) {
-  if constexpr (Parts<T>::COMPLEX) sum = fma(x.im, y.im, sum);
+  if constexpr (sizeof(T) > sizeof sum) sum = fma(x.im, y.im, sum);
   return fma(real(x), real(y), sum);
-}
-
-template <class Real> constexpr int MANTISSA = sizeof(Real) == 4 ? 23 : 52;
-template <class Real> constexpr int BIAS = sizeof(Real) == 4 ? 127 : 1023;
-template <class Real> constexpr Real EPSILON = Real(1) / (1ll << MANTISSA<Real>);
-
-// Subnormal numbers have that of 0, and one that is not finite has BIAS + 1.
-LG_FN int exponent(f32 x) { return (lg_bits_of_f32(x) >> 23 & 0xff) - 127; }
-LG_FN int exponent(f64 x) { return (int)(lg_bits_of_f64(x) >> 52 & 0x7ff) - 1023; }
-template <class T> LG_FN int peak_exponent(T x) { return max(exponent(real(x)), exponent(imag(x))); }
-
-// Requires: the result is a normal number.
-template <class Real>
-LG_FN Real power_of_two(int power) {
-  if constexpr (sizeof(Real) == 4) return lg_f32_of_bits((u32)(power + 127) << 23);
-  else return lg_f64_of_bits((u64)(power + 1023) << 52);
-}
-// x * 2^power, for up to twice the range of the type.
-template <class T>
-LG_FN T shifted(T x, int power) {
-  return scaled(scaled(x, power_of_two<RealOf<T>>(power / 2)), power_of_two<RealOf<T>>(power - power / 2));
 }
 
 // For normal numbers, to within an ulp or two.
@@ -81,13 +31,14 @@ struct alignas(2 * sizeof(T) < 16 ? 2 * sizeof(T) : 16) Rotation {
   // The one by up to 45 degrees that diagonalises [first, conj(entry); entry, second], or none unless it `turns`.
   // `shift` is what `first` gains and `second` loses.
   static LG_FN Rotation of(Real first, Real second, T entry, bool turns, Real& shift) {
-    const Real gap = (first - second) * Real(0.5), unit = power_of_two<Real>(-exponent(fmax(fabs(gap), larger_part(entry))));
+    const Real gap = (first - second) * Real(0.5), unit = power_of_two<T>(-exponent(fmax(fabs(gap), larger_part(entry))));
     const Real along = fabs(gap) * unit;
-    const T across = scaled(entry, unit);
-    const Real square = inner_add(across, across, along * along), radius = square * inverse_root(square);
+    const T across = entry * unit;
+    const Real square = inner_add(across, across, along * along), root = inverse_root(square), guess = square * root;
+    const Real radius = fma(fma(-guess, guess, square), root * Real(0.5), guess);
     const Real reach = along + radius, norm = inverse_root(2 * radius * reach);
-    const T sine = scaled(across, gap < 0 ? -norm : norm);
-    shift = turns ? inner_add(sine, entry, 0) * (2 * radius * norm) : 0;
+    const T sine = across * (gap < 0 ? -norm : norm);
+    shift = turns ? inner_add(across, entry, 0) * inverse(gap < 0 ? -reach : reach) : 0;
     // A Newton step on versine (2 - versine) = |sine|^2 keeps the errors above from changing norms.
     const Real rough = fma(-reach, norm, Real(1)), excess = fma(rough, rough, inner_add(sine, sine, 0));
     const Real versine = fma(fma(Real(-2), rough, excess), inverse(2 * reach * norm), rough);
@@ -96,8 +47,8 @@ struct alignas(2 * sizeof(T) < 16 ? 2 * sizeof(T) : 16) Rotation {
 
   // For elements of the two columns. Those of the two rows take `conjugate()`.
   LG_FN void apply(T& x, T& y) const {
-    const T of_x = multiply_add(sine, y, scaled(x, -versine)), of_y = multiply_add(negative(conj(sine)), x, scaled(y, -versine));
-    x = plus(x, of_x), y = plus(y, of_y);
+    const T of_x = multiply_add(sine, y, x * -versine), of_y = multiply_add(-conj(sine), x, y * -versine);
+    x = x + of_x, y = y + of_y;
   }
   LG_FN Rotation conjugate() const { return {conj(sine), versine}; }
 };
@@ -126,17 +77,6 @@ struct Team {
   }
 };
 
-// What another thread of the warp has.
-template <class T>
-LG_FN T from_lane(T value, int lane) {
-  u32 words[sizeof(T) / 4];
-  memcpy(words, &value, sizeof value);
-#pragma unroll
-  for (u32& word : words) word = __shfl_sync(0xffffffff, word, lane);
-  memcpy(&value, words, sizeof value);
-  return value;
-}
-
 // The place of `values[own]` in the stable ascending order of the first `count`.
 template <class Real>
 LG_FN int rank_of(const Real* values, int count, int own) {
@@ -147,6 +87,6 @@ LG_FN int rank_of(const Real* values, int count, int own) {
 
 // A result as it is stored. Idle rotations may change the sign of a zero, and their number depends on the other teams.
 template <class T>
-LG_FN T finished(T x, bool valid) { return valid ? plus(x, T{}) : make<T>(LG_NAN, LG_NAN); }
+LG_FN T finished(T x, bool valid) { return valid ? x + T{} : not_a_number<T>(); }
 
 }  // namespace lg::jacobi

@@ -16,8 +16,8 @@ from legato.ops.linalg.jacobi import MAX_SWEEPS, TOLERANCE
 _THREADS = 64
 # A dynamic size gets a variant for each of these. More waste less on padding, and compile longer.
 _BUCKETS = (4, 8, 16, 32, 48, 64)
-# What each team's shared memory is a multiple of.
-_ALIGNMENT = 16
+# What each team's shared memory is a multiple of, and the bytes of all the banks.
+_ALIGNMENT, _BANK_BYTES = 16, 128
 
 
 def team_of(threads: int) -> int:
@@ -25,16 +25,18 @@ def team_of(threads: int) -> int:
     return next_power_of_two(threads) if threads <= 32 else -(-threads // 32) * 32
 
 
-def block_bytes(team: int, team_bytes: int) -> int:
-    return _teams(team) * _aligned(team_bytes)
+def block_bytes(team: int, team_bytes: int, itemsize: int) -> int:
+    return _teams(team) * _pitch(team, team_bytes, itemsize)
 
 
 def _teams(team: int) -> int:
     return _THREADS // team if team <= 32 else 1
 
 
-def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+def _pitch(team: int, team_bytes: int, itemsize: int) -> int:
+    """An odd multiple of what a team reads at once, so that a warp's teams use different banks."""
+    unit = min(max(team * itemsize, _ALIGNMENT), _BANK_BYTES)
+    return (-(-team_bytes // unit) | 1) * unit
 
 
 def largest(size: Size, fits: Callable[[int], bool]) -> int | None:
@@ -67,10 +69,11 @@ def up_to(
 def spec(io: Io, name: str, team: int, team_bytes: int, exponent: int) -> KernelSpec:
     """A launch that gives each matrix of the operand a `team` of threads."""
     (a,), teams = io.call.operands, _teams(team)
+    pitch = _pitch(team, team_bytes, a.dtype.itemsize)
     io.line(f"typedef {c_type(a.dtype)} T;")
-    io.constants(TEAM=team, TEAMS=teams, TEAM_BYTES=_aligned(team_bytes), EXPONENT=exponent)
+    io.constants(TEAM=team, TEAMS=teams, TEAM_BYTES=pitch, EXPONENT=exponent)
     io.constants(MAX_SWEEPS=MAX_SWEEPS, TOLERANCE=TOLERANCE)
     io.sizes(batch=a.shape[0], m=a.shape[1], n=a.shape[2])
     io.load("load", 0, a.shape)
-    blocks, shared = dim.ceildiv(a.shape[0], teams), block_bytes(team, team_bytes)
+    blocks, shared = dim.ceildiv(a.shape[0], teams), teams * pitch
     return io.spec(name, blocks, team * teams, header=f"linalg/{name}.cuh", shared_bytes=shared)

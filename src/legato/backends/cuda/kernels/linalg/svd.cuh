@@ -13,14 +13,28 @@ namespace lg::svd {
 using namespace jacobi;
 
 template <int LANES, class T>
-LG_FN T sum_lanes(T x) { return lg_reduce_warp<LANES>(x, [](T a, T b) { return plus(a, b); }); }
+LG_FN T sum_lanes(T x) { return lg_reduce_warp<LANES>(x, [](T a, T b) { return a + b; }); }
+
+// Of conj(x) and y. It sums in runs, since the roundings of many equal terms would add up.
+template <class T>
+LG_FN T dot(const T* x, const T* y, int count) {
+  constexpr int RUN = 16;
+  T total = {};
+  for (int start = 0; start < count; start += RUN) {
+    T sum = {};
+    for (int i = start; i < min(start + RUN, count); ++i) sum = multiply_add(conj(x[i]), y[i], sum);
+    total = total + sum;
+  }
+  return total;
+}
 
 // Gives each of the columns of `u` that `is_missing`, and so holds zeros, a unit vector that is orthogonal to the others.
 template <int TEAM, class Shared>
 LG_FN void complete(Shared& shared, int rows, int columns) {
   auto& u = shared.u;
   typedef typename Shared::Element T;
-  const int member = Team<TEAM>::member();
+  typedef jacobi::Team<TEAM> Team;
+  const int member = Team::member();
   for (int i = member; i < rows; i += TEAM) {
     RealOf<T> weight = 0;
     for (int j = 0; j < columns; ++j) weight = inner_add(u[j][i], u[j][i], weight);
@@ -28,18 +42,18 @@ LG_FN void complete(Shared& shared, int rows, int columns) {
   }
   for (int j = 0; j < columns; ++j) {
     const bool is_missing = shared.is_missing[j];
-    if (!Team<TEAM>::any_in_step(is_missing)) continue;
+    if (!Team::any_in_step(is_missing)) continue;
     const auto subtract_projections = [&] {
-      Team<TEAM>::sync();
+      Team::sync();
       for (int i = member; is_missing && i < rows; i += TEAM) {
         T sum = {};
         for (int other = 0; other < columns; ++other) sum = multiply_add(shared.projections[other], u[other][i], sum);
-        u[j][i] = plus(u[j][i], negative(sum));
+        u[j][i] = u[j][i] - sum;
       }
-      Team<TEAM>::sync();
+      Team::sync();
     };
     // The axis that the others span least keeps at least 1 / rows of its square. So it is enough to project twice.
-    Team<TEAM>::sync();
+    Team::sync();
     int axis = 0;
     for (int i = 1; i < rows; ++i) axis = shared.weights[i] < shared.weights[axis] ? i : axis;
     for (int other = member; other < columns; other += TEAM) {
@@ -47,28 +61,23 @@ LG_FN void complete(Shared& shared, int rows, int columns) {
       if (is_missing && other == j) u[j][axis] = make<T>(1);
     }
     subtract_projections();
-    for (int other = member; other < columns; other += TEAM) {
-      T sum = {};
-      for (int i = 0; i < rows; ++i) sum = multiply_add(conj(u[other][i]), u[j][i], sum);
-      shared.projections[other] = other == j ? T{} : sum;
-    }
+    for (int other = member; other < columns; other += TEAM) shared.projections[other] = other == j ? T{} : dot(u[other], u[j], rows);
     subtract_projections();
-    RealOf<T> square = 0;
-    for (int i = 0; i < rows; ++i) square = inner_add(u[j][i], u[j][i], square);
-    Team<TEAM>::sync();
+    const RealOf<T> square = real(dot(u[j], u[j], rows));
+    Team::sync();
     for (int i = member; is_missing && i < rows; i += TEAM) {
-      u[j][i] = scaled(u[j][i], 1 / sqrt(square));
+      u[j][i] = u[j][i] * (1 / sqrt(square));
       shared.weights[i] = inner_add(u[j][i], u[j][i], shared.weights[i]);
     }
   }
-  Team<TEAM>::sync();
+  Team::sync();
 }
 
 template <class Io>
 LG_FN void run(const Io io, u32 tile, char* smem) {
   typedef typename Io::T T;
   typedef RealOf<T> Real;
-  typedef Team<Io::TEAM> Team;
+  typedef jacobi::Team<Io::TEAM> Team;
   constexpr int TEAM = Io::TEAM, LANES = Io::LANES, ROWS = Io::ROWS, BASIS = Io::FULL ? ROWS : Io::COLUMNS;
   // A thread's elements of a column: first the matrix's, and then V's.
   constexpr int OF_A = (ROWS + LANES - 1) / LANES, ITEMS = OF_A + (Io::VECTORS ? (Io::COLUMNS + LANES - 1) / LANES : 0);
@@ -95,7 +104,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   const idx number = (idx)tile * Io::TEAMS + threadIdx.x / TEAM, matrix = lg_min(number, io.batch() - 1);
 
   Column held[2];
-  int peak = -BIAS<Real>;
+  int peak = ZERO_EXPONENT;
   lg_grid_dep_wait();
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
@@ -104,24 +113,24 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
     for (int r = 0; r < ITEMS; ++r) {
       const int i = (r < OF_A ? r : r - OF_A) * LANES + lane;
       T x[1] = {make<T>(r >= OF_A && i == j)};
-      if (r < OF_A && i < rows && j < columns) io.load(matrix, is_wide ? j : i, is_wide ? i : j, x), peak = max(peak, peak_exponent(x[0]));
+      if (r < OF_A && i < rows && j < columns) io.load(matrix, is_wide ? j : i, is_wide ? i : j, x), peak = max(peak, exponent(x[0]));
       held[side].at[r] = x[0];
     }
   }
   // No sum of squares then overflows. A column whose square is under the floor is far below the rounding of the largest.
   peak = Team::greatest(peak, shared.peak);
-  const bool is_finite = peak <= BIAS<Real>;
+  const bool is_finite = peak <= Limits<T>::MAX_EXPONENT;
   const int power = Io::EXPONENT - peak;
   const Real floor = power_of_two<Real>(-Io::EXPONENT);
 #pragma unroll
   for (Column& x : held)
 #pragma unroll
-    for (int r = 0; r < OF_A; ++r) x.at[r] = shifted(x.at[r], power);
+    for (int r = 0; r < OF_A; ++r) x.at[r] = times_power_of_two(x.at[r], power);
 
   const auto square = [&](const Column& x, Real factor) {
     Real sum = 0;
 #pragma unroll
-    for (int r = 0; r < OF_A; ++r) sum = inner_add(scaled(x.at[r], factor), scaled(x.at[r], factor), sum);
+    for (int r = 0; r < OF_A; ++r) sum = inner_add(x.at[r] * factor, x.at[r] * factor, sum);
     return sum_lanes<LANES>(sum);
   };
   // Gives whether the pair was coupled.
@@ -132,7 +141,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
     for (int r = 0; r < OF_A; ++r) entry = multiply_add(held[0].at[r], conj(held[1].at[r]), entry);
     entry = sum_lanes<LANES>(entry);
     const Real cosine = larger_part(entry) * inverse_root(first) * inverse_root(second);
-    if (!(may_turn && fmin(first, second) >= floor && cosine > Io::TOLERANCE * EPSILON<Real>)) return false;
+    if (!(may_turn && fmin(first, second) >= floor && cosine > Io::TOLERANCE * Limits<T>::EPSILON)) return false;
     Real shift;
     const Rotation<T> rotation = Rotation<T>::of(first, second, entry, true, shift);
 #pragma unroll
@@ -154,8 +163,8 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
     } else if constexpr (TEAM > LANES) {
       const int from = threadIdx.x + (source - pair) * LANES;
 #pragma unroll
-      for (T& element : x.at) element = from_lane(element, from);
-      x.number = from_lane(x.number, from);
+      for (T& element : x.at) element = broadcast<32>(element, from);
+      x.number = broadcast<32>(x.number, from);
     }
   };
 
@@ -183,21 +192,21 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
 #pragma unroll
   for (const Column& x : held) {
     // A negligible column's square might underflow.
-    constexpr int LIFT = BIAS<Real> / 2 + 16;
+    constexpr int LIFT = Limits<T>::MAX_EXPONENT / 2 + 16;
     const Real plain = square(x, 1), lifted = square(x, power_of_two<Real>(LIFT));
-    const Real norm = plain >= floor ? sqrt(plain) : shifted(sqrt(lifted), -LIFT);
+    const Real norm = plain >= floor ? sqrt(plain) : times_power_of_two(sqrt(lifted), -LIFT);
     if (x.number >= columns) continue;
     if (lane == 0) shared.values[x.number] = -norm, shared.is_missing[x.number] = valid && plain < floor;
     is_short |= plain < floor;
 #pragma unroll
     for (int r = 0; r < OF_A * Io::VECTORS; ++r)
-      if (r * LANES + lane < rows) shared.u[x.number][r * LANES + lane] = plain >= floor ? scaled(x.at[r], 1 / norm) : T{};
+      if (r * LANES + lane < rows) shared.u[x.number][r * LANES + lane] = plain >= floor ? x.at[r] * (1 / norm) : T{};
   }
   Team::sync();
   for (int j = member; j < basis; j += TEAM) {
     const int rank = shared.ranks[j] = valid && j < columns ? rank_of(shared.values, columns, j) : j;
     if (j >= columns) shared.is_missing[j] = valid;
-    else if (exists) io.store_value(matrix, rank, finished(shifted(-shared.values[j], -power), valid));
+    else if (exists) io.store_value(matrix, rank, finished(times_power_of_two(-shared.values[j], -power), valid));
   }
   if constexpr (Io::VECTORS) {
     for (int k = member; k < (basis - columns) * rows; k += TEAM) shared.u[columns + k / rows][k % rows] = {};

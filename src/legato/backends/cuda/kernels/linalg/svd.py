@@ -21,9 +21,11 @@ from legato.ops.linalg.svd import left_factor, svd_by_rotations, svd_p, svdvals_
 from legato.ops.shape import views
 
 NAME = "svd"
-# A thread's most bytes and elements of a column. Fewer shorten a round, and more threads then
-# compute each rotation.
+# A thread's most bytes and elements of a column, or half those if it has none of V. Fewer shorten
+# a round, and more threads then compute each rotation.
 _COLUMN_BYTES, _ITEMS = 64, 8
+# With one thread for a pair, thousands of small matrices leave an SM too few warps.
+_MIN_LANES = 2
 # Each needs up to 128 registers.
 _MAX_TEAM = 512
 # Gram-Schmidt completes a full U of up to so many rows, or twice the columns. A QR is quicker for more.
@@ -48,8 +50,8 @@ class _Layout:
 
     @property
     def lanes(self) -> int:
-        items = min(_COLUMN_BYTES // self.a.dtype.itemsize, _ITEMS)
-        return next_power_of_two(-(-self.rows // items))
+        items = min(_COLUMN_BYTES // self.a.dtype.itemsize, _ITEMS) * (1 if self.vectors else 2)
+        return max(next_power_of_two(-(-self.rows // items)), _MIN_LANES if self.rows > 2 else 1)
 
     @property
     def team(self) -> int:
@@ -64,11 +66,12 @@ class _Layout:
         return elements * self.a.dtype.itemsize + 5 * basis + 4 * (self.team // self.lanes + 1)
 
     def fits(self, target: Target) -> bool:
+        shared = jacobi.block_bytes(self.team, self.team_bytes, self.a.dtype.itemsize)
         return (
             self.lanes <= 32
             and self.team <= _MAX_TEAM
             and not (self.full and self.rows > max(_COMPLETED_ROWS, 2 * self.columns))
-            and jacobi.block_bytes(self.team, self.team_bytes) <= target.smem_per_block
+            and shared <= target.smem_per_block
         )
 
 
