@@ -54,7 +54,7 @@ def _sample(x: Array) -> list[Array]:
         Sample(lambda x: eigvalsh(matrices.hermitian_part(x)), Given((FREE, 3, 3))),
     ],
     batch=rules.folded(),
-    fixed_sizes=jacobi.fixed_sizes,
+    fixed_sizes=matrices.small_sizes,
 )
 def eigh_p(a: Array, *, vectors: bool = True) -> list[Array]:
     """The eigenvalues of `a` [batch, n, n], from its lower triangles, and any eigenvectors."""

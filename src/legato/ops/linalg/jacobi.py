@@ -18,7 +18,6 @@ from typing import TypeAlias
 from legato.ir import dim, dtypes
 from legato.ir.dim import Size
 from legato.ir.dtypes import DType
-from legato.ir.graph import TensorType
 from legato.ops.control.while_cond import counted_loop, while_loop
 from legato.ops.core.array import Array
 from legato.ops.core.conversion import asarray
@@ -41,12 +40,6 @@ _PAIR_ROWS = 32
 MAX_SWEEPS = 200
 #: In units of the dtype's epsilon, the coupling that may remain. It is more than a rotation leaves.
 TOLERANCE = 4
-# An eager call is compiled for each side up to this long, as kernels keep those in registers.
-_FIXED_SIDE = 64
-
-
-def fixed_sizes(a: TensorType, **params: object) -> list[Size]:
-    return [side for side in a.shape[1:] if dim.at_least(_FIXED_SIDE, side)]
 
 
 def _is_coupled(entry: Array, first: Array, second: Array, tolerance: Array | float) -> Array:

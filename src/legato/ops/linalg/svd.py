@@ -85,7 +85,7 @@ def _sample(x: Array) -> list[Array]:
 @composite(
     samples=[Sample(_sample, Given((FREE, 4, 3), dtypes.complex64))],
     batch=rules.folded(),
-    fixed_sizes=jacobi.fixed_sizes,
+    fixed_sizes=lambda a, *, full: matrices.small_sizes(a, complete=full),
 )
 def svd_p(a: Array, *, full: bool) -> list[Array]:
     """U, S and Vh of `a` [batch, m, n]."""
@@ -124,7 +124,7 @@ def _svdvals_jvp(at: rules.Tangents, a: Array) -> Array:
     samples=[Sample(lambda x: svdvals(matrices.well_conditioned(x)), Given((2, 3, FREE)))],
     jvp=_svdvals_jvp,
     batch=rules.folded(),
-    fixed_sizes=jacobi.fixed_sizes,
+    fixed_sizes=matrices.small_sizes,
 )
 def svdvals_p(a: Array) -> Array:
     """S alone, so that an eager call or a kernel can leave out the work for U and Vh."""

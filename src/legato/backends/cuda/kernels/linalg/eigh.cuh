@@ -55,7 +55,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   static_assert(sizeof(Shared) <= Io::TEAM_BYTES);
   Shared& shared = *(Shared*)(smem + threadIdx.x / TEAM * Io::TEAM_BYTES);
   const int member = Team::member(), n = io.n();
-  const idx number = (idx)tile * Io::TEAMS + threadIdx.x / TEAM, matrix = lg_min(number, io.batch() - 1);
+  const idx number = (idx)tile * (Io::THREADS / TEAM) + threadIdx.x / TEAM, matrix = lg_min(number, io.tasks() - 1);
 
   // Of the element below the diagonal that is in row and column i and j. Each corner of the blocks has a plane, and the pivots follow.
   const auto slot = [](int i, int j) {
@@ -167,13 +167,13 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
     }
   }
 
-  const bool valid = is_finite && !is_coupled, exists = number < io.batch();
+  const bool valid = is_finite && !is_coupled, exists = number < io.tasks();
   Team::sync();
   if (member < PAIRS) shared.values[2 * pair] = diagonal[0].at[0], shared.values[2 * pair + 1] = diagonal[1].at[0];
   Team::sync();
   for (int j = member; j < n; j += TEAM) {
     const int rank = shared.ranks[j] = valid ? rank_of(shared.values, n, j) : j;
-    if (exists) io.store_value(matrix, rank, finished(times_power_of_two(shared.values[j], -power), valid));
+    if (exists) io.store(matrix, rank, finished(times_power_of_two(shared.values[j], -power), valid));
   }
   if constexpr (Io::VECTORS) {
     Team::sync();

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import KernelSpec, next_power_of_two
 from legato.backends.cuda.kernels.linalg import jacobi
+from legato.backends.cuda.kernels.linalg.teams import Team
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import Decomposition, Template
 from legato.compiler.fusion.tasks import Job
@@ -20,8 +21,8 @@ NAME = "eigh"
 # A thread's most pairs of elements of the eigenvectors. Fewer take more threads and more shuffles.
 _PAIRS = 8
 # Its share of the 2x2 blocks where there are no eigenvectors. Fewer shorten a round, and leave more
-# threads idle while the rotations are found.
-_BLOCKS = 2
+# threads idle while the rotations are found. A large matrix has only so many threads.
+_BLOCKS, _MAX_THREADS = 1, 512
 # The eigenvectors and half the matrix are in one block's registers.
 _MAX_SIZE, _MAX_BYTES = 128, 80 << 10
 
@@ -32,8 +33,7 @@ kernel_p = KernelOp(name=NAME)
 class _Layout:
     pairs: int
     split: int
-    team: int
-    team_bytes: int
+    team: Team
 
     @staticmethod
     def of(n: int, itemsize: int, vectors: bool) -> "_Layout":
@@ -41,9 +41,9 @@ class _Layout:
         split = next_power_of_two(-(-pairs // _PAIRS)) if vectors else 1
         pairs = -(-pairs // split) * split
         blocks = pairs * (pairs - 1) // 2
-        threads = n * split if vectors else min(-(-blocks // _BLOCKS), 512)
+        threads = n * split if vectors else min(-(-blocks // _BLOCKS), _MAX_THREADS)
         size = (4 * blocks + 9 * pairs + 2 * split) * itemsize + 8 * pairs + 4
-        return _Layout(pairs, split, jacobi.team_of(max(threads, pairs)), size)
+        return _Layout(pairs, split, jacobi.team_of(max(threads, pairs), size, itemsize))
 
 
 def _largest(a: TensorType) -> int | None:
@@ -74,15 +74,14 @@ def accept(node: Node, target: Target) -> Template | str:
 
 
 def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
-    (a,), (values, *vectors) = Io(job).call.operands, Io(job).call.results
+    (a,), (_, *vectors) = Io(job).call.operands, Io(job).call.results
     most = _largest(a)
     assert most is not None
     for n, conditions in jacobi.buckets(a.shape[1], most):
         io, layout = Io(job), _Layout.of(n, a.dtype.itemsize, bool(vectors))
         io.constants(PAIRS=layout.pairs, SPLIT=layout.split, VECTORS=bool(vectors))
-        io.store(values.shape, name="store_value")
         if vectors:
             io.store(a.shape, name="store_vector", number=1)
-        spec = jacobi.spec(io, NAME, layout.team, layout.team_bytes, working_exponent(a.dtype))
+        spec = jacobi.spec(io, NAME, layout.team, working_exponent(a.dtype))
         spec.conditions += conditions
         yield spec

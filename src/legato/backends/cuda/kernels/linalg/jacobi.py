@@ -4,39 +4,24 @@ from collections.abc import Callable, Iterator, Sequence
 
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import KernelSpec, next_power_of_two
+from legato.backends.cuda.kernels.linalg.teams import Team
 from legato.ir import dim
 from legato.ir.dim import Size
-from legato.loops.printer import c_type
 from legato.ops.control.while_cond import cond
 from legato.ops.core.array import Array
 from legato.ops.core.conversion import asarray
 from legato.ops.linalg.jacobi import MAX_SWEEPS, TOLERANCE
 
-# The threads of a block whose teams are parts of warps. With more, the SMs' shares are less even.
-_THREADS = 64
 # A dynamic size gets a variant for each of these. More waste less on padding, and compile longer.
 _BUCKETS = (4, 8, 16, 32, 48, 64)
-# What each team's shared memory is a multiple of, and the bytes of all the banks.
-_ALIGNMENT, _BANK_BYTES = 16, 128
+# What each team's shared memory is a multiple of.
+_ALIGNMENT = 16
 
 
-def team_of(threads: int) -> int:
+def team_of(threads: int, needed_bytes: int, itemsize: int) -> Team:
     """A part of a warp, or whole warps."""
-    return next_power_of_two(threads) if threads <= 32 else -(-threads // 32) * 32
-
-
-def block_bytes(team: int, team_bytes: int, itemsize: int) -> int:
-    return _teams(team) * _pitch(team, team_bytes, itemsize)
-
-
-def _teams(team: int) -> int:
-    return _THREADS // team if team <= 32 else 1
-
-
-def _pitch(team: int, team_bytes: int, itemsize: int) -> int:
-    """An odd multiple of what a team reads at once, so that a warp's teams use different banks."""
-    unit = min(max(team * itemsize, _ALIGNMENT), _BANK_BYTES)
-    return (-(-team_bytes // unit) | 1) * unit
+    size = next_power_of_two(threads) if threads <= 32 else -(-threads // 32) * 32
+    return Team(size, 1, needed_bytes, max(itemsize, _ALIGNMENT // size))
 
 
 def largest(size: Size, fits: Callable[[int], bool]) -> int | None:
@@ -66,14 +51,9 @@ def up_to(
     return cond(asarray(size) <= most, lambda x: list(kernel(x)), lambda x: list(otherwise(x)), a)
 
 
-def spec(io: Io, name: str, team: int, team_bytes: int, exponent: int) -> KernelSpec:
-    """A launch that gives each matrix of the operand a `team` of threads."""
-    (a,), teams = io.call.operands, _teams(team)
-    pitch = _pitch(team, team_bytes, a.dtype.itemsize)
-    io.line(f"typedef {c_type(a.dtype)} T;")
-    io.constants(TEAM=team, TEAMS=teams, TEAM_BYTES=pitch, EXPONENT=exponent)
-    io.constants(MAX_SWEEPS=MAX_SWEEPS, TOLERANCE=TOLERANCE)
-    io.sizes(batch=a.shape[0], m=a.shape[1], n=a.shape[2])
-    io.load("load", 0, a.shape)
-    blocks, shared = dim.ceildiv(a.shape[0], teams), teams * pitch
-    return io.spec(name, blocks, team * teams, header=f"linalg/{name}.cuh", shared_bytes=shared)
+def spec(io: Io, name: str, team: Team, exponent: int) -> KernelSpec:
+    """A launch that gives each matrix a team, which scales its largest entry to `exponent`."""
+    batch, m, n = io.call.operands[0].shape
+    io.constants(TEAM=team.size, EXPONENT=exponent, MAX_SWEEPS=MAX_SWEEPS, TOLERANCE=TOLERANCE)
+    io.sizes(m=m, n=n)
+    return team.spec(io, name, f"linalg/{name}.cuh", batch)

@@ -101,7 +101,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   const bool is_wide = io.m() < io.n();
   const int rows = is_wide ? io.n() : io.m(), columns = is_wide ? io.m() : io.n(), pairs = (columns + 1) / 2;
   const int member = Team::member(), pair = member / LANES, lane = member % LANES;
-  const idx number = (idx)tile * Io::TEAMS + threadIdx.x / TEAM, matrix = lg_min(number, io.batch() - 1);
+  const idx number = (idx)tile * (Io::THREADS / TEAM) + threadIdx.x / TEAM, matrix = lg_min(number, io.tasks() - 1);
 
   Column held[2];
   int peak = ZERO_EXPONENT;
@@ -186,7 +186,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
     is_coupled = Team::any(turned);
   }
 
-  const bool valid = is_finite && !is_coupled, exists = number < io.batch();
+  const bool valid = is_finite && !is_coupled, exists = number < io.tasks();
   const int basis = Io::FULL ? rows : columns;
   bool is_short = basis > columns;
 #pragma unroll

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import KernelSpec, next_power_of_two
 from legato.backends.cuda.kernels.linalg import jacobi
+from legato.backends.cuda.kernels.linalg.teams import Team
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import Decomposition, Template
 from legato.compiler.fusion.tasks import Job
@@ -28,7 +29,7 @@ _COLUMN_BYTES, _ITEMS = 64, 8
 _MIN_LANES = 2
 # Each needs up to 128 registers.
 _MAX_TEAM = 512
-# Gram-Schmidt completes a full U of up to so many rows, or twice the columns. A QR is quicker for more.
+# Gram-Schmidt completes a full U of up to so many rows, or twice the columns. More get a QR.
 _COMPLETED_ROWS = 16
 
 #: U, S and Vh, or S alone.
@@ -54,24 +55,24 @@ class _Layout:
         return max(next_power_of_two(-(-self.rows // items)), _MIN_LANES if self.rows > 2 else 1)
 
     @property
-    def team(self) -> int:
-        return jacobi.team_of(-(-self.columns // 2) * self.lanes)
-
-    @property
-    def team_bytes(self) -> int:
-        basis = self.rows if self.full else self.columns
+    def team(self) -> Team:
+        threads, itemsize = -(-self.columns // 2) * self.lanes, self.a.dtype.itemsize
+        size, basis = (
+            jacobi.team_of(threads, 0, itemsize).size,
+            self.rows if self.full else self.columns,
+        )
         items = -(-self.rows // self.lanes) + self.vectors * -(-self.columns // self.lanes)
-        passed, u = self.team * (items if self.team > 32 else 1), self.rows | 1
+        passed, u = size * (items if size > 32 else 1), self.rows | 1
         elements = max(passed, u * basis if self.vectors else u) + 2 * basis + self.rows
-        return elements * self.a.dtype.itemsize + 5 * basis + 4 * (self.team // self.lanes + 1)
+        needed = elements * itemsize + 5 * basis + 4 * (size // self.lanes + 1) + itemsize
+        return jacobi.team_of(threads, needed, itemsize)
 
     def fits(self, target: Target) -> bool:
-        shared = jacobi.block_bytes(self.team, self.team_bytes, self.a.dtype.itemsize)
         return (
             self.lanes <= 32
-            and self.team <= _MAX_TEAM
+            and self.team.size <= _MAX_TEAM
             and not (self.full and self.rows > max(_COMPLETED_ROWS, 2 * self.columns))
-            and shared <= target.smem_per_block
+            and self.team.fits(target)
         )
 
 
@@ -132,6 +133,6 @@ def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
         for number, name in enumerate(["left", "value", "right"] if vectors else ["value"]):
             io.store(call.results[number].shape, name=f"store_{name}", number=number)
         exponent = working_exponent(a.dtype) // 2
-        spec = jacobi.spec(io, NAME, layout.team, layout.team_bytes, exponent)
+        spec = jacobi.spec(io, NAME, layout.team, exponent)
         spec.conditions += conditions
         yield spec
