@@ -25,7 +25,7 @@ ROWS, TIME = lg.Dim("rows", min=0), lg.Dim("time", min=0)
 #: Whole rows to a thread, then to a block, and then in pieces.
 SHAPES = [
     *[(1, 1), (3, 160), (700, 97), (20_000, 33)],
-    *[(2, 1600), (300, 2049), (1, 8192), (3, 32_768)],
+    *[(2, 1600), (700, 2049), (600, 4097), (1, 8192), (3, 32_768)],
     *[(2, 32_769), (40, 100_003), (1, 2_097_152), (1, 2_100_001)],
 ]
 TOLERANCES = {np.float32: 2e-7, np.float64: 1e-11}
@@ -141,7 +141,8 @@ def test_what_comes_before_and_after_a_filter_fuses_along_any_axis(gpu, dtype):
 
 
 @pytest.mark.parametrize("time", [3, 3000, 50_000])
-def test_gradients_are_those_of_the_adjoint_filter(gpu, time):
+@pytest.mark.parametrize("wrap", [lg.jit, lambda function: function], ids=["jit", "eager"])
+def test_gradients_are_those_of_the_adjoint_filter(gpu, wrap, time):
     (b, a), x, zi, weights = LOW_PASS, doubles(2, time), doubles(2, 4), doubles(2, time, seed=1)
 
     def loss(b, a, x, zi):
@@ -153,7 +154,7 @@ def test_gradients_are_those_of_the_adjoint_filter(gpu, time):
     to_x, back = (scipy.signal.lfilter(top, a, weights[:, ::-1])[:, ::-1] for top in (b, 1))
     to_a = -lagged(scipy.signal.lfilter(b, a, x, zi=zi)[0])
     to_zi = np.pad(back, [(0, 0), (0, 4)])[:, :4]
-    found = lg.jit(lg.grad(loss, (0, 1, 2, 3)))(b, a, x, zi)
+    found = wrap(lg.grad(loss, (0, 1, 2, 3)))(b, a, x, zi)
     assert_rounded(
         (found[0], found[1][1:], *found[2:]), (lagged(x), to_a[1:], to_x, to_zi), np.float64
     )
@@ -169,8 +170,8 @@ def test_a_hard_filters_gradients_cross_pieces_accurately(gpu, name):
 @pytest.mark.parametrize("rows", [1, 1 << 16])
 def test_a_signal_may_have_over_two_billion_samples(gpu, rows):
     time = ((1 << 31) + (1 << 16)) // rows
-    ramp = lg.jit(lambda one: lfilter(1, [1, -1], lg.broadcast_to(one, (rows, time))))
-    assert ramp(np.float32(1))[-1, -1].item() == time
+    ramp = lg.jit(lambda x: lfilter(1, [1, -1], x)).compile(lg.Spec([ROWS, TIME]))
+    assert ramp(lg.ones((rows, time)))[-1, -1].item() == time
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ struct OffsetSum {
   LG_FN void add_product(f64 weight, DoubleDouble x) {
     const f64 before = high;
     high = fma(weight, x.word[0], before);
-    low = fma(weight, x.word[1], low + fma(weight, x.word[0], before - high));
+    low += fma(weight, x.word[1], fma(weight, x.word[0], before - high));
   }
 
   LG_FN DoubleDouble value() const {

@@ -128,7 +128,7 @@ struct Piece {
   int words;
 
   LG_FN Piece(const Io& io, u32 tile, char* smem) : io(io), shared(*(Shared*)smem), row(tile / (u32)io.pieces()), number(tile % (u32)io.pieces()) {
-    row_chunks = ((io.time() - 1) >> chunk_bits(io)) + 1;
+    row_chunks = (lg_max(io.time() - 1, 0) >> chunk_bits(io)) + 1;
     if (!Io::INVARIANT) lg_grid_dep_wait();
     words = shared.carry.prepare(io, row / io.group_rows(), chunk_bits(io), 32 - __clz((int)row_chunks - 1 | 1));
     if (Io::INVARIANT) lg_grid_dep_wait();

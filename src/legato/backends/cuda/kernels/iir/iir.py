@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from legato.backends.cuda.codegen.functors import Io
@@ -31,21 +32,22 @@ outputs_p = KernelOp(name="iir_outputs")
 _MAX_STATES = 16
 # A row has up to the square of a block's threads in chunks. The first that fits is taken.
 _THREADS = (256, 128, 64, 32)
-# Above this many states, a thread takes all the registers that it may, and blocks are smaller.
-_FEW_STATES = 8
-# Chunks are as long as gives an SM about this many threads. Longer ones leave less to scan.
-_THREADS_PER_SM = 512
+# Up to this many states, an SM has registers for this many threads. Above, both it and a block have
+# half as many. Chunks are as long as just fills the SMs, since longer ones leave less to scan.
+_FEW_STATES, _THREADS_PER_SM = 8, 512
+# From this many rows for each SM, small blocks fill it, and more of their scans overlap.
+_SMALL_BLOCK_ROWS, _SMALL_BLOCK = 4, 64
 # A chunk is whole tiles. Up to the second length, a row's being in one block saves more than idle
 # SMs lose.
 _TILE, _UNCUT_CHUNK = 32, 128
 _TILE_BYTES = _TILE * (_TILE + 1) * 8
 # A block's tables and scan take as long as one thread does for this many samples.
-_SCAN_SAMPLES = 320
+_SCAN_SAMPLES = 256
 # With this many rows for each SM, a thread for each is as quick as running the filter twice.
-_SEQUENTIAL_ROWS = 28
+_SEQUENTIAL_ROWS = 40
 # Elsewhere an SM has two float64 lanes, which one warp keeps busy.
 _FAST_FLOAT64 = (80, 90, 100)
-# The operations in an unrolled stretch of samples. More hide latency, and take longer to compile.
+# States times samples in an unrolled loop. More hide latency, and take longer to compile.
 _UNROLLED_STATES = 64
 
 
@@ -73,8 +75,13 @@ class _Filter(NamedTuple):
         wanted = _THREADS[self.states > _FEW_STATES :]
         return next((n for n in wanted if self.shared_bytes(n) <= target.smem_per_block), 0)
 
+    def blocks_per_sm(self, threads: int, target: Target) -> int:
+        by_registers = (_THREADS_PER_SM >> (self.states > _FEW_STATES)) // threads
+        return min(by_registers, target.smem_per_block // self.shared_bytes(threads))
+
 
 class _Cut(NamedTuple):
+    threads: int
     #: 1 if rows are cut into chunks, and 0 if a thread takes a whole one.
     is_parallel: Size
     chunk: Size
@@ -85,29 +92,35 @@ def _is_positive(size: Size) -> Size:
     return dim.minimum(dim.maximum(size, 0), 1)
 
 
-def _cut(rows: Size, time: Size, threads: int, target: Target) -> _Cut:
-    many = _SEQUENTIAL_ROWS * target.sm_count
-    scans = _SCAN_SAMPLES * (many + rows * _SEQUENTIAL_ROWS // 2)
+def _chunk(least: Size) -> Size:
+    return dim.power_of_two(dim.maximum(least, _TILE))
+
+
+def _cut(filter: _Filter, rows: Size, time: Size, target: Target) -> _Cut:
+    threads, many = filter.threads(target), _SEQUENTIAL_ROWS * target.sm_count
+    # Both methods' times, in one thread's samples, times `many`. Blocks scan in waves.
+    scans = _SCAN_SAMPLES * (many + rows * (_SEQUENTIAL_ROWS // _SMALL_BLOCK_ROWS))
     is_parallel = _is_positive(time * (many - rows) - scans)
-    share = dim.ceildiv(rows * time, _THREADS_PER_SM * target.sm_count)
+    resident = threads * filter.blocks_per_sm(threads, target) * target.sm_count
+    share = dim.ceildiv(rows * time, resident)
     uncut = _UNCUT_CHUNK * _is_positive(_UNCUT_CHUNK * threads + 1 - time)
     wanted = functools.reduce(dim.maximum, (share, uncut, dim.ceildiv(time, threads**2)))
-    chunk = dim.power_of_two(dim.maximum(dim.minimum(wanted, dim.ceildiv(time, threads)), _TILE))
-    return _Cut(is_parallel, chunk, dim.maximum(dim.ceildiv(time, chunk * threads), 1))
+    chunk = _chunk(dim.minimum(wanted, dim.ceildiv(time, threads)))
+    return _Cut(threads, is_parallel, chunk, dim.maximum(dim.ceildiv(time, chunk * threads), 1))
 
 
 def _launch(
     b: Array, a: Array, x: Array, zi: Array, single: bool, target: Target, extended: bool = False
 ) -> Sequence[Array]:
-    """The outputs and the final state. With `extended`, the outputs' run has double-doubles."""
+    """The outputs and the final state. With `extended`, they come from a run in double-doubles."""
     filter = _Filter(*map(int, zi.shape[2:]))
-    rows, threads = x.shape[0] * x.shape[1], filter.threads(target)
-    cut = _cut(rows, x.shape[2], threads, target)
-    blocks = cut.is_parallel * _is_positive(cut.pieces - 1) * rows * cut.pieces
+    rows = x.shape[0] * x.shape[1]
+    cut = _cut(filter, rows, x.shape[2], target)
+    blocks = _is_positive(cut.pieces - 1) * rows * cut.pieces
     params = {"single": single, "extended": extended}
     ends: Sequence[Array] = ()
     if not dim.same(blocks, 0):
-        shapes = (blocks, 2 * filter.states, threads), (blocks, filter.states * filter.words)
+        shapes = (blocks, 2 * filter.states, cut.threads), (blocks, filter.states * filter.words)
         results = tuple(TensorType(shape, dtypes.float64) for shape in shapes)
         ends = apply_many(ends_p, (b, a, x), {**params, "results": results})
     return apply_many(outputs_p, (b, a, x, zi, *ends), {**params, "results": (x._type, zi._type)})
@@ -129,7 +142,8 @@ def accept_iir(node: Node, target: Target) -> Decomposition | str:
         b, a, state = b[:, None], pad_axis(a, 1, 1, 0, fill=1)[:, None], zi[:, :, None]
         early: list[Array] = []
         if lead:
-            *early, state = _launch(b, a, x[..., :lead], state, single, target, extended=True)
+            head = views.narrow(x, 2, 0, lead)
+            *early, state = _launch(b, a, head, state, single, target, extended=True)
             x = views.narrow(x, 2, lead, x.shape[2] - lead)
         y, state = _launch(b, a, x, state, single, target)
         return views.concat([*early, y, state[:, :, 0]], axis=2)
@@ -194,17 +208,18 @@ def _io(job: Job) -> tuple[Io, _Filter, Size, Size]:
 
 
 def _piece_spec(io: Io, filter: _Filter, cut: _Cut, blocks: Size, target: Target) -> KernelSpec:
-    threads, single = filter.threads(target), dict(io.call.params)["single"]
+    threads, single = cut.threads, dict(io.call.params)["single"]
     io.constants(SEQUENTIAL=False, THREADS=threads, LEVELS=threads.bit_length() - 1)
     io.constants(SINGLE=single, MIN_WORDS=2 - single, WORDS=filter.words)
     io.sizes(chunk=cut.chunk, pieces=cut.pieces)
+    would_spill = filter.states > _FEW_STATES // 2 and not _is_float32(io.call.loads[2])
     return io.spec(
         io.call.template.name,
         blocks,
         threads,
         header="iir/iir.cuh",
         shared_bytes=filter.shared_bytes(threads),
-        min_blocks_per_sm=_THREADS_PER_SM // threads * (filter.states <= 4),
+        min_blocks_per_sm=0 if would_spill else filter.blocks_per_sm(threads, target),
     )
 
 
@@ -213,24 +228,29 @@ def ends_specs(job: Job, target: Target) -> Iterator[KernelSpec]:
     ends, totals = io.call.results
     io.store(ends.shape, name="store_end")
     io.store(totals.shape, name="store_total", number=1)
-    cut = _cut(rows, time, filter.threads(target), target)
-    yield _piece_spec(io, filter, cut, ends.shape[0], target)
+    yield _piece_spec(io, filter, _cut(filter, rows, time, target), ends.shape[0], target)
 
 
 def outputs_specs(job: Job, target: Target) -> Iterator[KernelSpec]:
     io, filter, rows, time = _io(job)
-    cut, ends = _cut(rows, time, filter.threads(target), target), io.call.operands[4:]
-    io.constants(CUT=bool(ends))
-    for number, (name, x) in enumerate(zip(("load_end", "load_total"), ends, strict=False)):
-        io.load(name, 4 + number, x.shape)
-    spec = _piece_spec(io, filter, cut, rows * cut.pieces, target)
-    spec.conditions.append(cut.is_parallel - 1)
-    yield spec
-
-    io = _io(job)[0]
+    cut, ends = _cut(filter, rows, time, target), io.call.operands[4:]
     warps = target.sm_count * (4 if target.arch in _FAST_FLOAT64 else 1)
     warp_rows = dim.maximum(dim.minimum(dim.ceildiv(rows, warps), 32), 1)
     io.constants(SEQUENTIAL=True)
     io.sizes(warp_rows=warp_rows)
     blocks = dim.ceildiv(rows, warp_rows)
-    yield io.spec(outputs_p.name, blocks, 32, header="iir/iir.cuh", shared_bytes=_TILE_BYTES)
+    spec = io.spec(outputs_p.name, blocks, 32, header="iir/iir.cuh", shared_bytes=_TILE_BYTES)
+    yield replace(spec, conditions=[-cut.is_parallel])
+
+    if cut.threads > _SMALL_BLOCK:
+        io, small = _io(job)[0], _Cut(_SMALL_BLOCK, 1, _chunk(dim.ceildiv(time, _SMALL_BLOCK)), 1)
+        io.constants(CUT=False)
+        spec = _piece_spec(io, filter, small, rows, target)
+        yield replace(spec, conditions=[rows - _SMALL_BLOCK_ROWS * target.sm_count])
+
+    # Only the last variant has 64-bit indices, so it serves rows of any kind.
+    io = _io(job)[0]
+    io.constants(CUT=bool(ends))
+    for number, (name, x) in enumerate(zip(("load_end", "load_total"), ends, strict=False)):
+        io.load(name, 4 + number, x.shape)
+    yield _piece_spec(io, filter, cut, rows * cut.pieces, target)
