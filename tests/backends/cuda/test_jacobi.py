@@ -112,7 +112,13 @@ def test_svd_of_long_matrices(gpu, shape):
     check_singular(a, lg.jit(singular)(a), 1e-5)
 
 
-def test_the_largest_matrices_fit_the_smallest_gpu(gpu):
+def test_the_largest_matrices_that_the_kernels_take(gpu):
+    a, b = hard_matrices(101, np.complex64), rectangles(128, 100, np.float32)
+    check_eigen(a, lg.jit(eigen)(a))
+    check_singular(b, lg.jit(singular)(b))
+
+
+def test_large_matrices_fit_the_smallest_gpu(gpu):
     with lg.default_device(stand_in(75)):
         a, b = hard_matrices(128, np.float32), rectangles(64, 64, np.complex64)
         check_eigen(a, lg.jit(eigen)(a))

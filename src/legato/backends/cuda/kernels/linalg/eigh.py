@@ -19,6 +19,7 @@ from legato.ops.linalg.jacobi import working_exponent
 
 NAME = "eigh"
 # A thread's most pairs of elements of the eigenvectors. Fewer take more threads and more shuffles.
+# It has twice as many where a warp has too few threads for the rows, if registers allow.
 _PAIRS = 8
 # Its share of the 2x2 blocks where there are no eigenvectors. Fewer shorten a round, and leave more
 # threads idle while the rotations are found. A large matrix has only so many threads.
@@ -38,7 +39,8 @@ class _Layout:
     @staticmethod
     def of(n: int, itemsize: int, vectors: bool) -> "_Layout":
         pairs = max(-(-n // 2), 1)
-        split = next_power_of_two(-(-pairs // _PAIRS)) if vectors else 1
+        held = _PAIRS * (2 if n > 32 and itemsize <= 8 else 1)
+        split = next_power_of_two(-(-pairs // held)) if vectors else 1
         pairs = -(-pairs // split) * split
         blocks = pairs * (pairs - 1) // 2
         threads = n * split if vectors else min(-(-blocks // _BLOCKS), _MAX_THREADS)

@@ -22,9 +22,9 @@ from legato.ops.linalg.svd import left_factor, svd_by_rotations, svd_p, svdvals_
 from legato.ops.shape import views
 
 NAME = "svd"
-# A thread's most bytes and elements of a column, or half those if it has none of V. Fewer shorten
-# a round, and more threads then compute each rotation.
-_COLUMN_BYTES, _ITEMS = 64, 8
+# A thread's most bytes of a column, and its most elements. It may have twice the bytes if it has
+# none of V. Fewer shorten a round, and more threads then compute each rotation.
+_COLUMN_BYTES, _ITEMS = 64, 16
 # With one thread for a pair, thousands of small matrices leave an SM too few warps.
 _MIN_LANES = 2
 # Each needs up to 128 registers.
@@ -51,7 +51,7 @@ class _Layout:
 
     @property
     def lanes(self) -> int:
-        items = min(_COLUMN_BYTES // self.a.dtype.itemsize, _ITEMS) * (1 if self.vectors else 2)
+        items = min(_COLUMN_BYTES * (1 if self.vectors else 2) // self.a.dtype.itemsize, _ITEMS)
         return max(next_power_of_two(-(-self.rows // items)), _MIN_LANES if self.rows > 2 else 1)
 
     @property
