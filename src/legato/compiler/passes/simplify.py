@@ -120,6 +120,22 @@ def _swapped(node: Node, inner: Node, add: Callable[[Node], Sequence[Value]]) ->
     return Node(inner.op, first, inner.params, [result], inner.source)
 
 
+def _within_part(node: Node, inner: Node) -> Node | list[Value] | None:
+    """A slice of just one part of a concatenation, so that an epilogue can store it."""
+    axis, starts, shape = inner.params["axis"], node.params["starts"], node.params["shape"]
+    if any(step != 1 for step in node.params["steps"]):
+        return None
+    start = starts[axis]
+    for part in inner.inputs:
+        if dim.at_least(start, 0) and dim.at_least(part.type.shape[axis], start + shape[axis]):
+            if part.type is node.output.type:
+                return [part]
+            params = {**node.params, "starts": (*starts[:axis], start, *starts[axis + 1 :])}
+            return Node(slice_p, [part], params, [node.output.type], node.source)
+        start = start - part.type.shape[axis]
+    return None
+
+
 def only_reshapes(value: Value) -> bool:
     """Whether the view or reduction that made it leaves every element, in row-major order."""
     node = value.node
@@ -145,6 +161,7 @@ _RULES = Rules(
         (op(reshape_p, op(reshape_p, x)), _reshaped),
         (op(transpose_p, op(transpose_p).node("inner")), _one_transpose),
         (op((transpose_p, broadcast_p, concat_p, reduce_p), x).when(only_reshapes), _reshaped),
+        (op(slice_p, op(concat_p).node("inner")), _within_part),
         (op(cast_p, _WIDENED), lambda node, x: [x] if x.type is node.output.type else None),
         (op(cast_p, op(_WHOLE_VIEWS).node("inner")).when(_is_half), _swapped),
         (op((*_WHOLE_VIEWS, slice_p), _WIDENED.node("inner")), _swapped),
