@@ -40,11 +40,16 @@ def ctc_rows(batch=32, frames=800, labels=200, classes=1024):
     logits, integers = noise(frames, batch, classes), _transcripts(batch, frames, labels, classes)
     ours = lg.value_and_grad(lambda x, *rest: lg.nn.ctc_loss(lg.nn.log_softmax(x), *rest))
     name = f"CTC, {batch}×{frames} frames, {classes} classes, {labels} labels"
-    work, lengths = Work(name, ours, [logits, *integers]), [x.cpu() for x in integers[1:]]
-    # Joined int32 targets on the host choose cuDNN.
+    work, (targets, *lengths) = Work(name, ours, [logits, *integers]), integers
+    on_host = [x.tolist() for x in lengths]
+    # Joined int32 targets choose cuDNN.
     peers = (
-        _with_gradient(lambda x, y=y: F.ctc_loss(x.log_softmax(-1), y, *lengths), logits)
-        for y in (integers[0].long(), integers[0].flatten().cpu())
+        _with_gradient(lambda x, given=given: F.ctc_loss(x.log_softmax(-1), *given), logits)
+        for given in (
+            (targets.long(), *on_host),
+            (targets.flatten().cpu(), *on_host),
+            (targets.flatten(), *lengths),
+        )
     )
     yield Row(name, "PyTorch", work.seconds, min(_seconds(work, x) for x in peers), TARGET)
 

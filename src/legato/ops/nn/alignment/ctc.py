@@ -100,6 +100,9 @@ class Trellis:
 
     frame_counts: Array
     label_counts: Array
+    blank: Array
+    #: With the blank in place of whatever pads them.
+    targets: Array
     #: [batch, states]: the class that each emits, and whether a path may skip to it.
     classes: Array
     is_skipped_to: Array
@@ -114,7 +117,8 @@ class Trellis:
         targets = transcripts.checked_labels(name, targets, labels, index, x.shape[2])
         pairs = views.stack([views.broadcast_to(index, targets.shape), targets], axis=2)
         classes = pad_axis(pairs.reshape(batch, 2 * width), 1, 0, 1, fill=index)
-        return cls(frames, labels, classes, classes != pad_axis(classes, 1, 2, 0)[:, :-2])
+        is_skipped_to = classes != pad_axis(classes, 1, 2, 0)[:, :-2]
+        return cls(frames, labels, index, targets, classes, is_skipped_to)
 
     @property
     def states(self) -> Array:
@@ -159,7 +163,7 @@ class Trellis:
         return where(is_live, log_sum([onward, shifted(onward, -1), skips], emitted.dtype), beta)
 
 
-def _losses(likelihoods: Array, x: Array, zero_infinity: bool) -> Array:
+def as_losses(likelihoods: Array, x: Array, zero_infinity: bool) -> Array:
     losses = astype(0 - likelihoods, dtypes.widened(x.dtype))
     return where(likelihoods == -math.inf, 0, losses) if zero_infinity else losses
 
@@ -197,7 +201,7 @@ def ctc_forward_p(
         is_live = is_live & (likelihoods != -math.inf)[:, None]
     logs = where(is_live, alphas[1:] + betas[1:] - likelihoods[:, None], -math.inf)
     posteriors = views.moveaxis(exp(astype(logs, emitted.dtype)), 0, 1)
-    return [_losses(likelihoods, x, zero_infinity), posteriors]
+    return [as_losses(likelihoods, x, zero_infinity), posteriors]
 
 
 @composite(samples=[Sample(_backward_sample, *GIVEN)], batch=rules.folded())
@@ -205,12 +209,12 @@ def ctc_backward_p(
     cotangent: Array, posteriors: Array, x: Array, *integers: Array, blank: int, zero_infinity: bool
 ) -> list[Array]:
     targets, frames, labels = integers
-    classes = Trellis.of("ctc_loss", x, targets, frames, labels, blank).classes
-    places = [along(0, x.shape[0], 2), classes[:, 1::2]]
+    trellis = Trellis.of("ctc_loss", x, targets, frames, labels, blank)
+    places = [along(0, x.shape[0], 2), trellis.targets]
     of_labels = scatter(
         "sum", zeros(x.shape, posteriors.dtype), posteriors[..., 1::2].mT, places, (0, 2)
     )
-    is_blank = arange(x.shape[2]) == transcripts.blank_index(blank, x.shape[2])
+    is_blank = arange(x.shape[2]) == trellis.blank
     chances = where(is_blank, posteriors[..., ::2].sum(2, keepdims=True), of_labels)
     return [astype(chances * -cotangent[:, None, None], x.dtype), *map(zeros_like, integers)]
 
@@ -238,4 +242,4 @@ def ctc_loss_p(
     """Each row's loss, for `x` [batch, frames, classes] and padded `targets`."""
     trellis = Trellis.of("ctc_loss", x, targets, frames, labels, blank)
     alpha = lattice.forward_only(trellis.forward, trellis.start, trellis.rows(x))
-    return _losses(log_sum(trellis.ending(alpha), dtypes.widened(x.dtype)), x, zero_infinity)
+    return as_losses(log_sum(trellis.ending(alpha), dtypes.widened(x.dtype)), x, zero_infinity)

@@ -73,7 +73,7 @@ def forced_align_p(
         stay, move, skip = trellis.arriving(alpha)
         nearer = maximum(stay, move)
         steps = where(skip > nearer, 2, astype(move > stay, dtypes.int8))
-        best = maximum(nearer, skip) + where(emitted > -_LIMIT, minimum(emitted, _LIMIT), -_LIMIT)
+        best = maximum(nearer, skip) + bounded(emitted)
         return where(row[1], best, alpha), where(row[1], steps, 0)
 
     def retreat(state: Array, steps: Array) -> tuple[Array, Array]:
@@ -81,12 +81,24 @@ def forced_align_p(
 
     alpha, steps = scan(advance, trellis.start, [views.moveaxis(x, 1, 0), is_live])
     at_blank, at_label = trellis.ending(alpha)
-    last = transcripts.checked(
+    last = checked_end(
         2 * trellis.label_counts - astype(at_blank <= at_label, dtypes.int32),
         maximum(at_blank, at_label) > -float("inf"),
-        "forced_align: a row has too few frames for its labels, and the blanks between equal ones",
     )
-    states = scan(retreat, last, steps, reverse=True)[1].T
+    return path_through(trellis, x, scan(retreat, last, steps, reverse=True)[1].T)
+
+
+def bounded(log_probs: Array) -> Array:
+    return where(log_probs > -_LIMIT, minimum(log_probs, _LIMIT), -_LIMIT)
+
+
+def checked_end(states: Array, is_reached: Array) -> Array:
+    message = "a row has too few frames for its labels, and the blanks between equal ones"
+    return transcripts.checked(states, is_reached, f"forced_align: {message}")
+
+
+def path_through(trellis: Trellis, x: Array, states: Array) -> list[Array]:
+    """The classes of `states` [batch, frames], and their log-probabilities."""
     is_kept = is_before(x.shape[1], trellis.frame_counts)
     path = gather_along(trellis.classes, where(is_kept, states, 0), axis=1, unique=False)
     scores = gather_along(x, path[..., None], axis=2, unique=True)[..., 0]

@@ -23,6 +23,7 @@ from legato.ops.nn.alignment import lattice, transcripts
 from legato.ops.nn.alignment.lattice import at_state, certain, is_before, log_sum, shifted
 from legato.ops.nn.losses import REDUCTIONS, reduced
 from legato.ops.nn.softmax import row_max
+from legato.ops.pointwise.approximate import exp_for
 from legato.ops.pointwise.arithmetic import clip
 from legato.ops.pointwise.logic import where
 from legato.ops.pointwise.transcendental import exp, log
@@ -72,7 +73,7 @@ def rnnt_loss(
 
 
 @dataclass(frozen=True)
-class _Lattice:
+class Lattice:
     frame_counts: Array
     label_counts: Array
     blank: Array
@@ -82,7 +83,7 @@ class _Lattice:
     is_live: Array
 
     @classmethod
-    def of(cls, x: Array, targets: Array, frames: Array, labels: Array, blank: int) -> _Lattice:
+    def of(cls, x: Array, targets: Array, frames: Array, labels: Array, blank: int) -> Lattice:
         name, index = "rnnt_loss", transcripts.blank_index(blank, x.shape[3])
         frames = transcripts.checked_lengths(name, "logit_lengths", frames, x.shape[1])
         labels = transcripts.checked_lengths(name, "target_lengths", labels, targets.shape[1])
@@ -105,23 +106,27 @@ class _Lattice:
         peak = row_max(live, 3)
         # With every class masked out, no path leaves the node.
         peak, is_dead = where(peak == -math.inf, 0, peak), peak[..., 0] == -math.inf
-        return [peak[..., 0], log(where(is_dead, 1, exp(live - peak).sum(3)))]
+        return [peak[..., 0], log(where(is_dead, 1, exp_for(x.dtype, live - peak).sum(3)))]
 
-    def arcs(self, x: Array, peak: Array, log_total: Array) -> list[Array]:
-        """The log-probabilities of blanks and of labels, as [anti-diagonals, batch, nodes]."""
-        batch, frames, nodes = self.is_live.shape
-        blanks, labels = (
+    def leaving(self, x: Array, peak: Array, log_total: Array) -> list[Array]:
+        """The log-probabilities of each node's blank, and of its label."""
+        return [
             (widen(gather_along(x, index, axis=3, unique=True)[..., 0]) - peak) - log_total
             for index in (views.broadcast_to(self.blank, self.labels.shape), self.labels)
-        )
+        ]
+
+    def arcs(self, x: Array, *normalisers: Array) -> list[Array]:
+        """The same as [anti-diagonals, batch, nodes]."""
+        batch, frames, nodes = self.is_live.shape
         t, u = along(0, frames + nodes - 1, 3) - along(2, nodes, 3), along(2, nodes, 3)
         blanks, labels = (
-            gather(y, [along(1, batch, 3), t, u], raw=True, unique=True) for y in (blanks, labels)
+            gather(y, [along(1, batch, 3), t, u], raw=True, unique=True)
+            for y in self.leaving(x, *normalisers)
         )
         last, is_after = self.label_counts[:, None], t >= self.frame_counts[:, None]
         is_within = (t >= 0) & ~is_after
         # A path that has ended stays at its last node, so that all rows end at the last step.
-        staying = astype(certain(is_after & (u == last)), peak.dtype)
+        staying = astype(certain(is_after & (u == last)), blanks.dtype)
         return [
             where(is_within & (u <= last), blanks, staying),
             where(is_within & (u < last), labels, -math.inf),
@@ -159,7 +164,7 @@ def rnnt_forward_p(
     x: Array, targets: Array, frames: Array, labels: Array, *, blank: int, softmax: bool, **_: Any
 ) -> list[Array]:
     """The losses, and for each node its normalisers and the chances of its blank and its label."""
-    grid = _Lattice.of(x, targets, frames, labels, blank)
+    grid = Lattice.of(x, targets, frames, labels, blank)
     normalisers = grid.normalisers(x, softmax)
     arcs, dtype = grid.arcs(x, *normalisers), normalisers[0].dtype
     start, end = certain(grid.nodes == 0), certain(grid.nodes == grid.label_counts[:, None])
@@ -187,12 +192,13 @@ def rnnt_backward_p(
     softmax: bool,
 ) -> list[Array]:
     targets, frames, labels = integers
-    grid, classes = _Lattice.of(x, targets, frames, labels, blank), arange(x.shape[3])
+    grid, classes = Lattice.of(x, targets, frames, labels, blank), arange(x.shape[3])
     blanks, emissions = blanks[..., None], emissions[..., None]
     slope = -where(classes == grid.blank, blanks, where(classes == grid.labels, emissions, 0))
     if softmax:
         shifted_logits = where(grid.is_live[..., None], widen(x), 0) - peak[..., None]
-        slope = slope + exp(shifted_logits - log_total[..., None]) * (blanks + emissions)
+        chances = exp_for(x.dtype, shifted_logits - log_total[..., None])
+        slope = slope + chances * (blanks + emissions)
     slope = slope if clamp is None else clip(slope, -clamp, clamp)
     return [astype(slope * cotangent[:, None, None, None], x.dtype), *map(zeros_like, integers)]
 
@@ -214,7 +220,7 @@ def rnnt_loss_p(
     x: Array, targets: Array, frames: Array, labels: Array, *, blank: int, softmax: bool, **_: Any
 ) -> Array:
     """Each row's loss."""
-    grid = _Lattice.of(x, targets, frames, labels, blank)
+    grid = Lattice.of(x, targets, frames, labels, blank)
     arcs = grid.arcs(x, *grid.normalisers(x, softmax))
     alpha = lattice.forward_only(_forward, certain(grid.nodes == 0), arcs)
     return astype(0 - at_state(alpha, grid.label_counts), arcs[0].dtype)
