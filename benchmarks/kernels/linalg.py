@@ -1,7 +1,4 @@
-"""Thousands of small complex matrices, as a beamformer has: 32 recordings of 257 bins.
-
-PyTorch's `_ex` functions do not wait for the device to check for errors, so a graph can hold them.
-"""
+"""Thousands of small complex matrices, as a beamformer has: 32 recordings of 257 bins."""
 
 import torch
 
@@ -13,6 +10,8 @@ TARGET = 3
 SHAPE = f"{COUNT:,} complex matrices of {SIZE}×{SIZE}"  # noqa: RUF001
 # Dereverberation by WPE, with 8 microphones and 8 taps, of 4 recordings.
 WPE_COUNT, WPE_SIZE = 1028, 64
+# A launch is shorter than a call from Python.
+REPETITIONS = 8
 
 
 def covariances(count=COUNT, size=SIZE):
@@ -21,32 +20,39 @@ def covariances(count=COUNT, size=SIZE):
     return frames @ frames.mH
 
 
-def row(name, tensors, target=None):
-    count, size, _ = tensors[0].shape
-    title = f"{name}, {count:,} complex matrices of {size}×{size}"  # noqa: RUF001
-    work, peer = Work(title, getattr(lg.linalg, name), tensors), getattr(torch.linalg, f"{name}_ex")
-    return work.against(
-        f"PyTorch's {name}_ex in a graph", lambda *xs: peer(*xs)[0], target=target, tolerance=1e-5
-    )
+def title(name, a):
+    count, size, _ = a.shape
+    return f"{name}, {count:,} complex matrices of {size}×{size}"  # noqa: RUF001
 
 
-def solve_row(count=COUNT, size=SIZE, columns=1, target=TARGET):
-    tensors = [covariances(count, size), noise(count, size, columns, dtype=torch.complex64)]
-    return row("solve", tensors, target)
+def graph_row(name, operands, target=None):
+    """PyTorch's `_ex` functions do not wait to check for errors, so a graph can hold them."""
+    ours, theirs = getattr(lg.linalg, name), getattr(torch.linalg, f"{name}_ex")
+    count = len(operands)
+
+    def repeated(function):
+        return lambda *xs: [function(*xs[n : n + count]) for n in range(0, len(xs), count)]
+
+    tensors = [x * (n + 1) for n in range(REPETITIONS) for x in operands]
+    work = Work(title(name, operands[0]), repeated(ours), tensors, REPETITIONS)
+    peer = repeated(lambda *xs: theirs(*xs)[0])
+    return work.against(f"PyTorch's {name}_ex in a graph", peer, target=target, tolerance=1e-5)
 
 
-def qr_row():
-    """PyTorch makes each Q with launches of its own, so this is of one recording."""
-    a = covariances(257)
-    work = Work(f"qr, 257 complex matrices of {SIZE}×{SIZE}", lg.linalg.qr, [a])  # noqa: RUF001
-    require_agreement(work.name, tuple(work.run()), tuple(torch.linalg.qr(a)), 1e-5)
-    theirs = wall(lambda: torch.linalg.qr(a), torch.cuda.synchronize, repeats=7)
+def eager_row(name, operands, peer):
+    """For what no graph of PyTorch's can hold."""
+    work = Work(title(name, operands[0]), getattr(lg.linalg, name), operands)
+    require_agreement(work.name, work.run(), peer(*operands), 1e-5)
+    theirs = wall(lambda: peer(*operands), torch.cuda.synchronize, batch=3, repeats=7)
     return Row(work.name, "eager PyTorch", work.seconds, theirs, None)
 
 
 def rows():
-    yield solve_row()
-    yield solve_row(WPE_COUNT, WPE_SIZE, SIZE, target=None)
-    yield row("inv", [covariances()])
-    yield row("cholesky", [covariances()])
-    yield qr_row()
+    a = covariances()
+    yield graph_row("solve", [a, noise(COUNT, SIZE, 1, dtype=a.dtype)], TARGET)
+    yield graph_row("inv", [a])
+    yield graph_row("cholesky", [a])
+    # PyTorch makes each Q with launches of its own, so one recording is enough.
+    yield eager_row("qr", [covariances(257)], torch.linalg.qr)
+    large = [covariances(WPE_COUNT, WPE_SIZE), noise(WPE_COUNT, WPE_SIZE, SIZE, dtype=a.dtype)]
+    yield eager_row("solve", large, lambda a, b: torch.linalg.solve_ex(a, b).result)

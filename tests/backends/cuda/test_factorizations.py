@@ -15,7 +15,7 @@ from tests.ops.linalg.matrices import (
 from tests.support import kernel_names
 
 SIZES = [(1, "F"), (2, "f"), (3, "D"), (6, "d"), (8, "F"), (13, "f"), (16, "D"), (27, "F")]
-SIZES += [(40, "d"), (64, "D"), (80, "F"), (96, "f")]
+SIZES += [(11, "F"), (20, "d"), (30, "D"), (40, "d"), (64, "D"), (80, "F"), (96, "f")]
 # No multiple of the matrices in a block.
 BATCH = 37
 

@@ -19,12 +19,10 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   auto& lower = *(typename Square::Matrix*)team.memory;
   const auto reaches_diagonal = [](int r, int c) { return (r + 1) * ROW_THREADS > c * COLUMN_THREADS; };
   lg_grid_dep_wait();
-  team.each(team.n, team.n, [&](int i, int j) {
-    T x[1];
-    io.load(team.task, i, j, x);
-    lower[i][j] = x[0];
-  });
-  T a[ROWS][COLUMNS];
+  T entries[ROWS * COLUMNS], a[ROWS][COLUMNS];
+  team.load(io, team.task, entries);
+  team.each_loaded(entries, [&](T x, int i, int j) { lower[i][j] = x; });
+  team.sync();
   team.each_of(a, [&](T& x, int i, int j) { x = lower[i][j]; });
 
   bool has_failed = false;

@@ -1,5 +1,7 @@
-// Equilibration, as ops/linalg/equilibration.py defines it, of a matrix in shared memory. A thread takes a row or
-// a column. Most matrices are plainly well scaled by their rows' peaks and then their columns', and skip the search.
+// Equilibration, as ops/linalg/equilibration.py defines it, into shared memory. A thread takes a row or a column.
+//
+// If each row can be matched with a column of its own in which it has a large entry, no other scaling is much better.
+// So most matrices skip the search: those with a large diagonal, as covariances have, and the dense.
 #pragma once
 #include "linalg/team.cuh"
 
@@ -13,16 +15,18 @@ struct Equilibration {
   // How many powers of two an entry may lie below the peaks, and count as large. More lets more matrices skip the
   // search, and a pivot be so much worse than the best scaling's.
   static constexpr int LARGE = 5;
+  // Where scales are further apart, an entry that they take near to underflow may matter.
+  static constexpr int HALF = Limits<T>::MAX_EXPONENT / 2;
 
-  struct Powers { int rows[Square::PADDED], columns[Square::PADDED]; };
+  struct alignas(16) Powers { int rows[Square::PADDED], columns[Square::PADDED]; };
   struct Scratch {
     int best[Square::PADDED];
     Real row_factors[Square::PADDED], column_factors[Square::PADDED];
   };
 
   const Square& team;
-  const typename Square::Matrix& a;
-  // It overwrites these.
+  typename Square::Matrix& a;
+  // It overwrites these two.
   typename Square::Matrix& sizes;
   Scratch& scratch;
   int *rows, *columns;
@@ -30,7 +34,7 @@ struct Equilibration {
   // `visit(l)` for each place in a line.
   template <class Visit>
   LG_FN void along(Visit visit) const {
-#pragma unroll 8
+#pragma unroll 4
     for (int l = 0; l < team.n; ++l) visit(l);
   }
   template <class Value>
@@ -62,21 +66,17 @@ struct Equilibration {
     return high[0] - low[0] + high[1] - low[1];
   }
 
-  // Whether the scales are near each other, and large entries can be matched to all rows and columns, so that no
-  // other scaling is much better. They can if they are the diagonal or, by Hall's theorem, half of every line.
-  LG_FN bool is_plain() const {
-    bool has_small_diagonal = false, has_sparse_line = false;
-    team.each(team.n, [&](int l) { has_small_diagonal |= scaled_exponent(l, l) < -LARGE; });
-    has_small_diagonal = team.any(has_small_diagonal);
-    if (team.any_in_step(has_small_diagonal)) {
-      team.each(team.n, [&](int l) {
-        int in_row = 0, in_column = 0;
-        along([&](int k) { in_row += scaled_exponent(l, k) >= -LARGE, in_column += scaled_exponent(k, l) >= -LARGE; });
-        has_sparse_line |= 2 * min(in_row, in_column) < team.n;
-      });
-      has_sparse_line = team.any(has_sparse_line);
-    }
-    return span() <= Io::WIDE_SPAN && !(has_small_diagonal && has_sparse_line);
+  // By Hall's theorem, large entries can be matched if they are half of every line. If they are more, they also tie
+  // all the scales together, so that those may be far apart.
+  LG_FN bool is_dense() const {
+    int small = 0;
+    team.each(team.n, [&](int l) {
+      int in_row = 0, in_column = 0;
+      along([&](int k) { in_row += scaled_exponent(l, k) < -LARGE, in_column += scaled_exponent(k, l) < -LARGE; });
+      small = max(small, max(in_row, in_column));
+    });
+    small = team.greatest(small);
+    return 2 * small <= team.n && span() <= (2 * small < team.n ? HALF : Io::WIDE_SPAN);
   }
 
   template <class Exponent>
@@ -104,7 +104,6 @@ struct Equilibration {
 
   // Leaves the best of three guesses in `scratch.best`.
   LG_FN void choose_guess() const {
-    constexpr int HALF = Limits<T>::MAX_EXPONENT / 2;
     int best_taken = 0;
     f32 best_rest = 0;
 #pragma unroll 1
@@ -157,10 +156,10 @@ struct Equilibration {
     find_exponents();
   }
 
-  LG_FN void run() const {
+  LG_FN void find_powers(bool is_needed) const {
     team.each(team.n, [&](int j) { columns[j] = 0; });
     find_exponents(), fit_rows(), fit_columns();
-    const bool is_settled = is_plain();
+    const bool is_settled = is_dense() || !is_needed;
     if (!team.any_in_step(!is_settled)) return;
     team.sync();
     choose_guess();
@@ -170,6 +169,29 @@ struct Equilibration {
     team.sync();
     if (team.any_in_step(is_wide)) balance(is_wide), fit_rows();
     fit_columns();
+  }
+
+  // Leaves the scaled matrix in `a`, and its powers in `rows` and `columns`.
+  LG_FN void load(const Io& io, idx matrix) const {
+    T entries[Square::ROWS * Square::COLUMNS];
+    team.load(io, matrix, entries);
+    u32 greatest = 0, least_on_diagonal = ~0u;
+    team.each_loaded(entries, [&](T x, int i, int j) {
+      greatest = max(greatest, magnitude_bits(x));
+      if (i == j && i < team.n) least_on_diagonal = min(least_on_diagonal, magnitude_bits(x));
+    });
+    const int power = exponent_of_bits<T>(team.greatest(greatest));
+    const bool is_uniform = exponent_of_bits<T>(~team.greatest(~least_on_diagonal)) >= power - LARGE &&
+                            nearest_normal_power<T>(-power) == -power;
+    const Real scale = is_uniform ? power_of_two<T>(-power) : 1;
+    team.each_loaded(entries, [&](T x, int i, int j) { a[i][j] = x * scale; });
+    if (team.any_in_step(!is_uniform)) {
+      find_powers(!is_uniform);
+      team.each(team.n, team.n, [&](int i, int j) {
+        if (!is_uniform) a[i][j] = times_power_of_two(a[i][j], -rows[i] - columns[j]);
+      });
+    }
+    team.each(team.n, [&](int l) { if (is_uniform) rows[l] = power, columns[l] = 0; });
   }
 };
 

@@ -19,18 +19,19 @@ struct Lu {
 
   struct Memory {
     typename Square::Matrix scaled, packed;
+    typename Equilibration<Io>::Powers powers;
     T inverse_pivots[PADDED];
     typename Equilibration<Io>::Scratch scratch;
-    typename Equilibration<Io>::Powers powers;
     int order[PADDED];
   };
   static_assert(sizeof(Memory) <= Io::TEAM_BYTES);
 
-  const Square& team;
+  const Square team;
   Memory& memory;
 
   // Finds the pivot of column k, which the group `owner` has in `slot`, and writes that column's multipliers.
-  LG_FN void choose_pivot(const T (&a)[ROWS][COLUMNS], u32 pending, u32 failures, int k, int slot, int owner) const {
+  // That group also keeps them, and gets the pivot's row.
+  LG_FN int choose_pivot(T (&a)[ROWS][COLUMNS], u32 pending, u32 failures, int k, int slot, int owner) const {
     u32 best = 0;
     T pivot = {};
 #pragma unroll
@@ -47,11 +48,14 @@ struct Lu {
     const T inverse = reciprocal(pivot * scale);
     // Below a pivot of 0 there are only zeros, and nothing to eliminate.
     const T factor = magnitude_bits(pivot) ? inverse : T{};
-    if (team.group != owner) return;
+    if (team.group != owner) return chosen;
 #pragma unroll
-    for (int r = 0; r < ROWS; ++r)
-      if (pending >> r & 1) memory.packed[team.row(r)][k] = team.row(r) == chosen ? pivot : a[r][slot] * scale * factor;
+    for (int r = 0; r < ROWS; ++r) {
+      a[r][slot] = a[r][slot] * scale * factor;
+      if (pending >> r & 1) memory.packed[team.row(r)][k] = team.row(r) == chosen ? pivot : a[r][slot];
+    }
     if (team.lane == 0) memory.order[k] = chosen, memory.inverse_pivots[k] = inverse * scale;
+    return chosen;
   }
 
   LG_FN void eliminate(u32 failures) const {
@@ -62,9 +66,9 @@ struct Lu {
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) pending |= (team.row(r) < team.n) << r;
     team.template each_step<COLUMN_THREADS>([&](int k, int slot, int owner) {
-      if (team.is_in_warp(owner)) choose_pivot(a, pending, failures, k, slot, owner);
-      team.sync();
-      const int chosen = memory.order[k];
+      int chosen;
+      if (team.is_in_warp(owner)) chosen = choose_pivot(a, pending, failures, k, slot, owner);
+      if constexpr (COLUMN_THREADS > 1) team.sync(), chosen = memory.order[k];
       T* const upper = memory.packed[chosen];
 #pragma unroll
       for (int r = 0; r < ROWS; ++r) {
@@ -77,7 +81,7 @@ struct Lu {
       __syncwarp();
 #pragma unroll
       for (int r = 0; r < ROWS; ++r) {
-        const T multiplier = -memory.packed[team.row(r)][k];
+        const T multiplier = -(COLUMN_THREADS > 1 ? memory.packed[team.row(r)][k] : a[r][slot]);
 #pragma unroll
         for (int c = slot; c < COLUMNS; ++c) a[r][c] = multiply_add(multiplier, upper[team.column(c)], a[r][c]);
       }
@@ -88,14 +92,7 @@ struct Lu {
   // Leaves `scaled` and `packed` with their rows in the matrix's order. False if growth spoils every attempt.
   LG_FN bool factor(const Io& io, idx matrix) const {
     const int n = team.n;
-    int *const rows = memory.powers.rows, *const columns = memory.powers.columns;
-    team.each(n, n, [&](int i, int j) {
-      T x[1];
-      io.load(matrix, i, j, x);
-      memory.scaled[i][j] = x[0];
-    });
-    Equilibration<Io>{team, memory.scaled, memory.packed, memory.scratch, rows, columns}.run();
-    team.each(n, n, [&](int i, int j) { memory.scaled[i][j] = times_power_of_two(memory.scaled[i][j], -rows[i] - columns[j]); });
+    Equilibration<Io>{team, memory.scaled, memory.packed, memory.scratch, memory.powers.rows, memory.powers.columns}.load(io, matrix);
     if constexpr (!Io::MAY_GROW) return eliminate(0), true;
 
     const u32 bound = magnitude_bits((RealOf<T>)(Io::MAX_GROWTH * n));

@@ -8,33 +8,46 @@
 namespace lg::householder {
 using namespace linalg;
 
-// The sum of `term(i)` over every STEP-th i from `first` to `end`. Down a long column, a plain sum's rounding errors
-// would add up to a false rank, so those of short runs are added by Kahan's method.
+// The loads that a thread has in flight. None moves above a store, so they are made in runs.
+template <class Io> constexpr int RUN = Io::PITCH ? 4 : 8;
+
+// `put(i, get(i))` for every STEP-th i from `first` to `end`.
+template <class Io, int STEP, class Get, class Put>
+LG_FN void strided_map(idx first, idx end, Get get, Put put) {
+  for (; first + (RUN<Io> - 1) * STEP < end; first += RUN<Io> * STEP) {
+    typename Io::T values[RUN<Io>];
+#pragma unroll
+    for (int i = 0; i < RUN<Io>; ++i) values[i] = get(first + i * STEP);
+#pragma unroll
+    for (int i = 0; i < RUN<Io>; ++i) put(first + i * STEP, values[i]);
+  }
+#pragma unroll 1
+  for (; first < end; first += STEP) put(first, get(first));
+}
+
+// The sum of those i's terms, where `add(i, sum)` adds one. Down a long column, a plain sum's rounding errors would
+// add up to a false rank, so the runs' sums are added by Kahan's method.
 template <class Io, int STEP, class V, class Add>
 LG_FN V strided_sum(idx first, idx end, Add add) {
-  constexpr int RUN = 8;
   V total = {}, lost = {};
-  if constexpr (!Io::LONG) {
-#pragma unroll 4
-    for (idx i = first; i < end; i += STEP) total = add(i, total);
-  } else {
-    for (idx start = first; start < end; start += RUN * STEP) {
-      V run = lost;
+  for (; first + (RUN<Io> - 1) * STEP < end; first += RUN<Io> * STEP) {
+    V run = Io::LONG ? lost : total;
 #pragma unroll
-      for (int i = 0; i < RUN; ++i)
-        if (start + i * STEP < end) run = add(start + i * STEP, run);
-      const V following = total + run;
-      lost = run - (following - total), total = following;
-    }
+    for (int i = 0; i < RUN<Io>; ++i) run = add(first + i * STEP, run);
+    const V following = Io::LONG ? total + run : run;
+    if (Io::LONG) lost = run - (following - total);
+    total = following;
   }
-  return total;
+#pragma unroll 1
+  for (; first < end; first += STEP) lost = add(first, lost);
+  return total + lost;
 }
 
 template <class Io>
 struct Householder {
   typedef typename Io::T T;
   typedef RealOf<T> Real;
-  static constexpr int ROW_THREADS = Io::ROW_THREADS, COLUMN_THREADS = Io::COLUMN_THREADS, SIZE = Team<Io>::SIZE;
+  static constexpr int SIZE = Io::TEAM_THREADS, ROW_THREADS = Io::ROW_THREADS, COLUMN_THREADS = SIZE / ROW_THREADS;
 
   const Team<Io>& team;
   T* a;
@@ -42,13 +55,20 @@ struct Householder {
 
   LG_FN T* column(idx j) const { return a + j * pitch; }
 
+  // `put(i, j, get(i, j))` for each element, with neighbouring threads along a row.
+  template <class Get, class Put>
+  LG_FN void copy(uidx rows, uidx columns, Get get, Put put) const {
+    strided_map<Io, SIZE>(team.rank, rows * columns, [&](uidx at) { return get(at / columns, at % columns); },
+                          [&](uidx at, T value) { put(at / columns, at % columns, value); });
+    team.sync();
+  }
+
   // Turns column k into beta, with v below it, and gives tau.
   LG_FN T make_reflector(idx k) const {
     T* const x = column(k);
     const T given = x[k];
     u32 below = 0;
-#pragma unroll 4
-    for (idx i = k + 1 + team.rank; i < m; i += SIZE) below = max(below, magnitude_bits(x[i]));
+    strided_map<Io, SIZE>(k + 1 + team.rank, m, [&](idx i) { return x[i]; }, [&](idx, T value) { below = max(below, magnitude_bits(value)); });
     below = team.greatest(below);
     const int power = nearest_normal_power<T>(-exponent_of_bits<T>(max(below, magnitude_bits(given))));
     const Real scale = power_of_two<T>(power);
@@ -60,9 +80,8 @@ struct Householder {
     const bool is_done = !below && imag(given) == 0;
     const T factor = is_done ? T{} : reciprocal(head - make<T>(beta));
     team.sync();
-#pragma unroll 4
-    for (idx i = k + team.rank; i < m; i += SIZE)
-      x[i] = i > k ? x[i] * scale * factor : is_done ? given : make<T>(times_power_of_two(beta, -power));
+    if (team.rank == 0) x[k] = is_done ? given : make<T>(times_power_of_two(beta, -power));
+    strided_map<Io, SIZE>(k + 1 + team.rank, m, [&](idx i) { return x[i] * scale * factor; }, [&](idx i, T value) { x[i] = value; });
     team.sync();
     return is_done ? T{} : make<T>((beta - real(head)) / beta, -imag(head) / beta);
   }
@@ -70,16 +89,17 @@ struct Householder {
   // Applies I - tau v vᴴ, of column k, to those after it and before `end`.
   LG_FN void reflect(idx k, T tau, idx end) const {
     const T* const v = column(k);
-    const auto entry = [&](idx i) { return i == k ? make<T>(1) : v[i]; };
     for (idx start = k + 1; start < end; start += COLUMN_THREADS) {
       T* const x = column(start + team.group);
-      const idx rows = start + team.group < end ? m : 0;
-      const T own = strided_sum<Io, ROW_THREADS, T>(k + team.lane, rows, [&](idx i, T sum) {
-        return multiply_add(conj(entry(i)), x[i], sum);
-      });
-      const T projection = -(tau * team.template sum<ROW_THREADS>(own));
-#pragma unroll 4
-      for (idx i = k + team.lane; i < rows; i += ROW_THREADS) x[i] = multiply_add(entry(i), projection, x[i]);
+      const idx first = k + 1 + team.lane, rows = start + team.group < end ? m : 0;
+      // The 1 that v has in row k is not stored.
+      const bool has_head = rows && team.lane == 0;
+      const T head = has_head ? x[k] : T{};
+      const T own = strided_sum<Io, ROW_THREADS, T>(first, rows, [&](idx i, T sum) { return multiply_add(conj(v[i]), x[i], sum); });
+      const T projection = -(tau * team.template sum<ROW_THREADS>(own + head));
+      if (has_head) x[k] = head + projection;
+      strided_map<Io, ROW_THREADS>(first, rows, [&](idx i) { return multiply_add(v[i], projection, x[i]); },
+                                   [&](idx i, T value) { x[i] = value; });
     }
     team.sync();
   }
@@ -96,11 +116,12 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   lg_grid_dep_wait();
 
   bool has_failed = false;
-  team.each(m, n, [&](idx i, idx j) {
+  const auto load = [&](idx i, idx j) {
     T x[1];
     io.load(matrix, i, j, x);
-    qr.column(j)[i] = x[0], has_failed |= !is_finite(x[0]);
-  });
+    return x[0];
+  };
+  qr.copy(m, n, load, [&](idx i, idx j, T x) { qr.column(j)[i] = x, has_failed |= !is_finite(x); });
   has_failed = team.any(has_failed);
 #pragma unroll 1
   for (idx k = 0; k < count; ++k) {
@@ -118,10 +139,12 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
     const T tau = taus[k];
     qr.reflect(k, tau, kept);
     T* const x = qr.column(k);
-    team.each(m, [&](idx i) { x[i] = i > k ? T{} - tau * x[i] : i == k ? make<T>(1) - tau : T{}; });
+    strided_map<Io, Io::TEAM_THREADS>(team.rank, m, [&](idx i) { return make<T>(i == k) - tau * (i > k ? x[i] : make<T>(i == k)); },
+                                      [&](idx i, T value) { x[i] = value; });
+    team.sync();
   }
-  team.each(m, kept, [&](idx i, idx j) {
-    if (team.is_live) io.store(matrix, i, j, has_failed ? not_a_number<T>() : qr.column(j)[i]);
+  qr.copy(m, kept, [&](idx i, idx j) { return qr.column(j)[i]; }, [&](idx i, idx j, T x) {
+    if (team.is_live) io.store(matrix, i, j, has_failed ? not_a_number<T>() : x);
   });
 }
 

@@ -20,6 +20,13 @@ template <> struct Limits<c64> : Limits<f32> {};
 template <> struct Limits<c128> : Limits<f64> {};
 template <class T> using RealOf = typename Limits<T>::Real;
 
+// Of a number that has been scaled to lie far from the ends of its range, which saves a division's branches.
+LG_FN f32 reciprocal(f32 x) {
+  const f32 near = lg_approx_reciprocal(x);
+  return fma(near, fma(-x, near, 1.0f), near);
+}
+LG_FN f64 reciprocal(f64 x) { return 1 / x; }
+
 // `multiply_add(a, b, c)` is a b + c, and `make<T>` drops the imaginary part for a real T.
 #define LG_SCALARS(R, C)                                                                  \
   LG_FN R real(R x) { return x; }                                                         \
@@ -43,8 +50,7 @@ template <class T> using RealOf = typename Limits<T>::Real;
   LG_FN R squared_magnitude(C z) { return fma(z.re, z.re, z.im * z.im); }                 \
   LG_FN R larger_part(R x) { return fabs(x); }                                            \
   LG_FN R larger_part(C z) { return fmax(fabs(z.re), fabs(z.im)); }                       \
-  LG_FN R reciprocal(R x) { return 1 / x; }                                               \
-  LG_FN C reciprocal(C z) { return conj(z) * (1 / squared_magnitude(z)); }  // Scale z first.
+  LG_FN C reciprocal(C z) { return conj(z) * reciprocal(squared_magnitude(z)); }
 LG_SCALARS(f32, c64)
 LG_SCALARS(f64, c128)
 #undef LG_SCALARS

@@ -1,19 +1,26 @@
 // Solves and inverses, as ops/linalg/solve.py defines them: LU, the test for singularity, and a step of refinement.
 //
 // A team factors a matrix into shared memory, and holds right-hand sides in registers. A group has whole columns of
-// those, so substitution takes shuffles and no barrier. Many right-hand sides go to several teams, which each factor.
+// those, so substitution takes shuffles and no barrier. The more columns there are, as in the identity, the smaller
+// the groups, and the fewer the shuffles. Very many right-hand sides go to several teams, which each factor.
 #pragma once
 #include "linalg/lu.cuh"
 
 namespace lg::linalg {
 
 // With P for `order`, P A = L U D: both triangles have ones on their diagonals, and D has the pivots.
-template <class Io>
-struct Solver : Lu<Io> {
+template <class Io, int ROW_THREADS>
+struct Solver {
   typedef typename Io::T T;
   typedef RealOf<T> Real;
-  typedef typename Lu<Io>::Square::Matrix Matrix;
-  using Lu<Io>::team, Lu<Io>::memory, Lu<Io>::ROWS, Lu<Io>::COLUMNS, Lu<Io>::ROW_THREADS, Lu<Io>::COLUMN_THREADS;
+  typedef SquareTeam<Io, ROW_THREADS> Square;
+  typedef typename Square::Matrix Matrix;
+  static constexpr int ROWS = Square::ROWS, COLUMNS = Square::COLUMNS, COLUMN_THREADS = Square::COLUMN_THREADS;
+
+  const Square team;
+  typename Lu<Io>::Memory& memory;
+
+  LG_FN Solver(const Io& io, u32 tile, char* smem) : team(io, tile, smem), memory(*(typename Lu<Io>::Memory*)team.memory) {}
 
   template <class Change>
   LG_FN void put_in_order(Matrix& matrix, Change change) const {
@@ -92,15 +99,14 @@ struct Solver : Lu<Io> {
     return made / 2 + Limits<T>::EPSILON * sqrt(team.sum(squared_terms)) < Io::MAX_UNCERTAINTY;
   }
 
-  // Factors the matrix, and gives the inverse of P A and whether to trust it.
-  LG_FN bool invert(const Io& io, idx matrix, T (&inverse)[ROWS][COLUMNS]) const {
-    const bool is_bounded = this->factor(io, matrix);
+  // From what `Lu::factor` leaves, makes the factors and the inverse of P A. False if that is singular.
+  LG_FN bool invert(T (&inverse)[ROWS][COLUMNS]) const {
     put_in_order(memory.scaled, [](T x, int, int) { return x; });
     put_in_order(memory.packed, [&](T x, int i, int j) { return i < j ? x * memory.inverse_pivots[j] : x; });
     team.sync();
     set_identity(inverse);
     substitute<false, true>(inverse);
-    return is_regular(inverse) && is_bounded;
+    return is_regular(inverse);
   }
 };
 
@@ -112,12 +118,14 @@ template <class Io>
 LG_FN void run(const Io io, u32 tile, char* smem) {
   using namespace linalg;
   typedef typename Io::T T;
-  const SquareTeam<Io> team(io, tile, smem);
-  auto& memory = *(typename Lu<Io>::Memory*)team.memory;
-  const Solver<Io> solver{{team, memory}};
-  T x[Lu<Io>::ROWS][Lu<Io>::COLUMNS], identity[Lu<Io>::ROWS][Lu<Io>::COLUMNS];
+  typedef Solver<Io, Io::INVERSE_ROW_THREADS> Inverter;
+  const Inverter solver(io, tile, smem);
+  const auto& team = solver.team;
+  auto& memory = solver.memory;
+  T x[Inverter::ROWS][Inverter::COLUMNS], identity[Inverter::ROWS][Inverter::COLUMNS];
   lg_grid_dep_wait();
-  const bool is_regular = solver.invert(io, team.task, x);
+  const bool is_bounded = Lu<Io>{{io, tile, smem}, memory}.factor(io, team.task);
+  const bool is_regular = solver.invert(x) && is_bounded;
   solver.set_identity(identity);
   solver.template refine<false>(x, identity);
   team.sync();
@@ -138,20 +146,23 @@ template <class Io>
 LG_FN void run(const Io io, u32 tile, char* smem) {
   using namespace linalg;
   typedef typename Io::T T;
-  constexpr int ROWS = Lu<Io>::ROWS, WIDTH = Io::WIDTH, LIMIT = Limits<T>::MAX_EXPONENT;
+  typedef Solver<Io, Io::INVERSE_ROW_THREADS> Inverter;
+  typedef Solver<Io, Io::RIGHT_ROW_THREADS> Right;
+  constexpr int ROWS = Right::ROWS, WIDTH = Io::WIDTH, LIMIT = Limits<T>::MAX_EXPONENT;
   constexpr bool ADJOINT = Io::ADJOINT;
-  const SquareTeam<Io> team(io, tile, smem);
-  auto& memory = *(typename Lu<Io>::Memory*)team.memory;
-  const Solver<Io> solver{{team, memory}};
+  const Right solver(io, tile, smem);
+  const auto& team = solver.team;
+  auto& memory = solver.memory;
   const idx matrix = team.task / io.shares(), first = team.task % io.shares() * Io::SHARE;
-  T inverse[ROWS][Lu<Io>::COLUMNS];
+  T inverse[Inverter::ROWS][Inverter::COLUMNS];
   lg_grid_dep_wait();
-  const bool is_regular = solver.invert(io, matrix, inverse);
+  const bool is_bounded = Lu<Io>{{io, tile, smem}, memory}.factor(io, matrix);
+  const bool is_regular = Inverter(io, tile, smem).invert(inverse) && is_bounded;
 
   const int *const before = ADJOINT ? memory.powers.columns : memory.powers.rows;
   const int *const after = ADJOINT ? memory.powers.rows : memory.powers.columns;
 #pragma unroll 1
-  for (idx done = 0; done < min(io.k(), (idx)Io::SHARE); done += WIDTH * Io::COLUMN_THREADS) {
+  for (idx done = 0; done < min(io.k(), (idx)Io::SHARE); done += WIDTH * Right::COLUMN_THREADS) {
     T b[ROWS][WIDTH], x[ROWS][WIDTH];
     int shifts[WIDTH];
 #pragma unroll
@@ -164,7 +175,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
         io.load_right(matrix, i, min(first + done + team.column(c), io.k() - 1), value);
         b[r][c] = value[0], powers[r] = before[i], peak = max(peak, exponent(value[0]) - powers[r]);
       }
-      peak = team.template greatest<Io::ROW_THREADS>(peak);
+      peak = team.template greatest<Io::RIGHT_ROW_THREADS>(peak);
       shifts[c] = peak - min(max(peak, -(LIMIT + 1) / 2), LIMIT - Io::HEADROOM);
 #pragma unroll
       for (int r = 0; r < ROWS; ++r) x[r][c] = b[r][c] = times_power_of_two(b[r][c], -powers[r] - shifts[c]);

@@ -1,10 +1,11 @@
 """LU, solves, inverses and Cholesky factors of small matrices, each in a team's registers."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import KernelSpec
-from legato.backends.cuda.kernels.linalg.teams import Team
+from legato.backends.cuda.kernels.linalg.teams import WARP, Team
 from legato.backends.cuda.target import Target
 from legato.compiler.backend import Template
 from legato.compiler.fusion.tasks import Job
@@ -14,9 +15,35 @@ from legato.ir.graph import Node
 from legato.ops.linalg import equilibration, lu, solve
 from legato.ops.linalg.matrices import MAX_SMALL
 
-# Up to each size, the threads along a column and along a row. Fewer do more arithmetic for each
-# value that they exchange, and more shorten each step.
-_GRIDS = {2: (2, 1), 4: (4, 1), 8: (4, 2), 16: (4, 4), 32: (8, 8), 48: (8, 16), MAX_SMALL: (16, 16)}
+
+class _Grid(NamedTuple):
+    #: Fewer threads do more arithmetic for each value that they exchange, and more shorten a step.
+    team: int
+    #: Those that share a column of the matrix, and of its inverse.
+    row_threads: int
+    inverse_row_threads: int
+
+    def padded(self, n: int) -> int:
+        """The size that the tiles span."""
+        return n + -n % max(self.row_threads, self.team // self.inverse_row_threads)
+
+
+# Up to each size.
+_GRIDS = {
+    2: _Grid(2, 2, 1),
+    4: _Grid(4, 4, 1),
+    8: _Grid(8, 8, 1),
+    12: _Grid(4, 4, 1),
+    16: _Grid(8, 8, 1),
+    24: _Grid(32, 8, 4),
+    32: _Grid(32, 16, 2),
+    48: _Grid(128, 16, 8),
+    64: _Grid(256, 32, 8),
+    80: _Grid(256, 16, 16),
+    MAX_SMALL: _Grid(512, 32, 16),
+}
+# A thread has two tiles of an inverse in its registers. A warp's team is doubled beyond this.
+_MAX_TILE_BYTES = 288
 # Up to this size every step has its own code.
 _MAX_UNROLLED = 8
 # The sizes that a dynamic one chooses from, below its bound.
@@ -25,18 +52,20 @@ _DYNAMIC_SIZES = (8, 32)
 _TILES_PER_TEAM = 2
 
 
-def _padded(n: int) -> tuple[int, int, int]:
-    """The size that the tiles span, and the grid of threads."""
-    rows, columns = next(grid for size, grid in _GRIDS.items() if n <= size)
-    return max(n + -n % max(rows, columns), rows), rows, columns
+def _grid(n: int, dtype: DType) -> _Grid:
+    grid = next(grid for size, grid in _GRIDS.items() if n <= size)
+    if grid.team <= WARP and grid.padded(n) ** 2 * dtype.itemsize > grid.team * _MAX_TILE_BYTES:
+        return _Grid(2 * grid.team, grid.row_threads, 2 * grid.inverse_row_threads)
+    return grid
 
 
 def _team(name: str, n: int, dtype: DType) -> Team:
-    padded, rows, columns = _padded(n)
+    grid = _grid(n, dtype)
+    padded = grid.padded(n)
     needed = padded * (padded | 1) * dtype.itemsize
     if name != "cholesky":  # `Lu::Memory` has two matrices, and seven vectors.
         needed = 2 * needed + padded * (dtype.itemsize + 2 * dtypes.real_of(dtype).itemsize + 4 * 4)
-    return Team(rows, columns, needed, dtype.itemsize)
+    return Team(grid.row_threads, grid.team // grid.row_threads, needed, dtype.itemsize)
 
 
 def accept(node: Node, target: Target) -> Template | str:
@@ -62,10 +91,11 @@ def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
 def _start(job: Job, size: int) -> tuple[Io, Team]:
     io = Io(job)
     a, name = io.call.operands[0], io.call.template.name
-    n = a.shape[1]
+    n, grid = a.shape[1], _grid(size, a.dtype)
     io.sizes(n=n)
-    io.constants(PADDED=_padded(size)[0], UNROLLED=isinstance(n, int) and n <= _MAX_UNROLLED)
+    io.constants(PADDED=grid.padded(size), UNROLLED=isinstance(n, int) and n <= _MAX_UNROLLED)
     if name != "cholesky":
+        io.constants(INVERSE_ROW_THREADS=grid.inverse_row_threads)
         io.constants(MAX_ROUNDS=equilibration.MAX_ROUNDS, WIDE_SPAN=equilibration.WIDE_SPAN)
         io.constants(MAX_GROWTH=lu.MAX_GROWTH, MAX_ATTEMPTS=lu.MAX_ATTEMPTS)
         io.constants(MAY_GROW=size > lu.MAX_SAFE_SIZE, HEADROOM=solve.HEADROOM)
@@ -94,21 +124,24 @@ def _lu_specs(job: Job, size: int) -> Iterator[KernelSpec]:
 
 
 def _solve_specs(job: Job, size: int) -> Iterator[KernelSpec]:
-    """A thread has `width` right-hand sides at a time."""
+    """For so few right-hand sides that each has a group of the matrix's grid, and for more."""
     b = Io(job).call.result
-    (batch, n, k), (padded, _, groups) = b.shape, _padded(size)
-    widest = max(-(-int(min(dim.bounds(k)[1], padded)) // groups), 1)
-    for width in (1, widest):
-        if width < widest and dim.at_least(k, groups + 1):
+    (batch, n, k), grid = b.shape, _grid(size, b.dtype)
+    few = grid.team // grid.row_threads
+    for rows, most in ((grid.row_threads, few), (grid.inverse_row_threads, None)):
+        if most and dim.at_least(k, most + 1):
             continue
         io, team = _start(job, size)
+        groups = grid.team // rows
+        width = -(-int(most or min(dim.bounds(k)[1], size)) // groups)
         share = _TILES_PER_TEAM * width * groups
         shares = dim.ceildiv(k, share)
-        io.constants(ADJOINT=dict(io.call.params)["adjoint"], WIDTH=width, SHARE=share)
+        io.constants(ADJOINT=dict(io.call.params)["adjoint"], RIGHT_ROW_THREADS=rows)
+        io.constants(WIDTH=width, SHARE=share)
         io.sizes(k=k, shares=dim.maximum(shares, 1))
         io.load("load_right", 1, b.shape)
         spec = team.spec(io, "lu_solve", "linalg/solve.cuh", batch * shares * dim.minimum(n, 1))
-        spec.conditions += [groups - k] * (width < widest)
+        spec.conditions += [most - k] if most else []
         yield spec
 
 

@@ -8,10 +8,9 @@
 
 namespace lg::linalg {
 
-template <class Io>
+template <class Io, int GROUP = Io::ROW_THREADS>
 struct Team {
-  static constexpr int ROW_THREADS = Io::ROW_THREADS, COLUMN_THREADS = Io::COLUMN_THREADS;
-  static constexpr int SIZE = ROW_THREADS * COLUMN_THREADS;
+  static constexpr int SIZE = Io::TEAM_THREADS, ROW_THREADS = GROUP, COLUMN_THREADS = SIZE / GROUP;
   static_assert(SIZE <= 32 || SIZE == Io::THREADS);
 
   int rank, lane, group;
@@ -51,9 +50,9 @@ struct Team {
   }
 
   // Shares out `visit(i)` for i below `count`, and waits for all.
-  template <class Index, class Visit>
+  template <int UNROLL = 1, class Index, class Visit>
   LG_FN void each(Index count, Visit visit) const {
-#pragma unroll 4
+#pragma unroll UNROLL
     for (Index start = 0; start < count; start += SIZE)
       if (start + rank < count) visit(start + rank);
     sync();
@@ -61,17 +60,17 @@ struct Team {
   // The same for `visit(i, j)`, with neighbouring threads along a row.
   template <class Index, class Visit>
   LG_FN void each(Index rows, Index columns, Visit visit) const {
-    each(rows * columns, [&](Index at) { visit((Index)((uidx)at / (uidx)columns), (Index)((uidx)at % (uidx)columns)); });
+    each<4>(rows * columns, [&](Index at) { visit(at / columns, at % columns); });
   }
 };
 
 // A team with a square matrix of `n` rows, at most Io::PADDED, which it holds in registers as tiles. A thread has
 // every ROW_THREADS-th row and every COLUMN_THREADS-th column, so all stay busy as a factorisation shrinks.
 // What lies beyond `n` is junk, and never reaches the rest.
-template <class Io>
-struct SquareTeam : Team<Io> {
+template <class Io, int GROUP = Io::ROW_THREADS>
+struct SquareTeam : Team<Io, GROUP> {
   typedef typename Io::T T;
-  using Team<Io>::ROW_THREADS, Team<Io>::COLUMN_THREADS;
+  using Team<Io, GROUP>::ROW_THREADS, Team<Io, GROUP>::COLUMN_THREADS;
   static_assert(ROW_THREADS <= 32);
   static constexpr int PADDED = Io::PADDED, ROWS = PADDED / ROW_THREADS, COLUMNS = PADDED / COLUMN_THREADS;
   // With an odd pitch, neither a row nor a column has bank conflicts.
@@ -79,7 +78,7 @@ struct SquareTeam : Team<Io> {
 
   int n;
 
-  LG_FN SquareTeam(const Io& io, u32 tile, char* smem) : Team<Io>(io, tile, smem), n(io.n()) {}
+  LG_FN SquareTeam(const Io& io, u32 tile, char* smem) : Team<Io, GROUP>(io, tile, smem), n(io.n()) {}
 
   LG_FN int row(int slot) const { return slot * ROW_THREADS + this->lane; }
   LG_FN int column(int slot) const { return slot * COLUMN_THREADS + this->group; }
@@ -91,6 +90,23 @@ struct SquareTeam : Team<Io> {
     for (int r = 0; r < ROWS; ++r)
 #pragma unroll
       for (int c = 0; c < WIDTH; ++c) visit(tile[r][c], row(r), column(c));
+  }
+
+  // Starts all of a thread's loads of the matrix, with neighbouring threads along a row. Beyond it are zeros.
+  LG_FN void load(const Io& io, idx matrix, T (&entries)[ROWS * COLUMNS]) const {
+    each_loaded(entries, [&](T& entry, int i, int j) {
+      T x[1] = {};
+      if (i < n && j < n) io.load(matrix, i, j, x);
+      entry = x[0];
+    });
+  }
+  template <class Visit>
+  LG_FN void each_loaded(T (&entries)[ROWS * COLUMNS], Visit visit) const {
+#pragma unroll
+    for (int e = 0; e < ROWS * COLUMNS; ++e) {
+      const u32 at = e * this->SIZE + this->rank;
+      visit(entries[e], at / PADDED, at % PADDED);
+    }
   }
 
   // `step(k, slot, owner)` for each k below `n`, where k = slot * THREADS + owner. The slot is a constant.
