@@ -151,6 +151,15 @@ def test_a_gradient_that_equal_eigenvalues_lose_is_nan_as_in_pytorch(reference):
     assert np.isnan(lg.jvp(lambda x: square_root(lg, x)[0], (a,), (a + 1,))[1]).any()
 
 
+def test_a_logarithm_at_the_identity_has_no_gradient_of_zero(reference):
+    def entry(a):
+        values, vectors = lg.linalg.eigh(a)
+        return ((vectors * lg.log(values)) @ vectors.mT)[0, 1]
+
+    # It is 1/2 there, but every cotangent is 0.
+    assert np.isnan(lg.grad(entry)(np.eye(3))[0, 1])
+
+
 @pytest.mark.parametrize("name", ["qr", "svd"])
 def test_the_columns_that_complete_a_basis_have_derivatives(name, reference):
     def complement(xp, a):

@@ -113,12 +113,12 @@ def _is_at_root(of_values: Array, of_columns: Array, is_linked: Array) -> Array:
     """Whether f seems to be 0 at a pair, as a logarithm is at 1. `turn` then has nothing of K.
 
     The values' cotangents still have K's diagonal, so they differ unless the vectors are special.
+    Between blocks, as of the identity, all can be 0, which looks like a loss that ignores the pair.
     """
     first, second = of_values[:, :, None], of_values[:, None]
     differ = abs(first - second) > _of_pairs(abs(of_values)) * (_NOISE * scaling.epsilon(first))
-    first, second = first != 0, second != 0
-    is_used = logic.where(is_linked, differ & first & second, first | second)
-    return is_used & (_of_pairs(of_columns) == 0)
+    is_used = differ & (first != 0) & (second != 0)
+    return (is_used | ~is_linked) & (_of_pairs(of_columns) == 0)
 
 
 def _transpose(of_values: Array | None, turn: Array | None, *operands: Any) -> list[Array | None]:
