@@ -74,11 +74,11 @@ def specs(job: Job, target: Target) -> Iterator[KernelSpec]:
     fitting = target.sm_count // int(max(dim.bounds(lines)[0], 1))
     cluster = min(target.max_cluster, floor_power_of_two(fitting))
     if cluster > 1 and most > _CLUSTER_COLUMNS:
-        spec = _spec(Io(job), _evenly(-(-warps // cluster), limit), cluster)
+        spec = _spec(Io(job), target, _evenly(-(-warps // cluster), limit), cluster)
         spec.conditions += [columns - _CLUSTER_COLUMNS - 1]
         spec.conditions += [] if isinstance(lines, int) else [2 * target.sm_count - lines * cluster]
         yield spec
-    yield _spec(Io(job), _evenly(warps, limit), 1)
+    yield _spec(Io(job), target, _evenly(warps, limit), 1)
 
 
 def _evenly(warps: int, limit: int) -> int:
@@ -86,7 +86,7 @@ def _evenly(warps: int, limit: int) -> int:
     return -(-warps // -(-warps // limit))
 
 
-def _spec(io: Io, warps: int, cluster: int) -> KernelSpec:
+def _spec(io: Io, target: Target, warps: int, cluster: int) -> KernelSpec:
     name, arcs, (edge, total, *tables) = io.call.template.name, io.call.operands[0], io.call.results
     is_viterbi = name == viterbi_p.name
     for number, operand in enumerate(dict(io.call.params)["names"]):
@@ -102,12 +102,15 @@ def _spec(io: Io, warps: int, cluster: int) -> KernelSpec:
     io.constants(HAS_RATIOS=not is_viterbi)
     io.constants(DIRECTIONS=2 if tables and not is_viterbi else 1)
     io.sizes(width=arcs.shape[-1] - 1)
+    blocks = edge.shape[0] * cluster
+    # Blocks that could share an SM may be put on one while others are idle.
+    is_packed = arcs.dtype == dtypes.float32 and not dim.at_least(target.sm_count, blocks)
     return io.spec(
         name,
-        edge.shape[0] * cluster,
+        blocks,
         32 * warps,
         header=f"alignment/{name.removesuffix('_sweep')}.cuh",
         cluster=cluster,
-        min_blocks_per_sm=_MAX_WARPS // warps if arcs.dtype == dtypes.float32 else 1,
+        min_blocks_per_sm=_MAX_WARPS // warps if is_packed else 1,
         shared_bytes=2 * (warps + 1) * CHUNK * 8 * _VALUE_WORDS,
     )
