@@ -168,9 +168,7 @@ def spec_augment(key, features, lengths):
     return lg.where(is_hidden | spans(in_channels, channels, channels // 12)[:, None], 0, features)
 
 
-def make_step(blank, optimizer, dtype, max_rows, max_labels):
-    """Without the bounds, a GPU would launch the loss's kernels anew for every frame."""
-
+def make_step(blank, optimizer, dtype):
     def loss(weights, model, key, audio, samples, labels, counts):
         model = model.load_state_dict(weights, strict=False)
         logits, frames = model.logits(
@@ -181,11 +179,11 @@ def make_step(blank, optimizer, dtype, max_rows, max_labels):
         log_probs = lg.nn.log_softmax(logits).transpose(1, 0, 2)
         return lg.nn.ctc_loss(log_probs, labels, frames, counts, blank)
 
-    rows = {0: lg.Dim("rows", 1, max_rows)}
+    rows = {0: lg.Dim("rows", 1)}
     dynamic = {
         "audio": rows | {1: lg.Dim("seconds", 1, MAX_SECONDS)},
         "samples": rows,
-        "labels": rows | {1: lg.Dim("labels", 1, max_labels + LABEL_STEP)},
+        "labels": rows | {1: lg.Dim("labels", 1)},
         "counts": rows,
     }
 
@@ -210,8 +208,7 @@ def train(checkpoint, utterances, options):
     )
     optimizer = lg.optim.chain(lg.optim.clip_by_global_norm(1.0), lg.optim.adamw(schedule))
     dtype = lg.bfloat16 if lg.bfloat16 in lg.extend.fast_dtypes() else lg.float32
-    longest, model = max(len(x.labels) for x in utterances), checkpoint.model
-    step = make_step(checkpoint.blank, optimizer, dtype, options.batch_seconds, longest)
+    step, model = make_step(checkpoint.blank, optimizer, dtype), checkpoint.model
     weights = {
         name: lg.asarray(x, copy=True)
         for name, x in model.state_dict().items()

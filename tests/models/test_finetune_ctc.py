@@ -119,10 +119,10 @@ def test_copies_are_held_out_and_a_failed_save_loses_no_step(run, data, speech_p
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["wav2vec2", "parakeet_ctc"])
-def test_on_a_gpu_the_losses_loop_is_one_kernel(kind, speech_peer, cpu):
+def test_on_a_gpu_the_step_has_its_kernels_and_no_host_sync(kind, speech_peer, cpu):
     model, optimizer = CTCCheckpoint.load(speech_peer(kind).folder).model, lg.optim.sgd(0.1)
     weights = {name: x for name, x in model.state_dict().items() if "head" in name}
-    step, counts = finetune_ctc.make_step(model.blank, optimizer, lg.bfloat16, 32, 500), [1, 1]
+    step, counts = finetune_ctc.make_step(model.blank, optimizer, lg.bfloat16), [1, 1]
     batch = np.zeros((2, 3, 16000), "f"), *map(np.int32, (counts, [[1], [1]], counts))
     program = step.compile(weights, optimizer.init(weights), model, 1, *batch, target="sm_90")
     assert (program.explain().declined, program.explain().host_syncs) == ((), 0)

@@ -1,11 +1,13 @@
 """The table from each op to its kernel templates, in order of preference."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from legato.backends.cuda.codegen.functors import Io
 from legato.backends.cuda.codegen.kernel import KernelSpec
-from legato.backends.cuda.kernels.alignment import table as alignment_table
+from legato.backends.cuda.kernels.alignment import class_sums, ctc, rnnt, viterbi, wavefront
 from legato.backends.cuda.kernels.attention import (
     decode_large_head,
     flash,
@@ -25,8 +27,8 @@ from legato.backends.cuda.kernels.gemm import (
     quantized_gemm,
     quantized_gemv,
 )
-from legato.backends.cuda.kernels.iir import table as iir_table
-from legato.backends.cuda.kernels.linalg import factor_table, jacobi_table
+from legato.backends.cuda.kernels.iir import iir
+from legato.backends.cuda.kernels.linalg import eigh, qr, square, svd
 from legato.backends.cuda.kernels.recurrent import (
     delta_chunks,
     delta_fused,
@@ -54,11 +56,20 @@ from legato.compiler.recurrence.persistent_scan import persistent_scan_p
 from legato.ir.graph import Node, Op
 from legato.ops.control.scan import scan_p
 from legato.ops.indexing.scatter import scatter_p
+from legato.ops.linalg.cholesky import cholesky_p
+from legato.ops.linalg.eigh import eigh_p
 from legato.ops.linalg.fp8_matmul import scaled_gemm_p
 from legato.ops.linalg.fused_gemm import fused_gemm_p
 from legato.ops.linalg.grouped_matmul import grouped_gemm_p, grouped_wgrad_p
+from legato.ops.linalg.lu import lu_p
 from legato.ops.linalg.matmul import matmul_p
+from legato.ops.linalg.qr import qr_p
 from legato.ops.linalg.quantized import quantized_matmul_p
+from legato.ops.linalg.solve import inv_p, solve_p
+from legato.ops.linalg.svd import svd_p, svdvals_p
+from legato.ops.nn.alignment.ctc import ctc_backward_p, ctc_forward_p, ctc_loss_p
+from legato.ops.nn.alignment.forced_align import forced_align_p
+from legato.ops.nn.alignment.rnnt import rnnt_forward_p, rnnt_loss_p
 from legato.ops.nn.attention.flash import attention_forward_p, attention_gradient_p, attention_p
 from legato.ops.nn.conv.conv_nhwc import conv_wgrad_p
 from legato.ops.nn.fused_grouped_gemm import fused_grouped_gemm_p
@@ -70,6 +81,8 @@ from legato.ops.reduce.cumulative import linear_scan_p, prefix_p
 from legato.ops.reduce.sort_keys import merge_runs_p, sort_tiles_p
 from legato.ops.reduce.sorting import sort_rows_p
 from legato.ops.signal.dft import dft_p, real_idft_p
+from legato.ops.signal.iir import iir_p
+from legato.ops.signal.lfilter import sosfilt_p
 
 
 @dataclass(frozen=True)
@@ -84,6 +97,10 @@ class KernelTemplate:
 
 def _one(spec: Callable[[Io, Target], KernelSpec]) -> Callable[[Job, Target], list[KernelSpec]]:
     return lambda job, target: [spec(Io(job), target)]
+
+
+def _always(launches: Callable[..., Any]) -> Callable[[Node, Target], Decomposition]:
+    return lambda node, target: Decomposition(functools.partial(launches, **node.params))
 
 
 _FEW_INPUTS = KernelTemplate(few_inputs.NAME, few_inputs.accept, _one(few_inputs.spec))
@@ -103,7 +120,6 @@ _GROUPED_GEMM = KernelTemplate(
 _GROUPED_WGRAD = KernelTemplate(
     grouped_gemm.sorted_wgrad_p.name, grouped_gemm.accept_wgrad, grouped_gemm.wgrad_specs
 )
-_TABLES = (alignment_table, iir_table, factor_table, jacobi_table)
 #: The ops that have one template, which has their name.
 _NAMED = (
     (grouped_gemm.group_offsets_p, grouped_gemm.accept_offsets, grouped_gemm.offsets_specs),
@@ -118,9 +134,23 @@ _NAMED = (
     (ssd.gradients_p, ssd.accept, _one(ssd.gradients_spec)),
     (selective_scan.sweep_p, selective_scan.accept, selective_scan.sweep_specs),
     (selective_scan.gradients_p, selective_scan.accept, _one(selective_scan.gradients_spec)),
-    *(entry for table in _TABLES for entry in table.NAMED),
-    # These only decompose, or say why they cannot.
-    *((op, state_space.accept, lambda *_: ()) for op in (state_space_p, state_space_backward_p)),
+    *((op, wavefront.accept, wavefront.specs) for op in wavefront.OPS),
+    (viterbi.backtrace_p, wavefront.accept, viterbi.backtrace_specs),
+    (class_sums.class_sums_p, wavefront.accept, class_sums.specs),
+    (iir.ends_p, iir.accept_launch, iir.ends_specs),
+    (iir.outputs_p, iir.accept_launch, iir.outputs_specs),
+    *((op, square.accept, square.specs) for op in (solve_p, inv_p, lu_p, cholesky_p)),
+    (qr.householder_p, qr.accept, qr.specs),
+    *((op, eigh.accept, eigh.specs) for op in (eigh_p, eigh.kernel_p)),
+    *((op, svd.accept, svd.specs) for op in (svd_p, svd.kernel_p)),
+)
+#: The ops that only decompose, or say why they cannot.
+_WITHOUT_KERNELS = (
+    (state_space_p, state_space.accept),
+    (state_space_backward_p, state_space.accept),
+    (iir_p, iir.accept_iir),
+    (sosfilt_p, iir.accept_sosfilt),
+    (qr_p, qr.decline),
 )
 
 TEMPLATES: Mapping[Op, list[KernelTemplate]] = {
@@ -190,6 +220,7 @@ TEMPLATES: Mapping[Op, list[KernelTemplate]] = {
         for op, name in names.items()
     },
     **{op: [KernelTemplate(op.name, accept, variants)] for op, accept, variants in _NAMED},
+    **{op: [KernelTemplate(op.name, accept, lambda *_: ())] for op, accept in _WITHOUT_KERNELS},
 }
 #: The ops that take several launches. None leaves one to its templates, or its expansion.
 DECOMPOSITIONS: Mapping[Op, Callable[[Node, Target], Decomposition | None]] = {
@@ -204,7 +235,16 @@ DECOMPOSITIONS: Mapping[Op, Callable[[Node, Target], Decomposition | None]] = {
     real_idft_p: four_step.decompose,
     delta_rule_p: delta_launches.forward,
     delta_backward_p: delta_launches.backward,
-    **{op: how for table in _TABLES for op, how in table.DECOMPOSITIONS.items()},
+    ctc_loss_p: _always(ctc.loss),
+    ctc_forward_p: _always(ctc.forward),
+    ctc_backward_p: _always(ctc.backward),
+    rnnt_loss_p: _always(rnnt.loss),
+    rnnt_forward_p: _always(rnnt.forward),
+    forced_align_p: _always(viterbi.align),
+    qr_p: qr.decompose,
+    eigh_p: eigh.decompose,
+    svd_p: svd.decompose,
+    svdvals_p: svd.decompose,
 }
 _BY_NAME = {template.name: template for each in TEMPLATES.values() for template in each}
 

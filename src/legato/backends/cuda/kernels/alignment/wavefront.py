@@ -36,7 +36,7 @@ _VALUE_WORDS = 2
 # A row of a table is whole sectors of float64.
 _SECTOR = 4
 
-ctc_p, rnnt_p, viterbi_p = (KernelOp(name=f"{x}_sweep") for x in ("ctc", "rnnt", "viterbi"))
+ctc_p, rnnt_p, viterbi_p = OPS = [KernelOp(name=f"{x}_sweep") for x in ("ctc", "rnnt", "viterbi")]
 
 
 def table_columns(width: Size) -> Size:
