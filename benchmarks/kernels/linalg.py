@@ -10,7 +10,7 @@ TARGET = 3
 SHAPE = f"{COUNT:,} complex matrices of {SIZE}×{SIZE}"  # noqa: RUF001
 # Dereverberation by WPE, with 8 microphones and 8 taps, of 4 recordings.
 WPE_COUNT, WPE_SIZE = 1028, 64
-# A launch is shorter than a call from Python.
+# A launch is shorter than a call from Python. With PDL, ours overlap: a lone one takes longer.
 REPETITIONS = 8
 
 

@@ -92,6 +92,15 @@ def test_tiny_entries_are_not_scaled_up_to_pivots(n, rows, columns, compiled_dev
         assert_each_close(exact(x) * right.mT, wanted, 1e-5)
 
 
+@pytest.mark.parametrize("n", [2, 4])
+def test_a_scaled_matrix_that_looks_triangular_keeps_its_pivots(n, compiled_device):
+    core = gaussian(5000, n, n) * 1e-6 * powers_of_ten(6, 5000, n, n) + 4 * np.eye(n)
+    left, right = powers_of_ten(12, 5000, n, 1), powers_of_ten(12, 5000, 1, n)
+    a, b = ((left * x).astype(np.float32) for x in (core * right, gaussian(5000, n, 1)))
+    wanted = np.linalg.solve(a / left / right, b / left)
+    assert_each_close(exact(lg.linalg.solve(a, b)) * right.mT, wanted, 1e-5)
+
+
 def test_a_right_hand_side_may_span_the_range_of_its_dtype(reference):
     b = np.array([1e30, 1e-30], np.float32)
     np.testing.assert_allclose(lg.linalg.solve(2 * np.eye(2, dtype=np.float32), b), b / 2, 1e-6)

@@ -18,7 +18,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   const Square team(io, tile, smem);
   auto& lower = *(typename Square::Matrix*)team.memory;
   const auto reaches_diagonal = [](int r, int c) { return (r + 1) * ROW_THREADS > c * COLUMN_THREADS; };
-  lg_grid_dep_wait();
+  team.wait_to_load();
   T entries[ROWS * COLUMNS], a[ROWS][COLUMNS];
   team.load(io, team.task, entries);
   team.each_loaded(entries, [&](T x, int i, int j) { lower[i][j] = x; });
@@ -51,6 +51,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
         if (reaches_diagonal(r, c)) a[r][c] = multiply_add(-lower[team.row(r)][k], conj(lower[team.column(c)][k]), a[r][c]);
   });
   has_failed = team.any(has_failed);
+  team.wait_to_store();
   team.each(team.n, team.n, [&](int i, int j) {
     if (team.is_live) io.store(team.task, i, j, has_failed ? not_a_number<T>() : i >= j ? lower[i][j] : T{});
   });

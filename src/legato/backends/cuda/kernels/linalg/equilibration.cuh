@@ -1,7 +1,7 @@
 // Equilibration, as ops/linalg/equilibration.py defines it, into shared memory. A thread takes a row or a column.
 //
-// If each row can be matched with a column of its own in which it has a large entry, no other scaling is much better.
-// So most matrices skip the search: those with a large diagonal, as covariances have, and the dense.
+// Most matrices skip the search, as a simple scaling is plainly near the best. It is not enough that each row then has
+// a large entry in a column of its own: in a nearly triangular matrix, a negligible one may have been lifted too.
 #pragma once
 #include "linalg/team.cuh"
 
@@ -20,7 +20,7 @@ struct Equilibration {
 
   struct alignas(16) Powers { int rows[Square::PADDED], columns[Square::PADDED]; };
   struct Scratch {
-    int best[Square::PADDED];
+    int roots[Square::PADDED], best[Square::PADDED];
     Real row_factors[Square::PADDED], column_factors[Square::PADDED];
   };
 
@@ -48,9 +48,6 @@ struct Equilibration {
   LG_FN int scaled_exponent(int i, int j) const { return exponent_at(i, j) - rows[i] - columns[j]; }
   LG_FN Real scaled_size(int i, int j) const { return times_power_of_two(larger_part(a[i][j]), -rows[i] - columns[j]); }
 
-  LG_FN void find_exponents() const {
-    team.each(team.n, team.n, [&](int i, int j) { exponent_at(i, j) = exponent(a[i][j]); });
-  }
   LG_FN void fit_rows() const {
     team.each(team.n, [&](int i) { rows[i] = peak([&](int j) { return exponent_at(i, j) - columns[j]; }); });
   }
@@ -66,8 +63,7 @@ struct Equilibration {
     return high[0] - low[0] + high[1] - low[1];
   }
 
-  // By Hall's theorem, large entries can be matched if they are half of every line. If they are more, they also tie
-  // all the scales together, so that those may be far apart.
+  // Large entries that are most of every line tie all the scales together.
   LG_FN bool is_dense() const {
     int small = 0;
     team.each(team.n, [&](int l) {
@@ -75,8 +71,7 @@ struct Equilibration {
       along([&](int k) { in_row += scaled_exponent(l, k) < -LARGE, in_column += scaled_exponent(k, l) < -LARGE; });
       small = max(small, max(in_row, in_column));
     });
-    small = team.greatest(small);
-    return 2 * small <= team.n && span() <= (2 * small < team.n ? HALF : Io::WIDE_SPAN);
+    return 2 * team.greatest(small) < team.n && span() <= HALF;
   }
 
   template <class Exponent>
@@ -153,12 +148,12 @@ struct Equilibration {
     team.each(team.n, [&](int j) {
       if (is_wanted && is_finite(of_columns[j])) columns[j] += exponent((Real)1.4142135623730951 / of_columns[j]);
     });
-    find_exponents();
+    team.each(team.n, team.n, [&](int i, int j) { exponent_at(i, j) = exponent(a[i][j]); });
   }
 
   LG_FN void find_powers(bool is_needed) const {
     team.each(team.n, [&](int j) { columns[j] = 0; });
-    find_exponents(), fit_rows(), fit_columns();
+    fit_rows(), fit_columns();
     const bool is_settled = is_dense() || !is_needed;
     if (!team.any_in_step(!is_settled)) return;
     team.sync();
@@ -175,23 +170,29 @@ struct Equilibration {
   LG_FN void load(const Io& io, idx matrix) const {
     T entries[Square::ROWS * Square::COLUMNS];
     team.load(io, matrix, entries);
-    u32 greatest = 0, least_on_diagonal = ~0u;
+    team.each_loaded(entries, [&](T x, int i, int j) { exponent_at(i, j) = exponent(x); });
+    team.sync();
+    // Where sizes are symmetric and the diagonal is large, as in a covariance, its roots serve rows and columns alike.
+    const auto root = [&](int l) { return exponent_at(l, l) >> 1; };
+    int powers[Square::ROWS * Square::COLUMNS], e = 0, top = 0, skew = 0, low = -ZERO_EXPONENT, high = ZERO_EXPONENT;
     team.each_loaded(entries, [&](T x, int i, int j) {
-      greatest = max(greatest, magnitude_bits(x));
-      if (i == j && i < team.n) least_on_diagonal = min(least_on_diagonal, magnitude_bits(x));
+      powers[e] = root(i) + root(j);
+      top = max(top, exponent(x) - powers[e++]), skew = max(skew, exponent(x) - exponent_at(j, i));
     });
-    const int power = exponent_of_bits<T>(team.greatest(greatest));
-    const bool is_uniform = exponent_of_bits<T>(~team.greatest(~least_on_diagonal)) >= power - LARGE &&
-                            nearest_normal_power<T>(-power) == -power;
-    const Real scale = is_uniform ? power_of_two<T>(-power) : 1;
-    team.each_loaded(entries, [&](T x, int i, int j) { a[i][j] = x * scale; });
-    if (team.any_in_step(!is_uniform)) {
-      find_powers(!is_uniform);
+    top = team.greatest(skew > LARGE ? skew : top);
+    team.each(team.n, [&](int l) { scratch.roots[l] = root(l), low = min(low, root(l)), high = max(high, root(l)); });
+    low = -team.greatest(-low), high = team.greatest(high);
+    // The last keeps each scale a normal number.
+    const bool is_plain = top <= LARGE && 2 * (high - low) <= HALF && max(high, -low) < HALF - LARGE;
+    e = 0;
+    team.each_loaded(entries, [&](T x, int i, int j) { a[i][j] = x * power_of_two<T>(is_plain ? -powers[e] - top : 0), ++e; });
+    if (team.any_in_step(!is_plain)) {
+      find_powers(!is_plain);
       team.each(team.n, team.n, [&](int i, int j) {
-        if (!is_uniform) a[i][j] = times_power_of_two(a[i][j], -rows[i] - columns[j]);
+        if (!is_plain) a[i][j] = times_power_of_two(a[i][j], -rows[i] - columns[j]);
       });
     }
-    team.each(team.n, [&](int l) { if (is_uniform) rows[l] = power, columns[l] = 0; });
+    team.each(team.n, [&](int l) { if (is_plain) columns[l] = scratch.roots[l], rows[l] = columns[l] + top; });
   }
 };
 

@@ -119,8 +119,9 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   using namespace linalg;
   const SquareTeam<Io> team(io, tile, smem);
   auto& memory = *(typename Lu<Io>::Memory*)team.memory;
-  lg_grid_dep_wait();
+  team.wait_to_load();
   const bool is_bounded = Lu<Io>{team, memory}.factor(io, team.task);
+  team.wait_to_store();
   team.each(team.n, team.n, [&](int i, int j) {
     if (team.is_live) io.store(team.task, i, j, is_bounded ? memory.packed[memory.order[i]][j] : not_a_number<typename Io::T>());
   });

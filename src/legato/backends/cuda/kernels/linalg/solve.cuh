@@ -123,7 +123,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   const auto& team = solver.team;
   auto& memory = solver.memory;
   T x[Inverter::ROWS][Inverter::COLUMNS], identity[Inverter::ROWS][Inverter::COLUMNS];
-  lg_grid_dep_wait();
+  team.wait_to_load();
   const bool is_bounded = Lu<Io>{{io, tile, smem}, memory}.factor(io, team.task);
   const bool is_regular = solver.invert(x) && is_bounded;
   solver.set_identity(identity);
@@ -131,6 +131,7 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   team.sync();
   team.each_of(x, [&](T& value, int i, int j) { if (j < team.n) memory.packed[i][memory.order[j]] = value; });
   team.sync();
+  team.wait_to_store();
   team.each(team.n, team.n, [&](int i, int j) {
     const T value = times_power_of_two(memory.packed[i][j], -memory.powers.columns[i] - memory.powers.rows[j]);
     if (team.is_live) io.store(team.task, i, j, is_regular ? value : not_a_number<T>());
@@ -155,9 +156,10 @@ LG_FN void run(const Io io, u32 tile, char* smem) {
   auto& memory = solver.memory;
   const idx matrix = team.task / io.shares(), first = team.task % io.shares() * Io::SHARE;
   T inverse[Inverter::ROWS][Inverter::COLUMNS];
-  lg_grid_dep_wait();
+  team.wait_to_load();
   const bool is_bounded = Lu<Io>{{io, tile, smem}, memory}.factor(io, matrix);
   const bool is_regular = Inverter(io, tile, smem).invert(inverse) && is_bounded;
+  team.wait_to_store();
 
   const int *const before = ADJOINT ? memory.powers.columns : memory.powers.rows;
   const int *const after = ADJOINT ? memory.powers.rows : memory.powers.columns;

@@ -34,13 +34,13 @@ _GRIDS = {
     4: _Grid(4, 4, 1),
     8: _Grid(8, 8, 1),
     12: _Grid(4, 4, 1),
-    16: _Grid(8, 8, 1),
+    16: _Grid(16, 16, 1),
     24: _Grid(32, 8, 4),
     32: _Grid(32, 16, 2),
     48: _Grid(128, 16, 8),
     64: _Grid(256, 32, 8),
     80: _Grid(256, 16, 16),
-    MAX_SMALL: _Grid(512, 32, 16),
+    MAX_SMALL: _Grid(256, 32, 8),
 }
 # A thread has two tiles of an inverse in its registers. A warp's team is doubled beyond this.
 _MAX_TILE_BYTES = 288
@@ -63,8 +63,8 @@ def _team(name: str, n: int, dtype: DType) -> Team:
     grid = _grid(n, dtype)
     padded = grid.padded(n)
     needed = padded * (padded | 1) * dtype.itemsize
-    if name != "cholesky":  # `Lu::Memory` has two matrices, and seven vectors.
-        needed = 2 * needed + padded * (dtype.itemsize + 2 * dtypes.real_of(dtype).itemsize + 4 * 4)
+    if name != "cholesky":  # `Lu::Memory` has two matrices, and eight vectors.
+        needed = 2 * needed + padded * (dtype.itemsize + 2 * dtypes.real_of(dtype).itemsize + 5 * 4)
     return Team(grid.row_threads, grid.team // grid.row_threads, needed, dtype.itemsize)
 
 
@@ -93,6 +93,7 @@ def _start(job: Job, size: int) -> tuple[Io, Team]:
     a, name = io.call.operands[0], io.call.template.name
     n, grid = a.shape[1], _grid(size, a.dtype)
     io.sizes(n=n)
+    io.constants(INVARIANT=io.is_invariant(0))
     io.constants(PADDED=grid.padded(size), UNROLLED=isinstance(n, int) and n <= _MAX_UNROLLED)
     if name != "cholesky":
         io.constants(INVERSE_ROW_THREADS=grid.inverse_row_threads)

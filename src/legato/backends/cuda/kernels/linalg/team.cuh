@@ -80,6 +80,10 @@ struct SquareTeam : Team<Io, GROUP> {
 
   LG_FN SquareTeam(const Io& io, u32 tile, char* smem) : Team<Io, GROUP>(io, tile, smem), n(io.n()) {}
 
+  // A matrix that no nearby launch writes is factored while the launch before this one ends.
+  static LG_FN void wait_to_load() { if (!Io::INVARIANT) lg_grid_dep_wait(); }
+  static LG_FN void wait_to_store() { if (Io::INVARIANT) lg_grid_dep_wait(); }
+
   LG_FN int row(int slot) const { return slot * ROW_THREADS + this->lane; }
   LG_FN int column(int slot) const { return slot * COLUMN_THREADS + this->group; }
 
