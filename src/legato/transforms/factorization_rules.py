@@ -30,6 +30,14 @@ def _eigh(node: Node, primals: list[Array], tangents: list[Tangent]) -> Pairs:
     return factors[:count], list(eigh.eigh_tangents(tangent, a, *factors)[:count])
 
 
+def _svdvals(node: Node, primals: list[Array], tangents: list[Tangent]) -> Pairs:
+    """The gradient is `U f(S) Vh`, whose own gradient at a tie needs all three from one SVD."""
+    (a,), (tangent,) = primals, tangents
+    assert tangent is not None
+    u, s, vh = svd.flat_svd(a)
+    return [s], [svd.svdvals_tangent(tangent, u, vh)]
+
+
 def _resolve_ties(node: Node, primals: list[Array], tangents: list[Tangent]) -> Pairs:
     """It is linear, and stays whole for the sake of its transpose."""
     pairs = zip(primals[:2], tangents, strict=False)
@@ -42,3 +50,4 @@ NODE_RULES[eigh.eigh_p] = _eigh
 NODE_RULES[perturbation.resolve_ties_p] = _resolve_ties
 NODE_RULES[qr.qr_p] = _from_factors(qr.qr_tangents)
 NODE_RULES[svd.svd_p] = _from_factors(svd.svd_tangents)
+NODE_RULES[svd.svdvals_p] = _svdvals

@@ -131,3 +131,47 @@ def test_equal_eigenvalues_alone_have_pytorchs_gradient(name, reference):
 
     a = np.eye(3, dtype=np.float32)
     np.testing.assert_allclose(gradient(function, a), pytorch_gradient(function, a))
+
+
+def square_root(a):
+    values, vectors = lg.linalg.eigh(a)
+    return (vectors * values**0.5) @ vectors.mT
+
+
+def polar_factor(a):
+    u, _, vh = lg.linalg.svd(a)
+    return u @ vh
+
+
+@pytest.mark.parametrize("gap", [0, 2**-51])
+def test_a_slope_that_no_value_sees_is_not_taken_as_zero(gap, reference):
+    """An entry off the diagonal does not depend on a diagonal matrix's eigenvalues."""
+    jacobian = np.asarray(lg.jacrev(square_root)(np.diag([2.0, 2 + gap, 4, 9])))
+    assert np.isnan(jacobian[0, 1, 0, 1])
+    if gap:
+        assert jacobian[2, 3, 2, 3] == pytest.approx(0.5 / (2 + 3))
+
+
+def second_derivative(function, a, direction):
+    product = lg.jit(lg.grad(lambda a: (lg.grad(function)(a) * direction).sum()))
+    return np.vdot(product(a), direction)
+
+
+@pytest.mark.parametrize("function", [square_root, polar_factor])
+def test_reverse_mode_twice_is_nan_for_the_vectors_of_repeated_values(function, device):
+    q, weights = unitary(4, 4, dtype=np.float64), gaussian(4, 4, dtype=np.float64)
+    for values in ([2, 2, 3, 5], [2, 2, 2, 5], [2, 2, 2, 2]):
+        a = (q * values) @ q.T
+        assert np.isnan(second_derivative(lambda a: (function(a) * weights).sum(), a, weights))
+
+
+def test_reverse_mode_twice_is_right_for_repeated_singular_values_alone(reference):
+    u, v = unitary(2, 4, 4, dtype=np.float64)
+    a, direction = (u * [2, 2, 2, 5]) @ v, gaussian(4, 4, dtype=np.float64)
+    found = second_derivative(lambda a: (lg.linalg.svdvals(a) ** 2).sum(), a, direction)
+    assert found == pytest.approx(2 * (direction**2).sum())
+
+
+def test_a_cotangent_of_nan_is_not_lost_where_all_values_are_equal(reference):
+    _, pull = lg.vjp(lambda a: lg.linalg.eigh(a).eigenvectors, np.eye(2))
+    assert np.isnan(pull(np.full((2, 2), np.nan))[0]).all()

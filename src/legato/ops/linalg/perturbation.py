@@ -121,6 +121,12 @@ def _is_at_root(of_values: Array, of_columns: Array, is_linked: Array) -> Array:
     return (is_used | ~is_linked) & (_of_pairs(of_columns) == 0)
 
 
+def _singular_zero(x: Array, mask: Array) -> Array:
+    """Zeros. Where `mask` holds their derivative is NaN, as they are if `x` is not finite."""
+    zero = logic.where(mask, x - stop_gradient(x), 0)
+    return zero * transcendental.sqrt(logic.where(mask, zero, 1))
+
+
 def _transpose(of_values: Array | None, turn: Array | None, *operands: Any) -> list[Array | None]:
     """Reverse mode sees how the factors are used, so it can tell when a tie does no harm."""
     is_tie, gaps, is_linked = operands[2:]
@@ -132,15 +138,22 @@ def _transpose(of_values: Array | None, turn: Array | None, *operands: Any) -> l
     needs_basis = 2 * abs(skew) > reductions.reduce("max", of_columns, 1)[:, None, None]
     tied = logic.where(needs_basis & (gaps == 0), float("nan"), 0)
     if of_values is not None:
-        is_weighted = (sizes > of_columns[:, None]) & (of_values != 0)[:, None]
+        is_large = sizes > of_columns[:, None]
+        is_weighted = is_large & (of_values != 0)[:, None]
         is_weighted = is_tie & (is_weighted | is_weighted.mT)
         quotient = scaling.times_real(skew, 1 / logic.where(is_weighted & (gaps != 0), gaps, 1))
         tied = logic.where(is_weighted, logic.where(gaps == 0, float("nan"), quotient), tied)
+        # Where K has nothing on a pair's diagonal, their values' cotangents are 0 for any slope.
+        is_hollow = matrices.main_diagonal(sizes) <= of_columns * (_MOST_NOISE / _NOISE)
+        is_hidden = is_hollow[:, None] & is_hollow[:, :, None] & is_large & is_large.mT
+        tied = logic.where(is_hidden, float("nan"), tied)
         # Between vectors such as the axes, a second function can leave the diagonals untouched.
         limit, is_known = _limit(of_values, turn, is_tie, gaps)
         tied = logic.where(is_known & (is_linked | (gaps != 0)), limit, tied)
         is_lost = _is_at_root(of_values, of_columns, is_linked) & (gaps == 0)
         tied = logic.where(is_lost, float("nan"), tied)
+    # None of these holds beside the tie, so their derivatives are not the second derivative.
+    tied = tied + _singular_zero(sizes, is_tie & (_of_pairs(of_columns) != 0))
     return [of_values, logic.where(is_tie, tied, skew), None, None, None]
 
 

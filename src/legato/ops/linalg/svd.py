@@ -115,14 +115,12 @@ def svd_by_rotations(a: Array, full: bool) -> list[Array]:
     return [matrices.nan_unless(converged & matrices.all_finite(a), x) for x in results]
 
 
-def _svdvals_jvp(at: rules.Tangents, a: Array) -> Array:
-    u, _, vh = flat_svd(a)
-    return arithmetic.real(arithmetic.conjugate(u) * bmm(at.filled[0], adjoint(vh))).sum(1)
+def svdvals_tangent(tangent: Array, u: Array, vh: Array) -> Array:
+    return arithmetic.real(arithmetic.conjugate(u) * bmm(tangent, adjoint(vh))).sum(1)
 
 
 @composite(
     samples=[Sample(lambda x: svdvals(matrices.well_conditioned(x)), Given((2, 3, FREE)))],
-    jvp=_svdvals_jvp,
     batch=rules.folded(),
     fixed_sizes=matrices.small_sizes,
 )
