@@ -6,31 +6,13 @@ PyTorch waits for the device to learn whether they converged, so no graph can ho
 import torch
 
 import legato as lg
-from benchmarks.timing import Row, Work, noise, require_agreement, wall
-
-COUNT, SIZE = 8224, 8
-TARGET = 3
-
-
-def described(name, a):
-    count, m, n = a.shape
-    return f"{name}, {count:,} complex matrices of {m}×{n}"  # noqa: RUF001
-
-
-def covariances(count, size):
-    torch.manual_seed(0)
-    frames = noise(count, size, 4 * size, dtype=torch.complex64)
-    return frames @ frames.mH
-
-
-def against_eager(work, function, target=None):
-    theirs = wall(lambda: function(*work.tensors), torch.cuda.synchronize, batch=5, repeats=7)
-    return Row(work.name, "eager PyTorch", work.seconds, theirs, target)
+from benchmarks.kernels.linalg import COUNT, SIZE, TARGET, against_eager, covariances, title
+from benchmarks.timing import Work, noise, require_agreement
 
 
 def eigh_row(count, size, target=None):
     a = covariances(count, size)
-    work = Work(described("eigh", a), lg.linalg.eigh, [a])
+    work = Work(title("eigh", a), lg.linalg.eigh, [a])
     values, vectors = work.run()
     require_agreement(work.name, values, torch.linalg.eigh(a).eigenvalues, 1e-5)
     # Each eigenvector's phase is free, so they are checked by the matrix that they make.
@@ -40,7 +22,7 @@ def eigh_row(count, size, target=None):
 
 def eigvalsh_row(count, size):
     a = covariances(count, size)
-    work = Work(described("eigvalsh", a), lg.linalg.eigvalsh, [a])
+    work = Work(title("eigvalsh", a), lg.linalg.eigvalsh, [a])
     require_agreement(work.name, work.run(), torch.linalg.eigvalsh(a), 1e-5)
     return against_eager(work, torch.linalg.eigvalsh)
 
@@ -48,7 +30,7 @@ def eigvalsh_row(count, size):
 def svd_row(count, size):
     torch.manual_seed(0)
     a = noise(count, size, size, dtype=torch.complex64)
-    work = Work(described("svd", a), lg.linalg.svd, [a])
+    work = Work(title("svd", a), lg.linalg.svd, [a])
     u, s, vh = work.run()
     require_agreement(work.name, s, torch.linalg.svd(a).S, 1e-5)
     require_agreement(work.name, (u * s[:, None]) @ vh, a, 1e-5)

@@ -7,7 +7,6 @@ from benchmarks.timing import Row, Work, noise, require_agreement, wall
 
 COUNT, SIZE = 8224, 8
 TARGET = 3
-SHAPE = f"{COUNT:,} complex matrices of {SIZE}×{SIZE}"  # noqa: RUF001
 # Dereverberation by WPE, with 8 microphones and 8 taps, of 4 recordings.
 WPE_COUNT, WPE_SIZE = 1028, 64
 # A launch is shorter than a call from Python. With PDL, ours overlap: a lone one takes longer.
@@ -39,12 +38,16 @@ def graph_row(name, operands, target=None):
     return work.against(f"PyTorch's {name}_ex in a graph", peer, target=target, tolerance=1e-5)
 
 
+def against_eager(work, function, target=None):
+    theirs = wall(lambda: function(*work.tensors), torch.cuda.synchronize, batch=5, repeats=7)
+    return Row(work.name, "eager PyTorch", work.seconds, theirs, target)
+
+
 def eager_row(name, operands, peer):
     """For what no graph of PyTorch's can hold."""
     work = Work(title(name, operands[0]), getattr(lg.linalg, name), operands)
     require_agreement(work.name, work.run(), peer(*operands), 1e-5)
-    theirs = wall(lambda: peer(*operands), torch.cuda.synchronize, batch=3, repeats=7)
-    return Row(work.name, "eager PyTorch", work.seconds, theirs, None)
+    return against_eager(work, peer)
 
 
 def rows():
