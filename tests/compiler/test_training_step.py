@@ -65,6 +65,17 @@ def test_a_gemm_whose_epilogue_cannot_fuse_is_the_library_s(kernels):
     assert not [x for x in kernels if x.ops == ("fused_gemm",)]
 
 
+def test_the_update_of_a_state_does_not_store_a_gemm_s_result_again():
+    @lg.jit(donate_argnames=["state"])
+    def step(state, x, weight):
+        y = x @ weight
+        return state + lg.maximum(y, 0), y
+
+    rows, weight = (lg.Spec([n, WIDTH], lg.bfloat16) for n in (200, WIDTH))
+    gemm, update = step.compile(rows, rows, weight, target="sm_90").explain().kernels
+    assert (gemm.name, update.nbytes) == ("gemm", 3 * 200 * WIDTH * 2)
+
+
 def test_the_step_is_pytorch_s(compiled_device):
     random = np.random.default_rng(0)
     weights = {k: random.standard_normal(x, np.float32) / 30 for k, x in SHAPES.items()}

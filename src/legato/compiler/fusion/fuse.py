@@ -355,7 +355,7 @@ class _Fuser:
         first, *others = sorted(places, key=lambda access: access.region.position)
         region, later = first.region, self.first_use(value, others)
         fuses = _maps_each_element(first, value, None) and not _overwritten_by(region)
-        if fuses and region.position < later:
+        if fuses and region.position < later and self.new_states.isdisjoint(region.computed):
             region.also_stores.append((value, first.index))
             region.needed = min(region.needed, later)
             self.accesses[value] = {first: 0}
