@@ -179,6 +179,13 @@ def test_one_transducer_program_takes_any_warps_strips_and_clusters(any_gpu):
         assert_rnnt(program(logits, *(x.astype(np.int64) for x in integers)), logits, *integers)
 
 
+def test_a_transducers_row_has_the_same_bits_in_a_cluster_as_in_strips(gpu):
+    inputs = rnnt.problem(140, 3, 771, 3)
+    program = lg.jit(lambda *inputs: rnnt.ours(*inputs, fused_log_softmax=False))
+    among_many = tuple(np.asarray(x)[:1] for x in program(*inputs))
+    assert_close(program(*(x[:1] for x in inputs)), among_many, 0)
+
+
 @pytest.mark.parametrize(
     "case",
     [(300, 4, 9, 100, lg.bfloat16), (70, 3, 3, 33, lg.float64), (3000, 1, 30, 1500)],

@@ -18,7 +18,8 @@ struct Column : wavefront::Line<Io> {
   wavefront::Weight<Real> passed;
 
   LG_FN idx begin(idx first) const { return lg_max(first - 1, 0); }
-  LG_FN idx end(idx last) const { return frames + lg_min(last, labels); }
+  // All strips rescale at the same steps, so a row's bits do not depend on their width, which the batch decides.
+  LG_FN idx end(idx last) const { return frames + lg_min(last + labels % Io::CHUNK, labels); }
   LG_FN void start(idx at) { column = at, passed = passed.of(at == 0); }
   LG_FN void rescale() { passed.rescale(); }
 
