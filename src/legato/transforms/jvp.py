@@ -18,6 +18,7 @@ from legato.ops.core.definition import FREE, Definition, Given, Sample
 from legato.ops.core.tracing import emit, interpret, repeat, split, subgraph, types_of
 from legato.ops.pointwise import arithmetic
 from legato.ops.shape import creation, views
+from legato.transforms.shared_factors import shared_factorizations
 
 Tangent: TypeAlias = Array | None
 Pairs: TypeAlias = tuple[list[Array], list[Tangent]]
@@ -69,8 +70,18 @@ class _Tangents:
 
 def push(graph: Graph, primals: Sequence[Array], tangents: Sequence[Tangent]) -> Pairs:
     """Add `graph` to the graph being traced. Gives its results and their tangents."""
+    shared, factors = shared_factorizations(graph), dict[Node, list[tuple[Array, Tangent]]]()
+
+    def step(node: Node, given: list[tuple[Array, Tangent]]) -> Iterable[tuple[Array, Tangent]]:
+        if node not in shared:
+            return _step(node, given)
+        leader, places = shared[node]
+        if leader not in factors:
+            factors[leader] = list(_step(leader, given))
+        return [factors[leader][n] for n in places]
+
     with autocast.using(autocast.FULL):
-        pairs = interpret(graph, zip(primals, tangents, strict=True), _step)
+        pairs = interpret(graph, zip(primals, tangents, strict=True), step)
     return [x for x, _ in pairs], [t for _, t in pairs]
 
 

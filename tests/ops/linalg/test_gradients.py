@@ -190,3 +190,17 @@ def test_forward_mode_is_nan_for_the_vectors_of_values_that_only_rounding_parts(
     lone = np.asarray(vectors)[:, 2]
     wanted = np.linalg.pinv(3 * np.eye(3) - a, 1e-9) @ (direction + direction.T) @ lone
     np.testing.assert_allclose(moved[:, 2], wanted, atol=1e-12)
+
+
+@pytest.mark.parametrize("name", ["eigh", "svd"])
+def test_values_and_vectors_may_come_from_separate_calls(name, reference):
+    def cube(xp, a):
+        if name == "eigh":
+            values, (_, u) = xp.linalg.eigvalsh(a + adjoint(a)), xp.linalg.eigh(a + adjoint(a))
+        else:
+            values, (u, _, _) = xp.linalg.svdvals(a + adjoint(a)), xp.linalg.svd(a + adjoint(a))
+        return [(u * values**3) @ adjoint(u)]
+
+    a, direction = with_eigenvalues([1, 1, 1, 2], complex), gaussian(4, 4, dtype=np.complex128)
+    found = np.vdot(lg.jit(gradient_of(cube))(a), direction).real
+    assert found == pytest.approx(slope(cube, a, direction), 1e-6)
