@@ -6,8 +6,6 @@ those come from `eigvalsh`.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-
 from legato.ir.graph import Graph, Node, Op, Value
 from legato.ops.linalg.eigh import eigh_p
 from legato.ops.linalg.svd import svd_p, svdvals_p
@@ -20,7 +18,7 @@ def shared_factorizations(graph: Graph) -> dict[Node, tuple[Node, range]]:
     nodes = [node for node in graph.nodes if node.op in _FAMILIES]
     if len(nodes) < 2:
         return {}
-    numbers, leaders, found = _value_numbers(graph), dict[Hashable, Node](), {}
+    numbers, leaders, found = _value_numbers(graph), dict[object, Node](), {}
     for node in sorted(nodes, key=lambda node: -len(node.outputs)):
         leader = leaders.setdefault((_FAMILIES[node.op], numbers[node.inputs[0]]), node)
         types = [value.type for value in leader.outputs]
@@ -34,7 +32,7 @@ def shared_factorizations(graph: Graph) -> dict[Node, tuple[Node, range]]:
 
 def _value_numbers(graph: Graph) -> dict[Value, Value]:
     """For each value, the first that is computed alike."""
-    numbers, first = {value: value for value in graph.inputs}, dict[Hashable, Node]()
+    numbers, first = {value: value for value in graph.inputs}, dict[object, Node]()
     for node in graph.nodes:
         key = node.op, tuple(numbers[value] for value in node.inputs), tuple(node.params.items())
         numbers.update(zip(node.outputs, first.setdefault(key, node).outputs, strict=True))
