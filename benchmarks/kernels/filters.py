@@ -31,6 +31,7 @@ def their_sections(sos, x):
     return functools.reduce(lambda y, section: their_filter(section[:3], section[3:], y), sos, x)
 
 
+@torch.enable_grad()
 def their_gradients(*operands):
     operands = [x.detach().requires_grad_() for x in operands]
     return torch.autograd.grad(their_filter(*operands).square().sum(), operands)

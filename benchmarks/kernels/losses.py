@@ -24,6 +24,7 @@ def _transcripts(batch, frames, labels, classes):
 def _with_gradient(loss, logits):
     x = logits.detach().requires_grad_()
 
+    @torch.enable_grad()
     def call():
         value = loss(x)
         return value.detach(), *torch.autograd.grad(value, x)
