@@ -73,12 +73,17 @@ def test_a_bound_call_takes_addresses(place):
         foreign.bind([lg.Spec([3], lg.int32)])
 
 
-def test_a_misaligned_array_and_a_donating_program_are_refused(cpu):
+def test_a_misaligned_array_is_refused(cpu):
     misaligned = np.frombuffer(bytearray(9), np.float32, offset=1)
     with pytest.raises(lg.SharingError, match="aligned"):
         extend.borrow(misaligned.__dlpack__(max_version=(1, 0)))
-    with pytest.raises(lg.ArgumentError, match="donated"):
-        extend.Foreign(lg.jit(lambda x: x, donate_argnames="x").compile(lg.Spec([2])))
+
+
+def test_a_result_in_a_donated_argument_is_not_allocated(compiled_device):
+    function = lg.jit(lambda x, y: (x * 2, y.at[1].set(x[0])), donate_argnames="y")
+    foreign = extend.Foreign(function.compile(lg.Spec([1]), lg.Spec([3])))
+    x, y = (torch.full([n], float(n), device=compiled_device) for n in (1, 3))
+    assert (foreign.in_place, call(foreign, x, y), y.tolist()) == ({1: 1}, [[2]], [3, 1, 3])
 
 
 def test_complex_numbers_are_joined_exactly(device):

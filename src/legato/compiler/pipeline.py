@@ -8,6 +8,7 @@ from legato.compiler.memory.arena import plan_stacking
 from legato.compiler.memory.buffer_assignment import Assigner
 from legato.compiler.passes.channels_last import choose_layouts
 from legato.compiler.passes.copied_scatters import mark_copied_scatters
+from legato.compiler.passes.early_checks import check_early
 from legato.compiler.passes.expert_fusion import fuse_experts, fuse_routers
 from legato.compiler.passes.fold_batch_norm import fold_batch_norms
 from legato.compiler.passes.fold_transposes import fold_transposes
@@ -52,7 +53,7 @@ def optimize(
     graph = choose_gemms(fold_transposes(graph, backend), backend, donated)
     graph = join_scaled_gemms(fuse_gemm_epilogues(graph, backend), backend)
     graph = join_fused_gemms(join_gemms(graph, backend), backend)
-    graph = store_shared_tables(remove_fences(simplify(graph)))
+    graph = check_early(store_shared_tables(remove_fences(simplify(graph))))
     graph = align_gemm_operands(graph)
     verify(graph)
     return graph

@@ -118,7 +118,8 @@ class TensorProgram:
     """A program that takes and gives flat lists of tensors, as work on PyTorch's current stream.
 
     Its first arguments may lie in one tensor of bytes, each at the offset that `inside` gives with
-    its spec. Its first `packed` results are given as one such tensor.
+    its spec. Its first `packed` results are given as one such tensor. A result that is
+    in place is the argument itself, or the copy that had to be made of that.
     """
 
     def __init__(
@@ -129,7 +130,12 @@ class TensorProgram:
         packed: int = 0,
     ) -> None:
         self.program, self._device = program, device
-        bind = functools.partial(_Bound, extend.Foreign(program), device, inside, packed)
+        self.foreign = extend.Foreign(program)
+        self._in_place = [
+            (result - max(packed - 1, 0), argument - max(len(inside) - 1, 0))
+            for result, argument in self.foreign.in_place.items()
+        ]
+        bind = functools.partial(_Bound, self.foreign, device, inside, packed)
         self._bind = functools.lru_cache(_CALLS_KEPT)(bind)
         #: The last call's, with a check in C++ for dense tensors like its own once it has recurred.
         self._last: tuple[_Bound | None, Callable[..., bool] | None] = None, None
@@ -151,9 +157,12 @@ class TensorProgram:
             self._last = call, _likeness(tensors) if call is last else None
             addresses = list(map(Tensor.data_ptr, tensors))
         try:
-            return call(addresses, stream)
+            results = call(addresses, stream)
         except lg.OutOfRangeError as error:
             raise InputError(error.message, detail=error.detail, source=error.source) from None
+        for place, argument in self._in_place:
+            results.insert(place, tensors[argument])
+        return results
 
 
 def _likeness(tensors: Sequence[Tensor]) -> Callable[..., bool]:

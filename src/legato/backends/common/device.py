@@ -39,7 +39,7 @@ class Launcher(Protocol):
         """The outputs."""
 
     def call_at(self, addresses: list[int], stream: int | None) -> None:
-        """A call on another library's memory: the inputs, none donated, and then the outputs.
+        """A call on another library's memory: the inputs, and then the outputs that are new.
 
         It acts as work on that library's `stream`, as DLPack numbers them. A bad index raises here.
         """

@@ -155,7 +155,7 @@ class _Binding:
         return self._call(inputs, self._issue)
 
     def call_at(self, addresses: list[int], stream: int | None) -> None:
-        buffers = (*self._plan.inputs, *self._plan.outputs)
+        buffers = (*self._plan.inputs, *(x for x in self._plan.outputs if x.home == "output"))
         self._run(dict(zip(buffers, addresses, strict=True)), self._issue)
 
     def warm_up(self, inputs: Sequence[HostStorage], ranges: Ranges) -> list[HostStorage]:

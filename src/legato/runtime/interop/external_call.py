@@ -4,7 +4,7 @@ Nothing changes hands, so an array costs a few microseconds where `from_dlpack` 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from legato._util.errors import ArgumentError, DTypeError, SharingError
@@ -41,10 +41,16 @@ class _Call:
     """A program for arguments of known types."""
 
     def __init__(
-        self, device: Device, binding: Binding | DeferredBinding, types: Sequence[TensorType]
+        self,
+        device: Device,
+        binding: Binding | DeferredBinding,
+        types: Sequence[TensorType],
+        in_place: Container[int],
     ) -> None:
+        self._in_place = in_place
         self._device, self._binding, self._types = device, binding, types
-        self._results: tuple[Sequence[TensorType] | None, Sequence[Spec]] = None, ()
+        #: The types of all the results that it last had, and the types and specs of the new ones.
+        self._results: tuple[Any, Sequence[TensorType], Sequence[Spec]] = None, (), ()
 
     def __call__(
         self,
@@ -63,21 +69,32 @@ class _Call:
             addresses = [operand._held().address for operand in operands]
         types, results = binding.output_types, self._results
         if results[0] is not types:
-            self._results = results = types, tuple(Spec(x.shape, x.dtype) for x in types)
-        targets = allocate(results[1])
-        _require_aligned(device, targets, types)
+            new = [x for n, x in enumerate(types) if n not in self._in_place]
+            self._results = results = types, new, tuple(Spec(x.shape, x.dtype) for x in new)
+        targets = allocate(results[2])
+        _require_aligned(device, targets, results[1])
         binding.launcher.call_at(addresses + targets, stream)
 
 
 class Foreign:
-    """`program`, for calls whose arguments and results all lie in another library's memory."""
+    """`program`, for calls whose arguments and results all lie in another library's memory.
+
+    A donated argument may be overwritten, and must share no memory with another.
+    """
 
     def __init__(self, program: Program) -> None:
         if not isinstance(program, Program):
             raise DTypeError(f"Foreign takes an lg.Program, not {type(program).__name__}")
-        if program._traced.donated:
-            raise ArgumentError("Foreign: the program must not take donated arguments")
         self._traced, self._loaded = program._traced, program._loaded
+        plan = self._loaded.runners[-1].executable.plan
+        #: For each result that is left in the memory of a donated argument, the latter's number.
+        self.in_place = {
+            n: plan.inputs.index(x)
+            for n, x in enumerate(plan.outputs if plan else ())
+            if plan and x.home == "input"
+        }
+        #: Whether a call can raise at a bad index after it has begun to overwrite those.
+        self.checks = bool(plan and plan.checks)
         self._calls: Lru[_Call] = Lru(_CALLS_KEPT)
         self._types: Lru[tuple[TensorType, ...]] = Lru(_CALLS_KEPT)
 
@@ -90,8 +107,10 @@ class Foreign:
     ) -> None:
         """Run on a DLPack capsule for each array of the arguments. Capsules are left unused.
 
-        `allocate` is given a `Spec` for each array of the results, and gives capsules of new memory
-        for them. All must be row-major, and on a GPU aligned to 256 bytes. The call follows the
+        `allocate` is given a `Spec` for each array of the results that is not `in_place`, and gives
+        capsules of new memory for them.
+
+        All must be row-major, and on a GPU aligned to 256 bytes. The call follows the
         work on `stream`, and later work there follows it, so memory may be freed in that stream's
         order. A bad index raises here: the host waits until the last index has been checked.
         """
@@ -123,7 +142,7 @@ class Foreign:
         if len(types) != len(wanted):
             raise ArgumentError(f"the program takes {len(wanted)} arrays, not {len(types)}")
         binding = self._loaded.bind(solve_sizes(self._traced.owners, wanted, types))
-        return _Call(self._loaded.device, binding, types)
+        return _Call(self._loaded.device, binding, types, self.in_place)
 
     def _peek(self, capsules: Sequence[Any]) -> tuple[list[int], tuple[TensorType, ...]]:
         seen, device = list(map(dlpack.peek, capsules)), self._loaded.device

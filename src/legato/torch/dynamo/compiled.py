@@ -13,6 +13,7 @@ from torch.utils.dlpack import to_dlpack
 
 import legato as lg
 from legato import Array, extend
+from legato.torch.dynamo.mutations import Donation, write_back
 from legato.torch.dynamo.output_views import Epilogue
 from legato.torch.dynamo.packing import unpack
 from legato.torch.dynamo.symbols import size_symbols
@@ -95,10 +96,17 @@ class Compiled:
 
     Passing a tensor takes microseconds, and a model has hundreds. So the program is made at the
     first call, with the weights' addresses in it, and is made again without any that then moves.
+
+    `mutated` are the places of the arguments whose new values are the first results. Such a result
+    may be the argument itself, updated in place.
     """
 
     def __init__(
-        self, module: fx.GraphModule, weights: Collection[int] = (), is_training: bool = True
+        self,
+        module: fx.GraphModule,
+        weights: Collection[int] = (),
+        is_training: bool = True,
+        mutated: Sequence[int] = (),
     ) -> None:
         # AOTAutograd then passes one list. Its wrappers copy only the attributes of the instance.
         self._boxed_call = True
@@ -118,10 +126,13 @@ class Compiled:
         ]
         self._carried = self._sizes_without_an_axis()
         self._random = any(map(is_random, all_nodes(module)))
+        self._mutated = mutated
+        self._updates = self._updates_in_place()
         self._steady = {
             x.place
             for x in self._inputs
             if x.place in weights
+            and x not in self._updates
             and not (x.elsewhere or x.repeated or free_symbols(example_of(x.node)))
         }
         self._offsets = list(self._assumed_offsets())
@@ -152,7 +163,25 @@ class Compiled:
         return results
 
     def unboxed(self, *arguments: Any) -> list[Any]:
-        return self(list(arguments))
+        """The whole call, for a graph that needs nothing else of AOTAutograd's wrapper."""
+        results = self(list(arguments))
+        if not self._mutated:
+            return results
+        write_back(map(arguments.__getitem__, self._mutated), results)
+        return results[len(self._mutated) :]
+
+    def _updates_in_place(self) -> dict[_Input, fx.Node]:
+        """The mutated arguments that lie as their new values do, and that no result is a view of."""
+        outputs, computed = self._module.graph.output_node().args[0], self._epilogue.computed
+        values = dict(zip(self._mutated, outputs, strict=False))
+        viewed = {root_of(x) for x in outputs if isinstance(x, fx.Node)}
+        return {
+            x: value
+            for x in self._inputs
+            if (value := values.get(x.place)) in computed and outputs.count(value) == 1
+            if not (x.order or x.elsewhere or x.repeated or memory_order(example_of(value)))
+            if x.node not in viewed
+        }
 
     def _name_sizes(self) -> Iterator[tuple[str, tuple[int, int | None]]]:
         wanted = size_symbols(self._module)
@@ -234,14 +263,24 @@ class Compiled:
             given = held | dict(zip(passed, arrays, strict=False))
             return self._trace(given, arrays[-1] if self._random else None)
 
-        with setting.applied():
-            named = extend.Named(function, "the graph", list(specs), ())
-            program = lg.jit(named, device=name).compile(*specs.values())
+        inside = [(x.offset, x.spec) for x in passed if x.offset is not None]
+        named, results = (
+            extend.Named(function, "the graph", list(specs), ()),
+            self._epilogue.computed,
+        )
+        donation = Donation(
+            {passed.index(x): (results.index(value), value) for x, value in self._updates.items()}
+        )
+        run = None
+        while not (run and donation.accepts(run.foreign)):
+            donated = [passed[n].node.name for n in donation.arguments]
+            with setting.applied():
+                jitted = lg.jit(named, device=name, donate_argnames=donated)
+                program = jitted.compile(*specs.values())
+            run = TensorProgram(program, device, inside, len(self._epilogue.packed))
         places = {x.place for x in held}
         addresses = [x.data_ptr() if n in places else None for n, x in enumerate(arguments)]
-        inside = [(x.offset, x.spec) for x in passed if x.offset is not None]
         buffer = [replace(x, order=None) for x in passed[: bool(inside)]]
-        run = TensorProgram(program, device, inside, len(self._epilogue.packed))
         return _Variant(run, buffer + passed[len(inside) :], sorted(places), addresses)
 
     def _trace(self, given: dict[_Input, Array], seed: Array | None) -> list[Array]:

@@ -1,0 +1,59 @@
+"""The arguments that a graph mutates. AOTAutograd gives their new values as its first results."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from legato import extend
+from legato.torch.ops.shapes import root_of
+
+aten = torch.ops.aten
+_PARTIAL = aten.index_put, aten.scatter, aten.select_scatter, aten.slice_scatter
+
+
+def _is_partial(value: fx.Node) -> bool:
+    return getattr(root_of(value).target, "overloadpacket", None) in _PARTIAL
+
+
+class Donation:
+    """Finds the arguments that a program can update where they lie, by compiling it.
+
+    A call that fails at a bad index has run on, so it must not have replaced a whole tensor, such
+    as a weight or a cache's length. Parts of one, such as a cache's rows, are worth that risk.
+    """
+
+    def __init__(self, updates: Mapping[int, tuple[int, fx.Node]]) -> None:
+        """`updates` has, by the number of a program's argument, that of its result and its node."""
+        self._results = {argument: result for argument, (result, _) in updates.items()}
+        self._partial = {argument for argument, (_, x) in updates.items() if _is_partial(x)}
+        #: What to donate in the next attempt.
+        self.arguments = set(self._partial or updates)
+        self._attempts = 0
+
+    def accepts(self, foreign: extend.Foreign) -> bool:
+        """Whether each of `arguments` ends with its own new value. If not, they become fewer."""
+        kept = {n for n in self.arguments if foreign.in_place.get(self._results[n]) == n}
+        kept = kept & self._partial if foreign.checks else kept
+        if kept == self.arguments:
+            return True
+        self.arguments, self._attempts = set() if self._attempts else kept, self._attempts + 1
+        return False
+
+
+def write_back(arguments: Iterable[torch.Tensor], results: Sequence[Any]) -> None:
+    """What AOTAutograd's wrapper does one by one, with one launch for all."""
+    targets, sources, updated = [], [], []
+    for argument, result in zip(arguments, results, strict=False):
+        if argument is result:
+            updated.append(argument)
+        else:
+            targets.append(argument)
+            sources.append(result)
+    torch.autograd.graph.increment_version(updated)
+    if targets:
+        with torch.no_grad():
+            torch._foreach_copy_(targets, sources)
