@@ -80,10 +80,9 @@ def test_the_fused_layers_of_inference_agree(norm_first, place):
         assert_agree(compiled(function)(x), function(x))
 
 
-def test_a_recurrent_layer_that_dynamo_may_trace_is_one_op(place, graphs):
+def test_a_recurrent_layer_is_one_op(place, graphs):
     lstm, x = nn.LSTM(3, 4, 2).to(place), torch.randn(5, 1, 3, device=place, requires_grad=True)
-    with torch._dynamo.config.patch(allow_rnn=True):
-        found = with_gradients(compiled(lambda x: lstm(x)[0]), x)
+    found = with_gradients(compiled(lambda x: lstm(x)[0]), x)
     assert_agree(found, with_gradients(lambda x: lstm(x)[0], x))
     assert "legato.lstm_input.default" in graphs[0]
 

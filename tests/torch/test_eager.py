@@ -294,7 +294,7 @@ def test_tf32_follows_the_settings_at_each_forward_and_backward(how, high_precis
 def test_a_recurrent_layer_follows_cudnns_setting_for_those(high_precision, tf32_ops):
     lstm, x = nn.LSTM(3, 4), torch.randn(5, 1, 3)
     ours = compiled(lambda x: lstm(x)[0])
-    with torch._dynamo.config.patch(allow_rnn=True), lg.default_device("reference"):
+    with lg.default_device("reference"):
         for context, allowed in itertools.islice(ways_to_forbid_tf32(), 5):
             with context:
                 ours(x).sum().backward()

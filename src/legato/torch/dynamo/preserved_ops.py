@@ -11,7 +11,7 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from torch.utils import _pytree as pytree
 
 import legato as lg
 from legato import Array
+from legato.torch.dynamo.recurrent_ops import CELLS, LAYER_OPS, result_shapes, with_autocast
 from legato.torch.lowering.interpreter import Site, example_of, has_dropout, named_arguments
 from legato.torch.lowering.registry import lowers
 from legato.torch.lowering.validation import COMPOSITE, checked
@@ -42,8 +43,7 @@ WHOLE = [
     "_weight_norm.default",
     "cross_entropy_loss.default",
     "nll_loss_nd.default",
-    "lstm.input",
-    "gru.input",
+    *LAYER_OPS,
     "pad.default",
     *(f"{pool}_pool{n}d.default" for pool in ("avg", "max", "adaptive_avg") for n in (1, 2, 3)),
     *RESIZINGS,
@@ -81,8 +81,11 @@ class _WholeOp:
             return (
                 self.original._op_dk(key, *args, **kwargs) if results is NotImplemented else results
             )
-        given = named_arguments(self.original, args, kwargs)
-        seed = torch.randint(2**62, (), device=args[0].device) if has_dropout(given) else None
+        return self._call(named_arguments(self.original, args, kwargs))
+
+    def _call(self, given: dict[str, Any]) -> Any:
+        device = next(iter(given.values())).device
+        seed = torch.randint(2**62, (), device=device) if has_dropout(given) else None
         return self._apply([*given.values(), seed])
 
     def _apply(self, values: Sequence[Any]) -> Any:
@@ -150,6 +153,16 @@ class _Attention(_WholeOp):
         return result, *(result.new_empty(result.shape[:-1], dtype=wide) for _ in range(2))
 
 
+class _Recurrence(_WholeOp):
+    """`nn.LSTM`, `nn.GRU` or `nn.RNN`, with all its layers."""
+
+    def _call(self, given: dict[str, Any]) -> Any:
+        return with_autocast(self.original.__name__, given, super()._call)
+
+    def _fake(self, *values: Any) -> Any:
+        return result_shapes(named_arguments(self.original, values, {}))
+
+
 def _define(schema: str, fake: Any, lowering: Any) -> Any:
     name = _library.define(schema)
     torch.library.register_fake(f"legato::{name}", fake, lib=_library)
@@ -203,7 +216,8 @@ def _gradients(ctx: Any, tensors: Sequence[Tensor], *first: Any) -> tuple[Tensor
 
 @functools.cache
 def _whole_ops() -> list[_WholeOp]:
-    return [(_Attention if name == _ATTENTION else _WholeOp)(name) for name in WHOLE]
+    kinds = {_ATTENTION: _Attention, **dict.fromkeys(LAYER_OPS, _Recurrence)}
+    return [kinds.get(name, _WholeOp)(name) for name in WHOLE]
 
 
 @contextlib.contextmanager
@@ -220,30 +234,41 @@ def _replaced(op: Any, keys: Sequence[Any], kernel: Any) -> Iterator[None]:
         op._dispatch_cache.clear()
 
 
-def _recurrent_shapes(x: Tensor, state: Any, weights: Any, *options: Any) -> tuple[Tensor, ...]:
-    *_, both_ways, batch_first = options
-    states = [state] if isinstance(state, Tensor) else state
-    steps = x.transpose(0, 1) if batch_first else x
-    y = x.new_empty(*steps.shape[:2], states[0].shape[-1] * (1 + both_ways))
-    return y.transpose(0, 1) if batch_first else y, *(x.new_empty(h.shape) for h in states)
+@contextlib.contextmanager
+def _spelled_as(kernels: Mapping[Any, Any]) -> Iterator[None]:
+    """Replace what each of these composite ops is made of."""
+    with contextlib.ExitStack() as stack:
+        for op, kernel in kernels.items():
+            stack.enter_context(_replaced(op, [DispatchKey.CompositeImplicitAutograd], kernel))
+            # With symbolic sizes, fake tensors look in this table first.
+            if op in decomposition_table:
+                stack.callback(decomposition_table.__setitem__, op, decomposition_table[op])
+                decomposition_table[op] = kernel
+        yield
+
+
+def _recurrences() -> list[_WholeOp]:
+    return [op for op in _whole_ops() if isinstance(op, _Recurrence)]
+
+
+def recurrences_by_shape() -> contextlib.AbstractContextManager[None]:
+    """For an exported program, in which the layers stay ATen's ops."""
+    return _spelled_as(CELLS | {op.original: op._fake for op in _recurrences()})
 
 
 @contextlib.contextmanager
-def recurrences_by_shape() -> Iterator[None]:
-    """PyTorch finds their shapes by unrolling them, and 2.11 gets an LSTM's states wrong."""
-    keys = [DispatchKey.CompositeImplicitAutograd]
-    with contextlib.ExitStack() as stack:
-        for op in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
-            stack.enter_context(_replaced(op, keys, _recurrent_shapes))
-            # With symbolic sizes, fake tensors look in this table first.
-            stack.callback(decomposition_table.__setitem__, op, decomposition_table[op])
-            decomposition_table[op] = _recurrent_shapes
+def keeping_recurrences_whole() -> Iterator[None]:
+    """For Dynamo too, which would otherwise unroll them and guard on the number of steps."""
+    layers = {op.original: op for op in _recurrences()}
+    with _spelled_as(CELLS | layers), contextlib.ExitStack() as stack:
+        for original, op in layers.items():
+            stack.enter_context(_replaced(original, _KEYS, op))
         yield
 
 
 @contextlib.contextmanager
 def keeping_whole() -> Iterator[None]:
-    with recurrences_by_shape(), enable_python_dispatcher(), contextlib.ExitStack() as stack:
+    with keeping_recurrences_whole(), enable_python_dispatcher(), contextlib.ExitStack() as stack:
         for op in _whole_ops():
             stack.enter_context(_replaced(op.original, _KEYS, op))
         key = DispatchKey.CompositeImplicitAutograd
