@@ -171,7 +171,7 @@ class Compiled:
         return results[len(self._mutated) :]
 
     def _updates_in_place(self) -> dict[_Input, fx.Node]:
-        """The mutated arguments that lie as their new values do, and that no result is a view of."""
+        """The mutated arguments that lie as their new values do, and of which no view is given."""
         outputs, computed = self._module.graph.output_node().args[0], self._epilogue.computed
         values = dict(zip(self._mutated, outputs, strict=False))
         viewed = {root_of(x) for x in outputs if isinstance(x, fx.Node)}
@@ -264,10 +264,8 @@ class Compiled:
             return self._trace(given, arrays[-1] if self._random else None)
 
         inside = [(x.offset, x.spec) for x in passed if x.offset is not None]
-        named, results = (
-            extend.Named(function, "the graph", list(specs), ()),
-            self._epilogue.computed,
-        )
+        named = extend.Named(function, "the graph", list(specs), ())
+        results = self._epilogue.computed
         donation = Donation(
             {passed.index(x): (results.index(value), value) for x, value in self._updates.items()}
         )
