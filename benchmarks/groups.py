@@ -43,6 +43,7 @@ from benchmarks.models import (
     training,
     unchanged,
     whisper,
+    whisper_ctranslate2,
 )
 from benchmarks.timing import duration
 
@@ -64,6 +65,7 @@ GPU_GROUPS = {
     "transformers": [partial(unchanged.rows, name) for name in unchanged.CASES],
     "whisper": [partial(whisper.size_rows, size) for size in whisper.SIZES],
     "whisper-batch": [whisper.batch_rows],
+    "ctranslate2": [partial(whisper_ctranslate2.rows, name) for name in ("turbo", "large-v3")],
     "whisper-hour": [long_file.rows],
     "parakeet": [parakeet.rows],
     "serving": [serving.parakeet_rows, serving.turbo_rows, serving.chat_rows],
@@ -95,8 +97,8 @@ GPU_GROUPS = {
 GROUPS = GPU_GROUPS | {"whisper-cpu": [whisper.cpu_rows], "perplexity": [language.perplexity_rows]}
 # The rows of "fft" are among those of "signal", "perplexity" does not measure speed, and
 # "whisper-hour", "parakeet" and "serving" have the machine to themselves for minutes. "experts"
-# takes 61 GB of the GPU.
-LEFT_OUT = ["fft", "perplexity", "whisper-hour", "parakeet", "serving", "experts"]
+# takes 61 GB of the GPU, and "ctranslate2" needs that library.
+LEFT_OUT = ["fft", "perplexity", "whisper-hour", "parakeet", "serving", "experts", "ctranslate2"]
 #: These time cold starts. They begin first, as they are the longest, and each takes
 #: the place of two, so that its compilers find idle cores.
 COLD = [start.process_rows, release.first_token_rows, pytorch.model_rows, delta.rows, training.rows]
