@@ -29,7 +29,7 @@ SANITIZE := LEGATO_REQUIRE_GPU=1 compute-sanitizer --error-exitcode 1 --report-a
 SANITIZED := -m pytest -q -m gpu tests/compiler tests/ops/test_samples.py \
 	$(patsubst %,tests/backends/cuda/test_%.py,attention attention_options attention_persistent \
 		conv_kernels convolution gated_delta gemm grouped lstm_gru quantized_matmul scan_sort \
-		scatter state_space)
+		scatter state_space alignment factorizations iir jacobi)
 
 # racecheck is too slow for the 65552 heads of one test, and the 20,000 tokens of another.
 test-sanitizer:
