@@ -76,7 +76,7 @@ def _fresh(calls, dtype=torch.float32):
     """Copies with the same strides and offsets, since an op may write to its arguments."""
 
     def fresh(x):
-        own = copy.deepcopy(x.detach())
+        own = copy.deepcopy(x.detach()) if x.layout == torch.strided else x.detach().clone()
         return (own.to(dtype) if x.dtype == torch.float32 else own).requires_grad_(x.requires_grad)
 
     return pytree.tree_map_only(torch.Tensor, fresh, calls, lambda x: isinstance(x, torch.Size))
@@ -161,16 +161,25 @@ def _runs(name, eager, call):
     return True
 
 
-def _failure(error, graphs):
+def _compiles_without_legato(name, eager, calls, options):
+    torch.compiler.reset()
+    try:
+        _observe(name, torch.compile(eager, backend="aot_eager", **options), _fresh(calls))
+    except Exception:
+        return False
+    return True
+
+
+def _failure(error, is_ours):
     inner = getattr(error, "inner_exception", error)
     text = " ".join(f"{type(inner).__name__}: {inner}".split())[:400]
     if isinstance(inner, lg.CompileError | lg.DTypeError) and any(
         words in text for words in ("not support", "no dtype", "dense tensors")
     ):
         return Outcome("unsupported", text)
-    if not graphs:
-        return Outcome("uncaptured", text)
-    return Outcome("wrong" if text.startswith("AssertionError: differs") else "crashed", text)
+    if text.startswith("AssertionError: differs"):
+        return Outcome("wrong", text)
+    return Outcome("crashed" if is_ours() else "uncaptured", text)
 
 
 def check(name, op, mode, device, fallback=False, raising=False):
@@ -183,7 +192,8 @@ def check(name, op, mode, device, fallback=False, raising=False):
 
     torch.compiler.reset()
     eager = _calling(op.op)
-    ours = torch.compile(eager, backend=noting, fullgraph=not fallback, dynamic=mode == "dynamic")
+    options = {"fullgraph": not fallback, "dynamic": mode == "dynamic"}
+    ours = torch.compile(eager, backend=noting, **options)
     with (
         lg.default_device(device),
         warnings.catch_warnings(action="ignore"),
@@ -199,7 +209,7 @@ def check(name, op, mode, device, fallback=False, raising=False):
         except Exception as error:
             if raising:
                 raise
-            return _failure(error, graphs or fallback)
+            return _failure(error, lambda: _compiles_without_legato(name, eager, calls, options))
     return Outcome("passed") if graphs or fallback else Outcome("uncaptured", "it has no graph")
 
 

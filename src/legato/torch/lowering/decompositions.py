@@ -21,8 +21,9 @@ from legato.torch.lowering.validation import with_checks
 _ALSO = (
     "_addmm_activation _batch_norm_no_update _batch_norm_with_update _euclidean_dist "
     "_batch_norm_with_update_functional _native_batch_norm_legit as_strided_copy "
-    "batch_norm_backward cauchy diag dist geometric grid_sampler_2d ldexp log_normal narrow_copy "
-    "native_batch_norm permute_copy special_ndtr tril_indices triu_indices unbind_copy view_copy"
+    "batch_norm_backward cauchy diag dist geometric ldexp log_normal narrow_copy "
+    "native_batch_norm permute_copy rrelu_with_noise_backward special_ndtr tril_indices "
+    "triu_indices unbind_copy view_copy"
 )
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import legato as lg
 from legato import Array, nn
-from legato.torch.lowering.interpreter import widen
+from legato.torch.lowering.interpreter import cast, widen
 from legato.torch.lowering.registry import lowers
+from legato.torch.lowering.sizes import Size
 
 _RESIZINGS = {
     "upsample_nearest{}d": ("nearest", (1, 2, 3)),
@@ -61,12 +62,57 @@ def _pools(rank: int) -> None:
     lowers(f"adaptive_avg_pool{rank}d", f"_adaptive_avg_pool{rank}d")(window("adaptive_avg_pool"))
     lowers(f"adaptive_max_pool{rank}d")(window("adaptive_max_pool", return_indices=True))
 
-    @lowers(f"max_pool{rank}d_with_indices_backward", f"adaptive_max_pool{rank}d_backward")
+    @lowers(
+        f"max_pool{rank}d_with_indices_backward",
+        f"adaptive_max_pool{rank}d_backward",
+        f"fractional_max_pool{rank}d_backward",
+    )
     def backward(grad: Array, x: Array, *rest: Any) -> Array:
         rows, indices = math.prod(x.shape[:-rank]), rest[-1]
         key = lg.arange(rows)[:, None], indices.reshape(rows, -1)
         total = lg.zeros((rows, math.prod(x.shape[-rank:])), widen(grad).dtype)
         return total.at[key].add(widen(grad).reshape(rows, -1), mode="drop").reshape(x.shape)
+
+
+@lowers("fractional_max_pool2d", "fractional_max_pool3d")
+def fractional_max_pool(
+    x: Array, window: Sequence[int], counts: Sequence[Size], draws: Array
+) -> list[Array]:
+    """Graham's pseudorandom windows, placed for each plane and axis by one of `draws`."""
+    rank = len(window)
+    outer, lengths = x.shape[:-rank], x.shape[-rank:]
+    planes, draws = math.prod(outer), widen(draws).reshape(-1, rank)
+    places = lg.asarray(0)
+    for axis, (length, width, count) in enumerate(zip(lengths, window, counts, strict=True)):
+        # In two dimensions, the first draw is the last axis's.
+        draw, steps = draws[:planes, 1 - axis if rank == 2 else axis, None], lg.arange(count)
+        stride = cast(length - width, draw.dtype) / lg.maximum(cast(count - 1, draw.dtype), 1)
+        starts = cast((cast(steps, draw.dtype) + draw) * stride, lg.int64)
+        starts = lg.where(
+            steps == count - 1, length - width, starts - cast(draw * stride, lg.int64)
+        )
+        shape: list[Size] = [1] * 2 * rank
+        shape[axis], shape[rank + axis] = count, width
+        places = places * length + (starts[..., None] + lg.arange(width)).reshape(planes, *shape)
+    places = places.reshape(planes, math.prod(counts), math.prod(window))
+    values = x.reshape(planes, math.prod(lengths))[lg.arange(planes)[:, None, None], places]
+    best = lg.take_along_axis(places, values.argmax(-1, keepdims=True))
+    return [part.reshape(*outer, *counts) for part in (values.max(-1), best)]
+
+
+def _antialiased(name: str, mode: str) -> None:
+    """What `interpolate` becomes under PyTorch's function transforms, and in an exported program."""
+
+    @lowers(f"{name}.default")
+    def lower(x: Array, size: Sequence[Size], corners: bool, *scales: float | None) -> Array:
+        extent = (None, scales) if all(scales) and not corners else (tuple(size), None)
+        return nn.interpolate(x, *extent, mode, corners, antialias=True)
+
+    @lowers(f"{name}_backward")
+    def backward(grad: Array, size: Sequence[Size], shape: Sequence[Size], *rest: Any) -> Array:
+        _, pull = lg.vjp(lambda x: lower(x, size, *rest), lg.zeros(shape, grad.dtype))
+        result: Array = pull(grad)[0]
+        return result
 
 
 def _resizing(name: str, mode: str) -> None:
@@ -88,3 +134,5 @@ for _rank in (1, 2, 3):
 for _name, (_mode, _ranks) in _RESIZINGS.items():
     for _rank in _ranks:
         _resizing(_name.format(_rank), _mode)
+for _mode in ("bilinear", "bicubic"):
+    _antialiased(f"_upsample_{_mode}2d_aa", _mode)

@@ -264,3 +264,30 @@ def angle(x: Array, *, site: Site) -> Array:
 
 lowers("view_as_complex")(lambda x: as_complex(x[..., 0], x[..., 1]))
 lowers("view_as_real")(lambda z: lg.stack([z.real, z.imag], axis=-1))
+
+
+@lowers("frexp.Tensor")
+def frexp(x: Array) -> list[Array]:
+    """From the bits of a float64, in which only its own dtype has subnormal numbers."""
+    wide = cast(x, lg.float64)
+    is_tiny = abs(wide) < lg.finfo(lg.float64).smallest_normal
+    bits = lg.bitcast(lg.where(is_tiny, wide * 2.0**64, wide), lg.int64)
+    exponent = ((bits >> 52) & 0x7FF) - lg.where(is_tiny, 1022 + 64, 1022)
+    mantissa = lg.bitcast((bits & ~(0x7FF << 52)) | (1022 << 52), lg.float64)
+    is_plain = lg.isfinite(wide) & (wide != 0)
+    return [lg.where(is_plain, mantissa, wide), lg.where(is_plain, exponent, 0)]
+
+
+def _gcd(a: Array, b: Array) -> Array:
+    """Euclid's algorithm, until every element has ended."""
+
+    def step(pair: list[Array]) -> list[Array]:
+        a, b = pair
+        return [lg.where(b == 0, a, b), a % lg.where(b == 0, 1, b)]
+
+    start = list(lg.broadcast_arrays(a, b))
+    return abs(lg.while_loop(lambda pair: (pair[1] != 0).any(), step, start)[0])
+
+
+_pointwise("gcd", _gcd)
+_pointwise("lcm", lambda a, b: abs(a // lg.maximum(_gcd(a, b), 1) * b))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import legato as lg
@@ -13,7 +13,8 @@ from legato.torch.lowering.sizes import Size, same
 from legato.torch.ops.shapes import axis_of
 from legato.torch.tensors import InputError
 
-_UPDATES = {"sum": "add", "add": "add", "mean": "add", "amax": "max", "amin": "min"}
+#: For PyTorch's names of reductions that have another here.
+_UPDATES = {"sum": "add", "mean": "add", "prod": "multiply", "amax": "max", "amin": "min"}
 
 
 def _key(indices: Sequence[Array | None]) -> tuple[Any, ...]:
@@ -23,7 +24,7 @@ def _key(indices: Sequence[Array | None]) -> tuple[Any, ...]:
     )
 
 
-def _at_least_1d(x: Array) -> Array:
+def at_least_1d(x: Array) -> Array:
     return x if x.ndim else x[None]
 
 
@@ -33,6 +34,7 @@ def _forward_only(index: Array, length: Size) -> Array:
 
 
 lowers("index.Tensor", "_unsafe_index")(lambda x, indices: x[_key(indices)])
+lowers("take")(lambda x, index: x.reshape(x.size)[index])
 
 
 @lowers("embedding")
@@ -58,8 +60,8 @@ def index_put(x: Array, indices: Sequence[Array | None], values: Array, accumula
 
 @lowers("index_select.default")
 def index_select(x: Array, dim: int, index: Array) -> Array:
-    rows = _at_least_1d(x)
-    taken = lg.take(rows, _forward_only(_at_least_1d(index), rows.shape[dim]), axis=dim)
+    rows = at_least_1d(x)
+    taken = lg.take(rows, _forward_only(at_least_1d(index), rows.shape[dim]), axis=dim)
     return taken if x.ndim else taken.reshape(())
 
 
@@ -67,7 +69,7 @@ def index_select(x: Array, dim: int, index: Array) -> Array:
 def gather(x: Array, dim: int, index: Array) -> Array | None:
     if same(index.size, 0):
         return None
-    x, places = _at_least_1d(x), _at_least_1d(index)
+    x, places = at_least_1d(x), at_least_1d(index)
     axis = axis_of(x, dim)
     for other in set(range(x.ndim)) - {axis}:
         x = extend.narrow(x, other, 0, places.shape[other])
@@ -75,10 +77,10 @@ def gather(x: Array, dim: int, index: Array) -> Array | None:
     return taken.reshape(index.shape)
 
 
-def _scatter(x: Array, dim: int, index: Array, source: Any, update: str) -> Array:
+def scatter_along(x: Array, dim: int, index: Array, source: Any, update: str) -> Array:
     if same(index.size, 0):
         return x
-    target, places, values = _at_least_1d(x), _at_least_1d(index), cast(source, x.dtype)
+    target, places, values = at_least_1d(x), at_least_1d(index), cast(source, x.dtype)
     for axis in range(min(values.ndim, places.ndim)):
         values = extend.narrow(values, axis, 0, places.shape[axis])
     key = [
@@ -86,39 +88,62 @@ def _scatter(x: Array, dim: int, index: Array, source: Any, update: str) -> Arra
         for axis, size in enumerate(places.shape)
     ]
     key[dim] = _forward_only(places, target.shape[dim])
+    if update == "multiply":
+        return _multiplied(target, tuple(key), values).reshape(x.shape)
     updated: Array = getattr(target.at[tuple(key)], update)(values)
     return updated.reshape(x.shape)
 
 
-def _update(reduce: str) -> str:
-    if reduce not in _UPDATES:
-        raise lg.CompileError(f"a scatter with the reduction {reduce!r} is not supported")
-    return _UPDATES[reduce]
+def _multiplied(x: Array, key: tuple[Array, ...], values: Array) -> Array:
+    """A sort brings each element's factors together, and a segmented scan multiplies them."""
+
+    def combine(earlier: list[Array], later: list[Array]) -> list[Array]:
+        return [later[0], lg.where(earlier[0] == later[0], earlier[1] * later[1], later[1])]
+
+    places = lg.arange(x.size).reshape(x.shape)[key]
+    flat = [y.reshape(places.size) for y in lg.broadcast_arrays(places, widen(values))]
+    order = lg.argsort(flat[0])
+    places, products = lg.associative_scan(combine, [y[order] for y in flat])
+    # Of updates to one element the last wins, and that has the whole product.
+    factors = lg.ones(x.size, products.dtype).at[places].set(products, mode="drop")
+    return widen(x) * factors.reshape(x.shape)
 
 
 @lowers("scatter")
 def scatter(x: Array, dim: int, index: Array, source: Any, *, reduce: str | None = None) -> Array:
     source = source if isinstance(source, Array) else fitted(source, x.dtype)
-    return _scatter(x, dim, index, source, "set" if reduce is None else _update(reduce))
+    return scatter_along(x, dim, index, source, reduce or "set")
 
 
-lowers("scatter_add.default")(lambda x, dim, index, source: _scatter(x, dim, index, source, "add"))
+lowers("scatter_add.default")(
+    lambda x, dim, index, source: scatter_along(x, dim, index, source, "add")
+)
 
 
 @lowers("scatter_reduce")
 def scatter_reduce(
     x: Array, dim: int, index: Array, source: Array, reduce: str, *, include_self: bool
 ) -> Array:
-    update = _update(reduce)
+    update = _UPDATES[reduce]
     if not include_self:
         # Any one of its terms is neutral to a maximum or a minimum.
-        x = _scatter(x, dim, index, 0 if update == "add" else source, "set")
-    total = _scatter(x, dim, index, source, update)
+        x = scatter_along(x, dim, index, {"add": 0, "multiply": 1}.get(update, source), "set")
+    total = scatter_along(x, dim, index, source, update)
     if reduce != "mean":
         return total
-    counts = _scatter(lg.full(x.shape, int(include_self)), dim, index, 1, "add")
+    counts = scatter_along(lg.full(x.shape, int(include_self)), dim, index, 1, "add")
     divisor = cast(lg.maximum(counts, 1), widen(x).dtype)
     return total // divisor if lg.isdtype(x.dtype, "integral") else total / divisor
+
+
+@lowers("index_reduce")
+def index_reduce(
+    x: Array, dim: int, index: Array, source: Array, reduce: str, *, include_self: bool
+) -> Array:
+    source = at_least_1d(source)
+    places = index.reshape(index.size, *[1] * (source.ndim - axis_of(x, dim) - 1))
+    places = lg.broadcast_to(places, source.shape)
+    return scatter_reduce(x, dim, places, source, reduce, include_self=include_self)
 
 
 @lowers("embedding_dense_backward")
@@ -134,13 +159,19 @@ def embedding_backward(grad: Array, indices: Array, rows: Size, padding: int, sc
 
 @lowers("nonzero")
 def nonzero(x: Array) -> Array:
-    places = lg.stack(lg.nonzero(_at_least_1d(x)), axis=1)
+    places = lg.stack(lg.nonzero(at_least_1d(x)), axis=1)
+    return places if x.ndim else places[:, :0]
+
+
+@lowers("nonzero_static")
+def nonzero_static(x: Array, *, size: Size, fill_value: int) -> Array:
+    places = lg.stack(lg.nonzero(at_least_1d(x), size=size, fill_value=fill_value), axis=1)
     return places if x.ndim else places[:, :0]
 
 
 @lowers("masked_select")
 def masked_select(x: Array, mask: Array) -> Array:
-    x, mask = lg.broadcast_arrays(_at_least_1d(x), mask)
+    x, mask = lg.broadcast_arrays(at_least_1d(x), mask)
     return x[mask]
 
 
@@ -204,7 +235,7 @@ def sort(
     descending: bool = False,
 ) -> list[Array]:
     """One overload takes the last two by position, and the other by name."""
-    line, axis = _at_least_1d(x), axis if dim is None else dim
+    line, axis = at_least_1d(x), axis if dim is None else dim
     order = lg.argsort(line, axis=axis, descending=down or descending)
     values = lg.sort(line, axis=axis, descending=down or descending)
     return [values.reshape(x.shape), order.reshape(x.shape)]
@@ -221,14 +252,14 @@ def topk(x: Array, k: Size, dim: int, largest: bool, ordered: bool, *, site: Sit
 
 @lowers("kthvalue.default")
 def kthvalue(x: Array, k: Size, dim: int, keepdim: bool, *, site: Site) -> list[Array]:
-    ranked = sort(_at_least_1d(x), dim)
+    ranked = sort(at_least_1d(x), dim)
     return [extend.narrow(part, dim, k - 1, 1).reshape(site.shape) for part in ranked]
 
 
 @lowers("median.dim")
 def median(x: Array, dim: int, keepdim: bool, *, site: Site) -> list[Array]:
     """The lower of two middle values, or the first NaN."""
-    line = _at_least_1d(x)
+    line = at_least_1d(x)
     value, place = kthvalue(line, (line.shape[dim] + 1) // 2, dim, keepdim, site=site)
     spoilt, first = (f(line != line, dim).reshape(site.shape) for f in (lg.any, lg.argmax))
     if lg.isdtype(x.dtype, "integral"):
@@ -236,4 +267,22 @@ def median(x: Array, dim: int, keepdim: bool, *, site: Site) -> list[Array]:
     return [lg.where(spoilt, lg.nan, value), lg.where(spoilt, first, place)]
 
 
-lowers("median.default")(lambda x, *, site: median(x.reshape(x.size), 0, False, site=site)[0])
+@lowers("nanmedian.dim")
+def nanmedian(x: Array, dim: int, keepdim: bool, *, site: Site) -> list[Array]:
+    """NaNs are sorted last, so the others' middle is found by counting them."""
+    line = at_least_1d(x)
+    middle = lg.maximum((line == line).sum(dim, keepdims=True) - 1, 0) // 2
+    ranked = sort(line, dim)
+    return [lg.take_along_axis(part, middle, axis=dim).reshape(site.shape) for part in ranked]
+
+
+def _of_all(name: str, along: Callable[..., list[Array]]) -> None:
+    @lowers(f"{name}.default")
+    def lower(x: Array, *, site: Site) -> Array:
+        if same(x.size, 0):
+            return cast(lg.nan, x.dtype)
+        return along(x.reshape(x.size), 0, False, site=site)[0]
+
+
+_of_all("median", median)
+_of_all("nanmedian", nanmedian)

@@ -67,6 +67,16 @@ def bernoulli(x: Array, chance: Any = None, *, site: Site) -> Array:
     return provided(draws < cast(p, draws.dtype), (p >= 0) & (p <= 1), message)
 
 
+@lowers("rrelu_with_noise_functional")
+def rrelu(x: Array, noise: Array, low: Any, high: Any, *rest: Any, site: Site) -> list[Array]:
+    """The result, and the slopes that were drawn."""
+    training, _ = rest
+    if not training:
+        return [nn.leaky_relu(x, (low + high) / 2), noise]
+    slopes = lg.where(x <= 0, _uniform(site, low, high), 1)
+    return [x * slopes, slopes]
+
+
 def _exponential(site: Site, shape: Any) -> Array:
     draws = lg.random.uniform(site.key(), shape, _wide(site))
     return -lg.log(lg.maximum(draws, lg.finfo(draws.dtype).eps / 4))
