@@ -72,7 +72,12 @@ class Constant:
 
 
 def node_model(op, operands, outputs=1, opset=21, dynamic=False, **attributes):
-    """A model of one node, and its feed. None is an operand that is left out."""
+    """A model of one node, and its feed. None is an operand that is left out.
+
+    `dynamic` is for the first operand's last axis, or it maps lengths to the names of such axes.
+    """
+    domain, _, op = op.rpartition(".")
+    axes = dynamic if isinstance(dynamic, dict) else {}
     names = ["" if x is None else f"x{n}" for n, x in enumerate(operands)]
     named = {name: x for name, x in zip(names, operands, strict=True) if name}
     feed = {name: np.asarray(x) for name, x in named.items() if not isinstance(x, Constant)}
@@ -80,19 +85,21 @@ def node_model(op, operands, outputs=1, opset=21, dynamic=False, **attributes):
         helper.make_tensor_value_info(
             name,
             helper.np_dtype_to_tensor_dtype(x.dtype),
-            [*x.shape[:-1], "n"] if dynamic and name == "x0" else x.shape,
+            [*x.shape[:-1], "n"]
+            if dynamic is True and name == "x0"
+            else [axes.get(n, n) for n in x.shape],
         )
         for name, x in feed.items()
     ]
     results = [f"y{n}" for n in range(outputs)]
     graph = helper.make_graph(
-        [helper.make_node(op, names, results, **attributes)],
+        [helper.make_node(op, names, results, domain=domain, **attributes)],
         "g",
         inputs,
         list(map(helper.make_empty_tensor_value_info, results)),
         [numpy_helper.from_array(x.value, name) for name, x in named.items() if name not in feed],
     )
-    opsets = [helper.make_opsetid("", opset)]
+    opsets = [helper.make_opsetid("", opset), *[helper.make_opsetid(domain, 1)] * bool(domain)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10), feed
 
 

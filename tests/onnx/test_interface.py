@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 import legato as lg
 import legato.onnx
@@ -323,11 +324,10 @@ def test_check_names_the_node_that_differs_and_no_later_one(command, cpu, path, 
     assert out.splitlines()[1].startswith("1 of 2 nodes differ")
 
 
-def test_the_table_of_ops_is_current_and_every_op_is_onnxs():
+def test_the_table_of_ops_is_current_and_every_op_is_onnxs_or_onnx_runtimes():
     assert table.table() in (ROOT / "docs" / "onnx.md").read_text()
-    assert set(OPS) - {"com.microsoft.MatMulNBits"} <= {
-        schema.name for schema in onnx.defs.get_all_schemas()
-    }
+    schemas = (*onnx.defs.get_all_schemas(), *get_all_operator_schema())
+    assert set(OPS) <= {f"{x.domain}.{x.name}".removeprefix(".") for x in schemas}
 
 
 def test_inputs_that_disagree_on_a_size_are_both_named():

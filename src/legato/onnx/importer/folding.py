@@ -17,7 +17,7 @@ from legato.onnx.ops.elementwise import ELEMENTWISE
 
 # The ops that may copy large constants on the host.
 _COPYING = {"Cast", "CastLike", "Concat", "DequantizeLinear", "Flatten", "Gather", "NonZero"}
-_COPYING |= {"Reshape", "Tile"}
+_COPYING |= {"Reshape", "Tile", "com.microsoft.DequantizeLinear"}
 # The most elements that small operands are broadcast or padded to.
 _MAX_FOLDED = SMALL * SMALL
 

@@ -7,6 +7,8 @@ from dataclasses import replace
 
 from legato.onnx.importer.graphs import Graph, Node
 
+_DEQUANTIZERS = ("DequantizeLinear", "com.microsoft.DequantizeLinear")
+
 
 def mark_packed(graph: Graph) -> Graph:
     """Give each such `DequantizeLinear` the attribute `packs`."""
@@ -31,11 +33,11 @@ def mark_packed(graph: Graph) -> Graph:
         changes: dict[str, object] = {
             name: marked(x) for name, x in node.attributes.items() if isinstance(x, Graph)
         }
-        if node.op == "DequantizeLinear" and all(map(is_weight, node.outputs)):
+        if node.op in _DEQUANTIZERS and all(map(is_weight, node.outputs)):
             changes["packs"] = True
         return replace(node, attributes={**node.attributes, **changes}) if changes else node
 
-    return marked(graph) if any(x.op == "DequantizeLinear" for x in graph.all_nodes()) else graph
+    return marked(graph) if any(x.op in _DEQUANTIZERS for x in graph.all_nodes()) else graph
 
 
 def _swaps_axes(node: Node) -> bool:

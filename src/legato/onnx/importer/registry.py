@@ -55,3 +55,9 @@ def op(
         return function
 
     return register
+
+
+def refuse(**options: object) -> None:
+    """Raise if a node has any of these inputs, outputs or attributes, which are not served."""
+    if given := [name for name, x in options.items() if x is not None and x is not False]:
+        raise ValueError(f"legato does not support its {' or '.join(given)}")

@@ -12,6 +12,9 @@ from legato.onnx.importer.graphs import DType, Graph, Host, Node, as_dtype
 from legato.onnx.importer.registry import OPS
 
 _NAMES_SHOWN = 8
+# ONNX Runtime defines these in ONNX's own domain, and its optimisers write them into any opset.
+_IN_ANY_OPSET = {"LayerNormalization", "MemcpyFromHost", "MemcpyToHost"}
+_IN_ANY_OPSET |= {"SimplifiedLayerNormalization"}
 # The attributes that name the dtype of a result.
 _TYPE_ATTRIBUTES = ("dtype", "output_datatype", "output_dtype", "to")
 # The words that attributes may be, where an op would take any other for one of them.
@@ -44,7 +47,7 @@ def require(graph: Graph, name: str) -> None:
 def _problem(node: Node) -> str:
     if node.body:
         return ""
-    is_defined = node.version or (node.op.startswith("com.microsoft.") and node.op in OPS)
+    is_defined = node.version or node.op.startswith("com.microsoft.") or node.op in _IN_ANY_OPSET
     if not is_defined or not (node.op in OPS or (node.call and node.op != "SequenceMap")):
         return node.op
     for name, words in (*_WORDS.items(), ("mode", _MODES.get(node.op, ()))):

@@ -2,6 +2,7 @@
 
 from legato.onnx.ops import (  # noqa: F401
     attention,
+    contrib,
     control,
     convolution,
     creation,
@@ -9,7 +10,6 @@ from legato.onnx.ops import (  # noqa: F401
     elementwise,
     gathering,
     linalg,
-    matmul_nbits,
     norms,
     quantization,
     random,

@@ -19,6 +19,16 @@ def _heads(x: Array, count: int) -> Array:
     return x.reshape(*x.shape[:2], count, x.shape[2] // count)
 
 
+def split_heads(x: Array, count: int) -> Array:
+    """[B, T, H * D] as [B, H, T, D]."""
+    return _heads(x, count).transpose(0, 2, 1, 3)
+
+
+def merge_heads(x: Array) -> Array:
+    batch, heads, tokens, head_size = x.shape
+    return x.transpose(0, 2, 1, 3).reshape(batch, tokens, heads * head_size)
+
+
 @op("Attention", precision="weighted")
 def attention(
     q: Array,
@@ -45,7 +55,7 @@ def attention(
     packed, mask = q.ndim == 3, None if bias is None else unrounded(bias)
     if packed:
         pairs = ((q, q_num_heads), (k, kv_num_heads), (v, kv_num_heads))
-        q, k, v = (_heads(x, count).transpose(0, 2, 1, 3) for x, count in pairs)
+        q, k, v = (split_heads(x, count) for x, count in pairs)
     queries, offset = q.shape[2], 0 if past_k is None else past_k.shape[2]
     if past_k is not None and past_v is not None:
         k, v = lg.concat([past_k, k], axis=2), lg.concat([past_v, v], axis=2)
@@ -67,9 +77,7 @@ def attention(
     y = nn.attention(
         q, k, v, mask=mask, causal=bool(is_causal and aligned), scale=scale, kv_length=lengths
     )
-    if packed:
-        y = y.transpose(0, 2, 1, 3).reshape(q.shape[0], queries, q.shape[1] * v.shape[3])
-    return y, k, v
+    return merge_heads(y) if packed else y, k, v
 
 
 @op("LinearAttention", precision="own")

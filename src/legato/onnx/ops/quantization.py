@@ -24,7 +24,7 @@ from legato.onnx.shapes.sizes import as_axis
 _EXACT_TERMS = 256
 
 
-def _spread(values: Any, like: Any, axis: int, block_size: int) -> Any:
+def spread(values: Any, like: Any, axis: int, block_size: int) -> Any:
     """Scales or zero points, in a shape that broadcasts to `like`."""
     if block_size:
         axis, xp = as_axis(axis, like.ndim), np if isinstance(values, np.ndarray) else lg
@@ -34,14 +34,19 @@ def _spread(values: Any, like: Any, axis: int, block_size: int) -> Any:
     return values.reshape(-1, *[1] * (like.ndim - 1 - as_axis(axis, like.ndim)))
 
 
-def _saturated(x: Array, zero: Array | int, dtype: DType) -> Array:
+def saturated(x: Array, zero: Array | int, dtype: DType) -> Array:
     bounds = lg.iinfo(dtype)
     whole = lg.round(widened(x)) + zero
     # NaN becomes the least value, as in ONNX Runtime.
     return lg.where(whole > bounds.min, lg.minimum(whole, bounds.max), bounds.min).astype(dtype)
 
 
-@op("QuantizeLinear", precision="wide", limits="to integers of 8 bits or more")
+@op(
+    "QuantizeLinear",
+    "com.microsoft.QuantizeLinear",
+    precision="wide",
+    limits="to integers of 8 bits or more",
+)
 def quantize(
     x: Array,
     scale: Array,
@@ -55,12 +60,13 @@ def quantize(
 ) -> Array:
     dtype = as_dtype(output_dtype) if output_dtype else lg.uint8 if zero is None else zero.dtype
     exact = as_dtype(precision) if precision else scale.dtype
-    quotient = x.astype(exact) / _spread(scale.astype(exact), x, axis, block_size)
-    return _saturated(quotient, 0 if zero is None else _spread(zero, x, axis, block_size), dtype)
+    quotient = x.astype(exact) / spread(scale.astype(exact), x, axis, block_size)
+    return saturated(quotient, 0 if zero is None else spread(zero, x, axis, block_size), dtype)
 
 
 @op(
     "DequantizeLinear",
+    "com.microsoft.DequantizeLinear",
     precision="own",
     limits="4-bit and 8-bit floats and integers only as weights",
 )
@@ -83,8 +89,8 @@ def dequantize(
         return _packed(dtype, as_axis(axis, 2), block_size, *operands)
     values, factors, *shifts = (item.astype(np.float32) for item in operands)
     for shift in shifts:
-        values = values - _spread(shift, x, axis, block_size)
-    result = values * _spread(factors, x, axis, block_size)
+        values = values - spread(shift, x, axis, block_size)
+    result = values * spread(factors, x, axis, block_size)
     return result.astype(dtype)  # type: ignore[no-any-return]
 
 
@@ -105,14 +111,14 @@ def quantize_dynamically(x: Array) -> tuple[Array, ...]:
     some = lg.zeros((), x.dtype) if sizes.same(x.size, 0) else x
     low, high = lg.minimum(some.min(), 0), lg.maximum(some.max(), 0)
     scale = lg.where(high == low, 1, (high - low) / 255)
-    zero = _saturated(-low / scale, 0, lg.uint8)
-    return _saturated(x / scale, zero, lg.uint8), scale, zero
+    zero = saturated(-low / scale, 0, lg.uint8)
+    return saturated(x / scale, zero, lg.uint8), scale, zero
 
 
 def _centred(x: Array, zero: Array | None, axis: int, dtype: DType = lg.float32) -> Array:
     if zero is None:
         return x.astype(dtype)
-    return x.astype(dtype) - (zero if zero.ndim > 1 else _spread(zero, x, axis, 0)).astype(dtype)
+    return x.astype(dtype) - (zero if zero.ndim > 1 else spread(zero, x, axis, 0)).astype(dtype)
 
 
 @op("MatMulInteger", precision="own")
@@ -146,8 +152,8 @@ def conv_integer(
     ).astype(lg.int32)
 
 
-def _per(scale: Array, like: Array, axis: int) -> Array:
-    return widened(scale if scale.ndim > 1 else _spread(scale, like, axis, 0))
+def scale_along(scale: Array, like: Array, axis: int) -> Array:
+    return widened(scale if scale.ndim > 1 else spread(scale, like, axis, 0))
 
 
 @op("QLinearMatMul", precision="own")
@@ -164,8 +170,12 @@ def quantized_matmul(
     if is_float(a.dtype) or is_float(b.dtype):
         raise lg.DTypeError("the operands must be integers")
     sums = matmul_integer(a, b, a_zero, b_zero)
-    factor = _per(a_scale, sums, -2) * _per(b_scale, sums, -1) / _per(scale, sums, -1)
-    return _saturated(sums * factor, _per(zero, sums, -1), zero.dtype)
+    factor = (
+        scale_along(a_scale, sums, -2)
+        * scale_along(b_scale, sums, -1)
+        / scale_along(scale, sums, -1)
+    )
+    return saturated(sums * factor, scale_along(zero, sums, -1), zero.dtype)
 
 
 @op("QLinearConv", precision="own")
@@ -182,6 +192,8 @@ def quantized_conv(
     **options: Any,
 ) -> Array:
     sums = conv_integer(x, weight, x_zero, w_zero, **options)
-    sums = sums if bias is None else sums + _spread(bias, sums, 1, 0)
-    factor = _per(x_scale, sums, 1) * _per(w_scale, sums, 1) / _per(scale, sums, 1)
-    return _saturated(sums * factor, _per(zero, sums, 1), zero.dtype)
+    sums = sums if bias is None else sums + spread(bias, sums, 1, 0)
+    factor = (
+        scale_along(x_scale, sums, 1) * scale_along(w_scale, sums, 1) / scale_along(scale, sums, 1)
+    )
+    return saturated(sums * factor, scale_along(zero, sums, 1), zero.dtype)

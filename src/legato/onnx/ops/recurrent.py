@@ -65,7 +65,7 @@ def recurrent(
     tuned = plain and (node.op == "LSTM" or (node.op == "GRU" and linear_before_reset))
     # Only gates are clipped, and an LSTM's third function takes its cell.
     clips = [clip, clip, None][: len(usual)] * len(ways)
-    functions = _activations(names, activation_alpha, activation_beta, clips)
+    functions = activations_of(names, activation_alpha, activation_beta, clips)
     outputs, states = [], []
     for n, reverse in enumerate(ways):
         zeros = lg.zeros((rows.shape[0], r.shape[2]), x.dtype)
@@ -107,7 +107,7 @@ def _reordered(weights: Data, order: Sequence[int]) -> Array:
     return on_device(xp.concat([gates[n] for n in order]))
 
 
-def _activations(
+def activations_of(
     names: Sequence[str],
     alphas: Sequence[float],
     betas: Sequence[float],
@@ -127,17 +127,20 @@ def _gates(x: Array, count: int) -> tuple[Array, ...]:
     return lg.unstack(x.reshape(x.shape[0], count, x.shape[1] // count), axis=1)
 
 
+def lstm_cell(
+    gates: Array, c: Array, f: Sequence[Activation], peeps: Array | None, coupled: int
+) -> State:
+    def peeped(gate: Array, number: int, cell: Array) -> Array:
+        return f[0](gate if peeps is None else gate + peeps[number] * cell)
+
+    i, o, forget, candidate = _gates(gates, 4)
+    i = peeped(i, 0, c)
+    c = (1 - i if coupled else peeped(forget, 2, c)) * c + i * f[1](candidate)
+    return peeped(o, 1, c) * f[2](c), c
+
+
 def _lstm(r: Array, bias: Array, f: Sequence[Activation], peeps: Array | None, coupled: int) -> Any:
-    def step(x: Array, h: Array, c: Array) -> State:
-        def peeped(gate: Array, number: int, cell: Array) -> Array:
-            return f[0](gate if peeps is None else gate + peeps[number] * cell)
-
-        i, o, forget, candidate = _gates(x + nn.linear(h, r, bias), 4)
-        i = peeped(i, 0, c)
-        c = (1 - i if coupled else peeped(forget, 2, c)) * c + i * f[1](candidate)
-        return peeped(o, 1, c) * f[2](c), c
-
-    return step
+    return lambda x, h, c: lstm_cell(x + nn.linear(h, r, bias), c, f, peeps, coupled)
 
 
 def _gru(r: Array, bias: Array, f: Sequence[Activation], peeps: None, linear_first: int) -> Any:

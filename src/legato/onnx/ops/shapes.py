@@ -52,7 +52,7 @@ def narrow(x: Data, axis: int, start: Size, count: Size, step: int = 1) -> Data:
     return extend.narrow(on_device(x), axis, start, count, step)
 
 
-@op("Identity", precision="own", folds=True)
+@op("Identity", "MemcpyFromHost", "MemcpyToHost", precision="own", folds=True)
 def identity(x: Wire | None = None) -> Wire | None:
     return x
 
