@@ -80,4 +80,6 @@ def assert_agree(ours, theirs, tolerance=1e-4):
 
 
 def compiled(function, **options):
-    return torch.compile(function, backend="legato", **{"fullgraph": True} | options)
+    """As one graph, all of which legato must run."""
+    strict = {"fullgraph": True, "options": {"fallback": False}}
+    return torch.compile(function, backend="legato", **strict | options)

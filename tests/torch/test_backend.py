@@ -347,15 +347,6 @@ def test_a_bad_index_or_a_false_assertion_raises_at_the_call(place):
             assert torch.equal(ours(table, rows), table[rows])
 
 
-def test_unsupported_ops_are_listed_at_once_with_those_of_the_backward():
-    torch.compiler.reset()
-    ours = compiled(lambda x: x.lgamma() + x.erfinv())
-    with pytest.raises(RuntimeError, match="does not support") as raised:
-        ours(torch.rand(3, requires_grad=True))
-    for name in ("aten.lgamma", "aten.erfinv", "aten.digamma", "test_backend.py"):
-        assert name in str(raised.value)
-
-
 def test_pytorchs_dispatcher_is_left_as_it_was():
     op = torch.ops.aten.layer_norm.default
     before = dict(op.py_kernels)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -15,12 +17,14 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils.checkpoint import CheckpointPolicy
 
 import legato as lg
+from legato.torch.dynamo import fallback
 from legato.torch.dynamo.compiled import Compiled
 from legato.torch.dynamo.preserved_ops import keeping_whole
 from legato.torch.dynamo.python_numbers import guard_arithmetic
 from legato.torch.dynamo.saved_tensors import choose_saved_forms, merge_equal_casts
+from legato.torch.dynamo.split import WithFallback
 from legato.torch.dynamo.symbols import settle
-from legato.torch.lowering.decompositions import decompositions, require_support
+from legato.torch.lowering.decompositions import decompositions
 from legato.torch.lowering.interpreter import all_nodes, describe, is_random
 
 # The kinds of result that share no memory with an argument or another result.
@@ -31,6 +35,12 @@ def backend(
     module: fx.GraphModule, examples: Sequence[Any], *, mode: Any = None, options: Any = None
 ) -> Any:
     """Every `mode` gives the same: a CUDA graph, with no kernel chosen by timing.
+
+    What legato lacks runs in PyTorch, between programs: an op, a dtype or layout, some arguments of
+    an op, or a branch or loop that holds one of those. A `RuntimeWarning` names each new set of
+    such ops. They get the strides that they were traced with. Collectives, custom ops and random
+    ops keep their order, and the backward runs no custom or random op of the forward again, even
+    under a checkpoint. `options={"fallback": False}` raises instead.
 
     An int that is an option, such as `ignore_index` or a stride, compiles again for each value.
     Arithmetic on Python numbers is Python's: a call that divides by 0, or whose integers outgrow 64
@@ -52,22 +62,27 @@ def backend(
     The TF32 settings are read at each forward and backward. Training refuses random ops inside
     `torch.cond`.
     """
-    if options:
-        raise lg.ArgumentError(f"the backend legato has no options, but was given {options}")
+    may_fall_back = _may_fall_back(options or {})
     guard_arithmetic(module)
-    plain: list[Compiled] = []
+    plain: list[Compiled | WithFallback] = []
 
-    def inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
-        compiled = _forward(graph, inputs, is_training=False)
+    def forward(graph: fx.GraphModule, inputs: Sequence[Any], is_training: bool = True) -> Any:
+        settle(graph)
+        weights = set(getattr(_metadata(), "static_input_indices", ()))
+        return _compile(graph, may_fall_back, is_training, weights)
+
+    def inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        _check_support(graph, may_fall_back)
+        compiled = forward(graph, inputs, is_training=False)
         if len(inputs) == len(examples) and _needs_no_wrapper(examples):
             plain.append(compiled)
         return compiled
 
     compiler = aot_autograd(
         inference_compiler=inference,
-        fw_compiler=_forward,
-        bw_compiler=lambda graph, inputs: Compiled(graph),
-        partition_fn=_partition,
+        fw_compiler=forward,
+        bw_compiler=lambda graph, inputs: _compile(graph, may_fall_back),
+        partition_fn=functools.partial(_partition, may_fall_back),
         decompositions=decompositions(),
     )
     # Saved tensors are never overwritten, so `retain_graph` need not be refused. PyTorch's merging
@@ -75,6 +90,14 @@ def backend(
     with keeping_whole(), config.patch(donated_buffer=False, cse=False):
         wrapped = compiler(module, examples)
     return plain[0].unboxed if plain else wrapped
+
+
+def _may_fall_back(options: dict[str, Any]) -> bool:
+    for name in options.keys() - {"fallback"}:
+        raise lg.ArgumentError(f"the backend legato has no option {name!r}, only 'fallback'")
+    if not isinstance(allowed := options.get("fallback", True), bool):
+        raise lg.ArgumentError(f"the option 'fallback' is True or False, not {allowed!r}")
+    return allowed
 
 
 def _metadata() -> Any:
@@ -94,24 +117,39 @@ def _needs_no_wrapper(examples: Sequence[Any]) -> bool:
     )
 
 
-def _forward(module: fx.GraphModule, examples: Sequence[Any], is_training: bool = True) -> Compiled:
-    if not is_training:  # Otherwise the joint graph has been checked.
-        require_support(module)
-    settle(module)
-    return Compiled(module, set(getattr(_metadata(), "static_input_indices", ())), is_training)
+def _check_support(module: fx.GraphModule, may_fall_back: bool) -> list[fx.Node]:
+    nodes = fallback.unsupported(module)
+    (fallback.report if may_fall_back else fallback.refuse)(nodes)
+    return nodes
 
 
-def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+def _compile(
+    module: fx.GraphModule,
+    may_fall_back: bool,
+    is_training: bool = True,
+    weights: Collection[int] = (),
+    mutated: Sequence[int] = (),
+) -> Compiled | WithFallback:
+    def whole(graph: fx.GraphModule, weights: Collection[int], mutated: Sequence[int]) -> Compiled:
+        return Compiled(graph, weights, is_training, mutated)
+
+    if may_fall_back:
+        return WithFallback(module, whole, weights, mutated)
+    return whole(module, weights, mutated)
+
+
+def _partition(may_fall_back: bool, joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     # The backward is compiled only when it is first run, which is late to hear of a missing op.
-    require_support(joint)
+    in_pytorch = _check_support(joint, may_fall_back)
     settle(joint)
     merge_equal_casts(joint)
     draws = list(filter(is_random, all_nodes(joint)))
-    for node in draws:
+    for node in (*draws, *filter(fallback.is_custom, in_pytorch)):
         # A checkpointed region keeps its draws, since the backward has another seed.
-        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        _save_results(node)
     forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
-    choose_saved_forms(forward, backward, kwargs["num_fwd_outputs"])
+    if not in_pytorch:  # PyTorch's ops need the saved tensors as they were traced.
+        choose_saved_forms(forward, backward, kwargs["num_fwd_outputs"])
     first, second = (
         {x.name for x in all_nodes(side) if is_random(x)} for side in (forward, backward)
     )
@@ -121,3 +159,10 @@ def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
             "that is so inside torch.cond, and with an activation_memory_budget of 0"
         )
     return forward, backward
+
+
+def _save_results(node: fx.Node) -> None:
+    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    for item in node.users:
+        if item.target is operator.getitem:
+            _save_results(item)

@@ -28,6 +28,8 @@ DIVISIONS = (operator.floordiv, operator.mod, operator.truediv)
 _ENDINGS = ("add", "div", "mul")
 # The most casts, copies and views between a softmax and its matmul.
 _MAX_VIEWS = 12
+# What a lowering raises for arguments that it does not take, though PyTorch may.
+_REFUSALS = (lg.CompileError, lg.DTypeError, lg.TraceError, lg.ArgumentError, lg.ShapeError)
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 
@@ -63,6 +65,11 @@ def describe(node: fx.Node) -> str:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     own = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + os.sep)]
     return f"{node.name} ({os.path.basename(own[-1][0])}:{own[-1][1]})" if own else str(node.name)
+
+
+def declined_by(error: lg.Error) -> Sequence[fx.Node]:
+    """The nodes whose lowerings declined them, in the trace that ended with `error`."""
+    return getattr(error, "declined", ())
 
 
 def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -128,12 +135,36 @@ class Scope:
         return self._resolve(graph.output_node().args[0])
 
     def evaluate(self, module: fx.GraphModule, nodes: Iterable[fx.Node]) -> None:
-        for node in nodes:
-            if node.op == "get_attr":
-                found = operator.attrgetter(node.target)(module)
-                self.values[node] = _constant(found) if isinstance(found, torch.Tensor) else found
-            elif node.op == "call_function":
-                self.values[node] = self.compute(node)
+        """Where lowerings decline, the first one's error is raised, and `declined_by` has all."""
+        declined: dict[fx.Node, lg.Error] = {}
+        try:
+            for node in nodes:
+                if node.op == "get_attr":
+                    found = operator.attrgetter(node.target)(module)
+                    is_tensor = isinstance(found, torch.Tensor)
+                    self.values[node] = _constant(found) if is_tensor else found
+                elif node.op == "call_function":
+                    try:
+                        self.values[node] = self.compute(node)
+                    except _REFUSALS as error:
+                        declined[node] = error
+                        if not self._stand_in(node):
+                            break
+        except Exception:
+            if not declined:  # Otherwise the zeros that stand in may be at fault.
+                raise
+        for first in declined.values():
+            vars(first)["declined"] = list(declined)
+            raise first
+
+    def _stand_in(self, node: fx.Node) -> bool:
+        """Give it zeros if its sizes are known, so that one trace finds all that is declined."""
+        example = example_of(node)
+        for x in pytree.tree_leaves(example):
+            if not torch.is_tensor(x) or any(self.sizes.find(n) is None for n in x.shape):
+                return False
+        self.values[node] = self.conform(pytree.tree_map(lambda _: None, example), example)
+        return True
 
     def compute(self, node: fx.Node) -> Any:
         example = example_of(node)
