@@ -28,21 +28,24 @@ from tests.torch.op_db_results import assert_same_distribution, assert_same_valu
 
 #: For each mode, the most samples of an op that it takes.
 MODES = {"values": 6, "gradients": 3, "dynamic": 2}
+#: The others are "wrong" and "crashed". "uncaptured" fails with PyTorch's own backend too.
+ACCEPTABLE = ("passed", "unsupported", "uncaptured")
 DRAWS = 32
 
 
 class Outcome(NamedTuple):
-    #: "passed", "unsupported" by legato, "uncaptured" by PyTorch, "wrong" or "crashed".
     status: str
     detail: str = ""
 
 
 @functools.cache
 def _database():
-    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
-        # Importing it would freeze `torch.backends`' flags for every later test.
-        with mock.patch.object(torch.backends, "disable_global_flags"):
-            from torch.testing._internal import common_methods_invocations
+    with (
+        warnings.catch_warnings(action="ignore"),
+        # Importing it would freeze the flags of `torch.backends` for every later test.
+        mock.patch.object(torch.backends, "disable_global_flags"),
+    ):
+        from torch.testing._internal import common_methods_invocations
     return common_methods_invocations
 
 

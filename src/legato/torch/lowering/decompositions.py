@@ -35,6 +35,15 @@ def _dropout(x: Tensor, chance: float, training: bool | None) -> tuple[Tensor, T
     return x * mask * (1 / (1 - chance) if chance < 1 else 0), mask
 
 
+def _unique_consecutive(
+    x: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+) -> Any:
+    """PyTorch traces the wrong shape for a negative `dim`."""
+    if dim is None or dim >= 0 or not x.ndim:
+        return NotImplemented
+    return torch.ops.aten.unique_consecutive(x, return_inverse, return_counts, dim + x.ndim)
+
+
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """PyTorch's own, but for every op that legato has a lowering for."""
@@ -45,7 +54,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         **dict(foreach.decompositions()),
         torch.ops.aten.native_dropout.default: _dropout,
     }
-    return with_checks({op: function for op, function in table.items() if not lowering_of(op)})
+    needed = {op: function for op, function in table.items() if not lowering_of(op)}
+    return with_checks(needed) | {torch.ops.aten.unique_consecutive.default: _unique_consecutive}
 
 
 def _core_table() -> dict[Any, Callable[..., Any]]:

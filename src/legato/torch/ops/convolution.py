@@ -10,7 +10,7 @@ import legato as lg
 from legato import Array, nn
 from legato.torch.lowering.interpreter import cast, widen
 from legato.torch.lowering.registry import lowers
-from legato.torch.lowering.sizes import Size
+from legato.torch.lowering.sizes import Size, same
 
 _RESIZINGS = {
     "upsample_nearest{}d": ("nearest", (1, 2, 3)),
@@ -101,12 +101,18 @@ def fractional_max_pool(
 
 
 def _antialiased(name: str, mode: str) -> None:
-    """What `interpolate` becomes under PyTorch's function transforms, and in an exported program."""
+    """What `interpolate` becomes under PyTorch's function transforms."""
 
     @lowers(f"{name}.default")
     def lower(x: Array, size: Sequence[Size], corners: bool, *scales: float | None) -> Array:
-        extent = (None, scales) if all(scales) and not corners else (tuple(size), None)
-        return nn.interpolate(x, *extent, mode, corners, antialias=True)
+        if corners or not any(scales):
+            return nn.interpolate(x, tuple(size), None, mode, corners, antialias=True)
+        result = (
+            nn.interpolate(x, None, scales, mode, corners, antialias=True) if all(scales) else x
+        )
+        if result is x or not all(map(same, result.shape[2:], size)):
+            raise lg.CompileError("scale factors that do not give the size are not supported")
+        return result
 
     @lowers(f"{name}_backward")
     def backward(grad: Array, size: Sequence[Size], shape: Sequence[Size], *rest: Any) -> Array:

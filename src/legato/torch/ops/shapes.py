@@ -14,7 +14,7 @@ import legato as lg
 from legato import Array, extend, nn
 from legato.torch.lowering.interpreter import Site, cast, example_of, fitted, is_one, require_fit
 from legato.torch.lowering.registry import lowers
-from legato.torch.lowering.sizes import Size, is_dense, memory_order, same
+from legato.torch.lowering.sizes import Size, hint, is_dense, memory_order, same
 from legato.torch.tensors import TORCH_DTYPES
 
 _PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -258,6 +258,13 @@ def _strided(
     return lg.permute_dims(x, memory_order(example) or range(x.ndim)), places
 
 
+def _extent(example: Any) -> tuple[int, int]:
+    """Where in its storage a traced tensor starts, and where it has ended."""
+    sizes, start = list(map(hint, example.shape)), hint(example.storage_offset())
+    steps = ((n - 1) * hint(step) for n, step in zip(sizes, example.stride(), strict=True))
+    return start, start + (1 + sum(steps) if all(sizes) else 0)
+
+
 @lowers("as_strided")
 def as_strided(x: Array, shape: Any, strides: Any, offset: Size | None, *, site: Site) -> Array:
     example, find = example_of(site.node.args[0]), site.scope.sizes.find
@@ -270,6 +277,9 @@ def as_strided(x: Array, shape: Any, strides: Any, offset: Size | None, *, site:
         in_place = offset is None or same(offset, own[-1])
         if in_place and all(same(a, c) and (is_one(a) or same(b, d)) for a, b, c, d in axes):
             return x
+    (first, last), (start, end) = _extent(site.example), _extent(example_of(root_of(site.node)))
+    if first < last and not start <= first < last <= end:
+        raise lg.CompileError("as_strided of memory outside its argument is not supported")
     memory, places = _strided(site, shape, strides, offset)
     return memory.reshape(memory.size)[places]
 
