@@ -1,0 +1,53 @@
+"""Ops that are traced as others: because PyTorch cannot trace them, or for another gradient.
+
+A substitute takes the op's place before autograd sees it, and only in PyTorch's Python dispatcher,
+which eager code never uses. It may return `NotImplemented`, and the op is then traced as usual.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch._C import DispatchKey
+from torch.autograd import forward_ad
+
+from legato.torch.lowering.interpreter import named_arguments
+from legato.torch.lowering.registry import Lowering, lowers
+
+F = TypeVar("F", bound=Callable[..., Any])
+_library = torch.library.Library("legato", "FRAGMENT")
+
+
+def define(schema: str, fake: Callable[..., Any], lowering: Lowering) -> Any:
+    """An op of our own, which exists only in graphs."""
+    name = _library.define(schema)
+    torch.library.register_fake(f"legato::{name}", fake, lib=_library)
+    lowers(f"legato::{name}")(lowering)
+    return getattr(torch.ops.legato, name).default
+
+
+def substitutes(*ops: Any) -> Callable[[F], F]:
+    """The function gets all the op's arguments by position."""
+
+    def register(function: F) -> F:
+        for op in ops:
+            for key in (DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA):
+                op.py_impl(key)(functools.partial(_dispatch, function, op, key))
+        return function
+
+    return register
+
+
+def _applies() -> bool:
+    """While ops are kept whole for legato, and under no transformation that ours have no rule for."""
+    is_ours = DispatchKey.AutogradCPU in torch.ops.aten.lstm.input.py_kernels
+    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return is_ours and not is_transformed
+
+
+def _dispatch(function: Any, op: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
+    found = function(*named_arguments(op, args, kwargs).values()) if _applies() else NotImplemented
+    return op._op_dk(key, *args, **kwargs) if found is NotImplemented else found
