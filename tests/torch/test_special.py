@@ -34,7 +34,7 @@ FUNCTIONS = {
     "gammaincc": (special.gammaincc, [SHAPES, np.geomspace(1e-6, 1e4, 61)], 1e-200),
     "hermite_polynomial_h": (of_degree(special.eval_hermite), [REAL[::9], DEGREES[:9]], 1e-13),
     "i0e": (special.i0e, [REAL * 3], 0),
-    "i1": (special.i1, [REAL], 0),
+    "i1": (lambda x: special.iv(1, x), [REAL], 0),
     "i1e": (special.i1e, [REAL * 3], 0),
     "laguerre_polynomial_l": (of_degree(special.eval_laguerre), [REAL[::9], DEGREES[:9]], 1e-13),
     "legendre_polynomial_p": (of_degree(special.eval_legendre), [REAL, DEGREES], 1e-13),
@@ -72,7 +72,6 @@ def test_a_compiled_function_has_scipys_digits(name, place):
 
 
 @pytest.mark.parametrize("name", [x for x in FUNCTIONS if "polynomial" not in x])
-@pytest.mark.sampled(6)
 def test_poles_infinities_and_nans_are_eagers(name):
     def function(*given):
         return getattr(torch.special, name)(*given)
@@ -82,7 +81,10 @@ def test_poles_infinities_and_nans_are_eagers(name):
     given = [x[:, None], x][: len(FUNCTIONS[name][1])]
     with lg.default_device("reference"):
         found = compiled(function)(*given)
-    torch.testing.assert_close(found, function(*given), equal_nan=True, rtol=1e-5, atol=1e-6)
+    # PyTorch has NaN for some limits that exist, such as I1's at infinity.
+    wanted, limits = function(*given), FUNCTIONS[name][0](*(x.numpy() for x in given))
+    wanted = torch.where(wanted.isnan() & ~found.isnan(), torch.tensor(limits), wanted)
+    torch.testing.assert_close(found, wanted, equal_nan=True, rtol=1e-5, atol=1e-6)
 
 
 def test_polygammas_and_their_gradients_agree_on_both_sides_of_zero(place):

@@ -1,7 +1,7 @@
 """The linear algebra that is traced otherwise than PyTorch would.
 
 Its gradients of solves and determinants reuse an LU, which legato's fused kernels do not give out.
-Its check of `info` would be dropped or need a token, and its `lstsq` has no rule for shapes.
+Its checks of values would be dropped or break the graph, and its `lstsq` has no rule for shapes.
 """
 
 from __future__ import annotations
@@ -86,6 +86,17 @@ _differentiated_by(aten._linalg_solve_ex.default, _Solve)
 @substitutes(aten._linalg_check_errors.default)
 def check_errors(info: Tensor, name: str, is_matrix: bool) -> None:
     torch._assert_async((info == 0).all(), failure(name))
+
+
+@substitutes(aten.allclose.default)
+def check_phases(a: Tensor, b: Tensor, *tolerances: Any) -> Any:
+    """The gradients of complex eigenvectors and singular vectors ask this, and raise if false."""
+    node = torch._C._current_autograd_node()
+    if node is None or not node.name().startswith(("LinalgSvd", "LinalgEig")):
+        return NotImplemented
+    message = "the loss depends on the arbitrary phase of an eigenvector or a singular vector"
+    torch._assert_async(torch.isclose(a, b, *tolerances).all(), message)
+    return True
 
 
 def _full_rank_solution(a: Tensor, b: Tensor) -> Tensor:

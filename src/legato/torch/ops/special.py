@@ -35,6 +35,12 @@ def erfcx(x: Array) -> Array:
     return lg.where(x < _TAIL, lg.exp(x * x) * (1 - lg.erf(x)), _far_erfcx(x))
 
 
+@lowers_in_float64("special_log_ndtr")
+def log_ndtr(x: Array) -> Array:
+    scaled = erfcx(abs(x) * math.sqrt(0.5)) / 2
+    return lg.where(x < 0, lg.log(scaled) - x * x / 2, lg.log1p(-scaled * lg.exp(-x * x / 2)))
+
+
 @lowers_in_float64("special_ndtri")
 def ndtri(p: Array) -> Array:
     """In the tails, Newton's method solves `log(erfc(x)) == log(2 * p)`."""

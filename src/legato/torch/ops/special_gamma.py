@@ -107,8 +107,7 @@ def _incomplete_gamma(is_upper: bool, a: Array, x: Array) -> Array:
     found = lg.where(x < 1, near, lg.where((x >= a) == is_upper, tail, 1 - tail))
     is_all, is_none = (a == 0) | (x == lg.inf), (x == 0) | (a == lg.inf)
     found = lg.where(is_all, float(not is_upper), lg.where(is_none, float(is_upper), found))
-    is_undefined = (a == x) & is_all
-    return lg.where((a >= 0) & (x >= 0) & ~is_undefined, found, lg.nan)
+    return lg.where((a < 0) | (x < 0) | (is_all & is_none) | ((a == 0) & (x != x)), lg.nan, found)
 
 
 lowers_in_float64("igamma")(functools.partial(_incomplete_gamma, False))
