@@ -34,7 +34,7 @@ FUNCTIONS = {
     "gammaincc": (special.gammaincc, [SHAPES, np.geomspace(1e-6, 1e4, 61)], 1e-200),
     "hermite_polynomial_h": (of_degree(special.eval_hermite), [REAL[::9], DEGREES[:9]], 1e-13),
     "i0e": (special.i0e, [REAL * 3], 0),
-    "i1": (lambda x: special.iv(1, x), [REAL], 0),
+    "i1": (special.i1, [REAL], 0),
     "i1e": (special.i1e, [REAL * 3], 0),
     "laguerre_polynomial_l": (of_degree(special.eval_laguerre), [REAL[::9], DEGREES[:9]], 1e-13),
     "legendre_polynomial_p": (of_degree(special.eval_legendre), [REAL, DEGREES], 1e-13),
@@ -81,9 +81,12 @@ def test_poles_infinities_and_nans_are_eagers(name):
     given = [x[:, None], x][: len(FUNCTIONS[name][1])]
     with lg.default_device("reference"):
         found = compiled(function)(*given)
-    # PyTorch has NaN for some limits that exist, such as I1's at infinity.
-    wanted, limits = function(*given), FUNCTIONS[name][0](*(x.numpy() for x in given))
-    wanted = torch.where(wanted.isnan() & ~found.isnan(), torch.tensor(limits), wanted)
+    wanted = function(*given)
+    # PyTorch has NaN for these limits.
+    if name == "i1":
+        wanted[x.isinf()] = x[x.isinf(), None]
+    if name == "zeta":
+        wanted[x > 1, x == torch.inf] = wanted[x == torch.inf, x > 1] = 0
     torch.testing.assert_close(found, wanted, equal_nan=True, rtol=1e-5, atol=1e-6)
 
 

@@ -42,7 +42,7 @@ def substitutes(*ops: Any) -> Callable[[F], F]:
 
 
 def _applies() -> bool:
-    """While ops are kept whole for legato, and under no transformation that ours have no rule for."""
+    """Only while ops are kept whole for legato. Ours have no rules for `torch.func`."""
     is_ours = DispatchKey.AutogradCPU in torch.ops.aten.lstm.input.py_kernels
     is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     return is_ours and not is_transformed

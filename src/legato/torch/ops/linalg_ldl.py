@@ -24,7 +24,7 @@ def _mirror(a: Array, hermitian: bool) -> Array:
 
 
 def _solve_pair(first: tuple[Array, ...], second: tuple[Array, ...]) -> Array:
-    """The first unknown of two equations, each as its diagonal, other coefficient and right side."""
+    """The first unknown of two equations: (diagonal, other coefficient, right side) each."""
     (a, y), (b, z) = ((own / other, side / other) for own, other, side in (first, second))
     return (b * y - z) / (a * b - 1)
 

@@ -47,7 +47,7 @@ def zeta(s: Array, q: Array) -> Array:
     is_positive, fraction = q > 0, q - lg.floor(q)
     starts = lg.stack([lg.where(is_positive, q, fraction), lg.ceil(q) - q, 1 - q], axis=-1)
     after, mirrored, beyond = lg.unstack(_positive_zeta(s[..., None], starts), axis=-1)
-    reflected = after + (1 - 2 * (s % 2)) * (mirrored - beyond)
+    reflected = after + lg.where(s % 2 == 1, beyond - mirrored, mirrored - beyond)
     reflected = lg.where(q == lg.floor(q), lg.inf, lg.where(s == lg.floor(s), reflected, lg.nan))
     found = lg.where(is_positive, after, reflected)
     return lg.where(s == 1, lg.inf, lg.where(s < 1, lg.nan, found))
