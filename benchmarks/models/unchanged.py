@@ -117,7 +117,7 @@ CASES = {
     "wav2vec2-float32": Case("wav2vec2-base, 1×10 s", partial(wav2vec2, 1, 10), FP32, 1.1),
     "hifigan": Case("SpeechT5's HiFi-GAN, 4×500 frames", partial(hifigan, 4, 500), FP16, 1),
     "dac": Case("DAC's decoder, 4×250 frames", partial(dac_decoder, 4, 250), FP16, 1.3),
-    "llama": Case("A Llama step, 8 layers of 2048, cache of 4096", llama_step, BF16, 1),
+    "llama": Case("A Llama step, 8 layers of 2048, cache of 4096", llama_step, BF16, 1.3),
     "train-wav2vec2": Case("wav2vec2-base, 8×10 s", partial(wav2vec2, 8, 10), BF16, 1.3, True),
     "train-parakeet": Case(
         "6 Parakeet layers, 16×15 s", partial(parakeet, 16, 15, layers=6), BF16, 1.2, True

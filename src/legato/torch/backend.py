@@ -52,6 +52,10 @@ def backend(
     and its CPU tensors are moved there and back. Under `lg.default_device("reference")`, a graph of
     the CPU runs on the NumPy interpreter.
 
+    With no gradient to compute, a mutated argument is updated where it lies. If the graph checks
+    data, that is only so for one that changes in part, such as a KV cache, and after an error the
+    part that was to change is undefined. The other arguments are as they were.
+
     Activations of fixed sizes are saved for the backward in one tensor of bytes, unless
     `saved_tensors_hooks` are set when the graph compiles.
 
@@ -69,7 +73,8 @@ def backend(
     def forward(graph: fx.GraphModule, inputs: Sequence[Any], is_training: bool = True) -> Any:
         settle(graph)
         weights = set(getattr(_metadata(), "static_input_indices", ()))
-        return _compile(graph, may_fall_back, is_training, weights)
+        mutated = () if is_training else _mutated()
+        return _compile(graph, may_fall_back, is_training, weights, mutated)
 
     def inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         _check_support(graph, may_fall_back)
@@ -105,12 +110,27 @@ def _metadata() -> Any:
     return getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
 
 
+def _mutated() -> list[int]:
+    """The places of the arguments whose new values are the first results, if only values change."""
+    found = _metadata()
+    if not found or found.tokens:
+        return []
+    places = list(found.mutated_inp_runtime_indices)
+    infos = (found.input_info[n] for n in places)
+    others = (
+        x.mutates_metadata or x.mutates_storage_metadata or x.mutations_hidden_from_autograd
+        for x in infos
+    )
+    return [] if any(others) else places
+
+
 def _needs_no_wrapper(examples: Sequence[Any]) -> bool:
     """Whether AOTAutograd's wrapper would only pass calls on, which takes it 50 µs each."""
     found = _metadata()
     return bool(
         found
-        and not (found.mutated_inp_runtime_indices or found.tokens or found.dynamic_outputs)
+        and not (found.tokens or found.dynamic_outputs)
+        and _mutated() == list(found.mutated_inp_runtime_indices)
         and found.grad_enabled_mutation is None
         and all(x.output_type in _FRESH for x in found.output_info)
         and not any(map(is_traceable_wrapper_subclass, examples))

@@ -1,0 +1,123 @@
+"""Arguments that a compiled function mutates."""
+
+import copy
+
+import pytest
+import torch
+import transformers as hf
+
+from legato import extend
+from tests.torch.support import assert_agree, build, compiled
+
+
+def append(cache, length, table, token):
+    cache.index_copy_(1, length[None], table[token][:, None])
+    length.add_(1)
+    return cache.sum(1)
+
+
+def state(place):
+    table = torch.arange(15.0, device=place).view(5, 3)
+    return torch.ones(2, 3, 3, device=place), torch.tensor(0, device=place), table
+
+
+def in_place(programs):
+    return sorted(extend.Foreign(programs[-1]).in_place.values())
+
+
+def test_a_cache_is_updated_where_it_lies(place, programs):
+    ours, theirs, fast = state(place), state(place), compiled(append)
+    for n in range(3):
+        token = torch.tensor([n, 4], device=place)
+        assert_agree([fast(*ours, token), ours], [append(*theirs, token), theirs], 0)
+    assert len(programs) == len(in_place(programs)) == 1
+
+
+@pytest.mark.parametrize(("length", "token"), [(1, 5), (3, 1)])
+def test_a_failed_call_changes_only_the_rows_that_it_was_to_write(place, length, token):
+    cache, counter, table = state(place)
+    with pytest.raises(IndexError):
+        compiled(append)(cache, counter.fill_(length), table, torch.full([2], token, device=place))
+    assert counter.item() == length
+    assert cache[:, [0, 2]].eq(1).all()
+
+
+def momentum(weight, velocity, gradient):
+    velocity.mul_(0.9).add_(gradient)
+    weight.sub_(0.1 * velocity)
+
+
+def swap(a, b, c):
+    old = a.clone()
+    a.copy_(b)
+    b.copy_(old * c)
+
+
+def reads_the_old_value_last(a, b, c):
+    old = a.clone()
+    a[1] = b[0]
+    b.copy_(a @ c)
+    return old @ b
+
+
+def returns_what_it_mutates(a, b, c):
+    a[:, 0] = c[0]
+    return a, a[1], b.add_(a).T
+
+
+def gives_two_the_same_value(a, b, c):
+    a.copy_(c.exp())
+    b.copy_(a)
+    return c + 1
+
+
+LAYOUTS = {
+    "dense": lambda x: x[0],
+    "transposed": lambda x: x[0].T,
+    "with gaps": lambda x: x[..., 0],
+    "misaligned": lambda x: x.flatten()[1:17].view(4, 4),
+}
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "function",
+    [momentum, swap, reads_the_old_value_last, returns_what_it_mutates, gives_two_the_same_value],
+)
+def test_mutations_are_eagers(place, function, layout):
+    ours = [torch.rand(4, 4, 4, device=place) for _ in range(3)]
+    theirs, fast = copy.deepcopy(ours), compiled(function)
+    for _ in range(3):
+        found, wanted = (f(*map(LAYOUTS[layout], x)) for f, x in ((fast, ours), (function, theirs)))
+        assert_agree([found, ours], [wanted, theirs])
+
+
+def test_whole_tensors_are_in_place_if_nothing_can_fail(place, programs):
+    weight = torch.ones(300, device=place, requires_grad=True)
+    loss = weight.square().sum()
+    with torch.no_grad():
+        compiled(momentum)(weight, torch.zeros_like(weight), torch.ones_like(weight))
+    assert_agree(weight, torch.full_like(weight, 0.9))
+    assert len(programs) == 1 and len(in_place(programs)) == 2
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_whole_tensors_outlast_a_failed_call(place):
+    total, table = torch.ones(3, device=place), state(place)[2]
+    with pytest.raises(IndexError):
+        compiled(lambda n: total.mul_(table[n][0]).sum())(torch.tensor([7], device=place))
+    assert total.tolist() == [1, 1, 1]
+
+
+@torch.no_grad()
+def test_llama_decodes_over_a_static_cache_with_no_copy_of_it(place, programs):
+    model, arguments = build("llama", place)
+    tokens = arguments(1, 9)["input_ids"]
+    cache, fast = hf.StaticCache(model.config, max_cache_len=16), compiled(model)
+    model(tokens[:, :5], past_key_values=cache)
+    found = [fast(tokens[:, [n]], past_key_values=cache).logits for n in range(5, 9)]
+    assert_agree(torch.cat(found, 1), model(tokens).logits[:, 5:])
+    assert len(in_place(programs)) == 2 * model.config.num_hidden_layers
+    assert not any("copy" in x.ops for x in programs[-1].explain().kernels)
