@@ -191,7 +191,7 @@ def check(name, op, mode, device, fallback=False, raising=False):
 
     def noting(module, examples):
         graphs.append(module)
-        return backend(module, examples, options=OPTIONS(fallback))
+        return backend(module, examples, options={"fallback": fallback})
 
     torch.compiler.reset()
     eager = _calling(op.op)
@@ -214,12 +214,6 @@ def check(name, op, mode, device, fallback=False, raising=False):
                 raise
             return _failure(error, lambda: _compiles_without_legato(name, eager, calls, options))
     return Outcome("passed") if graphs or fallback else Outcome("uncaptured", "it has no graph")
-
-
-def OPTIONS(fallback):
-    import inspect
-
-    return {"fallback": fallback} if "has no options" not in inspect.getsource(backend) else None
 
 
 def _unseeded(function, *args, **kwargs):
