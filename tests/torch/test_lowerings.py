@@ -7,6 +7,10 @@ from torch.nn import functional
 from tests.torch.support import compiled, tensors
 
 
+def whole(function, **options):
+    return compiled(function, options={"fallback": False}, **options)
+
+
 def bags(n):
     """The first bag is empty, and the second has only the padding."""
     indices = torch.cat([torch.tensor([1, 1]), torch.randint(6, (n,))])
@@ -63,13 +67,23 @@ def results_of(function, arguments, place):
 @pytest.mark.sampled(3)
 def test_one_graph_gives_eagers_results_at_two_sizes(name, place):
     function, make = CASES[name]
-    ours = compiled(function, dynamic=True)
+    ours = whole(function, dynamic=True)
     for n, stance in ((9, "default"), (14, "fail_on_recompile")):
         arguments = make(n)
         with torch.compiler.set_stance(stance):
             found = results_of(ours, arguments, place)
         wanted = results_of(function, arguments, place)
         torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-5, equal_nan=True)
+
+
+def test_function_transforms_differentiate_pooling_padding_and_resizing(place):
+    def loss(x):
+        x = functional.pad(x, (1, 2, 0, 1), "replicate")
+        x = functional.interpolate(x, (4, 3), mode="bilinear", antialias=True)
+        return functional.adaptive_avg_pool2d(x, (3, 2)).square().sum()
+
+    x, gradient = torch.randn(1, 2, 9, 8, device=place), torch.func.grad(loss)
+    torch.testing.assert_close(whole(gradient)(x), gradient(x))
 
 
 @pytest.mark.parametrize(
@@ -81,4 +95,4 @@ def test_a_bag_of_bad_indices_or_offsets_is_refused(indices, offsets, place):
     with pytest.raises((IndexError, RuntimeError)):
         bag_of("sum")(*arguments)
     with pytest.raises(IndexError):
-        compiled(bag_of("sum"))(*(x.to(place) for x in arguments))
+        whole(bag_of("sum"))(*(x.to(place) for x in arguments))

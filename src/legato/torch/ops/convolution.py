@@ -11,6 +11,7 @@ from legato import Array, nn
 from legato.torch.lowering.interpreter import cast, widen
 from legato.torch.lowering.registry import lowers
 from legato.torch.lowering.sizes import Size, same
+from legato.torch.ops.shapes import transposed
 
 _RESIZINGS = {
     "upsample_nearest{}d": ("nearest", (1, 2, 3)),
@@ -35,9 +36,9 @@ def _each_axis(values: Any) -> Any:
 
 @lowers("convolution")
 def convolution(x: Array, weight: Array, bias: Array | None, *geometry: Any) -> Array:
-    stride, padding, dilation, transposed, extra, groups = map(_each_axis, geometry)
-    function = getattr(nn, f"conv{'_transpose' * transposed}{weight.ndim - 2}d")
-    rest = (extra, groups, dilation) if transposed else (dilation, groups)
+    stride, padding, dilation, is_transposed, extra, groups = map(_each_axis, geometry)
+    function = getattr(nn, f"conv{'_transpose' * is_transposed}{weight.ndim - 2}d")
+    rest = (extra, groups, dilation) if is_transposed else (dilation, groups)
     result: Array = function(x, weight, bias, stride, padding, *rest)
     return result
 
@@ -61,6 +62,10 @@ def _pools(rank: int) -> None:
     lowers(f"max_pool{rank}d_with_indices")(window("max_pool", return_indices=True))
     lowers(f"adaptive_avg_pool{rank}d", f"_adaptive_avg_pool{rank}d")(window("adaptive_avg_pool"))
     lowers(f"adaptive_max_pool{rank}d")(window("adaptive_max_pool", return_indices=True))
+    lowers(f"avg_pool{rank}d_backward")(transposed(window("avg_pool")))
+    lowers(f"_adaptive_avg_pool{rank}d_backward")(
+        lambda grad, x: transposed(window("adaptive_avg_pool"))(grad, x, grad.shape[-rank:])
+    )
 
     @lowers(
         f"max_pool{rank}d_with_indices_backward",
@@ -116,9 +121,7 @@ def _antialiased(name: str, mode: str) -> None:
 
     @lowers(f"{name}_backward")
     def backward(grad: Array, size: Sequence[Size], shape: Sequence[Size], *rest: Any) -> Array:
-        _, pull = lg.vjp(lambda x: lower(x, size, *rest), lg.zeros(shape, grad.dtype))
-        result: Array = pull(grad)[0]
-        return result
+        return transposed(lower)(grad, lg.zeros(shape, grad.dtype), size, *rest)
 
 
 def _resizing(name: str, mode: str) -> None:

@@ -49,8 +49,9 @@ def _logical(name: str, function: Callable[..., Array]) -> None:
     lowers(name)(lower)
 
 
-_logical("any", lg.any)
-_logical("all", lg.all)
+for _name in ("any", "all"):
+    _logical(_name, getattr(lg, _name))
+    _logical(f"_is_{_name}_true", getattr(lg, _name))
 
 
 def _extreme(name: str, value: Callable[..., Array], place: Callable[..., Array]) -> None:

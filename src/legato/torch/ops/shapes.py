@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import fx
@@ -38,6 +38,16 @@ def root_of(node: fx.Node) -> fx.Node:
     while (base := viewed_by(node)) is not None:
         node = base
     return node
+
+
+def transposed(linear: Callable[..., Array]) -> Callable[..., Array]:
+    """The backward of a lowering that is linear in its first argument."""
+
+    def backward(grad: Array, x: Array, *options: Any) -> Array:
+        result: Array = lg.vjp(lambda y: linear(y, *options), x)[1](grad)[0]
+        return result
+
+    return backward
 
 
 @lowers("alias", "clone", "detach", "lift", "lift_fresh", "lift_fresh_copy", "_lazy_clone")
@@ -98,14 +108,14 @@ def _span(length: Size, start: Size | None, end: Size | None, step: int) -> tupl
     return first, extend.max_size(-((first - last) // step), 0)
 
 
-@lowers("slice.Tensor")
+@lowers("slice.Tensor", "slice_copy.Tensor")
 def slice_(x: Array, dim: int, start: Any, end: Any, step: int, *, site: Site) -> Array:
     first, count = _span(x.shape[dim], start, end, step)
     known = site.shape[dim]
     return extend.narrow(x, dim, first, count if known is None else known, step)
 
 
-@lowers("select.int")
+@lowers("select.int", "select_copy.int")
 def select(x: Array, dim: int, index: Size) -> Array:
     return lg.squeeze(extend.narrow(x, dim, from_start(index, x.shape[dim]), 1), dim)
 
@@ -193,6 +203,9 @@ lowers("constant_pad_nd")(lambda x, widths, value: pad(x, widths, "constant", va
 for _rank in (1, 2, 3):
     lowers(f"reflection_pad{_rank}d")(lambda x, widths: pad(x, widths, "reflect"))
     lowers(f"replication_pad{_rank}d")(lambda x, widths: pad(x, widths, "replicate"))
+    lowers(f"replication_pad{_rank}d_backward")(
+        lambda grad, x, widths: transposed(pad)(grad, x, widths, "replicate")
+    )
 
 
 @lowers("unfold")
@@ -211,9 +224,7 @@ def unfold(x: Array, dim: int, size: int, step: int) -> Array:
 
 @lowers("unfold_backward")
 def unfold_backward(grad: Array, shape: Sequence[Size], dim: int, size: int, step: int) -> Array:
-    _, pull = lg.vjp(lambda x: unfold(x, dim, size, step), lg.zeros(shape, grad.dtype))
-    result: Array = pull(grad)[0]
-    return result
+    return transposed(unfold)(grad, lg.zeros(shape, grad.dtype), dim, size, step)
 
 
 def _diagonal_places(x: Array, offset: int, first: int, second: int) -> tuple[Array, Array, Array]:
