@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import onnx
 
 import legato as lg
 from legato import extend
@@ -183,23 +184,36 @@ def load(
     beside the file that the model links to, or among the blobs of huggingface_hub's cache.
     Constants are computed at import until they take 64 MiB and 8 times the file's own.
     """
-    model = Model(
-        read_graph(path), files.name_of(path), device, _half(dtype), static_inputs or (), seed
-    )
+    return load_named(files.read(path), files.name_of(path), device, dtype, static_inputs, seed)
+
+
+def load_named(
+    proto: onnx.ModelProto,
+    name: str,
+    device: str | None = None,
+    dtype: Any = None,
+    static_inputs: Mapping[str, Any] | Collection[str] | None = None,
+    seed: int | None = None,
+) -> Model:
+    """`load`, of what `files.read` gave."""
+    model = Model(_converted(proto, name), name, device, _half(dtype), static_inputs or (), seed)
     with contextlib.suppress(NeedsExample):
         model.compile()
     return model
 
 
 def read_graph(source: files.Source) -> Graph:
-    proto = files.read(source)
+    return _converted(files.read(source), files.name_of(source))
+
+
+def _converted(proto: onnx.ModelProto, name: str) -> Graph:
     try:
         return graphs.convert(proto)
     except (ValueError, KeyError, IndexError, RecursionError) as error:
-        raise lg.FileError(f"cannot load {files.name_of(source)}: {error}") from None
+        raise lg.FileError(f"cannot load {name}: {error}") from None
     except MemoryError:
         problem = "the host has too little memory for its tensors"
-        raise lg.OutOfMemoryError(f"cannot load {files.name_of(source)}: {problem}") from None
+        raise lg.OutOfMemoryError(f"cannot load {name}: {problem}") from None
 
 
 def _half(dtype: Any) -> DType | None:
