@@ -37,7 +37,7 @@ from legato.onnx.shapes.sizes import Size, Specialize
 # A size that comes from data is read before these, so that its neighbours in a shape stay known.
 _MOVES = ("Cast", "Concat", "Equal", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Where")
 # The ops that a spelled-out attention, norm or GELU can end with.
-_ENDINGS = ("Add", "Div", "MatMul", "Mul")
+_ENDINGS = ("Add", "Div", "MatMul", "Mul", "com.microsoft.FusedMatMul")
 # The ops that only look at their operand's type.
 _BLIND = {"Shape": 0, "Size": 0, "CastLike": 1}
 # The ops whose results may be as large as a value says, whatever the sizes of their operands.
