@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from examples import distributed
@@ -7,13 +8,24 @@ from tests.torch.support import assert_agree
 STEPS = 3
 
 
-def test_two_processes_train_as_one_eager_process_does_on_both_their_batches(tmp_path):
+def run_two(*script, **environment):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    script = [ROOT / "examples" / "distributed.py", "--steps", STEPS, "--save", tmp_path / "w.pt"]
-    done = run_python(
-        *launcher, "--nproc-per-node", 2, *script, CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo"
-    )
+    environment |= {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    done = run_python(*launcher, "--nproc-per-node", 2, *script, **environment)
     assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.mark.slow
+def test_collectives_and_tensor_parallelism_agree_with_eager():
+    run_two("-m", "tests.torch.two_ranks")
+
+
+@pytest.mark.parametrize("flags", [[], ["--shard"]], ids=["ddp", "fsdp2"])
+def test_two_processes_train_as_one_eager_process_does_on_both_their_batches(flags, tmp_path):
+    script = [ROOT / "examples" / "distributed.py", "--steps", STEPS, "--save", tmp_path / "w.pt"]
+    done = run_two(*script, *flags, TORCH_LOGS="aot_graphs")
+    assert "aten.convolution_backward" in done.stderr, "the model was not compiled"
 
     torch.manual_seed(0)
     model = distributed.denoiser()

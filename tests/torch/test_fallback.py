@@ -4,11 +4,13 @@ import warnings
 
 import pytest
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
+from torch.distributed import _functional_collectives as collectives
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from legato.torch.dynamo import fallback
+import legato as lg
+from legato.torch.dynamo import eager_ops, fallback
 from legato.torch.lowering import registry
 from tests.torch.support import assert_agree, tensors
 
@@ -204,18 +206,18 @@ def test_dtypes_and_layouts_that_legato_lacks(place):
         assert_agree(ours(x), function(x))
 
 
-@pytest.mark.parametrize("name", ["tanh", "tanh_backward", "layer_norm"])
+@pytest.mark.parametrize(
+    "name", ["tanh", "cos", "layer_norm"], ids=["forward", "backward", "whole"]
+)
 def test_a_lowering_may_decline_as_it_is_traced(name, place, monkeypatch):
     def decline(*args):
-        raise fallback.lg.CompileError("not these arguments")
+        raise lg.CompileError("not these arguments")
 
     def function(x):
         for _ in range(2):
             x = functional.layer_norm((x @ x).tanh(), [4]).sin()
         return x
 
-    if name == "tanh_backward":
-        name, function = "cos", lambda x: (x @ x @ x).sin() @ x
     monkeypatch.setitem(registry.LOWERINGS, f"{name}.default", decline)
     x = torch.randn(4, 4, device=place, requires_grad=True)
     with pytest.warns(RuntimeWarning, match=name):
@@ -243,6 +245,27 @@ def test_a_branch_or_loop_that_holds_such_an_op(place):
         assert_agree(with_gradients(ours, x), plain)
     x = x.detach()
     assert_agree(compiled(loop)(x)[1], (x**3 / 2) ** 3 / 2)
+
+
+def test_collectives_keep_their_order_where_another_would_save_a_program(cpu, monkeypatch):
+    def function(x):
+        late = collectives.all_reduce(cube(x + 1).sin(), "sum", distributed.group.WORLD)
+        early = collectives.all_reduce(x, "max", distributed.group.WORLD)
+        return late + cube(cube(early + 1).sin())
+
+    def noting(node):
+        op = function_of(node)
+        return lambda *args: (order.extend(set(args[1:2]) & {"sum", "max"}), op(*args))[1]
+
+    order, function_of, x = [], eager_ops.function_of, torch.rand(3)
+    monkeypatch.setattr(eager_ops, "function_of", noting)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        assert_agree(compiled(function)(x), function(x))
+    finally:
+        distributed.destroy_process_group()
+    assert order == ["sum", "max"]
 
 
 def test_autocast_is_not_applied_twice(place):

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 import legato as lg
 from legato.torch.dynamo import fallback
+from legato.torch.dynamo.callers import naming_caller
 from legato.torch.dynamo.compiled import Compiled
 from legato.torch.dynamo.preserved_ops import keeping_whole
 from legato.torch.dynamo.python_numbers import guard_arithmetic
@@ -31,6 +32,7 @@ from legato.torch.lowering.interpreter import all_nodes, describe, is_random
 _FRESH = (OutputType.non_alias, OutputType.unsafe_view_alias)
 
 
+@naming_caller
 def backend(
     module: fx.GraphModule, examples: Sequence[Any], *, mode: Any = None, options: Any = None
 ) -> Any:
@@ -86,7 +88,7 @@ def backend(
     compiler = aot_autograd(
         inference_compiler=inference,
         fw_compiler=forward,
-        bw_compiler=lambda graph, inputs: _compile(graph, may_fall_back),
+        bw_compiler=lambda graph, inputs: naming_caller(_compile(graph, may_fall_back)),
         partition_fn=functools.partial(_partition, may_fall_back),
         decompositions=decompositions(),
     )
@@ -94,7 +96,7 @@ def backend(
     # of equal nodes would make two calls of `randn_like` one, and legato has its own.
     with keeping_whole(), config.patch(donated_buffer=False, cse=False):
         wrapped = compiler(module, examples)
-    return plain[0].unboxed if plain else wrapped
+    return naming_caller(plain[0].unboxed if plain else wrapped)
 
 
 def _may_fall_back(options: dict[str, Any]) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
 import legato as lg
+from legato.torch.dynamo.callers import caller
 from legato.torch.lowering.interpreter import all_nodes, describe, example_of
 from legato.torch.lowering.registry import lowering_of
 from legato.torch.tensors import DTYPES
@@ -42,13 +43,20 @@ def _causes(node: fx.Node) -> Iterator[tuple[str, fx.Node]]:
         yield _name(node), node
         return
     for x in pytree.tree_leaves([example_of(x) for x in (node, *node.all_input_nodes)]):
-        if isinstance(x, Tensor) and not (is_strided(x) and x.dtype in DTYPES):
-            kind = x.dtype if is_strided(x) else "nested tensors" if x.is_nested else x.layout
-            yield f"{_name(node)} of {str(kind).removeprefix('torch.')}", node
+        if isinstance(x, Tensor) and (kind := _lacked_kind(x)):
+            yield f"{_name(node)} of {kind.removeprefix('torch.')}", node
             return
     for body in filter(None, map(subgraph_of, node.all_input_nodes)):
         for inner in body.graph.nodes:
             yield from _causes(inner)
+
+
+def _lacked_kind(tensor: Tensor) -> str | None:
+    if tensor.is_nested or tensor.is_meta:
+        return "nested tensors" if tensor.is_nested else "meta tensors"
+    if tensor.layout != torch.strided:
+        return str(tensor.layout)
+    return None if tensor.dtype in DTYPES else str(tensor.dtype)
 
 
 def is_strided(tensor: Tensor) -> bool:
@@ -106,5 +114,5 @@ def report(nodes: Iterable[fx.Node]) -> None:
     uses = _first_uses(nodes)
     if uses and frozenset(uses) not in _reported:
         message = f"legato runs these ops in PyTorch: {', '.join(uses.values())}"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        warnings.warn(message, RuntimeWarning, stacklevel=caller()[0])
         _reported.add(frozenset(uses))

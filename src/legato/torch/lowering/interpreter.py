@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import operator
@@ -30,6 +31,9 @@ _ENDINGS = ("add", "div", "mul")
 _MAX_VIEWS = 12
 # What a lowering raises for arguments that it does not take, though PyTorch may.
 _REFUSALS = (lg.CompileError, lg.DTypeError, lg.TraceError, lg.ArgumentError, lg.ShapeError)
+# PyTorch, legato, and the code that FX and the standard library put between them.
+_LIBRARIES = (torch.__path__[0] + os.sep, lg.__path__[0] + os.sep, "<eval_with_key>")
+_LIBRARIES += (contextlib.__file__,)
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 
@@ -60,10 +64,14 @@ def is_size_type(argument: Any) -> bool:
     return "int" in str(argument.type)
 
 
+def is_users_file(path: str) -> bool:
+    return not path.startswith(_LIBRARIES)
+
+
 def describe(node: fx.Node) -> str:
     """The node's name, and the line of the user's that it came from."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + os.sep)]
+    own = [frame for frame in frames if is_users_file(frame[0])]
     return f"{node.name} ({os.path.basename(own[-1][0])}:{own[-1][1]})" if own else str(node.name)
 
 
@@ -118,6 +126,7 @@ class Scope:
         self.values: dict[fx.Node, Any] = {}
         #: What the graph asserts of its data: each condition, and what to say if it is false.
         self.assertions: list[tuple[Array, str]] = []
+        self._asserted_at: dict[str, str] = {}
         self._key = None if seed is None else lg.random.key(seed)
         self._draws = 0
         self._measured: dict[int, tuple[Array, Size]] = {}
@@ -175,8 +184,10 @@ class Scope:
             return size
         args = self._resolve(node.args)
         kwargs = {name: self._resolve(x) for name, x in node.kwargs.items()}
-        with extend.label(describe(node)):
+        place, asserted = describe(node), len(self.assertions)
+        with extend.label(place):
             result = self.call(node.target, args, kwargs, Site(node, self, example))
+            self._asserted_at.update((message, place) for _, message in self.assertions[asserted:])
             result = self.conform(result, example)
             is_wanted = isinstance(result, Array) and self._recognizes(node)
             return extend.recognize(result) if is_wanted else result
@@ -235,7 +246,10 @@ class Scope:
         guarded = list(results)
         for n, result in enumerate(results):
             for holds, message in self.assertions:
-                guarded[n] = extend.checked(guarded[n], holds, message)
+                place = self._asserted_at.get(message)
+                with extend.label(place) if place else contextlib.nullcontext():
+                    text = message.removeprefix(f"{place}: ")
+                    guarded[n] = extend.checked(guarded[n], holds, text)
             # A result with no elements is never computed, and so checks nothing.
             if is_nonzero(result.size):
                 break
