@@ -49,5 +49,9 @@ def _applies() -> bool:
 
 
 def _dispatch(function: Any, op: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
-    found = function(*named_arguments(op, args, kwargs).values()) if _applies() else NotImplemented
+    found = NotImplemented
+    if _applies():
+        # Autocast has had its turn with the op itself.
+        with torch._C._DisableAutocast():
+            found = function(*named_arguments(op, args, kwargs).values())
     return op._op_dk(key, *args, **kwargs) if found is NotImplemented else found

@@ -6,8 +6,9 @@ from typing import Any
 
 import legato as lg
 from legato import Array, nn
+from legato.torch.lowering.interpreter import Site, example_of
 from legato.torch.lowering.registry import lowers
-from legato.torch.lowering.sizes import Size
+from legato.torch.lowering.sizes import Size, hint
 
 
 def _groups(rows: Size, ends: Array) -> tuple[Array, Array]:
@@ -16,11 +17,18 @@ def _groups(rows: Size, ends: Array) -> tuple[Array, Array]:
     return groups, lg.arange(rows)[:, None] < ends[-1]
 
 
-@lowers("transformers::grouped_mm_fallback")
-def grouped_rows(x: Array, weights: Array, ends: Array) -> Array:
-    """[rows, k] by [groups, k, n]."""
+def _is_row_major(site: Site, argument: int) -> bool:
+    return hint(example_of(site.node.args[argument]).stride(-1)) == 1
+
+
+def _grouped_rows(x: Array, weights: Array, ends: Array, is_row_major: bool) -> Array:
+    """[rows, k] by [groups, k, n], which are read as they lie in memory."""
     groups, is_used = _groups(x.shape[0], ends)
-    return lg.where(is_used, nn.grouped_matmul(x, weights.mT, groups), 0)
+    if not is_row_major:
+        return lg.where(is_used, nn.grouped_matmul(x, weights.mT, groups), 0)
+    rows = lg.zeros((x.shape[0], weights.shape[2]), x.dtype)
+    pullback = lg.vjp(lambda y: nn.grouped_matmul(y, weights, groups), rows)[1]
+    return lg.where(is_used, pullback(x)[0], 0)
 
 
 def _grouped_sums(a: Array, b: Array, ends: Array) -> Array:
@@ -33,15 +41,22 @@ def _grouped_sums(a: Array, b: Array, ends: Array) -> Array:
     return sums
 
 
-@lowers("_grouped_mm")
-def grouped_mm(a: Array, b: Array, ends: Array | None, *unsupported: Any) -> Array:
+# transformers has an op of its own for the dtypes that PyTorch does not trace.
+@lowers("_grouped_mm", "transformers::grouped_mm_fallback")
+def grouped_mm(a: Array, b: Array, ends: Array | None, *unused: Any, site: Site) -> Array:
     if ends is None:
         return a @ b
     if a.ndim == 3:
-        return grouped_rows(b.T, a.mT, ends).T
-    return grouped_rows(a, b, ends) if b.ndim == 3 else _grouped_sums(a.T, b, ends)
+        return _grouped_rows(b.T, a.mT, ends, not _is_row_major(site, 0)).T
+    if b.ndim == 3:
+        return _grouped_rows(a, b, ends, _is_row_major(site, 1))
+    return _grouped_sums(a.T, b, ends)
 
 
 @lowers("transformers::grouped_mm_fallback_backward")
-def grouped_rows_backward(x: Array, weights: Array, ends: Array, grad: Array) -> list[Array]:
-    return [grouped_rows(grad, weights.mT, ends), _grouped_sums(grad, x, ends).mT]
+def grouped_mm_backward(
+    x: Array, weights: Array, ends: Array, grad: Array, *, site: Site
+) -> list[Array]:
+    if _is_row_major(site, 1):
+        return [_grouped_rows(grad, weights.mT, ends, False), _grouped_sums(x, grad, ends)]
+    return [_grouped_rows(grad, weights.mT, ends, True), _grouped_sums(grad, x, ends).mT]

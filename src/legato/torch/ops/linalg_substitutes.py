@@ -67,7 +67,8 @@ class _Solve(torch.autograd.Function):  # type: ignore[misc]
         is_vector = x.ndim < a.ndim
         grad, x = (grad[..., None], x[..., None]) if is_vector else (grad, x)
         of_b = torch.linalg.solve_ex(a.mH, grad, left=ctx.left).result
-        of_a = -(of_b @ x.mH if ctx.left else x.mH @ of_b)
+        with torch._C._DisableAutocast():
+            of_a = -(of_b @ x.mH if ctx.left else x.mH @ of_b)
         return of_a, of_b[..., 0] if is_vector else of_b, None, None
 
 
@@ -102,6 +103,7 @@ def check_phases(a: Tensor, b: Tensor, *tolerances: Any) -> Any:
 def _full_rank_solution(a: Tensor, b: Tensor) -> Tensor:
     is_tall = a.shape[-2] >= a.shape[-1]
     q, r = torch.linalg.qr(a if is_tall else a.mH)
+    torch._assert_async((r.diagonal(0, -2, -1) != 0).all(), "lstsq: the matrix lacks full rank")
     if is_tall:
         return torch.linalg.solve_triangular(r, q.mH @ b, upper=True)
     return q @ torch.linalg.solve_triangular(r.mH, b, upper=False)
