@@ -42,6 +42,18 @@ def test_joined_targets_lists_of_lengths_and_a_single_row_agree(reduction, place
     assert_agree(with_gradient(compiled(loss), *given), with_gradient(loss, *given))
 
 
+def test_a_label_that_is_the_blank_and_a_target_with_no_path_are_as_in_eager(place):
+    def loss(log_probs, targets):
+        return ctc_loss(log_probs, targets, [8, 2], [4, 2], reduction="none")
+
+    targets = torch.tensor([[1, 0, 0, 2], [1, 1, 0, 0]], device=place)
+    given = log_probs_of(8, 2, 3, place=place), targets
+    found, wanted = (with_gradient(f, *given) for f in (compiled(loss), loss))
+    torch.testing.assert_close(found[0], wanted[0])
+    torch.testing.assert_close(found[1][0][:, 0], wanted[1][0][:, 0], rtol=1e-4, atol=1e-4)
+    assert found[1][0][:2, 1].isnan().all()
+
+
 def test_a_length_beyond_the_frames_is_refused(place):
     given = torch.ones(1, 2, dtype=torch.int64, device=place), torch.tensor([7]), torch.tensor([2])
     with pytest.raises(RuntimeError, match="input_lengths"):

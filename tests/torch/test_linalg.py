@@ -5,6 +5,7 @@ import torch
 from torch import linalg
 
 import legato as lg
+import legato.torch
 from tests.torch.support import assert_agree, compiled, tensors
 
 
@@ -112,3 +113,31 @@ def test_a_nearly_singular_system_is_solved_with_a_small_residual(place):
     hilbert = 1 / (steps[:, None] + steps + 1)
     x = compiled(lambda a, b: linalg.solve(a, b))(hilbert, hilbert.sum(1))
     assert_agree(hilbert @ x, hilbert.sum(1), 1e-5)
+
+
+def test_an_exported_program_inverts_and_refuses_a_singular_matrix():
+    class Inverse(torch.nn.Module):
+        def forward(self, a):
+            return linalg.inv(a) + linalg.solve(a, a[0]) + linalg.cholesky(a)
+
+    good, singular, _ = bad_matrices("cpu")
+    with lg.default_device("reference"):
+        program = legato.torch.load(torch.export.export(Inverse(), (good,)))
+        assert_agree(torch.from_dlpack(program(good.numpy())), Inverse()(good))
+        with pytest.raises(IndexError, match="singular|definite"):
+            program(singular.numpy())
+
+
+@pytest.mark.parametrize("backend", ["legato", "aot_eager"])
+def test_gradients_are_right_where_pytorchs_own_formulas_are_kept(backend):
+    def loss(a):
+        return linalg.slogdet(a)[1] + linalg.det(a) + linalg.solve(a, a[0].sin()).sum()
+
+    def function(a):
+        return torch.func.grad(loss)(a.detach()), loss(a)
+
+    torch.compiler.reset()
+    a = bad_matrices("cpu")[2].requires_grad_()
+    with lg.default_device("reference"):
+        found = with_gradients(torch.compile(function, backend=backend, fullgraph=True), a)
+    assert_agree(found, with_gradients(function, a))

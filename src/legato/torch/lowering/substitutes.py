@@ -35,23 +35,27 @@ def substitutes(*ops: Any) -> Callable[[F], F]:
     def register(function: F) -> F:
         for op in ops:
             for key in (DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA):
-                op.py_impl(key)(functools.partial(_dispatch, function, op, key))
+                # The usual kernel is registered under an alias of the key, and only found by that.
+                alias = torch._ops.resolve_key(op, key)
+                usual = op.py_kernels.get(alias) or functools.partial(op._op_dk, alias)
+                op.py_impl(key)(functools.partial(_dispatch, function, op, usual))
         return function
 
     return register
 
 
 def _applies() -> bool:
-    """Only while ops are kept whole for legato. Ours have no rules for `torch.func`."""
-    is_ours = DispatchKey.AutogradCPU in torch.ops.aten.lstm.input.py_kernels
+    """Not for another backend, nor under `torch.func`, for which our ops have no rules."""
+    # `preserved_ops` replaces this op for just as long as a graph is traced for legato.
+    is_ours = DispatchKey.CompositeImplicitAutograd in torch.ops.aten.lstm_cell.default.py_kernels
     is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     return is_ours and not is_transformed
 
 
-def _dispatch(function: Any, op: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _dispatch(function: Any, op: Any, usual: Any, /, *args: Any, **kwargs: Any) -> Any:
     found = NotImplemented
     if _applies():
         # Autocast has had its turn with the op itself.
         with torch._C._DisableAutocast():
             found = function(*named_arguments(op, args, kwargs).values())
-    return op._op_dk(key, *args, **kwargs) if found is NotImplemented else found
+    return usual(*args, **kwargs) if found is NotImplemented else found

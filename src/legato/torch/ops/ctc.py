@@ -21,11 +21,18 @@ _MEAN, _SUM = 1, 2
 def _lower(
     log_probs: Array, targets: Array, frames: Array, labels: Array, blank: int, zero_infinity: bool
 ) -> list[Array]:
-    losses, pullback = lg.vjp(
-        lambda x: nn.ctc_loss(x, targets, frames, labels, blank, "none"), log_probs
-    )
+    # PyTorch lets the blank be a label too. It is then one more class, with the same probability.
+    classes = log_probs.shape[2]
+    targets = lg.where(targets == blank, classes, lg.where(targets < classes, targets, -1))
+
+    def each_loss(x: Array) -> Array:
+        x = lg.concat([x, x[..., blank][..., None]], axis=-1)
+        return nn.ctc_loss(x, targets, frames, labels, blank, "none")
+
+    losses, pullback = lg.vjp(each_loss, log_probs)
     # PyTorch's gradient is that of the logits whose log-softmax these would be.
     gradient = pullback(lg.ones_like(losses))[0] + lg.exp(log_probs)
+    gradient = lg.where(losses[:, None] == lg.inf, lg.nan, gradient)
     is_dropped = (losses == lg.inf) & zero_infinity
     is_live = (lg.arange(log_probs.shape[0])[:, None] < frames) & ~is_dropped
     return [lg.where(is_dropped, 0, losses), lg.where(is_live[..., None], gradient, 0)]
@@ -63,11 +70,14 @@ def ctc_loss(
 ) -> Any:
     if log_probs.dtype not in (torch.float32, torch.float64) or log_probs.ndim not in (2, 3):
         return NotImplemented
+    torch._check(0 <= blank < log_probs.shape[-1], lambda: "ctc_loss: the blank is not a class")
     frames, labels = (
         x.reshape(-1) if isinstance(x, Tensor) else torch.tensor(x, device="cpu")
         for x in (input_lengths, target_lengths)
     )
     rows = log_probs if log_probs.ndim == 3 else log_probs[:, None]
+    for lengths in (frames, labels):
+        torch._check(lengths.numel() == rows.shape[1], lambda: "ctc_loss: each row needs a length")
     losses = _Losses.apply(rows, targets.long(), frames, labels, blank, zero_infinity)
     if reduction == _MEAN:
         return (losses / labels.to(losses).clamp_min(1)).mean()

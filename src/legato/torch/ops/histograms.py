@@ -8,7 +8,7 @@ from typing import Any
 
 import legato as lg
 from legato import Array, extend
-from legato.torch.lowering.interpreter import Site, cast, provided, widen
+from legato.torch.lowering.interpreter import Site, cast, provided
 from legato.torch.lowering.registry import lowers
 from legato.torch.lowering.sizes import Size
 from legato.torch.tensors import InputError
@@ -45,7 +45,7 @@ def _require_range(low: Any, high: Any) -> None:
 @lowers("histc")
 def histc(x: Array, count: int, low: Any, high: Any) -> Array:
     is_whole = lg.isdtype(x.dtype, "integral")
-    x = (cast(x, lg.int64) if is_whole else widen(x)).reshape(-1)
+    x = (cast(x, lg.int64) if is_whole else x).reshape(-1)
     is_known = isinstance(low, int | float) and isinstance(high, int | float)
     first, last = cast(low, x.dtype), cast(high, x.dtype)
     if is_known and low != high:

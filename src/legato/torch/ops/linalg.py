@@ -37,17 +37,23 @@ def _or_by_lu(x: Array, a: Array, b: Array, check: bool) -> tuple[Array, Array]:
         # Each matrix keeps its bits whatever the others are.
         return lg.where(lg.isnan(x), lu_solve(packed, pivots, b), x), info
 
-    found, info = lg.cond(lg.isnan(x).any(), by_lu, lambda: (x, lg.zeros(a.shape[:-2], lg.int32)))
+    is_open = lg.isnan(x).any() | (lg.asarray(x.shape[-1]) == 0)
+    found, info = lg.cond(is_open, by_lu, lambda: (x, lg.zeros(a.shape[:-2], lg.int32)))
     return provided(found, info == 0, SINGULAR) if check else found, info
+
+
+def _solve(a: Array, b: Array, left: bool, check: bool, rank: int) -> tuple[Array, Array]:
+    is_vector = rank < a.ndim
+    a, b = (a, b[..., None] if is_vector else b) if left else (a.mT, b.mT)
+    x, info = _or_by_lu(lg.linalg.solve(a, b), a, b, check)
+    return x[..., 0] if is_vector else x if left else x.mT, info
 
 
 @lowers("_linalg_solve_ex")
 def solve(a: Array, b: Array, *, left: bool, check_errors: bool, site: Site) -> list[Array | None]:
     _require_unread(site, 1, 2)
-    is_vector = site.example[0].ndim < max(a.ndim, 2) or b.ndim == 1
-    a, b = (a, b[..., None] if is_vector else b) if left else (a.mT, b.mT)
-    x, info = _or_by_lu(lg.linalg.solve(a, b), a, b, check_errors)
-    return [x[..., 0] if is_vector else x if left else x.mT, None, None, info]
+    x, info = _solve(a, b, left, check_errors, len(site.shape))
+    return [x, None, None, info]
 
 
 @lowers("linalg_inv_ex")
@@ -89,6 +95,13 @@ def cholesky_ex(a: Array, *, upper: bool, check_errors: bool) -> list[Array]:
 @lowers("cholesky")
 def cholesky(a: Array, upper: bool) -> Array:
     return cholesky_ex(a, upper=upper, check_errors=True)[0]
+
+
+# An exported program keeps these whole. Spelled out, their checks would need a token.
+lowers("linalg_cholesky")(lambda a, *, upper: cholesky(a, upper))
+lowers("linalg_inv")(lambda a: inv(a, check_errors=True)[0])
+lowers("linalg_lu_factor")(lambda a, *, pivot: lu_factor(a, pivot=pivot, check_errors=True)[:2])
+lowers("linalg_solve")(lambda a, b, *, left, site: _solve(a, b, left, True, len(site.shape))[0])
 
 
 @lowers("cholesky_solve")
@@ -177,13 +190,3 @@ def _taylor_exp(a: Array, identity: Array, degree: int) -> Any:
         part = sum(power * (1 / math.factorial(start + k)) for k, power in enumerate(powers))
         total = part if total is None else part + total @ fourth
     return total
-
-
-@lowers("_linalg_check_errors")
-def check_errors(info: Array, name: str, *, site: Site) -> None:
-    site.scope.assertions.append(((info == 0).all(), failure(name)))
-
-
-def failure(name: str) -> str:
-    """What a nonzero `info` means for the function `name`."""
-    return f"{name}: {INDEFINITE if 'cholesky' in name else SINGULAR}"

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import legato as lg
 from legato.torch.lowering.substitutes import define, substitutes
-from legato.torch.ops.linalg import failure
+from legato.torch.ops.linalg import INDEFINITE, SINGULAR
 
 aten = torch.ops.aten
 
@@ -86,7 +86,8 @@ _differentiated_by(aten._linalg_solve_ex.default, _Solve)
 
 @substitutes(aten._linalg_check_errors.default)
 def check_errors(info: Tensor, name: str, is_matrix: bool) -> None:
-    torch._assert_async((info == 0).all(), failure(name))
+    problem = INDEFINITE if "cholesky" in name else SINGULAR
+    torch._assert_async((info == 0).all(), f"{name}: {problem}")
 
 
 @substitutes(aten.allclose.default)
