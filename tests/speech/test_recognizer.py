@@ -77,6 +77,16 @@ def test_offline_it_transcribes_and_says_once_how_to_bring_the_detector(tmp_path
     assert second["text"] == SAMPLE_TEXT
 
 
+def test_without_onnx_the_warning_names_the_extra_and_not_the_network():
+    code = (
+        "import sys; sys.modules['onnx'] = None;"
+        "from legato.models.voice_activity import detector_for; print(detector_for(True, 'cpu'))"
+    )
+    done = run_python("-c", code)
+    assert done.stdout == "None\n"
+    assert "its extra" in done.stderr and "network" not in done.stderr
+
+
 def test_hotwords_spell_a_name_in_every_chunk(cpu_asr):
     name = Clip(CLIPS[6].samples, "neighbour")
     audio = joined([name, *CLIPS[2:6], *CLIPS[7:9], name, CLIPS[0]], pause=0.8)

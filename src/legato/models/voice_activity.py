@@ -95,10 +95,13 @@ def _usual(named: str | None, device: str) -> VoiceActivity | None:
     except (lg.FileError, lg.DependencyError) as error:
         if named:
             raise
+        cure = (
+            f". Run this once with the network, or copy {_FILE} of {_NAME} into a folder and name "
+            f"that in {_VARIABLE}"
+        )
         warnings.warn(
             f"speech is told from other sound by its level alone, as there is no voice activity "
-            f"detector ({error.message}). Run this once with the network, or copy {_FILE} of "
-            f"{_NAME} into a folder and name that in {_VARIABLE}",
+            f"detector ({error.message}){cure if isinstance(error, lg.FileError) else ''}",
             RuntimeWarning,
             stacklevel=1,
         )
