@@ -31,7 +31,8 @@ def check(
 ) -> None:
     """Compare each node with ONNX Runtime or PyTorch, on their inputs. Fails if any differs.
 
-    Inputs that are not given are made up. A model in fp16 or bf16 needs a larger --tolerance.
+    Inputs that are not given are made up. A model in fp16 or bf16 needs a larger --tolerance. An
+    ONNX file needs the package onnxruntime.
     """
     results = []
     for result in _checks(model, inputs, sizes_of(sizes), device):

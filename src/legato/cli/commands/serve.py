@@ -49,7 +49,9 @@ def serve(
     ] = None,
     workers: Annotated[
         int | None,
-        typer.Option(min=1, help="With --ray, how many replicas.", show_default="one for each GPU"),
+        typer.Option(
+            min=1, help="With --ray, how many replicas.", show_default="one for each GPU or 4 cores"
+        ),
     ] = None,
 ) -> None:
     """Serve models with OpenAI's API, and a page for transcripts and live captions."""

@@ -69,7 +69,7 @@ def transcribe(
     channels: Annotated[
         Channels, _option("Transcribe apart if they differ, their mean, or each alone.", True)
     ] = Channels.auto,
-    timestamps: Annotated[bool, _option("Have the model mark segments.", True)] = True,
+    timestamps: Annotated[bool, _option("Make each sentence a segment.", True)] = True,
     temperature: Annotated[
         list[str] | None,
         _option("One, or those to try on a repetition, with commas.", "0,0.2,...,1"),
@@ -84,7 +84,7 @@ def transcribe(
     ] = None,
     dtype: Annotated[str | None, _option("float32, float16 or bfloat16.", "by device")] = None,
     quantize: Annotated[str | None, _option("int8, int4 or fp8.", "none")] = None,
-    ray: Annotated[str | None, _option("A Ray cluster, or local.", metavar="ADDRESS")] = None,
+    ray: Annotated[str | None, _option("A Ray cluster, auto or local.", metavar="ADDRESS")] = None,
     workers: Annotated[
         int | None, _option("For --ray.", "one for each GPU or 4 cores", min=1)
     ] = None,
