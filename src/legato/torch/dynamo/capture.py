@@ -10,18 +10,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
 from torch._dynamo import config, convert_frame, trace_rules
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import UserFunctionVariable
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from legato.torch.dynamo.preserved_ops import keeping_recurrences_whole
-from legato.torch.dynamo.recurrent_modules import SUBSTITUTES
+from legato.torch.dynamo.recurrent_modules import METHODS, PACKING
 
-_BY_CODE = {original.__code__: ours for original, ours in SUBSTITUTES.items()}
 # Where Dynamo's and `torch.compile`'s wrappers keep the backend that they wrap.
 _WRAPPED = ("_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn")
 
@@ -32,8 +32,22 @@ def install() -> None:
 
     @functools.wraps(convert)
     def converting(*args: Any, **kwargs: Any) -> Any:
-        backend = signature.bind(*args, **kwargs).arguments["compiler_fn"]
-        with _tracing_recurrences() if _is_legato(backend) else contextlib.nullcontext():
+        given = signature.bind(*args, **kwargs).arguments
+        if not _is_legato(given["compiler_fn"]):
+            return convert(*args, **kwargs)
+        with _tracing_recurrences(METHODS | PACKING) as used:
+            try:
+                return convert(*args, **kwargs)
+            except Exception as error:
+                if (
+                    given["one_graph"]
+                    or used.isdisjoint(PACKING.values())
+                    or not _needs_data(error)
+                ):
+                    raise
+        # Some of PyTorch's gradients cannot be traced for a size that depends on data. With graph
+        # breaks at the packing, as other backends have, the sizes are ordinary ones.
+        with _tracing_recurrences(METHODS):
             return convert(*args, **kwargs)
 
     convert_frame._compile = converting
@@ -50,22 +64,42 @@ def _is_legato(backend: Any) -> bool:
     return getattr(backend, "__module__", None) == "legato.torch.backend"
 
 
+def _needs_data(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    return isinstance(error, GuardOnDataDependentSymNode) or _needs_data(error.__context__)
+
+
 @contextlib.contextmanager
-def _tracing_recurrences() -> Iterator[None]:
+def _not_skipping(functions: Iterable[Any]) -> Iterator[None]:
+    """Only these rules are put back, since a module that is imported meanwhile may add others."""
+    rules = trace_rules.get_torch_obj_rule_map()
+    before = {function: rules.pop(function) for function in functions if function in rules}
+    try:
+        yield
+    finally:
+        rules.update(before)
+
+
+@contextlib.contextmanager
+def _tracing_recurrences(substitutes: Mapping[Any, Any]) -> Iterator[set[Any]]:
+    """Gives the substitutes that have been traced so far."""
+    by_code = {original.__code__: ours for original, ours in substitutes.items()}
+    used: set[Any] = set()
     inline = InstructionTranslatorBase.inline_user_function_return
 
     def substituting(caller: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-        ours = _BY_CODE.get(function.get_code())
+        ours = by_code.get(function.get_code())
         # A substitute may call what it stands for.
         if ours and caller.f_code is not ours.__code__:
+            used.add(ours)
             function = UserFunctionVariable(ours)
         return inline(caller, function, *args, **kwargs)
 
-    rules = dict.fromkeys(SUBSTITUTES, UserFunctionVariable)
     with (
         config.patch(allow_rnn=True),
         keeping_recurrences_whole(),
-        mock.patch.dict(trace_rules.get_torch_obj_rule_map(), rules),
+        _not_skipping(substitutes),
         mock.patch.object(InstructionTranslatorBase, "inline_user_function_return", substituting),
     ):
-        yield
+        yield used

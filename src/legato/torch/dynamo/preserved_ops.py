@@ -54,6 +54,11 @@ _DEFAULTS = re.compile(r"=(\[[^\]]*\]|[^,]+)|\*, ")
 _library = torch.library.Library("legato", "DEF")
 
 
+def _is_transformed() -> bool:
+    """Our ops have no rules for `torch.func`'s transformations or for forward mode."""
+    return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+
+
 class _WholeOp:
     """Our two ops for one of ATen's. They take all its arguments by position, and then a seed."""
 
@@ -63,19 +68,18 @@ class _WholeOp:
         name = family if overload == "default" else f"{family}_{overload}"
         listed, results = str(self.original._schema).partition("(")[2].rsplit(") -> ", 1)
         self._parameters = f"{_DEFAULTS.sub('', listed)}, Tensor? seed"
-        self.forward = _define(f"{name}({self._parameters}) -> {results}", self._fake, self._lower)
+        self.forward = define(f"{name}({self._parameters}) -> {results}", self._fake, self._lower)
         self.backward = self._define_backward(name)
 
     def _define_backward(self, name: str) -> Any:
-        return _define(
+        return define(
             f"{name}_backward(Tensor[] grads, bool[] needed, {self._parameters}) -> Tensor[]",
             _fake_gradients,
             self._lower_backward,
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-            # Our ops have no rules for these transformations.
+        if _is_transformed():
             results = self.original.decompose(*args, **kwargs)
             key = _KEYS[args[0].is_cuda]
             return (
@@ -130,12 +134,12 @@ class _Attention(_WholeOp):
     """Where a gradient is wanted, its forward also gives the statistics of the softmax."""
 
     def _define_backward(self, name: str) -> Any:
-        self.keeping = _define(
+        self.keeping = define(
             f"{name}_forward({self._parameters}) -> (Tensor, Tensor, Tensor)",
             self._fake_kept,
             attention_forward,
         )
-        return _define(
+        return define(
             f"{name}_backward(Tensor grad, Tensor[] kept, bool[] needed, {self._parameters}) "
             "-> Tensor[]",
             lambda grad, *rest: _fake_gradients(*rest),
@@ -156,14 +160,17 @@ class _Attention(_WholeOp):
 class _Recurrence(_WholeOp):
     """`nn.LSTM`, `nn.GRU` or `nn.RNN`, with all its layers."""
 
-    def _call(self, given: dict[str, Any]) -> Any:
-        return with_autocast(self.original.__name__, given, super()._call)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _is_transformed():  # Dynamo makes a graph break of this error.
+            raise NotImplementedError("legato has no recurrent layer for torch.func or forward AD")
+        given = named_arguments(self.original, args, kwargs)
+        return with_autocast(self.original.__name__, given, self._call)
 
     def _fake(self, *values: Any) -> Any:
         return result_shapes(named_arguments(self.original, values, {}))
 
 
-def _define(schema: str, fake: Any, lowering: Any) -> Any:
+def define(schema: str, fake: Any, lowering: Any) -> Any:
     name = _library.define(schema)
     torch.library.register_fake(f"legato::{name}", fake, lib=_library)
     lowers(f"legato::{name}")(lowering)

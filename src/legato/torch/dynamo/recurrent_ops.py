@@ -28,6 +28,7 @@ def result_shapes(given: dict[str, Any]) -> tuple[Tensor, ...]:
     """Empty results for a layer's arguments by name. Time is the slowest axis, as in eager."""
     x, states, batch_first = next(iter(given.values())), _states(given), given.get("batch_first")
     steps = x.transpose(0, 1) if batch_first else x
+    torch._check(steps.shape[0] > 0, lambda: "a recurrent layer needs at least one step")
     y = x.new_empty(*steps.shape[:-1], states[0].shape[-1] * (1 + given["bidirectional"]))
     return y.transpose(0, 1) if batch_first else y, *(x.new_empty(h.shape) for h in states)
 

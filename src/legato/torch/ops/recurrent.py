@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, TypeAlias
 
 import legato as lg
 from legato import Array, nn
 from legato.torch.lowering.interpreter import Site, provided, widen
 from legato.torch.lowering.registry import lowers
+from legato.torch.tensors import precision
 
 #: One direction of one layer, called as `nn.gru` is.
 Layer: TypeAlias = Callable[..., tuple[Array, Any]]
@@ -34,14 +36,18 @@ def _elman(
     lengths: Array | None,
     reverse: bool,
 ) -> tuple[Array, Array]:
+    """`nn.RNN`'s layer. Beyond a row's length, `y` is not zero."""
+
     def step(h: Array, row: tuple[Array, Array | None]) -> tuple[Array, Array]:
         own, alive = row
         y = activation(widen(own) + widen(nn.linear(h, w_hh, b_hh))).astype(h.dtype)
         return (y if alive is None else lg.where(alive, y, h)), y
 
     live = None if lengths is None else lg.arange(x.shape[1])[:, None, None] < lengths[:, None]
-    inputs = nn.linear(x, w_ih, b_ih).transpose(1, 0, 2)
-    last, y = lg.scan(step, state, (inputs, live), reverse=reverse)
+    # These would count as matmuls, and a recurrent layer's TF32 needs cuDNN's setting too.
+    with nullcontext() if precision().rnn == "tf32" else lg.matmul_precision("float32"):
+        inputs = nn.linear(x, w_ih, b_ih).transpose(1, 0, 2)
+        last, y = lg.scan(step, state, (inputs, live), reverse=reverse)
     return y.transpose(1, 0, 2), last
 
 
@@ -94,7 +100,7 @@ def _packed(
 ) -> list[Array]:
     """`data` holds each step's live rows in turn, and `sizes` says how many those are."""
     batch, total = lg.tree.leaves(states)[0].shape[1], lg.asarray(data.shape[0])
-    rows, ends = lg.arange(batch)[:, None], lg.cumsum(sizes)
+    rows, ends = lg.arange(batch)[:, None], lg.cumulative_sum(sizes)
     fits = (sizes[0] == lg.asarray(batch)) & (ends[-1] == total)
     ends = provided(ends, fits, "batch_sizes does not match the packed data and the state")
     live, starts = rows < sizes, ends - sizes
