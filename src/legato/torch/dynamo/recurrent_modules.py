@@ -42,15 +42,16 @@ def _pack(
     gather: Callable[[Tensor, Tensor], Tensor], x: Tensor, lengths: Tensor, is_sorted: bool
 ) -> PackedSequence:
     """`gather` gives what `x` holds for each pair of a step and a sequence."""
-    device, order, inverse = x.device, None, None
-    if not is_sorted:
-        lengths, order = lengths.sort(descending=True)
-        order = order.to(device)
+    device, inverse = x.device, None
+    ranked, order = lengths.sort(descending=True)
+    if is_sorted:
+        order = None
+    else:
+        lengths, order = ranked, order.to(device)
         inverse = order.argsort()
-    falls, fit = lengths[:-1] >= lengths[1:], (lengths > 0) & (lengths <= x.shape[0])
-    longest = _read_size(
-        lengths[0].clamp(min=1), falls, "with enforce_sorted, lengths must be in decreasing order"
-    )
+    message = "with enforce_sorted, lengths must be in decreasing order"
+    longest = _read_size(ranked[0].clamp(min=1), lengths == ranked, message)
+    fit = (lengths > 0) & (lengths <= x.shape[0])
     total = _read_size(lengths.sum(), fit, "lengths must be from 1 to that of the input")
     batch_sizes = (torch.arange(longest, device="cpu")[:, None] < lengths).sum(1)
     batch_sizes._legato_batch = lengths.shape[0]
