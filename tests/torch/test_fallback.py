@@ -54,6 +54,12 @@ def accumulate(total: Tensor, x: Tensor) -> Tensor:
     return total.add_(x).sum()
 
 
+@torch.library.custom_op("tests::located", mutates_args=())
+def located(x: Tensor) -> Tensor:
+    calls.append(x.data_ptr())
+    return x.sum()
+
+
 @torch.library.custom_op("tests::positives", mutates_args=())
 def positives(x: Tensor) -> tuple[Tensor, int]:
     return x[x > 0], int(x.sum())
@@ -82,6 +88,7 @@ noisy.register_autograd(
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output[1]),
 )
 accumulate.register_fake(lambda total, x: total.new_empty(()))
+located.register_fake(lambda x: x.new_empty(()))
 note.register_fake(lambda x: None)
 torch._higher_order_ops.effects._register_effectful_op(
     torch.ops.tests.note.default, torch._higher_order_ops.effects._EffectType.ORDERED
@@ -154,6 +161,18 @@ def test_a_custom_op_mutates_arguments_views_and_intermediates(place):
     x, totals = torch.randn(3, device=place), torch.ones(2, 2, 3, device=place)
     first, second = (side.clone() for side in totals)
     assert_agree((compiled(function)(first, x), first), (function(second, x), second))
+
+
+def test_an_argument_that_nothing_reads_later_is_updated_where_it_lies(place):
+    def function(cache, total, x, row):
+        cache.index_copy_(0, row, x[None].sin())
+        return accumulate(cube(cache).sum(0), x) + accumulate(total, x.cos()) + located(cache)
+
+    x, row = torch.randn(3, device=place), torch.tensor([1], device=place)
+    ours, theirs = ([torch.ones(s, device=place) for s in ((4, 3), (3,))] for _ in range(2))
+    found = compiled(function)(*ours, x, row)
+    assert {tensor.data_ptr() for tensor in ours} <= set(calls)
+    assert_agree((found, ours), (function(*theirs, x, row), theirs))
 
 
 def test_an_argument_is_updated_after_its_last_reader(place):
@@ -245,6 +264,19 @@ def test_a_branch_or_loop_that_holds_such_an_op(place):
         assert_agree(with_gradients(ours, x), plain)
     x = x.detach()
     assert_agree(compiled(loop)(x)[1], (x**3 / 2) ** 3 / 2)
+
+
+def test_the_body_of_a_nested_region_is_still_compiled(place, programs):
+    @torch.compiler.nested_compile_region
+    def layer(x):
+        return cube(x.sin()) * 2
+
+    def function(x):
+        return layer(layer(x))
+
+    x = torch.randn(3, 4, device=place, requires_grad=True)
+    assert_agree(with_gradients(compiled(function), x), with_gradients(function, x))
+    assert programs
 
 
 def test_collectives_keep_their_order_where_another_would_save_a_program(cpu, monkeypatch):

@@ -41,8 +41,8 @@ def backend(
     What legato lacks runs in PyTorch, between programs: an op, a dtype or layout, some arguments of
     an op, or a branch or loop that holds one of those. A `RuntimeWarning` names each new set of
     such ops. They get the strides that they were traced with. Collectives, custom ops and random
-    ops keep their order, and the backward runs no custom or random op of the forward again, even
-    under a checkpoint. `options={"fallback": False}` raises instead.
+    ops keep their order, and a checkpoint saves the results of the last two. An argument may be
+    updated before a later program fails. `options={"fallback": False}` raises instead.
 
     An int that is an option, such as `ignore_index` or a stride, compiles again for each value.
     Arithmetic on Python numbers is Python's: a call that divides by 0, or whose integers outgrow 64

@@ -15,15 +15,6 @@ from legato.torch.dynamo.preserved_ops import WHOLE
 from legato.torch.lowering.interpreter import describe
 
 
-def as_function(run: Callable[..., Any]) -> Callable[..., Any]:
-    """FX calls only what has a name."""
-
-    def program(arguments: list[Any]) -> Any:
-        return run(arguments)
-
-    return program
-
-
 def can_run(node: fx.Node) -> bool:
     return _kernel(node) is not None
 

@@ -41,22 +41,22 @@ def _causes(node: fx.Node) -> Iterator[tuple[str, fx.Node]]:
         return
     if not lowering_of(node.target):
         yield _name(node), node
-        return
-    for x in pytree.tree_leaves([example_of(x) for x in (node, *node.all_input_nodes)]):
-        if isinstance(x, Tensor) and (kind := _lacked_kind(x)):
-            yield f"{_name(node)} of {kind.removeprefix('torch.')}", node
-            return
+    elif kind := _lacked_kind(node):
+        yield f"{_name(node)} of {kind.removeprefix('torch.')}", node
     for body in filter(None, map(subgraph_of, node.all_input_nodes)):
         for inner in body.graph.nodes:
             yield from _causes(inner)
 
 
-def _lacked_kind(tensor: Tensor) -> str | None:
-    if tensor.is_nested or tensor.is_meta:
-        return "nested tensors" if tensor.is_nested else "meta tensors"
-    if tensor.layout != torch.strided:
-        return str(tensor.layout)
-    return None if tensor.dtype in DTYPES else str(tensor.dtype)
+def _lacked_kind(node: fx.Node) -> str | None:
+    """The first kind of tensor that it reads or gives, and that no program can."""
+    examples = pytree.tree_leaves([example_of(x) for x in (node, *node.all_input_nodes)])
+    for x in filter(torch.is_tensor, examples):
+        if x.is_nested or x.is_meta:
+            return "nested tensors" if x.is_nested else "meta tensors"
+        if x.layout != torch.strided or x.dtype not in DTYPES:
+            return str(x.layout if x.dtype in DTYPES else x.dtype)
+    return None
 
 
 def is_strided(tensor: Tensor) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, fx
 from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
+from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.interp import sympy_interp
@@ -89,6 +90,7 @@ class _Program:
 
     graph: fx.Graph = field(default_factory=fx.Graph)
     copies: dict[fx.Node, Any] = field(default_factory=dict)
+    placeholders: list[fx.Node] = field(default_factory=list)
     #: Nodes of the host's graph, as is `call`.
     arguments: list[fx.Node] = field(default_factory=list)
     call: fx.Node = None
@@ -97,11 +99,11 @@ class _Program:
     results: list[fx.Node] = field(default_factory=list)
 
     def placeholder(self, name: str, example: Any, argument: fx.Node) -> fx.Node:
-        with self.graph.inserting_before(None):
-            node = self.graph.placeholder(name)
-        if self.arguments:
-            self._last.append(node)
-        node.target, node.meta["val"], self._last = node.name, example, node
+        graph, others = self.graph, self.placeholders
+        with graph.inserting_after(others[-1]) if others else graph.inserting_before():
+            node = graph.placeholder(name)
+        node.target, node.meta["val"] = node.name, example
+        others.append(node)
         self.arguments.append(argument)
         return node
 
@@ -149,7 +151,7 @@ class _Splitter:
             program.graph.output(program.results)
             module = fx.GraphModule(self._module, program.graph)
             run = WithFallback(module, self._compiler, program.weights, program.mutated)
-            program.call.target = eager_ops.as_function(run)
+            program.call.target = run.__call__
         forward: Boxed = fx.GraphModule(self._attributes, host).forward
         return forward
 
@@ -197,9 +199,10 @@ class _Splitter:
 
     def _attribute(self, node: fx.Node) -> Any:
         body = fallback.subgraph_of(node)
-        if body is None or not fallback.holds_ops_of_ours(body):
+        is_region = any(x.target is torch.ops.higher_order.invoke_subgraph for x in node.users)
+        if body is None or not (is_region or fallback.holds_ops_of_ours(body)):
             return operator.attrgetter(node.target)(self._module)
-        # Not every op that stands in for one of ATen's can be run by PyTorch.
+        # A region may be most of a model, and PyTorch cannot run every op of `preserved_ops`.
         graph = fx.Graph()
         results, structure = pytree.tree_flatten(graph.graph_copy(body.graph, {}))
         graph.output(results)
@@ -285,9 +288,9 @@ class _Splitter:
         self._pass_symbols(program, stage)
         program.call = self._host.call_function(list, (program.arguments,))
         self._programs[stage] = program
-        placeholders = list(program.graph.find_nodes(op="placeholder"))
         for value in filter(self._overwritten.__contains__, nodes):
-            program.mutated.append(placeholders.index(program.copies[self._overwritten[value]]))
+            argument = program.copies[self._overwritten[value]]
+            program.mutated.append(program.placeholders.index(argument))
             self._value(value)  # These are its first results.
 
     def _precedes(self, node: fx.Node, stage: int) -> bool:
@@ -301,7 +304,7 @@ class _Splitter:
         if _has_open_sign(example):
             # As an argument it would be taken for a size. Read from a tensor, it is a value.
             held = self._host.call_function(torch.tensor, (self._value(node),), {"device": "cpu"})
-            with example.node.shape_env.suppress_guards(), self._fake_mode():
+            with FakeTensorMode():
                 scalar = torch.empty((), dtype=torch.int64, device="cpu")
             given = program.placeholder(node.name, scalar, held)
             number = program.graph.call_function(aten._local_scalar_dense.default, (given,))
@@ -311,14 +314,10 @@ class _Splitter:
             program.weights.add(len(program.arguments))
         return program.placeholder(node.name, example, self._result(node))
 
-    def _fake_mode(self) -> Any:
-        examples = pytree.tree_leaves(list(map(example_of, self._module.graph.nodes)))
-        return next(x.fake_mode for x in examples if isinstance(x, Tensor))
-
     def _pass_symbols(self, program: _Program, stage: int) -> None:
         """Those that the program's sizes are made of, and that no argument has for a size."""
         schedule = self._schedule
-        examples = list(map(example_of, program.graph.find_nodes(op="placeholder")))
+        examples = list(map(example_of, program.placeholders))
         sizes = [n for x in examples for n in (x.shape if isinstance(x, Tensor) else [x])]
         given = {expression(n) for n in sizes if isinstance(n, torch.SymInt)}
         used = {symbol for node in program.copies for symbol in schedule.symbols[node]}
