@@ -14,9 +14,11 @@ def gram(a):
 
 
 def ldl(a, b):
-    a = (a + a.mH).detach()
-    packed, pivots = linalg.ldl_factor(a, hermitian=True)
-    return packed, pivots, linalg.ldl_solve(packed, pivots, b.detach(), hermitian=True)
+    # PyTorch has no Hermitian form on a GPU.
+    hermitian = not a.is_cuda
+    a = (a + (a.mH if hermitian else a.mT)).detach()
+    packed, pivots = linalg.ldl_factor(a, hermitian=hermitian)
+    return packed, pivots, linalg.ldl_solve(packed, pivots, b.detach(), hermitian=hermitian)
 
 
 def reflections(a, b):

@@ -44,6 +44,15 @@ def substitutes(*ops: Any) -> Callable[[F], F]:
     return register
 
 
+def differentiate_by(op: Any, function: Any) -> None:
+    """`function` is a `torch.autograd.Function`, whose forward may call `op`."""
+
+    @substitutes(op)
+    def apply(*values: Any) -> Any:
+        is_wanted = any(isinstance(x, torch.Tensor) and x.requires_grad for x in values)
+        return function.apply(*values) if is_wanted and torch.is_grad_enabled() else NotImplemented
+
+
 def _applies() -> bool:
     """Not for another backend, nor under `torch.func`, for which our ops have no rules."""
     # `preserved_ops` replaces this op for just as long as a graph is traced for legato.

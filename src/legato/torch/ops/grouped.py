@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+
 import legato as lg
 from legato import Array, nn
 from legato.torch.lowering.interpreter import Site, example_of
 from legato.torch.lowering.registry import lowers
 from legato.torch.lowering.sizes import Size, hint
+from legato.torch.lowering.substitutes import define, differentiate_by, substitutes
 
 
 def _groups(rows: Size, ends: Array) -> tuple[Array, Array]:
@@ -60,3 +65,32 @@ def grouped_mm_backward(
     if _is_row_major(site, 1):
         return [_grouped_rows(grad, weights.mT, ends, False), _grouped_sums(x, grad, ends)]
     return [_grouped_rows(grad, weights.mT, ends, True), _grouped_sums(grad, x, ends).mT]
+
+
+_backward = define(
+    "grouped_mm_backward(Tensor x, Tensor weights, Tensor ends, Tensor grad) -> (Tensor, Tensor)",
+    lambda x, weights, *rest: (torch.empty_like(x), torch.empty_like(weights)),
+    grouped_mm_backward,
+)
+
+
+class _Experts(torch.autograd.Function):  # type: ignore[misc]
+    """Some releases of transformers give its op a gradient that cannot be traced."""
+
+    @staticmethod
+    def forward(ctx: Any, *operands: Tensor) -> Any:
+        ctx.save_for_backward(*operands)
+        return torch.ops.transformers.grouped_mm_fallback(*operands)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return *_backward(*ctx.saved_tensors, grad), None
+
+
+@substitutes(torch.ops.aten.histc.default)
+def _notice_experts(*arguments: Any) -> Any:
+    """transformers may define its op after legato is imported. It counts tokens before using it."""
+    op = getattr(torch.ops.transformers, "grouped_mm_fallback", None)
+    if op is not None and DispatchKey.AutogradCPU not in op.default.py_kernels:
+        differentiate_by(op.default, _Experts)
+    return NotImplemented

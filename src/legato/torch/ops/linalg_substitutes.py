@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import legato as lg
-from legato.torch.lowering.substitutes import define, substitutes
+from legato.torch.lowering.substitutes import define, differentiate_by, substitutes
 from legato.torch.ops.linalg import INDEFINITE, SINGULAR
 
 aten = torch.ops.aten
@@ -72,16 +72,9 @@ class _Solve(torch.autograd.Function):  # type: ignore[misc]
         return of_a, of_b[..., 0] if is_vector else of_b, None, None
 
 
-def _differentiated_by(op: Any, function: Any) -> None:
-    @substitutes(op)
-    def apply(*values: Any) -> Any:
-        is_wanted = any(isinstance(x, Tensor) and x.requires_grad for x in values)
-        return function.apply(*values) if is_wanted and torch.is_grad_enabled() else NotImplemented
-
-
-_differentiated_by(aten._linalg_det.default, _Det)
-_differentiated_by(aten._linalg_slogdet.default, _Slogdet)
-_differentiated_by(aten._linalg_solve_ex.default, _Solve)
+differentiate_by(aten._linalg_det.default, _Det)
+differentiate_by(aten._linalg_slogdet.default, _Slogdet)
+differentiate_by(aten._linalg_solve_ex.default, _Solve)
 
 
 @substitutes(aten._linalg_check_errors.default)
