@@ -205,7 +205,7 @@ from legato.transforms.derivatives import grad, hvp, jvp, value_and_grad, vjp
 from legato.transforms.jacobians import hessian, jacfwd, jacrev
 from legato.transforms.vmap import vmap
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __array_api_version__ = _API_VERSIONS[-1]
 newaxis = None

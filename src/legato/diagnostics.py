@@ -18,7 +18,10 @@ from legato.runtime.jit import jit
 
 __all__ = ["Finding", "check"]
 
-_MODEL_PACKAGES = ("huggingface_hub", "safetensors", "soundfile", "soxr", "tokenizers")
+_MODEL_PACKAGES = (
+    *("av", "gguf", "huggingface_hub", "jinja2", "llguidance", "onnx"),
+    *("safetensors", "soundfile", "soxr", "tokenizers"),
+)
 # A full disk still takes an empty file, so the cache is tried with one as large as a kernel.
 _KERNEL_BYTES = 64 << 10
 
