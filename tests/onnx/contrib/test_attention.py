@@ -15,7 +15,7 @@ from tests.onnx.contrib.support import (
     int32,
     model_for,
 )
-from tests.onnx.support import Constant, ops_of, peer
+from tests.onnx.support import Constant, assert_same, ops_of, peer
 from tests.support import normal
 
 HEADS, SIZE, WIDTH = 4, 16, 64
@@ -174,6 +174,21 @@ def test_grouped_attention_normalises_its_heads_before_it_rotates_them():
     results = legato.onnx.load(ours, "reference")(**given)
     for result, wanted in zip(results, peer(theirs).run(None, feed), strict=True):
         np.testing.assert_allclose(result, wanted, 1e-5, 1e-5)
+
+
+def test_a_total_length_that_is_an_input_is_soon_read_from_the_device():
+    steps = [grouped((n, n - 1), 1, n - 1, *tables(8)) for n in range(7, 13)]
+    steps += [grouped((TOKENS, 3), TOKENS, 20, *tables(8)), grouped((9, 3), 1, 20, *tables(8))]
+    model, _ = model_for("GroupQueryAttention", *steps[0], **GROUPS, do_rotary=1)
+    for port in model.graph.input[:5]:
+        axes = port.type.tensor_type.shape.dim
+        axes[-2].dim_param = "tokens" if len(axes) == 3 else "past"
+    for port in model.graph.input[3:5]:
+        port.type.tensor_type.shape.dim[3].dim_param = "head_size"
+    loaded, session = legato.onnx.load(model, "reference"), peer(model)
+    for step in steps:
+        assert_same(loaded, session, {f"x{n}": np.asarray(x) for n, x in enumerate(step[:7])})
+    assert "measure" in ops_of(loaded)
 
 
 @pytest.mark.parametrize("lengths", [(PAST + 2, 4), (0, 4)])

@@ -32,6 +32,11 @@ class _Options:
     mask_filter_value: float = _MASKED
 
 
+def like_heads(past: Array, new: Array) -> Array:
+    """`past` with the head size of `new`. Exporters may leave it dynamic, which no kernel takes."""
+    return lg.broadcast_to(past, (*new.shape[:2], past.shape[2], new.shape[3]))
+
+
 def _unmasked(mask: Array, batch: Size, keys: Size) -> Array:
     """Any form of a mask, as booleans [B, 1, queries or 1, keys]."""
     if mask.ndim in (2, 3):
@@ -56,7 +61,7 @@ def _attend(
     q, k, v = heads
     batch, queries, new = q.shape[0], q.shape[2], k.shape[2]
     if past:
-        k, v = (lg.concat(pair, axis=2) for pair in zip(past, (k, v), strict=True))
+        k, v = (lg.concat([like_heads(a, b), b], axis=2) for a, b in zip(past, (k, v), strict=True))
     keys, lengths = k.shape[2], None
     terms = [] if bias is None else [unrounded(bias)]
     is_plain = not (terms or options.unidirectional) and options.mask_filter_value == _MASKED
@@ -173,15 +178,15 @@ def multi_head_attention(
     past, ranks = [x for x in (past_key, past_value) if x is not None], [x.ndim for x in given]
     if ranks not in ([3, 3, 3], [3, 4, 4], [3, 5], [5]) or len(past) == 1:
         raise ValueError("its queries, keys, values and past are in none of the op's layouts")
-    heads: list[Array] = []
+    parts: list[Array] = []
     for x in given:
-        if x.ndim == 5:
-            heads += lg.unstack(x.transpose(3, 0, 2, 1, 4))
-        else:
-            heads.append(x if x.ndim == 4 else split_heads(x, options.num_heads))
+        packed = lg.unstack(x, axis=3) if x.ndim == 5 else ()
+        parts += [y.reshape(*y.shape[:2], y.shape[2] * y.shape[3]) for y in packed] or [x]
     if bias is not None:
-        biases = _parts(bias, [x.shape[1] * x.shape[3] for x in heads])
+        widths = [x.shape[2] if x.ndim == 3 else x.shape[1] * x.shape[3] for x in parts]
         # Keys and values that come as heads are a cache, which has its biases already.
-        for n in range(1 if 4 in ranks else 3):
-            heads[n] = heads[n] + biases[n].reshape(options.num_heads, 1, -1)
+        parts = [
+            x + b if x.ndim == 3 else x for x, b in zip(parts, _parts(bias, widths), strict=True)
+        ]
+    heads = [x if x.ndim == 4 else split_heads(x, options.num_heads) for x in parts]
     return _attend(heads, past, key_padding_mask, attention_bias, options)

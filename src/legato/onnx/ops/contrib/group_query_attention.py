@@ -10,6 +10,7 @@ from legato import Array, extend, nn
 from legato.onnx.importer.registry import Sizes, op, refuse
 from legato.onnx.importer.values import Value, unrounded, widened
 from legato.onnx.ops.attention import merge_heads, split_heads
+from legato.onnx.ops.contrib.attention import like_heads
 from legato.onnx.ops.contrib.rotary import rotate
 from legato.onnx.ops.shapes import narrow
 from legato.onnx.shapes import sizes
@@ -36,7 +37,7 @@ def _appended(past: Array | None, new: Array, starts: Array, capacity: Size) -> 
     cache = lg.where(offsets < new.shape[2], at(new, offsets), 0)
     if past is None or sizes.same(past.shape[2], 0):
         return cache
-    return lg.where(offsets < 0, at(past, places), cache)
+    return lg.where(offsets < 0, at(like_heads(past, new), places), cache)
 
 
 def _capped_attention(
