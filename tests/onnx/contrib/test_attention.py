@@ -220,6 +220,24 @@ def test_a_position_beyond_the_tables_is_an_error(position):
         legato.onnx.load(model, "reference")(**feed)
 
 
+@pytest.mark.parametrize(("q_heads", "k_heads"), [(4, 4), (2, 4), (2, 2), (1, 2)])
+@pytest.mark.parametrize("rule", ["delta", "gated_delta"])
+def test_linear_attention_agrees(q_heads, k_heads, rule):
+    q, k = X[..., : q_heads * SIZE], K[..., : k_heads * SIZE] / 4
+    gates = abs(normal(2, BATCH, TOKENS, HEADS)) / 3
+    decay = -gates[0] if rule == "gated_delta" else None
+    options = {"q_num_heads": q_heads, "kv_num_heads": HEADS, "update_rule": rule, "outputs": 2}
+    state = normal(BATCH, HEADS, SIZE, SIZE)
+    agrees("LinearAttention", q, k, V, state, decay, gates[1], tolerance=1e-4, **options)
+
+
+@pytest.mark.parametrize("state", [None, normal(BATCH, 8, 3)])
+@pytest.mark.parametrize("activation", ["none", "silu"])
+def test_a_causal_convolution_agrees(state, activation):
+    operands = normal(BATCH, 8, TOKENS), Constant(normal(8, 1, 4)), Constant(normal(8)), state
+    agrees("CausalConvWithState", *operands, outputs=2, activation=activation)
+
+
 USUAL = {
     "Attention": ([X, WEIGHTS, BIAS, int32(TOKENS, 3)], {"num_heads": HEADS}),
     "MultiHeadAttention": (

@@ -94,7 +94,15 @@ class IOBinding:
         self._outputs.clear()
 
     def synchronize_inputs(self) -> None:
+        """Wait for all of a GPU's streams, as any of them may still be writing an input."""
+        # This also makes the device's context the current one.
         lg.synchronize(self._session._device)
+        if self._session._device.startswith("cuda"):
+            from cuda.bindings import driver
+
+            (status,) = driver.cuCtxSynchronize()
+            if status != driver.CUresult.CUDA_SUCCESS:
+                raise lg.DeviceError(f"the work on {self._session._device} failed: {status.name}")
 
     def synchronize_outputs(self) -> None:
         lg.synchronize(self._session._device)

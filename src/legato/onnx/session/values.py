@@ -177,6 +177,7 @@ def at_pointer(device: str, element_type: Any, shape: Sequence[int], address: in
 
 def _host_view(buffer: Buffer) -> Host:
     length = math.prod(buffer.shape) * buffer.dtype.itemsize
-    memory = (ctypes.c_char * length).from_address(buffer.address)
-    memory.owner = buffer.owner  # type: ignore[attr-defined]
+    memory: Any = (ctypes.c_char * length).from_address(buffer.address)
+    # The view keeps `memory` alive, and so what it holds.
+    memory.owner = buffer.owner
     return np.frombuffer(memory, buffer.dtype).reshape(buffer.shape)

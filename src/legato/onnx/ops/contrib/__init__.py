@@ -5,6 +5,7 @@ from legato.onnx.ops.contrib import (  # noqa: F401
     block_quantized,
     fused,
     group_query_attention,
+    linear_attention,
     matmul_nbits,
     norms,
     qlinear,

@@ -124,6 +124,8 @@ def group_query_attention(
     window = None if local_window_size < 0 else local_window_size
     if window is not None and not (causal and window):
         raise ValueError("a local_window_size must be positive, and needs a causal mask")
+    if (key is None, past_key is None) != (value is None, past_value is None):
+        raise ValueError("it has keys without values, or values without keys")
     if key is None or value is None:
         packed = split_heads(query, num_heads + 2 * kv_num_heads)
         q, k, v = (

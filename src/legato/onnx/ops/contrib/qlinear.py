@@ -207,4 +207,5 @@ def quantized_embed_layer_norm(
     tables = words, positions, segments, gamma, beta
     triples = zip(tables, scales_and_zeros[:5], scales_and_zeros[5:], strict=True)
     real: list[Any] = [None if x is None else _real(x, scale, zero) for x, scale, zero in triples]
-    return embed_layer_norm(ids, segment_ids, *[*real, mask], epsilon=epsilon)[:2]
+    real.append(mask)
+    return embed_layer_norm(ids, segment_ids, *real, epsilon=epsilon)[:2]
