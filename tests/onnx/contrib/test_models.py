@@ -130,7 +130,9 @@ def generate(ort, session, place, capacity):
                 name, place
             )
         session.run_with_iobinding(binding)
-        logits, *cache = binding.get_outputs()
+        logits, *present = binding.get_outputs()
+        # In ONNX Runtime only the first values keep their NumPy arrays alive.
+        cache = cache if capacity else present
         yield logits.numpy().copy()
         ids = logits.numpy()[:, -1:].argmax(-1)
 
