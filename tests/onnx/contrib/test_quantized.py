@@ -155,7 +155,7 @@ def test_an_embedding_of_4_bit_integers_agrees(dtype, gathered, blocked):
 
 
 def test_an_embedding_agrees_in_fp16(compiled_device):
-    operands = Constant(whole(40, 32)), INDICES, scales(40, 4)
+    operands = Constant(whole(40, 32)), INDICES % 40, scales(40, 4)
     agrees_in_fp16("GatherBlockQuantized", *operands, block_size=16)
 
 
