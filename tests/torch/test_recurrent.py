@@ -171,6 +171,15 @@ def test_an_exported_layer_agrees(make, quick):
     assert_agree([torch.from_dlpack(y) for y in lg.tree.leaves(program(x.numpy()))], layer(x))
 
 
+@pytest.mark.parametrize("name", ["lstm", "projected", "gru", "relu"])
+@pytest.mark.filterwarnings("ignore:The tensor attributes")
+def test_both_directions_of_a_layer_are_one_kernel(name):
+    layer = LAYERS[name]()
+    exported = torch.export.export(layer, (torch.randn(8, 8, 3),))
+    plan = str(legato.torch.load(exported, target="sm_90").explain())
+    assert plan.count("persistent_scan") == layer.num_layers
+
+
 def batches(place, is_sorted):
     for lengths in [5, 2, 7, 2, 1], [4, 6, 6, 1, 3, 2], [1, 1]:
         lengths = torch.tensor(sorted(lengths, reverse=True) if is_sorted else lengths)
