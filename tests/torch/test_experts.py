@@ -1,10 +1,12 @@
 """Mixtures of experts under `torch.compile`: their ops, and transformers' models."""
 
 import copy
+import itertools
 
 import pytest
 import torch
 import transformers as hf
+from torch._higher_order_ops.associative_scan import associative_scan_op
 
 from tests.torch.support import assert_agree, compiled
 
@@ -72,15 +74,41 @@ def test_counts_agree_at_the_edges_of_bins_and_refuse_a_negative_index(place):
         ours(-x)
 
 
+@pytest.mark.parametrize("is_training", [False, True])
+@pytest.mark.sampled(2)
+def test_a_mamba_layers_associative_scan_agrees_with_a_loop(is_training, place, programs):
+    def combine(decay, state, next_decay, change):
+        return [decay * next_decay, state * next_decay + change]
+
+    def scanned(decays, changes):
+        # The function around this op takes only a GPU's tensors.
+        return associative_scan_op(combine, [decays.movedim(1, 0), changes.movedim(1, 0)], ())[1]
+
+    def looped(decays, changes):
+        steps = zip(decays.unbind(1), changes.unbind(1), strict=True)
+        return torch.stack(
+            [x for _, x in itertools.accumulate(steps, lambda a, b: combine(*a, *b))]
+        )
+
+    def run(function):
+        y = function(*given)
+        return y, is_training and torch.autograd.grad(y.sin().sum(), given)
+
+    ours = compiled(scanned, dynamic=True)
+    for length in (7, 12):
+        given = [torch.rand(2, length, 3, device=place, requires_grad=is_training) for _ in "ab"]
+        assert_agree(run(ours), run(looped))
+    assert len(programs) == 1 + is_training
+
+
 def loss_logits_and_gradients(model, run, tokens):
     found = run(input_ids=tokens, labels=tokens)
     gradients = torch.autograd.grad(found.loss, list(model.parameters()))
     return found.loss, found.logits, gradients
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x != "mixtral")) for x in CONFIGS]
-)
+@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.sampled(3)
 def test_a_model_and_its_gradients_agree(name, place):
     model = hf.AutoModelForCausalLM.from_config(CONFIGS[name]()).to(place)
     twin, tokens = copy.deepcopy(model), torch.randint(90, (2, 9), device=place)

@@ -64,7 +64,10 @@ def _applies() -> bool:
 def _dispatch(function: Any, op: Any, usual: Any, /, *args: Any, **kwargs: Any) -> Any:
     found = NotImplemented
     if _applies():
+        values = [*args, *kwargs.values()]
+        if isinstance(op, torch._ops.OpOverload):
+            values = list(named_arguments(op, args, kwargs).values())
         # Autocast has had its turn with the op itself.
         with torch._C._DisableAutocast():
-            found = function(*named_arguments(op, args, kwargs).values())
+            found = function(*values)
     return usual(*args, **kwargs) if found is NotImplemented else found
