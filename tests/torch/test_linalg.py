@@ -126,7 +126,7 @@ def test_an_exported_program_inverts_and_refuses_a_singular_matrix():
     with lg.default_device("reference"):
         program = legato.torch.load(torch.export.export(Inverse(), (good,)))
         assert_agree(torch.from_dlpack(program(good.numpy())), Inverse()(good))
-        with pytest.raises(IndexError, match="singular|definite"):
+        with pytest.raises(IndexError, match=r"singular|definite"):
             program(singular.numpy())
 
 
