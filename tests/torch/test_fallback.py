@@ -279,7 +279,28 @@ def test_the_body_of_a_nested_region_is_still_compiled(place, programs):
     assert programs
 
 
-def test_collectives_keep_their_order_where_another_would_save_a_program(cpu, monkeypatch):
+@pytest.fixture
+def one_rank(cpu, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    yield
+    distributed.destroy_process_group()
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
+def test_a_model_of_several_ddp_buckets_is_evaluated(one_rank, programs):
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return self[1](cube(self[0](x)))
+
+    model, x = Model(nn.Linear(600, 600), nn.Linear(600, 600)), torch.randn(2, 600)
+    ddp = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+    with torch.no_grad():
+        assert_agree(torch.compile(ddp, backend="legato")(x), model(x))
+    assert len(programs) == 2
+
+
+def test_collectives_keep_their_order_where_another_would_save_a_program(one_rank, monkeypatch):
     def function(x):
         late = collectives.all_reduce(cube(x + 1).sin(), "sum", distributed.group.WORLD)
         early = collectives.all_reduce(x, "max", distributed.group.WORLD)
@@ -291,12 +312,7 @@ def test_collectives_keep_their_order_where_another_would_save_a_program(cpu, mo
 
     order, function_of, x = [], eager_ops.function_of, torch.rand(3)
     monkeypatch.setattr(eager_ops, "function_of", noting)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
-    try:
-        assert_agree(compiled(function)(x), function(x))
-    finally:
-        distributed.destroy_process_group()
+    assert_agree(compiled(function)(x), function(x))
     assert order == ["sum", "max"]
 
 

@@ -134,6 +134,8 @@ def _needs_no_wrapper(examples: Sequence[Any]) -> bool:
         and not (found.tokens or found.dynamic_outputs)
         and _mutated() == list(found.mutated_inp_runtime_indices)
         and found.grad_enabled_mutation is None
+        # DDP divides a graph by its buckets, and calls each part on fake tensors.
+        and not torch._guards.TracingContext.get().fakify_first_call
         and all(x.output_type in _FRESH for x in found.output_info)
         and not any(map(is_traceable_wrapper_subclass, examples))
     )

@@ -121,7 +121,7 @@ class Schedule:
 
 def _live(graph: fx.Graph, fallbacks: Collection[fx.Node]) -> set[fx.Node]:
     """With those that first give a symbol's value, which a node can use without naming them."""
-    live, seen = {*graph.output_node().all_input_nodes, *fallbacks}, set()
+    live, seen = {*graph.output_node().all_input_nodes, *fallbacks}, set[Expr]()
     for node in graph.nodes:
         symbols = {expr for expr, _ in _symbolic_numbers(node) if expr.is_Symbol}
         is_assertion = getattr(node.target, "overloadpacket", None) in _ASSERTIONS

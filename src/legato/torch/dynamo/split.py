@@ -170,7 +170,7 @@ class _Splitter:
             is_private = returned[value] == 1 and not (returned[argument] or argument in aliased)
             if is_private and value in stages and argument in last:
                 stage, reader = last[argument]
-                if stage == stages[value] and (stage % 2 or reader is value.args[0]):
+                if stage == stages[value] and (stage % 2 or reader in value.all_input_nodes):
                     yield value, argument
 
     def _is_computed(self, node: fx.Node) -> bool:

@@ -32,8 +32,11 @@ _MAX_VIEWS = 12
 # What a lowering raises for arguments that it does not take, though PyTorch may.
 _REFUSALS = (lg.CompileError, lg.DTypeError, lg.TraceError, lg.ArgumentError, lg.ShapeError)
 # PyTorch, legato, and the code that FX and the standard library put between them.
-_LIBRARIES = (torch.__path__[0] + os.sep, lg.__path__[0] + os.sep, "<eval_with_key>")
-_LIBRARIES += (contextlib.__file__,)
+_LIBRARIES = (
+    *(x.__path__[0] + os.sep for x in (torch, lg)),
+    "<eval_with_key>",
+    contextlib.__file__,
+)
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 
