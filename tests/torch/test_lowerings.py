@@ -39,6 +39,10 @@ CASES = {
         lambda n: (torch.randn(2, 3, n, 4), 2 * torch.randn(2, 3, n + 2, 2)),
     ),
     "a product with zeros": (lambda x, i, y: x.scatter_reduce(0, i, y, "prod"), factors),
+    "the loss of one target": (
+        lambda x, target: functional.cross_entropy(x, target, reduction="none"),
+        lambda n: (torch.randn(n), torch.randint(n, ())),
+    ),
     "unique rows": (lambda x: x.unique(True, True, True, dim=0), few_values),
     "runs": (lambda x: x.unique_consecutive(True, True), few_values),
     "mode": (lambda x: x.mode(0).values, few_values),

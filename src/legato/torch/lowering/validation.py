@@ -15,7 +15,13 @@ aten = torch.ops.aten
 #: Each takes the op's arguments by name, and may replace some.
 CHECKS: dict[Any, Callable[[dict[str, Any]], None]] = {}
 #: Those of the ops that autograd spells out, before any table of decompositions is asked.
-COMPOSITE = (aten.one_hot.default, aten.quantile.default, aten.nanquantile.default)
+COMPOSITE = (
+    aten.one_hot.default,
+    aten.quantile.default,
+    aten.nanquantile.default,
+    aten.nll_loss_nd.default,
+)
+_NO_REDUCTION, _SUM = 0, 2
 
 
 def _checks(*ops: Any) -> Callable[[Callable[[dict[str, Any]], None]], None]:
@@ -39,6 +45,14 @@ def _classes(given: dict[str, Any]) -> None:
         torch._assert_async((x >= 0).all(), "class values must be non-negative")
     else:
         _require_within(x, 0, count - 1, "class values must be from 0 to num_classes - 1")
+
+
+@_checks(aten.nll_loss_nd.default)
+def _batch_of_one(given: dict[str, Any]) -> None:
+    """With dynamic sizes, PyTorch would trace the loss of a lone target by reading its value."""
+    if given["self"].ndim == 1 and not given["target"].ndim:
+        given["self"], given["target"] = given["self"][None], given["target"][None]
+        given["reduction"] = _SUM if given["reduction"] == _NO_REDUCTION else given["reduction"]
 
 
 @_checks(aten.quantile.default, aten.nanquantile.default)
