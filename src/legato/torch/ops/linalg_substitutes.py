@@ -1,7 +1,7 @@
 """The linear algebra that is traced otherwise than PyTorch would.
 
 Its gradients of solves and determinants reuse an LU, which legato's fused kernels do not give out.
-Its checks of values would be dropped or break the graph, and its `lstsq` has no rule for shapes.
+Its checks of values would be dropped or break the graph. `lstsq` and `geqrf` lack rules for shapes.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from torch import Tensor
 import legato as lg
 from legato.torch.lowering.substitutes import define, differentiate_by, substitutes
 from legato.torch.ops.linalg import INDEFINITE, SINGULAR
+from legato.torch.ops.linalg_householder import geqrf
 
 aten = torch.ops.aten
 
@@ -92,6 +93,20 @@ def check_phases(a: Tensor, b: Tensor, *tolerances: Any) -> Any:
     message = "the loss depends on the arbitrary phase of an eigenvector or a singular vector"
     torch._assert_async(torch.isclose(a, b, *tolerances).all(), message)
     return True
+
+
+def _fake_geqrf(a: Tensor) -> tuple[Tensor, Tensor]:
+    *batch, m, n = a.shape
+    return a.new_empty(*batch, n, m).mT, a.new_empty((*batch, torch.sym_min(m, n)))
+
+
+_geqrf = define("geqrf(Tensor a) -> (Tensor, Tensor)", _fake_geqrf, geqrf)
+
+
+@substitutes(aten.geqrf.default)
+def reflections(a: Tensor) -> Any:
+    is_valid = a.ndim >= 2 and a.dtype.to_real() in (torch.float32, torch.float64)
+    return _geqrf(a) if is_valid and not a.requires_grad else NotImplemented
 
 
 def _full_rank_solution(a: Tensor, b: Tensor) -> Tensor:
