@@ -96,7 +96,7 @@ def fractional_max_pool(
         starts = lg.where(
             steps == count - 1, length - width, starts - cast(draw * stride, lg.int64)
         )
-        shape: list[Size] = [1] * 2 * rank
+        shape: list[Size] = [1 for _ in range(2 * rank)]
         shape[axis], shape[rank + axis] = count, width
         places = places * length + (starts[..., None] + lg.arange(width)).reshape(planes, *shape)
     places = places.reshape(planes, math.prod(counts), math.prod(window))
@@ -109,7 +109,7 @@ def _antialiased(name: str, mode: str) -> None:
     """What `interpolate` becomes under PyTorch's function transforms."""
 
     @lowers(f"{name}.default")
-    def lower(x: Array, size: Sequence[Size], corners: bool, *scales: float | None) -> Array:
+    def lower(x: Array, size: Sequence[Size], corners: bool, *scales: Any) -> Array:
         if corners or not any(scales):
             return nn.interpolate(x, tuple(size), None, mode, corners, antialias=True)
         result = (
