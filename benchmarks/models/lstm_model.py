@@ -1,14 +1,16 @@
 """A speech model made of `nn.LSTM`, unchanged, under `backend="legato"` and in eager with cuDNN.
 
-All of the Python on both sides counts, and neither uses TF32.
+All of the Python on both sides counts, and neither uses TF32. The host bounds eager cuDNN, which
+launches kernels at every step, so it is also timed in a graph.
 """
 
 import copy
+from functools import partial
 
 import torch
 
 from benchmarks.models.unchanged import SLACK, TOLERANCE
-from benchmarks.timing import DEVICE, Row, in_turns
+from benchmarks.timing import DEVICE, Row, graphed, in_turns
 
 PEER = "eager PyTorch, cuDNN"
 TARGET = 1.3
@@ -30,7 +32,7 @@ class Model(torch.nn.Module):
 
 
 @torch.no_grad()
-def _row(dtype, device, batch, frames, width):
+def _rows(dtype, device, batch, frames, width):
     torch.manual_seed(0)
     model = Model(width).eval().to(device, dtype)
     features = torch.randn(batch, frames, FEATURES).to(device, dtype)
@@ -43,13 +45,19 @@ def _row(dtype, device, batch, frames, width):
     if not error <= SLACK * usual + TOLERANCE:
         raise SystemExit(f"{name}: outputs are off by {error:.2g}, and eager's {usual:.2g}")
 
-    wait = torch.get_device_module(device).synchronize
-    steps = [(lambda side=side: side(features), wait) for side in sides]
-    return Row(name, PEER, *in_turns(steps, batch=5, repeats=1), TARGET)
+    steps = [partial(side, features) for side in sides]
+    steps.append(graphed(steps[1])[0].replay)
+    ours, eager, replayed = in_turns(
+        [(x, torch.cuda.synchronize) for x in steps], batch=5, repeats=1
+    )
+    return [
+        Row(name, PEER, ours, eager, TARGET),
+        Row(name, "cuDNN in a graph", ours, replayed, None),
+    ]
 
 
 def rows(device=DEVICE, batch=16, frames=500, width=512):
     for dtype in (torch.float16, torch.float32):
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            row = _row(dtype, device, batch, frames, width)
-        yield row
+            found = _rows(dtype, device, batch, frames, width)
+        yield from found
