@@ -439,6 +439,21 @@ def test_function_transforms_may_be_inside(place):
     assert_agree(compiled(gradients)(x), gradients(x))
 
 
+@pytest.mark.filterwarnings("ignore:legato runs these ops in PyTorch")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: functional.avg_pool2d(x, 2),
+        lambda x: functional.scaled_dot_product_attention(x, x, x),
+    ],
+    ids=["avg_pool2d", "attention"],
+)
+def test_a_transform_differentiates_an_op_that_is_otherwise_kept_whole(place, function):
+    gradient = torch.func.grad(lambda x: function(x).square().sum())
+    x = torch.randn(2, 2, 4, 8, device=place)
+    assert_agree(torch.compile(gradient, backend="legato")(x), gradient(x))
+
+
 def test_windows_and_a_dynamic_length_under_another_default_dtype(cpu):
     def function(n):
         makers = (

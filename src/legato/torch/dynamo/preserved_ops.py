@@ -81,7 +81,8 @@ class _WholeOp:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _is_transformed():
             results = self.original.decompose(*args, **kwargs)
-            key = _KEYS[args[0].is_cuda]
+            # The usual kernel is registered under this alias, and only found by it.
+            key = DispatchKey.Autograd
             return (
                 self.original._op_dk(key, *args, **kwargs) if results is NotImplemented else results
             )

@@ -61,7 +61,10 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 def _core_table() -> dict[Any, Callable[..., Any]]:
     # Its other entries are for composite ops, which autograd has already spelled out, and listing
     # those takes a second.
-    return dict(core_aten_decompositions().decomp_table)
+    table = dict(core_aten_decompositions().decomp_table)
+    # It gives the weights in place of the log-sum, which PyTorch's backward would then read.
+    table.pop(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default, None)
+    return table
 
 
 def require_support(module: fx.GraphModule) -> None:

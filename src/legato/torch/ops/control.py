@@ -14,7 +14,7 @@ from legato.torch.lowering.registry import lowers
 from legato.torch.ops.numbers import as_array
 
 
-def _run(body: fx.GraphModule, inputs: Sequence[Any], site: Site) -> list[Array]:
+def run_body(body: fx.GraphModule, inputs: Sequence[Any], site: Site) -> list[Array]:
     scope = site.scope
     outer, scope.assertions = scope.assertions, []
     results = scope.checked(list(map(as_array, lg.tree.leaves(scope.run(body, inputs)))))
@@ -22,7 +22,7 @@ def _run(body: fx.GraphModule, inputs: Sequence[Any], site: Site) -> list[Array]
     return results
 
 
-def _require_steady(body: fx.GraphModule) -> None:
+def require_steady(body: fx.GraphModule) -> None:
     if any(map(is_random, all_nodes(body))):
         raise lg.CompileError("a random op inside a loop is not supported")
 
@@ -31,27 +31,27 @@ def _require_steady(body: fx.GraphModule) -> None:
 def cond(holds: Any, then: Any, otherwise: Any, operands: Sequence[Any], *, site: Site) -> Any:
     return lg.cond(
         cast(holds, lg.bool).reshape(()),
-        lambda: _run(then, operands, site),
-        lambda: _run(otherwise, operands, site),
+        lambda: run_body(then, operands, site),
+        lambda: run_body(otherwise, operands, site),
     )
 
 
 @lowers("higher_order::while_loop")
 def while_loop(test: Any, body: Any, carried: Any, fixed: Any, *, site: Site) -> Any:
-    _require_steady(body)
+    require_steady(body)
     return lg.while_loop(
-        lambda state: _run(test, [*state, *fixed], site)[0].reshape(()),
-        lambda state: _run(body, [*state, *fixed], site),
+        lambda state: run_body(test, [*state, *fixed], site)[0].reshape(()),
+        lambda state: run_body(body, [*state, *fixed], site),
         list(map(as_array, carried)),
     )
 
 
 @lowers("higher_order::scan")
 def scan(body: Any, carried: Any, sequences: Any, fixed: Any, *, site: Site) -> list[Array]:
-    _require_steady(body)
+    require_steady(body)
 
     def step(state: list[Array], items: list[Array]) -> tuple[list[Array], list[Array]]:
-        results = _run(body, [*state, *items, *fixed], site)
+        results = run_body(body, [*state, *items, *fixed], site)
         return results[: len(state)], results[len(state) :]
 
     state, stacked = lg.scan(step, list(carried), list(sequences))

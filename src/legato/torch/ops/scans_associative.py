@@ -15,13 +15,15 @@ from legato import Array
 from legato.torch.lowering.interpreter import Site
 from legato.torch.lowering.registry import lowers
 from legato.torch.lowering.substitutes import substitutes
-from legato.torch.ops.control import _require_steady, _run
+from legato.torch.ops.control import require_steady, run_body
 
 
 @lowers("higher_order::associative_scan")
 def associative_scan(body: Any, xs: Sequence[Array], fixed: Any, *, site: Site) -> list[Array]:
-    _require_steady(body)
-    return lg.associative_scan(lg.vmap(lambda a, b: _run(body, [*a, *b, *fixed], site)), list(xs))
+    require_steady(body)
+    return lg.associative_scan(
+        lg.vmap(lambda a, b: run_body(body, [*a, *b, *fixed], site)), list(xs)
+    )
 
 
 @substitutes(associative_scan_op)
