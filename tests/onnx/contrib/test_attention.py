@@ -69,6 +69,28 @@ def test_a_row_with_every_key_masked_attends_to_them_all(mask):
     agrees("Attention", X, WEIGHTS, BIAS, mask, num_heads=HEADS, tolerance=3e-3)
 
 
+@pytest.mark.parametrize("form", ["mask", "bias"])
+def test_left_padding_by_the_lowest_float_agrees_under_a_causal_mask(form, device):
+    lowest, live = np.finfo(np.float32).min, np.arange(TOKENS) >= np.array([[0], [2]])
+    bias = np.where(live, 0, lowest)[:, None, None].repeat(TOKENS, 2)
+    padding = [live.astype(np.int32)] if form == "mask" else [None, bias]
+    options = {"num_heads": HEADS, "unidirectional": 1, "mask_filter_value": float(lowest)}
+    agrees("MultiHeadAttention", X, K, V, None, *padding, device=None, tolerance=1e-4, **options)
+
+
+@pytest.mark.parametrize(
+    ("operands", "message"),
+    [
+        ([X, *CACHE[:, :, :1]], "must have 4 heads"),
+        ([X, K, V, None, None, None, *CACHE[..., :1]], "its past has the shape"),
+    ],
+)
+def test_a_cache_of_other_heads_is_an_error(operands, message):
+    model, _ = model_for("MultiHeadAttention", *operands, num_heads=HEADS)
+    with pytest.raises(lg.CompileError, match=message):
+        legato.onnx.load(model, "reference")
+
+
 @pytest.mark.parametrize("mask", [x for x in masks(TOTAL) if x != "ends and starts"])
 @pytest.mark.parametrize("causal", [0, 1])
 def test_multi_head_attention_appends_to_its_past(mask, causal):
@@ -125,6 +147,7 @@ STEPS = {
         {},
         {"scale": 0.4, "local_window_size": 3},
         {"softcap": 1.5},
+        {"softcap": -1.0},
         {"softcap": 1.5, "local_window_size": 3, "smooth_softmax": 1},
         {"smooth_softmax": 1},
         {"causal": 0},
@@ -155,6 +178,14 @@ def test_grouped_attention_takes_positions_a_bias_and_sinks(step, softcap):
     bias, sinks = normal(1, 6, tokens, max(lengths)), Constant(normal(6))
     operands = grouped(*STEPS[step], *tables(SIZE // 2), positions, bias, sinks)
     agrees("GroupQueryAttention", *operands, **GROUPS, do_rotary=1, softcap=softcap)
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_grouped_attention_reads_a_shared_cache_when_it_has_no_new_keys(step, device):
+    lengths, tokens, stored = STEPS[step]
+    q, k, v, *rest = grouped(lengths, tokens, max(stored or 0, *lengths), *tables(SIZE // 2))
+    options = {**GROUPS, "do_rotary": 1, "device": None, "tolerance": 1e-4}
+    agrees("GroupQueryAttention", q, k[:, :0], v[:, :0], *rest, **options)
 
 
 def test_grouped_attention_normalises_its_heads_before_it_rotates_them():

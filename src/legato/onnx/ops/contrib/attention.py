@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +21,8 @@ from legato.onnx.shapes.sizes import Size
 
 # ONNX Runtime adds this to a masked key's score. That leaves the key no weight, unless all are.
 _MASKED = -10000.0
+# And this, in place of that, to the score of a key that is ahead of its query.
+_AHEAD = float(np.finfo(np.float32).min)
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,11 @@ class _Options:
 
 def like_heads(past: Array, new: Array) -> Array:
     """`past` with the head size of `new`. Exporters may leave it dynamic, which no kernel takes."""
-    return lg.broadcast_to(past, (*new.shape[:2], past.shape[2], new.shape[3]))
+    shape = (*new.shape[:2], past.shape[2], new.shape[3])
+    pairs = zip(past.shape, shape, strict=True)
+    if any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs):
+        raise ValueError(f"its past has the shape {list(past.shape)}, not {list(shape)}")
+    return lg.broadcast_to(past, shape)
 
 
 def _unmasked(mask: Array, batch: Size, keys: Size) -> Array:
@@ -62,7 +67,7 @@ def _attend(
     batch, queries, new = q.shape[0], q.shape[2], k.shape[2]
     if past:
         k, v = (lg.concat([like_heads(a, b), b], axis=2) for a, b in zip(past, (k, v), strict=True))
-    keys, lengths = k.shape[2], None
+    keys, lengths, masked = k.shape[2], None, None
     terms = [] if bias is None else [unrounded(bias)]
     is_plain = not (terms or options.unidirectional) and options.mask_filter_value == _MASKED
     if mask is not None and is_plain and sizes.same_shape(mask.shape, (batch,)):
@@ -70,14 +75,20 @@ def _attend(
         lengths = lg.where(mask > 0, lg.minimum(mask, keys), keys)
     elif mask is not None:
         fill = lg.asarray(options.mask_filter_value, lg.float32)
-        terms.append(lg.where(_unmasked(mask, batch, keys), 0, fill))
-    aligned = bool(options.unidirectional) and sizes.equal(queries, new)
+        masked = lg.where(_unmasked(mask, batch, keys), 0, fill)
+        masked = sizes.stretchable(masked, (*q.shape[:3], keys))
+    # A query whose own keys all score as low as those ahead of it attends to those too, as left
+    # padding may. The kernels' causal mask would skip them.
+    may_tie = any(x.dtype == lg.float32 for x in terms)
+    may_tie |= masked is not None and options.mask_filter_value <= _AHEAD
+    aligned = bool(options.unidirectional) and not may_tie and sizes.equal(queries, new)
     if options.unidirectional and not aligned:
         # ONNX Runtime aligns the first query with the first new key, and never masks the last.
         rows = lg.arange(queries)[:, None]
         is_ahead = (lg.arange(keys) > rows + (keys - new)) & (rows < queries - 1)
-        terms.append(lg.where(is_ahead, -math.inf, 0.0))
+        masked = lg.where(is_ahead, lg.asarray(_AHEAD, lg.float32), 0 if masked is None else masked)
     terms = [sizes.stretchable(x, (*q.shape[:3], keys)) for x in terms]
+    terms += [] if masked is None else [masked]
     added = sum(terms[1:], terms[0]) if terms else None
     scale = options.scale or None
     y = nn.attention(q, k, v, mask=added, causal=aligned, scale=scale, kv_length=lengths)
@@ -189,4 +200,6 @@ def multi_head_attention(
             x + b if x.ndim == 3 else x for x, b in zip(parts, _parts(bias, widths), strict=True)
         ]
     heads = [x if x.ndim == 4 else split_heads(x, options.num_heads) for x in parts]
+    if any(isinstance(x.shape[1], int) and x.shape[1] != options.num_heads for x in heads):
+        raise ValueError(f"its keys and values must have {options.num_heads} heads")
     return _attend(heads, past, key_padding_mask, attention_bias, options)

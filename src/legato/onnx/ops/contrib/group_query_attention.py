@@ -34,7 +34,10 @@ def _appended(past: Array | None, new: Array, starts: Array, capacity: Size) -> 
         within = lg.clip(tokens, 0, x.shape[2] - 1)
         return lg.take_along_axis(x, lg.broadcast_to(within, (*x.shape[:2], capacity, 1)), axis=2)
 
-    cache = lg.where(offsets < new.shape[2], at(new, offsets), 0)
+    if sizes.same(new.shape[2], 0):
+        cache = lg.zeros((*new.shape[:2], capacity, new.shape[3]), new.dtype)
+    else:
+        cache = lg.where(offsets < new.shape[2], at(new, offsets), 0)
     if past is None or sizes.same(past.shape[2], 0):
         return cache
     return lg.where(offsets < 0, at(like_heads(past, new), places), cache)
@@ -137,7 +140,9 @@ def group_query_attention(
         q = split_heads(query, num_heads)
         k, v = (split_heads(x, kv_num_heads) for x in (key, value))
     (batch, _, queries, head_size), (total,) = q.shape, total_sequence_length
-    if not sizes.equal(k.shape[2], queries):
+    # A layer that shares another's cache brings no keys: its past has its queries' tokens too.
+    is_shared = past_key is not None and sizes.same(k.shape[2], 0)
+    if not (is_shared or sizes.equal(k.shape[2], queries)):
         raise ValueError(f"it has {k.shape[2]} new keys for {queries} queries")
 
     # The past is either exactly what came before, or a buffer with room for what is to come.
@@ -148,7 +153,8 @@ def group_query_attention(
     lengths = seqlens_k.reshape(batch) + 1
     # A prompt's shorter rows are padded at the end, so they too start at 0.
     starts = lg.maximum(lengths - queries, 0)
-    fits = (lengths > 0) & (starts <= stored) & (starts + queries <= total)
+    fits = (lengths > 0) & ((lengths if is_shared else starts) <= stored)
+    fits &= starts + queries <= total
     starts = extend.checked(
         starts, fits.all(), "seqlens_k does not fit the past and the new tokens"
     )
@@ -165,9 +171,11 @@ def group_query_attention(
             # A prompt counts on from the first position that it is given.
             counted = position_ids[:1, :1] + lg.arange(queries)
             positions = lg.where(lg.asarray(queries) >= total, counted, position_ids)
-        q, k = (rotate(x, positions, cos_cache, sin_cache, rotary_interleaved) for x in (q, k))
-    present = _appended(past_key, k, starts, capacity), _appended(past_value, v, starts, capacity)
-    k, v = (k, v) if is_prompt else present
+        q = rotate(q, positions, cos_cache, sin_cache, rotary_interleaved)
+        k = k if is_shared else rotate(k, positions, cos_cache, sin_cache, rotary_interleaved)
+    kept = lengths if is_shared else starts
+    present = _appended(past_key, k, kept, capacity), _appended(past_value, v, kept, capacity)
+    k, v = (k, v) if is_prompt and not is_shared else present
 
     keys, mask = k.shape[2], None
     if attention_bias is not None:
@@ -185,7 +193,7 @@ def group_query_attention(
         "window": window,
     }
     has_sink = head_sink is not None or smooth_softmax == 1
-    if softcap:
+    if softcap > 0:
         y, log_sum = _capped_attention(q, k, v, softcap, **options)
     elif has_sink:
         y, peak, rest = extend.attention_forward(q, k, v, **options)
