@@ -65,6 +65,7 @@ def options_and_metadata(ort, place):
     session.disable_fallback()
     session.set_providers([CPU], [{}])
     yield session.run(output_names=["next"], input_feed=FEED, run_options=run_options)
+    yield session.run(None, {**FEED, "speaker": None}), session.end_profiling()
     run_options.terminate = True
     with pytest.raises(Exception, match="terminate"):
         session.run(None, FEED, run_options)
@@ -93,9 +94,11 @@ def values(ort, place):
     session = open_session(ort, place)
     yield session.run(None, {"x": value, "state": X})
     yield [x.numpy() for x in session.run_with_ort_values(["y"], {"x": value, "state": value})]
-    for element_type in (np.int64, onnx.TensorProto.FLOAT16):
+    for element_type in (np.int64, float, onnx.TensorProto.FLOAT16):
         empty = ort.OrtValue.ortvalue_from_shape_and_type([2, 0], element_type, place, 0)
         yield empty.shape(), empty.data_type()
+    value.numpy().shape = (-1,)
+    yield value.shape()
     tensor = torch.tensor(X, device=place)
     shared = ort.OrtValue.from_dlpack(tensor)
     shared.update_inplace(X * 3)
@@ -216,22 +219,31 @@ def test_a_gpu_is_offered_first_where_there_is_one(gpu):
 @pytest.mark.parametrize(
     "setting", ["optimized_model_filepath", "enable_profiling", "ep.context_enable"]
 )
-def test_a_setting_that_would_write_a_file_is_refused(ort, setting):
+def test_a_setting_that_would_write_a_file_is_ignored_with_a_warning(ort, setting):
     options = ort.SessionOptions()
     if "." in setting:
         options.add_session_config_entry(setting, "1")
     else:
         setattr(options, setting, True if setting == "enable_profiling" else "fused.onnx")
-    with pytest.raises(lg.ArgumentError, match=setting):
-        legato.onnx.InferenceSession(MODEL, options)
+    with pytest.warns(RuntimeWarning, match=setting) as warned:
+        session = legato.onnx.InferenceSession(MODEL, options, device="reference")
+    assert warned[0].filename == __file__
+    np.testing.assert_allclose(session.run(["y"], FEED)[0], X @ W, 1e-5, 1e-5)
+
+
+def test_a_session_knows_its_file(tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(MODEL)
+    for source in (path, str(path), MODEL):
+        ours = legato.onnx.InferenceSession(source, device="reference")
+        assert ours._model_path == onnxruntime.InferenceSession(source, None, [CPU])._model_path
 
 
 def test_mistakes_are_clear_errors():
     ort = legato.onnx
     with pytest.raises(AttributeError, match="intra_op_threads"):
         ort.SessionOptions().intra_op_threads = 1
-    with pytest.raises(lg.ArgumentError, match="option trt_int8_enable"):
-        ort.InferenceSession(MODEL, None, [("TensorrtExecutionProvider", {"trt_int8_enable": 1})])
+    with pytest.warns(RuntimeWarning, match="option trt_int8_enable"):
+        ort.InferenceSession(MODEL, None, [(CPU, {"trt_int8_enable": 1})])
     with pytest.raises(lg.ArgumentError, match="a dict for each"):
         ort.InferenceSession(MODEL, providers=[CPU], provider_options=[{}, {}])
     session = ort.InferenceSession(MODEL, device="reference")
@@ -248,5 +260,9 @@ def test_mistakes_are_clear_errors():
     binding.bind_output("y", "cpu", 0, np.float32, fitting.shape, fitting.ctypes.data)
     binding.bind_output("next", "cpu", 0, np.float32, small.shape, small.ctypes.data)
     with pytest.raises(lg.ShapeError, match=r"'next' is float32\[3, 4\], but .* float32\[2, 4\]"):
+        session.run_with_iobinding(binding)
+    frozen = np.frombuffer(X.tobytes(), X.dtype).reshape(X.shape)
+    binding.bind_ortvalue_output("next", ort.OrtValue.ortvalue_from_numpy(frozen))
+    with pytest.raises(lg.SharingError, match="'next' cannot be written to a read-only"):
         session.run_with_iobinding(binding)
     assert not fitting.any()

@@ -1,5 +1,6 @@
 """`InferenceSession`, and what it says of its model."""
 
+import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -60,6 +61,10 @@ class InferenceSession:
         if isinstance(sess_options, list | tuple) and providers is None:
             sess_options, providers = None, sess_options
         self._source = path_or_bytes
+        # ONNX Runtime's name for it, which optimum and kokoro-onnx read.
+        self._model_path = (
+            os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        )
         self._sess_options = SessionOptions() if sess_options is None else sess_options
         self._options = {name: x for name, x in options.items() if name not in _TUNING}
         device = self._options.pop("device", None)
@@ -142,7 +147,12 @@ class InferenceSession:
     def _results(self, feed: Mapping[str, Any], run_options: Any) -> dict[str, lg.Array]:
         if getattr(run_options, "terminate", False):
             raise lg.ArgumentError("the run was not begun, as its RunOptions say to terminate")
-        given = {name: self._input(x) if isinstance(x, OrtValue) else x for name, x in feed.items()}
+        # None is an input that is left out, even one that the model lacks, as piper's speaker is.
+        given = {
+            name: self._input(x) if isinstance(x, OrtValue) else x
+            for name, x in feed.items()
+            if x is not None
+        }
         results = lg.tree.leaves(self._model(**given))
         return dict(zip(self._model.output_names, results, strict=True))
 
@@ -172,6 +182,10 @@ class InferenceSession:
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         kind, _, ordinal = self._device.partition(":")
         return {CUDA: {"device_id": ordinal}, CPU: {}} if kind == "cuda" else {CPU: {}}
+
+    def end_profiling(self) -> str:
+        """No file is written, and so its name is empty, as ONNX Runtime's then is."""
+        return ""
 
     def disable_fallback(self) -> None:
         """A run that fails is never tried again on another device."""

@@ -1,6 +1,7 @@
 """The options of a session and of a run. Most tune ONNX Runtime, and mean nothing here."""
 
 import enum
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,7 @@ import legato as lg
 from legato.onnx.session.values import OrtValue
 
 # The config entries that would write a file or read another, and the value that turns each off.
-_REFUSED_ENTRIES = {
+_IGNORED_ENTRIES = {
     "ep.context_enable": "0",
     "session.collect_node_memory_stats_to_file": "",
     "session.debug_layout_transformation": "0",
@@ -68,7 +69,7 @@ class RunOptions(_Common):
 
 @dataclass(slots=True)
 class SessionOptions(_Common):
-    """Overrides of sizes and initializers are honoured. What would write a file is refused."""
+    """Overrides of sizes and initializers are honoured. What would write a file is warned of."""
 
     enable_cpu_mem_arena: bool = True
     enable_mem_pattern: bool = True
@@ -115,25 +116,26 @@ def _size(size: int) -> int:
     return int(size)
 
 
+def warn_ignored(what: str) -> None:
+    """For a setting whose effect the caller would miss, though the results do not depend on it."""
+    warnings.warn(f"legato ignores {what}", RuntimeWarning, stacklevel=5)
+
+
 def check(options: Any) -> None:
-    """Refuse what cannot be honoured, in our `SessionOptions` or in ONNX Runtime's."""
+    """Warn of what cannot be honoured, in our `SessionOptions` or in ONNX Runtime's."""
     if not hasattr(options, "get_session_config_entry"):
         raise lg.DTypeError(f"sess_options must be a SessionOptions, not {type(options).__name__}")
     if options.optimized_model_filepath:
-        raise lg.ArgumentError(
-            "legato writes no optimized_model_filepath; use legato.onnx.load(model).save(path)"
-        )
+        warn_ignored("optimized_model_filepath; use legato.onnx.load(model).save(path)")
     if options.enable_profiling:
-        raise lg.ArgumentError(
-            "legato does not support enable_profiling; use legato.onnx.load(model).profile(inputs)"
-        )
-    for key, off in _REFUSED_ENTRIES.items():
+        warn_ignored("enable_profiling; use legato.onnx.load(model).profile(inputs)")
+    for key, off in _IGNORED_ENTRIES.items():
         try:
             value = options.get_session_config_entry(key)
         except RuntimeError:
             continue
         if value not in ("", off):
-            raise lg.ArgumentError(f"legato does not support the config entry {key} = {value!r}")
+            warn_ignored(f"the config entry {key} = {value!r}")
 
 
 def overridden(model: onnx.ModelProto, options: Any) -> onnx.ModelProto:

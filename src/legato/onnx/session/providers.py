@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import legato as lg
+from legato.onnx.session.options import warn_ignored
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]]
 CPU, CUDA, _TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 _HALVES = {"trt_fp16_enable": lg.float16, "trt_bf16_enable": lg.bfloat16}
 # The options that would quantise a model or write files.
-_REFUSED = {"trt_int8_enable", "trt_engine_cache_enable", "trt_timing_cache_enable"}
-_REFUSED |= {"trt_dump_ep_context_model", "trt_dump_subgraphs"}
+_IGNORED = {"trt_int8_enable", "trt_engine_cache_enable", "trt_timing_cache_enable"}
+_IGNORED |= {"trt_dump_ep_context_model", "trt_dump_subgraphs"}
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def choose(providers: Providers | None, options: Sequence[Mapping[str, Any]] | N
     if not wanted:
         raise lg.ArgumentError(f"the providers are {CUDA} and {CPU}, not {pairs[0][0]}")
     device, own = next((x for x in wanted if x[0] == "cpu" or x[0] in lg.devices()), wanted[0])
-    if refused := [name for name, value in own.items() if name in _REFUSED and _is_on(value)]:
-        raise lg.ArgumentError(f"legato does not support the provider option {refused[0]}")
+    for name in (x for x, value in own.items() if x in _IGNORED and _is_on(value)):
+        warn_ignored(f"the provider option {name}")
     dtype = next((half for name, half in _HALVES.items() if _is_on(own.get(name))), None)
     return Choice(device, dtype, int(own.get("user_compute_stream", 0)) or None)

@@ -33,7 +33,9 @@ def _typed(element_type: Any, shape: Sequence[int]) -> tuple[DType, tuple[int, .
     if element_type is None or shape is None or min(shape, default=0) < 0:
         raise lg.ArgumentError(f"a tensor needs a type and a shape, not {element_type} and {shape}")
     is_code = isinstance(element_type, int) and element_type in onnx.helper.get_all_tensor_dtypes()
-    return lg.result_type(as_dtype(element_type) if is_code else element_type), (*map(int, shape),)
+    # NumPy's `float` has 64 bits, where ours has 32.
+    dtype = np.float64 if element_type is float else element_type
+    return lg.result_type(as_dtype(element_type) if is_code else dtype), (*map(int, shape),)
 
 
 class OrtValue:
@@ -44,7 +46,8 @@ class OrtValue:
     """
 
     def __init__(self, data: Host | lg.Array | Buffer) -> None:
-        self._data = data
+        # A view, so that the caller's reshaping of its array in place does not reach it.
+        self._data = data.view() if isinstance(data, np.ndarray) else data
 
     @classmethod
     def ortvalue_from_numpy(
@@ -107,7 +110,7 @@ class OrtValue:
         return False
 
     def numpy(self) -> Host:
-        return np.asarray(self.read())
+        return np.asarray(self.read()).view()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Host:
         return np.array(self.numpy(), dtype, copy=copy)
@@ -137,6 +140,8 @@ class OrtValue:
             error = lg.ShapeError if x.dtype == self._data.dtype else lg.DTypeError
             own = f"{self._data.dtype}{self.shape()}"
             raise error(f"{what} is {x.dtype}{list(x.shape)}, but its OrtValue is {own}")
+        if isinstance(self._data, np.ndarray) and not self._data.flags.writeable:
+            raise lg.SharingError(f"{what} cannot be written to a read-only array")
 
     def write(self, x: Host | lg.Array, stream: int | None = None) -> None:
         self.check_fits(x, "the data")
