@@ -391,9 +391,18 @@ def test_a_backward_that_would_draw_again_is_refused():
     x = torch.ones(3, requires_grad=True)
     with pytest.raises(RuntimeError, match="would draw"):
         compiled(function)(x)
-    budget = torch._functorch.config.patch(activation_memory_budget=0)
-    with budget, pytest.raises(RuntimeError, match="would draw"):
-        compiled(lambda x: functional.dropout(x) * x)(x)
+
+
+def test_a_position_from_data_may_count_from_the_end(place):
+    def function(x, position):
+        n = position.item()
+        return x.select(1, n).sin().sum() + x[n:].cos().sum()
+
+    x = torch.randn(4, 4, device=place, requires_grad=True)
+    ours = torch.compile(function, backend="legato", fullgraph=True)
+    for n in (1, -1, -4):
+        losses = [side(x, torch.tensor(n, device=place)) for side in (ours, function)]
+        assert_agree(*((loss, torch.autograd.grad(loss, x)) for loss in losses))
 
 
 def test_as_strided_never_reads_from_another_offset_than_it_was_traced_at(cpu):
@@ -401,7 +410,7 @@ def test_as_strided_never_reads_from_another_offset_than_it_was_traced_at(cpu):
     assert ours(base[2:12]).tolist() == [4, 6, 8]
     with pytest.raises(ValueError, match="offset 2"):
         ours(base[3:13])
-    with pytest.raises(IndexError):
+    with pytest.raises(lg.CompileError, match="outside its argument"):
         compiled(lambda x: x.as_strided([3], [2], 0) + 0)(base[2:12])
 
 

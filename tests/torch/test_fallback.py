@@ -163,6 +163,17 @@ def test_a_custom_op_mutates_arguments_views_and_intermediates(place):
     assert_agree((compiled(function)(first, x), first), (function(second, x), second))
 
 
+@pytest.mark.parametrize("part", [(slice(1, 3),), (slice(None), 1)])
+def test_a_custom_op_mutates_a_view_of_an_argument_at_any_offset(part, place):
+    def function(total, x):
+        return accumulate(total[part], x)
+
+    x, ours = torch.ones((), device=place), torch.randn(9, 3, device=place)
+    theirs, fast = ours.clone(), compiled(function)
+    for rows in (slice(2, 6), slice(0, 4), slice(5, 9)):
+        assert_agree((fast(ours[rows], x), ours), (function(theirs[rows], x), theirs))
+
+
 def test_an_argument_that_nothing_reads_later_is_updated_where_it_lies(place):
     def function(cache, total, x, row):
         cache.index_copy_(0, row, x[None].sin())
@@ -208,6 +219,14 @@ def test_a_checkpoint_does_not_draw_again(draw, place):
     y = ours(x)
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
     assert not torch.equal(y, ours(x))
+
+
+@pytest.mark.parametrize("draw", [functional.dropout, lambda x: noisy(x)[0]])
+def test_a_memory_budget_of_0_does_not_draw_again(draw, place):
+    x = torch.ones(100, device=place, requires_grad=True)
+    with torch._functorch.config.patch(activation_memory_budget=0):
+        y = compiled(lambda x: draw(x))(x)
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
 
 
 def test_dtypes_and_layouts_that_legato_lacks(place):

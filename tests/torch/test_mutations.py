@@ -121,3 +121,17 @@ def test_llama_decodes_over_a_static_cache_with_no_copy_of_it(place, programs):
     assert_agree(torch.cat(found, 1), model(tokens).logits[:, 5:])
     assert len(in_place(programs)) == 2 * model.config.num_hidden_layers
     assert not any("copy" in x.ops for x in programs[-1].explain().kernels)
+
+
+@pytest.mark.parametrize("is_weight", [False, True])
+def test_arguments_may_overlap_only_at_a_later_call(place, is_weight):
+    def function(a, b):
+        a.add_(b.flip(0))
+
+    ours = torch.arange(1536.0, device=place)
+    theirs, fast = ours.clone(), compiled(function)
+    for f, x in ((fast, ours), (function, theirs)):
+        b = torch.nn.Parameter(x[512:], requires_grad=False) if is_weight else x[512:]
+        f(torch.ones_like(b), b)
+        f(x[:1024], b)
+    assert_agree(ours, theirs, 0)

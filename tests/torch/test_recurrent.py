@@ -229,7 +229,7 @@ def test_a_list_of_sequences_is_packed_at_any_lengths(quick, programs):
     for lengths in (4, 5), (7, 2), (6, 6):
         sequences = [torch.randn(n, 3, device=quick) for n in lengths]
         assert_agree(ours(*sequences), function(*sequences))
-    assert len(programs) == 1
+    assert len(programs) == 2  # PyTorch sorts the lengths between them.
 
 
 def test_bad_lengths_are_refused(quick):
@@ -273,3 +273,12 @@ def test_a_conv_lstm_ctc_model_trains_with_no_fallback(place):
     labels, counts = torch.randint(1, 5, (3, 2), device=place), torch.tensor([2, 1, 2])
     for frames in torch.tensor([[9, 16, 12], [11, 3, 8]]):
         assert_trains_alike(ours, model, model, noise(place, 3, 3, 16), frames, labels, counts)
+
+
+def test_equal_lengths_are_packed_in_eager_s_order(place):
+    def function(x, lengths):
+        return tuple(torch.nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False))
+
+    x, lengths = torch.randn(3, 40, device=place), torch.randint(1, 4, [40])
+    ours = torch.compile(function, backend="legato", fullgraph=True, options={"fallback": False})
+    assert_agree(ours(x, lengths), function(x, lengths), 0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ import legato as lg
 from legato.torch.dynamo import fallback
 from legato.torch.dynamo.callers import naming_caller
 from legato.torch.dynamo.compiled import Compiled
+from legato.torch.dynamo.mutations import exact_views
 from legato.torch.dynamo.preserved_ops import keeping_whole
 from legato.torch.dynamo.python_numbers import guard_arithmetic
 from legato.torch.dynamo.saved_tensors import choose_saved_forms, merge_equal_casts
@@ -70,7 +72,7 @@ def backend(
     """
     may_fall_back = _may_fall_back(options or {})
     guard_arithmetic(module)
-    plain: list[Compiled | WithFallback] = []
+    plain: list[WithFallback] = []
 
     def forward(graph: fx.GraphModule, inputs: Sequence[Any], is_training: bool = True) -> Any:
         settle(graph)
@@ -94,7 +96,7 @@ def backend(
     )
     # Saved tensors are never overwritten, so `retain_graph` need not be refused. PyTorch's merging
     # of equal nodes would make two calls of `randn_like` one, and legato has its own.
-    with keeping_whole(), config.patch(donated_buffer=False, cse=False):
+    with keeping_whole(), exact_views(), config.patch(donated_buffer=False, cse=False):
         wrapped = compiler(module, examples)
     return naming_caller(plain[0].unboxed if plain else wrapped)
 
@@ -153,13 +155,11 @@ def _compile(
     is_training: bool = True,
     weights: Collection[int] = (),
     mutated: Sequence[int] = (),
-) -> Compiled | WithFallback:
+) -> WithFallback:
     def whole(graph: fx.GraphModule, weights: Collection[int], mutated: Sequence[int]) -> Compiled:
         return Compiled(graph, weights, is_training, mutated)
 
-    if may_fall_back:
-        return WithFallback(module, whole, weights, mutated)
-    return whole(module, weights, mutated)
+    return WithFallback(module, whole, weights, mutated, is_strict=not may_fall_back)
 
 
 def _partition(may_fall_back: bool, joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -167,20 +167,24 @@ def _partition(may_fall_back: bool, joint: fx.GraphModule, *args: Any, **kwargs:
     in_pytorch = _check_support(joint, may_fall_back)
     settle(joint)
     merge_equal_casts(joint)
-    draws = list(filter(is_random, all_nodes(joint)))
-    for node in (*draws, *filter(fallback.is_custom, in_pytorch)):
+    draws = [*filter(is_random, all_nodes(joint)), *filter(fallback.is_custom, in_pytorch)]
+    for node in draws:
         # A checkpointed region keeps its draws, since the backward has another seed.
         _save_results(node)
-    forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
+    # At a budget of exactly 0, PyTorch saves nothing that it is told to.
+    budget = config.activation_memory_budget or (sys.float_info.epsilon if draws else 0.0)
+    with config.patch(activation_memory_budget=budget):
+        forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
     if not in_pytorch:  # PyTorch's ops need the saved tensors as they were traced.
         choose_saved_forms(forward, backward, kwargs["num_fwd_outputs"])
     first, second = (
-        {x.name for x in all_nodes(side) if is_random(x)} for side in (forward, backward)
+        {x.name for x in side.graph.nodes if is_random(x) or fallback.is_custom(x)}
+        for side in (forward, backward)
     )
     for node in (x for x in draws if x.graph is not joint.graph or x.name in first & second):
         raise lg.CompileError(
             f"the backward would draw the random numbers of {describe(node)} again; "
-            "that is so inside torch.cond, and with an activation_memory_budget of 0"
+            "that is so inside torch.cond, and in a region whose memory budget is 0"
         )
     return forward, backward
 

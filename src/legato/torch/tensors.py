@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
@@ -119,7 +119,8 @@ class TensorProgram:
 
     Its first arguments may lie in one tensor of bytes, each at the offset that `inside` gives with
     its spec. Its first `packed` results are given as one such tensor. A result that is
-    in place is the argument itself, or the copy that had to be made of that.
+    in place is the argument itself, or the copy that had to be made of that. `borrowed` has the
+    address and the bytes of each tensor that the program reads as a constant.
     """
 
     def __init__(
@@ -128,8 +129,9 @@ class TensorProgram:
         device: torch.device,
         inside: Sequence[tuple[int, lg.Spec]] = (),
         packed: int = 0,
+        borrowed: Sequence[tuple[int, int]] = (),
     ) -> None:
-        self.program, self._device = program, device
+        self.program, self._device, self._borrowed = program, device, borrowed
         self.foreign = extend.Foreign(program)
         self._in_place = [
             (result - max(packed - 1, 0), argument - max(len(inside) - 1, 0))
@@ -137,6 +139,7 @@ class TensorProgram:
         ]
         bind = functools.partial(_Bound, self.foreign, device, inside, packed)
         self._bind = functools.lru_cache(_CALLS_KEPT)(bind)
+        self._shared = functools.lru_cache(_CALLS_KEPT)(self._find_shared)
         #: The last call's, with a check in C++ for dense tensors like its own once it has recurred.
         self._last: tuple[_Bound | None, Callable[..., bool] | None] = None, None
 
@@ -156,6 +159,9 @@ class TensorProgram:
             last, call = call, self._bind(tuple([(x.shape, x.dtype, x.device) for x in tensors]))
             self._last = call, _likeness(tensors) if call is last else None
             addresses = list(map(Tensor.data_ptr, tensors))
+        if self._in_place and (shared := self._shared(call, *addresses)):
+            tensors = [_dense_copy(x) if n in shared else x for n, x in enumerate(tensors)]
+            addresses = list(map(Tensor.data_ptr, tensors))
         try:
             results = call(addresses, stream)
         except lg.OutOfRangeError as error:
@@ -163,6 +169,21 @@ class TensorProgram:
         for place, argument in self._in_place:
             results.insert(place, tensors[argument])
         return results
+
+    def _find_shared(self, call: _Bound, *addresses: int) -> set[int]:
+        """The arguments to overwrite that overlap another tensor, which Dynamo does not guard."""
+        spans = [*zip(addresses, call.nbytes, strict=True), *self._borrowed]
+        return {argument for _, argument in self._in_place}.intersection(_overlapping(spans))
+
+
+def _overlapping(spans: Sequence[tuple[int, int]]) -> Iterator[int]:
+    """The places of those that share a byte with another. Each is an address and a length."""
+    end = furthest = 0
+    for (start, length), place in sorted((x, n) for n, x in enumerate(spans) if x[1]):
+        if start < end:
+            yield from (furthest, place)
+        if start + length > end:
+            end, furthest = start + length, place
 
 
 def _likeness(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -192,6 +213,7 @@ class _Bound:
             if place.type != device.type or (place.type == "cuda" and place != device):
                 raise lg.ArgumentError(f"an array on {place} was used with {device}")
         specs = [lg.Spec(tuple(shape), as_dtype(x)) for shape, x, _ in kinds]
+        self.nbytes = list(map(_nbytes, specs))
         if inside:
             needed, buffer = max(at + _nbytes(spec) for at, spec in inside), specs.pop(0)
             if buffer.dtype != lg.uint8 or _nbytes(buffer) < needed:

@@ -13,7 +13,7 @@ from torch.utils.dlpack import to_dlpack
 
 import legato as lg
 from legato import Array, extend
-from legato.torch.dynamo.mutations import Donation, write_back
+from legato.torch.dynamo.mutations import Donation
 from legato.torch.dynamo.output_views import Epilogue
 from legato.torch.dynamo.packing import unpack
 from legato.torch.dynamo.symbols import size_symbols
@@ -162,14 +162,6 @@ class Compiled:
         arguments.clear()  # The backward's saved tensors are freed this way.
         return results
 
-    def unboxed(self, *arguments: Any) -> list[Any]:
-        """The whole call, for a graph that needs nothing else of AOTAutograd's wrapper."""
-        results = self(list(arguments))
-        if not self._mutated:
-            return results
-        write_back(map(arguments.__getitem__, self._mutated), results)
-        return results[len(self._mutated) :]
-
     def _updates_in_place(self) -> dict[_Input, fx.Node]:
         """The mutated arguments that lie as their new values do, and of which no view is given."""
         outputs, computed = self._module.graph.output_node().args[0], self._epilogue.computed
@@ -269,13 +261,13 @@ class Compiled:
         donation = Donation(
             {passed.index(x): (results.index(value), value) for x, value in self._updates.items()}
         )
-        run = None
+        run, borrowed = None, [(tensors[x].data_ptr(), tensors[x].nbytes) for x in held]
         while not (run and donation.accepts(run.foreign)):
             donated = [passed[n].node.name for n in donation.arguments]
             with setting.applied():
                 jitted = lg.jit(named, device=name, donate_argnames=donated)
                 program = jitted.compile(*specs.values())
-            run = TensorProgram(program, device, inside, len(self._epilogue.packed))
+            run = TensorProgram(program, device, inside, len(self._epilogue.packed), borrowed)
         places = {x.place for x in held}
         addresses = [x.data_ptr() if n in places else None for n, x in enumerate(arguments)]
         buffer = [replace(x, order=None) for x in passed[: bool(inside)]]

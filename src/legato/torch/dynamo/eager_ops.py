@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
+from legato.torch.dynamo.fallback import ORDER_OF_LENGTHS
 from legato.torch.dynamo.preserved_ops import WHOLE
 from legato.torch.lowering.interpreter import describe
 
@@ -36,7 +37,7 @@ def function_of(node: fx.Node) -> Callable[..., Any]:
 
 def _kernel(node: fx.Node) -> Callable[..., Any] | None:
     target: Any = node.target
-    if getattr(target, "namespace", None) != "legato":
+    if getattr(target, "namespace", None) != "legato" or target._opname == ORDER_OF_LENGTHS:
         return target  # type: ignore[no-any-return]
     name = target._opname.removesuffix("_backward")
     spellings = {x.removesuffix(".default").replace(".", "_"): x for x in WHOLE}

@@ -27,6 +27,8 @@ _INDIFFERENT = (
     aten.sym_numel.default,
     aten._assert_tensor_metadata.default,
 )
+#: The one op of legato's own that has no lowering, and is no news to the user.
+ORDER_OF_LENGTHS = "order_of_lengths"
 _reported: set[frozenset[str]] = set()
 
 
@@ -100,6 +102,7 @@ def _first_uses(nodes: Iterable[fx.Node]) -> dict[str, str]:
         # One with no cause was declined by its lowering.
         for name, cause in list(_causes(node)) or [(_name(node), node)]:
             uses.setdefault(name, f"{name} at {describe(cause)}")
+    uses.pop(f"legato.{ORDER_OF_LENGTHS}.default", None)
     return uses
 
 

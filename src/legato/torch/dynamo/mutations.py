@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
+from torch._higher_order_ops import auto_functionalize
 
 from legato import extend
+from legato.torch.lowering.sizes import expression
 from legato.torch.ops.shapes import root_of
 
 aten = torch.ops.aten
@@ -42,6 +46,16 @@ class Donation:
             return True
         self.arguments, self._attempts = set() if self._attempts else kept, self._attempts + 1
         return False
+
+
+def exact_views() -> AbstractContextManager[Any]:
+    """PyTorch misplaces a slice that a custom op mutates, unless its base starts its storage."""
+    original = auto_functionalize.try_use_slice
+
+    def as_slice(base: torch.Tensor, view: torch.Tensor) -> Any:
+        return original(base, view) if expression(base.storage_offset()) == 0 else None
+
+    return mock.patch.object(auto_functionalize, "try_use_slice", as_slice)
 
 
 def write_back(arguments: Iterable[torch.Tensor], results: Sequence[Any]) -> None:

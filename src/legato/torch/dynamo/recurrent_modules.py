@@ -15,6 +15,7 @@ from torch.nn.utils import rnn
 from torch.nn.utils.rnn import PackedSequence
 
 from legato import Array
+from legato.torch.dynamo.fallback import ORDER_OF_LENGTHS
 from legato.torch.dynamo.preserved_ops import define
 from legato.torch.lowering.interpreter import Site, provided
 from legato.torch.lowering.sizes import expression
@@ -38,16 +39,23 @@ _read_size = define(
 )
 
 
+def _eager_order(lengths: Tensor) -> Tensor:
+    """PyTorch's sort is not stable, and rows must line up with those of targets that it packs."""
+    return lengths.sort(descending=True).indices.contiguous()
+
+
+_order = torch.library.custom_op(f"legato::{ORDER_OF_LENGTHS}", _eager_order, mutates_args=())
+_order.register_fake(lambda lengths: lengths.new_empty(lengths.shape))
+
+
 def _pack(
     gather: Callable[[Tensor, Tensor], Tensor], x: Tensor, lengths: Tensor, is_sorted: bool
 ) -> PackedSequence:
     """`gather` gives what `x` holds for each pair of a step and a sequence."""
     device, inverse = x.device, None
-    ranked, order = lengths.sort(descending=True)
-    if is_sorted:
-        order = None
-    else:
-        lengths, order = ranked, order.to(device)
+    ranked, order = lengths.sort(descending=True).values, None
+    if not is_sorted:
+        lengths, order = ranked, _order(lengths).to(device)
         inverse = order.argsort()
     message = "with enforce_sorted, lengths must be in decreasing order"
     longest = _read_size(ranked[0].clamp(min=1), lengths == ranked, message)

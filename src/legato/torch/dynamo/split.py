@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, fx
 from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
 from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -22,8 +21,9 @@ from legato.torch.dynamo import eager_ops, fallback
 from legato.torch.dynamo.mutations import write_back
 from legato.torch.dynamo.packing import pack, unpack
 from legato.torch.dynamo.schedule import Schedule
+from legato.torch.dynamo.symbols import has_open_sign
 from legato.torch.lowering.interpreter import declined_by, example_of
-from legato.torch.lowering.sizes import Expr, bounds, expression
+from legato.torch.lowering.sizes import Expr, expression
 from legato.torch.ops.numbers import KINDS
 from legato.torch.ops.shapes import root_of, viewed_by
 
@@ -38,7 +38,7 @@ class WithFallback:
     """A graph in which PyTorch runs what legato cannot.
 
     A lowering can decline a node only as its program is traced, at the first call. Nothing of that
-    program has run by then, so it is split in its turn.
+    program has run by then, so it is split in its turn, unless `is_strict`.
     """
 
     def __init__(
@@ -47,9 +47,10 @@ class WithFallback:
         compiler: Compiler,
         weights: Collection[int] = (),
         mutated: Sequence[int] = (),
+        is_strict: bool = False,
     ) -> None:
         self._boxed_call = True
-        self._module, self._compiler = module, compiler
+        self._module, self._compiler, self._is_strict = module, compiler, is_strict
         self._weights, self._mutated = weights, mutated
         nodes = [x for x in fallback.unsupported(module) if x.target not in (pack, unpack)]
         self._run = self._split(nodes) if nodes else compiler(module, weights, mutated)
@@ -59,14 +60,14 @@ class WithFallback:
             return self._run(arguments)
         except lg.Error as error:
             nodes = [x for x in declined_by(error) if x.graph is self._module.graph]
-            if not (nodes and all(map(eager_ops.can_run, nodes))):
+            if self._is_strict or not (nodes and all(map(eager_ops.can_run, nodes))):
                 raise
         fallback.report(nodes)
         self._run = self._split(nodes)
         return self._run(arguments)
 
     def unboxed(self, *arguments: Any) -> Sequence[Any]:
-        """As `Compiled.unboxed`."""
+        """The whole call, for a graph that needs nothing else of AOTAutograd's wrapper."""
         results = self(list(arguments))
         if self._mutated:
             write_back(map(arguments.__getitem__, self._mutated), results)
@@ -74,7 +75,8 @@ class WithFallback:
 
     def _split(self, nodes: Sequence[fx.Node]) -> Boxed:
         fallback.refuse(x for x in nodes if not eager_ops.can_run(x))
-        forward = _Splitter(self._module, nodes, self._compiler).build(self._weights, self._mutated)
+        splitter = _Splitter(self._module, nodes, self._compiler, self._is_strict)
+        forward = splitter.build(self._weights, self._mutated)
 
         def run(arguments: list[Any]) -> Any:
             # The graph has its casts and its backward already.
@@ -112,8 +114,13 @@ class _Splitter:
     """Writes the host's graph, which runs PyTorch's stages and calls the programs."""
 
     def __init__(
-        self, module: fx.GraphModule, fallbacks: Sequence[fx.Node], compiler: Compiler
+        self,
+        module: fx.GraphModule,
+        fallbacks: Sequence[fx.Node],
+        compiler: Compiler,
+        is_strict: bool,
     ) -> None:
+        self._is_strict = is_strict
         self._module, self._fallbacks, self._compiler = module, set(fallbacks), compiler
         self._schedule, self._host = Schedule(module.graph, fallbacks), fx.Graph()
         self._placeholders = module.graph.find_nodes(op="placeholder")
@@ -150,7 +157,9 @@ class _Splitter:
         for program in self._programs.values():
             program.graph.output(program.results)
             module = fx.GraphModule(self._module, program.graph)
-            run = WithFallback(module, self._compiler, program.weights, program.mutated)
+            run = WithFallback(
+                module, self._compiler, program.weights, program.mutated, self._is_strict
+            )
             program.call.target = run.__call__
         forward: Boxed = fx.GraphModule(self._attributes, host).forward
         return forward
@@ -206,7 +215,7 @@ class _Splitter:
         graph = fx.Graph()
         results, structure = pytree.tree_flatten(graph.graph_copy(body.graph, {}))
         graph.output(results)
-        run = WithFallback(fx.GraphModule(body, graph), self._compiler)
+        run = WithFallback(fx.GraphModule(body, graph), self._compiler, is_strict=self._is_strict)
         return lambda *arguments: pytree.tree_unflatten(run(list(arguments)), structure)
 
     def _call(self, node: fx.Node) -> fx.Node:
@@ -219,7 +228,20 @@ class _Splitter:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._exact)
         if node.target is auto_functionalized_v2:
             kwargs = {**kwargs, "_only_clone_these_bases": tuple(self._shared_bases(node))}
+            kwargs |= self._moved_offsets(node)
         return self._host.call_function(target, args, kwargs)
+
+    def _moved_offsets(self, node: fx.Node) -> dict[str, fx.Node]:
+        """A view to mutate is given by its offset in a storage, where its base may have moved."""
+        call, offsets = self._host.call_function, {}
+        for name, offset in node.kwargs.items():
+            place = node.kwargs.get(name.removesuffix("storage_offset") + "base_index")
+            if name.endswith("_storage_offset") and place is not None:
+                base = node.kwargs["_all_bases"][place]
+                now = self._host.call_method("storage_offset", (self._exact(base),))
+                moved = call(operator.sub, (now, self._number(example_of(base).storage_offset())))
+                offsets[name] = call(operator.add, (fx.node.map_arg(offset, self._value), moved))
+        return offsets
 
     def _shared_bases(self, node: fx.Node) -> Iterator[int]:
         """The places of the tensors that a mutating op must be given copies of."""
@@ -301,7 +323,7 @@ class _Splitter:
         example = example_of(node)
         if not isinstance(example, (Tensor, *KINDS)):
             return example
-        if _has_open_sign(example):
+        if has_open_sign(example):
             # As an argument it would be taken for a size. Read from a tensor, it is a value.
             held = self._host.call_function(torch.tensor, (self._value(node),), {"device": "cpu"})
             with FakeTensorMode():
@@ -324,10 +346,5 @@ class _Splitter:
         for symbol in sorted(used - given, key=str):
             node, method, arguments = schedule.sources[symbol]
             example = getattr(example_of(node), method)(*arguments) if method else example_of(node)
-            if self._precedes(node, stage) and not _has_open_sign(example):
+            if self._precedes(node, stage) and not has_open_sign(example):
                 program.placeholder(str(symbol), example, self._symbol(symbol))
-
-
-def _has_open_sign(example: Any) -> bool:
-    is_data = isinstance(example, torch.SymInt) and has_free_unbacked_symbols(example)
-    return bool(is_data and bounds(example)[0] < 0)

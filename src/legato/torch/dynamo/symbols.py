@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacke
 from torch.utils import _pytree as pytree
 
 from legato.torch.lowering.interpreter import all_nodes, example_of, is_size_type, named_arguments
+from legato.torch.lowering.sizes import bounds, expression
 
 # The arguments that are numbers and that an op computes with as it does with a tensor.
 _OPERANDS = {"self", "other", "exponent", "value", "fill_value", "s", "start", "end", "step"}
@@ -33,12 +34,22 @@ def _symbolic_arguments(module: fx.GraphModule) -> Iterator[tuple[Any, Any, torc
                         yield op, argument, example_of(leaf)
 
 
+def has_open_sign(example: Any) -> bool:
+    is_data = isinstance(example, torch.SymInt) and has_free_unbacked_symbols(example)
+    return bool(is_data and bounds(example)[0] < 0)
+
+
 def size_symbols(module: fx.GraphModule) -> set[Any]:
-    """Those that a shape or a position depends on. Any other is passed as a value."""
+    """Those that a shape or a position depends on. Any other is passed as a value.
+
+    So is a position from data, whose sign no guard can settle.
+    """
     examples = pytree.tree_leaves([example_of(node) for node in all_nodes(module)])
     sizes = [size for x in examples if isinstance(x, torch.Tensor) for size in x.shape]
-    sizes += [x for _, argument, x in _symbolic_arguments(module) if is_size_type(argument)]
-    return set(free_symbols([size for size in sizes if isinstance(size, torch.SymInt)]))
+    places = [x for _, argument, x in _symbolic_arguments(module) if is_size_type(argument)]
+    signed = set(map(expression, filter(has_open_sign, examples)))
+    in_shapes = free_symbols([size for size in sizes if isinstance(size, torch.SymInt)])
+    return {*in_shapes, *(set(free_symbols(places)) - signed)}
 
 
 def settle(module: fx.GraphModule) -> None:

@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 import legato as lg
 from legato import Array, extend
 from legato.torch.lowering.registry import Lowering, lowering_of
-from legato.torch.lowering.sizes import Size, Sizes, same
+from legato.torch.lowering.sizes import Size, Sizes, bounds, same
 from legato.torch.tensors import TORCH_DTYPES, DType, InputError, as_dtype, to_array
 
 DIVISIONS = (operator.floordiv, operator.mod, operator.truediv)
@@ -133,6 +133,8 @@ class Scope:
         self._key = None if seed is None else lg.random.key(seed)
         self._draws = 0
         self._measured: dict[int, tuple[Array, Size]] = {}
+        #: The integers from data that may be negative, as an index may, by their `id`.
+        self._signed: dict[int, Array] = {}
 
     def next_key(self) -> Array:
         assert self._key is not None
@@ -231,13 +233,20 @@ class Scope:
         if not isinstance(number, Array):
             return number
         if id(number) not in self._measured:
-            self._measured[id(number)] = number, extend.measure(number)
+            if id(number) in self._signed:
+                above, below = (extend.measure(lg.maximum(x, 0)) for x in (number, -number))
+                self._measured[id(number)] = number, above - below
+            else:
+                self._measured[id(number)] = number, extend.measure(number)
         return self._measured[id(number)][1]
 
     def conform(self, result: Any, example: Any) -> Any:
         if isinstance(example, tuple | list):
             return [self.conform(*pair) for pair in zip(result, example, strict=True)]
         if not isinstance(example, torch.Tensor):
+            is_integer = isinstance(example, torch.SymInt) and isinstance(result, Array)
+            if is_integer and bounds(example)[0] < 0:
+                self._signed[id(result)] = result
             return result
         dtype = as_dtype(example.dtype)
         if result is None:
