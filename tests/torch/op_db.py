@@ -20,10 +20,10 @@ from unittest import mock
 
 import numpy as np
 import torch
+from torch._dynamo.utils import counters
 from torch.utils import _pytree as pytree
 
 import legato as lg
-from legato.torch.backend import backend
 from tests.torch.op_db_results import assert_same_distribution, assert_same_values, defined_part
 
 #: For each mode, the most samples of an op that it takes.
@@ -187,16 +187,12 @@ def _failure(error, is_ours):
 
 def check(name, op, mode, device, fallback=False, raising=False):
     """Without `fallback`, the op's samples must be one graph, of which legato runs every op."""
-    place, graphs = "cuda" if device.startswith("cuda") else "cpu", []
-
-    def noting(module, examples):
-        graphs.append(module)
-        return backend(module, examples, options={"fallback": fallback})
-
+    place = "cuda" if device.startswith("cuda") else "cpu"
+    graphs_before = counters["aot_autograd"]["ok"]
     torch.compiler.reset()
     eager = _calling(op.op)
     options = {"fullgraph": not fallback, "dynamic": mode == "dynamic"}
-    ours = torch.compile(eager, backend=noting, **options)
+    ours = torch.compile(eager, backend="legato", options={"fallback": fallback}, **options)
     with (
         lg.default_device(device),
         warnings.catch_warnings(action="ignore"),
@@ -213,7 +209,10 @@ def check(name, op, mode, device, fallback=False, raising=False):
             if raising:
                 raise
             return _failure(error, lambda: _compiles_without_legato(name, eager, calls, options))
-    return Outcome("passed") if graphs or fallback else Outcome("uncaptured", "it has no graph")
+    is_compiled = counters["aot_autograd"]["ok"] > graphs_before
+    return (
+        Outcome("passed") if is_compiled or fallback else Outcome("uncaptured", "it has no graph")
+    )
 
 
 def _unseeded(function, *args, **kwargs):
