@@ -124,14 +124,22 @@ def test_llama_decodes_over_a_static_cache_with_no_copy_of_it(place, programs):
 
 
 @pytest.mark.parametrize("is_weight", [False, True])
-def test_arguments_may_overlap_only_at_a_later_call(place, is_weight):
+def test_arguments_may_overlap_only_at_a_later_call(place, is_weight, recwarn):
     def function(a, b):
         a.add_(b.flip(0))
+        return b * 2
 
-    ours = torch.arange(1536.0, device=place)
-    theirs, fast = ours.clone(), compiled(function)
+    ours, results = torch.arange(1536.0, device=place), []
+    theirs, fast = ours.clone(), torch.compile(function, backend="legato")
     for f, x in ((fast, ours), (function, theirs)):
         b = torch.nn.Parameter(x[512:], requires_grad=False) if is_weight else x[512:]
         f(torch.ones_like(b), b)
-        f(x[:1024], b)
-    assert_agree(ours, theirs, 0)
+        results.append(f(x[:1024], b))
+    assert_agree([ours, results[0]], [theirs, results[1]], 0)
+    assert "a mutated argument overlaps" in str(recwarn.pop(RuntimeWarning).message)
+
+
+def test_parts_of_one_buffer_that_do_not_overlap_are_compiled(place):
+    buffer = torch.ones(3, 64, device=place)
+    compiled(momentum)(*buffer)
+    assert_agree(buffer[:, 0], torch.tensor([0.81, 1.9, 1], device=place))

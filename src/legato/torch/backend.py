@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import sys
+import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -19,9 +20,9 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 import legato as lg
 from legato.torch.dynamo import fallback
-from legato.torch.dynamo.callers import naming_caller
+from legato.torch.dynamo.callers import caller, naming_caller
 from legato.torch.dynamo.compiled import Compiled
-from legato.torch.dynamo.mutations import exact_views
+from legato.torch.dynamo.mutations import exact_views, unless_aliased
 from legato.torch.dynamo.preserved_ops import keeping_whole
 from legato.torch.dynamo.python_numbers import guard_arithmetic
 from legato.torch.dynamo.saved_tensors import choose_saved_forms, merge_equal_casts
@@ -73,9 +74,13 @@ def backend(
     may_fall_back = _may_fall_back(options or {})
     guard_arithmetic(module)
     plain: list[WithFallback] = []
+    written: set[int] = set()
 
     def forward(graph: fx.GraphModule, inputs: Sequence[Any], is_training: bool = True) -> Any:
         settle(graph)
+        # Otherwise AOTAutograd has merged arguments that alias, and guards that they do.
+        if len(inputs) - len(_metadata().tokens) == len(examples):
+            written.update(_metadata().mutated_inp_runtime_indices)
         weights = set(getattr(_metadata(), "static_input_indices", ()))
         mutated = () if is_training else _mutated()
         return _compile(graph, may_fall_back, is_training, weights, mutated)
@@ -98,7 +103,17 @@ def backend(
     # of equal nodes would make two calls of `randn_like` one, and legato has its own.
     with keeping_whole(), exact_views(), config.patch(donated_buffer=False, cse=False):
         wrapped = compiler(module, examples)
-    return naming_caller(plain[0].unboxed if plain else wrapped)
+    compiled = plain[0].unboxed if plain else wrapped
+    aliased = functools.partial(_call_aliased, module, may_fall_back)
+    return naming_caller(unless_aliased(compiled, aliased, examples, written))
+
+
+def _call_aliased(module: fx.GraphModule, may_fall_back: bool, *arguments: Any) -> Any:
+    problem = "a mutated argument overlaps another, which it did not when the graph compiled"
+    if not may_fall_back:
+        raise lg.ArgumentError(problem)
+    warnings.warn(f"{problem}, so the call runs in PyTorch", RuntimeWarning, stacklevel=caller()[0])
+    return module(*arguments)
 
 
 def _may_fall_back(options: dict[str, Any]) -> bool:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import fx
+from torch._C._dynamo.guards import compute_overlapping_tensors
 from torch._higher_order_ops import auto_functionalize
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from legato import extend
 from legato.torch.lowering.sizes import expression
@@ -56,6 +60,42 @@ def exact_views() -> AbstractContextManager[Any]:
         return original(base, view) if expression(base.storage_offset()) == 0 else None
 
     return mock.patch.object(auto_functionalize, "try_use_slice", as_slice)
+
+
+def unless_aliased(
+    compiled: Callable[..., Any],
+    otherwise: Callable[..., Any],
+    examples: Sequence[Any],
+    mutated: Collection[int],
+) -> Callable[..., Any]:
+    """`compiled`, but for a call in which one of `mutated` overlaps another argument.
+
+    The graph reads the other's old value, and AOTAutograd guards only overlaps that it has seen.
+    """
+    places = [n for n, x in enumerate(examples) if _has_storage(x)]
+    if not (mutated and len(places) > 1):
+        return compiled
+    tensors_of = operator.itemgetter(*places)
+
+    def call(*arguments: Any) -> Any:
+        storages = list(map(torch._C._storage_id, tensors_of(arguments)))
+        if len(set(storages)) < len(storages):
+            groups = defaultdict[int, list[int]](list)
+            for place, storage in zip(places, storages, strict=True):
+                groups[storage].append(place)
+            for group in groups.values():
+                if len(group) > 1 and any(n in mutated for n in group):
+                    found = compute_overlapping_tensors([arguments[n] for n in group], False)
+                    if any(group[n] in mutated for n in found):
+                        return otherwise(*arguments)
+        return compiled(*arguments)
+
+    return call
+
+
+def _has_storage(x: Any) -> bool:
+    is_plain = isinstance(x, torch.Tensor) and not is_traceable_wrapper_subclass(x)
+    return is_plain and torch._C._has_storage(x)
 
 
 def write_back(arguments: Iterable[torch.Tensor], results: Sequence[Any]) -> None:
