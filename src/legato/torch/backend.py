@@ -59,7 +59,8 @@ def backend(
 
     With no gradient to compute, a mutated argument is updated where it lies. If the graph checks
     data, that is only so for one that changes in part, such as a KV cache, and after an error the
-    part that was to change is undefined. The other arguments are as they were.
+    part that was to change is undefined. The other arguments are as they were. A call in which one
+    overlaps another argument, as it did not at first, runs in PyTorch with a warning.
 
     Activations of fixed sizes are saved for the backward in one tensor of bytes, unless
     `saved_tensors_hooks` are set when the graph compiles.
@@ -79,8 +80,8 @@ def backend(
     def forward(graph: fx.GraphModule, inputs: Sequence[Any], is_training: bool = True) -> Any:
         settle(graph)
         # Otherwise AOTAutograd has merged arguments that alias, and guards that they do.
-        if len(inputs) - len(_metadata().tokens) == len(examples):
-            written.update(_metadata().mutated_inp_runtime_indices)
+        if (found := _metadata()) and len(inputs) - len(found.tokens) == len(examples):
+            written.update(found.mutated_inp_runtime_indices)
         weights = set(getattr(_metadata(), "static_input_indices", ()))
         mutated = () if is_training else _mutated()
         return _compile(graph, may_fall_back, is_training, weights, mutated)

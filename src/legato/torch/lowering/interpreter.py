@@ -250,7 +250,8 @@ class Scope:
             return result
         dtype = as_dtype(example.dtype)
         if result is None:
-            return lg.zeros([self.sizes.find(size) or 0 for size in example.shape], dtype)
+            sizes = map(self.sizes.find, example.shape)
+            return lg.zeros([0 if size is None else size for size in sizes], dtype)
         return self.sizes.conform(cast(result, dtype), example.shape)
 
     def checked(self, results: Sequence[Array]) -> list[Array]:
