@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 import legato as lg
 from legato import Array, extend
@@ -78,12 +79,18 @@ lowers(operator.getitem)(lambda results, n: results[n])
 lowers(torch.sym_sum)(lambda *terms: sum(map(as_array, torch.utils._pytree.tree_leaves(terms))))
 lowers("sym_size.int")(lambda x, dim: x.shape[dim])
 lowers("sym_numel")(lambda x: x.size)
-# These are constants of the trace: where they are not, they are read off their expressions.
-lowers("sym_stride.int", "sym_storage_offset")(lambda *args, site: int(site.example))
 # The first is true of every trace, and the others restate what the bounds of a size say.
 lowers("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")(
     lambda *args: None
 )
+
+
+@lowers("sym_stride.int", "sym_storage_offset")
+def layout(*args: Any, site: Site) -> int:
+    """A constant of the trace. One that follows from sizes is read off its expression instead."""
+    if has_free_unbacked_symbols(site.example):
+        raise lg.CompileError("a stride or a storage offset that depends on data is not supported")
+    return int(site.example)
 
 
 @lowers("_local_scalar_dense")
