@@ -219,3 +219,13 @@ def test_wilkinsons_growth_matrix_is_solved_and_changes_no_other(n, dtype, compi
     wanted = np.log(np.linalg.svdvals(exact(a[:2]))).sum(1)
     np.testing.assert_allclose(lg.linalg.slogdet(a[:2]).logabsdet, wanted, limit)
     np.testing.assert_array_equal(x[2], alone)
+
+
+def test_a_long_band_is_solved_with_scales_far_apart_in_float64(compiled_device):
+    random, n = np.random.default_rng(0), 70
+    is_band = abs(np.arange(n) - np.arange(n)[:, None]) == 1
+    band = 4.5 * np.eye(n) + is_band * random.normal(size=(30, n, n))
+    rows, columns = 2.0 ** random.integers(-300, 300, (2, 30, n, 1))
+    x = random.normal(size=(30, n, 1))
+    found = lg.jit(lg.linalg.solve)(rows * band * columns.swapaxes(1, 2), rows * (band @ x))
+    assert abs(np.asarray(found) * columns - x).max() < 1e-6

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from legato.ir import dtypes
+from legato.ir.dtypes import DType
 from legato.ops.control.while_cond import while_loop
 from legato.ops.core.array import Array
 from legato.ops.core.conversion import asarray
@@ -15,17 +16,22 @@ from legato.ops.pointwise import arithmetic, logic, transcendental
 from legato.ops.reduce import reductions
 from legato.ops.shape import creation, views
 
-# A dense matrix needs one round. In a sparse one each carries a scale to further neighbours.
-MAX_ROUNDS = 16
 # The powers of two between scales from which a guess is worth improving.
 WIDE_SPAN = 16
+
+
+def max_rounds(dtype: DType) -> int:
+    """A dense matrix needs one. In a sparse one each carries a scale to further neighbours, and
+    double precision's scales can be much further apart.
+    """
+    return 256 if dtype in (dtypes.float64, dtypes.complex128) else 16
 
 
 def _max(x: Array, axis: int) -> Array:
     return reductions.reduce("max", x, axis, keepdims=True)
 
 
-def _least_squares(exponents: Array, is_nonzero: Array) -> Array:
+def _least_squares(exponents: Array, is_nonzero: Array, limit: int) -> Array:
     """The columns' powers in Curtis and Reid's scaling, which brings the exponents near 0."""
 
     def mean(x: Array, axis: int) -> Array:
@@ -40,7 +46,7 @@ def _least_squares(exponents: Array, is_nonzero: Array) -> Array:
 
     batch, _, n = exponents.shape
     start = asarray(0), asarray(True), creation.zeros((batch, 1, n), dtypes.int32)
-    return while_loop(lambda state: (state[0] < MAX_ROUNDS) & state[1], step, start)[2]
+    return while_loop(lambda state: (state[0] < limit) & state[1], step, start)[2]
 
 
 def _balance(sizes: Array, is_wanted: Array) -> Array:
@@ -51,7 +57,7 @@ def _balance(sizes: Array, is_wanted: Array) -> Array:
         rows = reductions.sum(sizes / columns, 2, keepdims=True)
         return rounds + 1, reductions.sum(sizes / rows, 1, keepdims=True)
 
-    count = logic.where(reductions.any(is_wanted), MAX_ROUNDS, 0)
+    count = logic.where(reductions.any(is_wanted), max_rounds(sizes.dtype), 0)
     batch, _, n = sizes.shape
     start = asarray(0), creation.ones((batch, 1, n), sizes.dtype)
     columns = while_loop(lambda state: state[0] < count, step, start)[1]
@@ -72,7 +78,8 @@ def equilibrate(a: Array) -> tuple[Array, Array]:
     sizes = scaling.larger_part(a)
     exponents, is_nonzero = stored(scaling.exponent(a)), a != 0
     peaks = _max(exponents, 1)
-    guesses = [creation.zeros_like(peaks), peaks, _least_squares(exponents, is_nonzero)]
+    fitted = _least_squares(exponents, is_nonzero, max_rounds(a.dtype))
+    guesses = [creation.zeros_like(peaks), peaks, fitted]
     rows = _max(exponents[:, None] - stored(views.stack(guesses, axis=1)), 3)
     columns = _max(exponents[:, None] - rows, 2)
 
