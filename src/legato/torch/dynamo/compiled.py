@@ -23,6 +23,7 @@ from legato.torch.lowering.interpreter import (
     all_nodes,
     cast,
     example_of,
+    is_assertion,
     is_nonzero,
     is_random,
     named_arguments,
@@ -42,7 +43,6 @@ from legato.torch.tensors import (
     using,
 )
 
-_ASSERTIONS = (torch.ops.aten._assert_scalar, torch.ops.aten._assert_async)
 _STRIDED = (torch.ops.aten.as_strided.default, torch.ops.aten.as_strided_scatter.default)
 
 
@@ -192,7 +192,7 @@ class Compiled:
         """The nodes that the program computes, in order."""
         nodes = self._module.graph.nodes
         needed = {*self._epilogue.computed}
-        needed.update(n for n in nodes if getattr(n.target, "overloadpacket", None) in _ASSERTIONS)
+        needed.update(filter(is_assertion, nodes))
         for node in reversed(nodes):
             if node in needed and self._size_of(node) is None and node.target is not unpack:
                 needed.update(node.all_input_nodes)

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
 from legato.torch.dynamo.fallback import ORDER_OF_LENGTHS
-from legato.torch.dynamo.preserved_ops import WHOLE
+from legato.torch.dynamo.preserved_ops import WHOLE, split_arguments
 from legato.torch.lowering.interpreter import describe
 
 
@@ -52,9 +52,8 @@ def _kernel(node: fx.Node) -> Callable[..., Any] | None:
 
 def _forward(original: Any, *values: Any) -> Any:
     """The op that one of `preserved_ops` stands in for."""
-    pairs = list(zip(original._schema.arguments, values, strict=False))
-    by_name = {argument.name: x for argument, x in pairs if argument.kwarg_only}
-    return original(*(x for argument, x in pairs if not argument.kwarg_only), **by_name)
+    args, kwargs = split_arguments(original, values)
+    return original(*args, **kwargs)
 
 
 def _backward(original: Any, grads: Sequence[Tensor], needed: Sequence[bool], *values: Any) -> Any:

@@ -19,14 +19,13 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
-from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
 import legato as lg
 from legato import Array
 from legato.torch.dynamo.recurrent_ops import CELLS, LAYER_OPS, result_shapes, with_autocast
 from legato.torch.lowering.interpreter import Site, example_of, has_dropout, named_arguments
-from legato.torch.lowering.registry import lowers
+from legato.torch.lowering.substitutes import define, is_transformed
 from legato.torch.lowering.validation import COMPOSITE, checked
 from legato.torch.ops.attention import attention_backward, attention_forward
 from legato.torch.ops.convolution import RESIZINGS
@@ -51,12 +50,13 @@ WHOLE = [
 # Every tensor passes one of these, whether or not it needs a gradient.
 _KEYS = (DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA)
 _DEFAULTS = re.compile(r"=(\[[^\]]*\]|[^,]+)|\*, ")
-_library = torch.library.Library("legato", "DEF")
 
 
-def _is_transformed() -> bool:
-    """Our ops have no rules for `torch.func`'s transformations or for forward mode."""
-    return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+def split_arguments(op: Any, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments of one of our ops, as the original `op` takes them."""
+    pairs = list(zip(op._schema.arguments, values, strict=False))
+    by_name = {argument.name: x for argument, x in pairs if argument.kwarg_only}
+    return [x for argument, x in pairs if not argument.kwarg_only], by_name
 
 
 class _WholeOp:
@@ -79,7 +79,7 @@ class _WholeOp:
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if _is_transformed():
+        if is_transformed():
             results = self.original.decompose(*args, **kwargs)
             # The usual kernel is registered under this alias, and only found by it.
             key = DispatchKey.Autograd
@@ -96,15 +96,9 @@ class _WholeOp:
     def _apply(self, values: Sequence[Any]) -> Any:
         return _Differentiable.apply(self, values, *_tensors(values))
 
-    def _split(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-        """Our arguments as the original takes them."""
-        pairs = list(zip(self.original._schema.arguments, values, strict=False))
-        by_name = {argument.name: x for argument, x in pairs if argument.kwarg_only}
-        return [x for argument, x in pairs if not argument.kwarg_only], by_name
-
     def _fake(self, *values: Any) -> Any:
         # The original gives the strides that the user's code was traced with.
-        args, kwargs = self._split(values)
+        args, kwargs = split_arguments(self.original, values)
         results = self.original.decompose(*args, **kwargs)
         results = self.original(*args, **kwargs) if results is NotImplemented else results
         return pytree.tree_map(torch.empty_like, results)
@@ -112,7 +106,7 @@ class _WholeOp:
     def _lower(self, *values: Any, site: Site) -> Any:
         key = None if values[-1] is None else lg.random.key(values[-1])
         own = dataclasses.replace(site, own_key=key)
-        return site.scope.call(self.original, *self._split(values), own)
+        return site.scope.call(self.original, *split_arguments(self.original, values), own)
 
     def _lower_backward(
         self, grads: Sequence[Array], needed: Sequence[bool], *values: Any, site: Site
@@ -162,20 +156,13 @@ class _Recurrence(_WholeOp):
     """`nn.LSTM`, `nn.GRU` or `nn.RNN`, with all its layers."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if _is_transformed():  # Dynamo makes a graph break of this error.
+        if is_transformed():  # Dynamo makes a graph break of this error.
             raise NotImplementedError("legato has no recurrent layer for torch.func or forward AD")
         given = named_arguments(self.original, args, kwargs)
         return with_autocast(self.original.__name__, given, self._call)
 
     def _fake(self, *values: Any) -> Any:
         return result_shapes(named_arguments(self.original, values, {}))
-
-
-def define(schema: str, fake: Any, lowering: Any) -> Any:
-    name = _library.define(schema)
-    torch.library.register_fake(f"legato::{name}", fake, lib=_library)
-    lowers(f"legato::{name}")(lowering)
-    return getattr(torch.ops.legato, name).default
 
 
 def _tensors(values: Any) -> list[Tensor]:

@@ -16,9 +16,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 from legato import Array
 from legato.torch.dynamo.fallback import ORDER_OF_LENGTHS
-from legato.torch.dynamo.preserved_ops import define
 from legato.torch.lowering.interpreter import Site, provided
 from legato.torch.lowering.sizes import expression
+from legato.torch.lowering.substitutes import define
 
 
 def _unbacked_size(count: Tensor, holds: Tensor, message: str) -> Any:

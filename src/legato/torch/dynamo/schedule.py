@@ -19,13 +19,12 @@ from torch import Tensor, fx
 
 from legato.torch.dynamo.fallback import is_collective, is_custom, is_strided
 from legato.torch.dynamo.packing import unpack
-from legato.torch.lowering.interpreter import example_of, is_random
+from legato.torch.lowering.interpreter import example_of, is_assertion, is_random
 from legato.torch.lowering.sizes import Expr, expression
 from legato.torch.ops.numbers import KINDS
 from legato.torch.ops.shapes import viewed_by
 
 aten = torch.ops.aten
-_ASSERTIONS = (aten._assert_scalar, aten._assert_async)
 
 
 class Source(NamedTuple):
@@ -124,8 +123,7 @@ def _live(graph: fx.Graph, fallbacks: Collection[fx.Node]) -> set[fx.Node]:
     live, seen = {*graph.output_node().all_input_nodes, *fallbacks}, set[Expr]()
     for node in graph.nodes:
         symbols = {expr for expr, _ in _symbolic_numbers(node) if expr.is_Symbol}
-        is_assertion = getattr(node.target, "overloadpacket", None) in _ASSERTIONS
-        if is_assertion or symbols - seen:
+        if is_assertion(node) or symbols - seen:
             live.add(node)
         seen |= symbols
     for node in reversed(graph.nodes):

@@ -56,6 +56,11 @@ def is_random(node: fx.Node) -> bool:
     return tagged and has_dropout(named_arguments(node.target, node.args, node.kwargs), True)
 
 
+def is_assertion(node: fx.Node) -> bool:
+    assertions = torch.ops.aten._assert_scalar, torch.ops.aten._assert_async
+    return getattr(node.target, "overloadpacket", None) in assertions
+
+
 def has_dropout(arguments: Mapping[str, Any], otherwise: bool = False) -> bool:
     """For an op that has no such argument, `otherwise`."""
     chance = arguments.get("dropout_p", arguments.get("dropout", otherwise))

@@ -18,7 +18,7 @@ from legato.torch.lowering.interpreter import named_arguments
 from legato.torch.lowering.registry import Lowering, lowers
 
 F = TypeVar("F", bound=Callable[..., Any])
-_library = torch.library.Library("legato", "FRAGMENT")
+_library = torch.library.Library("legato", "DEF")
 
 
 def define(schema: str, fake: Callable[..., Any], lowering: Lowering) -> Any:
@@ -53,12 +53,16 @@ def differentiate_by(op: Any, function: Any) -> None:
         return function.apply(*values) if is_wanted and torch.is_grad_enabled() else NotImplemented
 
 
+def is_transformed() -> bool:
+    """Our ops have no rules for `torch.func`'s transformations or for forward mode."""
+    return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+
+
 def _applies() -> bool:
-    """Not for another backend, nor under `torch.func`, for which our ops have no rules."""
+    """Not for another backend, nor under a transformation."""
     # `preserved_ops` replaces this op for just as long as a graph is traced for legato.
     is_ours = DispatchKey.CompositeImplicitAutograd in torch.ops.aten.lstm_cell.default.py_kernels
-    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    return is_ours and not is_transformed
+    return is_ours and not is_transformed()
 
 
 def _dispatch(function: Any, op: Any, usual: Any, /, *args: Any, **kwargs: Any) -> Any:
