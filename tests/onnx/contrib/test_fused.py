@@ -120,3 +120,9 @@ def test_an_unknown_activation_is_refused():
     model, _ = model_for("FusedGemm", X[0], normal(16, 3), activation="Wobble")
     with pytest.raises(lg.CompileError, match="its activation 'Wobble'"):
         legato.onnx.load(model, "reference")
+
+
+@pytest.mark.parametrize("op", ["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"])
+def test_a_skip_norm_takes_a_sum_that_is_beyond_fp16(op, compiled_device):
+    x = np.linspace(-6e4, 6e4, 16).astype(np.float16).reshape(1, 1, 16)
+    agrees(op, x, x, np.ones(16, np.float16), device=compiled_device, tolerance=2e-3)

@@ -12,6 +12,9 @@ from legato.onnx.shapes.sizes import as_axis
 
 
 def _residual_sum(x: Array, skip: Array, bias: Array | None) -> Array:
+    """That of fp16 is float32, as in ONNX Runtime, since the norm must not see it overflow."""
+    if x.dtype == lg.float16:
+        x, skip = widened(x), widened(skip)
     # The bias comes first, as in the epilogue of the GEMM that gave `x`.
     return lg.add(*sizes.broadcastable(x if bias is None else x + bias, skip))
 
@@ -36,7 +39,8 @@ def skip_layer_norm(
     epsilon: float = 1e-12,
 ) -> tuple[Array, ...]:
     total = _residual_sum(x, skip, bias)
-    return *layer_norm(total, gamma, beta, epsilon=epsilon), total
+    y, *statistics = layer_norm(total, gamma, beta, epsilon=epsilon)
+    return y.astype(x.dtype), *statistics, total.astype(x.dtype)
 
 
 @op("com.microsoft.SkipSimplifiedLayerNormalization")
@@ -45,7 +49,7 @@ def skip_simplified_layer_norm(
 ) -> tuple[Array, ...]:
     total = _residual_sum(x, skip, bias)
     y, inverse = simplified_layer_norm(total, gamma, epsilon=epsilon)
-    return y, lg.zeros_like(inverse), inverse, total
+    return y.astype(x.dtype), lg.zeros_like(inverse), inverse, total.astype(x.dtype)
 
 
 @op("com.microsoft.EmbedLayerNormalization", precision="weighted")
