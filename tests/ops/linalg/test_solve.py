@@ -221,11 +221,15 @@ def test_wilkinsons_growth_matrix_is_solved_and_changes_no_other(n, dtype, compi
     np.testing.assert_array_equal(x[2], alone)
 
 
-def test_a_long_band_is_solved_with_scales_far_apart_in_float64(compiled_device):
-    random, n = np.random.default_rng(0), 70
-    is_band = abs(np.arange(n) - np.arange(n)[:, None]) == 1
-    band = 4.5 * np.eye(n) + is_band * random.normal(size=(30, n, n))
-    rows, columns = 2.0 ** random.integers(-300, 300, (2, 30, n, 1))
-    x = random.normal(size=(30, n, 1))
-    found = lg.jit(lg.linalg.solve)(rows * band * columns.swapaxes(1, 2), rows * (band @ x))
-    assert abs(np.asarray(found) * columns - x).max() < 1e-6
+@pytest.mark.parametrize("n", [20, 70, 200])
+@pytest.mark.parametrize(("dtype", "power", "limit"), [("f8", 465, 1e-11), ("f4", 55, 1e-4)])
+def test_a_long_band_is_solved_with_scales_far_apart(n, dtype, power, limit, compiled_device):
+    random, offsets = np.random.default_rng(0), np.arange(n) - np.arange(n)[:, None]
+    below, above = (offsets == -1) * 1.0, (offsets == 1) * 1.0
+    bands = np.stack([below + above, below, above, 0.01 * below + above] * 4)
+    bands = 4.5 * np.eye(n) + bands * random.normal(size=bands.shape)
+    bands[-1] = np.eye(n) + 0.001 * below + 0.9 * above
+    rows, columns = 2.0 ** random.integers(-power, power, (2, 16, n, 1))
+    x = random.normal(size=(16, n, 1))
+    a, b = (rows * bands * columns.mT).astype(dtype), (rows * (bands @ x)).astype(dtype)
+    assert abs(np.asarray(lg.jit(lg.linalg.solve)(a, b)) * columns - x).max() < limit

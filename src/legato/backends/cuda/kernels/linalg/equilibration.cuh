@@ -86,7 +86,7 @@ struct Equilibration {
   // Curtis and Reid's scaling, from columns' powers of 0.
   LG_FN void least_squares() const {
 #pragma unroll 1
-    for (int round = 0; round < Io::MAX_ROUNDS; ++round) {
+    for (int round = 0; round < Io::ROUNDS; ++round) {
       bool has_changed = false;
       team.each(team.n, [&](int i) { rows[i] = mean([&](int j) { return exponent_at(i, j); }, columns); });
       team.each(team.n, [&](int j) {
@@ -134,21 +134,37 @@ struct Equilibration {
     return 1 / sum;
   }
 
-  // Sinkhorn's scaling.
-  LG_FN void balance(bool is_wanted) const {
+  // Sinkhorn's scaling, from the powers in `scratch.best`, whose `span` is 0 if the matrix needs none.
+  LG_FN void balance(int span) const {
     const auto size_at = [&](int i, int j) -> Real& { return ((Real*)sizes)[i * (Square::PADDED | 1) + j]; };
     Real *const of_rows = scratch.row_factors, *const of_columns = scratch.column_factors;
     team.each(team.n, [&](int j) { of_columns[j] = 1; });
-    team.each(team.n, team.n, [&](int i, int j) { size_at(i, j) = scaled_size(i, j); });
+    bool is_open = span > Io::WIDE_SPAN;
 #pragma unroll 1
-    for (int round = 0; round < Io::MAX_ROUNDS; ++round) {
-      team.each(team.n, [&](int i) { of_rows[i] = inverse_sum([&](int j) { return size_at(i, j); }, of_columns); });
-      team.each(team.n, [&](int j) { of_columns[j] = inverse_sum([&](int i) { return size_at(i, j); }, of_rows); });
+    for (int passes = 1; team.any_in_step(is_open); ++passes) {
+      team.each(team.n, team.n, [&](int i, int j) { size_at(i, j) = scaled_size(i, j); });
+      f32 imbalance;
+#pragma unroll 1
+      for (int round = 0; round < Io::ROUNDS; ++round) {
+        imbalance = 0;
+        team.each(team.n, [&](int i) { of_rows[i] = inverse_sum([&](int j) { return size_at(i, j); }, of_columns); });
+        team.each(team.n, [&](int j) {
+          const Real factor = inverse_sum([&](int i) { return size_at(i, j); }, of_rows);
+          if (round == Io::ROUNDS - 1) imbalance += fabsf(of_columns[j] / factor - 1);
+          of_columns[j] = factor;
+        });
+      }
+      int low = -ZERO_EXPONENT, high = ZERO_EXPONENT;
+      team.each(team.n, [&](int j) {
+        const int shift = is_open && is_finite(of_columns[j]) ? exponent((Real)1.4142135623730951 / of_columns[j]) : 0;
+        columns[j] += shift, of_columns[j] = times_power_of_two(of_columns[j], shift);
+        low = min(low, columns[j] - scratch.best[j]), high = max(high, columns[j] - scratch.best[j]);
+      });
+      team.each(team.n, team.n, [&](int i, int j) { exponent_at(i, j) = exponent(a[i][j]); });
+      fit_rows();
+      imbalance = team.sum(imbalance), low = -team.greatest(-low), high = team.greatest(high);
+      is_open = is_open && imbalance > Io::MAX_IMBALANCE && 2 * passes < span && high - low <= HALF;
     }
-    team.each(team.n, [&](int j) {
-      if (is_wanted && is_finite(of_columns[j])) columns[j] += exponent((Real)1.4142135623730951 / of_columns[j]);
-    });
-    team.each(team.n, team.n, [&](int i, int j) { exponent_at(i, j) = exponent(a[i][j]); });
   }
 
   LG_FN void find_powers(bool is_needed) const {
@@ -160,9 +176,7 @@ struct Equilibration {
     choose_guess();
     team.each(team.n, [&](int j) { columns[j] = is_settled ? 0 : scratch.best[j]; });
     fit_rows();
-    const bool is_wide = !is_settled && span() > Io::WIDE_SPAN;
-    team.sync();
-    if (team.any_in_step(is_wide)) balance(is_wide), fit_rows();
+    balance(is_settled ? 0 : span());
     fit_columns();
   }
 

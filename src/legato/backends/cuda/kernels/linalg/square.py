@@ -97,11 +97,11 @@ def _start(job: Job, size: int) -> tuple[Io, Team]:
     io.constants(PADDED=grid.padded(size), UNROLLED=isinstance(n, int) and n <= _MAX_UNROLLED)
     if name != "cholesky":
         io.constants(INVERSE_ROW_THREADS=grid.inverse_row_threads)
-        rounds = equilibration.max_rounds(io.call.operands[0].dtype)
-        io.constants(MAX_ROUNDS=rounds, WIDE_SPAN=equilibration.WIDE_SPAN)
+        io.constants(ROUNDS=equilibration.ROUNDS, WIDE_SPAN=equilibration.WIDE_SPAN)
         io.constants(MAX_GROWTH=lu.MAX_GROWTH, MAX_ATTEMPTS=lu.MAX_ATTEMPTS)
         io.constants(MAY_GROW=size > lu.MAX_SAFE_SIZE, HEADROOM=solve.HEADROOM)
         io.line(f"static constexpr u32 HASH = {lu.HASH}u;")
+        io.line(f"static constexpr f32 MAX_IMBALANCE = {equilibration.MAX_IMBALANCE};")
         io.line(f"static constexpr f32 MAX_UNCERTAINTY = {solve.MAX_UNCERTAINTY};")
     return io, _team(name, size, a.dtype)
 
