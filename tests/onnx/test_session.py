@@ -266,3 +266,32 @@ def test_mistakes_are_clear_errors():
     with pytest.raises(lg.SharingError, match="'next' cannot be written to a read-only"):
         session.run_with_iobinding(binding)
     assert not fitting.any()
+
+
+@pytest.mark.parametrize("by", ["name", "denotation"])
+def test_the_overrides_in_onnx_runtimes_own_options_are_honoured(by, tmp_path):
+    options, key = onnxruntime.SessionOptions(), {"name": "rows", "denotation": "DATA_BATCH"}[by]
+    getattr(options, f"add_free_dimension_override_by_{by}")(key, 3)
+    weight = onnxruntime.OrtValue.ortvalue_from_numpy(W + 1)
+    options.add_initializer("w", weight)
+    options.optimized_model_filepath = path = str(tmp_path / "optimised.onnx")
+    options.add_session_config_entry("session.load_model_format", "ORT")
+    with pytest.warns(RuntimeWarning, match="legato ignores"):
+        session = open_session(legato.onnx, "cpu", options)
+    assert session.get_inputs()[0].shape == [3, 4]
+    np.testing.assert_allclose(session.run(["y"], FEED)[0], X @ (W + 1), 1e-5, 1e-6)
+    assert options.optimized_model_filepath == path and not list(tmp_path.iterdir())
+    assert options.get_session_config_entry("session.load_model_format") == "ORT"
+
+
+def test_onnx_runtimes_own_options_replace_only_the_initializers_that_they_name():
+    text = "g (int64[2] x) => (int64[2] y) { z = Mul(x, a)  y = Add(z, b) }"
+    model = model_of(text, a=np.array(2), b=np.array([1, 1])).SerializeToString()
+    options, three = onnxruntime.SessionOptions(), np.array(3)
+    value = onnxruntime.OrtValue.ortvalue_from_numpy(three)
+    options.add_initializer("a", value)
+    session = legato.onnx.InferenceSession(model, options, [CPU])
+    assert session.run(None, {"x": np.array([1, 2])})[0].tolist() == [4, 7]
+    options.add_external_initializers(["b"], [value])
+    with pytest.raises(lg.ArgumentError, match="cannot read ONNX Runtime's SessionOptions"):
+        legato.onnx.InferenceSession(model, options, [CPU])

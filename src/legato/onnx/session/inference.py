@@ -15,6 +15,7 @@ from legato.onnx.importer.graphs import Host, Port
 from legato.onnx.model import load_named
 from legato.onnx.session import options as session_options
 from legato.onnx.session.binding import IOBinding
+from legato.onnx.session.native_options import with_overrides
 from legato.onnx.session.options import SessionOptions
 from legato.onnx.session.providers import CPU, CUDA, Providers, choose
 from legato.onnx.session.values import OrtValue, placed, type_name
@@ -81,7 +82,10 @@ class InferenceSession:
     def _load(self, providers: Providers | None, provider_options: Any, device: str | None) -> None:
         session_options.check(self._sess_options)
         choice = choose(providers, provider_options)
-        proto = session_options.overridden(files.read(self._source), self._sess_options)
+        proto, overrides = files.read(self._source), self._sess_options
+        if not isinstance(overrides, SessionOptions):
+            overrides = with_overrides(proto, overrides)
+        proto = session_options.overridden(proto, overrides)
         name, options = files.name_of(self._source), {"dtype": choice.dtype, **self._options}
         with lg.default_device(device or choice.device) as place:
             self._model = load_named(proto, name, place, **options)

@@ -12,7 +12,7 @@ import legato as lg
 from legato.onnx.session.values import OrtValue
 
 # The config entries that would write a file or read another, and the value that turns each off.
-_IGNORED_ENTRIES = {
+IGNORED_ENTRIES = {
     "ep.context_enable": "0",
     "session.collect_node_memory_stats_to_file": "",
     "session.debug_layout_transformation": "0",
@@ -121,6 +121,14 @@ def warn_ignored(what: str) -> None:
     warnings.warn(f"legato ignores {what}", RuntimeWarning, stacklevel=5)
 
 
+def config_entry(options: Any, key: str) -> str:
+    """That of either kind of `SessionOptions`, or "" if there is none."""
+    try:
+        return str(options.get_session_config_entry(key))
+    except RuntimeError:
+        return ""
+
+
 def check(options: Any) -> None:
     """Warn of what cannot be honoured, in our `SessionOptions` or in ONNX Runtime's."""
     if not hasattr(options, "get_session_config_entry"):
@@ -129,19 +137,13 @@ def check(options: Any) -> None:
         warn_ignored("optimized_model_filepath; use legato.onnx.load(model).save(path)")
     if options.enable_profiling:
         warn_ignored("enable_profiling; use legato.onnx.load(model).profile(inputs)")
-    for key, off in _IGNORED_ENTRIES.items():
-        try:
-            value = options.get_session_config_entry(key)
-        except RuntimeError:
-            continue
-        if value not in ("", off):
+    for key, off in IGNORED_ENTRIES.items():
+        if (value := config_entry(options, key)) not in ("", off):
             warn_ignored(f"the config entry {key} = {value!r}")
 
 
-def overridden(model: onnx.ModelProto, options: Any) -> onnx.ModelProto:
+def overridden(model: onnx.ModelProto, options: SessionOptions) -> onnx.ModelProto:
     """`model`, or a copy with the sizes and the initializers that `options` give it."""
-    if not isinstance(options, SessionOptions):
-        return model
     if not (options._by_name or options._by_denotation or options._initializers):
         return model
     copy = onnx.ModelProto()

@@ -1,0 +1,84 @@
+"""Reading the overrides in ONNX Runtime's own `SessionOptions`, which has no getters for them.
+
+ONNX Runtime applies them to a probe: a model with no nodes, an input for each free dimension of the
+real one, and an empty initializer for each of its own.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+import legato as lg
+from legato.onnx.session.options import IGNORED_ENTRIES, SessionOptions, config_entry
+from legato.onnx.session.values import OrtValue
+
+_EMPTY = [0, 0, 0, 0, 7]
+
+
+def with_overrides(model: onnx.ModelProto, native: Any) -> SessionOptions:
+    """Our options, with the sizes and the initializers that `native` gives to `model`."""
+    import onnxruntime
+
+    axes = [axis for x in model.graph.input for axis in x.type.tensor_type.shape.dim]
+    names = sorted({axis.dim_param for axis in axes} - {""})
+    denotations = sorted({axis.denotation for axis in axes} - {""})
+    weights = [x.name for x in model.graph.initializer]
+    if not (names or denotations or weights):
+        return SessionOptions()
+    try:
+        with _without_files(native):
+            probe = _probe(names, denotations, weights).SerializeToString()
+            session = onnxruntime.InferenceSession(probe, native, ["CPUExecutionProvider"])
+        sizes = [x.shape[0] for x in session.get_inputs()]
+        feed = {
+            x.name: np.empty((size if isinstance(size, int) else 0, 0), np.float32)
+            for x, size in zip(session.get_inputs(), sizes, strict=True)
+        }
+        values = session.run(None, feed)
+    except Exception as error:  # Its errors have no common base.
+        raise lg.ArgumentError(
+            f"cannot read ONNX Runtime's SessionOptions; use legato.onnx.SessionOptions: {error}"
+        ) from None
+
+    options = SessionOptions()
+    adders = [options.add_free_dimension_override_by_name] * len(names)
+    adders += [options.add_free_dimension_override_by_denotation] * len(denotations)
+    for add, key, size in zip(adders, names + denotations, sizes, strict=True):
+        if isinstance(size, int):
+            add(key, size)
+    for name, value in zip(weights, values, strict=False):
+        if list(value.shape) != _EMPTY:
+            options.add_initializer(name, OrtValue.ortvalue_from_numpy(value))
+    return options
+
+
+def _probe(names: list[str], denotations: list[str], weights: list[str]) -> onnx.ModelProto:
+    free = [(name, "") for name in names] + [(None, x) for x in denotations]
+    inputs = [
+        helper.make_tensor_value_info(
+            f"legato probe {n}", onnx.TensorProto.FLOAT, [name, 0], "", [denotation, ""]
+        )
+        for n, (name, denotation) in enumerate(free)
+    ]
+    outputs = [*map(helper.make_empty_tensor_value_info, weights), *inputs]
+    empty = [helper.make_tensor(name, onnx.TensorProto.FLOAT, _EMPTY, []) for name in weights]
+    graph = helper.make_graph([], "probe", inputs, outputs, empty)
+    return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+
+
+@contextmanager
+def _without_files(native: Any) -> Iterator[None]:
+    """The probe must not be saved over the caller's optimised model, or profiled."""
+    with ExitStack() as restore:
+        for name, off in (("optimized_model_filepath", ""), ("enable_profiling", False)):
+            restore.callback(setattr, native, name, getattr(native, name))
+            setattr(native, name, off)
+        for key, off in (IGNORED_ENTRIES | {"session.disable_cpu_ep_fallback": "0"}).items():
+            if (value := config_entry(native, key)) not in ("", off):
+                restore.callback(native.add_session_config_entry, key, value)
+                native.add_session_config_entry(key, off)
+        yield
