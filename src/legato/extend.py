@@ -4,7 +4,7 @@ from legato._util.locks import Lock
 from legato.compiler.recognition.recognize import recognize
 from legato.ir.dim import Dim
 from legato.ops.core.custom import Kernel, custom_op
-from legato.ops.core.markers import stored
+from legato.ops.core.markers import stored, unless_failed
 from legato.ops.importer_api import (
     Named,
     checked,
@@ -61,5 +61,6 @@ __all__ = [
     "size_at",
     "size_names",
     "stored",
+    "unless_failed",
     "untraced",
 ]

@@ -7,6 +7,7 @@ import torch
 import transformers as hf
 
 from legato import extend
+from legato.backends.cpu import device as cpu
 from tests.torch.support import assert_agree, build, compiled
 
 
@@ -33,13 +34,98 @@ def test_a_cache_is_updated_where_it_lies(place, programs):
     assert len(programs) == len(in_place(programs)) == 1
 
 
+@pytest.fixture
+def running_on(monkeypatch):
+    """The CPU finishes a call after a failed check, as a GPU does."""
+    play = cpu._Binding._play
+
+    def to_the_end(self, steps, addresses, issue):
+        errors = []
+        for step in steps:
+            try:
+                play(self, [step], addresses, issue)
+            except IndexError as error:
+                self._error_flag.value = 0
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    monkeypatch.setattr(cpu._Binding, "_play", to_the_end)
+
+
 @pytest.mark.parametrize(("length", "token"), [(1, 5), (3, 1)])
-def test_a_failed_call_changes_only_the_rows_that_it_was_to_write(place, length, token):
+def test_a_failed_call_writes_no_row(place, running_on, length, token):
     cache, counter, table = state(place)
     with pytest.raises(IndexError):
         compiled(append)(cache, counter.fill_(length), table, torch.full([2], token, device=place))
     assert counter.item() == length
-    assert cache[:, [0, 2]].eq(1).all()
+    assert cache.eq(1).all()
+
+
+def put_row(cache, at, row):
+    cache[at] = row
+
+
+def put_twice(cache, at, row):
+    cache[at] = row
+    cache[at + 1] = -row
+
+
+def put_slice(cache, at, row):
+    cache[1:2] = row
+
+
+def add_rows(cache, at, row):
+    cache.index_add_(0, at.repeat(2), row.expand(2, 3))
+
+
+#: Each fails for a 9, and not for a 1.
+LOOKUPS = {
+    "index": lambda table, n: table[n],
+    "unread": lambda table, n: table[torch.cat([n * 0, n])][:1],
+    "division": lambda table, n: table[:1] * (8 // (9 - n)),
+    "class": lambda table, n: torch.nn.functional.one_hot(n, 3).float(),
+    "branch": lambda table, n: torch.cond(n.sum() > 0, lambda: table[n], lambda: table[n * 0]),
+    "after a fallback": lambda table, n: table[n + torch.linalg.eigvals(table[:1, :1]).real.long()],
+}
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.sampled(8)
+@pytest.mark.parametrize("lookup", LOOKUPS)
+@pytest.mark.parametrize("is_used", [False, True])
+@pytest.mark.parametrize("write", [put_row, put_twice, put_slice, add_rows])
+def test_a_write_waits_for_the_checks_before_it(place, running_on, write, is_used, lookup):
+    def function(cache, at, table, n):
+        found = LOOKUPS[lookup](table, n)
+        write(cache, at, found if is_used else table[2:3])
+        return found + cache.sum(0)
+
+    ours, theirs = torch.ones(2, 4, 3, device=place).unbind()
+    ours, table, at = ours.clone(), state(place)[2], torch.tensor([1], device=place)
+    fast = torch.compile(function, backend="legato", fullgraph=True)
+    for _ in range(2):
+        assert_agree(
+            [fast(ours, at, table, at * 1), ours], [function(theirs, at, table, at), theirs]
+        )
+        table += torch.arange(3, device=place)
+        with pytest.raises(IndexError):
+            fast(ours, at, table, at * 9)
+        assert_agree(ours, theirs, 0)
+
+
+def test_an_index_may_come_from_what_was_just_written(place, running_on, programs):
+    def function(first, second, at, n):
+        first[at] = n
+        second[at] = second[first[:1] + first[1:2]] + 1
+
+    first, second = torch.zeros(4, dtype=int, device=place), torch.arange(4, device=place)
+    fast, at = compiled(function), torch.tensor([1], device=place)
+    fast(first, second, at, at * 3)
+    with pytest.raises(IndexError):
+        fast(first, second, at, at * 9)
+    assert first.tolist() in ([0, 3, 0, 0], [0, 9, 0, 0]) and second.tolist() == [0, 4, 2, 3]
+    assert len(in_place(programs)) == 2
 
 
 def momentum(weight, velocity, gradient):

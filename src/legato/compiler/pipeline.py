@@ -14,6 +14,7 @@ from legato.compiler.passes.fold_batch_norm import fold_batch_norms
 from legato.compiler.passes.fold_transposes import fold_transposes
 from legato.compiler.passes.fused_gemms import align_gemm_operands, choose_gemms, round_in_matmuls
 from legato.compiler.passes.gemm_epilogues import fuse_gemm_epilogues
+from legato.compiler.passes.guarded_updates import can_guard, guard_updates, marked_results
 from legato.compiler.passes.hoist_broadcasts import hoist_broadcasts
 from legato.compiler.passes.horizontal_fusion import (
     NORMS,
@@ -62,8 +63,13 @@ def optimize(
 def build_plan(graph: Graph, backend: Backend, donated: Container[int] = ()) -> Plan:
     """The plan for `graph`, which may overwrite the inputs numbered in `donated`."""
     declined: list[str] = []
-    graph = mark_copied_scatters(graph, donated)
-    graph, prepacking = split_off_prepacking(optimize(graph, backend, declined, donated))
+    marked = {new: old for new, old in marked_results(graph).items() if old in donated}
+    graph = optimize(mark_copied_scatters(graph, donated), backend, declined, donated)
+    if marked and not can_guard(graph):
+        donated = {n for n in range(len(graph.inputs)) if n in donated} - {*marked.values()}
+    else:
+        graph = guard_updates(graph, marked)
+    graph, prepacking = split_off_prepacking(graph)
     assigner = Assigner(backend)
     inputs, steps, outputs = assigner.program(
         fuse_into_tasks(graph, backend, donated=donated), donated

@@ -44,8 +44,8 @@ def backend(
     What legato lacks runs in PyTorch, between programs: an op, a dtype or layout, some arguments of
     an op, or a branch or loop that holds one of those. A `RuntimeWarning` names each new set of
     such ops. They get the strides that they were traced with. Collectives, custom ops and random
-    ops keep their order, and a checkpoint saves the results of the last two. An argument may be
-    updated before a later program fails. `options={"fallback": False}` raises instead.
+    ops keep their order, and a checkpoint saves the results of the last two.
+    `options={"fallback": False}` raises instead.
 
     An int that is an option, such as `ignore_index` or a stride, compiles again for each value.
     Arithmetic on Python numbers is Python's: a call that divides by 0, or whose integers outgrow 64
@@ -58,9 +58,9 @@ def backend(
     the CPU runs on the NumPy interpreter.
 
     With no gradient to compute, a mutated argument is updated where it lies. If the graph checks
-    data, that is only so for one that changes in part, such as a KV cache, and after an error the
-    part that was to change is undefined. The other arguments are as they were. A call in which one
-    overlaps another argument, as it did not at first, runs in PyTorch with a warning.
+    data, that is only so for one that changes in part, such as a KV cache. After an error, an
+    argument has no change that eager would not have made before it. A call in which one overlaps
+    another argument, as it did not at first, runs in PyTorch with a warning.
 
     Activations of fixed sizes are saved for the backward in one tensor of bytes, unless
     `saved_tensors_hooks` are set when the graph compiles.

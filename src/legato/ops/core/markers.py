@@ -56,6 +56,25 @@ def precise_p(usual: Array, exact: Array) -> Array:
     return exact
 
 
+def unless_failed(new: Array, old: Array) -> Array:
+    """`new`, as the result that replaces the donated argument `old`.
+
+    A `Foreign` call that fails at a bad index leaves `old` as it was, unless that index itself
+    comes of such an update.
+    """
+    return unless_failed_p(new, old) if tracing() else unchanged(new)
+
+
+@composite(
+    samples=[Sample(lambda x: unless_failed(x * x, x), Given((FREE,)))],
+    transparent=True,
+    jvp=lambda at, new, old: at.of[0],
+    batch=rules.pointwise,
+)
+def unless_failed_p(new: Array, old: Array) -> Array:
+    return new
+
+
 def checkpoint(
     fun: Callable[P, T], *, static_argnums: int | Collection[int] = ()
 ) -> Callable[P, T]:

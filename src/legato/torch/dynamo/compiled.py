@@ -13,7 +13,7 @@ from torch.utils.dlpack import to_dlpack
 
 import legato as lg
 from legato import Array, extend
-from legato.torch.dynamo.mutations import Donation
+from legato.torch.dynamo.mutations import Donation, is_partial
 from legato.torch.dynamo.output_views import Epilogue
 from legato.torch.dynamo.packing import unpack
 from legato.torch.dynamo.symbols import size_symbols
@@ -292,4 +292,10 @@ class Compiled:
             results.append(lg.permute_dims(result, order) if order else result)
         if not results or (scope.assertions and not any(is_nonzero(x.size) for x in results)):
             results.append(cast(0, lg.bool))  # For the assertions to guard.
-        return scope.checked(results)
+        # The new values of mutated arguments are first, and a check would rewrite all of one.
+        results = scope.checked(results[::-1])[::-1] if self._updates else scope.checked(results)
+        for x, value in self._updates.items():
+            if is_partial(value):
+                n = self._epilogue.computed.index(value)
+                results[n] = extend.unless_failed(results[n], given[x])
+        return results

@@ -23,21 +23,21 @@ aten = torch.ops.aten
 _PARTIAL = aten.index_put, aten.scatter, aten.select_scatter, aten.slice_scatter
 
 
-def _is_partial(value: fx.Node) -> bool:
+def is_partial(value: fx.Node) -> bool:
     return getattr(root_of(value).target, "overloadpacket", None) in _PARTIAL
 
 
 class Donation:
     """Finds the arguments that a program can update where they lie, by compiling it.
 
-    A call that fails at a bad index has run on, so it must not have replaced a whole tensor, such
-    as a weight or a cache's length. Parts of one, such as a cache's rows, are worth that risk.
+    A call that fails at a bad index has run on. So where it can fail, only an update of a part is
+    in place, such as a cache's rows, and `extend.unless_failed` holds that back.
     """
 
     def __init__(self, updates: Mapping[int, tuple[int, fx.Node]]) -> None:
         """`updates` has, by the number of a program's argument, that of its result and its node."""
         self._results = {argument: result for argument, (result, _) in updates.items()}
-        self._partial = {argument for argument, (_, x) in updates.items() if _is_partial(x)}
+        self._partial = {argument for argument, (_, x) in updates.items() if is_partial(x)}
         #: What to donate in the next attempt.
         self.arguments = set(self._partial or updates)
         self._attempts = 0

@@ -174,10 +174,15 @@ class _Splitter:
         for node, stage in stages.items():
             for root in map(root_of, node.all_input_nodes):
                 last[root] = max(last.get(root, (stage, node)), (stage, node))
+        # What comes before an update must have had its chance to fail.
+        is_in_turn, reached = {}, 0
+        for node in self._module.graph.nodes:
+            reached = max(reached, stages.get(node, 0))
+            is_in_turn[node] = stages.get(node) == reached
         for place, value in zip(mutated, results, strict=False):
             argument = self._placeholders[place]
             is_private = returned[value] == 1 and not (returned[argument] or argument in aliased)
-            if is_private and value in stages and argument in last:
+            if is_private and value in stages and argument in last and is_in_turn[value]:
                 stage, reader = last[argument]
                 if stage == stages[value] and (stage % 2 or reader in value.all_input_nodes):
                     yield value, argument
