@@ -175,3 +175,30 @@ def test_reverse_mode_twice_is_right_for_repeated_singular_values_alone(referenc
 def test_a_cotangent_of_nan_is_not_lost_where_all_values_are_equal(reference):
     _, pull = lg.vjp(lambda a: lg.linalg.eigh(a).eigenvectors, np.eye(2))
     assert np.isnan(pull(np.full((2, 2), np.nan))[0]).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("kind", ["circulant", "diagonal", "ones", "rank one", "generic"])
+def test_two_functions_read_at_any_entries_are_right_or_nan(kind, dtype, reference):
+    eye, v, q = np.eye(4), gaussian(4, 1, dtype=np.float64), unitary(4, 4, dtype=np.float64)
+    a = {
+        "circulant": 4 * eye + np.roll(eye, 1, 0) + np.roll(eye, -1, 0),
+        "diagonal": np.diag([2, 2 + 2 * np.finfo(dtype).eps, 3, 4]),
+        "ones": 0.7 * eye + 1,
+        "rank one": 0.7 * eye + v @ v.T,
+        "generic": (q * [2, 2, 3, 4]) @ q.T,
+    }[kind].astype(dtype)
+    entries = np.concatenate([np.eye(16).reshape(16, 4, 4), gaussian(1, 4, 4, dtype=np.float64)])
+    entries = (entries + entries.mT).astype(dtype)
+    first, second = np.repeat(entries, 17, 0), np.tile(entries, (17, 1, 1))
+
+    def loss(a):
+        w, v = lg.linalg.eigh(a)
+        root, square = ((v * w[:, None] ** power) @ v.mT for power in (0.5, 2))
+        return (root * first + square * second).sum()
+
+    w, v = np.linalg.eigh(exact(a))
+    slopes = 1 / (w**0.5 + w[:, None] ** 0.5), w + w[:, None]
+    wanted = v @ (v.T @ first @ v * slopes[0] + v.T @ second @ v * slopes[1]) @ v.T
+    found = np.asarray(lg.grad(loss)(np.broadcast_to(a, first.shape)))
+    assert ((errors(found, wanted) < 0.05) | np.isnan(found).any((1, 2))).all()

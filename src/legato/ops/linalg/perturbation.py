@@ -4,7 +4,8 @@ Vectors turn into each other by the inverse of the gap between their values. For
 reverse mode leaves that term out, which is right for a function of the space that they span. For
 one such as `V f(w) Vᴴ` the term is a difference quotient of f, over a gap that is only rounding.
 Jacobi's method leaves smaller gaps than LAPACK's, so the quotient is noisier, and its limit is used
-where the cotangents show it. Forward mode cannot tell which function follows, so it gives NaN.
+where the cotangents show it. Where neither serves, the gradient is NaN. Forward mode cannot tell
+which function follows, so it always gives NaN.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from legato.ops.linalg import matrices, scaling
 from legato.ops.linalg.matmul import bmm
 from legato.ops.pointwise import arithmetic, logic, transcendental
 from legato.ops.reduce import reductions
+from legato.ops.shape import creation
 
 # Values that are within this many of their rounding errors count as equal.
 _TIE = 4
@@ -31,6 +33,10 @@ _USUAL_NOISE, _MOST_NOISE = 2, 32
 # In units of the root of that epsilon, how far values' cotangents may be from a fitted line. More
 # would take in functions that only seem to fit. With less, a quotient of more noise is used.
 _MISFIT = 16
+# How many times f' / f the ratio f'' / f' may be. For a power it is about 1.
+_MAX_CURVATURE = 32
+# A difference quotient is used if it, or the values' cotangents, are this many times its noise.
+_MIN_SIGNAL = 16
 
 
 def rounding_errors(values: Array, vectors: Array) -> Array:
@@ -60,8 +66,30 @@ def perturb(change: Array, values: Array, vectors: Array, errors: Array) -> tupl
     overlaps = bmm(weights.mT, weights)
     is_linked = bmm(overlaps, overlaps) > scaling.epsilon(values)
     of_values = arithmetic.real(matrices.main_diagonal(change))
-    of_values, turn = resolve_ties_p.many(of_values, turn, is_tie, stop_gradient(gaps), is_linked)
+    is_special = _is_special(weights, is_tie | (rows == columns))
+    known = is_tie, stop_gradient(gaps), is_linked, is_special
+    of_values, turn = resolve_ties_p.many(of_values, turn, *known)
     return of_values, turn
+
+
+def _is_special(weights: Array, members: Array) -> Array:
+    """Whether a loss of a few entries could act within a value's cluster, and on no diagonal.
+
+    It could if no vector has all of the cluster's rows, as in a diagonal matrix, or if two rows
+    have the same `weights` in every vector, as in a circulant one. The result is [batch, n].
+    """
+    noise, clusters = _NOISE * scaling.epsilon(weights), members.astype(weights.dtype)
+    totals = bmm(weights, clusters)
+    is_used = totals > noise**2
+    is_full = reductions.all((weights > totals * noise**2) | ~is_used, 1)
+    # Rows are compared by two sums with irregular factors, so that a chance match is unlikely.
+    angles = (creation.arange(weights.shape[2]) ** 2).astype(weights.dtype)
+    x, y = (bmm(weights * f(angles), clusters) for f in (transcendental.cos, transcendental.sin))
+    distances = abs(x[:, None] - x[:, :, None]) + abs(y[:, None] - y[:, :, None])
+    rows = creation.arange(weights.shape[1])
+    is_twin = (distances <= (totals * noise)[:, None]) & (rows[:, None] != rows)[..., None]
+    has_twins = reductions.any(is_twin & is_used[:, None], (1, 2))
+    return has_twins | ~reductions.any(members & is_full[:, None], 2)
 
 
 def _skew_part(x: Array) -> Array:
@@ -83,6 +111,7 @@ def _limit(of_values: Array, turn: Array, is_tie: Array, gaps: Array) -> tuple[A
     """
     rows, columns = matrices.positions(turn)
     members, epsilon = is_tie | (rows == columns), scaling.epsilon(turn)
+    faint = _MOST_NOISE * epsilon
 
     def over_cluster(kind: str, x: Array) -> Array:
         return reductions.reduce(kind, logic.where(members, x, 0), 2, keepdims=True)
@@ -95,6 +124,10 @@ def _limit(of_values: Array, turn: Array, is_tie: Array, gaps: Array) -> tuple[A
     # Any two points are on a line. So a pair's must be level, or pass through the origin.
     is_shifted = (count > 2) | (over_cluster("max", abs(y - y_mean)) <= _USUAL_NOISE * epsilon)
     spread = over_cluster("max", abs(x - x_mean))
+    # A shifted line needs a third point between the others, and one at 0 may not see the loss.
+    below, above = (over_cluster("max", z) - z for z in (x_mean - x, x - x_mean))
+    is_tested = (count == 2) | (over_cluster("max", arithmetic.minimum(below, above)) > faint)
+    is_tested = is_tested & ~reductions.any(members & (abs(x) <= faint), 2, keepdims=True)
     x, y = x - logic.where(is_shifted, x_mean, 0), y - logic.where(is_shifted, y_mean, 0)
     slope = over_cluster("sum", x * y) / over_cluster("sum", x * x)
     misfit = over_cluster("max", abs(y - slope * x)) + epsilon * (1 + abs(slope))
@@ -102,7 +135,10 @@ def _limit(of_values: Array, turn: Array, is_tie: Array, gaps: Array) -> tuple[A
     error = misfit * arithmetic.maximum(abs(fixed) / x_unit / spread, 1)
     slope, noise = slope * (y_unit / x_unit), _USUAL_NOISE * epsilon * x_unit
     departure = abs(slope * gaps * matrices.hermitian_part(fixed) - _skew_part(fixed))
-    agrees = departure <= _MOST_NOISE * epsilon * x_unit
+    agrees = is_tested & (departure <= faint * x_unit)
+    # Only rounding, and the curvature of f across the cluster, may take points off the line.
+    bend = _MAX_CURVATURE * abs(slope) * over_cluster("max", abs(gaps))
+    agrees = agrees & (misfit <= faint * (1 + abs(slope * x_unit / y_unit)) + bend)
     is_known = agrees & (error <= _MISFIT * epsilon**0.5) & (error * y_unit * abs(gaps) <= noise)
     is_known = is_known & is_known.mT
     slope = logic.where(is_known, (slope + slope.mT) * 0.5, 0)
@@ -129,9 +165,9 @@ def _singular_zero(x: Array, mask: Array) -> Array:
 
 def _transpose(of_values: Array | None, turn: Array | None, *operands: Any) -> list[Array | None]:
     """Reverse mode sees how the factors are used, so it can tell when a tie does no harm."""
-    is_tie, gaps, is_linked = operands[2:]
+    is_tie, gaps, is_linked, is_special = operands[2:]
     if turn is None:
-        return [of_values, None, None, None, None]
+        return [of_values, *[None] * 5]
     # The two terms of a pair nearly cancel, so they meet before anything else rounds them.
     skew, sizes = _skew_part(turn), abs(turn)
     of_columns = reductions.reduce("max", sizes, 1) * (_NOISE * scaling.epsilon(turn))
@@ -142,19 +178,23 @@ def _transpose(of_values: Array | None, turn: Array | None, *operands: Any) -> l
         is_weighted = is_large & (of_values != 0)[:, None]
         is_weighted = is_tie & (is_weighted | is_weighted.mT)
         quotient = scaling.times_real(skew, 1 / logic.where(is_weighted & (gaps != 0), gaps, 1))
-        tied = logic.where(is_weighted, logic.where(gaps == 0, float("nan"), quotient), tied)
+        noise = _of_pairs(of_columns) * (_USUAL_NOISE / _NOISE)
+        peak = reductions.reduce("max", abs(of_values), 1)[:, None, None]
+        signal = arithmetic.maximum(abs(skew), abs(gaps) * peak)
+        quotient = logic.where((signal > _MIN_SIGNAL * noise) & (gaps != 0), quotient, float("nan"))
+        tied = logic.where(is_weighted, quotient, tied)
         # Where K has nothing on a pair's diagonal, their values' cotangents are 0 for any slope.
         is_hollow = matrices.main_diagonal(sizes) <= of_columns * (_MOST_NOISE / _NOISE)
         is_hidden = is_hollow[:, None] & is_hollow[:, :, None] & is_large & is_large.mT
         tied = logic.where(is_hidden, float("nan"), tied)
-        # Between vectors such as the axes, a second function can leave the diagonals untouched.
+        # A second function must be able to show on the diagonals, for the limit to be trusted.
         limit, is_known = _limit(of_values, turn, is_tie, gaps)
-        tied = logic.where(is_known & (is_linked | (gaps != 0)), limit, tied)
+        tied = logic.where(is_known & ~_of_pairs(is_special), limit, tied)
         is_lost = _is_at_root(of_values, of_columns, is_linked) & (gaps == 0)
         tied = logic.where(is_lost, float("nan"), tied)
     # None of these holds beside the tie, so their derivatives are not the second derivative.
     tied = tied + _singular_zero(sizes, is_tie & (_of_pairs(of_columns) != 0))
-    return [of_values, logic.where(is_tie, tied, skew), None, None, None]
+    return [of_values, logic.where(is_tie, tied, skew), *[None] * 4]
 
 
 def _sample(x: Array) -> tuple[Array, Array]:
@@ -166,7 +206,7 @@ def _sample(x: Array) -> tuple[Array, Array]:
     samples=[Sample(_sample, Given((FREE, 3, 3)))], transpose=_transpose, batch=rules.folded()
 )
 def resolve_ties_p(
-    of_values: Array, turn: Array, is_tie: Array, gaps: Array, is_linked: Array
+    of_values: Array, turn: Array, is_tie: Array, gaps: Array, is_linked: Array, is_special: Array
 ) -> list[Array]:
     """The tangents of the values, and the turn. That is 0 at ties, or NaN if equal values part.
 
