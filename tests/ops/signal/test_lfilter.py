@@ -167,6 +167,25 @@ def test_sections_take_any_axis_and_complex_signals_and_are_normalised(reference
     assert_close(sosfilt(SECTIONS[0], x.real, 0), scipy.signal.sosfilt(SECTIONS[0], x.real, 0))
 
 
+@pytest.mark.parametrize("time", [100, 5000, 200_000])
+def test_unstable_poles_that_are_also_the_zeros_stay_at_rest(compiled_device, time):
+    x, a = np.random.default_rng(0).normal(size=(2, time)), np.array([1, -2.3, 1.7])
+    np.testing.assert_array_equal(lg.signal.lfilter(a / 2, a, x), x / 2)
+    smooth = scipy.signal.butter(2, 0.1, output="sos")[0]
+    sections = np.stack([smooth, np.tile(a, 2), smooth])
+    wanted = scipy.signal.sosfilt(sections, x)
+    np.testing.assert_allclose(lg.signal.sosfilt(sections, x), wanted, atol=1e-12)
+
+
+@pytest.mark.parametrize("time", [100, 5000, 200_000])
+def test_cancelled_poles_still_ring_from_a_state(compiled_device, time):
+    x, a = np.random.default_rng(0).normal(size=(2, time)), np.array([1, -0.9999])
+    zi = np.array([[0.0], [3.0]])
+    found, wanted = (f(a, a, x, zi=zi) for f in (lg.signal.lfilter, scipy.signal.lfilter))
+    for ours, theirs in zip(found, wanted, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-10)
+
+
 def test_empty_signals_keep_the_state(reference):
     for b, a in (LOW_PASS, (LOW_PASS[0], 1)):
         assert_close(lfilter(b, a, doubles(0), zi=doubles(4)), (doubles(0), doubles(4)))

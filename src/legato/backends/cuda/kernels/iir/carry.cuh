@@ -61,12 +61,21 @@ struct Carry {
   }
 
   // Makes the tables for chunks of 2^chunk_bits samples, with the first `count` powers. Gives the words to scan with.
-  LG_FN int prepare(const Io& io, idx group, int chunk_bits, int count) {
+  LG_FN int prepare(const Io& io, idx signal, int chunk_bits, int count) {
+    const idx group = signal / io.group_rows();
     for (int n = threadIdx.x; n < Io::SECTIONS * (ORDER + 1); n += THREADS) {
       const int s = n / (ORDER + 1), k = n % (ORDER + 1);
       io.load_b(group, s, k, (f64(&)[1])filter.b[s][k]), io.load_a(group, s, k, (f64(&)[1])filter.a[s][k]);
     }
     if (threadIdx.x < Io::WORDS) growth[threadIdx.x] = {};
+    __syncthreads();
+    if (const int s = threadIdx.x; s < Io::SECTIONS && filter.is_cancelled(s)) {
+      f64 state[ORDER];
+      lg_grid_dep_wait();
+#pragma unroll
+      for (int k = 0; k < ORDER; ++k) io.load_state(signal, s * ORDER + k, (f64(&)[1])state[k]);
+      filter.drop_poles(s, state);
+    }
     __syncthreads();
     for (int n = threadIdx.x; n < STATES * ORDER; n += THREADS)
       bezoutian[n / ORDER][n % ORDER] = filter.bezoutian(n / ORDER / ORDER, n / ORDER % ORDER, n % ORDER);

@@ -33,6 +33,23 @@ struct Cascade {
   // a[s][0] is 1.
   f64 b[SECTIONS][ORDER + 1], a[SECTIONS][ORDER + 1];
 
+  // From a state of zeros, a section whose zeros are its poles is only a gain. Any rounding would excite those poles,
+  // which may be unstable.
+  LG_FN bool is_cancelled(int s) const {
+    bool found = true;
+#pragma unroll
+    for (int k = 1; k <= ORDER; ++k) found &= fma(-b[s][0], a[s][k], b[s][k]) == 0;
+    return found;
+  }
+  LG_FN void drop_poles(int s, const f64* state) {
+    bool is_at_rest = true;
+#pragma unroll
+    for (int k = 0; k < ORDER; ++k) is_at_rest &= state[k] == 0;
+#pragma unroll
+    for (int k = 1; k <= ORDER; ++k)
+      if (is_at_rest) a[s][k] = b[s][k] = 0;
+  }
+
   // The transposed direct form II.
   template <int WORDS>
   LG_FN f64 step(Expansion<WORDS> (&state)[STATES], f64 sample) const {

@@ -130,7 +130,7 @@ struct Piece {
   LG_FN Piece(const Io& io, u32 tile, char* smem) : io(io), shared(*(Shared*)smem), row(tile / (u32)io.pieces()), number(tile % (u32)io.pieces()) {
     row_chunks = (lg_max(io.time() - 1, 0) >> chunk_bits(io)) + 1;
     if (!Io::INVARIANT) lg_grid_dep_wait();
-    words = shared.carry.prepare(io, row / io.group_rows(), chunk_bits(io), 32 - __clz((int)row_chunks - 1 | 1));
+    words = shared.carry.prepare(io, row, chunk_bits(io), 32 - __clz((int)row_chunks - 1 | 1));
     if (Io::INVARIANT) lg_grid_dep_wait();
   }
 
@@ -204,6 +204,9 @@ LG_FN void run_rows(const Io& io, u32 tile, char* smem) {
   }
   if (Io::INVARIANT) lg_grid_dep_wait();
   iir::load_state(io, row, filter, state);
+#pragma unroll
+  for (int s = 0; s < Io::SECTIONS; ++s)
+    if (filter.is_cancelled(s)) filter.drop_poles(s, state + s * Io::ORDER);
   iir::Chunks<Io>{io, *(iir::Tile*)smem, first, 0, io.time(), (int)count}.store_outputs(filter, state, threadIdx.x < count);
 }
 

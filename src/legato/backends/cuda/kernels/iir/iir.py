@@ -21,11 +21,11 @@ from legato.ops.shape import views
 from legato.ops.shape.padding import pad_axis
 from legato.ops.signal.lfilter import sosfilt_by
 
-#: Of b and a [groups, sections, order + 1] and x [groups, rows, time]: what each chunk adds to the
-#: state, [blocks, 2 * states, threads], and each piece, [blocks, states * words].
+#: Of b and a [groups, sections, order + 1], x [groups, rows, time] and the state [groups, rows,
+#: sections, order]: what each chunk adds to the state, [blocks, 2 * states, threads], and each
+#: piece, [blocks, states * words].
 ends_p = KernelOp(name="iir_ends")
-#: Of b, a, x, the state [groups, rows, sections, order], and those two if a row may have several
-#: pieces: the outputs and the final state.
+#: Of the same, and those two if a row may have several pieces: the outputs and the final state.
 outputs_p = KernelOp(name="iir_outputs")
 
 # A thread has the filter and the state in its registers, and a block its matrices in shared memory.
@@ -122,7 +122,7 @@ def _launch(
     if not dim.same(blocks, 0):
         shapes = (blocks, 2 * filter.states, cut.threads), (blocks, filter.states * filter.words)
         results = tuple(TensorType(shape, dtypes.float64) for shape in shapes)
-        ends = apply_many(ends_p, (b, a, x), {**params, "results": results})
+        ends = apply_many(ends_p, (b, a, x, zi), {**params, "results": results})
     return apply_many(outputs_p, (b, a, x, zi, *ends), {**params, "results": (x._type, zi._type)})
 
 
@@ -200,8 +200,8 @@ def _io(job: Job) -> tuple[Io, _Filter, Size, Size]:
     io.load("load_a", 1, b.shape)
     io.load("load", 2, (rows, time))
     io.line(f"typedef {'f32' if _is_float32(io.call.loads[2]) else 'f64'} Sample;")
-    if len(io.call.operands) > 3:
-        io.load("load_state", 3, (rows, filter.states))
+    io.load("load_state", 3, (rows, filter.states))
+    if io.call.template.name == outputs_p.name:
         io.store((rows, time))
         io.store((rows, filter.states), name="store_state", number=1)
     return io, filter, rows, time
