@@ -45,11 +45,12 @@ def with_overrides(model: onnx.ModelProto, native: Any) -> SessionOptions:
         ) from None
 
     options = SessionOptions()
-    adders = [options.add_free_dimension_override_by_name] * len(names)
-    adders += [options.add_free_dimension_override_by_denotation] * len(denotations)
-    for add, key, size in zip(adders, names + denotations, sizes, strict=True):
+    for name, size in zip(names, sizes, strict=False):
         if isinstance(size, int):
-            add(key, size)
+            options.add_free_dimension_override_by_name(name, size)
+    for denotation, size in zip(denotations, sizes[len(names) :], strict=True):
+        if isinstance(size, int):
+            options.add_free_dimension_override_by_denotation(denotation, size)
     for name, value in zip(weights, values, strict=False):
         if list(value.shape) != _EMPTY:
             options.add_initializer(name, OrtValue.ortvalue_from_numpy(value))
