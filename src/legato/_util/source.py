@@ -11,7 +11,7 @@ from types import FrameType
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # Models are written in the public API, so their lines are as useful as a user's.
 _MODELS = _PACKAGE + "models" + os.sep
-_WRAPPERS = ("contextlib", "dataclasses", "functools")
+_WRAPPERS = ("concurrent.futures.thread", "contextlib", "dataclasses", "functools", "threading")
 
 
 @dataclass(frozen=True, slots=True)

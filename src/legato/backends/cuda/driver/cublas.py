@@ -48,8 +48,10 @@ def library() -> ModuleType:
         from nvmath.bindings import cublasLt
 
         cublasLt.get_version()
-    except (ImportError, RuntimeError, OSError) as error:
+    except ImportError as error:
         raise DependencyError(f"cuBLASLt is not installed; {INSTALL_HINT}") from error
+    except (RuntimeError, OSError) as error:
+        raise DependencyError(f"cuBLASLt cannot be loaded: {error}") from error
     return cublasLt  # type: ignore[no-any-return]
 
 
