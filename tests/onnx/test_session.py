@@ -276,10 +276,12 @@ def test_the_overrides_in_onnx_runtimes_own_options_are_honoured(by, tmp_path):
     options.add_initializer("w", weight)
     options.optimized_model_filepath = path = str(tmp_path / "optimised.onnx")
     options.add_session_config_entry("session.load_model_format", "ORT")
+    options.add_session_config_entry("session.set_denormal_as_zero", "1")
     with pytest.warns(RuntimeWarning, match="legato ignores"):
         session = open_session(legato.onnx, "cpu", options)
     assert session.get_inputs()[0].shape == [3, 4]
     np.testing.assert_allclose(session.run(["y"], FEED)[0], X @ (W + 1), 1e-5, 1e-6)
+    assert np.float32(1e-38) / 100 > 0
     assert options.optimized_model_filepath == path and not list(tmp_path.iterdir())
     assert options.get_session_config_entry("session.load_model_format") == "ORT"
 

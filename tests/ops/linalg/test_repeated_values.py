@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.linalg
 import torch
 
 import legato as lg
@@ -202,3 +203,21 @@ def test_two_functions_read_at_any_entries_are_right_or_nan(kind, dtype, referen
     wanted = v @ (v.T @ first @ v * slopes[0] + v.T @ second @ v * slopes[1]) @ v.T
     found = np.asarray(lg.grad(loss)(np.broadcast_to(a, first.shape)))
     assert ((errors(found, wanted) < 0.05) | np.isnan(found).any((1, 2))).all()
+
+
+@pytest.mark.parametrize("name", ["eigh", "svd"])
+def test_a_logarithms_entries_at_a_symmetric_tie_are_right_or_nan(name, reference):
+    q, w = scipy.linalg.hadamard(8) / 8**0.5, np.array([1] * 6 + [3, 4])
+    entries = np.eye(64).reshape(64, 8, 8)
+    entries = (entries + entries.mT).astype(np.float32)
+
+    def loss(a):
+        found = getattr(lg.linalg, name)((a + a.mT) / 2)
+        u, values, vh = found if name == "svd" else (found[1], found[0], found[1].mT)
+        return ((u * lg.log(values)[:, None]) @ vh * entries).sum()
+
+    gaps = w - w[:, None]
+    slopes = np.where(gaps, np.log(w / w[:, None]) / np.where(gaps, gaps, 1), 1 / w)
+    found = np.asarray(lg.grad(loss)(np.broadcast_to((q * w) @ q.T, entries.shape).astype("f4")))
+    is_right = errors(found, q @ (q.T @ entries @ q * slopes) @ q.T) < 0.05
+    assert (is_right | np.isnan(found).any((1, 2))).all()

@@ -4,6 +4,7 @@ ONNX Runtime applies them to a probe: a model with no nodes, an input for each f
 real one, and an empty initializer for each of its own.
 """
 
+import ctypes
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -17,6 +18,15 @@ from legato.onnx.session.options import IGNORED_ENTRIES, SessionOptions, config_
 from legato.onnx.session.values import OrtValue
 
 _EMPTY = [0, 0, 0, 0, 7]
+_PLAIN_FIELDS = {
+    "enable_profiling": False,
+    "optimized_model_filepath": "",
+    "use_per_session_threads": True,
+}
+_PLAIN_ENTRIES = IGNORED_ENTRIES | {
+    "session.disable_cpu_ep_fallback": "0",
+    "session.set_denormal_as_zero": "0",
+}
 
 
 def with_overrides(model: onnx.ModelProto, native: Any) -> SessionOptions:
@@ -30,15 +40,16 @@ def with_overrides(model: onnx.ModelProto, native: Any) -> SessionOptions:
     if not (names or denotations or weights):
         return SessionOptions()
     try:
-        with _without_files(native):
+        with _made_plain(native):
             probe = _probe(names, denotations, weights).SerializeToString()
             session = onnxruntime.InferenceSession(probe, native, ["CPUExecutionProvider"])
         sizes = [x.shape[0] for x in session.get_inputs()]
+        sizes = [size if isinstance(size, int) and size >= 0 else None for size in sizes]
         feed = {
-            x.name: np.empty((size if isinstance(size, int) else 0, 0), np.float32)
+            x.name: onnxruntime.OrtValue.ortvalue_from_numpy(np.empty((size or 0, 0), np.float32))
             for x, size in zip(session.get_inputs(), sizes, strict=True)
         }
-        values = session.run(None, feed)
+        values = session.run_with_ort_values(None, feed)
     except Exception as error:  # Its errors have no common base.
         raise lg.ArgumentError(
             f"cannot read ONNX Runtime's SessionOptions; use legato.onnx.SessionOptions: {error}"
@@ -46,14 +57,18 @@ def with_overrides(model: onnx.ModelProto, native: Any) -> SessionOptions:
 
     options = SessionOptions()
     for name, size in zip(names, sizes, strict=False):
-        if isinstance(size, int):
+        if size is not None:
             options.add_free_dimension_override_by_name(name, size)
     for denotation, size in zip(denotations, sizes[len(names) :], strict=True):
-        if isinstance(size, int):
+        if size is not None:
             options.add_free_dimension_override_by_denotation(denotation, size)
     for name, value in zip(weights, values, strict=False):
-        if list(value.shape) != _EMPTY:
-            options.add_initializer(name, OrtValue.ortvalue_from_numpy(value))
+        if value.shape() != _EMPTY:
+            # Its `numpy()` has no bfloat16 or float8.
+            data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+            tensor = helper.make_tensor(name, value.element_type(), value.shape(), data, raw=True)
+            array = onnx.numpy_helper.to_array(tensor).copy()
+            options.add_initializer(name, OrtValue.ortvalue_from_numpy(array))
     return options
 
 
@@ -72,13 +87,13 @@ def _probe(names: list[str], denotations: list[str], weights: list[str]) -> onnx
 
 
 @contextmanager
-def _without_files(native: Any) -> Iterator[None]:
-    """The probe must not be saved over the caller's optimised model, or profiled."""
+def _made_plain(native: Any) -> Iterator[None]:
+    """The probe must run anywhere, write no file, and leave the process's rounding as it is."""
     with ExitStack() as restore:
-        for name, off in (("optimized_model_filepath", ""), ("enable_profiling", False)):
+        for name, off in _PLAIN_FIELDS.items():
             restore.callback(setattr, native, name, getattr(native, name))
             setattr(native, name, off)
-        for key, off in (IGNORED_ENTRIES | {"session.disable_cpu_ep_fallback": "0"}).items():
+        for key, off in _PLAIN_ENTRIES.items():
             if (value := config_entry(native, key)) not in ("", off):
                 restore.callback(native.add_session_config_entry, key, value)
                 native.add_session_config_entry(key, off)

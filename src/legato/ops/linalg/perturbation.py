@@ -18,10 +18,11 @@ from legato.ops.core.array import Array
 from legato.ops.core.conversion import asarray
 from legato.ops.core.definition import FREE, Given, Sample
 from legato.ops.core.markers import stop_gradient
+from legato.ops.indexing.gather import take_along_axis
 from legato.ops.linalg import matrices, scaling
 from legato.ops.linalg.matmul import bmm
 from legato.ops.pointwise import arithmetic, logic, transcendental
-from legato.ops.reduce import reductions
+from legato.ops.reduce import reductions, sorting
 from legato.ops.shape import creation
 
 # Values that are within this many of their rounding errors count as equal.
@@ -75,21 +76,22 @@ def perturb(change: Array, values: Array, vectors: Array, errors: Array) -> tupl
 def _is_special(weights: Array, members: Array) -> Array:
     """Whether a loss of a few entries could act within a value's cluster, and on no diagonal.
 
-    It could if no vector has all of the cluster's rows, as in a diagonal matrix, or if two rows
-    have the same `weights` in every vector, as in a circulant one. The result is [batch, n].
+    It could if no vector has all of the cluster's rows, as in a diagonal matrix, or if a symmetry
+    gives rows the same `weights`, as in a circulant one. The result is [batch, n].
     """
     noise, clusters = _NOISE * scaling.epsilon(weights), members.astype(weights.dtype)
     totals = bmm(weights, clusters)
-    is_used = totals > noise**2
-    is_full = reductions.all((weights > totals * noise**2) | ~is_used, 1)
-    # Rows are compared by two sums with irregular factors, so that a chance match is unlikely.
-    angles = (creation.arange(weights.shape[2]) ** 2).astype(weights.dtype)
-    x, y = (bmm(weights * f(angles), clusters) for f in (transcendental.cos, transcendental.sin))
-    distances = abs(x[:, None] - x[:, :, None]) + abs(y[:, None] - y[:, :, None])
-    rows = creation.arange(weights.shape[1])
-    is_twin = (distances <= (totals * noise)[:, None]) & (rows[:, None] != rows)[..., None]
-    has_twins = reductions.any(is_twin & is_used[:, None], (1, 2))
-    return has_twins | ~reductions.any(members & is_full[:, None], 2)
+    is_full = reductions.all((weights > totals * noise**2) | (totals <= noise**2), 1)
+    # Twin rows are neighbours in the order of their totals. A sum with irregular factors tells
+    # those that are alike in every vector from a chance match.
+    factors = transcendental.cos((creation.arange(weights.shape[2]) ** 2).astype(weights.dtype))
+    order = sorting.argsort(totals, axis=1)
+    x, y = (take_along_axis(z, order, axis=1) for z in (totals, bmm(weights * factors, clusters)))
+    is_level, is_alike = (abs(z[:, 1:] - z[:, :-1]) <= noise * x[:, 1:] for z in (x, y))
+    is_level = is_level & (x[:, 1:] > noise**2)
+    shared = reductions.sum(is_level & (x[:, 1:] < 1 - noise), 1)
+    is_symmetric: Array = reductions.any(is_level & is_alike, 1) | (shared * 2 >= weights.shape[1])
+    return is_symmetric | ~reductions.any(members & is_full[:, None], 2)
 
 
 def _skew_part(x: Array) -> Array:
@@ -145,16 +147,19 @@ def _limit(of_values: Array, turn: Array, is_tie: Array, gaps: Array) -> tuple[A
     return scaling.times_real(matrices.hermitian_part(turn), slope), is_known
 
 
-def _is_at_root(of_values: Array, of_columns: Array, is_linked: Array) -> Array:
+def _is_at_root(of_values: Array, of_columns: Array, is_tie: Array, is_linked: Array) -> Array:
     """Whether f seems to be 0 at a pair, as a logarithm is at 1. `turn` then has nothing of K.
 
-    The values' cotangents still have K's diagonal, so they differ unless the vectors are special.
-    Between blocks, as of the identity, all can be 0, which looks like a loss that ignores the pair.
+    The values' cotangents still have K's diagonal, so they differ across the cluster. One alone may
+    be that of a least eigenvalue, unless some other value weighs its vector. Between blocks, as of
+    the identity, all can be 0, which looks like a loss that ignores the pair.
     """
     first, second = of_values[:, :, None], of_values[:, None]
     differ = abs(first - second) > _of_pairs(abs(of_values)) * (_NOISE * scaling.epsilon(first))
-    is_used = differ & (first != 0) & (second != 0)
-    return (is_used | ~is_linked) & (_of_pairs(of_columns) == 0)
+    has_function = reductions.any((of_values != 0) & (of_columns != 0), 1)[:, None, None]
+    is_used = differ & is_tie & (has_function | ((first != 0) & (second != 0)))
+    is_in_use = reductions.any(is_tie & reductions.any(is_used, 2)[:, None], 2)
+    return (_of_pairs(is_in_use) | ~is_linked) & (_of_pairs(of_columns) == 0)
 
 
 def _singular_zero(x: Array, mask: Array) -> Array:
@@ -190,7 +195,7 @@ def _transpose(of_values: Array | None, turn: Array | None, *operands: Any) -> l
         # A second function must be able to show on the diagonals, for the limit to be trusted.
         limit, is_known = _limit(of_values, turn, is_tie, gaps)
         tied = logic.where(is_known & ~_of_pairs(is_special), limit, tied)
-        is_lost = _is_at_root(of_values, of_columns, is_linked) & (gaps == 0)
+        is_lost = _is_at_root(of_values, of_columns, is_tie, is_linked) & (gaps == 0)
         tied = logic.where(is_lost, float("nan"), tied)
     # None of these holds beside the tie, so their derivatives are not the second derivative.
     tied = tied + _singular_zero(sizes, is_tie & (_of_pairs(of_columns) != 0))

@@ -61,7 +61,7 @@ def svd_tangents(tangent: Array, a: Array, left: Array, s: Array, right: Array) 
     errors = arithmetic.maximum(rounding_errors(s, u), rounding_errors(s, v))
     # U and V turn together by the Hermitian part of the change, and apart by the rest.
     hermitian = matrices.hermitian_part(change)
-    of_s, together = perturb(hermitian, s, u, errors)
+    of_s, together = perturb(hermitian, s, v if dim.at_least(m, n) else u, errors)
     sums, sum_errors = (x[:, None] + x[:, :, None] for x in (s, errors))
     apart = (change - hermitian) * reciprocal_above(sums, sum_errors)
     of_u, of_v = bmm(u, together + apart), bmm(v, together - apart)
