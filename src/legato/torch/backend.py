@@ -28,7 +28,7 @@ from legato.torch.dynamo.python_numbers import guard_arithmetic
 from legato.torch.dynamo.saved_tensors import choose_saved_forms, merge_equal_casts
 from legato.torch.dynamo.split import WithFallback
 from legato.torch.dynamo.symbols import settle
-from legato.torch.lowering.decompositions import decompositions
+from legato.torch.lowering.decompositions import decompositions, integer_unique
 from legato.torch.lowering.interpreter import all_nodes, describe, is_random
 
 # The kinds of result that share no memory with an argument or another result.
@@ -67,7 +67,7 @@ def backend(
 
     Data that eager refuses on the CPU is refused on any device: a bad index, an integer divisor of
     0, bad probabilities or classes, a false `torch._check`. The call waits for the GPU to get as
-    far as its last check. An op whose result is not used is not checked.
+    far as its last check. What no result uses may go unchecked.
 
     The TF32 settings are read at each forward and backward. Training refuses random ops inside
     `torch.cond`.
@@ -102,7 +102,8 @@ def backend(
     )
     # Saved tensors are never overwritten, so `retain_graph` need not be refused. PyTorch's merging
     # of equal nodes would make two calls of `randn_like` one, and legato has its own.
-    with keeping_whole(), exact_views(), config.patch(donated_buffer=False, cse=False):
+    settings = config.patch(donated_buffer=False, cse=False)
+    with keeping_whole(), exact_views(), integer_unique(), settings:
         wrapped = compiler(module, examples)
     compiled = plain[0].unboxed if plain else wrapped
     aliased = functools.partial(_call_aliased, module, may_fall_back)

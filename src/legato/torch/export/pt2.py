@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 import legato as lg
 from legato.torch.dynamo.preserved_ops import recurrences_by_shape
-from legato.torch.lowering.decompositions import decompositions, require_support
+from legato.torch.lowering.decompositions import decompositions, integer_unique, require_support
 from legato.torch.lowering.interpreter import example_of
 from legato.torch.lowering.registry import lowering_of
 from legato.torch.lowering.validation import with_checks
@@ -35,7 +35,7 @@ def read(source: Source) -> Any:
         )
     table = torch.export.default_decompositions().materialize()
     table = with_checks(table) | decompositions()
-    with recurrences_by_shape(), warnings.catch_warnings():
+    with recurrences_by_shape(), integer_unique(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own code.
         try:
             plain = source.run_decompositions(

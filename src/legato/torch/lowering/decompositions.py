@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._subclasses import fake_impls
 
 import legato as lg
 from legato.torch import ops  # noqa: F401
@@ -42,6 +45,17 @@ def _unique_consecutive(
     if dim is None or dim >= 0 or not x.ndim:
         return NotImplemented
     return torch.ops.aten.unique_consecutive(x, return_inverse, return_counts, dim + x.ndim)
+
+
+def integer_unique() -> AbstractContextManager[Any]:
+    """PyTorch 2.11 traces the inverse and the counts of `unique` in the dtype of its values."""
+    original = fake_impls._unique
+
+    def corrected(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        values, *others = original(*args, **kwargs)
+        return values, *(x.new_empty(x.shape, dtype=torch.int64) for x in others)
+
+    return mock.patch.object(fake_impls, "_unique", corrected)
 
 
 @functools.cache

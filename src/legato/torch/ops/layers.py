@@ -8,9 +8,9 @@ from typing import Any
 
 import legato as lg
 from legato import Array, nn
-from legato.torch.lowering.interpreter import cast, widen
+from legato.torch.lowering.interpreter import Site, cast, widen
 from legato.torch.lowering.registry import lowers
-from legato.torch.lowering.sizes import Size
+from legato.torch.lowering.sizes import Size, expression
 
 _REDUCTIONS = ("none", "mean", "sum")
 
@@ -58,11 +58,16 @@ def native_group_norm(x: Array, weight: Any, bias: Any, *rest: Any) -> list[Arra
 
 
 @lowers("_native_batch_norm_legit_functional")
-def batch_norm(x: Array, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> list[Any]:
+def batch_norm(
+    x: Array, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any, site: Site
+) -> list[Any]:
     """The result, two statistics for the backward, and the new running ones."""
     training, momentum, eps = rest
     if not training:
-        return [nn.batch_norm(x, mean, variance, weight, bias, eps=eps), None, None, mean, variance]
+        # The statistics are then empty on the CPU, but not on a GPU.
+        is_empty = list(map(expression, site.example[1].shape)) == [0]
+        used = [None, None] if is_empty else [mean, lg.rsqrt(widen(variance) + eps)]
+        return [nn.batch_norm(x, mean, variance, weight, bias, eps=eps), *used, mean, variance]
     axes, wide = (0, *range(2, x.ndim)), widen(x)
     own_mean, own_variance = wide.mean(axes), wide.var(axes)
     result = nn.batch_norm(x, own_mean, own_variance, weight, bias, eps=eps)
@@ -74,13 +79,15 @@ def batch_norm(x: Array, weight: Any, bias: Any, mean: Any, variance: Any, *rest
 
 
 @lowers("_native_batch_norm_legit_no_training")
-def batch_norm_of_inference(*args: Any) -> list[Any]:
-    return batch_norm(*args[:5], False, *args[5:])[:3]
+def batch_norm_of_inference(*args: Any, site: Site) -> list[Any]:
+    return batch_norm(*args[:5], False, *args[5:], site=site)[:3]
 
 
 @lowers("_native_batch_norm_legit.no_stats")
-def batch_norm_without_statistics(x: Array, weight: Any, bias: Any, *rest: Any) -> list[Any]:
-    return batch_norm(x, weight, bias, None, None, *rest)[:3]
+def batch_norm_without_statistics(
+    x: Array, weight: Any, bias: Any, *rest: Any, site: Site
+) -> list[Any]:
+    return batch_norm(x, weight, bias, None, None, *rest, site=site)[:3]
 
 
 @lowers("cross_entropy_loss")
