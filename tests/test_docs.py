@@ -17,7 +17,7 @@ EXAMPLES = {f"{name}-{n}": code for name, page in BLOCKS.items() for n, code in 
 def test_an_example_runs_without_a_warning(code, compiled_device, monkeypatch, recwarn):
     monkeypatch.chdir(ROOT)
     exec(code.replace("openai/whisper-tiny", WHISPER), {})
-    assert not [w for w in recwarn if issubclass(w.category, RuntimeWarning)]
+    assert not [str(w.message) for w in recwarn if issubclass(w.category, RuntimeWarning)]
 
 
 def test_the_api_page_names_every_export():

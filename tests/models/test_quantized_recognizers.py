@@ -31,11 +31,14 @@ def test_whisper_is_smaller_and_gives_the_same_words(cpu, kind, share):
     assert word_error_rate(ours.text, theirs.text) <= 0.1
 
 
-@pytest.mark.parametrize("kind", ["parakeet_tdt", "wavlm"])
-def test_every_linear_layer_may_be_quantised(compiled_device, speech_peer, monkeypatch, kind):
+# A transducer feeds its tokens back, so in fp16 one near tie changes all that follow.
+@pytest.mark.parametrize(("kind", "dtype"), [("parakeet_tdt", lg.float32), ("wavlm", None)])
+def test_every_linear_layer_may_be_quantised(
+    compiled_device, speech_peer, monkeypatch, kind, dtype
+):
     monkeypatch.setattr(recognizer_quantization, "_MIN_WEIGHTS", 0)
     peer, audio = speech_peer(kind), sound(3)
-    model = Recognizer.load(peer.folder, quantize="int8")
+    model = Recognizer.load(peer.folder, dtype, quantize="int8")
     layers = lg.tree.leaves(model._programs.model, lambda x: isinstance(x, lg.nn.QuantizedLinear))
     assert sum(isinstance(x, lg.nn.QuantizedLinear) for x in layers) > 12
     tokens = [x for part in model.transcribe(audio, vad=False).segments for x in part.tokens]

@@ -132,7 +132,9 @@ def _cotangent(x):
 
 
 def _generator_state(place):
-    return torch.get_rng_state() if place == "cpu" else torch.cuda.get_rng_state()
+    """A sample for a GPU may draw on the CPU."""
+    of_gpu = [] if place == "cpu" else [torch.cuda.get_rng_state()]
+    return torch.cat([torch.get_rng_state(), *of_gpu])
 
 
 def _compare(name, eager, ours, calls, place):

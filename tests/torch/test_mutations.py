@@ -1,5 +1,6 @@
 """Arguments that a compiled function mutates."""
 
+import contextlib
 import copy
 
 import pytest
@@ -82,7 +83,6 @@ def add_rows(cache, at, row):
 #: Each fails for a 9, and not for a 1.
 LOOKUPS = {
     "index": lambda table, n: table[n],
-    "unread": lambda table, n: table[torch.cat([n * 0, n])][:1],
     "division": lambda table, n: table[:1] * (8 // (9 - n)),
     "class": lambda table, n: torch.nn.functional.one_hot(n, 3).float(),
     "branch": lambda table, n: torch.cond(n.sum() > 0, lambda: table[n], lambda: table[n * 0]),
@@ -112,6 +112,19 @@ def test_a_write_waits_for_the_checks_before_it(place, running_on, write, is_use
         with pytest.raises(IndexError):
             fast(ours, at, table, at * 9)
         assert_agree(ours, theirs, 0)
+
+
+@pytest.mark.parametrize("write", [put_row, put_slice, add_rows])
+def test_a_bad_index_that_nothing_reads_drops_no_write_in_silence(place, running_on, write):
+    def function(cache, at, table, n):
+        write(cache, at, table[torch.cat([at, n])][:1])
+
+    ours, wanted = (torch.ones(4, 3, device=place) for _ in range(2))
+    table, at = state(place)[2], torch.tensor([1], device=place)
+    with contextlib.suppress(IndexError):
+        compiled(function)(ours, at, table, at * 9)
+        function(wanted, at, table, at)
+    assert_agree(ours, wanted, 0)
 
 
 def test_an_index_may_come_from_what_was_just_written(place, running_on, programs):
