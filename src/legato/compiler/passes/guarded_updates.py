@@ -21,7 +21,7 @@ from legato.ops.core.array import Array
 from legato.ops.core.conversion import asarray, require_within, within_p
 from legato.ops.core.markers import stored, unless_failed_p
 from legato.ops.indexing.dynamic_slice import dynamic_slice_p, dynamic_update_slice_p
-from legato.ops.indexing.gather import CURE, take_p
+from legato.ops.indexing.gather import OUT_OF_RANGE, take_p
 from legato.ops.indexing.scatter import put, put_p
 from legato.ops.nn.losses import class_index_p
 from legato.ops.pointwise.logic import where
@@ -70,7 +70,7 @@ def _holds(node: Node, array_of: Callable[[Value], Array]) -> Iterator[Array]:
         valid = (x >= least) & (x <= most)
         if node.op in (dynamic_slice_p, dynamic_update_slice_p):
             valid = valid & ((x >= 0) | (x <= most + least))
-        message = node.params.get("message", f"an index is out of range; {CURE}")
+        message = node.params.get("message", OUT_OF_RANGE)
         with attributed_to(node.source):
             valid = valid & (require_within((~valid).astype(dtypes.int32), 0, 0, message) == 0)
         yield valid.reshape(()) if valid.size == 1 else reductions.all(valid)

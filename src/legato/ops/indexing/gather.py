@@ -32,6 +32,7 @@ from legato.ops.shape import creation, views
 
 # Users of imported models meet this too, so it names nothing of legato's API.
 CURE = "clip it to its axis"
+OUT_OF_RANGE = f"an index is out of range; {CURE}"
 
 
 def require_integers(name: str, *indices: TensorType) -> None:
@@ -43,7 +44,10 @@ def require_integers(name: str, *indices: TensorType) -> None:
 def checked_position(
     at: Site, index: Expr, length: Size, extent: Size, problem: str
 ) -> tuple[Size, Expr]:
-    """`index`, counted from `length` if negative, and whether it is then below `extent`."""
+    """`index`, counted from `length` if negative, and whether it is then below `extent`.
+
+    An op that checks an operand must also give its range in `compiler/passes/guarded_updates.py`.
+    """
     if index.dtype.kind == "i" and _proved(index, extent) is None:
         index = ex.cast(index, dtypes.int64)
         index = ex.select(index < 0, index + ex.index_value(length), index)
@@ -102,11 +106,10 @@ def _take_loop(at: Site, x: Operand, *indices: Operand, axis: int, raw: bool, un
     picked, valid = [], ex.TRUE
     for index, length in zip(indices, x.shape[axis:], strict=False):
         value = index(broadcast_index(at.index[axis:end], index.shape))
-        problem = f"an index is out of range; {CURE}"
         position, inside = (
             raw_position(value, length)
             if raw
-            else checked_position(at, value, length, length, problem)
+            else checked_position(at, value, length, length, OUT_OF_RANGE)
         )
         picked.append(position)
         valid = valid & inside

@@ -37,6 +37,11 @@ def expression(size: Any) -> Expr:
     return int(found) if isinstance(found, int) or found.is_Integer else found
 
 
+def is_left_out(example: Any) -> bool:
+    """Whether it is the empty vector that an op gives in place of a result that is not wanted."""
+    return list(map(expression, example.shape)) == [0]
+
+
 def hint(size: Any) -> int:
     """The value of a size in the example that was traced. Asking leaves no guard."""
     found = expression(size)

@@ -10,7 +10,7 @@ import legato as lg
 from legato import Array, nn
 from legato.torch.lowering.interpreter import Site, cast, widen
 from legato.torch.lowering.registry import lowers
-from legato.torch.lowering.sizes import Size, expression
+from legato.torch.lowering.sizes import Size, is_left_out
 
 _REDUCTIONS = ("none", "mean", "sum")
 
@@ -65,7 +65,7 @@ def batch_norm(
     training, momentum, eps = rest
     if not training:
         # The statistics are then empty on the CPU, but not on a GPU.
-        is_empty = list(map(expression, site.example[1].shape)) == [0]
+        is_empty = is_left_out(site.example[1])
         used = [None, None] if is_empty else [mean, lg.rsqrt(widen(variance) + eps)]
         return [nn.batch_norm(x, mean, variance, weight, bias, eps=eps), *used, mean, variance]
     axes, wide = (0, *range(2, x.ndim)), widen(x)

@@ -8,11 +8,12 @@ import legato as lg
 from legato import Array
 from legato.torch.lowering.interpreter import cast
 from legato.torch.lowering.registry import lowers
+from legato.torch.ops.indexing import at_least_1d
 
 
 def _running(extreme: Callable[..., Array], x: Array, dim: int) -> list[Array]:
     """The values, and their places. Of equal elements, and of NaNs, the latest counts."""
-    rows = lg.moveaxis(x if x.ndim else x[None], dim, -1)
+    rows = lg.moveaxis(at_least_1d(x), dim, -1)
     rows = cast(rows, lg.uint8) if x.dtype == lg.bool else rows
     values = extreme(rows, axis=-1)
     is_record = (rows == values) | (rows != rows)

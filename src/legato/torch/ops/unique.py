@@ -8,7 +8,7 @@ import legato as lg
 from legato import Array
 from legato.torch.lowering.interpreter import Site
 from legato.torch.lowering.registry import lowers
-from legato.torch.lowering.sizes import expression, same
+from legato.torch.lowering.sizes import is_left_out, same
 from legato.torch.ops.indexing import at_least_1d, sort
 
 
@@ -45,7 +45,7 @@ def _runs(x: Array, dim: int | None, sorting: bool, site: Site) -> list[Array | 
     )
     # What was not asked for is empty, but not on every device.
     return [
-        None if list(map(expression, example.shape)) == [0] else result
+        None if is_left_out(example) else result
         for result, example in zip(results, site.example, strict=False)
     ]
 
